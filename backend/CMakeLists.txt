@@ -1,0 +1,5 @@
+add_subdirectory(checkpoint)
+add_subdirectory(model)
+add_subdirectory(runtime)
+add_subdirectory(cpu)
+add_subdirectory(cuda)

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "backend/step.h"
+#include "base/status.h"
+
+namespace nibble {
+
+// What a plan may ask for.
+struct Capacity {
+  int pages = 0;  // Their ids run from 0, and all of them are the scheduler's to give out.
+  int page_tokens = 0;
+  int slots = 0;
+  int max_context = 0;  // Positions in a sequence: the model's limit, the flag's or the cache's.
+  int max_batch_tokens = 0;  // Tokens in a step; at least `slots`.
+  // Estimated work, where a token's pass through the layers costs 1: of one token attending to one
+  // position, and of one position going through the head.
+  double attended_position_cost = 0;
+  double scored_position_cost = 0;
+};
+
+struct BackendInfo {
+  std::string architecture;  // config.json's model_type
+  std::string device;
+  std::vector<std::string> weight_formats;  // Sorted.
+  int vocabulary_size = 0;                  // Rows of the head.
+  int64_t weight_bytes = 0;
+};
+
+// A loaded model on a device. It knows pages and slots, but no requests. One thread drives it.
+// Steps run in order, and at most kMaxOutstanding may be between Forward and Wait.
+class Backend {
+ public:
+  static constexpr int kMaxOutstanding = 2;
+
+  virtual ~Backend() = default;
+
+  virtual const Capacity& capacity() const = 0;
+  virtual const BackendInfo& info() const = 0;
+
+  // Validates the plan and starts it. A GPU returns at once; the CPU returns when it is done.
+  // INVALID_ARGUMENT leaves the back end as it was; any other error is final.
+  virtual absl::Status Forward(const StepPlan& plan) = 0;
+  // The result of the oldest outstanding step, or nothing if it is not done by the deadline.
+  virtual absl::StatusOr<std::optional<StepResult>> Wait(absl::Time deadline) = 0;
+};
+
+}  // namespace nibble

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+#include "kernels/spec/weights.h"
+
+namespace nibble {
+
+// The flags of nibble-server that shape a back end. A limit of 0 takes the device's default.
+struct BackendOptions {
+  std::filesystem::path folder;  // Holds config.json, and the weights unless they are random.
+  std::string device = "auto";   // "auto", "cpu", "cuda" or "cuda:N"
+  MatrixSource::Quantize quantize = MatrixSource::Quantize::kNo;
+  bool random_weights = false;
+  int sampleable_tokens = 0;  // The tokenizer's size; ids from here on are never sampled.
+
+  int max_context = 0;
+  int64_t kv_cache_tokens = 0;
+  double gpu_memory_fraction = 0.9;
+  int max_running = 0;
+  int max_batch_tokens = 0;
+  int threads = 0;
+
+  // For tests and for finding faults on a GPU; results are the same within rounding.
+  bool graphs = true;
+  bool fusion = true;
+  bool overlap_kernels = true;
+};
+
+}  // namespace nibble

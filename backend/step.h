@@ -1,0 +1,69 @@
+// What crosses the seam between the scheduler and a device: complete, plain values.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "kernels/spec/linear.h"
+#include "kernels/spec/sampling.h"
+
+namespace nibble {
+
+using TokenId = int32_t;
+
+// Stands for the token that the row's slot sampled last, which the host may not have seen yet.
+inline constexpr TokenId kLastSampled = -1;
+
+// Gives a slot to a sequence, when it is admitted and again after a preemption.
+struct SlotReset {
+  int slot = 0;
+  SamplingSettings sampling;
+  std::vector<std::pair<TokenId, float>> logit_bias;
+  // None of these is sampled at a position below `first_stop_position`.
+  std::vector<TokenId> stop_tokens;
+  int first_stop_position = 0;
+  // What the penalties count. Both may be left empty if there are no penalties.
+  std::vector<TokenId> prompt, output;
+};
+
+// Consecutive tokens of one sequence.
+struct StepRow {
+  int slot = 0;
+  int position = 0;  // Of tokens[0]. The cache holds every earlier position.
+  // Tokens from here on were generated. A row of one such token takes decode's attention.
+  int prompt_length = 0;
+  std::vector<TokenId> tokens;  // Only a row of one token may hold kLastSampled.
+  std::vector<int32_t> pages;   // The page table, through the last of `tokens`.
+
+  // Known tokens to score: targets[i] is the one that follows tokens[first_scored + i].
+  int first_scored = 0;
+  std::vector<TokenId> targets;
+  bool sample = false;        // Sample the token that follows the last of `tokens`.
+  bool score_sample = false;  // And score it.
+  int top_logprobs = 0;       // Alternatives at each scored position.
+};
+
+struct StepPlan {
+  std::vector<SlotReset> resets;  // Applied first.
+  std::vector<StepRow> rows;      // At least one, in any order. No two share a slot.
+};
+
+struct ScoredToken {
+  TokenId token = 0;
+  float logprob = 0;  // If it was scored.
+  std::vector<TokenScore> top;
+};
+
+struct RowResult {
+  std::vector<ScoredToken> targets;  // One for each of StepRow::targets.
+  std::vector<ScoredToken> sampled;  // One if StepRow::sample.
+};
+
+struct StepResult {
+  std::vector<RowResult> rows;  // In the order of the plan.
+  LinearPath path = LinearPath::kGemv;
+};
+
+}  // namespace nibble

@@ -1,0 +1,5 @@
+find_package(benchmark CONFIG REQUIRED)
+add_custom_target(benchmarks)
+
+add_subdirectory(cpu)
+add_subdirectory(cuda)

@@ -1,0 +1,21 @@
+# Sets NIBBLE_HAS_CUDA, and enables the language where there is a compiler.
+set(NIBBLE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (if nvcc is found)")
+set(NIBBLE_CUDA_ARCHITECTURES "90a-real" CACHE STRING "As CMAKE_CUDA_ARCHITECTURES")
+
+set(NIBBLE_HAS_CUDA OFF)
+if(NIBBLE_CUDA)
+  find_program(CMAKE_CUDA_COMPILER nvcc HINTS /usr/local/cuda/bin)
+  if(CMAKE_CUDA_COMPILER)
+    set(NIBBLE_HAS_CUDA ON)
+  elseif(NOT NIBBLE_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "NIBBLE_CUDA is ON, but there is no nvcc. Run scripts/setup.")
+  endif()
+endif()
+
+if(NIBBLE_HAS_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES ${NIBBLE_CUDA_ARCHITECTURES})
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+endif()

@@ -1,0 +1,4 @@
+add_subdirectory(spec)
+add_subdirectory(reference)
+add_subdirectory(cpu)
+add_subdirectory(cuda)

@@ -1,0 +1,1 @@
+nibble_library(nibble_kernels_cuda SOURCES absent.cc DEPS nibble_base)

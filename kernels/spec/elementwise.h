@@ -1,0 +1,87 @@
+// The kernels that work element by element or row by row. All spans are device memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "base/float16.h"
+#include "kernels/spec/validated.h"
+#include "kernels/spec/weights.h"
+
+namespace nibble {
+
+// y = x in another floating-point type, through fp32.
+struct ConvertParams {
+  int64_t elements;
+  FloatType from, to;
+
+  absl::Status Validate() const;
+  size_t output_bytes() const;
+};
+using ConvertSpec = Validated<ConvertParams>;
+struct ConvertBuffers {
+  std::span<const std::byte> x;
+  std::span<std::byte> y;
+};
+
+// y = x * rsqrt(mean(x^2) + eps) * weight, for each row. y may be x.
+struct RmsNormParams {
+  int rows, columns;
+  float eps;
+  bool weighted = true;  // The unit form has no weight.
+
+  absl::Status Validate() const;
+  size_t output_elements() const;
+};
+using RmsNormSpec = Validated<RmsNormParams>;
+struct RmsNormBuffers {
+  std::span<const Bf16> x;        // [rows][columns]
+  std::span<const float> weight;  // [columns], or empty for the unit form
+  std::span<Bf16> y;
+};
+
+enum class Activation { kSilu, kGeluTanh };
+
+// y = activation(gate) * up. y may be either input.
+struct GatedActivationParams {
+  int rows, columns;
+  Activation activation = Activation::kSilu;
+
+  absl::Status Validate() const;
+  size_t output_elements() const;
+};
+using GatedActivationSpec = Validated<GatedActivationParams>;
+struct GatedActivationBuffers {
+  std::span<const Bf16> gate, up;  // [rows][columns]
+  std::span<Bf16> y;
+};
+
+// y += x.
+struct AddParams {
+  int rows, columns;
+
+  absl::Status Validate() const;
+  size_t output_elements() const;
+};
+using AddSpec = Validated<AddParams>;
+struct AddBuffers {
+  std::span<const Bf16> x;  // [rows][columns]
+  std::span<Bf16> y;
+};
+
+// y[i] = x[indices[i]]. The caller guarantees that the indices are in range.
+struct GatherParams {
+  int input_rows, output_rows, columns;
+
+  absl::Status Validate() const;
+  size_t output_elements() const;
+};
+using GatherSpec = Validated<GatherParams>;
+struct GatherBuffers {
+  std::span<const Bf16> x;           // [input_rows][columns]
+  std::span<const int32_t> indices;  // [output_rows]
+  std::span<Bf16> y;
+};
+
+}  // namespace nibble

@@ -1,0 +1,70 @@
+// The arithmetic of --quantize and --random-weights, shared by both devices. Each quantizer takes
+// one group of kQuantizeGroup weights, and writes its 32 bytes of codes as its format stores them.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/float16.h"
+#include "base/math.h"
+
+namespace nibble {
+
+inline constexpr int kQuantizeGroup = 64;
+
+NIBBLE_HD constexpr float Nf4Value(int code) {
+  constexpr float kValues[16] = {-1.0f,        -0.69619280f, -0.52507305f, -0.39491749f,
+                                 -0.28444138f, -0.18477343f, -0.09105004f, 0.0f,
+                                 0.07958030f,  0.16093020f,  0.24611230f,  0.33791524f,
+                                 0.44070983f,  0.56261700f,  0.72295684f,  1.0f};
+  return kValues[code];
+}
+
+// Nearly Gaussian: the sum of four uniform numbers.
+NIBBLE_HD Bf16 RandomWeight(uint64_t seed, float deviation, int64_t index) {
+  const uint64_t word = RandomWord(Mix(seed), index);
+  const auto sum = static_cast<int>((word & 0xffff) + (word >> 16 & 0xffff) +
+                                    (word >> 32 & 0xffff) + (word >> 48));
+  return ToBf16(static_cast<float>(sum - 131070) * (deviation / 37837.0f));
+}
+
+// Returns the absmax.
+NIBBLE_HD float QuantizeNf4(const float* weights, std::byte* codes) {
+  float absmax = 0;
+  for (int i = 0; i < kQuantizeGroup; ++i) absmax = fmaxf(absmax, fabsf(weights[i]));
+  const float inverse = absmax > 0 ? 1 / absmax : 0;
+  const auto nearest = [&](float weight) {
+    int code = 0;
+    for (int i = 0; i < 15; ++i) code += weight * inverse > (Nf4Value(i) + Nf4Value(i + 1)) / 2;
+    return code;
+  };
+  for (int i = 0; i < kQuantizeGroup; i += 2) {
+    codes[i / 2] = static_cast<std::byte>(nearest(weights[i]) << 4 | nearest(weights[i + 1]));
+  }
+  return absmax;
+}
+
+struct AffineGroup {
+  Bf16 scale, bias;
+};
+
+// Codes are chosen against the scale and bias as rounded, so that the rounding costs nothing.
+NIBBLE_HD AffineGroup QuantizeAffine4(const float* weights, std::byte* codes) {
+  float low = weights[0], high = weights[0];
+  for (int i = 1; i < kQuantizeGroup; ++i) {
+    low = fminf(low, weights[i]);
+    high = fmaxf(high, weights[i]);
+  }
+  const AffineGroup group{ToBf16((high - low) / 15), ToBf16(low)};
+  const float scale = ToFloat(group.scale), inverse = scale > 0 ? 1 / scale : 0;
+  const auto nearest = [&](float weight) {
+    return static_cast<int>(fminf(fmaxf((weight - ToFloat(group.bias)) * inverse, 0), 15) + 0.5f);
+  };
+  for (int i = 0; i < kQuantizeGroup; i += 2) {
+    codes[i / 2] = static_cast<std::byte>(nearest(weights[i]) | nearest(weights[i + 1]) << 4);
+  }
+  return group;
+}
+
+}  // namespace nibble

@@ -1,0 +1,64 @@
+// Rotary position embedding. All spans are device memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/float16.h"
+#include "kernels/spec/validated.h"
+
+namespace nibble {
+
+struct RopeScaling {
+  enum class Kind { kNone, kLinear, kLlama3, kYarn };
+
+  Kind kind = Kind::kNone;
+  double factor = 1;
+  double original_context = 0;                       // llama3, yarn
+  double low_freq_factor = 1, high_freq_factor = 4;  // llama3
+  double beta_fast = 32, beta_slow = 1;              // yarn
+  bool truncate = true;                              // yarn
+  friend bool operator==(const RopeScaling&, const RopeScaling&) = default;
+};
+
+// For i < rotary_dim / 2, elements i and i + pairing_dim / 2 of a head turn by
+// position * theta^(-2i / pairing_dim), as `scaling` adjusts it. The rest is copied.
+struct Rotation {
+  int head_dim = 0, rotary_dim = 0, pairing_dim = 0;
+  double theta = 0;
+  RopeScaling scaling;
+  float magnitude = 1;  // Multiplies cos and sin: YaRN's attention factor.
+
+  absl::Status Validate() const;
+  // Radians a position, for each of the rotary_dim / 2 pairs.
+  std::vector<double> Frequencies() const;
+  // The same in units of 2^-64 turns: a product with the position wraps around at whole turns, so
+  // the angle stays exact however long the context is.
+  std::vector<uint64_t> Turns() const;
+  friend bool operator==(const Rotation&, const Rotation&) = default;
+};
+
+// From -pi to pi.
+NIBBLE_HD float RopeAngle(uint64_t turns, int position) {
+  const auto fraction = static_cast<int32_t>(turns * static_cast<uint64_t>(position) >> 32);
+  return static_cast<float>(fraction) * (3.14159265358979f * 0x1p-31f);
+}
+
+struct RopeParams {
+  int tokens, heads;
+  Rotation rotation;
+
+  absl::Status Validate() const;
+  size_t output_elements() const;
+};
+using RopeSpec = Validated<RopeParams>;
+struct RopeBuffers {
+  std::span<const Bf16> x;             // [tokens][heads][head_dim]
+  std::span<const int32_t> positions;  // [tokens]
+  std::span<const uint64_t> turns;     // Rotation::Turns()
+  std::span<Bf16> y;                   // May be x.
+};
+
+}  // namespace nibble

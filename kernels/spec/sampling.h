@@ -1,0 +1,122 @@
+// Choosing and scoring tokens from fp32 logits. All spans are device memory.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "base/math.h"
+#include "kernels/spec/validated.h"
+
+namespace nibble {
+
+// They apply in this order: bias, penalties, temperature, top_k, top_p, min_p. A token that ties
+// with the last one kept is kept too, and so is the best token always.
+struct SamplingSettings {
+  float temperature = 0;  // Below kMinTemperature: the best token, ties to the lower id.
+  int32_t top_k = 0;      // 0 keeps every token.
+  float top_p = 1;        // Keeps the fewest best tokens that hold this share of what top_k kept.
+  float min_p = 0;        // Drops tokens less likely than this times the best.
+  float repetition_penalty = 1;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  uint64_t seed = 0;
+};
+
+inline constexpr float kMinTemperature = 1e-6f;
+
+// What a slot knows about one token of the vocabulary.
+struct alignas(8) TokenState {
+  static constexpr uint32_t kInPrompt = 1u << 31, kStop = 1u << 30, kCountMask = kStop - 1;
+
+  float bias;
+  uint32_t marks;  // The two flags, and how often the token was generated.
+};
+
+struct SampleRow {
+  SamplingSettings settings;
+  int32_t slot;       // -1 skips the row.
+  int32_t position;   // Of the token to be sampled.
+  int32_t use_state;  // If 0, the slot's states are neither read nor updated.
+  int32_t ban_stops;  // Tokens marked kStop cannot be sampled. Needs use_state.
+};
+
+// Never NaN or infinite, so that differences of two results are not either.
+NIBBLE_HD float FiniteLogit(float logit) { return fminf(fmaxf(logit, -1e30f), 1e30f); }
+
+// Bias and penalties. A banned token gets minus infinity.
+NIBBLE_HD float AdjustLogit(float logit, TokenState state, const SampleRow& row) {
+  if (row.ban_stops && (state.marks & TokenState::kStop)) return -INFINITY;
+  const SamplingSettings& settings = row.settings;
+  const uint32_t count = state.marks & TokenState::kCountMask;
+  logit += state.bias;
+  if (count > 0 || (state.marks & TokenState::kInPrompt)) {
+    logit = logit > 0 ? logit / settings.repetition_penalty : logit * settings.repetition_penalty;
+  }
+  if (count > 0) {
+    logit -= fmaf(static_cast<float>(count), settings.frequency_penalty, settings.presence_penalty);
+  }
+  return FiniteLogit(logit);
+}
+
+// The sample is the kept token with the highest (logit - best) / temperature + GumbelNoise.
+NIBBLE_HD uint64_t NoiseKey(const SampleRow& row) {
+  return RandomWord(Mix(row.settings.seed), row.position);
+}
+NIBBLE_HD float GumbelNoise(uint64_t key, int token) {
+  // Small values of `tail` give the large noise that lets a rare token win, so they keep their
+  // bits.
+  const auto word = static_cast<uint32_t>(RandomWord(key, token) >> 32);
+  const float tail = fminf((static_cast<float>(word) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+  return -logf(-log1pf(-tail));
+}
+
+// Samples a token for each row: writes tokens[row] and recent[slot], and counts it in the slot.
+struct SampleParams {
+  int rows;
+  int vocabulary;
+  int sampleable;  // Ids from here on are padding, and are never sampled.
+  int slots;
+
+  absl::Status Validate() const;
+  size_t output_elements() const;
+};
+using SampleSpec = Validated<SampleParams>;
+struct SampleBuffers {
+  std::span<const float> logits;    // [rows][vocabulary]
+  std::span<const SampleRow> rows;  // No two share a slot.
+  std::span<TokenState> states;     // [slots][vocabulary]
+  std::span<int32_t> recent;        // [slots]
+  std::span<int32_t> tokens;        // [rows]; a skipped row's entry is left as it is
+};
+
+inline constexpr int kMaxTopLogprobs = 20;
+
+struct TokenScore {
+  int32_t token;
+  float logprob;
+};
+
+struct PositionScores {
+  float logprob;                    // Of tokens[row].
+  TokenScore top[kMaxTopLogprobs];  // Best first, ties to the lower id.
+};
+
+// The log-softmax over each whole row of logits, at the row's token and at its best ones.
+struct ScoreParams {
+  int rows;
+  int vocabulary;
+
+  absl::Status Validate() const;
+  size_t output_elements() const;
+};
+using ScoreSpec = Validated<ScoreParams>;
+struct ScoreBuffers {
+  std::span<const float> logits;        // [rows][vocabulary]
+  std::span<const int32_t> tokens;      // [rows]
+  std::span<const int32_t> top_counts;  // [rows]: at most the vocabulary; -1 skips the row
+  std::span<PositionScores> scores;     // [rows]
+};
+
+}  // namespace nibble

@@ -1,0 +1,88 @@
+// Weight matrices as checkpoints store them. Each device repacks them into a layout of its own.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "base/status.h"
+
+namespace nibble {
+
+enum class FloatType { kBf16, kF16, kF32 };
+
+constexpr int BytesOf(FloatType type) { return type == FloatType::kF32 ? 4 : 2; }
+
+struct WeightFormat {
+  enum class Kind {
+    kDense,   // One float a weight. Devices keep it as bf16.
+    kTable,   // bitsandbytes: table[code] * absmax, in blocks over the flattened matrix.
+    kAffine,  // MLX: scale * code + bias, in groups within a row.
+  };
+
+  Kind kind = Kind::kDense;
+  FloatType type = FloatType::kBf16;  // Of the dense weights, or of the affine scales and biases.
+  int bits = 0;                       // Of a code.
+  int group = 0;                      // Weights that share a scale.
+
+  static constexpr WeightFormat Dense(FloatType type = FloatType::kBf16) {
+    return {Kind::kDense, type, 0, 0};
+  }
+  static constexpr WeightFormat Table(int block = 64) {
+    return {Kind::kTable, FloatType::kF32, 4, block};
+  }
+  static constexpr WeightFormat Affine(int bits = 4, int group = 64,
+                                       FloatType type = FloatType::kBf16) {
+    return {Kind::kAffine, type, bits, group};
+  }
+  friend bool operator==(const WeightFormat&, const WeightFormat&) = default;
+};
+
+// Rows are outputs and columns inputs.
+struct MatrixShape {
+  int rows = 0, columns = 0;
+  WeightFormat format;
+
+  absl::Status Validate() const;
+  size_t data_bytes() const;   // Of the dense weights or the codes, as stored.
+  size_t scale_count() const;  // Blocks or groups; 0 if dense.
+  friend bool operator==(const MatrixShape&, const MatrixShape&) = default;
+};
+
+// A matrix to load: views of host memory at any alignment, which outlive only the load.
+struct MatrixSource {
+  struct Nested {
+    int block = 256;
+    std::span<const std::byte> absmax;  // fp32, one for each `block` scales
+    std::span<const std::byte> table;   // 256 fp32
+    float offset = 0;
+  };
+  // bf16 weights from RandomWeight() in quantize.h, in place of `data`.
+  struct Random {
+    uint64_t seed;
+    float deviation;
+  };
+  // Formats that a dense matrix can take while it loads: see quantize.h.
+  enum class Quantize { kNo, kNf4, kAffine4 };
+
+  MatrixShape shape;                  // As stored.
+  std::span<const std::byte> data;    // Dense weights, or codes.
+  std::span<const std::byte> scales;  // Affine: `type`. Table: fp32, or one byte each if nested.
+  std::span<const std::byte> biases;  // Affine: `type`.
+  std::array<float, 16> table{};
+  std::optional<Nested> nested;
+  std::optional<Random> random;
+  Quantize quantize = Quantize::kNo;  // Needs a dense format, and columns a multiple of 64.
+
+  // Checks the shape, and the size of each view by name.
+  absl::Status Validate() const;
+  // `shape`, with the format that `quantize` gives: Table(64) or Affine(4, 64, kBf16).
+  MatrixShape loaded_shape() const;
+  // Such as "bf16", "nf4", "fp4" or "affine4-g64", after `quantize`.
+  std::string format_name() const;
+};
+
+}  // namespace nibble

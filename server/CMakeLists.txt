@@ -1,0 +1,7 @@
+add_subdirectory(text)
+add_subdirectory(hub)
+add_subdirectory(scheduler)
+add_subdirectory(engine)
+add_subdirectory(metrics)
+add_subdirectory(http)
+add_subdirectory(rpc)

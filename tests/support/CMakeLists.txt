@@ -1,0 +1,1 @@
+nibble_test_library(nibble_test_support SOURCES files.cc DEPS nibble_base)
