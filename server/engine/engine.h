@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "backend/backend.h"
+#include "base/status.h"
+#include "server/scheduler/request.h"
+
+namespace nibble {
+
+struct StepStats {
+  double seconds = 0;  // The step's own time, without its wait behind the step before.
+  int tokens = 0;
+  LinearPath path = LinearPath::kGemv;
+};
+
+// What the engine hands over: once for each step, and whenever the load changes without a step.
+struct EngineReport {
+  std::vector<RequestUpdate> updates;  // At most one for a request.
+  std::optional<StepStats> step;
+  SchedulerLoad load;      // With the updates applied, so all zero once the last request has ended.
+  SchedulerCounts counts;  // Totals, not increments.
+  // Why the back end failed. Such a report is the last, and ends every request with kAborted.
+  absl::Status failure;
+};
+
+struct EngineOptions {
+  bool prefix_cache = true;
+};
+
+// The one thread that joins scheduler and back end. Every method is thread-safe, and none but Stop
+// waits for a step. Calls take effect in the order in which they were made, between steps.
+class Engine {
+ public:
+  // Runs on the engine's thread, so it must not block. It may call any method but Stop.
+  using Sink = std::function<void(EngineReport)>;
+
+  // Starts the thread. The back end must outlive the engine, and no one else may drive it.
+  Engine(Backend& backend, EngineOptions options, Sink sink);
+  ~Engine();  // Stops.
+
+  // Once this succeeds, the sink gets an update with `finish` unless the request is cancelled; that
+  // may happen before Submit returns. Fails as CheckRequest does, or with UNAVAILABLE after Stop or
+  // a failure of the back end.
+  absl::Status Submit(TokenRequest request);
+
+  // These three ignore an id that is unknown or has ended.
+  // Frees all that the request holds. Updates on their way may still arrive, but no last one is
+  // made.
+  void Cancel(RequestId id);
+  // Plans nothing for the request until Resume; steps under way still bring their updates. It keeps
+  // its pages unless it is preempted.
+  void Pause(RequestId id);
+  void Resume(RequestId id);
+
+  // Waits for the steps under way, ends the remaining requests with kAborted and joins the thread.
+  // The sink is not called after it returns. It may be called more than once.
+  void Stop();
+
+ private:
+  class Loop;
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace nibble

@@ -1,0 +1,26 @@
+// The names of pages in the prefix cache. They are cryptographic, so that no caller can make up a
+// prompt that is answered from another caller's pages. These functions are thread-safe.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "backend/step.h"
+
+namespace nibble {
+
+// Stands for a salt and every token from the start of a sequence to the end of one page.
+using PrefixKey = std::array<uint8_t, 32>;
+
+// The SHA-256 of the key before and one page of tokens.
+PrefixKey NextPrefixKey(const PrefixKey& parent, std::span<const TokenId> page);
+
+// The key of the salt alone, and then one for each full page of the prompt. It takes time in
+// proportion to the prompt, so call it off the engine's thread.
+std::vector<PrefixKey> MakePrefixKeys(std::span<const TokenId> prompt, std::string_view salt,
+                                      int page_tokens);
+
+}  // namespace nibble
