@@ -1,0 +1,41 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "server/hub/settings.h"
+
+namespace nibble {
+
+struct ResolveOptions {
+  // Fetch config.json alone, which is all that --random-weights needs.
+  bool config_only = false;
+
+  // Runs on the folder once the configuration and the tokenizer are in it, and before any weights
+  // are downloaded, so that an unsupported model fails early. Its error is returned as it is. It
+  // does not run when there are no weights to download.
+  std::function<absl::Status(const std::filesystem::path& folder)> check_before_weights;
+
+  HubSettings hub = HubSettings::FromEnvironment();
+};
+
+struct ResolvedModel {
+  std::filesystem::path folder;
+  std::string name;  // The default name to serve under: see DefaultModelName.
+};
+
+// Turns the value of --model, a folder or a Hugging Face id with an optional @revision, into a
+// folder. An existing folder wins over an id of the same spelling.
+//
+// Blocks while it downloads, and reports progress on standard error. It cannot be cancelled, but
+// the process may exit at any moment: the cache stays sound, and the next run resumes.
+absl::StatusOr<ResolvedModel> ResolveModel(std::string_view model, const ResolveOptions& options);
+
+// The folder's own name, or the id without its revision. It uses no network, so that metrics can
+// have their label before the download starts.
+std::string DefaultModelName(std::string_view model);
+
+}  // namespace nibble

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace nibble {
+
+class Decoder;
+struct TokenizerParts;
+
+// The BPE tokenizer that a tokenizer.json describes. It gives the ids and the text that Hugging
+// Face's `tokenizers` library gives. It never changes after Load, so any number of threads may use
+// it at once.
+class Tokenizer {
+ public:
+  // Reads the folder's tokenizer.json, and tokenizer_config.json and special_tokens_map.json where
+  // they exist. A part that is not supported is refused by name.
+  static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& folder);
+
+  ~Tokenizer();
+
+  // With `add_special_tokens` the post-processor's tokens, such as BOS, surround the result.
+  // Special tokens spelled out in the text are always recognized. Text that is not UTF-8 is
+  // INVALID_ARGUMENT.
+  absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text, bool add_special_tokens) const;
+
+  // Encode gives at least this many ids. It is one pass over the bytes, a hundredth of Encode's
+  // cost, and so lets a caller refuse a huge prompt without tokenizing it. The bound is loose.
+  int64_t MinTokens(std::string_view text) const;
+
+  // Valid UTF-8, without special tokens and without ids that have no text. Any id is allowed.
+  std::string Decode(std::span<const int32_t> ids) const;
+
+  // The bytes that a token stands for in the middle of a text, which need not be valid UTF-8. A
+  // special token gives its spelling, and an id without text gives nothing. The view lives as long
+  // as the tokenizer.
+  std::string_view Piece(int32_t id) const;
+
+  // The largest id plus one. A model may have more rows than this; they are padding, and must not
+  // be sampled.
+  int32_t size() const;
+
+  // The `eos_token` of tokenizer_config.json or special_tokens_map.json, if either names one.
+  std::optional<int32_t> eos_token_id() const;
+
+  // For Detokenizer.
+  const Decoder& decoder() const;
+
+ private:
+  explicit Tokenizer(std::unique_ptr<const TokenizerParts> parts);
+
+  std::unique_ptr<const TokenizerParts> parts_;
+};
+
+}  // namespace nibble
