@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "base/status.h"
+
+namespace nibble {
+
+// How a checkpoint's authors want it to generate.
+struct GenerationConfig {
+  // The union of generation_config.json's and config.json's, sorted. The tokenizer may name one
+  // more. They are not negative, but are not checked against the vocabulary.
+  std::vector<int32_t> eos_tokens;
+
+  // Defaults for what a request leaves unset; empty where the checkpoint has none.
+  std::optional<float> temperature;         // At least 0; 0 if do_sample is false.
+  std::optional<int> top_k;                 // At least 0, which is no limit.
+  std::optional<float> top_p;               // Above 0, at most 1.
+  std::optional<float> min_p;               // From 0 to 1.
+  std::optional<float> repetition_penalty;  // Above 0.
+};
+
+// Reads config.json in `folder`, and generation_config.json if it is there.
+absl::StatusOr<GenerationConfig> LoadGenerationConfig(const std::filesystem::path& folder);
+
+}  // namespace nibble

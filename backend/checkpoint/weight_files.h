@@ -1,0 +1,29 @@
+// Chooses which files of a folder or a Hub repository hold the weights.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/status.h"
+
+namespace nibble {
+
+inline constexpr char kWeightIndexFile[] = "model.safetensors.index.json";
+
+struct WeightFiles {
+  std::vector<std::string> names;  // Sorted, and all among the files given.
+  std::string warning;             // For the log, unless it is empty.
+};
+
+// Takes model.safetensors; else the shards that the index names, if all are there; else, with a
+// warning, the one complete k-of-n set at the top level. An error names the missing files, or the
+// unsupported kind of weights that it found instead; the caller adds where it looked.
+//
+// `files` are relative paths, and `index` is the text of kWeightIndexFile if that is among them.
+absl::StatusOr<WeightFiles> ChooseWeightFiles(std::span<const std::string> files,
+                                              std::optional<std::string_view> index);
+
+}  // namespace nibble

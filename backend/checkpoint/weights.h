@@ -1,0 +1,45 @@
+// Where a model's tensors come from: safetensors files, or a random generator.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <vector>
+
+#include "backend/model/model_spec.h"
+#include "base/status.h"
+#include "kernels/spec/weights.h"
+
+namespace nibble {
+
+// Every method is safe to call from several threads. Errors name the file and the tensor.
+class Weights {
+ public:
+  virtual ~Weights() = default;
+
+  // A validated source of the spec's shape, with --quantize applied. It reads only headers and
+  // small tables, so asking for every matrix to add up sizes before loading any is cheap. The views
+  // live as long as this object.
+  virtual absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const = 0;
+  virtual absl::StatusOr<std::vector<float>> Vector(const VectorSpec& spec) const = 0;
+
+  // Gives back the memory that reading `source` made resident. Its views stay valid.
+  virtual void Release(const MatrixSource& source) const = 0;
+
+  // If true, load the embedding and use it as the head too. It is false for a tied model that
+  // stores a head of its own.
+  virtual bool head_is_embedding() const = 0;
+};
+
+// Both functions apply `quantize` to the dense matrices whose columns are a multiple of 64:
+// kAffine4 to all of them, and kNf4 to all but the embedding and the head.
+
+// Maps the safetensors files of `folder`, and checks every tensor that `model` names, so that a
+// faulty checkpoint fails here, before anything is loaded.
+absl::StatusOr<std::unique_ptr<Weights>> OpenWeights(const std::filesystem::path& folder,
+                                                     const ModelSpec& model,
+                                                     MatrixSource::Quantize quantize);
+
+// Weights for benchmarks, the same in every run. Embeddings dominate the residual stream.
+std::unique_ptr<Weights> RandomWeights(const ModelSpec& model, MatrixSource::Quantize quantize);
+
+}  // namespace nibble
