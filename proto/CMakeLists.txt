@@ -15,3 +15,4 @@ function(nibble_proto_library name proto)
 endfunction()
 
 nibble_proto_library(nibble_proto nibble/v1/inference.proto)
+nibble_proto_library(nibble_health_proto grpc/health/v1/health.proto)
