@@ -1,3 +1,3 @@
 nibble_library(nibble_base
-  SOURCES check.cc
+  SOURCES check.cc host_limits.cc
   DEPS absl::status absl::statusor absl::strings absl::str_format absl::time Threads::Threads)

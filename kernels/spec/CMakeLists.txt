@@ -1,0 +1,3 @@
+nibble_library(nibble_kernels_spec
+  SOURCES attention.cc device.cc elementwise.cc linear.cc rope.cc sampling.cc sizes.cc weights.cc
+  DEPS nibble_base)

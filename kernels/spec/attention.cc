@@ -1,0 +1,63 @@
+#include "kernels/spec/attention.h"
+
+#include <climits>
+#include <cmath>
+
+#include "kernels/spec/sizes.h"
+
+namespace nibble {
+
+absl::Status CacheShape::Validate() const {
+  // A place in the cache, and an offset within a token, are each an int.
+  RETURN_IF_ERROR(CheckExtents("cache", {{"pages", pages}, {"page_tokens", page_tokens}}, INT_MAX));
+  RETURN_IF_ERROR(CheckExtents("cache", {{"kv_heads", kv_heads}, {"head_dim", head_dim}}, INT_MAX));
+  if (head_dim % 8 != 0 || head_dim > 256) {
+    return Invalid("cache: head_dim must be a multiple of 8 and at most 256, but is ", head_dim);
+  }
+  return CheckExtents("cache", {{"pages", pages},
+                                {"page_tokens", page_tokens},
+                                {"kv_heads", kv_heads},
+                                {"head_dim", head_dim}});
+}
+
+size_t CacheShape::elements() const {
+  return static_cast<size_t>(pages) * page_tokens * kv_heads * head_dim * 2;
+}
+
+absl::Status CacheAppendParams::Validate() const {
+  RETURN_IF_ERROR(cache.Validate());
+  return CheckExtents(
+      "cache append",
+      {{"tokens", tokens}, {"kv_heads", cache.kv_heads}, {"head_dim", cache.head_dim}});
+}
+
+size_t CacheAppendParams::output_elements() const { return cache.elements(); }
+
+absl::Status AttentionParams::Validate() const {
+  RETURN_IF_ERROR(cache.Validate());
+  RETURN_IF_ERROR(CheckExtents("attention", {{"rows", rows}}));
+  RETURN_IF_ERROR(CheckExtents("attention", {{"page_entries", page_entries}}));
+  RETURN_IF_ERROR(
+      CheckExtents("attention", {{"tokens", tokens}, {"query_heads", query_heads}}, INT_MAX));
+  RETURN_IF_ERROR(CheckExtents(
+      "attention", {{"query_heads", query_heads}, {"head_dim", cache.head_dim}}, INT_MAX));
+  if (decode_rows < 0 || decode_rows > rows || decode_rows > tokens) {
+    return Invalid("attention: decode_rows must be from 0 to the lesser of rows (", rows,
+                   ") and tokens (", tokens, "), but is ", decode_rows);
+  }
+  if (query_heads % cache.kv_heads != 0) {
+    return Invalid("attention: query_heads (", query_heads, ") must be a multiple of kv_heads (",
+                   cache.kv_heads, ")");
+  }
+  if (!std::isfinite(scale) || scale <= 0) {
+    return Invalid("attention: scale must be finite and positive, but is ", scale);
+  }
+  if (window < 0) return Invalid("attention: window must not be negative, but is ", window);
+  return absl::OkStatus();
+}
+
+size_t AttentionParams::output_elements() const {
+  return static_cast<size_t>(tokens) * query_heads * cache.head_dim;
+}
+
+}  // namespace nibble

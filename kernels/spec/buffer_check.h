@@ -1,0 +1,30 @@
+// The size checks that come before every launch.
+#pragma once
+
+#include <cstddef>
+#include <initializer_list>
+
+#include "base/status.h"
+#include "kernels/spec/linear.h"
+
+namespace nibble {
+
+struct BufferSize {
+  const char* name;
+  size_t actual, expected;  // In the elements of its span.
+};
+
+// CheckBuffers("add", {{"x", x.size(), count}, {"y", y.size(), count}}) names the first misfit.
+inline absl::Status CheckBuffers(const char* kernel, std::initializer_list<BufferSize> buffers) {
+  for (const BufferSize& buffer : buffers) {
+    if (buffer.actual == buffer.expected) continue;
+    return Invalid(kernel, ": buffer '", buffer.name, "' has size ", buffer.actual, ", but needs ",
+                   buffer.expected);
+  }
+  return absl::OkStatus();
+}
+
+// Refuses weights that are null, or of another shape or format.
+absl::Status CheckWeights(const char* kernel, const Matrix* weights, const MatrixShape& expected);
+
+}  // namespace nibble

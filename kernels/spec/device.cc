@@ -1,0 +1,142 @@
+#include "kernels/spec/device.h"
+
+#include "kernels/spec/buffer_check.h"
+
+namespace nibble {
+namespace {
+
+size_t Product(int a, int b, int c = 1) { return static_cast<size_t>(a) * b * c; }
+
+absl::Status CheckPageTokens(const char* kernel, const CacheShape& cache, int page_tokens) {
+  if (cache.page_tokens == page_tokens) return absl::OkStatus();
+  return Invalid(kernel, ": page_tokens is ", cache.page_tokens, ", but this device's pages hold ",
+                 page_tokens);
+}
+
+}  // namespace
+
+LinearPlan Device::Compile(const LinearSpec& spec) const {
+  return {spec, spec->tokens == 1 ? LinearPath::kGemv : LinearPath::kQmm};
+}
+
+absl::Status Device::Execute(const ConvertSpec& spec, const ConvertBuffers& buffers) {
+  const size_t input_bytes = spec->elements * BytesOf(spec->from);
+  RETURN_IF_ERROR(CheckBuffers("convert", {{"x", buffers.x.size(), input_bytes},
+                                           {"y", buffers.y.size(), spec->output_bytes()}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const RmsNormSpec& spec, const RmsNormBuffers& buffers) {
+  const size_t count = spec->output_elements();
+  const size_t weights = spec->weighted ? spec->columns : 0;
+  RETURN_IF_ERROR(CheckBuffers("rms norm", {{"x", buffers.x.size(), count},
+                                            {"weight", buffers.weight.size(), weights},
+                                            {"y", buffers.y.size(), count}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const GatedActivationSpec& spec,
+                             const GatedActivationBuffers& buffers) {
+  const size_t count = spec->output_elements();
+  RETURN_IF_ERROR(CheckBuffers("gated activation", {{"gate", buffers.gate.size(), count},
+                                                    {"up", buffers.up.size(), count},
+                                                    {"y", buffers.y.size(), count}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const AddSpec& spec, const AddBuffers& buffers) {
+  const size_t count = spec->output_elements();
+  RETURN_IF_ERROR(
+      CheckBuffers("add", {{"x", buffers.x.size(), count}, {"y", buffers.y.size(), count}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const GatherSpec& spec, const GatherBuffers& buffers) {
+  const size_t indices = spec->output_rows;
+  RETURN_IF_ERROR(
+      CheckBuffers("gather", {{"x", buffers.x.size(), Product(spec->input_rows, spec->columns)},
+                              {"indices", buffers.indices.size(), indices},
+                              {"y", buffers.y.size(), spec->output_elements()}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const RopeSpec& spec, const RopeBuffers& buffers) {
+  const size_t count = spec->output_elements();
+  const size_t tokens = spec->tokens, pairs = spec->rotation.rotary_dim / 2;
+  RETURN_IF_ERROR(CheckBuffers("rope", {{"x", buffers.x.size(), count},
+                                        {"positions", buffers.positions.size(), tokens},
+                                        {"turns", buffers.turns.size(), pairs},
+                                        {"y", buffers.y.size(), count}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const LinearPlan& plan, const LinearBuffers& buffers) {
+  const LinearParams& params = *plan.spec;
+  if (plan.path == LinearPath::kGemv && params.tokens != 1) {
+    return Invalid("linear: GEMV takes one token, but there are ", params.tokens);
+  }
+  const size_t biases = params.has_bias ? params.matrix.rows : 0;
+  RETURN_IF_ERROR(CheckWeights("linear", buffers.weights, params.matrix));
+  RETURN_IF_ERROR(CheckBuffers(
+      "linear", {{"x", buffers.x.size(), Product(params.tokens, params.matrix.columns)},
+                 {"bias", buffers.bias.size(), biases},
+                 {"y", buffers.y.size(), params.output_bytes()}}));
+  return Launch(plan, buffers);
+}
+
+absl::Status Device::Execute(const EmbeddingSpec& spec, const EmbeddingBuffers& buffers) {
+  const size_t tokens = spec->tokens, recent = spec->recent_count;
+  RETURN_IF_ERROR(CheckWeights("embedding", buffers.weights, spec->matrix));
+  RETURN_IF_ERROR(CheckBuffers("embedding", {{"ids", buffers.ids.size(), tokens},
+                                             {"recent", buffers.recent.size(), recent},
+                                             {"y", buffers.y.size(), spec->output_elements()}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const CacheAppendSpec& spec, const CacheAppendBuffers& buffers) {
+  const size_t tokens = spec->tokens;
+  const size_t count = Product(spec->tokens, spec->cache.kv_heads, spec->cache.head_dim);
+  RETURN_IF_ERROR(CheckPageTokens("cache append", spec->cache, page_tokens()));
+  RETURN_IF_ERROR(
+      CheckBuffers("cache append", {{"k", buffers.k.size(), count},
+                                    {"v", buffers.v.size(), count},
+                                    {"places", buffers.places.size(), tokens},
+                                    {"cache", buffers.cache.size(), spec->output_elements()}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const AttentionSpec& spec, const AttentionBuffers& buffers) {
+  const size_t count = spec->output_elements();
+  const size_t rows = spec->rows, page_entries = spec->page_entries;
+  RETURN_IF_ERROR(CheckPageTokens("attention", spec->cache, page_tokens()));
+  RETURN_IF_ERROR(
+      CheckBuffers("attention", {{"q", buffers.q.size(), count},
+                                 {"cache", buffers.cache.size(), spec->cache.elements()},
+                                 {"rows", buffers.rows.size(), rows},
+                                 {"pages", buffers.pages.size(), page_entries},
+                                 {"y", buffers.y.size(), count}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const SampleSpec& spec, const SampleBuffers& buffers) {
+  const size_t rows = spec->rows, slots = spec->slots;
+  RETURN_IF_ERROR(
+      CheckBuffers("sample", {{"logits", buffers.logits.size(), rows * spec->vocabulary},
+                              {"rows", buffers.rows.size(), rows},
+                              {"states", buffers.states.size(), slots * spec->vocabulary},
+                              {"recent", buffers.recent.size(), slots},
+                              {"tokens", buffers.tokens.size(), spec->output_elements()}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const ScoreSpec& spec, const ScoreBuffers& buffers) {
+  const size_t rows = spec->rows;
+  RETURN_IF_ERROR(
+      CheckBuffers("score", {{"logits", buffers.logits.size(), rows * spec->vocabulary},
+                             {"tokens", buffers.tokens.size(), rows},
+                             {"top_counts", buffers.top_counts.size(), rows},
+                             {"scores", buffers.scores.size(), spec->output_elements()}}));
+  return Launch(*spec, buffers);
+}
+
+}  // namespace nibble

@@ -1,0 +1,46 @@
+#include "kernels/spec/elementwise.h"
+
+#include <cmath>
+
+#include "kernels/spec/sizes.h"
+
+namespace nibble {
+
+absl::Status ConvertParams::Validate() const {
+  return CheckExtents("convert", {{"elements", elements}});
+}
+
+size_t ConvertParams::output_bytes() const { return elements * BytesOf(to); }
+
+absl::Status RmsNormParams::Validate() const {
+  RETURN_IF_ERROR(CheckExtents("rms norm", {{"rows", rows}, {"columns", columns}}));
+  if (!std::isfinite(eps) || eps < 0) {
+    return Invalid("rms norm: eps must be finite and not negative, but is ", eps);
+  }
+  return absl::OkStatus();
+}
+
+size_t RmsNormParams::output_elements() const { return static_cast<size_t>(rows) * columns; }
+
+absl::Status GatedActivationParams::Validate() const {
+  return CheckExtents("gated activation", {{"rows", rows}, {"columns", columns}});
+}
+
+size_t GatedActivationParams::output_elements() const {
+  return static_cast<size_t>(rows) * columns;
+}
+
+absl::Status AddParams::Validate() const {
+  return CheckExtents("add", {{"rows", rows}, {"columns", columns}});
+}
+
+size_t AddParams::output_elements() const { return static_cast<size_t>(rows) * columns; }
+
+absl::Status GatherParams::Validate() const {
+  RETURN_IF_ERROR(CheckExtents("gather", {{"input_rows", input_rows}, {"columns", columns}}));
+  return CheckExtents("gather", {{"output_rows", output_rows}, {"columns", columns}});
+}
+
+size_t GatherParams::output_elements() const { return static_cast<size_t>(output_rows) * columns; }
+
+}  // namespace nibble

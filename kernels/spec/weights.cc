@@ -1,0 +1,120 @@
+#include "kernels/spec/weights.h"
+
+#include <bit>
+#include <cmath>
+
+#include "base/math.h"
+#include "kernels/spec/buffer_check.h"
+#include "kernels/spec/quantize.h"
+#include "kernels/spec/sizes.h"
+
+namespace nibble {
+namespace {
+
+using Kind = WeightFormat::Kind;
+
+constexpr int kNestedBlock = 256;
+
+absl::Status CheckTable(const WeightFormat& format, int columns) {
+  if (format.bits != 4 || format.type != FloatType::kF32) {
+    return Invalid("matrix: a bitsandbytes matrix needs 4 bits and f32 absmax");
+  }
+  if (format.group < 32 || format.group > 4096 ||
+      !std::has_single_bit(static_cast<unsigned>(format.group))) {
+    return Invalid("matrix: the block must be a power of two from 32 to 4096, but is ",
+                   format.group);
+  }
+  if (columns % 16 != 0) {
+    return Invalid("matrix: a bitsandbytes matrix needs a multiple of 16 columns, but has ",
+                   columns);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckAffine(const WeightFormat& format, int columns) {
+  if (format.bits < 2 || format.bits > 8 || format.bits == 7) {
+    return Invalid("matrix: affine bits must be 2, 3, 4, 5, 6 or 8, but are ", format.bits);
+  }
+  if (format.group != 32 && format.group != 64 && format.group != 128) {
+    return Invalid("matrix: the affine group must be 32, 64 or 128, but is ", format.group);
+  }
+  if (columns % format.group != 0) {
+    return Invalid("matrix: the affine group (", format.group, ") does not divide the ", columns,
+                   " columns");
+  }
+  return absl::OkStatus();
+}
+
+bool IsNf4(const std::array<float, 16>& table) {
+  for (int code = 0; code < 16; ++code) {
+    if (std::fabs(table[code] - Nf4Value(code)) > 1e-2f) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+absl::Status MatrixShape::Validate() const {
+  RETURN_IF_ERROR(CheckExtents("matrix", {{"rows", rows}, {"columns", columns}}));
+  if (format.kind == Kind::kTable) return CheckTable(format, columns);
+  if (format.kind == Kind::kAffine) return CheckAffine(format, columns);
+  return absl::OkStatus();
+}
+
+size_t MatrixShape::data_bytes() const {
+  const int bits = format.kind == Kind::kDense ? 8 * BytesOf(format.type) : format.bits;
+  return static_cast<size_t>(rows) * columns * bits / 8;
+}
+
+size_t MatrixShape::scale_count() const {
+  if (format.kind == Kind::kDense) return 0;
+  return CeilDiv<size_t>(static_cast<size_t>(rows) * columns, format.group);
+}
+
+absl::Status MatrixSource::Validate() const {
+  RETURN_IF_ERROR(shape.Validate());
+  const Kind kind = shape.format.kind;
+  if (kind != Kind::kDense && (random || quantize != Quantize::kNo)) {
+    return Invalid("matrix: only a dense matrix can be ", random ? "random" : "quantized");
+  }
+  if (random && !(std::isfinite(random->deviation) && random->deviation >= 0)) {
+    return Invalid("matrix: the deviation of random weights must be finite and not negative");
+  }
+  if (quantize != Quantize::kNo && shape.columns % kQuantizeGroup != 0) {
+    return Invalid("matrix: quantizing needs a multiple of ", kQuantizeGroup,
+                   " columns, but there are ", shape.columns);
+  }
+  const size_t count = shape.scale_count();
+  if (nested) {
+    if (kind != Kind::kTable) return Invalid("matrix: only a bitsandbytes matrix can be nested");
+    if (nested->block != kNestedBlock) {
+      return Invalid("matrix: the nested block must be ", kNestedBlock, ", but is ", nested->block);
+    }
+    RETURN_IF_ERROR(CheckBuffers("matrix", {{"nested absmax", nested->absmax.size(),
+                                             CeilDiv<size_t>(count, kNestedBlock) * 4},
+                                            {"nested table", nested->table.size(), 256 * 4}}));
+  }
+  const size_t float_bytes = count * BytesOf(shape.format.type);
+  return CheckBuffers("matrix",
+                      {{"data", data.size(), random ? 0 : shape.data_bytes()},
+                       {"scales", scales.size(), nested ? count : float_bytes},
+                       {"biases", biases.size(), kind == Kind::kAffine ? float_bytes : 0}});
+}
+
+MatrixShape MatrixSource::loaded_shape() const {
+  MatrixShape loaded = shape;
+  if (quantize == Quantize::kNf4) loaded.format = WeightFormat::Table(kQuantizeGroup);
+  if (quantize == Quantize::kAffine4) loaded.format = WeightFormat::Affine(4, kQuantizeGroup);
+  return loaded;
+}
+
+std::string MatrixSource::format_name() const {
+  const WeightFormat format = loaded_shape().format;
+  if (format.kind == Kind::kTable)
+    return quantize == Quantize::kNf4 || IsNf4(table) ? "nf4" : "fp4";
+  if (format.kind == Kind::kAffine) return absl::StrCat("affine", format.bits, "-g", format.group);
+  if (format.type == FloatType::kBf16) return "bf16";
+  return format.type == FloatType::kF16 ? "f16" : "f32";
+}
+
+}  // namespace nibble
