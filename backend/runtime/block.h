@@ -1,0 +1,95 @@
+// A model is a list of blocks, and a step is one Pass through them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "backend/model/model_spec.h"
+#include "backend/runtime/loader.h"
+#include "kernels/spec/device.h"
+
+namespace nibble {
+
+// Bounds on every pass, fixed before any block is built.
+struct Limits {
+  int slots = 0;             // On rows.
+  int max_batch_tokens = 0;  // On tokens, padding included. At least `slots`.
+  int max_context = 0;       // On positions. The cache may turn out to allow fewer.
+  int head_rows = 0;         // On the rows of one HeadSlice. From `slots` to `max_batch_tokens`.
+  int page_entries = 0;      // The size of Pass::pages, in every pass.
+};
+
+// Activations that any block may overwrite. Each has room for max_batch_tokens tokens of the
+// widest layer; a block takes the first part.
+struct Scratch {
+  Array<Bf16> hidden;           // [tokens][hidden_size]
+  Array<Bf16> query, attended;  // [tokens][query_heads][head_dim]
+  Array<Bf16> key, value;       // [tokens][kv_heads][head_dim]
+  Array<Bf16> gate, up;         // [tokens][width]
+};
+
+struct LayerCache {
+  CacheShape shape;
+  Array<Bf16> data;  // [shape.elements()]
+};
+
+// One step's geometry. The spans are device memory, which the host must not read.
+//
+// Decode rows come first: row i < decode_rows is token i. In a recorded step all rows are decode
+// rows, and the last may be padding: a valid id, position 0, place -1 and an AttentionRow of no
+// tokens. A padding token's activations may hold anything, NaN included.
+struct Pass {
+  Device& device;
+  int tokens, rows, decode_rows;
+
+  std::span<const int32_t> ids;                  // [tokens], as EmbeddingBuffers::ids
+  std::span<const int32_t> recent;               // [slots], as EmbeddingBuffers::recent
+  std::span<const int32_t> positions;            // [tokens]
+  std::span<const int32_t> places;               // [tokens], as CacheAppendBuffers::places
+  std::span<const AttentionRow> attention_rows;  // [rows]
+  std::span<const int32_t> pages;                // [Limits::page_entries]; the rows' part is valid
+
+  std::span<Bf16> residual;  // [tokens][hidden_size]
+  const Scratch& scratch;
+  // By layer. The cache is replaced after the warm-up, so a block must keep neither its address
+  // nor its shape from one Run to the next.
+  std::span<const LayerCache> caches;
+};
+
+// Owns its weights, and must not outlive their device.
+class Block {
+ public:
+  virtual ~Block() = default;
+
+  // Enqueues the block's kernels, which update pass.residual. It may be called inside
+  // Device::Record: so it only compiles and executes, and its launches depend on nothing but
+  // `pass`.
+  virtual absl::Status Run(const Pass& pass) = 0;
+};
+
+// Some of a step's positions whose logits are wanted.
+struct HeadSlice {
+  int rows;
+  std::span<const int32_t> sources;  // [rows]: the token of each. Empty for every token in turn.
+  std::span<float> logits;           // [rows][vocabulary_size]
+};
+
+// The last block. It leaves pass.residual alone, and runs once for each slice, or not at all.
+class Head {
+ public:
+  virtual ~Head() = default;
+  virtual absl::Status Run(const Pass& pass, const HeadSlice& slice) = 0;
+};
+
+using Blocks = std::vector<std::unique_ptr<Block>>;
+
+// Makes the blocks between the embedding and the head, in order. It is called once, before the
+// cache is sized, and may allocate scratch of its own. The blocks must not keep `loader`.
+using LayerBuilder = std::function<absl::StatusOr<Blocks>(const ModelSpec& spec, Loader& loader,
+                                                          const Limits& limits)>;
+
+}  // namespace nibble

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "backend/checkpoint/weights.h"
+#include "backend/model/model_spec.h"
+#include "kernels/spec/device.h"
+
+namespace nibble {
+
+// Moves tensors from a checkpoint to a device, and keeps count of them. It lives only as long as
+// the load; what it returns lives on.
+class Loader {
+ public:
+  Loader(Device& device, const Weights& weights) : device_(device), weights_(weights) {}
+
+  Device& device() const { return device_; }
+  const Weights& weights() const { return weights_; }
+
+  absl::StatusOr<std::unique_ptr<Matrix>> LoadMatrix(const MatrixSpec& spec);
+  absl::StatusOr<Array<float>> LoadVector(const VectorSpec& spec);
+  // Rotation::Turns() on the device. Layers with equal rotations share one array.
+  absl::StatusOr<Array<uint64_t>> LoadTurns(const Rotation& rotation);
+
+  // For weights that the caller took from weights() and loaded itself, such as several matrices
+  // stacked into one: counts the bytes and the formats, and releases the sources' mapped pages.
+  void Account(std::span<const MatrixSource> sources, size_t device_bytes);
+
+  int64_t weight_bytes() const { return weight_bytes_; }
+  std::vector<std::string> formats() const { return {formats_.begin(), formats_.end()}; }
+
+ private:
+  Device& device_;
+  const Weights& weights_;
+  int64_t weight_bytes_ = 0;
+  std::set<std::string> formats_;
+  std::vector<std::pair<Rotation, Array<uint64_t>>> turns_;
+};
+
+}  // namespace nibble
