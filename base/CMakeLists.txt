@@ -1,3 +1,7 @@
 nibble_library(nibble_base
   SOURCES check.cc host_limits.cc
   DEPS absl::status absl::statusor absl::strings absl::str_format absl::time Threads::Threads)
+
+nibble_library(nibble_json
+  SOURCES json_file.cc
+  DEPS nibble_base nlohmann_json::nlohmann_json)

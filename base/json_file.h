@@ -15,6 +15,11 @@
 
 namespace nibble {
 
+// What a clone made without Git LFS holds in place of a large file, and what to say after its name.
+inline constexpr char kGitLfsPointerStart[] = "version https://git-lfs";
+inline constexpr char kGitLfsPointerAdvice[] =
+    "is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository";
+
 // The bytes of a file. NOT_FOUND if there is none.
 absl::StatusOr<std::string> ReadWholeFile(const std::filesystem::path& path);
 
@@ -38,6 +43,7 @@ class JsonNode {
   bool is_object() const;
   bool is_array() const;
   bool is_string() const;
+  bool Has(std::string_view key) const;  // Even if its value is null.
 
   // Absent if this node is. If this node is not an object, reading the result fails and says so.
   JsonNode operator[](std::string_view key) const;
@@ -62,8 +68,8 @@ class JsonNode {
   absl::StatusOr<std::vector<JsonNode>> Items() const;
   absl::StatusOr<std::vector<std::pair<std::string, JsonNode>>> Members() const;
 
-  // The value itself, or null if absent: for bulk data such as a vocabulary, and for telling an
-  // explicit null from a missing key. It lives as long as any node of the document.
+  // The value itself, or null if absent: for bulk data such as a vocabulary. It lives as long as
+  // any node of the document.
   const nlohmann::json& raw() const;
 
   // INVALID_ARGUMENT, such as "config.json: rope_scaling.factor must be positive".

@@ -79,7 +79,7 @@ struct ModelSpec {
   // What the config says. Weights::head_is_embedding() has the last word.
   bool tied_head = false;
 
-  // Every tensor, in the order of the forward pass. The head is the last matrix.
+  // Every tensor, layer by layer. The head is the last matrix.
   std::vector<MatrixSpec> Matrices() const;
   std::vector<VectorSpec> Vectors() const;
 };

@@ -1,0 +1,22 @@
+// Tells the format of each tensor from the tensors beside it. Configs are not asked, because their
+// lists of what was left unquantized are often wrong.
+#pragma once
+
+#include <vector>
+
+#include "backend/checkpoint/safetensors.h"
+#include "backend/model/model_spec.h"
+#include "base/json_file.h"
+#include "kernels/spec/weights.h"
+
+namespace nibble {
+
+// A validated source that views `tensors`.
+absl::StatusOr<MatrixSource> ReadMatrix(const TensorTable& tensors, const MatrixSpec& spec);
+absl::StatusOr<std::vector<float>> ReadVector(const TensorTable& tensors, const VectorSpec& spec);
+
+// Refuses a config.json that announces an unsupported format. Some of those store tensors that
+// would pass for a supported one.
+absl::Status CheckQuantizationMethod(const JsonNode& config);
+
+}  // namespace nibble

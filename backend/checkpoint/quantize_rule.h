@@ -1,0 +1,20 @@
+#pragma once
+
+#include "backend/model/model_spec.h"
+#include "kernels/spec/quantize.h"
+#include "kernels/spec/weights.h"
+
+namespace nibble {
+
+// `source` with --quantize applied. Each format packs the matrices that its producer packs.
+inline MatrixSource WithQuantize(MatrixSource source, MatrixSpec::Role role,
+                                 MatrixSource::Quantize quantize) {
+  const bool packable = source.shape.format.kind == WeightFormat::Kind::kDense &&
+                        source.shape.columns % kQuantizeGroup == 0;
+  const bool exempt =
+      quantize == MatrixSource::Quantize::kNf4 && role != MatrixSpec::Role::kProjection;
+  if (packable && !exempt) source.quantize = quantize;
+  return source;
+}
+
+}  // namespace nibble

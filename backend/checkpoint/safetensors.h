@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backend/checkpoint/mapped_file.h"
+#include "base/json_file.h"
+#include "base/status.h"
+
+namespace nibble {
+
+struct Tensor {
+  std::string file, name;
+  std::string dtype;  // As the file spells it, such as "BF16".
+  std::vector<int64_t> shape;
+  std::span<const std::byte> bytes;  // At any alignment.
+
+  // Such as "BF16 [64, 128]".
+  std::string Describe() const;
+
+  // INVALID_ARGUMENT, after the names of the file and the tensor.
+  template <class... Pieces>
+  absl::Status Error(const Pieces&... pieces) const {
+    return Invalid(file, ": tensor ", name, " ", pieces...);
+  }
+};
+
+// The tensors of a checkpoint's safetensors files by name, whichever shard holds them. Headers are
+// not trusted: each tensor's bytes lie within its file, and are as many as its shape needs.
+class TensorTable {
+ public:
+  using Map = std::map<std::string, Tensor>;
+
+  static absl::StatusOr<TensorTable> Open(const std::filesystem::path& folder,
+                                          std::span<const std::string> files);
+
+  const Map& all() const { return tensors_; }
+  const Tensor* Find(const std::string& name) const;  // Null if there is none.
+  absl::StatusOr<const Tensor*> Require(const std::string& name) const;
+
+  // See MappedFile::Evict.
+  void Evict(std::span<const std::byte> range) const;
+
+ private:
+  TensorTable() = default;
+
+  absl::Status AddFile(const std::filesystem::path& path);
+
+  std::string place_;  // The one file, or the folder of the shards.
+  std::vector<MappedFile> files_;
+  Map tensors_;
+};
+
+// A JSON list of integers that are not negative, such as a shape.
+absl::StatusOr<std::vector<int64_t>> ReadSizes(const JsonNode& list);
+
+// The bytes of a tensor or a header that holds JSON.
+inline std::string_view AsText(std::span<const std::byte> bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+}  // namespace nibble

@@ -1,0 +1,26 @@
+// Reads config.json, and the kinds of value that it holds.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json_file.h"
+
+namespace nibble {
+
+// config.json in `folder`. If there is none, the error says what the folder holds instead.
+absl::StatusOr<JsonNode> ReadModelConfig(const std::filesystem::path& folder);
+
+// The names of the entries of `folder`, less links that lead nowhere.
+absl::StatusOr<std::vector<std::string>> ListFolder(const std::filesystem::path& folder);
+
+// Without a fallback, the key is required.
+
+// From 1 to `limit`.
+absl::StatusOr<int> ReadCount(const JsonNode& node, std::optional<int> fallback, int limit);
+// Finite, and above 0.
+absl::StatusOr<double> ReadPositive(const JsonNode& node, std::optional<double> fallback);
+
+}  // namespace nibble

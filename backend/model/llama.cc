@@ -1,0 +1,18 @@
+// Llama 2 and 3.x, and models in their shape such as SmolLM2.
+#include "backend/model/families.h"
+
+namespace nibble {
+
+absl::StatusOr<ModelSpec> ReadLlama(const JsonNode& config) {
+  DecoderOptions options{
+      .default_vocabulary_size = 32000,
+      .default_width = 11008,
+      .default_max_positions = 2048,
+  };
+  ASSIGN_OR_RETURN(options.qkv_bias, config["attention_bias"].GetOr(false));
+  options.output_bias = options.qkv_bias;
+  ASSIGN_OR_RETURN(options.feed_forward_bias, config["mlp_bias"].GetOr(false));
+  return ReadDecoder(config, options);
+}
+
+}  // namespace nibble
