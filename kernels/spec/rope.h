@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/float16.h"
+#include "kernels/spec/rope_angle.h"
 #include "kernels/spec/validated.h"
 
 namespace nibble {
@@ -39,12 +40,6 @@ struct Rotation {
   std::vector<uint64_t> Turns() const;
   friend bool operator==(const Rotation&, const Rotation&) = default;
 };
-
-// From -pi to pi.
-NIBBLE_HD float RopeAngle(uint64_t turns, int position) {
-  const auto fraction = static_cast<int32_t>(turns * static_cast<uint64_t>(position) >> 32);
-  return static_cast<float>(fraction) * (3.14159265358979f * 0x1p-31f);
-}
 
 struct RopeParams {
   int tokens, heads;

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/host_device.h"
+
+namespace nibble {
+
+// From -pi to pi. `turns` is an entry of Rotation::Turns().
+NIBBLE_HD float RopeAngle(uint64_t turns, int position) {
+  const auto fraction = static_cast<int32_t>(turns * static_cast<uint64_t>(position) >> 32);
+  return static_cast<float>(fraction) * (3.14159265358979f * 0x1p-31f);
+}
+
+}  // namespace nibble
