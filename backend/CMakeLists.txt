@@ -3,3 +3,5 @@ add_subdirectory(model)
 add_subdirectory(runtime)
 add_subdirectory(cpu)
 add_subdirectory(cuda)
+
+nibble_library(nibble_backend SOURCES load.cc DEPS nibble_backend_cpu nibble_backend_cuda)

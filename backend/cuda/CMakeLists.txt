@@ -1,0 +1,1 @@
+nibble_library(nibble_backend_cuda SOURCES load.cc DEPS nibble_runtime nibble_kernels_cuda)

@@ -4,14 +4,10 @@
 #include <type_traits>
 #include <utility>
 
+#include "backend/runtime/execute.h"
+
 namespace nibble {
 namespace {
-
-template <class Params, class Buffers>
-absl::Status Execute(Device& device, const Params& params, const Buffers& buffers) {
-  ASSIGN_OR_RETURN(const auto spec, Validated<Params>::Create(params));
-  return device.Execute(spec, buffers);
-}
 
 std::span<Bf16> Take(const Array<Bf16>& scratch, int rows, int columns) {
   return scratch.first(static_cast<size_t>(rows) * columns);

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/options.h"
+#include "backend/runtime/model.h"
+#include "backend/runtime/plan_check.h"
+#include "backend/runtime/step_inputs.h"
+#include "backend/runtime/workspace.h"
+
+namespace nibble {
+
+// The Backend of every device. A step is one upload of its inputs, the blocks, the head and the
+// sampler, one download of the tokens (and one of the scores, if any are wanted) and a fence. Steps
+// of decode rows alone are padded to a bucket, and replay that bucket's recording.
+class DeviceBackend final : public Backend {
+ public:
+  // The workspace and the model are `device`'s. Call SetCache before anything else.
+  DeviceBackend(std::shared_ptr<Device> device, Workspace workspace, Model model,
+                const Limits& limits, const BackendOptions& options);
+  ~DeviceBackend() override;
+
+  // Replaces the cache, and the recordings that refer to it. Slots become unused. No step may be
+  // outstanding, and `max_context` is within the limits.
+  absl::Status SetCache(int pages, int max_context);
+
+  const Capacity& capacity() const override { return capacity_; }
+  const BackendInfo& info() const override { return model_.info; }
+  absl::Status Forward(const StepPlan& plan) override;
+  absl::StatusOr<std::optional<StepResult>> Wait(absl::Time deadline) override;
+
+ private:
+  struct Bucket {
+    int rows;
+    std::unique_ptr<Recording> recording;
+  };
+  // What Wait needs to know of a step. It goes with the Staging of the same index.
+  struct Step {
+    StepPacking packing;
+    LinearPath path = LinearPath::kGemv;
+  };
+
+  absl::Status Enqueue(const StepPlan& plan, Step& step, const Staging& staging);
+  // From the embedding to the sampler, with the scores if `scored`.
+  absl::Status RunModel(const StepShape& shape, bool scored);
+  absl::Status Sample(const StepInputs& inputs);
+  // Scores `count` outputs from `first` on, whose logits are in the workspace.
+  absl::Status Score(const StepInputs& inputs, int first, int count);
+  StepInputs DeviceInputs(const StepShape& shape) const;
+  std::span<float> Logits(int rows) const;
+  absl::Status Fail(const absl::Status& cause);
+
+  std::shared_ptr<Device> device_;  // First, since all that follows holds its memory.
+  Workspace workspace_;
+  Model model_;
+  const Limits limits_;
+  const int sampleable_tokens_;
+  const bool record_;
+
+  Capacity capacity_;
+  PlanChecker checker_;
+  std::vector<LayerCache> caches_;
+  std::vector<Bucket> buckets_;  // Ascending; empty unless `record_`.
+
+  std::array<Step, kMaxOutstanding> steps_;
+  int oldest_ = 0, outstanding_ = 0;
+  absl::Status failure_;
+};
+
+}  // namespace nibble

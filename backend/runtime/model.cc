@@ -1,0 +1,85 @@
+#include "backend/runtime/model.h"
+
+#include <utility>
+
+#include "backend/runtime/plain_blocks.h"
+#include "kernels/spec/quantize.h"
+
+namespace nibble {
+namespace {
+
+// Devices keep dense weights, scales and biases in at least 16 bits each.
+size_t LeastBytes(const MatrixShape& shape) {
+  if (shape.format.kind == WeightFormat::Kind::kDense) {
+    return static_cast<size_t>(shape.rows) * shape.columns * sizeof(Bf16);
+  }
+  const size_t values_per_group = shape.format.kind == WeightFormat::Kind::kAffine ? 2 : 1;
+  return shape.data_bytes() + shape.scale_count() * values_per_group * sizeof(Bf16);
+}
+
+}  // namespace
+
+absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights, Device& device,
+                                const Limits& limits, const LayerBuilder& build_layers) {
+  Model model{.spec = spec};
+  Loader loader(device, weights);
+
+  ASSIGN_OR_RETURN(std::shared_ptr<const Matrix> matrix, loader.LoadMatrix(spec.embedding));
+  model.blocks.push_back(MakeEmbeddingBlock(matrix));
+  ASSIGN_OR_RETURN(Blocks layers, build_layers(spec, loader, limits));
+  for (std::unique_ptr<Block>& block : layers) model.blocks.push_back(std::move(block));
+  if (!weights.head_is_embedding()) {
+    ASSIGN_OR_RETURN(matrix, loader.LoadMatrix(spec.head));
+  }
+  ASSIGN_OR_RETURN(model.head, MakeHead(spec.final_norm, matrix, loader));
+
+  ASSIGN_OR_RETURN(const MatrixSource query, weights.Matrix(spec.layers[0].attention.query.weight));
+  model.projection = query.loaded_shape();
+  model.info = {.architecture = spec.architecture,
+                .device = device.name(),
+                .weight_formats = loader.formats(),
+                .vocabulary_size = spec.vocabulary_size,
+                .weight_bytes = loader.weight_bytes()};
+  return model;
+}
+
+absl::StatusOr<WeightSizes> MeasureWeights(const ModelSpec& spec, const Weights& weights) {
+  WeightSizes sizes;
+  for (const MatrixSpec& matrix : spec.Matrices()) {
+    if (matrix.role == MatrixSpec::Role::kHead && weights.head_is_embedding()) continue;
+    ASSIGN_OR_RETURN(const MatrixSource source, weights.Matrix(matrix));
+    MatrixShape shape = source.loaded_shape();
+    sizes.bytes += LeastBytes(shape);
+    if (source.shape.format.kind == WeightFormat::Kind::kDense &&
+        shape.columns % kQuantizeGroup == 0) {
+      shape.format = WeightFormat::Affine(4, kQuantizeGroup);
+    }
+    sizes.quantized_bytes += LeastBytes(shape);
+  }
+  return sizes;
+}
+
+size_t CacheBytesPerToken(const ModelSpec& spec) {
+  size_t elements = 0;
+  for (const LayerSpec& layer : spec.layers) {
+    elements += CacheShape{1, 1, layer.attention.kv_heads, layer.attention.head_dim}.elements();
+  }
+  return elements * sizeof(Bf16);
+}
+
+void EstimateCosts(const ModelSpec& spec, Capacity& capacity) {
+  const auto weights_of = [](const MatrixSpec& matrix) {
+    return static_cast<double>(matrix.rows) * matrix.columns;
+  };
+  double token = 0, attended = 0;
+  for (const MatrixSpec& matrix : spec.Matrices()) {
+    if (matrix.role == MatrixSpec::Role::kProjection) token += weights_of(matrix);
+  }
+  for (const LayerSpec& layer : spec.layers) {
+    attended += 2.0 * layer.attention.query_heads * layer.attention.head_dim;  // A key and a value.
+  }
+  capacity.attended_position_cost = attended / token;
+  capacity.scored_position_cost = weights_of(spec.head) / token;
+}
+
+}  // namespace nibble

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "backend/backend.h"
+#include "backend/checkpoint/weights.h"
+#include "backend/runtime/block.h"
+
+namespace nibble {
+
+// A model on a device.
+struct Model {
+  ModelSpec spec;
+  Blocks blocks;  // The embedding, then the layers.
+  std::unique_ptr<Head> head;
+  MatrixShape projection;  // The first layer's query, which stands for all in StepResult::path.
+  BackendInfo info;
+};
+
+absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights, Device& device,
+                                const Limits& limits, const LayerBuilder& build_layers);
+
+// The least device memory that the matrices take; a device's padding may add a little.
+struct WeightSizes {
+  size_t bytes = 0;
+  size_t quantized_bytes = 0;  // What they would take with --quantize affine4.
+};
+
+// Asks for every matrix, and loads none.
+absl::StatusOr<WeightSizes> MeasureWeights(const ModelSpec& spec, const Weights& weights);
+
+// Of keys and values, over all layers.
+size_t CacheBytesPerToken(const ModelSpec& spec);
+
+// Sets the two costs, as ratios of multiplications.
+void EstimateCosts(const ModelSpec& spec, Capacity& capacity);
+
+}  // namespace nibble

@@ -1,0 +1,115 @@
+#include "backend/runtime/plan_check.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <iterator>
+
+#include "base/math.h"
+
+namespace nibble {
+namespace {
+
+absl::Status CheckRange(const char* field, int64_t value, int64_t low, int64_t high) {
+  if (value >= low && value <= high) return absl::OkStatus();
+  return Invalid(field, " must be from ", low, " to ", high, ", but is ", value);
+}
+
+absl::Status CheckIds(const char* field, const std::vector<int32_t>& ids, int count) {
+  for (const int32_t id : ids) {
+    if (id < 0 || id >= count) return Invalid(field, " holds ", id, ", outside 0 to ", count - 1);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSettings(const SamplingSettings& settings) {
+  const auto check = [](const char* field, float value, bool in_range) {
+    if (in_range && std::isfinite(value)) return absl::OkStatus();
+    return Invalid("sampling.", field, " cannot be ", value);
+  };
+  const auto is_share = [](float value) { return value >= 0 && value <= 1; };
+  RETURN_IF_ERROR(check("temperature", settings.temperature, settings.temperature >= 0));
+  RETURN_IF_ERROR(check("top_k", static_cast<float>(settings.top_k), settings.top_k >= 0));
+  RETURN_IF_ERROR(check("top_p", settings.top_p, is_share(settings.top_p)));
+  RETURN_IF_ERROR(check("min_p", settings.min_p, is_share(settings.min_p)));
+  RETURN_IF_ERROR(
+      check("repetition_penalty", settings.repetition_penalty, settings.repetition_penalty > 0));
+  RETURN_IF_ERROR(check("presence_penalty", settings.presence_penalty, true));
+  return check("frequency_penalty", settings.frequency_penalty, true);
+}
+
+absl::Status InItem(const char* list, size_t index, const absl::Status& status) {
+  return status.ok() ? status : InContext(absl::StrCat(list, "[", index, "]"), status);
+}
+
+}  // namespace
+
+PlanChecker::PlanChecker(const Capacity& capacity, int vocabulary)
+    : capacity_(capacity), vocabulary_(vocabulary), stages_(capacity.slots, SlotStage::kUnused) {}
+
+absl::Status PlanChecker::Admit(const StepPlan& plan) {
+  RETURN_IF_ERROR(CheckRange("the number of rows", std::ssize(plan.rows), 1, capacity_.slots));
+  next_stages_ = stages_;
+  for (size_t i = 0; i < plan.resets.size(); ++i) {
+    RETURN_IF_ERROR(InItem("resets", i, CheckReset(plan.resets[i])));
+    next_stages_[plan.resets[i].slot] = SlotStage::kReset;
+  }
+  in_plan_.assign(capacity_.slots, false);
+  int64_t tokens = 0;
+  for (size_t i = 0; i < plan.rows.size(); ++i) {
+    const StepRow& row = plan.rows[i];
+    RETURN_IF_ERROR(InItem("rows", i, CheckRow(row)));
+    in_plan_[row.slot] = true;
+    if (row.sample) next_stages_[row.slot] = SlotStage::kSampled;
+    tokens += std::ssize(row.tokens);
+  }
+  RETURN_IF_ERROR(CheckRange("the step's token count", tokens, 1, capacity_.max_batch_tokens));
+  stages_.swap(next_stages_);
+  return absl::OkStatus();
+}
+
+absl::Status PlanChecker::CheckReset(const SlotReset& reset) const {
+  RETURN_IF_ERROR(CheckRange("slot", reset.slot, 0, capacity_.slots - 1));
+  RETURN_IF_ERROR(CheckSettings(reset.sampling));
+  for (const auto& [token, bias] : reset.logit_bias) {
+    RETURN_IF_ERROR(CheckRange("a token of logit_bias", token, 0, vocabulary_ - 1));
+    if (!std::isfinite(bias)) return Invalid("logit_bias of token ", token, " cannot be ", bias);
+  }
+  RETURN_IF_ERROR(CheckIds("stop_tokens", reset.stop_tokens, vocabulary_));
+  RETURN_IF_ERROR(CheckIds("prompt", reset.prompt, vocabulary_));
+  return CheckIds("output", reset.output, vocabulary_);
+}
+
+absl::Status PlanChecker::CheckRow(const StepRow& row) const {
+  RETURN_IF_ERROR(CheckRange("slot", row.slot, 0, capacity_.slots - 1));
+  if (in_plan_[row.slot]) return Invalid("slot ", row.slot, " is also in an earlier row");
+  const SlotStage stage = next_stages_[row.slot];
+  if (stage == SlotStage::kUnused) return Invalid("slot ", row.slot, " was never reset");
+
+  const int64_t tokens = std::ssize(row.tokens);
+  RETURN_IF_ERROR(CheckRange("the number of tokens", tokens, 1, capacity_.max_context));
+  RETURN_IF_ERROR(CheckRange("position", row.position, 0, capacity_.max_context - tokens));
+  RETURN_IF_ERROR(CheckRange("prompt_length", row.prompt_length, 0, capacity_.max_context));
+  if (tokens > 1 || row.tokens[0] != kLastSampled) {
+    RETURN_IF_ERROR(CheckIds("tokens", row.tokens, vocabulary_));
+  } else if (stage != SlotStage::kSampled) {
+    return Invalid("tokens names the last sample of slot ", row.slot,
+                   ", which has sampled nothing since its reset");
+  }
+
+  const auto pages = CeilDiv<int64_t>(row.position + tokens, capacity_.page_tokens);
+  if (std::ssize(row.pages) < pages) {
+    return Invalid("pages has ", row.pages.size(), " entries, but the row needs ", pages);
+  }
+  RETURN_IF_ERROR(CheckIds("pages", row.pages, capacity_.pages));
+
+  if (!row.targets.empty()) {
+    RETURN_IF_ERROR(CheckRange("first_scored", row.first_scored, 0, tokens - 1));
+    RETURN_IF_ERROR(
+        CheckRange("the number of targets", std::ssize(row.targets), 1, tokens - row.first_scored));
+    RETURN_IF_ERROR(CheckIds("targets", row.targets, vocabulary_));
+  }
+  return CheckRange("top_logprobs", row.top_logprobs, 0, kMaxTopLogprobs);
+}
+
+}  // namespace nibble

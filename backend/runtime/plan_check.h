@@ -1,0 +1,35 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/step.h"
+
+namespace nibble {
+
+// How far a slot has come since the back end started.
+enum class SlotStage { kUnused, kReset, kSampled };
+
+// Refuses every plan that would make a kernel read or write out of range. Nothing later can: a
+// recorded step checks no buffer, and no kernel checks the indices that it is given.
+class PlanChecker {
+ public:
+  PlanChecker() = default;
+  PlanChecker(const Capacity& capacity, int vocabulary);
+
+  // INVALID_ARGUMENT names the field. A plan that passes is taken to run.
+  absl::Status Admit(const StepPlan& plan);
+
+ private:
+  absl::Status CheckReset(const SlotReset& reset) const;
+  absl::Status CheckRow(const StepRow& row) const;
+
+  Capacity capacity_;
+  int vocabulary_ = 0;
+  std::vector<SlotStage> stages_;
+  // Scratch, by slot: the stages as the plan under review leaves them, and its rows' slots.
+  std::vector<SlotStage> next_stages_;
+  std::vector<bool> in_plan_;
+};
+
+}  // namespace nibble

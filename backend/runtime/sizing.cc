@@ -1,0 +1,161 @@
+#include "backend/runtime/sizing.h"
+
+#include <algorithm>
+#include <climits>
+#include <cstdint>
+
+#include "absl/strings/str_format.h"
+#include "base/math.h"
+
+namespace nibble {
+namespace {
+
+// Far above what is useful, and low enough that a step's indices fit an int.
+constexpr int kMaxSlots = 4096;
+constexpr int kMaxBatchTokens = 1 << 18;
+constexpr int64_t kMaxPageEntries = 1 << 28;
+// With few slots, the head still takes enough rows at once to be worth reading its weights.
+constexpr int kMinHeadRows = 32;
+// Left free for the rounding of allocations, and for what a driver takes later.
+constexpr double kHeadroom = 0.02;
+
+size_t ShareOf(size_t bytes, double share) {
+  return static_cast<size_t>(static_cast<double>(bytes) * share);
+}
+
+template <class... Pieces>
+absl::Status TooBig(const Pieces&... pieces) {
+  return absl::ResourceExhaustedError(absl::StrCat(pieces...));
+}
+
+// 0 leaves a flag unset.
+absl::Status CheckFlag(const char* flag, int64_t value, int64_t low, int64_t high) {
+  if (value == 0 || (value >= low && value <= high)) return absl::OkStatus();
+  return Invalid(flag, " must be from ", low, " to ", high, ", but is ", value);
+}
+
+absl::Status CheckFlags(const BackendOptions& options, const ModelSpec& spec) {
+  if (options.max_context > spec.max_context) {
+    return Invalid("--max-context is ", options.max_context, ", but the model's limit is ",
+                   spec.max_context, "; lower it or leave it out");
+  }
+  RETURN_IF_ERROR(CheckFlag("--max-context", options.max_context, 2, spec.max_context));
+  RETURN_IF_ERROR(CheckFlag("--kv-cache-tokens", options.kv_cache_tokens, 1, INT_MAX / 2));
+  RETURN_IF_ERROR(CheckFlag("--max-running", options.max_running, 1, kMaxSlots));
+  RETURN_IF_ERROR(CheckFlag("--max-batch-tokens", options.max_batch_tokens, 1, kMaxBatchTokens));
+  if (options.max_batch_tokens > 0 && options.max_running > options.max_batch_tokens) {
+    return Invalid("--max-batch-tokens is ", options.max_batch_tokens,
+                   ", but a step needs a token for each of the ", options.max_running,
+                   " sequences of --max-running; raise the one or lower the other");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::string FormatBytes(size_t bytes) {
+  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
+  return mebibytes < 1024 ? absl::StrFormat("%.2f MiB", mebibytes)
+                          : absl::StrFormat("%.2f GiB", mebibytes / 1024);
+}
+
+Sizing::Sizing(const BackendOptions& options, const DeviceProfile& profile, const ModelSpec& spec,
+               const Device& device, const MemoryInfo& memory)
+    : options_(options),
+      profile_(profile),
+      spec_(spec),
+      device_name_(device.name()),
+      page_tokens_(device.page_tokens()),
+      page_bytes_(CacheBytesPerToken(spec) * page_tokens_),
+      usable_bytes_(ShareOf(memory.free_bytes, 1 - kHeadroom)),
+      budget_bytes_(std::min(usable_bytes_, ShareOf(memory.total_bytes, profile.memory_fraction))) {
+}
+
+absl::Status Sizing::CheckWeights(const WeightSizes& weights) const {
+  if (weights.bytes < budget_bytes_) return absl::OkStatus();
+  std::string advice = "use a smaller model";
+  if (weights.quantized_bytes < budget_bytes_) {
+    advice = absl::StrCat("with --quantize affine4 they need ",
+                          FormatBytes(weights.quantized_bytes), "; use that or a smaller model");
+  }
+  return TooBig("the model is too big: its weights need ", FormatBytes(weights.bytes), ", but ",
+                Budget(), "; ", advice, weights.bytes < usable_bytes_ ? OrRaiseBudget() : "");
+}
+
+absl::StatusOr<Limits> Sizing::ChooseLimits(size_t used_bytes) const {
+  RETURN_IF_ERROR(CheckFlags(options_, spec_));
+  Limits limits{.slots = options_.max_running, .max_batch_tokens = options_.max_batch_tokens};
+  if (limits.max_batch_tokens == 0) {
+    limits.max_batch_tokens = std::max(profile_.max_batch_tokens, limits.slots);
+  }
+  if (limits.slots == 0) limits.slots = std::min(profile_.slots, limits.max_batch_tokens);
+  limits.head_rows = std::min(std::max(limits.slots, kMinHeadRows), limits.max_batch_tokens);
+
+  // The cache can only get smaller than it would be now, so page tables need room for no more.
+  const int wanted_context = options_.max_context > 0 ? options_.max_context : spec_.max_context;
+  ASSIGN_OR_RETURN(const CacheSize cache, FitCache(limits.slots, wanted_context, used_bytes));
+  limits.max_context = cache.max_context;
+  const int64_t page_entries = CeilDiv<int64_t>(limits.max_context, page_tokens_) * limits.slots;
+  if (page_entries > kMaxPageEntries) {
+    return Invalid("the page tables of ", limits.slots, " sequences of ", limits.max_context,
+                   " tokens are too large; lower --max-context or --max-running");
+  }
+  limits.page_entries = static_cast<int>(page_entries);
+  return limits;
+}
+
+absl::StatusOr<CacheSize> Sizing::ChooseCache(const Limits& limits, size_t used_bytes) const {
+  return FitCache(limits.slots, limits.max_context, used_bytes);
+}
+
+absl::StatusOr<CacheSize> Sizing::FitCache(int slots, int max_context, size_t used_bytes) const {
+  const size_t left_bytes = budget_bytes_ - std::min(budget_bytes_, used_bytes);
+  const auto pages_in = [&](size_t bytes) {
+    return std::min<int64_t>(static_cast<int64_t>(bytes / page_bytes_), INT_MAX / page_tokens_);
+  };
+  const int64_t most_pages = pages_in(left_bytes);
+  if (most_pages == 0) {
+    return TooBig("no room is left for the KV cache: the weights and workspaces need ",
+                  FormatBytes(used_bytes), ", and ", Budget(),
+                  "; lower --max-batch-tokens or --max-running, or use a smaller model",
+                  OrRaiseBudget());
+  }
+  const auto does_not_fit = [&](const char* flag, int64_t tokens, int64_t pages) {
+    return TooBig(flag, " ", tokens, " needs a KV cache of ", FormatBytes(pages * page_bytes_),
+                  ", but ", device_name_, " has ", FormatBytes(left_bytes), " left, enough for ",
+                  most_pages * page_tokens_, " tokens; lower it", OrRaiseBudget());
+  };
+
+  const int64_t context_pages = CeilDiv<int64_t>(max_context, page_tokens_);
+  const bool context_is_fixed = options_.max_context > 0;
+  int64_t pages = CeilDiv<int64_t>(options_.kv_cache_tokens, page_tokens_);
+  if (pages > most_pages) return does_not_fit("--kv-cache-tokens", options_.kv_cache_tokens, pages);
+  if (pages == 0) {
+    pages = pages_in(std::min(ShareOf(left_bytes, profile_.cache_share), profile_.max_cache_bytes));
+    pages = std::clamp(pages, context_is_fixed ? context_pages : 1, context_pages * slots);
+    if (pages > most_pages) return does_not_fit("--max-context", max_context, pages);
+  } else if (context_is_fixed && pages < context_pages) {
+    return Invalid("--max-context is ", max_context, ", but --kv-cache-tokens is only ",
+                   options_.kv_cache_tokens, "; lower the one or raise the other");
+  }
+  return CacheSize{static_cast<int>(pages),
+                   static_cast<int>(std::min<int64_t>(max_context, pages * page_tokens_))};
+}
+
+absl::Status Sizing::Explain(const absl::Status& status) const {
+  if (!absl::IsResourceExhausted(status)) return status;
+  return TooBig(status.message(), "; ", Budget(),
+                "; lower --max-batch-tokens, --max-running or --kv-cache-tokens, or use a smaller "
+                "model");
+}
+
+std::string Sizing::Budget() const {
+  return absl::StrCat(device_name_, " has ", FormatBytes(budget_bytes_), " to spare");
+}
+
+std::string Sizing::OrRaiseBudget() const {
+  if (profile_.memory_flag == nullptr || budget_bytes_ == usable_bytes_) return "";
+  return absl::StrCat(", or raise ", profile_.memory_flag);
+}
+
+}  // namespace nibble

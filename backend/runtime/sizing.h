@@ -1,0 +1,51 @@
+// The arithmetic that turns flags, defaults and free memory into limits and a cache.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "backend/options.h"
+#include "backend/runtime/model.h"
+#include "backend/runtime/start.h"
+
+namespace nibble {
+
+// Such as "14.96 GiB".
+std::string FormatBytes(size_t bytes);
+
+struct CacheSize {
+  int pages;
+  int max_context;
+};
+
+// Every error names the flag to change. It refers to the arguments of its constructor.
+class Sizing {
+ public:
+  // `memory` is the device's, before anything was put on it.
+  Sizing(const BackendOptions& options, const DeviceProfile& profile, const ModelSpec& spec,
+         const Device& device, const MemoryInfo& memory);
+
+  absl::Status CheckWeights(const WeightSizes& weights) const;
+  // These two take the memory that is, or will be, in use for other things than the cache.
+  absl::StatusOr<Limits> ChooseLimits(size_t used_bytes) const;
+  absl::StatusOr<CacheSize> ChooseCache(const Limits& limits, size_t used_bytes) const;
+
+  // Adds advice to a device's RESOURCE_EXHAUSTED, and passes any other status on.
+  absl::Status Explain(const absl::Status& status) const;
+
+ private:
+  absl::StatusOr<CacheSize> FitCache(int slots, int max_context, size_t used_bytes) const;
+  std::string Budget() const;
+  std::string OrRaiseBudget() const;
+
+  const BackendOptions& options_;
+  const DeviceProfile& profile_;
+  const ModelSpec& spec_;
+  const std::string device_name_;
+  const int page_tokens_;
+  const size_t page_bytes_;
+  const size_t usable_bytes_;  // The most that any flag could allow.
+  const size_t budget_bytes_;
+};
+
+}  // namespace nibble

@@ -1,0 +1,72 @@
+#include "backend/runtime/slot_table.h"
+
+#include <algorithm>
+
+namespace nibble {
+namespace {
+
+constexpr int kStagingRows = 8;
+
+bool AdjustsLogits(const SlotReset& reset) {
+  const SamplingSettings& settings = reset.sampling;
+  return settings.repetition_penalty != 1 || settings.presence_penalty != 0 ||
+         settings.frequency_penalty != 0 || !reset.logit_bias.empty();
+}
+
+void FillStates(const SlotReset& reset, std::span<TokenState> states) {
+  std::fill(states.begin(), states.end(), TokenState{0, 0});
+  for (const auto& [token, bias] : reset.logit_bias) states[token].bias += bias;
+  for (const TokenId token : reset.stop_tokens) states[token].marks |= TokenState::kStop;
+  for (const TokenId token : reset.prompt) states[token].marks |= TokenState::kInPrompt;
+  for (const TokenId token : reset.output) ++states[token].marks;
+}
+
+}  // namespace
+
+absl::StatusOr<SlotTable> SlotTable::Create(Device& device, int slots, int vocabulary) {
+  SlotTable table;
+  table.device_ = &device;
+  table.slots_.resize(slots);
+  ASSIGN_OR_RETURN(table.states_,
+                   device.Allocate<TokenState>(static_cast<size_t>(slots) * vocabulary));
+  ASSIGN_OR_RETURN(table.recent_, device.CopyOf<int32_t>(std::vector<int32_t>(slots)));
+  table.ring_.resize(std::min(slots, kStagingRows));
+  for (StagingRow& row : table.ring_) {
+    ASSIGN_OR_RETURN(row.states, device.AllocateStaging<TokenState>(vocabulary));
+    ASSIGN_OR_RETURN(row.sent, device.MakeFence());
+  }
+  return table;
+}
+
+void SlotTable::Reset(const SlotReset& reset) {
+  Slot& slot = slots_[reset.slot];
+  slot.reset = reset;
+  slot.uploaded = false;
+}
+
+absl::StatusOr<SampleRow> SlotTable::Prepare(int slot, int position) {
+  auto& [reset, uploaded] = slots_[slot];
+  const bool ban_stops = position < reset.first_stop_position && !reset.stop_tokens.empty();
+  const bool use_state = ban_stops || AdjustsLogits(reset);
+  if (use_state && !uploaded) {
+    RETURN_IF_ERROR(UploadStates(reset));
+    uploaded = true;
+  }
+  return SampleRow{reset.sampling, slot, position, use_state, ban_stops};
+}
+
+absl::Status SlotTable::UploadStates(const SlotReset& reset) {
+  StagingRow& row = ring_[next_in_ring_];
+  next_in_ring_ = (next_in_ring_ + 1) % ring_.size();
+  if (row.used) RETURN_IF_ERROR(row.sent->Wait(absl::InfiniteFuture()).status());
+  row.used = true;
+
+  FillStates(reset, row.states.span());
+  const size_t vocabulary = row.states.size();
+  const std::span<TokenState> target = states().subspan(reset.slot * vocabulary, vocabulary);
+  RETURN_IF_ERROR(
+      device_->Upload(std::as_bytes(row.states.span()), std::as_writable_bytes(target)));
+  return row.sent->Place();
+}
+
+}  // namespace nibble

@@ -1,0 +1,101 @@
+#include "backend/runtime/start.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "backend/runtime/device_backend.h"
+#include "backend/runtime/sizing.h"
+#include "base/math.h"
+
+namespace nibble {
+namespace {
+
+absl::StatusOr<std::unique_ptr<Weights>> ChooseWeights(const BackendOptions& options,
+                                                       const ModelSpec& spec) {
+  if (options.random_weights) return RandomWeights(spec, options.quantize);
+  return OpenWeights(options.folder, spec, options.quantize);
+}
+
+// Runs a prompt and a decode step on a cache just big enough. With the recordings made too, the
+// device has then taken the memory that it takes on first use, and no caller waits for that.
+absl::Status WarmUp(DeviceBackend& backend, const Limits& limits, int wanted_tokens) {
+  const int tokens = std::min({wanted_tokens, limits.max_batch_tokens, limits.max_context - 1});
+  StepRow row{.prompt_length = tokens, .sample = true, .score_sample = true};
+  row.tokens.resize(tokens);
+  row.pages.resize(CeilDiv(tokens + 1, backend.capacity().page_tokens));
+  std::iota(row.pages.begin(), row.pages.end(), 0);
+  RETURN_IF_ERROR(backend.SetCache(static_cast<int>(row.pages.size()), tokens + 1));
+
+  RETURN_IF_ERROR(backend.Forward({.resets = {SlotReset{}}, .rows = {row}}));
+  row.position = tokens;
+  row.tokens = {kLastSampled};
+  RETURN_IF_ERROR(backend.Forward({.rows = {row}}));
+  RETURN_IF_ERROR(backend.Wait(absl::InfiniteFuture()).status());
+  return backend.Wait(absl::InfiniteFuture()).status();
+}
+
+size_t CacheBytes(const Capacity& capacity, const ModelSpec& spec) {
+  return CacheBytesPerToken(spec) * capacity.pages * capacity.page_tokens;
+}
+
+void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOptions& options) {
+  const BackendInfo& info = backend.info();
+  const Capacity& capacity = backend.capacity();
+  spdlog::info("Loaded {} of {} weights ({})", FormatBytes(info.weight_bytes), info.architecture,
+               absl::StrJoin(info.weight_formats, ", "));
+  spdlog::info("The KV cache holds {} tokens in {}; up to {} sequences run, with {} tokens a step",
+               capacity.pages * capacity.page_tokens, FormatBytes(CacheBytes(capacity, spec)),
+               capacity.slots, capacity.max_batch_tokens);
+  if (options.max_context == 0 && capacity.max_context < spec.max_context) {
+    spdlog::warn(
+        "The context is limited to the {} tokens that the KV cache holds, though the model allows "
+        "{}; --kv-cache-tokens sets the cache's size",
+        capacity.max_context, spec.max_context);
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> owned_device,
+                                                      const DeviceProfile& profile,
+                                                      const BackendOptions& options) {
+  // Shared, so that it outlives the arrays below whether or not the back end comes to exist.
+  const std::shared_ptr<Device> device = std::move(owned_device);
+  ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(options.folder));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights, ChooseWeights(options, spec));
+  ASSIGN_OR_RETURN(const WeightSizes weight_sizes, MeasureWeights(spec, *weights));
+  ASSIGN_OR_RETURN(const MemoryInfo before, device->memory());
+
+  // Whatever can be known not to fit is refused before the slow part.
+  const Sizing sizing(options, profile, spec, *device, before);
+  RETURN_IF_ERROR(sizing.CheckWeights(weight_sizes));
+  ASSIGN_OR_RETURN(const Limits limits, sizing.ChooseLimits(weight_sizes.bytes));
+  absl::StatusOr<Workspace> workspace = Workspace::Create(*device, spec, limits);
+  RETURN_IF_ERROR(sizing.Explain(workspace.status()));
+  const size_t workspace_bytes = workspace->device_bytes;
+  RETURN_IF_ERROR(sizing.ChooseCache(limits, weight_sizes.bytes + workspace_bytes).status());
+
+  absl::StatusOr<Model> model = LoadModel(spec, *weights, *device, limits, profile.build_layers);
+  RETURN_IF_ERROR(sizing.Explain(model.status()));
+  auto backend = std::make_unique<DeviceBackend>(device, *std::move(workspace), *std::move(model),
+                                                 limits, options);
+  RETURN_IF_ERROR(sizing.Explain(WarmUp(*backend, limits, profile.warm_up_tokens)));
+
+  // Only the device knows what its kernels and recordings took; but a host does not count memory
+  // that nothing has touched yet.
+  ASSIGN_OR_RETURN(const MemoryInfo after, device->memory());
+  const size_t free_without_cache = after.free_bytes + CacheBytes(backend->capacity(), spec);
+  const size_t measured_bytes = before.free_bytes - std::min(before.free_bytes, free_without_cache);
+  const size_t counted_bytes = backend->info().weight_bytes + workspace_bytes;
+  ASSIGN_OR_RETURN(const CacheSize cache,
+                   sizing.ChooseCache(limits, std::max(measured_bytes, counted_bytes)));
+  RETURN_IF_ERROR(sizing.Explain(backend->SetCache(cache.pages, cache.max_context)));
+  LogSizes(*backend, spec, options);
+  return backend;
+}
+
+}  // namespace nibble

@@ -1,0 +1,160 @@
+#include "backend/runtime/step_inputs.h"
+
+#include <algorithm>
+#include <iterator>
+
+#include "base/check.h"
+#include "base/math.h"
+
+namespace nibble {
+namespace {
+
+constexpr size_t kAlignment = 16;
+
+bool IsDecodeRow(const StepRow& row) {
+  return row.tokens.size() == 1 && row.position >= row.prompt_length;
+}
+
+// Calls place(field, count) for each input, in the order of the block.
+template <class Place>
+void ForEachInput(StepInputs& inputs, const StepShape& shape, int page_entries, Place place) {
+  place(inputs.samples, shape.sampled);
+  place(inputs.rows, shape.rows);
+  place(inputs.ids, shape.tokens);
+  place(inputs.positions, shape.tokens);
+  place(inputs.places, shape.tokens);
+  place(inputs.sources, shape.decode_only ? 0 : shape.outputs);
+  place(inputs.top_counts, shape.outputs);
+  place(inputs.chosen, shape.outputs);
+  place(inputs.pages, page_entries);
+}
+
+// Makes the first `rows` rows of a decode-only step padding, which real rows then replace.
+void FillWithPadding(const StepInputs& inputs, int rows) {
+  for (int i = 0; i < rows; ++i) {
+    inputs.rows[i] = {.first_token = i, .tokens = 0, .first_position = 0, .first_page = 0};
+    inputs.ids[i] = inputs.positions[i] = inputs.chosen[i] = 0;
+    inputs.places[i] = inputs.top_counts[i] = -1;
+    inputs.samples[i] = {.slot = -1};
+  }
+}
+
+void WriteTokens(const StepRow& row, int first_token, int page_tokens, const StepInputs& inputs) {
+  for (int i = 0; i < std::ssize(row.tokens); ++i) {
+    const int position = row.position + i;
+    inputs.ids[first_token + i] = row.tokens[i] == kLastSampled ? -1 - row.slot : row.tokens[i];
+    inputs.positions[first_token + i] = position;
+    inputs.places[first_token + i] =
+        row.pages[position / page_tokens] * page_tokens + position % page_tokens;
+  }
+}
+
+}  // namespace
+
+StepShape StepShape::Of(const StepPlan& plan) {
+  StepShape shape{.rows = static_cast<int>(plan.rows.size())};
+  for (const StepRow& row : plan.rows) {
+    shape.tokens += static_cast<int>(row.tokens.size());
+    shape.decode_rows += IsDecodeRow(row);
+    shape.sampled += row.sample;
+    shape.outputs += row.sample + static_cast<int>(row.targets.size());
+  }
+  const bool only_samples = shape.sampled > 0 && shape.outputs == shape.sampled;
+  return shape.decode_rows == shape.rows && only_samples ? DecodeOnly(shape.rows) : shape;
+}
+
+std::vector<int> DecodeBuckets(int slots) {
+  std::vector<int> buckets;
+  for (int rows = 1; rows < slots; rows += rows < 8 ? rows : rows < 32 ? 8 : rows < 64 ? 16 : 32) {
+    buckets.push_back(rows);
+  }
+  buckets.push_back(slots);
+  return buckets;
+}
+
+size_t StepInputs::Bytes(const StepShape& shape, int page_entries) {
+  StepInputs inputs;
+  size_t bytes = 0;
+  ForEachInput(inputs, shape, page_entries, [&]<class T>(std::span<T>&, int count) {
+    bytes += RoundUp(count * sizeof(T), kAlignment);
+  });
+  return bytes;
+}
+
+StepInputs StepInputs::In(std::span<std::byte> block, const StepShape& shape, int page_entries) {
+  NIBBLE_CHECK(Bytes(shape, page_entries) <= block.size());
+  StepInputs inputs;
+  std::byte* next = block.data();
+  ForEachInput(inputs, shape, page_entries, [&]<class T>(std::span<T>& field, int count) {
+    field = {reinterpret_cast<T*>(next), static_cast<size_t>(count)};
+    next += RoundUp(field.size_bytes(), kAlignment);
+  });
+  return inputs;
+}
+
+absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& shape, int page_tokens,
+                                      int vocabulary, SlotTable& slots, const StepInputs& inputs) {
+  if (shape.decode_only) FillWithPadding(inputs, shape.rows);
+  rows_.clear();
+  scored_ = false;
+  int next_decode_row = 0, next_prefill_row = shape.decode_rows;
+  int next_prefill_token = shape.decode_rows;
+  int next_sample = 0, next_target = shape.sampled, next_page = 0;
+
+  for (const StepRow& row : plan.rows) {
+    const auto tokens = static_cast<int>(row.tokens.size());
+    const bool decode = IsDecodeRow(row);
+    const int index = decode ? next_decode_row++ : next_prefill_row++;
+    const int first_token = decode ? index : next_prefill_token;
+    if (!decode) next_prefill_token += tokens;
+
+    inputs.rows[index] = {first_token, tokens, row.position, next_page};
+    WriteTokens(row, first_token, page_tokens, inputs);
+    const int pages = CeilDiv(row.position + tokens, page_tokens);
+    std::copy_n(row.pages.begin(), pages, inputs.pages.begin() + next_page);
+    next_page += pages;
+
+    RowOutputs outputs{.score_sample = row.sample && row.score_sample,
+                       .first_target = next_target,
+                       .targets = static_cast<int>(row.targets.size()),
+                       .top_count = std::min(row.top_logprobs, vocabulary)};
+    if (row.sample) {
+      const int output = outputs.sample = shape.decode_only ? index : next_sample++;
+      ASSIGN_OR_RETURN(inputs.samples[output], slots.Prepare(row.slot, row.position + tokens));
+      if (!shape.decode_only) inputs.sources[output] = first_token + tokens - 1;
+      inputs.top_counts[output] = row.score_sample ? outputs.top_count : -1;
+      inputs.chosen[output] = 0;
+    }
+    for (int i = 0; i < outputs.targets; ++i, ++next_target) {
+      inputs.sources[next_target] = first_token + row.first_scored + i;
+      inputs.top_counts[next_target] = outputs.top_count;
+      inputs.chosen[next_target] = row.targets[i];
+    }
+    scored_ |= outputs.score_sample || outputs.targets > 0;
+    rows_.push_back(outputs);
+  }
+  return next_page;
+}
+
+std::vector<RowResult> StepPacking::Unpack(std::span<const int32_t> chosen,
+                                           std::span<const PositionScores> scores) const {
+  std::vector<RowResult> results(rows_.size());
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    const RowOutputs& row = rows_[i];
+    const auto with_scores = [&](int output) {
+      const PositionScores& score = scores[output];
+      return ScoredToken{chosen[output], score.logprob, {score.top, score.top + row.top_count}};
+    };
+    results[i].targets.reserve(row.targets);
+    for (int target = 0; target < row.targets; ++target) {
+      results[i].targets.push_back(with_scores(row.first_target + target));
+    }
+    if (row.sample >= 0) {
+      results[i].sampled.push_back(row.score_sample ? with_scores(row.sample)
+                                                    : ScoredToken{chosen[row.sample]});
+    }
+  }
+  return results;
+}
+
+}  // namespace nibble

@@ -1,0 +1,73 @@
+// A step's inputs, packed into one block of memory so that one copy takes them to the device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backend/runtime/slot_table.h"
+#include "backend/step.h"
+#include "kernels/spec/attention.h"
+#include "kernels/spec/sampling.h"
+
+namespace nibble {
+
+// The sizes of a step, padding included. They alone decide the launches and where each input lies.
+struct StepShape {
+  int tokens = 0;
+  int rows = 0;
+  int decode_rows = 0;  // The first rows, and the first tokens.
+  int outputs = 0;      // Positions that go through the head.
+  int sampled = 0;      // The first outputs. The rest are targets.
+  // Every row is a decode row, and output i is token i: the form of step that is recorded.
+  bool decode_only = false;
+
+  static StepShape DecodeOnly(int rows) { return {rows, rows, rows, rows, rows, true}; }
+  // Without padding.
+  static StepShape Of(const StepPlan& plan);
+};
+
+// The row counts that decode-only steps are padded to, ascending. The last is `slots`.
+std::vector<int> DecodeBuckets(int slots);
+
+// Views of a block, in staging memory or on the device.
+struct StepInputs {
+  std::span<SampleRow> samples;               // [sampled]
+  std::span<AttentionRow> rows;               // [rows]
+  std::span<int32_t> ids, positions, places;  // [tokens]
+  std::span<int32_t> sources;                 // [outputs]: the token of each. Empty if decode_only.
+  std::span<int32_t> top_counts;              // [outputs]: -1 where no score is wanted
+  std::span<int32_t> chosen;  // [outputs]: the samples, which the device writes; the targets
+  std::span<int32_t> pages;   // [page_entries]. Last, so that only the part in use is copied.
+
+  static size_t Bytes(const StepShape& shape, int page_entries);
+  static StepInputs In(std::span<std::byte> block, const StepShape& shape, int page_entries);
+};
+
+// Where a plan's rows went in a step, to find their results again.
+class StepPacking {
+ public:
+  // Writes a checked plan to `inputs`, which is host memory. Returns the page entries in use.
+  absl::StatusOr<int> Pack(const StepPlan& plan, const StepShape& shape, int page_tokens,
+                           int vocabulary, SlotTable& slots, const StepInputs& inputs);
+
+  // Whether any output wants a score.
+  bool scored() const { return scored_; }
+  // From the host's copies of StepInputs::chosen and, if scored(), of the outputs' scores.
+  std::vector<RowResult> Unpack(std::span<const int32_t> chosen,
+                                std::span<const PositionScores> scores) const;
+
+ private:
+  struct RowOutputs {
+    int sample = -1;  // Its output, or -1.
+    bool score_sample = false;
+    int first_target = 0, targets = 0;
+    int top_count = 0;
+  };
+
+  std::vector<RowOutputs> rows_;  // In the order of the plan.
+  bool scored_ = false;
+};
+
+}  // namespace nibble

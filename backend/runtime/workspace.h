@@ -1,0 +1,38 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "backend/backend.h"
+#include "backend/runtime/block.h"
+#include "backend/runtime/slot_table.h"
+
+namespace nibble {
+
+// The host's side of one outstanding step.
+struct Staging {
+  Array<std::byte> inputs;       // As Workspace::inputs.
+  Array<int32_t> chosen;         // A copy of StepInputs::chosen.
+  Array<PositionScores> scores;  // A copy of Workspace::scores.
+  std::unique_ptr<Fence> done;
+};
+
+// All that steps use besides the weights and the cache, sized for the largest step. The queue runs
+// in order, so outstanding steps can share what is on the device.
+struct Workspace {
+  static absl::StatusOr<Workspace> Create(Device& device, const ModelSpec& spec,
+                                          const Limits& limits);
+
+  Array<std::byte> inputs;  // Holds a StepInputs.
+  Array<Bf16> residual;     // [max_batch_tokens][hidden_size]
+  Scratch scratch;
+  Array<float> logits;           // [head_rows][vocabulary_size]
+  Array<PositionScores> scores;  // One for each output.
+  SlotTable slots;
+  std::array<Staging, Backend::kMaxOutstanding> staging;
+  size_t device_bytes = 0;
+};
+
+}  // namespace nibble
