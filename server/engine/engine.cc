@@ -1,0 +1,189 @@
+#include "server/engine/engine.h"
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "server/scheduler/scheduler.h"
+
+namespace nibble {
+namespace {
+
+// Backend::Wait cannot be interrupted, so this is how long a command may wait during a long step.
+constexpr absl::Duration kWaitSlice = absl::Milliseconds(1);
+
+SteadyTime Now() { return std::chrono::steady_clock::now(); }
+
+// Carries commands from any thread to the engine's.
+class Inbox {
+ public:
+  using Command = std::function<void(Scheduler&)>;
+
+  // Fails with the reason for which the inbox was closed.
+  absl::Status Post(Command command) {
+    {
+      const std::lock_guard lock(mutex_);
+      RETURN_IF_ERROR(closed_);
+      commands_.push_back(std::move(command));
+    }
+    changed_.notify_one();
+    return absl::OkStatus();
+  }
+
+  // Commands that were posted before are still delivered.
+  void Close(const absl::Status& reason) {
+    const std::lock_guard lock(mutex_);
+    closed_.Update(reason);
+    changed_.notify_one();
+  }
+
+  void AwaitCommandOrClose() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return !commands_.empty() || !closed_.ok(); });
+  }
+
+  // Runs the commands so far. False if there will be no more.
+  bool Deliver(Scheduler& scheduler) {
+    std::unique_lock lock(mutex_);
+    const std::vector<Command> commands = std::exchange(commands_, {});
+    const bool open = closed_.ok();
+    lock.unlock();
+    for (const Command& command : commands) command(scheduler);
+    return open;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Command> commands_;
+  absl::Status closed_;
+};
+
+}  // namespace
+
+class Engine::Loop {
+ public:
+  Loop(Backend& backend, EngineOptions options, Sink sink)
+      : capacity_(backend.capacity()),
+        vocabulary_size_(backend.info().vocabulary_size),
+        backend_(backend),
+        sink_(std::move(sink)),
+        scheduler_(capacity_, options.prefix_cache),
+        thread_(&Loop::Run, this) {}
+
+  absl::Status Submit(TokenRequest request) {
+    RETURN_IF_ERROR(CheckRequest(request, capacity_, vocabulary_size_));
+    return inbox_.Post([request = std::move(request)](Scheduler& scheduler) mutable {
+      scheduler.Add(std::move(request));
+    });
+  }
+
+  // A closed inbox means that the request is about to end anyway.
+  void Post(void (Scheduler::*method)(RequestId), RequestId id) {
+    inbox_.Post([=](Scheduler& scheduler) { (scheduler.*method)(id); }).IgnoreError();
+  }
+
+  void Stop() {
+    inbox_.Close(absl::UnavailableError("the server is shutting down"));
+    std::call_once(joined_, [&] { thread_.join(); });
+  }
+
+ private:
+  struct StartedStep {
+    SteadyTime started_at;
+    int tokens = 0;
+  };
+
+  void Run() {
+    const absl::Status failure = Serve();
+    if (!failure.ok()) {
+      inbox_.Close(absl::UnavailableError(absl::StrCat("the device failed: ", failure.message())));
+      inbox_.Deliver(scheduler_);
+    }
+    Report({.updates = scheduler_.AbortAll(), .failure = failure});
+  }
+
+  // Returns when the inbox is closed or the back end fails.
+  absl::Status Serve() {
+    while (inbox_.Deliver(scheduler_)) {
+      const bool has_room = outstanding_.size() < Backend::kMaxOutstanding;
+      const StepPlan* plan = has_room ? scheduler_.Plan(Now()) : nullptr;
+      // Before the step, since on a CPU Forward may take seconds.
+      const SchedulerLoad load = scheduler_.load();
+      if (load.running != reported_.running || load.waiting != reported_.waiting) Report({});
+
+      if (plan) {
+        RETURN_IF_ERROR(StartStep(*plan));
+        // A CPU's step is done by now, and planning ahead of it would only waste rows.
+        RETURN_IF_ERROR(FinishStepWithin(absl::ZeroDuration()));
+      } else if (!outstanding_.empty()) {
+        RETURN_IF_ERROR(FinishStepWithin(kWaitSlice));
+      } else {
+        inbox_.AwaitCommandOrClose();
+      }
+    }
+    while (!outstanding_.empty()) RETURN_IF_ERROR(FinishStepWithin(kWaitSlice));
+    return absl::OkStatus();
+  }
+
+  absl::Status StartStep(const StepPlan& plan) {
+    StartedStep step{.started_at = Now()};
+    for (const StepRow& row : plan.rows) step.tokens += row.tokens.size();
+    outstanding_.push_back(step);
+    return backend_.Forward(plan);
+  }
+
+  // Commits and reports the oldest step, if it is done in time.
+  absl::Status FinishStepWithin(absl::Duration patience) {
+    ASSIGN_OR_RETURN(std::optional<StepResult> result, backend_.Wait(absl::Now() + patience));
+    if (!result) return absl::OkStatus();
+    const StartedStep step = outstanding_.front();
+    outstanding_.pop_front();
+
+    const SteadyTime began_at = std::max(step.started_at, last_step_ended_at_);
+    last_step_ended_at_ = Now();
+    const std::chrono::duration<double> time = last_step_ended_at_ - began_at;
+    const StepStats stats{.seconds = time.count(), .tokens = step.tokens, .path = result->path};
+    Report({.updates = scheduler_.Commit(*std::move(result)), .step = stats});
+    return absl::OkStatus();
+  }
+
+  void Report(EngineReport report) {
+    report.load = reported_ = scheduler_.load();
+    report.counts = scheduler_.counts();
+    sink_(std::move(report));
+  }
+
+  const Capacity capacity_;
+  const int vocabulary_size_;
+  Inbox inbox_;
+
+  // Only the engine's thread uses these.
+  Backend& backend_;
+  const Sink sink_;
+  Scheduler scheduler_;
+  std::deque<StartedStep> outstanding_;
+  SteadyTime last_step_ended_at_;
+  SchedulerLoad reported_;
+
+  std::once_flag joined_;
+  std::thread thread_;  // Last, so that it starts when all else is ready.
+};
+
+Engine::Engine(Backend& backend, EngineOptions options, Sink sink)
+    : loop_(std::make_unique<Loop>(backend, options, std::move(sink))) {}
+
+Engine::~Engine() { Stop(); }
+
+absl::Status Engine::Submit(TokenRequest request) { return loop_->Submit(std::move(request)); }
+void Engine::Cancel(RequestId id) { loop_->Post(&Scheduler::Cancel, id); }
+void Engine::Pause(RequestId id) { loop_->Post(&Scheduler::Pause, id); }
+void Engine::Resume(RequestId id) { loop_->Post(&Scheduler::Resume, id); }
+void Engine::Stop() { loop_->Stop(); }
+
+}  // namespace nibble

@@ -1,0 +1,109 @@
+#include "server/scheduler/page_pool.h"
+
+#include "base/check.h"
+
+namespace nibble {
+
+PagePool::PagePool(int pages) : pages_(pages) {
+  for (PageId page = pages - 1; page >= 0; --page) free_.push_back(page);
+  by_key_.reserve(pages);
+}
+
+PageId PagePool::Allocate() {
+  NIBBLE_CHECK(available() > 0);
+  if (free_.empty()) Evict(oldest_);
+  const PageId page = free_.back();
+  free_.pop_back();
+  pages_[page].holders = 1;
+  return page;
+}
+
+void PagePool::Share(PageId page) {
+  if (pages_[page].holders++ == 0) Unlink(page);
+}
+
+void PagePool::Release(std::span<const PageId> table) {
+  for (auto page = table.rbegin(); page != table.rend(); ++page) {
+    if (--pages_[*page].holders > 0) continue;
+    if (pages_[*page].key) {
+      LinkAsNewest(*page);
+    } else {
+      free_.push_back(*page);
+    }
+  }
+}
+
+void PagePool::Publish(PageId page, const PrefixKey& key) {
+  if (const auto twin = by_key_.find(key); twin != by_key_.end()) {
+    if (IsHeld(twin->second)) return;
+    // The twin would be evicted before the pages that follow this one, and cut them off.
+    Evict(twin->second);
+  }
+  by_key_.emplace(key, page);
+  pages_[page].key = key;
+}
+
+std::vector<PageId> PagePool::Find(std::span<const PrefixKey> keys) const {
+  std::vector<PageId> found;
+  for (const PrefixKey& key : keys) {
+    const auto entry = by_key_.find(key);
+    if (entry == by_key_.end()) break;
+    found.push_back(entry->second);
+  }
+  return found;
+}
+
+void PagePool::LinkAsNewest(PageId page) {
+  pages_[page].older = newest_;
+  pages_[page].newer = kNone;
+  (newest_ == kNone ? oldest_ : pages_[newest_].newer) = page;
+  newest_ = page;
+  ++evictable_count_;
+}
+
+void PagePool::Unlink(PageId page) {
+  const PageId older = pages_[page].older, newer = pages_[page].newer;
+  (older == kNone ? oldest_ : pages_[older].newer) = newer;
+  (newer == kNone ? newest_ : pages_[newer].older) = older;
+  --evictable_count_;
+}
+
+void PagePool::Evict(PageId page) {
+  Unlink(page);
+  by_key_.erase(*pages_[page].key);
+  pages_[page].key.reset();
+  free_.push_back(page);
+}
+
+absl::Status PagePool::Audit(std::span<const int> holders) const {
+  const auto broken = [](PageId page, const char* how) {
+    return absl::InternalError(absl::StrCat("page ", page, " ", how));
+  };
+  std::vector<int> listed(size());
+  for (PageId page : free_) {
+    if (pages_[page].key) return broken(page, "is free, but has a key");
+    ++listed[page];
+  }
+  int evictable = 0;
+  for (PageId page = oldest_, older = kNone; page != kNone; page = pages_[page].newer) {
+    if (!pages_[page].key || pages_[page].older != older) return broken(page, "is badly linked");
+    ++listed[page];
+    ++evictable;
+    older = page;
+  }
+  int keyed = 0;
+  for (PageId page = 0; page < size(); ++page) {
+    if (pages_[page].holders != holders[page]) return broken(page, "miscounts its holders");
+    if (listed[page] != (IsHeld(page) ? 0 : 1)) return broken(page, "is lost or given out twice");
+    if (!pages_[page].key) continue;
+    const auto entry = by_key_.find(*pages_[page].key);
+    if (entry == by_key_.end() || entry->second != page) return broken(page, "cannot be found");
+    ++keyed;
+  }
+  if (evictable != evictable_count_ || keyed != by_key_.size()) {
+    return absl::InternalError("the prefix cache miscounts its pages");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace nibble

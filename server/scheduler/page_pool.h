@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "base/status.h"
+#include "server/scheduler/prefix_key.h"
+
+namespace nibble {
+
+using PageId = int32_t;
+
+// The pages of the KV cache, and the prefix cache over them. A page is held by one or more
+// sequences, or free, or evictable: held by none, but still to be found by its key.
+class PagePool {
+ public:
+  explicit PagePool(int pages);
+
+  int size() const { return pages_.size(); }
+  int available() const { return free_.size() + evictable_count_; }
+  bool IsHeld(PageId page) const { return pages_[page].holders > 0; }
+
+  // Holds a free page, or else evicts the one that was released longest ago. One must be available.
+  PageId Allocate();
+  // Holds a page that Find returned.
+  void Share(PageId page);
+  // Lets go of a sequence's pages. The last are evicted first: they are useless without the first.
+  void Release(std::span<const PageId> table);
+
+  // Enters a held, full page into the prefix cache, unless another held page has its key.
+  void Publish(PageId page, const PrefixKey& key);
+  // The pages of the longest run of keys, from the first, that are all in the cache.
+  std::vector<PageId> Find(std::span<const PrefixKey> keys) const;
+
+  // Checks the pool against itself, and against how many page tables each page is in.
+  absl::Status Audit(std::span<const int> holders) const;
+
+ private:
+  static constexpr PageId kNone = -1;
+
+  struct Page {
+    int holders = 0;
+    std::optional<PrefixKey> key;
+    PageId older = kNone, newer = kNone;  // Its neighbours while it is evictable.
+  };
+
+  void LinkAsNewest(PageId page);
+  void Unlink(PageId page);
+  void Evict(PageId page);
+
+  std::vector<Page> pages_;
+  std::vector<PageId> free_;  // A stack, so that a CPU touches no more memory than it needs.
+  PageId oldest_ = kNone, newest_ = kNone;
+  int evictable_count_ = 0;
+  absl::flat_hash_map<PrefixKey, PageId> by_key_;
+};
+
+}  // namespace nibble

@@ -1,0 +1,44 @@
+#include "server/scheduler/request.h"
+
+#include <algorithm>
+
+namespace nibble {
+
+int SequenceLimit(const Capacity& capacity) {
+  return std::min<int64_t>(capacity.max_context, int64_t{capacity.pages} * capacity.page_tokens);
+}
+
+absl::Status CheckRequest(const TokenRequest& request, const Capacity& capacity,
+                          int vocabulary_size) {
+  const size_t length = request.prompt.size();
+  if (length == 0) return Invalid("prompt is empty; it needs at least one token");
+  if (const int limit = SequenceLimit(capacity); length > limit) {
+    return Invalid("prompt has ", length, " tokens, but the ",
+                   limit < capacity.max_context ? "KV cache" : "context", " holds ", limit);
+  }
+  if (const size_t keys = request.prefix_keys.size();
+      keys != 0 && keys != 1 + length / capacity.page_tokens) {
+    return Invalid("prefix_keys has ", keys, " keys, which were not made for this prompt");
+  }
+
+  const auto check_range = [](const char* field, int value, int most) {
+    if (value >= 0 && value <= most) return absl::OkStatus();
+    return Invalid(field, " must be from 0 to ", most, ", but is ", value);
+  };
+  const auto check_tokens = [&](const char* field, const std::vector<TokenId>& tokens) {
+    for (TokenId token : tokens) RETURN_IF_ERROR(check_range(field, token, vocabulary_size - 1));
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(check_tokens("a token of the prompt", request.prompt));
+  RETURN_IF_ERROR(check_tokens("an EOS token of the model", request.eos_tokens));
+  RETURN_IF_ERROR(check_tokens("a token of stop_token_ids", request.stop_tokens));
+  for (const auto& [token, bias] : request.logit_bias) {
+    RETURN_IF_ERROR(check_range("a token of logit_bias", token, vocabulary_size - 1));
+  }
+  RETURN_IF_ERROR(check_range("max_tokens", request.max_tokens, std::numeric_limits<int>::max()));
+  RETURN_IF_ERROR(check_range("min_tokens", request.min_tokens, std::numeric_limits<int>::max()));
+  return check_range("top_logprobs", request.top_logprobs,
+                     std::min(kMaxTopLogprobs, vocabulary_size));
+}
+
+}  // namespace nibble

@@ -1,0 +1,332 @@
+#include "server/scheduler/scheduler.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "base/check.h"
+#include "base/math.h"
+
+namespace nibble {
+namespace {
+
+// How many long prompts the search for short ones passes over in one step.
+constexpr int kMaxPassedOver = 32;
+
+// Whether a running sequence must give up its place to a waiting one.
+bool YieldsTo(const Sequence& sequence, const Sequence& newcomer) {
+  return sequence.paused || sequence.request.priority > newcomer.request.priority;
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const Capacity& capacity, bool prefix_cache)
+    : capacity_(capacity), prefix_cache_(prefix_cache), pool_(capacity.pages) {
+  NIBBLE_CHECK(capacity.pages > 0 && capacity.page_tokens > 0);
+  NIBBLE_CHECK(capacity.slots > 0 && capacity.max_batch_tokens >= capacity.slots);
+  for (int slot = capacity.slots - 1; slot >= 0; --slot) free_slots_.push_back(slot);
+}
+
+SchedulerLoad Scheduler::load() const {
+  return {.running = static_cast<int>(running_.size()),
+          .waiting = static_cast<int>(sequences_.size() - running_.size()),
+          .cache_usage = static_cast<double>(pool_.size() - pool_.available()) / pool_.size()};
+}
+
+// Requests coming and going.
+
+void Scheduler::Add(TokenRequest request) {
+  if (!prefix_cache_) request.prefix_keys.clear();
+  const auto sequence =
+      std::make_shared<Sequence>(std::move(request), arrivals_++, SequenceLimit(capacity_));
+  const bool id_is_new = sequences_.emplace(sequence->request.id, sequence).second;
+  NIBBLE_CHECK(id_is_new);
+  queue_.insert(sequence.get());
+}
+
+Sequence* Scheduler::Find(RequestId id) {
+  const auto found = sequences_.find(id);
+  return found == sequences_.end() ? nullptr : found->second.get();
+}
+
+void Scheduler::Cancel(RequestId id) {
+  if (Sequence* sequence = Find(id)) End(*sequence);
+}
+
+void Scheduler::Pause(RequestId id) {
+  if (Sequence* sequence = Find(id)) {
+    sequence->paused = true;
+    queue_.erase(sequence);
+  }
+}
+
+void Scheduler::Resume(RequestId id) {
+  if (Sequence* sequence = Find(id)) {
+    sequence->paused = false;
+    if (!sequence->running() && sequence->wants_rows()) queue_.insert(sequence);
+  }
+}
+
+std::vector<RequestUpdate> Scheduler::AbortAll() {
+  std::vector<RequestUpdate> updates;
+  while (!sequences_.empty()) {
+    Sequence& sequence = *sequences_.begin()->second;
+    updates.push_back({.id = sequence.request.id,
+                       .finish = FinishReason::kAborted,
+                       .cached_tokens = sequence.cached_tokens,
+                       .scheduled_at = sequence.scheduled_at.value_or(SteadyTime())});
+    End(sequence);
+  }
+  return updates;
+}
+
+void Scheduler::End(Sequence& sequence) {
+  if (sequence.running()) {
+    ReleaseSlotAndPages(sequence);
+  } else {
+    queue_.erase(&sequence);
+  }
+  sequence.ended = true;
+  sequences_.erase(sequences_.find(sequence.request.id));
+}
+
+// Rows in flight may still use them. That is safe, since their next user comes in a later step.
+void Scheduler::ReleaseSlotAndPages(Sequence& sequence) {
+  running_.erase(std::ranges::find(running_, &sequence));
+  free_slots_.push_back(std::exchange(sequence.slot, Sequence::kNoSlot));
+  pool_.Release(sequence.pages);
+  sequence.pages.clear();
+}
+
+// Preemption.
+
+// How many sequences need a new page to decode for that many more steps.
+int Scheduler::PagesToGrow(int steps) const {
+  return std::ranges::count_if(running_, [&](const Sequence* sequence) {
+    return sequence->wants_rows() && sequence->decoding() &&
+           sequence->planned + steps > std::ssize(sequence->pages) * capacity_.page_tokens;
+  });
+}
+
+// Of those that yield to the newcomer, or of all if there is none: first one that needs its pages
+// no more, then a paused one, then the last in rank.
+Sequence* Scheduler::NextVictim(const Sequence* newcomer) const {
+  const auto idleness = [](const Sequence* s) { return std::pair(s->last_row_planned, s->paused); };
+  Sequence* victim = nullptr;
+  for (Sequence* sequence : running_) {
+    if (newcomer && !YieldsTo(*sequence, *newcomer)) continue;
+    if (!victim || idleness(sequence) >= idleness(victim)) victim = sequence;
+  }
+  return victim;
+}
+
+void Scheduler::Preempt(Sequence& sequence) {
+  ReleaseSlotAndPages(sequence);
+  if (sequence.wants_rows()) queue_.insert(&sequence);
+  if (!sequence.last_row_planned) ++counts_.preemptions;
+}
+
+bool Scheduler::PreemptToGrow() {
+  bool preempted = false;
+  while (PagesToGrow(1) > pool_.available()) {
+    Preempt(*NextVictim(nullptr));
+    preempted = true;
+  }
+  return preempted;
+}
+
+bool Scheduler::PreemptToAdmit() {
+  if (queue_.empty()) return false;
+  const Sequence& head = **queue_.begin();
+  if (head.rows_in_flight > 0 || !NextVictim(&head)) return false;
+  const auto pages_short = [&](int steps) {
+    return Appraise(head).pages + PagesToGrow(steps) - pool_.available();
+  };
+  const int missing = pages_short(1);
+  if (missing <= 0 && !free_slots_.empty()) return false;
+
+  // Victims that could not make enough room may as well run on.
+  int yielded = 0;
+  for (const Sequence* sequence : running_) {
+    if (YieldsTo(*sequence, head)) yielded += sequence->pages.size() + 1;  // And one to grow.
+  }
+  if (yielded < missing) return false;
+
+  // The head is admitted in the next step, so the room must outlast that step's growth too.
+  while (Sequence* victim = NextVictim(&head)) {
+    Preempt(*victim);
+    if (pages_short(2) <= 0) break;
+  }
+  return true;
+}
+
+// Admission.
+
+Scheduler::Admission Scheduler::Appraise(const Sequence& sequence) const {
+  Admission admission{.hit = pool_.Find(sequence.ReusableKeys(capacity_.page_tokens))};
+  admission.pages =
+      CeilDiv<int>(sequence.tokens.size(), capacity_.page_tokens) -
+      std::ranges::count_if(admission.hit, [&](PageId page) { return pool_.IsHeld(page); });
+  return admission;
+}
+
+void Scheduler::Admit(Sequence& sequence, std::vector<PageId> hit, SteadyTime now) {
+  queue_.erase(&sequence);
+  running_.insert(std::ranges::upper_bound(running_, &sequence, ByRank()), &sequence);
+  sequence.slot = free_slots_.back();
+  free_slots_.pop_back();
+  sequence.admitted_length = sequence.tokens.size();
+  sequence.published_pages = hit.size();
+  sequence.planned = sequence.published_pages * capacity_.page_tokens;
+
+  sequence.pages = std::move(hit);
+  for (PageId page : sequence.pages) pool_.Share(page);
+  while (sequence.pages.size() < CeilDiv(sequence.admitted_length, capacity_.page_tokens)) {
+    sequence.pages.push_back(pool_.Allocate());
+  }
+  plan_.resets.push_back(sequence.MakeReset());
+
+  if (sequence.scheduled_at) return;
+  sequence.scheduled_at = now;
+  sequence.cached_tokens = sequence.planned;
+  counts_.prompt_tokens += sequence.prompt_length;
+  counts_.cached_tokens += sequence.cached_tokens;
+}
+
+// Planning.
+
+const StepPlan* Scheduler::Plan(SteadyTime now) {
+  NIBBLE_CHECK(steps_in_flight_.size() < Backend::kMaxOutstanding);
+  plan_.resets.clear();
+  planned_rows_.reserve(running_.size());
+
+  bool preempted = PreemptToGrow();
+  preempted |= PreemptToAdmit();
+  PlanDecodeRows();
+  PlanPrompts(/*admit=*/!preempted, now);
+  // A step that preempts admits nothing. If that leaves it empty, go straight on to the next.
+  if (preempted && planned_rows_.empty()) return Plan(now);
+  if (planned_rows_.empty()) return nullptr;
+
+  plan_.rows.resize(planned_rows_.size());
+  steps_in_flight_.push_back(std::exchange(planned_rows_, {}));
+  return &plan_;
+}
+
+void Scheduler::PlanRow(Sequence& sequence, int tokens) {
+  if (plan_.rows.size() == planned_rows_.size()) plan_.rows.emplace_back();
+  sequence.PlanRow(tokens, capacity_.page_tokens, plan_.rows[planned_rows_.size()]);
+  planned_rows_.push_back({sequence.shared_from_this(), sequence.planned});
+}
+
+void Scheduler::PlanDecodeRows() {
+  for (Sequence* sequence : running_) {
+    if (!sequence->wants_rows() || !sequence->decoding()) continue;
+    if (sequence->planned == std::ssize(sequence->pages) * capacity_.page_tokens) {
+      sequence->pages.push_back(pool_.Allocate());
+    }
+    PlanRow(*sequence, 1);
+  }
+}
+
+// Prompts, begun or waiting, take the budget in order of rank. The first that does not fit whole is
+// the one to be cut, and gets all that is left. But if it would not fit a step of its own either,
+// prompts behind it that can finish now get up to half of that.
+void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
+  const StepBudget whole_step(capacity_, planned_rows_.size());
+  StepBudget budget = whole_step;
+  Sequence* cut = nullptr;
+  std::optional<StepBudget> share;  // Set along with `cut`.
+  // Waiting sequences that are passed over keep their claim to a slot and pages.
+  int passed_over = 0, claimed_pages = 0;
+
+  std::vector<Sequence*> begun;
+  for (Sequence* sequence : running_) {
+    if (sequence->wants_rows() && !sequence->decoding()) begun.push_back(sequence);
+  }
+  auto next_begun = begun.begin();
+  auto next_waiting = admit ? queue_.begin() : queue_.end();
+  const auto next_in_rank = [&]() -> Sequence* {
+    if (next_waiting == queue_.end()) return next_begun == begun.end() ? nullptr : *next_begun++;
+    const bool take_begun = next_begun != begun.end() && ByRank()(*next_begun, *next_waiting);
+    return take_begun ? *next_begun++ : *next_waiting++;
+  };
+
+  while (!share.value_or(budget).spent() && passed_over < kMaxPassedOver) {
+    Sequence* sequence = next_in_rank();
+    if (!sequence || (cut && sequence->request.priority > cut->request.priority)) break;
+
+    Admission admission;
+    const bool waiting = !sequence->running();
+    if (waiting) {
+      // A victim cannot resume before the host has seen its last token.
+      const bool ready = sequence->rows_in_flight == 0 && passed_over < std::ssize(free_slots_);
+      if (ready) admission = Appraise(*sequence);
+      if (!ready || claimed_pages + admission.pages > pool_.available()) {
+        next_waiting = queue_.end();  // It holds back the rest.
+        continue;
+      }
+    }
+    const Chunk rest =
+        sequence->Rest(waiting ? admission.hit.size() * capacity_.page_tokens : sequence->planned);
+    if (share && !share->Covers(rest)) {
+      passed_over += waiting;
+      claimed_pages += admission.pages;
+      continue;
+    }
+
+    if (waiting) Admit(*sequence, std::move(admission.hit), now);
+    if (budget.Covers(rest)) {
+      PlanRow(*sequence, rest.tokens);
+      budget.Spend(rest);
+      if (share) share->Spend(rest);
+    } else {
+      cut = sequence;
+      share = budget.Half();
+      if (whole_step.Covers(rest)) break;
+    }
+  }
+  if (cut) PlanRow(*cut, budget.Cut(cut->Rest(cut->planned)).tokens);
+}
+
+// Results.
+
+std::vector<RequestUpdate> Scheduler::Commit(StepResult result) {
+  NIBBLE_CHECK(!steps_in_flight_.empty() && steps_in_flight_.front().size() == result.rows.size());
+  const std::vector<RowInFlight> rows = std::move(steps_in_flight_.front());
+  steps_in_flight_.pop_front();
+
+  std::vector<RequestUpdate> updates;
+  updates.reserve(rows.size());
+  for (size_t i = 0; i < rows.size(); ++i) {
+    Sequence& sequence = *rows[i].sequence;
+    if (sequence.ended) {
+      ++counts_.dropped_rows;
+      continue;
+    }
+    // A victim's pages may be another's by now, but its results are good.
+    if (sequence.running()) PublishPages(sequence, rows[i].end);
+    RequestUpdate update = sequence.Accept(std::move(result.rows[i]), rows[i].end);
+    counts_.generated_tokens += update.tokens.size();
+    if (update.finish) End(sequence);
+    if (update.finish || !update.tokens.empty() || !update.prompt_scores.empty()) {
+      updates.push_back(std::move(update));
+    }
+  }
+  return updates;
+}
+
+void Scheduler::PublishPages(Sequence& sequence, int committed_tokens) {
+  if (sequence.keys.empty()) return;
+  const int page_tokens = capacity_.page_tokens;
+  while ((sequence.published_pages + 1) * page_tokens <= committed_tokens) {
+    const int index = sequence.published_pages++;
+    if (sequence.keys.size() == index + 1) {
+      const auto tokens = std::span(sequence.tokens).subspan(index * page_tokens, page_tokens);
+      sequence.keys.push_back(NextPrefixKey(sequence.keys.back(), tokens));
+    }
+    pool_.Publish(sequence.pages[index], sequence.keys[index + 1]);
+  }
+}
+
+}  // namespace nibble

@@ -1,0 +1,110 @@
+#include "server/scheduler/sequence.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+#include "base/math.h"
+
+namespace nibble {
+namespace {
+
+bool Contains(const std::vector<TokenId>& tokens, TokenId token) {
+  return std::ranges::find(tokens, token) != tokens.end();
+}
+
+// The positions below this one are scored. The prompt's last has no known token after it.
+int ScoredEnd(const Sequence& sequence) {
+  return sequence.request.prompt_logprobs ? sequence.prompt_length - 1 : 0;
+}
+
+}  // namespace
+
+Sequence::Sequence(TokenRequest given, int64_t arrival_index, int sequence_limit)
+    : request(std::move(given)),
+      arrival(arrival_index),
+      tokens(std::move(request.prompt)),
+      keys(std::move(request.prefix_keys)),
+      prompt_length(tokens.size()),
+      max_length(prompt_length + std::min(request.max_tokens, sequence_limit - prompt_length)) {}
+
+std::span<const PrefixKey> Sequence::ReusableKeys(int page_tokens) const {
+  if (keys.empty()) return {};
+  // Logits are not cached, so the last token and each position to be scored must be computed.
+  const int reusable = scored < ScoredEnd(*this) ? scored : std::ssize(tokens) - 1;
+  return std::span(keys).subspan(1, std::min<size_t>(reusable / page_tokens, keys.size() - 1));
+}
+
+Chunk Sequence::Rest(int position) const {
+  return {position, static_cast<int>(tokens.size()) - position, scored, ScoredEnd(*this)};
+}
+
+SlotReset Sequence::MakeReset() const {
+  SlotReset reset{.slot = slot, .sampling = request.sampling, .logit_bias = request.logit_bias};
+  // What has no effect is left out, which lets the device skip the slot's state altogether.
+  if (std::ssize(tokens) - prompt_length < request.min_tokens) {
+    reset.stop_tokens = request.stop_tokens;
+    for (TokenId token : request.eos_tokens) reset.stop_tokens.push_back(token);
+    reset.first_stop_position =
+        prompt_length + std::min(request.min_tokens, max_length - prompt_length);
+  }
+  const SamplingSettings& sampling = request.sampling;
+  if (sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 ||
+      sampling.frequency_penalty != 0) {
+    reset.prompt.assign(tokens.begin(), tokens.begin() + prompt_length);
+    reset.output.assign(tokens.begin() + prompt_length, tokens.end());
+  }
+  return reset;
+}
+
+void Sequence::PlanRow(int count, int page_tokens, StepRow& row) {
+  const int end = planned + count;
+  row.slot = slot;
+  row.position = planned;
+  row.prompt_length = prompt_length;
+  if (end <= std::ssize(tokens)) {
+    row.tokens.assign(tokens.begin() + planned, tokens.begin() + end);
+  } else {
+    row.tokens.assign(1, kLastSampled);
+  }
+  row.pages.assign(pages.begin(), pages.begin() + CeilDiv(end, page_tokens));
+
+  row.first_scored = 0;
+  row.targets.clear();
+  if (const int scored_end = std::min(end, ScoredEnd(*this)); scored < scored_end) {
+    row.first_scored = scored - planned;
+    row.targets.assign(tokens.begin() + scored + 1, tokens.begin() + scored_end + 1);
+    scored = scored_end;
+  }
+
+  planned = end;
+  row.sample = decoding() && end < max_length;
+  row.score_sample = row.sample && request.logprobs;
+  row.top_logprobs = row.score_sample || !row.targets.empty() ? request.top_logprobs : 0;
+  last_row_planned = decoding() && end + 1 >= max_length;
+  ++rows_in_flight;
+}
+
+RequestUpdate Sequence::Accept(RowResult result, int row_end) {
+  --rows_in_flight;
+  RequestUpdate update{.id = request.id,
+                       .prompt_scores = std::move(result.targets),
+                       .tokens = std::move(result.sampled),
+                       .cached_tokens = cached_tokens,
+                       .scheduled_at = *scheduled_at};
+  if (!update.tokens.empty()) {
+    NIBBLE_CHECK(update.tokens.size() == 1 && row_end == std::ssize(tokens));
+    const TokenId token = update.tokens[0].token;
+    tokens.push_back(token);
+    if (!request.ignore_eos && Contains(request.eos_tokens, token)) {
+      update.finish = FinishReason::kEos;
+    } else if (Contains(request.stop_tokens, token)) {
+      update.finish = FinishReason::kStopToken;
+    }
+  }
+  if (!update.finish && last_row_planned && rows_in_flight == 0) {
+    update.finish = FinishReason::kLength;
+  }
+  return update;
+}
+
+}  // namespace nibble

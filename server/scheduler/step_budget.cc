@@ -1,0 +1,48 @@
+#include "server/scheduler/step_budget.h"
+
+#include <algorithm>
+
+namespace nibble {
+
+StepBudget::StepBudget(const Capacity& capacity, int decode_rows)
+    : capacity_(&capacity),
+      tokens_(capacity.max_batch_tokens - decode_rows),
+      cost_(kCostPerToken * tokens_) {}
+
+double StepBudget::Cost(const Chunk& chunk) const {
+  const double tokens = chunk.tokens;
+  const double attended = tokens * (chunk.position + (tokens + 1) / 2);
+  const int scored = std::min(chunk.scored_to, chunk.position + chunk.tokens) -
+                     std::max(chunk.scored_from, chunk.position);
+  return tokens + attended * capacity_->attended_position_cost +
+         std::max(scored, 0) * capacity_->scored_position_cost;
+}
+
+Chunk StepBudget::Cut(Chunk chunk) const {
+  chunk.tokens = std::min(chunk.tokens, tokens_);
+  if (Covers(chunk)) return chunk;
+
+  int covered = 1, too_many = chunk.tokens;
+  while (too_many - covered > 1) {
+    chunk.tokens = covered + (too_many - covered) / 2;
+    (Covers(chunk) ? covered : too_many) = chunk.tokens;
+  }
+  const int step_tokens = capacity_->max_batch_tokens - tokens_ + covered;
+  const int ragged = step_tokens % kTileTokens;
+  chunk.tokens = ragged < covered ? covered - ragged : covered;
+  return chunk;
+}
+
+void StepBudget::Spend(const Chunk& chunk) {
+  tokens_ -= chunk.tokens;
+  cost_ -= Cost(chunk);
+}
+
+StepBudget StepBudget::Half() const {
+  StepBudget half = *this;
+  half.tokens_ /= 2;
+  half.cost_ /= 2;
+  return half;
+}
+
+}  // namespace nibble

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "backend/backend.h"
+
+namespace nibble {
+
+// Consecutive tokens of a prompt.
+struct Chunk {
+  int position = 0;
+  int tokens = 0;
+  int scored_from = 0, scored_to = 0;  // The prompt's positions that are yet to be scored.
+};
+
+// What is left of a step for prompts: in tokens, and in the estimated cost of backend/backend.h.
+class StepBudget {
+ public:
+  // A step may cost this many times its tokens' passes through the layers. So steps are full until
+  // attention and scoring are a third of the work, and take about the same time from there on.
+  static constexpr double kCostPerToken = 1.5;
+  // A step that is cut short by its cost is cut to whole tiles of the GPU's matrix kernels.
+  static constexpr int kTileTokens = 128;
+
+  // The capacity must outlive the budget.
+  StepBudget(const Capacity& capacity, int decode_rows);
+
+  bool spent() const { return tokens_ <= 0 || cost_ <= 0; }
+  bool Covers(const Chunk& chunk) const { return chunk.tokens <= tokens_ && Cost(chunk) <= cost_; }
+  // As much of the chunk's start as the budget covers, but at least one token.
+  Chunk Cut(Chunk chunk) const;
+  void Spend(const Chunk& chunk);
+  StepBudget Half() const;
+
+ private:
+  double Cost(const Chunk& chunk) const;
+
+  const Capacity* capacity_;
+  int tokens_;
+  double cost_;
+};
+
+}  // namespace nibble

@@ -1,0 +1,226 @@
+#include "tests/server/engine/fake_backend.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "absl/time/clock.h"
+#include "base/math.h"
+
+namespace nibble::test {
+namespace {
+
+bool Below(int value, int limit) { return value >= 0 && value < limit; }
+
+bool AllBelow(const std::vector<int32_t>& values, int limit) {
+  return std::ranges::all_of(values, [&](int value) { return Below(value, limit); });
+}
+
+// Rows run at once on a device, so a page that one writes must be in no other place of any table.
+absl::Status CheckWrittenPagesAreExclusive(const StepPlan& plan, const Capacity& capacity) {
+  std::vector<int> uses(capacity.pages);
+  for (const StepRow& row : plan.rows) {
+    for (int page : row.pages) ++uses[page];
+  }
+  for (const StepRow& row : plan.rows) {
+    for (size_t i = row.position / capacity.page_tokens; i < row.pages.size(); ++i) {
+      if (uses[row.pages[i]] > 1) return Invalid("page ", row.pages[i], " is written and shared");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+FakeBackend::FakeBackend(const Capacity& capacity, int vocabulary_size)
+    : capacity_(capacity),
+      info_{.architecture = "fake",
+            .device = "fake",
+            .weight_formats = {"f32"},
+            .vocabulary_size = vocabulary_size},
+      model_(vocabulary_size),
+      cells_(static_cast<size_t>(capacity.pages) * capacity.page_tokens),
+      slots_(capacity.slots) {}
+
+absl::Status FakeBackend::CheckRow(const StepRow& row, bool slot_is_reset) const {
+  const int count = row.tokens.size();
+  const int end = row.position + count;
+  if (count == 0 || row.position < 0 || end > capacity_.max_context) {
+    return Invalid("a row runs from position ", row.position, " to ", end);
+  }
+  if (row.pages.size() != CeilDiv(end, capacity_.page_tokens) ||
+      !AllBelow(row.pages, capacity_.pages)) {
+    return Invalid("a bad page table for ", end, " positions");
+  }
+  const Slot& slot = slots_[row.slot];
+  if (!slot.state && !slot_is_reset) return Invalid("slot ", row.slot, " was never reset");
+  if (count == 1 && row.tokens[0] == kLastSampled) {
+    if (slot_is_reset || slot.last_sampled_position != row.position) {
+      return Invalid("slot ", row.slot, " did not sample position ", row.position, " last");
+    }
+  } else if (!AllBelow(row.tokens, info_.vocabulary_size)) {
+    return Invalid("a token is out of range");
+  }
+  if (row.first_scored < 0 || row.first_scored + std::ssize(row.targets) > count ||
+      !AllBelow(row.targets, info_.vocabulary_size)) {
+    return Invalid("a target is out of range");
+  }
+  if (row.score_sample && !row.sample) return Invalid("a row scores a sample that it lacks");
+  if (row.sample && end < row.prompt_length) return Invalid("a row samples inside its prompt");
+  if (!Below(row.top_logprobs, std::min(kMaxTopLogprobs, info_.vocabulary_size) + 1)) {
+    return Invalid("top_logprobs is ", row.top_logprobs);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status FakeBackend::CheckPlan(const StepPlan& plan) const {
+  if (outstanding_.size() >= kMaxOutstanding) return Invalid("too many steps are outstanding");
+  std::vector<bool> is_reset(capacity_.slots), has_row(capacity_.slots);
+  for (const SlotReset& reset : plan.resets) {
+    if (!Below(reset.slot, capacity_.slots) || is_reset[reset.slot]) {
+      return Invalid("cannot reset slot ", reset.slot);
+    }
+    is_reset[reset.slot] = true;
+    std::vector<TokenId> biased;
+    for (const auto& [token, bias] : reset.logit_bias) biased.push_back(token);
+    for (const auto& tokens : {biased, reset.stop_tokens, reset.prompt, reset.output}) {
+      if (!AllBelow(tokens, info_.vocabulary_size)) return Invalid("a reset has a bad token");
+    }
+  }
+  int tokens = 0;
+  for (const StepRow& row : plan.rows) {
+    if (!Below(row.slot, capacity_.slots) || has_row[row.slot]) {
+      return Invalid("a row cannot have slot ", row.slot);
+    }
+    has_row[row.slot] = true;
+    RETURN_IF_ERROR(CheckRow(row, is_reset[row.slot]));
+    tokens += row.tokens.size();
+  }
+  if (tokens == 0 || tokens > capacity_.max_batch_tokens) {
+    return Invalid("a step has ", tokens, " tokens");
+  }
+  return CheckWrittenPagesAreExclusive(plan, capacity_);
+}
+
+RowResult FakeBackend::Run(const StepRow& row) {
+  const auto cell = [&](int position) -> uint64_t& {
+    const size_t page = row.pages[position / capacity_.page_tokens];
+    return cells_[page * capacity_.page_tokens + position % capacity_.page_tokens];
+  };
+  Slot& slot = slots_[row.slot];
+  RowResult result;
+  FakeModel::Context context = 0;
+  int position = 0;
+  for (; position < row.position; ++position) context = FakeModel::Extend(context, cell(position));
+  for (TokenId token : row.tokens) {
+    cell(position) = FakeModel::Cell(context, token == kLastSampled ? slot.last_sampled : token);
+    context = FakeModel::Extend(context, cell(position));
+    const int target = position++ - row.position - row.first_scored;
+    if (Below(target, row.targets.size())) {
+      result.targets.push_back(model_.Score(context, row.targets[target], row.top_logprobs));
+    }
+  }
+  if (row.sample) {
+    const TokenId token = model_.Sample(context, position, row.prompt_length, *slot.state);
+    slot.last_sampled = token;
+    slot.last_sampled_position = position;
+    result.sampled.push_back(row.score_sample ? model_.Score(context, token, row.top_logprobs)
+                                              : ScoredToken{token});
+  }
+  return result;
+}
+
+absl::Status FakeBackend::Forward(const StepPlan& plan) {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(failure_);
+  RETURN_IF_ERROR(CheckPlan(plan));
+  for (const SlotReset& reset : plan.resets) slots_[reset.slot] = {.state = reset};
+  StepResult result;
+  int tokens = 0;
+  for (const StepRow& row : plan.rows) {
+    result.rows.push_back(Run(row));
+    tokens += row.tokens.size();
+  }
+  result.path = tokens == 1 ? LinearPath::kGemv : LinearPath::kQmm;
+
+  absl::Time start = absl::Now();
+  if (!outstanding_.empty()) start = std::max(start, outstanding_.back().done_at);
+  outstanding_.push_back({std::move(result), start + step_time_});
+  ++steps_started_;
+  tokens_computed_ += tokens;
+  changed_.notify_all();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<StepResult>> FakeBackend::Wait(absl::Time deadline) {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    RETURN_IF_ERROR(failure_);
+    if (outstanding_.empty()) return Invalid("no step is outstanding");
+    const absl::Time now = absl::Now();
+    const absl::Time done_at = gate_ == 0 ? absl::InfiniteFuture() : outstanding_.front().done_at;
+    if (done_at <= now) break;
+    if (deadline <= now) return std::nullopt;
+    // The bound keeps an infinite deadline from overflowing the standard clock.
+    const absl::Time wake_at = std::min({deadline, done_at, now + absl::Hours(1)});
+    changed_.wait_for(lock, absl::ToChronoNanoseconds(wake_at - now));
+  }
+  if (gate_) --*gate_;
+  StepResult result = std::move(outstanding_.front().result);
+  outstanding_.pop_front();
+  return result;
+}
+
+Completion FakeBackend::Expected(const TokenRequest& request) const {
+  const std::lock_guard lock(mutex_);
+  return model_.Complete(request, std::min<int>(capacity_.max_context, cells_.size()));
+}
+
+void FakeBackend::Script(const std::vector<TokenId>& prompt, const std::vector<TokenId>& output) {
+  const std::lock_guard lock(mutex_);
+  model_.Script(prompt, output);
+}
+
+void FakeBackend::CloseGate() {
+  const std::lock_guard lock(mutex_);
+  gate_ = 0;
+}
+
+void FakeBackend::LetThrough(int steps) {
+  const std::lock_guard lock(mutex_);
+  if (gate_) *gate_ += steps;
+  changed_.notify_all();
+}
+
+void FakeBackend::OpenGate() {
+  const std::lock_guard lock(mutex_);
+  gate_.reset();
+  changed_.notify_all();
+}
+
+void FakeBackend::SetStepTime(absl::Duration time) {
+  const std::lock_guard lock(mutex_);
+  step_time_ = time;
+}
+
+void FakeBackend::Fail(const absl::Status& error) {
+  const std::lock_guard lock(mutex_);
+  failure_ = error;
+  changed_.notify_all();
+}
+
+int FakeBackend::steps_started() const {
+  const std::lock_guard lock(mutex_);
+  return steps_started_;
+}
+
+int64_t FakeBackend::tokens_computed() const {
+  const std::lock_guard lock(mutex_);
+  return tokens_computed_;
+}
+
+bool FakeBackend::AwaitStepsStarted(int steps) const {
+  std::unique_lock lock(mutex_);
+  return changed_.wait_for(lock, std::chrono::minutes(1), [&] { return steps_started_ >= steps; });
+}
+
+}  // namespace nibble::test

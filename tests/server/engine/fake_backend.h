@@ -1,0 +1,83 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "backend/backend.h"
+#include "tests/server/engine/fake_model.h"
+
+namespace nibble::test {
+
+// Runs a FakeModel as a device runs a real one: it writes a hash for each token into the row's
+// pages, and knows of earlier tokens only what it reads through the page table. It refuses a plan
+// that breaks any rule of backend/step.h. Every method is thread-safe.
+class FakeBackend : public Backend {
+ public:
+  static constexpr Capacity kDefaultCapacity{
+      .pages = 256, .page_tokens = 16, .slots = 8, .max_context = 1024, .max_batch_tokens = 64};
+
+  explicit FakeBackend(const Capacity& capacity = kDefaultCapacity, int vocabulary_size = 256);
+
+  const Capacity& capacity() const override { return capacity_; }
+  const BackendInfo& info() const override { return info_; }
+  absl::Status Forward(const StepPlan& plan) override;
+  absl::StatusOr<std::optional<StepResult>> Wait(absl::Time deadline) override;
+
+  // What the request must give, however it is batched, cached or preempted.
+  Completion Expected(const TokenRequest& request) const;
+
+  // Makes every output, or that of one prompt, begin with these tokens; min_tokens still holds.
+  void Script(const std::vector<TokenId>& output) { Script({}, output); }
+  void Script(const std::vector<TokenId>& prompt, const std::vector<TokenId>& output);
+
+  // The gate: while it is closed steps start, but only those let through end. Engine::Stop waits
+  // for the steps under way, so open it first.
+  void CloseGate();
+  void LetThrough(int steps);
+  void OpenGate();
+  // With the default of 0, a step is done when Forward returns, as on a CPU.
+  void SetStepTime(absl::Duration time);
+  // From now on Forward and Wait return this error, even behind a closed gate.
+  void Fail(const absl::Status& error);
+
+  int steps_started() const;
+  int64_t tokens_computed() const;
+  // False if that many have not started within a minute.
+  [[nodiscard]] bool AwaitStepsStarted(int steps) const;
+
+ private:
+  struct Slot {
+    std::optional<SlotReset> state;
+    TokenId last_sampled = 0;
+    int last_sampled_position = -1;
+  };
+  struct Outstanding {
+    StepResult result;
+    absl::Time done_at;
+  };
+
+  absl::Status CheckPlan(const StepPlan& plan) const;
+  absl::Status CheckRow(const StepRow& row, bool slot_is_reset) const;
+  RowResult Run(const StepRow& row);
+
+  const Capacity capacity_;
+  const BackendInfo info_;
+
+  mutable std::mutex mutex_;
+  mutable std::condition_variable changed_;
+  FakeModel model_;
+  std::vector<uint64_t> cells_;  // [pages][page_tokens]
+  std::vector<Slot> slots_;
+  std::deque<Outstanding> outstanding_;
+  std::optional<int> gate_;  // If closed, how many steps may still end.
+  absl::Duration step_time_;
+  absl::Status failure_;
+  int steps_started_ = 0;
+  int64_t tokens_computed_ = 0;
+};
+
+}  // namespace nibble::test

@@ -1,0 +1,54 @@
+// A model made of hashes. Each token and score depends on every token before it, and on all that a
+// slot holds, so that any slip in the bookkeeping changes the output.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "backend/step.h"
+#include "server/scheduler/request.h"
+
+namespace nibble::test {
+
+// A request's updates, joined.
+struct Completion {
+  std::vector<ScoredToken> prompt_scores, tokens;
+  std::optional<FinishReason> finish;
+
+  void Append(const RequestUpdate& update);
+  std::vector<TokenId> token_ids() const;
+  // Whether this could have been received so far, if `whole` is received in the end.
+  bool IsPrefixOf(const Completion& whole) const;
+  bool operator==(const Completion& other) const;
+};
+
+class FakeModel {
+ public:
+  // A hash of all the cells of a sequence so far; 0 for none.
+  using Context = uint64_t;
+
+  explicit FakeModel(int vocabulary_size) : vocabulary_size_(vocabulary_size) {}
+
+  // What the cache holds for a token, and the context that includes it.
+  static uint64_t Cell(Context before, TokenId token);
+  static Context Extend(Context before, uint64_t cell);
+
+  // Picks the token at `position`, and adds it to slot.output.
+  TokenId Sample(Context context, int position, int prompt_length, SlotReset& slot) const;
+  ScoredToken Score(Context context, TokenId token, int top_logprobs) const;
+
+  // An empty prompt stands for every prompt that has no script of its own.
+  void Script(const std::vector<TokenId>& prompt, const std::vector<TokenId>& output);
+
+  // What the request must give, worked out with no scheduler, pages or steps.
+  Completion Complete(const TokenRequest& request, int max_context) const;
+
+ private:
+  int vocabulary_size_;
+  std::map<Context, TokenId> scripted_;
+  std::vector<TokenId> common_script_;
+};
+
+}  // namespace nibble::test
