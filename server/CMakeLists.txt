@@ -3,5 +3,18 @@ add_subdirectory(hub)
 add_subdirectory(scheduler)
 add_subdirectory(engine)
 add_subdirectory(metrics)
+add_subdirectory(generation)
 add_subdirectory(http)
 add_subdirectory(rpc)
+
+nibble_library(nibble_server
+  SOURCES flags.cc listen_address.cc server.cc
+  DEPS nibble_rpc nibble_http CLI11::CLI11 PkgConfig::UTF8PROC)
+set_source_files_properties(flags.cc PROPERTIES
+  COMPILE_DEFINITIONS NIBBLE_VERSION="${PROJECT_VERSION}"
+  # It runs once, and optimizing CLI11 takes longer than compiling the rest of this folder.
+  COMPILE_OPTIONS -O0)
+
+nibble_program(nibble-server
+  SOURCES load_model.cc main.cc
+  DEPS nibble_server nibble_backend nibble_checkpoint nibble_model nibble_hub)

@@ -1,0 +1,182 @@
+#include "server/flags.h"
+
+#include <utf8proc.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <limits>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+
+namespace nibble {
+namespace {
+
+// Declares flags, each with its variable. Values are checked in callbacks and not by CLI11's
+// validators, since its newer releases drop without a word a variable that fails a validator.
+class FlagSet {
+ public:
+  explicit FlagSet(CLI::App& app) : app_(app) {}
+
+  void StartGroup(const char* name) { group_ = name; }
+
+  // `set` parses and stores the value. Its error gets the flag's name.
+  CLI::Option* Add(const std::string& name, const char* type, const std::string& help,
+                   const std::function<absl::Status(const std::string&)>& set) {
+    const auto callback = [name, set](const std::string& text) {
+      if (const absl::Status status = set(text); !status.ok()) {
+        throw CLI::ValidationError(name + " (" + Variable(name) + ")",
+                                   std::string(status.message()));
+      }
+    };
+    CLI::Option* option = app_.add_option_function<std::string>(name, callback, help);
+    return Finish(name, option->type_name(type)->take_last());
+  }
+
+  void AddText(const std::string& name, const char* type, const char* help, std::string& value) {
+    Add(name, type, help, [&value](const std::string& text) {
+      value = text;
+      return absl::OkStatus();
+    });
+  }
+
+  void AddChoice(const std::string& name, const std::vector<std::string>& choices, const char* help,
+                 std::string& value) {
+    const std::string all = absl::StrJoin(choices, "|");
+    Add(name, all.c_str(), help, [&value, choices, all](const std::string& text) {
+      value = text;
+      if (std::ranges::count(choices, text) > 0) return absl::OkStatus();
+      return Invalid("must be one of ", all, ", but is \"", text, "\"");
+    });
+  }
+
+  template <class Integer>
+  void AddCount(const std::string& name, const std::string& help, Integer least, Integer& value) {
+    Add(name, "N", help, [&value, least](const std::string& text) {
+      if (absl::SimpleAtoi(text, &value) && value >= least) return absl::OkStatus();
+      return Invalid("must be a whole number from ", least, " to ",
+                     std::numeric_limits<Integer>::max(), ", but is \"", text, "\"");
+    });
+  }
+
+  void AddAddress(const std::string& name, const char* help, ListenAddress& value) {
+    Add(name, "HOST:PORT", absl::StrCat(help, " Default: ", value.ToString()),
+        [&value](const std::string& text) -> absl::Status {
+          ASSIGN_OR_RETURN(value, ListenAddress::Parse(text));
+          return absl::OkStatus();
+        });
+  }
+
+  void AddList(const std::string& name, const char* type, const char* help,
+               std::vector<std::string>& values) {
+    Finish(name, app_.add_option(name, values, help)->type_name(type)->delimiter(','));
+  }
+
+  void AddSwitch(const std::string& name, const char* help, bool& value) {
+    Finish(name, app_.add_flag(name, value, help));
+  }
+
+ private:
+  static std::string Variable(const std::string& name) {
+    return "NIBBLE_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name.substr(2), {{"-", "_"}}));
+  }
+
+  CLI::Option* Finish(const std::string& name, CLI::Option* option) {
+    return option->envname(Variable(name))->group(group_);
+  }
+
+  CLI::App& app_;
+  std::string group_;
+};
+
+void AddLimits(FlagSet& set, Flags& flags) {
+  BackendOptions& backend = flags.backend;
+  int& max_waiting = flags.server.generator.limits.max_waiting;
+  set.StartGroup("Limits (the defaults fit the model and the device)");
+  set.AddCount("--max-context", "Tokens of one request, prompt and output together.", 1,
+               backend.max_context);
+  set.AddCount("--kv-cache-tokens", "Tokens that the KV cache holds, over all requests.",
+               int64_t{1}, backend.kv_cache_tokens);
+  set.Add("--gpu-memory-fraction", "SHARE",
+          absl::StrCat("Share of the GPU's memory to use. Default: ", backend.gpu_memory_fraction),
+          [&share = backend.gpu_memory_fraction](const std::string& text) {
+            if (absl::SimpleAtod(text, &share) && share > 0 && share <= 1) return absl::OkStatus();
+            return Invalid("must be above 0 and at most 1, but is \"", text, "\"");
+          });
+  set.AddCount("--max-running", "Requests that run at once.", 1, backend.max_running);
+  set.AddCount(
+      "--max-waiting",
+      absl::StrCat("Requests accepted beyond those; more are refused. Default: ", max_waiting), 0,
+      max_waiting);
+  set.AddCount("--max-batch-tokens", "Tokens in one step.", 1, backend.max_batch_tokens);
+  set.AddCount("--threads", "Threads that compute on the CPU.", 1, backend.threads);
+}
+
+}  // namespace
+
+absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
+  Flags flags;
+  std::string quantize;
+  bool no_prefix_cache = false;
+
+  CLI::App app("Serves a quantized language model over gRPC.", "nibble-server");
+  app.set_version_flag("--version", "nibble-server " NIBBLE_VERSION, "Print the version and exit");
+  app.footer("Example: nibble-server --model HuggingFaceTB/SmolLM2-135M-Instruct --quantize nf4");
+  FlagSet set(app);
+  set.StartGroup("Model");
+  set.AddText("--model", "FOLDER|ID[@REVISION]",
+              "Required. A checkpoint folder, or a Hugging Face id.", flags.model);
+  set.AddText("--device", "auto|cpu|cuda[:N]",
+              "Default: auto, which takes the GPU, or the CPU where there is none.",
+              flags.backend.device);
+  set.AddList("--served-model-name", "NAME",
+              "The name in the API and metrics; repeatable. Default: the id, or the folder's name.",
+              flags.served_names);
+  set.AddChoice("--quantize", {"nf4", "affine4"}, "Quantize 16-bit weights while loading.",
+                quantize);
+  set.AddSwitch("--random-weights",
+                "For benchmarks: build the model from config.json alone. Takes token ids only.",
+                flags.backend.random_weights);
+  set.StartGroup("Service");
+  flags.server.grpc.port = 50051;
+  flags.server.http.port = 8000;
+  set.AddAddress("--grpc-listen", "For gRPC; port 0 takes a free one.", flags.server.grpc);
+  set.AddAddress("--http-listen", "For /metrics, /health and /live.", flags.server.http);
+  set.AddSwitch("--no-prefix-cache", "Never reuse the work done for an earlier prompt.",
+                no_prefix_cache);
+  set.AddChoice("--log-level", {"debug", "info", "warning", "error"},
+                "Default: info, which writes a line for each request.", flags.log_level);
+  AddLimits(set, flags);
+
+  try {
+    std::ranges::reverse(arguments);  // As CLI11 wants them.
+    app.parse(arguments);
+  } catch (const CLI::CallForHelp&) {
+    return Flags{.message = app.help()};
+  } catch (const CLI::CallForVersion& version) {
+    return Flags{.message = absl::StrCat(version.what(), "\n")};
+  } catch (const CLI::Error& error) {
+    return Invalid(error.what());
+  }
+
+  if (flags.model.empty()) return Invalid("--model (NIBBLE_MODEL) is required");
+  for (const std::string& name : flags.served_names) RETURN_IF_ERROR(CheckServedName(name));
+  if (quantize == "nf4") flags.backend.quantize = MatrixSource::Quantize::kNf4;
+  if (quantize == "affine4") flags.backend.quantize = MatrixSource::Quantize::kAffine4;
+  flags.server.generator.prefix_cache = !no_prefix_cache;
+  return flags;
+}
+
+absl::Status CheckServedName(const std::string& name) {
+  const utf8proc_ssize_t characters =
+      utf8proc_decompose(reinterpret_cast<const utf8proc_uint8_t*>(name.data()), std::ssize(name),
+                         nullptr, 0, utf8proc_option_t{});
+  if (characters > 0) return absl::OkStatus();
+  return Invalid("the model's name must be UTF-8 and not empty, but is \"", absl::CHexEscape(name),
+                 "\"; give another with --served-model-name");
+}
+
+}  // namespace nibble

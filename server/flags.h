@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backend/options.h"
+#include "base/status.h"
+#include "server/server.h"
+
+namespace nibble {
+
+// What the command line and the NIBBLE_* variables ask for. A flag wins over its variable.
+struct Flags {
+  // The answer to --help or --version. If there is one, print it and do nothing else.
+  std::string message;
+
+  std::string model;
+  std::vector<std::string> served_names;  // Empty for the model's own name.
+  std::string log_level = "info";
+  BackendOptions backend;  // Without folder and sampleable_tokens.
+  ServerOptions server;    // Without model_name.
+};
+
+// `arguments` does not hold the program's name. An error names the flag.
+absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments);
+
+// A name goes into Protocol Buffers and Prometheus labels, which both need UTF-8.
+absl::Status CheckServedName(const std::string& name);
+
+}  // namespace nibble

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+
+#include "base/status.h"
+
+namespace nibble {
+
+// Bounds the requests in flight and their bytes. Thread-safe.
+class Admission {
+ public:
+  // A request's place, given back when the last copy is destroyed or reset. It must not outlive the
+  // Admission.
+  using Ticket = std::shared_ptr<void>;
+
+  Admission(int64_t max_requests, int64_t max_bytes)
+      : max_requests_(max_requests), max_bytes_(max_bytes) {}
+
+  // RESOURCE_EXHAUSTED if there is no room. It never waits.
+  absl::StatusOr<Ticket> Admit(int64_t bytes);
+
+ private:
+  const int64_t max_requests_;
+  const int64_t max_bytes_;
+  std::mutex mutex_;
+  int64_t requests_ = 0;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace nibble

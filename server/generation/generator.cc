@@ -1,0 +1,128 @@
+#include "server/generation/generator.h"
+
+#include <chrono>
+#include <string>
+#include <utility>
+
+#include "base/check.h"
+#include "server/generation/admission.h"
+#include "server/generation/request_log.h"
+#include "server/generation/task_pool.h"
+#include "server/generation/text_stage.h"
+
+namespace nibble {
+
+// All that exists only once there is a model. Each member may use those above it.
+struct Generator::Pipeline {
+  Pipeline(ServedModel served, const GeneratorOptions& options, Metrics& metrics,
+           std::function<void(const absl::Status&)> on_failure)
+      : model(std::move(served)),
+        generations(max_requests(options), options.limits.max_admitted_bytes),
+        text_tasks(max_requests(options), options.limits.max_admitted_bytes),
+        text_stage(metrics, options.limits.stall_timeout / 10, std::move(on_failure)),
+        engine(*model.backend, {.prefix_cache = options.prefix_cache},
+               [this](EngineReport report) { text_stage.Post(std::move(report)); }),
+        context{model, engine, metrics, options.limits, options.prefix_cache},
+        pool(options.tokenizer_threads) {}
+
+  int64_t max_requests(const GeneratorOptions& options) const {
+    return int64_t{model.backend->capacity().slots} + options.limits.max_waiting;
+  }
+
+  ServedModel model;
+  Admission generations;
+  Admission text_tasks;  // Apart, so that neither kind can take the other's places.
+  TextStage text_stage;
+  Engine engine;
+  Generation::Context context;
+  TaskPool pool;
+};
+
+Generator::Generator(const GeneratorOptions& options, Metrics& metrics,
+                     std::function<void(const absl::Status&)> on_failure)
+    : options_(options), metrics_(metrics), on_failure_(std::move(on_failure)) {}
+
+Generator::~Generator() { Stop(); }
+
+void Generator::Serve(ServedModel model) {
+  const auto fail = [this](const absl::Status& failure) {
+    const absl::Status reason =
+        absl::UnavailableError(absl::StrCat("the device failed: ", failure.message()));
+    Close(reason);
+    on_failure_(reason);
+  };
+  const std::lock_guard lock(mutex_);
+  NIBBLE_CHECK(!pipeline_);
+  pipeline_ = std::make_unique<Pipeline>(std::move(model), options_, metrics_, fail);
+  status_ = absl::OkStatus();
+}
+
+void Generator::Stop() {
+  Close(absl::UnavailableError("the server is shutting down"));
+  if (!pipeline_) return;
+  pipeline_->engine.Stop();
+  pipeline_->text_stage.Stop();
+}
+
+void Generator::Close(const absl::Status& reason) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!status_.ok()) return;
+    status_ = reason;
+  }
+  pipeline_->text_stage.EndAll(reason);
+}
+
+absl::Status Generator::status() const {
+  const std::lock_guard lock(mutex_);
+  return status_;
+}
+
+absl::StatusOr<const ServedModel*> Generator::model() const {
+  RETURN_IF_ERROR(status());
+  return &pipeline_->model;
+}
+
+absl::StatusOr<std::shared_ptr<Generation>> Generator::Start(GenerationRequest request,
+                                                             int64_t wire_bytes,
+                                                             Generation::Wake wake) {
+  const std::string request_id = request.request_id;
+  auto generation = Admit(std::move(request), wire_bytes, std::move(wake));
+  if (!generation.ok()) return Refuse(request_id, generation.status());
+  pipeline_->pool.Post([weak = std::weak_ptr(*generation)] {
+    if (const auto waiting = weak.lock()) waiting->Start();
+  });
+  return generation;
+}
+
+absl::StatusOr<std::shared_ptr<Generation>> Generator::Admit(GenerationRequest request,
+                                                             int64_t wire_bytes,
+                                                             Generation::Wake wake) {
+  ASSIGN_OR_RETURN(const ServedModel* served, model());
+  ASSIGN_OR_RETURN(ValidRequest valid, Validate(std::move(request), *served));
+  ASSIGN_OR_RETURN(Admission::Ticket ticket, pipeline_->generations.Admit(wire_bytes));
+
+  // Under the lock, so that Close either refuses this request or finds it.
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(status_);
+  const RequestId id = valid.tokens.id = next_id_++;
+  auto generation = std::make_shared<Generation>(pipeline_->context, std::move(valid),
+                                                 std::move(ticket), std::move(wake));
+  pipeline_->text_stage.Add(id, generation);
+  return generation;
+}
+
+absl::Status Generator::Refuse(std::string_view request_id, const absl::Status& status) {
+  RecordEnd(metrics_, request_id, Outcome::kRefused, status);
+  return status;
+}
+
+absl::Status Generator::PostTextTask(int64_t wire_bytes, TextTask task) {
+  RETURN_IF_ERROR(status());
+  ASSIGN_OR_RETURN(Admission::Ticket ticket, pipeline_->text_tasks.Admit(wire_bytes));
+  pipeline_->pool.Post(
+      [this, ticket = std::move(ticket), task = std::move(task)] { task(model()); });
+  return absl::OkStatus();
+}
+
+}  // namespace nibble

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string_view>
+
+#include "base/status.h"
+#include "server/generation/generation.h"
+#include "server/generation/limits.h"
+#include "server/generation/request.h"
+#include "server/generation/served_model.h"
+#include "server/metrics/metrics.h"
+
+namespace nibble {
+
+struct GeneratorOptions {
+  OverloadLimits limits;
+  bool prefix_cache = true;
+  int tokenizer_threads = 4;
+};
+
+// What every protocol talks to: it admits requests and runs them. It is loading until Serve, ready
+// from then on, and unavailable for good after Stop or a failure of the back end. Thread-safe.
+class Generator {
+ public:
+  // `on_failure` runs at most once, on another thread, after status() has changed. The generator
+  // must outlive every Generation that it made.
+  Generator(const GeneratorOptions& options, Metrics& metrics,
+            std::function<void(const absl::Status&)> on_failure);
+  ~Generator();
+
+  // Call at most once, and not after Stop.
+  void Serve(ServedModel model);
+  // Ends every request with UNAVAILABLE, and waits for the steps under way.
+  void Stop();
+
+  // OK when ready, else UNAVAILABLE with the reason.
+  absl::Status status() const;
+  // Fails as status() does. The model lives as long as the generator.
+  absl::StatusOr<const ServedModel*> model() const;
+
+  // Validates and admits a request that took `wire_bytes`, and never waits. `wake` may run before
+  // this returns. A refusal has been counted and logged.
+  absl::StatusOr<std::shared_ptr<Generation>> Start(GenerationRequest request, int64_t wire_bytes,
+                                                    Generation::Wake wake);
+  // Counts and logs a request that a transport refused by itself. Returns `status`.
+  absl::Status Refuse(std::string_view request_id, const absl::Status& status);
+
+  // Queues work with the tokenizer that is not a generation. If this succeeds, `task` runs once on
+  // the tokenizing pool, and gets what model() gives at that time.
+  using TextTask = std::function<void(const absl::StatusOr<const ServedModel*>&)>;
+  absl::Status PostTextTask(int64_t wire_bytes, TextTask task);
+
+ private:
+  struct Pipeline;
+
+  absl::StatusOr<std::shared_ptr<Generation>> Admit(GenerationRequest request, int64_t wire_bytes,
+                                                    Generation::Wake wake);
+  // Refuses new requests and ends those in flight. The first reason stays.
+  void Close(const absl::Status& reason);
+
+  const GeneratorOptions options_;
+  Metrics& metrics_;
+  const std::function<void(const absl::Status&)> on_failure_;
+
+  mutable std::mutex mutex_;
+  absl::Status status_ = absl::UnavailableError("the model is loading; try again later");
+  RequestId next_id_ = 1;
+  std::unique_ptr<Pipeline> pipeline_;  // Set once, before status_ is first OK.
+};
+
+}  // namespace nibble

@@ -1,0 +1,188 @@
+#include "server/generation/request.h"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+#include <string_view>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "server/generation/limits.h"
+#include "server/generation/request_log.h"
+#include "server/scheduler/prefix_key.h"
+
+namespace nibble {
+namespace {
+
+uint64_t RandomBits() {
+  thread_local std::mt19937_64 bits = [] {
+    std::random_device device;
+    std::seed_seq seed{device(), device(), device(), device()};
+    return std::mt19937_64(seed);
+  }();
+  return bits();
+}
+
+template <class Number>
+absl::Status Require(bool in_range, std::string_view field, const std::string& range,
+                     Number value) {
+  if (in_range && std::isfinite(value)) return absl::OkStatus();
+  return Invalid(Text(field), " must be ", range, ", but is ", value);
+}
+
+absl::Status CheckSize(std::string_view field, size_t size, int limit, const char* unit) {
+  if (size <= limit) return absl::OkStatus();
+  return Invalid(Text(field), " may have at most ", limit, " ", unit, ", but has ", size);
+}
+
+absl::Status CheckModelName(const std::string& name, const ServedModel& model) {
+  if (name.empty() || std::ranges::count(model.names, name) > 0) return absl::OkStatus();
+  const auto quote = [](std::string* out, const std::string& served) { *out += Quoted(served); };
+  return absl::NotFoundError(absl::StrCat("model ", Quoted(name), " is not served here; use ",
+                                          absl::StrJoin(model.names, " or ", quote)));
+}
+
+// `tokens` may be a lower bound, which `qualifier` then says.
+absl::Status CheckPromptFits(std::string_view field, const char* qualifier, int64_t tokens,
+                             int max_tokens, const ServedModel& model) {
+  const int max_context = model.backend->capacity().max_context;
+  if (tokens + std::min(max_tokens, 1) <= max_context) return absl::OkStatus();
+  return Invalid(Text(field), " has ", qualifier, tokens, " tokens, but the context holds ",
+                 max_context, " for the prompt and the output together; shorten it");
+}
+
+absl::Status CheckPrompt(const GenerationRequest& request, int max_tokens,
+                         const ServedModel& model) {
+  if (request.prompt.empty() == request.token_ids.empty()) {
+    return Invalid("exactly one of prompt and token_ids must be given, but both are ",
+                   request.prompt.empty() ? "empty" : "given");
+  }
+  if (!request.prompt.empty()) return model.CheckHasTokenizer("prompt");
+  RETURN_IF_ERROR(
+      CheckPromptFits("token_ids", "", std::ssize(request.token_ids), max_tokens, model));
+  return model.CheckTokens("token_ids", request.token_ids);
+}
+
+absl::StatusOr<SamplingSettings> ResolveSampling(const GenerationRequest& request,
+                                                 const GenerationConfig& defaults) {
+  const float temperature = request.temperature.value_or(defaults.temperature.value_or(1));
+  const int top_k = request.top_k.value_or(defaults.top_k.value_or(0));
+  const float top_p = request.top_p.value_or(defaults.top_p.value_or(1));
+  const float min_p = request.min_p.value_or(defaults.min_p.value_or(0));
+  const float repetition =
+      request.repetition_penalty.value_or(defaults.repetition_penalty.value_or(1));
+  const float presence = request.presence_penalty.value_or(0);
+  const float frequency = request.frequency_penalty.value_or(0);
+
+  RETURN_IF_ERROR(Require(temperature >= 0, "temperature", "finite and at least 0", temperature));
+  RETURN_IF_ERROR(Require(top_k >= -1, "top_k", "at least -1", top_k));
+  RETURN_IF_ERROR(Require(top_p > 0 && top_p <= 1, "top_p", "above 0 and at most 1", top_p));
+  RETURN_IF_ERROR(Require(min_p >= 0 && min_p <= 1, "min_p", "from 0 to 1", min_p));
+  RETURN_IF_ERROR(Require(repetition > 0, "repetition_penalty", "finite and above 0", repetition));
+  RETURN_IF_ERROR(Require(std::abs(presence) <= 2, "presence_penalty", "from -2 to 2", presence));
+  RETURN_IF_ERROR(
+      Require(std::abs(frequency) <= 2, "frequency_penalty", "from -2 to 2", frequency));
+  return SamplingSettings{.temperature = temperature,
+                          .top_k = std::max(top_k, 0),
+                          .top_p = top_p,
+                          .min_p = min_p,
+                          .repetition_penalty = repetition,
+                          .presence_penalty = presence,
+                          .frequency_penalty = frequency,
+                          .seed = request.seed ? *request.seed : RandomBits()};
+}
+
+absl::Status CheckBias(const GenerationRequest& request, const ServedModel& model) {
+  for (const auto& [token, bias] : request.logit_bias) {
+    RETURN_IF_ERROR(model.CheckTokens("logit_bias", {&token, 1}));
+    if (!std::isfinite(bias))
+      return Invalid("logit_bias[", token, "] must be finite, but is ", bias);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckStopping(const GenerationRequest& request, int max_tokens,
+                           const ServedModel& model) {
+  RETURN_IF_ERROR(Require(max_tokens >= 0, "max_tokens", "at least 0", max_tokens));
+  RETURN_IF_ERROR(Require(request.min_tokens >= 0, "min_tokens", "at least 0", request.min_tokens));
+  RETURN_IF_ERROR(Require(request.min_tokens <= max_tokens, "min_tokens",
+                          absl::StrCat("at most max_tokens, ", max_tokens), request.min_tokens));
+  RETURN_IF_ERROR(CheckSize("stop", request.stop.size(), kMaxStopStrings, "strings"));
+  if (!request.stop.empty()) RETURN_IF_ERROR(model.CheckHasTokenizer("stop"));
+  for (size_t i = 0; i < request.stop.size(); ++i) {
+    const std::string field = absl::StrCat("stop[", i, "]");
+    if (request.stop[i].empty()) return Invalid(field, " must not be empty");
+    RETURN_IF_ERROR(CheckSize(field, request.stop[i].size(), kMaxStopStringBytes, "bytes"));
+  }
+  RETURN_IF_ERROR(
+      CheckSize("stop_token_ids", request.stop_token_ids.size(), kMaxStopTokens, "ids"));
+  return model.CheckTokens("stop_token_ids", request.stop_token_ids);
+}
+
+absl::Status CheckScoring(const GenerationRequest& request, const ServedModel& model) {
+  const int top = request.top_logprobs;
+  const int limit = std::min(kMaxTopLogprobs, model.backend->info().vocabulary_size);
+  RETURN_IF_ERROR(
+      Require(top >= 0 && top <= limit, "top_logprobs", absl::StrCat("from 0 to ", limit), top));
+  return Require(top == 0 || request.logprobs || request.prompt_logprobs, "top_logprobs",
+                 "0 unless logprobs or prompt_logprobs is set", top);
+}
+
+}  // namespace
+
+absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& model) {
+  TokenRequest tokens;
+  tokens.max_tokens = request.max_tokens.value_or(tokens.max_tokens);
+
+  RETURN_IF_ERROR(CheckModelName(request.model, model));
+  RETURN_IF_ERROR(CheckSize("request_id", request.request_id.size(), kMaxRequestIdBytes, "bytes"));
+  RETURN_IF_ERROR(CheckSize("cache_salt", request.cache_salt.size(), kMaxCacheSaltBytes, "bytes"));
+  RETURN_IF_ERROR(CheckStopping(request, tokens.max_tokens, model));
+  RETURN_IF_ERROR(CheckPrompt(request, tokens.max_tokens, model));
+  RETURN_IF_ERROR(CheckBias(request, model));
+  RETURN_IF_ERROR(CheckScoring(request, model));
+  ASSIGN_OR_RETURN(tokens.sampling, ResolveSampling(request, model.config));
+
+  tokens.prompt = std::move(request.token_ids);
+  tokens.priority = request.priority;
+  tokens.logit_bias.assign(request.logit_bias.begin(), request.logit_bias.end());
+  tokens.min_tokens = request.min_tokens;
+  tokens.eos_tokens = model.EosTokens();
+  tokens.stop_tokens = std::move(request.stop_token_ids);
+  tokens.ignore_eos = request.ignore_eos;
+  tokens.logprobs = request.logprobs;
+  tokens.prompt_logprobs = request.prompt_logprobs;
+  tokens.top_logprobs = request.top_logprobs;
+  if (request.request_id.empty()) request.request_id = absl::StrFormat("%016x", RandomBits());
+  return ValidRequest{.request_id = std::move(request.request_id),
+                      .prompt = std::move(request.prompt),
+                      .stop = std::move(request.stop),
+                      .cache_salt = std::move(request.cache_salt),
+                      .tokens = std::move(tokens)};
+}
+
+absl::Status PreparePrompt(ValidRequest& request, const ServedModel& model, bool prefix_cache) {
+  TokenRequest& tokens = request.tokens;
+  if (!request.prompt.empty()) {
+    // A prompt that is merely too long is tokenized all the same, so that the caller learns by how
+    // much. One of megabytes would hold up a thread of the pool for seconds.
+    constexpr size_t kAlwaysTokenizedBytes = 256 << 10;
+    if (request.prompt.size() > kAlwaysTokenizedBytes) {
+      RETURN_IF_ERROR(CheckPromptFits("prompt", "at least ",
+                                      model.tokenizer->MinTokens(request.prompt), tokens.max_tokens,
+                                      model));
+    }
+    ASSIGN_OR_RETURN(tokens.prompt, model.Tokenize(request.prompt));
+    if (tokens.prompt.empty()) return Invalid("prompt must have at least 1 token, but has 0");
+    RETURN_IF_ERROR(
+        CheckPromptFits("prompt", "", std::ssize(tokens.prompt), tokens.max_tokens, model));
+    RETURN_IF_ERROR(model.CheckTokens("prompt", tokens.prompt));
+  }
+  if (prefix_cache) {
+    tokens.prefix_keys =
+        MakePrefixKeys(tokens.prompt, request.cache_salt, model.backend->capacity().page_tokens);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace nibble

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+#include "server/generation/served_model.h"
+#include "server/scheduler/request.h"
+
+namespace nibble {
+
+// A request as any protocol delivers it, not yet checked. The fields mean what their namesakes in
+// inference.proto do.
+struct GenerationRequest {
+  std::string request_id;
+  std::string model;
+  std::string prompt;
+  std::vector<TokenId> token_ids;
+
+  std::optional<float> temperature;
+  std::optional<int> top_k;
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+  std::optional<float> presence_penalty;
+  std::optional<float> frequency_penalty;
+  std::map<TokenId, float> logit_bias;
+  std::optional<uint64_t> seed;
+
+  std::optional<int> max_tokens;
+  int min_tokens = 0;
+  std::vector<std::string> stop;
+  std::vector<TokenId> stop_token_ids;
+  bool ignore_eos = false;
+
+  bool logprobs = false;
+  bool prompt_logprobs = false;
+  int top_logprobs = 0;
+
+  std::string cache_salt;
+  int priority = 0;
+};
+
+// A request whose fields are in range, with every default filled in.
+struct ValidRequest {
+  std::string request_id;
+  std::string prompt;  // If not empty, `tokens.prompt` is still to be made from it.
+  std::vector<std::string> stop;
+  std::string cache_salt;
+  TokenRequest tokens;
+};
+
+// Every check that needs no tokenizing. An error names the field, the limit and the value.
+absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& model);
+
+// The part that takes time: tokenizes the prompt, checks that it fits, and makes its cache keys.
+absl::Status PreparePrompt(ValidRequest& request, const ServedModel& model, bool prefix_cache);
+
+}  // namespace nibble

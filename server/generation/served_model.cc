@@ -1,0 +1,60 @@
+#include "server/generation/served_model.h"
+
+#include <set>
+
+#include "server/generation/limits.h"
+
+namespace nibble {
+
+std::vector<TokenId> ServedModel::EosTokens() const {
+  std::set<TokenId> tokens(config.eos_tokens.begin(), config.eos_tokens.end());
+  if (tokenizer && tokenizer->eos_token_id()) tokens.insert(*tokenizer->eos_token_id());
+  return {tokens.begin(), tokens.lower_bound(backend->info().vocabulary_size)};
+}
+
+absl::Status ServedModel::CheckTokens(std::string_view field,
+                                      std::span<const TokenId> tokens) const {
+  const int vocabulary_size = backend->info().vocabulary_size;
+  for (const TokenId token : tokens) {
+    if (token < 0 || token >= vocabulary_size) {
+      return Invalid(Text(field), " must hold token ids from 0 to ", vocabulary_size - 1,
+                     ", but holds ", token);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ServedModel::CheckHasTokenizer(std::string_view field) const {
+  if (tokenizer) return absl::OkStatus();
+  return Invalid(Text(field),
+                 " needs a tokenizer, and with --random-weights there is none: this server takes "
+                 "and gives token ids only");
+}
+
+absl::StatusOr<std::vector<TokenId>> ServedModel::Tokenize(std::string_view prompt) const {
+  RETURN_IF_ERROR(CheckHasTokenizer("prompt"));
+  if (prompt.empty()) return Invalid("prompt must not be empty");
+  auto tokens = tokenizer->Encode(prompt, /*add_special_tokens=*/true);
+  RETURN_IF_ERROR(InContext("prompt", tokens.status()));
+  return tokens;
+}
+
+absl::StatusOr<std::string> ServedModel::Detokenize(std::span<const TokenId> tokens) const {
+  RETURN_IF_ERROR(CheckHasTokenizer("turning token_ids into text"));
+  RETURN_IF_ERROR(CheckTokens("token_ids", tokens));
+  // Measured first, because a few bytes of ids can stand for a hundred times as much text.
+  int64_t text_bytes = 0;
+  for (const TokenId token : tokens) text_bytes += std::ssize(Piece(token));
+  if (text_bytes > kMaxAnswerBytes) {
+    return absl::ResourceExhaustedError(absl::StrCat("token_ids may spell at most ",
+                                                     kMaxAnswerBytes, " bytes, but spell ",
+                                                     text_bytes, "; send them in parts"));
+  }
+  return tokenizer->Decode(tokens);
+}
+
+std::string_view ServedModel::Piece(TokenId token) const {
+  return tokenizer ? tokenizer->Piece(token) : std::string_view();
+}
+
+}  // namespace nibble

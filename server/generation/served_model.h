@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/checkpoint/generation_config.h"
+#include "base/status.h"
+#include "server/text/tokenizer.h"
+
+namespace nibble {
+
+// A loaded model with all that serving it takes. Its const methods are thread-safe, and their
+// errors name the fields of the API.
+struct ServedModel {
+  std::vector<std::string> names;  // At least one. It reports the first, and answers to all.
+  std::unique_ptr<Backend> backend;
+  std::shared_ptr<const Tokenizer> tokenizer;  // Null with --random-weights.
+  GenerationConfig config;
+
+  // Those of the configuration and the tokenizer that the model can produce, sorted.
+  std::vector<TokenId> EosTokens() const;
+
+  absl::Status CheckTokens(std::string_view field, std::span<const TokenId> tokens) const;
+  absl::Status CheckHasTokenizer(std::string_view field) const;
+
+  absl::StatusOr<std::vector<TokenId>> Tokenize(std::string_view prompt) const;
+  absl::StatusOr<std::string> Detokenize(std::span<const TokenId> tokens) const;
+  // Empty without a tokenizer.
+  std::string_view Piece(TokenId token) const;
+};
+
+}  // namespace nibble

@@ -1,0 +1,98 @@
+#include "server/generation/text_stage.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace nibble {
+
+using Clock = std::chrono::steady_clock;
+
+TextStage::TextStage(Metrics& metrics, std::chrono::milliseconds reader_check_period,
+                     std::function<void(const absl::Status&)> on_failure)
+    : metrics_(metrics),
+      reader_check_period_(reader_check_period),
+      on_failure_(std::move(on_failure)),
+      thread_([this](const std::stop_token& stop) { Run(stop); }) {}
+
+void TextStage::Add(RequestId id, std::weak_ptr<Generation> generation) {
+  const std::lock_guard lock(mutex_);
+  if (generations_.empty()) changed_.notify_one();
+  generations_.emplace(id, std::move(generation));
+}
+
+void TextStage::Post(EngineReport report) {
+  {
+    const std::lock_guard lock(mutex_);
+    reports_.push_back(std::move(report));
+  }
+  changed_.notify_one();
+}
+
+void TextStage::EndAll(const absl::Status& status) {
+  for (const auto& generation : Sweep()) generation->End(status).IgnoreError();
+}
+
+void TextStage::Stop() {
+  thread_.request_stop();
+  if (thread_.joinable()) thread_.join();
+}
+
+void TextStage::Run(const std::stop_token& stop) {
+  SteadyTime next_check = Clock::now();
+  std::vector<EngineReport> reports;
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      // An idle server has no readers to check, and sleeps without a timer.
+      changed_.wait(lock, stop, [this] { return !reports_.empty() || !generations_.empty(); });
+      changed_.wait_until(lock, stop, next_check, [this] { return !reports_.empty(); });
+      if (reports_.empty() && stop.stop_requested()) return;
+      reports.swap(reports_);
+    }
+    Deliver(reports);
+    reports.clear();
+    if (const SteadyTime now = Clock::now(); now >= next_check) {
+      for (const auto& generation : Sweep()) generation->CheckReader(now);
+      next_check = now + reader_check_period_;
+    }
+  }
+}
+
+void TextStage::Deliver(std::vector<EngineReport>& reports) {
+  const SteadyTime now = Clock::now();
+  std::vector<std::shared_ptr<Generation>> updated;
+  for (EngineReport& report : reports) {
+    // First, so that a caller who has its answer finds it in the metrics too.
+    metrics_.Record(report);
+    if (!report.failure.ok()) on_failure_(report.failure);
+    for (RequestUpdate& update : report.updates) {
+      if (std::shared_ptr<Generation> generation = Find(update.id)) {
+        generation->Update(std::move(update), now);
+        updated.push_back(std::move(generation));
+      }
+    }
+  }
+  if (reports.size() > 1) {
+    std::sort(updated.begin(), updated.end());
+    updated.erase(std::unique(updated.begin(), updated.end()), updated.end());
+  }
+  for (const auto& generation : updated) generation->WakeTransport();
+}
+
+std::shared_ptr<Generation> TextStage::Find(RequestId id) {
+  const std::lock_guard lock(mutex_);
+  const auto found = generations_.find(id);
+  return found == generations_.end() ? nullptr : found->second.lock();
+}
+
+std::vector<std::shared_ptr<Generation>> TextStage::Sweep() {
+  std::vector<std::shared_ptr<Generation>> alive;
+  const std::lock_guard lock(mutex_);
+  std::erase_if(generations_, [](const auto& entry) { return entry.second.expired(); });
+  for (const auto& [id, weak] : generations_) {
+    if (auto generation = weak.lock()) alive.push_back(std::move(generation));
+  }
+  return alive;
+}
+
+}  // namespace nibble

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <stop_token>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "server/engine/engine.h"
+#include "server/generation/generation.h"
+#include "server/metrics/metrics.h"
+
+namespace nibble {
+
+// The thread between the engine and the transports. It gives each step's tokens to their
+// generations, records the step, and looks out for stalled readers. When it falls behind it takes
+// several steps at once and wakes each transport once for all of them, so it catches up by writing
+// less. Thread-safe.
+class TextStage {
+ public:
+  // `on_failure` runs on the stage's thread if the back end fails.
+  TextStage(Metrics& metrics, std::chrono::milliseconds reader_check_period,
+            std::function<void(const absl::Status&)> on_failure);
+
+  // Call before the engine gets the request. The stage does not keep the generation alive.
+  void Add(RequestId id, std::weak_ptr<Generation> generation);
+  // The engine's sink: it queues the report and returns.
+  void Post(EngineReport report);
+  void EndAll(const absl::Status& status);
+
+  // Handles what is queued and joins the thread.
+  void Stop();
+
+ private:
+  void Run(const std::stop_token& stop);
+  void Deliver(std::vector<EngineReport>& reports);
+  std::shared_ptr<Generation> Find(RequestId id);
+  // The generations that still exist. The others are forgotten.
+  std::vector<std::shared_ptr<Generation>> Sweep();
+
+  Metrics& metrics_;
+  const std::chrono::milliseconds reader_check_period_;
+  const std::function<void(const absl::Status&)> on_failure_;
+
+  std::mutex mutex_;
+  std::condition_variable_any changed_;
+  std::vector<EngineReport> reports_;
+  std::unordered_map<RequestId, std::weak_ptr<Generation>> generations_;
+  std::jthread thread_;
+};
+
+}  // namespace nibble

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "server/engine/engine.h"
+
+namespace nibble {
+
+// How a generation request ended.
+enum class Outcome { kOk, kCancelled, kRefused, kError };
+
+// The value of the `outcome` label.
+const char* OutcomeName(Outcome outcome);
+
+// The series of docs/metrics.md, all of which exist from construction. Thread-safe, and no method
+// waits for the engine.
+class Metrics {
+ public:
+  static constexpr char kContentType[] = "text/plain; version=0.0.4; charset=utf-8";
+
+  explicit Metrics(const std::string& model_name);
+  ~Metrics();
+
+  // Takes the reports of one engine, in order and from one thread.
+  void Record(const EngineReport& report);
+
+  void CountRequest(Outcome outcome);
+  void CountGeneratedTokens(int64_t tokens);
+  void ObserveQueue(double seconds);
+  void ObserveFirstToken(double seconds);
+  void ObserveInterToken(double seconds);
+  void ObserveDuration(double seconds);
+
+  // In Prometheus's text format.
+  std::string Serialize() const;
+
+ private:
+  struct Series;
+  std::unique_ptr<Series> series_;
+};
+
+}  // namespace nibble

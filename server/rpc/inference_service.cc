@@ -1,0 +1,118 @@
+#include "server/rpc/inference_service.h"
+
+#include <utility>
+
+#include "nibble/v1/inference.grpc.pb.h"
+#include "server/rpc/generate_call.h"
+#include "server/rpc/messages.h"
+
+namespace nibble {
+namespace {
+
+using grpc::ByteBuffer;
+using grpc::CallbackServerContext;
+using grpc::ServerUnaryReactor;
+
+absl::StatusOr<ByteBuffer> Whole(const google::protobuf::Message& answer) {
+  RETURN_IF_ERROR(CheckAnswerSize(answer.ByteSizeLong(), "send the request in parts"));
+  return Serialize(answer);
+}
+
+absl::StatusOr<ByteBuffer> AnswerTokenize(const ByteBuffer& bytes, const ServedModel& model) {
+  v1::TokenizeRequest request;
+  RETURN_IF_ERROR(Parse(bytes, request));
+  if (request.has_chat()) return ChatIsNotBuilt();
+  ASSIGN_OR_RETURN(const std::vector<TokenId> tokens, model.Tokenize(request.prompt()));
+  v1::TokenizeResponse response;
+  response.mutable_token_ids()->Add(tokens.begin(), tokens.end());
+  return Whole(response);
+}
+
+absl::StatusOr<ByteBuffer> AnswerDetokenize(const ByteBuffer& bytes, const ServedModel& model) {
+  v1::DetokenizeRequest request;
+  RETURN_IF_ERROR(Parse(bytes, request));
+  v1::DetokenizeResponse response;
+  const std::span tokens(request.token_ids().data(), request.token_ids().size());
+  ASSIGN_OR_RETURN(*response.mutable_text(), model.Detokenize(tokens));
+  return Whole(response);
+}
+
+absl::StatusOr<ByteBuffer> AnswerModelInfo(const ByteBuffer& bytes, const ServedModel& model) {
+  v1::GetModelInfoRequest request;
+  RETURN_IF_ERROR(Parse(bytes, request));
+  return Serialize(Describe(model));
+}
+
+using Answer = absl::StatusOr<ByteBuffer> (*)(const ByteBuffer&, const ServedModel&);
+
+absl::Status Respond(Answer answer, const absl::StatusOr<const ServedModel*>& model,
+                     const ByteBuffer& request, ByteBuffer& response) {
+  RETURN_IF_ERROR(model.status());
+  ASSIGN_OR_RETURN(response, answer(request, **model));
+  return absl::OkStatus();
+}
+
+// The methods take bytes. gRPC's own parsing answers a malformed message, or a string that is not
+// UTF-8, with an UNIMPLEMENTED that gives no reason and that we could not count.
+using RawService = v1::Inference::WithRawCallbackMethod_Generate<
+    v1::Inference::WithRawCallbackMethod_GenerateStream<
+        v1::Inference::WithRawCallbackMethod_Tokenize<
+            v1::Inference::WithRawCallbackMethod_Detokenize<
+                v1::Inference::WithRawCallbackMethod_GetModelInfo<v1::Inference::Service>>>>>;
+
+class InferenceService final : public RawService {
+ public:
+  explicit InferenceService(Generator& generator) : generator_(generator) {}
+
+  ServerUnaryReactor* Generate(CallbackServerContext*, const ByteBuffer* request,
+                               ByteBuffer* response) override {
+    return StartGenerate(generator_, *request, *response);
+  }
+
+  grpc::ServerWriteReactor<ByteBuffer>* GenerateStream(CallbackServerContext* context,
+                                                       const ByteBuffer* request) override {
+    return StartGenerateStream(generator_, *context, *request);
+  }
+
+  ServerUnaryReactor* Tokenize(CallbackServerContext* context, const ByteBuffer* request,
+                               ByteBuffer* response) override {
+    return RespondFromPool(AnswerTokenize, context, request, response);
+  }
+
+  ServerUnaryReactor* Detokenize(CallbackServerContext* context, const ByteBuffer* request,
+                                 ByteBuffer* response) override {
+    return RespondFromPool(AnswerDetokenize, context, request, response);
+  }
+
+  ServerUnaryReactor* GetModelInfo(CallbackServerContext* context, const ByteBuffer* request,
+                                   ByteBuffer* response) override {
+    ServerUnaryReactor* reactor = context->DefaultReactor();
+    reactor->Finish(ToGrpc(Respond(AnswerModelInfo, generator_.model(), *request, *response)));
+    return reactor;
+  }
+
+ private:
+  ServerUnaryReactor* RespondFromPool(Answer answer, CallbackServerContext* context,
+                                      const ByteBuffer* request, ByteBuffer* response) {
+    ServerUnaryReactor* reactor = context->DefaultReactor();
+    const absl::Status queued = generator_.PostTextTask(
+        static_cast<int64_t>(request->Length()),
+        [=](const absl::StatusOr<const ServedModel*>& model) {
+          reactor->Finish(context->IsCancelled()
+                              ? grpc::Status::CANCELLED
+                              : ToGrpc(Respond(answer, model, *request, *response)));
+        });
+    if (!queued.ok()) reactor->Finish(ToGrpc(queued));
+    return reactor;
+  }
+
+  Generator& generator_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeInferenceService(Generator& generator) {
+  return std::make_unique<InferenceService>(generator);
+}
+
+}  // namespace nibble

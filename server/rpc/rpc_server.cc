@@ -1,0 +1,81 @@
+#include "server/rpc/rpc_server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/resource_quota.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <chrono>
+#include <utility>
+
+#include "server/rpc/health_service.h"
+#include "server/rpc/inference_service.h"
+
+namespace nibble {
+namespace {
+
+// These bound what arrives before admission sees it. They lie well above admission's own limits, so
+// that an overloaded server refuses calls instead of holding them back or resetting them.
+constexpr size_t kMemoryQuotaBytes = size_t{1} << 30;
+constexpr int kMaxStreamsPerConnection = 4096;
+constexpr int kMaxReflectionThreads = 32;  // Only reflection takes a thread for each call.
+
+constexpr int kKeepaliveMilliseconds = 60'000;
+constexpr auto kShutdownGrace = std::chrono::milliseconds(500);
+
+void Configure(grpc::ServerBuilder& builder) {
+  grpc::ResourceQuota quota;
+  builder.SetResourceQuota(quota.Resize(kMemoryQuotaBytes).SetMaxThreads(kMaxReflectionThreads));
+  builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxStreamsPerConnection);
+  // Otherwise a second server would start on a port in use, and take some of its calls.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // A call can be silent for minutes, and its client may ping as often as it likes meanwhile.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  // Our own pings find a caller that vanished without closing its connection.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+}
+
+}  // namespace
+
+struct RpcServer::Parts {
+  std::unique_ptr<HealthService> health;
+  std::unique_ptr<grpc::Service> inference;
+  std::unique_ptr<grpc::Server> server;
+  int port = 0;
+};
+
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& address,
+                                                            Generator& generator) {
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  Configure(builder);
+  auto parts = std::make_unique<Parts>();
+  parts->health = HealthService::Make();
+  parts->inference = MakeInferenceService(generator);
+  builder.RegisterService(&parts->health->service());
+  builder.RegisterService(parts->inference.get());
+  builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &parts->port);
+  parts->server = builder.BuildAndStart();
+  if (!parts->server) {
+    return absl::FailedPreconditionError(
+        "the port is in use or not permitted, or the address is not this host's");
+  }
+  return std::unique_ptr<RpcServer>(new RpcServer(std::move(parts)));
+}
+
+RpcServer::RpcServer(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
+
+RpcServer::~RpcServer() {
+  ReportStopped();
+  parts_->server->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+}
+
+int RpcServer::port() const { return parts_->port; }
+void RpcServer::ReportServing() { parts_->health->SetServing(); }
+void RpcServer::ReportStopped() { parts_->health->Close(); }
+
+}  // namespace nibble

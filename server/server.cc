@@ -1,0 +1,64 @@
+#include "server/server.h"
+
+#include <utility>
+
+namespace nibble {
+namespace {
+
+absl::Status CannotListen(const ListenAddress& address, const char* flag,
+                          const absl::Status& cause) {
+  return {cause.code(), absl::StrCat("cannot listen on ", address.ToString(), ": ", cause.message(),
+                                     "; choose another address with ", flag)};
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Open(const ServerOptions& options) {
+  std::unique_ptr<Server> server(new Server(options));
+  auto rpc = RpcServer::Start(options.grpc.ToString(), server->generator_);
+  if (!rpc.ok()) return CannotListen(options.grpc, "--grpc-listen", rpc.status());
+  server->rpc_ = *std::move(rpc);
+  auto http = HttpServer::Start(options.http.host, options.http.port, server->Routes());
+  if (!http.ok()) return CannotListen(options.http, "--http-listen", http.status());
+  server->http_ = *std::move(http);
+  return server;
+}
+
+Server::Server(const ServerOptions& options)
+    : options_(options),
+      metrics_(options.model_name),
+      generator_(options.generator, metrics_, [this](const absl::Status& failure) {
+        rpc_->ReportStopped();
+        options_.on_failure(failure);
+      }) {}
+
+Server::~Server() {
+  if (rpc_) rpc_->ReportStopped();
+  generator_.Stop();
+}
+
+void Server::Serve(ServedModel model) {
+  generator_.Serve(std::move(model));
+  rpc_->ReportServing();
+}
+
+HttpRoutes Server::Routes() {
+  const auto health = [this]() -> HttpResponse {
+    const absl::Status status = generator_.status();
+    if (status.ok()) return {200, "ready\n"};
+    return {503, absl::StrCat(status.message(), "\n")};
+  };
+  return {
+      {"/health", health},
+      {"/live",
+       [] {
+         return HttpResponse{200, "live\n"};
+       }},
+      {"/metrics",
+       [this] {
+         return HttpResponse{200, metrics_.Serialize(), Metrics::kContentType};
+       }},
+  };
+}
+
+}  // namespace nibble
