@@ -1,0 +1,146 @@
+// Prefix keys, the page pool, request checks, and the fake back end's own power to find faults.
+#include <functional>
+
+#include "absl/strings/escaping.h"
+#include "server/scheduler/page_pool.h"
+#include "tests/server/engine/rig.h"
+#include "tests/support/status.h"
+
+namespace nibble::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::IsEmpty;
+
+std::string Hex(const PrefixKey& key) {
+  return absl::BytesToHexString(std::string(key.begin(), key.end()));
+}
+
+TEST(PrefixKeys, AreSha256OfATagTheParentAndTheTokens) {
+  const auto keys = MakePrefixKeys(std::vector{1, 2, 3}, "salt", 2);
+  ASSERT_EQ(keys.size(), 2);
+  // From Python's hashlib.
+  EXPECT_EQ(Hex(keys[0]), "98bb14acb95c743fe1d4f5ccad604caf5c32b81c862eebda2257afb33cd0c5a4");
+  EXPECT_EQ(Hex(keys[1]), "31fba599f333edd18bee1e7e890a56cbedd4293c13710c234178fe41a84efd0e");
+}
+
+TEST(PrefixKeys, DependOnTheSaltAndEveryEarlierToken) {
+  const auto keys = MakePrefixKeys(std::vector{1, 2, 3, 4}, "", 2);
+  EXPECT_EQ(keys[1], MakePrefixKeys(std::vector{1, 2, 9, 9}, "", 2)[1]);
+  EXPECT_NE(keys[2], MakePrefixKeys(std::vector{9, 2, 3, 4}, "", 2)[2]);
+  EXPECT_NE(keys[2], MakePrefixKeys(std::vector{1, 2, 3, 4}, "salt", 2)[2]);
+}
+
+TEST(PrefixKeys, CannotBeReachedThroughASalt) {
+  const auto keys = MakePrefixKeys(std::vector{0}, "secret", 1);
+  const std::string parent_and_page = std::string(keys[0].begin(), keys[0].end()).append(4, '\0');
+  EXPECT_NE(MakePrefixKeys({}, parent_and_page, 1)[0], keys[1]);
+  EXPECT_NE(MakePrefixKeys({}, '\1' + parent_and_page, 1)[0], keys[1]);
+}
+
+std::vector<PageId> AllocateAndPublish(PagePool& pool, const std::vector<PrefixKey>& keys) {
+  std::vector<PageId> pages;
+  for (const PrefixKey& key : keys) pool.Publish(pages.emplace_back(pool.Allocate()), key);
+  return pages;
+}
+
+TEST(PagePool, TakesFreePagesThenTheEndOfTheLeastRecentSequence) {
+  PagePool pool(5);
+  const std::vector<PrefixKey> a = {{1}, {2}}, b = {{3}, {4}};
+  pool.Release(AllocateAndPublish(pool, a));
+  pool.Release(AllocateAndPublish(pool, b));
+  EXPECT_EQ(pool.available(), 5);
+  for (PageId page : pool.Find(a)) pool.Share(page);
+  EXPECT_EQ(pool.available(), 3);
+  pool.Release(pool.Find(a));
+
+  EXPECT_THAT((std::vector{pool.Allocate(), pool.Allocate()}), ElementsAre(4, 3));
+  EXPECT_THAT(pool.Find(a), ElementsAre(0, 1));
+  EXPECT_THAT(pool.Find(b), ElementsAre(2));
+  EXPECT_OK(pool.Audit(std::vector{0, 0, 0, 1, 1}));
+  EXPECT_THAT(pool.Audit(std::vector{0, 0, 0, 1, 0}), FailsWith("page 4"));
+}
+
+TEST(PagePool, FindsNothingPastAGap) {
+  PagePool pool(2);
+  AllocateAndPublish(pool, {{2}});
+  EXPECT_THAT(pool.Find(std::vector<PrefixKey>{{1}, {2}}), IsEmpty());
+}
+
+TEST(PagePool, KeepsOnePageForAKeyAndPrefersAHeldOne) {
+  PagePool pool(3);
+  const std::vector<PrefixKey> keys = {{1}};
+  const auto first = AllocateAndPublish(pool, keys);
+  AllocateAndPublish(pool, keys);
+  EXPECT_EQ(pool.Find(keys), first);
+  pool.Release(first);
+  const auto third = AllocateAndPublish(pool, keys);
+  EXPECT_EQ(pool.Find(keys), third);
+  EXPECT_OK(pool.Audit(std::vector{0, 1, 1}));
+}
+
+absl::Status CheckChanged(const std::function<void(TokenRequest&)>& change, int pages = 8) {
+  TokenRequest request = Request(1, 4, 1);
+  change(request);
+  return CheckRequest(request, {.pages = pages, .page_tokens = 4, .max_context = 20}, 256);
+}
+
+TEST(CheckRequest, RefusesWhatCouldNeverFit) {
+  EXPECT_OK(CheckChanged([](auto& r) { r.prompt.resize(20); }));
+  EXPECT_THAT(CheckChanged([](auto& r) { r.prompt.resize(21); }),
+              FailsWith("21 tokens, but the context holds 20"));
+  EXPECT_THAT(CheckChanged([](auto& r) { r.prompt.resize(9); }, /*pages=*/2),
+              FailsWith("9 tokens, but the KV cache holds 8"));
+}
+
+TEST(CheckRequest, RefusesWhatWouldFailAStep) {
+  EXPECT_THAT(CheckChanged([](auto& r) { r.prompt.clear(); }), FailsWith("empty"));
+  EXPECT_THAT(CheckChanged([](auto& r) { r.prompt[3] = kLastSampled; }), FailsWith("prompt"));
+  EXPECT_THAT(CheckChanged([](auto& r) { r.prompt[0] = 256; }), FailsWith("255, but is 256"));
+  EXPECT_THAT(CheckChanged([](auto& r) { r.eos_tokens = {256}; }), FailsWith("EOS"));
+  EXPECT_THAT(CheckChanged([](auto& r) { r.stop_tokens = {-2}; }), FailsWith("stop_token_ids"));
+  EXPECT_THAT(CheckChanged([](auto& r) { r.logit_bias = {{256, 1}}; }), FailsWith("logit_bias"));
+  EXPECT_THAT(CheckChanged([](auto& r) { r.top_logprobs = 21; }), FailsWith("top_logprobs"));
+  EXPECT_THAT(CheckChanged([](auto& r) { r.max_tokens = -1; }), FailsWith("max_tokens"));
+  EXPECT_THAT(CheckChanged([](auto& r) { r.min_tokens = -1; }), FailsWith("min_tokens"));
+  EXPECT_THAT(CheckChanged([](auto& r) { r.prefix_keys.resize(1); }), FailsWith("prefix_keys"));
+}
+
+TEST(FakeBackend, KnowsEarlierTokensOnlyThroughThePageTable) {
+  const TokenRequest request = Request(1, 17, 1);
+  const std::vector<TokenId> head(request.prompt.begin(), request.prompt.end() - 1);
+  for (const int page_read : {0, 2}) {
+    FakeBackend backend;
+    ASSERT_OK(backend.Forward({{SlotReset{}}, {{.tokens = head, .pages = {0}}}}));
+    ASSERT_OK(backend.Wait(absl::InfiniteFuture()));
+    const StepRow row{.position = 16,
+                      .tokens = {request.prompt.back()},
+                      .pages = {page_read, 1},
+                      .sample = true,
+                      .score_sample = true};
+    ASSERT_OK(backend.Forward({.rows = {row}}));
+    ASSERT_OK_AND_ASSIGN(const auto result, backend.Wait(absl::InfiniteFuture()));
+    const Completion got{.tokens = result->rows[0].sampled, .finish = FinishReason::kLength};
+    EXPECT_EQ(got == backend.Expected(request), page_read == 0);
+  }
+}
+
+TEST(FakeBackend, RefusesBadPlans) {
+  FakeBackend backend;
+  const std::vector<SlotReset> resets = {{.slot = 0}, {.slot = 1}};
+  const StepRow row{.tokens = {1}, .pages = {0}};
+  EXPECT_THAT(backend.Forward({.rows = {row}}), FailsWith("never reset"));
+  EXPECT_THAT(backend.Forward({resets, {}}), FailsWith("0 tokens"));
+  EXPECT_THAT(backend.Forward({resets, {row, row}}), FailsWith("slot 0"));
+  EXPECT_THAT(backend.Forward({resets, {{.tokens = {1}}}}), FailsWith("page table"));
+  EXPECT_THAT(backend.Forward({resets, {{.tokens = {kLastSampled}, .pages = {0}}}}),
+              FailsWith("did not sample"));
+  EXPECT_THAT(backend.Forward({resets, {row, {.slot = 1, .tokens = {1}, .pages = {0}}}}),
+              FailsWith("written and shared"));
+  EXPECT_OK(backend.Forward({resets, {row}}));
+  EXPECT_OK(backend.Forward({resets, {row}}));
+  EXPECT_THAT(backend.Forward({resets, {row}}), FailsWith("outstanding"));
+}
+
+}  // namespace
+}  // namespace nibble::test

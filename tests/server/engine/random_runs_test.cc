@@ -1,0 +1,131 @@
+// Seeded runs of everything at once. The rig audits each call and checks each output.
+#include <algorithm>
+
+#include "base/math.h"
+#include "tests/server/engine/rig.h"
+#include "tests/support/status.h"
+
+namespace nibble::test {
+namespace {
+
+// Small, so that stop tokens are often sampled.
+constexpr int kVocabulary = 24;
+
+// Unlike the standard distributions, it gives the same runs with every compiler.
+class Dice {
+ public:
+  explicit Dice(uint64_t seed) : key_(Mix(seed)) {}
+  int Between(int low, int high) { return low + RandomWord(key_, throws_++) % (high - low + 1); }
+  bool OneIn(int n) { return Between(1, n) == 1; }
+
+ private:
+  uint64_t key_, throws_ = 0;
+};
+
+Capacity RandomCapacity(Dice& dice) {
+  Capacity capacity{.pages = dice.Between(2, dice.OneIn(4) ? 60 : 14),
+                    .page_tokens = dice.Between(1, 5),
+                    .slots = dice.Between(1, 6),
+                    .max_context = dice.Between(8, 60)};
+  capacity.max_batch_tokens = capacity.slots + dice.Between(0, 20);
+  if (dice.OneIn(3)) capacity.attended_position_cost = dice.Between(1, 30) / 100.0;
+  if (dice.OneIn(3)) capacity.scored_position_cost = dice.Between(1, 4);
+  return capacity;
+}
+
+// Half of the prompts begin with some of `earlier`, a past prompt and its output.
+TokenRequest RandomRequest(RequestId id, int limit, std::vector<TokenId> earlier, Dice& dice) {
+  const auto token = [&] { return dice.Between(0, kVocabulary - 1); };
+  TokenRequest request{.id = id, .prompt = std::move(earlier)};
+  const int length = dice.Between(1, dice.OneIn(3) ? limit : CeilDiv(limit, 3));
+  request.prompt.resize(dice.OneIn(2) ? std::min<int>(length, request.prompt.size()) : 0);
+  while (request.prompt.size() < length) request.prompt.push_back(token());
+
+  if (dice.OneIn(2)) request.priority = dice.Between(-1, 1);
+  if (dice.OneIn(2)) request.sampling = {.temperature = 1, .seed = id};
+  if (dice.OneIn(5)) request.sampling.repetition_penalty = 1.5;
+  if (dice.OneIn(5)) request.sampling.presence_penalty = 1;
+  if (dice.OneIn(5)) request.sampling.frequency_penalty = 1;
+  if (dice.OneIn(5)) request.logit_bias = {{token(), 1}};
+  if (!dice.OneIn(4)) request.max_tokens = dice.Between(0, 20);
+  if (dice.OneIn(3)) request.min_tokens = dice.Between(1, 12);
+  if (dice.OneIn(3)) request.stop_tokens = {token(), token()};
+  request.eos_tokens = {0};
+  request.ignore_eos = dice.OneIn(3);
+  request.logprobs = !dice.OneIn(4);
+  request.prompt_logprobs = dice.OneIn(4);
+  request.top_logprobs = dice.Between(0, 2);
+  return request;
+}
+
+struct Seen {
+  int64_t finished = 0, cancelled = 0, preemptions = 0, cached_tokens = 0, dropped_rows = 0;
+  int64_t unseen_tokens = 0, recomputed_outputs = 0;
+};
+
+void RunOnce(int seed, Seen& seen) {
+  Dice dice(seed);
+  const Capacity capacity = RandomCapacity(dice);
+  Rig rig(capacity, /*prefix_cache=*/!dice.OneIn(5), kVocabulary);
+  const int depth = dice.OneIn(4) ? 1 : Backend::kMaxOutstanding;
+  std::vector<std::vector<TokenId>> prompts = {{}};  // By id. Id 0 is never a request's.
+  std::set<RequestId> paused;
+
+  for (int turn = 0; turn < 120 && !testing::Test::HasFailure(); ++turn) {
+    const int newest = prompts.size() - 1;
+    const RequestId recent = dice.Between(std::max(0, newest - 5), newest);
+    const int action = dice.Between(0, 99);
+    if (action < 14) {
+      std::vector<TokenId> earlier = prompts[recent];
+      for (TokenId token : rig.outputs[recent].token_ids()) earlier.push_back(token);
+      const TokenRequest request =
+          RandomRequest(newest + 1, SequenceLimit(capacity), earlier, dice);
+      prompts.push_back(request.prompt);
+      rig.Add(request, dice.OneIn(5) ? "salt" : "");
+    } else if (action < 17) {
+      seen.cancelled += rig.live().contains(recent);
+      rig.Cancel(recent);
+    } else if (action < 21) {
+      rig.Pause(recent);
+      paused.insert(recent);
+    } else if (action < 28) {
+      rig.Resume(recent);
+      paused.erase(recent);
+    } else if (rig.outstanding() == depth || (rig.outstanding() > 0 && action < 36)) {
+      rig.Finish();
+    } else if (!rig.Start().empty()) {
+      for (const StepRow& row : rig.plan().rows) {
+        seen.unseen_tokens += row.tokens[0] == kLastSampled;
+        seen.recomputed_outputs +=
+            row.tokens.size() > 1 && row.position + row.tokens.size() > row.prompt_length;
+      }
+    } else if (rig.outstanding() == 0) {
+      // The engine would go to sleep here.
+      EXPECT_TRUE(std::ranges::includes(paused, rig.live()));
+    }
+  }
+  for (RequestId id : paused) rig.Resume(id);
+  rig.Drain();
+
+  seen.finished += rig.finish_order.size();
+  seen.preemptions += rig.counts().preemptions;
+  seen.cached_tokens += rig.counts().cached_tokens;
+  seen.dropped_rows += rig.counts().dropped_rows;
+}
+
+TEST(RandomRuns, GiveTheModelsOutputsAndLeakNothing) {
+  constexpr int kRuns = 5000;
+  Seen seen;
+  for (int seed = 0; seed < kRuns; ++seed) {
+    RunOnce(seed, seen);
+    ASSERT_FALSE(HasFailure()) << "seed " << seed;
+  }
+  // The runs prove something only if they often took the hard paths.
+  for (const int64_t count : {seen.finished, seen.cancelled, seen.preemptions, seen.cached_tokens,
+                              seen.dropped_rows, seen.unseen_tokens, seen.recomputed_outputs}) {
+    EXPECT_GT(count, kRuns);
+  }
+}
+
+}  // namespace
+}  // namespace nibble::test

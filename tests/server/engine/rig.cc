@@ -1,0 +1,103 @@
+#include "tests/server/engine/rig.h"
+
+#include "base/math.h"
+#include "tests/support/status.h"
+
+namespace nibble::test {
+
+std::vector<TokenId> Prompt(int length, int theme) {
+  std::vector<TokenId> prompt;
+  for (int i = 0; i < length; ++i) prompt.push_back(RandomWord(Mix(theme), i) % 256);
+  return prompt;
+}
+
+TokenRequest Request(RequestId id, int prompt_length, int max_tokens, int priority) {
+  return {.id = id,
+          .prompt = Prompt(prompt_length, id),
+          .priority = priority,
+          .max_tokens = max_tokens,
+          .logprobs = true};
+}
+
+Rig::Rig(const Capacity& capacity, bool prefix_cache, int vocabulary_size)
+    : backend(capacity, vocabulary_size), scheduler_(capacity, prefix_cache) {}
+
+void Rig::Audit() const {
+  ASSERT_OK(scheduler_.Audit());
+  ASSERT_EQ(load().running + load().waiting, live_.size());
+}
+
+void Rig::Add(TokenRequest request, const std::string& salt) {
+  request.prefix_keys = MakePrefixKeys(request.prompt, salt, backend.capacity().page_tokens);
+  ASSERT_OK(CheckRequest(request, backend.capacity(), backend.info().vocabulary_size));
+  expected_[request.id] = backend.Expected(request);
+  live_.insert(request.id);
+  scheduler_.Add(std::move(request));
+  Audit();
+}
+
+void Rig::Cancel(RequestId id) {
+  scheduler_.Cancel(id);
+  EXPECT_TRUE(outputs[id].IsPrefixOf(expected_[id])) << "request " << id;
+  live_.erase(id);
+  Audit();
+}
+
+void Rig::Pause(RequestId id) {
+  scheduler_.Pause(id);
+  Audit();
+}
+
+void Rig::Resume(RequestId id) {
+  scheduler_.Resume(id);
+  Audit();
+}
+
+std::string Rig::Start() {
+  const StepPlan* plan = scheduler_.Plan(SteadyTime());
+  Audit();
+  if (!plan) return "";
+  plan_ = *plan;
+  EXPECT_OK(backend.Forward(plan_));
+  ++outstanding_;
+  std::string rows;
+  for (const StepRow& row : plan_.rows) {
+    absl::StrAppend(&rows, rows.empty() ? "" : " ", row.position, "+", row.tokens.size());
+  }
+  return rows;
+}
+
+void Rig::Finish() {
+  --outstanding_;
+  ASSERT_OK_AND_ASSIGN(std::optional<StepResult> result, backend.Wait(absl::InfiniteFuture()));
+  for (const RequestUpdate& update : scheduler_.Commit(*std::move(result))) {
+    const RequestId id = update.id;
+    ASSERT_TRUE(live_.contains(id)) << "request " << id;
+    EXPECT_EQ(cached_tokens.emplace(id, update.cached_tokens).first->second, update.cached_tokens);
+    outputs[id].Append(update);
+    if (!update.finish) continue;
+    EXPECT_TRUE(outputs[id] == expected_[id]) << "request " << id;
+    live_.erase(id);
+    finish_order.push_back(id);
+  }
+  Audit();
+}
+
+std::string Rig::Step() {
+  const std::string rows = Start();
+  if (!rows.empty()) Finish();
+  return rows;
+}
+
+void Rig::Drain() {
+  for (int turn = 0; !testing::Test::HasFailure(); ++turn) {
+    ASSERT_LT(turn, 100'000) << "the scheduler makes no progress";
+    if (outstanding_ < Backend::kMaxOutstanding && !Start().empty()) continue;
+    if (outstanding_ == 0) break;
+    Finish();
+  }
+  EXPECT_THAT(live_, testing::IsEmpty());
+  EXPECT_EQ(load().cache_usage, 0);
+}
+
+}  // namespace nibble::test

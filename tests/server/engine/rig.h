@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "server/scheduler/scheduler.h"
+#include "tests/server/engine/fake_backend.h"
+
+namespace nibble::test {
+
+// `length` tokens below 256. Prompts of one theme begin alike, and others do not.
+std::vector<TokenId> Prompt(int length, int theme);
+// A request whose prompt has its id as the theme.
+TokenRequest Request(RequestId id, int prompt_length, int max_tokens, int priority = 0);
+
+// A scheduler joined to a fake back end, stepped by hand. It audits after every call, and compares
+// each output with the model's, so a test needs to assert only on what is particular to it.
+class Rig {
+ public:
+  explicit Rig(const Capacity& capacity, bool prefix_cache = true, int vocabulary_size = 256);
+
+  void Add(TokenRequest request, const std::string& salt = "");
+  void Cancel(RequestId id);
+  void Pause(RequestId id);
+  void Resume(RequestId id);
+
+  // Plans and starts a step. It returns each row as "position+tokens", as in "9+1 0+16", and
+  // nothing if there is nothing to plan.
+  std::string Start();
+  void Finish();       // Commits the oldest step.
+  std::string Step();  // Both.
+  // Runs all that is left, two steps at a time, and checks that it ends and leaks nothing.
+  void Drain();
+
+  const StepPlan& plan() const { return plan_; }  // The last one started.
+  int outstanding() const { return outstanding_; }
+  const std::set<RequestId>& live() const { return live_; }
+  SchedulerLoad load() const { return scheduler_.load(); }
+  const SchedulerCounts& counts() const { return scheduler_.counts(); }
+
+  FakeBackend backend;
+  std::map<RequestId, Completion> outputs;
+  std::map<RequestId, int> cached_tokens;
+  std::vector<RequestId> finish_order;
+
+ private:
+  void Audit() const;
+
+  Scheduler scheduler_;
+  StepPlan plan_;
+  int outstanding_ = 0;
+  std::set<RequestId> live_;
+  std::map<RequestId, Completion> expected_;
+};
+
+}  // namespace nibble::test
