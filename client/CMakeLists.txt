@@ -1,0 +1,3 @@
+nibble_library(nibble_client SOURCES client.cc DEPS nibble_base nibble_proto)
+
+add_subdirectory(command)

@@ -1,0 +1,120 @@
+#include "client/client.h"
+
+#include <google/protobuf/empty.pb.h>
+#include <google/protobuf/wrappers.pb.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/security/credentials.h>
+
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "base/status.h"
+#include "nibble/v1/inference.grpc.pb.h"
+
+namespace nibble {
+namespace {
+
+using Stub = v1::Inference::Stub;
+
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+  grpc::ChannelArguments arguments;
+  // A whole answer with prompt log-probabilities can pass gRPC's default of 4 MB.
+  arguments.SetMaxReceiveMessageSize(-1);
+  // Otherwise every channel to one address shares a connection, and its reconnection back-off.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+}
+
+void Apply(const CallOptions& options, grpc::ClientContext& context) {
+  context.set_deadline(absl::ToChronoTime(absl::Now() + options.timeout));
+}
+
+absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+template <class Request, class Response>
+absl::StatusOr<Response> Call(const std::shared_ptr<grpc::Channel>& channel,
+                              grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                           Response*),
+                              const Request& request, const CallOptions& options) {
+  grpc::ClientContext context;
+  Apply(options, context);
+  Stub stub(channel);
+  Response response;
+  RETURN_IF_ERROR(FromGrpc((stub.*method)(&context, request, &response)));
+  return response;
+}
+
+}  // namespace
+
+Client::Client(const std::string& address) : Client(OpenChannel(address)) {}
+
+Client::Client(std::shared_ptr<grpc::Channel> channel) : channel_(std::move(channel)) {}
+
+absl::StatusOr<v1::GenerateResponse> Client::Generate(const v1::GenerateRequest& request,
+                                                      const CallOptions& options) const {
+  return Call(channel_, &Stub::Generate, request, options);
+}
+
+absl::Status Client::GenerateStream(const v1::GenerateRequest& request,
+                                    const DeltaHandler& on_delta,
+                                    const CallOptions& options) const {
+  grpc::ClientContext context;
+  Apply(options, context);
+  Stub stub(channel_);
+  const auto stream = stub.GenerateStream(&context, request);
+  bool cancelled = false;
+  // gRPC gives the status only once the stream is read to its end, after a cancellation too.
+  for (v1::GenerateResponse delta; stream->Read(&delta);) {
+    if (!cancelled && !on_delta(delta)) {
+      cancelled = true;
+      context.TryCancel();
+    }
+  }
+  const absl::Status status = FromGrpc(stream->Finish());
+  return cancelled ? absl::CancelledError("the caller stopped reading") : status;
+}
+
+absl::StatusOr<v1::TokenizeResponse> Client::Tokenize(const v1::TokenizeRequest& request,
+                                                      const CallOptions& options) const {
+  return Call(channel_, &Stub::Tokenize, request, options);
+}
+
+absl::StatusOr<v1::DetokenizeResponse> Client::Detokenize(const v1::DetokenizeRequest& request,
+                                                          const CallOptions& options) const {
+  return Call(channel_, &Stub::Detokenize, request, options);
+}
+
+absl::StatusOr<v1::ModelInfo> Client::GetModelInfo(const CallOptions& options) const {
+  return Call(channel_, &Stub::GetModelInfo, v1::GetModelInfoRequest(), options);
+}
+
+absl::Status Client::CheckHealth(const CallOptions& options) const {
+  // These two have the wire form of grpc.health.v1's messages. Compiling that .proto in would
+  // clash with programs that link a copy of their own.
+  using Request = google::protobuf::Empty;
+  using Response = google::protobuf::Int32Value;
+  constexpr int kServing = 1;
+
+  grpc::ClientContext context;
+  Apply(options, context);
+  grpc::CompletionQueue queue;
+  grpc::TemplatedGenericStub<Request, Response> stub(channel_);
+  const auto call =
+      stub.PrepareUnaryCall(&context, "/grpc.health.v1.Health/Check", Request(), &queue);
+  Response response;
+  grpc::Status status;
+  call->StartCall();
+  call->Finish(&response, &status, &status);
+  void* tag = nullptr;
+  bool ok = false;
+  queue.Next(&tag, &ok);
+
+  RETURN_IF_ERROR(FromGrpc(status));
+  if (response.value() == kServing) return absl::OkStatus();
+  return absl::UnavailableError("the server is up but not serving: it is loading or stopping");
+}
+
+}  // namespace nibble

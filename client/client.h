@@ -1,0 +1,57 @@
+// The C++ client of nibble-server.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "nibble/v1/inference.pb.h"
+
+namespace grpc {
+class Channel;
+}
+
+namespace nibble {
+
+struct CallOptions {
+  // For the whole call. When it passes the server drops the request: DEADLINE_EXCEEDED.
+  absl::Duration timeout = absl::InfiniteDuration();
+};
+
+// Calls block, and any number of threads may make them at once. A failure has the server's code
+// and message, or UNAVAILABLE if there is no connection. Nothing is retried. Copies are cheap, and
+// share the connection.
+class Client {
+ public:
+  // Gets each delta in order, on the calling thread. Returning false cancels the call.
+  using DeltaHandler = std::function<bool(const v1::GenerateResponse& delta)>;
+
+  // A plain-text connection of its own to "host:port", opened by the first call.
+  explicit Client(const std::string& address);
+  // Over the caller's channel, for credentials or channel arguments.
+  explicit Client(std::shared_ptr<grpc::Channel> channel);
+
+  absl::StatusOr<v1::GenerateResponse> Generate(const v1::GenerateRequest& request,
+                                                const CallOptions& options = {}) const;
+
+  // CANCELLED if `on_delta` returned false. On any failure, earlier deltas have been delivered.
+  absl::Status GenerateStream(const v1::GenerateRequest& request, const DeltaHandler& on_delta,
+                              const CallOptions& options = {}) const;
+
+  absl::StatusOr<v1::TokenizeResponse> Tokenize(const v1::TokenizeRequest& request,
+                                                const CallOptions& options = {}) const;
+  absl::StatusOr<v1::DetokenizeResponse> Detokenize(const v1::DetokenizeRequest& request,
+                                                    const CallOptions& options = {}) const;
+  absl::StatusOr<v1::ModelInfo> GetModelInfo(const CallOptions& options = {}) const;
+
+  // OK if the server takes requests; UNAVAILABLE while it loads or stops.
+  absl::Status CheckHealth(const CallOptions& options = {}) const;
+
+ private:
+  std::shared_ptr<grpc::Channel> channel_;
+};
+
+}  // namespace nibble

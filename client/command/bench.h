@@ -1,0 +1,57 @@
+// The load generator of `nibble bench`.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "client/client.h"
+
+namespace nibble {
+
+// In a round every caller sends one new random prompt, all at the same moment, and reads the
+// greedy answer to its end.
+struct BenchLoad {
+  int callers = 1;
+  int prompt_tokens = 512;
+  int output_tokens = 256;
+  double min_seconds = 0;  // Rounds repeat until they add up to this. There is always one.
+};
+
+// The arrival times of tokens, over any number of streams.
+class TokenTimes {
+ public:
+  struct Delta {
+    double seconds;  // Since the request was sent.
+    int tokens;
+  };
+
+  // Tokens that arrive together share the wait since the delta before. Those that come with the
+  // first token have no wait of their own to measure.
+  void AddStream(const std::vector<Delta>& deltas);
+
+  const std::vector<double>& first_token_seconds() const { return first_token_seconds_; }
+  const std::vector<double>& inter_token_seconds() const { return inter_token_seconds_; }
+
+ private:
+  std::vector<double> first_token_seconds_;
+  std::vector<double> inter_token_seconds_;
+};
+
+struct BenchResult {
+  int rounds = 0;
+  double seconds = 0;  // From each round's start to the end of its last stream, summed.
+  int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;
+  int64_t generated_tokens = 0;
+  TokenTimes times;
+};
+
+// Fails if any call fails or ends short: figures from part of a load would mislead.
+absl::StatusOr<BenchResult> RunBench(const std::string& address, const BenchLoad& load,
+                                     const CallOptions& options);
+
+std::string BenchAsText(const BenchLoad& load, const BenchResult& result);
+std::string BenchAsJson(const BenchLoad& load, const BenchResult& result);
+
+}  // namespace nibble

@@ -1,0 +1,259 @@
+#include "client/command/command.h"
+
+#include <utf8proc.h>
+
+#include <CLI/CLI.hpp>
+#include <iterator>
+#include <limits>
+#include <optional>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "absl/time/clock.h"
+#include "base/status.h"
+#include "client/client.h"
+#include "client/command/bench.h"
+
+namespace nibble {
+namespace {
+
+constexpr int kMaxCallers = 4096;  // Each is a thread.
+constexpr double kMaxSeconds = 1e6;
+// For calls that do no work, so that a silent address does not hang a script.
+constexpr absl::Duration kQuickCallTimeout = absl::Seconds(10);
+
+struct Flags {
+  std::string address = "127.0.0.1:50051";
+  std::optional<double> timeout_seconds;
+
+  std::optional<std::string> prompt;
+  v1::GenerateRequest request;
+  bool stats = false;
+
+  double wait_seconds = 0;
+
+  BenchLoad load;
+  bool json = false;
+
+  CallOptions Options(absl::Duration default_timeout = absl::InfiniteDuration()) const {
+    return {.timeout = timeout_seconds ? absl::Seconds(*timeout_seconds) : default_timeout};
+  }
+};
+
+CLI::App* AddCommand(CLI::App& app, const char* name, const char* help, Flags& flags) {
+  CLI::App* command = app.add_subcommand(name, help);
+  command->add_option("--address", flags.address, "The server's gRPC host:port")
+      ->envname("NIBBLE_ADDRESS")
+      ->capture_default_str();
+  command->add_option("--timeout", flags.timeout_seconds, "Seconds that a call may take")
+      ->check(CLI::Range(0.001, kMaxSeconds));
+  return command;
+}
+
+void AddLogitBias(const std::string& text, v1::GenerateRequest& request) {
+  const std::pair<std::string, std::string> parts = absl::StrSplit(text, absl::MaxSplits('=', 1));
+  int32_t token_id = 0;
+  float bias = 0;
+  if (!absl::SimpleAtoi(parts.first, &token_id) || !absl::SimpleAtof(parts.second, &bias)) {
+    throw CLI::ValidationError("--logit-bias", text + " is not ID=BIAS, such as 42=-5");
+  }
+  (*request.mutable_logit_bias())[token_id] = bias;
+}
+
+// An option sets its field only when given, and the server alone judges the value.
+void AddGenerateOptions(CLI::App& command, Flags& flags) {
+  using Request = v1::GenerateRequest;
+  Request& request = flags.request;
+  const auto field = [&]<class T>(const char* name, void (Request::*set)(T), const char* help) {
+    command.add_option_function<T>(name, std::bind_front(set, &request), help);
+  };
+  const auto repeated = [&]<class T>(const char* name, std::function<void(const T&)> add,
+                                     const char* help) {
+    const auto add_all = [add](const std::vector<T>& values) {
+      for (const T& value : values) add(value);
+    };
+    // One value each time, or the option would swallow a prompt that follows it.
+    return command.add_option_function<std::vector<T>>(name, add_all, help)
+        ->allow_extra_args(false);
+  };
+
+  command.add_option("prompt", flags.prompt, "The text to continue; else standard input");
+  field("--max-tokens", &Request::set_max_tokens, "The most tokens to generate");
+  field("--min-tokens", &Request::set_min_tokens, "Do not end before this many tokens");
+  field("--temperature", &Request::set_temperature, "0 is greedy");
+  field("--top-k", &Request::set_top_k, "Keep the k likeliest tokens");
+  field("--top-p", &Request::set_top_p, "Keep the likeliest tokens up to this probability");
+  field("--min-p", &Request::set_min_p, "Drop tokens below this share of the likeliest");
+  field("--repetition-penalty", &Request::set_repetition_penalty, "1 has no effect");
+  field("--presence-penalty", &Request::set_presence_penalty, "-2 to 2");
+  field("--frequency-penalty", &Request::set_frequency_penalty, "-2 to 2");
+  field("--seed", &Request::set_seed, "Repeats an answer");
+  repeated("--logit-bias",
+           std::function([&request](const std::string& text) { AddLogitBias(text, request); }),
+           "Add to a token's logit; repeatable")
+      ->type_name("ID=BIAS");
+  repeated("--stop", std::function([&request](const std::string& text) { request.add_stop(text); }),
+           "End before this text; repeatable");
+  repeated("--stop-token-id",
+           std::function([&request](const int32_t& id) { request.add_stop_token_ids(id); }),
+           "End at this token; repeatable");
+  command.add_flag_callback(
+      "--ignore-eos", [&request] { request.set_ignore_eos(true); }, "Go on past end-of-text");
+  command.add_flag("--stats", flags.stats, "Print counts, times and the seed to standard error");
+}
+
+void AddBenchOptions(CLI::App& command, Flags& flags) {
+  const auto count = [&](const char* name, int& value, int most, const char* help) {
+    command.add_option(name, value, help)->check(CLI::Range(1, most))->capture_default_str();
+  };
+  constexpr int kAny = std::numeric_limits<int>::max();
+  count("--callers", flags.load.callers, kMaxCallers, "Requests sent at once");
+  count("--prompt-tokens", flags.load.prompt_tokens, kAny, "Random tokens in each prompt");
+  count("--output-tokens", flags.load.output_tokens, kAny, "Tokens generated for each");
+  command.add_option("--min-seconds", flags.load.min_seconds, "Repeat the load for this long")
+      ->check(CLI::Range(0.0, kMaxSeconds));
+  command.add_flag("--json", flags.json, "Print JSON");
+}
+
+// Without what editors and `echo` add, which would change the completion.
+std::string ReadPrompt(std::istream& input) {
+  const std::string raw(std::istreambuf_iterator<char>(input), {});
+  const std::string text =
+      absl::StrReplaceAll(absl::StripPrefix(raw, "\xEF\xBB\xBF"), {{"\r\n", "\n"}});
+  return std::string(absl::StripSuffix(text, "\n"));
+}
+
+bool IsUtf8(const std::string& text) {
+  return utf8proc_decompose(reinterpret_cast<const utf8proc_uint8_t*>(text.data()),
+                            std::ssize(text), nullptr, 0, utf8proc_option_t{}) >= 0;
+}
+
+absl::Status SetPrompt(Flags& flags, std::istream* input) {
+  if (!flags.prompt && input != nullptr) flags.prompt = ReadPrompt(*input);
+  if (!flags.prompt || flags.prompt->empty()) {
+    return Invalid("no prompt: give it as an argument or on standard input");
+  }
+  // Protocol Buffers would send it, and the server could say only that it cannot parse the message.
+  if (!IsUtf8(*flags.prompt)) return Invalid("the prompt is not UTF-8: convert it, as with iconv");
+  for (const std::string& stop : flags.request.stop()) {
+    if (!IsUtf8(stop)) return Invalid("--stop is not UTF-8");
+  }
+  flags.request.set_prompt(*flags.prompt);
+  return absl::OkStatus();
+}
+
+absl::Status Generate(const Flags& flags, const Console& console) {
+  v1::GenerateResponse last;
+  bool line_is_open = false;
+  const auto print = [&](const v1::GenerateResponse& delta) {
+    if (!delta.text().empty()) line_is_open = delta.text().back() != '\n';
+    last = delta;
+    return static_cast<bool>(console.output << delta.text() << std::flush);
+  };
+  const absl::Status status =
+      Client(flags.address).GenerateStream(flags.request, print, flags.Options());
+  if (line_is_open) console.output << std::endl;
+  if (status.ok() && flags.stats) {
+    console.errors << absl::StrFormat(
+        "%s: %d prompt tokens (%d cached), %d generated; first token %.3f s, total %.3f s; "
+        "seed %d\n",
+        absl::StripPrefix(v1::FinishReason_Name(last.finish_reason()), "FINISH_REASON_"),
+        last.usage().prompt_tokens(), last.usage().cached_tokens(), last.usage().generated_tokens(),
+        last.timings().first_token_seconds(), last.timings().total_seconds(), last.seed());
+  }
+  return status;
+}
+
+absl::Status Info(const Flags& flags, const Console& console) {
+  ASSIGN_OR_RETURN(const v1::ModelInfo model,
+                   Client(flags.address).GetModelInfo(flags.Options(kQuickCallTimeout)));
+  const auto line = [&](const char* name, const auto& value) {
+    console.output << absl::StrFormat("%-17s", name) << value << '\n';
+  };
+  line("name", model.name());
+  line("architecture", model.architecture());
+  line("device", model.device());
+  line("weight_formats", absl::StrJoin(model.weight_formats(), ", "));
+  line("weight_bytes", model.weight_bytes());
+  line("max_context", model.max_context());
+  line("kv_cache_tokens", model.kv_cache_tokens());
+  line("vocabulary_size", model.vocabulary_size());
+  line("eos_token_ids", absl::StrJoin(model.eos_token_ids(), ", "));
+  return absl::OkStatus();
+}
+
+absl::Status Health(const Flags& flags, const Console& console) {
+  const absl::Time deadline = absl::Now() + absl::Seconds(flags.wait_seconds);
+  // A new connection for each try, since gRPC's own waits ever longer before it reconnects.
+  const auto check = [&] {
+    return Client(flags.address).CheckHealth(flags.Options(kQuickCallTimeout));
+  };
+  absl::Status status = check();
+  while (!status.ok() && absl::Now() < deadline) {
+    absl::SleepFor(absl::Milliseconds(100));
+    status = check();
+  }
+  if (status.ok()) console.output << "SERVING\n";
+  return status;
+}
+
+absl::Status Bench(const Flags& flags, const Console& console) {
+  ASSIGN_OR_RETURN(const BenchResult result, RunBench(flags.address, flags.load, flags.Options()));
+  console.output << (flags.json ? BenchAsJson : BenchAsText)(flags.load, result);
+  return absl::OkStatus();
+}
+
+ExitCode Report(const absl::Status& status, const Flags& flags, const Console& console) {
+  if (!console.output.flush()) {
+    console.errors << "nibble: cannot write to standard output\n";
+    return kExitFailed;
+  }
+  if (status.ok()) return kExitOk;
+  console.errors << "nibble: " << absl::StatusCodeToString(status.code()) << ": "
+                 << status.message() << '\n';
+  if (!absl::IsUnavailable(status)) return kExitFailed;
+  console.errors << "No nibble-server is ready at " << flags.address
+                 << ". Start one, wait with `nibble health --wait 60`, or set --address.\n";
+  return kExitUnavailable;
+}
+
+}  // namespace
+
+ExitCode RunCommand(const std::vector<std::string>& arguments, const Console& console) {
+  Flags flags;
+  CLI::App app("The client of nibble-server.", "nibble");
+  app.set_version_flag("--version", NIBBLE_VERSION);
+  app.require_subcommand(0, 1);
+  CLI::App* generate = AddCommand(app, "generate", "Stream a prompt's completion", flags);
+  CLI::App* info = AddCommand(app, "info", "Describe the served model", flags);
+  CLI::App* health = AddCommand(app, "health", "Exit 0 if the server takes requests", flags);
+  CLI::App* bench = AddCommand(app, "bench", "Measure throughput and latency", flags);
+  AddGenerateOptions(*generate, flags);
+  health->add_option("--wait", flags.wait_seconds, "Keep trying for this many seconds")
+      ->check(CLI::Range(0.0, kMaxSeconds));
+  AddBenchOptions(*bench, flags);
+  try {
+    app.parse(std::vector(arguments.rbegin(), arguments.rend()));  // CLI11 takes them reversed.
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error, console.output, console.errors) == 0 ? kExitOk : kExitUsage;
+  }
+
+  if (*generate) {
+    if (const absl::Status status = SetPrompt(flags, console.input); !status.ok()) {
+      console.errors << "nibble: " << status.message() << '\n';
+      return kExitUsage;
+    }
+    return Report(Generate(flags, console), flags, console);
+  }
+  if (*info) return Report(Info(flags, console), flags, console);
+  if (*health) return Report(Health(flags, console), flags, console);
+  if (*bench) return Report(Bench(flags, console), flags, console);
+  console.errors << app.help();
+  return kExitUsage;
+}
+
+}  // namespace nibble

@@ -1,0 +1,26 @@
+// The `nibble` command.
+#pragma once
+
+#include <iosfwd>
+#include <string>
+#include <vector>
+
+namespace nibble {
+
+enum ExitCode {
+  kExitOk = 0,
+  kExitFailed = 1,       // The server refused the call, or it failed or timed out.
+  kExitUsage = 2,        // A bad command line or prompt; nothing was sent.
+  kExitUnavailable = 3,  // No server at the address, or it is loading or stopping.
+};
+
+struct Console {
+  std::istream* input;  // Null if it is a terminal, where waiting would look like a hang.
+  std::ostream& output;
+  std::ostream& errors;
+};
+
+// `arguments` are those after the program's name.
+ExitCode RunCommand(const std::vector<std::string>& arguments, const Console& console);
+
+}  // namespace nibble

@@ -1,0 +1,293 @@
+#include "client/command/command.h"
+
+#include <atomic>
+#include <latch>
+#include <set>
+#include <sstream>
+#include <thread>
+
+#include "absl/time/clock.h"
+#include "client/command/bench.h"
+#include "tests/client/scripted_server.h"
+#include "tests/support/status.h"
+
+namespace nibble::test {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::ContainsRegex;
+using ::testing::DoubleEq;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::Ge;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::Lt;
+
+struct Outcome {
+  ExitCode code;
+  std::string output;
+  std::string errors;
+};
+
+// A null `input` stands for a terminal.
+Outcome Nibble(const std::string& address, std::vector<std::string> arguments,
+               const char* input = nullptr) {
+  arguments.insert(arguments.begin() + 1, {"--address", address});
+  std::istringstream in(input ? input : "");
+  std::ostringstream output, errors;
+  const ExitCode code = RunCommand(arguments, {input ? &in : nullptr, output, errors});
+  return {code, output.str(), errors.str()};
+}
+
+TEST(GenerateCommand, PrintsTheDeltasAndEndsTheLineOnce) {
+  for (const char* last : {" lait", " lait\n"}) {
+    const ScriptedServer server(Says({"café", " au", last, ""}));
+    const Outcome outcome = Nibble(server.address(), {"generate", "Un"});
+    EXPECT_EQ(outcome.code, kExitOk);
+    EXPECT_EQ(outcome.output, "café au lait\n");
+    EXPECT_EQ(outcome.errors, "");
+  }
+}
+
+TEST(GenerateCommand, LeavesUnsetOptionsToTheServer) {
+  const ScriptedServer server;
+  Nibble(server.address(), {"generate", "Hi"});
+  EXPECT_EQ(server.requests().at(0).SerializeAsString(), "\x1a\x02Hi");
+}
+
+TEST(GenerateCommand, SendsEveryOption) {
+  const ScriptedServer server;
+  const Outcome outcome = Nibble(server.address(), {"generate",
+                                                    "--max-tokens=9",
+                                                    "--min-tokens=2",
+                                                    "--temperature=0",
+                                                    "--top-k=-1",
+                                                    "--top-p=0.5",
+                                                    "--min-p=0.25",
+                                                    "--repetition-penalty=1.5",
+                                                    "--presence-penalty",
+                                                    "-1",
+                                                    "--frequency-penalty=2",
+                                                    "--seed=18446744073709551615",
+                                                    "--ignore-eos",
+                                                    "--stop",
+                                                    "a, b",
+                                                    "--stop",
+                                                    "[c]",
+                                                    "--stop-token-id",
+                                                    "7",
+                                                    "--logit-bias",
+                                                    "3=-1.5",
+                                                    "--logit-bias",
+                                                    "4=2",
+                                                    "The prompt"});
+  ASSERT_EQ(outcome.code, kExitOk) << outcome.errors;
+  const v1::GenerateRequest request = server.requests().at(0);
+  EXPECT_EQ(request.prompt(), "The prompt");
+  EXPECT_EQ(request.max_tokens(), 9);
+  EXPECT_EQ(request.min_tokens(), 2);
+  EXPECT_TRUE(request.has_temperature());
+  EXPECT_EQ(request.temperature(), 0);
+  EXPECT_EQ(request.top_k(), -1);
+  EXPECT_EQ(request.top_p(), 0.5);
+  EXPECT_EQ(request.min_p(), 0.25);
+  EXPECT_EQ(request.repetition_penalty(), 1.5);
+  EXPECT_EQ(request.presence_penalty(), -1);
+  EXPECT_EQ(request.frequency_penalty(), 2);
+  EXPECT_EQ(request.seed(), UINT64_MAX);
+  EXPECT_TRUE(request.ignore_eos());
+  EXPECT_THAT(request.stop(), ElementsAre("a, b", "[c]"));
+  EXPECT_THAT(request.stop_token_ids(), ElementsAre(7));
+  EXPECT_EQ(request.logit_bias().at(3), -1.5);
+  EXPECT_EQ(request.logit_bias().at(4), 2);
+}
+
+TEST(GenerateCommand, ReadsStandardInputHoweverItWasSaved) {
+  for (const char* input : {"one\ntwo", "one\ntwo\n", "\xEF\xBB\xBFone\r\ntwo\r\n"}) {
+    const ScriptedServer server;
+    EXPECT_EQ(Nibble(server.address(), {"generate"}, input).code, kExitOk);
+    EXPECT_EQ(server.requests().at(0).prompt(), "one\ntwo");
+  }
+}
+
+TEST(GenerateCommand, TakesTheArgumentAsItIs) {
+  for (const char* prompt : {"line\n", "info", "[a,b]", "{}", "\"quoted\""}) {
+    const ScriptedServer server;
+    EXPECT_EQ(Nibble(server.address(), {"generate", prompt}, "unread").code, kExitOk);
+    EXPECT_EQ(server.requests().at(0).prompt(), prompt);
+  }
+}
+
+TEST(GenerateCommand, PrintsStatsApartFromTheText) {
+  const ScriptedServer server([](const auto&, const auto& send) {
+    v1::GenerateResponse delta = Delta("abc");
+    delta.set_finish_reason(v1::FINISH_REASON_LENGTH);
+    delta.mutable_usage()->set_generated_tokens(3);
+    delta.set_seed(42);
+    send(delta);
+    return absl::OkStatus();
+  });
+  const Outcome outcome = Nibble(server.address(), {"generate", "--stats", "Hi"});
+  EXPECT_EQ(outcome.output, "abc\n");
+  EXPECT_THAT(outcome.errors, ContainsRegex("^LENGTH: .* 3 generated.*seed 42\n$"));
+}
+
+TEST(GenerateCommand, KeepsTheTextBeforeAFailureAndNamesTheFailure) {
+  const ScriptedServer server(Says({"part"}, Invalid("top_p is 7")));
+  const Outcome outcome = Nibble(server.address(), {"generate", "Hi"});
+  EXPECT_EQ(outcome.code, kExitFailed);
+  EXPECT_EQ(outcome.output, "part\n");
+  EXPECT_EQ(outcome.errors, "nibble: INVALID_ARGUMENT: top_p is 7\n");
+}
+
+TEST(GenerateCommand, StopsWhenItsOutputIsGone) {
+  const ScriptedServer server(TalkForever);
+  std::ostream closed(nullptr);
+  std::ostringstream errors;
+  EXPECT_EQ(
+      RunCommand({"generate", "--address", server.address(), "Hi"}, {nullptr, closed, errors}),
+      kExitFailed);
+  EXPECT_THAT(errors.str(), HasSubstr("cannot write"));
+}
+
+TEST(Command, RefusesBadUsageBeforeSendingAnything) {
+  const ScriptedServer server;
+  const auto expect_usage = [&](const std::vector<std::string>& arguments, const char* input,
+                                const char* message) {
+    const Outcome outcome = Nibble(server.address(), arguments, input);
+    EXPECT_EQ(outcome.code, kExitUsage) << message;
+    EXPECT_THAT(outcome.errors, HasSubstr(message));
+  };
+  expect_usage({"generate"}, nullptr, "no prompt");
+  expect_usage({"generate"}, "\n", "no prompt");
+  expect_usage({"generate"}, "caf\xE9", "not UTF-8");
+  expect_usage({"generate", "--stop", "\xFF", "Hi"}, nullptr, "--stop is not UTF-8");
+  expect_usage({"generate", "--top-k", "many", "Hi"}, nullptr, "--top-k");
+  expect_usage({"generate", "--logit-bias", "7", "Hi"}, nullptr, "ID=BIAS");
+  expect_usage({"generate", "two", "words"}, nullptr, "words");
+  expect_usage({"bench", "--callers", "0"}, nullptr, "--callers");
+  expect_usage({"frobnicate"}, nullptr, "frobnicate");
+  EXPECT_THAT(server.requests(), IsEmpty());
+}
+
+TEST(Command, NamesTheAddressWhereNoServerListens) {
+  const std::string address = ScriptedServer().address();
+  for (const char* command : {"generate", "info", "health", "bench"}) {
+    const Outcome outcome = Nibble(address, {command}, "Hi");
+    EXPECT_EQ(outcome.code, kExitUnavailable) << command;
+    EXPECT_THAT(outcome.errors, HasSubstr("No nibble-server is ready at " + address));
+  }
+}
+
+TEST(InfoCommand, PrintsALineForEachField) {
+  const ScriptedServer server;
+  EXPECT_THAT(Nibble(server.address(), {"info"}).output,
+              AllOf(ContainsRegex("name +scripted\n"), ContainsRegex("formats +nf4, bf16\n"),
+                    ContainsRegex("weight_bytes +5000000000\n")));
+}
+
+TEST(HealthCommand, FailsUntilTheServerIsReadyOrWaitsForIt) {
+  ScriptedServer server;
+  server.SetServing(false);
+  EXPECT_EQ(Nibble(server.address(), {"health"}).code, kExitUnavailable);
+  EXPECT_EQ(Nibble(server.address(), {"health", "--wait", "0.2"}).code, kExitUnavailable);
+
+  const std::jthread loader([&] {
+    absl::SleepFor(absl::Milliseconds(200));
+    server.SetServing(true);
+  });
+  const Outcome outcome = Nibble(server.address(), {"health", "--wait", "600"});
+  EXPECT_EQ(outcome.code, kExitOk);
+  EXPECT_EQ(outcome.output, "SERVING\n");
+}
+
+// Answers in deltas of up to three tokens, and claims that one prompt token was cached.
+absl::Status Complete(const v1::GenerateRequest& request, const ScriptedServer::Send& send) {
+  for (int left = request.max_tokens(); left > 0; left -= 3) {
+    send(Delta(std::string(std::min(left, 3), 'x')));
+  }
+  v1::GenerateResponse last;
+  last.mutable_usage()->set_prompt_tokens(request.token_ids_size());
+  last.mutable_usage()->set_cached_tokens(1);
+  last.mutable_usage()->set_generated_tokens(request.max_tokens());
+  send(last);
+  return absl::OkStatus();
+}
+
+TEST(Bench, HasEveryCallerInFlightAtOnce) {
+  constexpr int kCallers = 300;  // More than it opens connections.
+  std::latch all_here(kCallers);
+  const ScriptedServer server([&](const auto& request, const auto& send) {
+    all_here.arrive_and_wait();
+    return Complete(request, send);
+  });
+  const BenchLoad load{.callers = kCallers, .prompt_tokens = 20, .output_tokens = 8};
+  ASSERT_OK_AND_ASSIGN(const BenchResult result, RunBench(server.address(), load, {}));
+  EXPECT_EQ(result.rounds, 1);
+  EXPECT_EQ(result.prompt_tokens, kCallers * 20);
+  EXPECT_EQ(result.cached_tokens, kCallers);
+  EXPECT_EQ(result.generated_tokens, kCallers * 8);
+  EXPECT_EQ(result.times.first_token_seconds().size(), kCallers);
+  EXPECT_EQ(result.times.inter_token_seconds().size(), kCallers * 5);
+}
+
+TEST(Bench, SendsGreedyPromptsThatNeverRepeat) {
+  const ScriptedServer server(Complete);
+  const BenchLoad load{.callers = 3, .prompt_tokens = 16, .output_tokens = 1, .min_seconds = 0.05};
+  int rounds = 0;
+  for (int run = 0; run < 2; ++run) {
+    ASSERT_OK_AND_ASSIGN(const BenchResult result, RunBench(server.address(), load, {}));
+    EXPECT_GE(result.seconds, load.min_seconds);
+    rounds += result.rounds;
+  }
+  std::set<std::string> distinct;
+  for (const v1::GenerateRequest& request : server.requests()) {
+    EXPECT_TRUE(request.has_temperature() && request.temperature() == 0 && request.ignore_eos());
+    EXPECT_THAT(request.token_ids(), Each(AllOf(Ge(0), Lt(256))));
+    distinct.insert(request.SerializeAsString());
+  }
+  EXPECT_EQ(distinct.size(), rounds * load.callers);
+}
+
+TEST(Bench, PrintsNoFiguresIfOneCallFails) {
+  std::atomic<int> calls = 0;
+  const ScriptedServer server([&](const auto& request, const auto& send) {
+    return ++calls == 3 ? absl::ResourceExhaustedError("queue full") : Complete(request, send);
+  });
+  const Outcome outcome = Nibble(server.address(), {"bench", "--callers", "4", "--json"});
+  EXPECT_EQ(outcome.code, kExitFailed);
+  EXPECT_EQ(outcome.output, "");
+  EXPECT_THAT(outcome.errors, HasSubstr("queue full"));
+}
+
+TEST(Bench, RefusesALoadThatCannotRunInFull) {
+  const ScriptedServer server(Says({"ab"}));
+  EXPECT_THAT(RunBench(server.address(), {.output_tokens = 3}, {}), FailsWith("2 tokens, not 3"));
+  EXPECT_THAT(RunBench(server.address(), {.prompt_tokens = 998, .output_tokens = 3}, {}),
+              FailsWith("context of 1000"));
+}
+
+TEST(Bench, SharesAWaitAmongTheTokensOfADelta) {
+  TokenTimes times;
+  times.AddStream({{0.25, 0}, {1, 2}, {1.5, 1}, {2, 0}, {4.5, 3}, {9, 0}});
+  EXPECT_THAT(times.first_token_seconds(), ElementsAre(DoubleEq(1)));
+  EXPECT_THAT(times.inter_token_seconds(), ElementsAre(0.5, 1, 1, 1));
+}
+
+TEST(Bench, ReportsRatesAndNearestRankPercentiles) {
+  BenchResult result{.rounds = 1, .seconds = 2, .prompt_tokens = 1000, .generated_tokens = 200};
+  for (int ms = 200; ms > 0; --ms) result.times.AddStream({{ms / 1e3, 1}});
+  EXPECT_THAT(
+      BenchAsText({}, result),
+      AllOf(ContainsRegex("Prompt +500.0 tokens/s"), ContainsRegex("Output +100.0 tokens/s"),
+            HasSubstr("p50 100.00  p90 180.00  p99 198.00  max 200.00"),
+            HasSubstr("Inter-token, ms  none")));
+  EXPECT_THAT(BenchAsJson({}, result),
+              AllOf(HasSubstr(R"("generated_tokens_per_second": 100.000)"),
+                    HasSubstr(R"("first_token_ms": {"p50": 100.000, "p90": 180.000,)"),
+                    HasSubstr(R"("inter_token_ms": null)")));
+}
+
+}  // namespace
+}  // namespace nibble::test
