@@ -1,0 +1,104 @@
+"""Writes random 4-bit weights of a shape for a peer.
+
+python -m peers.write_weights vllm SHAPE FOLDER     compressed-tensors W4A16, with a bf16 head
+python -m peers.write_weights llama.cpp SHAPE FILE  GGUF, Q4_0 throughout
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import gguf
+import torch
+from safetensors.torch import save_file
+
+from shape import Config, Weight, head_dim, read_shape, weights
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SCALE = 1e-3
+VLLM_GROUP = 128
+
+
+def floats(weight: Weight) -> torch.Tensor:
+    if weight.kind == "norm":
+        return torch.ones(weight.shape)
+    deviation = 1 if weight.kind == "embedding" else weight.shape[1] ** -0.5
+    return (torch.randn(weight.shape, device=DEVICE) * deviation).cpu()
+
+
+def codes(*shape: int) -> torch.Tensor:
+    """Bytes of two codes from 1 to 15, which are centred on the zero point."""
+    low, high = torch.randint(1, 16, (2, *shape), dtype=torch.uint8, device=DEVICE)
+    return (low | high << 4).cpu()
+
+
+def write_for_vllm(config: Config, folder: Path) -> None:
+    tensors = {}
+    for weight in weights(config):
+        name = f"{weight.module}.weight"
+        if weight.kind != "linear":
+            tensors[name] = floats(weight).bfloat16()
+            continue
+        rows, columns = weight.shape
+        tensors[f"{name}_packed"] = codes(rows, columns // 2).view(torch.int32)
+        tensors[f"{name}_scale"] = torch.full((rows, columns // VLLM_GROUP), SCALE).bfloat16()
+        tensors[f"{name}_shape"] = torch.tensor(weight.shape)
+    scheme = {
+        "num_bits": 4,
+        "type": "int",
+        "symmetric": True,
+        "strategy": "group",
+        "group_size": VLLM_GROUP,
+    }
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": scheme}},
+        "ignore": ["lm_head"],
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
+
+
+def write_for_llama_cpp(config: Config, path: Path) -> None:
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(head_dim(config))
+    writer.add_value_length(head_dim(config))
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for weight in weights(config):
+        name = f"{names.get_name(weight.module)}.weight"
+        if weight.kind == "norm":
+            writer.add_tensor(name, floats(weight).numpy())
+            continue
+        # A Q4_0 block is an f16 scale and 32 codes.
+        blocks = codes(weight.shape[0], weight.shape[1] // 32, 18)
+        scale = torch.tensor([0.25 if weight.kind == "embedding" else SCALE], dtype=torch.float16)
+        blocks[..., :2] = scale.view(torch.uint8)
+        writer.add_tensor(name, blocks.flatten(1).numpy(), raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def main() -> None:
+    writers = {"vllm": write_for_vllm, "llama.cpp": write_for_llama_cpp}
+    if len(sys.argv) != 4 or sys.argv[1] not in writers:
+        raise SystemExit(__doc__)
+    torch.manual_seed(0)
+    writers[sys.argv[1]](read_shape(sys.argv[2]), Path(sys.argv[3]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,166 @@
+"""Writes a checkpoint of a shape in a producer's exact layout, as fast as the disk takes it.
+
+Each tensor repeats a short random pattern. That serves for timing, and says nothing of accuracy.
+"""
+
+import functools
+import json
+import math
+import random
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from shape import Config, Weight, weights, write_tokenizer
+
+FLOAT_FORMATS = ("bf16", "f16", "f32")
+AFFINE_FORMATS = tuple(f"affine{bits}" for bits in (2, 3, 4, 5, 6, 8))
+FORMATS = (*FLOAT_FORMATS, "nf4", "fp4", *AFFINE_FORMATS)
+
+GROUP = 64  # Weights under one scale: the default of bitsandbytes and of MLX.
+NESTED_GROUP = 256
+SHARD_BYTES = 2 * 10**9
+PATTERN_ELEMENTS = 65_521  # A prime, so that the rows of a matrix differ.
+DTYPE_BYTES = {"U8": 1, "BF16": 2, "F16": 2, "F32": 4, "U32": 4}
+
+_FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+CODE_TABLES = {
+    "nf4": (
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+        *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    ),
+    "fp4": (*_FP4_MAGNITUDES, *(-value for value in _FP4_MAGNITUDES)),
+}
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    pattern: bytes
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
+
+
+def pack(dtype: str, values: Iterable[float]) -> bytes:
+    if dtype == "BF16":
+        return b"".join(struct.pack("<f", value)[2:] for value in values)
+    return b"".join(struct.pack("<e" if dtype == "F16" else "<f", value) for value in values)
+
+
+@functools.cache
+def normal_pattern(dtype: str, deviation: float) -> bytes:
+    return pack(dtype, (random.gauss(0, deviation) for _ in range(PATTERN_ELEMENTS)))
+
+
+def float_tensors(weight: Weight, dtype: str) -> Iterator[Tensor]:
+    is_norm = weight.kind == "norm"
+    pattern = pack(dtype, [1]) if is_norm else normal_pattern(dtype, weight.shape[1] ** -0.5)
+    yield Tensor(f"{weight.module}.weight", dtype, weight.shape, pattern)
+
+
+def nested_state(quant_type: str, shape: Sequence[int], offset: float) -> bytes:
+    """The content of bitsandbytes' quant_state tensor."""
+    state = {
+        "quant_type": quant_type,
+        "blocksize": GROUP,
+        "dtype": "bfloat16",
+        "shape": list(shape),
+        "nested_blocksize": NESTED_GROUP,
+        "nested_dtype": "float32",
+        "nested_offset": offset,
+    }
+    return json.dumps(state).encode()
+
+
+def bitsandbytes_tensors(weight: Weight, quant_type: str) -> Iterator[Tensor]:
+    name, elements = f"{weight.module}.weight", math.prod(weight.shape)
+    blocks = math.ceil(elements / GROUP)
+    nested_blocks = math.ceil(blocks / NESTED_GROUP)
+    scale = 2 * weight.shape[1] ** -0.5
+    scale_table = pack("F32", ((code / 127.5 - 1) ** 3 for code in range(256)))
+    state = nested_state(quant_type, weight.shape, scale)
+    yield Tensor(name, "U8", (math.ceil(elements / 2), 1), random.randbytes(PATTERN_ELEMENTS))
+    yield Tensor(f"{name}.absmax", "U8", (blocks,), random.randbytes(PATTERN_ELEMENTS))
+    yield Tensor(f"{name}.quant_map", "F32", (16,), pack("F32", CODE_TABLES[quant_type]))
+    yield Tensor(f"{name}.nested_absmax", "F32", (nested_blocks,), pack("F32", [scale / 2]))
+    yield Tensor(f"{name}.nested_quant_map", "F32", (256,), scale_table)
+    yield Tensor(f"{name}.quant_state.bitsandbytes__{quant_type}", "U8", (len(state),), state)
+
+
+def affine_tensors(weight: Weight, bits: int) -> Iterator[Tensor]:
+    rows, columns = weight.shape
+    largest = math.sqrt(3 / columns)
+    codes = random.randbytes(PATTERN_ELEMENTS)
+    groups = (rows, columns // GROUP)
+    scale = 2 * largest / (2**bits - 1)
+    yield Tensor(f"{weight.module}.weight", "U32", (rows, columns * bits // 32), codes)
+    yield Tensor(f"{weight.module}.scales", "BF16", groups, pack("BF16", [scale]))
+    yield Tensor(f"{weight.module}.biases", "BF16", groups, pack("BF16", [-largest]))
+
+
+def tensors(weight: Weight, weight_format: str) -> Iterator[Tensor]:
+    """bitsandbytes leaves the embedding and the head in bf16, and MLX does not."""
+    if weight_format in CODE_TABLES and weight.kind == "linear":
+        return bitsandbytes_tensors(weight, weight_format)
+    if weight_format in AFFINE_FORMATS and weight.kind != "norm":
+        return affine_tensors(weight, int(weight_format.removeprefix("affine")))
+    dtype = weight_format.upper() if weight_format in FLOAT_FORMATS else "BF16"
+    return float_tensors(weight, dtype)
+
+
+def quantization_keys(weight_format: str) -> Config:
+    """What the producer adds to config.json."""
+    if weight_format in CODE_TABLES:
+        settings = {
+            "quant_method": "bitsandbytes",
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": weight_format,
+            "bnb_4bit_use_double_quant": True,
+        }
+        return {"quantization_config": settings}
+    if weight_format in AFFINE_FORMATS:
+        bits = int(weight_format.removeprefix("affine"))
+        return {"quantization": {"group_size": GROUP, "bits": bits}}
+    return {}
+
+
+def write_shard(path: Path, shard: list[Tensor]) -> None:
+    # Wide types first, after a padded header, as safetensors aligns them.
+    shard = sorted(shard, key=lambda tensor: -DTYPE_BYTES[tensor.dtype])
+    entries, offset = {}, 0
+    for tensor in shard:
+        span = [offset, offset + tensor.size]
+        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
+        offset += tensor.size
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header)
+        for tensor in shard:
+            block = memoryview(tensor.pattern * math.ceil(2**20 / len(tensor.pattern)))
+            for start in range(0, tensor.size, len(block)):
+                file.write(block[: tensor.size - start])
+
+
+def write_checkpoint(config: Config, weight_format: str, folder: Path) -> None:
+    shards: list[list[Tensor]] = [[]]
+    for weight in weights(config):
+        if sum(tensor.size for tensor in shards[-1]) >= SHARD_BYTES:
+            shards.append([])
+        shards[-1] += tensors(weight, weight_format)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    weight_map = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_shard(folder / name, shard)
+        weight_map.update({tensor.name: name for tensor in shard})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (folder / "config.json").write_text(json.dumps(config | quantization_keys(weight_format)))
+    write_tokenizer(folder, config["vocab_size"])
