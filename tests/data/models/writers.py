@@ -1,0 +1,210 @@
+"""Has transformers, bitsandbytes and MLX write checkpoints, and reads their weights back."""
+
+import itertools
+import json
+import pathlib
+import shutil
+import tempfile
+
+import bitsandbytes.functional as bnb
+import mlx.core as mx
+import mlx_lm.utils
+import numpy
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+from recipes import Bnb, Mlx
+from texts import STORY
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+TOKENS = 384
+SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
+# The softmax cancels most of a key's bias, while the other two reach the residual undiluted.
+BIAS_DEVIATIONS = {"k_proj": 1.0, "q_proj": 0.5, "o_proj": 0.1, "down_proj": 0.1}
+
+
+def byte_level_tokenizer():
+    """Like Qwen's and SmolLM2's, it adds no token to a text."""
+    tokenizer = tokenizers.Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=TOKENS,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([STORY], trainer)
+    return tokenizer
+
+
+def byte_fallback_tokenizer():
+    """Like Llama 2's, it starts a text with <s>."""
+    learner = tokenizers.Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    trainer = trainers.BpeTrainer(
+        vocab_size=TOKENS,
+        special_tokens=SPECIAL_TOKENS + [f"<0x{byte:02X}>" for byte in range(256)],
+        show_progress=False,
+    )
+    learner.train_from_iterator([STORY.replace("é", "e").replace("\n", " ")], trainer)
+    learned = json.loads(learner.to_str())["model"]
+    merges = [tuple(pair) for pair in learned["merges"]]
+    tokenizer = tokenizers.Tokenizer(
+        models.BPE(learned["vocab"], merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
+    )
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+    )
+    return tokenizer
+
+
+def write_tokenizer(kind, folder):
+    make = {"byte-level": byte_level_tokenizer, "byte-fallback": byte_fallback_tokenizer}[kind]
+    make().save(str(folder / "tokenizer.json"), pretty=False)
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def write_random_model(recipe, folder):
+    """With weights large enough that a wrong RoPE, window, bias or norm changes the output."""
+    config = transformers.AutoConfig.for_model(
+        recipe.family, bos_token_id=1, eos_token_id=2, **json.loads(json.dumps(recipe.config))
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    torch.manual_seed(sum(recipe.name.encode()))
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape)
+        if name == "model.norm.weight":
+            # With both signs, or a tied head would repeat its input for ever.
+            parameter.data = (1 + 0.25 * noise) * torch.randn(parameter.shape).sign()
+        elif "norm" in name:
+            parameter.data = 1 + 0.25 * noise
+        elif name.endswith(".bias"):
+            parameter.data = BIAS_DEVIATIONS.get(name.split(".")[-2], 0.3) * noise
+        elif "embed_tokens" in name and recipe.embedding_deviation:
+            parameter.data = recipe.embedding_deviation * noise
+        else:
+            # Attention varies little from token to token, so it must not drown the rest.
+            gain = 0.4 if "o_proj" in name else 1 if "layers" in name else 2
+            parameter.data = gain * parameter.shape[1] ** -0.5 * noise
+    model.to(getattr(torch, recipe.dtype)).save_pretrained(folder, max_shard_size=recipe.shard_size)
+
+
+def write_bnb(options, source, folder, shard_size):
+    quantization = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type=options.kind,
+        bnb_4bit_use_double_quant=options.nested,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+        bnb_4bit_quant_storage=options.storage,
+        llm_int8_skip_modules=options.skip and list(options.skip),
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source, quantization_config=quantization, dtype=torch.bfloat16, device_map="cpu"
+    )
+    model.save_pretrained(folder, max_shard_size=shard_size)
+
+
+def write_mlx(options, source, folder):
+    model, config = mlx_lm.utils.load_model(source)
+    model.set_dtype(getattr(mx, options.dtype))
+    formats = itertools.cycle(options.formats)
+
+    def next_format(_path, _module):
+        bits, group = next(formats)
+        return {"bits": bits, "group_size": group}
+
+    bits, group = options.formats[0]
+    predicate = next_format if len(options.formats) > 1 else None
+    model, config = mlx_lm.utils.quantize_model(
+        model, config, group, bits, quant_predicate=predicate
+    )
+    mlx_lm.utils.save_model(folder, model)
+    mlx_lm.utils.save_config(config, folder / "config.json")
+    shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
+
+
+def write_quantized(quantizers, source, folder, shard_size="1GB"):
+    """Writes the checkpoint in `source` to `folder`, as Recipe.quantizers says."""
+    match quantizers:
+        case [None]:
+            shutil.copytree(source, folder)
+        case [Bnb() as options]:
+            write_bnb(options, source, folder, shard_size)
+        case [Mlx() as options]:
+            write_mlx(options, source, folder)
+        case _:
+            write_spliced(quantizers, source, folder)
+
+
+def write_spliced(quantizers, source, folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoints = []
+        for index, quantizer in enumerate(quantizers):
+            part = pathlib.Path(scratch, str(index))
+            write_quantized([quantizer], source, part)
+            checkpoints.append({name: t.clone() for name, t in read_tensors(part).items()})
+    modules = sorted({name.rpartition(".")[0] + "." for name in read_tensors(source)})
+    tensors = {}
+    for module, checkpoint in zip(modules, itertools.cycle(checkpoints)):
+        tensors |= {name: t for name, t in checkpoint.items() if name.startswith(module)}
+    shutil.copytree(source, folder)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def read_tensors(folder):
+    tensors = {}
+    for path in sorted(folder.glob("model*.safetensors")):
+        tensors |= safetensors.torch.load_file(path)
+    return tensors
+
+
+def dequantize_bnb(name, tensors):
+    side = {key: tensor for key, tensor in tensors.items() if key.startswith(name + ".")}
+    state = bnb.QuantState.from_dict(side, device="cpu")
+    shape = state.shape
+    # As one row: on CPUs with AVX-512, bitsandbytes misreads blocks that straddle rows.
+    state.shape, state.dtype = torch.Size([1, shape.numel()]), torch.float32
+    codes = tensors[name].contiguous().view(torch.uint8).reshape(-1, 1)
+    return bnb.dequantize_4bit(codes, state).reshape(shape), state.quant_type, 4
+
+
+def dequantize_mlx(name, tensors, columns):
+    module = name.removesuffix("weight")
+    codes = mx.array(tensors[name].numpy())
+    scales, biases = (mx.array(tensors[module + k].float().numpy()) for k in ("scales", "biases"))
+    bits, group = 32 * codes.shape[1] // columns, columns // scales.shape[1]
+    weight = mx.dequantize(codes, scales, biases, group, bits)
+    return torch.from_numpy(numpy.array(weight)), f"affine{bits}-g{group}", bits
+
+
+def read_weights(folder, source):
+    """The fp32 weights of `folder` and their formats, checked against those in `source`."""
+    tensors = read_tensors(folder)
+    weights, formats = {}, set()
+    for name, original in read_tensors(source).items():
+        if name + ".absmax" in tensors:
+            weight, format_name, bits = dequantize_bnb(name, tensors)
+        elif name.removesuffix("weight") + "scales" in tensors:
+            weight, format_name, bits = dequantize_mlx(name, tensors, original.shape[1])
+        else:
+            names = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+            weight, format_name, bits = tensors[name].float(), names[tensors[name].dtype], 16
+        error = (weight - original.float()).norm() / original.float().norm()
+        assert error < 2.4 / 2**bits + 0.01, f"{name} is {error:.0%} from the original"
+        weights[name] = weight
+        if weight.ndim == 2:
+            formats.add(format_name)
+    return weights, sorted(formats)
