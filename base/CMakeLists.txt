@@ -1,6 +1,7 @@
 nibble_library(nibble_base
-  SOURCES check.cc host_limits.cc
-  DEPS absl::status absl::statusor absl::strings absl::str_format absl::time Threads::Threads)
+  SOURCES check.cc host_limits.cc thread_pool.cc
+  DEPS absl::function_ref absl::status absl::statusor absl::strings absl::str_format absl::time
+       Threads::Threads)
 
 nibble_library(nibble_json
   SOURCES json_file.cc

@@ -64,12 +64,15 @@ NIBBLE_HD float AdjustLogit(float logit, TokenState state, const SampleRow& row)
 NIBBLE_HD uint64_t NoiseKey(const SampleRow& row) {
   return RandomWord(Mix(row.settings.seed), row.position);
 }
-NIBBLE_HD float GumbelNoise(uint64_t key, int token) {
-  // Small values of `tail` give the large noise that lets a rare token win, so they keep their
-  // bits.
+// Uniform in (0, 1). Small values give the large noise that lets a rare token win, so they keep
+// their bits. The noise is at most -log(tail).
+NIBBLE_HD float NoiseTail(uint64_t key, int token) {
   const auto word = static_cast<uint32_t>(RandomWord(key, token) >> 32);
-  const float tail = fminf((static_cast<float>(word) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
-  return -logf(-log1pf(-tail));
+  const float tail = (static_cast<float>(word) + 0.5f) * 0x1p-32f;
+  return tail < 1 ? tail : 1 - 0x1p-24f;
+}
+NIBBLE_HD float GumbelNoise(uint64_t key, int token) {
+  return -logf(-log1pf(-NoiseTail(key, token)));
 }
 
 // Samples a token for each row: writes tokens[row] and recent[slot], and counts it in the slot.

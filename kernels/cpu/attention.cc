@@ -1,0 +1,289 @@
+// Keys are cut into splits, and splits into blocks, both by absolute position. A split is an online
+// softmax over its blocks, and splits merge from left to right. Prefill folds them within a task,
+// while decode makes a task of each: the same arithmetic, and so the same bits.
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "base/math.h"
+#include "kernels/cpu/kernels.h"
+
+namespace nibble::cpu {
+namespace {
+
+constexpr int kSplitKeys = 8 * kKeyBlock;
+constexpr int kTaskQueries = 16 * kTileTokens;  // Share the cost of widening each block.
+
+// A page holds, for each KV head, keys as [head_dim][kPageTokens] and then values as
+// [kPageTokens][head_dim]. That is how `multiply` wants each.
+size_t KeysOffset(const CacheShape& cache, size_t page, int head) {
+  return (page * cache.kv_heads + head) * 2 * kPageTokens * cache.head_dim;
+}
+size_t ValuesOffset(const CacheShape& cache, size_t page, int head) {
+  return KeysOffset(cache, page, head) + kPageTokens * cache.head_dim;
+}
+
+// Consecutive tokens of a row, with the query heads of one KV head, over some of their splits.
+struct Task {
+  int first_token, tokens, first_position, first_page, kv_head;
+  int first_split, splits;
+  int64_t partial;  // In decode, the index of this split's partial result. Otherwise -1.
+};
+
+// For each of a task's queries, the values weighted by exp(score - max), and the softmax state.
+class Partial {
+ public:
+  Partial(float* memory, int width) : memory_(memory), width_(width) {}
+  static size_t Floats(int queries, int width) { return queries * Stride(width); }
+
+  Strided<float> values() const { return {memory_, Stride(width_)}; }
+  SoftmaxState state(int query) const { return {Tail(query)[0], Tail(query)[1]}; }
+  void set_state(int query, SoftmaxState state) const {
+    Tail(query)[0] = state.max;
+    Tail(query)[1] = state.sum;
+  }
+
+  void Clear(int queries) const {
+    std::fill_n(memory_, Floats(queries, width_), 0.0f);
+    for (int query = 0; query < queries; ++query) set_state(query, {-INFINITY, 0});
+  }
+
+  void Scale(int query, float factor) const {
+    for (float& value : std::span(values().row(query), width_)) value *= factor;
+  }
+
+  void Merge(const Partial& next, int queries) const {
+    for (int query = 0; query < queries; ++query) {
+      const SoftmaxState a = state(query), b = next.state(query);
+      if (b.sum == 0) continue;  // The query sees nothing of that split.
+      const float max = std::max(a.max, b.max);
+      const float a_share = std::exp(a.max - max), b_share = std::exp(b.max - max);
+      float* sums = values().row(query);
+      const float* more = next.values().row(query);
+      for (int i = 0; i < width_; ++i) sums[i] = sums[i] * a_share + more[i] * b_share;
+      set_state(query, {max, a.sum * a_share + b.sum * b_share});
+    }
+  }
+
+ private:
+  static size_t Stride(int width) { return width + 16; }  // The state has a cache line of its own.
+  float* Tail(int query) const { return values().row(query) + width_; }
+
+  float* memory_;
+  int width_;
+};
+
+class Attention {
+ public:
+  Attention(Context& context, const AttentionParams& params, const AttentionBuffers& buffers)
+      : context_(context),
+        simd_(context.simd),
+        params_(params),
+        buffers_(buffers),
+        head_dim_(params.cache.head_dim),
+        width_(RoundUp(head_dim_, simd_.panel_rows)),
+        group_(params.query_heads / params.cache.kv_heads),
+        task_tokens_(std::max(1, kTaskQueries / group_)),
+        max_queries_(task_tokens_ * group_) {}
+
+  void Run() {
+    int64_t count = 0, decode_count = 0;
+    ListTasks([&](const Task& task) {
+      ++count;
+      decode_count += task.partial >= 0;
+    });
+    Task* tasks = context_.tasks.Get<Task>(count);
+    ListTasks([next = tasks](const Task& task) mutable { *next++ = task; });
+    partials_ = context_.shared.Get<float>(decode_count * Partial::Floats(group_, width_));
+    context_.ReserveOwn<float>(WorkFloats());
+
+    context_.pool->Run(count, [&](int64_t index, int thread) { RunTask(tasks[index], thread); });
+    context_.ForEach(decode_count, group_ * width_, [&](int64_t index, int thread) {
+      if (tasks[index].first_split == FirstKey(tasks[index].first_position) / kSplitKeys) {
+        MergeDecode(tasks[index], thread);
+      }
+    });
+  }
+
+ private:
+  // A thread's scratch.
+  struct Work {
+    Strided<float> keys, values;     // [head_dim][kKeyBlock] and [kKeyBlock][width]
+    Strided<float> queries, scores;  // [queries][head_dim] and [queries][kKeyBlock]
+    Partial split, total;
+  };
+
+  size_t WorkFloats() const {
+    return 2 * kKeyBlock * width_ + static_cast<size_t>(max_queries_) * (width_ + kKeyBlock) +
+           2 * Partial::Floats(max_queries_, width_);
+  }
+
+  Work WorkOf(int thread) const {
+    float* next = context_.own[thread].Get<float>(WorkFloats());
+    const auto take = [&](size_t rows, size_t stride) {
+      return Strided<float>{std::exchange(next, next + rows * stride), stride};
+    };
+    const size_t partial_floats = Partial::Floats(max_queries_, width_);
+    return {take(width_, kKeyBlock),
+            take(kKeyBlock, width_),
+            take(max_queries_, width_),
+            take(max_queries_, kKeyBlock),
+            Partial(take(1, partial_floats).data, width_),
+            Partial(take(1, partial_floats).data, width_)};
+  }
+
+  Partial DecodePartial(int64_t index) const {
+    return {partials_ + index * Partial::Floats(group_, width_), width_};
+  }
+
+  int FirstKey(int position) const {
+    return params_.window == 0 ? 0 : std::max(0, position - params_.window + 1);
+  }
+
+  // Decode tasks come first, and the splits of one row and head follow each other.
+  template <class Visit>
+  void ListTasks(Visit visit) const {
+    int64_t partial = 0;
+    for (int index = 0; index < params_.rows; ++index) {
+      const AttentionRow& row = buffers_.rows[index];
+      for (int head = 0; head < params_.cache.kv_heads; ++head) {
+        for (int first = 0; first < row.tokens; first += task_tokens_) {
+          const int tokens = std::min(task_tokens_, row.tokens - first);
+          const int position = row.first_position + first;
+          const int begin = FirstKey(position) / kSplitKeys;
+          const int end = (position + tokens - 1) / kSplitKeys + 1;
+          Task task{row.first_token + first,
+                    tokens,
+                    position,
+                    row.first_page,
+                    head,
+                    begin,
+                    end - begin,
+                    -1};
+          if (index >= params_.decode_rows) {
+            visit(task);
+            continue;
+          }
+          for (task.splits = 1; task.first_split < end; ++task.first_split) {
+            task.partial = partial++;
+            visit(task);
+          }
+        }
+      }
+    }
+  }
+
+  size_t QueryOffset(const Task& task, int token) const {
+    const size_t first_head = static_cast<size_t>(task.first_token + token) * params_.query_heads;
+    return (first_head + task.kv_head * group_) * head_dim_;
+  }
+
+  void RunTask(const Task& task, int thread) const {
+    const Work work = WorkOf(thread);
+    for (int token = 0; token < task.tokens; ++token) {
+      simd_.widen(&buffers_.q[QueryOffset(task, token)], group_, head_dim_,
+                  {work.queries.row(token * group_), work.queries.stride});
+    }
+    if (task.partial >= 0) {
+      return AttendSplit(task, task.first_split, work, DecodePartial(task.partial));
+    }
+    work.total.Clear(task.tokens * group_);
+    for (int split = task.first_split; split < task.first_split + task.splits; ++split) {
+      AttendSplit(task, split, work, work.split);
+      work.total.Merge(work.split, task.tokens * group_);
+    }
+    WriteOutput(task, work.total);
+  }
+
+  void MergeDecode(const Task& first, int thread) const {
+    const Partial total = WorkOf(thread).total;
+    total.Clear(group_);
+    const int splits = first.first_position / kSplitKeys + 1 - first.first_split;
+    for (int i = 0; i < splits; ++i) total.Merge(DecodePartial(first.partial + i), group_);
+    WriteOutput(first, total);
+  }
+
+  void AttendSplit(const Task& task, int split, const Work& work, const Partial& result) const {
+    result.Clear(task.tokens * group_);
+    // Only keys that some query of the task sees are sure to have been written.
+    const int begin = std::max(split * kSplitKeys, FirstKey(task.first_position));
+    const int end = std::min((split + 1) * kSplitKeys, task.first_position + task.tokens);
+    for (int block = begin / kKeyBlock * kKeyBlock; block < end; block += kKeyBlock) {
+      AttendBlock(task, block, std::max(begin - block, 0), std::min(end - block, kKeyBlock), work,
+                  result);
+    }
+  }
+
+  // Over the keys at positions block + begin to block + end - 1.
+  void AttendBlock(const Task& task, int block, int begin, int end, const Work& work,
+                   const Partial& result) const {
+    for (int key = begin / kPageTokens * kPageTokens; key < end; key += kPageTokens) {
+      const int page = buffers_.pages[task.first_page + (block + key) / kPageTokens];
+      simd_.widen(&buffers_.cache[KeysOffset(params_.cache, page, task.kv_head)], head_dim_,
+                  kPageTokens, {work.keys.data + key, kKeyBlock});
+      simd_.widen(&buffers_.cache[ValuesOffset(params_.cache, page, task.kv_head)], kPageTokens,
+                  head_dim_, {work.values.row(key), work.values.stride});
+    }
+    const int queries = task.tokens * group_;
+    for (int key = 0; key < end; key += simd_.panel_rows) {
+      simd_.multiply({work.queries.data, work.queries.stride}, queries,
+                     {work.keys.data + key, kKeyBlock}, head_dim_,
+                     {work.scores.data + key, kKeyBlock}, /*accumulate=*/false);
+    }
+    for (int query = 0; query < queries; ++query) {
+      const int position = task.first_position + query / group_;
+      SoftmaxState state = result.state(query);
+      const float shrink = simd_.softmax_block(work.scores.row(query), FirstKey(position) - block,
+                                               position + 1 - block, params_.scale, state);
+      if (shrink != 1) result.Scale(query, shrink);
+      result.set_state(query, state);
+    }
+    const Strided<float> sums = result.values();
+    for (int first = 0; first < width_; first += simd_.panel_rows) {
+      simd_.multiply({work.scores.data + begin, kKeyBlock}, queries,
+                     {work.values.row(begin) + first, work.values.stride}, end - begin,
+                     {sums.data + first, sums.stride}, /*accumulate=*/true);
+    }
+  }
+
+  void WriteOutput(const Task& task, const Partial& total) const {
+    for (int query = 0; query < task.tokens * group_; ++query) {
+      total.Scale(query, 1 / total.state(query).sum);
+      simd_.narrow(total.values().row(query), head_dim_,
+                   &buffers_.y[QueryOffset(task, query / group_) + query % group_ * head_dim_]);
+    }
+  }
+
+  Context& context_;
+  const Simd& simd_;
+  const AttentionParams& params_;
+  const AttentionBuffers& buffers_;
+  const int head_dim_, width_;  // The width is head_dim in whole panels.
+  const int group_, task_tokens_, max_queries_;
+  float* partials_ = nullptr;
+};
+
+}  // namespace
+
+void Run(Context& context, const CacheAppendParams& params, const CacheAppendBuffers& buffers) {
+  const CacheShape& cache = params.cache;
+  // Heads and not tokens are shared out, because the keys of a page interleave.
+  context.ForEach(cache.kv_heads, int64_t{params.tokens} * cache.head_dim, [&](int64_t head, int) {
+    for (int64_t token = 0; token < params.tokens; ++token) {
+      if (buffers.places[token] < 0) continue;
+      const int page = buffers.places[token] / kPageTokens;
+      const int offset = buffers.places[token] % kPageTokens;
+      const int64_t first = (token * cache.kv_heads + head) * cache.head_dim;
+      Bf16* keys = &buffers.cache[KeysOffset(cache, page, head) + offset];
+      for (int i = 0; i < cache.head_dim; ++i) keys[i * kPageTokens] = buffers.k[first + i];
+      std::copy_n(&buffers.v[first], cache.head_dim,
+                  &buffers.cache[ValuesOffset(cache, page, head) + offset * cache.head_dim]);
+    }
+  });
+}
+
+void Run(Context& context, const AttentionParams& params, const AttentionBuffers& buffers) {
+  Attention(context, params, buffers).Run();
+}
+
+}  // namespace nibble::cpu

@@ -1,0 +1,88 @@
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/math.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/spec/stored.h"
+
+namespace nibble::cpu {
+namespace {
+
+// Calls work(first, count) for runs that cover a flat array.
+void ForEachRun(Context& context, int64_t elements, absl::FunctionRef<void(int64_t, int)> work) {
+  constexpr int64_t kRun = 4096;
+  context.ForEach(CeilDiv(elements, kRun), kRun, [&](int64_t run, int) {
+    work(run * kRun, static_cast<int>(std::min(kRun, elements - run * kRun)));
+  });
+}
+
+template <class T>
+void Put(std::span<std::byte> array, int64_t index, T value) {
+  std::memcpy(&array[index * sizeof(T)], &value, sizeof(T));
+}
+
+}  // namespace
+
+void Run(Context& context, const ConvertParams& params, const ConvertBuffers& buffers) {
+  ForEachRun(context, params.elements, [&](int64_t first, int count) {
+    for (int64_t i = first; i < first + count; ++i) {
+      const float value = FloatAt(buffers.x.data(), params.from, i);
+      if (params.to == FloatType::kBf16) Put(buffers.y, i, ToBf16(value));
+      if (params.to == FloatType::kF16) Put(buffers.y, i, ToF16(value));
+      if (params.to == FloatType::kF32) Put(buffers.y, i, value);
+    }
+  });
+}
+
+void Run(Context& context, const RmsNormParams& params, const RmsNormBuffers& buffers) {
+  const float* weight = params.weighted ? buffers.weight.data() : nullptr;
+  context.ForEach(params.rows, params.columns, [&](int64_t row, int) {
+    const int64_t first = row * params.columns;
+    context.simd.rms_norm(&buffers.x[first], weight, params.columns, params.eps, &buffers.y[first]);
+  });
+}
+
+void Run(Context& context, const GatedActivationParams& params,
+         const GatedActivationBuffers& buffers) {
+  ForEachRun(context, params.output_elements(), [&](int64_t first, int count) {
+    context.simd.gate(params.activation, &buffers.gate[first], &buffers.up[first], count,
+                      &buffers.y[first]);
+  });
+}
+
+void Run(Context& context, const AddParams& params, const AddBuffers& buffers) {
+  ForEachRun(context, params.output_elements(), [&](int64_t first, int count) {
+    context.simd.add(&buffers.x[first], count, &buffers.y[first]);
+  });
+}
+
+void Run(Context& context, const GatherParams& params, const GatherBuffers& buffers) {
+  const int64_t columns = params.columns;
+  context.ForEach(params.output_rows, columns, [&](int64_t row, int) {
+    std::copy_n(&buffers.x[buffers.indices[row] * columns], columns, &buffers.y[row * columns]);
+  });
+}
+
+void Run(Context& context, const RopeParams& params, const RopeBuffers& buffers) {
+  const Rotation& rotation = params.rotation;
+  const int pairs = rotation.rotary_dim / 2;
+  const int64_t width = params.heads * rotation.head_dim;
+  context.ReserveOwn<float>(2 * pairs);
+  context.ForEach(params.tokens, width, [&](int64_t token, int thread) {
+    float* cos = context.own[thread].Get<float>(2 * pairs);
+    float* sin = cos + pairs;
+    for (int pair = 0; pair < pairs; ++pair) {
+      const float angle = RopeAngle(buffers.turns[pair], buffers.positions[token]);
+      cos[pair] = std::cos(angle) * rotation.magnitude;
+      sin[pair] = std::sin(angle) * rotation.magnitude;
+    }
+    Bf16* y = &buffers.y[token * width];
+    if (buffers.x.data() != buffers.y.data()) std::copy_n(&buffers.x[token * width], width, y);
+    for (int head = 0; head < params.heads; ++head) {
+      context.simd.rotate(cos, sin, pairs, rotation.pairing_dim / 2, y + head * rotation.head_dim);
+    }
+  });
+}
+
+}  // namespace nibble::cpu

@@ -1,0 +1,167 @@
+#include "kernels/cpu/matrix.h"
+
+#include <bit>
+#include <cstring>
+#include <numeric>
+
+#include "base/host_limits.h"
+#include "base/math.h"
+#include "kernels/cpu/memory.h"
+#include "kernels/spec/quantize.h"
+#include "kernels/spec/stored.h"
+
+namespace nibble::cpu {
+
+static_assert(std::endian::native == std::endian::little);
+
+using Kind = WeightFormat::Kind;
+
+// Moves one row of a source into its lane of a panel.
+class PanelMatrix::RowWriter {
+ public:
+  RowWriter(const PanelMatrix& matrix, const MatrixSource& source, int64_t row)
+      : matrix_(matrix),
+        source_(source),
+        stored_(StoredMatrix::Of(source)),
+        columns_(source.shape.columns),
+        first_(row * columns_),
+        lane_(row % matrix.panel_rows_),
+        codes_(matrix.panel_memory(row / matrix.panel_rows_)),
+        scales_(codes_ + matrix.code_bytes_),
+        biases_(scales_ + matrix.scale_bytes_) {}
+
+  void Write() const {
+    if (source_.quantize != MatrixSource::Quantize::kNo) return Quantize();
+    if (matrix_.format_.kind == Kind::kDense) return CopyDense();
+    const WeightFormat& format = matrix_.format_;
+    PutCodes(0, stored_.data + first_ * format.bits / 8, columns_ * format.bits / 32);
+    for (int64_t group = 0; group < columns_ / format.group; ++group) {
+      const int64_t index = first_ + group * format.group;
+      if (format.kind == Kind::kTable) {
+        Put(scales_, group, stored_.Scale(index));
+      } else if (format.type == FloatType::kF32) {
+        CopyScaleAndBias<uint32_t>(group, index / format.group);
+      } else {
+        CopyScaleAndBias<uint16_t>(group, index / format.group);
+      }
+    }
+  }
+
+ private:
+  template <class T>
+  static T Get(const std::byte* array, int64_t index) {
+    T value;
+    std::memcpy(&value, array + index * sizeof(T), sizeof(T));
+    return value;
+  }
+
+  template <class T>
+  void Put(std::byte* array, int64_t index, T value) const {
+    std::memcpy(array + (index * matrix_.panel_rows_ + lane_) * sizeof(T), &value, sizeof(T));
+  }
+
+  template <class Bits>
+  void CopyScaleAndBias(int64_t group, int64_t stored_group) const {
+    Put(scales_, group, Get<Bits>(stored_.scales, stored_group));
+    Put(biases_, group, Get<Bits>(stored_.biases, stored_group));
+  }
+
+  void PutCodes(int64_t first_word, const std::byte* stored, int64_t words) const {
+    const bool high_nibble_first = matrix_.format_.kind == Kind::kTable;
+    for (int64_t i = 0; i < words; ++i) {
+      auto word = Get<uint32_t>(stored, i);
+      if (high_nibble_first) word = (word & 0x0f0f0f0f) << 4 | (word >> 4 & 0x0f0f0f0f);
+      Put(codes_, first_word + i, word);
+    }
+  }
+
+  float DenseAt(int64_t column) const {
+    const std::optional<MatrixSource::Random>& random = source_.random;
+    if (!random) return stored_.Dense(first_ + column);
+    return ToFloat(RandomWeight(random->seed, random->deviation, first_ + column));
+  }
+
+  void CopyDense() const {
+    int64_t column = 0;
+    if (!source_.random && source_.shape.format.type == FloatType::kBf16) {
+      PutCodes(0, stored_.data + first_ * sizeof(Bf16), columns_ / 2);
+      column = columns_ / 2 * 2;
+    }
+    for (; column < columns_; column += 2) {
+      const Bf16 second = column + 1 < columns_ ? ToBf16(DenseAt(column + 1)) : Bf16{0};
+      Put(codes_, column / 2, std::array{ToBf16(DenseAt(column)), second});
+    }
+  }
+
+  void Quantize() const {
+    constexpr int kWords = kQuantizeGroup / 8;
+    for (int64_t group = 0; group < columns_ / kQuantizeGroup; ++group) {
+      float weights[kQuantizeGroup];
+      for (int i = 0; i < kQuantizeGroup; ++i) weights[i] = DenseAt(group * kQuantizeGroup + i);
+      std::byte codes[kWords * sizeof(uint32_t)];
+      if (source_.quantize == MatrixSource::Quantize::kNf4) {
+        Put(scales_, group, QuantizeNf4(weights, codes));
+      } else {
+        const AffineGroup affine = QuantizeAffine4(weights, codes);
+        Put(scales_, group, affine.scale);
+        Put(biases_, group, affine.bias);
+      }
+      PutCodes(group * kWords, codes, kWords);
+    }
+  }
+
+  const PanelMatrix& matrix_;
+  const MatrixSource& source_;
+  const StoredMatrix stored_;
+  const int64_t columns_, first_, lane_;
+  std::byte *const codes_, *const scales_, *const biases_;
+};
+
+PanelMatrix::PanelMatrix(const MatrixSource& source, int panel_rows)
+    : Matrix(source.loaded_shape()),
+      panel_rows_(panel_rows),
+      padded_columns_(RoundUp(shape().columns, 2)),
+      format_(shape().format),
+      table_(source.table) {
+  if (format_.kind == Kind::kDense) {
+    format_ = {Kind::kDense, FloatType::kBf16, 16, padded_columns_};
+  }
+  // A block that straddles rows is cut into groups that do not, each with a copy of its scale.
+  format_.group = std::gcd(format_.group, padded_columns_);
+  const size_t weights = static_cast<size_t>(panel_rows) * padded_columns_;
+  code_bytes_ = weights * format_.bits / 8;
+  scale_bytes_ = format_.kind == Kind::kDense ? 0 : weights / format_.group * BytesOf(format_.type);
+  bias_bytes_ = format_.kind == Kind::kAffine ? scale_bytes_ : 0;
+  if (source.quantize == MatrixSource::Quantize::kNf4) {
+    for (int code = 0; code < 16; ++code) table_[code] = Nf4Value(code);
+  }
+}
+
+absl::StatusOr<std::unique_ptr<Matrix>> PanelMatrix::Load(const MatrixSource& source,
+                                                          int panel_rows, ThreadPool& pool) {
+  std::unique_ptr<PanelMatrix> matrix(new PanelMatrix(source, panel_rows));
+  // Every page is written at once, so the room must be there now.
+  ASSIGN_OR_RETURN(matrix->memory_,
+                   AllocateHost(matrix->bytes(), ReadHostLimits().available_bytes));
+  pool.Run(matrix->panels(), [&](int64_t panel, int) {
+    std::memset(matrix->panel_memory(panel), 0, matrix->panel_bytes());
+    const int64_t end = std::min<int64_t>((panel + 1) * panel_rows, source.shape.rows);
+    for (int64_t row = panel * panel_rows; row < end; ++row)
+      RowWriter(*matrix, source, row).Write();
+  });
+  return matrix;
+}
+
+int64_t PanelMatrix::panels() const { return CeilDiv<int64_t>(shape().rows, panel_rows_); }
+
+std::byte* PanelMatrix::panel_memory(int64_t index) const {
+  return static_cast<std::byte*>(memory_.get()) + index * panel_bytes();
+}
+
+Panel PanelMatrix::panel(int64_t index) const {
+  const std::byte* codes = panel_memory(index);
+  return {format_, reinterpret_cast<const uint32_t*>(codes), codes + code_bytes_,
+          codes + code_bytes_ + scale_bytes_, table_.data()};
+}
+
+}  // namespace nibble::cpu

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+
+#include "base/thread_pool.h"
+#include "kernels/cpu/simd.h"
+#include "kernels/spec/linear.h"
+
+namespace nibble::cpu {
+
+// A matrix as a sequence of Panels, the last of them padded with rows of zeros. Codes and scales
+// keep their stored precision.
+class PanelMatrix final : public Matrix {
+ public:
+  // The source must be valid.
+  static absl::StatusOr<std::unique_ptr<Matrix>> Load(const MatrixSource& source, int panel_rows,
+                                                      ThreadPool& pool);
+
+  size_t bytes() const override { return panels() * panel_bytes(); }
+
+  int64_t panels() const;
+  Panel panel(int64_t index) const;
+  // Dense rows are padded with a zero to fill their last word.
+  int padded_columns() const { return padded_columns_; }
+
+ private:
+  class RowWriter;
+
+  PanelMatrix(const MatrixSource& source, int panel_rows);
+  size_t panel_bytes() const { return code_bytes_ + scale_bytes_ + bias_bytes_; }
+  std::byte* panel_memory(int64_t index) const;
+
+  int panel_rows_, padded_columns_;
+  WeightFormat format_;                           // As Panel::format.
+  size_t code_bytes_, scale_bytes_, bias_bytes_;  // Of one panel, which holds them in this order.
+  std::array<float, 16> table_;
+  std::shared_ptr<void> memory_;
+};
+
+}  // namespace nibble::cpu

@@ -1,0 +1,75 @@
+// The inner loops, compiled once for each instruction set. Everything around them is plain C++.
+//
+// Vector lanes always hold different outputs, and each output adds its terms one by one in
+// ascending order. So no result depends on how the work was cut into tiles or threads.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/float16.h"
+#include "kernels/spec/elementwise.h"
+#include "kernels/spec/weights.h"
+
+namespace nibble::cpu {
+
+inline constexpr int kMaxPanelRows = 64;
+inline constexpr int kTileTokens = 6;  // `multiply` is fastest on multiples of this.
+inline constexpr int kKeyBlock = 64;   // A multiple of every instruction set's panel_rows.
+
+// `panel_rows` consecutive rows of a matrix, interleaved so that each has a lane of its own.
+struct Panel {
+  WeightFormat format;      // Dense weights count as codes of 16 bits, in one group.
+  const uint32_t* words;    // [word][panel_rows]: each row is a little-endian stream of codes
+  const std::byte* scales;  // [group][panel_rows] of format.type
+  const std::byte* biases;  // Likewise, if affine.
+  const float* table;       // [16]
+};
+
+template <class T>
+struct Strided {
+  T* data;
+  size_t stride;  // Elements from one row to the next.
+
+  T* row(size_t index) const { return data + index * stride; }
+};
+
+// Of an online softmax: the highest score so far, and the sum of exp(score - max).
+struct SoftmaxState {
+  float max, sum;
+};
+
+struct Simd {
+  int panel_rows;
+
+  // sums[r] = the sum over c of x[c] * weight(r, c), exactly as dequantize and multiply give it.
+  void (*gemv)(const Panel& panel, int columns, const float* x, float* sums);
+  // weights[c - begin][r] = weight(r, c). `begin` is a multiple of 32.
+  void (*dequantize)(const Panel& panel, int begin, int end, float* weights);
+  // sums[t][r] (+)= the sum over c < depth of x[t][c] * weights[c][r], for r < panel_rows.
+  void (*multiply)(Strided<const float> x, int tokens, Strided<const float> weights, int depth,
+                   Strided<float> sums, bool accumulate);
+
+  // x is [rows][columns].
+  void (*widen)(const Bf16* x, int rows, int columns, Strided<float> y);
+  void (*narrow)(const float* x, int count, Bf16* y);
+  void (*add)(const Bf16* x, int count, Bf16* y);
+  void (*rms_norm)(const Bf16* x, const float* weight_or_null, int count, float eps, Bf16* y);
+  void (*gate)(Activation activation, const Bf16* gate, const Bf16* up, int count, Bf16* y);
+  // Turns each pair (x[i], x[i + distance]) in place.
+  void (*rotate)(const float* cos, const float* sin, int pairs, int distance, Bf16* x);
+
+  // Turns kKeyBlock scores into exp(scale * score - max), or 0 outside [begin, end), and updates
+  // the state. Returns the factor by which what was summed under the old maximum must shrink.
+  float (*softmax_block)(float* scores, int begin, int end, float scale, SoftmaxState& state);
+  // y = FiniteLogit(x).
+  void (*finite_logits)(const float* x, int count, float* y);
+  float (*max)(const float* x, int count);
+  // y = exp((x - offset) * factor), which must be at most 1. Returns their sum.
+  double (*exponentials)(const float* x, int count, float offset, float factor, float* y);
+};
+
+// For the best instruction set that this processor has.
+const Simd& ChooseSimd();
+
+}  // namespace nibble::cpu

@@ -1,0 +1,184 @@
+// The loops over weight panels. A part of simd.cc, which includes it once for each target.
+
+HWY_BEFORE_NAMESPACE();
+namespace nibble::cpu::HWY_NAMESPACE {
+
+// Four independent sums hide the latency of a multiply-add even for a single token.
+constexpr int kPanelVectors = 4;
+constexpr int kPanelRows = kPanelVectors * kLanes;
+static_assert(kPanelRows <= kMaxPanelRows && kKeyBlock % kPanelRows == 0);
+
+// Processors do not prefetch across pages by themselves.
+constexpr int kPrefetchWords = 4096 / sizeof(uint32_t);
+
+using Kind = WeightFormat::Kind;
+
+// table[code] for the code in the low four bits of each lane.
+class CodeTable {
+ public:
+  explicit HWY_INLINE CodeTable(const float* values) {
+    for (int i = 0; i < 16 / kLanes; ++i) parts_[i] = Load(values + i * kLanes);
+  }
+
+  HWY_INLINE Floats operator()(Words codes) const {
+#if HWY_TARGET == HWY_AVX3
+    // The permutations of x86 ignore the upper bits of an index.
+    return hn::TableLookupLanes(parts_[0], hn::Indices512<float>{codes.raw});
+#elif HWY_TARGET == HWY_AVX2
+    const hn::Indices256<float> indices{codes.raw};
+    const Floats low = hn::TableLookupLanes(parts_[0], indices);
+    const Floats high = hn::TableLookupLanes(parts_[1], indices);
+    return Floats{
+        _mm256_blendv_ps(low.raw, high.raw, hn::BitCast(kF32, hn::ShiftLeft<28>(codes)).raw)};
+#else
+    return hn::GatherIndex(kF32, reinterpret_cast<const float*>(parts_),
+                           hn::BitCast(kI32, hn::And(codes, hn::Set(kU32, 15))));
+#endif
+  }
+
+ private:
+  Floats parts_[16 / kLanes];
+};
+
+HWY_INLINE Floats LoadAs(FloatType type, const std::byte* data, size_t index) {
+  if (type == FloatType::kBf16) return Load(reinterpret_cast<const Bf16*>(data) + index);
+  if (type == FloatType::kF16) return Load(reinterpret_cast<const F16*>(data) + index);
+  return Load(reinterpret_cast<const float*>(data) + index);
+}
+
+// Code `index` of each lane's stream in the low bits, with whatever follows it above.
+template <int kBits>
+HWY_INLINE Words CodesAt(const uint32_t* words, int index) {
+  const int shift = index * kBits % 32;
+  words += index * kBits / 32 * kPanelRows;
+  const Words low = hn::ShiftRightSame(hn::LoadU(kU32, words), shift);
+  if (shift + kBits <= 32) return low;
+  return hn::Or(low, hn::ShiftLeftSame(hn::LoadU(kU32, words + kPanelRows), 32 - shift));
+}
+
+template <Kind kKind, int kBits>
+HWY_INLINE Floats WeightsOf(Words codes, const CodeTable& table, Floats scale, Floats bias) {
+  if (kKind == Kind::kDense) return hn::BitCast(kF32, hn::ShiftLeft<16>(codes));
+  if (kKind == Kind::kTable) return hn::Mul(table(codes), scale);
+  const Words code = hn::And(codes, hn::Set(kU32, (1u << kBits) - 1));
+  return hn::MulAdd(hn::ConvertTo(kF32, hn::BitCast(kI32, code)), scale, bias);
+}
+
+// Hands the weights of columns [begin, end) to sink.Take(column, vector, weights), in order.
+template <Kind kKind, int kBits, class Sink>
+HWY_NOINLINE void Decode(const Panel& panel, int begin, int end, Sink sink) {
+  // So many codes fill a whole number of words, after which the shifts repeat.
+  constexpr int kPeriod = 32 / std::gcd(32, kBits);
+  constexpr int kPeriodWords = kPeriod * kBits / 32 * kPanelRows;
+  const CodeTable table(panel.table);
+  const WeightFormat format = panel.format;
+  const uint32_t* words = panel.words + static_cast<size_t>(begin / kPeriod) * kPeriodWords;
+  Floats sums[kPanelVectors], scales[kPanelVectors], biases[kPanelVectors];
+  for (int v = 0; v < kPanelVectors; ++v) sums[v] = scales[v] = biases[v] = hn::Zero(kF32);
+
+  int column = begin;
+  for (size_t group = begin / format.group; column < end; ++group) {
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const size_t index = group * kPanelRows + v * kLanes;
+      if (kKind != Kind::kDense) scales[v] = LoadAs(format.type, panel.scales, index);
+      if (kKind == Kind::kAffine) biases[v] = LoadAs(format.type, panel.biases, index);
+    }
+    const auto group_end = static_cast<int>(std::min<size_t>(end, (group + 1) * format.group));
+    for (; column < group_end; column += kPeriod, words += kPeriodWords) {
+      for (int i = 0; i < kPeriodWords; i += 16) hwy::Prefetch(words + kPrefetchWords + i);
+#pragma GCC unroll 32
+      for (int i = 0; i < kPeriod; ++i) {
+#pragma GCC unroll 4
+        for (int v = 0; v < kPanelVectors; ++v) {
+          const Words codes = CodesAt<kBits>(words + v * kLanes, i);
+          const Floats weights = WeightsOf<kKind, kBits>(codes, table, scales[v], biases[v]);
+          sink.Take(column - begin + i, v, weights, sums[v]);
+        }
+      }
+    }
+  }
+  for (int v = 0; v < kPanelVectors; ++v) sink.Finish(v, sums[v]);
+}
+
+template <class Sink>
+HWY_INLINE void DecodeAnyFormat(const Panel& panel, int begin, int end, Sink sink) {
+  const int bits = panel.format.bits;
+  if (panel.format.kind == Kind::kDense) return Decode<Kind::kDense, 16>(panel, begin, end, sink);
+  if (panel.format.kind == Kind::kTable) return Decode<Kind::kTable, 4>(panel, begin, end, sink);
+  if (bits == 2) return Decode<Kind::kAffine, 2>(panel, begin, end, sink);
+  if (bits == 3) return Decode<Kind::kAffine, 3>(panel, begin, end, sink);
+  if (bits == 4) return Decode<Kind::kAffine, 4>(panel, begin, end, sink);
+  if (bits == 5) return Decode<Kind::kAffine, 5>(panel, begin, end, sink);
+  if (bits == 6) return Decode<Kind::kAffine, 6>(panel, begin, end, sink);
+  return Decode<Kind::kAffine, 8>(panel, begin, end, sink);
+}
+
+struct SumProducts {
+  const float* x;
+  float* sums;
+
+  HWY_INLINE void Take(size_t column, int, Floats weights, Floats& sum) const {
+    sum = hn::MulAdd(Splat(x[column]), weights, sum);
+  }
+  HWY_INLINE void Finish(int vector, Floats sum) const { Store(sum, sums + vector * kLanes); }
+};
+
+struct KeepWeights {
+  float* to;
+
+  HWY_INLINE void Take(size_t column, int vector, Floats weights, Floats&) const {
+    Store(weights, to + column * kPanelRows + vector * kLanes);
+  }
+  HWY_INLINE void Finish(int, Floats) const {}
+};
+
+void Gemv(const Panel& panel, int columns, const float* x, float* sums) {
+  DecodeAnyFormat(panel, 0, columns, SumProducts{x, sums});
+}
+
+void Dequantize(const Panel& panel, int begin, int end, float* weights) {
+  DecodeAnyFormat(panel, begin, end, KeepWeights{weights});
+}
+
+template <int kTokens>
+HWY_NOINLINE void MultiplyTile(Strided<const float> x, Strided<const float> weights, int depth,
+                               Strided<float> sums, bool accumulate) {
+  // With only 16 registers, a tall tile takes the panel in two halves.
+  constexpr bool kManyRegisters = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON;
+  constexpr int kVectors = kManyRegisters || kTokens <= 2 ? kPanelVectors : kPanelVectors / 2;
+  for (int first = 0; first < kPanelRows; first += kVectors * kLanes) {
+    Floats tile[kTokens][kVectors];
+#pragma GCC unroll 24
+    for (int i = 0; i < kTokens * kVectors; ++i) {
+      const int t = i / kVectors, v = i % kVectors;
+      tile[t][v] = accumulate ? Load(sums.row(t) + first + v * kLanes) : hn::Zero(kF32);
+    }
+    for (size_t c = 0; c < depth; ++c) {
+#pragma GCC unroll 24
+      for (int i = 0; i < kTokens * kVectors; ++i) {
+        const int t = i / kVectors, v = i % kVectors;
+        const Floats column = Load(weights.row(c) + first + v * kLanes);
+        tile[t][v] = hn::MulAdd(Splat(x.row(t)[c]), column, tile[t][v]);
+      }
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < kTokens * kVectors; ++i) {
+      const int t = i / kVectors, v = i % kVectors;
+      Store(tile[t][v], sums.row(t) + first + v * kLanes);
+    }
+  }
+}
+
+void Multiply(Strided<const float> x, int tokens, Strided<const float> weights, int depth,
+              Strided<float> sums, bool accumulate) {
+  static constexpr decltype(&MultiplyTile<1>) kTiles[kTileTokens] = {
+      MultiplyTile<1>, MultiplyTile<2>, MultiplyTile<3>,
+      MultiplyTile<4>, MultiplyTile<5>, MultiplyTile<6>};
+  for (int t = 0; t < tokens; t += kTileTokens) {
+    kTiles[std::min(kTileTokens, tokens - t) - 1]({x.row(t), x.stride}, weights, depth,
+                                                  {sums.row(t), sums.stride}, accumulate);
+  }
+}
+
+}  // namespace nibble::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,129 @@
+// The loops over activations and logits. A part of simd.cc, which includes it once for each target.
+
+HWY_BEFORE_NAMESPACE();
+namespace nibble::cpu::HWY_NAMESPACE {
+
+void Widen(const Bf16* x, int rows, int columns, Strided<float> y) {
+  for (int row = 0; row < rows; ++row, x += columns) {
+    for (int i = 0; i < columns; i += kLanes) {
+      Store(Load(x + i, columns - i), y.row(row) + i, columns - i);
+    }
+  }
+}
+
+void Narrow(const float* x, int count, Bf16* y) {
+  for (int i = 0; i < count; i += kLanes) Store(Load(x + i, count - i), y + i, count - i);
+}
+
+void AddTo(const Bf16* x, int count, Bf16* y) {
+  for (int i = 0; i < count; i += kLanes) {
+    Store(hn::Add(Load(x + i, count - i), Load(y + i, count - i)), y + i, count - i);
+  }
+}
+
+void RmsNorm(const Bf16* x, const float* weight_or_null, int count, float eps, Bf16* y) {
+  Floats squares = hn::Zero(kF32);
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats values = Load(x + i, count - i);
+    squares = hn::MulAdd(values, values, squares);
+  }
+  const Floats factor = Splat(1 / std::sqrt(SumOfLanes(squares) / static_cast<float>(count) + eps));
+  for (int i = 0; i < count; i += kLanes) {
+    Floats values = hn::Mul(Load(x + i, count - i), factor);
+    if (weight_or_null != nullptr) values = hn::Mul(values, Load(weight_or_null + i, count - i));
+    Store(values, y + i, count - i);
+  }
+}
+
+// In a form whose exponential cannot overflow.
+HWY_INLINE Floats Sigmoid(Floats x) {
+  const Floats small = ExpOrZero(hn::Neg(hn::Abs(x)));
+  return hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(kF32)), small, Splat(1)),
+                 hn::Add(small, Splat(1)));
+}
+
+void Gate(Activation activation, const Bf16* gate, const Bf16* up, int count, Bf16* y) {
+  // (1 + tanh(u)) / 2 is sigmoid(2u), so GELU differs from SiLU only in the sigmoid's argument.
+  constexpr float kLinear = 1.5957691216f, kCubic = kLinear * 0.044715f;
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = Load(gate + i, count - i);
+    const Floats argument =
+        activation == Activation::kSilu
+            ? x
+            : hn::Mul(x, hn::MulAdd(hn::Mul(x, x), Splat(kCubic), Splat(kLinear)));
+    Store(hn::Mul(hn::Mul(x, Sigmoid(argument)), Load(up + i, count - i)), y + i, count - i);
+  }
+}
+
+void Rotate(const float* cos, const float* sin, int pairs, int distance, Bf16* x) {
+  for (int i = 0; i < pairs; i += kLanes) {
+    const int left = pairs - i;
+    const Floats a = Load(x + i, left), b = Load(x + distance + i, left);
+    const Floats c = Load(cos + i, left), s = Load(sin + i, left);
+    Store(hn::NegMulAdd(b, s, hn::Mul(a, c)), x + i, left);
+    Store(hn::MulAdd(a, s, hn::Mul(b, c)), x + distance + i, left);
+  }
+}
+
+float SoftmaxBlock(float* scores, int begin, int end, float scale, SoftmaxState& state) {
+  Floats highest = Splat(state.max);
+  for (int i = 0; i < kKeyBlock; i += kLanes) {
+    const Floats key = hn::Iota(kF32, static_cast<float>(i));
+    const auto visible = hn::And(hn::Ge(key, Splat(static_cast<float>(begin))),
+                                 hn::Lt(key, Splat(static_cast<float>(end))));
+    const Floats score =
+        hn::IfThenElse(visible, hn::Mul(Load(scores + i), Splat(scale)), Splat(-INFINITY));
+    highest = hn::Max(highest, score);
+    Store(score, scores + i);
+  }
+  const float max = MaxOfLanes(highest);
+  Floats sum = hn::Zero(kF32);
+  for (int i = 0; i < kKeyBlock; i += kLanes) {
+    const Floats weight = ExpOrZero(hn::Sub(Load(scores + i), Splat(max)));
+    sum = hn::Add(sum, weight);
+    Store(weight, scores + i);
+  }
+  const float shrink = max == state.max ? 1 : std::exp(state.max - max);
+  state = {max, state.sum * shrink + SumOfLanes(sum)};
+  return shrink;
+}
+
+void FiniteLogits(const float* x, int count, float* y) {
+  const Floats lowest = Splat(FiniteLogit(-INFINITY)), highest = Splat(FiniteLogit(INFINITY));
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats logits = Load(x + i, count - i);
+    Store(hn::IfThenElse(hn::Gt(logits, lowest), hn::Min(logits, highest), lowest), y + i,
+          count - i);
+  }
+}
+
+float MaxOf(const float* x, int count) {
+  Floats highest = Splat(-INFINITY);
+  int i = 0;
+  for (; i <= count - kLanes; i += kLanes) highest = hn::Max(highest, Load(x + i));
+  float max = MaxOfLanes(highest);
+  for (; i < count; ++i) max = std::max(max, x[i]);
+  return max;
+}
+
+double Exponentials(const float* x, int count, float offset, float factor, float* y) {
+  // Sums in fp32 are kept short, so that a long tail of small terms is not rounded away.
+  constexpr int kRun = 32 * kLanes;
+  double total = 0;
+  for (int first = 0; first < count; first += kRun) {
+    Floats sum = hn::Zero(kF32);
+    for (int i = first; i < std::min(count, first + kRun); i += kLanes) {
+      const int left = count - i;
+      const Floats exponent = hn::Mul(hn::Sub(Load(x + i, left), Splat(offset)), Splat(factor));
+      const auto present = hn::FirstN(kF32, std::min(left, kLanes));
+      const Floats value = ExpOrZero(hn::IfThenElse(present, exponent, Splat(-INFINITY)));
+      sum = hn::Add(sum, value);
+      Store(value, y + i, left);
+    }
+    total += SumOfLanes(sum);
+  }
+  return total;
+}
+
+}  // namespace nibble::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
