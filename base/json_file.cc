@@ -124,6 +124,7 @@ absl::StatusOr<JsonNode> JsonNode::ReadIfExists(const std::filesystem::path& pat
 bool JsonNode::is_object() const { return raw().is_object(); }
 bool JsonNode::is_array() const { return raw().is_array(); }
 bool JsonNode::is_string() const { return raw().is_string(); }
+size_t JsonNode::size() const { return raw().size(); }
 
 const json& JsonNode::raw() const {
   static const json kNull;

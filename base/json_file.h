@@ -43,6 +43,7 @@ class JsonNode {
   bool is_object() const;
   bool is_array() const;
   bool is_string() const;
+  size_t size() const;                   // Of an array or an object.
   bool Has(std::string_view key) const;  // Even if its value is null.
 
   // Absent if this node is. If this node is not an object, reading the result fails and says so.

@@ -14,6 +14,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+constexpr size_t kMaxDimensions = 32;
 constexpr char kDownloadAgain[] = "; download the file again";
 
 // Nothing for a type that no supported format uses: such a tensor is a fault only if it is needed.
@@ -73,7 +74,9 @@ absl::StatusOr<size_t> ReadHeaderSize(const std::string& file, std::span<const s
 }  // namespace
 
 absl::StatusOr<std::vector<int64_t>> ReadSizes(const JsonNode& list) {
-  if (!list.is_array()) return list.Error("must be a list", kDownloadAgain);
+  if (!list.is_array() || list.size() > kMaxDimensions) {
+    return list.Error("must be a short list of sizes", kDownloadAgain);
+  }
   ASSIGN_OR_RETURN(const std::vector<JsonNode> items, list.Items());
   std::vector<int64_t> sizes;
   for (const JsonNode& item : items) {

@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "backend/model/config.h"
 #include "base/json_file.h"
 
 namespace nibble {
@@ -18,7 +19,7 @@ using Names = std::set<std::string>;
 constexpr char kSingleFile[] = "model.safetensors";
 constexpr std::string_view kExtension = ".safetensors";
 
-// Files named STEM-00001-of-00003.safetensors and so on.
+// Files named STEM-00001-of-00003.safetensors and so on, where STEM starts with "model".
 struct ShardSet {
   std::string stem;
   int count = 0, digits = 0;
@@ -35,7 +36,10 @@ struct ShardSet {
 };
 
 std::optional<ShardSet> ShardSetOf(std::string_view name) {
-  if (!name.ends_with(kExtension) || name.find('/') != std::string_view::npos) return std::nullopt;
+  if (!name.starts_with("model") || !name.ends_with(kExtension) ||
+      name.find('/') != std::string_view::npos) {
+    return std::nullopt;
+  }
   name.remove_suffix(kExtension.size());
   const std::vector<std::string> parts = absl::StrSplit(Text(name), '-');
   if (parts.size() < 4 || parts[parts.size() - 2] != "of") return std::nullopt;
@@ -82,7 +86,7 @@ absl::Status NoWeights(const Names& files) {
       break;
     }
     if (name.ends_with(".gguf")) {
-      advice = name + " is GGUF, which is not supported; use the model's safetensors checkpoint";
+      advice = name + " " + kGgufAdvice;
     } else if ((name.starts_with("pytorch_model") && name.ends_with(".bin")) ||
                name.ends_with(".pth")) {
       advice = name +

@@ -4,15 +4,24 @@
 #include <system_error>
 
 namespace nibble {
+namespace {
+
+constexpr char kGiveFolder[] = "give the folder that holds config.json and the safetensors files";
+
+}  // namespace
 
 absl::StatusOr<JsonNode> ReadModelConfig(const std::filesystem::path& folder) {
+  if (std::error_code ignored; std::filesystem::is_regular_file(folder, ignored)) {
+    if (folder.extension() == ".gguf") return Invalid(folder.string(), " ", kGgufAdvice);
+    return Invalid(folder.string(), " is a file; ", kGiveFolder);
+  }
   absl::StatusOr<JsonNode> config = JsonNode::Read(folder / "config.json");
   if (!absl::IsNotFound(config.status())) return config;
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
-  std::string advice = "give the folder that holds config.json and the safetensors files";
+  std::string advice = kGiveFolder;
   for (const std::string& name : names) {
     if (name.ends_with(".gguf")) {
-      advice = name + " is GGUF, which is not supported; use the model's safetensors checkpoint";
+      advice = name + " " + kGgufAdvice;
     } else if (name == "adapter_config.json") {
       advice = "it holds an adapter, which must first be merged into its base model";
     }

@@ -10,6 +10,10 @@
 
 namespace nibble {
 
+// What to say after the name of a GGUF file.
+inline constexpr char kGgufAdvice[] =
+    "is GGUF, which is not supported; use the model's safetensors checkpoint";
+
 // config.json in `folder`. If there is none, the error says what the folder holds instead.
 absl::StatusOr<JsonNode> ReadModelConfig(const std::filesystem::path& folder);
 

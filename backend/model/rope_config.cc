@@ -61,8 +61,7 @@ absl::Status CheckOneWholeRotation(const JsonNode& config, const JsonNode& rope)
 
 absl::StatusOr<RopeConfig> ReadRope(const JsonNode& config, int head_dim, int max_positions) {
   const JsonNode older = config["rope_scaling"], newer = config["rope_parameters"];
-  ASSIGN_OR_RETURN(const auto older_members, older.Members());
-  const JsonNode& rope = older_members.empty() ? newer : older;
+  const JsonNode& rope = older.size() == 0 ? newer : older;
   RETURN_IF_ERROR(CheckOneWholeRotation(config, rope));
 
   Rotation rotation{.head_dim = head_dim, .rotary_dim = head_dim, .pairing_dim = head_dim};

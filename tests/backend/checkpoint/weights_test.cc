@@ -1,0 +1,330 @@
+// The checkpoints of tests/data/models, as they are and with one thing changed.
+#include "backend/checkpoint/weights.h"
+
+#include <cmath>
+#include <fstream>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "backend/checkpoint/safetensors.h"
+#include "base/check.h"
+#include "base/json_file.h"
+#include "kernels/spec/stored.h"
+#include "tests/backend/checkpoint/container.h"
+#include "tests/support/files.h"
+#include "tests/support/status.h"
+
+namespace nibble {
+namespace {
+
+namespace fs = std::filesystem;
+using test::FailsWith;
+using testing::AllOf;
+using testing::Each;
+using testing::ElementsAre;
+using Quantize = MatrixSource::Quantize;
+
+const std::string kKey = "model.layers.1.self_attn.k_proj";
+const std::string kState = kKey + ".weight.quant_state.bitsandbytes__nf4";
+const std::string kEmbedding = "model.embed_tokens.weight", kHead = "lm_head.weight";
+
+fs::path ModelFolder(const std::string& name) { return test::DataPath("models") / name; }
+
+std::vector<float> Decode(const MatrixSource& source) {
+  const StoredMatrix stored = StoredMatrix::Of(source);
+  std::vector<float> weights(source.shape.rows * source.shape.columns);
+  for (size_t i = 0; i < weights.size(); ++i) {
+    switch (source.shape.format.kind) {
+      case WeightFormat::Kind::kDense:
+        weights[i] = stored.Dense(i);
+        break;
+      case WeightFormat::Kind::kTable:
+        weights[i] = source.table[stored.Code(i)] * stored.Scale(i);
+        break;
+      case WeightFormat::Kind::kAffine:
+        weights[i] = stored.Scale(i) * static_cast<float>(stored.Code(i)) + stored.Bias(i);
+        break;
+    }
+  }
+  return weights;
+}
+
+double Fingerprint(const std::vector<float>& weights) {
+  double sum = 0;
+  for (int i = 0; i < std::ssize(weights); ++i) sum += weights[i] * (i % 251 - 125) / 125.0;
+  return sum;
+}
+
+void ExpectProducersWeights(const fs::path& folder) {
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(folder));
+  ASSERT_OK_AND_ASSIGN(const auto weights, OpenWeights(folder, model, Quantize::kNo));
+  ASSERT_OK_AND_ASSIGN(const JsonNode expected, JsonNode::Read(folder / "expected.json"));
+  std::map<std::string, double> fingerprints;
+  std::set<std::string> formats;
+  for (const MatrixSpec& spec : model.Matrices()) {
+    if (spec.role == MatrixSpec::Role::kHead && weights->head_is_embedding()) continue;
+    ASSERT_OK_AND_ASSIGN(const MatrixSource source, weights->Matrix(spec));
+    weights->Release(source);  // Which must leave it readable.
+    fingerprints[spec.name] = Fingerprint(Decode(source));
+    formats.insert(source.format_name());
+  }
+  for (const VectorSpec& spec : model.Vectors()) {
+    fingerprints[spec.name] = Fingerprint(weights->Vector(spec).value());
+  }
+
+  EXPECT_EQ(fingerprints.size(), expected["fingerprints"].size());
+  for (const auto& [name, fingerprint] : fingerprints) {
+    EXPECT_NEAR(fingerprint, expected["fingerprints"][name].Get<double>().value(), 1e-4) << name;
+  }
+  ASSERT_OK_AND_ASSIGN(const std::vector<JsonNode> names, expected["formats"].Items());
+  std::set<std::string> expected_formats;
+  for (const JsonNode& name : names) expected_formats.insert(name.Get<std::string>().value());
+  EXPECT_EQ(formats, expected_formats);
+}
+
+TEST(Weights, EveryTensorDecodesToWhatItsProducerGives) {
+  int models = 0;
+  for (const fs::directory_entry& entry : fs::directory_iterator(ModelFolder(""))) {
+    if (!fs::exists(entry.path() / "config.json")) continue;
+    SCOPED_TRACE(entry.path());
+    ExpectProducersWeights(entry.path());
+    ++models;
+  }
+  EXPECT_GE(models, 16);
+}
+
+// A single-file checkpoint in memory, to change and open.
+class Edited {
+ public:
+  struct Entry {
+    std::string dtype;
+    std::vector<int64_t> shape;
+    std::string bytes;
+  };
+
+  explicit Edited(const std::string& name)
+      : config_(test::ReadFile(ModelFolder(name) / "config.json")) {
+    const auto table = TensorTable::Open(ModelFolder(name), {{std::string("model.safetensors")}});
+    for (const auto& [key, tensor] : table.value().all()) {
+      tensors_[key] = {tensor.dtype, tensor.shape, std::string(AsText(tensor.bytes))};
+    }
+  }
+
+  const Entry& Get(const std::string& name) const { return tensors_.at(name); }
+  Edited& Set(const std::string& name, const Entry& entry) {
+    tensors_[name] = entry;
+    return *this;
+  }
+  Edited& Remove(const std::string& name) {
+    NIBBLE_CHECK(tensors_.erase(name) == 1);
+    return *this;
+  }
+  Edited& InConfig(const char* from, const char* to) {
+    NIBBLE_CHECK(absl::StrReplaceAll({{from, to}}, &config_) > 0);
+    return *this;
+  }
+  Edited& InState(const char* from, const char* to) {
+    Entry& state = tensors_.at(kState);
+    NIBBLE_CHECK(absl::StrReplaceAll({{from, to}}, &state.bytes) > 0);
+    state.shape = {std::ssize(state.bytes)};
+    return *this;
+  }
+
+  // The tensors go to the shards in turn, so that a weight is apart from its scales.
+  absl::StatusOr<std::unique_ptr<Weights>> Open(int shards = 1) const {
+    const test::TempFolder folder;
+    std::vector<std::string> headers(shards, R"({"__metadata__": {})"), data(shards);
+    int shard = 0;
+    for (const auto& [name, entry] : tensors_) {
+      const size_t start = data[shard].size();
+      data[shard] += entry.bytes;
+      absl::StrAppend(&headers[shard], ", \"", name, R"(": {"dtype": ")", entry.dtype,
+                      R"(", "shape": [)", absl::StrJoin(entry.shape, ","),
+                      R"(], "data_offsets": [)", start, ",", data[shard].size(), "]}");
+      shard = (shard + 1) % shards;
+    }
+    for (shard = 0; shard < shards; ++shard) {
+      const std::string part = shards > 1 ? absl::StrCat("-", shard + 1, "-of-", shards) : "";
+      test::WriteFile(folder.path() / ("model" + part + ".safetensors"),
+                      test::Container(headers[shard] + "}", data[shard]));
+    }
+    test::WriteFile(folder.path() / "config.json", config_);
+    ASSIGN_OR_RETURN(const ModelSpec model, LoadModelSpec(folder.path()));
+    return OpenWeights(folder.path(), model, Quantize::kNo);
+  }
+
+ private:
+  std::string config_;
+  std::map<std::string, Entry> tensors_;
+};
+
+TEST(Weights, ScalesMayBeInAnotherShard) {
+  for (const char* name : {"llama-nf4", "llama-affine4"}) {
+    ASSERT_OK_AND_ASSIGN(const auto single, Edited(name).Open());
+    ASSERT_OK_AND_ASSIGN(const auto sharded, Edited(name).Open(3));
+    const MatrixSpec spec = LoadModelSpec(ModelFolder(name))->layers[0].feed_forward.up.weight;
+    EXPECT_EQ(Decode(sharded->Matrix(spec).value()), Decode(single->Matrix(spec).value()));
+  }
+}
+
+TEST(Weights, ATiedHeadIsTheEmbeddingUnlessBothAreStored) {
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(ModelFolder("qwen2-nf4")));
+  Edited checkpoint("qwen2-nf4");
+  ASSERT_OK_AND_ASSIGN(const auto tied, checkpoint.Open());
+  EXPECT_TRUE(tied->head_is_embedding());
+
+  Edited::Entry zeros = checkpoint.Get(kEmbedding);
+  zeros.bytes.assign(zeros.bytes.size(), '\0');
+  ASSERT_OK_AND_ASSIGN(const auto both, checkpoint.Set(kHead, zeros).Open());
+  EXPECT_FALSE(both->head_is_embedding());
+  EXPECT_EQ(Fingerprint(Decode(both->Matrix(model.head).value())), 0);
+  EXPECT_NE(Fingerprint(Decode(both->Matrix(model.embedding).value())), 0);
+
+  ASSERT_OK_AND_ASSIGN(const auto head_only, checkpoint.Remove(kEmbedding).Open());
+  EXPECT_TRUE(head_only->head_is_embedding());
+  EXPECT_EQ(Fingerprint(Decode(head_only->Matrix(model.embedding).value())), 0);
+}
+
+TEST(Weights, AMissingTensorIsNamed) {
+  for (const std::string& name :
+       {kHead, std::string("model.norm.weight"), kKey + ".weight", kKey + ".weight.absmax",
+        kKey + ".weight.quant_map", kKey + ".weight.nested_absmax"}) {
+    EXPECT_THAT(Edited("llama-nf4").Remove(name).Open(),
+                FailsWith("model.safetensors has no tensor " + name + ";"));
+  }
+  for (const char* suffix : {".scales", ".biases"}) {
+    EXPECT_THAT(Edited("llama-affine4").Remove(kKey + suffix).Open(), FailsWith(kKey + suffix));
+  }
+  EXPECT_THAT(Edited("qwen2-nf4").Remove(kKey + ".bias").Open(), FailsWith(kKey + ".bias"));
+  EXPECT_THAT(Edited("llama-nf4").Remove(kState).Open(), FailsWith("no quant_state"));
+}
+
+TEST(Weights, AWrongShapeIsNamedInEveryFormat) {
+  for (const char* name : {"llama-f16", "llama-nf4", "llama-affine4"}) {
+    EXPECT_THAT(
+        Edited(name).InConfig(R"("intermediate_size": )", R"("intermediate_size": 1)").Open(),
+        AllOf(FailsWith("model.safetensors: tensor model.layers.0.mlp.gate_proj.weight"),
+              FailsWith("config.json implies")));
+  }
+  EXPECT_THAT(Edited("llama-f16").Set("model.norm.weight", {"F16", {1}, "ab"}).Open(),
+              FailsWith("model.norm.weight has shape [1], but config.json implies [64]"));
+}
+
+TEST(Weights, FaultySideTensorsAreRefused) {
+  const auto nf4 = [] { return Edited("llama-nf4"); };
+  const auto named = FailsWith("tensor " + kKey);
+  EXPECT_THAT(nf4().InState("\"blocksize\": 64", "\"blocksize\": 0").Open(), named);
+  EXPECT_THAT(nf4().InState("\"blocksize\": 64", "\"blocksize\": 32").Open(), named);
+  EXPECT_THAT(nf4().InState("blocksize\": 256", "blocksize\": 0").Open(), named);
+  EXPECT_THAT(nf4().InState("nested_offset", "other").Open(), named);
+  EXPECT_THAT(nf4().InState("}", "").Open(), named);
+  for (const char* suffix : {"", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"}) {
+    const std::string name = kKey + ".weight" + suffix;
+    EXPECT_THAT(nf4().Set(name, {nf4().Get(name).dtype, {0}, ""}).Open(), named) << name;
+  }
+
+  const auto mlx = [] { return Edited("llama-affine4"); };  // The key projection is 64 x 128.
+  const Edited::Entry seven_bits{"U32", {64, 28}, std::string(64 * 28 * 4, 0)};
+  EXPECT_THAT(mlx().Set(kKey + ".weight", seven_bits).Open(), AllOf(named, FailsWith("are 7")));
+  EXPECT_THAT(mlx().Set(kKey + ".scales", {"BF16", {64, 0}, ""}).Open(), named);
+  EXPECT_THAT(mlx().Set(kKey + ".biases", {"BF16", {1}, "ab"}).Open(), named);
+
+  const Edited::Entry nans{"F16", {64}, std::string(128, '\x7f')};
+  EXPECT_THAT(Edited("llama-f16").Set(kKey + ".bias", nans).Open(),
+              AllOf(named, FailsWith("holds nan")));
+}
+
+TEST(Weights, OtherFormatsAreRefusedByName) {
+  const std::map<std::string, std::string> formats = {
+      {".SCB", "8-bit bitsandbytes"},           {".qweight", "AWQ or GPTQ"},  {".g_idx", "GPTQ"},
+      {".weight_packed", "compressed-tensors"}, {".weight_scale_inv", "FP8"}, {".weight", "FP8"},
+  };
+  for (const auto& [suffix, format] : formats) {
+    EXPECT_THAT(Edited("llama-f16").Set(kKey + suffix, {"F8_E4M3", {1}, "a"}).Open(),
+                AllOf(FailsWith(kKey), FailsWith(format + ", which is not supported")));
+  }
+  EXPECT_THAT(Edited("llama-affine4").Set(kKey + ".scales", {"U8", {1}, "a"}).Open(),
+              FailsWith("mxfp4"));
+  EXPECT_THAT(Edited("llama-nf4").InConfig("\"bitsandbytes\"", "\"awq\"").Open(),
+              FailsWith("config.json: quantization_config.quant_method is \"awq\""));
+}
+
+// Of the embedding, the first layer's query, key and down projections, and the head.
+std::vector<std::string> Formats(const std::string& name, Quantize quantize, bool random = false) {
+  const ModelSpec model = LoadModelSpec(ModelFolder(name)).value();
+  const auto weights = random ? RandomWeights(model, quantize)
+                              : OpenWeights(ModelFolder(name), model, quantize).value();
+  const auto& [attention, feed_forward] = model.layers[0];
+  std::vector<std::string> formats;
+  for (const MatrixSpec& spec : {model.embedding, attention.query.weight, attention.key.weight,
+                                 feed_forward.down.weight, model.head}) {
+    formats.push_back(weights->Matrix(spec).value().format_name());
+  }
+  return formats;
+}
+
+TEST(Weights, QuantizePacksOnlyDenseMatricesThatFit) {
+  const std::string affine = "affine4-g64";
+  EXPECT_THAT(Formats("llama-bf16", Quantize::kAffine4), Each(affine));
+  // Its down projection has 96 columns.
+  EXPECT_THAT(Formats("llama-f16", Quantize::kNf4), ElementsAre("f16", "nf4", "nf4", "f16", "f16"));
+  EXPECT_THAT(Formats("qwen3-fp4-mixed", Quantize::kAffine4),
+              ElementsAre(affine, "fp4", affine, "fp4", affine));
+  EXPECT_THAT(Formats("llama-affine4", Quantize::kNf4), Each(affine));
+}
+
+TEST(RandomWeights, TakeTheirFormatFromTheFlagAlone) {
+  EXPECT_THAT(Formats("llama-nf4", Quantize::kNo, true), Each("bf16"));
+  EXPECT_THAT(Formats("llama-nf4", Quantize::kAffine4, true), Each("affine4-g64"));
+  EXPECT_THAT(Formats("llama-affine4", Quantize::kNf4, true),
+              ElementsAre("bf16", "nf4", "nf4", "nf4", "bf16"));
+}
+
+TEST(RandomWeights, DifferByTensorAndLetTheEmbeddingDominate) {
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(ModelFolder("qwen2-nf4")));
+  const auto weights = RandomWeights(model, Quantize::kNo);
+  EXPECT_TRUE(weights->head_is_embedding());
+  std::set<uint64_t> seeds;
+  for (const MatrixSpec& spec : model.Matrices()) {
+    const MatrixSource::Random random = weights->Matrix(spec).value().random.value();
+    EXPECT_TRUE(seeds.insert(random.seed).second);
+    if (spec.role == MatrixSpec::Role::kEmbedding) {
+      EXPECT_EQ(random.deviation, 1);
+    } else {
+      EXPECT_LT(random.deviation * std::sqrt(spec.columns), 1.001);
+    }
+  }
+  EXPECT_THAT(weights->Vector(model.final_norm.weight).value(), Each(1));
+  EXPECT_THAT(weights->Vector(*model.layers[0].attention.key.bias).value(), Each(0));
+}
+
+// Of the mapping that starts at `address`.
+int ResidentKilobytes(const void* address) {
+  const std::string start = absl::StrCat(absl::Hex(reinterpret_cast<uintptr_t>(address)), "-");
+  std::ifstream maps("/proc/self/smaps");
+  std::string word;
+  while (maps >> word && !word.starts_with(start)) continue;
+  while (maps >> word && word != "Rss:") continue;
+  int kilobytes = -1;
+  maps >> kilobytes;
+  return kilobytes;
+}
+
+TEST(MappedFile, EvictGivesPagesBack) {
+  const test::TempFolder folder;
+  const std::string content(4 << 20, 'x');
+  test::WriteFile(folder.path() / "file", content);
+  ASSERT_OK_AND_ASSIGN(const MappedFile file, MappedFile::Open(folder.path() / "file"));
+  EXPECT_TRUE(AsText(file.bytes()) == content);
+  file.Evict(std::as_bytes(std::span(content)));  // Not its own, so it must be left alone.
+  file.Evict(file.bytes().subspan(3));
+  EXPECT_EQ(ResidentKilobytes(file.bytes().data()), 0);
+  EXPECT_TRUE(AsText(file.bytes()) == content);
+}
+
+}  // namespace
+}  // namespace nibble
