@@ -29,9 +29,10 @@ class Detokenizer {
 
  private:
   const Decoder* decoder_;
-  bool at_start_ = true;         // Neither the prompt nor the output has had text yet.
-  bool in_invalid_run_ = false;  // The current run of <0xNN> tokens had an invalid byte.
-  std::string unfinished_;       // The first bytes of a character.
+  bool at_start_;                  // Neither the prompt nor the output has had text yet.
+  bool in_byte_run_ = false;       // The last token was a <0xNN>.
+  bool byte_run_invalid_ = false;  // The rest of that run is replaced too.
+  std::string unfinished_;         // The first bytes of a character.
 };
 
 }  // namespace nibble

@@ -38,6 +38,8 @@ class StopStrings {
     size_t matched_bytes = 0;
   };
 
+  std::string_view Held() const;
+
   std::vector<Matcher> matchers_;
   // The text held back is always a prefix of one stop string, so it is not stored.
   size_t held_matcher_ = 0;

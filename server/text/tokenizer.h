@@ -32,7 +32,7 @@ class Tokenizer {
   // INVALID_ARGUMENT.
   absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text, bool add_special_tokens) const;
 
-  // Encode gives at least this many ids. It is one pass over the bytes, a hundredth of Encode's
+  // Encode gives at least this many ids. It is one pass over the bytes, a fraction of Encode's
   // cost, and so lets a caller refuse a huge prompt without tokenizing it. The bound is loose.
   int64_t MinTokens(std::string_view text) const;
 

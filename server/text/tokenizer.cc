@@ -1,0 +1,148 @@
+#include "server/text/tokenizer.h"
+
+#include <utility>
+
+#include "base/json_file.h"
+#include "server/text/added_tokens.h"
+#include "server/text/bpe.h"
+#include "server/text/decoder.h"
+#include "server/text/normalizer.h"
+#include "server/text/post_processor.h"
+#include "server/text/pre_tokenizer.h"
+#include "server/text/token_bound.h"
+#include "server/text/utf8.h"
+
+namespace nibble {
+
+// In the order in which text meets them.
+struct TokenizerParts {
+  TokenBound bound;
+  AddedTokenMatcher raw_tokens;
+  Normalizer normalizer;
+  AddedTokenMatcher normalized_tokens;
+  PreTokenizer pre_tokenizer;
+  Bpe bpe;
+  PostProcessor post_processor;
+  Decoder decoder;
+  std::optional<int32_t> eos_token_id;
+};
+
+namespace {
+
+// Oniguruma and the merge list count in 32 bits, and normalizing can triple a text.
+constexpr size_t kMaxTextBytes = 256 << 20;
+
+std::vector<Decoder::Token> SpellingsById(const Bpe& bpe, std::span<const AddedToken> added) {
+  std::vector<Decoder::Token> tokens(bpe.vocabulary().size());
+  const auto set = [&](size_t id, const std::string& spelling, Decoder::Kind kind) {
+    if (id >= tokens.size()) tokens.resize(id + 1);
+    tokens[id] = {spelling, kind};
+  };
+  for (const auto& [spelling, id] : bpe.vocabulary()) set(id, spelling, Decoder::Kind::kText);
+  for (const AddedToken& token : added) {
+    if (token.special) {
+      set(token.id, token.content, Decoder::Kind::kSkipped);
+    } else {
+      set(token.id, token.pattern, Decoder::Kind::kText);
+    }
+  }
+  return tokens;
+}
+
+absl::StatusOr<std::optional<int32_t>> ReadEosTokenId(const std::filesystem::path& folder,
+                                                      const Bpe& bpe,
+                                                      std::span<const AddedToken> added) {
+  for (const char* file : {"tokenizer_config.json", "special_tokens_map.json"}) {
+    ASSIGN_OR_RETURN(const JsonNode config, JsonNode::ReadIfExists(folder / file));
+    const JsonNode eos = config["eos_token"];
+    if (!eos.present()) continue;
+    ASSIGN_OR_RETURN(const std::string name,
+                     (eos.is_object() ? eos["content"] : eos).Get<std::string>());
+    for (const AddedToken& token : added) {
+      if (token.content == name) return std::optional(token.id);
+    }
+    if (const std::optional<int32_t> id = bpe.Find(name)) return id;
+  }
+  return std::optional<int32_t>();
+}
+
+absl::StatusOr<JsonNode> ReadTokenizerFile(const std::filesystem::path& folder) {
+  absl::StatusOr<JsonNode> file = JsonNode::Read(folder / "tokenizer.json");
+  if (!absl::IsNotFound(file.status())) return file;
+  return absl::NotFoundError(absl::StrCat(
+      (folder / "tokenizer.json").string(),
+      " is missing. Copy it from the model that this one derives from, or write it with "
+      "transformers: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const std::filesystem::path& folder) {
+  // `truncation` and `padding` are left over from training; transformers also disregards them.
+  ASSIGN_OR_RETURN(const JsonNode file, ReadTokenizerFile(folder));
+  auto parts = std::make_unique<TokenizerParts>();
+  ASSIGN_OR_RETURN(parts->bpe, Bpe::Read(file["model"]));
+  ASSIGN_OR_RETURN(parts->normalizer, Normalizer::Read(file["normalizer"]));
+  ASSIGN_OR_RETURN(parts->pre_tokenizer, PreTokenizer::Read(file["pre_tokenizer"]));
+  ASSIGN_OR_RETURN(const std::vector<AddedToken> added,
+                   ReadAddedTokens(file["added_tokens"], parts->bpe, parts->normalizer));
+  for (const AddedToken& token : added) {
+    (token.normalized ? parts->normalized_tokens : parts->raw_tokens).Add(token);
+  }
+  ASSIGN_OR_RETURN(parts->decoder,
+                   Decoder::Read(file["decoder"], SpellingsById(parts->bpe, added)));
+  ASSIGN_OR_RETURN(parts->post_processor,
+                   PostProcessor::Read(file["post_processor"], parts->decoder.size()));
+  ASSIGN_OR_RETURN(parts->eos_token_id, ReadEosTokenId(folder, parts->bpe, added));
+  parts->bound = TokenBound(parts->normalizer, parts->pre_tokenizer, parts->bpe, added);
+  return std::unique_ptr<Tokenizer>(new Tokenizer(std::move(parts)));
+}
+
+Tokenizer::Tokenizer(std::unique_ptr<const TokenizerParts> parts) : parts_(std::move(parts)) {}
+
+Tokenizer::~Tokenizer() = default;
+
+absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
+                                                       bool add_special_tokens) const {
+  if (text.size() > kMaxTextBytes) {
+    return Invalid("the text has ", text.size(), " bytes, and the limit is ", kMaxTextBytes);
+  }
+  if (const size_t valid = ValidUtf8Bytes(text); valid != text.size()) {
+    return Invalid("the text is not valid UTF-8 at byte ", valid);
+  }
+
+  const PostProcessor& around = parts_->post_processor;
+  std::vector<int32_t> ids;
+  if (add_special_tokens) ids = around.before;
+  Bpe::Scratch scratch;
+  const auto encode_word = [&](std::string_view word) { parts_->bpe.Encode(word, scratch, ids); };
+
+  bool starts_prompt = true;
+  for (const AddedTokenMatcher::Segment& raw : parts_->raw_tokens.Split(text)) {
+    const std::string normalized = parts_->normalizer.Apply(raw.text);
+    for (const AddedTokenMatcher::Segment& segment : parts_->normalized_tokens.Split(normalized)) {
+      RETURN_IF_ERROR(parts_->pre_tokenizer.ForEachWord(segment.text, starts_prompt, encode_word));
+      if (segment.token != nullptr) ids.push_back(segment.token->id);
+      starts_prompt = false;
+    }
+    if (raw.token != nullptr) ids.push_back(raw.token->id);
+  }
+  if (add_special_tokens) ids.insert(ids.end(), around.after.begin(), around.after.end());
+  return ids;
+}
+
+int64_t Tokenizer::MinTokens(std::string_view text) const { return parts_->bound.MinTokens(text); }
+
+std::string Tokenizer::Decode(std::span<const int32_t> ids) const {
+  return parts_->decoder.Decode(ids);
+}
+
+std::string_view Tokenizer::Piece(int32_t id) const { return parts_->decoder.token(id).bytes; }
+
+int32_t Tokenizer::size() const { return parts_->decoder.size(); }
+
+std::optional<int32_t> Tokenizer::eos_token_id() const { return parts_->eos_token_id; }
+
+const Decoder& Tokenizer::decoder() const { return parts_->decoder; }
+
+}  // namespace nibble
