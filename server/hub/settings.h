@@ -15,6 +15,7 @@ struct HubSettings {
   std::string endpoint = "https://huggingface.co";
   std::string token;
   bool offline = false;
+  std::string ca_file;  // Empty means the system's certificates.
 
   // How long a connection may stay silent.
   std::chrono::seconds metadata_timeout{10};

@@ -1,7 +1,5 @@
 #include "server/text/steps.h"
 
-#include <utility>
-
 #include "absl/strings/str_replace.h"
 
 namespace nibble {
@@ -13,9 +11,9 @@ constexpr int kMaxSteps = 64;
 absl::Status AppendSteps(const JsonNode& node, std::string_view list_key, int& seen,
                          std::vector<StageStep>& steps) {
   if (++seen > kMaxSteps) return node.Error("is past the limit of ", kMaxSteps, " steps");
-  ASSIGN_OR_RETURN(std::string type, node["type"].Get<std::string>());
+  ASSIGN_OR_RETURN(const std::string type, node["type"].Get<std::string>());
   if (type != "Sequence") {
-    steps.push_back({std::move(type), node});
+    steps.push_back({type, node});
     return absl::OkStatus();
   }
   ASSIGN_OR_RETURN(const std::vector<JsonNode> items, node[list_key].Items());

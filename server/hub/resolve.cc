@@ -1,0 +1,186 @@
+#include "server/hub/resolve.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "backend/checkpoint/weight_files.h"
+#include "base/json_file.h"
+#include "server/hub/cache.h"
+#include "server/hub/hub_client.h"
+
+namespace nibble {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::vector<std::string>;
+
+constexpr char kConfigFile[] = "config.json";
+constexpr char kTokenizerFile[] = "tokenizer.json";
+
+bool Contains(const Names& names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+bool IsFolder(std::string_view model) {
+  std::error_code error;
+  return fs::is_directory(model, error);
+}
+
+// Brings one model's files into the cache.
+class Fetcher {
+ public:
+  Fetcher(const ModelId& id, const ResolveOptions& options)
+      : id_(id),
+        options_(options),
+        cache_(options.hub.cache, id.repository),
+        hub_(options.hub, id) {}
+
+  absl::StatusOr<fs::path> Run() {
+    absl::StatusOr<fs::path> cached = FromCache();
+    if (options_.hub.offline) {
+      if (cached.ok()) return cached;
+      return absl::NotFoundError(absl::StrCat(
+          "the cache in ", options_.hub.cache.string(), " lacks this model (",
+          cached.status().message(), "), and offline mode is on. Unset HF_HUB_OFFLINE and ",
+          "TRANSFORMERS_OFFLINE to download it"));
+    }
+
+    const absl::StatusOr<Listing> listing = hub_.List(/*retry=*/!cached.ok());
+    absl::StatusOr<fs::path> fetched = listing.ok() ? Fetch(*listing) : listing.status();
+    const bool hub_failed = !listing.ok() || absl::IsUnavailable(fetched.status());
+    if (!hub_failed || !cached.ok()) return fetched;
+    spdlog::warn("Using the cached copy of {}, because the Hub failed: {}", id_.repository,
+                 std::string(fetched.status().message()));
+    return cached;
+  }
+
+  // Whether the error of Run is that of the caller's own check.
+  bool rejected_by_caller() const { return rejected_by_caller_; }
+
+ private:
+  // The snapshot that the revision last meant, if it has all that the server needs.
+  absl::StatusOr<fs::path> FromCache() const {
+    const std::optional<std::string> commit = cache_.ReadRef(id_.revision);
+    if (!commit) return absl::NotFoundError("it has no revision " + id_.revision);
+    RETURN_IF_ERROR(NeededWeights({*commit, cache_.Files(*commit)}).status());
+    return cache_.Snapshot(*commit);
+  }
+
+  absl::StatusOr<fs::path> Fetch(const Listing& listing) {
+    const fs::path snapshot = cache_.Snapshot(listing.commit);
+    Names small_files = {kConfigFile};
+    if (!options_.config_only) {
+      small_files.insert(small_files.end(),
+                         {"generation_config.json", "tokenizer_config.json",
+                          "special_tokens_map.json", kTokenizerFile, kWeightIndexFile});
+    }
+    std::erase_if(small_files, [&](const auto& name) { return !Contains(listing.files, name); });
+    RETURN_IF_ERROR(Download(listing.commit, Missing(listing.commit, std::move(small_files))));
+
+    ASSIGN_OR_RETURN(Names weights, NeededWeights(listing));
+    weights = Missing(listing.commit, std::move(weights));
+    if (!weights.empty() && options_.check_before_weights) {
+      absl::Status verdict = options_.check_before_weights(snapshot);
+      rejected_by_caller_ = !verdict.ok();
+      if (rejected_by_caller_) return verdict;
+    }
+    RETURN_IF_ERROR(Download(listing.commit, weights));
+
+    // The ref moves last, and never from a whole model to a lone config.json, so that it keeps
+    // naming a snapshot that works offline.
+    if (!options_.config_only || !cache_.ReadRef(id_.revision)) {
+      const absl::Status written = cache_.WriteRef(id_.revision, listing.commit);
+      if (!written.ok()) spdlog::warn("{}", std::string(written.message()));
+    }
+    return snapshot;
+  }
+
+  // Fails if these files do not make a model. The index, if it is listed, must be in the cache.
+  absl::StatusOr<Names> NeededWeights(const Listing& listing) const {
+    WeightFiles weights;
+    if (!options_.config_only) {
+      std::optional<std::string> index;
+      if (Contains(listing.files, kWeightIndexFile)) {
+        ASSIGN_OR_RETURN(index, ReadWholeFile(cache_.Snapshot(listing.commit) / kWeightIndexFile));
+      }
+      ASSIGN_OR_RETURN(weights, ChooseWeightFiles(listing.files, index));
+    }
+    for (const char* name : {kConfigFile, options_.config_only ? kConfigFile : kTokenizerFile}) {
+      if (Contains(listing.files, name)) continue;
+      return absl::NotFoundError(
+          absl::StrCat("there is no ", name, "; use a model saved by transformers or mlx-lm"));
+    }
+    return std::move(weights.names);
+  }
+
+  Names Missing(const std::string& commit, Names names) const {
+    const Names present = cache_.Files(commit);
+    std::erase_if(names, [&](const std::string& name) { return Contains(present, name); });
+    return names;
+  }
+
+  absl::Status Download(const std::string& commit, const Names& names) {
+    std::vector<RemoteFile> files;
+    for (const std::string& name : names) {
+      absl::StatusOr<RemoteFile> file = hub_.Describe(commit, name);
+      RETURN_IF_ERROR(InContext(name, file.status()));
+      files.push_back(*std::move(file));
+    }
+    RETURN_IF_ERROR(cache_.CheckSpace(files));
+    const auto download = [&](PartialBlob& blob) { return hub_.Download(commit, blob); };
+    for (const RemoteFile& file : files) {
+      RETURN_IF_ERROR(InContext(file.name, cache_.Add(commit, file, download)));
+    }
+    return absl::OkStatus();
+  }
+
+  const ModelId& id_;
+  const ResolveOptions& options_;
+  RepositoryCache cache_;
+  HubClient hub_;
+  bool rejected_by_caller_ = false;
+};
+
+}  // namespace
+
+absl::StatusOr<ResolvedModel> ResolveModel(std::string_view model, const ResolveOptions& options) {
+  if (IsFolder(model)) return ResolvedModel{model, DefaultModelName(model)};
+
+  std::error_code error;
+  if (fs::exists(model, error)) {
+    return Invalid(Text(model), " is a file. Give the folder that holds config.json and the ",
+                   "*.safetensors files; GGUF is not supported");
+  }
+  const std::optional<ModelId> id = ModelId::Parse(model);
+  if (!id) {
+    return absl::NotFoundError(absl::StrCat(
+        "'", Text(model), "' is not a folder (", error ? error.message() : "it does not exist",
+        "), and not a Hugging Face id, which looks like OWNER/NAME or OWNER/NAME@REVISION"));
+  }
+  if (options.hub.cache.empty()) {
+    return absl::FailedPreconditionError("there is no home folder to download to; set HF_HOME");
+  }
+
+  Fetcher fetcher(*id, options);
+  absl::StatusOr<fs::path> folder = fetcher.Run();
+  if (fetcher.rejected_by_caller()) return folder.status();
+  RETURN_IF_ERROR(InContext(model, folder.status()));
+  return ResolvedModel{*std::move(folder), id->repository};
+}
+
+std::string DefaultModelName(std::string_view model) {
+  if (const std::optional<ModelId> id = ModelId::Parse(model); id && !IsFolder(model)) {
+    return id->repository;
+  }
+  // Links are not followed: the name that the user gave is the one that they know.
+  std::error_code error;
+  const fs::path folder = fs::absolute(model, error).lexically_normal();
+  return (folder.has_filename() ? folder : folder.parent_path()).filename();
+}
+
+}  // namespace nibble
