@@ -11,9 +11,10 @@ constexpr int kMaxSteps = 64;
 absl::Status AppendSteps(const JsonNode& node, std::string_view list_key, int& seen,
                          std::vector<StageStep>& steps) {
   if (++seen > kMaxSteps) return node.Error("is past the limit of ", kMaxSteps, " steps");
-  ASSIGN_OR_RETURN(const std::string type, node["type"].Get<std::string>());
-  if (type != "Sequence") {
-    steps.push_back({type, node});
+  StageStep step{.node = node};
+  ASSIGN_OR_RETURN(step.type, node["type"].Get<std::string>());
+  if (step.type != "Sequence") {
+    steps.push_back(step);
     return absl::OkStatus();
   }
   ASSIGN_OR_RETURN(const std::vector<JsonNode> items, node[list_key].Items());

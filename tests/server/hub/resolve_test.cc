@@ -1,0 +1,241 @@
+// What is fetched, where it is put, and what the user is told.
+#include "server/hub/resolve.h"
+
+#include <algorithm>
+
+#include "tests/server/hub/fixture.h"
+
+namespace nibble::test {
+namespace {
+
+namespace fs = std::filesystem;
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
+using ::testing::SizeIs;
+using ::testing::UnorderedElementsAre;
+
+std::vector<std::string> NamesIn(const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const fs::path& path : fs::directory_iterator(folder)) names.push_back(path.filename());
+  return names;
+}
+
+TEST_F(HubTest, AFolderIsUsedAsItIs) {
+  const fs::path folder = cache_.path() / "my modèl@2";
+  fs::create_directory(folder);
+  for (const char* suffix : {"", "/", "/."}) {
+    ASSERT_OK_AND_ASSIGN(const ResolvedModel model, Resolve(folder.string() + suffix));
+    EXPECT_TRUE(fs::equivalent(model.folder, folder));
+    EXPECT_EQ(model.name, "my modèl@2");
+  }
+  EXPECT_EQ(DefaultModelName("tests/data"), "data");
+  EXPECT_EQ(DefaultModelName("owner/model@v2"), "owner/model");
+  EXPECT_THAT(hub_.TakeRequests(), IsEmpty());
+}
+
+TEST_F(HubTest, AMistypedPathIsNotSentToTheHub) {
+  for (const char* model : {"/no/such", "./nothing", "../nothing", "~/model", "a/b/c", "a b", "",
+                            "owner/model@", "owner/model@../../x", "owner/..", "a--b/c"}) {
+    EXPECT_THAT(Resolve(model), FailsWith("is not a folder")) << model;
+  }
+  WriteFile(cache_.path() / "model.gguf", "GGUF");
+  EXPECT_THAT(Resolve((cache_.path() / "model.gguf").string()), FailsWith("is a file"));
+  EXPECT_THAT(hub_.TakeRequests(), IsEmpty());
+}
+
+TEST_F(HubTest, WritesThePythonClientsLayout) {
+  files_["config.json"] = "hello\n";
+  files_["generation_config.json"] = "";
+  files_[kWeights] = "abc";
+  const std::string commit = hub_.Commit(files_);
+  ASSERT_OK_AND_ASSIGN(const ResolvedModel model, Resolve());
+  EXPECT_EQ(model.name, "owner/model");
+  EXPECT_EQ(model.folder, Repository() / "snapshots" / commit);
+  EXPECT_EQ(ReadFile(Repository() / "refs/main"), commit);
+  // As `git hash-object` and `sha256sum` give them.
+  EXPECT_EQ(fs::read_symlink(model.folder / "config.json"),
+            "../../blobs/ce013625030ba8dba906f756967f9e9ca394464a");
+  EXPECT_EQ(fs::read_symlink(model.folder / kWeights),
+            "../../blobs/ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
+  EXPECT_THAT(NamesIn(Repository()), UnorderedElementsAre("blobs", "refs", "snapshots"));
+  EXPECT_THAT(NamesIn(Repository() / "blobs"), SizeIs(4));
+  ExpectWholeModel();
+}
+
+TEST_F(HubTest, FetchesOnlyTheShardsOfTheIndex) {
+  files_.erase(kWeights);
+  files_["model.safetensors.index.json"] =
+      R"({"weight_map": {"a": "one.safetensors", "b": "more/part two.safetensors"}})";
+  files_["one.safetensors"] = "1";
+  files_["more/part two.safetensors"] = "2";
+  MockHub::Files all = files_;
+  all.insert({{"consolidated.safetensors", "3"}, {"pytorch_model.bin", "4"}, {"a.gguf", "5"}});
+  hub_.Commit(all);
+  ExpectWholeModel();
+  EXPECT_THAT(NamesIn(Repository() / "blobs"), SizeIs(files_.size()));
+  options_.hub.offline = true;
+  ExpectWholeModel();
+}
+
+TEST_F(HubTest, ConfigOnlyFetchesOneFileAndKeepsTheOfflineModel) {
+  options_.config_only = true;
+  ASSERT_OK_AND_ASSIGN(const ResolvedModel model, Resolve());
+  EXPECT_THAT(NamesIn(model.folder), ElementsAre("config.json"));
+  options_.hub.offline = true;
+  EXPECT_OK(Resolve());
+  options_.config_only = false;
+  EXPECT_THAT(Resolve(), FailsWith("offline mode"));
+
+  options_.hub.offline = false;
+  ExpectWholeModel();
+  hub_.Commit({{"config.json", "newer"}});
+  options_.config_only = true;
+  EXPECT_EQ(ReadFile(Resolve().value().folder / "config.json"), "newer");
+  EXPECT_EQ(ReadFile(Repository() / "refs/main"), commit_);
+}
+
+TEST_F(HubTest, TheCallersCheckComesBeforeTheWeights) {
+  options_.check_before_weights = [](const fs::path& folder) {
+    EXPECT_THAT(NamesIn(folder), UnorderedElementsAre("config.json", "tokenizer.json"));
+    return Invalid("an unknown family");
+  };
+  EXPECT_EQ(Resolve().status(), Invalid("an unknown family"));
+  EXPECT_THAT(TakeWeightRanges(), IsEmpty());
+}
+
+TEST_F(HubTest, TakesABranchOrACommit) {
+  files_["config.json"] = "proposed";
+  const std::string proposal = hub_.Commit(files_, "refs/pr/1");
+  for (const bool offline : {false, true}) {
+    options_.hub.offline = offline;
+    ASSERT_OK_AND_ASSIGN(const ResolvedModel model, Resolve("owner/model@refs/pr/1"));
+    EXPECT_EQ(model.folder.filename(), proposal);
+    EXPECT_EQ(model.name, "owner/model");
+    EXPECT_EQ(Resolve("owner/model@" + commit_).value().folder.filename(), commit_);
+  }
+  EXPECT_THAT(TakeWeightRanges(), SizeIs(1));  // The commits share that blob.
+}
+
+TEST_F(HubTest, ACompleteSnapshotCostsOneRequestAndNoneOffline) {
+  ExpectWholeModel();
+  hub_.TakeRequests();
+  ExpectWholeModel();
+  EXPECT_THAT(hub_.TakeRequests(), SizeIs(1));
+  options_.hub.offline = true;
+  ExpectWholeModel();
+  EXPECT_THAT(hub_.TakeRequests(), IsEmpty());
+}
+
+TEST_F(HubTest, UsesPlainFilesThatAnotherClientLeft) {
+  fs::create_directories(Repository() / "snapshots" / commit_);
+  for (const auto& [name, content] : files_) {
+    WriteFile(Repository() / "snapshots" / commit_ / name, content);
+  }
+  ExpectWholeModel();
+  EXPECT_THAT(hub_.TakeRequests(), SizeIs(1));
+}
+
+TEST_F(HubTest, ReplacesADeletedBlob) {
+  ExpectWholeModel();
+  fs::remove(WeightsBlob());
+  ExpectWholeModel();
+}
+
+TEST_F(HubTest, FallsBackToTheCacheAtOnceWhenTheHubIsDown) {
+  ExpectWholeModel();
+  hub_.TakeRequests();
+  hub_.SetTamper([](const Request&, Reply& reply) { reply = {503}; });
+  ExpectWholeModel();
+  EXPECT_THAT(hub_.TakeRequests(), SizeIs(1));
+}
+
+TEST_F(HubTest, KeepsTheOldSnapshotUntilTheNewOneIsWhole) {
+  ExpectWholeModel();
+  MockHub::Files newer = files_;
+  newer[kWeights] = "retrained";
+  hub_.Commit(newer);
+  hub_.SetTamper([](const Request& request, Reply& reply) {
+    if (request.Fetches(kWeights)) reply.cut_after = 0;
+  });
+  ExpectWholeModel();
+  EXPECT_EQ(ReadFile(Repository() / "refs/main"), commit_);
+  hub_.SetTamper(nullptr);
+  files_ = newer;
+  ExpectWholeModel();
+}
+
+TEST_F(HubTest, TheTokenGoesToTheHubAlone) {
+  options_.hub.token = "hf_secret";
+  ExpectWholeModel();
+  const std::vector<Request> requests = hub_.TakeRequests();
+  EXPECT_EQ(std::ranges::count(requests, true, &Request::to_storage), 1);
+  for (const Request& request : requests) {
+    EXPECT_EQ(request.authorization, request.to_storage ? "" : "Bearer hf_secret") << request.path;
+  }
+}
+
+TEST_F(HubTest, FollowsARenamedModel) {
+  hub_.SetTamper([](const Request& request, Reply& reply) {
+    std::string path = request.path;
+    const size_t at = path.find("/legacy/");
+    if (at != path.npos) reply = {307, {{"Location", path.replace(at, 7, "/owner/model")}}};
+  });
+  ASSERT_OK_AND_ASSIGN(const ResolvedModel model, Resolve("legacy"));
+  EXPECT_TRUE(ReadFile(model.folder / kWeights) == weights_);
+}
+
+TEST_F(HubTest, ExplainsRefusals) {
+  EXPECT_THAT(Resolve("owner/typo"), FailsWith("owner/typo: not found, as a folder here or on"));
+  EXPECT_THAT(Resolve("owner/model@v9"), FailsWith("no branch, tag or commit 'v9'"));
+  EXPECT_THAT(hub_.TakeRequests(), SizeIs(2));  // Neither is tried again.
+  hub_.SetTamper([](const Request& request, Reply& reply) {
+    if (!request.IsListing()) reply = {401, {{"X-Error-Code", "GatedRepo"}}};
+  });
+  EXPECT_THAT(Resolve(), FailsWith("gated. Ask for access at " + hub_.endpoint() + "/owner/model"));
+  EXPECT_THAT(Resolve(), FailsWith("set HF_TOKEN"));
+}
+
+TEST_F(HubTest, ExplainsRepositoriesThatItCannotServe) {
+  hub_.Commit({{"model-Q4_K_M.gguf", "1"}});
+  EXPECT_THAT(Resolve(), FailsWith("GGUF"));
+  hub_.Commit({{"config.json", "{}"}, {"tokenizer.json", "{}"}, {"pytorch_model.bin", "1"}});
+  EXPECT_THAT(Resolve(), FailsWith("safetensors"));
+  hub_.Commit({{"config.json", "{}"}, {kWeights, "1"}});
+  EXPECT_THAT(Resolve(), FailsWith("no tokenizer.json"));
+  hub_.Commit({{"tokenizer.json", "{}"}, {kWeights, "1"}});
+  EXPECT_THAT(Resolve(), FailsWith("no config.json"));
+  EXPECT_THAT(TakeWeightRanges(), IsEmpty());
+}
+
+TEST_F(HubTest, ExplainsACacheThatCannotBeWritten) {
+  WriteFile(cache_.path() / "file", "");
+  options_.hub.cache = cache_.path() / "file";
+  EXPECT_THAT(Resolve(), FailsWith("Set HF_HOME to a folder"));
+  options_.hub.cache = "";
+  EXPECT_THAT(Resolve(), FailsWith("set HF_HOME"));
+}
+
+TEST_F(HubTest, NamesFromTheServerStayInsideTheCache) {
+  options_.hub.cache = cache_.path() / "hub";
+  hub_.SetTamper([](const Request& request, Reply& reply) {
+    if (request.IsListing()) reply.body = R"({"sha": "../../../escaped", "siblings": []})";
+  });
+  EXPECT_THAT(Resolve(), FailsWith("sha is not a commit"));
+
+  hub_.SetTamper([](const Request&, Reply& reply) { reply.headers["ETag"] = "../../../escaped"; });
+  EXPECT_THAT(Resolve(), FailsWith("is not a hash"));
+
+  hub_.SetTamper(nullptr);
+  files_.erase(kWeights);
+  for (const std::string& name : {std::string("../../../../escaped.safetensors"),
+                                  (cache_.path() / "escaped.safetensors").string()}) {
+    files_[name] = "1";
+    files_["model.safetensors.index.json"] = R"({"weight_map": {"a": ")" + name + R"("}})";
+    hub_.Commit(files_);
+    EXPECT_THAT(Resolve(), FailsWith("lacks " + name));
+  }
+  EXPECT_THAT(NamesIn(cache_.path()), ElementsAre("hub"));
+}
+
+}  // namespace
+}  // namespace nibble::test
