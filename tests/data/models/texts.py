@@ -21,7 +21,7 @@ REAL_PROMPTS = (
     "1, 2, 3, 4, 5,",
     "The days of the week are Monday, Tuesday, Wednesday,",
     'def add(a, b):\n    """Returns the sum."""\n    return a + b\n\n\n'
-    'def subtract(a, b):\n    """Returns the difference."""\n',
+    'def subtract(a, b):\n    """Returns the difference."""\n    return',
     "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n"
     "<|im_start|>assistant\nThe capital of",
     STORY + "\n\nOnce more: The ferry leaves the north pier at seven, and the crossing",
