@@ -1,0 +1,6 @@
+nibble_test_library(nibble_kernels_test_support
+  SOURCES support/buffer.cc support/compare.cc support/devices.cc support/random.cc
+  DEPS nibble_kernels_cpu nibble_kernels_cuda nibble_kernels_reference)
+# These loop over every element of every test, so they repay being optimized.
+set_source_files_properties(support/buffer.cc support/compare.cc support/random.cc
+  PROPERTIES COMPILE_OPTIONS -O1)

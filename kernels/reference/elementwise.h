@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "kernels/reference/expected.h"
+#include "kernels/spec/elementwise.h"
+#include "kernels/spec/rope.h"
+
+namespace nibble::reference {
+
+// The number that a bit pattern stands for.
+double Decode(uint32_t bits, FloatType type);
+// The nearest number of that type, ties to even.
+double Round(double value, FloatType type);
+
+// `weight` is empty for the unit form.
+Values RmsNorm(const RmsNormParams& params, std::span<const Bf16> x, std::span<const float> weight);
+Values GatedActivation(Activation activation, std::span<const Bf16> gate, std::span<const Bf16> up);
+Values Add(std::span<const Bf16> x, std::span<const Bf16> y);
+Values Gather(int columns, std::span<const Bf16> x, std::span<const int32_t> indices);
+Values Rope(const RopeParams& params, std::span<const Bf16> x, std::span<const int32_t> positions);
+
+}  // namespace nibble::reference

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/reference/expected.h"
+#include "kernels/spec/sampling.h"
+
+namespace nibble::reference {
+
+// In both, `logits` holds the row's sampleable ids, and `states` is its slot's.
+
+// How likely each token is to be sampled.
+std::vector<double> Probabilities(const SampleRow& row, std::span<const float> logits,
+                                  std::span<const TokenState> states);
+// The token that the row's noise selects; several only if rounding could decide between them.
+std::vector<int> AcceptableSamples(const SampleRow& row, std::span<const float> logits,
+                                   std::span<const TokenState> states);
+
+Values LogSoftmax(std::span<const float> logits);
+// Best first, ties to the lower id.
+std::vector<int> TopTokens(std::span<const float> logits, int count);
+
+}  // namespace nibble::reference
