@@ -90,6 +90,14 @@ TEST(ModelSpec, NullKvHeadsAreAsManyAsQueryHeads) {
   EXPECT_EQ(model.layers[0].attention.kv_heads, 32);
 }
 
+TEST(ModelSpec, Activation) {
+  const auto activation = [](const char* keys) {
+    return Load("llama", keys).value().layers[0].feed_forward.activation;
+  };
+  EXPECT_EQ(activation(""), Activation::kSilu);
+  EXPECT_EQ(activation(R"(, "hidden_act": "gelu_pytorch_tanh")"), Activation::kGeluTanh);
+}
+
 TEST(ModelSpec, Windows) {
   const std::string size = R"(, "sliding_window": 9)", use = R"(, "use_sliding_window": true)";
   const std::string types =
