@@ -1,0 +1,111 @@
+#include "server/flags.h"
+
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "tests/support/status.h"
+
+namespace nibble::test {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::StartsWith;
+
+class Variable {
+ public:
+  Variable(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
+  ~Variable() { unsetenv(name_); }
+
+ private:
+  const char* name_;
+};
+
+TEST(Flags, Defaults) {
+  ASSERT_OK_AND_ASSIGN(const Flags flags, ParseFlags({"--model", "a/b@main"}));
+  EXPECT_EQ(flags.model, "a/b@main");
+  EXPECT_EQ(flags.message, "");
+  EXPECT_EQ(flags.backend.device, "auto");
+  EXPECT_EQ(flags.backend.quantize, MatrixSource::Quantize::kNo);
+  EXPECT_EQ(flags.server.grpc.ToString(), "127.0.0.1:50051");
+  EXPECT_EQ(flags.server.http.ToString(), "127.0.0.1:8000");
+  EXPECT_TRUE(flags.server.generator.prefix_cache);
+}
+
+TEST(Flags, EachReachesItsOption) {
+  ASSERT_OK_AND_ASSIGN(
+      const Flags flags,
+      ParseFlags({"--model=m", "--device=cuda:1", "--served-model-name=a", "--served-model-name=b",
+                  "--quantize=affine4", "--random-weights", "--grpc-listen=[::1]:0",
+                  "--http-listen=localhost:81", "--max-context=010", "--kv-cache-tokens=5000000000",
+                  "--gpu-memory-fraction=0.5", "--max-running=3", "--max-waiting=0",
+                  "--max-batch-tokens=5", "--threads=7", "--threads=6", "--no-prefix-cache",
+                  "--log-level=error"}));
+  EXPECT_EQ(flags.backend.device, "cuda:1");
+  EXPECT_THAT(flags.served_names, ElementsAre("a", "b"));
+  EXPECT_EQ(flags.backend.quantize, MatrixSource::Quantize::kAffine4);
+  EXPECT_TRUE(flags.backend.random_weights);
+  EXPECT_EQ(flags.server.grpc.ToString(), "[::1]:0");
+  EXPECT_EQ(flags.server.http.ToString(), "127.0.0.1:81");
+  EXPECT_EQ(flags.backend.max_context, 10);
+  EXPECT_EQ(flags.backend.kv_cache_tokens, 5'000'000'000);
+  EXPECT_EQ(flags.backend.gpu_memory_fraction, 0.5);
+  EXPECT_EQ(flags.backend.max_running, 3);
+  EXPECT_EQ(flags.server.generator.limits.max_waiting, 0);
+  EXPECT_EQ(flags.backend.max_batch_tokens, 5);
+  EXPECT_EQ(flags.backend.threads, 6);
+  EXPECT_FALSE(flags.server.generator.prefix_cache);
+  EXPECT_EQ(flags.log_level, "error");
+}
+
+TEST(Flags, VariablesApplyAndFlagsWin) {
+  const Variable variables[] = {
+      {"NIBBLE_MODEL", "m"},           {"NIBBLE_MAX_CONTEXT", "64"},
+      {"NIBBLE_THREADS", "2"},         {"NIBBLE_SERVED_MODEL_NAME", "a,b"},
+      {"NIBBLE_NO_PREFIX_CACHE", "1"}, {"NIBBLE_RANDOM_WEIGHTS", "false"},
+      {"NIBBLE_QUANTIZE", ""}};
+  ASSERT_OK_AND_ASSIGN(const Flags flags, ParseFlags({"--threads", "3"}));
+  EXPECT_EQ(flags.model, "m");
+  EXPECT_EQ(flags.backend.max_context, 64);
+  EXPECT_EQ(flags.backend.threads, 3);
+  EXPECT_THAT(flags.served_names, ElementsAre("a", "b"));
+  EXPECT_FALSE(flags.server.generator.prefix_cache);
+  EXPECT_FALSE(flags.backend.random_weights);
+  EXPECT_EQ(flags.backend.quantize, MatrixSource::Quantize::kNo);
+}
+
+TEST(Flags, ABadValueIsNamedWithItsFlag) {
+  const std::pair<std::string, std::string> cases[] = {{"--max-context", "0"},
+                                                       {"--max-context", "4k"},
+                                                       {"--max-running", "3000000000"},
+                                                       {"--max-waiting", "-1"},
+                                                       {"--threads", "1.5"},
+                                                       {"--gpu-memory-fraction", "90"},
+                                                       {"--gpu-memory-fraction", "nan"},
+                                                       {"--quantize", "int4"},
+                                                       {"--log-level", "loud"},
+                                                       {"--grpc-listen", "50051"},
+                                                       {"--grpc-listen", ":50051"},
+                                                       {"--grpc-listen", "::1:50051"},
+                                                       {"--http-listen", "0.0.0.0:65536"}};
+  for (const auto& [flag, value] : cases) {
+    EXPECT_THAT(ParseFlags({"--model=m", flag + "=" + value}),
+                AllOf(FailsWith(flag), FailsWith('"' + value + '"')));
+  }
+  EXPECT_THAT(ParseFlags({}), FailsWith("--model"));
+  EXPECT_THAT(ParseFlags({"--model=m", "--max-contxt=1"}), FailsWith("--max-contxt"));
+  EXPECT_THAT(ParseFlags({"--model=m", "--served-model-name=\xff"}), FailsWith("UTF-8"));
+  const Variable variable("NIBBLE_MAX_CONTEXT", "many");
+  EXPECT_THAT(ParseFlags({"--model=m"}), FailsWith("NIBBLE_MAX_CONTEXT"));
+}
+
+TEST(Flags, HelpAndVersionNeedNoModel) {
+  EXPECT_THAT(ParseFlags({"--help"}).value().message,
+              AllOf(HasSubstr("--kv-cache-tokens"), HasSubstr("NIBBLE_KV_CACHE_TOKENS")));
+  EXPECT_THAT(ParseFlags({"--version"}).value().message, StartsWith("nibble-server 0."));
+}
+
+}  // namespace
+}  // namespace nibble::test
