@@ -59,7 +59,8 @@ class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> 
                                                     const grpc::ByteBuffer& bytes) {
     v1::GenerateRequest message;
     if (const absl::Status parsed = Parse(bytes, message); !parsed.ok()) {
-      return generator.Refuse("", parsed);
+      // Without bytes there was no request to count: the call ended before its message arrived.
+      return bytes.Valid() ? generator.Refuse("", parsed) : parsed;
     }
     auto request = FromMessage(message);
     if (!request.ok()) return generator.Refuse(message.request_id(), request.status());
