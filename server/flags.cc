@@ -1,7 +1,5 @@
 #include "server/flags.h"
 
-#include <utf8proc.h>
-
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <limits>
@@ -11,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "server/text/utf8.h"
 
 namespace nibble {
 namespace {
@@ -171,10 +170,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
 }
 
 absl::Status CheckServedName(const std::string& name) {
-  const utf8proc_ssize_t characters =
-      utf8proc_decompose(reinterpret_cast<const utf8proc_uint8_t*>(name.data()), std::ssize(name),
-                         nullptr, 0, utf8proc_option_t{});
-  if (characters > 0) return absl::OkStatus();
+  if (!name.empty() && ValidUtf8Bytes(name) == name.size()) return absl::OkStatus();
   return Invalid("the model's name must be UTF-8 and not empty, but is \"", absl::CHexEscape(name),
                  "\"; give another with --served-model-name");
 }

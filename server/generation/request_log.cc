@@ -2,18 +2,15 @@
 
 #include <spdlog/spdlog.h>
 
-#include <algorithm>
-
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "server/generation/limits.h"
+#include "server/text/utf8.h"
 
 namespace nibble {
 
 std::string Quoted(std::string_view text) {
-  size_t size = std::min<size_t>(text.size(), kMaxRequestIdBytes);
-  // Not in the middle of a character.
-  while (size > 0 && size < text.size() && (text[size] & 0xc0) == 0x80) --size;
+  const size_t size = ValidUtf8Bytes(text.substr(0, kMaxRequestIdBytes));
   return absl::StrCat("\"", absl::Utf8SafeCEscape(Text(text.substr(0, size))),
                       size < text.size() ? "\"..." : "\"");
 }
