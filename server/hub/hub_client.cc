@@ -84,6 +84,7 @@ absl::StatusOr<Listing> HubClient::List(bool retry) {
     return Send(request).status();
   };
   RETURN_IF_ERROR(retry ? Retry(attempt) : attempt());
+  listed_ = true;
   return ParseListing(body, settings_.endpoint);
 }
 
@@ -165,12 +166,13 @@ absl::Status HubClient::Refusal(const HttpReply& reply) const {
     return absl::NotFoundError(absl::StrCat("the model has no branch, tag or commit '",
                                             id_.revision, "'. Check what follows the @"));
   }
-  if (kind == "EntryNotFound") return absl::NotFoundError(answer);
-  // The Hub answers alike for a private model and for none.
+  // The Hub answers alike for what is private and what does not exist.
   if (reply.code == 401 || reply.code == 403 || reply.code == 404) {
-    return absl::NotFoundError(absl::StrCat(
-        "not found, as a folder here or on the Hub. Check the spelling; if the model is private, ",
-        token_advice, " (", answer, ")"));
+    const char* fault = listed_ ? "the Hub lists this file but does not send it. If the model is "
+                                  "restricted, "
+                                : "not found, as a folder here or on the Hub. Check the spelling; "
+                                  "if the model is private, ";
+    return absl::NotFoundError(absl::StrCat(fault, token_advice, " (", answer, ")"));
   }
   if (reply.code == 416) return absl::OutOfRangeError(answer);
   const bool may_pass = reply.code == 408 || reply.code == 429 || reply.code >= 500;

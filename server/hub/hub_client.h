@@ -48,6 +48,7 @@ class HubClient {
   HubSettings settings_;
   ModelId id_;
   HttpClient http_;
+  bool listed_ = false;  // So the model exists, and a refusal is about one of its files.
   std::chrono::seconds retry_after_{0};  // As the last reply asked.
 };
 

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <span>
 #include <utility>
 #include <vector>
 
@@ -24,6 +23,12 @@ constexpr char kTokenizerFile[] = "tokenizer.json";
 
 bool Contains(const Names& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
+}
+
+absl::Status Require(const Names& files, const char* name) {
+  if (Contains(files, name)) return absl::OkStatus();
+  return absl::NotFoundError(
+      absl::StrCat("there is no ", name, "; use a model saved by transformers or mlx-lm"));
 }
 
 bool IsFolder(std::string_view model) {
@@ -52,9 +57,12 @@ class Fetcher {
 
     const absl::StatusOr<Listing> listing = hub_.List(/*retry=*/!cached.ok());
     absl::StatusOr<fs::path> fetched = listing.ok() ? Fetch(*listing) : listing.status();
-    const bool hub_failed = !listing.ok() || absl::IsUnavailable(fetched.status());
-    if (!hub_failed || !cached.ok()) return fetched;
-    spdlog::warn("Using the cached copy of {}, because the Hub failed: {}", id_.repository,
+    if (fetched.ok() || !cached.ok()) return fetched;
+    // A newer commit that cannot be had is an error unless the fault may pass. If the cached commit
+    // is the newest, it lacks only optional files, perhaps because the cache is read-only.
+    const bool outdated = listing.ok() && *cached != cache_.Snapshot(listing->commit);
+    if (outdated && !absl::IsUnavailable(fetched.status())) return fetched;
+    spdlog::warn("Using the cached copy of {}, which could not be updated: {}", id_.repository,
                  std::string(fetched.status().message()));
     return cached;
   }
@@ -109,12 +117,9 @@ class Fetcher {
         ASSIGN_OR_RETURN(index, ReadWholeFile(cache_.Snapshot(listing.commit) / kWeightIndexFile));
       }
       ASSIGN_OR_RETURN(weights, ChooseWeightFiles(listing.files, index));
+      RETURN_IF_ERROR(Require(listing.files, kTokenizerFile));
     }
-    for (const char* name : {kConfigFile, options_.config_only ? kConfigFile : kTokenizerFile}) {
-      if (Contains(listing.files, name)) continue;
-      return absl::NotFoundError(
-          absl::StrCat("there is no ", name, "; use a model saved by transformers or mlx-lm"));
-    }
+    RETURN_IF_ERROR(Require(listing.files, kConfigFile));
     return std::move(weights.names);
   }
 

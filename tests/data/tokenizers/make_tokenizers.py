@@ -99,7 +99,9 @@ def byte_level(*steps, alphabet=None, use_regex=False, add_prefix_space=False, *
 
 def byte_fallback(*, strip):
     # Training on wider pieces than words gives tokens that hold runs of markers.
-    pieces = pre.Sequence([pre.Metaspace(split=False), pre.Split(Regex("\u2581*[^\u2581]+"), "isolated")])
+    pieces = pre.Sequence(
+        [pre.Metaspace(split=False), pre.Split(Regex("\u2581*[^\u2581]+"), "isolated")]
+    )
     tokenizer = train(
         pieces, [], byte_tokens=True, unk_token="<unk>", fuse_unk=True, byte_fallback=True
     )

@@ -1,4 +1,5 @@
 // Transfers that fail, are damaged or are cut short.
+#include <pty.h>
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -177,6 +178,27 @@ TEST_F(DownloadTest, SurvivesTheDeathOfTheProcess) {
   ExpectNoWeightsInCache();
   ExpectWholeModel();
   EXPECT_THAT(TakeWeightRanges(), ElementsAre("", "40000-"));
+}
+
+TEST_F(DownloadTest, DrawsABarOnlyOnATerminal) {
+  ::testing::internal::CaptureStderr();
+  ExpectWholeModel();
+  EXPECT_EQ(::testing::internal::GetCapturedStderr().find('\r'), std::string::npos);
+
+  fs::remove_all(Repository());
+  int screen = -1;
+  int terminal = -1;
+  ASSERT_EQ(openpty(&screen, &terminal, nullptr, nullptr, nullptr), 0);
+  const int original = dup(STDERR_FILENO);
+  dup2(terminal, STDERR_FILENO);
+  close(terminal);
+  ExpectWholeModel();
+  dup2(original, STDERR_FILENO);
+  close(original);
+  std::string shown;
+  for (char byte = 0; read(screen, &byte, 1) == 1;) shown += byte;
+  close(screen);
+  EXPECT_THAT(shown, ::testing::HasSubstr("####] 100% of 100.0 kB"));
 }
 
 TEST_F(DownloadTest, ServersThatStartTogetherDownloadOnce) {

@@ -164,6 +164,28 @@ TEST_F(HubTest, KeepsTheOldSnapshotUntilTheNewOneIsWhole) {
   ExpectWholeModel();
 }
 
+TEST_F(HubTest, AnOptionalFileIsFetchedIfItCanBeAndSparedIfNot) {
+  files_["generation_config.json"] = "defaults";
+  hub_.Commit(files_);
+  const fs::path optional = Resolve().value().folder / "generation_config.json";
+  fs::remove(optional);
+  hub_.SetTamper([](const Request& request, Reply& reply) {
+    if (!request.IsListing()) reply = {403};
+  });
+  EXPECT_OK(Resolve());
+  hub_.SetTamper(nullptr);
+  ExpectWholeModel();
+}
+
+TEST_F(HubTest, ANewerCommitThatIsRefusedIsAnError) {
+  ExpectWholeModel();
+  hub_.Commit(files_);
+  hub_.SetTamper([](const Request& request, Reply& reply) {
+    if (!request.IsListing()) reply = {403};
+  });
+  EXPECT_THAT(Resolve(), FailsWith("config.json: the Hub lists this file but does not send it"));
+}
+
 TEST_F(HubTest, TheTokenGoesToTheHubAlone) {
   options_.hub.token = "hf_secret";
   ExpectWholeModel();
