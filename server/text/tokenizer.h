@@ -19,6 +19,9 @@ struct TokenizerParts;
 // The BPE tokenizer that a tokenizer.json describes. It gives the ids and the text that Hugging
 // Face's `tokenizers` library gives. It never changes after Load, so any number of threads may use
 // it at once.
+//
+// Which characters are letters or digits is up to the installed Oniguruma. Version 6.9.8 knows
+// Unicode 14, and may cut words differently around characters that were added later.
 class Tokenizer {
  public:
   // Reads the folder's tokenizer.json, and tokenizer_config.json and special_tokens_map.json where
