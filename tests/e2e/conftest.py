@@ -1,0 +1,69 @@
+import os
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("api", "reference")
+
+from api import Server  # noqa: E402
+from reference import MODELS, SMOLLM2  # noqa: E402
+from server_process import DEFAULT_BIN, ROOT  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
+    parser.addoption("--device", default="cpu", help="the server's --device")
+    parser.addoption(
+        "--smollm2",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a folder with this model, in place of its Hub id",
+    )
+    parser.addoption(
+        "--model",
+        action="append",
+        default=[],
+        help="one more real model that must answer sensibly; repeatable",
+    )
+
+
+def pytest_configure():
+    # The caller's own settings would reach every server and command.
+    for name in list(os.environ):
+        if name.startswith("NIBBLE_"):
+            del os.environ[name]
+    os.environ["no_proxy"] = f"127.0.0.1,{os.environ.get('no_proxy', '')}"
+    os.environ["PATH"] += f":{ROOT}/.tools/bin:{ROOT}/.tools/conda/bin"
+
+
+def pytest_generate_tests(metafunc):
+    if "real_model" in metafunc.fixturenames:
+        extra = metafunc.config.getoption("model")
+        ids = [SMOLLM2, *(f"extra{index}" for index in range(len(extra)))]
+        metafunc.parametrize("real_model", [SMOLLM2, *extra], ids=ids)
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    return pytestconfig.getoption("device")
+
+
+@pytest.fixture(scope="session")
+def bin_folder(pytestconfig):
+    return pytestconfig.getoption("bin").resolve()
+
+
+@pytest.fixture(scope="session")
+def serve(pytestconfig, bin_folder, device):
+    """serve(MODEL, FLAG...) starts a server on a name in tests/data/models, or on a path."""
+
+    def start(model, *flags, environment=None):
+        if model == SMOLLM2:
+            model = pytestconfig.getoption("smollm2")
+        elif (MODELS / model / "config.json").exists():
+            model = MODELS / model
+        # By default a server would take the whole GPU.
+        settings = {"NIBBLE_DEVICE": device, "NIBBLE_KV_CACHE_TOKENS": "16384"}
+        settings |= environment or {}
+        return Server(bin_folder, "--model", model, *flags, environment=settings)
+
+    return start

@@ -1,0 +1,82 @@
+"""A random two-layer Llama in transformers: it writes a checkpoint, and scores tokens."""
+
+import torch
+from safetensors.torch import save_file
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from packing import pack_affine4, pack_nested_nf4
+from random_checkpoint import quantization_keys
+from shape import weights, write_tokenizer
+
+# Attention is then as sharp as a trained model's. Spread evenly over thousands of positions, its
+# output would be too small for a wrong angle or page to show.
+QUERY_KEY_GAIN = 1.7
+POSITIONS_AT_ONCE = 1024  # Bounds the memory of the logits.
+
+
+def random_weight(weight, device):
+    values = torch.randn(weight.shape, device=device)
+    if weight.kind == "norm":
+        values = 1 + 0.2 * values
+    elif weight.kind != "embedding":
+        gain = QUERY_KEY_GAIN if weight.module.endswith(("q_proj", "k_proj")) else 1
+        values *= gain * weight.shape[1] ** -0.5
+    return values.bfloat16().float()
+
+
+def set_dtype(model, dtype):
+    """model.to(dtype) would round the RoPE frequencies too."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+
+
+@torch.no_grad()
+def write_model(config, weight_format, folder, device):
+    """Returns the model in fp32, with the weights that the checkpoint in `folder` means."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = LlamaForCausalLM(LlamaConfig(**config)).eval()
+    set_dtype(model, torch.float32)
+
+    stored = {}
+    for weight in weights(config):
+        values = random_weight(weight, device)
+        if weight_format == "nf4" and weight.kind == "linear":
+            tensors, values = pack_nested_nf4(values)
+        elif weight_format == "affine4" and weight.kind != "norm":
+            tensors, values = pack_affine4(values)
+        else:
+            tensors = {"weight": values.bfloat16()}
+        stored |= {f"{weight.module}.{name}": tensor.cpu() for name, tensor in tensors.items()}
+        model.get_submodule(weight.module).weight.copy_(values)
+
+    if weight_format == "bf16":
+        set_dtype(model, torch.bfloat16)
+        model.save_pretrained(folder)
+        set_dtype(model, torch.float32)
+    else:
+        LlamaConfig(**config, **quantization_keys(weight_format)).save_pretrained(folder)
+        save_file(stored, folder / "model.safetensors")
+    write_tokenizer(folder, config["vocab_size"])
+    return model
+
+
+@torch.no_grad()
+def score(model, token_ids):
+    """For each token after the first: its log-probability, and that of the likeliest token."""
+    tokens = torch.tensor(token_ids, device=model.device)
+    hidden = model.model(tokens[None, :-1], use_cache=False).last_hidden_state[0]
+    actual, likeliest = [], []
+    slices = hidden.split(POSITIONS_AT_ONCE), tokens[1:].split(POSITIONS_AT_ONCE)
+    for states, targets in zip(*slices, strict=True):
+        logprobs = model.lm_head(states).float().log_softmax(1)
+        actual += logprobs.gather(1, targets[:, None]).flatten().tolist()
+        likeliest += logprobs.amax(1).tolist()
+    return actual, likeliest
+
+
+def score_in_both_precisions(model, sequences):
+    """`score` of each sequence in fp32, and in bf16. It leaves the model in bf16."""
+    exact = [score(model, tokens) for tokens in sequences]
+    set_dtype(model, torch.bfloat16)
+    return exact, [score(model, tokens) for tokens in sequences]

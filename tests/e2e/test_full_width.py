@@ -1,0 +1,83 @@
+"""Two layers of the benchmark shape against transformers, past 8,192 tokens.
+
+Tiny models never select the kernels that the benchmarks time. On the CPU a narrow shape stands in,
+where torch and transformers are installed, so that this test can be worked on without a GPU.
+"""
+
+import random
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from reference import assert_within_tolerance, gap, values
+from shape import read_shape
+
+NARROW = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "vocab_size": 1024,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+ORIGINAL_CONTEXT = 8192
+LONG_PROMPT = 8400
+
+
+def make_requests(vocabulary_size):
+    """One to run alone, and a batch whose decode steps shrink from 40 rows to 1."""
+    generator = random.Random(0)
+
+    def request(prompt_tokens, max_tokens):
+        prompt = generator.choices(range(vocabulary_size), k=prompt_tokens)
+        scoring = {"logprobs": True, "prompt_logprobs": True, "temperature": 0, "ignore_eos": True}
+        return {"token_ids": prompt, "max_tokens": max_tokens} | scoring
+
+    short = [request(generator.randint(2, 200), 10 + 2 * index) for index in range(39)]
+    return request(LONG_PROMPT, 64), [request(LONG_PROMPT, 96), *short]
+
+
+@pytest.mark.parametrize("weight_format", ["bf16", "nf4", "affine4"])
+def test_full_width(serve, device, weight_format):
+    config = read_shape("llama-3.1-8b") | {"num_hidden_layers": 2}
+    if device == "cpu":
+        pytest.importorskip("transformers", reason="needs a GPU, or `scripts/setup torch`")
+        config |= NARROW
+    import full_width
+
+    alone, batch = make_requests(config["vocab_size"])
+    with tempfile.TemporaryDirectory() as folder:  # pytest's would keep the gigabytes.
+        model = full_width.write_model(config, weight_format, Path(folder), device)
+        with serve(Path(folder), "--max-context", 9216, "--max-running", 64) as server:
+            answers = [server.generate(**alone), *server.generate_together(batch)]
+
+    prompts = [request["token_ids"] for request in (alone, *batch)]
+    sequences = [[*p, *answer.token_ids] for p, answer in zip(prompts, answers, strict=True)]
+    exact, rounded = full_width.score_in_both_precisions(model, sequences)
+    ours = [values(answer.prompt_logprobs) + values(answer.logprobs) for answer in answers]
+
+    def check(name, spans, generated=False):
+        """`spans` maps a request's index to a slice of its scores."""
+
+        def pick(rows):
+            return [value for index, span in spans.items() for value in rows[index][span]]
+
+        print(name)
+        reference = pick([actual for actual, _ in exact])
+        bf16_gap = gap(pick([actual for actual, _ in rounded]), reference)
+        assert_within_tolerance(pick(ours), reference, bf16_gap)
+        if generated:  # Each greedy choice is the likeliest token, or within rounding of it.
+            likeliest = pick([best for _, best in exact])
+            assert gap(reference, likeliest)["worst"] <= 4 * bf16_gap["worst"]
+
+    in_prompt = [slice(len(prompt) - 1) for prompt in prompts]
+    in_output = [slice(len(prompt) - 1, None) for prompt in prompts]
+    batched = range(1, len(prompts))
+    check("prompt, alone", {0: in_prompt[0]})
+    check("prompt past the original context", {0: slice(ORIGINAL_CONTEXT, LONG_PROMPT - 1)})
+    check("prompts, batched", {index: in_prompt[index] for index in batched})
+    check("output, alone", {0: in_output[0]}, generated=True)
+    check("output of the long prompt, batched", {1: in_output[1]}, generated=True)
+    check("outputs, batched", {index: in_output[index] for index in batched}, generated=True)

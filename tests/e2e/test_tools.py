@@ -1,0 +1,125 @@
+"""The server with the tools around it: grpcurl, promtool, nibble and the benchmarks."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from reference import MODELS, read_expected
+from server_process import ROOT, free_addresses
+
+MODEL = "llama-nf4"
+
+
+def run(*command, **keywords):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, **keywords)
+
+
+def smoke(*arguments):
+    return run(ROOT / "deploy/smoke.sh", *arguments)
+
+
+@pytest.fixture(scope="module")
+def server(serve):
+    with serve(MODEL) as server:
+        yield server
+
+
+def assert_steps_follow_the_callers(server):
+    request = {"prompt": "Once upon a time", "max_tokens": 32, "ignore_eos": True}
+    gemv, qmm = server.steps()
+    server.generate(**request)
+    # One step reads the prompt and samples the first token.
+    assert server.steps() == (gemv + 31, qmm + 1)
+
+    gemv, qmm = server.steps()
+    server.generate_together([request] * 16)
+    gemv_after, qmm_after = server.steps()
+    print(f"16 callers took {gemv_after - gemv} gemv steps and {qmm_after - qmm} qmm steps")
+    assert qmm_after - qmm > 16  # More than their prompts could account for.
+
+
+def test_steps_are_gemv_for_one_caller_and_qmm_for_many(server):
+    assert_steps_follow_the_callers(server)
+
+
+def test_a_real_model_answers_grpcurl(serve, real_model):
+    with serve(real_model) as server:
+        done = smoke(server.grpc_address, "Paris")
+        print(server.nibble("info"), done.stdout)
+        assert done.returncode == 0, done.stderr
+        assert_steps_follow_the_callers(server)
+
+
+def test_the_smoke_script_tells_good_from_bad(server, serve):
+    done = smoke(server.grpc_address)
+    assert done.returncode == 0, done.stderr
+
+    def assert_fails(check, *arguments):
+        done = smoke(*arguments)
+        assert done.returncode == 1
+        assert f"FAILED: {check}" in done.stderr
+
+    assert_fails("health", *free_addresses(1))
+    assert_fails("text", server.grpc_address, "what no random model says")
+    with serve(MODEL, "--random-weights") as healthy_without_text:
+        assert_fails("stream", healthy_without_text.grpc_address)
+
+
+def test_promtool(server):
+    server.generate(prompt="a", max_tokens=4)
+    for done in (
+        run("promtool", "check", "metrics", input=server.get("/metrics")[1]),
+        run("promtool", "check", "config", ROOT / "deploy/prometheus.yml"),
+    ):
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_nibble_command(server, bin_folder):
+    environment = os.environ | {"NIBBLE_ADDRESS": server.grpc_address}
+
+    def nibble(*arguments, **keywords):
+        command = [bin_folder / "nibble", *arguments]
+        return subprocess.run(command, capture_output=True, env=environment, **keywords)
+
+    assert nibble("health").stdout == b"SERVING\n"
+    assert server.info()["name"] == MODEL
+
+    prompt = read_expected(MODEL)["cases"][1]["text"]
+    text = server.generate(prompt=prompt, temperature=0, max_tokens=12).text
+    greedy = ("generate", "--temperature=0", "--max-tokens=12")
+    for done in (nibble(*greedy, prompt), nibble(*greedy, input=f"{prompt}\n".encode())):
+        assert (done.returncode, done.stdout.decode()) == (0, text.removesuffix("\n") + "\n")
+
+    refused = nibble("generate", "--top-p=7", prompt)
+    assert refused.returncode == 1
+    assert b"top_p" in refused.stderr
+
+
+def test_nibble_bench_counts_what_the_server_counts(server):
+    before = server.metric("nibble_generated_tokens_total")
+    load = ("--callers", 6, "--prompt-tokens", 100, "--output-tokens", 20)
+    for _ in range(2):
+        result = json.loads(server.nibble("bench", "--json", *load))
+        counts = [result[f"{kind}_tokens"] for kind in ("prompt", "cached", "generated")]
+        assert counts == [600, 0, 120]
+    assert server.metric("nibble_generated_tokens_total") - before == 240
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "row"),
+    [
+        ("serving.py", ["--loads", "decode:2x32", "first-token:1x8"], "| Decode 2 x 32, tokens/s"),
+        ("startup.py", ["--format", "nf4"], "| warm |"),
+        ("startup.py", ["--format", "affine3"], "| warm |"),
+    ],
+)
+def test_a_benchmark_runs(bin_folder, device, script, options, row):
+    done = run(
+        *(sys.executable, ROOT / "bench" / script, "--bin", bin_folder, *options),
+        *("--shape", MODELS / "llama-bf16", "--", "--device", device, "--kv-cache-tokens", 2048),
+    )
+    assert done.returncode == 0, done.stderr
+    assert row in done.stdout
