@@ -1,0 +1,212 @@
+// Memory, the queue, and the checks that come before a launch.
+#include <cstdint>
+#include <thread>
+
+#include "absl/time/clock.h"
+#include "tests/kernels/support/buffer.h"
+#include "tests/kernels/support/devices.h"
+#include "tests/kernels/support/random.h"
+#include "tests/support/status.h"
+
+namespace nibble::test {
+namespace {
+
+using QueueTest = DeviceTest;
+
+TEST_P(QueueTest, AllocationsAreAligned) {
+  for (const size_t bytes : {1, 100, 1 << 20}) {
+    const Array<char> array = Must(device().Allocate<char>(bytes));
+    EXPECT_EQ(reinterpret_cast<uintptr_t>(array.data()) % 256, 0);
+  }
+}
+
+TEST_P(QueueTest, SurvivesAnAllocationThatIsTooLarge) {
+  const MemoryInfo memory = Must(device().memory());
+  EXPECT_GT(memory.free_bytes, 0);
+  EXPECT_LE(memory.free_bytes, memory.total_bytes);
+  EXPECT_EQ(device().Allocate<char>(2 * memory.total_bytes).status().code(),
+            absl::StatusCode::kResourceExhausted);
+
+  const Buffer<Bf16> x(device(), {ToBf16(1), ToBf16(2)}), y(device(), {ToBf16(3), ToBf16(4)});
+  ASSERT_OK(device().Execute(Must(AddSpec::Create({1, 2})), {x, y}));
+  EXPECT_EQ(y.Read(), (std::vector{ToBf16(4), ToBf16(6)}));
+}
+
+TEST_P(QueueTest, CopiesRefuseSpansOfDifferentSizes) {
+  const Buffer<std::byte> buffer(device(), 8);
+  std::vector<std::byte> host(9);
+  EXPECT_THAT(device().Upload(host, buffer), FailsWith("'destination'"));
+  EXPECT_THAT(device().Download(buffer, host), FailsWith("'destination'"));
+  EXPECT_TRUE(IsPoison(std::span<const std::byte>(buffer.Read())));
+}
+
+TEST_P(QueueTest, WorkRunsInOrderAndReplaysFromAnyThread) {
+  const Array<Bf16> staged = Must(device().AllocateStaging<Bf16>(2));
+  staged.data()[0] = ToBf16(1);
+  const Buffer<Bf16> x(device(), 1), y(device(), std::vector{ToBf16(10)});
+  const AddSpec add = Must(AddSpec::Create({1, 1}));
+  const auto recording = Must(device().Record([&] { return device().Execute(add, {x, y}); }));
+  const auto fence = Must(device().MakeFence());
+
+  std::thread([&] {
+    EXPECT_OK(device().Upload(std::as_bytes(staged.first(1)), x.bytes()));
+    for (int i = 0; i < 3; ++i) EXPECT_OK(recording->Replay());
+    EXPECT_OK(device().Download(y.bytes(), std::as_writable_bytes(staged.span().last(1))));
+    EXPECT_OK(fence->Place());
+  }).join();
+  ASSERT_TRUE(Must(fence->Wait(absl::Now() + absl::Minutes(1))));
+  EXPECT_EQ(ToFloat(staged.data()[1]), 13);  // Recording did not run it.
+}
+
+NIBBLE_TEST_ON_EVERY_DEVICE(QueueTest);
+
+// No launch gets past its checks here, so all buffers can share one block of poison.
+class RefusalTest : public DeviceTest {
+ protected:
+  template <class T>
+  std::span<T> Span(size_t count) {
+    if (!memory_) memory_.emplace(device(), 1 << 16);
+    return {reinterpret_cast<T*>(memory_->bytes().data()), count};
+  }
+
+  void TearDown() override {
+    if (memory_) {
+      EXPECT_TRUE(IsPoison(std::span<const std::byte>(memory_->Read())));
+    }
+  }
+
+  template <class Spec, class Buffers, class T>
+  void ExpectChecked(const Spec& spec, Buffers buffers, std::span<T> Buffers::*member,
+                     const std::string& name) {
+    const std::span<T> right = buffers.*member;
+    for (const size_t size : {right.size() - 1, right.size() + 1}) {
+      buffers.*member = {right.data(), size};
+      EXPECT_THAT(device().Execute(spec, buffers), FailsWith("buffer '" + name + "'"));
+    }
+  }
+
+ private:
+  std::optional<Buffer<std::byte>> memory_;
+};
+
+#define EXPECT_CHECKED(spec, buffers, name) \
+  ExpectChecked(spec, buffers, &decltype(buffers)::name, #name)
+
+TEST_P(RefusalTest, Elementwise) {
+  const auto convert = Must(ConvertSpec::Create({5, FloatType::kF32, FloatType::kF16}));
+  const ConvertBuffers converted{Span<std::byte>(20), Span<std::byte>(10)};
+  EXPECT_CHECKED(convert, converted, x);
+  EXPECT_CHECKED(convert, converted, y);
+
+  const std::span<Bf16> rows = Span<Bf16>(15);
+  const auto norm = Must(RmsNormSpec::Create({3, 5, 0}));
+  const RmsNormBuffers normed{rows, Span<float>(5), rows};
+  EXPECT_CHECKED(norm, normed, x);
+  EXPECT_CHECKED(norm, normed, weight);
+  EXPECT_CHECKED(norm, normed, y);
+  EXPECT_THAT(device().Execute(Must(RmsNormSpec::Create({3, 5, 0, false})), normed),
+              FailsWith("'weight'"));
+
+  const auto activation = Must(GatedActivationSpec::Create({3, 5}));
+  const GatedActivationBuffers gated{rows, rows, rows};
+  EXPECT_CHECKED(activation, gated, gate);
+  EXPECT_CHECKED(activation, gated, up);
+  EXPECT_CHECKED(activation, gated, y);
+
+  const auto add = Must(AddSpec::Create({3, 5}));
+  const AddBuffers added{rows, rows};
+  EXPECT_CHECKED(add, added, x);
+  EXPECT_CHECKED(add, added, y);
+
+  const auto gather = Must(GatherSpec::Create({3, 2, 5}));
+  const GatherBuffers gathered{rows, Span<int32_t>(2), Span<Bf16>(10)};
+  EXPECT_CHECKED(gather, gathered, x);
+  EXPECT_CHECKED(gather, gathered, indices);
+  EXPECT_CHECKED(gather, gathered, y);
+
+  const auto rope = Must(RopeSpec::Create({3, 1, {5, 4, 4, 1e4}}));
+  const RopeBuffers turned{rows, Span<int32_t>(3), Span<uint64_t>(2), rows};
+  EXPECT_CHECKED(rope, turned, x);
+  EXPECT_CHECKED(rope, turned, positions);
+  EXPECT_CHECKED(rope, turned, turns);
+  EXPECT_CHECKED(rope, turned, y);
+}
+
+TEST_P(RefusalTest, Matrices) {
+  Random random;
+  const auto load = [&](const Storage& storage, int rows) {
+    return Must(device().Load(RandomMatrix(storage, rows, 64, random).source()));
+  };
+  const auto matrix = load({}, 3), taller = load({}, 4), packed = load({WeightFormat::Table()}, 3);
+  EXPECT_THAT(device().Load({.shape = {3, 64}}).status(), FailsWith("'data'"));
+
+  const LinearPlan plan = device().Compile(Must(LinearSpec::Create({2, matrix->shape(), true})));
+  LinearBuffers linear{Span<Bf16>(128), matrix.get(), Span<float>(3), Span<std::byte>(12)};
+  EXPECT_CHECKED(plan, linear, x);
+  EXPECT_CHECKED(plan, linear, bias);
+  EXPECT_CHECKED(plan, linear, y);
+  EXPECT_THAT(device().Execute(LinearPlan{plan.spec, LinearPath::kGemv}, linear),
+              FailsWith("one token"));
+
+  const auto embedding = Must(EmbeddingSpec::Create({2, matrix->shape(), 4}));
+  EmbeddingBuffers embedded{Span<int32_t>(2), Span<int32_t>(4), matrix.get(), Span<Bf16>(128)};
+  EXPECT_CHECKED(embedding, embedded, ids);
+  EXPECT_CHECKED(embedding, embedded, recent);
+  EXPECT_CHECKED(embedding, embedded, y);
+
+  for (const Matrix* wrong : std::vector<Matrix*>{nullptr, taller.get(), packed.get()}) {
+    linear.weights = embedded.weights = wrong;
+    EXPECT_THAT(device().Execute(plan, linear), FailsWith("'weights'"));
+    EXPECT_THAT(device().Execute(embedding, embedded), FailsWith("'weights'"));
+  }
+}
+
+TEST_P(RefusalTest, Attention) {
+  CacheShape shape{2, device().page_tokens(), 1, 8};
+  const std::span<Bf16> memory = Span<Bf16>(shape.elements());
+  const auto append = Must(CacheAppendSpec::Create({3, shape}));
+  const CacheAppendBuffers appended{Span<Bf16>(24), Span<Bf16>(24), Span<int32_t>(3), memory};
+  EXPECT_CHECKED(append, appended, k);
+  EXPECT_CHECKED(append, appended, v);
+  EXPECT_CHECKED(append, appended, places);
+  EXPECT_CHECKED(append, appended, cache);
+
+  const auto attention = Must(AttentionSpec::Create({3, 2, 0, 5, 2, shape, 1}));
+  const AttentionBuffers attended{Span<Bf16>(48), memory, Span<AttentionRow>(2), Span<int32_t>(5),
+                                  Span<Bf16>(48)};
+  EXPECT_CHECKED(attention, attended, q);
+  EXPECT_CHECKED(attention, attended, cache);
+  EXPECT_CHECKED(attention, attended, rows);
+  EXPECT_CHECKED(attention, attended, pages);
+  EXPECT_CHECKED(attention, attended, y);
+
+  shape = {1, 2 * device().page_tokens(), 1, 8};
+  EXPECT_THAT(device().Execute(Must(CacheAppendSpec::Create({3, shape})), appended),
+              FailsWith("page_tokens"));
+  EXPECT_THAT(device().Execute(Must(AttentionSpec::Create({3, 2, 0, 5, 2, shape, 1})), attended),
+              FailsWith("page_tokens"));
+}
+
+TEST_P(RefusalTest, Sampling) {
+  const auto sample = Must(SampleSpec::Create({2, 10, 9, 3}));
+  const SampleBuffers sampled{Span<float>(20), Span<SampleRow>(2), Span<TokenState>(30),
+                              Span<int32_t>(3), Span<int32_t>(2)};
+  EXPECT_CHECKED(sample, sampled, logits);
+  EXPECT_CHECKED(sample, sampled, rows);
+  EXPECT_CHECKED(sample, sampled, states);
+  EXPECT_CHECKED(sample, sampled, recent);
+  EXPECT_CHECKED(sample, sampled, tokens);
+
+  const auto score = Must(ScoreSpec::Create({2, 10}));
+  const ScoreBuffers scored{Span<float>(20), Span<int32_t>(2), Span<int32_t>(2),
+                            Span<PositionScores>(2)};
+  EXPECT_CHECKED(score, scored, logits);
+  EXPECT_CHECKED(score, scored, tokens);
+  EXPECT_CHECKED(score, scored, top_counts);
+  EXPECT_CHECKED(score, scored, scores);
+}
+
+NIBBLE_TEST_ON_EVERY_DEVICE(RefusalTest);
+
+}  // namespace
+}  // namespace nibble::test

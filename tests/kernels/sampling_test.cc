@@ -1,0 +1,315 @@
+#include "kernels/reference/sampling.h"
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <cstring>
+#include <set>
+
+#include "tests/kernels/support/buffer.h"
+#include "tests/kernels/support/compare.h"
+#include "tests/kernels/support/devices.h"
+#include "tests/kernels/support/random.h"
+
+namespace nibble::test {
+namespace {
+
+using testing::ElementsAre;
+
+// A row of a launch. Its slot is chosen for it.
+struct Draw {
+  SamplingSettings settings;
+  std::vector<float> logits;
+  std::vector<TokenState> states;  // Empty for a row that uses none.
+  int position = 0;
+  bool ban_stops = false, skipped = false;
+};
+
+class SampleTest : public DeviceTest {
+ protected:
+  // Launches the rows together, and checks each token against the reference, and every side effect.
+  std::vector<int32_t> Sample(const std::vector<Draw>& draws, int padding_ids = 0) {
+    const int count = std::ssize(draws), size = std::ssize(draws[0].logits), slots = count + 1;
+    const std::vector<int32_t> slot_of = random_.Permutation(slots);
+    // A row that wrongly reads its slot's states finds a huge bias on token 0.
+    std::vector<TokenState> known(static_cast<size_t>(slots) * size);
+    for (int slot = 0; slot < slots; ++slot) known[slot * size].bias = 1e9f;
+    std::vector<SampleRow> layout;
+    std::vector<float> values;
+    for (int i = 0; i < count; ++i) {
+      const Draw& draw = draws[i];
+      layout.push_back({draw.settings, draw.skipped ? -1 : slot_of[i], draw.position,
+                        !draw.states.empty(), draw.ban_stops});
+      values.insert(values.end(), draw.logits.begin(), draw.logits.end());
+      std::ranges::copy(draw.states, &known[slot_of[i] * size]);
+    }
+    const Buffer<float> logits(device(), values, Alignment::kElement);
+    const Buffer<SampleRow> rows(device(), layout);
+    const Buffer<TokenState> states(device(), known);
+    const Buffer<int32_t> recent(device(), slots), tokens(device(), count);
+    Must(device().Execute(Must(SampleSpec::Create({count, size, size - padding_ids, slots})),
+                          {logits, rows, states, recent, tokens}));
+
+    const std::vector<int32_t> got = tokens.Read(), last = recent.Read();
+    EXPECT_TRUE(IsPoison(last[slot_of[count]]));
+    for (int i = 0; i < count && !HasFailure(); ++i) {
+      EXPECT_EQ(last[slot_of[i]], got[i]) << "row " << i;
+      if (draws[i].skipped) {
+        EXPECT_TRUE(IsPoison(got[i])) << "row " << i;
+        continue;
+      }
+      const SamplingSettings& s = draws[i].settings;
+      const auto sampleable = std::span(draws[i].logits).first(size - padding_ids);
+      EXPECT_THAT(got[i], testing::AnyOfArray(
+                              reference::AcceptableSamples(layout[i], sampleable, draws[i].states)))
+          << "row " << i << " over " << size << " tokens: temperature " << s.temperature
+          << ", top_k " << s.top_k << ", top_p " << s.top_p << ", min_p " << s.min_p;
+      if (layout[i].use_state && !HasFailure()) ++known[slot_of[i] * size + got[i]].marks;
+    }
+    if (!HasFailure()) {
+      EXPECT_EQ(std::memcmp(states.Read().data(), known.data(), states.bytes().size()), 0)
+          << "the states changed by more than a count for each sampled token";
+    }
+    return got;
+  }
+
+  std::vector<int32_t> SampleOften(const Draw& draw, int times, int padding_ids = 0) {
+    std::vector<Draw> draws(times, draw);
+    for (int i = 0; i < times; ++i) draws[i].position = i;
+    return Sample(draws, padding_ids);
+  }
+
+  std::set<int> Reachable(const Draw& draw, int padding_ids = 0) {
+    const std::vector<int32_t> tokens = SampleOften(draw, 200, padding_ids);
+    return {tokens.begin(), tokens.end()};
+  }
+
+  int Greedy(const Draw& draw) { return Sample({draw})[0]; }
+
+  Draw RandomDraw(int vocabulary) {
+    const auto pick = [&](std::vector<float> of) { return of[random_.Below(std::ssize(of))]; };
+    Draw draw{.settings = {.temperature = pick({0, 0.3f, 1, 1, 2.5f}),
+                           .top_k = static_cast<int>(pick({0, 0, 1, 40, 3000, 1e6})),
+                           .top_p = pick({1, 1, 0.3f, 0.9f, 0.99f}),
+                           .min_p = pick({0, 0, 0.001f, 0.1f}),
+                           .repetition_penalty = pick({1, 1.3f, 0.8f}),
+                           .presence_penalty = pick({0, 1.5f, -0.5f}),
+                           .frequency_penalty = pick({0, 0.4f, -0.2f}),
+                           .seed = random_.Word()},
+              .logits = random_.Floats(vocabulary, 3),
+              .position = random_.Below(100000)};
+    if (random_.Below(2)) return draw;
+    draw.ban_stops = random_.Below(2);
+    draw.states.resize(vocabulary);
+    for (int token = 1; token < vocabulary; token += 1 + random_.Below(4)) {
+      const auto flags = static_cast<uint32_t>(random_.Word()) & ~TokenState::kCountMask;
+      draw.states[token] = {random_.Below(4) ? 0 : random_.Uniform(-3, 3),
+                            flags + random_.Below(3)};
+    }
+    return draw;
+  }
+
+  Random random_;
+};
+
+std::vector<float> Logs(std::vector<float> probabilities) {
+  for (float& value : probabilities) value = std::log(value);
+  return probabilities;
+}
+
+TEST_P(SampleTest, GreedyTakesTheLowestIdOfTheBest) {
+  EXPECT_EQ(Greedy({.logits = {-5}}), 0);
+  EXPECT_EQ(Greedy({.logits = {-3, -1, -2, -1}}), 1);
+  EXPECT_EQ(Greedy({.logits = {-1, -0.0f, 0}}), 1);
+  std::vector<float> logits(5000);
+  logits[4999] = logits[2050] = logits[1027] = 1;
+  EXPECT_EQ(Greedy({.logits = logits}), 1027);
+}
+
+TEST_P(SampleTest, FollowsTheDistribution) {
+  constexpr int kDraws = 4000;
+  const std::vector<float> logits = Logs({0.05f, 0.4f, 0.01f, 0.24f, 0.1f, 0.2f});
+  for (const SamplingSettings& settings : std::vector<SamplingSettings>{
+           {.temperature = 1}, {.temperature = 0.5f, .seed = 1}, {.temperature = 3, .top_k = 4}}) {
+    const std::vector<int32_t> tokens = SampleOften({settings, logits}, kDraws);
+    const std::vector<double> shares = reference::Probabilities({settings}, logits, {});
+    for (int token = 0; token < std::ssize(logits); ++token) {
+      const double mean = kDraws * shares[token];
+      EXPECT_NEAR(std::ranges::count(tokens, token), mean, 4 * std::sqrt(mean))
+          << "token " << token << " at temperature " << settings.temperature;
+    }
+  }
+}
+
+TEST_P(SampleTest, EachFilterKeepsWhatItShould) {
+  const std::vector<float> logits = Logs({0.1f, 0.4f, 0.05f, 0.3f, 0.15f});
+  const auto kept = [&](const SamplingSettings& settings) { return Reachable({settings, logits}); };
+  EXPECT_THAT(kept({.temperature = 1}), ElementsAre(0, 1, 2, 3, 4));
+  EXPECT_THAT(kept({.temperature = 1, .top_k = 1}), ElementsAre(1));
+  EXPECT_THAT(kept({.temperature = 1, .top_k = 3}), ElementsAre(1, 3, 4));
+  EXPECT_THAT(kept({.temperature = 1, .top_k = 99}), ElementsAre(0, 1, 2, 3, 4));
+  EXPECT_THAT(kept({.temperature = 1, .top_p = 1e-9f}), ElementsAre(1));
+  EXPECT_THAT(kept({.temperature = 1, .top_p = 0.69f}), ElementsAre(1, 3));
+  EXPECT_THAT(kept({.temperature = 1, .top_p = 0.71f}), ElementsAre(1, 3, 4));
+  EXPECT_THAT(kept({.temperature = 1, .min_p = 0.3f}), ElementsAre(1, 3, 4));
+  EXPECT_THAT(kept({.temperature = 1, .min_p = 1}), ElementsAre(1));
+  // top_p is a share of what top_k kept, and both it and min_p come after the temperature.
+  EXPECT_THAT(kept({.temperature = 1, .top_k = 3, .top_p = 0.8f}), ElementsAre(1, 3));
+  EXPECT_THAT(kept({.temperature = 0.5f, .top_p = 0.8f}), ElementsAre(1, 3));
+  EXPECT_THAT(kept({.temperature = 0.5f, .min_p = 0.3f}), ElementsAre(1, 3));
+}
+
+TEST_P(SampleTest, FiltersKeepTies) {
+  const std::vector<float> logits = {1, 0, 2, 1, 1};
+  EXPECT_THAT(Reachable({{.temperature = 1, .top_k = 2}, logits}), ElementsAre(0, 2, 3, 4));
+  EXPECT_THAT(Reachable({{.temperature = 1, .top_p = 0.5f}, logits}), ElementsAre(0, 2, 3, 4));
+  EXPECT_THAT(Reachable({{.temperature = 1, .min_p = 1}, {3, 1, 3}}), ElementsAre(0, 2));
+}
+
+TEST_P(SampleTest, TinyAndHugeTemperatures) {
+  const std::vector<float> logits = {10, 30, 29.99f, -40};
+  for (const float tiny : {1e-40f, 1e-7f, kMinTemperature, 1e-4f}) {
+    EXPECT_THAT(Reachable({{.temperature = tiny, .top_p = 0.9f}, logits}), ElementsAre(1)) << tiny;
+  }
+  for (const float huge : {1e4f, 1e30f}) {
+    EXPECT_THAT(Reachable({{.temperature = huge}, logits}), ElementsAre(0, 1, 2, 3)) << huge;
+    EXPECT_THAT(Reachable({{.temperature = huge, .top_k = 2}, logits}), ElementsAre(1, 2)) << huge;
+  }
+}
+
+TEST_P(SampleTest, LogitsThatAreNotFinite) {
+  for (const float temperature : {0.0f, kMinTemperature, 1.0f}) {
+    const SamplingSettings settings{.temperature = temperature, .top_k = 3, .top_p = 0.9f};
+    EXPECT_THAT(Reachable({settings, {NAN, -INFINITY, 2, NAN}}), ElementsAre(2));
+    EXPECT_THAT(Reachable({settings, {NAN, 5, -INFINITY, INFINITY}}), ElementsAre(3));
+    Sample({{settings, {NAN, NAN, NAN, NAN}}});
+  }
+}
+
+TEST_P(SampleTest, BiasAndPenalties) {
+  constexpr uint32_t kInPrompt = TokenState::kInPrompt;
+  EXPECT_EQ(Greedy({{}, {4, 3}, {{0, 0}, {1.5f, 0}}}), 1);
+  // Repetition divides a positive logit and multiplies a negative one, after the bias.
+  EXPECT_EQ(Greedy({{.repetition_penalty = 2}, {4, 3}, {{0, kInPrompt}, {}}}), 1);
+  EXPECT_EQ(Greedy({{.repetition_penalty = 2}, {-2, -3}, {{0, 1}, {}}}), 1);
+  EXPECT_EQ(Greedy({{.repetition_penalty = 2}, {1, 3}, {{4, 1}, {}}}), 1);
+  // The other two count only what was generated: presence once, and frequency each time.
+  EXPECT_EQ(Greedy({{.presence_penalty = 2}, {4, 3}, {{0, kInPrompt}, {}}}), 0);
+  EXPECT_EQ(Greedy({{.presence_penalty = 2}, {4, 3}, {{0, 1}, {}}}), 1);
+  EXPECT_EQ(Greedy({{.presence_penalty = 0.4f}, {4, 3}, {{0, 3}, {}}}), 0);
+  EXPECT_EQ(Greedy({{.frequency_penalty = 0.4f}, {4, 3}, {{0, 2}, {}}}), 0);
+  EXPECT_EQ(Greedy({{.frequency_penalty = 0.4f}, {4, 3}, {{0, 3}, {}}}), 1);
+}
+
+TEST_P(SampleTest, BannedStopsAndPaddingIdsAreNeverSampled) {
+  for (const float temperature : {0.0f, 1.0f, 1e30f}) {
+    for (const int top_k : {0, 1, 2}) {
+      Draw draw{{.temperature = temperature, .top_k = top_k},
+                {50, 0, 60, 100, NAN},
+                {{100, TokenState::kStop}, {}, {0, TokenState::kStop}, {}, {}}};
+      draw.ban_stops = true;
+      EXPECT_THAT(Reachable(draw, /*padding_ids=*/2), ElementsAre(1));
+      draw.ban_stops = false;
+      EXPECT_THAT(Reachable(draw, /*padding_ids=*/2), testing::Contains(0));
+    }
+  }
+}
+
+TEST_P(SampleTest, RandomSettingsMatchTheReference) {
+  for (const int vocabulary : {2, 33, 1000, 4099}) {
+    std::vector<Draw> draws;
+    for (int row = 0; row < 100; ++row) draws.push_back(RandomDraw(vocabulary));
+    draws[0].skipped = draws[57].skipped = true;
+    Sample(draws, vocabulary / 10);
+  }
+}
+
+TEST_P(SampleTest, ARowDoesNotDependOnTheRestOfTheBatch) {
+  std::vector<Draw> draws;
+  for (int row = 0; row < 20; ++row) draws.push_back(RandomDraw(3000));
+  const std::vector<int32_t> together = Sample(draws);
+  for (size_t row = 0; row < draws.size(); ++row) EXPECT_EQ(Sample({draws[row]})[0], together[row]);
+}
+
+TEST_P(SampleTest, SeedsGiveDifferentSequences) {
+  const std::vector<float> flat(100);
+  EXPECT_NE(SampleOften({{.temperature = 1, .seed = 1}, flat}, 10),
+            SampleOften({{.temperature = 1, .seed = 2}, flat}, 10));
+}
+
+TEST_P(SampleTest, LargeVocabulary) {
+  std::vector<Draw> draws;
+  for (int row = 0; row < 12; ++row) draws.push_back(RandomDraw(151936));
+  draws.push_back({{.temperature = 1, .top_p = 0.5f}, random_.Floats(151936, 0.01f)});
+  draws.push_back({{.temperature = 1, .top_k = 5, .top_p = 0.5f}, std::vector<float>(151936)});
+  Sample(draws, /*padding_ids=*/267);
+}
+
+NIBBLE_TEST_ON_EVERY_DEVICE(SampleTest);
+
+class ScoreTest : public DeviceTest {
+ protected:
+  // Scores the same logits in a row for each count of top tokens, and in one that is skipped.
+  void Check(const std::vector<float>& row) {
+    const int size = std::ssize(row);
+    const std::vector<int32_t> counts = {0, -1, 1, std::min(size, 5),
+                                         std::min(size, kMaxTopLogprobs)};
+    const std::vector<int32_t> targets = {size - 1, 0, 0, size / 2, size / 3};
+    std::vector<float> values;
+    for (size_t i = 0; i < counts.size(); ++i) {
+      // Each row is rotated, so that no two have the same answer.
+      std::ranges::rotate_copy(row, row.begin() + i % size, std::back_inserter(values));
+    }
+    const Buffer<float> logits(device(), values, Alignment::kElement);
+    const Buffer<int32_t> tokens(device(), targets), top_counts(device(), counts);
+    const Buffer<PositionScores> scores(device(), counts.size());
+    Must(device().Execute(Must(ScoreSpec::Create({static_cast<int>(counts.size()), size})),
+                          {logits, tokens, top_counts, scores}));
+
+    const std::vector<PositionScores> results = scores.Read();
+    for (size_t i = 0; i < counts.size(); ++i) {
+      SCOPED_TRACE(absl::StrCat("row ", i, " over ", size, " tokens"));
+      if (counts[i] < 0) {
+        EXPECT_TRUE(IsPoison(results[i]));
+        continue;
+      }
+      const auto own = std::span(values).subspan(i * size, size);
+      const reference::Values logprobs = reference::LogSoftmax(own);
+      const std::vector<int> top = reference::TopTokens(own, counts[i]);
+      std::vector<float> got = {results[i].logprob};
+      reference::Values wanted = {logprobs[targets[i]]};
+      for (int rank = 0; rank < counts[i]; ++rank) {
+        EXPECT_EQ(results[i].top[rank].token, top[rank]) << "rank " << rank;
+        got.push_back(results[i].top[rank].logprob);
+        wanted.push_back(logprobs[top[rank]]);
+      }
+      EXPECT_TRUE(Matches(got, wanted, got.size()));
+    }
+  }
+
+  Random random_;
+};
+
+TEST_P(ScoreTest, OddSizes) {
+  for (const int size : {1, 2, 19, 20, 21, 1023, 1025, 9001}) Check(random_.Floats(size, 4));
+}
+
+TEST_P(ScoreTest, TiesGoToTheLowerId) {
+  Check(std::vector<float>(3000, -7));
+  std::vector<float> logits = random_.Floats(3000, 2);
+  for (float& logit : logits) logit = std::round(logit);
+  Check(logits);
+}
+
+TEST_P(ScoreTest, ExtremeLogitsGiveFiniteScores) {
+  Check(random_.Floats(100, 1000));
+  Check({-500, -501, -502});
+  Check({1, -INFINITY, 3, NAN, 2});
+}
+
+TEST_P(ScoreTest, LargeVocabulary) { Check(random_.Floats(151936, 3)); }
+
+NIBBLE_TEST_ON_EVERY_DEVICE(ScoreTest);
+
+}  // namespace
+}  // namespace nibble::test

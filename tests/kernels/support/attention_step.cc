@@ -1,0 +1,123 @@
+#include "tests/kernels/support/attention_step.h"
+
+#include <cmath>
+
+#include "base/math.h"
+#include "kernels/reference/attention.h"
+#include "tests/kernels/support/buffer.h"
+#include "tests/kernels/support/devices.h"
+
+namespace nibble::test {
+namespace {
+
+int KvWidth(const AttentionHeads& heads) { return heads.kv_heads * heads.head_dim; }
+int QueryWidth(const AttentionHeads& heads) { return KvWidth(heads) * heads.group; }
+
+AttentionParams ParamsOf(const AttentionHeads& heads) {
+  return {.query_heads = heads.kv_heads * heads.group,
+          .cache = {.kv_heads = heads.kv_heads, .head_dim = heads.head_dim},
+          .scale = 1 / std::sqrt(static_cast<float>(heads.head_dim)),
+          .window = heads.window};
+}
+
+void Extend(std::vector<Bf16>& to, const std::vector<Bf16>& from, int first, int count, int width) {
+  to.insert(to.end(), from.begin() + first * width, from.begin() + (first + count) * width);
+}
+
+// The inputs of one append. Its first token is NaN, and is to be skipped.
+struct Append {
+  explicit Append(int width) : k(width, ToBf16(NAN)), v(k), places{-1} {}
+
+  void Run(Device& device, const CacheShape& shape, const Buffer<Bf16>& cache) const {
+    const Buffer<Bf16> keys(device, k), values(device, v);
+    const Buffer<int32_t> where(device, places);
+    const int tokens = std::ssize(places);
+    Must(device.Execute(Must(CacheAppendSpec::Create({tokens, shape})),
+                        {keys, values, where, cache}));
+    where.Read();  // The buffers must outlive the launch.
+  }
+
+  std::vector<Bf16> k, v;
+  std::vector<int32_t> places;
+};
+
+}  // namespace
+
+// Scores have a deviation of 2: a few keys weigh much, so that the running maximum moves.
+Sequence::Sequence(const AttentionHeads& heads, int length, Random& random)
+    : q(random.Bf16s(length * QueryWidth(heads), 2)),
+      k(random.Bf16s(length * KvWidth(heads))),
+      v(random.Bf16s(length * KvWidth(heads))) {}
+
+std::vector<std::vector<Bf16>> RunAttention(Device& device, const AttentionHeads& heads,
+                                            const std::vector<Chunk>& chunks, int decode_rows) {
+  const int page_tokens = device.page_tokens(), kv_width = KvWidth(heads),
+            width = QueryWidth(heads);
+  const auto pages_of = [&](const Chunk& chunk) {
+    return CeilDiv(chunk.first_position + chunk.tokens, page_tokens);
+  };
+  // Between the page tables lie entries of pages that nothing is written to.
+  int page_count = 1;
+  for (const Chunk& chunk : chunks) page_count += pages_of(chunk) + 1;
+  const std::vector<int32_t> table = Random(page_count).Permutation(page_count);
+
+  std::vector<AttentionRow> layout;
+  std::vector<Bf16> queries;
+  Append earlier(kv_width), current(kv_width);
+  int first_page = 1;
+  for (const Chunk& chunk : chunks) {
+    const int first_token = std::ssize(queries) / width;
+    layout.push_back({first_token, chunk.tokens, chunk.first_position, first_page});
+    if (chunk.sequence != nullptr) {
+      Extend(queries, chunk.sequence->q, chunk.first_position, chunk.tokens, width);
+    } else if (layout.size() <= decode_rows) {
+      queries.resize(queries.size() + width, ToBf16(NAN));
+    }
+    for (int position = 0; position < chunk.first_position + chunk.tokens; ++position) {
+      Append& append = position < chunk.first_position ? earlier : current;
+      Extend(append.k, chunk.sequence->k, position, 1, kv_width);
+      Extend(append.v, chunk.sequence->v, position, 1, kv_width);
+      append.places.push_back(table[first_page + position / page_tokens] * page_tokens +
+                              position % page_tokens);
+    }
+    first_page += pages_of(chunk) + 1;
+  }
+
+  AttentionParams params = ParamsOf(heads);
+  params.tokens = std::ssize(queries) / width;
+  params.rows = std::ssize(chunks);
+  params.decode_rows = decode_rows;
+  params.page_entries = params.cache.pages = page_count;
+  params.cache.page_tokens = page_tokens;
+  const Buffer<Bf16> cache(device, params.cache.elements());
+  earlier.Run(device, params.cache, cache);
+  const Buffer<Bf16> q(device, queries), y(device, queries.size());
+  const Buffer<AttentionRow> rows(device, layout);
+  const Buffer<int32_t> pages(device, table);
+  current.Run(device, params.cache, cache);
+  Must(device.Execute(Must(AttentionSpec::Create(params)), {q, cache, rows, pages, y}));
+
+  const std::vector<Bf16> all = y.Read();
+  cache.Read();  // For its guard bands.
+  std::vector<std::vector<Bf16>> outputs(chunks.size());
+  for (int row = 0; row < params.rows; ++row) {
+    Extend(outputs[row], all, layout[row].first_token, layout[row].tokens, width);
+    if (row < decode_rows && layout[row].tokens == 0) {
+      EXPECT_TRUE(IsPoison(std::as_bytes(std::span(all).subspan(row * width, width))))
+          << "padding row " << row << " was written";
+    }
+  }
+  return outputs;
+}
+
+reference::Values ExpectedAttention(const AttentionHeads& heads, const Chunk& chunk) {
+  if (chunk.sequence == nullptr) return {};
+  const size_t width = QueryWidth(heads);
+  const size_t seen = (chunk.first_position + chunk.tokens) * KvWidth(heads);
+  return reference::Attention(
+      ParamsOf(heads),
+      std::span(chunk.sequence->q).subspan(chunk.first_position * width, chunk.tokens * width),
+      std::span(chunk.sequence->k).first(seen), std::span(chunk.sequence->v).first(seen));
+}
+
+}  // namespace nibble::test
