@@ -1,1 +1,6 @@
-nibble_library(nibble_backend_cuda SOURCES load.cc DEPS nibble_runtime nibble_kernels_cuda)
+if(NIBBLE_HAS_CUDA)
+  set(sources fused_blocks.cc load.cc stacked_projection.cc)
+else()
+  set(sources absent.cc)
+endif()
+nibble_library(nibble_backend_cuda SOURCES ${sources} DEPS nibble_runtime nibble_kernels_cuda)

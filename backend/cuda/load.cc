@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "backend/cuda/fused_blocks.h"
 #include "backend/runtime/start.h"
 
 namespace nibble {
@@ -12,7 +13,8 @@ absl::StatusOr<std::unique_ptr<Backend>> LoadCudaBackend(std::unique_ptr<Device>
                               .max_batch_tokens = 4096,
                               .memory_fraction = options.gpu_memory_fraction,
                               .memory_flag = "--gpu-memory-fraction",
-                              .warm_up_tokens = 512};
+                              .warm_up_tokens = 512,
+                              .build_layers = options.fusion ? BuildFusedLayers : BuildPlainLayers};
   return StartBackend(std::move(device), profile, options);
 }
 

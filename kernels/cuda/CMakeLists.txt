@@ -1,1 +1,18 @@
-nibble_library(nibble_kernels_cuda SOURCES absent.cc DEPS nibble_base)
+# Layouts and launch plans are plain C++, and are tested without a CUDA compiler too.
+nibble_library(nibble_kernels_cuda_host SOURCES gemm_plan.cc packing.cc DEPS nibble_kernels_spec)
+
+if(NOT NIBBLE_HAS_CUDA)
+  nibble_library(nibble_kernels_cuda SOURCES absent.cc DEPS nibble_kernels_spec)
+  return()
+endif()
+
+nibble_library(nibble_kernels_cuda
+  SOURCES gemm_affine.cu gemm_affine4.cu gemm_dense.cu gemm_table.cu attention_decode.cu
+          attention_prefill.cu elementwise.cu repack.cu sampling.cu
+          attention.cc cuda_device.cc fused.cc gemm.cc load_matrix.cc open.cc
+  DEPS nibble_kernels_cuda_host)
+target_include_directories(nibble_kernels_cuda SYSTEM PUBLIC
+                           ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+# A spill is a warning, and so an error in CI.
+target_compile_options(nibble_kernels_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")

@@ -1,0 +1,61 @@
+#include "backend/cuda/stacked_projection.h"
+
+#include <algorithm>
+
+namespace nibble {
+namespace {
+
+absl::StatusOr<std::vector<MatrixSource>> SourcesOf(const ProjectionStack& parts,
+                                                    const Weights& weights) {
+  std::vector<MatrixSource> sources;
+  for (const ProjectionSpec* part : parts) {
+    ASSIGN_OR_RETURN(sources.emplace_back(), weights.Matrix(part->weight));
+  }
+  return sources;
+}
+
+// Empty if no part has a bias.
+absl::StatusOr<std::vector<float>> BiasOf(const ProjectionStack& parts, cuda::RowOrder order,
+                                          const Weights& weights) {
+  if (std::ranges::none_of(parts,
+                           [](const ProjectionSpec* part) { return part->bias.has_value(); })) {
+    return std::vector<float>();
+  }
+  std::vector<float> joined;
+  for (const ProjectionSpec* part : parts) {
+    std::vector<float> bias(part->weight.rows);
+    if (part->bias) {
+      ASSIGN_OR_RETURN(bias, weights.Vector(*part->bias));
+    }
+    joined.insert(joined.end(), bias.begin(), bias.end());
+  }
+  const int rows = static_cast<int>(joined.size());
+  std::vector<float> ordered(rows);
+  for (int row = 0; row < rows; ++row) ordered[row] = joined[order.Source(row, rows)];
+  return ordered;
+}
+
+}  // namespace
+
+absl::StatusOr<bool> StackedProjection::CanLoad(const ProjectionStack& parts,
+                                                const Loader& loader) {
+  ASSIGN_OR_RETURN(const auto sources, SourcesOf(parts, loader.weights()));
+  return cuda::CanStack(sources);
+}
+
+absl::StatusOr<StackedProjection> StackedProjection::Load(const ProjectionStack& parts,
+                                                          cuda::RowOrder order, Loader& loader) {
+  auto& device = static_cast<cuda::CudaDevice&>(loader.device());
+  ASSIGN_OR_RETURN(const auto sources, SourcesOf(parts, loader.weights()));
+  ASSIGN_OR_RETURN(const std::vector<float> bias, BiasOf(parts, order, loader.weights()));
+  auto matrix = device.LoadStacked(sources, order);
+  if (!matrix.ok()) return InContext(parts.front()->weight.name, matrix.status());
+
+  StackedProjection projection;
+  projection.matrix_ = *std::move(matrix);
+  ASSIGN_OR_RETURN(projection.bias_, device.CopyOf<float>(bias));
+  loader.Account(sources, projection.matrix_->bytes() + bias.size() * sizeof(float));
+  return projection;
+}
+
+}  // namespace nibble

@@ -1,0 +1,192 @@
+// Times the kernels of one Llama-3.1-8B layer, each as a graph that runs it on enough different
+// data to defeat the L2 cache. With --sweep it also times every launch geometry of each product,
+// which is what the constants in gemm_plan.cc are fitted to.
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cstdio>
+#include <functional>
+#include <map>
+#include <numeric>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/cuda_device.h"
+#include "kernels/cuda/open.h"
+#include "kernels/cuda/repack.h"
+
+namespace nibble::cuda {
+namespace {
+
+constexpr int kHidden = 4096, kWidth = 14336, kQueryHeads = 32, kKvHeads = 8, kHeadDim = 128;
+constexpr size_t kDistinctBytes = 300 << 20;
+
+struct Options {
+  std::vector<std::string> formats = {"affine4", "nf4"};
+  std::vector<int> tokens = {1, 8, 32, 128, 4096};
+  int sweep = 0;
+};
+
+absl::StatusOr<Array<Bf16>> RandomActivations(CudaDevice& device, size_t count) {
+  ASSIGN_OR_RETURN(Array<Bf16> array, device.Allocate<Bf16>(count));
+  RETURN_IF_ERROR(
+      ToStatus(LaunchRandomWeights(device.queue(), {count, 1}, count, array.data()), "fill"));
+  return array;
+}
+
+// The mean time of launch(i), for i below `count`.
+absl::StatusOr<double> Microseconds(CudaDevice& device, int count,
+                                    const std::function<cudaError_t(int)>& launch) {
+  ASSIGN_OR_RETURN(const auto graph, device.Record([&] {
+    for (int i = 0; i < count; ++i) RETURN_IF_ERROR(ToStatus(launch(i), "launch"));
+    return absl::OkStatus();
+  }));
+  const auto seconds = [&](int replays) -> absl::StatusOr<double> {
+    const absl::Time start = absl::Now();
+    for (int i = 0; i < replays; ++i) RETURN_IF_ERROR(graph->Replay());
+    RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(device.queue().stream), "run"));
+    return absl::ToDoubleSeconds(absl::Now() - start);
+  };
+  RETURN_IF_ERROR(seconds(1).status());
+  ASSIGN_OR_RETURN(const double once, seconds(1));
+  const int replays = std::max(1, static_cast<int>(0.008 / once));
+  ASSIGN_OR_RETURN(const double total, seconds(replays));
+  return total * 1e6 / replays / count;
+}
+
+struct Product {
+  const char* name;
+  int rows, columns;
+  Epilogue::Kind epilogue;
+};
+
+absl::Status TimeProduct(CudaDevice& device, const Options& options, const std::string& format,
+                         const Product& product) {
+  using Quantize = MatrixSource::Quantize;
+  const std::map<std::string, Quantize> quantize = {
+      {"bf16", Quantize::kNo}, {"nf4", Quantize::kNf4}, {"affine4", Quantize::kAffine4}};
+  std::vector<std::unique_ptr<Matrix>> matrices;
+  while (matrices.empty() || matrices.size() * matrices[0]->bytes() < kDistinctBytes) {
+    ASSIGN_OR_RETURN(matrices.emplace_back(), device.Load({.shape = {product.rows, product.columns},
+                                                           .random = {{matrices.size(), 0.01f}},
+                                                           .quantize = quantize.at(format)}));
+  }
+  const bool residual = product.epilogue == Epilogue::Kind::kResidual;
+  for (const int tokens : options.tokens) {
+    const size_t outputs = size_t{2} * tokens * product.rows;  // Room for fp32.
+    ASSIGN_OR_RETURN(const auto x, RandomActivations(device, size_t{1} * tokens * product.columns));
+    ASSIGN_OR_RETURN(const auto y, RandomActivations(device, outputs));
+    ASSIGN_OR_RETURN(const auto norm,
+                     device.CopyOf<float>(std::vector<float>(tokens * kHidden, 1)));
+    Gemm gemm{.x = x.data(), .tokens = tokens, .epilogue = {product.epilogue, y.data()}};
+    if (residual) {
+      gemm.epilogue.next_norm = {norm.data(), y.data() + outputs / 2, norm.data()};
+    } else {
+      gemm.norm = {norm.data(), 1e-5f};
+    }
+    const int copies = static_cast<int>(matrices.size());
+    const auto report =
+        [&](const GemmPlan& plan) -> absl::StatusOr<std::pair<double, std::string>> {
+      ASSIGN_OR_RETURN(const double us,
+                       Microseconds(device, tokens > 512 ? 2 : 2 * copies, [&](int i) {
+                         gemm.matrix = CudaMatrix::TilesOf(*matrices[i % copies]);
+                         return LaunchGemm(device.queue(), gemm, plan);
+                       }));
+      return std::pair(
+          us, absl::StrFormat("%8.1f us %5.0f GB/s %4.0f TFLOP/s  warps %d x %d, splits %d", us,
+                              matrices[0]->bytes() / us / 1e3,
+                              2e-6 * tokens * product.rows * product.columns / us, plan.row_warps,
+                              plan.column_warps, plan.splits));
+    };
+    const TiledMatrix& tiles = CudaMatrix::TilesOf(*matrices[0]);
+    ASSIGN_OR_RETURN(const auto chosen, report(PlanGemm(tiles, tokens, device.queue().limits)));
+    std::printf("%-8s %-8s %5d tokens %s\n", format.c_str(), product.name, tokens,
+                chosen.second.c_str());
+    if (options.sweep == 0) continue;
+    std::vector<std::pair<double, std::string>> all;
+    for (const GemmPlan& plan : GemmCandidates(tiles, tokens, device.queue().limits)) {
+      if (plan.threads() < 128) continue;
+      ASSIGN_OR_RETURN(all.emplace_back(), report(plan));
+    }
+    std::ranges::sort(all);
+    all.resize(std::min<size_t>(all.size(), options.sweep));
+    for (const auto& [us, line] : all) std::printf("%30s %s\n", "", line.c_str());
+  }
+  return absl::OkStatus();
+}
+
+// `rows` sequences, each with `tokens` new tokens at the end of `context`.
+absl::Status TimeAttention(CudaDevice& device, int rows, int tokens, int context) {
+  const int row_pages = CeilDiv(context, kPageTokens);
+  const size_t elements = CacheShape{rows * row_pages, kPageTokens, kKvHeads, kHeadDim}.elements();
+  const int layers = static_cast<int>(std::clamp<size_t>(kDistinctBytes / 2 / elements, 4, 64));
+  std::vector<AttentionRow> host_rows;
+  for (int i = 0; i < rows; ++i) {
+    host_rows.push_back({i * tokens, tokens, context - tokens, i * row_pages});
+  }
+  std::vector<int32_t> host_pages(rows * row_pages);
+  std::iota(host_pages.begin(), host_pages.end(), 0);
+  const size_t width = size_t{kQueryHeads} * kHeadDim * rows * tokens;
+  ASSIGN_OR_RETURN(const auto cache, RandomActivations(device, layers * elements));
+  ASSIGN_OR_RETURN(const auto q_and_y, RandomActivations(device, 2 * width));
+  ASSIGN_OR_RETURN(const auto device_rows, device.CopyOf<AttentionRow>(host_rows));
+  ASSIGN_OR_RETURN(const auto pages, device.CopyOf<int32_t>(host_pages));
+  ASSIGN_OR_RETURN(const double us, Microseconds(device, layers, [&](int layer) {
+                     return LaunchAttention(
+                         device.queue(),
+                         {.q = q_and_y.data(),
+                          .y = q_and_y.data() + width,
+                          .cache = {cache.data() + layer * elements, kKvHeads, kHeadDim},
+                          .rows = device_rows.data(),
+                          .pages = pages.data(),
+                          .tokens = rows * tokens,
+                          .row_count = rows,
+                          .decode_rows = tokens == 1 ? rows : 0,
+                          .query_heads = kQueryHeads,
+                          .scale = 0.088f,
+                          .history_is_final = true});
+                   }));
+  std::printf("attention %3d x %4d of %5d %8.1f us %5.0f GB/s %4.0f TFLOP/s\n", rows, tokens,
+              context, us, elements * sizeof(Bf16) / us / 1e3,
+              4e-6 * width * (context - tokens / 2.0) / us);
+  return absl::OkStatus();
+}
+
+absl::Status Run(const Options& options) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Device> opened, OpenCudaDevice({}));
+  auto& device = static_cast<CudaDevice&>(*opened);
+  std::printf("%s\n", device.name().c_str());
+  using Kind = Epilogue::Kind;
+  const Product products[] = {
+      {"qkv", (kQueryHeads + 2 * kKvHeads) * kHeadDim, kHidden, Kind::kBf16},
+      {"output", kHidden, kHidden, Kind::kResidual},
+      {"gate/up", 2 * kWidth, kHidden, Kind::kGated},
+      {"down", kHidden, kWidth, Kind::kResidual}};
+  for (const std::string& format : options.formats) {
+    for (const Product& product : products) {
+      RETURN_IF_ERROR(TimeProduct(device, options, format, product));
+    }
+  }
+  for (const int rows : {1, 8, 32, 128}) RETURN_IF_ERROR(TimeAttention(device, rows, 1, 640));
+  RETURN_IF_ERROR(TimeAttention(device, 1, 1, 16384));
+  RETURN_IF_ERROR(TimeAttention(device, 32, 1, 4096));
+  RETURN_IF_ERROR(TimeAttention(device, 2, 2048, 2048));
+  return TimeAttention(device, 1, 2048, 16384);
+}
+
+}  // namespace
+}  // namespace nibble::cuda
+
+int main(int argc, char** argv) {
+  nibble::cuda::Options options;
+  CLI::App app("Times the CUDA kernels of one Llama-3.1-8B layer");
+  app.add_option("--formats", options.formats)->check(CLI::IsMember({"affine4", "nf4", "bf16"}));
+  app.add_option("--tokens", options.tokens)->check(CLI::Range(1, 8192));
+  app.add_option("--sweep", options.sweep, "Show this many of the fastest geometries");
+  CLI11_PARSE(app, argc, argv);
+  const absl::Status status = nibble::cuda::Run(options);
+  if (!status.ok()) std::fprintf(stderr, "%s\n", status.ToString().c_str());
+  return status.ok() ? 0 : 1;
+}

@@ -1,0 +1,47 @@
+#include "kernels/cuda/attention.h"
+
+#include <cstdint>
+
+namespace nibble::cuda {
+
+Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buffers) {
+  return {.q = const_cast<Bf16*>(buffers.q.data()),
+          .y = buffers.y.data(),
+          .cache = {const_cast<Bf16*>(buffers.cache.data()), params.cache.kv_heads,
+                    params.cache.head_dim},
+          .rows = buffers.rows.data(),
+          .pages = buffers.pages.data(),
+          .tokens = params.tokens,
+          .row_count = params.rows,
+          .decode_rows = params.decode_rows,
+          .query_heads = params.query_heads,
+          .window = params.window,
+          .scale = params.scale};
+}
+
+absl::Status CheckAlignment(const AttentionBuffers& buffers) {
+  struct Start {
+    const char* name;
+    const void* address;
+  };
+  for (const Start& start : {Start{"q", buffers.q.data()}, Start{"cache", buffers.cache.data()},
+                             Start{"y", buffers.y.data()}}) {
+    if (reinterpret_cast<uintptr_t>(start.address) % 16 != 0) {
+      return Invalid("attention: buffer '", start.name, "' must start at a multiple of 16 bytes");
+    }
+  }
+  return absl::OkStatus();
+}
+
+cudaError_t LaunchAttention(const Queue& queue, const Attention& attention) {
+  if (attention.decode_rows > 0) {
+    if (const cudaError_t error = LaunchDecodeAttention(queue, attention)) return error;
+  }
+  if (attention.row_count == attention.decode_rows) return cudaSuccess;
+  if (attention.preparation.qkv != nullptr) {
+    if (const cudaError_t error = LaunchHeadPreparation(queue, attention)) return error;
+  }
+  return LaunchPrefillAttention(queue, attention);
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "kernels/cuda/cache_layout.h"
+#include "kernels/cuda/queue.h"
+#include "kernels/spec/attention.h"
+
+namespace nibble::cuda {
+
+// A per-head RMSNorm of queries and keys, RoPE over whole heads, and the append to the cache: the
+// work that a projection's epilogue cannot do, since it never holds a whole head.
+struct HeadPreparation {
+  const Bf16* qkv;  // [tokens][query heads, key heads, value heads][head_dim]; null for none
+  const float *query_weight, *key_weight;
+  float eps;
+  const int32_t *positions, *places;
+  const uint64_t* turns;
+  float rope_magnitude;
+};
+
+// As AttentionParams and AttentionBuffers.
+struct Attention {
+  Bf16* q;  // Written only by a preparation.
+  Bf16* y;
+  CacheView cache;
+  const AttentionRow* rows;
+  const int32_t* pages;
+  int tokens, row_count, decode_rows, query_heads, window;
+  float scale;
+  HeadPreparation preparation;
+  // `rows`, `pages` and the cache's earlier positions were written before the last copy in the
+  // queue, so they may be read while the kernel before still runs.
+  bool history_is_final;
+};
+
+Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buffers);
+// The kernels move several elements at a time.
+absl::Status CheckAlignment(const AttentionBuffers& buffers);
+
+// Of the decode rows, and of the others. Only the first does the preparation.
+cudaError_t LaunchDecodeAttention(const Queue& queue, const Attention& attention);
+cudaError_t LaunchPrefillAttention(const Queue& queue, const Attention& attention);
+// For the tokens after the decode rows.
+cudaError_t LaunchHeadPreparation(const Queue& queue, const Attention& attention);
+
+// Whichever of those the rows need.
+cudaError_t LaunchAttention(const Queue& queue, const Attention& attention);
+
+}  // namespace nibble::cuda

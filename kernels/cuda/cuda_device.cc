@@ -1,0 +1,239 @@
+#include "kernels/cuda/cuda_device.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/elementwise.h"
+#include "kernels/cuda/sampling.h"
+#include "kernels/spec/buffer_check.h"
+
+namespace nibble::cuda {
+namespace {
+
+class EventFence : public Fence {
+ public:
+  EventFence(const CudaDevice& device, cudaEvent_t event) : device_(device), event_(event) {}
+
+  absl::Status Place() override {
+    return ToStatus(cudaEventRecord(event_.get(), device_.queue().stream), "record an event");
+  }
+
+  // CUDA has no wait with a deadline. The next step is already queued, so a nap costs the GPU
+  // nothing.
+  absl::StatusOr<bool> Wait(absl::Time deadline) override {
+    while (true) {
+      const cudaError_t state = cudaEventQuery(event_.get());
+      if (state == cudaSuccess) return true;
+      if (state != cudaErrorNotReady) return ToStatus(state, "run a step");
+      if (absl::Now() >= deadline) return false;
+      absl::SleepFor(absl::Microseconds(10));
+    }
+  }
+
+ private:
+  const CudaDevice& device_;
+  Handle<cudaEvent_t, cudaEventDestroy> event_;
+};
+
+class Graph : public Recording {
+ public:
+  Graph(const CudaDevice& device, cudaGraphExec_t graph) : device_(device), graph_(graph) {}
+
+  absl::Status Replay() override {
+    return ToStatus(cudaGraphLaunch(graph_.get(), device_.queue().stream), "launch a graph");
+  }
+
+ private:
+  const CudaDevice& device_;
+  Handle<cudaGraphExec_t, cudaGraphExecDestroy> graph_;
+};
+
+// Kernels can share a multiprocessor only if they agree on its split of L1 and shared memory.
+absl::Status LoadKernel(const void* kernel, const GpuLimits& limits) {
+  cudaFuncAttributes attributes;
+  RETURN_IF_ERROR(ToStatus(cudaFuncGetAttributes(&attributes, kernel), "load a kernel"));
+  const int dynamic_bytes =
+      limits.block_shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
+  for (const auto& [attribute, value] :
+       {std::pair{cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes},
+        std::pair{cudaFuncAttributePreferredSharedMemoryCarveout, 100}}) {
+    RETURN_IF_ERROR(ToStatus(cudaFuncSetAttribute(kernel, attribute, value), "set up a kernel"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<CudaDevice>> CudaDevice::Create(int index, std::string name,
+                                                               const GpuLimits& limits) {
+  std::unique_ptr<CudaDevice> device(new CudaDevice(index, std::move(name)));
+  RETURN_IF_ERROR(ToStatus(cudaSetDevice(index), "open the GPU"));
+  for (const void* kernel : KernelSet()) RETURN_IF_ERROR(LoadKernel(kernel, limits));
+
+  cudaStream_t stream;
+  RETURN_IF_ERROR(
+      ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
+  device->stream_.reset(stream);
+  device->queue_ = {.stream = stream, .limits = limits};
+  ASSIGN_OR_RETURN(device->scratch_, device->Allocate<std::byte>(kScratchBytes));
+  ASSIGN_OR_RETURN(device->padded_, device->Allocate<Bf16>(kPaddingBytes / sizeof(Bf16)));
+  ASSIGN_OR_RETURN(device->arrivals_,
+                   device->CopyOf<unsigned>(std::vector<unsigned>(kArrivalCounters)));
+  device->queue_.scratch = device->scratch_.data();
+  device->queue_.arrivals = device->arrivals_.data();
+  return device;
+}
+
+CudaDevice::~CudaDevice() {
+  if (stream_) cudaStreamSynchronize(stream_.get());
+}
+
+const Queue& CudaDevice::queue() const {
+  cudaSetDevice(index_);  // It succeeded in Create. If it fails now, so does the next call.
+  return queue_;
+}
+
+absl::StatusOr<MemoryInfo> CudaDevice::memory() const {
+  queue();
+  MemoryInfo info;
+  RETURN_IF_ERROR(
+      ToStatus(cudaMemGetInfo(&info.free_bytes, &info.total_bytes), "report its memory"));
+  return info;
+}
+
+absl::StatusOr<std::shared_ptr<void>> CudaDevice::AllocateBytes(size_t bytes, bool staging) {
+  queue();
+  void* memory = nullptr;
+  if (staging) {
+    RETURN_IF_ERROR(ToStatus(cudaMallocHost(&memory, bytes), "allocate pinned host memory"));
+    return std::shared_ptr<void>(memory, cudaFreeHost);
+  }
+  RETURN_IF_ERROR(ToStatus(cudaMalloc(&memory, bytes), "allocate GPU memory"));
+  return std::shared_ptr<void>(memory, cudaFree);
+}
+
+// With memory that is not pinned, CUDA returns only once it is done with the host's side.
+absl::Status CudaDevice::Copy(std::span<const std::byte> from, std::span<std::byte> to,
+                              cudaMemcpyKind kind) {
+  RETURN_IF_ERROR(CheckBuffers("copy", {{"destination", to.size(), from.size()}}));
+  return ToStatus(cudaMemcpyAsync(to.data(), from.data(), from.size(), kind, queue().stream),
+                  "copy memory");
+}
+
+absl::Status CudaDevice::Upload(std::span<const std::byte> host, std::span<std::byte> device) {
+  return Copy(host, device, cudaMemcpyHostToDevice);
+}
+
+absl::Status CudaDevice::Download(std::span<const std::byte> device, std::span<std::byte> host) {
+  return Copy(device, host, cudaMemcpyDeviceToHost);
+}
+
+absl::StatusOr<std::unique_ptr<Fence>> CudaDevice::MakeFence() {
+  queue();
+  cudaEvent_t event;
+  RETURN_IF_ERROR(
+      ToStatus(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event"));
+  return std::make_unique<EventFence>(*this, event);
+}
+
+absl::StatusOr<std::unique_ptr<Recording>> CudaDevice::Record(std::function<absl::Status()> work) {
+  const cudaStream_t stream = queue().stream;
+  RETURN_IF_ERROR(
+      ToStatus(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "begin a graph"));
+  const absl::Status recorded = work();
+  cudaGraph_t captured = nullptr;
+  const absl::Status ended = ToStatus(cudaStreamEndCapture(stream, &captured), "end a graph");
+  const Handle<cudaGraph_t, cudaGraphDestroy> owner(captured);
+  RETURN_IF_ERROR(recorded);
+  RETURN_IF_ERROR(ended);
+
+  cudaGraphExec_t executable;
+  RETURN_IF_ERROR(ToStatus(cudaGraphInstantiate(&executable, captured, 0), "build a graph"));
+  auto graph = std::make_unique<Graph>(*this, executable);
+  RETURN_IF_ERROR(ToStatus(cudaGraphUpload(executable, stream), "upload a graph"));
+  return graph;
+}
+
+absl::Status CudaDevice::Multiply(const Gemm& gemm) {
+  const GemmPlan plan = PlanGemm(gemm.matrix, gemm.tokens, queue_.limits);
+  return ToStatus(LaunchGemm(queue(), gemm, plan), "launch a matrix product");
+}
+
+absl::Status CudaDevice::Launch(const LinearPlan& plan, const LinearBuffers& buffers) {
+  const LinearParams& params = *plan.spec;
+  const bool f32 = params.output == FloatType::kF32;
+  Gemm gemm{.matrix = CudaMatrix::TilesOf(*buffers.weights),
+            .x = buffers.x.data(),
+            .tokens = params.tokens,
+            .epilogue = {.kind = f32 ? Epilogue::Kind::kF32 : Epilogue::Kind::kBf16,
+                         .y = buffers.y.data(),
+                         .bias = params.has_bias ? buffers.bias.data() : nullptr}};
+  const size_t columns = params.matrix.columns, pitch = RoundUp<size_t>(columns, kTileColumns);
+  if (columns == pitch && reinterpret_cast<uintptr_t>(gemm.x) % 16 == 0) return Multiply(gemm);
+
+  const size_t at_once = padded_.size() / pitch, token_bytes = buffers.y.size() / params.tokens;
+  if (at_once == 0) return Invalid("linear: ", columns, " columns are too many to pad");
+  gemm.x = padded_.data();
+  for (size_t first = 0; first < params.tokens; first += at_once) {
+    gemm.tokens = static_cast<int>(std::min(at_once, params.tokens - first));
+    gemm.epilogue.y = buffers.y.data() + first * token_bytes;
+    RETURN_IF_ERROR(
+        ToStatus(LaunchPad(queue(), buffers.x.data() + first * columns, gemm.tokens,
+                           params.matrix.columns, padded_.data(), static_cast<int>(pitch)),
+                 "pad an input"));
+    RETURN_IF_ERROR(Multiply(gemm));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CudaDevice::Launch(const EmbeddingParams&, const EmbeddingBuffers& buffers) {
+  return ToStatus(LaunchEmbedding(queue(), CudaMatrix::TilesOf(*buffers.weights), buffers),
+                  "launch an embedding lookup");
+}
+
+absl::Status CudaDevice::Launch(const AttentionParams& params, const AttentionBuffers& buffers) {
+  RETURN_IF_ERROR(CheckAlignment(buffers));
+  return ToStatus(LaunchAttention(queue(), AttentionOf(params, buffers)), "launch attention");
+}
+
+absl::Status CudaDevice::Launch(const ConvertParams& params, const ConvertBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch a conversion");
+}
+
+absl::Status CudaDevice::Launch(const RmsNormParams& params, const RmsNormBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch RMSNorm");
+}
+
+absl::Status CudaDevice::Launch(const GatedActivationParams& params,
+                                const GatedActivationBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch a gated activation");
+}
+
+absl::Status CudaDevice::Launch(const AddParams& params, const AddBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch an addition");
+}
+
+absl::Status CudaDevice::Launch(const GatherParams& params, const GatherBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch a gather");
+}
+
+absl::Status CudaDevice::Launch(const RopeParams& params, const RopeBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch RoPE");
+}
+
+absl::Status CudaDevice::Launch(const CacheAppendParams& params,
+                                const CacheAppendBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch a cache append");
+}
+
+absl::Status CudaDevice::Launch(const SampleParams& params, const SampleBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch sampling");
+}
+
+absl::Status CudaDevice::Launch(const ScoreParams& params, const ScoreBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch scoring");
+}
+
+}  // namespace nibble::cuda

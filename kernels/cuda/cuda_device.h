@@ -1,0 +1,84 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "kernels/cuda/errors.h"
+#include "kernels/cuda/gemm.h"
+#include "kernels/cuda/packing.h"
+#include "kernels/cuda/queue.h"
+#include "kernels/spec/device.h"
+
+namespace nibble::cuda {
+
+class CudaMatrix : public Matrix {
+ public:
+  CudaMatrix(const MatrixShape& shape, const TiledMatrix& tiles, Array<std::byte> memory)
+      : Matrix(shape), tiles_(tiles), memory_(std::move(memory)) {}
+
+  static const TiledMatrix& TilesOf(const Matrix& matrix) {
+    return static_cast<const CudaMatrix&>(matrix).tiles_;
+  }
+  size_t bytes() const override { return memory_.size(); }
+
+ private:
+  TiledMatrix tiles_;
+  Array<std::byte> memory_;
+};
+
+// A GPU with its stream, its scratch memory and every kernel loaded.
+class CudaDevice : public Device {
+ public:
+  static absl::StatusOr<std::unique_ptr<CudaDevice>> Create(int index, std::string name,
+                                                            const GpuLimits& limits);
+  ~CudaDevice() override;
+
+  // Also makes this the calling thread's device.
+  const Queue& queue() const;
+
+  // Loads sources that CanStack as one matrix.
+  absl::StatusOr<std::unique_ptr<Matrix>> LoadStacked(std::span<const MatrixSource> sources,
+                                                      RowOrder order);
+  absl::Status Multiply(const Gemm& gemm);
+
+  std::string name() const override { return name_; }
+  int page_tokens() const override { return kPageTokens; }
+  absl::StatusOr<MemoryInfo> memory() const override;
+  absl::Status Upload(std::span<const std::byte> host, std::span<std::byte> device) override;
+  absl::Status Download(std::span<const std::byte> device, std::span<std::byte> host) override;
+  absl::StatusOr<std::unique_ptr<Fence>> MakeFence() override;
+  absl::StatusOr<std::unique_ptr<Recording>> Record(std::function<absl::Status()> work) override;
+  absl::StatusOr<std::unique_ptr<Matrix>> Load(const MatrixSource& source) override {
+    return LoadStacked({&source, 1}, {});
+  }
+
+ private:
+  CudaDevice(int index, std::string name) : index_(index), name_(std::move(name)) {}
+
+  absl::Status Copy(std::span<const std::byte> from, std::span<std::byte> to, cudaMemcpyKind kind);
+  absl::StatusOr<std::shared_ptr<void>> AllocateBytes(size_t bytes, bool staging) override;
+
+  absl::Status Launch(const ConvertParams&, const ConvertBuffers&) override;
+  absl::Status Launch(const RmsNormParams&, const RmsNormBuffers&) override;
+  absl::Status Launch(const GatedActivationParams&, const GatedActivationBuffers&) override;
+  absl::Status Launch(const AddParams&, const AddBuffers&) override;
+  absl::Status Launch(const GatherParams&, const GatherBuffers&) override;
+  absl::Status Launch(const RopeParams&, const RopeBuffers&) override;
+  absl::Status Launch(const LinearPlan&, const LinearBuffers&) override;
+  absl::Status Launch(const EmbeddingParams&, const EmbeddingBuffers&) override;
+  absl::Status Launch(const CacheAppendParams&, const CacheAppendBuffers&) override;
+  absl::Status Launch(const AttentionParams&, const AttentionBuffers&) override;
+  absl::Status Launch(const SampleParams&, const SampleBuffers&) override;
+  absl::Status Launch(const ScoreParams&, const ScoreBuffers&) override;
+
+  const int index_;
+  const std::string name_;
+  Handle<cudaStream_t, cudaStreamDestroy> stream_;
+  Array<std::byte> scratch_;
+  Array<Bf16> padded_;
+  Array<unsigned> arrivals_;
+  Queue queue_{};
+};
+
+}  // namespace nibble::cuda

@@ -1,0 +1,223 @@
+#include "kernels/cuda/elementwise.h"
+#include "kernels/cuda/formulas.cuh"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/spec/stored.h"
+
+namespace nibble::cuda {
+namespace {
+
+template <class Operation>
+__global__ void ItemKernel(size_t count, const __grid_constant__ Operation operation) {
+  TakeTurn();
+  ForEachItem(count, [&](size_t i) { operation(i); });
+}
+
+template <class Operation>
+cudaError_t LaunchItems(const Queue& queue, size_t count, const Operation& operation) {
+  return Launch<ItemKernel<Operation>>(queue, GridFor(queue, count), count, operation);
+}
+
+struct Convert {
+  FloatType from, to;
+  const std::byte* x;
+  std::byte* y;
+
+  __device__ void operator()(size_t i) const {
+    const float value = FloatAt(x, from, i);
+    if (to == FloatType::kF32) {
+      memcpy(y + 4 * i, &value, 4);
+    } else {
+      const uint16_t bits = to == FloatType::kBf16 ? ToBf16(value).bits : ToF16(value).bits;
+      memcpy(y + 2 * i, &bits, 2);
+    }
+  }
+};
+
+struct Gate {
+  Activation activation;
+  const Bf16 *gate, *up;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const {
+    const float x = ToFloat(gate[i]);
+    // (1 + tanh u) / 2 is the logistic function of 2u, which loses nothing where it is small.
+    const float activated = activation == Activation::kSilu
+                                ? Silu(x)
+                                : x / (1 + expf(-1.59576912f * (x + 0.044715f * x * x * x)));
+    y[i] = ToBf16(activated * ToFloat(up[i]));
+  }
+};
+
+struct Add {
+  const Bf16* x;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const { y[i] = ToBf16(ToFloat(y[i]) + ToFloat(x[i])); }
+};
+
+struct Gather {
+  size_t columns;
+  const Bf16* x;
+  const int32_t* indices;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const {
+    y[i] = x[indices[i / columns] * columns + i % columns];
+  }
+};
+
+struct Pad {
+  int columns, padded_columns;
+  const Bf16* x;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const {
+    const int column = static_cast<int>(i % padded_columns);
+    y[i] = column < columns ? x[i / padded_columns * columns + column] : Bf16{};
+  }
+};
+
+// An item is an element. The first of a pair writes both, so that y may be x.
+struct Rope {
+  int heads, head_dim, pairs, distance;
+  float magnitude;
+  const Bf16* x;
+  const int32_t* positions;
+  const uint64_t* turns;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const {
+    const int element = static_cast<int>(i % head_dim);
+    if (element < pairs) {
+      float first = ToFloat(x[i]), second = ToFloat(x[i + distance]);
+      Rotate(first, second, turns[element], positions[i / head_dim / heads], magnitude);
+      y[i] = ToBf16(first);
+      y[i + distance] = ToBf16(second);
+    } else if (element < distance || element >= distance + pairs) {
+      y[i] = x[i];
+    }
+  }
+};
+
+struct Append {
+  CacheView cache;
+  const Bf16 *k, *v;
+  const int32_t* places;
+
+  __device__ void operator()(size_t i) const {
+    const size_t head_index = i / cache.head_dim;
+    const int place = places[head_index / cache.kv_heads];
+    if (place < 0) return;
+    Bf16* key = cache.At(place, head_index % cache.kv_heads) + i % cache.head_dim;
+    key[0] = k[i];
+    key[cache.values_offset()] = v[i];
+  }
+};
+
+struct Lookup {
+  TiledMatrix matrix;
+  const int32_t *ids, *recent;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const {
+    const int id = ids[i / matrix.columns];
+    y[i] = matrix.At(id < 0 ? recent[-1 - id] : id, i % matrix.columns);
+  }
+};
+
+// An item is a pair of elements, so eight neighbouring lanes share a sum of squares.
+struct WriteNormOutput {
+  size_t columns;
+  const Bf16* h;
+  NormOutput norm;
+
+  __device__ void operator()(size_t i) const {
+    const float2 pair = Unpack(LoadPair(h + 2 * i));
+    const float* weight = norm.weight + 2 * i % columns;
+    StorePair(norm.scaled + 2 * i, pair.x * weight[0], pair.y * weight[1]);
+    const float square = LaneSum<kColumnsPerSquare / 2>(fmaf(pair.x, pair.x, pair.y * pair.y));
+    if (2 * i % kColumnsPerSquare == 0) norm.squares[2 * i / kColumnsPerSquare] = square;
+  }
+};
+
+// A block for each row.
+__global__ void RmsNormKernel(const Bf16* x, const float* weight, Bf16* y, int columns, float eps) {
+  __shared__ float warp_sums[32];
+  LetNextKernelStart();
+  if (weight != nullptr) {
+    for (int i = 8 * threadIdx.x; i < columns; i += 8 * blockDim.x) PrefetchToL2(weight + i);
+  }
+  AwaitLastKernel();
+  x += size_t{blockIdx.x} * columns;
+  y += size_t{blockIdx.x} * columns;
+  float sum = 0;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < columns; i += blockDim.x) sum += ToFloat(x[i]) * ToFloat(x[i]);
+  sum = LaneSum(sum);
+  if (LaneIndex() == 0) warp_sums[threadIdx.x / 32] = sum;
+  __syncthreads();
+  sum = LaneSum(LaneIndex() < blockDim.x / 32 ? warp_sums[LaneIndex()] : 0);
+  const float scale = InverseRms(sum, columns, eps);
+  for (int i = threadIdx.x; i < columns; i += blockDim.x) {
+    y[i] = ToBf16(ToFloat(x[i]) * scale * (weight != nullptr ? weight[i] : 1));
+  }
+}
+
+}  // namespace
+
+cudaError_t Enqueue(const Queue& queue, const ConvertParams& p, const ConvertBuffers& b) {
+  return LaunchItems(queue, p.elements, Convert{p.from, p.to, b.x.data(), b.y.data()});
+}
+
+cudaError_t Enqueue(const Queue& queue, const RmsNormParams& p, const RmsNormBuffers& b) {
+  const int threads = RoundUp(CeilDiv(std::min(p.columns, 4096), 4), 32);
+  return Launch<RmsNormKernel>(queue, {dim3(p.rows), threads}, b.x.data(),
+                               p.weighted ? b.weight.data() : nullptr, b.y.data(), p.columns,
+                               p.eps);
+}
+
+cudaError_t Enqueue(const Queue& queue, const GatedActivationParams& p,
+                    const GatedActivationBuffers& b) {
+  return LaunchItems(queue, b.y.size(), Gate{p.activation, b.gate.data(), b.up.data(), b.y.data()});
+}
+
+cudaError_t Enqueue(const Queue& queue, const AddParams&, const AddBuffers& b) {
+  return LaunchItems(queue, b.y.size(), Add{b.x.data(), b.y.data()});
+}
+
+cudaError_t Enqueue(const Queue& queue, const GatherParams& p, const GatherBuffers& b) {
+  return LaunchItems(
+      queue, b.y.size(),
+      Gather{static_cast<size_t>(p.columns), b.x.data(), b.indices.data(), b.y.data()});
+}
+
+cudaError_t Enqueue(const Queue& queue, const RopeParams& p, const RopeBuffers& b) {
+  const Rotation& r = p.rotation;
+  return LaunchItems(queue, b.y.size(),
+                     Rope{p.heads, r.head_dim, r.rotary_dim / 2, r.pairing_dim / 2, r.magnitude,
+                          b.x.data(), b.positions.data(), b.turns.data(), b.y.data()});
+}
+
+cudaError_t Enqueue(const Queue& queue, const CacheAppendParams& p, const CacheAppendBuffers& b) {
+  const CacheView cache{b.cache.data(), p.cache.kv_heads, p.cache.head_dim};
+  return LaunchItems(queue, b.k.size(), Append{cache, b.k.data(), b.v.data(), b.places.data()});
+}
+
+cudaError_t LaunchEmbedding(const Queue& queue, const TiledMatrix& matrix,
+                            const EmbeddingBuffers& b) {
+  return LaunchItems(queue, b.y.size(), Lookup{matrix, b.ids.data(), b.recent.data(), b.y.data()});
+}
+
+cudaError_t LaunchPad(const Queue& queue, const Bf16* x, int rows, int columns, Bf16* y,
+                      int padded_columns) {
+  return LaunchItems(queue, static_cast<size_t>(rows) * padded_columns,
+                     Pad{columns, padded_columns, x, y});
+}
+
+cudaError_t LaunchNormOutput(const Queue& queue, const Bf16* h, int tokens, int columns,
+                             const NormOutput& norm) {
+  const auto width = static_cast<size_t>(columns);
+  return LaunchItems(queue, tokens * width / 2, WriteNormOutput{width, h, norm});
+}
+
+}  // namespace nibble::cuda

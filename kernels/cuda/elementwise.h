@@ -1,0 +1,33 @@
+// The launches of the kernels that have one form only.
+#pragma once
+
+#include "kernels/cuda/gemm.h"
+#include "kernels/cuda/queue.h"
+#include "kernels/spec/attention.h"
+#include "kernels/spec/elementwise.h"
+#include "kernels/spec/linear.h"
+#include "kernels/spec/rope.h"
+
+namespace nibble::cuda {
+
+cudaError_t Enqueue(const Queue& queue, const ConvertParams&, const ConvertBuffers&);
+cudaError_t Enqueue(const Queue& queue, const RmsNormParams&, const RmsNormBuffers&);
+cudaError_t Enqueue(const Queue& queue, const GatedActivationParams&,
+                    const GatedActivationBuffers&);
+cudaError_t Enqueue(const Queue& queue, const AddParams&, const AddBuffers&);
+cudaError_t Enqueue(const Queue& queue, const GatherParams&, const GatherBuffers&);
+cudaError_t Enqueue(const Queue& queue, const RopeParams&, const RopeBuffers&);
+cudaError_t Enqueue(const Queue& queue, const CacheAppendParams&, const CacheAppendBuffers&);
+
+cudaError_t LaunchEmbedding(const Queue& queue, const TiledMatrix& matrix,
+                            const EmbeddingBuffers& buffers);
+
+// Copies rows, and fills the rest of each with zeros.
+cudaError_t LaunchPad(const Queue& queue, const Bf16* x, int rows, int columns, Bf16* y,
+                      int padded_columns);
+
+// Writes the NormOutput of a residual stream that no fused product wrote.
+cudaError_t LaunchNormOutput(const Queue& queue, const Bf16* h, int tokens, int columns,
+                             const NormOutput& norm);
+
+}  // namespace nibble::cuda

@@ -1,0 +1,137 @@
+// The online softmax that both attention kernels use. kDim is the head size, padded with zeros.
+#pragma once
+
+#include <type_traits>
+
+#include "base/math.h"
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/ptx.cuh"
+
+namespace nibble::cuda {
+
+// Keys or values in shared memory: a row for each, its 16-byte chunks swizzled by the row.
+template <int kDim>
+__device__ __forceinline__ uint32_t ChunkOffset(int row, int chunk) {
+  return row * kDim * 2 + (chunk ^ row % 8) * 16;
+}
+
+// Starts copying kKeys keys, and after them their values, from position `first` of a page. Those
+// outside [begin, end) become zeros: the cache may hold NaN there, which no mask would remove.
+template <int kDim, int kKeys, int kThreads>
+__device__ __forceinline__ void CopyKeysAndValues(uint32_t to, const CacheView& cache, int page,
+                                                  int head, int first, int begin, int end) {
+  constexpr int kChunks = kDim / 8, kRowsAtOnce = kThreads / kChunks;
+  const int thread = threadIdx.x % kThreads, chunk = thread % kChunks;
+  const bool in_head = chunk * 8 < cache.head_dim;
+  const Bf16* from = cache.Keys(page, head) + (in_head ? chunk * 8 : 0) +
+                     (first % kPageTokens + thread / kChunks) * cache.head_dim;
+#pragma unroll
+  for (int i = 0; i < kKeys; i += kRowsAtOnce, from += kRowsAtOnce * cache.head_dim) {
+    const int row = i + thread / kChunks;
+    const bool copy = in_head && first + row >= begin && first + row < end;
+    CopyAsyncOrZero(to + ChunkOffset<kDim>(row, chunk), from, copy);
+    CopyAsyncOrZero(to + ChunkOffset<kDim>(kKeys + row, chunk), from + cache.values_offset(), copy);
+  }
+}
+
+__device__ __forceinline__ int FirstVisible(const Attention& a, int position) {
+  return a.window > 0 ? max(0, position - a.window + 1) : 0;
+}
+
+// Finite, so that the difference of two is never NaN.
+inline constexpr float kNoScore = -1e30f;
+
+// One warp's 16 queries. Lane 4g + t works on query g (index 0) and query g + 8 (index 1).
+template <int kDim>
+struct Flash {
+  uint32_t q[kDim / 16][4];
+  float out[kDim / 8][4] = {};           // Not yet divided by the total.
+  float best[2] = {kNoScore, kNoScore};  // In units of log 2.
+  float share[2] = {};                   // This lane's part of the total weight.
+
+  // A null query is zero.
+  __device__ __forceinline__ void LoadQueries(const Bf16* upper, const Bf16* lower, int head_dim) {
+#pragma unroll
+    for (int i = 0; i < kDim / 4; ++i) {
+      const Bf16* query = i % 2 ? lower : upper;
+      const int element = i / 2 * 8 + LaneIndex() % 4 * 2;
+      q[i / 4][i % 4] = query != nullptr && element < head_dim ? LoadPair(query + element) : 0;
+    }
+  }
+
+  // Takes in what CopyKeysAndValues left at `keys`. If `masked`, query i sees only the keys from
+  // begin[i] to before end[i], counted from the first of these.
+  template <int kKeys>
+  __device__ __forceinline__ void Attend(uint32_t keys, float scale, bool masked,
+                                         const int (&begin)[2], const int (&end)[2]) {
+    const int lane = LaneIndex();
+    float scores[kKeys / 8][4] = {};
+#pragma unroll
+    for (int d = 0; d < kDim / 32; ++d) {
+#pragma unroll
+      for (int n = 0; n < kKeys / 8; ++n) {
+        uint32_t b[4];
+        LoadMatrices(b, keys + n * 8 * kDim * 2 + ChunkOffset<kDim>(lane % 8, 4 * d + lane / 8));
+        Mma(scores[n], q[2 * d], b[0], b[1]);
+        Mma(scores[n], q[2 * d + 1], b[2], b[3]);
+      }
+    }
+    const float log2_scale = scale * 1.44269504f;
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] *= log2_scale;
+    if (masked) {
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) {
+        const int key = i / 4 * 8 + lane % 4 * 2 + i % 2, query = i / 2 % 2;
+        if (key < begin[query] || key >= end[query]) scores[i / 4][i % 4] = -INFINITY;
+      }
+    }
+
+    uint32_t weights[kKeys / 16][4];
+#pragma unroll
+    for (int query = 0; query < 2; ++query) {
+      float highest = best[query];
+#pragma unroll
+      for (int n = 0; n < kKeys / 8; ++n) {
+        highest = fmaxf(highest, fmaxf(scores[n][2 * query], scores[n][2 * query + 1]));
+      }
+      highest = LaneMax<4>(highest);
+      const float decay = Exp2(best[query] - highest);
+      best[query] = highest;
+      share[query] *= decay;
+#pragma unroll
+      for (int i = 0; i < kDim / 4; ++i) out[i / 2][2 * query + i % 2] *= decay;
+#pragma unroll
+      for (int n = 0; n < kKeys / 8; ++n) {
+        const float first = Exp2(scores[n][2 * query] - highest);
+        const float second = Exp2(scores[n][2 * query + 1] - highest);
+        share[query] += first + second;
+        weights[n / 2][n % 2 * 2 + query] = Pack(first, second);
+      }
+    }
+
+#pragma unroll
+    for (int n = 0; n < kKeys / 16; ++n) {
+#pragma unroll
+      for (int d = 0; d < kDim / 16; ++d) {
+        uint32_t b[4];
+        LoadMatricesTransposed(b, keys + (kKeys + 16 * n) * kDim * 2 +
+                                      ChunkOffset<kDim>(lane % 16, 2 * d + lane / 16));
+        Mma(out[2 * d], weights[n], b[0], b[1]);
+        Mma(out[2 * d + 1], weights[n], b[2], b[3]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ float Total(int query) const { return LaneSum<4>(share[query]); }
+};
+
+// Calls `launch` with the padded head size as a std::integral_constant.
+template <class Launcher>
+cudaError_t WithPaddedDim(int head_dim, Launcher launch) {
+  if (head_dim <= 64) return launch(std::integral_constant<int, 64>());
+  if (head_dim <= 128) return launch(std::integral_constant<int, 128>());
+  return launch(std::integral_constant<int, 256>());
+}
+
+}  // namespace nibble::cuda

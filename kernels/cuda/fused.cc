@@ -1,0 +1,157 @@
+#include "kernels/cuda/fused.h"
+
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/elementwise.h"
+#include "kernels/spec/buffer_check.h"
+
+namespace nibble::cuda {
+namespace {
+
+absl::Status CheckState(const char* kernel, const NormState& state, size_t tokens, size_t width) {
+  if (width % kTileColumns != 0) {
+    return Invalid(kernel, ": a fused norm needs a width that is a multiple of ", kTileColumns,
+                   ", not ", width);
+  }
+  return CheckBuffers(kernel,
+                      {{"scaled", state.scaled.size(), tokens * width},
+                       {"squares", state.squares.size(), tokens * width / kColumnsPerSquare}});
+}
+
+absl::Status CheckTargets(const char* kernel, const AttentionSpec& spec, const HeadTargets& to) {
+  const size_t tokens = spec->tokens, head_dim = spec->cache.head_dim;
+  return CheckBuffers(kernel, {{"positions", to.positions.size(), tokens},
+                               {"places", to.places.size(), tokens},
+                               {"turns", to.turns.size(), head_dim / 2},
+                               {"q", to.q.size(), spec->output_elements()},
+                               {"cache", to.cache.size(), spec->cache.elements()}});
+}
+
+size_t OutputElements(const LinearSpec& spec) { return spec->output_bytes() / sizeof(Bf16); }
+
+absl::StatusOr<Gemm> GemmOf(const char* kernel, const LinearSpec& spec, std::span<const Bf16> x,
+                            const Projection& projection, Epilogue epilogue) {
+  const size_t tokens = spec->tokens, rows = spec->matrix.rows;
+  RETURN_IF_ERROR(CheckWeights(kernel, projection.weights, spec->matrix));
+  RETURN_IF_ERROR(
+      CheckBuffers(kernel, {{"x", x.size(), tokens * spec->matrix.columns},
+                            {"bias", projection.bias.size(), spec->has_bias ? rows : 0}}));
+  if (spec->matrix.columns % kTileColumns != 0) {
+    return Invalid(kernel, ": its ", spec->matrix.columns, " columns do not fill tiles of ",
+                   kTileColumns);
+  }
+  epilogue.bias = spec->has_bias ? projection.bias.data() : nullptr;
+  return Gemm{.matrix = CudaMatrix::TilesOf(*projection.weights),
+              .x = x.data(),
+              .tokens = spec->tokens,
+              .epilogue = epilogue};
+}
+
+absl::Status MultiplyNormed(const char* kernel, CudaDevice& device, const LinearSpec& spec,
+                            const NormedProjection& input, const Epilogue& epilogue) {
+  RETURN_IF_ERROR(CheckState(kernel, input.state, spec->tokens, spec->matrix.columns));
+  ASSIGN_OR_RETURN(Gemm gemm, GemmOf(kernel, spec, input.state.scaled, input.projection, epilogue));
+  gemm.norm = {input.state.squares.data(), input.eps};
+  return device.Multiply(gemm);
+}
+
+}  // namespace
+
+absl::Status PrepareNorm(CudaDevice& device, const RmsNormSpec& spec,
+                         std::span<const Bf16> residual, std::span<const float> weight,
+                         const NormState& state) {
+  constexpr char kKernel[] = "norm preparation";
+  const size_t width = spec->columns;
+  RETURN_IF_ERROR(CheckState(kKernel, state, spec->rows, width));
+  RETURN_IF_ERROR(CheckBuffers(kKernel, {{"residual", residual.size(), spec->output_elements()},
+                                         {"weight", weight.size(), width}}));
+  return ToStatus(LaunchNormOutput(device.queue(), residual.data(), spec->rows, spec->columns,
+                                   {weight.data(), state.scaled.data(), state.squares.data()}),
+                  "launch a norm preparation");
+}
+
+absl::Status ProjectNormed(CudaDevice& device, const LinearSpec& spec,
+                           const NormedProjection& input, std::span<Bf16> y) {
+  constexpr char kKernel[] = "normed projection";
+  RETURN_IF_ERROR(CheckBuffers(kKernel, {{"y", y.size(), OutputElements(spec)}}));
+  return MultiplyNormed(kKernel, device, spec, input, {Epilogue::Kind::kBf16, y.data()});
+}
+
+absl::Status ProjectGated(CudaDevice& device, const LinearSpec& spec, const NormedProjection& input,
+                          std::span<Bf16> y) {
+  constexpr char kKernel[] = "gated projection";
+  if (spec->matrix.rows % kTileRows != 0) {
+    return Invalid(kKernel, ": its ", spec->matrix.rows, " rows do not fill tiles of ", kTileRows);
+  }
+  RETURN_IF_ERROR(CheckBuffers(kKernel, {{"y", y.size(), OutputElements(spec) / 2}}));
+  return MultiplyNormed(kKernel, device, spec, input, {Epilogue::Kind::kGated, y.data()});
+}
+
+absl::Status ProjectHeads(CudaDevice& device, const LinearSpec& spec, const NormedProjection& input,
+                          const AttentionSpec& attention, const HeadTargets& targets) {
+  constexpr char kKernel[] = "head projection";
+  const CacheShape& cache = attention->cache;
+  if (cache.head_dim % kTileRows != 0 || spec->tokens != attention->tokens ||
+      spec->matrix.rows != (attention->query_heads + 2 * cache.kv_heads) * cache.head_dim) {
+    return Invalid(kKernel, ": its output is not the attention's heads, in whole tiles");
+  }
+  RETURN_IF_ERROR(CheckTargets(kKernel, attention, targets));
+  return MultiplyNormed(kKernel, device, spec, input,
+                        {.kind = Epilogue::Kind::kQkv,
+                         .y = targets.q.data(),
+                         .query_heads = attention->query_heads,
+                         .cache = {targets.cache.data(), cache.kv_heads, cache.head_dim},
+                         .positions = targets.positions.data(),
+                         .places = targets.places.data(),
+                         .turns = targets.turns.data(),
+                         .rope_magnitude = targets.rope_magnitude});
+}
+
+absl::Status ProjectResidual(CudaDevice& device, const LinearSpec& spec, std::span<const Bf16> x,
+                             const Projection& projection, std::span<Bf16> residual,
+                             std::span<const float> next_weight, const NormState& state) {
+  constexpr char kKernel[] = "residual projection";
+  const size_t width = spec->matrix.rows;
+  RETURN_IF_ERROR(CheckState(kKernel, state, spec->tokens, width));
+  RETURN_IF_ERROR(CheckBuffers(kKernel, {{"residual", residual.size(), OutputElements(spec)}}));
+  Epilogue epilogue{Epilogue::Kind::kResidual, residual.data()};
+  if (!next_weight.empty()) {
+    RETURN_IF_ERROR(CheckBuffers(kKernel, {{"next_weight", next_weight.size(), width}}));
+    epilogue.next_norm = {next_weight.data(), state.scaled.data(), state.squares.data()};
+  }
+  ASSIGN_OR_RETURN(const Gemm gemm, GemmOf(kKernel, spec, x, projection, epilogue));
+  return device.Multiply(gemm);
+}
+
+absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTargets& targets,
+                    const HeadNorms* norms, std::span<const AttentionRow> rows,
+                    std::span<const int32_t> pages, std::span<Bf16> y) {
+  constexpr char kKernel[] = "fused attention";
+  const size_t row_count = spec->rows, page_entries = spec->page_entries;
+  RETURN_IF_ERROR(CheckTargets(kKernel, spec, targets));
+  RETURN_IF_ERROR(CheckBuffers(kKernel, {{"rows", rows.size(), row_count},
+                                         {"pages", pages.size(), page_entries},
+                                         {"y", y.size(), spec->output_elements()}}));
+  const AttentionBuffers buffers{targets.q, targets.cache, rows, pages, y};
+  RETURN_IF_ERROR(CheckAlignment(buffers));
+  Attention attention = AttentionOf(*spec, buffers);
+  attention.history_is_final = true;
+  if (norms != nullptr) {
+    const size_t head_dim = spec->cache.head_dim;
+    const size_t heads = spec->query_heads + 2 * spec->cache.kv_heads;
+    RETURN_IF_ERROR(
+        CheckBuffers(kKernel, {{"qkv", norms->qkv.size(), spec->tokens * heads * head_dim},
+                               {"query_weight", norms->query_weight.size(), head_dim},
+                               {"key_weight", norms->key_weight.size(), head_dim}}));
+    attention.preparation = {.qkv = norms->qkv.data(),
+                             .query_weight = norms->query_weight.data(),
+                             .key_weight = norms->key_weight.data(),
+                             .eps = norms->eps,
+                             .positions = targets.positions.data(),
+                             .places = targets.places.data(),
+                             .turns = targets.turns.data(),
+                             .rope_magnitude = targets.rope_magnitude};
+  }
+  return ToStatus(LaunchAttention(device.queue(), attention), "launch attention");
+}
+
+}  // namespace nibble::cuda

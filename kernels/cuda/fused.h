@@ -1,0 +1,71 @@
+// The fused kernels, which make a dense layer five launches. Each must agree with the composition
+// of plain kernels that its comment gives. All spans are device memory, aligned to 16 bytes.
+#pragma once
+
+#include <span>
+
+#include "kernels/cuda/cuda_device.h"
+
+namespace nibble::cuda {
+
+// The residual stream made ready for an RMSNorm, as gemm.h describes. Its width is a multiple
+// of 64.
+struct NormState {
+  std::span<Bf16> scaled;    // [tokens][width]
+  std::span<float> squares;  // [tokens][width / kColumnsPerSquare]
+};
+
+struct Projection {
+  const Matrix* weights;
+  std::span<const float> bias;  // In the order of the matrix's rows, or empty.
+};
+
+// Linear(RmsNorm(residual)), with the norm's weight already in `state`.
+struct NormedProjection {
+  NormState state;
+  float eps;
+  Projection projection;
+};
+
+// Where a step's heads go, and how they turn: over their whole width.
+struct HeadTargets {
+  std::span<const int32_t> positions, places;  // [tokens]
+  std::span<const uint64_t> turns;             // [head_dim / 2]
+  float rope_magnitude;
+  std::span<Bf16> q, cache;
+};
+
+struct HeadNorms {
+  std::span<const Bf16> qkv;  // [tokens][query heads, key heads, value heads][head_dim]
+  std::span<const float> query_weight, key_weight;
+  float eps;
+};
+
+// Sets `state` from a residual stream that a plain kernel wrote.
+absl::Status PrepareNorm(CudaDevice& device, const RmsNormSpec& spec,
+                         std::span<const Bf16> residual, std::span<const float> weight,
+                         const NormState& state);
+
+absl::Status ProjectNormed(CudaDevice& device, const LinearSpec& spec,
+                           const NormedProjection& input, std::span<Bf16> y);
+
+// Then SiLU's GatedActivation. The matrix is gate and up, in kPairedParts order.
+absl::Status ProjectGated(CudaDevice& device, const LinearSpec& spec, const NormedProjection& input,
+                          std::span<Bf16> y);
+
+// Then Rope and CacheAppend. The matrix is q, k and v, in kPairedHalves order.
+absl::Status ProjectHeads(CudaDevice& device, const LinearSpec& spec, const NormedProjection& input,
+                          const AttentionSpec& attention, const HeadTargets& targets);
+
+// Add(Linear(x), residual); then PrepareNorm, unless `next_weight` is empty.
+absl::Status ProjectResidual(CudaDevice& device, const LinearSpec& spec, std::span<const Bf16> x,
+                             const Projection& projection, std::span<Bf16> residual,
+                             std::span<const float> next_weight, const NormState& state);
+
+// Attention over `targets`, which starts loading the cache while the kernel before it runs. With
+// `norms`, it first fills them: RmsNorm on each query and key head, Rope and CacheAppend.
+absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTargets& targets,
+                    const HeadNorms* norms, std::span<const AttentionRow> rows,
+                    std::span<const int32_t> pages, std::span<Bf16> y);
+
+}  // namespace nibble::cuda

@@ -1,0 +1,63 @@
+// The matrix product of every format, for any number of tokens, with what is fused to it.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/cache_layout.h"
+#include "kernels/cuda/gemm_plan.h"
+#include "kernels/cuda/queue.h"
+#include "kernels/cuda/tiles.h"
+
+namespace nibble::cuda {
+
+// RMSNorm without a kernel. Whatever writes the residual stream h also writes bf16(weight * h), and
+// the sum of h^2 over each 16 columns. The next product reads the former, adds up the latter, and
+// divides its own result by the root mean square.
+inline constexpr int kColumnsPerSquare = kTileRows;
+struct NormOutput {
+  const float* weight;  // Null if nothing is to be written.
+  Bf16* scaled;         // [tokens][columns]
+  float* squares;       // [tokens][columns / kColumnsPerSquare]
+};
+struct NormInput {
+  const float* squares;  // Null if the input is used as it is. Needs columns % 64 == 0.
+  float eps;
+};
+
+// What becomes of the sums, after the norm's scale and the bias.
+struct Epilogue {
+  enum class Kind {
+    kBf16,      // y is [tokens][rows].
+    kF32,       // Likewise.
+    kResidual,  // y += sums, and `next_norm`. Needs rows % 16 == 0.
+    kGated,     // Rows in kPairedParts order: y is silu(gate) * up, [tokens][rows / 2].
+    kQkv,       // Rows in kPairedHalves order: RoPE; queries to y, keys and values to the cache.
+  };
+
+  Kind kind;
+  void* y;
+  const float* bias;  // In the order of the matrix's rows, or null.
+  NormOutput next_norm;
+
+  int query_heads;
+  CacheView cache;
+  const int32_t *positions, *places;
+  const uint64_t* turns;
+  float rope_magnitude;
+};
+
+struct Gemm {
+  TiledMatrix matrix;
+  const Bf16* x;  // Aligned to 16 bytes, with each token padded to whole tiles with zeros.
+  int tokens;
+  NormInput norm;
+  Epilogue epilogue;
+};
+
+cudaError_t LaunchGemm(const Queue& queue, const Gemm& gemm, const GemmPlan& plan);
+
+// The kernels of one format. Each is compiled in one of the gemm_*.cu files.
+template <Rule kRule, int kBits, int kMaxGroups, bool kFixedGroups = true>
+cudaError_t LaunchGemmOf(const Queue& queue, const Gemm& gemm, const GemmPlan& plan);
+
+}  // namespace nibble::cuda

@@ -1,0 +1,215 @@
+// y = x W^T on mma.sync. The weights are the 16-row operand and the tokens the 8-column one, so the
+// GEMV is this kernel with one live column. GemmPlan describes how the work is divided.
+#pragma once
+
+#include "kernels/cuda/fragment.cuh"
+#include "kernels/cuda/gemm_finish.cuh"
+#include "kernels/cuda/launch.cuh"
+
+namespace nibble::cuda {
+
+// One warp's view of the ring of stages in shared memory. A stage holds, for each column warp, a
+// swizzled 128-byte line of activations for each token, and then a unit of weights for each warp.
+// A warp loads its own weights, and shares the activations with the warps above and below it.
+template <class Fragment, int kOctets>
+class WarpPipeline {
+ public:
+  using Sums = float[2][kOctets][4];
+
+  __device__ WarpPipeline(const GemmLaunch& launch, const BlockShare& share, std::byte* shared)
+      : plan_(launch.plan),
+        format_(Fragment::FormatOf(launch.gemm.matrix)),
+        x_pitch_(launch.x_pitch),
+        table_(Opaque(SharedAddress(shared) + 4 * LaneIndex())) {
+    const TiledMatrix& matrix = launch.gemm.matrix;
+    const int warp = WarpIndex(), lane = LaneIndex();
+    const int row_warp = warp % plan_.row_warps, column_warp = warp / plan_.row_warps;
+    barrier_ = 1 + column_warp;
+
+    const int tiles = matrix.column_tiles();
+    const int first_tile = share.split * tiles / plan_.splits + column_warp;
+    steps_ = CeilDiv((share.split + 1) * tiles / plan_.splits - first_tile, plan_.column_warps);
+    // A warp past the last row repeats that row, and the epilogue ignores it.
+    const int unit = min(share.first_unit + row_warp, matrix.row_units() - 1);
+    next_weights_ = matrix.data + matrix.unit_offset(unit, first_tile) + 16 * lane;
+    const int token = 8 * row_warp + lane / 8;
+    tokens_left_ = share.tokens - token;
+    next_x_ = launch.gemm.x + static_cast<size_t>(share.first_token + token) * x_pitch_ +
+              first_tile * kTileColumns + lane % 8 * 8;
+
+    const uint32_t ring = SharedAddress(shared) + (Fragment::kNeedsTable ? kTableBytes : 0);
+    const uint32_t lines = ring + column_warp * plan_.token_lines * 128;
+    const int line = kOctets == 1 ? min(lane % 8, share.tokens - 1) : lane / 16 * 8 + lane % 8;
+    const int chunk = kOctets == 1 ? lane / 8 : lane / 8 % 2;
+    x_store_ = Opaque(lines + token * 128 + ((lane ^ token) & 7) * 16);
+    x_load_ = Opaque(lines + line * 128 + (chunk ^ line % 8) * 16);
+    unit_ =
+        Opaque(ring + plan_.column_warps * plan_.token_lines * 128 + warp * format_.unit_bytes());
+  }
+
+  // These two fill all stages but one. The first needs nothing from earlier kernels.
+  __device__ void StartWeights() {
+#pragma unroll 1
+    for (int step = 0; step < min(kStages - 1, steps_); ++step)
+      LoadWeights(step * plan_.stage_bytes);
+  }
+  __device__ void StartActivations() {
+#pragma unroll
+    for (int step = 0; step < kStages - 1; ++step) {
+      if (step < steps_) LoadActivations(step * plan_.stage_bytes);
+      CommitCopies();
+    }
+  }
+
+  __device__ void Run(Sums& sums) {
+    const int last_stage = (kStages - 1) * plan_.stage_bytes;
+    int stage = 0, free_stage = last_stage;
+#pragma unroll 1
+    for (int left = steps_; left > 0; --left) {
+      AwaitCopiesBut<kStages - 2>();
+      if (plan_.row_warps == 1) {
+        __syncwarp();
+      } else {
+        SyncWarps(barrier_, plan_.row_warps);
+      }
+      const Fragment tiles[2] = {{unit_ + stage, format_.groups},
+                                 {unit_ + stage + format_.tile_bytes(), format_.groups}};
+      if (left >= kStages) {
+        LoadWeights(free_stage);
+        LoadActivations(free_stage);
+      }
+      CommitCopies();
+      Multiply(tiles, stage, sums);
+      free_stage = stage;
+      stage = stage == last_stage ? 0 : stage + plan_.stage_bytes;
+    }
+  }
+
+ private:
+  static constexpr int kStages = StagesFor(Fragment::kWidest);
+
+  __device__ void LoadWeights(int stage) {
+    const uint32_t to = unit_ + stage + 16 * LaneIndex();
+#pragma unroll
+    for (int at = 0; at < Fragment::kMaxUnitBytes; at += 512) {
+      if (at + 512 <= format_.unit_bytes() || at + 16 * LaneIndex() < format_.unit_bytes()) {
+        CopyAsync(to + at, next_weights_ + at);
+      }
+    }
+    next_weights_ += plan_.column_warps * format_.unit_bytes();
+  }
+
+  // The row warps take the octets in turn. A lane copies one chunk of two tokens, four apart.
+  __device__ void LoadActivations(int stage) {
+    const Bf16* from = next_x_;
+    uint32_t to = x_store_ + stage;
+    int left = tokens_left_;
+#pragma unroll 1
+    do {
+      if (left > 0) CopyAsync(to, from);
+      if (left > 4) CopyAsync((to ^ 64) + 4 * 128, from + 4 * x_pitch_);
+      const int stride = 8 * plan_.row_warps;
+      left -= stride;
+      to += stride * 128;
+      from += stride * x_pitch_;
+    } while (kOctets > 1 && left > 0);
+    next_x_ += plan_.column_warps * kTileColumns;
+  }
+
+  // Lines past the last token hold anything, which reaches only sums that nobody reads.
+  __device__ void Multiply(const Fragment (&tiles)[2], int stage, Sums& sums) const {
+    uint32_t b[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      uint32_t a[2][4];
+      tiles[0].Dequantize(a[0], j, table_);
+      tiles[1].Dequantize(a[1], j, table_);
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        // A load brings the operands of two octets or, if there is only one, of two values of j.
+        const int second = (kOctets == 1 ? j : octet) % 2;
+        if (!second) LoadMatrices(b, ((x_load_ + stage) ^ 32 * j) + octet * 8 * 128);
+        Mma(sums[0][octet], a[0], b[2 * second], b[2 * second + 1]);
+        Mma(sums[1][octet], a[1], b[2 * second], b[2 * second + 1]);
+      }
+    }
+  }
+
+  const GemmPlan& plan_;
+  const TileFormat format_;
+  const int x_pitch_;
+  const uint32_t table_;
+  int barrier_, steps_;
+  int tokens_left_;  // From the first that this lane copies.
+  const std::byte* next_weights_;
+  const Bf16* next_x_;
+  uint32_t x_store_, x_load_, unit_;  // Addresses in stage 0.
+};
+
+// Leaves a warp's sums in `buffer`, as [column warp][token][row]. It reuses the ring.
+template <int kOctets>
+__device__ void StoreSums(const GemmPlan& plan, const float (&sums)[2][kOctets][4], float* buffer) {
+  const int pitch = plan.sums_pitch(), lane = LaneIndex(), warp = threadIdx.x / 32;
+  float* mine = buffer + (warp / plan.row_warps * 8 * kOctets + lane % 4 * 2) * pitch +
+                warp % plan.row_warps * kUnitRows + lane / 4;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 8 * kOctets; ++i) {
+    mine[(i / 8 * 8 + i % 2) * pitch + i % 8 / 2 * 8] = sums[i / 4 % 2][i / 8][i % 4];
+  }
+}
+
+template <class Fragment, int kOctets>
+__global__ void __launch_bounds__(MaxWarps(kOctets) * 32, BlocksThatFit(Fragment::kWidest, kOctets))
+    GemmKernel(const __grid_constant__ GemmLaunch launch) {
+  extern __shared__ __align__(128) std::byte shared[];
+  __shared__ float norm_scales[8 * kOctets];
+  LetNextKernelStart();
+  if (blockIdx.x >= launch.plan.blocks()) return AwaitLastKernel();
+
+  const BlockShare share(launch);
+  WarpPipeline<Fragment, kOctets> pipeline(launch, share, shared);
+  pipeline.StartWeights();
+  if (threadIdx.x < launch.plan.row_warps * kUnitRows) {
+    RowQuartet::Prefetch(launch.gemm, share.first_unit * kUnitRows + threadIdx.x);
+  }
+  if constexpr (Fragment::kNeedsTable) {
+    BuildPairTable(launch.gemm.matrix.table, reinterpret_cast<uint4*>(shared));
+    __syncthreads();
+  }
+
+  AwaitLastKernel();
+  pipeline.StartActivations();
+  if (launch.gemm.norm.squares != nullptr) {
+    ComputeNormScales(launch.gemm, share.first_token, share.tokens, norm_scales);
+  }
+  float sums[2][kOctets][4] = {};
+  pipeline.Run(sums);
+  StoreSums(launch.plan, sums, reinterpret_cast<float*>(shared));
+  FinishBlock<kOctets>(launch, reinterpret_cast<float*>(shared), norm_scales);
+}
+
+template <Rule kRule, int kBits, int kMaxGroups, bool kFixedGroups>
+cudaError_t LaunchGemmOf(const Queue& queue, const Gemm& gemm, const GemmPlan& plan) {
+  using Tile = Fragment<kRule, kBits, kMaxGroups, kFixedGroups>;
+  const GemmLaunch launch{gemm, plan, gemm.matrix.column_tiles() * kTileColumns,
+                          static_cast<float4*>(queue.scratch), queue.arrivals};
+  const Grid grid{dim3(plan.grid), plan.threads(), plan.shared_bytes};
+  switch (plan.octets) {
+    case 1:
+      return Launch<GemmKernel<Tile, 1>>(queue, grid, launch);
+    case 2:
+      return Launch<GemmKernel<Tile, 2>>(queue, grid, launch);
+    case 4:
+      return Launch<GemmKernel<Tile, 4>>(queue, grid, launch);
+    case 8:
+      return Launch<GemmKernel<Tile, 8>>(queue, grid, launch);
+    default:
+      return Launch<GemmKernel<Tile, 16>>(queue, grid, launch);
+  }
+}
+
+#define NIBBLE_COMPILE_GEMM(...) \
+  template cudaError_t LaunchGemmOf<__VA_ARGS__>(const Queue&, const Gemm&, const GemmPlan&)
+
+}  // namespace nibble::cuda

@@ -1,0 +1,9 @@
+// The products of NF4 and FP4 weights.
+#include "kernels/cuda/gemm_kernel.cuh"
+
+namespace nibble::cuda {
+
+NIBBLE_COMPILE_GEMM(Rule::kTable, 4, 1);
+NIBBLE_COMPILE_GEMM(Rule::kTable, 4, 4);
+
+}  // namespace nibble::cuda

@@ -1,0 +1,181 @@
+// Named wrappers for inline PTX, and the warp-level idioms that several kernels share.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include <cstdint>
+
+#include "base/float16.h"
+
+namespace nibble::cuda {
+
+inline constexpr unsigned kAllLanes = ~0u;
+
+__device__ __forceinline__ int LaneIndex() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that the value is the same throughout the warp.
+__device__ __forceinline__ int WarpIndex() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
+// Programmatic dependent launch.
+__device__ __forceinline__ void LetNextKernelStart() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+__device__ __forceinline__ void AwaitLastKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+// For kernels that have nothing to load early.
+__device__ __forceinline__ void TakeTurn() {
+  LetNextKernelStart();
+  AwaitLastKernel();
+}
+
+__device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Keeps a value in a register, where the compiler would rather compute it again in a loop.
+__device__ __forceinline__ uint32_t Opaque(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+template <int kWords>
+__device__ __forceinline__ void LoadShared(uint32_t* to, uint32_t address) {
+  if constexpr (kWords == 1) {
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(to[0]) : "r"(address));
+  } else if constexpr (kWords == 2) {
+    asm volatile("ld.shared.v2.b32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(address));
+  } else {
+    asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address));
+  }
+}
+
+// Asynchronous copies of 16 bytes from global to shared memory, in groups.
+__device__ __forceinline__ void CopyAsync(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+__device__ __forceinline__ void CopyAsyncOrZero(uint32_t to, const void* from, bool copy) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(copy ? 16 : 0)
+               : "memory");
+}
+__device__ __forceinline__ void CommitCopies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+template <int kPending>
+__device__ __forceinline__ void AwaitCopiesBut() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+__device__ __forceinline__ void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Barrier 0 is __syncthreads.
+__device__ __forceinline__ void SyncWarps(int barrier, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit values. Lane 8m + r gives the address of row r of matrix m.
+__device__ __forceinline__ void LoadMatrices(uint32_t (&to)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(address)
+               : "memory");
+}
+__device__ __forceinline__ void LoadMatricesTransposed(uint32_t (&to)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(address)
+               : "memory");
+}
+
+// c (16 x 8) += a (16 x 16) b (16 x 8). Lane 4g + t has columns 2t and 2t + 1 of c: of row g in
+// c[0] and c[1], and of row g + 8 in c[2] and c[3].
+__device__ __forceinline__ void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
+                                    uint32_t b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// (value & mask) | bits, in one instruction.
+__device__ __forceinline__ uint32_t MaskAndSet(uint32_t value, uint32_t mask, uint32_t bits) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+  return result;
+}
+
+__device__ __forceinline__ float Exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Two bf16 values in a word, the first in its low half.
+__device__ __forceinline__ __nv_bfloat162 AsPair(uint32_t word) {
+  return reinterpret_cast<const __nv_bfloat162&>(word);
+}
+__device__ __forceinline__ uint32_t AsWord(__nv_bfloat162 pair) {
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+__device__ __forceinline__ uint32_t Pack(float first, float second) {
+  return AsWord(__floats2bfloat162_rn(first, second));
+}
+__device__ __forceinline__ float2 Unpack(uint32_t word) {
+  return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+}
+__device__ __forceinline__ void StorePair(Bf16* to, float first, float second) {
+  *reinterpret_cast<uint32_t*>(to) = Pack(first, second);
+}
+__device__ __forceinline__ uint32_t LoadPair(const Bf16* from) {
+  return *reinterpret_cast<const uint32_t*>(from);
+}
+
+// Over each run of kLanes lanes. Every lane of the warp must take part.
+template <int kLanes = 32, class T>
+__device__ __forceinline__ T LaneSum(T value) {
+#pragma unroll
+  for (int step = kLanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  return value;
+}
+template <int kLanes = 32>
+__device__ __forceinline__ float LaneMax(float value) {
+#pragma unroll
+  for (int step = kLanes / 2; step > 0; step /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
+  }
+  return value;
+}
+// Of this lane's value and those of the lanes below it.
+__device__ __forceinline__ int LanePrefixSum(int value) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, value, step);
+    if (LaneIndex() >= step) value += below;
+  }
+  return value;
+}
+
+// Each of `count` blocks calls this after writing its part of a result. It is true in the last,
+// which then sees every part (through __ldcg), and it leaves the counter at zero.
+__device__ __forceinline__ bool IsLastToArrive(unsigned* counter, int count) {
+  __syncthreads();
+  unsigned arrived = 0;
+  if (threadIdx.x == 0) {
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                 : "=r"(arrived)
+                 : "l"(counter), "r"(count - 1)
+                 : "memory");
+  }
+  return __syncthreads_or(threadIdx.x == 0 && arrived == count - 1);
+}
+
+}  // namespace nibble::cuda

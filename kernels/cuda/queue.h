@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <vector>
+
+#include "kernels/cuda/gpu_limits.h"
+
+namespace nibble::cuda {
+
+// What a launch needs from its device.
+struct Queue {
+  cudaStream_t stream;
+  GpuLimits limits;
+  void* scratch;       // kScratchBytes
+  unsigned* arrivals;  // kArrivalCounters, which are zero between kernels
+};
+
+// Every kernel of the program. A device loads them all when it opens, not on their first use.
+inline std::vector<const void*>& KernelSet() {
+  static std::vector<const void*> kernels;
+  return kernels;
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,271 @@
+// Each fused kernel against the composition of plain kernels that defines it.
+#include "kernels/cuda/fused.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "tests/kernels/support/buffer.h"
+#include "tests/kernels/support/compare.h"
+#include "tests/kernels/support/devices.h"
+#include "tests/kernels/support/random.h"
+#include "tests/support/status.h"
+
+namespace nibble::cuda {
+namespace {
+
+using test::Buffer;
+using test::FailsWith;
+using test::Must;
+
+constexpr float kEps = 0.05f;
+
+// The two forms round to bf16 at different points, up to four times. So an element may be off by a
+// few roundings of its own size, and a few of the typical size for the roundings of its inputs.
+// Where the plain form leaves poison, the fused one must too.
+testing::AssertionResult Agrees(const std::vector<Bf16>& fused, const std::vector<Bf16>& plain) {
+  std::vector<Bf16> written;
+  reference::Values wanted;
+  double squares = 0;
+  for (size_t i = 0; i < plain.size(); ++i) {
+    if (test::IsPoison(plain[i]) && test::IsPoison(fused[i])) continue;
+    written.push_back(fused[i]);
+    wanted.push_back({ToFloat(plain[i])});
+    squares += std::pow(wanted.back().value, 2);
+  }
+  if (wanted.empty()) return testing::AssertionFailure() << "nothing was written";
+  for (reference::Expected& element : wanted) {
+    element.tolerance = reference::kBf16Rounding *
+                        (8 * std::fabs(element.value) + 16 * std::sqrt(squares / wanted.size()));
+  }
+  return test::Matches(written, wanted, wanted.size());
+}
+
+struct Case {
+  const char* name;
+  MatrixSource::Quantize quantize;
+  int tokens, hidden, width, query_heads, kv_heads, head_dim;
+};
+
+class Fused : public test::GpuTest, public testing::WithParamInterface<Case> {
+ protected:
+  struct Part {
+    MatrixSource source;
+    std::vector<float> bias;
+  };
+  struct Stack {
+    std::unique_ptr<Matrix> matrix;
+    Buffer<float> bias;
+    LinearSpec spec;
+    Projection projection() const { return {matrix.get(), bias}; }
+  };
+  // A residual stream, its plain norm, and its state for a fused one.
+  struct Normed {
+    Buffer<Bf16> plain, scaled;
+    Buffer<float> squares;
+    NormState state() const { return {scaled, squares}; }
+    NormedProjection With(const Stack& stack) const { return {state(), kEps, stack.projection()}; }
+  };
+
+  CudaDevice& gpu() { return static_cast<CudaDevice&>(device()); }
+  size_t Count(int width) const { return static_cast<size_t>(c_.tokens) * width; }
+
+  Part MakePart(int rows, int columns) {
+    return {{.shape = {rows, columns},
+             .random = {{random_.Word(), 1 / std::sqrt(static_cast<float>(columns))}},
+             .quantize = c_.quantize},
+            random_.Floats(rows, 0.5f)};
+  }
+
+  Stack Load(const std::vector<Part>& parts, RowOrder order = {}) {
+    std::vector<MatrixSource> sources;
+    std::vector<float> joined, bias;
+    for (const Part& part : parts) {
+      sources.push_back(part.source);
+      joined.insert(joined.end(), part.bias.begin(), part.bias.end());
+    }
+    for (int row = 0; row < joined.size(); ++row) {
+      bias.push_back(joined[order.Source(row, joined.size())]);
+    }
+    auto matrix = Must(gpu().LoadStacked(sources, order));
+    const auto spec = Must(LinearSpec::Create({c_.tokens, matrix->shape(), true}));
+    return {std::move(matrix), {gpu(), bias}, spec};
+  }
+
+  Buffer<Bf16> Linear(const Part& part, const Buffer<Bf16>& x) {
+    const Stack stack = Load({part});
+    Buffer<Bf16> y(gpu(), Count(part.source.shape.rows));
+    Must(gpu().Execute(gpu().Compile(stack.spec), {x, stack.matrix.get(), stack.bias, y.bytes()}));
+    return y;
+  }
+
+  Buffer<float> NormWeight(int size) {
+    std::vector<float> weight(size);
+    for (float& value : weight) value = random_.Uniform(0.5f, 1.5f);
+    return {gpu(), weight};
+  }
+
+  Normed Normalize(const Buffer<Bf16>& residual, const Buffer<float>& weight) {
+    const size_t count = Count(c_.hidden);
+    Normed normed{{gpu(), count}, {gpu(), count}, {gpu(), count / kColumnsPerSquare}};
+    const auto spec = Must(RmsNormSpec::Create({c_.tokens, c_.hidden, kEps}));
+    Must(gpu().Execute(spec, {residual, weight, normed.plain}));
+    Must(PrepareNorm(gpu(), spec, residual, weight, normed.state()));
+    return normed;
+  }
+
+  // Tokens differ in size, so that one token's scale does not pass for another's.
+  Normed RandomNormed() {
+    std::vector<Bf16> residual;
+    for (int token = 0; token < c_.tokens; ++token) {
+      for (Bf16 value : random_.Bf16s(c_.hidden, random_.Uniform(0.2f, 3)))
+        residual.push_back(value);
+    }
+    return Normalize({gpu(), residual}, NormWeight(c_.hidden));
+  }
+
+  // Runs attention both ways, on up to 33 decode rows with history and one prompt.
+  void CheckAttention(bool head_norms) {
+    const int dim = c_.head_dim, decode_rows = std::min(c_.tokens, c_.tokens > 33 ? 3 : 33);
+    std::vector<AttentionRow> rows;
+    std::vector<int32_t> positions, places;
+    int page_count = 0;
+    for (int token = 0; token < c_.tokens; token += rows.back().tokens) {
+      rows.push_back({token, token < decode_rows ? 1 : c_.tokens - token,
+                      token < decode_rows ? 300 - 7 * token : 0, page_count});
+      for (int i = 0; i < rows.back().tokens; ++i) {
+        positions.push_back(rows.back().first_position + i);
+        places.push_back(page_count * kPageTokens + positions.back());
+      }
+      page_count += positions.back() / kPageTokens + 1;
+    }
+    if (decode_rows > 2) {  // A padding row.
+      rows[1].tokens = 0;
+      places[1] = -1;
+    }
+    std::vector<int32_t> page_ids(page_count);
+    std::iota(page_ids.begin(), page_ids.end(), 0);
+    const CacheShape shape{page_count, kPageTokens, c_.kv_heads, dim};
+    const auto spec = Must(
+        AttentionSpec::Create({c_.tokens, static_cast<int>(rows.size()), decode_rows, page_count,
+                               c_.query_heads, shape, 0.5f / std::sqrt(static_cast<float>(dim))}));
+    const Rotation rotation{dim, dim, dim, 10000, {}, 1.2f};
+    const std::vector<Bf16> history = random_.Bf16s(shape.elements());
+    const Buffer<Bf16> plain_cache(gpu(), history), fused_cache(gpu(), history);
+    const Buffer<AttentionRow> row_buffer(gpu(), rows);
+    const Buffer<int32_t> pages(gpu(), page_ids), position_buffer(gpu(), positions);
+    const Buffer<int32_t> place_buffer(gpu(), places);
+    const Buffer<uint64_t> turns(gpu(), rotation.Turns());
+    const Buffer<float> query_weight = NormWeight(dim), key_weight = NormWeight(dim);
+    const std::vector<Part> parts = {MakePart(c_.query_heads * dim, c_.hidden),
+                                     MakePart(c_.kv_heads * dim, c_.hidden),
+                                     MakePart(c_.kv_heads * dim, c_.hidden)};
+    const Normed input = RandomNormed();
+
+    const auto turned = [&](const Part& part, int heads, const Buffer<float>& weight) {
+      Buffer<Bf16> y = Linear(part, input.plain);
+      if (head_norms) {
+        Must(gpu().Execute(Must(RmsNormSpec::Create({c_.tokens * heads, dim, kEps})),
+                           {y, weight, y}));
+      }
+      Must(gpu().Execute(Must(RopeSpec::Create({c_.tokens, heads, rotation})),
+                         {y, position_buffer, turns, y}));
+      return y;
+    };
+    const Buffer<Bf16> q = turned(parts[0], c_.query_heads, query_weight);
+    const Buffer<Bf16> k = turned(parts[1], c_.kv_heads, key_weight);
+    const Buffer<Bf16> v = Linear(parts[2], input.plain);
+    const size_t count = spec->output_elements();
+    const Buffer<Bf16> plain(gpu(), count), fused(gpu(), count), fused_q(gpu(), count);
+    Must(gpu().Execute(Must(CacheAppendSpec::Create({c_.tokens, shape})),
+                       {k, v, place_buffer, plain_cache}));
+    Must(gpu().Execute(spec, {q, plain_cache, row_buffer, pages, plain}));
+
+    const Stack stack =
+        Load(parts, {head_norms ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves, dim});
+    const HeadTargets targets{position_buffer,    place_buffer, turns,
+                              rotation.magnitude, fused_q,      fused_cache};
+    const Buffer<Bf16> qkv(gpu(), Count(stack.spec->matrix.rows));
+    const HeadNorms norms{qkv, query_weight, key_weight, kEps};
+    Must(head_norms ? ProjectNormed(gpu(), stack.spec, input.With(stack), qkv)
+                    : ProjectHeads(gpu(), stack.spec, input.With(stack), spec, targets));
+    Must(Attend(gpu(), spec, targets, head_norms ? &norms : nullptr, row_buffer, pages, fused));
+    EXPECT_TRUE(Agrees(fused_cache.Read(), plain_cache.Read()));
+    EXPECT_TRUE(Agrees(fused.Read(), plain.Read()));
+  }
+
+  const Case c_ = GetParam();
+  test::Random random_;
+};
+
+TEST_P(Fused, HeadProjectionAndAttention) { CheckAttention(false); }
+
+TEST_P(Fused, AttentionWithHeadNorms) { CheckAttention(true); }
+
+TEST_P(Fused, GatedProjection) {
+  const Normed input = RandomNormed();
+  const Part gate = MakePart(c_.width, c_.hidden), up = MakePart(c_.width, c_.hidden);
+  const Buffer<Bf16> plain = Linear(gate, input.plain), factor = Linear(up, input.plain);
+  Must(gpu().Execute(Must(GatedActivationSpec::Create({c_.tokens, c_.width})),
+                     {plain, factor, plain}));
+
+  const Stack stack = Load({gate, up}, {RowOrder::Kind::kPairedParts});
+  const Buffer<Bf16> fused(gpu(), Count(c_.width));
+  Must(ProjectGated(gpu(), stack.spec, input.With(stack), fused));
+  EXPECT_TRUE(Agrees(fused.Read(), plain.Read()));
+}
+
+TEST_P(Fused, ResidualProjectionPreparesTheNextNorm) {
+  const Part down = MakePart(c_.hidden, c_.width);
+  const Buffer<Bf16> x(gpu(), random_.Bf16s(Count(c_.width)));
+  const std::vector<Bf16> before = random_.Bf16s(Count(c_.hidden));
+  const Buffer<Bf16> plain(gpu(), before), fused(gpu(), before), projected = Linear(down, x);
+  Must(gpu().Execute(Must(AddSpec::Create({c_.tokens, c_.hidden})), {projected, plain}));
+
+  const Stack stack = Load({down});
+  const Buffer<float> weight = NormWeight(c_.hidden);
+  const Buffer<Bf16> scaled(gpu(), before.size());
+  const Buffer<float> squares(gpu(), before.size() / kColumnsPerSquare);
+  Must(ProjectResidual(gpu(), stack.spec, x, stack.projection(), fused, weight, {scaled, squares}));
+  EXPECT_TRUE(Agrees(fused.Read(), plain.Read()));
+
+  const Normed prepared = Normalize(fused, weight);
+  EXPECT_TRUE(scaled.Read() == prepared.scaled.Read());
+  reference::Values wanted;
+  for (const float sum : prepared.squares.Read()) wanted.push_back({sum, sum * 1e-6});
+  EXPECT_TRUE(test::Matches(squares.Read(), wanted, c_.hidden / kColumnsPerSquare));
+}
+
+TEST_P(Fused, RefusesABufferOfTheWrongSizeByName) {
+  const Normed input = RandomNormed();
+  const Stack stack = Load({MakePart(c_.hidden, c_.hidden)});
+  const std::span<Bf16> y = input.plain, short_y = y.subspan(1);
+  NormedProjection short_squares = input.With(stack);
+  short_squares.state.squares = short_squares.state.squares.subspan(1);
+  EXPECT_THAT(ProjectNormed(gpu(), stack.spec, input.With(stack), short_y), FailsWith("'y'"));
+  EXPECT_THAT(ProjectNormed(gpu(), stack.spec, short_squares, y), FailsWith("'squares'"));
+  EXPECT_THAT(ProjectGated(gpu(), stack.spec, input.With(stack), y), FailsWith("'y'"));
+  EXPECT_THAT(ProjectResidual(gpu(), stack.spec, short_y, stack.projection(), y, {}, input.state()),
+              FailsWith("'x'"));
+  EXPECT_THAT(ProjectResidual(gpu(), stack.spec, y, stack.projection(), short_y, {}, input.state()),
+              FailsWith("'residual'"));
+}
+
+using Quantize = MatrixSource::Quantize;
+constexpr Case kCases[] = {
+    {"OneToken", Quantize::kNf4, 1, 192, 320, 6, 2, 32},
+    {"FiveTokens", Quantize::kAffine4, 5, 128, 192, 7, 1, 64},
+    {"TwentyTokens", Quantize::kNo, 20, 64, 64, 4, 4, 80},
+    {"DecodeAndPrompt", Quantize::kAffine4, 150, 128, 128, 2, 1, 256},
+    {"LargeOneToken", Quantize::kAffine4, 1, 4096, 14336, 32, 8, 128},
+    {"LargeEightTokens", Quantize::kNf4, 8, 4096, 14336, 32, 8, 128},
+    {"LargeThirtyTwoTokens", Quantize::kAffine4, 32, 4096, 14336, 32, 8, 128},
+    {"LargePrompt", Quantize::kNf4, 600, 4096, 14336, 32, 8, 128},
+};
+INSTANTIATE_TEST_SUITE_P(, Fused, testing::ValuesIn(kCases),
+                         [](const auto& test) { return test.param.name; });
+
+}  // namespace
+}  // namespace nibble::cuda

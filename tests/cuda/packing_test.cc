@@ -1,0 +1,103 @@
+// The GPU's index maps, run on the CPU.
+#include "kernels/cuda/packing.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/reference/linear.h"
+#include "kernels/spec/quantize.h"
+#include "tests/kernels/support/compare.h"
+#include "tests/kernels/support/random.h"
+
+namespace nibble::cuda {
+namespace {
+
+using test::Random;
+using test::RandomMatrix;
+using test::Storage;
+
+// Packs the sources, and reads back `rows` x `columns` weights, which may reach into the padding.
+std::vector<Bf16> RoundTrip(const std::vector<MatrixSource>& sources, RowOrder order, int rows,
+                            int columns) {
+  Packer packer = PackerFor(sources, order);
+  std::ranges::transform(sources, packer.parts, StoredMatrix::Of);
+  std::vector<uint32_t> words(packer.target.bytes() / 4);
+  for (size_t i = 0; i < words.size(); ++i) words[i] = packer.Word(i);
+  packer.target.data = reinterpret_cast<const std::byte*>(words.data());
+  std::vector<Bf16> weights;
+  for (int i = 0; i < rows * columns; ++i) {
+    weights.push_back(packer.target.At(i / columns, i % columns));
+  }
+  return weights;
+}
+
+TEST(Packing, KeepsEveryWeightOfEveryFormatAndPadsWithZeros) {
+  Random random;
+  for (const Storage& storage : test::AllStorages()) {
+    if (storage.generated || storage.quantize != MatrixSource::Quantize::kNo) continue;
+    for (const int least_columns : {80, 128}) {
+      const int rows = 37, columns = storage.FitColumns(least_columns),
+                pitch = RoundUp(columns, 64);
+      const RandomMatrix matrix(storage, rows, columns, random);
+      const reference::Values stored = reference::Weights(matrix.source());
+      reference::Values padded(64 * pitch);
+      for (int i = 0; i < rows * columns; ++i)
+        padded[i / columns * pitch + i % columns] = stored[i];
+      EXPECT_TRUE(test::Matches(RoundTrip({matrix.source()}, {}, 64, pitch), padded, pitch))
+          << storage.name() << " with " << columns << " columns";
+    }
+  }
+}
+
+TEST(Packing, StacksPartsInTheGivenOrder) {
+  Random random;
+  const Storage storage{WeightFormat::Affine()};
+  const RandomMatrix first(storage, 32, 64, random), second(storage, 32, 64, random);
+  const std::vector<MatrixSource> sources = {first.source(), second.source()};
+  std::vector<Bf16> joined = RoundTrip({sources[0]}, {}, 32, 64);
+  std::ranges::copy(RoundTrip({sources[1]}, {}, 32, 64), std::back_inserter(joined));
+
+  const auto in_eights = [&](const std::vector<int>& first_rows) {
+    std::vector<Bf16> weights;
+    for (const int row : first_rows) {
+      weights.insert(weights.end(), joined.begin() + row * 64, joined.begin() + (row + 8) * 64);
+    }
+    return weights;
+  };
+  EXPECT_EQ(RoundTrip(sources, {RowOrder::Kind::kJoined}, 64, 64), joined);
+  EXPECT_EQ(RoundTrip(sources, {RowOrder::Kind::kPairedParts}, 64, 64),
+            in_eights({0, 32, 8, 40, 16, 48, 24, 56}));
+  EXPECT_EQ(RoundTrip(sources, {RowOrder::Kind::kPairedHalves, 32}, 64, 64),
+            in_eights({0, 16, 8, 24, 32, 48, 40, 56}));
+}
+
+TEST(Packing, StacksOnlyMatricesThatDecodeAlike) {
+  Random random;
+  const auto stacks = [&](const Storage& a, const Storage& b) {
+    const RandomMatrix first(a, 16, 128, random), second(b, 32, 128, random);
+    return CanStack(std::vector{first.source(), second.source()});
+  };
+  const Storage nf4{WeightFormat::Table()}, affine4{WeightFormat::Affine()};
+  EXPECT_TRUE(stacks(nf4, {.format = WeightFormat::Table(128), .nested = true}));
+  EXPECT_TRUE(stacks(affine4, {WeightFormat::Affine(4, 128, FloatType::kF16)}));
+  EXPECT_FALSE(stacks(nf4, {.format = WeightFormat::Table(), .fp4 = true}));
+  EXPECT_FALSE(stacks(nf4, {WeightFormat::Dense()}));
+  EXPECT_FALSE(stacks(affine4, {WeightFormat::Affine(6)}));
+}
+
+TEST(Packing, RoundsTheNf4TableBetterThanPlainRounding) {
+  std::array<float, 16> table;
+  for (int code = 0; code < 16; ++code) table[code] = Nf4Value(code);
+  const RoundedTable rounded = RoundTable(table);
+  double plain = 0, scaled = 0;
+  for (int code = 0; code < 16; ++code) {
+    plain += std::pow(ToFloat(ToBf16(table[code])) - table[code], 2);
+    scaled += std::pow(ToFloat(rounded.values[code]) / rounded.factor - table[code], 2);
+  }
+  EXPECT_LT(scaled, plain / 2);
+}
+
+}  // namespace
+}  // namespace nibble::cuda

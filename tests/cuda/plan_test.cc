@@ -1,0 +1,51 @@
+#include <gtest/gtest.h>
+
+#include "kernels/cuda/gemm_plan.h"
+#include "tests/cuda/shapes.h"
+
+namespace nibble::cuda {
+namespace {
+
+constexpr GpuLimits kH100{132, 227 << 10, 228 << 10, true};
+constexpr GpuLimits kA100{108, 163 << 10, 164 << 10, false};
+constexpr GpuLimits kL4{58, 99 << 10, 100 << 10, false};
+constexpr GpuLimits kRtx5090{170, 99 << 10, 100 << 10, true};
+
+TEST(GemmPlan, CoversTheProductWithinEachGpusLimits) {
+  const TileFormat formats[] = {{Rule::kDense, 16, 0}, {Rule::kTable, 4, 1},
+                                {Rule::kTable, 4, 4},  {Rule::kAffine, 2, 1},
+                                {Rule::kAffine, 4, 1}, {Rule::kAffine, 8, 2}};
+  const test::Shape shapes[] = {{1, 1}, {37, 80}, {576, 1536}, {4096, 14336}, {151936, 896}};
+  for (const GpuLimits& gpu : {kH100, kA100, kL4, kRtx5090}) {
+    for (const TileFormat& format : formats) {
+      for (const auto [rows, columns] : shapes) {
+        for (const int tokens : {1, 8, 9, 33, 65, 129, 8192}) {
+          const TiledMatrix matrix{nullptr, format, rows, columns};
+          const GemmPlan plan = PlanGemm(matrix, tokens, gpu);
+          SCOPED_TRACE(testing::Message()
+                       << gpu.multiprocessors << " multiprocessors, " << format.bits << " bits, "
+                       << rows << " x " << columns << ", " << tokens << " tokens");
+          EXPECT_GE(plan.row_blocks * plan.row_warps * kUnitRows, rows);
+          EXPECT_GE(plan.token_blocks * 8 * plan.octets, tokens);
+          EXPECT_LE(plan.splits * plan.column_warps, matrix.column_tiles());
+          EXPECT_LE(plan.threads(), MaxWarps(plan.octets) * 32);
+          EXPECT_LT(plan.shared_bytes, gpu.block_shared_bytes);
+          EXPECT_GE(plan.grid, plan.blocks());
+        }
+      }
+    }
+  }
+}
+
+TEST(GemmPlan, DecodeOnAnH100TakesHalfOfEveryMultiprocessor) {
+  for (const auto [rows, columns] : test::kLlama8bProjections) {
+    for (const int tokens : {1, 8, 32}) {
+      const GemmPlan plan = PlanGemm({nullptr, {Rule::kTable, 4, 1}, rows, columns}, tokens, kH100);
+      EXPECT_EQ(plan.grid, kH100.multiprocessors) << rows << " x " << columns << ", " << tokens;
+      EXPECT_EQ(plan.shared_bytes, kH100.half_shared_bytes());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace nibble::cuda
