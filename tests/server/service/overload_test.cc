@@ -228,7 +228,8 @@ TEST_F(Overload, ASilentCallSurvivesManyPings) {
   backend_->CloseGate();
   auto call = std::async(std::launch::async, [&] { return Generate(Counting(0, 1, 1)); });
   EXPECT_TRUE(backend_->AwaitStepsStarted(1));
-  EXPECT_EQ(call.wait_for(milliseconds(500)), std::future_status::timeout);
+  // A client sends at most one ping a second, and by default a server hangs up at the fourth.
+  EXPECT_EQ(call.wait_for(std::chrono::seconds(5)), std::future_status::timeout);
   backend_->OpenGate();
   EXPECT_OK(call.get().status);
 }
