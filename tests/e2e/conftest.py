@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("api", "reference")
+pytest.register_assert_rewrite("api", "recorded")
 
 from api import Server  # noqa: E402
-from reference import MODELS, SMOLLM2  # noqa: E402
+from recorded import MODELS, SMOLLM2  # noqa: E402
 from server_process import DEFAULT_BIN, ROOT  # noqa: E402
 
 

@@ -4,7 +4,7 @@ from statistics import correlation, fmean
 
 import pytest
 
-from reference import (
+from recorded import (
     SMOLLM2,
     TINY_MODELS,
     assert_answers_match,

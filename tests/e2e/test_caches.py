@@ -2,7 +2,7 @@
 
 import pytest
 
-from reference import (
+from recorded import (
     assert_answers_match,
     assert_within_tolerance,
     greedy_request,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from reference import assert_within_tolerance, gap, values
+from recorded import assert_within_tolerance, gap, values
 from shape import read_shape
 
 NARROW = {

@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from api import TIMEOUT_SECONDS, Server
-from reference import MODELS
+from recorded import MODELS
 
 MODEL = "llama-nf4"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from reference import assert_answers_match, greedy_request, read_config, read_expected
+from recorded import assert_answers_match, greedy_request, read_config, read_expected
 
 MODEL = "llama-affine4"  # Its head has more rows than its tokenizer has tokens.
 TOKENIZER_SIZE = 384

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from reference import MODELS, read_expected
+from recorded import MODELS, read_expected
 from server_process import ROOT, free_addresses
 
 MODEL = "llama-nf4"
