@@ -11,6 +11,7 @@
 #include <iostream>
 #include <numeric>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/host_limits.h"

@@ -12,6 +12,8 @@ namespace nibble::cpu {
 namespace {
 
 constexpr int kSplitKeys = 8 * kKeyBlock;
+// Pages lie anywhere, so the processor cannot guess which comes next.
+constexpr int kPrefetchKeys = kKeyBlock;
 constexpr int kTaskQueries = 16 * kTileTokens;  // Share the cost of widening each block.
 
 // A page holds, for each KV head, keys as [head_dim][kPageTokens] and then values as
@@ -182,7 +184,7 @@ class Attention {
     const Work work = WorkOf(thread);
     for (int token = 0; token < task.tokens; ++token) {
       simd_.widen(&buffers_.q[QueryOffset(task, token)], group_, head_dim_,
-                  {work.queries.row(token * group_), work.queries.stride});
+                  {work.queries.row(token * group_), work.queries.stride}, nullptr);
     }
     if (task.partial >= 0) {
       return AttendSplit(task, task.first_split, work, DecodePartial(task.partial));
@@ -214,15 +216,23 @@ class Attention {
     }
   }
 
+  // The task's keys, and behind them its values, in the page that holds a position.
+  const Bf16* PageAt(const Task& task, int position) const {
+    const int page = buffers_.pages[task.first_page + position / kPageTokens];
+    return &buffers_.cache[KeysOffset(params_.cache, page, task.kv_head)];
+  }
+
   // Over the keys at positions block + begin to block + end - 1.
   void AttendBlock(const Task& task, int block, int begin, int end, const Work& work,
                    const Partial& result) const {
+    const int last_position = task.first_position + task.tokens - 1;
+    const int values = kPageTokens * head_dim_;
     for (int key = begin / kPageTokens * kPageTokens; key < end; key += kPageTokens) {
-      const int page = buffers_.pages[task.first_page + (block + key) / kPageTokens];
-      simd_.widen(&buffers_.cache[KeysOffset(params_.cache, page, task.kv_head)], head_dim_,
-                  kPageTokens, {work.keys.data + key, kKeyBlock});
-      simd_.widen(&buffers_.cache[ValuesOffset(params_.cache, page, task.kv_head)], kPageTokens,
-                  head_dim_, {work.values.row(key), work.values.stride});
+      const Bf16* page = PageAt(task, block + key);
+      const Bf16* ahead = PageAt(task, std::min(block + key + kPrefetchKeys, last_position));
+      simd_.widen(page, head_dim_, kPageTokens, {work.keys.data + key, kKeyBlock}, ahead);
+      simd_.widen(page + values, kPageTokens, head_dim_, {work.values.row(key), work.values.stride},
+                  ahead + values);
     }
     const int queries = task.tokens * group_;
     for (int key = 0; key < end; key += simd_.panel_rows) {

@@ -23,7 +23,8 @@ Strided<const float> WidenTokens(Context& context, const PanelMatrix& matrix, co
   const size_t stride = RoundUp<size_t>(columns, 16) + 16;
   const Strided<float> wide{context.shared.Get<float>(count * stride), stride};
   context.ForEach(count, columns, [&](int64_t token, int) {
-    context.simd.widen(x + (first + token) * columns, 1, columns, {wide.row(token), stride});
+    context.simd.widen(x + (first + token) * columns, 1, columns, {wide.row(token), stride},
+                       nullptr);
     wide.row(token)[columns] = 0;  // Meets the padding of a dense row.
   });
   return {wide.data, stride};

@@ -50,8 +50,8 @@ struct Simd {
   void (*multiply)(Strided<const float> x, int tokens, Strided<const float> weights, int depth,
                    Strided<float> sums, bool accumulate);
 
-  // x is [rows][columns].
-  void (*widen)(const Bf16* x, int rows, int columns, Strided<float> y);
+  // x is [rows][columns]. Unless `ahead` is null, as much is prefetched from there meanwhile.
+  void (*widen)(const Bf16* x, int rows, int columns, Strided<float> y, const Bf16* ahead);
   void (*narrow)(const float* x, int count, Bf16* y);
   void (*add)(const Bf16* x, int count, Bf16* y);
   void (*rms_norm)(const Bf16* x, const float* weight_or_null, int count, float eps, Bf16* y);

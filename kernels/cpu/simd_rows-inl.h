@@ -3,11 +3,15 @@
 HWY_BEFORE_NAMESPACE();
 namespace nibble::cpu::HWY_NAMESPACE {
 
-void Widen(const Bf16* x, int rows, int columns, Strided<float> y) {
-  for (int row = 0; row < rows; ++row, x += columns) {
-    for (int i = 0; i < columns; i += kLanes) {
-      Store(Load(x + i, columns - i), y.row(row) + i, columns - i);
+void Widen(const Bf16* x, int rows, int columns, Strided<float> y, const Bf16* ahead) {
+  if (ahead == nullptr) ahead = x;
+  for (int row = 0; row < rows; ++row, x += columns, ahead += columns) {
+    int i = 0;
+    for (; i <= columns - kLanes; i += kLanes) {
+      hwy::Prefetch(ahead + i);
+      Store(Load(x + i), y.row(row) + i);
     }
+    for (; i < columns; ++i) y.row(row)[i] = ToFloat(x[i]);
   }
 }
 

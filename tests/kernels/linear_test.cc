@@ -108,7 +108,7 @@ TEST_P(LinearTest, DenseAsGemvAndQmm) {
   }
 }
 
-// More than 256 blocks of 32 and 64, so that there are several nested ones.
+// Blocks of 32 and 64 number more than 256 here, and so have several nested scales.
 TEST_P(LinearTest, BitsAndBytesAsGemvAndQmm) { CheckGemvAndQmm(TableStorages(), 67, 256); }
 
 TEST_P(LinearTest, BlocksThatStraddleRowsAsGemvAndQmm) {

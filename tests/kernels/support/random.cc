@@ -1,8 +1,6 @@
 #include "tests/kernels/support/random.h"
 
-#include <cmath>
 #include <cstring>
-#include <numbers>
 #include <numeric>
 
 #include "base/math.h"
@@ -42,8 +40,7 @@ float Random::Uniform(float low, float high) {
 std::vector<float> Random::Floats(size_t count, float deviation) {
   std::vector<float> values(count);
   for (float& value : values) {
-    const float radius = std::sqrt(-2 * std::log(1 - Uniform(0, 1)));
-    value = deviation * radius * std::cos(Uniform(0, 2 * std::numbers::pi_v<float>));
+    for (int i = 0; i < 3; ++i) value += Uniform(-deviation, deviation);
   }
   return values;
 }

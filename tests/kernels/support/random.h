@@ -17,7 +17,7 @@ class Random {
   uint64_t Word();
   int Below(int limit);
   float Uniform(float low, float high);
-  // Gaussian, with a mean of zero.
+  // Bell-shaped, with a mean of zero.
   std::vector<float> Floats(size_t count, float deviation = 1);
   std::vector<Bf16> Bf16s(size_t count, float deviation = 1);
   std::vector<int32_t> Permutation(int count);
