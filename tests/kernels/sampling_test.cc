@@ -159,6 +159,25 @@ TEST_P(SampleTest, EachFilterKeepsWhatItShould) {
   EXPECT_THAT(kept({.temperature = 0.5f, .min_p = 0.3f}), ElementsAre(1, 3));
 }
 
+// At a huge temperature the noise alone decides, so its favourite wins exactly when it is kept.
+TEST_P(SampleTest, FiltersCutAtTheExactRankDeepInTheVocabulary) {
+  constexpr int kSize = 2000;
+  Draw draw{{.temperature = 1e30f}, random_.Floats(kSize, 3)};
+  const int favourite = Sample({draw})[0];
+  const std::vector<float> unmoved = draw.logits;
+  const std::vector<int> ranked = reference::TopTokens(unmoved, kSize);
+  for (const int better : {1, 40, 1024, kSize - 1}) {
+    draw.logits = unmoved;
+    std::swap(draw.logits[favourite], draw.logits[ranked[better]]);
+    for (const int kept : {better, better + 1}) {
+      draw.settings = {.temperature = 1e30f, .top_k = kept};
+      EXPECT_EQ(Sample({draw})[0] == favourite, kept > better) << "top_k " << kept;
+      draw.settings = {.temperature = 1e30f, .top_p = (kept - 0.5f) / kSize};
+      EXPECT_EQ(Sample({draw})[0] == favourite, kept > better) << "top_p keeping " << kept;
+    }
+  }
+}
+
 TEST_P(SampleTest, FiltersKeepTies) {
   const std::vector<float> logits = {1, 0, 2, 1, 1};
   EXPECT_THAT(Reachable({{.temperature = 1, .top_k = 2}, logits}), ElementsAre(0, 2, 3, 4));
