@@ -57,7 +57,7 @@ struct MemoryInfo {
 // Memory, one in-order queue, and the plain kernels, on the CPU or on a GPU. One thread at a time
 // may use it, but not always the same thread. Execute checks each buffer's size by name and
 // enqueues: it neither allocates device memory nor waits for a GPU. Buffers need only the
-// alignment of their element type.
+// alignment of their element type, except attention's, which start at a multiple of 16 bytes.
 class Device {
  public:
   virtual ~Device() = default;
