@@ -42,3 +42,18 @@ build() {
   shift
   cmake --build "build/$preset" --parallel "$(job_count)" --target "${@:-all}"
 }
+
+# attempt NAME COMMAND...: a failure is noted, and stops nothing until finish_attempts.
+failed_attempts=()
+attempt() {
+  local name=$1 start=$SECONDS
+  shift
+  say "$name"
+  "$@" || failed_attempts+=("$name")
+  echo "$name took $((SECONDS - start)) s"
+}
+
+finish_attempts() {
+  ((${#failed_attempts[@]} == 0)) || die "failed: $(printf '[%s] ' "${failed_attempts[@]}")"
+  say "All passed"
+}
