@@ -1,0 +1,195 @@
+// The kernels of a mixture of experts. All spans are device memory.
+//
+// Each token has top_k slots, and assignment t * top_k + s is slot s of token t. There are two ways
+// from the routes to the result:
+//
+//   selected:  SelectedGateUp, SelectedReduce                     one product for each assignment
+//   grouped:   ExpertSort, GroupedLinear (twice), ExpertCombine   one product for each expert
+//
+// Up to kMaxSelectedTokens they give the same bits, so a choice made by timing changes no result.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/float16.h"
+#include "kernels/spec/elementwise.h"
+#include "kernels/spec/validated.h"
+#include "kernels/spec/weights.h"
+
+namespace nibble {
+
+inline constexpr int kMaxExperts = 1024, kMaxTopK = 32;
+// The selected kernels take any number of tokens, but are never the faster ones past this.
+inline constexpr int kMaxSelectedTokens = 32;
+
+// The sizes that all these kernels share.
+struct Routes {
+  int tokens, experts, top_k;
+
+  absl::Status Validate() const;
+  size_t assignments() const { return static_cast<size_t>(tokens) * top_k; }
+};
+
+struct BankShape {
+  int experts = 0;
+  int rows = 0, columns = 0;  // Of one expert's matrix.
+  bool gated = false;         // Each expert has two such matrices: gate and up.
+
+  absl::Status Validate() const;
+  friend bool operator==(const BankShape&, const BankShape&) = default;
+};
+
+// Every matrix has the same rows and columns. Their formats may all differ.
+struct BankSource {
+  std::vector<MatrixSource> experts;  // The gates, if there is an `up`.
+  std::vector<MatrixSource> up;       // Empty, or one for each expert.
+
+  absl::Status Validate() const;
+  BankShape shape() const;
+};
+
+// What Device::Load made of a BankSource. Its weights stay quantized.
+class Bank {
+ public:
+  virtual ~Bank() = default;
+  const BankShape& shape() const { return shape_; }
+  virtual size_t bytes() const = 0;  // Of device memory.
+
+ protected:
+  explicit Bank(const BankShape& shape) : shape_(shape) {}
+
+ private:
+  BankShape shape_;
+};
+
+// Takes each token's top_k scores, best first and ties to the lower expert, and weighs them by a
+// softmax. Scores pass through FiniteLogit, so that even NaN selects distinct, valid experts.
+struct RouterParams {
+  Routes routes;
+  bool renormalize = true;  // The softmax is over the chosen experts, and not over all.
+  bool scaled = false;      // Each weight is then multiplied by its expert's scale.
+
+  absl::Status Validate() const;
+  size_t output_elements() const;
+};
+using RouterSpec = Validated<RouterParams>;
+struct RouterBuffers {
+  std::span<const float> scores;  // [tokens][experts]
+  std::span<const float> scales;  // [experts], or empty
+  std::span<int32_t> selected;    // [tokens][top_k]
+  std::span<float> routing;       // [tokens][top_k]
+};
+
+enum class RoutePattern {
+  kBalanced,  // (t * top_k + s) mod experts
+  kHotSet,    // s
+};
+
+// Synthetic routes, for tuning and benchmarks. Every weight is 1 / top_k.
+struct RoutePatternParams {
+  Routes routes;
+  RoutePattern pattern;
+
+  absl::Status Validate() const;
+  size_t output_elements() const;
+};
+using RoutePatternSpec = Validated<RoutePatternParams>;
+struct RoutePatternBuffers {
+  std::span<int32_t> selected;  // [tokens][top_k]
+  std::span<float> routing;     // [tokens][top_k]
+};
+
+// Sorts the assignments by expert, keeping their order within each.
+struct ExpertSortParams {
+  Routes routes;
+
+  absl::Status Validate() const;
+  size_t output_elements() const;
+};
+using ExpertSortSpec = Validated<ExpertSortParams>;
+struct ExpertSortBuffers {
+  std::span<const int32_t> selected;  // [tokens][top_k]
+  std::span<int32_t> offsets;         // [experts + 1]: where each expert's assignments start
+  std::span<int32_t> sources;         // [assignments]: the token at each sorted place
+  std::span<int32_t> places;          // [tokens][top_k]: the sorted place of each assignment
+};
+
+// The parameters of the three kernels that read a bank. Sums are fp32, and weights may be rounded
+// as in LinearParams. A gated bank gives bf16(activation(x gate^T) * (x up^T)), where a device may
+// round the two products to bf16 first.
+struct BankProduct {
+  Routes routes;
+  BankShape bank;
+  Activation activation = Activation::kSilu;
+
+  absl::Status Validate() const;
+  // Of the `workspace` of each of these kernels, which may be overwritten:
+  // assignments * (4 * rows + 2 * RoundUp(columns, 64)) + 256. It starts at a multiple of 16.
+  size_t workspace_bytes() const;
+};
+
+// y[t][s] is expert selected[t][s] of a gated bank, on x[t].
+struct SelectedGateUpParams : BankProduct {
+  absl::Status Validate() const;
+  size_t output_elements() const;
+};
+using SelectedGateUpSpec = Validated<SelectedGateUpParams>;
+struct SelectedGateUpBuffers {
+  std::span<const Bf16> x;            // [tokens][columns]
+  std::span<const int32_t> selected;  // [tokens][top_k]
+  const Bank* bank;
+  std::span<std::byte> workspace;
+  std::span<Bf16> y;  // [tokens][top_k][rows]
+};
+
+// y[t] = the sum over slots s, in order, of routing[t][s] * (x[t][s] W[selected[t][s]]^T).
+struct SelectedReduceParams : BankProduct {
+  absl::Status Validate() const;
+  size_t output_elements() const;
+};
+using SelectedReduceSpec = Validated<SelectedReduceParams>;
+struct SelectedReduceBuffers {
+  std::span<const Bf16> x;            // [tokens][top_k][columns]
+  std::span<const int32_t> selected;  // [tokens][top_k]
+  std::span<const float> routing;     // [tokens][top_k]
+  const Bank* bank;
+  std::span<std::byte> workspace;
+  std::span<Bf16> y;  // [tokens][rows]
+};
+
+// The grouped QMM: sorted place p, from offsets[e] to before offsets[e + 1], takes expert e. A
+// gated bank reads token sources[p] and writes bf16; any other reads x[p] and writes fp32.
+struct GroupedLinearParams : BankProduct {
+  absl::Status Validate() const;
+  size_t output_bytes() const;
+};
+using GroupedLinearSpec = Validated<GroupedLinearParams>;
+struct GroupedLinearBuffers {
+  std::span<const Bf16> x;           // Gated: [tokens][columns]. Else [assignments][columns].
+  std::span<const int32_t> offsets;  // [experts + 1]
+  std::span<const int32_t> sources;  // Gated: [assignments]. Else empty.
+  const Bank* bank;
+  std::span<std::byte> workspace;
+  std::span<std::byte> y;  // [assignments][rows]
+};
+
+// y[t] = the sum over slots s, in order, of routing[t][s] * parts[places[t][s]].
+struct ExpertCombineParams {
+  Routes routes;
+  int columns;
+
+  absl::Status Validate() const;
+  size_t output_elements() const;
+};
+using ExpertCombineSpec = Validated<ExpertCombineParams>;
+struct ExpertCombineBuffers {
+  std::span<const float> parts;     // [assignments][columns]
+  std::span<const int32_t> places;  // [tokens][top_k]
+  std::span<const float> routing;   // [tokens][top_k]
+  std::span<Bf16> y;                // [tokens][columns]
+};
+
+}  // namespace nibble
