@@ -20,7 +20,7 @@ struct Limits {
   int max_batch_tokens = 0;  // On tokens, padding included. At least `slots`.
   int max_context = 0;       // On positions. The cache may turn out to allow fewer.
   int head_rows = 0;         // On the rows of one HeadSlice. From `slots` to `max_batch_tokens`.
-  int page_entries = 0;      // The size of Pass::pages, in every pass.
+  int page_entries = 0;      // The size of LayerCache::pages, in every pass.
 };
 
 // Activations that any block may overwrite. Each has room for max_batch_tokens tokens of the
@@ -32,9 +32,15 @@ struct Scratch {
   Array<Bf16> gate, up;         // [tokens][width]
 };
 
+// A layer's keys and values, and where one step's rows have theirs. The spans are device memory.
+// Other layers keep pages of other shapes in `data` too, and the entries of `pages` that lie wholly
+// before a row's window must not be read.
 struct LayerCache {
   CacheShape shape;
-  Array<Bf16> data;  // [shape.elements()]
+  std::span<Bf16> data;                // [shape.elements()]
+  std::span<const int32_t> places;     // [tokens], as CacheAppendBuffers::places
+  std::span<const AttentionRow> rows;  // [rows]
+  std::span<const int32_t> pages;      // [Limits::page_entries]; the rows' part is valid
 };
 
 // One step's geometry. The spans are device memory, which the host must not read.
@@ -46,17 +52,14 @@ struct Pass {
   Device& device;
   int tokens, rows, decode_rows;
 
-  std::span<const int32_t> ids;                  // [tokens], as EmbeddingBuffers::ids
-  std::span<const int32_t> recent;               // [slots], as EmbeddingBuffers::recent
-  std::span<const int32_t> positions;            // [tokens]
-  std::span<const int32_t> places;               // [tokens], as CacheAppendBuffers::places
-  std::span<const AttentionRow> attention_rows;  // [rows]
-  std::span<const int32_t> pages;                // [Limits::page_entries]; the rows' part is valid
+  std::span<const int32_t> ids;        // [tokens], as EmbeddingBuffers::ids
+  std::span<const int32_t> recent;     // [slots], as EmbeddingBuffers::recent
+  std::span<const int32_t> positions;  // [tokens]
 
   std::span<Bf16> residual;  // [tokens][hidden_size]
   const Scratch& scratch;
-  // By layer. The cache is replaced after the warm-up, so a block must keep neither its address
-  // nor its shape from one Run to the next.
+  // By layer; one that uses an earlier layer's keys and values has that layer's entry. A block must
+  // keep nothing of it from one Run to the next.
   std::span<const LayerCache> caches;
 };
 

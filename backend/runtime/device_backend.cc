@@ -42,12 +42,13 @@ absl::Status DeviceBackend::SetCache(int pages, int max_context) {
   NIBBLE_CHECK(outstanding_ == 0 && max_context <= limits_.max_context);
   buckets_.clear();
   caches_.clear();
+  slabs_.clear();
   for (const LayerSpec& layer : model_.spec.layers) {
     const CacheShape shape{pages, capacity_.page_tokens, layer.attention.kv_heads,
                            layer.attention.head_dim};
     RETURN_IF_ERROR(shape.Validate());
-    ASSIGN_OR_RETURN(Array<Bf16> data, device_->Allocate<Bf16>(shape.elements()));
-    caches_.push_back({shape, std::move(data)});
+    ASSIGN_OR_RETURN(slabs_.emplace_back(), device_->Allocate<Bf16>(shape.elements()));
+    caches_.push_back({shape, slabs_.back().span()});
   }
   capacity_.pages = pages;
   capacity_.max_context = max_context;
@@ -126,6 +127,11 @@ absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Stag
 
 absl::Status DeviceBackend::RunModel(const StepShape& shape, bool scored) {
   const StepInputs inputs = DeviceInputs(shape);
+  for (LayerCache& cache : caches_) {
+    cache.places = inputs.places;
+    cache.rows = inputs.rows;
+    cache.pages = inputs.pages;
+  }
   const size_t residual_elements = static_cast<size_t>(shape.tokens) * model_.spec.hidden_size;
   const Pass pass{.device = *device_,
                   .tokens = shape.tokens,
@@ -134,9 +140,6 @@ absl::Status DeviceBackend::RunModel(const StepShape& shape, bool scored) {
                   .ids = inputs.ids,
                   .recent = workspace_.slots.recent(),
                   .positions = inputs.positions,
-                  .places = inputs.places,
-                  .attention_rows = inputs.rows,
-                  .pages = inputs.pages,
                   .residual = workspace_.residual.first(residual_elements),
                   .scratch = workspace_.scratch,
                   .caches = caches_};

@@ -63,6 +63,7 @@ class DeviceBackend final : public Backend {
 
   Capacity capacity_;
   PlanChecker checker_;
+  std::vector<Array<Bf16>> slabs_;
   std::vector<LayerCache> caches_;
   std::vector<Bucket> buckets_;  // Ascending; empty unless `record_`.
 

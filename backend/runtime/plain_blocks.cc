@@ -102,18 +102,17 @@ struct AttentionBlock final : Block {
     RETURN_IF_ERROR(NormAndRotate(pass, query_norm, spec.query_heads, q));
     RETURN_IF_ERROR(NormAndRotate(pass, key_norm, spec.kv_heads, k));
     RETURN_IF_ERROR(Execute(device, CacheAppendParams{pass.tokens, cache.shape},
-                            CacheAppendBuffers{k, v, pass.places, cache.data.span()}));
+                            CacheAppendBuffers{k, v, cache.places, cache.data}));
     const AttentionParams attention{.tokens = pass.tokens,
                                     .rows = pass.rows,
                                     .decode_rows = pass.decode_rows,
-                                    .page_entries = static_cast<int>(pass.pages.size()),
+                                    .page_entries = static_cast<int>(cache.pages.size()),
                                     .query_heads = spec.query_heads,
                                     .cache = cache.shape,
                                     .scale = spec.scale,
                                     .window = spec.window};
-    RETURN_IF_ERROR(
-        Execute(device, attention,
-                AttentionBuffers{q, cache.data.span(), pass.attention_rows, pass.pages, attended}));
+    RETURN_IF_ERROR(Execute(device, attention,
+                            AttentionBuffers{q, cache.data, cache.rows, cache.pages, attended}));
     return AddProjected(pass, output, attended);
   }
 
