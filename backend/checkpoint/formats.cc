@@ -166,7 +166,7 @@ absl::StatusOr<std::vector<float>> ReadVector(const TensorTable& tensors, const 
   RETURN_IF_ERROR(CheckShape(*tensor, tensor->shape, {spec.size}));
   std::vector<float> values(spec.size);
   for (int i = 0; i < spec.size; ++i) {
-    values[i] = FloatAt(tensor->bytes.data(), type, i);
+    values[i] = (spec.offset + FloatAt(tensor->bytes.data(), type, i)) * spec.factor;
     if (!std::isfinite(values[i])) {
       return tensor->Error("holds ", values[i], "; use another checkpoint of the model");
     }

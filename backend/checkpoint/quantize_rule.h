@@ -12,7 +12,8 @@ inline MatrixSource WithQuantize(MatrixSource source, MatrixSpec::Role role,
   const bool packable = source.shape.format.kind == WeightFormat::Kind::kDense &&
                         source.shape.columns % kQuantizeGroup == 0;
   const bool exempt =
-      quantize == MatrixSource::Quantize::kNf4 && role != MatrixSpec::Role::kProjection;
+      role == MatrixSpec::Role::kRouter ||  // Small, and an error in it changes the routes.
+      (quantize == MatrixSource::Quantize::kNf4 && role != MatrixSpec::Role::kProjection);
   if (packable && !exempt) source.quantize = quantize;
   return source;
 }

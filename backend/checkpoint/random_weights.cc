@@ -31,8 +31,19 @@ class RandomlyDrawn final : public Weights {
     return source;
   }
 
+  absl::StatusOr<BankSource> Bank(const BankSpec& spec) const override {
+    ASSIGN_OR_RETURN(MatrixSource source, Matrix({spec.name, spec.shape.rows, spec.shape.columns}));
+    const uint64_t seed = source.random->seed;
+    BankSource bank;
+    for (int index = 0; index < spec.shape.experts * (spec.shape.gated ? 2 : 1); ++index) {
+      source.random->seed = RandomWord(seed, index);
+      (index < spec.shape.experts ? bank.experts : bank.up).push_back(source);
+    }
+    return bank;
+  }
+
   absl::StatusOr<std::vector<float>> Vector(const VectorSpec& spec) const override {
-    return std::vector<float>(spec.size, spec.role == VectorSpec::Role::kNormWeight ? 1 : 0);
+    return std::vector<float>(spec.size, spec.role == VectorSpec::Role::kBias ? 0 : 1);
   }
 
   void Release(const MatrixSource&) const override {}

@@ -35,6 +35,10 @@ class StoredWeights final : public Weights {
     return WithQuantize(source, spec.role, quantize_);
   }
 
+  absl::StatusOr<BankSource> Bank(const BankSpec& spec) const override {
+    return absl::UnimplementedError(spec.name + ": no supported family stores experts");
+  }
+
   absl::StatusOr<std::vector<float>> Vector(const VectorSpec& spec) const override {
     return ReadVector(tensors_, spec);
   }

@@ -7,6 +7,7 @@
 
 #include "backend/model/model_spec.h"
 #include "base/status.h"
+#include "kernels/spec/experts.h"
 #include "kernels/spec/weights.h"
 
 namespace nibble {
@@ -20,6 +21,10 @@ class Weights {
   // small tables, so asking for every matrix to add up sizes before loading any is cheap. The views
   // live as long as this object.
   virtual absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const = 0;
+  // The same for a bank, however the checkpoint lays its experts out. Their formats may differ.
+  // Release each of its matrices once it is loaded.
+  virtual absl::StatusOr<BankSource> Bank(const BankSpec& spec) const = 0;
+  // With the spec's offset and factor applied.
   virtual absl::StatusOr<std::vector<float>> Vector(const VectorSpec& spec) const = 0;
 
   // Gives back the memory that reading `source` made resident. Its views stay valid.
@@ -30,8 +35,8 @@ class Weights {
   virtual bool head_is_embedding() const = 0;
 };
 
-// Both functions apply `quantize` to the dense matrices whose columns are a multiple of 64:
-// kAffine4 to all of them, and kNf4 to all but the embedding and the head.
+// Both functions apply `quantize` to the dense matrices whose columns are a multiple of 64, experts
+// included: kAffine4 to all but routers, and kNf4 to all but routers, embeddings and the head.
 
 // Maps the safetensors files of `folder`, and checks every tensor that `model` names, so that a
 // faulty checkpoint fails here, before anything is loaded.

@@ -1,7 +1,5 @@
 #include "backend/model/model_spec.h"
 
-#include <array>
-
 #include "backend/model/config.h"
 #include "backend/model/families.h"
 #include "base/json_file.h"
@@ -19,39 +17,58 @@ constexpr Family kFamilies[] = {
     {"qwen2", ReadQwen2}, {"qwen3", ReadQwen3},
 };
 
-std::array<const ProjectionSpec*, 7> Projections(const LayerSpec& layer) {
-  const auto& [attention, feed_forward] = layer;
-  return {&attention.query,   &attention.key,   &attention.value,  &attention.output,
-          &feed_forward.gate, &feed_forward.up, &feed_forward.down};
-}
+// Lists the tensors of a model.
+struct Inventory {
+  std::vector<MatrixSpec> matrices;
+  std::vector<VectorSpec> vectors;
+  std::vector<BankSpec> banks;
+
+  explicit Inventory(const ModelSpec& model) {
+    AddAll(model.embedding, model.per_layer_inputs);
+    for (const LayerSpec& layer : model.layers) {
+      Add(layer.attention);
+      if (layer.has_feed_forward()) Add(layer.feed_forward);
+      AddAll(layer.mixture, layer.joint_norm, layer.input, layer.output_scale);
+    }
+    AddAll(model.final_norm, model.head);
+  }
+
+  void Add(const MatrixSpec& matrix) { matrices.push_back(matrix); }
+  void Add(const VectorSpec& vector) { vectors.push_back(vector); }
+  void Add(const BankSpec& bank) { banks.push_back(bank); }
+  void Add(const NormSpec& norm) { Add(norm.weight); }
+  void Add(const ProjectionSpec& projection) { AddAll(projection.weight, projection.bias); }
+  void Add(const AttentionLayerSpec& part) {
+    AddAll(part.norm, part.query_norm, part.key_norm, part.query);
+    if (!part.cache_layer) Add(part.key);
+    if (!part.cache_layer && !part.value_from_key) Add(part.value);
+    AddAll(part.output, part.post_norm);
+  }
+  void Add(const FeedForwardLayerSpec& part) {
+    AddAll(part.norm, part.gate, part.up, part.down, part.post_norm);
+  }
+  void Add(const MixtureLayerSpec& part) {
+    AddAll(part.norm, part.router_norm, part.router, part.expert_scales, part.gate_up, part.down,
+           part.post_norm);
+  }
+  void Add(const LayerInputSpec& part) { AddAll(part.gate, part.output, part.post_norm); }
+  void Add(const PerLayerInputsSpec& part) { AddAll(part.embedding, part.projection, part.norm); }
+
+  template <class Part>
+  void Add(const std::optional<Part>& part) {
+    if (part) Add(*part);
+  }
+  template <class... Parts>
+  void AddAll(const Parts&... parts) {
+    (Add(parts), ...);
+  }
+};
 
 }  // namespace
 
-std::vector<MatrixSpec> ModelSpec::Matrices() const {
-  std::vector<MatrixSpec> matrices = {embedding};
-  for (const LayerSpec& layer : layers) {
-    for (const ProjectionSpec* projection : Projections(layer)) {
-      matrices.push_back(projection->weight);
-    }
-  }
-  matrices.push_back(head);
-  return matrices;
-}
-
-std::vector<VectorSpec> ModelSpec::Vectors() const {
-  std::vector<VectorSpec> vectors;
-  for (const LayerSpec& layer : layers) {
-    vectors.push_back(layer.attention.norm.weight);
-    if (layer.attention.query_norm) vectors.push_back(layer.attention.query_norm->weight);
-    if (layer.attention.key_norm) vectors.push_back(layer.attention.key_norm->weight);
-    vectors.push_back(layer.feed_forward.norm.weight);
-    for (const ProjectionSpec* projection : Projections(layer)) {
-      if (projection->bias) vectors.push_back(*projection->bias);
-    }
-  }
-  vectors.push_back(final_norm.weight);
-  return vectors;
-}
+std::vector<MatrixSpec> ModelSpec::Matrices() const { return Inventory(*this).matrices; }
+std::vector<VectorSpec> ModelSpec::Vectors() const { return Inventory(*this).vectors; }
+std::vector<BankSpec> ModelSpec::Banks() const { return Inventory(*this).banks; }
 
 absl::StatusOr<ModelSpec> LoadModelSpec(const std::filesystem::path& folder) {
   ASSIGN_OR_RETURN(const JsonNode config, ReadModelConfig(folder));

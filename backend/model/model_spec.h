@@ -8,25 +8,34 @@
 
 #include "base/status.h"
 #include "kernels/spec/elementwise.h"
+#include "kernels/spec/experts.h"
 #include "kernels/spec/rope.h"
 
 namespace nibble {
 
 // Rows are outputs and columns inputs.
 struct MatrixSpec {
-  enum class Role { kProjection, kEmbedding, kHead };
+  enum class Role { kProjection, kEmbedding, kHead, kRouter, kLayerEmbedding };
 
   std::string name;  // Such as "model.layers.0.mlp.up_proj.weight".
   int rows = 0, columns = 0;
   Role role = Role::kProjection;
 };
 
+// Weights::Vector returns (offset + stored) * factor, so no block needs to read those two.
 struct VectorSpec {
-  enum class Role { kNormWeight, kBias };
+  enum class Role { kNormWeight, kBias, kScale };
 
   std::string name;
   int size = 0;
   Role role = Role::kNormWeight;
+  float offset = 0, factor = 1;
+};
+
+// One matrix for each expert, or two if the shape is gated.
+struct BankSpec {
+  std::string name;  // Such as "model.layers.0.mlp.experts.gate_up_proj".
+  BankShape shape;
 };
 
 struct ProjectionSpec {
@@ -34,14 +43,19 @@ struct ProjectionSpec {
   std::optional<VectorSpec> bias;
 };
 
-// RMSNorm over weight.size elements.
+// RMSNorm over weight.size elements. In the formulas below, a norm that is absent changes nothing.
 struct NormSpec {
   VectorSpec weight;
   float eps = 0;
 };
 
-// x += output(attention(rope(query_norm(query(h))), rope(key_norm(key(h))), value(h))), where
-// h = norm(x).
+// post_norm(output(attention(q, k, v))), where h = norm(x) and
+//
+//   q = rope(query_norm(query(h)))
+//   k = rope(key_norm(key(h)))
+//   v = value_norm(value(h))
+//
+// Heads, window and rotation may all differ from layer to layer. head_dim is at most 512.
 struct AttentionLayerSpec {
   NormSpec norm;
   int query_heads = 0, kv_heads = 0, head_dim = 0;
@@ -50,22 +64,87 @@ struct AttentionLayerSpec {
   Rotation rotation;
   float scale = 0;  // Of the scores.
   int window = 0;   // Position p sees p - window + 1 to p; 0 sees everything.
+
+  // If set, value_norm is the unit RMSNorm of each head, with this eps.
+  std::optional<float> value_norm_eps;
+  // If true, `value` is empty and v = value_norm(key(h)): without key_norm, and without rope.
+  bool value_from_key = false;
+  // If set, the layer has no cache of its own and writes none: k and v are those of this earlier
+  // layer, which has its own cache and the same kv_heads, head_dim and window. `key`, `value`,
+  // `key_norm` and the two fields above are then empty.
+  std::optional<int> cache_layer;
+  std::optional<NormSpec> post_norm;
 };
 
-// x += down(activation(gate(h)) * up(h)), where h = norm(x).
+// post_norm(down(activation(gate(h)) * up(h))), where h = norm(x).
 struct FeedForwardLayerSpec {
   NormSpec norm;
   int width = 0;
   Activation activation = Activation::kSilu;
   ProjectionSpec gate, up, down;
+  std::optional<NormSpec> post_norm;
 };
 
+// post_norm(the sum over the chosen experts e of w[e] * down[e](activation(gate[e](h)) *
+// up[e](h))), where h = norm(x). The choice and w are what RouterParams makes of the scores:
+// router(h), or router(router_norm(x)) if there is such a norm.
+struct MixtureLayerSpec {
+  NormSpec norm;
+  int experts = 0, top_k = 0;
+  int width = 0;  // Of one expert.
+  Activation activation = Activation::kSilu;
+
+  MatrixSpec router;  // [experts][hidden]
+  std::optional<NormSpec> router_norm;
+  bool renormalize = true;                  // RouterParams::renormalize
+  std::optional<VectorSpec> expert_scales;  // RouterBuffers::scales
+
+  BankSpec gate_up;  // Gated, [width][hidden].
+  BankSpec down;     // [hidden][width]
+  std::optional<NormSpec> post_norm;
+};
+
+// post_norm(output(activation(gate(x)) * inputs[layer])), with no norm before `gate`. The inputs
+// are those of PerLayerInputsSpec.
+struct LayerInputSpec {
+  Activation activation = Activation::kGeluTanh;
+  ProjectionSpec gate;    // [size][hidden]
+  ProjectionSpec output;  // [hidden][size]
+  NormSpec post_norm;
+};
+
+// With a = residual_scale, and leaving out the parts that are absent:
+//
+//   x += a * attention(x)
+//   x += a * joint_norm(feed_forward(x) + mixture(x))
+//   x += a * input(x)
+//   x *= output_scale
 struct LayerSpec {
   AttentionLayerSpec attention;
-  FeedForwardLayerSpec feed_forward;
+  FeedForwardLayerSpec feed_forward;  // Empty in a layer that has only a mixture.
+  std::optional<MixtureLayerSpec> mixture;
+  std::optional<NormSpec> joint_norm;   // Set only where there are both.
+  std::optional<LayerInputSpec> input;  // In every layer, or in none.
+  float residual_scale = 1;
+  std::optional<VectorSpec> output_scale;  // One element.
+
+  bool has_feed_forward() const { return feed_forward.width > 0; }
 };
 
-// logits = head(final_norm(layers(embedding[token]))).
+// A token's inputs, [layers][size], are made once, from the x that enters the first layer:
+//
+//   inputs = norm(projection(x)) + embedding_scale * embedding[token]
+//
+// The norm takes each layer's `size` elements by themselves, with one weight for all layers.
+struct PerLayerInputsSpec {
+  int size = 0;
+  MatrixSpec embedding;  // [vocabulary_size or more][layers * size]
+  float embedding_scale = 1;
+  ProjectionSpec projection;  // [layers * size][hidden]
+  NormSpec norm;
+};
+
+// logits = soft_cap(head(final_norm(layers(embedding_scale * embedding[token])))).
 struct ModelSpec {
   std::string architecture;  // config.json's model_type: to report, never to branch on.
   int hidden_size = 0;
@@ -73,15 +152,20 @@ struct ModelSpec {
   int max_context = 0;      // Positions, with what the RoPE scaling adds.
 
   MatrixSpec embedding;
+  float embedding_scale = 1;
+  std::optional<PerLayerInputsSpec> per_layer_inputs;
   std::vector<LayerSpec> layers;
   NormSpec final_norm;
   MatrixSpec head;
   // What the config says. Weights::head_is_embedding() has the last word.
   bool tied_head = false;
+  // If set to c, soft_cap(z) = c * tanh(z / c).
+  std::optional<float> logit_cap;
 
-  // Every tensor, layer by layer. The head is the last matrix.
+  // Every tensor, layer by layer. The head is the last matrix, and no expert is among them.
   std::vector<MatrixSpec> Matrices() const;
   std::vector<VectorSpec> Vectors() const;
+  std::vector<BankSpec> Banks() const;
 };
 
 // Reads and validates config.json in `folder`: sizes are positive and agree with each other, and
