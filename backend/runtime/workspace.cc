@@ -9,11 +9,12 @@ namespace nibble {
 absl::StatusOr<Workspace> Workspace::Create(Device& device, const ModelSpec& spec,
                                             const Limits& limits) {
   size_t query_width = 0, kv_width = 0, feed_forward_width = 0;
-  for (const auto& [attention, feed_forward] : spec.layers) {
+  for (const LayerSpec& layer : spec.layers) {
+    const AttentionLayerSpec& attention = layer.attention;
     const size_t head_dim = attention.head_dim;
     query_width = std::max(query_width, attention.query_heads * head_dim);
     kv_width = std::max(kv_width, attention.kv_heads * head_dim);
-    feed_forward_width = std::max<size_t>(feed_forward_width, feed_forward.width);
+    feed_forward_width = std::max<size_t>(feed_forward_width, layer.feed_forward.width);
   }
   // Every token may have a target, and every row a sample besides.
   const StepShape largest{.tokens = limits.max_batch_tokens,
