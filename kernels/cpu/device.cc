@@ -63,7 +63,13 @@ class CpuDevice final : public Device {
 
   absl::StatusOr<std::unique_ptr<Matrix>> Load(const MatrixSource& source) override {
     RETURN_IF_ERROR(source.Validate());
-    return PanelMatrix::Load(source, context_.simd.panel_rows, *context_.pool);
+    ASSIGN_OR_RETURN(auto matrices,
+                     PanelMatrix::Load({&source}, context_.simd.panel_rows, *context_.pool));
+    return std::move(matrices.front());
+  }
+  absl::StatusOr<std::unique_ptr<Bank>> LoadBank(const BankSource& source) override {
+    RETURN_IF_ERROR(source.Validate());
+    return PanelBank::Load(source, context_.simd.panel_rows, *context_.pool);
   }
 
  private:
@@ -112,6 +118,35 @@ class CpuDevice final : public Device {
     return RunNow(params, buffers);
   }
   absl::Status Launch(const ScoreParams& params, const ScoreBuffers& buffers) override {
+    return RunNow(params, buffers);
+  }
+  absl::Status Launch(const SoftCapParams& params, const SoftCapBuffers& buffers) override {
+    return RunNow(params, buffers);
+  }
+  absl::Status Launch(const RouterParams& params, const RouterBuffers& buffers) override {
+    return RunNow(params, buffers);
+  }
+  absl::Status Launch(const RoutePatternParams& params,
+                      const RoutePatternBuffers& buffers) override {
+    return RunNow(params, buffers);
+  }
+  absl::Status Launch(const ExpertSortParams& params, const ExpertSortBuffers& buffers) override {
+    return RunNow(params, buffers);
+  }
+  absl::Status Launch(const SelectedGateUpParams& params,
+                      const SelectedGateUpBuffers& buffers) override {
+    return RunNow(params, buffers);
+  }
+  absl::Status Launch(const SelectedReduceParams& params,
+                      const SelectedReduceBuffers& buffers) override {
+    return RunNow(params, buffers);
+  }
+  absl::Status Launch(const GroupedLinearParams& params,
+                      const GroupedLinearBuffers& buffers) override {
+    return RunNow(params, buffers);
+  }
+  absl::Status Launch(const ExpertCombineParams& params,
+                      const ExpertCombineBuffers& buffers) override {
     return RunNow(params, buffers);
   }
 

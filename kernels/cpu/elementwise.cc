@@ -53,7 +53,13 @@ void Run(Context& context, const GatedActivationParams& params,
 
 void Run(Context& context, const AddParams& params, const AddBuffers& buffers) {
   ForEachRun(context, params.output_elements(), [&](int64_t first, int count) {
-    context.simd.add(&buffers.x[first], count, &buffers.y[first]);
+    context.simd.add(&buffers.x[first], count, params.x_scale, params.scale, &buffers.y[first]);
+  });
+}
+
+void Run(Context& context, const SoftCapParams& params, const SoftCapBuffers& buffers) {
+  ForEachRun(context, params.output_elements(), [&](int64_t first, int count) {
+    context.simd.soft_cap(params.cap, count, &buffers.logits[first]);
   });
 }
 

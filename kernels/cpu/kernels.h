@@ -48,5 +48,15 @@ void Run(Context& context, const CacheAppendParams& params, const CacheAppendBuf
 void Run(Context& context, const AttentionParams& params, const AttentionBuffers& buffers);
 void Run(Context& context, const SampleParams& params, const SampleBuffers& buffers);
 void Run(Context& context, const ScoreParams& params, const ScoreBuffers& buffers);
+void Run(Context& context, const SoftCapParams& params, const SoftCapBuffers& buffers);
+void Run(Context& context, const RouterParams& params, const RouterBuffers& buffers);
+void Run(Context& context, const RoutePatternParams& params, const RoutePatternBuffers& buffers);
+void Run(Context& context, const ExpertSortParams& params, const ExpertSortBuffers& buffers);
+void Run(Context& context, const SelectedGateUpParams& params,
+         const SelectedGateUpBuffers& buffers);
+void Run(Context& context, const SelectedReduceParams& params,
+         const SelectedReduceBuffers& buffers);
+void Run(Context& context, const GroupedLinearParams& params, const GroupedLinearBuffers& buffers);
+void Run(Context& context, const ExpertCombineParams& params, const ExpertCombineBuffers& buffers);
 
 }  // namespace nibble::cpu

@@ -4,12 +4,11 @@
 #include "base/math.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/matrix.h"
+#include "kernels/cpu/panel_product.h"
 
 namespace nibble::cpu {
 namespace {
 
-// So many columns of a panel are dequantized at a time, to stay in the first-level cache.
-constexpr int kBlockColumns = 96;
 // Tokens go through in bands, so that their fp32 copy stays small.
 constexpr int kBandTokens = 44 * kTileTokens;
 // With fewer tokens in a task, dequantizing its panel costs too large a share.
@@ -19,13 +18,10 @@ constexpr int kMinTaskTokens = 8 * kTileTokens;
 Strided<const float> WidenTokens(Context& context, const PanelMatrix& matrix, const Bf16* x,
                                  size_t first, int count) {
   const int columns = matrix.shape().columns;
-  // The extra cache line keeps the rows of a tile out of each other's cache sets.
-  const size_t stride = RoundUp<size_t>(columns, 16) + 16;
+  const size_t stride = WideStride(columns);
   const Strided<float> wide{context.shared.Get<float>(count * stride), stride};
   context.ForEach(count, columns, [&](int64_t token, int) {
-    context.simd.widen(x + (first + token) * columns, 1, columns, {wide.row(token), stride},
-                       nullptr);
-    wide.row(token)[columns] = 0;  // Meets the padding of a dense row.
+    WidenToken(context.simd, x + (first + token) * columns, columns, wide.row(token));
   });
   return {wide.data, stride};
 }
@@ -72,19 +68,13 @@ void QmmBand(Context& context, const LinearParams& params, const LinearBuffers& 
       std::max(kMinTaskTokens, RoundUp(CeilDiv(tokens, wanted_parts), kTileTokens));
   const int parts = CeilDiv(tokens, task_tokens);
 
-  const size_t scratch_floats = (kBlockColumns + kBandTokens) * panel_rows;
+  const size_t scratch_floats = kBandTokens * panel_rows;
   context.ReserveOwn<float>(scratch_floats);
   context.ForEach(matrix.panels() * parts, columns * panel_rows, [&](int64_t task, int thread) {
     const int64_t panel = task / parts;
     const int first = task % parts * task_tokens, count = std::min(task_tokens, tokens - first);
-    float* weights = context.own[thread].Get<float>(scratch_floats);
-    const Strided<float> sums{weights + kBlockColumns * panel_rows, panel_rows};
-    for (int begin = 0; begin < columns; begin += kBlockColumns) {
-      const int depth = std::min(kBlockColumns, columns - begin);
-      simd.dequantize(matrix.panel(panel), begin, begin + depth, weights);
-      simd.multiply({x.row(first) + begin, x.stride}, count, {weights, panel_rows}, depth, sums,
-                    /*accumulate=*/begin > 0);
-    }
+    const Strided<float> sums{context.own[thread].Get<float>(scratch_floats), panel_rows};
+    MultiplyPanel(simd, matrix, panel, {x.row(first), x.stride}, count, sums);
     for (int t = 0; t < count; ++t) {
       WriteSums(simd, params, buffers, first_token + first + t, panel, sums.row(t));
     }
@@ -115,7 +105,8 @@ void Run(Context& context, const EmbeddingParams& params, const EmbeddingBuffers
       const int count = std::min(kBlockColumns, columns - begin);
       context.simd.dequantize(matrix.panel(id / panel_rows), begin, begin + count, weights);
       for (int i = 0; i < count; ++i) {
-        buffers.y[token * columns + begin + i] = ToBf16(weights[i * panel_rows + id % panel_rows]);
+        const Bf16 weight = ToBf16(weights[i * panel_rows + id % panel_rows]);
+        buffers.y[token * columns + begin + i] = ToBf16(ToFloat(weight) * params.scale);
       }
     }
   });

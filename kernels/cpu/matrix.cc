@@ -137,19 +137,31 @@ PanelMatrix::PanelMatrix(const MatrixSource& source, int panel_rows)
   }
 }
 
-absl::StatusOr<std::unique_ptr<Matrix>> PanelMatrix::Load(const MatrixSource& source,
-                                                          int panel_rows, ThreadPool& pool) {
-  std::unique_ptr<PanelMatrix> matrix(new PanelMatrix(source, panel_rows));
+absl::StatusOr<PanelMatrix::List> PanelMatrix::Load(const std::vector<const MatrixSource*>& sources,
+                                                    int panel_rows, ThreadPool& pool) {
+  List matrices;
+  std::vector<size_t> starts = {0};
+  for (const MatrixSource* source : sources) {
+    matrices.emplace_back(new PanelMatrix(*source, panel_rows));
+    starts.push_back(starts.back() +
+                     RoundUp(matrices.back()->bytes(), static_cast<size_t>(kAlignment)));
+  }
   // Every page is written at once, so the room must be there now.
-  ASSIGN_OR_RETURN(matrix->memory_,
-                   AllocateHost(matrix->bytes(), ReadHostLimits().available_bytes));
-  pool.Run(matrix->panels(), [&](int64_t panel, int) {
-    std::memset(matrix->panel_memory(panel), 0, matrix->panel_bytes());
-    const int64_t end = std::min<int64_t>((panel + 1) * panel_rows, source.shape.rows);
-    for (int64_t row = panel * panel_rows; row < end; ++row)
-      RowWriter(*matrix, source, row).Write();
+  ASSIGN_OR_RETURN(const auto block, AllocateHost(starts.back(), ReadHostLimits().available_bytes));
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    matrices[i]->memory_ = {block, static_cast<std::byte*>(block.get()) + starts[i]};
+  }
+  const int64_t panels = matrices.front()->panels();
+  pool.Run(std::ssize(matrices) * panels, [&](int64_t task, int) {
+    const PanelMatrix& matrix = *matrices[task / panels];
+    const int64_t panel = task % panels;
+    std::memset(matrix.panel_memory(panel), 0, matrix.panel_bytes());
+    const int64_t end = std::min<int64_t>((panel + 1) * panel_rows, matrix.shape().rows);
+    for (int64_t row = panel * panel_rows; row < end; ++row) {
+      RowWriter(matrix, *sources[task / panels], row).Write();
+    }
   });
-  return matrix;
+  return matrices;
 }
 
 int64_t PanelMatrix::panels() const { return CeilDiv<int64_t>(shape().rows, panel_rows_); }
@@ -162,6 +174,21 @@ Panel PanelMatrix::panel(int64_t index) const {
   const std::byte* codes = panel_memory(index);
   return {format_, reinterpret_cast<const uint32_t*>(codes), codes + code_bytes_,
           codes + code_bytes_ + scale_bytes_, table_.data()};
+}
+
+absl::StatusOr<std::unique_ptr<Bank>> PanelBank::Load(const BankSource& source, int panel_rows,
+                                                      ThreadPool& pool) {
+  std::vector<const MatrixSource*> sources;
+  for (const MatrixSource& matrix : source.experts) sources.push_back(&matrix);
+  for (const MatrixSource& matrix : source.up) sources.push_back(&matrix);
+  ASSIGN_OR_RETURN(auto matrices, PanelMatrix::Load(sources, panel_rows, pool));
+  return std::make_unique<PanelBank>(source.shape(), std::move(matrices));
+}
+
+size_t PanelBank::bytes() const {
+  size_t total = 0;
+  for (const auto& matrix : matrices_) total += matrix->bytes();
+  return total;
 }
 
 }  // namespace nibble::cpu

@@ -3,9 +3,12 @@
 #include <array>
 #include <cstddef>
 #include <memory>
+#include <utility>
+#include <vector>
 
 #include "base/thread_pool.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/spec/experts.h"
 #include "kernels/spec/linear.h"
 
 namespace nibble::cpu {
@@ -14,9 +17,12 @@ namespace nibble::cpu {
 // keep their stored precision.
 class PanelMatrix final : public Matrix {
  public:
-  // The source must be valid.
-  static absl::StatusOr<std::unique_ptr<Matrix>> Load(const MatrixSource& source, int panel_rows,
-                                                      ThreadPool& pool);
+  using List = std::vector<std::unique_ptr<PanelMatrix>>;
+
+  // The sources must be valid, and have the same number of rows. They load in one parallel loop,
+  // into one block of memory.
+  static absl::StatusOr<List> Load(const std::vector<const MatrixSource*>& sources, int panel_rows,
+                                   ThreadPool& pool);
 
   size_t bytes() const override { return panels() * panel_bytes(); }
 
@@ -37,6 +43,25 @@ class PanelMatrix final : public Matrix {
   size_t code_bytes_, scale_bytes_, bias_bytes_;  // Of one panel, which holds them in this order.
   std::array<float, 16> table_;
   std::shared_ptr<void> memory_;
+};
+
+// Each matrix keeps a format of its own.
+class PanelBank final : public Bank {
+ public:
+  // The source must be valid.
+  static absl::StatusOr<std::unique_ptr<Bank>> Load(const BankSource& source, int panel_rows,
+                                                    ThreadPool& pool);
+
+  PanelBank(const BankShape& shape, PanelMatrix::List matrices)
+      : Bank(shape), matrices_(std::move(matrices)) {}
+
+  size_t bytes() const override;
+
+  const PanelMatrix& expert(int index) const { return *matrices_[index]; }
+  const PanelMatrix& up(int index) const { return *matrices_[shape().experts + index]; }
+
+ private:
+  PanelMatrix::List matrices_;
 };
 
 }  // namespace nibble::cpu

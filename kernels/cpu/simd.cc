@@ -38,6 +38,7 @@ const Simd* Loops() {
                                   .gate = Gate,
                                   .rotate = Rotate,
                                   .softmax_block = SoftmaxBlock,
+                                  .soft_cap = SoftCap,
                                   .finite_logits = FiniteLogits,
                                   .max = MaxOf,
                                   .exponentials = Exponentials};

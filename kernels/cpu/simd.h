@@ -53,7 +53,8 @@ struct Simd {
   // x is [rows][columns]. Unless `ahead` is null, as much is prefetched from there meanwhile.
   void (*widen)(const Bf16* x, int rows, int columns, Strided<float> y, const Bf16* ahead);
   void (*narrow)(const float* x, int count, Bf16* y);
-  void (*add)(const Bf16* x, int count, Bf16* y);
+  // y = (y + x_scale * x) * scale.
+  void (*add)(const Bf16* x, int count, float x_scale, float scale, Bf16* y);
   void (*rms_norm)(const Bf16* x, const float* weight_or_null, int count, float eps, Bf16* y);
   void (*gate)(Activation activation, const Bf16* gate, const Bf16* up, int count, Bf16* y);
   // Turns each pair (x[i], x[i + distance]) in place.
@@ -62,6 +63,8 @@ struct Simd {
   // Turns kKeyBlock scores into exp(scale * score - max), or 0 outside [begin, end), and updates
   // the state. Returns the factor by which what was summed under the old maximum must shrink.
   float (*softmax_block)(float* scores, int begin, int end, float scale, SoftmaxState& state);
+  // x = cap * tanh(x / cap).
+  void (*soft_cap)(float cap, int count, float* x);
   // y = FiniteLogit(x).
   void (*finite_logits)(const float* x, int count, float* y);
   float (*max)(const float* x, int count);

@@ -19,9 +19,10 @@ void Narrow(const float* x, int count, Bf16* y) {
   for (int i = 0; i < count; i += kLanes) Store(Load(x + i, count - i), y + i, count - i);
 }
 
-void AddTo(const Bf16* x, int count, Bf16* y) {
+void AddTo(const Bf16* x, int count, float x_scale, float scale, Bf16* y) {
   for (int i = 0; i < count; i += kLanes) {
-    Store(hn::Add(Load(x + i, count - i), Load(y + i, count - i)), y + i, count - i);
+    const Floats sum = hn::MulAdd(Load(x + i, count - i), Splat(x_scale), Load(y + i, count - i));
+    Store(hn::Mul(sum, Splat(scale)), y + i, count - i);
   }
 }
 
@@ -90,6 +91,14 @@ float SoftmaxBlock(float* scores, int begin, int end, float scale, SoftmaxState&
   const float shrink = max == state.max ? 1 : std::exp(state.max - max);
   state = {max, state.sum * shrink + SumOfLanes(sum)};
   return shrink;
+}
+
+void SoftCap(float cap, int count, float* x) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats logits = Load(x + i, count - i);
+    const Floats capped = hn::Mul(hn::Tanh(kF32, hn::Div(logits, Splat(cap))), Splat(cap));
+    Store(hn::IfThenElse(hn::IsNaN(logits), logits, capped), x + i, count - i);
+  }
 }
 
 void FiniteLogits(const float* x, int count, float* y) {

@@ -11,8 +11,8 @@ absl::Status CacheShape::Validate() const {
   // A place in the cache, and an offset within a token, are each an int.
   RETURN_IF_ERROR(CheckExtents("cache", {{"pages", pages}, {"page_tokens", page_tokens}}, INT_MAX));
   RETURN_IF_ERROR(CheckExtents("cache", {{"kv_heads", kv_heads}, {"head_dim", head_dim}}, INT_MAX));
-  if (head_dim % 8 != 0 || head_dim > 256) {
-    return Invalid("cache: head_dim must be a multiple of 8 and at most 256, but is ", head_dim);
+  if (head_dim % 8 != 0 || head_dim > 512) {
+    return Invalid("cache: head_dim must be a multiple of 8 and at most 512, but is ", head_dim);
   }
   return CheckExtents("cache", {{"pages", pages},
                                 {"page_tokens", page_tokens},

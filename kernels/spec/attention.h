@@ -16,7 +16,7 @@ struct CacheShape {
   int pages;
   int page_tokens;  // Device::page_tokens()
   int kv_heads;
-  int head_dim;  // A multiple of 8, at most 256.
+  int head_dim;  // A multiple of 8, at most 512.
 
   absl::Status Validate() const;
   size_t elements() const;  // pages * page_tokens * kv_heads * head_dim * 2
@@ -46,6 +46,8 @@ struct alignas(16) AttentionRow {
 };
 
 // y = softmax(scale * q K^T) V, where position p sees the cached positions p - window + 1 to p.
+// Pages that lie wholly before the window of a row's first token are never read, nor are their
+// entries in the page table: both may hold anything.
 struct AttentionParams {
   int tokens;
   int rows;

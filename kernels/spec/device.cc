@@ -1,5 +1,7 @@
 #include "kernels/spec/device.h"
 
+#include <cstdint>
+
 #include "kernels/spec/buffer_check.h"
 
 namespace nibble {
@@ -14,6 +16,15 @@ absl::Status CheckPageTokens(const char* kernel, const CacheShape& cache, int pa
 }
 
 }  // namespace
+
+absl::StatusOr<std::shared_ptr<void>> Device::AllocateElements(size_t count, size_t bytes_each,
+                                                               bool staging) {
+  if (count > PTRDIFF_MAX / bytes_each) {
+    return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", count, " elements of ",
+                                                     bytes_each, " bytes: the size overflows"));
+  }
+  return AllocateBytes(count * bytes_each, staging);
+}
 
 LinearPlan Device::Compile(const LinearSpec& spec) const {
   return {spec, spec->tokens == 1 ? LinearPath::kGemv : LinearPath::kQmm};
@@ -136,6 +147,86 @@ absl::Status Device::Execute(const ScoreSpec& spec, const ScoreBuffers& buffers)
                              {"tokens", buffers.tokens.size(), rows},
                              {"top_counts", buffers.top_counts.size(), rows},
                              {"scores", buffers.scores.size(), spec->output_elements()}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const SoftCapSpec& spec, const SoftCapBuffers& buffers) {
+  RETURN_IF_ERROR(
+      CheckBuffers("soft cap", {{"logits", buffers.logits.size(), spec->output_elements()}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const RouterSpec& spec, const RouterBuffers& buffers) {
+  const Routes& routes = spec->routes;
+  const size_t count = spec->output_elements(), scales = spec->scaled ? routes.experts : 0;
+  RETURN_IF_ERROR(CheckBuffers(
+      "router", {{"scores", buffers.scores.size(), Product(routes.tokens, routes.experts)},
+                 {"scales", buffers.scales.size(), scales},
+                 {"selected", buffers.selected.size(), count},
+                 {"routing", buffers.routing.size(), count}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const RoutePatternSpec& spec, const RoutePatternBuffers& buffers) {
+  const size_t count = spec->output_elements();
+  RETURN_IF_ERROR(CheckBuffers("route pattern", {{"selected", buffers.selected.size(), count},
+                                                 {"routing", buffers.routing.size(), count}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const ExpertSortSpec& spec, const ExpertSortBuffers& buffers) {
+  const size_t count = spec->output_elements(), offsets = spec->routes.experts + 1;
+  RETURN_IF_ERROR(CheckBuffers("expert sort", {{"selected", buffers.selected.size(), count},
+                                               {"offsets", buffers.offsets.size(), offsets},
+                                               {"sources", buffers.sources.size(), count},
+                                               {"places", buffers.places.size(), count}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const SelectedGateUpSpec& spec, const SelectedGateUpBuffers& buffers) {
+  RETURN_IF_ERROR(CheckBank("selected gate/up", buffers.bank, spec->bank));
+  RETURN_IF_ERROR(
+      CheckBuffers("selected gate/up",
+                   {{"x", buffers.x.size(), Product(spec->routes.tokens, spec->bank.columns)},
+                    {"selected", buffers.selected.size(), spec->routes.assignments()},
+                    {"workspace", buffers.workspace.size(), spec->workspace_bytes()},
+                    {"y", buffers.y.size(), spec->output_elements()}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const SelectedReduceSpec& spec, const SelectedReduceBuffers& buffers) {
+  const size_t count = spec->routes.assignments();
+  RETURN_IF_ERROR(CheckBank("selected reduce", buffers.bank, spec->bank));
+  RETURN_IF_ERROR(CheckBuffers("selected reduce",
+                               {{"x", buffers.x.size(), count * spec->bank.columns},
+                                {"selected", buffers.selected.size(), count},
+                                {"routing", buffers.routing.size(), count},
+                                {"workspace", buffers.workspace.size(), spec->workspace_bytes()},
+                                {"y", buffers.y.size(), spec->output_elements()}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const GroupedLinearSpec& spec, const GroupedLinearBuffers& buffers) {
+  const BankShape& bank = spec->bank;
+  const size_t count = spec->routes.assignments(), offsets = bank.experts + 1;
+  const size_t inputs = bank.gated ? spec->routes.tokens : count;
+  RETURN_IF_ERROR(CheckBank("grouped linear", buffers.bank, bank));
+  RETURN_IF_ERROR(CheckBuffers("grouped linear",
+                               {{"x", buffers.x.size(), inputs * bank.columns},
+                                {"offsets", buffers.offsets.size(), offsets},
+                                {"sources", buffers.sources.size(), bank.gated ? count : 0},
+                                {"workspace", buffers.workspace.size(), spec->workspace_bytes()},
+                                {"y", buffers.y.size(), spec->output_bytes()}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const ExpertCombineSpec& spec, const ExpertCombineBuffers& buffers) {
+  const size_t count = spec->routes.assignments();
+  RETURN_IF_ERROR(
+      CheckBuffers("expert combine", {{"parts", buffers.parts.size(), count * spec->columns},
+                                      {"places", buffers.places.size(), count},
+                                      {"routing", buffers.routing.size(), count},
+                                      {"y", buffers.y.size(), spec->output_elements()}}));
   return Launch(*spec, buffers);
 }
 

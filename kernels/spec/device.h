@@ -10,6 +10,7 @@
 #include "base/status.h"
 #include "kernels/spec/attention.h"
 #include "kernels/spec/elementwise.h"
+#include "kernels/spec/experts.h"
 #include "kernels/spec/linear.h"
 #include "kernels/spec/rope.h"
 #include "kernels/spec/sampling.h"
@@ -57,7 +58,8 @@ struct MemoryInfo {
 // Memory, one in-order queue, and the plain kernels, on the CPU or on a GPU. One thread at a time
 // may use it, but not always the same thread. Execute checks each buffer's size by name and
 // enqueues: it neither allocates device memory nor waits for a GPU. Buffers need only the
-// alignment of their element type, except attention's, which start at a multiple of 16 bytes.
+// alignment of their element type, except attention's and workspaces, which start at a multiple of
+// 16 bytes.
 class Device {
  public:
   virtual ~Device() = default;
@@ -69,13 +71,13 @@ class Device {
   // Uninitialized and aligned to 256 bytes. RESOURCE_EXHAUSTED if there is no room.
   template <class T>
   absl::StatusOr<Array<T>> Allocate(size_t count) {
-    ASSIGN_OR_RETURN(auto block, AllocateBytes(count * sizeof(T), /*staging=*/false));
+    ASSIGN_OR_RETURN(auto block, AllocateElements(count, sizeof(T), /*staging=*/false));
     return Array<T>(std::move(block), count);
   }
   // Host memory that Upload and Download reach without waiting.
   template <class T>
   absl::StatusOr<Array<T>> AllocateStaging(size_t count) {
-    ASSIGN_OR_RETURN(auto block, AllocateBytes(count * sizeof(T), /*staging=*/true));
+    ASSIGN_OR_RETURN(auto block, AllocateElements(count, sizeof(T), /*staging=*/true));
     return Array<T>(std::move(block), count);
   }
   // A new array with a copy of the values.
@@ -96,8 +98,9 @@ class Device {
   // at each replay, so what it refers to must outlive the recording.
   virtual absl::StatusOr<std::unique_ptr<Recording>> Record(std::function<absl::Status()> work) = 0;
 
-  // Validates the source, and repacks it.
+  // These validate the source, and repack it.
   virtual absl::StatusOr<std::unique_ptr<Matrix>> Load(const MatrixSource& source) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Bank>> LoadBank(const BankSource& source) = 0;
 
   // GEMV for one token, QMM for more.
   LinearPlan Compile(const LinearSpec& spec) const;
@@ -114,6 +117,14 @@ class Device {
   absl::Status Execute(const AttentionSpec& spec, const AttentionBuffers& buffers);
   absl::Status Execute(const SampleSpec& spec, const SampleBuffers& buffers);
   absl::Status Execute(const ScoreSpec& spec, const ScoreBuffers& buffers);
+  absl::Status Execute(const SoftCapSpec& spec, const SoftCapBuffers& buffers);
+  absl::Status Execute(const RouterSpec& spec, const RouterBuffers& buffers);
+  absl::Status Execute(const RoutePatternSpec& spec, const RoutePatternBuffers& buffers);
+  absl::Status Execute(const ExpertSortSpec& spec, const ExpertSortBuffers& buffers);
+  absl::Status Execute(const SelectedGateUpSpec& spec, const SelectedGateUpBuffers& buffers);
+  absl::Status Execute(const SelectedReduceSpec& spec, const SelectedReduceBuffers& buffers);
+  absl::Status Execute(const GroupedLinearSpec& spec, const GroupedLinearBuffers& buffers);
+  absl::Status Execute(const ExpertCombineSpec& spec, const ExpertCombineBuffers& buffers);
 
  protected:
   virtual absl::StatusOr<std::shared_ptr<void>> AllocateBytes(size_t bytes, bool staging) = 0;
@@ -131,6 +142,18 @@ class Device {
   virtual absl::Status Launch(const AttentionParams&, const AttentionBuffers&) = 0;
   virtual absl::Status Launch(const SampleParams&, const SampleBuffers&) = 0;
   virtual absl::Status Launch(const ScoreParams&, const ScoreBuffers&) = 0;
+  virtual absl::Status Launch(const SoftCapParams&, const SoftCapBuffers&) = 0;
+  virtual absl::Status Launch(const RouterParams&, const RouterBuffers&) = 0;
+  virtual absl::Status Launch(const RoutePatternParams&, const RoutePatternBuffers&) = 0;
+  virtual absl::Status Launch(const ExpertSortParams&, const ExpertSortBuffers&) = 0;
+  virtual absl::Status Launch(const SelectedGateUpParams&, const SelectedGateUpBuffers&) = 0;
+  virtual absl::Status Launch(const SelectedReduceParams&, const SelectedReduceBuffers&) = 0;
+  virtual absl::Status Launch(const GroupedLinearParams&, const GroupedLinearBuffers&) = 0;
+  virtual absl::Status Launch(const ExpertCombineParams&, const ExpertCombineBuffers&) = 0;
+
+ private:
+  absl::StatusOr<std::shared_ptr<void>> AllocateElements(size_t count, size_t bytes_each,
+                                                         bool staging);
 };
 
 }  // namespace nibble

@@ -31,10 +31,22 @@ size_t GatedActivationParams::output_elements() const {
 }
 
 absl::Status AddParams::Validate() const {
-  return CheckExtents("add", {{"rows", rows}, {"columns", columns}});
+  RETURN_IF_ERROR(CheckExtents("add", {{"rows", rows}, {"columns", columns}}));
+  RETURN_IF_ERROR(CheckFinite("add", "x_scale", x_scale));
+  return CheckFinite("add", "scale", scale);
 }
 
 size_t AddParams::output_elements() const { return static_cast<size_t>(rows) * columns; }
+
+absl::Status SoftCapParams::Validate() const {
+  RETURN_IF_ERROR(CheckExtents("soft cap", {{"rows", rows}, {"columns", columns}}));
+  if (!std::isfinite(cap) || cap <= 0) {
+    return Invalid("soft cap: cap must be finite and positive, but is ", cap);
+  }
+  return absl::OkStatus();
+}
+
+size_t SoftCapParams::output_elements() const { return static_cast<size_t>(rows) * columns; }
 
 absl::Status GatherParams::Validate() const {
   RETURN_IF_ERROR(CheckExtents("gather", {{"input_rows", input_rows}, {"columns", columns}}));

@@ -57,9 +57,10 @@ struct GatedActivationBuffers {
   std::span<Bf16> y;
 };
 
-// y += x.
+// y = (y + x_scale * x) * scale, in fp32 and rounded to bf16 once.
 struct AddParams {
   int rows, columns;
+  float x_scale = 1, scale = 1;
 
   absl::Status Validate() const;
   size_t output_elements() const;
@@ -68,6 +69,19 @@ using AddSpec = Validated<AddParams>;
 struct AddBuffers {
   std::span<const Bf16> x;  // [rows][columns]
   std::span<Bf16> y;
+};
+
+// logits = cap * tanh(logits / cap), in place. NaN stays NaN.
+struct SoftCapParams {
+  int rows, columns;
+  float cap;
+
+  absl::Status Validate() const;
+  size_t output_elements() const;
+};
+using SoftCapSpec = Validated<SoftCapParams>;
+struct SoftCapBuffers {
+  std::span<float> logits;  // [rows][columns]
 };
 
 // y[i] = x[indices[i]]. The caller guarantees that the indices are in range.

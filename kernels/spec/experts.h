@@ -51,7 +51,7 @@ struct BankSource {
   BankShape shape() const;
 };
 
-// What Device::Load made of a BankSource. Its weights stay quantized.
+// What Device::LoadBank made of a BankSource. Its weights stay quantized.
 class Bank {
  public:
   virtual ~Bank() = default;

@@ -23,7 +23,7 @@ absl::Status EmbeddingParams::Validate() const {
   if (recent_count < 0) {
     return Invalid("embedding: recent_count must not be negative, but is ", recent_count);
   }
-  return absl::OkStatus();
+  return CheckFinite("embedding", "scale", scale);
 }
 
 size_t EmbeddingParams::output_elements() const {

@@ -57,6 +57,7 @@ struct EmbeddingParams {
   int tokens;
   MatrixShape matrix;
   int recent_count = 0;
+  float scale = 1;  // y = bf16(bf16(weight) * scale)
 
   absl::Status Validate() const;
   size_t output_elements() const;

@@ -1,5 +1,6 @@
 #include "kernels/spec/sizes.h"
 
+#include <cmath>
 #include <string>
 
 #include "absl/strings/str_join.h"
@@ -22,6 +23,11 @@ absl::Status CheckExtents(const char* kernel, std::initializer_list<Extent> exte
   };
   return Invalid(kernel, ": ", absl::StrJoin(extents, " x ", describe), " overflows the limit of ",
                  limit);
+}
+
+absl::Status CheckFinite(const char* kernel, const char* name, float value) {
+  if (std::isfinite(value)) return absl::OkStatus();
+  return Invalid(kernel, ": ", name, " must be finite, but is ", value);
 }
 
 }  // namespace nibble

@@ -20,4 +20,7 @@ struct Extent {
 absl::Status CheckExtents(const char* kernel, std::initializer_list<Extent> extents,
                           int64_t limit = kMaxElements);
 
+// Refuses a factor that is infinite or NaN.
+absl::Status CheckFinite(const char* kernel, const char* name, float value);
+
 }  // namespace nibble

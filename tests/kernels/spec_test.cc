@@ -221,7 +221,7 @@ TEST(SpecTest, CacheAndAttentionRefusals) {
   EXPECT_REFUSED(append, "page_tokens must be positive", p.cache.page_tokens = 0);
   EXPECT_REFUSED(append, "kv_heads must be positive", p.cache.kv_heads = 0);
   EXPECT_REFUSED(append, "overflows", p.cache.pages = INT_MAX / 8);
-  for (const int size : {0, 20, 264}) EXPECT_REFUSED(append, "head_dim", p.cache.head_dim = size);
+  for (const int size : {0, 20, 520}) EXPECT_REFUSED(append, "head_dim", p.cache.head_dim = size);
 
   const AttentionParams valid{.tokens = 5,
                               .rows = 3,

@@ -126,6 +126,13 @@ absl::StatusOr<std::unique_ptr<Matrix>> QueuedDevice::Load(const MatrixSource& s
   return matrix;
 }
 
+absl::StatusOr<std::unique_ptr<Bank>> QueuedDevice::LoadBank(const BankSource& source) {
+  ++counts->matrices;
+  ASSIGN_OR_RETURN(std::unique_ptr<Bank> bank, cpu_->LoadBank(source));
+  used_bytes += bank->bytes();
+  return bank;
+}
+
 absl::Status QueuedDevice::EnqueueKernel(Work kernel) {
   if (capture_ != nullptr) {
     capture_->push_back(std::move(kernel));
@@ -178,5 +185,13 @@ NIBBLE_LAUNCH_LATER(CacheAppend)
 NIBBLE_LAUNCH_LATER(Attention)
 NIBBLE_LAUNCH_LATER(Sample)
 NIBBLE_LAUNCH_LATER(Score)
+NIBBLE_LAUNCH_LATER(SoftCap)
+NIBBLE_LAUNCH_LATER(Router)
+NIBBLE_LAUNCH_LATER(RoutePattern)
+NIBBLE_LAUNCH_LATER(ExpertSort)
+NIBBLE_LAUNCH_LATER(SelectedGateUp)
+NIBBLE_LAUNCH_LATER(SelectedReduce)
+NIBBLE_LAUNCH_LATER(GroupedLinear)
+NIBBLE_LAUNCH_LATER(ExpertCombine)
 
 }  // namespace nibble::test

@@ -35,6 +35,7 @@ class QueuedDevice final : public Device {
   absl::StatusOr<std::unique_ptr<Fence>> MakeFence() override;
   absl::StatusOr<std::unique_ptr<Recording>> Record(std::function<absl::Status()> work) override;
   absl::StatusOr<std::unique_ptr<Matrix>> Load(const MatrixSource& source) override;
+  absl::StatusOr<std::unique_ptr<Bank>> LoadBank(const BankSource& source) override;
 
   size_t used_bytes = 0;
   // Shared, so that a test can read them after a failed start has destroyed the device.
@@ -64,6 +65,14 @@ class QueuedDevice final : public Device {
   absl::Status Launch(const AttentionParams&, const AttentionBuffers&) override;
   absl::Status Launch(const SampleParams&, const SampleBuffers&) override;
   absl::Status Launch(const ScoreParams&, const ScoreBuffers&) override;
+  absl::Status Launch(const SoftCapParams&, const SoftCapBuffers&) override;
+  absl::Status Launch(const RouterParams&, const RouterBuffers&) override;
+  absl::Status Launch(const RoutePatternParams&, const RoutePatternBuffers&) override;
+  absl::Status Launch(const ExpertSortParams&, const ExpertSortBuffers&) override;
+  absl::Status Launch(const SelectedGateUpParams&, const SelectedGateUpBuffers&) override;
+  absl::Status Launch(const SelectedReduceParams&, const SelectedReduceBuffers&) override;
+  absl::Status Launch(const GroupedLinearParams&, const GroupedLinearBuffers&) override;
+  absl::Status Launch(const ExpertCombineParams&, const ExpertCombineBuffers&) override;
 
   template <class Params, class Buffers>
   absl::Status LaunchLater(const Params& params, const Buffers& buffers);

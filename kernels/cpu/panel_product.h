@@ -1,0 +1,43 @@
+// The product of some tokens with one panel, which linear layers and experts share.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/math.h"
+#include "kernels/cpu/matrix.h"
+#include "kernels/cpu/simd.h"
+
+namespace nibble::cpu {
+
+// So many columns of a panel are dequantized at a time, to stay in the first-level cache.
+inline constexpr int kBlockColumns = 96;
+
+// From one widened token to the next. The extra cache line keeps the rows of a tile out of each
+// other's cache sets.
+inline size_t WideStride(int columns) { return RoundUp<size_t>(columns, 16) + 16; }
+
+inline void WidenToken(const Simd& simd, const Bf16* x, int columns, float* wide) {
+  simd.widen(x, 1, columns, {wide, 0}, nullptr);
+  wide[columns] = 0;  // Meets the padding of a dense row.
+}
+
+// sums[t][r] = x[t] . row r of the panel, for tokens from WidenToken. A token's sums have the same
+// bits whatever comes with it.
+inline void MultiplyPanel(const Simd& simd, const PanelMatrix& matrix, int64_t index,
+                          Strided<const float> x, int tokens, Strided<float> sums) {
+  const Panel panel = matrix.panel(index);
+  const int columns = matrix.padded_columns();
+  if (tokens == 1) return simd.gemv(panel, columns, x.data, sums.data);
+  alignas(64) float weights[kBlockColumns * kMaxPanelRows];
+  for (int begin = 0; begin < columns; begin += kBlockColumns) {
+    const int depth = std::min(kBlockColumns, columns - begin);
+    simd.dequantize(panel, begin, begin + depth, weights);
+    simd.multiply({x.data + begin, x.stride}, tokens,
+                  {weights, static_cast<size_t>(simd.panel_rows)}, depth, sums,
+                  /*accumulate=*/begin > 0);
+  }
+}
+
+}  // namespace nibble::cpu
