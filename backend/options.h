@@ -27,6 +27,9 @@ struct BackendOptions {
   bool graphs = true;
   bool fusion = true;
   bool overlap_kernels = true;
+  // The tokens from which a mixture takes the grouped kernels, at most kMaxSelectedTokens + 1. With
+  // 0 they are timed at the start.
+  int grouped_from = 0;
 };
 
 }  // namespace nibble

@@ -10,6 +10,7 @@
 
 #include "backend/model/model_spec.h"
 #include "backend/runtime/loader.h"
+#include "backend/runtime/scratch.h"
 #include "kernels/spec/device.h"
 
 namespace nibble {
@@ -21,15 +22,6 @@ struct Limits {
   int max_context = 0;       // On positions. The cache may turn out to allow fewer.
   int head_rows = 0;         // On the rows of one HeadSlice. From `slots` to `max_batch_tokens`.
   int page_entries = 0;      // The size of LayerCache::pages, in every pass.
-};
-
-// Activations that any block may overwrite. Each has room for max_batch_tokens tokens of the
-// widest layer; a block takes the first part.
-struct Scratch {
-  Array<Bf16> hidden;           // [tokens][hidden_size]
-  Array<Bf16> query, attended;  // [tokens][query_heads][head_dim]
-  Array<Bf16> key, value;       // [tokens][kv_heads][head_dim]
-  Array<Bf16> gate, up;         // [tokens][width]
 };
 
 // A layer's keys and values, and where one step's rows have theirs. The spans are device memory.

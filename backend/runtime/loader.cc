@@ -1,5 +1,7 @@
 #include "backend/runtime/loader.h"
 
+#include "absl/strings/str_join.h"
+
 namespace nibble {
 
 absl::StatusOr<std::unique_ptr<Matrix>> Loader::LoadMatrix(const MatrixSpec& spec) {
@@ -14,6 +16,29 @@ absl::StatusOr<Array<float>> Loader::LoadVector(const VectorSpec& spec) {
   ASSIGN_OR_RETURN(const std::vector<float> values, weights_.Vector(spec));
   Account({}, values.size() * sizeof(float));
   return device_.CopyOf<float>(values);
+}
+
+absl::StatusOr<std::shared_ptr<const ExpertBanks>> Loader::LoadExperts(
+    const MixtureLayerSpec& spec) {
+  ExpertBanks banks{.top_k = spec.top_k, .activation = spec.activation};
+  std::set<std::string> formats;
+  ASSIGN_OR_RETURN(banks.gate_up, LoadBank(spec.gate_up, formats));
+  ASSIGN_OR_RETURN(banks.down, LoadBank(spec.down, formats));
+  banks.formats = absl::StrJoin(formats, ", ");
+  return experts_.emplace_back(std::make_shared<ExpertBanks>(std::move(banks)));
+}
+
+absl::StatusOr<std::unique_ptr<Bank>> Loader::LoadBank(const BankSpec& spec,
+                                                       std::set<std::string>& formats) {
+  ASSIGN_OR_RETURN(const BankSource source, weights_.Bank(spec));
+  absl::StatusOr<std::unique_ptr<Bank>> bank = device_.LoadBank(source);
+  if (!bank.ok()) return InContext(spec.name, bank.status());
+  Account(source.experts, (*bank)->bytes());
+  Account(source.up, 0);
+  for (const auto* matrices : {&source.experts, &source.up}) {
+    for (const MatrixSource& matrix : *matrices) formats.insert(matrix.format_name());
+  }
+  return bank;
 }
 
 absl::StatusOr<Array<uint64_t>> Loader::LoadTurns(const Rotation& rotation) {

@@ -11,6 +11,7 @@
 
 #include "backend/checkpoint/weights.h"
 #include "backend/model/model_spec.h"
+#include "backend/runtime/expert_banks.h"
 #include "kernels/spec/device.h"
 
 namespace nibble {
@@ -26,6 +27,8 @@ class Loader {
 
   absl::StatusOr<std::unique_ptr<Matrix>> LoadMatrix(const MatrixSpec& spec);
   absl::StatusOr<Array<float>> LoadVector(const VectorSpec& spec);
+  // Both banks of a mixture. They are also listed in experts(), for ChooseExpertKernels.
+  absl::StatusOr<std::shared_ptr<const ExpertBanks>> LoadExperts(const MixtureLayerSpec& spec);
   // Rotation::Turns() on the device. Layers with equal rotations share one array.
   absl::StatusOr<Array<uint64_t>> LoadTurns(const Rotation& rotation);
 
@@ -35,13 +38,19 @@ class Loader {
 
   int64_t weight_bytes() const { return weight_bytes_; }
   std::vector<std::string> formats() const { return {formats_.begin(), formats_.end()}; }
+  const std::vector<std::shared_ptr<ExpertBanks>>& experts() const { return experts_; }
 
  private:
+  // Adds the formats of its matrices to `formats`.
+  absl::StatusOr<std::unique_ptr<Bank>> LoadBank(const BankSpec& spec,
+                                                 std::set<std::string>& formats);
+
   Device& device_;
   const Weights& weights_;
   int64_t weight_bytes_ = 0;
   std::set<std::string> formats_;
   std::vector<std::pair<Rotation, Array<uint64_t>>> turns_;
+  std::vector<std::shared_ptr<ExpertBanks>> experts_;
 };
 
 }  // namespace nibble

@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "backend/checkpoint/quantize_rule.h"
 #include "backend/runtime/plain_blocks.h"
-#include "kernels/spec/quantize.h"
 
 namespace nibble {
 namespace {
@@ -25,13 +25,14 @@ absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights, D
   Loader loader(device, weights);
 
   ASSIGN_OR_RETURN(std::shared_ptr<const Matrix> matrix, loader.LoadMatrix(spec.embedding));
-  model.blocks.push_back(MakeEmbeddingBlock(matrix));
+  ASSIGN_OR_RETURN(model.blocks.emplace_back(), MakeEmbeddingBlock(spec, matrix, loader));
   ASSIGN_OR_RETURN(Blocks layers, build_layers(spec, loader, limits));
   for (std::unique_ptr<Block>& block : layers) model.blocks.push_back(std::move(block));
   if (!weights.head_is_embedding()) {
     ASSIGN_OR_RETURN(matrix, loader.LoadMatrix(spec.head));
   }
-  ASSIGN_OR_RETURN(model.head, MakeHead(spec.final_norm, matrix, loader));
+  ASSIGN_OR_RETURN(model.head, MakeHead(spec, matrix, loader));
+  model.experts = loader.experts();
 
   ASSIGN_OR_RETURN(const MatrixSource query, weights.Matrix(spec.layers[0].attention.query.weight));
   model.projection = query.loaded_shape();
@@ -45,16 +46,21 @@ absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights, D
 
 absl::StatusOr<WeightSizes> MeasureWeights(const ModelSpec& spec, const Weights& weights) {
   WeightSizes sizes;
+  const auto add = [&](MatrixSource source, MatrixSpec::Role role) {
+    sizes.bytes += LeastBytes(source.loaded_shape());
+    source.quantize = MatrixSource::Quantize::kNo;
+    sizes.quantized_bytes +=
+        LeastBytes(WithQuantize(source, role, MatrixSource::Quantize::kAffine4).loaded_shape());
+  };
   for (const MatrixSpec& matrix : spec.Matrices()) {
     if (matrix.role == MatrixSpec::Role::kHead && weights.head_is_embedding()) continue;
     ASSIGN_OR_RETURN(const MatrixSource source, weights.Matrix(matrix));
-    MatrixShape shape = source.loaded_shape();
-    sizes.bytes += LeastBytes(shape);
-    if (source.shape.format.kind == WeightFormat::Kind::kDense &&
-        shape.columns % kQuantizeGroup == 0) {
-      shape.format = WeightFormat::Affine(4, kQuantizeGroup);
-    }
-    sizes.quantized_bytes += LeastBytes(shape);
+    add(source, matrix.role);
+  }
+  for (const BankSpec& bank : spec.Banks()) {
+    ASSIGN_OR_RETURN(const BankSource source, weights.Bank(bank));
+    for (const MatrixSource& expert : source.experts) add(expert, MatrixSpec::Role::kProjection);
+    for (const MatrixSource& expert : source.up) add(expert, MatrixSpec::Role::kProjection);
   }
   return sizes;
 }
@@ -73,10 +79,15 @@ void EstimateCosts(const ModelSpec& spec, Capacity& capacity) {
   };
   double token = 0, attended = 0;
   for (const MatrixSpec& matrix : spec.Matrices()) {
-    if (matrix.role == MatrixSpec::Role::kProjection) token += weights_of(matrix);
+    if (matrix.role == MatrixSpec::Role::kProjection || matrix.role == MatrixSpec::Role::kRouter) {
+      token += weights_of(matrix);
+    }
   }
   for (const LayerSpec& layer : spec.layers) {
     attended += 2.0 * layer.attention.query_heads * layer.attention.head_dim;  // A key and a value.
+    // Gate, up and down, of the chosen experts alone.
+    if (layer.mixture)
+      token += 3.0 * layer.mixture->top_k * layer.mixture->width * spec.hidden_size;
   }
   capacity.attended_position_cost = attended / token;
   capacity.scored_position_cost = weights_of(spec.head) / token;

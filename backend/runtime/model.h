@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <vector>
 
 #include "backend/backend.h"
 #include "backend/checkpoint/weights.h"
@@ -14,6 +15,7 @@ struct Model {
   ModelSpec spec;
   Blocks blocks;  // The embedding, then the layers.
   std::unique_ptr<Head> head;
+  std::vector<std::shared_ptr<ExpertBanks>> experts;  // Those of the blocks, layer by layer.
   MatrixShape projection;  // The first layer's query, which stands for all in StepResult::path.
   BackendInfo info;
 };
@@ -21,13 +23,13 @@ struct Model {
 absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights, Device& device,
                                 const Limits& limits, const LayerBuilder& build_layers);
 
-// The least device memory that the matrices take; a device's padding may add a little.
+// The least device memory that the matrices and banks take; a device's padding may add a little.
 struct WeightSizes {
   size_t bytes = 0;
   size_t quantized_bytes = 0;  // What they would take with --quantize affine4.
 };
 
-// Asks for every matrix, and loads none.
+// Asks for every matrix and bank, and loads none.
 absl::StatusOr<WeightSizes> MeasureWeights(const ModelSpec& spec, const Weights& weights);
 
 // Of keys and values, over all layers.

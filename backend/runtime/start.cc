@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_join.h"
 #include "backend/runtime/device_backend.h"
+#include "backend/runtime/expert_switch.h"
 #include "backend/runtime/sizing.h"
 #include "base/math.h"
 
@@ -81,6 +82,8 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
 
   absl::StatusOr<Model> model = LoadModel(spec, *weights, *device, limits, profile.build_layers);
   RETURN_IF_ERROR(sizing.Explain(model.status()));
+  RETURN_IF_ERROR(sizing.Explain(ChooseExpertKernels(
+      *device, workspace->scratch, limits.max_batch_tokens, model->experts, options.grouped_from)));
   auto backend = std::make_unique<DeviceBackend>(device, *std::move(workspace), *std::move(model),
                                                  limits, options);
   RETURN_IF_ERROR(sizing.Explain(WarmUp(*backend, limits, profile.warm_up_tokens)));

@@ -1,21 +1,11 @@
 #include "backend/runtime/workspace.h"
 
-#include <algorithm>
-
 #include "backend/runtime/step_inputs.h"
 
 namespace nibble {
 
 absl::StatusOr<Workspace> Workspace::Create(Device& device, const ModelSpec& spec,
                                             const Limits& limits) {
-  size_t query_width = 0, kv_width = 0, feed_forward_width = 0;
-  for (const LayerSpec& layer : spec.layers) {
-    const AttentionLayerSpec& attention = layer.attention;
-    const size_t head_dim = attention.head_dim;
-    query_width = std::max(query_width, attention.query_heads * head_dim);
-    kv_width = std::max(kv_width, attention.kv_heads * head_dim);
-    feed_forward_width = std::max<size_t>(feed_forward_width, layer.feed_forward.width);
-  }
   // Every token may have a target, and every row a sample besides.
   const StepShape largest{.tokens = limits.max_batch_tokens,
                           .rows = limits.slots,
@@ -29,16 +19,10 @@ absl::StatusOr<Workspace> Workspace::Create(Device& device, const ModelSpec& spe
     workspace.device_bytes += count * sizeof(T);
     return absl::OkStatus();
   };
-  Scratch& scratch = workspace.scratch;
   RETURN_IF_ERROR(allocate(workspace.inputs, StepInputs::Bytes(largest, limits.page_entries)));
   RETURN_IF_ERROR(allocate(workspace.residual, tokens * spec.hidden_size));
-  RETURN_IF_ERROR(allocate(scratch.hidden, tokens * spec.hidden_size));
-  RETURN_IF_ERROR(allocate(scratch.query, tokens * query_width));
-  RETURN_IF_ERROR(allocate(scratch.attended, tokens * query_width));
-  RETURN_IF_ERROR(allocate(scratch.key, tokens * kv_width));
-  RETURN_IF_ERROR(allocate(scratch.value, tokens * kv_width));
-  RETURN_IF_ERROR(allocate(scratch.gate, tokens * feed_forward_width));
-  RETURN_IF_ERROR(allocate(scratch.up, tokens * feed_forward_width));
+  ASSIGN_OR_RETURN(workspace.scratch, Scratch::Create(device, spec, limits.max_batch_tokens));
+  workspace.device_bytes += workspace.scratch.device_bytes;
   RETURN_IF_ERROR(allocate(workspace.logits, limits.head_rows * vocabulary));
   RETURN_IF_ERROR(allocate(workspace.scores, largest.outputs));
   ASSIGN_OR_RETURN(workspace.slots, SlotTable::Create(device, limits.slots, spec.vocabulary_size));

@@ -1,0 +1,67 @@
+#include "backend/runtime/block_parts.h"
+
+#include "backend/runtime/execute.h"
+
+namespace nibble {
+
+absl::StatusOr<Norm> Norm::Load(const NormSpec& spec, Loader& loader) {
+  Norm norm = Unit(spec.weight.size, spec.eps);
+  ASSIGN_OR_RETURN(norm.weight_, loader.LoadVector(spec.weight));
+  return norm;
+}
+
+Norm Norm::Unit(int columns, float eps) {
+  Norm norm;
+  norm.columns_ = columns;
+  norm.eps_ = eps;
+  return norm;
+}
+
+absl::Status Norm::Run(Device& device, std::span<const Bf16> x, std::span<Bf16> y) const {
+  const auto rows = static_cast<int>(x.size() / columns_);
+  return Execute(device, RmsNormParams{rows, columns_, eps_, /*weighted=*/weight_.size() > 0},
+                 RmsNormBuffers{x, weight_.span(), y});
+}
+
+absl::StatusOr<std::optional<Norm>> LoadNorm(const std::optional<NormSpec>& spec, Loader& loader) {
+  if (!spec) return std::nullopt;
+  ASSIGN_OR_RETURN(Norm norm, Norm::Load(*spec, loader));
+  return norm;
+}
+
+absl::Status Normalize(Device& device, const std::optional<Norm>& norm, std::span<Bf16> x) {
+  return norm ? norm->Run(device, x, x) : absl::OkStatus();
+}
+
+absl::StatusOr<Projection> Projection::Load(const ProjectionSpec& spec, Loader& loader) {
+  Projection projection;
+  ASSIGN_OR_RETURN(projection.matrix_, loader.LoadMatrix(spec.weight));
+  if (spec.bias) {
+    ASSIGN_OR_RETURN(projection.bias_, loader.LoadVector(*spec.bias));
+  }
+  return projection;
+}
+
+absl::Status Projection::Run(Device& device, std::span<const Bf16> x, std::span<Bf16> y) const {
+  return Run(device, x, FloatType::kBf16, std::as_writable_bytes(y));
+}
+
+absl::Status Projection::Run(Device& device, std::span<const Bf16> x, std::span<float> y) const {
+  return Run(device, x, FloatType::kF32, std::as_writable_bytes(y));
+}
+
+absl::Status Projection::Run(Device& device, std::span<const Bf16> x, FloatType output,
+                             std::span<std::byte> y) const {
+  const MatrixShape& shape = matrix_->shape();
+  const auto tokens = static_cast<int>(x.size() / shape.columns);
+  ASSIGN_OR_RETURN(const auto spec, LinearSpec::Create({tokens, shape, bias_.size() > 0, output}));
+  return device.Execute(device.Compile(spec), {x, matrix_.get(), bias_.span(), y});
+}
+
+absl::Status Add(const Pass& pass, std::span<const Bf16> x, std::span<Bf16> y, float x_scale,
+                 float scale) {
+  const auto columns = static_cast<int>(y.size() / pass.tokens);
+  return Execute(pass.device, AddParams{pass.tokens, columns, x_scale, scale}, AddBuffers{x, y});
+}
+
+}  // namespace nibble

@@ -1,0 +1,44 @@
+#include <optional>
+#include <utility>
+
+#include "backend/runtime/block_parts.h"
+#include "backend/runtime/execute.h"
+#include "backend/runtime/plain_blocks.h"
+
+namespace nibble {
+namespace {
+
+struct PlainHead final : Head {
+  absl::Status Run(const Pass& pass, const HeadSlice& slice) override {
+    const std::span<Bf16> normed = Take(pass.scratch.hidden, slice.rows, norm.columns());
+    std::span<const Bf16> x = pass.residual;
+    if (!slice.sources.empty()) {
+      RETURN_IF_ERROR(Execute(pass.device, GatherParams{pass.tokens, slice.rows, norm.columns()},
+                              GatherBuffers{pass.residual, slice.sources, normed}));
+      x = normed;
+    }
+    RETURN_IF_ERROR(norm.Run(pass.device, x, normed));
+    RETURN_IF_ERROR(projection.Run(pass.device, normed, slice.logits));
+    if (!cap) return absl::OkStatus();
+    return Execute(pass.device, SoftCapParams{slice.rows, projection.rows(), *cap},
+                   SoftCapBuffers{slice.logits});
+  }
+
+  Norm norm;
+  Projection projection;
+  std::optional<float> cap;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Head>> MakeHead(const ModelSpec& spec,
+                                               std::shared_ptr<const Matrix> matrix,
+                                               Loader& loader) {
+  auto head = std::make_unique<PlainHead>();
+  ASSIGN_OR_RETURN(head->norm, Norm::Load(spec.final_norm, loader));
+  head->projection = Projection(std::move(matrix));
+  head->cap = spec.logit_cap;
+  return head;
+}
+
+}  // namespace nibble
