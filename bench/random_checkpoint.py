@@ -58,6 +58,11 @@ def normal_pattern(dtype: str, deviation: float) -> bytes:
     return pack(dtype, (random.gauss(0, deviation) for _ in range(PATTERN_ELEMENTS)))
 
 
+@functools.cache
+def byte_pattern() -> bytes:
+    return random.randbytes(PATTERN_ELEMENTS)
+
+
 def float_tensors(weight: Weight, dtype: str) -> Iterator[Tensor]:
     is_norm = weight.kind == "norm"
     pattern = pack(dtype, [1]) if is_norm else normal_pattern(dtype, weight.shape[1] ** -0.5)
@@ -85,8 +90,8 @@ def bitsandbytes_tensors(weight: Weight, quant_type: str) -> Iterator[Tensor]:
     scale = 2 * weight.shape[1] ** -0.5
     scale_table = pack("F32", ((code / 127.5 - 1) ** 3 for code in range(256)))
     state = nested_state(quant_type, weight.shape, scale)
-    yield Tensor(name, "U8", (math.ceil(elements / 2), 1), random.randbytes(PATTERN_ELEMENTS))
-    yield Tensor(f"{name}.absmax", "U8", (blocks,), random.randbytes(PATTERN_ELEMENTS))
+    yield Tensor(name, "U8", (math.ceil(elements / 2), 1), byte_pattern())
+    yield Tensor(f"{name}.absmax", "U8", (blocks,), byte_pattern())
     yield Tensor(f"{name}.quant_map", "F32", (16,), pack("F32", CODE_TABLES[quant_type]))
     yield Tensor(f"{name}.nested_absmax", "F32", (nested_blocks,), pack("F32", [scale / 2]))
     yield Tensor(f"{name}.nested_quant_map", "F32", (256,), scale_table)
@@ -96,7 +101,7 @@ def bitsandbytes_tensors(weight: Weight, quant_type: str) -> Iterator[Tensor]:
 def affine_tensors(weight: Weight, bits: int) -> Iterator[Tensor]:
     rows, columns = weight.shape
     largest = math.sqrt(3 / columns)
-    codes = random.randbytes(PATTERN_ELEMENTS)
+    codes = byte_pattern()
     groups = (rows, columns // GROUP)
     scale = 2 * largest / (2**bits - 1)
     yield Tensor(f"{weight.module}.weight", "U32", (rows, columns * bits // 32), codes)
@@ -105,10 +110,10 @@ def affine_tensors(weight: Weight, bits: int) -> Iterator[Tensor]:
 
 
 def tensors(weight: Weight, weight_format: str) -> Iterator[Tensor]:
-    """bitsandbytes leaves the embedding and the head in bf16, and MLX does not."""
+    """bitsandbytes leaves the embedding and the head in bf16, and MLX does not. Routers stay."""
     if weight_format in CODE_TABLES and weight.kind == "linear":
         return bitsandbytes_tensors(weight, weight_format)
-    if weight_format in AFFINE_FORMATS and weight.kind != "norm":
+    if weight_format in AFFINE_FORMATS and weight.kind not in ("norm", "router"):
         return affine_tensors(weight, int(weight_format.removeprefix("affine")))
     dtype = weight_format.upper() if weight_format in FLOAT_FORMATS else "BF16"
     return float_tensors(weight, dtype)
@@ -143,17 +148,22 @@ def write_shard(path: Path, shard: list[Tensor]) -> None:
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(header)) + header)
         for tensor in shard:
-            block = memoryview(tensor.pattern * math.ceil(2**20 / len(tensor.pattern)))
+            repeats = math.ceil(min(tensor.size, 2**20) / len(tensor.pattern))
+            block = memoryview(tensor.pattern * repeats)
             for start in range(0, tensor.size, len(block)):
                 file.write(block[: tensor.size - start])
 
 
 def write_checkpoint(config: Config, weight_format: str, folder: Path) -> None:
     shards: list[list[Tensor]] = [[]]
+    shard_bytes = 0
     for weight in weights(config):
-        if sum(tensor.size for tensor in shards[-1]) >= SHARD_BYTES:
+        if shard_bytes >= SHARD_BYTES:
             shards.append([])
-        shards[-1] += tensors(weight, weight_format)
+            shard_bytes = 0
+        for tensor in tensors(weight, weight_format):
+            shards[-1].append(tensor)
+            shard_bytes += tensor.size
 
     folder.mkdir(parents=True, exist_ok=True)
     weight_map = {}

@@ -3,6 +3,7 @@
 
   bench/serving.py                                   the Llama-3.1-8B shape, four main loads
   bench/serving.py --formats nf4 --loads decode:1x512 -- --max-batch-tokens 4096
+  bench/serving.py --shape qwen3-30b-a3b             a mixture; says how many experts a step touches
   bench/serving.py --model FOLDER --loads all
   bench/serving.py --cpu-prompt                      SmolLM2-135M's shape in each format
 
@@ -105,6 +106,8 @@ def measure_all(
     figures = {}
     with ServerProcess(options.bin, *flags, "--no-prefix-cache", *options.server_flags) as server:
         device = server.info()["device"]
+        for line in re.findall(r"Experts\b.*", server.log()):
+            print(f"{label} on {device}: {line}", file=sys.stderr, flush=True)
         for load in loads:
             figures[load.key] = measure(server, load)
             cell = load.cell(figures[load.key])

@@ -11,7 +11,7 @@ Config = dict[str, Any]
 
 
 class Weight(NamedTuple):
-    kind: Literal["embedding", "head", "norm", "linear"]
+    kind: Literal["embedding", "head", "norm", "linear", "router"]
     module: str  # The tensor's name without ".weight".
     shape: tuple[int, ...]
 
@@ -34,9 +34,18 @@ def head_dim(config: Config) -> int:
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
 
+def mlp_weights(prefix: str, hidden: int, inner: int) -> Iterator[Weight]:
+    yield Weight("linear", f"{prefix}.gate_proj", (inner, hidden))
+    yield Weight("linear", f"{prefix}.up_proj", (inner, hidden))
+    yield Weight("linear", f"{prefix}.down_proj", (hidden, inner))
+
+
 def weights(config: Config) -> Iterator[Weight]:
-    """Those of the Llama family."""
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    """Those of Llama, or of Qwen3-MoE with a matrix for each expert."""
+    family = config["model_type"]
+    if family not in ("llama", "qwen3_moe"):
+        raise SystemExit(f"only a llama or qwen3_moe shape can be written to disk, not {family}")
+    hidden = config["hidden_size"]
     queries = config["num_attention_heads"] * head_dim(config)
     keys = config["num_key_value_heads"] * head_dim(config)
     yield Weight("embedding", "model.embed_tokens", (config["vocab_size"], hidden))
@@ -48,9 +57,15 @@ def weights(config: Config) -> Iterator[Weight]:
         yield Weight("linear", f"{layer}.self_attn.v_proj", (keys, hidden))
         yield Weight("linear", f"{layer}.self_attn.o_proj", (hidden, queries))
         yield Weight("norm", f"{layer}.post_attention_layernorm", (hidden,))
-        yield Weight("linear", f"{layer}.mlp.gate_proj", (inner, hidden))
-        yield Weight("linear", f"{layer}.mlp.up_proj", (inner, hidden))
-        yield Weight("linear", f"{layer}.mlp.down_proj", (hidden, inner))
+        if family == "llama":
+            yield from mlp_weights(f"{layer}.mlp", hidden, config["intermediate_size"])
+            continue
+        yield Weight("norm", f"{layer}.self_attn.q_norm", (head_dim(config),))
+        yield Weight("norm", f"{layer}.self_attn.k_norm", (head_dim(config),))
+        yield Weight("router", f"{layer}.mlp.gate", (config["num_experts"], hidden))
+        for expert in range(config["num_experts"]):
+            prefix = f"{layer}.mlp.experts.{expert}"
+            yield from mlp_weights(prefix, hidden, config["moe_intermediate_size"])
     yield Weight("norm", "model.norm", (hidden,))
     if not config.get("tie_word_embeddings"):
         yield Weight("head", "lm_head", (config["vocab_size"], hidden))

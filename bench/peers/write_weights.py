@@ -5,7 +5,9 @@ python -m peers.write_weights llama.cpp SHAPE FILE  GGUF, Q4_0 throughout
 """
 
 import json
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
@@ -55,15 +57,26 @@ def write_for_vllm(config: Config, folder: Path) -> None:
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": scheme}},
-        "ignore": ["lm_head"],
+        "ignore": ["lm_head", "re:.*mlp.gate$"],
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors")
 
 
+def with_stacked_experts(config: Config) -> Iterator[Weight]:
+    for weight in weights(config):
+        expert = re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", weight.module)
+        if not expert:
+            yield weight
+        elif expert[2] == "0":
+            yield Weight("linear", expert[1] + expert[3], (config["num_experts"], *weight.shape))
+
+
 def write_for_llama_cpp(config: Config, path: Path) -> None:
-    writer = gguf.GGUFWriter(path, "llama")
+    is_mixture = "num_experts" in config
+    architecture = gguf.MODEL_ARCH.QWEN3MOE if is_mixture else gguf.MODEL_ARCH.LLAMA
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -75,17 +88,23 @@ def write_for_llama_cpp(config: Config, path: Path) -> None:
     writer.add_key_length(head_dim(config))
     writer.add_value_length(head_dim(config))
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for weight in weights(config):
+    if is_mixture:
+        writer.add_expert_count(config["num_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    for weight in with_stacked_experts(config):
         name = f"{names.get_name(weight.module)}.weight"
-        if weight.kind == "norm":
+        if weight.kind in ("norm", "router"):
             writer.add_tensor(name, floats(weight).numpy())
             continue
         # A Q4_0 block is an f16 scale and 32 codes.
-        blocks = codes(weight.shape[0], weight.shape[1] // 32, 18)
+        blocks = codes(*weight.shape[:-1], weight.shape[-1] // 32, 18)
         scale = torch.tensor([0.25 if weight.kind == "embedding" else SCALE], dtype=torch.float16)
         blocks[..., :2] = scale.view(torch.uint8)
-        writer.add_tensor(name, blocks.flatten(1).numpy(), raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+        writer.add_tensor(
+            name, blocks.flatten(-2).numpy(), raw_dtype=gguf.GGMLQuantizationType.Q4_0
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
