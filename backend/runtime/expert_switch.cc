@@ -18,8 +18,8 @@ using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 using Layers = std::vector<ExpertBanks*>;
 
-// The sizes of recorded decode steps.
-constexpr int kTokenCounts[] = {1, 2, 4, 8, 16, 24, kMaxSelectedTokens};
+// The sizes of recorded decode steps. One token has nothing to group.
+constexpr int kTokenCounts[] = {2, 4, 8, 16, 24, kMaxSelectedTokens};
 // No replay starts later. One takes less than all those before it, so the whole stays within 2 s.
 constexpr Seconds kBudget(1);
 // Well above a GPU's cache. In a real step, an expert's weights come from memory.
@@ -155,7 +155,6 @@ std::pair<double, double> Slowdowns(std::span<const ExpertTiming> timings, int g
 }  // namespace
 
 int ChooseGroupedFrom(std::span<const ExpertTiming> timings) {
-  // One token has nothing to group.
   int best = (timings.empty() ? 1 : timings.back().tokens) + 1;
   for (const ExpertTiming& timing : timings) {
     if (Slowdowns(timings, timing.tokens) < Slowdowns(timings, best)) best = timing.tokens;

@@ -86,8 +86,9 @@ void EstimateCosts(const ModelSpec& spec, Capacity& capacity) {
   for (const LayerSpec& layer : spec.layers) {
     attended += 2.0 * layer.attention.query_heads * layer.attention.head_dim;  // A key and a value.
     // Gate, up and down, of the chosen experts alone.
-    if (layer.mixture)
+    if (layer.mixture) {
       token += 3.0 * layer.mixture->top_k * layer.mixture->width * spec.hidden_size;
+    }
   }
   capacity.attended_position_cost = attended / token;
   capacity.scored_position_cost = weights_of(spec.head) / token;
