@@ -20,6 +20,11 @@ Layout LayoutOf(FloatType type) {
   return type == FloatType::kF16 ? Layout{5, 10} : Layout{8, 23};
 }
 
+double Activate(Activation activation, double x) {
+  if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
+  return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+}
+
 }  // namespace
 
 double Decode(uint32_t bits, FloatType type) {
@@ -61,21 +66,45 @@ Values GatedActivation(Activation activation, std::span<const Bf16> gate,
                        std::span<const Bf16> up) {
   Values y;
   for (size_t i = 0; i < gate.size(); ++i) {
-    const double x = ToFloat(gate[i]), product = x * ToFloat(up[i]);
-    const double inner = std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x);
-    const double share =
-        activation == Activation::kSilu ? 1 / (1 + std::exp(-x)) : (1 + std::tanh(inner)) / 2;
-    y.push_back(RoundedToBf16({product * share, kFastMath * std::fabs(product)}));
+    y.push_back(Gate(activation, {ToFloat(gate[i])}, {ToFloat(up[i])}));
   }
   return y;
 }
 
-Values Add(std::span<const Bf16> x, std::span<const Bf16> y) {
+Expected Gate(Activation activation, Expected gate, Expected up) {
+  const double active = Activate(activation, gate.value);
+  const auto change = [&](double step) {
+    return std::fabs(Activate(activation, gate.value + step) - active);
+  };
+  // Within the interval, neither curve leaves its chords by more than this: their second
+  // derivatives stay below 0.8, and they dip less than 0.3 below zero.
+  const double bend = std::min(0.1 * gate.tolerance * gate.tolerance, 0.3);
+  const double active_error = std::max(change(-gate.tolerance), change(gate.tolerance)) + bend +
+                              kFastMath * std::fabs(gate.value);
+  return RoundedToBf16({active * up.value, active_error * (std::fabs(up.value) + up.tolerance) +
+                                               std::fabs(active) * up.tolerance});
+}
+
+Values Add(const AddParams& params, std::span<const Bf16> x, std::span<const Bf16> y) {
+  const bool plain = params.x_scale == 1 && params.scale == 1;
   Values sums;
   for (size_t i = 0; i < x.size(); ++i) {
-    sums.push_back({Round(double{ToFloat(x[i])} + ToFloat(y[i]), FloatType::kBf16)});
+    const double a = double{ToFloat(x[i])} * params.x_scale, b = ToFloat(y[i]);
+    const double sum = (a + b) * params.scale;
+    const double error = 4 * kF32Rounding * (std::fabs(a) + std::fabs(b)) * std::fabs(params.scale);
+    sums.push_back(plain ? Expected{Round(sum, FloatType::kBf16)} : RoundedToBf16({sum, error}));
   }
   return sums;
+}
+
+Values SoftCap(double cap, std::span<const float> logits) {
+  Values y;
+  for (const float logit : logits) {
+    const double value = cap * std::tanh(logit / cap);
+    // A tanh that is made from an exponential loses the last bits of 1 near zero.
+    y.push_back({value, kFastMath * std::fabs(value) + 8 * kF32Rounding * cap});
+  }
+  return y;
 }
 
 Values Gather(int columns, std::span<const Bf16> x, std::span<const int32_t> indices) {

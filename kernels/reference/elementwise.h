@@ -17,7 +17,10 @@ double Round(double value, FloatType type);
 // `weight` is empty for the unit form.
 Values RmsNorm(const RmsNormParams& params, std::span<const Bf16> x, std::span<const float> weight);
 Values GatedActivation(Activation activation, std::span<const Bf16> gate, std::span<const Bf16> up);
-Values Add(std::span<const Bf16> x, std::span<const Bf16> y);
+// One element of GatedActivation, from inputs that a device knows only within their tolerances.
+Expected Gate(Activation activation, Expected gate, Expected up);
+Values Add(const AddParams& params, std::span<const Bf16> x, std::span<const Bf16> y);
+Values SoftCap(double cap, std::span<const float> logits);
 Values Gather(int columns, std::span<const Bf16> x, std::span<const int32_t> indices);
 Values Rope(const RopeParams& params, std::span<const Bf16> x, std::span<const int32_t> positions);
 

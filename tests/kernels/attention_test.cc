@@ -54,7 +54,7 @@ TEST_P(AttentionTest, PrefillAroundPageEdges) {
 }
 
 TEST_P(AttentionTest, HeadSizes) {
-  for (const int head_dim : {8, 16, 24, 64, 80, 96, 128, 136, 256}) {
+  for (const int head_dim : {8, 16, 24, 64, 80, 96, 128, 136, 256, 264, 320, 512}) {
     Check({2, 2, head_dim}, {3, 70, 300}, {{0, 37}, {90, 45}});
   }
 }
@@ -69,6 +69,24 @@ TEST_P(AttentionTest, Windows) {
   for (const int window : {1, 2, 16, 33, 64, 100, 5000}) {
     Check({2, 3, 16, window}, {0, 15, 32, 33, 99, 100, 163, 540}, {{0, 150}, {500, 80}, {77, 1}});
   }
+}
+
+// The windows begin at, just before and just after the edges of pages of 16 and of 64.
+TEST_P(AttentionTest, PagesBeforeTheWindowAreNotRead) {
+  Check({2, 2, 64, 65}, {127, 128, 129, 143, 144, 191, 192, 575, 576, 1100},
+        {{127, 2}, {128, 70}, {129, 1}, {191, 130}, {576, 3}, {1100, 20}});
+}
+
+TEST_P(AttentionTest, WideHeadsWithWindows) {
+  for (const int head_dim : {256, 320, 512}) {
+    Check({1, 8, head_dim, 40}, {0, 39, 40, 103, 200}, {{0, 45}, {150, 9}});
+    Check({2, 1, head_dim, 100}, {99, 530}, {{120, 70}});
+  }
+}
+
+TEST_P(AttentionTest, LargeContextsOfWideHeads) {
+  Check({2, 8, 512}, {2100, 64}, {{700, 3}, {0, 33}});
+  Check({1, 16, 512, 1024}, {1500}, {{1200, 2}});
 }
 
 TEST_P(AttentionTest, PaddingRowsAreNotWritten) {

@@ -5,6 +5,7 @@
 #include "kernels/cpu/open.h"
 #include "tests/kernels/support/attention_step.h"
 #include "tests/kernels/support/devices.h"
+#include "tests/kernels/support/experts.h"
 #include "tests/support/status.h"
 
 namespace nibble::test {
@@ -68,6 +69,41 @@ TEST(CpuTest, AttentionDoesNotDependOnChunksBatchOrThreads) {
   }
 }
 
+// Of an array with a row for each token.
+template <class T>
+std::vector<T> Slice(const std::vector<T>& all, int tokens, int first, int count) {
+  const size_t width = all.size() / tokens;
+  return {all.begin() + first * width, all.begin() + (first + count) * width};
+}
+
+TEST(CpuTest, ExpertsDoNotDependOnTheWayBatchOrThreads) {
+  constexpr int kTokens = 300;
+  const auto one = Must(OpenCpuDevice(1)), five = Must(OpenCpuDevice(5));
+  const std::vector<Storage> storages = CommonStorages();
+  for (const BankStorage& storage : {BankStorage{storages, storages}, BankStorage{storages}}) {
+    TestBank alone(*one, storage, 7, 150, 256);
+    const TestBank shared(*five, storage, 7, 150, 256);
+    for (const Spread spread : kSpreads) {
+      const BankCall whole = alone.MakeCall(kTokens, 3, spread);
+      const BankResult wanted = alone.RunGrouped(whole);
+      for (const auto& [first, count] : {std::pair{0, kTokens}, {5, 1}, {100, 7}, {250, 50}}) {
+        const auto slice = [first = first, count = count](const auto& all) {
+          return Slice(all, kTokens, first, count);
+        };
+        const BankCall part{{{count, 7, 3}, shared.shape()},
+                            slice(whole.x),
+                            slice(whole.selected),
+                            slice(whole.routing)};
+        SCOPED_TRACE(Describe(part.params.routes, spread));
+        const BankResult grouped = shared.RunGrouped(part);
+        EXPECT_TRUE(shared.RunSelected(part).y == slice(wanted.y));
+        EXPECT_TRUE(grouped.y == slice(wanted.y));
+        EXPECT_TRUE(grouped.parts == slice(wanted.parts));
+      }
+    }
+  }
+}
+
 TEST(CpuTest, MemoryIsCommittedOnlyWhenTouched) {
   const auto cpu = Must(OpenCpuDevice(0));
   const Array<char> array = Must(cpu->Allocate<char>(256 << 20));
@@ -82,6 +118,12 @@ TEST(CpuTest, MemoryIsCommittedOnlyWhenTouched) {
 TEST(CpuTest, RefusesAMatrixLargerThanMemory) {
   const MatrixSource source{.shape = {1 << 23, 1 << 23}, .random = MatrixSource::Random{1, 1}};
   EXPECT_EQ(Must(OpenCpuDevice(1))->Load(source).status().code(),
+            absl::StatusCode::kResourceExhausted);
+}
+
+TEST(CpuTest, RefusesABankLargerThanMemory) {
+  const MatrixSource matrix{.shape = {1 << 18, 1 << 18}, .random = MatrixSource::Random{1, 1}};
+  EXPECT_EQ(Must(OpenCpuDevice(1))->LoadBank({std::vector(kMaxExperts, matrix)}).status().code(),
             absl::StatusCode::kResourceExhausted);
 }
 

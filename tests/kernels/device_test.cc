@@ -32,6 +32,15 @@ TEST_P(QueueTest, SurvivesAnAllocationThatIsTooLarge) {
   EXPECT_EQ(y.Read(), (std::vector{ToBf16(4), ToBf16(6)}));
 }
 
+TEST_P(QueueTest, RefusesACountWhoseSizeOverflows) {
+  for (const size_t count : {SIZE_MAX / 4 + 2, SIZE_MAX / 4, SIZE_MAX}) {
+    const absl::Status status = device().Allocate<float>(count).status();
+    EXPECT_EQ(status.code(), absl::StatusCode::kResourceExhausted);
+    EXPECT_THAT(status, FailsWith("overflows"));
+    EXPECT_THAT(device().AllocateStaging<float>(count).status(), FailsWith("overflows"));
+  }
+}
+
 TEST_P(QueueTest, CopiesRefuseSpansOfDifferentSizes) {
   const Buffer<std::byte> buffer(device(), 8);
   std::vector<std::byte> host(9);
@@ -117,6 +126,10 @@ TEST_P(RefusalTest, Elementwise) {
   const AddBuffers added{rows, rows};
   EXPECT_CHECKED(add, added, x);
   EXPECT_CHECKED(add, added, y);
+
+  const auto cap = Must(SoftCapSpec::Create({3, 5, 30}));
+  const SoftCapBuffers capped{Span<float>(15)};
+  EXPECT_CHECKED(cap, capped, logits);
 
   const auto gather = Must(GatherSpec::Create({3, 2, 5}));
   const GatherBuffers gathered{rows, Span<int32_t>(2), Span<Bf16>(10)};
@@ -204,6 +217,100 @@ TEST_P(RefusalTest, Sampling) {
   EXPECT_CHECKED(score, scored, tokens);
   EXPECT_CHECKED(score, scored, top_counts);
   EXPECT_CHECKED(score, scored, scores);
+}
+
+TEST_P(RefusalTest, Routes) {
+  const Routes routes{3, 5, 2};
+  const std::span<int32_t> indices = Span<int32_t>(6);
+  const std::span<float> weights = Span<float>(6);
+  const auto router = Must(RouterSpec::Create({routes, true, true}));
+  const RouterBuffers routed{Span<float>(15), Span<float>(5), indices, weights};
+  EXPECT_CHECKED(router, routed, scores);
+  EXPECT_CHECKED(router, routed, scales);
+  EXPECT_CHECKED(router, routed, selected);
+  EXPECT_CHECKED(router, routed, routing);
+  EXPECT_THAT(device().Execute(Must(RouterSpec::Create({routes})), routed), FailsWith("'scales'"));
+
+  const auto pattern = Must(RoutePatternSpec::Create({routes, RoutePattern::kHotSet}));
+  const RoutePatternBuffers patterned{indices, weights};
+  EXPECT_CHECKED(pattern, patterned, selected);
+  EXPECT_CHECKED(pattern, patterned, routing);
+
+  const auto sort = Must(ExpertSortSpec::Create({{3, 4, 2}}));
+  const ExpertSortBuffers sorted{indices, Span<int32_t>(5), indices, indices};
+  EXPECT_CHECKED(sort, sorted, selected);
+  EXPECT_CHECKED(sort, sorted, offsets);
+  EXPECT_CHECKED(sort, sorted, sources);
+  EXPECT_CHECKED(sort, sorted, places);
+
+  const auto combine = Must(ExpertCombineSpec::Create({routes, 7}));
+  const ExpertCombineBuffers combined{Span<float>(42), indices, weights, Span<Bf16>(21)};
+  EXPECT_CHECKED(combine, combined, parts);
+  EXPECT_CHECKED(combine, combined, places);
+  EXPECT_CHECKED(combine, combined, routing);
+  EXPECT_CHECKED(combine, combined, y);
+}
+
+TEST_P(RefusalTest, Banks) {
+  const auto load = [&](const BankShape& shape) {
+    const MatrixSource matrix{.shape = {shape.rows, shape.columns},
+                              .random = MatrixSource::Random{1, 1}};
+    return Must(device().LoadBank({std::vector(shape.experts, matrix),
+                                   std::vector(shape.gated ? shape.experts : 0, matrix)}));
+  };
+  const auto gated = load({4, 7, 10, true}), plain = load({4, 7, 10, false});
+  EXPECT_THAT(device().LoadBank({}).status(), FailsWith("experts must be positive"));
+  EXPECT_THAT(device().LoadBank({{{.shape = {3, 64}}}}).status(), FailsWith("'data'"));
+
+  const BankProduct first{{3, 4, 2}, gated->shape()}, second{{3, 4, 2}, plain->shape()};
+  const std::span<int32_t> indices = Span<int32_t>(6), starts = Span<int32_t>(5);
+  const std::span<std::byte> work = Span<std::byte>(6 * (4 * 7 + 2 * 64) + 256);
+  const auto gate_up = Must(SelectedGateUpSpec::Create({first}));
+  SelectedGateUpBuffers activated{Span<Bf16>(30), indices, gated.get(), work, Span<Bf16>(42)};
+  EXPECT_CHECKED(gate_up, activated, x);
+  EXPECT_CHECKED(gate_up, activated, selected);
+  EXPECT_CHECKED(gate_up, activated, workspace);
+  EXPECT_CHECKED(gate_up, activated, y);
+
+  const auto reduce = Must(SelectedReduceSpec::Create({second}));
+  SelectedReduceBuffers reduced{Span<Bf16>(60), indices, Span<float>(6),
+                                plain.get(),    work,    Span<Bf16>(21)};
+  EXPECT_CHECKED(reduce, reduced, x);
+  EXPECT_CHECKED(reduce, reduced, selected);
+  EXPECT_CHECKED(reduce, reduced, routing);
+  EXPECT_CHECKED(reduce, reduced, workspace);
+  EXPECT_CHECKED(reduce, reduced, y);
+
+  const auto up = Must(GroupedLinearSpec::Create({first}));
+  const auto down = Must(GroupedLinearSpec::Create({second}));
+  GroupedLinearBuffers raised{Span<Bf16>(30), starts, indices,
+                              gated.get(),    work,   Span<std::byte>(84)};
+  GroupedLinearBuffers lowered{Span<Bf16>(60), starts, {}, plain.get(), work, Span<std::byte>(168)};
+  EXPECT_CHECKED(up, raised, x);
+  EXPECT_CHECKED(up, raised, offsets);
+  EXPECT_CHECKED(up, raised, sources);
+  EXPECT_CHECKED(up, raised, workspace);
+  EXPECT_CHECKED(up, raised, y);
+  EXPECT_CHECKED(down, lowered, x);
+  EXPECT_CHECKED(down, lowered, y);
+  lowered.sources = indices;
+  EXPECT_THAT(device().Execute(down, lowered), FailsWith("'sources'"));
+  lowered.sources = {};
+
+  const auto expect_refused = [&](const Bank* for_gated, const Bank* for_plain) {
+    activated.bank = raised.bank = for_gated;
+    reduced.bank = lowered.bank = for_plain;
+    EXPECT_THAT(device().Execute(gate_up, activated), FailsWith("'bank'"));
+    EXPECT_THAT(device().Execute(reduce, reduced), FailsWith("'bank'"));
+    EXPECT_THAT(device().Execute(up, raised), FailsWith("'bank'"));
+    EXPECT_THAT(device().Execute(down, lowered), FailsWith("'bank'"));
+  };
+  expect_refused(nullptr, nullptr);
+  expect_refused(plain.get(), gated.get());
+  for (const auto& [experts, rows, columns] : {std::array{5, 7, 10}, {4, 8, 10}, {4, 7, 9}}) {
+    expect_refused(load({experts, rows, columns, true}).get(),
+                   load({experts, rows, columns, false}).get());
+  }
 }
 
 NIBBLE_TEST_ON_EVERY_DEVICE(RefusalTest);

@@ -138,8 +138,42 @@ TEST_P(ElementwiseTest, AddRoundsToNearestEven) {
     const std::vector<Bf16> a = random_.Bf16s(rows * columns), b = random_.Bf16s(a.size());
     const Buffer<Bf16> x(device(), a, alignment), y(device(), b, alignment);
     Must(device().Execute(Must(AddSpec::Create({rows, columns})), {x, y}));
-    EXPECT_TRUE(Matches(y.Read(), reference::Add(a, b), columns));
+    EXPECT_TRUE(Matches(y.Read(), reference::Add({rows, columns}, a, b), columns));
   });
+}
+
+TEST_P(ElementwiseTest, AddWithScalesRoundsOnce) {
+  ForEachSize([&](int rows, int columns, Alignment alignment) {
+    for (const auto& [x_scale, scale] : {std::pair{0.22f, 1.0f}, {1.0f, 0.7f}, {-3.3f, 1.9f}}) {
+      const auto spec = Must(AddSpec::Create({rows, columns, x_scale, scale}));
+      const std::vector<Bf16> a = random_.Bf16s(rows * columns), b = random_.Bf16s(a.size());
+      const Buffer<Bf16> x(device(), a, alignment), y(device(), b, alignment);
+      Must(device().Execute(spec, {x, y}));
+      EXPECT_TRUE(Matches(y.Read(), reference::Add(*spec, a, b), columns))
+          << "x_scale " << x_scale << ", scale " << scale;
+    }
+  });
+}
+
+TEST_P(ElementwiseTest, SoftCap) {
+  ForEachSize([&](int rows, int columns, Alignment alignment) {
+    for (const auto& [cap, deviation] : {std::pair{30.0f, 20.0f}, {50.0f, 0.1f}, {0.5f, 10.0f}}) {
+      const std::vector<float> input = random_.Floats(rows * columns, deviation);
+      const Buffer<float> logits(device(), input, alignment);
+      Must(device().Execute(Must(SoftCapSpec::Create({rows, columns, cap})), {logits}));
+      EXPECT_TRUE(Matches(logits.Read(), reference::SoftCap(cap, input), columns)) << "cap " << cap;
+    }
+  });
+}
+
+TEST_P(ElementwiseTest, SoftCapOfExtremeLogits) {
+  const std::vector<float> input = {NAN, 0, 1e-30f, 3000, -3000, 3e38f, INFINITY, -INFINITY};
+  const Buffer<float> logits(device(), input);
+  Must(device().Execute(Must(SoftCapSpec::Create({1, 8, 30})), {logits}));
+  const std::vector<float> got = logits.Read();
+  EXPECT_TRUE(std::isnan(got[0]));
+  EXPECT_TRUE(
+      Matches(std::span(got).subspan(1), reference::SoftCap(30, std::span(input).subspan(1)), 7));
 }
 
 TEST_P(ElementwiseTest, Gather) {
@@ -161,6 +195,8 @@ TEST_P(ElementwiseTest, Rope) {
                                 {64, 64, 64, 1e4},
                                 {81, 22, 22, 1e4},
                                 {512, 128, 512, 1e6},
+                                {512, 300, 400, 1e6},
+                                {512, 512, 512, 1e6},
                                 {80, 20, 60, 1e4, {Scaling::kLinear, 4}},
                                 {128, 128, 128, 5e5, {Scaling::kLlama3, 8, 8192}},
                                 {128, 128, 128, 1e6, {Scaling::kYarn, 4, 32768}, 1.14f}};

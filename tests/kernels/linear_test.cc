@@ -53,6 +53,20 @@ class Subject {
         << name_;
   }
 
+  // Exactly: the weights are rounded to bf16 before they are scaled.
+  void CheckScaledEmbedding(float scale) {
+    const Buffer<int32_t> ids(device_, Random().Permutation(rows_));
+    const auto embed = [&](float factor) {
+      const auto spec = Must(EmbeddingSpec::Create({rows_, matrix_->shape(), 0, factor}));
+      const Buffer<Bf16> y(device_, spec->output_elements());
+      Must(device_.Execute(spec, {ids, {}, matrix_.get(), y}));
+      return y.Read();
+    };
+    std::vector<Bf16> wanted = embed(1);
+    for (Bf16& value : wanted) value = ToBf16(ToFloat(value) * scale);
+    EXPECT_TRUE(SameBits(embed(scale), wanted, columns_)) << name_ << ", scale " << scale;
+  }
+
  private:
   void CheckLinear(const Call& call, const std::vector<Bf16>& input) {
     SCOPED_TRACE(absl::StrCat(name_, ", ", call.tokens, " tokens", call.has_bias ? ", bias" : "",
@@ -170,6 +184,13 @@ TEST_P(LinearTest, EmbeddingInEveryFormat) {
     Subject subject(device(), storage, 67, 201);
     subject.CheckEmbedding(every_row, {}, Alignment::kWide);
     subject.CheckEmbedding({-3, 66, -1, 0, 66}, {5, 9, 64}, Alignment::kElement);
+  }
+}
+
+TEST_P(LinearTest, ScaledEmbedding) {
+  for (const Storage& storage : CommonStorages()) {
+    Subject subject(device(), storage, 19, 201);
+    for (const float scale : {12.0f, 33.941125f}) subject.CheckScaledEmbedding(scale);
   }
 }
 

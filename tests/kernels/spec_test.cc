@@ -35,6 +35,8 @@ TEST(SpecTest, RowKernelsRefuseZeroAndOverflowingSizes) {
   ExpectSizesChecked(RmsNormParams{3, 5, 0}, &RmsNormParams::rows, "rows");
   ExpectSizesChecked(GatedActivationParams{3, 5}, &GatedActivationParams::rows, "rows");
   ExpectSizesChecked(AddParams{3, 5}, &AddParams::rows, "rows");
+  ExpectSizesChecked(SoftCapParams{3, 5, 30}, &SoftCapParams::rows, "rows");
+  ExpectSizesChecked(BankShape{2, 3, 5}, &BankShape::rows, "rows");
   ExpectSizesChecked(GatherParams{3, 4, 5}, &GatherParams::input_rows, "input_rows");
   ExpectSizesChecked(GatherParams{3, 4, 5}, &GatherParams::output_rows, "output_rows");
   ExpectSizesChecked(MatrixShape{3, 5}, &MatrixShape::rows, "rows");
@@ -59,11 +61,29 @@ TEST(SpecTest, SizesDoNotWrapAt32Bits) {
   EXPECT_EQ((RopeParams{kSide, 512, {.head_dim = 256}}.output_elements()), kSquare);
   EXPECT_EQ((CacheAppendParams{1, cache}.output_elements()), kSquare * 2);
   EXPECT_EQ((AttentionParams{kSide, 1, 0, 1, 512, cache}.output_elements()), kSquare);
+  EXPECT_EQ((SoftCapParams{kSide, kSide}.output_elements()), kSquare);
+  const BankProduct product{{kSide, 8, 2}, {8, kSide, kSide}};
+  EXPECT_EQ(product.workspace_bytes(), kSquare * 12 + 256);
+  EXPECT_EQ(SelectedGateUpParams{product}.output_elements(), kSquare * 2);
+  EXPECT_EQ(SelectedReduceParams{product}.output_elements(), kSquare);
+  EXPECT_EQ(GroupedLinearParams{product}.output_bytes(), kSquare * 8);
+  EXPECT_EQ((ExpertCombineParams{product.routes, kSide}.output_elements()), kSquare);
 }
 
 TEST(SpecTest, RmsNormRefusesBadEps) {
   for (const float eps : {-1e-6f, INFINITY, NAN}) {
     EXPECT_REFUSED((RmsNormParams{3, 5, 0}), "eps", p.eps = eps);
+  }
+}
+
+TEST(SpecTest, FactorsMustBeFinite) {
+  for (const float bad : {INFINITY, -INFINITY, NAN}) {
+    EXPECT_REFUSED((AddParams{3, 5}), "add: x_scale", p.x_scale = bad);
+    EXPECT_REFUSED((AddParams{3, 5}), "add: scale", p.scale = bad);
+    EXPECT_REFUSED((EmbeddingParams{2, {3, 5}}), "scale", p.scale = bad);
+  }
+  for (const float bad : {0.0f, -1.0f, INFINITY, NAN}) {
+    EXPECT_REFUSED((SoftCapParams{3, 5, 30}), "cap must be", p.cap = bad);
   }
 }
 
@@ -255,6 +275,57 @@ TEST(SpecTest, SampleAndScoreRefusals) {
   EXPECT_REFUSED(score, "rows must be positive", p.rows = 0);
   EXPECT_REFUSED(score, "vocabulary must be positive", p.vocabulary = 0);
   EXPECT_REFUSED(score, "overflows", p.rows = p.vocabulary = INT_MAX);
+}
+
+template <class Params>
+void ExpectRoutesChecked(const Params& valid) {
+  EXPECT_REFUSED(valid, "tokens must be positive", p.routes.tokens = 0);
+  EXPECT_REFUSED(valid, "experts must be positive", p.routes.experts = 0);
+  EXPECT_REFUSED(valid, "top_k must be positive", p.routes.top_k = 0);
+  EXPECT_REFUSED(valid, "top_k (5) must not be above experts (4)", p.routes.top_k = 5);
+  EXPECT_REFUSED(valid, "experts must be at most 1024", p.routes.experts = kMaxExperts + 1);
+  EXPECT_REFUSED(valid, "top_k must be at most 32", p.routes = {3, 64, kMaxTopK + 1});
+  EXPECT_REFUSED(valid, "overflows", p.routes.tokens = INT_MAX);
+}
+
+template <class Params>
+void ExpectProductChecked(const Params& valid) {
+  ExpectRoutesChecked(valid);
+  EXPECT_REFUSED(valid, "it has 5 experts", p.bank.experts = 5);
+  EXPECT_REFUSED(valid, "rows must be positive", p.bank.rows = 0);
+  EXPECT_REFUSED(valid, "columns must be positive", p.bank.columns = 0);
+  EXPECT_REFUSED(valid, "overflows", p.routes.tokens = p.bank.rows = 1 << 29);
+  EXPECT_REFUSED(valid, "overflows", p.routes.tokens = p.bank.columns = 1 << 29);
+}
+
+TEST(SpecTest, ExpertKernelRefusals) {
+  const Routes routes{3, 4, 2};
+  ExpectRoutesChecked(RouterParams{routes});
+  ExpectRoutesChecked(RoutePatternParams{routes, RoutePattern::kBalanced});
+  ExpectRoutesChecked(ExpertSortParams{routes});
+  const ExpertCombineParams combine{routes, 5};
+  ExpectRoutesChecked(combine);
+  EXPECT_REFUSED(combine, "columns must be positive", p.columns = 0);
+  EXPECT_REFUSED(combine, "overflows", p.routes.tokens = p.columns = 1 << 29);
+
+  const BankProduct gated{routes, {4, 5, 6, true}}, plain{routes, {4, 5, 6, false}};
+  ExpectProductChecked(SelectedGateUpParams{gated});
+  ExpectProductChecked(SelectedReduceParams{plain});
+  ExpectProductChecked(GroupedLinearParams{gated});
+  EXPECT_REFUSED(SelectedGateUpParams{gated}, "must be gated", p.bank.gated = false);
+  EXPECT_REFUSED(SelectedReduceParams{plain}, "must not be gated", p.bank.gated = true);
+}
+
+TEST(SpecTest, BankSourceRefusals) {
+  const MatrixSource matrix{.shape = {3, 80}, .random = MatrixSource::Random{1, 1}};
+  const BankSource valid{std::vector(4, matrix), std::vector(4, matrix)};
+  EXPECT_REFUSED(valid, "experts must be positive", p.experts.clear());
+  EXPECT_REFUSED(valid, "at most 1024", p = {std::vector(kMaxExperts + 1, matrix)});
+  EXPECT_REFUSED(valid, "'up' has 3 matrices, but there are 4", p.up.pop_back());
+  EXPECT_REFUSED(valid, "experts[2] is 4 x 80", p.experts[2].shape.rows = 4);
+  EXPECT_REFUSED(valid, "up[0] is 3 x 64", p.up[0].shape.columns = 64);
+  EXPECT_REFUSED(valid, "experts[1]: matrix: buffer 'data'", p.experts[1].random.reset());
+  EXPECT_REFUSED(valid, "up[3]: matrix: quantizing", p.up[3].quantize = Quantize::kNf4);
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ void Extend(std::vector<Bf16>& to, const std::vector<Bf16>& from, int first, int
 struct Append {
   explicit Append(int width) : k(width, ToBf16(NAN)), v(k), places{-1} {}
 
-  void Run(Device& device, const CacheShape& shape, const Buffer<Bf16>& cache) const {
+  void Run(Device& device, const CacheShape& shape, std::span<Bf16> cache) const {
     const Buffer<Bf16> keys(device, k), values(device, v);
     const Buffer<int32_t> where(device, places);
     const int tokens = std::ssize(places);
@@ -64,6 +64,7 @@ std::vector<std::vector<Bf16>> RunAttention(Device& device, const AttentionHeads
   std::vector<AttentionRow> layout;
   std::vector<Bf16> queries;
   Append earlier(kv_width), current(kv_width);
+  std::vector<int32_t> entries = table;  // Without the pages that the window has left.
   int first_page = 1;
   for (const Chunk& chunk : chunks) {
     const int first_token = std::ssize(queries) / width;
@@ -73,7 +74,11 @@ std::vector<std::vector<Bf16>> RunAttention(Device& device, const AttentionHeads
     } else if (layout.size() <= decode_rows) {
       queries.resize(queries.size() + width, ToBf16(NAN));
     }
-    for (int position = 0; position < chunk.first_position + chunk.tokens; ++position) {
+    const int first_key = heads.window > 0 ? chunk.first_position - heads.window + 1 : 0;
+    const int released = std::max(0, first_key) / page_tokens;
+    std::fill_n(&entries[first_page], released, -1);
+    const int end = chunk.first_position + chunk.tokens;
+    for (int position = released * page_tokens; position < end; ++position) {
       Append& append = position < chunk.first_position ? earlier : current;
       Extend(append.k, chunk.sequence->k, position, 1, kv_width);
       Extend(append.v, chunk.sequence->v, position, 1, kv_width);
@@ -89,16 +94,21 @@ std::vector<std::vector<Bf16>> RunAttention(Device& device, const AttentionHeads
   params.decode_rows = decode_rows;
   params.page_entries = params.cache.pages = page_count;
   params.cache.page_tokens = page_tokens;
-  const Buffer<Bf16> cache(device, params.cache.elements());
+  // Page -1 is poison too, so that reading it spoils the output even where it does not crash.
+  const size_t page_elements = params.cache.elements() / page_count;
+  const Buffer<Bf16> memory(device, page_elements + params.cache.elements());
+  const std::span<Bf16> cache = memory.span().subspan(page_elements);
   earlier.Run(device, params.cache, cache);
   const Buffer<Bf16> q(device, queries), y(device, queries.size());
   const Buffer<AttentionRow> rows(device, layout);
-  const Buffer<int32_t> pages(device, table);
+  const Buffer<int32_t> pages(device, entries);
   current.Run(device, params.cache, cache);
   Must(device.Execute(Must(AttentionSpec::Create(params)), {q, cache, rows, pages, y}));
 
   const std::vector<Bf16> all = y.Read();
-  cache.Read();  // For its guard bands.
+  const std::vector<Bf16> stored = memory.Read();
+  EXPECT_TRUE(IsPoison(std::as_bytes(std::span(stored).first(page_elements))))
+      << "page -1 was written";
   std::vector<std::vector<Bf16>> outputs(chunks.size());
   for (int row = 0; row < params.rows; ++row) {
     Extend(outputs[row], all, layout[row].first_token, layout[row].tokens, width);

@@ -1,5 +1,6 @@
 #include "tests/kernels/support/compare.h"
 
+#include <algorithm>
 #include <cmath>
 #include <string>
 #include <vector>
@@ -33,6 +34,15 @@ testing::AssertionResult Matches(std::span<const Bf16> got, const reference::Val
   std::vector<float> wide(got.size());
   for (size_t i = 0; i < got.size(); ++i) wide[i] = ToFloat(got[i]);
   return Matches(wide, wanted, columns);
+}
+
+testing::AssertionResult SameBits(std::span<const Bf16> got, std::span<const Bf16> wanted,
+                                  size_t columns) {
+  if (std::ranges::equal(got, wanted)) return testing::AssertionSuccess();
+  reference::Values exact;
+  for (const Bf16 value : wanted) exact.push_back({ToFloat(value)});
+  const testing::AssertionResult values = Matches(got, exact, columns);
+  return values ? testing::AssertionFailure() << "the signs of zeros differ" : values;
 }
 
 }  // namespace nibble::test

@@ -16,4 +16,7 @@ testing::AssertionResult Matches(std::span<const float> got, const reference::Va
 testing::AssertionResult Matches(std::span<const Bf16> got, const reference::Values& wanted,
                                  size_t columns);
 
+testing::AssertionResult SameBits(std::span<const Bf16> got, std::span<const Bf16> wanted,
+                                  size_t columns);
+
 }  // namespace nibble::test
