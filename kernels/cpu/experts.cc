@@ -12,8 +12,8 @@
 namespace nibble::cpu {
 namespace {
 
-// A task widens at most so many tokens, so that they stay in the second-level cache.
-constexpr int kTaskTokens = 22 * kTileTokens;
+// So many tokens are widened at a time, to stay in the second-level cache.
+constexpr int kBandTokens = 22 * kTileTokens;
 // Decoding a panel costs about as much as multiplying it with so many tokens.
 constexpr int kDecodeTokens = 6;
 // Enough that no thread waits long for the last one.
@@ -45,76 +45,78 @@ class GroupedProduct {
         panels_(bank_.expert(0).panels()),
         stride_(WideStride(params.bank.columns)) {}
 
+  // The panels of all bands, laid end to end, are cut into tasks of equal cost. So the threads
+  // finish together, however uneven the routes are.
   void Run() const {
-    int64_t total_cost = 0;
-    ListBands([&](const Task& band) { total_cost += PanelCost(band) * panels_; });
-    const int64_t task_cost = total_cost / (kTasksPerThread * context_.pool->threads());
-
-    int64_t count = 0;
-    ListTasks(task_cost, [&](const Task&) { ++count; });
-    Task* tasks = context_.tasks.Get<Task>(count);
-    ListTasks(task_cost, [next = tasks](const Task& task) mutable { *next++ = task; });
+    const std::span<const Band> bands = ListBands();
+    const int64_t tasks = kTasksPerThread * context_.pool->threads();
+    const int64_t task_cost = CeilDiv(EndCost(bands.back()), tasks);
     context_.ReserveOwn<float>(WorkFloats());
-    context_.pool->Run(count, [&](int64_t index, int thread) { RunTask(tasks[index], thread); });
-  }
-
- private:
-  // Consecutive places of one expert, on consecutive panels.
-  struct Task {
-    int expert, first_place, places;
-    int64_t first_panel, panels;
-  };
-
-  static int64_t PanelCost(const Task& task) { return task.places + kDecodeTokens; }
-
-  // Cuts each expert's places into bands of nearly equal size, each with all the panels.
-  template <class Visit>
-  void ListBands(Visit visit) const {
-    for (int expert = 0; expert < params_.bank.experts; ++expert) {
-      const int64_t begin = buffers_.offsets[expert], end = buffers_.offsets[expert + 1];
-      if (begin == end) continue;
-      const int64_t bands = CeilDiv<int64_t>(end - begin, kTaskTokens);
-      const int64_t size = RoundUp<int64_t>(CeilDiv(end - begin, bands), kTileTokens);
-      for (int64_t first = begin; first < end; first += size) {
-        visit(Task{expert, static_cast<int>(first), static_cast<int>(std::min(size, end - first)),
-                   0, panels_});
-      }
-    }
-  }
-
-  // Cuts each band's panels into tasks of about the given cost, however uneven the routes are.
-  template <class Visit>
-  void ListTasks(int64_t task_cost, Visit visit) const {
-    ListBands([&](Task task) {
-      const int64_t step = std::max<int64_t>(1, task_cost / PanelCost(task));
-      for (; task.first_panel < panels_; task.first_panel += step) {
-        task.panels = std::min(step, panels_ - task.first_panel);
-        visit(task);
+    context_.pool->Run(tasks, [&](int64_t task, int thread) {
+      const int64_t begin = task * task_cost, end = begin + task_cost;
+      auto band =
+          std::ranges::partition_point(bands, [&](const Band& b) { return EndCost(b) <= begin; });
+      for (; band != bands.end() && band->first_cost < end; ++band) {
+        Multiply(*band, PanelsBefore(*band, begin), PanelsBefore(*band, end), thread);
       }
     });
   }
 
-  // A thread's scratch holds the sums of two matrices, and then the widened tokens.
-  static constexpr size_t kSumFloats = kTaskTokens * kMaxPanelRows;
-  size_t WorkFloats() const { return 2 * kSumFloats + kTaskTokens * stride_; }
+ private:
+  // Consecutive places of one expert.
+  struct Band {
+    int expert, first_place, places;
+    int64_t first_cost;  // Of all earlier bands.
+  };
 
-  void RunTask(const Task& task, int thread) const {
+  static int64_t PanelCost(const Band& band) { return band.places + kDecodeTokens; }
+  int64_t EndCost(const Band& band) const { return band.first_cost + panels_ * PanelCost(band); }
+  int64_t PanelsBefore(const Band& band, int64_t cost) const {
+    return std::clamp<int64_t>((cost - band.first_cost) / PanelCost(band), 0, panels_);
+  }
+
+  // Cuts each expert's places into bands of nearly equal size.
+  std::span<const Band> ListBands() const {
+    const int experts = params_.bank.experts;
+    Band* bands = context_.tasks.Get<Band>(experts + params_.routes.assignments() / kBandTokens);
+    size_t count = 0;
+    int64_t cost = 0;
+    for (int expert = 0; expert < experts; ++expert) {
+      const int64_t begin = buffers_.offsets[expert], end = buffers_.offsets[expert + 1];
+      if (begin == end) continue;
+      const int64_t parts = CeilDiv<int64_t>(end - begin, kBandTokens);
+      const int64_t size = RoundUp<int64_t>(CeilDiv(end - begin, parts), kTileTokens);
+      for (int64_t first = begin; first < end; first += size) {
+        const int places = std::min(size, end - first);
+        bands[count] = {expert, static_cast<int>(first), places, cost};
+        cost = EndCost(bands[count++]);
+      }
+    }
+    return {bands, count};
+  }
+
+  // A thread's scratch holds the sums of two matrices, and then the widened tokens.
+  static constexpr size_t kSumFloats = kBandTokens * kMaxPanelRows;
+  size_t WorkFloats() const { return 2 * kSumFloats + kBandTokens * stride_; }
+
+  void Multiply(const Band& band, int64_t first_panel, int64_t end_panel, int thread) const {
+    if (first_panel == end_panel) return;
     const BankShape& shape = params_.bank;
     const size_t panel_rows = simd_.panel_rows;
     float* work = context_.own[thread].Get<float>(WorkFloats());
     const Strided<float> sums{work, panel_rows}, up_sums{work + kSumFloats, panel_rows};
     float* wide = work + 2 * kSumFloats;
-    for (int i = 0; i < task.places; ++i) {
-      const Bf16* x = buffers_.x + RowOf(buffers_.x_rows, task.first_place + i) * shape.columns;
+    for (int i = 0; i < band.places; ++i) {
+      const Bf16* x = buffers_.x + RowOf(buffers_.x_rows, band.first_place + i) * shape.columns;
       WidenToken(simd_, x, shape.columns, wide + i * stride_);
     }
-    for (int64_t panel = task.first_panel; panel < task.first_panel + task.panels; ++panel) {
-      MultiplyPanel(simd_, bank_.expert(task.expert), panel, {wide, stride_}, task.places, sums);
+    for (int64_t panel = first_panel; panel < end_panel; ++panel) {
+      MultiplyPanel(simd_, bank_.expert(band.expert), panel, {wide, stride_}, band.places, sums);
       if (shape.gated) {
-        MultiplyPanel(simd_, bank_.up(task.expert), panel, {wide, stride_}, task.places, up_sums);
+        MultiplyPanel(simd_, bank_.up(band.expert), panel, {wide, stride_}, band.places, up_sums);
       }
-      for (int i = 0; i < task.places; ++i) {
-        Write(task.first_place + i, panel, sums.row(i), up_sums.row(i));
+      for (int i = 0; i < band.places; ++i) {
+        Write(band.first_place + i, panel, sums.row(i), up_sums.row(i));
       }
     }
   }
