@@ -19,10 +19,12 @@ using Stub = v1::Inference::Stub;
 
 std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   grpc::ChannelArguments arguments;
-  // A whole answer with prompt log-probabilities can pass gRPC's default of 4 MB.
+  // How large an answer may be is for the server to say.
   arguments.SetMaxReceiveMessageSize(-1);
   // Otherwise every channel to one address shares a connection, and its reconnection back-off.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // A proxy that is set for downloads cannot reach a server on this host or this network.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
 }
 

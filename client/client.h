@@ -29,7 +29,8 @@ class Client {
   // Gets each delta in order, on the calling thread. Returning false cancels the call.
   using DeltaHandler = std::function<bool(const v1::GenerateResponse& delta)>;
 
-  // A plain-text connection of its own to "host:port", opened by the first call.
+  // A plain-text connection of its own to "host:port", opened by the first call, and never through
+  // a proxy.
   explicit Client(const std::string& address);
   // Over the caller's channel, for credentials or channel arguments.
   explicit Client(std::shared_ptr<grpc::Channel> channel);

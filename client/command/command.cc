@@ -3,9 +3,12 @@
 #include <utf8proc.h>
 
 #include <CLI/CLI.hpp>
+#include <cstdlib>
+#include <functional>
 #include <iterator>
 #include <limits>
 #include <optional>
+#include <type_traits>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
@@ -21,13 +24,14 @@
 namespace nibble {
 namespace {
 
+constexpr char kDefaultAddress[] = "127.0.0.1:50051";
 constexpr int kMaxCallers = 4096;  // Each is a thread.
 constexpr double kMaxSeconds = 1e6;
 // For calls that do no work, so that a silent address does not hang a script.
 constexpr absl::Duration kQuickCallTimeout = absl::Seconds(10);
 
 struct Flags {
-  std::string address = "127.0.0.1:50051";
+  std::string address = kDefaultAddress;
   std::optional<double> timeout_seconds;
 
   std::optional<std::string> prompt;
@@ -44,14 +48,58 @@ struct Flags {
   }
 };
 
+// CLI11's own conversions take 010 for 8, nothing for 0, and -1 for the largest unsigned number.
+template <class T>
+T ParseNumber(const char* option, const std::string& text) {
+  T value{};
+  if constexpr (std::is_integral_v<T>) {
+    if (absl::SimpleAtoi(text, &value)) return value;
+    throw CLI::ValidationError(
+        option, absl::StrCat("must be a whole number from ", std::numeric_limits<T>::min(), " to ",
+                             std::numeric_limits<T>::max(), ", but is \"", text, "\""));
+  } else {
+    if (double wide = 0; absl::SimpleAtod(text, &wide)) return static_cast<T>(wide);
+    throw CLI::ValidationError(option, absl::StrCat("must be a number, but is \"", text, "\""));
+  }
+}
+
+template <class T>
+CLI::Option* AddNumber(CLI::App& command, const char* name, const char* help,
+                       std::function<void(T)> set) {
+  const auto parse = [name, set](const std::string& text) { set(ParseNumber<T>(name, text)); };
+  return command.add_option_function<std::string>(name, parse, help)
+      ->type_name(std::is_integral_v<T> ? "N" : "NUMBER");
+}
+
+// `target` is a T, or an optional one.
+template <class T, class Target>
+CLI::Option* AddInRange(CLI::App& command, const char* name, const char* help, T least, T most,
+                        Target& target) {
+  return AddNumber<T>(command, name, help, [=, &target](T value) {
+    if (!(value >= least && value <= most)) {
+      throw CLI::ValidationError(
+          name, absl::StrCat("must be from ", least, " to ", most, ", but is ", value));
+    }
+    target = value;
+  });
+}
+
 CLI::App* AddCommand(CLI::App& app, const char* name, const char* help, Flags& flags) {
   CLI::App* command = app.add_subcommand(name, help);
-  command->add_option("--address", flags.address, "The server's gRPC host:port")
-      ->envname("NIBBLE_ADDRESS")
+  command->add_option("--address", flags.address, "The server's gRPC port; else NIBBLE_ADDRESS")
+      ->type_name("HOST:PORT")
       ->capture_default_str();
-  command->add_option("--timeout", flags.timeout_seconds, "Seconds that a call may take")
-      ->check(CLI::Range(0.001, kMaxSeconds));
+  AddInRange(*command, "--timeout", "Seconds that a call may take", 0.001, kMaxSeconds,
+             flags.timeout_seconds);
   return command;
+}
+
+void CheckAddress(const std::string& address) {
+  if (address.empty() || address.starts_with("http://") || address.starts_with("https://")) {
+    throw CLI::ValidationError(
+        "--address (NIBBLE_ADDRESS)",
+        absl::StrCat("must be HOST:PORT, such as ", kDefaultAddress, ", but is \"", address, "\""));
+  }
 }
 
 void AddLogitBias(const std::string& text, v1::GenerateRequest& request) {
@@ -69,16 +117,21 @@ void AddGenerateOptions(CLI::App& command, Flags& flags) {
   using Request = v1::GenerateRequest;
   Request& request = flags.request;
   const auto field = [&]<class T>(const char* name, void (Request::*set)(T), const char* help) {
-    command.add_option_function<T>(name, std::bind_front(set, &request), help);
+    AddNumber<T>(command, name, help, std::bind_front(set, &request));
   };
-  const auto repeated = [&]<class T>(const char* name, std::function<void(const T&)> add,
-                                     const char* help) {
-    const auto add_all = [add](const std::vector<T>& values) {
-      for (const T& value : values) add(value);
+  const auto repeated = [&](const char* name, const std::function<void(const std::string&)>& add,
+                            const char* help) {
+    const auto add_all = [add](const std::vector<std::string>& values) {
+      for (const std::string& value : values) add(value);
     };
     // One value each time, or the option would swallow a prompt that follows it.
-    return command.add_option_function<std::vector<T>>(name, add_all, help)
+    return command.add_option_function<std::vector<std::string>>(name, add_all, help)
         ->allow_extra_args(false);
+  };
+  const auto add_bias = [&request](const std::string& text) { AddLogitBias(text, request); };
+  const auto add_stop = [&request](const std::string& text) { request.add_stop(text); };
+  const auto add_stop_token = [&request](const std::string& text) {
+    request.add_stop_token_ids(ParseNumber<int32_t>("--stop-token-id", text));
   };
 
   command.add_option("prompt", flags.prompt, "The text to continue; else standard input");
@@ -92,15 +145,9 @@ void AddGenerateOptions(CLI::App& command, Flags& flags) {
   field("--presence-penalty", &Request::set_presence_penalty, "-2 to 2");
   field("--frequency-penalty", &Request::set_frequency_penalty, "-2 to 2");
   field("--seed", &Request::set_seed, "Repeats an answer");
-  repeated("--logit-bias",
-           std::function([&request](const std::string& text) { AddLogitBias(text, request); }),
-           "Add to a token's logit; repeatable")
-      ->type_name("ID=BIAS");
-  repeated("--stop", std::function([&request](const std::string& text) { request.add_stop(text); }),
-           "End before this text; repeatable");
-  repeated("--stop-token-id",
-           std::function([&request](const int32_t& id) { request.add_stop_token_ids(id); }),
-           "End at this token; repeatable");
+  repeated("--logit-bias", add_bias, "Add to a token's logit; repeatable")->type_name("ID=BIAS");
+  repeated("--stop", add_stop, "End before this text; repeatable");
+  repeated("--stop-token-id", add_stop_token, "End at this token; repeatable")->type_name("ID");
   command.add_flag_callback(
       "--ignore-eos", [&request] { request.set_ignore_eos(true); }, "Go on past end-of-text");
   command.add_flag("--stats", flags.stats, "Print counts, times and the seed to standard error");
@@ -108,14 +155,14 @@ void AddGenerateOptions(CLI::App& command, Flags& flags) {
 
 void AddBenchOptions(CLI::App& command, Flags& flags) {
   const auto count = [&](const char* name, int& value, int most, const char* help) {
-    command.add_option(name, value, help)->check(CLI::Range(1, most))->capture_default_str();
+    AddInRange(command, name, help, 1, most, value)->default_str(std::to_string(value));
   };
   constexpr int kAny = std::numeric_limits<int>::max();
   count("--callers", flags.load.callers, kMaxCallers, "Requests sent at once");
   count("--prompt-tokens", flags.load.prompt_tokens, kAny, "Random tokens in each prompt");
   count("--output-tokens", flags.load.output_tokens, kAny, "Tokens generated for each");
-  command.add_option("--min-seconds", flags.load.min_seconds, "Repeat the load for this long")
-      ->check(CLI::Range(0.0, kMaxSeconds));
+  AddInRange(command, "--min-seconds", "Repeat the load for this long", 0.0, kMaxSeconds,
+             flags.load.min_seconds);
   command.add_flag("--json", flags.json, "Print JSON");
 }
 
@@ -225,19 +272,24 @@ ExitCode Report(const absl::Status& status, const Flags& flags, const Console& c
 
 ExitCode RunCommand(const std::vector<std::string>& arguments, const Console& console) {
   Flags flags;
+  // Not through CLI11, where the commands that were not chosen would write it over --address.
+  if (const char* address = std::getenv("NIBBLE_ADDRESS"); address != nullptr && *address != '\0') {
+    flags.address = address;
+  }
   CLI::App app("The client of nibble-server.", "nibble");
-  app.set_version_flag("--version", NIBBLE_VERSION);
+  app.set_version_flag("--version", "nibble " NIBBLE_VERSION);
   app.require_subcommand(0, 1);
   CLI::App* generate = AddCommand(app, "generate", "Stream a prompt's completion", flags);
   CLI::App* info = AddCommand(app, "info", "Describe the served model", flags);
   CLI::App* health = AddCommand(app, "health", "Exit 0 if the server takes requests", flags);
   CLI::App* bench = AddCommand(app, "bench", "Measure throughput and latency", flags);
   AddGenerateOptions(*generate, flags);
-  health->add_option("--wait", flags.wait_seconds, "Keep trying for this many seconds")
-      ->check(CLI::Range(0.0, kMaxSeconds));
+  AddInRange(*health, "--wait", "Keep trying for this many seconds", 0.0, kMaxSeconds,
+             flags.wait_seconds);
   AddBenchOptions(*bench, flags);
   try {
     app.parse(std::vector(arguments.rbegin(), arguments.rend()));  // CLI11 takes them reversed.
+    CheckAddress(flags.address);
   } catch (const CLI::ParseError& error) {
     return app.exit(error, console.output, console.errors) == 0 ? kExitOk : kExitUsage;
   }

@@ -1,6 +1,7 @@
 #include "client/client.h"
 
 #include "tests/client/scripted_server.h"
+#include "tests/support/environment.h"
 #include "tests/support/status.h"
 
 namespace nibble::test {
@@ -80,6 +81,13 @@ TEST(Client, EndsACallAtItsTimeout) {
   std::vector<std::string> texts;
   EXPECT_TRUE(absl::IsDeadlineExceeded(client.Generate({}, options).status()));
   EXPECT_TRUE(absl::IsDeadlineExceeded(client.GenerateStream({}, AppendTo(texts), options)));
+}
+
+TEST(Client, PassesByAProxyInTheEnvironment) {
+  const ScriptedServer server, not_a_proxy;
+  const ScopedVariable variables[] = {{"grpc_proxy", "http://" + not_a_proxy.address()},
+                                      {"no_grpc_proxy", "example.invalid"}};
+  EXPECT_OK(Client(server.address()).CheckHealth({.timeout = absl::Minutes(1)}));
 }
 
 TEST(Client, HealthFollowsTheServer) {

@@ -9,6 +9,7 @@
 #include "absl/time/clock.h"
 #include "client/command/bench.h"
 #include "tests/client/scripted_server.h"
+#include "tests/support/environment.h"
 #include "tests/support/status.h"
 
 namespace nibble::test {
@@ -167,8 +168,39 @@ TEST(Command, RefusesBadUsageBeforeSendingAnything) {
   expect_usage({"generate", "--logit-bias", "7", "Hi"}, nullptr, "ID=BIAS");
   expect_usage({"generate", "two", "words"}, nullptr, "words");
   expect_usage({"bench", "--callers", "0"}, nullptr, "--callers");
+  expect_usage({"generate", "--max-tokens", "", "Hi"}, nullptr, "--max-tokens: must be a whole");
+  expect_usage({"generate", "--temperature", "", "Hi"}, nullptr, "--temperature: must be a number");
+  expect_usage({"generate", "--seed", "-1", "Hi"}, nullptr, "from 0 to 18446744073709551615");
+  expect_usage({"generate", "--seed", "18446744073709551616", "Hi"}, nullptr, "--seed");
+  expect_usage({"info", "--timeout", "nan"}, nullptr, "--timeout: must be from");
   expect_usage({"frobnicate"}, nullptr, "frobnicate");
   EXPECT_THAT(server.requests(), IsEmpty());
+}
+
+TEST(Command, ReadsLeadingZerosAsDecimal) {
+  const ScriptedServer server;
+  Nibble(server.address(), {"generate", "--seed=010", "--top-k=08", "--stop-token-id=011", "Hi"});
+  const v1::GenerateRequest request = server.requests().at(0);
+  EXPECT_EQ(request.seed(), 10);
+  EXPECT_EQ(request.top_k(), 8);
+  EXPECT_THAT(request.stop_token_ids(), ElementsAre(11));
+}
+
+TEST(Command, TakesTheAddressFromItsOptionAndElseItsVariable) {
+  const ScriptedServer of_option, of_variable;
+  const ScopedVariable variable("NIBBLE_ADDRESS", of_variable.address());
+  Nibble(of_option.address(), {"generate", "option"});
+  std::ostringstream output;
+  RunCommand({"generate", "variable"}, {nullptr, output, output});
+  EXPECT_EQ(of_option.requests().at(0).prompt(), "option");
+  EXPECT_EQ(of_variable.requests().at(0).prompt(), "variable");
+}
+
+TEST(Command, RefusesAUrlForAnAddress) {
+  const ScriptedServer server;
+  const Outcome outcome = Nibble("http://" + server.address(), {"info"});
+  EXPECT_EQ(outcome.code, kExitUsage);
+  EXPECT_THAT(outcome.errors, HasSubstr("must be HOST:PORT"));
 }
 
 TEST(Command, NamesTheAddressWhereNoServerListens) {
