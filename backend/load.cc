@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include <string>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -25,27 +26,35 @@ absl::StatusOr<int> GpuIndex(absl::string_view device) {
                  absl::Utf8SafeCEscape(device), "\"");
 }
 
+struct DeviceChoice {
+  std::unique_ptr<Device> gpu;  // Null for the CPU.
+  std::string description;
+};
+
+absl::StatusOr<DeviceChoice> ChooseDevice(const BackendOptions& options) {
+  if (options.device == "cpu") return DeviceChoice{nullptr, "the CPU"};
+  ASSIGN_OR_RETURN(const int index, GpuIndex(options.device));
+  absl::StatusOr<std::unique_ptr<Device>> gpu = OpenCudaDevice({index, options.overlap_kernels});
+  if (options.device == "auto" && absl::IsNotFound(gpu.status())) {
+    return DeviceChoice{nullptr, absl::StrCat("the CPU: ", gpu.status().message())};
+  }
+  RETURN_IF_ERROR(InContext("--device " + options.device, gpu.status()));
+  std::string name((*gpu)->name());
+  return DeviceChoice{*std::move(gpu), std::move(name)};
+}
+
 }  // namespace
+
+absl::Status CheckDevice(const BackendOptions& options) { return ChooseDevice(options).status(); }
 
 absl::StatusOr<std::unique_ptr<Backend>> LoadBackend(const BackendOptions& options) {
   if (!(options.gpu_memory_fraction > 0 && options.gpu_memory_fraction <= 1)) {
     return Invalid("--gpu-memory-fraction must be above 0 and at most 1, but is ",
                    options.gpu_memory_fraction);
   }
-  if (options.device == "cpu") {
-    spdlog::info("Using the CPU");
-    return LoadCpuBackend(options);
-  }
-
-  ASSIGN_OR_RETURN(const int index, GpuIndex(options.device));
-  absl::StatusOr<std::unique_ptr<Device>> gpu = OpenCudaDevice({index, options.overlap_kernels});
-  if (options.device == "auto" && absl::IsNotFound(gpu.status())) {
-    spdlog::info("Using the CPU: {}", std::string(gpu.status().message()));
-    return LoadCpuBackend(options);
-  }
-  RETURN_IF_ERROR(InContext("--device " + options.device, gpu.status()));
-  spdlog::info("Using {}", (*gpu)->name());
-  return LoadCudaBackend(*std::move(gpu), options);
+  ASSIGN_OR_RETURN(DeviceChoice choice, ChooseDevice(options));
+  spdlog::info("Using {}", choice.description);
+  return choice.gpu ? LoadCudaBackend(std::move(choice.gpu), options) : LoadCpuBackend(options);
 }
 
 }  // namespace nibble

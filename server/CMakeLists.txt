@@ -15,6 +15,9 @@ set_source_files_properties(flags.cc PROPERTIES
   # It runs once, and optimizing CLI11 takes longer than compiling the rest of this folder.
   COMPILE_OPTIONS -O0)
 
-nibble_program(nibble-server
-  SOURCES load_model.cc main.cc
-  DEPS nibble_server nibble_backend nibble_checkpoint nibble_model nibble_hub)
+# Apart, so that the service's tests need no real back end.
+nibble_library(nibble_load_model
+  SOURCES load_model.cc
+  DEPS nibble_generation nibble_backend nibble_checkpoint nibble_model nibble_hub)
+
+nibble_program(nibble-server SOURCES main.cc DEPS nibble_server nibble_load_model)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <future>
 
 #include "backend/checkpoint/generation_config.h"
 #include "backend/load.h"
@@ -13,8 +14,10 @@ namespace nibble {
 absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
   ServedModel model{.names = flags.served_names};
   BackendOptions backend = flags.backend;
+  // A GPU's driver starts while the tokenizer is read.
+  const auto device = std::async(std::launch::async, CheckDevice, backend).share();
 
-  // All but the weights, so that a model that is not supported fails before they are downloaded.
+  // All but the weights, so that what is not supported fails before they are downloaded.
   const auto load_small_files = [&](const std::filesystem::path& folder) -> absl::Status {
     ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(folder));
     ASSIGN_OR_RETURN(model.config, LoadGenerationConfig(folder));
@@ -23,12 +26,12 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
       backend.sampleable_tokens = std::min(model.tokenizer->size(), spec.vocabulary_size);
     }
     backend.folder = folder;
-    return absl::OkStatus();
+    return device.get();
   };
-  ASSIGN_OR_RETURN(const ResolvedModel resolved,
+  ASSIGN_OR_RETURN(const std::filesystem::path folder,
                    ResolveModel(flags.model, {.config_only = backend.random_weights,
                                               .check_before_weights = load_small_files}));
-  if (backend.folder != resolved.folder) RETURN_IF_ERROR(load_small_files(resolved.folder));
+  if (backend.folder != folder) RETURN_IF_ERROR(load_small_files(folder));
   ASSIGN_OR_RETURN(model.backend, LoadBackend(backend));
   return model;
 }

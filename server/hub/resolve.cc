@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/escaping.h"
 #include "backend/checkpoint/weight_files.h"
 #include "base/json_file.h"
 #include "server/hub/cache.h"
@@ -153,8 +154,8 @@ class Fetcher {
 
 }  // namespace
 
-absl::StatusOr<ResolvedModel> ResolveModel(std::string_view model, const ResolveOptions& options) {
-  if (IsFolder(model)) return ResolvedModel{model, DefaultModelName(model)};
+absl::StatusOr<fs::path> ResolveModel(std::string_view model, const ResolveOptions& options) {
+  if (IsFolder(model)) return fs::path(model);
 
   std::error_code error;
   if (fs::exists(model, error)) {
@@ -164,7 +165,8 @@ absl::StatusOr<ResolvedModel> ResolveModel(std::string_view model, const Resolve
   const std::optional<ModelId> id = ModelId::Parse(model);
   if (!id) {
     return absl::NotFoundError(absl::StrCat(
-        "'", Text(model), "' is not a folder (", error ? error.message() : "it does not exist",
+        "'", absl::Utf8SafeCEscape(Text(model)), "' is not a folder (",
+        error ? error.message() : "it does not exist",
         "), and not a Hugging Face id, which looks like OWNER/NAME or OWNER/NAME@REVISION"));
   }
   if (options.hub.cache.empty()) {
@@ -175,7 +177,7 @@ absl::StatusOr<ResolvedModel> ResolveModel(std::string_view model, const Resolve
   absl::StatusOr<fs::path> folder = fetcher.Run();
   if (fetcher.rejected_by_caller()) return folder.status();
   RETURN_IF_ERROR(InContext(model, folder.status()));
-  return ResolvedModel{*std::move(folder), id->repository};
+  return folder;
 }
 
 std::string DefaultModelName(std::string_view model) {

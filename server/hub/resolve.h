@@ -22,17 +22,13 @@ struct ResolveOptions {
   HubSettings hub = HubSettings::FromEnvironment();
 };
 
-struct ResolvedModel {
-  std::filesystem::path folder;
-  std::string name;  // The default name to serve under: see DefaultModelName.
-};
-
 // Turns the value of --model, a folder or a Hugging Face id with an optional @revision, into a
 // folder. An existing folder wins over an id of the same spelling.
 //
 // Blocks while it downloads, and reports progress on standard error. It cannot be cancelled, but
 // the process may exit at any moment: the cache stays sound, and the next run resumes.
-absl::StatusOr<ResolvedModel> ResolveModel(std::string_view model, const ResolveOptions& options);
+absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model,
+                                                   const ResolveOptions& options);
 
 // The folder's own name, or the id without its revision. It uses no network, so that metrics can
 // have their label before the download starts.

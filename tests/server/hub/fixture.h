@@ -33,14 +33,14 @@ class HubTest : public ::testing::Test {
                     .first_retry_wait = {}};
   }
 
-  absl::StatusOr<ResolvedModel> Resolve(std::string_view model = "owner/model") const {
+  absl::StatusOr<std::filesystem::path> Resolve(std::string_view model = "owner/model") const {
     return ResolveModel(model, options_);
   }
 
   void ExpectWholeModel() const {
-    ASSERT_OK_AND_ASSIGN(const ResolvedModel model, Resolve());
+    ASSERT_OK_AND_ASSIGN(const std::filesystem::path folder, Resolve());
     for (const auto& [name, content] : files_) {
-      EXPECT_TRUE(ReadFile(model.folder / name) == content) << name;
+      EXPECT_TRUE(ReadFile(folder / name) == content) << name;
     }
   }
 

@@ -24,9 +24,9 @@ TEST_F(HubTest, AFolderIsUsedAsItIs) {
   const fs::path folder = cache_.path() / "my modèl@2";
   fs::create_directory(folder);
   for (const char* suffix : {"", "/", "/."}) {
-    ASSERT_OK_AND_ASSIGN(const ResolvedModel model, Resolve(folder.string() + suffix));
-    EXPECT_TRUE(fs::equivalent(model.folder, folder));
-    EXPECT_EQ(model.name, "my modèl@2");
+    ASSERT_OK_AND_ASSIGN(const fs::path found, Resolve(folder.string() + suffix));
+    EXPECT_TRUE(fs::equivalent(found, folder));
+    EXPECT_EQ(DefaultModelName(folder.string() + suffix), "my modèl@2");
   }
   EXPECT_EQ(DefaultModelName("tests/data"), "data");
   EXPECT_EQ(DefaultModelName("owner/model@v2"), "owner/model");
@@ -48,14 +48,14 @@ TEST_F(HubTest, WritesThePythonClientsLayout) {
   files_["generation_config.json"] = "";
   files_[kWeights] = "abc";
   const std::string commit = hub_.Commit(files_);
-  ASSERT_OK_AND_ASSIGN(const ResolvedModel model, Resolve());
-  EXPECT_EQ(model.name, "owner/model");
-  EXPECT_EQ(model.folder, Repository() / "snapshots" / commit);
+  ASSERT_OK_AND_ASSIGN(const fs::path folder, Resolve());
+  EXPECT_EQ(DefaultModelName("owner/model"), "owner/model");
+  EXPECT_EQ(folder, Repository() / "snapshots" / commit);
   EXPECT_EQ(ReadFile(Repository() / "refs/main"), commit);
   // As `git hash-object` and `sha256sum` give them.
-  EXPECT_EQ(fs::read_symlink(model.folder / "config.json"),
+  EXPECT_EQ(fs::read_symlink(folder / "config.json"),
             "../../blobs/ce013625030ba8dba906f756967f9e9ca394464a");
-  EXPECT_EQ(fs::read_symlink(model.folder / kWeights),
+  EXPECT_EQ(fs::read_symlink(folder / kWeights),
             "../../blobs/ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
   EXPECT_THAT(NamesIn(Repository()), UnorderedElementsAre("blobs", "refs", "snapshots"));
   EXPECT_THAT(NamesIn(Repository() / "blobs"), SizeIs(4));
@@ -79,8 +79,8 @@ TEST_F(HubTest, FetchesOnlyTheShardsOfTheIndex) {
 
 TEST_F(HubTest, ConfigOnlyFetchesOneFileAndKeepsTheOfflineModel) {
   options_.config_only = true;
-  ASSERT_OK_AND_ASSIGN(const ResolvedModel model, Resolve());
-  EXPECT_THAT(NamesIn(model.folder), ElementsAre("config.json"));
+  ASSERT_OK_AND_ASSIGN(const fs::path folder, Resolve());
+  EXPECT_THAT(NamesIn(folder), ElementsAre("config.json"));
   options_.hub.offline = true;
   EXPECT_OK(Resolve());
   options_.config_only = false;
@@ -90,7 +90,7 @@ TEST_F(HubTest, ConfigOnlyFetchesOneFileAndKeepsTheOfflineModel) {
   ExpectWholeModel();
   hub_.Commit({{"config.json", "newer"}});
   options_.config_only = true;
-  EXPECT_EQ(ReadFile(Resolve().value().folder / "config.json"), "newer");
+  EXPECT_EQ(ReadFile(Resolve().value() / "config.json"), "newer");
   EXPECT_EQ(ReadFile(Repository() / "refs/main"), commit_);
 }
 
@@ -108,10 +108,10 @@ TEST_F(HubTest, TakesABranchOrACommit) {
   const std::string proposal = hub_.Commit(files_, "refs/pr/1");
   for (const bool offline : {false, true}) {
     options_.hub.offline = offline;
-    ASSERT_OK_AND_ASSIGN(const ResolvedModel model, Resolve("owner/model@refs/pr/1"));
-    EXPECT_EQ(model.folder.filename(), proposal);
-    EXPECT_EQ(model.name, "owner/model");
-    EXPECT_EQ(Resolve("owner/model@" + commit_).value().folder.filename(), commit_);
+    ASSERT_OK_AND_ASSIGN(const fs::path folder, Resolve("owner/model@refs/pr/1"));
+    EXPECT_EQ(folder.filename(), proposal);
+    EXPECT_EQ(DefaultModelName("owner/model@refs/pr/1"), "owner/model");
+    EXPECT_EQ(Resolve("owner/model@" + commit_).value().filename(), commit_);
   }
   EXPECT_THAT(TakeWeightRanges(), SizeIs(1));  // The commits share that blob.
 }
@@ -167,7 +167,7 @@ TEST_F(HubTest, KeepsTheOldSnapshotUntilTheNewOneIsWhole) {
 TEST_F(HubTest, AnOptionalFileIsFetchedIfItCanBeAndSparedIfNot) {
   files_["generation_config.json"] = "defaults";
   hub_.Commit(files_);
-  const fs::path optional = Resolve().value().folder / "generation_config.json";
+  const fs::path optional = Resolve().value() / "generation_config.json";
   fs::remove(optional);
   hub_.SetTamper([](const Request& request, Reply& reply) {
     if (!request.IsListing()) reply = {403};
@@ -202,8 +202,8 @@ TEST_F(HubTest, FollowsARenamedModel) {
     const size_t at = path.find("/legacy/");
     if (at != path.npos) reply = {307, {{"Location", path.replace(at, 7, "/owner/model")}}};
   });
-  ASSERT_OK_AND_ASSIGN(const ResolvedModel model, Resolve("legacy"));
-  EXPECT_TRUE(ReadFile(model.folder / kWeights) == weights_);
+  ASSERT_OK_AND_ASSIGN(const fs::path folder, Resolve("legacy"));
+  EXPECT_TRUE(ReadFile(folder / kWeights) == weights_);
 }
 
 TEST_F(HubTest, ExplainsRefusals) {
