@@ -5,10 +5,10 @@
 #include <limits>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "server/generation/request_log.h"
 #include "server/text/utf8.h"
 
 namespace nibble {
@@ -48,7 +48,7 @@ class FlagSet {
     Add(name, all.c_str(), help, [&value, choices, all](const std::string& text) {
       value = text;
       if (std::ranges::count(choices, text) > 0) return absl::OkStatus();
-      return Invalid("must be one of ", all, ", but is \"", text, "\"");
+      return Invalid("must be one of ", all, ", but is ", Quoted(text));
     });
   }
 
@@ -57,7 +57,7 @@ class FlagSet {
     Add(name, "N", help, [&value, least](const std::string& text) {
       if (absl::SimpleAtoi(text, &value) && value >= least) return absl::OkStatus();
       return Invalid("must be a whole number from ", least, " to ",
-                     std::numeric_limits<Integer>::max(), ", but is \"", text, "\"");
+                     std::numeric_limits<Integer>::max(), ", but is ", Quoted(text));
     });
   }
 
@@ -103,7 +103,7 @@ void AddLimits(FlagSet& set, Flags& flags) {
           absl::StrCat("Share of the GPU's memory to use. Default: ", backend.gpu_memory_fraction),
           [&share = backend.gpu_memory_fraction](const std::string& text) {
             if (absl::SimpleAtod(text, &share) && share > 0 && share <= 1) return absl::OkStatus();
-            return Invalid("must be above 0 and at most 1, but is \"", text, "\"");
+            return Invalid("must be above 0 and at most 1, but is ", Quoted(text));
           });
   set.AddCount("--max-running", "Requests that run at once.", 1, backend.max_running);
   set.AddCount(
@@ -171,8 +171,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
 
 absl::Status CheckServedName(const std::string& name) {
   if (!name.empty() && ValidUtf8Bytes(name) == name.size()) return absl::OkStatus();
-  return Invalid("the model's name must be UTF-8 and not empty, but is \"", absl::CHexEscape(name),
-                 "\"; give another with --served-model-name");
+  return Invalid("the model's name must be UTF-8 and not empty, but is ", Quoted(name),
+                 "; give another with --served-model-name");
 }
 
 }  // namespace nibble

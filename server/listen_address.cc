@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "absl/strings/numbers.h"
+#include "server/generation/request_log.h"
 
 namespace nibble {
 namespace {
@@ -39,8 +40,8 @@ absl::StatusOr<ListenAddress> ListenAddress::Parse(std::string_view text) {
       (!bracketed && host.find(':') != std::string_view::npos) ||
       !absl::SimpleAtoi(Text(text.substr(colon + 1)), &address.port) || address.port < 0 ||
       address.port > 65535) {
-    return Invalid("\"", Text(text),
-                   "\" is not HOST:PORT with a port from 0 to 65535, such as 127.0.0.1:8000, "
+    return Invalid(Quoted(text),
+                   " is not HOST:PORT with a port from 0 to 65535, such as 127.0.0.1:8000, "
                    "0.0.0.0:8000 or [::1]:8000");
   }
   ASSIGN_OR_RETURN(address.host, NumericHost(std::string(host)));

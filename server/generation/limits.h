@@ -12,6 +12,9 @@ inline constexpr int kMaxStopStrings = 64;
 inline constexpr int kMaxStopStringBytes = 1024;
 inline constexpr int kMaxStopTokens = 1024;
 
+// Tokenizing more than this can take seconds, and 40 times the text in memory.
+inline constexpr int64_t kMaxShortTextBytes = 256 << 10;
+
 // An answer that is sent whole: as much as gRPC's clients accept by default.
 inline constexpr int64_t kMaxAnswerBytes = 4 << 20;
 inline constexpr int64_t kMaxDeltaBytes = 512 << 10;

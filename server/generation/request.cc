@@ -1,7 +1,9 @@
 #include "server/generation/request.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
+#include <iterator>
 #include <random>
 #include <string_view>
 
@@ -27,7 +29,10 @@ template <class Number>
 absl::Status Require(bool in_range, std::string_view field, const std::string& range,
                      Number value) {
   if (in_range && std::isfinite(value)) return absl::OkStatus();
-  return Invalid(Text(field), " must be ", range, ", but is ", value);
+  // With as many digits as it takes: StrCat would say that 1.0000001 is 1.
+  char digits[32];
+  const std::string exact(digits, std::to_chars(digits, std::end(digits), value).ptr);
+  return Invalid(Text(field), " must be ", range, ", but is ", exact);
 }
 
 absl::Status CheckSize(std::string_view field, size_t size, int limit, const char* unit) {
@@ -95,8 +100,9 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const GenerationRequest& reques
 absl::Status CheckBias(const GenerationRequest& request, const ServedModel& model) {
   for (const auto& [token, bias] : request.logit_bias) {
     RETURN_IF_ERROR(model.CheckTokens("logit_bias", {&token, 1}));
-    if (!std::isfinite(bias))
+    if (!std::isfinite(bias)) {
       return Invalid("logit_bias[", token, "] must be finite, but is ", bias);
+    }
   }
   return absl::OkStatus();
 }
@@ -165,9 +171,8 @@ absl::Status PreparePrompt(ValidRequest& request, const ServedModel& model, bool
   TokenRequest& tokens = request.tokens;
   if (!request.prompt.empty()) {
     // A prompt that is merely too long is tokenized all the same, so that the caller learns by how
-    // much. One of megabytes would hold up a thread of the pool for seconds.
-    constexpr size_t kAlwaysTokenizedBytes = 256 << 10;
-    if (request.prompt.size() > kAlwaysTokenizedBytes) {
+    // much. One of megabytes would hold up other long prompts for seconds.
+    if (request.prompt.size() > kMaxShortTextBytes) {
       RETURN_IF_ERROR(CheckPromptFits("prompt", "at least ",
                                       model.tokenizer->MinTokens(request.prompt), tokens.max_tokens,
                                       model));

@@ -8,11 +8,27 @@
 #include "server/text/utf8.h"
 
 namespace nibble {
+namespace {
+
+// Beyond ASCII, and neither a control character nor one at which log readers break lines.
+bool IsPlain(const Utf8Character& character) {
+  return character.state == Utf8Character::kValid && character.code_point >= 0xA0 &&
+         character.code_point != 0x2028 && character.code_point != 0x2029;
+}
+
+}  // namespace
 
 std::string Quoted(std::string_view text) {
-  const size_t size = ValidUtf8Bytes(text.substr(0, kMaxRequestIdBytes));
-  return absl::StrCat("\"", absl::Utf8SafeCEscape(Text(text.substr(0, size))),
-                      size < text.size() ? "\"..." : "\"");
+  const bool was_cut = text.size() > kMaxRequestIdBytes;
+  std::string quoted = "\"";
+  for (std::string_view rest = text.substr(0, kMaxRequestIdBytes); !rest.empty();) {
+    const Utf8Character character = FirstCharacter(rest);
+    if (was_cut && character.state == Utf8Character::kUnfinished) break;
+    const absl::string_view bytes = Text(rest.substr(0, character.bytes));
+    absl::StrAppend(&quoted, IsPlain(character) ? std::string(bytes) : absl::CEscape(bytes));
+    rest.remove_prefix(character.bytes);
+  }
+  return quoted + (was_cut ? "\"..." : "\"");
 }
 
 void RecordEnd(Metrics& metrics, std::string_view request_id, Outcome outcome,

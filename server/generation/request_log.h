@@ -9,8 +9,8 @@
 
 namespace nibble {
 
-// A caller's text as it may appear in a log line or a status: in quotes, with quotes and control
-// characters escaped, and cut short if it is long.
+// A caller's text as it may appear in a log line or a status: in quotes, with quotes, control
+// characters and what is not UTF-8 escaped, and cut short if it is long.
 std::string Quoted(std::string_view text);
 
 // Counts a request and writes its one log line, which holds neither prompt nor output.

@@ -102,7 +102,8 @@ grpc::ByteBuffer Serialize(const Message& message) {
 
 absl::Status ChatIsNotBuilt() {
   return absl::UnimplementedError(
-      "chat is not built in this release; apply the model's template yourself and send prompt");
+      "chat is not built in this release; apply the model's template yourself and send prompt, "
+      "without the BOS token if the tokenizer adds one");
 }
 
 absl::Status CheckAnswerSize(size_t bytes, const char* advice) {

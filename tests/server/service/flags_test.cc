@@ -1,9 +1,9 @@
 #include "server/flags.h"
 
-#include <cstdlib>
 #include <string>
 #include <vector>
 
+#include "tests/support/environment.h"
 #include "tests/support/status.h"
 
 namespace nibble::test {
@@ -13,15 +13,6 @@ using ::testing::AllOf;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::StartsWith;
-
-class Variable {
- public:
-  Variable(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
-  ~Variable() { unsetenv(name_); }
-
- private:
-  const char* name_;
-};
 
 TEST(Flags, Defaults) {
   ASSERT_OK_AND_ASSIGN(const Flags flags, ParseFlags({"--model", "a/b@main"}));
@@ -61,7 +52,7 @@ TEST(Flags, EachReachesItsOption) {
 }
 
 TEST(Flags, VariablesApplyAndFlagsWin) {
-  const Variable variables[] = {
+  const ScopedVariable variables[] = {
       {"NIBBLE_MODEL", "m"},           {"NIBBLE_MAX_CONTEXT", "64"},
       {"NIBBLE_THREADS", "2"},         {"NIBBLE_SERVED_MODEL_NAME", "a,b"},
       {"NIBBLE_NO_PREFIX_CACHE", "1"}, {"NIBBLE_RANDOM_WEIGHTS", "false"},
@@ -97,8 +88,13 @@ TEST(Flags, ABadValueIsNamedWithItsFlag) {
   EXPECT_THAT(ParseFlags({}), FailsWith("--model"));
   EXPECT_THAT(ParseFlags({"--model=m", "--max-contxt=1"}), FailsWith("--max-contxt"));
   EXPECT_THAT(ParseFlags({"--model=m", "--served-model-name=\xff"}), FailsWith("UTF-8"));
-  const Variable variable("NIBBLE_MAX_CONTEXT", "many");
+  const ScopedVariable variable("NIBBLE_MAX_CONTEXT", "many");
   EXPECT_THAT(ParseFlags({"--model=m"}), FailsWith("NIBBLE_MAX_CONTEXT"));
+}
+
+TEST(Flags, ABadValueShowsWhatIsInvisibleInIt) {
+  EXPECT_THAT(ParseFlags({"--model=m", "--quantize=nf4\r"}), FailsWith(R"("nf4\r")"));
+  EXPECT_THAT(ParseFlags({"--model=m", "--grpc-listen=80\r"}), FailsWith(R"("80\r")"));
 }
 
 TEST(Flags, HelpAndVersionNeedNoModel) {

@@ -49,6 +49,7 @@ TEST_F(Refusals, NameTheFieldTheLimitAndTheValueWhileAnotherRequestRuns) {
       {x + "top_k: -2", "top_k must be at least -1, but is -2"},
       {x + "top_p: 0", "top_p must be above 0 and at most 1, but is 0"},
       {x + "top_p: 1.5", "top_p must be above 0 and at most 1, but is 1.5"},
+      {x + "top_p: 1.0000001", "top_p must be above 0 and at most 1, but is 1.0000001"},
       {x + "top_p: nan", "top_p must be above 0 and at most 1, but is nan"},
       {x + "min_p: -0.1", "min_p must be from 0 to 1, but is -0.1"},
       {x + "min_p: 2", "min_p must be from 0 to 1, but is 2"},
@@ -191,6 +192,7 @@ TEST_F(Refusals, WithoutATokenizerOnlyTokenIdsWork) {
 
 TEST(Quoted, KeepsACallersTextOnOneLineAndWhole) {
   EXPECT_EQ(Quoted("a\" outcome=ok\r\n\x1b[2J é"), R"("a\" outcome=ok\r\n\033[2J é")");
+  EXPECT_EQ(Quoted("\u0085\u009b\u2028 \xff!\xc3"), R"("\302\205\302\233\342\200\250 \377!\303")");
   EXPECT_EQ(Quoted(Repeat("€", 100)), '"' + Repeat("€", 85) + "\"...");
 }
 
