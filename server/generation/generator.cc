@@ -23,10 +23,14 @@ struct Generator::Pipeline {
         engine(*model.backend, {.prefix_cache = options.prefix_cache},
                [this](EngineReport report) { text_stage.Post(std::move(report)); }),
         context{model, engine, metrics, options.limits, options.prefix_cache},
-        pool(options.tokenizer_threads) {}
+        short_texts(options.tokenizer_threads) {}
 
   int64_t max_requests(const GeneratorOptions& options) const {
     return int64_t{model.backend->capacity().slots} + options.limits.max_waiting;
+  }
+
+  TaskPool& PoolFor(int64_t wire_bytes) {
+    return wire_bytes <= kMaxShortTextBytes ? short_texts : long_texts;
   }
 
   ServedModel model;
@@ -35,7 +39,8 @@ struct Generator::Pipeline {
   TextStage text_stage;
   Engine engine;
   Generation::Context context;
-  TaskPool pool;
+  TaskPool short_texts;
+  TaskPool long_texts{1};  // One at a time, which bounds their memory.
 };
 
 Generator::Generator(const GeneratorOptions& options, Metrics& metrics,
@@ -89,7 +94,7 @@ absl::StatusOr<std::shared_ptr<Generation>> Generator::Start(GenerationRequest r
   const std::string request_id = request.request_id;
   auto generation = Admit(std::move(request), wire_bytes, std::move(wake));
   if (!generation.ok()) return Refuse(request_id, generation.status());
-  pipeline_->pool.Post([weak = std::weak_ptr(*generation)] {
+  pipeline_->PoolFor(wire_bytes).Post([weak = std::weak_ptr(*generation)] {
     if (const auto waiting = weak.lock()) waiting->Start();
   });
   return generation;
@@ -120,8 +125,9 @@ absl::Status Generator::Refuse(std::string_view request_id, const absl::Status& 
 absl::Status Generator::PostTextTask(int64_t wire_bytes, TextTask task) {
   RETURN_IF_ERROR(status());
   ASSIGN_OR_RETURN(Admission::Ticket ticket, pipeline_->text_tasks.Admit(wire_bytes));
-  pipeline_->pool.Post(
-      [this, ticket = std::move(ticket), task = std::move(task)] { task(model()); });
+  pipeline_->PoolFor(wire_bytes).Post([this, ticket = std::move(ticket), task = std::move(task)] {
+    task(model());
+  });
   return absl::OkStatus();
 }
 

@@ -18,7 +18,7 @@ namespace nibble {
 struct GeneratorOptions {
   OverloadLimits limits;
   bool prefix_cache = true;
-  int tokenizer_threads = 4;
+  int tokenizer_threads = 4;  // For short texts. Long ones share one more.
 };
 
 // What every protocol talks to: it admits requests and runs them. It is loading until Serve, ready
@@ -49,7 +49,7 @@ class Generator {
   absl::Status Refuse(std::string_view request_id, const absl::Status& status);
 
   // Queues work with the tokenizer that is not a generation. If this succeeds, `task` runs once on
-  // the tokenizing pool, and gets what model() gives at that time.
+  // a tokenizing thread, and gets what model() gives at that time.
   using TextTask = std::function<void(const absl::StatusOr<const ServedModel*>&)>;
   absl::Status PostTextTask(int64_t wire_bytes, TextTask task);
 

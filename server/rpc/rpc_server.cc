@@ -5,6 +5,7 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <sys/resource.h>
 
 #include <chrono>
 #include <utility>
@@ -23,6 +24,15 @@ constexpr int kMaxReflectionThreads = 32;  // Only reflection takes a thread for
 
 constexpr int kKeepaliveMilliseconds = 60'000;
 constexpr auto kShutdownGrace = std::chrono::milliseconds(500);
+
+// The usual soft limit, 1,024, is below the callers that admission takes. Once gRPC 1.51 has failed
+// to accept a connection for want of a descriptor, it never accepts another.
+void AllowMostOpenFiles() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
 
 void Configure(grpc::ServerBuilder& builder) {
   grpc::ResourceQuota quota;
@@ -50,6 +60,7 @@ struct RpcServer::Parts {
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& address,
                                                             Generator& generator) {
+  AllowMostOpenFiles();
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Configure(builder);

@@ -15,6 +15,7 @@ inline constexpr int kMaxRequestBytes = 8 << 20;
 class RpcServer {
  public:
   // `address` is HOST:PORT, and port 0 takes any free one. The generator must outlive the server.
+  // It raises the process's limit on open files as far as it may.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const std::string& address,
                                                           Generator& generator);
   ~RpcServer();

@@ -1,12 +1,16 @@
 // Callers who leave, lag, or come in too great numbers.
+#include <sys/resource.h>
+
 #include <atomic>
 #include <chrono>
 #include <deque>
 #include <future>
+#include <latch>
 #include <thread>
 #include <vector>
 
 #include "tests/server/service/harness.h"
+#include "tests/server/service/http_client.h"
 
 namespace nibble::test {
 namespace {
@@ -203,6 +207,48 @@ TEST_F(Overload, AdmissionCountsBytes) {
   backend_->OpenGate();
   EXPECT_OK(first.Finish().status);
   EXPECT_OK(Generate(large).status);
+}
+
+TEST_F(Overload, ConnectionsPastTheSoftLimitOnFilesDoNotCloseThePort) {
+  constexpr int kSoftLimit = 100;
+  rlimit limit{};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &limit), 0);
+  limit.rlim_cur = kSoftLimit;
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+  Start();
+  std::deque<Connection> idle;
+  for (int i = 0; i < kSoftLimit; ++i) idle.emplace_back(server_->grpc_address().port);
+  EXPECT_OK(Generate(Counting(0, 1, 1)).status);
+}
+
+TEST(TextPools, LongTextsTakeTurnsAndHoldUpNoShortOne) {
+  constexpr int kLongTasks = 8;
+  std::atomic<int> long_tasks_begun = 0;
+  std::latch first_has_begun(1), short_is_done(1), may_end(1);
+  Metrics metrics("tiny");
+  Generator generator({}, metrics, [](const absl::Status&) {});
+  generator.Serve({.names = {"tiny"}, .backend = std::make_unique<FakeBackend>()});
+  for (int i = 0; i < kLongTasks; ++i) {
+    EXPECT_OK(generator.PostTextTask(kMaxShortTextBytes + 1, [&](const auto&) {
+      if (++long_tasks_begun == 1) first_has_begun.count_down();
+      may_end.wait();
+    }));
+  }
+  first_has_begun.wait();
+  EXPECT_OK(
+      generator.PostTextTask(kMaxShortTextBytes, [&](const auto&) { short_is_done.count_down(); }));
+  EXPECT_TRUE(Eventually([&] { return short_is_done.try_wait(); }));
+  EXPECT_EQ(long_tasks_begun, 1);
+  may_end.count_down();
+  EXPECT_TRUE(Eventually([&] { return long_tasks_begun == kLongTasks; }));
+}
+
+TEST_F(Overload, ALongPromptNeedsNoThreadOfTheShortOnes) {
+  options_.generator.tokenizer_threads = 0;
+  Start();
+  v1::GenerateRequest request;
+  request.set_prompt(std::string(kMaxShortTextBytes + 1, 'x'));
+  EXPECT_THAT(Generate(request).status, FailsWith("but the context holds"));
 }
 
 // gRPC retries a call only if it has seen no response header.
