@@ -1,3 +1,3 @@
 nibble_benchmark(cpu_kernels_bench
-  SOURCES kernels_bench.cc
+  SOURCES experts_bench.cc kernels_bench.cc
   DEPS nibble_kernels_cpu benchmark::benchmark)

@@ -7,17 +7,13 @@
 #include <benchmark/benchmark.h>
 #include <hwy/targets.h>
 
-#include <cstdlib>
-#include <iostream>
 #include <numeric>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "base/host_limits.h"
 #include "base/math.h"
-#include "kernels/cpu/open.h"
-#include "kernels/spec/quantize.h"
+#include "bench/cpu/support.h"
 
 namespace nibble {
 namespace {
@@ -27,37 +23,6 @@ constexpr int kQueryHeads = 9, kKvHeads = 3, kHeadDim = 64, kKvWidth = kKvHeads 
 constexpr std::pair<int, int> kProjections[] = {
     {kHidden, kHidden},      {kKvWidth, kHidden},     {kKvWidth, kHidden},    {kHidden, kHidden},
     {kFeedForward, kHidden}, {kFeedForward, kHidden}, {kHidden, kFeedForward}};
-
-void Must(const absl::Status& status) {
-  if (status.ok()) return;
-  std::cerr << status << "\n";
-  std::abort();
-}
-
-template <class T>
-T Must(absl::StatusOr<T> result) {
-  Must(result.status());
-  return *std::move(result);
-}
-
-std::vector<Bf16> RandomValues(size_t count) {
-  std::vector<Bf16> values(count);
-  for (size_t i = 0; i < count; ++i) values[i] = RandomWeight(1, 1, i);
-  return values;
-}
-
-// Any bytes make valid codes, and pairs of bf16 make valid floats.
-MatrixSource SourceOver(std::span<const std::byte> bytes, const MatrixShape& shape) {
-  MatrixSource source{.shape = shape, .data = bytes.first(shape.data_bytes())};
-  source.scales = bytes.first(shape.scale_count() * BytesOf(shape.format.type));
-  if (shape.format.kind == WeightFormat::Kind::kAffine) source.biases = source.scales;
-  for (int code = 0; code < 16; ++code) source.table[code] = Nf4Value(code);
-  return source;
-}
-
-benchmark::Counter Rate(double each_iteration) {
-  return {each_iteration, benchmark::Counter::kIsIterationInvariantRate};
-}
 
 void Linear(benchmark::State& state, WeightFormat format) {
   const int tokens = state.range(0);
@@ -113,25 +78,32 @@ void Attention(benchmark::State& state) {
   state.counters["tokens"] = Rate(tokens);
 }
 
+// On the vocabulary of the Gemma models, once a step.
+void SoftCap(benchmark::State& state) {
+  const auto spec = Must(SoftCapSpec::Create({static_cast<int>(state.range(0)), 262144, 30}));
+  const auto device = Must(OpenCpuDevice(state.range(1)));
+  std::vector<float> logits;
+  for (const Bf16 value : RandomValues(spec->output_elements())) logits.push_back(ToFloat(value));
+  for (auto _ : state) Must(device->Execute(spec, {logits}));
+  state.counters["tokens"] = Rate(spec->rows);
+}
+
 void Register() {
-  std::vector<int64_t> threads = {1};
-  if (const int cores = ReadHostLimits().cores; cores > 1) threads.push_back(cores);
+  const std::vector<int64_t> threads = ThreadCounts();
   std::vector<WeightFormat> formats = {WeightFormat::Dense(), WeightFormat::Table()};
   for (const int bits : {2, 3, 4, 5, 6, 8}) formats.push_back(WeightFormat::Affine(bits));
   for (const WeightFormat& format : formats) {
-    MatrixSource named{.shape = {.format = format}};
-    if (format == WeightFormat::Table()) named.quantize = MatrixSource::Quantize::kNf4;
-    benchmark::RegisterBenchmark(("linear/" + named.format_name()).c_str(), Linear, format)
+    AddBenchmark("linear/" + NameOf(format), Linear, format)
         ->ArgNames({"tokens", "threads"})
-        ->ArgsProduct({{1, 8, 256}, threads})
-        ->UseRealTime()
-        ->Unit(benchmark::kMillisecond);
+        ->ArgsProduct({{1, 8, 256}, threads});
   }
-  benchmark::RegisterBenchmark("attention", Attention)
+  AddBenchmark("attention", Attention)
       ->ArgNames({"tokens", "context", "threads"})
-      ->ArgsProduct({{1, 256}, {512, 2048}, threads})
-      ->UseRealTime()
-      ->Unit(benchmark::kMillisecond);
+      ->ArgsProduct({{1, 256}, {512, 2048}, threads});
+  AddBenchmark("soft_cap", SoftCap)
+      ->ArgNames({"tokens", "threads"})
+      ->ArgsProduct({{1, 8}, threads});
+  RegisterExpertBenchmarks();
 }
 
 }  // namespace
