@@ -15,6 +15,9 @@ constexpr int kSplitKeys = 8 * kKeyBlock;
 // Pages lie anywhere, so the processor cannot guess which comes next.
 constexpr int kPrefetchKeys = kKeyBlock;
 constexpr int kTaskQueries = 16 * kTileTokens;  // Share the cost of widening each block.
+// Up to so many queries, as in decode, it is faster to read the cache in place than to widen it.
+constexpr int kInPlaceQueries = 2 * kTileTokens;
+static_assert(kPageTokens == Strips::kStripLanes);
 
 // A page holds, for each KV head, keys as [head_dim][kPageTokens] and then values as
 // [kPageTokens][head_dim]. That is how `multiply` wants each.
@@ -211,48 +214,102 @@ class Attention {
     const int begin = std::max(split * kSplitKeys, FirstKey(task.first_position));
     const int end = std::min((split + 1) * kSplitKeys, task.first_position + task.tokens);
     for (int block = begin / kKeyBlock * kKeyBlock; block < end; block += kKeyBlock) {
-      AttendBlock(task, block, std::max(begin - block, 0), std::min(end - block, kKeyBlock), work,
+      AttendBlock(task, {block, std::max(begin - block, 0), std::min(end - block, kKeyBlock)}, work,
                   result);
     }
   }
 
-  // The task's keys, and behind them its values, in the page that holds a position.
+  // The task's keys, and behind them its values, in the page that holds a position. For one that
+  // the task does not see, it takes the nearest that it does: other pages may not exist.
   const Bf16* PageAt(const Task& task, int position) const {
-    const int page = buffers_.pages[task.first_page + position / kPageTokens];
+    const int seen =
+        std::clamp(position, FirstKey(task.first_position), task.first_position + task.tokens - 1);
+    const int page = buffers_.pages[task.first_page + seen / kPageTokens];
     return &buffers_.cache[KeysOffset(params_.cache, page, task.kv_head)];
   }
 
-  // Over the keys at positions block + begin to block + end - 1.
-  void AttendBlock(const Task& task, int block, int begin, int end, const Work& work,
-                   const Partial& result) const {
-    const int last_position = task.first_position + task.tokens - 1;
-    const int values = kPageTokens * head_dim_;
-    for (int key = begin / kPageTokens * kPageTokens; key < end; key += kPageTokens) {
-      const Bf16* page = PageAt(task, block + key);
-      const Bf16* ahead = PageAt(task, std::min(block + key + kPrefetchKeys, last_position));
-      simd_.widen(page, head_dim_, kPageTokens, {work.keys.data + key, kKeyBlock}, ahead);
-      simd_.widen(page + values, kPageTokens, head_dim_, {work.values.row(key), work.values.stride},
-                  ahead + values);
+  // The keys at positions first + begin to first + end - 1, and the pages that hold them.
+  struct Block {
+    int first, begin, end;
+    const Bf16 *pages[kKeyBlock / kPageTokens], *ahead[kKeyBlock / kPageTokens];
+  };
+
+  void AttendBlock(const Task& task, Block block, const Work& work, const Partial& result) const {
+    for (int key = 0; key < kKeyBlock; key += kPageTokens) {
+      block.pages[key / kPageTokens] = PageAt(task, block.first + key);
+      block.ahead[key / kPageTokens] = PageAt(task, block.first + key + kPrefetchKeys);
     }
     const int queries = task.tokens * group_;
-    for (int key = 0; key < end; key += simd_.panel_rows) {
+    const bool in_place = queries <= kInPlaceQueries;
+    in_place ? ScoreInPlace(block, queries, work) : ScoreWidened(block, queries, work);
+    for (int query = 0; query < queries; ++query) {
+      const int position = task.first_position + query / group_;
+      SoftmaxState state = result.state(query);
+      const float shrink =
+          simd_.softmax_block(work.scores.row(query), FirstKey(position) - block.first,
+                              position + 1 - block.first, params_.scale, state);
+      if (shrink != 1) result.Scale(query, shrink);
+      result.set_state(query, state);
+    }
+    // Part of a panel cannot be read in place, since the cache may end right after it.
+    if (in_place && width_ == head_dim_) return WeighInPlace(block, queries, work, result.values());
+    WeighWidened(block, queries, work, result.values());
+  }
+
+  void ScoreWidened(const Block& block, int queries, const Work& work) const {
+    for (int page = block.begin / kPageTokens; page * kPageTokens < block.end; ++page) {
+      simd_.widen(block.pages[page], head_dim_, kPageTokens,
+                  {work.keys.data + page * kPageTokens, kKeyBlock}, block.ahead[page]);
+    }
+    for (int key = 0; key < block.end; key += simd_.panel_rows) {
       simd_.multiply({work.queries.data, work.queries.stride}, queries,
                      {work.keys.data + key, kKeyBlock}, head_dim_,
                      {work.scores.data + key, kKeyBlock}, /*accumulate=*/false);
     }
-    for (int query = 0; query < queries; ++query) {
-      const int position = task.first_position + query / group_;
-      SoftmaxState state = result.state(query);
-      const float shrink = simd_.softmax_block(work.scores.row(query), FirstKey(position) - block,
-                                               position + 1 - block, params_.scale, state);
-      if (shrink != 1) result.Scale(query, shrink);
-      result.set_state(query, state);
+  }
+
+  void ScoreInPlace(const Block& block, int queries, const Work& work) const {
+    for (int key = 0; key < block.end; key += simd_.panel_rows) {
+      Strips keys{.stride = kPageTokens};
+      for (int strip = 0; strip * kPageTokens < simd_.panel_rows; ++strip) {
+        keys.starts[strip] = block.pages[key / kPageTokens + strip] + key % kPageTokens;
+        keys.ahead[strip] = block.ahead[key / kPageTokens + strip];
+      }
+      simd_.multiply_strips({work.queries.data, work.queries.stride}, queries, keys, head_dim_,
+                            {work.scores.data + key, kKeyBlock}, /*accumulate=*/false);
     }
-    const Strided<float> sums = result.values();
+  }
+
+  void WeighWidened(const Block& block, int queries, const Work& work, Strided<float> sums) const {
+    const int values = kPageTokens * head_dim_;
+    for (int page = block.begin / kPageTokens; page * kPageTokens < block.end; ++page) {
+      simd_.widen(block.pages[page] + values, kPageTokens, head_dim_,
+                  {work.values.row(page * kPageTokens), work.values.stride},
+                  block.ahead[page] + values);
+    }
     for (int first = 0; first < width_; first += simd_.panel_rows) {
-      simd_.multiply({work.scores.data + begin, kKeyBlock}, queries,
-                     {work.values.row(begin) + first, work.values.stride}, end - begin,
-                     {sums.data + first, sums.stride}, /*accumulate=*/true);
+      simd_.multiply({work.scores.data + block.begin, kKeyBlock}, queries,
+                     {work.values.row(block.begin) + first, work.values.stride},
+                     block.end - block.begin, {sums.data + first, sums.stride},
+                     /*accumulate=*/true);
+    }
+  }
+
+  void WeighInPlace(const Block& block, int queries, const Work& work, Strided<float> sums) const {
+    for (int page = block.begin / kPageTokens; page * kPageTokens < block.end; ++page) {
+      const int begin = std::max(block.begin, page * kPageTokens);
+      const int end = std::min(block.end, (page + 1) * kPageTokens);
+      const int row = (kPageTokens + begin % kPageTokens) * head_dim_;
+      for (int first = 0; first < width_; first += simd_.panel_rows) {
+        Strips values{.stride = static_cast<size_t>(head_dim_)};
+        for (int strip = 0; strip * Strips::kStripLanes < simd_.panel_rows; ++strip) {
+          const int offset = row + first + strip * Strips::kStripLanes;
+          values.starts[strip] = block.pages[page] + offset;
+          values.ahead[strip] = block.ahead[page] + offset;
+        }
+        simd_.multiply_strips({work.scores.data + begin, kKeyBlock}, queries, values, end - begin,
+                              {sums.data + first, sums.stride}, /*accumulate=*/true);
+      }
     }
   }
 

@@ -34,6 +34,15 @@ struct Strided {
   T* row(size_t index) const { return data + index * stride; }
 };
 
+// A [depth][panel_rows] array of bf16, in strips of kStripLanes columns that may each lie anywhere.
+struct Strips {
+  static constexpr int kStripLanes = 16, kMaxStrips = kMaxPanelRows / kStripLanes;
+
+  const Bf16* starts[kMaxStrips];
+  const Bf16* ahead[kMaxStrips];  // Strips of the same shape, to prefetch meanwhile.
+  size_t stride;                  // Elements from one row of a strip to the next.
+};
+
 // Of an online softmax: the highest score so far, and the sum of exp(score - max).
 struct SoftmaxState {
   float max, sum;
@@ -49,6 +58,9 @@ struct Simd {
   // sums[t][r] (+)= the sum over c < depth of x[t][c] * weights[c][r], for r < panel_rows.
   void (*multiply)(Strided<const float> x, int tokens, Strided<const float> weights, int depth,
                    Strided<float> sums, bool accumulate);
+  // The same bits as widening the weights and then multiplying, and faster for few tokens.
+  void (*multiply_strips)(Strided<const float> x, int tokens, const Strips& weights, int depth,
+                          Strided<float> sums, bool accumulate);
 
   // x is [rows][columns]. Unless `ahead` is null, as much is prefetched from there meanwhile.
   void (*widen)(const Bf16* x, int rows, int columns, Strided<float> y, const Bf16* ahead);

@@ -140,8 +140,19 @@ void Dequantize(const Panel& panel, int begin, int end, float* weights) {
   DecodeAnyFormat(panel, begin, end, KeepWeights{weights});
 }
 
-template <int kTokens>
-HWY_NOINLINE void MultiplyTile(Strided<const float> x, Strided<const float> weights, int depth,
+// The weights of a row, from a lane on.
+HWY_INLINE Floats LoadRow(Strided<const float> weights, size_t row, int lane) {
+  return Load(weights.row(row) + lane);
+}
+HWY_INLINE Floats LoadRow(const Strips& weights, size_t row, int lane) {
+  const int strip = lane / Strips::kStripLanes;
+  const size_t offset = row * weights.stride + lane % Strips::kStripLanes;
+  if (lane % Strips::kStripLanes == 0) hwy::Prefetch(weights.ahead[strip] + offset);
+  return Load(weights.starts[strip] + offset);
+}
+
+template <int kTokens, class Weights>
+HWY_NOINLINE void MultiplyTile(Strided<const float> x, Weights weights, int depth,
                                Strided<float> sums, bool accumulate) {
   // With only 16 registers, a tall tile takes the panel in two halves.
   constexpr bool kManyRegisters = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON;
@@ -154,11 +165,13 @@ HWY_NOINLINE void MultiplyTile(Strided<const float> x, Strided<const float> weig
       tile[t][v] = accumulate ? Load(sums.row(t) + first + v * kLanes) : hn::Zero(kF32);
     }
     for (size_t c = 0; c < depth; ++c) {
+      Floats row[kVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) row[v] = LoadRow(weights, c, first + v * kLanes);
 #pragma GCC unroll 24
       for (int i = 0; i < kTokens * kVectors; ++i) {
         const int t = i / kVectors, v = i % kVectors;
-        const Floats column = Load(weights.row(c) + first + v * kLanes);
-        tile[t][v] = hn::MulAdd(Splat(x.row(t)[c]), column, tile[t][v]);
+        tile[t][v] = hn::MulAdd(Splat(x.row(t)[c]), row[v], tile[t][v]);
       }
     }
 #pragma GCC unroll 24
@@ -169,11 +182,12 @@ HWY_NOINLINE void MultiplyTile(Strided<const float> x, Strided<const float> weig
   }
 }
 
-void Multiply(Strided<const float> x, int tokens, Strided<const float> weights, int depth,
-              Strided<float> sums, bool accumulate) {
-  static constexpr decltype(&MultiplyTile<1>) kTiles[kTileTokens] = {
-      MultiplyTile<1>, MultiplyTile<2>, MultiplyTile<3>,
-      MultiplyTile<4>, MultiplyTile<5>, MultiplyTile<6>};
+template <class Weights>
+void Multiply(Strided<const float> x, int tokens, Weights weights, int depth, Strided<float> sums,
+              bool accumulate) {
+  static constexpr decltype(&MultiplyTile<1, Weights>) kTiles[kTileTokens] = {
+      MultiplyTile<1, Weights>, MultiplyTile<2, Weights>, MultiplyTile<3, Weights>,
+      MultiplyTile<4, Weights>, MultiplyTile<5, Weights>, MultiplyTile<6, Weights>};
   for (int t = 0; t < tokens; t += kTileTokens) {
     kTiles[std::min(kTileTokens, tokens - t) - 1]({x.row(t), x.stride}, weights, depth,
                                                   {sums.row(t), sums.stride}, accumulate);

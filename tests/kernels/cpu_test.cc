@@ -47,8 +47,9 @@ TEST(CpuTest, AttentionDoesNotDependOnChunksBatchOrThreads) {
   constexpr int kLength = 1200;
   const auto one = Must(OpenCpuDevice(1)), five = Must(OpenCpuDevice(5));
   Random random;
-  for (const int window : {0, 37, 600}) {
-    const AttentionHeads heads{2, 3, 40, window};
+  // Decode reads values in place only where they fill whole panels, as those of 128 do.
+  for (const AttentionHeads& heads :
+       {AttentionHeads{2, 3, 40}, {2, 3, 40, 37}, {2, 3, 40, 600}, {1, 3, 128}, {1, 8, 128, 37}}) {
     const Sequence sequence(heads, kLength, random);
     const std::vector<Bf16> whole = RunAttention(*one, heads, {{&sequence, 0, kLength}}, 0)[0];
 
@@ -64,7 +65,8 @@ TEST(CpuTest, AttentionDoesNotDependOnChunksBatchOrThreads) {
     for (size_t row = 0; row < chunks.size(); ++row) {
       const auto wanted = whole.begin() + whole.size() / kLength * chunks[row].first_position;
       EXPECT_TRUE(std::equal(outputs[row].begin(), outputs[row].end(), wanted))
-          << "window " << window << ", row " << row << " at " << chunks[row].first_position;
+          << "heads of " << heads.head_dim << ", window " << heads.window << ", row " << row
+          << " at " << chunks[row].first_position;
     }
   }
 }
