@@ -1,5 +1,7 @@
 #include "server/load_model.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <future>
@@ -21,6 +23,11 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
   const auto load_small_files = [&](const std::filesystem::path& folder) -> absl::Status {
     ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(folder));
     ASSIGN_OR_RETURN(model.config, LoadGenerationConfig(folder));
+    for (const int token : model.config.eos_tokens) {
+      if (token < spec.vocabulary_size) continue;
+      spdlog::warn("eos_token_id {} ends no answer, since the model's last token is {}", token,
+                   spec.vocabulary_size - 1);
+    }
     if (!backend.random_weights) {
       ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(folder));
       backend.sampleable_tokens = std::min(model.tokenizer->size(), spec.vocabulary_size);

@@ -3,4 +3,4 @@ nibble_library(nibble_text
           post_processor.cc pre_tokenizer.cc spelling.cc steps.cc stop_strings.cc token_bound.cc
           tokenizer.cc utf8.cc
   DEPS nibble_json absl::flat_hash_map absl::function_ref
-       PkgConfig::ONIGURUMA PkgConfig::UTF8PROC)
+       PkgConfig::ONIGURUMA PkgConfig::UTF8PROC spdlog::spdlog)

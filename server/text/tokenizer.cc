@@ -1,7 +1,10 @@
 #include "server/text/tokenizer.h"
 
+#include <spdlog/spdlog.h>
+
 #include <utility>
 
+#include "absl/strings/escaping.h"
 #include "base/json_file.h"
 #include "server/text/added_tokens.h"
 #include "server/text/bpe.h"
@@ -62,6 +65,8 @@ absl::StatusOr<std::optional<int32_t>> ReadEosTokenId(const std::filesystem::pat
       if (token.content == name) return std::optional(token.id);
     }
     if (const std::optional<int32_t> id = bpe.Find(name)) return id;
+    spdlog::warn("{}: eos_token \"{}\" ends no answer, since tokenizer.json has no such token",
+                 (folder / file).string(), absl::Utf8SafeCEscape(name));
   }
   return std::optional<int32_t>();
 }

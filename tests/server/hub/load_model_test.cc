@@ -1,4 +1,3 @@
-// What stops a start before the weights, which may be many gigabytes, are downloaded.
 #include "server/load_model.h"
 
 #include "tests/server/hub/fixture.h"
@@ -7,6 +6,7 @@
 namespace nibble::test {
 namespace {
 
+using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using ::testing::SizeIs;
 
@@ -30,6 +30,17 @@ TEST_F(HubTest, ADeviceThatCannotBeHadIsFoundBeforeTheWeights) {
   flags.backend.device = "cpu";
   EXPECT_THAT(LoadModel(flags).status(), FailsWith(kWeights));  // The mock's are only digits.
   EXPECT_THAT(TakeWeightRanges(), SizeIs(1));
+}
+
+TEST(LoadModel, WarnsOfAnEosIdPastTheVocabulary) {
+  const TempFolder folder;
+  std::filesystem::copy(DataPath("models/llama-bf16"), folder.path());
+  WriteFile(folder.path() / "generation_config.json", R"({"eos_token_id": [383, 384]})");
+  ::testing::internal::CaptureStdout();
+  const auto model = LoadModel({.model = folder.path(), .backend = {.device = "cpu"}});
+  EXPECT_THAT(::testing::internal::GetCapturedStdout(), HasSubstr("eos_token_id 384 ends no"));
+  ASSERT_OK(model.status());
+  EXPECT_THAT(model->EosTokens(), ::testing::ElementsAre(2, 383));
 }
 
 }  // namespace

@@ -161,6 +161,15 @@ TEST_F(LoadTest, FindsTheEosToken) {
   EXPECT_THAT(Load(), FailsWith("tokenizer_config.json: eos_token"));
 }
 
+TEST_F(LoadTest, WarnsOfAnEosTokenThatItLacks) {
+  Write("tokenizer.json", original_.dump());
+  Write("tokenizer_config.json", R"({"eos_token": "</s> "})");
+  ::testing::internal::CaptureStdout();
+  EXPECT_EQ(Load().value()->eos_token_id(), std::nullopt);
+  EXPECT_THAT(::testing::internal::GetCapturedStdout(),
+              ::testing::HasSubstr(R"(tokenizer_config.json: eos_token "</s> " ends no answer)"));
+}
+
 TEST_F(LoadTest, TakesAByteOrderMarkAndCrlf) {
   std::string text = "\xEF\xBB\xBF";
   for (const char byte : original_.dump(1)) text += byte == '\n' ? "\r\n" : std::string(1, byte);
