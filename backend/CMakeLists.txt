@@ -1,3 +1,5 @@
+nibble_library(nibble_capacity SOURCES capacity.cc DEPS nibble_base)
+
 add_subdirectory(checkpoint)
 add_subdirectory(model)
 add_subdirectory(runtime)

@@ -6,23 +6,11 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "backend/capacity.h"
 #include "backend/step.h"
 #include "base/status.h"
 
 namespace nibble {
-
-// What a plan may ask for.
-struct Capacity {
-  int pages = 0;  // Their ids run from 0, and all of them are the scheduler's to give out.
-  int page_tokens = 0;
-  int slots = 0;
-  int max_context = 0;  // Positions in a sequence: the model's limit, the flag's or the cache's.
-  int max_batch_tokens = 0;  // Tokens in a step; at least `slots`.
-  // Estimated work, where a token's pass through the layers costs 1: of one token attending to one
-  // position, and of one position going through the head.
-  double attended_position_cost = 0;
-  double scored_position_cost = 0;
-};
 
 struct BackendInfo {
   std::string architecture;  // config.json's model_type

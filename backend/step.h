@@ -31,11 +31,13 @@ struct SlotReset {
 // Consecutive tokens of one sequence.
 struct StepRow {
   int slot = 0;
-  int position = 0;  // Of tokens[0]. The cache holds every earlier position.
+  int position = 0;  // Of tokens[0]. The cache holds every earlier position that it sees.
   // Tokens from here on were generated. A row of one such token takes decode's attention.
   int prompt_length = 0;
   std::vector<TokenId> tokens;  // Only a row of one token may hold kLastSampled.
-  std::vector<int32_t> pages;   // The page table, through the last of `tokens`.
+  // For each of Capacity::groups, its pages from that of the first position which tokens[0] sees,
+  // through that of the last of `tokens`.
+  std::vector<std::vector<int32_t>> page_tables;
 
   // Known tokens to score: targets[i] is the one that follows tokens[first_scored + i].
   int first_scored = 0;

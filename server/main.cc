@@ -88,7 +88,7 @@ absl::Status Run(Flags flags) {
       "ready in {:.2f} s: model={} device={} max_context={} kv_cache_tokens={} "
       "max_running={}",
       taken.count(), Quoted(flags.server.model_name), Quoted(device), capacity.max_context,
-      int64_t{capacity.pages} * capacity.page_tokens, capacity.slots);
+      capacity.CacheTokens(), capacity.slots);
 
   RETURN_IF_ERROR(stop->Wait());
   spdlog::info("shutting down");

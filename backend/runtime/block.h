@@ -21,12 +21,13 @@ struct Limits {
   int max_batch_tokens = 0;  // On tokens, padding included. At least `slots`.
   int max_context = 0;       // On positions. The cache may turn out to allow fewer.
   int head_rows = 0;         // On the rows of one HeadSlice. From `slots` to `max_batch_tokens`.
+  int cache_groups = 0;      // Page tables in a row.
   int page_entries = 0;      // The size of LayerCache::pages, in every pass.
 };
 
 // A layer's keys and values, and where one step's rows have theirs. The spans are device memory.
-// Other layers keep pages of other shapes in `data` too, and the entries of `pages` that lie wholly
-// before a row's window must not be read.
+// Other layers keep pages of other shapes in `data` too. The entries of a row's page table that lie
+// wholly before its window do not exist, so AttentionRow::first_page may be negative.
 struct LayerCache {
   CacheShape shape;
   std::span<Bf16> data;                // [shape.elements()]

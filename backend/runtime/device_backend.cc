@@ -17,10 +17,12 @@ absl::Status Download(Device& device, std::span<T> from, const Array<T>& to) {
 }  // namespace
 
 DeviceBackend::DeviceBackend(std::shared_ptr<Device> device, Workspace workspace, Model model,
-                             const Limits& limits, const BackendOptions& options)
+                             CacheLayout layout, const Limits& limits,
+                             const BackendOptions& options)
     : device_(std::move(device)),
       workspace_(std::move(workspace)),
       model_(std::move(model)),
+      layout_(std::move(layout)),
       limits_(limits),
       sampleable_tokens_(options.sampleable_tokens > 0
                              ? std::min(options.sampleable_tokens, model_.spec.vocabulary_size)
@@ -28,7 +30,8 @@ DeviceBackend::DeviceBackend(std::shared_ptr<Device> device, Workspace workspace
       record_(options.graphs),
       capacity_{.page_tokens = device_->page_tokens(),
                 .slots = limits.slots,
-                .max_batch_tokens = limits.max_batch_tokens} {
+                .max_batch_tokens = limits.max_batch_tokens,
+                .groups = layout_.groups} {
   EstimateCosts(model_.spec, capacity_);
 }
 
@@ -43,12 +46,17 @@ absl::Status DeviceBackend::SetCache(int pages, int max_context) {
   buckets_.clear();
   caches_.clear();
   slabs_.clear();
-  for (const LayerSpec& layer : model_.spec.layers) {
-    const CacheShape shape{pages, capacity_.page_tokens, layer.attention.kv_heads,
-                           layer.attention.head_dim};
+  for (int slab = 0; slab < layout_.slabs; ++slab) {
+    const size_t elements = layout_.token_elements * capacity_.page_tokens * pages;
+    ASSIGN_OR_RETURN(slabs_.emplace_back(), device_->Allocate<Bf16>(elements));
+  }
+  for (size_t layer = 0; layer < layout_.layers.size(); ++layer) {
+    const AttentionLayerSpec& attention = model_.spec.layers[layer].attention;
+    const auto [group, slab] = layout_.layers[layer];
+    const CacheShape shape{pages * layout_.groups[group].page_scale, capacity_.page_tokens,
+                           attention.kv_heads, attention.head_dim};
     RETURN_IF_ERROR(shape.Validate());
-    ASSIGN_OR_RETURN(slabs_.emplace_back(), device_->Allocate<Bf16>(shape.elements()));
-    caches_.push_back({shape, slabs_.back().span()});
+    caches_.push_back({shape, slabs_[slab].span()});
   }
   capacity_.pages = pages;
   capacity_.max_context = max_context;
@@ -102,14 +110,14 @@ absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Stag
   ASSIGN_OR_RETURN(const auto projection, LinearSpec::Create({shape.tokens, model_.projection}));
   step.path = device_->Compile(projection).path;
 
-  const StepInputs staged = StepInputs::In(staging.inputs.span(), shape, limits_.page_entries);
+  const StepInputs staged = InputsIn(staging.inputs, shape);
   ASSIGN_OR_RETURN(const int page_entries,
-                   step.packing.Pack(plan, shape, capacity_.page_tokens,
-                                     model_.spec.vocabulary_size, workspace_.slots, staged));
-  const size_t bytes = StepInputs::Bytes(shape, page_entries);
+                   step.packing.Pack(plan, shape, capacity_, model_.spec.vocabulary_size,
+                                     workspace_.slots, staged));
+  const size_t bytes = StepInputs::Bytes(shape, limits_.cache_groups, page_entries);
   RETURN_IF_ERROR(device_->Upload(staging.inputs.first(bytes), workspace_.inputs.first(bytes)));
 
-  const StepInputs inputs = DeviceInputs(shape);
+  const StepInputs inputs = InputsIn(workspace_.inputs, shape);
   const bool scored = step.packing.scored();
   if (recording == nullptr) {
     RETURN_IF_ERROR(RunModel(shape, scored));
@@ -126,10 +134,12 @@ absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Stag
 }
 
 absl::Status DeviceBackend::RunModel(const StepShape& shape, bool scored) {
-  const StepInputs inputs = DeviceInputs(shape);
-  for (LayerCache& cache : caches_) {
-    cache.places = inputs.places;
-    cache.rows = inputs.rows;
+  const StepInputs inputs = InputsIn(workspace_.inputs, shape);
+  for (size_t layer = 0; layer < caches_.size(); ++layer) {
+    LayerCache& cache = caches_[layer];
+    const size_t group = layout_.layers[layer].group;
+    cache.places = inputs.places.subspan(group * shape.tokens, shape.tokens);
+    cache.rows = inputs.rows.subspan(group * shape.rows, shape.rows);
     cache.pages = inputs.pages;
   }
   const size_t residual_elements = static_cast<size_t>(shape.tokens) * model_.spec.hidden_size;
@@ -172,8 +182,8 @@ absl::Status DeviceBackend::Score(const StepInputs& inputs, int first, int count
                               workspace_.scores.span().subspan(first, count)});
 }
 
-StepInputs DeviceBackend::DeviceInputs(const StepShape& shape) const {
-  return StepInputs::In(workspace_.inputs.span(), shape, limits_.page_entries);
+StepInputs DeviceBackend::InputsIn(const Array<std::byte>& block, const StepShape& shape) const {
+  return StepInputs::In(block.span(), shape, limits_.cache_groups, limits_.page_entries);
 }
 
 std::span<float> DeviceBackend::Logits(int rows) const {

@@ -7,6 +7,7 @@
 
 #include "backend/backend.h"
 #include "backend/options.h"
+#include "backend/runtime/cache_layout.h"
 #include "backend/runtime/model.h"
 #include "backend/runtime/plan_check.h"
 #include "backend/runtime/step_inputs.h"
@@ -21,7 +22,7 @@ class DeviceBackend final : public Backend {
  public:
   // The workspace and the model are `device`'s. Call SetCache before anything else.
   DeviceBackend(std::shared_ptr<Device> device, Workspace workspace, Model model,
-                const Limits& limits, const BackendOptions& options);
+                CacheLayout layout, const Limits& limits, const BackendOptions& options);
   ~DeviceBackend() override;
 
   // Replaces the cache, and the recordings that refer to it. Slots become unused. No step may be
@@ -50,13 +51,14 @@ class DeviceBackend final : public Backend {
   absl::Status Sample(const StepInputs& inputs);
   // Scores `count` outputs from `first` on, whose logits are in the workspace.
   absl::Status Score(const StepInputs& inputs, int first, int count);
-  StepInputs DeviceInputs(const StepShape& shape) const;
+  StepInputs InputsIn(const Array<std::byte>& block, const StepShape& shape) const;
   std::span<float> Logits(int rows) const;
   absl::Status Fail(const absl::Status& cause);
 
   std::shared_ptr<Device> device_;  // First, since all that follows holds its memory.
   Workspace workspace_;
   Model model_;
+  const CacheLayout layout_;
   const Limits limits_;
   const int sampleable_tokens_;
   const bool record_;
@@ -64,8 +66,8 @@ class DeviceBackend final : public Backend {
   Capacity capacity_;
   PlanChecker checker_;
   std::vector<Array<Bf16>> slabs_;
-  std::vector<LayerCache> caches_;
-  std::vector<Bucket> buckets_;  // Ascending; empty unless `record_`.
+  std::vector<LayerCache> caches_;  // By layer. RunModel sets what depends on the step.
+  std::vector<Bucket> buckets_;     // Ascending; empty unless `record_`.
 
   std::array<Step, kMaxOutstanding> steps_;
   int oldest_ = 0, outstanding_ = 0;

@@ -65,14 +65,6 @@ absl::StatusOr<WeightSizes> MeasureWeights(const ModelSpec& spec, const Weights&
   return sizes;
 }
 
-size_t CacheBytesPerToken(const ModelSpec& spec) {
-  size_t elements = 0;
-  for (const LayerSpec& layer : spec.layers) {
-    elements += CacheShape{1, 1, layer.attention.kv_heads, layer.attention.head_dim}.elements();
-  }
-  return elements * sizeof(Bf16);
-}
-
 void EstimateCosts(const ModelSpec& spec, Capacity& capacity) {
   const auto weights_of = [](const MatrixSpec& matrix) {
     return static_cast<double>(matrix.rows) * matrix.columns;

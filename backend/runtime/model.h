@@ -32,9 +32,6 @@ struct WeightSizes {
 // Asks for every matrix and bank, and loads none.
 absl::StatusOr<WeightSizes> MeasureWeights(const ModelSpec& spec, const Weights& weights);
 
-// Of keys and values, over all layers.
-size_t CacheBytesPerToken(const ModelSpec& spec);
-
 // Sets the two costs, as ratios of multiplications.
 void EstimateCosts(const ModelSpec& spec, Capacity& capacity);
 

@@ -5,8 +5,6 @@
 #include <cstdint>
 #include <iterator>
 
-#include "base/math.h"
-
 namespace nibble {
 namespace {
 
@@ -97,11 +95,13 @@ absl::Status PlanChecker::CheckRow(const StepRow& row) const {
                    ", which has sampled nothing since its reset");
   }
 
-  const auto pages = CeilDiv<int64_t>(row.position + tokens, capacity_.page_tokens);
-  if (std::ssize(row.pages) < pages) {
-    return Invalid("pages has ", row.pages.size(), " entries, but the row needs ", pages);
+  if (row.page_tables.size() != capacity_.groups.size()) {
+    return Invalid("page_tables has ", row.page_tables.size(), " tables, but the cache has ",
+                   capacity_.groups.size(), " groups");
   }
-  RETURN_IF_ERROR(CheckIds("pages", row.pages, capacity_.pages));
+  for (size_t group = 0; group < capacity_.groups.size(); ++group) {
+    RETURN_IF_ERROR(InItem("page_tables", group, CheckTable(row, group)));
+  }
 
   if (!row.targets.empty()) {
     RETURN_IF_ERROR(CheckRange("first_scored", row.first_scored, 0, tokens - 1));
@@ -110,6 +110,17 @@ absl::Status PlanChecker::CheckRow(const StepRow& row) const {
     RETURN_IF_ERROR(CheckIds("targets", row.targets, vocabulary_));
   }
   return CheckRange("top_logprobs", row.top_logprobs, 0, kMaxTopLogprobs);
+}
+
+absl::Status PlanChecker::CheckTable(const StepRow& row, size_t group) const {
+  const std::vector<int32_t>& table = row.page_tables[group];
+  const int end = row.position + static_cast<int>(row.tokens.size());
+  const int needed = capacity_.EndPage(capacity_.groups[group], end) -
+                     capacity_.FirstPage(capacity_.groups[group], row.position);
+  if (std::ssize(table) < needed) {
+    return Invalid("it has ", table.size(), " pages, but the row needs ", needed);
+  }
+  return CheckIds("it", table, capacity_.pages);
 }
 
 }  // namespace nibble

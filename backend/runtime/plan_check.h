@@ -23,6 +23,7 @@ class PlanChecker {
  private:
   absl::Status CheckReset(const SlotReset& reset) const;
   absl::Status CheckRow(const StepRow& row) const;
+  absl::Status CheckTable(const StepRow& row, size_t group) const;
 
   Capacity capacity_;
   int vocabulary_ = 0;

@@ -51,6 +51,16 @@ absl::Status CheckFlags(const BackendOptions& options, const ModelSpec& spec) {
   return absl::OkStatus();
 }
 
+// The most entries that one row's page tables take on the device.
+int64_t EntriesOfRow(const Capacity& capacity) {
+  int64_t entries = 0;
+  for (const CacheGroup& group : capacity.groups) {
+    const auto pages = CeilDiv<int64_t>(capacity.max_context, capacity.PageTokens(group));
+    entries += std::min<int64_t>(pages, capacity.MostPages(group)) * group.page_scale;
+  }
+  return entries;
+}
+
 }  // namespace
 
 std::string FormatBytes(size_t bytes) {
@@ -65,8 +75,10 @@ Sizing::Sizing(const BackendOptions& options, const DeviceProfile& profile, cons
       profile_(profile),
       spec_(spec),
       device_name_(device.name()),
+      wanted_context_(options.max_context > 0 ? options.max_context : spec.max_context),
+      layout_(CacheLayout::Of(spec, wanted_context_)),
       page_tokens_(device.page_tokens()),
-      page_bytes_(CacheBytesPerToken(spec) * page_tokens_),
+      page_bytes_(layout_.PageBytes(page_tokens_)),
       usable_bytes_(ShareOf(memory.free_bytes, 1 - kHeadroom)),
       budget_bytes_(std::min(usable_bytes_, ShareOf(memory.total_bytes, profile.memory_fraction))) {
 }
@@ -90,12 +102,13 @@ absl::StatusOr<Limits> Sizing::ChooseLimits(size_t used_bytes) const {
   }
   if (limits.slots == 0) limits.slots = std::min(profile_.slots, limits.max_batch_tokens);
   limits.head_rows = std::min(std::max(limits.slots, kMinHeadRows), limits.max_batch_tokens);
+  limits.cache_groups = static_cast<int>(layout_.groups.size());
 
   // The cache can only get smaller than it would be now, so page tables need room for no more.
-  const int wanted_context = options_.max_context > 0 ? options_.max_context : spec_.max_context;
-  ASSIGN_OR_RETURN(const CacheSize cache, FitCache(limits.slots, wanted_context, used_bytes));
+  limits.max_context = wanted_context_;
+  ASSIGN_OR_RETURN(const CacheSize cache, ChooseCache(limits, used_bytes));
   limits.max_context = cache.max_context;
-  const int64_t page_entries = CeilDiv<int64_t>(limits.max_context, page_tokens_) * limits.slots;
+  const int64_t page_entries = EntriesOfRow(CapacityOf(limits)) * limits.slots;
   if (page_entries > kMaxPageEntries) {
     return Invalid("the page tables of ", limits.slots, " sequences of ", limits.max_context,
                    " tokens are too large; lower --max-context or --max-running");
@@ -104,42 +117,58 @@ absl::StatusOr<Limits> Sizing::ChooseLimits(size_t used_bytes) const {
   return limits;
 }
 
-absl::StatusOr<CacheSize> Sizing::ChooseCache(const Limits& limits, size_t used_bytes) const {
-  return FitCache(limits.slots, limits.max_context, used_bytes);
+Capacity Sizing::CapacityOf(const Limits& limits) const {
+  return {.page_tokens = page_tokens_,
+          .slots = limits.slots,
+          .max_context = limits.max_context,
+          .max_batch_tokens = limits.max_batch_tokens,
+          .groups = layout_.groups};
 }
 
-absl::StatusOr<CacheSize> Sizing::FitCache(int slots, int max_context, size_t used_bytes) const {
+absl::StatusOr<CacheSize> Sizing::ChooseCache(const Limits& limits, size_t used_bytes) const {
+  Capacity capacity = CapacityOf(limits);
   const size_t left_bytes = budget_bytes_ - std::min(budget_bytes_, used_bytes);
   const auto pages_in = [&](size_t bytes) {
-    return std::min<int64_t>(static_cast<int64_t>(bytes / page_bytes_), INT_MAX / page_tokens_);
+    // A token's place in the cache is an int.
+    return std::min<int64_t>(static_cast<int64_t>(bytes / page_bytes_),
+                             INT_MAX / capacity.ResumeTokens());
   };
-  const int64_t most_pages = pages_in(left_bytes);
-  if (most_pages == 0) {
+  const int64_t least_pages = capacity.PagesOfTokens(1), most_pages = pages_in(left_bytes);
+  if (most_pages < least_pages) {
     return TooBig("no room is left for the KV cache: the weights and workspaces need ",
                   FormatBytes(used_bytes), ", and ", Budget(),
                   "; lower --max-batch-tokens or --max-running, or use a smaller model",
                   OrRaiseBudget());
   }
-  const auto does_not_fit = [&](const char* flag, int64_t tokens, int64_t pages) {
+  capacity.pages = static_cast<int>(most_pages);
+  const auto does_not_fit = [&](const char* flag, int tokens, int64_t pages, int most_tokens) {
     return TooBig(flag, " ", tokens, " needs a KV cache of ", FormatBytes(pages * page_bytes_),
                   ", but ", device_name_, " has ", FormatBytes(left_bytes), " left, enough for ",
-                  most_pages * page_tokens_, " tokens; lower it", OrRaiseBudget());
+                  most_tokens, " tokens; lower it", OrRaiseBudget());
   };
 
-  const int64_t context_pages = CeilDiv<int64_t>(max_context, page_tokens_);
+  const int context = limits.max_context;
+  const int64_t context_pages = capacity.PagesOfSequence(context);
   const bool context_is_fixed = options_.max_context > 0;
-  int64_t pages = CeilDiv<int64_t>(options_.kv_cache_tokens, page_tokens_);
-  if (pages > most_pages) return does_not_fit("--kv-cache-tokens", options_.kv_cache_tokens, pages);
-  if (pages == 0) {
-    pages = pages_in(std::min(ShareOf(left_bytes, profile_.cache_share), profile_.max_cache_bytes));
-    pages = std::clamp(pages, context_is_fixed ? context_pages : 1, context_pages * slots);
-    if (pages > most_pages) return does_not_fit("--max-context", max_context, pages);
-  } else if (context_is_fixed && pages < context_pages) {
-    return Invalid("--max-context is ", max_context, ", but --kv-cache-tokens is only ",
-                   options_.kv_cache_tokens, "; lower the one or raise the other");
+  const auto wanted_tokens = static_cast<int>(options_.kv_cache_tokens);
+  int64_t pages = capacity.PagesOfTokens(wanted_tokens);
+  if (pages > most_pages) {
+    return does_not_fit("--kv-cache-tokens", wanted_tokens, pages, capacity.CacheTokens());
   }
-  return CacheSize{static_cast<int>(pages),
-                   static_cast<int>(std::min<int64_t>(max_context, pages * page_tokens_))};
+  if (pages == 0) {
+    // Pages that have left a window still serve the prefix cache, so the upper bound counts them.
+    pages = pages_in(std::min(ShareOf(left_bytes, profile_.cache_share), profile_.max_cache_bytes));
+    pages = std::clamp(pages, context_is_fixed ? context_pages : least_pages,
+                       capacity.PagesOfTokens(context) * limits.slots);
+    if (pages > most_pages) {
+      return does_not_fit("--max-context", context, pages, capacity.LongestSequence());
+    }
+  } else if (context_is_fixed && pages < context_pages) {
+    return Invalid("--max-context is ", context, ", but --kv-cache-tokens is only ", wanted_tokens,
+                   "; lower the one or raise the other");
+  }
+  capacity.pages = static_cast<int>(pages);
+  return CacheSize{capacity.pages, capacity.LongestSequence()};
 }
 
 absl::Status Sizing::Explain(const absl::Status& status) const {

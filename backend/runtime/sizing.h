@@ -5,6 +5,7 @@
 #include <string>
 
 #include "backend/options.h"
+#include "backend/runtime/cache_layout.h"
 #include "backend/runtime/model.h"
 #include "backend/runtime/start.h"
 
@@ -25,6 +26,9 @@ class Sizing {
   Sizing(const BackendOptions& options, const DeviceProfile& profile, const ModelSpec& spec,
          const Device& device, const MemoryInfo& memory);
 
+  const CacheLayout& layout() const { return layout_; }
+  size_t page_bytes() const { return page_bytes_; }
+
   absl::Status CheckWeights(const WeightSizes& weights) const;
   // These two take the memory that is, or will be, in use for other things than the cache.
   absl::StatusOr<Limits> ChooseLimits(size_t used_bytes) const;
@@ -34,7 +38,8 @@ class Sizing {
   absl::Status Explain(const absl::Status& status) const;
 
  private:
-  absl::StatusOr<CacheSize> FitCache(int slots, int max_context, size_t used_bytes) const;
+  // Without pages.
+  Capacity CapacityOf(const Limits& limits) const;
   std::string Budget() const;
   std::string OrRaiseBudget() const;
 
@@ -42,6 +47,8 @@ class Sizing {
   const DeviceProfile& profile_;
   const ModelSpec& spec_;
   const std::string device_name_;
+  const int wanted_context_;
+  const CacheLayout layout_;
   const int page_tokens_;
   const size_t page_bytes_;
   const size_t usable_bytes_;  // The most that any flag could allow.

@@ -3,14 +3,12 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "absl/strings/str_join.h"
 #include "backend/runtime/device_backend.h"
 #include "backend/runtime/expert_switch.h"
 #include "backend/runtime/sizing.h"
-#include "base/math.h"
 
 namespace nibble {
 namespace {
@@ -25,32 +23,48 @@ absl::StatusOr<std::unique_ptr<Weights>> ChooseWeights(const BackendOptions& opt
 // device has then taken the memory that it takes on first use, and no caller waits for that.
 absl::Status WarmUp(DeviceBackend& backend, const Limits& limits, int wanted_tokens) {
   const int tokens = std::min({wanted_tokens, limits.max_batch_tokens, limits.max_context - 1});
-  StepRow row{.prompt_length = tokens, .sample = true, .score_sample = true};
-  row.tokens.resize(tokens);
-  row.pages.resize(CeilDiv(tokens + 1, backend.capacity().page_tokens));
-  std::iota(row.pages.begin(), row.pages.end(), 0);
-  RETURN_IF_ERROR(backend.SetCache(static_cast<int>(row.pages.size()), tokens + 1));
+  const Capacity& capacity = backend.capacity();
+  const auto pages = static_cast<int>(capacity.PagesOfTokens(tokens + 1));
+  RETURN_IF_ERROR(backend.SetCache(pages, tokens + 1));
 
-  RETURN_IF_ERROR(backend.Forward({.resets = {SlotReset{}}, .rows = {row}}));
-  row.position = tokens;
-  row.tokens = {kLastSampled};
-  RETURN_IF_ERROR(backend.Forward({.rows = {row}}));
+  const auto make_row = [&](int position, std::vector<TokenId> ids) {
+    const int end = position + static_cast<int>(ids.size());
+    StepRow row{.position = position,
+                .prompt_length = tokens,
+                .tokens = std::move(ids),
+                .sample = true,
+                .score_sample = true};
+    int taken = 0;  // By the groups before.
+    for (const CacheGroup& group : capacity.groups) {
+      std::vector<int32_t>& table = row.page_tables.emplace_back();
+      for (int page = capacity.FirstPage(group, position); page < capacity.EndPage(group, end);
+           ++page) {
+        table.push_back(taken + page);
+      }
+      taken += capacity.EndPage(group, tokens + 1);
+    }
+    return row;
+  };
+  RETURN_IF_ERROR(backend.Forward(
+      {.resets = {SlotReset{}}, .rows = {make_row(0, std::vector<TokenId>(tokens))}}));
+  RETURN_IF_ERROR(backend.Forward({.rows = {make_row(tokens, {kLastSampled})}}));
   RETURN_IF_ERROR(backend.Wait(absl::InfiniteFuture()).status());
   return backend.Wait(absl::InfiniteFuture()).status();
 }
 
-size_t CacheBytes(const Capacity& capacity, const ModelSpec& spec) {
-  return CacheBytesPerToken(spec) * capacity.pages * capacity.page_tokens;
-}
-
-void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOptions& options) {
+void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOptions& options,
+              size_t page_bytes) {
   const BackendInfo& info = backend.info();
   const Capacity& capacity = backend.capacity();
   spdlog::info("Loaded {} of {} weights ({})", FormatBytes(info.weight_bytes), info.architecture,
                absl::StrJoin(info.weight_formats, ", "));
   spdlog::info("The KV cache holds {} tokens in {}; up to {} sequences run, with {} tokens a step",
-               capacity.pages * capacity.page_tokens, FormatBytes(CacheBytes(capacity, spec)),
-               capacity.slots, capacity.max_batch_tokens);
+               capacity.CacheTokens(), FormatBytes(capacity.pages * page_bytes), capacity.slots,
+               capacity.max_batch_tokens);
+  if (capacity.max_context > capacity.CacheTokens()) {
+    spdlog::info("Sliding-window layers keep only their window, so one sequence may have {} tokens",
+                 capacity.max_context);
+  }
   if (options.max_context == 0 && capacity.max_context < spec.max_context) {
     spdlog::warn(
         "The context is limited to the {} tokens that the KV cache holds, though the model allows "
@@ -85,19 +99,20 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
   RETURN_IF_ERROR(sizing.Explain(ChooseExpertKernels(
       *device, workspace->scratch, limits.max_batch_tokens, model->experts, options.grouped_from)));
   auto backend = std::make_unique<DeviceBackend>(device, *std::move(workspace), *std::move(model),
-                                                 limits, options);
+                                                 sizing.layout(), limits, options);
   RETURN_IF_ERROR(sizing.Explain(WarmUp(*backend, limits, profile.warm_up_tokens)));
 
   // Only the device knows what its kernels and recordings took; but a host does not count memory
   // that nothing has touched yet.
   ASSIGN_OR_RETURN(const MemoryInfo after, device->memory());
-  const size_t free_without_cache = after.free_bytes + CacheBytes(backend->capacity(), spec);
+  const size_t free_without_cache =
+      after.free_bytes + backend->capacity().pages * sizing.page_bytes();
   const size_t measured_bytes = before.free_bytes - std::min(before.free_bytes, free_without_cache);
   const size_t counted_bytes = backend->info().weight_bytes + workspace_bytes;
   ASSIGN_OR_RETURN(const CacheSize cache,
                    sizing.ChooseCache(limits, std::max(measured_bytes, counted_bytes)));
   RETURN_IF_ERROR(sizing.Explain(backend->SetCache(cache.pages, cache.max_context)));
-  LogSizes(*backend, spec, options);
+  LogSizes(*backend, spec, options, sizing.page_bytes());
   return backend;
 }
 

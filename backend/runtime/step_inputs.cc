@@ -17,36 +17,74 @@ bool IsDecodeRow(const StepRow& row) {
 
 // Calls place(field, count) for each input, in the order of the block.
 template <class Place>
-void ForEachInput(StepInputs& inputs, const StepShape& shape, int page_entries, Place place) {
+void ForEachInput(StepInputs& inputs, const StepShape& shape, int groups, int page_entries,
+                  Place place) {
   place(inputs.samples, shape.sampled);
-  place(inputs.rows, shape.rows);
+  place(inputs.rows, groups * shape.rows);
   place(inputs.ids, shape.tokens);
   place(inputs.positions, shape.tokens);
-  place(inputs.places, shape.tokens);
+  place(inputs.places, groups * shape.tokens);
   place(inputs.sources, shape.decode_only ? 0 : shape.outputs);
   place(inputs.top_counts, shape.outputs);
   place(inputs.chosen, shape.outputs);
   place(inputs.pages, page_entries);
 }
 
-// Makes the first `rows` rows of a decode-only step padding, which real rows then replace.
+// Makes all rows of a decode-only step padding, which real rows then replace.
 void FillWithPadding(const StepInputs& inputs, int rows) {
   for (int i = 0; i < rows; ++i) {
-    inputs.rows[i] = {.first_token = i, .tokens = 0, .first_position = 0, .first_page = 0};
+    for (size_t entry = i; entry < inputs.rows.size(); entry += rows) {
+      inputs.rows[entry] = {.first_token = i, .tokens = 0, .first_position = 0, .first_page = 0};
+      inputs.places[entry] = -1;
+    }
     inputs.ids[i] = inputs.positions[i] = inputs.chosen[i] = 0;
-    inputs.places[i] = inputs.top_counts[i] = -1;
+    inputs.top_counts[i] = -1;
     inputs.samples[i] = {.slot = -1};
   }
 }
 
-void WriteTokens(const StepRow& row, int first_token, int page_tokens, const StepInputs& inputs) {
+void WriteTokens(const StepRow& row, int first_token, const StepInputs& inputs) {
   for (int i = 0; i < std::ssize(row.tokens); ++i) {
-    const int position = row.position + i;
     inputs.ids[first_token + i] = row.tokens[i] == kLastSampled ? -1 - row.slot : row.tokens[i];
-    inputs.positions[first_token + i] = position;
-    inputs.places[first_token + i] =
-        row.pages[position / page_tokens] * page_tokens + position % page_tokens;
+    inputs.positions[first_token + i] = row.position + i;
   }
+}
+
+// Writes a group's pages as the device's, and returns how many those are.
+int WritePages(std::span<const int32_t> pages, int scale, std::span<int32_t> entries) {
+  if (scale == 1) {
+    std::ranges::copy(pages, entries.begin());
+  } else {
+    auto entry = entries.begin();
+    for (const int32_t page : pages) {
+      for (int part = 0; part < scale; ++part) *entry++ = page * scale + part;
+    }
+  }
+  return static_cast<int>(pages.size()) * scale;
+}
+
+// Writes each group's places, AttentionRow and page table for the row at `index`. The tables go to
+// inputs.pages from `next_page` on; it returns where they end.
+int WriteTables(const StepRow& row, int index, int first_token, int next_page,
+                const StepShape& shape, const Capacity& capacity, const StepInputs& inputs) {
+  const auto tokens = static_cast<int>(row.tokens.size());
+  for (int g = 0; g < std::ssize(capacity.groups); ++g) {
+    const CacheGroup& group = capacity.groups[g];
+    const int page_tokens = capacity.PageTokens(group);
+    const int first = capacity.FirstPage(group, row.position);
+    const auto pages =
+        std::span(row.page_tables[g]).first(capacity.EndPage(group, row.position + tokens) - first);
+    for (int i = 0; i < tokens; ++i) {
+      const int position = row.position + i;
+      inputs.places[g * shape.tokens + first_token + i] =
+          pages[position / page_tokens - first] * page_tokens + position % page_tokens;
+    }
+    // Kernels count a table's entries from position 0, but read none before the window.
+    inputs.rows[g * shape.rows + index] = {first_token, tokens, row.position,
+                                           next_page - first * group.page_scale};
+    next_page += WritePages(pages, group.page_scale, inputs.pages.subspan(next_page));
+  }
+  return next_page;
 }
 
 }  // namespace
@@ -72,28 +110,30 @@ std::vector<int> DecodeBuckets(int slots) {
   return buckets;
 }
 
-size_t StepInputs::Bytes(const StepShape& shape, int page_entries) {
+size_t StepInputs::Bytes(const StepShape& shape, int groups, int page_entries) {
   StepInputs inputs;
   size_t bytes = 0;
-  ForEachInput(inputs, shape, page_entries, [&]<class T>(std::span<T>&, int count) {
+  ForEachInput(inputs, shape, groups, page_entries, [&]<class T>(std::span<T>&, int count) {
     bytes += RoundUp(count * sizeof(T), kAlignment);
   });
   return bytes;
 }
 
-StepInputs StepInputs::In(std::span<std::byte> block, const StepShape& shape, int page_entries) {
-  NIBBLE_CHECK(Bytes(shape, page_entries) <= block.size());
+StepInputs StepInputs::In(std::span<std::byte> block, const StepShape& shape, int groups,
+                          int page_entries) {
+  NIBBLE_CHECK(Bytes(shape, groups, page_entries) <= block.size());
   StepInputs inputs;
   std::byte* next = block.data();
-  ForEachInput(inputs, shape, page_entries, [&]<class T>(std::span<T>& field, int count) {
+  ForEachInput(inputs, shape, groups, page_entries, [&]<class T>(std::span<T>& field, int count) {
     field = {reinterpret_cast<T*>(next), static_cast<size_t>(count)};
     next += RoundUp(field.size_bytes(), kAlignment);
   });
   return inputs;
 }
 
-absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& shape, int page_tokens,
-                                      int vocabulary, SlotTable& slots, const StepInputs& inputs) {
+absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& shape,
+                                      const Capacity& capacity, int vocabulary, SlotTable& slots,
+                                      const StepInputs& inputs) {
   if (shape.decode_only) FillWithPadding(inputs, shape.rows);
   rows_.clear();
   scored_ = false;
@@ -108,11 +148,8 @@ absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& sha
     const int first_token = decode ? index : next_prefill_token;
     if (!decode) next_prefill_token += tokens;
 
-    inputs.rows[index] = {first_token, tokens, row.position, next_page};
-    WriteTokens(row, first_token, page_tokens, inputs);
-    const int pages = CeilDiv(row.position + tokens, page_tokens);
-    std::copy_n(row.pages.begin(), pages, inputs.pages.begin() + next_page);
-    next_page += pages;
+    WriteTokens(row, first_token, inputs);
+    next_page = WriteTables(row, index, first_token, next_page, shape, capacity, inputs);
 
     RowOutputs outputs{.score_sample = row.sample && row.score_sample,
                        .first_target = next_target,

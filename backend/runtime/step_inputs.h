@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/capacity.h"
 #include "backend/runtime/slot_table.h"
 #include "backend/step.h"
 #include "kernels/spec/attention.h"
@@ -33,23 +34,25 @@ std::vector<int> DecodeBuckets(int slots);
 
 // Views of a block, in staging memory or on the device.
 struct StepInputs {
-  std::span<SampleRow> samples;               // [sampled]
-  std::span<AttentionRow> rows;               // [rows]
-  std::span<int32_t> ids, positions, places;  // [tokens]
-  std::span<int32_t> sources;                 // [outputs]: the token of each. Empty if decode_only.
-  std::span<int32_t> top_counts;              // [outputs]: -1 where no score is wanted
+  std::span<SampleRow> samples;       // [sampled]
+  std::span<AttentionRow> rows;       // [groups][rows]
+  std::span<int32_t> ids, positions;  // [tokens]
+  std::span<int32_t> places;          // [groups][tokens]
+  std::span<int32_t> sources;         // [outputs]: the token of each. Empty if decode_only.
+  std::span<int32_t> top_counts;      // [outputs]: -1 where no score is wanted
   std::span<int32_t> chosen;  // [outputs]: the samples, which the device writes; the targets
-  std::span<int32_t> pages;   // [page_entries]. Last, so that only the part in use is copied.
+  std::span<int32_t> pages;  // [page_entries], of all groups. Last: only the part in use is copied.
 
-  static size_t Bytes(const StepShape& shape, int page_entries);
-  static StepInputs In(std::span<std::byte> block, const StepShape& shape, int page_entries);
+  static size_t Bytes(const StepShape& shape, int groups, int page_entries);
+  static StepInputs In(std::span<std::byte> block, const StepShape& shape, int groups,
+                       int page_entries);
 };
 
 // Where a plan's rows went in a step, to find their results again.
 class StepPacking {
  public:
   // Writes a checked plan to `inputs`, which is host memory. Returns the page entries in use.
-  absl::StatusOr<int> Pack(const StepPlan& plan, const StepShape& shape, int page_tokens,
+  absl::StatusOr<int> Pack(const StepPlan& plan, const StepShape& shape, const Capacity& capacity,
                            int vocabulary, SlotTable& slots, const StepInputs& inputs);
 
   // Whether any output wants a score.

@@ -19,7 +19,8 @@ absl::StatusOr<Workspace> Workspace::Create(Device& device, const ModelSpec& spe
     workspace.device_bytes += count * sizeof(T);
     return absl::OkStatus();
   };
-  RETURN_IF_ERROR(allocate(workspace.inputs, StepInputs::Bytes(largest, limits.page_entries)));
+  RETURN_IF_ERROR(allocate(workspace.inputs,
+                           StepInputs::Bytes(largest, limits.cache_groups, limits.page_entries)));
   RETURN_IF_ERROR(allocate(workspace.residual, tokens * spec.hidden_size));
   ASSIGN_OR_RETURN(workspace.scratch, Scratch::Create(device, spec, limits.max_batch_tokens));
   workspace.device_bytes += workspace.scratch.device_bytes;

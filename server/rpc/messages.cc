@@ -167,7 +167,7 @@ v1::ModelInfo Describe(const ServedModel& model) {
   message.set_vocabulary_size(info.vocabulary_size);
   for (const TokenId token : model.EosTokens()) message.add_eos_token_ids(token);
   message.set_weight_bytes(info.weight_bytes);
-  message.set_kv_cache_tokens(int64_t{capacity.pages} * capacity.page_tokens);
+  message.set_kv_cache_tokens(capacity.CacheTokens());
   return message;
 }
 

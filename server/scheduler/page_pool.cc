@@ -22,14 +22,12 @@ void PagePool::Share(PageId page) {
   if (pages_[page].holders++ == 0) Unlink(page);
 }
 
-void PagePool::Release(std::span<const PageId> table) {
-  for (auto page = table.rbegin(); page != table.rend(); ++page) {
-    if (--pages_[*page].holders > 0) continue;
-    if (pages_[*page].key) {
-      LinkAsNewest(*page);
-    } else {
-      free_.push_back(*page);
-    }
+void PagePool::Release(PageId page) {
+  if (--pages_[page].holders > 0) return;
+  if (pages_[page].key) {
+    LinkAsNewest(page);
+  } else {
+    free_.push_back(page);
   }
 }
 
@@ -43,14 +41,10 @@ void PagePool::Publish(PageId page, const PrefixKey& key) {
   pages_[page].key = key;
 }
 
-std::vector<PageId> PagePool::Find(std::span<const PrefixKey> keys) const {
-  std::vector<PageId> found;
-  for (const PrefixKey& key : keys) {
-    const auto entry = by_key_.find(key);
-    if (entry == by_key_.end()) break;
-    found.push_back(entry->second);
-  }
-  return found;
+std::optional<PageId> PagePool::Find(const PrefixKey& key) const {
+  const auto entry = by_key_.find(key);
+  if (entry == by_key_.end()) return std::nullopt;
+  return entry->second;
 }
 
 void PagePool::LinkAsNewest(PageId page) {

@@ -27,13 +27,11 @@ class PagePool {
   PageId Allocate();
   // Holds a page that Find returned.
   void Share(PageId page);
-  // Lets go of a sequence's pages. The last are evicted first: they are useless without the first.
-  void Release(std::span<const PageId> table);
+  void Release(PageId page);
 
   // Enters a held, full page into the prefix cache, unless another held page has its key.
   void Publish(PageId page, const PrefixKey& key);
-  // The pages of the longest run of keys, from the first, that are all in the cache.
-  std::vector<PageId> Find(std::span<const PrefixKey> keys) const;
+  std::optional<PageId> Find(const PrefixKey& key) const;
 
   // Checks the pool against itself, and against how many page tables each page is in.
   absl::Status Audit(std::span<const int> holders) const;

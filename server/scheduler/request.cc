@@ -4,15 +4,11 @@
 
 namespace nibble {
 
-int SequenceLimit(const Capacity& capacity) {
-  return std::min<int64_t>(capacity.max_context, int64_t{capacity.pages} * capacity.page_tokens);
-}
-
 absl::Status CheckRequest(const TokenRequest& request, const Capacity& capacity,
                           int vocabulary_size) {
   const size_t length = request.prompt.size();
   if (length == 0) return Invalid("prompt is empty; it needs at least one token");
-  if (const int limit = SequenceLimit(capacity); length > limit) {
+  if (const int limit = capacity.LongestSequence(); length > limit) {
     return Invalid("prompt has ", length, " tokens, but the ",
                    limit < capacity.max_context ? "KV cache" : "context", " holds ", limit);
   }

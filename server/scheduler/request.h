@@ -41,9 +41,6 @@ struct TokenRequest {
   int top_logprobs = 0;
 };
 
-// The most tokens that one sequence can have: the context, or the whole cache if that is less.
-int SequenceLimit(const Capacity& capacity);
-
 // INVALID_ARGUMENT if the request could never run, or would make a step fail for everyone: an empty
 // prompt, one that fits neither context nor cache, a token out of range, too many alternatives.
 absl::Status CheckRequest(const TokenRequest& request, const Capacity& capacity,

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "base/check.h"
-#include "base/math.h"
 
 namespace nibble {
 namespace {
@@ -21,7 +20,10 @@ bool YieldsTo(const Sequence& sequence, const Sequence& newcomer) {
 }  // namespace
 
 Scheduler::Scheduler(const Capacity& capacity, bool prefix_cache)
-    : capacity_(capacity), prefix_cache_(prefix_cache), pool_(capacity.pages) {
+    : capacity_(capacity),
+      longest_sequence_(capacity.LongestSequence()),
+      prefix_cache_(prefix_cache),
+      pool_(capacity.pages) {
   NIBBLE_CHECK(capacity.pages > 0 && capacity.page_tokens > 0);
   NIBBLE_CHECK(capacity.slots > 0 && capacity.max_batch_tokens >= capacity.slots);
   for (int slot = capacity.slots - 1; slot >= 0; --slot) free_slots_.push_back(slot);
@@ -38,7 +40,7 @@ SchedulerLoad Scheduler::load() const {
 void Scheduler::Add(TokenRequest request) {
   if (!prefix_cache_) request.prefix_keys.clear();
   const auto sequence =
-      std::make_shared<Sequence>(std::move(request), arrivals_++, SequenceLimit(capacity_));
+      std::make_shared<Sequence>(std::move(request), arrivals_++, longest_sequence_);
   const bool id_is_new = sequences_.emplace(sequence->request.id, sequence).second;
   NIBBLE_CHECK(id_is_new);
   queue_.insert(sequence.get());
@@ -94,18 +96,18 @@ void Scheduler::End(Sequence& sequence) {
 void Scheduler::ReleaseSlotAndPages(Sequence& sequence) {
   running_.erase(std::ranges::find(running_, &sequence));
   free_slots_.push_back(std::exchange(sequence.slot, Sequence::kNoSlot));
-  pool_.Release(sequence.pages);
-  sequence.pages.clear();
+  sequence.pages.Release(pool_);
 }
 
 // Preemption.
 
-// How many sequences need a new page to decode for that many more steps.
+// How many new pages the running sequences need to go on for that many more steps.
 int Scheduler::PagesToGrow(int steps) const {
-  return std::ranges::count_if(running_, [&](const Sequence* sequence) {
-    return sequence->wants_rows() && sequence->decoding() &&
-           sequence->planned + steps > std::ssize(sequence->pages) * capacity_.page_tokens;
-  });
+  int pages = 0;
+  for (const Sequence* sequence : running_) {
+    if (sequence->wants_rows()) pages += sequence->pages.PagesToGrow(sequence->WantedEnd(steps));
+  }
+  return pages;
 }
 
 // Of those that yield to the newcomer, or of all if there is none: first one that needs its pages
@@ -148,7 +150,9 @@ bool Scheduler::PreemptToAdmit() {
   // Victims that could not make enough room may as well run on.
   int yielded = 0;
   for (const Sequence* sequence : running_) {
-    if (YieldsTo(*sequence, head)) yielded += sequence->pages.size() + 1;  // And one to grow.
+    if (!YieldsTo(*sequence, head)) continue;
+    const int growth = sequence->pages.PagesToGrow(sequence->WantedEnd(1));
+    yielded += sequence->pages.size() + std::max(growth, 1);
   }
   if (yielded < missing) return false;
 
@@ -163,27 +167,24 @@ bool Scheduler::PreemptToAdmit() {
 // Admission.
 
 Scheduler::Admission Scheduler::Appraise(const Sequence& sequence) const {
-  Admission admission{.hit = pool_.Find(sequence.ReusableKeys(capacity_.page_tokens))};
+  Admission admission{
+      SequencePages::Find(capacity_, pool_, sequence.ReusableKeys(capacity_.page_tokens))};
   admission.pages =
-      CeilDiv<int>(sequence.tokens.size(), capacity_.page_tokens) -
-      std::ranges::count_if(admission.hit, [&](PageId page) { return pool_.IsHeld(page); });
+      admission.hit.CountUnheld(pool_) + admission.hit.PagesToGrow(sequence.tokens.size());
   return admission;
 }
 
-void Scheduler::Admit(Sequence& sequence, std::vector<PageId> hit, SteadyTime now) {
+void Scheduler::Admit(Sequence& sequence, SequencePages hit, SteadyTime now) {
   queue_.erase(&sequence);
   running_.insert(std::ranges::upper_bound(running_, &sequence, ByRank()), &sequence);
   sequence.slot = free_slots_.back();
   free_slots_.pop_back();
   sequence.admitted_length = sequence.tokens.size();
-  sequence.published_pages = hit.size();
-  sequence.planned = sequence.published_pages * capacity_.page_tokens;
+  sequence.planned = hit.committed();
 
   sequence.pages = std::move(hit);
-  for (PageId page : sequence.pages) pool_.Share(page);
-  while (sequence.pages.size() < CeilDiv(sequence.admitted_length, capacity_.page_tokens)) {
-    sequence.pages.push_back(pool_.Allocate());
-  }
+  sequence.pages.Share(pool_);
+  sequence.pages.Grow(sequence.admitted_length, pool_);
   plan_.resets.push_back(sequence.MakeReset());
 
   if (sequence.scheduled_at) return;
@@ -202,6 +203,7 @@ const StepPlan* Scheduler::Plan(SteadyTime now) {
 
   bool preempted = PreemptToGrow();
   preempted |= PreemptToAdmit();
+  Grow();
   PlanDecodeRows();
   PlanPrompts(/*admit=*/!preempted, now);
   // A step that preempts admits nothing. If that leaves it empty, go straight on to the next.
@@ -215,17 +217,20 @@ const StepPlan* Scheduler::Plan(SteadyTime now) {
 
 void Scheduler::PlanRow(Sequence& sequence, int tokens) {
   if (plan_.rows.size() == planned_rows_.size()) plan_.rows.emplace_back();
-  sequence.PlanRow(tokens, capacity_.page_tokens, plan_.rows[planned_rows_.size()]);
+  sequence.PlanRow(tokens, plan_.rows[planned_rows_.size()]);
   planned_rows_.push_back({sequence.shared_from_this(), sequence.planned});
+}
+
+// Decoding takes a page at a time. A long prompt replaces the pages that have left its windows.
+void Scheduler::Grow() {
+  for (Sequence* sequence : running_) {
+    if (sequence->wants_rows()) sequence->pages.Grow(sequence->WantedEnd(1), pool_);
+  }
 }
 
 void Scheduler::PlanDecodeRows() {
   for (Sequence* sequence : running_) {
-    if (!sequence->wants_rows() || !sequence->decoding()) continue;
-    if (sequence->planned == std::ssize(sequence->pages) * capacity_.page_tokens) {
-      sequence->pages.push_back(pool_.Allocate());
-    }
-    PlanRow(*sequence, 1);
+    if (sequence->wants_rows() && sequence->decoding()) PlanRow(*sequence, 1);
   }
 }
 
@@ -267,8 +272,7 @@ void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
         continue;
       }
     }
-    const Chunk rest =
-        sequence->Rest(waiting ? admission.hit.size() * capacity_.page_tokens : sequence->planned);
+    const Chunk rest = sequence->Rest(waiting ? admission.hit.committed() : sequence->planned);
     if (share && !share->Covers(rest)) {
       passed_over += waiting;
       claimed_pages += admission.pages;
@@ -305,8 +309,11 @@ std::vector<RequestUpdate> Scheduler::Commit(StepResult result) {
       continue;
     }
     // A victim's pages may be another's by now, but its results are good.
-    if (sequence.running()) PublishPages(sequence, rows[i].end);
-    RequestUpdate update = sequence.Accept(std::move(result.rows[i]), rows[i].end);
+    const int end = rows[i].end;
+    if (sequence.running()) {
+      sequence.pages.Commit(end, sequence.KeysUpTo(end, capacity_.page_tokens), pool_);
+    }
+    RequestUpdate update = sequence.Accept(std::move(result.rows[i]), end);
     counts_.generated_tokens += update.tokens.size();
     if (update.finish) End(sequence);
     if (update.finish || !update.tokens.empty() || !update.prompt_scores.empty()) {
@@ -314,19 +321,6 @@ std::vector<RequestUpdate> Scheduler::Commit(StepResult result) {
     }
   }
   return updates;
-}
-
-void Scheduler::PublishPages(Sequence& sequence, int committed_tokens) {
-  if (sequence.keys.empty()) return;
-  const int page_tokens = capacity_.page_tokens;
-  while ((sequence.published_pages + 1) * page_tokens <= committed_tokens) {
-    const int index = sequence.published_pages++;
-    if (sequence.keys.size() == index + 1) {
-      const auto tokens = std::span(sequence.tokens).subspan(index * page_tokens, page_tokens);
-      sequence.keys.push_back(NextPrefixKey(sequence.keys.back(), tokens));
-    }
-    pool_.Publish(sequence.pages[index], sequence.keys[index + 1]);
-  }
 }
 
 }  // namespace nibble

@@ -19,6 +19,8 @@ namespace nibble {
 class Scheduler {
  public:
   Scheduler(const Capacity& capacity, bool prefix_cache);
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
 
   // The request must have passed CheckRequest.
   void Add(TokenRequest request);
@@ -49,8 +51,8 @@ class Scheduler {
   };
   // What it would take to admit a waiting sequence now.
   struct Admission {
-    std::vector<PageId> hit;  // From the prefix cache.
-    int pages = 0;            // How many fewer would be available.
+    SequencePages hit;  // From the prefix cache.
+    int pages = 0;      // How many fewer would be available.
   };
 
   Sequence* Find(RequestId id);
@@ -64,14 +66,15 @@ class Scheduler {
   void ReleaseSlotAndPages(Sequence& sequence);
 
   Admission Appraise(const Sequence& sequence) const;
-  void Admit(Sequence& sequence, std::vector<PageId> hit, SteadyTime now);
+  void Admit(Sequence& sequence, SequencePages hit, SteadyTime now);
 
+  void Grow();
   void PlanDecodeRows();
   void PlanPrompts(bool admit, SteadyTime now);
   void PlanRow(Sequence& sequence, int tokens);
-  void PublishPages(Sequence& sequence, int committed_tokens);
 
   const Capacity capacity_;
+  const int longest_sequence_;
   const bool prefix_cache_;
   PagePool pool_;
   std::vector<int> free_slots_;

@@ -2,7 +2,6 @@
 #include <map>
 #include <vector>
 
-#include "base/math.h"
 #include "server/scheduler/scheduler.h"
 
 // Fails the audit with the text of a condition that should hold.
@@ -14,19 +13,34 @@
 namespace nibble {
 namespace {
 
-absl::Status AuditSequence(const Sequence& sequence, int page_tokens) {
+absl::Status AuditPages(const Sequence& sequence, const Capacity& capacity) {
+  const int committed = sequence.pages.committed();
+  const int resume = committed - committed % capacity.ResumeTokens();
+  const int wanted = std::max(sequence.admitted_length, sequence.planned);
+  NIBBLE_AUDIT(sequence.pages.tables().size() == capacity.groups.size());
+  NIBBLE_AUDIT(sequence.pages.size() <= capacity.PagesOfSequence(wanted));
+  for (size_t i = 0; i < capacity.groups.size(); ++i) {
+    const CacheGroup& group = capacity.groups[i];
+    const SequencePages::Table& table = sequence.pages.tables()[i];
+    NIBBLE_AUDIT(table.first == capacity.FirstPage(group, resume));
+    NIBBLE_AUDIT(table.end() >= capacity.EndPage(group, group.window ? sequence.planned : wanted));
+    NIBBLE_AUDIT(table.end() <= capacity.EndPage(group, wanted));
+    NIBBLE_AUDIT(std::ssize(table.pages) <= capacity.MostPages(group));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AuditSequence(const Sequence& sequence, const Capacity& capacity) {
   const int known = sequence.tokens.size();
   NIBBLE_AUDIT(!sequence.ended && known <= sequence.max_length);
   NIBBLE_AUDIT(!sequence.last_row_planned || sequence.rows_in_flight > 0);
   if (!sequence.running()) {
-    NIBBLE_AUDIT(sequence.pages.empty());
+    NIBBLE_AUDIT(sequence.pages.tables().empty());
     return absl::OkStatus();
   }
-  const int held_positions = std::max(sequence.admitted_length, sequence.planned);
-  NIBBLE_AUDIT(sequence.pages.size() == CeilDiv(held_positions, page_tokens));
   NIBBLE_AUDIT(sequence.planned <= std::min(known + 1, sequence.max_length));
-  NIBBLE_AUDIT(sequence.published_pages * page_tokens <= std::min(known, sequence.planned));
-  return absl::OkStatus();
+  NIBBLE_AUDIT(sequence.pages.committed() <= std::min(known, sequence.planned));
+  return AuditPages(sequence, capacity);
 }
 
 }  // namespace
@@ -41,9 +55,11 @@ absl::Status Scheduler::Audit() const {
   for (int slot : free_slots_) ++slot_holders[slot];
   std::vector<Sequence*> running, queued;
   for (const auto& [id, sequence] : sequences_) {
-    RETURN_IF_ERROR(AuditSequence(*sequence, capacity_.page_tokens));
+    RETURN_IF_ERROR(AuditSequence(*sequence, capacity_));
     NIBBLE_AUDIT(sequence->rows_in_flight == rows_in_flight[sequence.get()]);
-    for (PageId page : sequence->pages) ++page_holders[page];
+    for (const SequencePages::Table& table : sequence->pages.tables()) {
+      for (PageId page : table.pages) ++page_holders[page];
+    }
     if (sequence->running()) {
       ++slot_holders[sequence->slot];
       running.push_back(sequence.get());

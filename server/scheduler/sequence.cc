@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/check.h"
-#include "base/math.h"
 
 namespace nibble {
 namespace {
@@ -34,6 +33,15 @@ std::span<const PrefixKey> Sequence::ReusableKeys(int page_tokens) const {
   return std::span(keys).subspan(1, std::min<size_t>(reusable / page_tokens, keys.size() - 1));
 }
 
+std::span<const PrefixKey> Sequence::KeysUpTo(int end, int page_tokens) {
+  if (keys.empty()) return {};
+  while (std::ssize(keys) * page_tokens <= end) {
+    const auto page = std::span(tokens).subspan((keys.size() - 1) * page_tokens, page_tokens);
+    keys.push_back(NextPrefixKey(keys.back(), page));
+  }
+  return std::span(keys).subspan(1);
+}
+
 Chunk Sequence::Rest(int position) const {
   return {position, static_cast<int>(tokens.size()) - position, scored, ScoredEnd(*this)};
 }
@@ -56,7 +64,7 @@ SlotReset Sequence::MakeReset() const {
   return reset;
 }
 
-void Sequence::PlanRow(int count, int page_tokens, StepRow& row) {
+void Sequence::PlanRow(int count, StepRow& row) {
   const int end = planned + count;
   row.slot = slot;
   row.position = planned;
@@ -66,7 +74,7 @@ void Sequence::PlanRow(int count, int page_tokens, StepRow& row) {
   } else {
     row.tokens.assign(1, kLastSampled);
   }
-  row.pages.assign(pages.begin(), pages.begin() + CeilDiv(end, page_tokens));
+  pages.CopyTables(planned, end, row.page_tables);
 
   row.first_scored = 0;
   row.targets.clear();

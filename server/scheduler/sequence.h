@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "server/scheduler/page_pool.h"
 #include "server/scheduler/request.h"
+#include "server/scheduler/sequence_pages.h"
 #include "server/scheduler/step_budget.h"
 
 namespace nibble {
@@ -25,15 +25,20 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
   bool wants_rows() const { return !paused && !last_row_planned; }
   // Whether its next row is the one token that its last row samples.
   bool decoding() const { return planned >= admitted_length; }
+  // The positions for which it needs pages, to go on for that many steps.
+  int WantedEnd(int steps) const { return decoding() ? planned + steps : admitted_length; }
 
   // The keys of the pages that it may take from the prefix cache.
   std::span<const PrefixKey> ReusableKeys(int page_tokens) const;
+  // The keys of all the pages below position `end`, which it makes as needed. None if it is not to
+  // be cached.
+  std::span<const PrefixKey> KeysUpTo(int end, int page_tokens);
   // Its known tokens, from a position on.
   Chunk Rest(int position) const;
 
   SlotReset MakeReset() const;
   // Fills in the row of its next `count` positions, for which it must hold pages.
-  void PlanRow(int count, int page_tokens, StepRow& row);
+  void PlanRow(int count, StepRow& row);
   // Takes in the result of its oldest row in flight, which ended before position `row_end`.
   RequestUpdate Accept(RowResult result, int row_end);
 
@@ -55,10 +60,9 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
 
   // These hold while it is running, and start afresh after a preemption.
   int slot = kNoSlot;
-  std::vector<PageId> pages;
+  SequencePages pages;
   int admitted_length = 0;  // The tokens that it had then; they are computed in chunks.
   int planned = 0;          // Positions that are in the cache once the rows in flight have run.
-  int published_pages = 0;  // Those found in the prefix cache or offered to it.
 };
 
 struct ByRank {

@@ -3,6 +3,15 @@
 #include <algorithm>
 
 namespace nibble {
+namespace {
+
+// The positions that the first `tokens` tokens of a sequence attend to, in all.
+double Attended(double tokens, int window) {
+  const double growing = window == 0 ? tokens : std::min<double>(tokens, window);
+  return growing * (growing + 1) / 2 + (tokens - growing) * window;
+}
+
+}  // namespace
 
 StepBudget::StepBudget(const Capacity& capacity, int decode_rows)
     : capacity_(&capacity),
@@ -11,7 +20,11 @@ StepBudget::StepBudget(const Capacity& capacity, int decode_rows)
 
 double StepBudget::Cost(const Chunk& chunk) const {
   const double tokens = chunk.tokens;
-  const double attended = tokens * (chunk.position + (tokens + 1) / 2);
+  double attended = 0;
+  for (const CacheGroup& group : capacity_->groups) {
+    attended += group.attention_share * (Attended(chunk.position + tokens, group.window) -
+                                         Attended(chunk.position, group.window));
+  }
   const int scored = std::min(chunk.scored_to, chunk.position + chunk.tokens) -
                      std::max(chunk.scored_from, chunk.position);
   return tokens + attended * capacity_->attended_position_cost +

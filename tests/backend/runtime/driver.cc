@@ -8,7 +8,6 @@
 #include <random>
 
 #include "base/float16.h"
-#include "base/math.h"
 
 namespace nibble::test {
 namespace {
@@ -33,8 +32,8 @@ class Driver {
     while (admitted_ < sequences_.size() || !running_.empty()) {
       if (outstanding_.size() == Backend::kMaxOutstanding) RETURN_IF_ERROR(Collect());
       StepPlan plan;
-      RETURN_IF_ERROR(Admit(plan));
-      AddRows(plan);
+      Admit(plan);
+      RETURN_IF_ERROR(AddRows(plan));
       RETURN_IF_ERROR(backend_.Forward(plan));
       Retire();
     }
@@ -43,10 +42,14 @@ class Driver {
   }
 
  private:
+  struct Table {
+    int first = 0;
+    std::deque<int32_t> pages;
+  };
   struct Running {
     size_t index;
     int slot, position, end;
-    std::vector<int32_t> pages;
+    std::vector<Table> tables;
   };
 
   std::vector<int32_t> Shuffled(int count) {
@@ -56,26 +59,41 @@ class Driver {
     return values;
   }
 
-  absl::Status Admit(StepPlan& plan) {
+  void Admit(StepPlan& plan) {
     for (; admitted_ < sequences_.size() && running_.size() < schedule_.running &&
            !free_slots_.empty();
          ++admitted_) {
       const Sequence& sequence = sequences_[admitted_];
       const int end = static_cast<int>(sequence.prompt.size()) + std::max(sequence.generate - 1, 0);
-      const int pages = CeilDiv(end, backend_.capacity().page_tokens);
-      if (pages > free_pages_.size()) return Invalid("the test's cache is too small");
-      running_.push_back(
-          {admitted_, free_slots_.back(), 0, end, {free_pages_.end() - pages, free_pages_.end()}});
-      free_pages_.resize(free_pages_.size() - pages);
+      running_.push_back({admitted_, free_slots_.back(), 0, end,
+                          std::vector<Table>(backend_.capacity().groups.size())});
       plan.resets.push_back(sequence.reset);
       plan.resets.back().slot = free_slots_.back();
       free_slots_.pop_back();
+    }
+  }
+
+  // Leaves the sequence with exactly the pages that the row needs.
+  absl::Status SetTables(Running& state, StepRow& row) {
+    const Capacity& capacity = backend_.capacity();
+    for (size_t i = 0; i < capacity.groups.size(); ++i) {
+      auto& [first, pages] = state.tables[i];
+      for (; first < capacity.FirstPage(capacity.groups[i], row.position); ++first) {
+        free_pages_.push_back(pages.front());
+        pages.pop_front();
+      }
+      while (first + std::ssize(pages) < capacity.EndPage(capacity.groups[i], state.position)) {
+        if (free_pages_.empty()) return Invalid("the test's cache is too small");
+        pages.push_back(free_pages_.back());
+        free_pages_.pop_back();
+      }
+      row.page_tables.emplace_back(pages.begin(), pages.end());
     }
     return absl::OkStatus();
   }
 
   // Every running sequence gets one token, and prompts share the rest of the step.
-  void AddRows(StepPlan& plan) {
+  absl::Status AddRows(StepPlan& plan) {
     int spare = backend_.capacity().max_batch_tokens - static_cast<int>(running_.size());
     std::vector<size_t>& owners = outstanding_.emplace_back();
     std::shuffle(running_.begin(), running_.end(), random_);
@@ -99,11 +117,11 @@ class Driver {
       }
       state.position += static_cast<int>(row.tokens.size());
       row.sample = state.position >= length && sequence.generate > 0;
-      const int pages = CeilDiv(state.position, backend_.capacity().page_tokens);
-      row.pages.assign(state.pages.begin(), state.pages.begin() + pages);
+      RETURN_IF_ERROR(SetTables(state, row));
       plan.rows.push_back(row);
       owners.push_back(state.index);
     }
+    return absl::OkStatus();
   }
 
   // Slots and pages are used again at once, while their last step is still outstanding.
@@ -111,7 +129,9 @@ class Driver {
     std::erase_if(running_, [&](const Running& state) {
       if (state.position < state.end) return false;
       free_slots_.push_back(state.slot);
-      free_pages_.insert(free_pages_.end(), state.pages.begin(), state.pages.end());
+      for (const Table& table : state.tables) {
+        free_pages_.insert(free_pages_.end(), table.pages.begin(), table.pages.end());
+      }
       return true;
     });
   }

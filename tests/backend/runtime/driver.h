@@ -29,7 +29,8 @@ struct Output {
 };
 
 // Keeps two steps outstanding, so every generated token is passed on as kLastSampled. Pages come in
-// a shuffled order, and so do the rows of a plan.
+// a shuffled order, and so do the rows of a plan. A page that leaves a window is the next to be
+// written, by any sequence or group.
 absl::StatusOr<std::vector<Output>> Drive(Backend& backend, const std::vector<Sequence>& sequences,
                                           const Schedule& schedule = {});
 

@@ -33,7 +33,8 @@ class Host : public testing::Test {
   }
 
   static StepPlan Prompt(const SlotReset& reset = {}) {
-    return {{reset}, {{.prompt_length = 2, .tokens = {5, 6}, .pages = {0}, .sample = true}}};
+    return {{reset},
+            {{.prompt_length = 2, .tokens = {5, 6}, .page_tables = {{0}}, .sample = true}}};
   }
   static StepPlan Decode(int position) {
     StepPlan plan{.rows = Prompt().rows};
@@ -164,7 +165,7 @@ TEST_F(Host, TheBuilderChoosesTheLayers) {
 class Sizes : public Host {
  protected:
   Sizes() { options_ = {.folder = model_.folder}; }
-  int cache_tokens() const { return backend_->capacity().pages * backend_->capacity().page_tokens; }
+  int cache_tokens() const { return backend_->capacity().CacheTokens(); }
 };
 
 TEST_F(Sizes, TheCacheFillsTheFractionAfterTheRecordings) {

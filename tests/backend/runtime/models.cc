@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_split.h"
+#include "backend/runtime/cache_layout.h"
 #include "base/check.h"
 #include "base/math.h"
 #include "tests/support/files.h"
@@ -55,15 +56,19 @@ TestModel TestModel::Read(const std::filesystem::path& folder) {
 TestModel TestModel::Named(const std::string& name) { return Read(DataPath("models") / name); }
 
 BackendOptions TestModel::Options(const std::string& device) const {
-  constexpr int kMostPageTokens = 64, kSlots = 16;
+  constexpr int kSlots = 16;
+  const ModelSpec spec = LoadModelSpec(folder).value();
+  // With the GPU's pages, which are the longest.
+  const Capacity pages{.page_tokens = 64, .groups = CacheLayout::Of(spec, spec.max_context).groups};
+  const int most_page_tokens = pages.ResumeTokens();
   int tokens = 0;
   for (const Case& entry : cases) {
     const auto length = static_cast<int>(entry.prompt_ids.size() + entry.greedy_ids.size());
-    tokens += RoundUp(length, kMostPageTokens);
+    tokens += RoundUp(length, most_page_tokens);
   }
   return {.folder = folder,
           .device = device,
-          .kv_cache_tokens = std::max(tokens, kSlots * kMostPageTokens),
+          .kv_cache_tokens = std::max(tokens, kSlots * most_page_tokens),
           .max_running = kSlots,
           .max_batch_tokens = std::clamp(tokens, 256, 4096),
           .threads = 1};

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <functional>
+#include <numeric>
 
 #include "backend/load.h"
 #include "tests/backend/runtime/device_fixture.h"
@@ -49,7 +50,7 @@ class Steps : public OnEachDevice {
     plan.rows.push_back({.slot = slot,
                          .prompt_length = length_,
                          .tokens = first_.prompt_ids,
-                         .pages = {slot},
+                         .page_tables = {{slot}},
                          .sample = true});
   }
   StepRow DecodeRow(int slot) const {
@@ -57,7 +58,7 @@ class Steps : public OnEachDevice {
             .position = length_,
             .prompt_length = length_,
             .tokens = {kLastSampled},
-            .pages = {slot},
+            .page_tables = {{slot}},
             .sample = true};
   }
 
@@ -124,11 +125,12 @@ TEST_P(Steps, ScoresPartOfAPromptInSeveralSlices) {
   const std::vector<TokenId>& prompt = longest.prompt_ids;
   StepRow row{.prompt_length = static_cast<int>(prompt.size()),
               .tokens = prompt,
+              .page_tables = {std::vector<int32_t>(backend_->capacity().pages)},
               .first_scored = kFirst,
               .targets = {prompt.begin() + kFirst + 1, prompt.begin() + kFirst + 1 + kCount},
               .sample = true,
               .top_logprobs = kMaxTopLogprobs};
-  for (int page = backend_->capacity().pages - 1; page >= 0; --page) row.pages.push_back(page);
+  std::iota(row.page_tables[0].rbegin(), row.page_tables[0].rend(), 0);
 
   ASSERT_OK_AND_ASSIGN(const StepResult result, RunStep(*backend_, {{SlotReset{}}, {row}}));
   const RowResult& scored = result.rows.at(0);
@@ -260,7 +262,7 @@ TEST_P(Steps, ARefusedPlanNamesItsFaultAndChangesNothing) {
   REFUSES("rows[1]: slot 1 is also", plan.rows.push_back(valid.rows[0]));
   REFUSES("number of tokens", row.tokens.clear());
   REFUSES("token count", row.tokens.resize(capacity.max_batch_tokens + 1),
-          row.pages.resize(capacity.pages));
+          row.page_tables[0].resize(capacity.pages));
   REFUSES("tokens holds 384", row.tokens[1] = kVocabulary);
   REFUSES("tokens holds -1", row.tokens[0] = kLastSampled);
   REFUSES("tokens holds -2", row.tokens = {-2});
@@ -270,9 +272,11 @@ TEST_P(Steps, ARefusedPlanNamesItsFaultAndChangesNothing) {
   REFUSES("position", row.position = capacity.max_context - length_ + 1);
   REFUSES("position", row.position = INT_MAX);
   REFUSES("prompt_length", row.prompt_length = -1);
-  REFUSES("pages has 1", row.position = capacity.page_tokens - 1);
-  REFUSES("pages holds", row.pages = {-1});
-  REFUSES("pages holds", row.pages = {capacity.pages});
+  REFUSES("page_tables has 0 tables", row.page_tables.clear());
+  REFUSES("page_tables has 2 tables", row.page_tables.push_back({0}));
+  REFUSES("page_tables[0]: it has 1", row.position = capacity.page_tokens - 1);
+  REFUSES("page_tables[0]: it holds", row.page_tables[0] = {-1});
+  REFUSES("page_tables[0]: it holds", row.page_tables[0] = {capacity.pages});
   REFUSES("first_scored", row.targets = {1}, row.first_scored = -1);
   REFUSES("first_scored", row.targets = {1}, row.first_scored = length_);
   REFUSES("number of targets", row.targets = {1, 1}, row.first_scored = length_ - 1);

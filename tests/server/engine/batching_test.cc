@@ -10,16 +10,16 @@ namespace {
 using testing::ElementsAre;
 using testing::IsEmpty;
 
-constexpr Capacity kSmall{
+const Capacity kSmall{
     .pages = 64, .page_tokens = 4, .slots = 4, .max_context = 100, .max_batch_tokens = 16};
 // About what a large GPU reports for a model of 8 billion weights.
-constexpr Capacity kGpu{.pages = 8192,
-                        .page_tokens = 16,
-                        .slots = 256,
-                        .max_context = 131072,
-                        .max_batch_tokens = 4096,
-                        .attended_position_cost = 5e-5,
-                        .scored_position_cost = 0.1};
+const Capacity kGpu{.pages = 8192,
+                    .page_tokens = 16,
+                    .slots = 256,
+                    .max_context = 131072,
+                    .max_batch_tokens = 4096,
+                    .attended_position_cost = 5e-5,
+                    .scored_position_cost = 0.1};
 
 int Tokens(const StepPlan& plan) {
   int tokens = 0;

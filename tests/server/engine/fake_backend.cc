@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <span>
 
 #include "absl/time/clock.h"
 #include "base/math.h"
@@ -19,11 +20,18 @@ bool AllBelow(const std::vector<int32_t>& values, int limit) {
 absl::Status CheckWrittenPagesAreExclusive(const StepPlan& plan, const Capacity& capacity) {
   std::vector<int> uses(capacity.pages);
   for (const StepRow& row : plan.rows) {
-    for (int page : row.pages) ++uses[page];
+    for (const std::vector<int32_t>& table : row.page_tables) {
+      for (int page : table) ++uses[page];
+    }
   }
   for (const StepRow& row : plan.rows) {
-    for (size_t i = row.position / capacity.page_tokens; i < row.pages.size(); ++i) {
-      if (uses[row.pages[i]] > 1) return Invalid("page ", row.pages[i], " is written and shared");
+    for (size_t i = 0; i < capacity.groups.size(); ++i) {
+      const CacheGroup& group = capacity.groups[i];
+      const int only_read =
+          row.position / capacity.PageTokens(group) - capacity.FirstPage(group, row.position);
+      for (int page : std::span(row.page_tables[i]).subspan(only_read)) {
+        if (uses[page] > 1) return Invalid("page ", page, " is written and shared");
+      }
     }
   }
   return absl::OkStatus();
@@ -38,7 +46,7 @@ FakeBackend::FakeBackend(const Capacity& capacity, int vocabulary_size)
             .weight_formats = {"f32"},
             .vocabulary_size = vocabulary_size},
       model_(vocabulary_size),
-      cells_(static_cast<size_t>(capacity.pages) * capacity.page_tokens),
+      cells_(capacity.pages, std::vector<Cell>(capacity.ResumeTokens())),
       slots_(capacity.slots) {}
 
 absl::Status FakeBackend::CheckRow(const StepRow& row, bool slot_is_reset) const {
@@ -47,9 +55,13 @@ absl::Status FakeBackend::CheckRow(const StepRow& row, bool slot_is_reset) const
   if (count == 0 || row.position < 0 || end > capacity_.max_context) {
     return Invalid("a row runs from position ", row.position, " to ", end);
   }
-  if (row.pages.size() != CeilDiv(end, capacity_.page_tokens) ||
-      !AllBelow(row.pages, capacity_.pages)) {
-    return Invalid("a bad page table for ", end, " positions");
+  if (row.page_tables.size() != capacity_.groups.size()) return Invalid("a page table is missing");
+  for (size_t i = 0; i < capacity_.groups.size(); ++i) {
+    const CacheGroup& group = capacity_.groups[i];
+    const int pages = capacity_.EndPage(group, end) - capacity_.FirstPage(group, row.position);
+    if (row.page_tables[i].size() != pages || !AllBelow(row.page_tables[i], capacity_.pages)) {
+      return Invalid("a bad page table for ", end, " positions");
+    }
   }
   const Slot& slot = slots_[row.slot];
   if (!slot.state && !slot_is_reset) return Invalid("slot ", row.slot, " was never reset");
@@ -101,19 +113,39 @@ absl::Status FakeBackend::CheckPlan(const StepPlan& plan) const {
   return CheckWrittenPagesAreExclusive(plan, capacity_);
 }
 
+FakeBackend::Cell& FakeBackend::CellAt(const StepRow& row, size_t group, int position) {
+  const int page_tokens = capacity_.PageTokens(capacity_.groups[group]);
+  const int first = capacity_.FirstPage(capacity_.groups[group], row.position);
+  return cells_[row.page_tables[group].at(position / page_tokens - first)][position % page_tokens];
+}
+
+FakeModel::Context FakeBackend::ReadContext(const StepRow& row, size_t group) {
+  const int window = capacity_.groups[group].window;
+  const int first = window > 0 && row.position >= window ? row.position - window + 1 : 0;
+  FakeModel::Context context = first == 0 ? 0 : CellAt(row, group, first).before ^ Mix(group);
+  for (int position = first; position < row.position; ++position) {
+    context = FakeModel::Extend(context, CellAt(row, group, position).value ^ Mix(group));
+  }
+  return context;
+}
+
 RowResult FakeBackend::Run(const StepRow& row) {
-  const auto cell = [&](int position) -> uint64_t& {
-    const size_t page = row.pages[position / capacity_.page_tokens];
-    return cells_[page * capacity_.page_tokens + position % capacity_.page_tokens];
-  };
+  const size_t groups = capacity_.groups.size();
   Slot& slot = slots_[row.slot];
   RowResult result;
-  FakeModel::Context context = 0;
-  int position = 0;
-  for (; position < row.position; ++position) context = FakeModel::Extend(context, cell(position));
+  // A group that disagrees with the first spoils the context, and Mix(0) is 0.
+  const FakeModel::Context first = ReadContext(row, 0);
+  FakeModel::Context context = first;
+  for (size_t group = 1; group < groups; ++group) context += Mix(first ^ ReadContext(row, group));
+
+  int position = row.position;
   for (TokenId token : row.tokens) {
-    cell(position) = FakeModel::Cell(context, token == kLastSampled ? slot.last_sampled : token);
-    context = FakeModel::Extend(context, cell(position));
+    const uint64_t value =
+        FakeModel::Cell(context, token == kLastSampled ? slot.last_sampled : token);
+    for (size_t group = 0; group < groups; ++group) {
+      CellAt(row, group, position) = {context ^ Mix(group), value ^ Mix(group)};
+    }
+    context = FakeModel::Extend(context, value);
     const int target = position++ - row.position - row.first_scored;
     if (Below(target, row.targets.size())) {
       result.targets.push_back(model_.Score(context, row.targets[target], row.top_logprobs));
@@ -172,7 +204,7 @@ absl::StatusOr<std::optional<StepResult>> FakeBackend::Wait(absl::Time deadline)
 
 Completion FakeBackend::Expected(const TokenRequest& request) const {
   const std::lock_guard lock(mutex_);
-  return model_.Complete(request, std::min<int>(capacity_.max_context, cells_.size()));
+  return model_.Complete(request, capacity_.LongestSequence());
 }
 
 void FakeBackend::Script(const std::vector<TokenId>& prompt, const std::vector<TokenId>& output) {

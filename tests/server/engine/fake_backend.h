@@ -13,11 +13,12 @@
 namespace nibble::test {
 
 // Runs a FakeModel as a device runs a real one: it writes a hash for each token into the row's
-// pages, and knows of earlier tokens only what it reads through the page table. It refuses a plan
+// pages of each group, and knows of earlier tokens only what it reads through the page tables,
+// within each window. No window may be 1, which would leave it nothing to read. It refuses a plan
 // that breaks any rule of backend/step.h. Every method is thread-safe.
 class FakeBackend : public Backend {
  public:
-  static constexpr Capacity kDefaultCapacity{
+  static inline const Capacity kDefaultCapacity{
       .pages = 256, .page_tokens = 16, .slots = 8, .max_context = 1024, .max_batch_tokens = 64};
 
   explicit FakeBackend(const Capacity& capacity = kDefaultCapacity, int vocabulary_size = 256);
@@ -55,6 +56,11 @@ class FakeBackend : public Backend {
     TokenId last_sampled = 0;
     int last_sampled_position = -1;
   };
+  // Both are masked by the group, so that one group's page is of no use to another.
+  struct Cell {
+    FakeModel::Context before = 0;  // Stands for what lies before a window.
+    uint64_t value = 0;
+  };
   struct Outstanding {
     StepResult result;
     absl::Time done_at;
@@ -62,6 +68,8 @@ class FakeBackend : public Backend {
 
   absl::Status CheckPlan(const StepPlan& plan) const;
   absl::Status CheckRow(const StepRow& row, bool slot_is_reset) const;
+  Cell& CellAt(const StepRow& row, size_t group, int position);
+  FakeModel::Context ReadContext(const StepRow& row, size_t group);
   RowResult Run(const StepRow& row);
 
   const Capacity capacity_;
@@ -70,7 +78,7 @@ class FakeBackend : public Backend {
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
   FakeModel model_;
-  std::vector<uint64_t> cells_;  // [pages][page_tokens]
+  std::vector<std::vector<Cell>> cells_;  // [pages][the most tokens in a page]
   std::vector<Slot> slots_;
   std::deque<Outstanding> outstanding_;
   std::optional<int> gate_;  // If closed, how many steps may still end.

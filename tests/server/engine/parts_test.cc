@@ -2,7 +2,7 @@
 #include <functional>
 
 #include "absl/strings/escaping.h"
-#include "server/scheduler/page_pool.h"
+#include "server/scheduler/sequence_pages.h"
 #include "tests/server/engine/rig.h"
 #include "tests/support/status.h"
 
@@ -38,44 +38,53 @@ TEST(PrefixKeys, CannotBeReachedThroughASalt) {
   EXPECT_NE(MakePrefixKeys({}, '\1' + parent_and_page, 1)[0], keys[1]);
 }
 
-std::vector<PageId> AllocateAndPublish(PagePool& pool, const std::vector<PrefixKey>& keys) {
-  std::vector<PageId> pages;
-  for (const PrefixKey& key : keys) pool.Publish(pages.emplace_back(pool.Allocate()), key);
+// With pages of one token, and no window.
+const Capacity kPlain{.page_tokens = 1};
+
+SequencePages Compute(PagePool& pool, const std::vector<PrefixKey>& keys) {
+  SequencePages pages = SequencePages::Find(kPlain, pool, {});
+  pages.Grow(keys.size(), pool);
+  pages.Commit(keys.size(), keys, pool);
   return pages;
+}
+
+std::vector<PageId> Found(const PagePool& pool, const std::vector<PrefixKey>& keys) {
+  return SequencePages::Find(kPlain, pool, keys).tables()[0].pages;
 }
 
 TEST(PagePool, TakesFreePagesThenTheEndOfTheLeastRecentSequence) {
   PagePool pool(5);
   const std::vector<PrefixKey> a = {{1}, {2}}, b = {{3}, {4}};
-  pool.Release(AllocateAndPublish(pool, a));
-  pool.Release(AllocateAndPublish(pool, b));
+  Compute(pool, a).Release(pool);
+  Compute(pool, b).Release(pool);
   EXPECT_EQ(pool.available(), 5);
-  for (PageId page : pool.Find(a)) pool.Share(page);
+  SequencePages hit = SequencePages::Find(kPlain, pool, a);
+  hit.Share(pool);
   EXPECT_EQ(pool.available(), 3);
-  pool.Release(pool.Find(a));
+  hit.Release(pool);
 
   EXPECT_THAT((std::vector{pool.Allocate(), pool.Allocate()}), ElementsAre(4, 3));
-  EXPECT_THAT(pool.Find(a), ElementsAre(0, 1));
-  EXPECT_THAT(pool.Find(b), ElementsAre(2));
+  EXPECT_THAT(Found(pool, a), ElementsAre(0, 1));
+  EXPECT_THAT(Found(pool, b), ElementsAre(2));
   EXPECT_OK(pool.Audit(std::vector{0, 0, 0, 1, 1}));
   EXPECT_THAT(pool.Audit(std::vector{0, 0, 0, 1, 0}), FailsWith("page 4"));
 }
 
 TEST(PagePool, FindsNothingPastAGap) {
   PagePool pool(2);
-  AllocateAndPublish(pool, {{2}});
-  EXPECT_THAT(pool.Find(std::vector<PrefixKey>{{1}, {2}}), IsEmpty());
+  Compute(pool, {{2}});
+  EXPECT_THAT(Found(pool, {{1}, {2}}), IsEmpty());
 }
 
 TEST(PagePool, KeepsOnePageForAKeyAndPrefersAHeldOne) {
   PagePool pool(3);
   const std::vector<PrefixKey> keys = {{1}};
-  const auto first = AllocateAndPublish(pool, keys);
-  AllocateAndPublish(pool, keys);
-  EXPECT_EQ(pool.Find(keys), first);
-  pool.Release(first);
-  const auto third = AllocateAndPublish(pool, keys);
-  EXPECT_EQ(pool.Find(keys), third);
+  SequencePages first = Compute(pool, keys);
+  Compute(pool, keys);
+  EXPECT_EQ(Found(pool, keys), first.tables()[0].pages);
+  first.Release(pool);
+  const SequencePages third = Compute(pool, keys);
+  EXPECT_EQ(Found(pool, keys), third.tables()[0].pages);
   EXPECT_OK(pool.Audit(std::vector{0, 1, 1}));
 }
 
@@ -111,11 +120,11 @@ TEST(FakeBackend, KnowsEarlierTokensOnlyThroughThePageTable) {
   const std::vector<TokenId> head(request.prompt.begin(), request.prompt.end() - 1);
   for (const int page_read : {0, 2}) {
     FakeBackend backend;
-    ASSERT_OK(backend.Forward({{SlotReset{}}, {{.tokens = head, .pages = {0}}}}));
+    ASSERT_OK(backend.Forward({{SlotReset{}}, {{.tokens = head, .page_tables = {{0}}}}}));
     ASSERT_OK(backend.Wait(absl::InfiniteFuture()));
     const StepRow row{.position = 16,
                       .tokens = {request.prompt.back()},
-                      .pages = {page_read, 1},
+                      .page_tables = {{page_read, 1}},
                       .sample = true,
                       .score_sample = true};
     ASSERT_OK(backend.Forward({.rows = {row}}));
@@ -128,14 +137,14 @@ TEST(FakeBackend, KnowsEarlierTokensOnlyThroughThePageTable) {
 TEST(FakeBackend, RefusesBadPlans) {
   FakeBackend backend;
   const std::vector<SlotReset> resets = {{.slot = 0}, {.slot = 1}};
-  const StepRow row{.tokens = {1}, .pages = {0}};
+  const StepRow row{.tokens = {1}, .page_tables = {{0}}};
   EXPECT_THAT(backend.Forward({.rows = {row}}), FailsWith("never reset"));
   EXPECT_THAT(backend.Forward({resets, {}}), FailsWith("0 tokens"));
   EXPECT_THAT(backend.Forward({resets, {row, row}}), FailsWith("slot 0"));
   EXPECT_THAT(backend.Forward({resets, {{.tokens = {1}}}}), FailsWith("page table"));
-  EXPECT_THAT(backend.Forward({resets, {{.tokens = {kLastSampled}, .pages = {0}}}}),
+  EXPECT_THAT(backend.Forward({resets, {{.tokens = {kLastSampled}, .page_tables = {{0}}}}}),
               FailsWith("did not sample"));
-  EXPECT_THAT(backend.Forward({resets, {row, {.slot = 1, .tokens = {1}, .pages = {0}}}}),
+  EXPECT_THAT(backend.Forward({resets, {row, {.slot = 1, .tokens = {1}, .page_tables = {{0}}}}}),
               FailsWith("written and shared"));
   EXPECT_OK(backend.Forward({resets, {row}}));
   EXPECT_OK(backend.Forward({resets, {row}}));

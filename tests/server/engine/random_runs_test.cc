@@ -33,6 +33,24 @@ Capacity RandomCapacity(Dice& dice) {
   return capacity;
 }
 
+// Up to four groups, with windows on either side of a page's length and of a chunk's. The cache is
+// often just enough for one sequence, or too small for even that.
+Capacity RandomCapacityWithGroups(Dice& dice) {
+  Capacity capacity = RandomCapacity(dice);
+  capacity.page_tokens = dice.Between(1, 4);
+  capacity.max_context = dice.Between(20, 90);
+  capacity.max_batch_tokens = capacity.slots + dice.Between(0, dice.OneIn(4) ? 20 : 6);
+  capacity.groups.resize(dice.Between(1, 4));
+  for (CacheGroup& group : capacity.groups) {
+    group = {.window = dice.OneIn(4) ? 0 : dice.Between(2, dice.OneIn(2) ? 5 : 24),
+             .page_scale = dice.OneIn(3) ? dice.Between(2, 3) : 1,
+             .attention_share = 1.0 / capacity.groups.size()};
+  }
+  const int one_sequence = capacity.PagesOfSequence(dice.Between(8, capacity.max_context));
+  capacity.pages = one_sequence + (dice.OneIn(3) ? 0 : dice.Between(0, 2 * one_sequence));
+  return capacity;
+}
+
 // Half of the prompts begin with some of `earlier`, a past prompt and its output.
 TokenRequest RandomRequest(RequestId id, int limit, std::vector<TokenId> earlier, Dice& dice) {
   const auto token = [&] { return dice.Between(0, kVocabulary - 1); };
@@ -61,11 +79,30 @@ TokenRequest RandomRequest(RequestId id, int limit, std::vector<TokenId> earlier
 struct Seen {
   int64_t finished = 0, cancelled = 0, preemptions = 0, cached_tokens = 0, dropped_rows = 0;
   int64_t unseen_tokens = 0, recomputed_outputs = 0;
+  // Past a window: rows, first rows after a hit, and first rows after a preemption.
+  int64_t slid_rows = 0, slid_hits = 0, slid_resumes = 0;
 };
 
-void RunOnce(int seed, Seen& seen) {
+void Count(const StepPlan& plan, const Capacity& capacity, Seen& seen) {
+  for (const StepRow& row : plan.rows) {
+    const int end = row.position + row.tokens.size();
+    seen.unseen_tokens += row.tokens[0] == kLastSampled;
+    seen.recomputed_outputs += row.tokens.size() > 1 && end > row.prompt_length;
+    if (std::ranges::none_of(capacity.groups, [&](const CacheGroup& group) {
+          return capacity.FirstPage(group, row.position) > 0;
+        })) {
+      continue;
+    }
+    const bool is_first = std::ranges::count(plan.resets, row.slot, &SlotReset::slot) > 0;
+    ++seen.slid_rows;
+    seen.slid_hits += is_first;
+    seen.slid_resumes += is_first && end > row.prompt_length;
+  }
+}
+
+void RunOnce(int seed, Capacity (*make_capacity)(Dice&), Seen& seen) {
   Dice dice(seed);
-  const Capacity capacity = RandomCapacity(dice);
+  const Capacity capacity = make_capacity(dice);
   Rig rig(capacity, /*prefix_cache=*/!dice.OneIn(5), kVocabulary);
   const int depth = dice.OneIn(4) ? 1 : Backend::kMaxOutstanding;
   std::vector<std::vector<TokenId>> prompts = {{}};  // By id. Id 0 is never a request's.
@@ -79,7 +116,7 @@ void RunOnce(int seed, Seen& seen) {
       std::vector<TokenId> earlier = prompts[recent];
       for (TokenId token : rig.outputs[recent].token_ids()) earlier.push_back(token);
       const TokenRequest request =
-          RandomRequest(newest + 1, SequenceLimit(capacity), earlier, dice);
+          RandomRequest(newest + 1, capacity.LongestSequence(), earlier, dice);
       prompts.push_back(request.prompt);
       rig.Add(request, dice.OneIn(5) ? "salt" : "");
     } else if (action < 17) {
@@ -94,11 +131,7 @@ void RunOnce(int seed, Seen& seen) {
     } else if (rig.outstanding() == depth || (rig.outstanding() > 0 && action < 36)) {
       rig.Finish();
     } else if (!rig.Start().empty()) {
-      for (const StepRow& row : rig.plan().rows) {
-        seen.unseen_tokens += row.tokens[0] == kLastSampled;
-        seen.recomputed_outputs +=
-            row.tokens.size() > 1 && row.position + row.tokens.size() > row.prompt_length;
-      }
+      Count(rig.plan(), capacity, seen);
     } else if (rig.outstanding() == 0) {
       // The engine would go to sleep here.
       EXPECT_TRUE(std::ranges::includes(paused, rig.live()));
@@ -117,7 +150,7 @@ TEST(RandomRuns, GiveTheModelsOutputsAndLeakNothing) {
   constexpr int kRuns = 5000;
   Seen seen;
   for (int seed = 0; seed < kRuns; ++seed) {
-    RunOnce(seed, seen);
+    RunOnce(seed, RandomCapacity, seen);
     ASSERT_FALSE(HasFailure()) << "seed " << seed;
   }
   // The runs prove something only if they often took the hard paths.
@@ -125,6 +158,21 @@ TEST(RandomRuns, GiveTheModelsOutputsAndLeakNothing) {
                               seen.dropped_rows, seen.unseen_tokens, seen.recomputed_outputs}) {
     EXPECT_GT(count, kRuns);
   }
+}
+
+TEST(RandomRuns, DoSoWithCacheGroups) {
+  constexpr int kRuns = 3000;
+  Seen seen;
+  for (int seed = 0; seed < kRuns; ++seed) {
+    RunOnce(seed, RandomCapacityWithGroups, seen);
+    ASSERT_FALSE(HasFailure()) << "seed " << seed;
+  }
+  for (const int64_t count :
+       {seen.finished, seen.preemptions, seen.dropped_rows, seen.unseen_tokens,
+        seen.recomputed_outputs, seen.slid_rows, seen.slid_hits}) {
+    EXPECT_GT(count, kRuns);
+  }
+  EXPECT_GT(seen.slid_resumes, kRuns / 10);
 }
 
 }  // namespace

@@ -1,0 +1,61 @@
+// What a back end offers the scheduler, and the arithmetic of pages on which the two must agree.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "base/math.h"
+
+namespace nibble {
+
+// Layers whose keys and values lie in the same pages. A sequence has a page table for each group.
+// All pages have the same bytes, so any group may take any page.
+struct CacheGroup {
+  int window = 0;      // Position p sees p - window + 1 to p; 0 sees everything.
+  int page_scale = 1;  // Its pages hold this many times Capacity::page_tokens.
+  // Its part of Capacity::attended_position_cost.
+  double attention_share = 1;
+
+  int FirstVisible(int position) const {
+    return window == 0 ? 0 : std::max(0, position - window + 1);
+  }
+};
+
+// What a plan may ask for.
+struct Capacity {
+  int pages = 0;  // Their ids run from 0, and all of them are the scheduler's to give out.
+  int page_tokens = 0;
+  int slots = 0;
+  int max_context = 0;  // Positions in a sequence: the model's limit, the flag's or the cache's.
+  int max_batch_tokens = 0;  // Tokens in a step; at least `slots`.
+  // Estimated work, where a token's pass through the layers costs 1: of one token attending to one
+  // position in every layer, and of one position going through the head.
+  double attended_position_cost = 0;
+  double scored_position_cost = 0;
+  std::vector<CacheGroup> groups = {CacheGroup{}};
+
+  int PageTokens(const CacheGroup& group) const { return page_tokens * group.page_scale; }
+  // A group's pages are numbered from a sequence's start. The tokens from `position` up to `end`
+  // need those from FirstPage(position) up to EndPage(end).
+  int FirstPage(const CacheGroup& group, int position) const {
+    return group.FirstVisible(position) / PageTokens(group);
+  }
+  int EndPage(const CacheGroup& group, int end) const { return CeilDiv(end, PageTokens(group)); }
+
+  // At the multiples of this a page of every group ends, so a sequence can resume from the cache.
+  int ResumeTokens() const;
+  // The most pages of a group that one sequence holds: with a window, those that it would need to
+  // resume, and those of the rows of two outstanding steps.
+  int MostPages(const CacheGroup& group) const;
+  // The most pages in all that a sequence of up to `length` tokens holds.
+  int64_t PagesOfSequence(int length) const;
+  // The pages that hold every layer's keys and values of that many tokens.
+  int64_t PagesOfTokens(int tokens) const;
+
+  // The inverses of those two, for `pages`. The first is at most max_context.
+  int LongestSequence() const;
+  int CacheTokens() const;
+};
+
+}  // namespace nibble

@@ -1,0 +1,147 @@
+#include "server/scheduler/sequence_pages.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "base/check.h"
+
+namespace nibble {
+
+// The groups' pages of the same tokens differ. With the group folded in, two keys are still equal
+// only by a near collision of the hash.
+PrefixKey SequencePages::KeyOf(size_t group, int page, std::span<const PrefixKey> keys) const {
+  PrefixKey key = keys[(page + 1) * capacity_->groups[group].page_scale - 1];
+  for (size_t byte = 0; group != 0; group >>= 8) key[byte++] ^= static_cast<uint8_t>(group);
+  return key;
+}
+
+// A page that is missing rules out every longer prefix that is left, since none of their windows
+// starts later than the one just tried. So the groups take turns to shorten it, until all agree.
+SequencePages SequencePages::Find(const Capacity& capacity, const PagePool& pool,
+                                  std::span<const PrefixKey> keys) {
+  SequencePages hit;
+  hit.capacity_ = &capacity;
+  hit.tables_.resize(capacity.groups.size());
+  const int step = capacity.ResumeTokens();
+  int length = static_cast<int>(keys.size()) * capacity.page_tokens / step * step;
+  for (size_t group = 0, agreed = 0; agreed < hit.tables_.size();) {
+    const int reached = hit.FindTable(group, length, pool, keys);
+    agreed = reached == length ? agreed + 1 : 0;
+    length = reached / step * step;
+    group = (group + 1) % hit.tables_.size();
+  }
+  hit.committed_ = length;
+  return hit;
+}
+
+int SequencePages::FindTable(size_t group, int position, const PagePool& pool,
+                             std::span<const PrefixKey> keys) {
+  const CacheGroup& kind = capacity_->groups[group];
+  const int first = capacity_->FirstPage(kind, position), end = capacity_->EndPage(kind, position);
+  Table& table = tables_[group];
+  if (table.first != first) table = {.first = first};
+  if (table.end() > end) table.pages.resize(end - first);
+  while (table.end() < end) {
+    const std::optional<PageId> page = pool.Find(KeyOf(group, table.end(), keys));
+    if (!page) break;
+    table.pages.push_back(*page);
+  }
+  return table.end() * capacity_->PageTokens(kind);
+}
+
+int SequencePages::CountUnheld(const PagePool& pool) const {
+  int count = 0;
+  for (const Table& table : tables_) {
+    for (const PageId page : table.pages) count += !pool.IsHeld(page);
+  }
+  return count;
+}
+
+void SequencePages::Share(PagePool& pool) const {
+  for (const Table& table : tables_) {
+    for (const PageId page : table.pages) pool.Share(page);
+  }
+}
+
+int SequencePages::Shortfall(size_t group, int end) const {
+  const CacheGroup& kind = capacity_->groups[group];
+  const Table& table = tables_[group];
+  if (end <= int64_t{table.end()} * capacity_->PageTokens(kind)) return 0;
+  return std::min<int>(capacity_->EndPage(kind, end) - table.end(),
+                       capacity_->MostPages(kind) - std::ssize(table.pages));
+}
+
+int SequencePages::PagesToGrow(int end) const {
+  int count = 0;
+  for (size_t group = 0; group < tables_.size(); ++group) count += Shortfall(group, end);
+  return count;
+}
+
+void SequencePages::Grow(int end, PagePool& pool) {
+  for (size_t group = 0; group < tables_.size(); ++group) {
+    for (int count = Shortfall(group, end); count > 0; --count) {
+      tables_[group].pages.push_back(pool.Allocate());
+    }
+  }
+}
+
+void SequencePages::Commit(int end, std::span<const PrefixKey> keys, PagePool& pool) {
+  const int begin = std::exchange(committed_, end);
+  if (begin / capacity_->page_tokens == end / capacity_->page_tokens) return;
+
+  // The window is kept as of the last point from which the sequence could resume, so that it can
+  // after a preemption, and so can a conversation's next turn.
+  const int resume = end - end % capacity_->ResumeTokens();
+  for (size_t group = 0; group < tables_.size(); ++group) {
+    const CacheGroup& kind = capacity_->groups[group];
+    const int page_tokens = capacity_->PageTokens(kind);
+    Table& table = tables_[group];
+    for (int page = begin / page_tokens; !keys.empty() && page < end / page_tokens; ++page) {
+      pool.Publish(table.pages[page - table.first], KeyOf(group, page, keys));
+    }
+    const int left = capacity_->FirstPage(kind, resume) - table.first;
+    for (int i = 0; i < left; ++i) pool.Release(table.pages[i]);
+    table.pages.erase(table.pages.begin(), table.pages.begin() + left);
+    table.first += left;
+  }
+}
+
+// From the last position back, over all groups, since that is the order of eviction: later pages
+// are useless without the earlier ones.
+void SequencePages::Release(PagePool& pool) {
+  for (int left = size(); left > 0; --left) {
+    const auto last_position = [&](size_t group) {
+      const Table& table = tables_[group];
+      return table.pages.empty() ? 0 : int64_t{table.end()} * capacity_->groups[group].page_scale;
+    };
+    size_t last = 0;
+    for (size_t group = 1; group < tables_.size(); ++group) {
+      if (last_position(group) > last_position(last)) last = group;
+    }
+    pool.Release(tables_[last].pages.back());
+    tables_[last].pages.pop_back();
+  }
+  *this = {};
+}
+
+void SequencePages::CopyTables(int position, int end,
+                               std::vector<std::vector<int32_t>>& tables) const {
+  tables.resize(tables_.size());
+  for (size_t group = 0; group < tables_.size(); ++group) {
+    const CacheGroup& kind = capacity_->groups[group];
+    const Table& table = tables_[group];
+    const int from = capacity_->FirstPage(kind, position), to = capacity_->EndPage(kind, end);
+    NIBBLE_CHECK(table.first <= from && to <= table.end());
+    tables[group].assign(table.pages.begin() + (from - table.first),
+                         table.pages.begin() + (to - table.first));
+  }
+}
+
+int SequencePages::size() const {
+  int count = 0;
+  for (const Table& table : tables_) count += static_cast<int>(table.pages.size());
+  return count;
+}
+
+}  // namespace nibble
