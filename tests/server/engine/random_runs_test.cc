@@ -100,7 +100,7 @@ void Count(const StepPlan& plan, const Capacity& capacity, Seen& seen) {
   }
 }
 
-void RunOnce(int seed, Capacity (*make_capacity)(Dice&), Seen& seen) {
+void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen) {
   Dice dice(seed);
   const Capacity capacity = make_capacity(dice);
   Rig rig(capacity, /*prefix_cache=*/!dice.OneIn(5), kVocabulary);
@@ -108,7 +108,7 @@ void RunOnce(int seed, Capacity (*make_capacity)(Dice&), Seen& seen) {
   std::vector<std::vector<TokenId>> prompts = {{}};  // By id. Id 0 is never a request's.
   std::set<RequestId> paused;
 
-  for (int turn = 0; turn < 120 && !testing::Test::HasFailure(); ++turn) {
+  for (int turn = 0; turn < turns && !testing::Test::HasFailure(); ++turn) {
     const int newest = prompts.size() - 1;
     const RequestId recent = dice.Between(std::max(0, newest - 5), newest);
     const int action = dice.Between(0, 99);
@@ -150,7 +150,7 @@ TEST(RandomRuns, GiveTheModelsOutputsAndLeakNothing) {
   constexpr int kRuns = 5000;
   Seen seen;
   for (int seed = 0; seed < kRuns; ++seed) {
-    RunOnce(seed, RandomCapacity, seen);
+    RunOnce(seed, RandomCapacity, /*turns=*/120, seen);
     ASSERT_FALSE(HasFailure()) << "seed " << seed;
   }
   // The runs prove something only if they often took the hard paths.
@@ -161,10 +161,10 @@ TEST(RandomRuns, GiveTheModelsOutputsAndLeakNothing) {
 }
 
 TEST(RandomRuns, DoSoWithCacheGroups) {
-  constexpr int kRuns = 3000;
+  constexpr int kRuns = 1500;
   Seen seen;
   for (int seed = 0; seed < kRuns; ++seed) {
-    RunOnce(seed, RandomCapacityWithGroups, seen);
+    RunOnce(seed, RandomCapacityWithGroups, /*turns=*/400, seen);
     ASSERT_FALSE(HasFailure()) << "seed " << seed;
   }
   for (const int64_t count :
