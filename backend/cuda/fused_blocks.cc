@@ -5,7 +5,9 @@
 #include <vector>
 
 #include "backend/cuda/stacked_projection.h"
+#include "backend/runtime/execute.h"
 #include "backend/runtime/plain_blocks.h"
+#include "kernels/cuda/attention.h"
 #include "kernels/cuda/fused.h"
 
 namespace nibble {
@@ -21,20 +23,10 @@ struct FusedScratch {
   Array<Bf16> qkv;  // For layers with per-head norms.
 };
 
-// A norm, a stacked projection, something in between, and a projection into the residual stream.
-// That last one prepares the next block's norm if the next block is fused too.
+// A block that reads the residual stream through a norm, and adds to it. Its last kernel prepares
+// the next block's norm, if that block is fused too.
 class FusedBlock : public Block {
  public:
-  absl::Status Load(const NormSpec& norm, const ProjectionStack& input, RowOrder order,
-                    const ProjectionSpec& output, const FusedScratch& scratch, Loader& loader) {
-    scratch_ = scratch;
-    eps_ = norm.eps;
-    ASSIGN_OR_RETURN(norm_weight_, loader.LoadVector(norm.weight));
-    ASSIGN_OR_RETURN(input_, StackedProjection::Load(input, order, loader));
-    ASSIGN_OR_RETURN(output_, StackedProjection::Load({&output}, {}, loader));
-    return absl::OkStatus();
-  }
-
   void Follow(FusedBlock& before) {
     before.next_norm_weight_ = norm_weight_;
     norm_is_prepared_ = true;
@@ -45,54 +37,76 @@ class FusedBlock : public Block {
     const size_t elements = pass.residual.size();
     const cuda::NormState state{scratch_.scaled.first(elements),
                                 scratch_.squares.first(elements / cuda::kColumnsPerSquare)};
+    const int width = static_cast<int>(norm_weight_.size());
+    ASSIGN_OR_RETURN(const auto norm, RmsNormSpec::Create({pass.tokens, width, eps_}));
     if (!norm_is_prepared_) {
-      const int width = static_cast<int>(norm_weight_.size());
-      ASSIGN_OR_RETURN(const auto norm, RmsNormSpec::Create({pass.tokens, width, eps_}));
       RETURN_IF_ERROR(PrepareNorm(device, norm, pass.residual, norm_weight_.span(), state));
     }
-    ASSIGN_OR_RETURN(const LinearSpec input, input_.SpecFor(pass.tokens));
-    ASSIGN_OR_RETURN(const std::span<const Bf16> inner,
-                     RunInner(device, pass, input, {state, eps_, input_.buffers()}));
-    ASSIGN_OR_RETURN(const LinearSpec output, output_.SpecFor(pass.tokens));
-    return ProjectResidual(device, output, inner, output_.buffers(), pass.residual,
-                           next_norm_weight_.span(), state);
+    return RunFused({device, pass, norm, state, next_norm_weight_.span()});
   }
 
  protected:
-  // Runs the first projection and what follows it, and returns the input of the last.
-  virtual absl::StatusOr<std::span<const Bf16>> RunInner(CudaDevice& device, const Pass& pass,
-                                                         const LinearSpec& spec,
-                                                         const cuda::NormedProjection& input) = 0;
+  struct Call {
+    CudaDevice& device;
+    const Pass& pass;
+    RmsNormSpec norm;
+    cuda::NormState state;
+    std::span<const float> next_norm_weight;
+
+    cuda::NormedProjection Through(const StackedProjection& projection) const {
+      return {state, norm->eps, projection.buffers()};
+    }
+    absl::Status AddProjected(std::span<const Bf16> x, const StackedProjection& projection) const {
+      ASSIGN_OR_RETURN(const LinearSpec spec, projection.SpecFor(pass.tokens));
+      return ProjectResidual(device, spec, x, projection.buffers(), pass.residual, next_norm_weight,
+                             state);
+    }
+  };
+
+  absl::Status LoadNorm(const NormSpec& norm, const FusedScratch& scratch, Loader& loader) {
+    scratch_ = scratch;
+    eps_ = norm.eps;
+    ASSIGN_OR_RETURN(norm_weight_, loader.LoadVector(norm.weight));
+    return absl::OkStatus();
+  }
   const FusedScratch& scratch() const { return scratch_; }
+
+  virtual absl::Status RunFused(const Call& call) = 0;
 
  private:
   FusedScratch scratch_;
   float eps_ = 0;
   Array<float> norm_weight_, next_norm_weight_;
   bool norm_is_prepared_ = false;
-  StackedProjection input_, output_;
 };
+
+// Null if the layer has no fused form.
+using MaybeFused = absl::StatusOr<std::unique_ptr<FusedBlock>>;
 
 class FusedAttention : public FusedBlock {
  public:
-  // Null if the layer has no fused form.
-  static absl::StatusOr<std::unique_ptr<FusedBlock>> Make(const AttentionLayerSpec& spec, int layer,
-                                                          const FusedScratch& scratch,
-                                                          Loader& loader) {
-    const ProjectionStack qkv = {&spec.query, &spec.key, &spec.value};
+  static MaybeFused Make(const LayerSpec& layer, int index, const FusedScratch& scratch,
+                         Loader& loader) {
+    const AttentionLayerSpec& spec = layer.attention;
     const bool norms = spec.query_norm.has_value();
-    ASSIGN_OR_RETURN(const bool stacks, StackedProjection::CanLoad(qkv, loader));
-    if (!stacks || spec.rotation.rotary_dim != spec.head_dim ||
+    if (!IsSimpleAttention(layer) || spec.rotation.rotary_dim != spec.head_dim ||
         spec.head_dim % cuda::kTileRows != 0 ||
         spec.output.weight.columns % cuda::kTileColumns != 0 ||
         norms != spec.key_norm.has_value() ||
-        (norms && spec.query_norm->eps != spec.key_norm->eps)) {
+        (norms &&
+         (spec.query_norm->eps != spec.key_norm->eps || spec.head_dim > cuda::kMaxPreparedDim))) {
       return nullptr;
     }
-    std::unique_ptr<FusedAttention> block(new FusedAttention(spec, layer));
+    const ProjectionStack qkv = {&spec.query, &spec.key, &spec.value};
+    ASSIGN_OR_RETURN(const bool stacks, StackedProjection::CanLoad(qkv, loader));
+    if (!stacks) return nullptr;
+
+    std::unique_ptr<FusedAttention> block(new FusedAttention(spec, index));
     const RowOrder order{norms ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves,
                          spec.head_dim};
-    RETURN_IF_ERROR(block->Load(spec.norm, qkv, order, spec.output, scratch, loader));
+    RETURN_IF_ERROR(block->LoadNorm(spec.norm, scratch, loader));
+    ASSIGN_OR_RETURN(block->qkv_, StackedProjection::Load(qkv, order, loader));
+    ASSIGN_OR_RETURN(block->output_, StackedProjection::Load({&spec.output}, {}, loader));
     ASSIGN_OR_RETURN(block->turns_, loader.LoadTurns(spec.rotation));
     if (norms) {
       ASSIGN_OR_RETURN(block->query_weight_, loader.LoadVector(spec.query_norm->weight));
@@ -104,71 +118,116 @@ class FusedAttention : public FusedBlock {
  private:
   FusedAttention(AttentionLayerSpec spec, int layer) : spec_(std::move(spec)), layer_(layer) {}
 
-  absl::StatusOr<std::span<const Bf16>> RunInner(CudaDevice& device, const Pass& pass,
-                                                 const LinearSpec& spec,
-                                                 const cuda::NormedProjection& input) override {
+  absl::Status RunFused(const Call& call) override {
+    const Pass& pass = call.pass;
     const LayerCache& cache = pass.caches[layer_];
+    ASSIGN_OR_RETURN(const LinearSpec projection, qkv_.SpecFor(pass.tokens));
     ASSIGN_OR_RETURN(const auto attention,
                      AttentionSpec::Create({.tokens = pass.tokens,
                                             .rows = pass.rows,
                                             .decode_rows = pass.decode_rows,
-                                            .page_entries = static_cast<int>(pass.pages.size()),
+                                            .page_entries = static_cast<int>(cache.pages.size()),
                                             .query_heads = spec_.query_heads,
                                             .cache = cache.shape,
                                             .scale = spec_.scale,
                                             .window = spec_.window}));
     const cuda::HeadTargets targets{.positions = pass.positions,
-                                    .places = pass.places,
+                                    .places = cache.places,
                                     .turns = turns_.span(),
                                     .rope_magnitude = spec_.rotation.magnitude,
                                     .q = pass.scratch.query.first(attention->output_elements()),
-                                    .cache = cache.data.span()};
+                                    .cache = cache.data};
     cuda::HeadNorms norms;
     if (spec_.query_norm) {
-      const std::span<Bf16> qkv = scratch().qkv.first(spec->output_bytes() / sizeof(Bf16));
-      RETURN_IF_ERROR(ProjectNormed(device, spec, input, qkv));
+      const std::span<Bf16> qkv = scratch().qkv.first(projection->output_bytes() / sizeof(Bf16));
+      RETURN_IF_ERROR(ProjectNormed(call.device, projection, call.Through(qkv_), qkv));
       norms = {qkv, query_weight_.span(), key_weight_.span(), spec_.query_norm->eps};
     } else {
-      RETURN_IF_ERROR(ProjectHeads(device, spec, input, attention, targets));
+      RETURN_IF_ERROR(
+          ProjectHeads(call.device, projection, call.Through(qkv_), attention, targets));
     }
     const std::span<Bf16> attended = pass.scratch.attended.first(attention->output_elements());
-    RETURN_IF_ERROR(Attend(device, attention, targets, spec_.query_norm ? &norms : nullptr,
-                           pass.attention_rows, pass.pages, attended));
-    return attended;
+    RETURN_IF_ERROR(Attend(call.device, attention, targets, spec_.query_norm ? &norms : nullptr,
+                           cache.rows, cache.pages, attended));
+    return call.AddProjected(attended, output_);
   }
 
   const AttentionLayerSpec spec_;
   const int layer_;
+  StackedProjection qkv_, output_;
   Array<uint64_t> turns_;
   Array<float> query_weight_, key_weight_;
 };
 
 class FusedFeedForward : public FusedBlock {
  public:
-  // Null if the layer has no fused form.
-  static absl::StatusOr<std::unique_ptr<FusedBlock>> Make(const FeedForwardLayerSpec& spec,
-                                                          const FusedScratch& scratch,
-                                                          Loader& loader) {
+  static MaybeFused Make(const FeedForwardLayerSpec& spec, const FusedScratch& scratch,
+                         Loader& loader) {
     const ProjectionStack gate_up = {&spec.gate, &spec.up};
     ASSIGN_OR_RETURN(const bool stacks, StackedProjection::CanLoad(gate_up, loader));
     if (!stacks || spec.activation != Activation::kSilu || spec.width % cuda::kTileColumns != 0) {
       return nullptr;
     }
     auto block = std::make_unique<FusedFeedForward>();
-    RETURN_IF_ERROR(block->Load(spec.norm, gate_up, {RowOrder::Kind::kPairedParts}, spec.down,
-                                scratch, loader));
+    RETURN_IF_ERROR(block->LoadNorm(spec.norm, scratch, loader));
+    ASSIGN_OR_RETURN(block->gate_up_,
+                     StackedProjection::Load(gate_up, {RowOrder::Kind::kPairedParts}, loader));
+    ASSIGN_OR_RETURN(block->down_, StackedProjection::Load({&spec.down}, {}, loader));
     return block;
   }
 
  private:
-  absl::StatusOr<std::span<const Bf16>> RunInner(CudaDevice& device, const Pass& pass,
-                                                 const LinearSpec& spec,
-                                                 const cuda::NormedProjection& input) override {
-    const std::span<Bf16> gated = pass.scratch.gate.first(spec->output_bytes() / sizeof(Bf16) / 2);
-    RETURN_IF_ERROR(ProjectGated(device, spec, input, gated));
-    return gated;
+  absl::Status RunFused(const Call& call) override {
+    ASSIGN_OR_RETURN(const LinearSpec spec, gate_up_.SpecFor(call.pass.tokens));
+    const std::span<Bf16> gated =
+        call.pass.scratch.gate.first(spec->output_bytes() / sizeof(Bf16) / 2);
+    RETURN_IF_ERROR(ProjectGated(call.device, spec, call.Through(gate_up_), gated));
+    return call.AddProjected(gated, down_);
   }
+
+  StackedProjection gate_up_, down_;
 };
+
+class FusedMixture : public FusedBlock {
+ public:
+  static MaybeFused Make(const MixtureLayerSpec& spec, const FusedScratch& scratch,
+                         Loader& loader) {
+    auto block = std::make_unique<FusedMixture>();
+    block->renormalize_ = spec.renormalize;
+    const ProjectionSpec router{spec.router};
+    RETURN_IF_ERROR(block->LoadNorm(spec.norm, scratch, loader));
+    ASSIGN_OR_RETURN(block->router_, StackedProjection::Load({&router}, {}, loader));
+    ASSIGN_OR_RETURN(block->experts_, loader.LoadExperts(spec));
+    return block;
+  }
+
+ private:
+  absl::Status RunFused(const Call& call) override {
+    const Scratch& scratch = call.pass.scratch;
+    const Routes routes = experts_->RoutesOf(call.pass.tokens);
+    ASSIGN_OR_RETURN(const LinearSpec spec, router_.SpecFor(routes.tokens, FloatType::kF32));
+    const std::span<float> scores = scratch.scores.first(spec->output_bytes() / sizeof(float));
+    RETURN_IF_ERROR(ProjectScores(call.device, spec, call.Through(router_), scores));
+    RETURN_IF_ERROR(
+        Execute(call.device, RouterParams{routes, renormalize_},
+                RouterBuffers{scores, /*scales=*/{}, scratch.selected.first(routes.assignments()),
+                              scratch.routing.first(routes.assignments())}));
+    return MixIntoResidual(
+        call.device, call.norm, call.pass.residual, call.next_norm_weight, call.state,
+        [&] { return experts_->Run(call.device, scratch, call.state.scaled, call.pass.residual); });
+  }
+
+  bool renormalize_ = true;
+  StackedProjection router_;
+  std::shared_ptr<const ExpertBanks> experts_;
+};
+
+MaybeFused MakeAfterAttention(const LayerSpec& layer, const FusedScratch& scratch, Loader& loader) {
+  if (IsSimpleMixture(layer)) return FusedMixture::Make(*layer.mixture, scratch, loader);
+  if (IsSimpleFeedForward(layer))
+    return FusedFeedForward::Make(layer.feed_forward, scratch, loader);
+  return nullptr;
+}
 
 absl::StatusOr<FusedScratch> AllocateScratch(const ModelSpec& spec, Device& device, size_t tokens) {
   size_t qkv_width = 0;
@@ -206,13 +265,12 @@ absl::StatusOr<Blocks> BuildFusedLayers(const ModelSpec& spec, Loader& loader,
   };
   for (int index = 0; index < spec.layers.size(); ++index) {
     const LayerSpec& layer = spec.layers[index];
-    ASSIGN_OR_RETURN(auto attention, FusedAttention::Make(layer.attention, index, scratch, loader));
-    RETURN_IF_ERROR(add(std::move(attention),
-                        [&] { return MakeAttentionBlock(layer.attention, index, loader); }));
-    ASSIGN_OR_RETURN(auto feed_forward,
-                     FusedFeedForward::Make(layer.feed_forward, scratch, loader));
-    RETURN_IF_ERROR(add(std::move(feed_forward),
-                        [&] { return MakeFeedForwardBlock(layer.feed_forward, loader); }));
+    ASSIGN_OR_RETURN(auto attention, FusedAttention::Make(layer, index, scratch, loader));
+    RETURN_IF_ERROR(
+        add(std::move(attention), [&] { return MakeAttentionBlock(spec, index, loader); }));
+    ASSIGN_OR_RETURN(auto rest, MakeAfterAttention(layer, scratch, loader));
+    RETURN_IF_ERROR(
+        add(std::move(rest), [&] { return MakeFeedForwardBlock(spec, index, loader, limits); }));
   }
   return blocks;
 }

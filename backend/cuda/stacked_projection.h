@@ -18,8 +18,8 @@ class StackedProjection {
   static absl::StatusOr<StackedProjection> Load(const ProjectionStack& parts, cuda::RowOrder order,
                                                 Loader& loader);
 
-  absl::StatusOr<LinearSpec> SpecFor(int tokens) const {
-    return LinearSpec::Create({tokens, matrix_->shape(), bias_.size() > 0});
+  absl::StatusOr<LinearSpec> SpecFor(int tokens, FloatType output = FloatType::kBf16) const {
+    return LinearSpec::Create({tokens, matrix_->shape(), bias_.size() > 0, output});
   }
   cuda::Projection buffers() const { return {matrix_.get(), bias_.span()}; }
 

@@ -1,60 +1,23 @@
-// Times the kernels of one Llama-3.1-8B layer, each as a graph that runs it on enough different
-// data to defeat the L2 cache. With --sweep it also times every launch geometry of each product,
-// which is what the constants in gemm_plan.cc are fitted to.
+// Times the kernels of a Llama-3.1-8B layer and of a Qwen3-30B-A3B mixture. With --sweep it also
+// times every launch geometry of each product, which is what gemm_plan.cc is fitted to.
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cstdio>
-#include <functional>
-#include <map>
 #include <numeric>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
+#include "bench/cuda/experts.h"
+#include "bench/cuda/timing.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/open.h"
-#include "kernels/cuda/repack.h"
 
 namespace nibble::cuda {
 namespace {
 
 constexpr int kHidden = 4096, kWidth = 14336, kQueryHeads = 32, kKvHeads = 8, kHeadDim = 128;
-constexpr size_t kDistinctBytes = 300 << 20;
-
-struct Options {
-  std::vector<std::string> formats = {"affine4", "nf4"};
-  std::vector<int> tokens = {1, 8, 32, 128, 4096};
-  int sweep = 0;
-};
-
-absl::StatusOr<Array<Bf16>> RandomActivations(CudaDevice& device, size_t count) {
-  ASSIGN_OR_RETURN(Array<Bf16> array, device.Allocate<Bf16>(count));
-  RETURN_IF_ERROR(
-      ToStatus(LaunchRandomWeights(device.queue(), {count, 1}, count, array.data()), "fill"));
-  return array;
-}
-
-// The mean time of launch(i), for i below `count`.
-absl::StatusOr<double> Microseconds(CudaDevice& device, int count,
-                                    const std::function<cudaError_t(int)>& launch) {
-  ASSIGN_OR_RETURN(const auto graph, device.Record([&] {
-    for (int i = 0; i < count; ++i) RETURN_IF_ERROR(ToStatus(launch(i), "launch"));
-    return absl::OkStatus();
-  }));
-  const auto seconds = [&](int replays) -> absl::StatusOr<double> {
-    const absl::Time start = absl::Now();
-    for (int i = 0; i < replays; ++i) RETURN_IF_ERROR(graph->Replay());
-    RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(device.queue().stream), "run"));
-    return absl::ToDoubleSeconds(absl::Now() - start);
-  };
-  RETURN_IF_ERROR(seconds(1).status());
-  ASSIGN_OR_RETURN(const double once, seconds(1));
-  const int replays = std::max(1, static_cast<int>(0.008 / once));
-  ASSIGN_OR_RETURN(const double total, seconds(replays));
-  return total * 1e6 / replays / count;
-}
 
 struct Product {
   const char* name;
@@ -64,14 +27,11 @@ struct Product {
 
 absl::Status TimeProduct(CudaDevice& device, const Options& options, const std::string& format,
                          const Product& product) {
-  using Quantize = MatrixSource::Quantize;
-  const std::map<std::string, Quantize> quantize = {
-      {"bf16", Quantize::kNo}, {"nf4", Quantize::kNf4}, {"affine4", Quantize::kAffine4}};
   std::vector<std::unique_ptr<Matrix>> matrices;
   while (matrices.empty() || matrices.size() * matrices[0]->bytes() < kDistinctBytes) {
     ASSIGN_OR_RETURN(matrices.emplace_back(), device.Load({.shape = {product.rows, product.columns},
                                                            .random = {{matrices.size(), 0.01f}},
-                                                           .quantize = quantize.at(format)}));
+                                                           .quantize = QuantizeOf(format)}));
   }
   const bool residual = product.epilogue == Epilogue::Kind::kResidual;
   for (const int tokens : options.tokens) {
@@ -87,32 +47,19 @@ absl::Status TimeProduct(CudaDevice& device, const Options& options, const std::
       gemm.norm = {norm.data(), 1e-5f};
     }
     const int copies = static_cast<int>(matrices.size());
-    const auto report =
-        [&](const GemmPlan& plan) -> absl::StatusOr<std::pair<double, std::string>> {
-      ASSIGN_OR_RETURN(const double us,
-                       Microseconds(device, tokens > 512 ? 2 : 2 * copies, [&](int i) {
-                         gemm.matrix = CudaMatrix::TilesOf(*matrices[i % copies]);
-                         return LaunchGemm(device.queue(), gemm, plan);
-                       }));
-      return std::pair(
-          us, absl::StrFormat("%8.1f us %5.0f GB/s %4.0f TFLOP/s  warps %d x %d, splits %d", us,
-                              matrices[0]->bytes() / us / 1e3,
-                              2e-6 * tokens * product.rows * product.columns / us, plan.row_warps,
-                              plan.column_warps, plan.splits));
-    };
     const TiledMatrix& tiles = CudaMatrix::TilesOf(*matrices[0]);
-    ASSIGN_OR_RETURN(const auto chosen, report(PlanGemm(tiles, tokens, device.queue().limits)));
-    std::printf("%-8s %-8s %5d tokens %s\n", format.c_str(), product.name, tokens,
-                chosen.second.c_str());
-    if (options.sweep == 0) continue;
-    std::vector<std::pair<double, std::string>> all;
-    for (const GemmPlan& plan : GemmCandidates(tiles, tokens, device.queue().limits)) {
-      if (plan.threads() < 128) continue;
-      ASSIGN_OR_RETURN(all.emplace_back(), report(plan));
-    }
-    std::ranges::sort(all);
-    all.resize(std::min<size_t>(all.size(), options.sweep));
-    for (const auto& [us, line] : all) std::printf("%30s %s\n", "", line.c_str());
+    const GpuLimits& limits = device.queue().limits;
+    RETURN_IF_ERROR(
+        TimePlans(device, options,
+                  {.label = absl::StrFormat("%-8s %-8s %5d tokens", format, product.name, tokens),
+                   .bytes = static_cast<double>(tiles.bytes()),
+                   .operations = 2.0 * tokens * product.rows * product.columns,
+                   .launches = tokens > 512 ? 2 : 2 * copies},
+                  PlanGemm(tiles, tokens, limits), GemmCandidates(tiles, tokens, limits),
+                  [&](const GemmPlan& plan, int i) {
+                    gemm.matrix = CudaMatrix::TilesOf(*matrices[i % copies]);
+                    return ToStatus(LaunchGemm(device.queue(), gemm, plan), "launch");
+                  }));
   }
   return absl::OkStatus();
 }
@@ -134,19 +81,20 @@ absl::Status TimeAttention(CudaDevice& device, int rows, int tokens, int context
   ASSIGN_OR_RETURN(const auto device_rows, device.CopyOf<AttentionRow>(host_rows));
   ASSIGN_OR_RETURN(const auto pages, device.CopyOf<int32_t>(host_pages));
   ASSIGN_OR_RETURN(const double us, Microseconds(device, layers, [&](int layer) {
-                     return LaunchAttention(
-                         device.queue(),
-                         {.q = q_and_y.data(),
-                          .y = q_and_y.data() + width,
-                          .cache = {cache.data() + layer * elements, kKvHeads, kHeadDim},
-                          .rows = device_rows.data(),
-                          .pages = pages.data(),
-                          .tokens = rows * tokens,
-                          .row_count = rows,
-                          .decode_rows = tokens == 1 ? rows : 0,
-                          .query_heads = kQueryHeads,
-                          .scale = 0.088f,
-                          .history_is_final = true});
+                     return ToStatus(
+                         LaunchAttention(device.queue(), {.q = q_and_y.data(),
+                                                          .y = q_and_y.data() + width,
+                                                          .cache = {cache.data() + layer * elements,
+                                                                    kKvHeads, kHeadDim},
+                                                          .rows = device_rows.data(),
+                                                          .pages = pages.data(),
+                                                          .tokens = rows * tokens,
+                                                          .row_count = rows,
+                                                          .decode_rows = tokens == 1 ? rows : 0,
+                                                          .query_heads = kQueryHeads,
+                                                          .scale = 0.088f,
+                                                          .history_is_final = true}),
+                         "launch");
                    }));
   std::printf("attention %3d x %4d of %5d %8.1f us %5.0f GB/s %4.0f TFLOP/s\n", rows, tokens,
               context, us, elements * sizeof(Bf16) / us / 1e3,
@@ -158,6 +106,7 @@ absl::Status Run(const Options& options) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Device> opened, OpenCudaDevice({}));
   auto& device = static_cast<CudaDevice&>(*opened);
   std::printf("%s\n", device.name().c_str());
+  if (options.experts) return TimeExperts(device, options);
   using Kind = Epilogue::Kind;
   const Product products[] = {
       {"qkv", (kQueryHeads + 2 * kKvHeads) * kHeadDim, kHidden, Kind::kBf16},
@@ -181,7 +130,8 @@ absl::Status Run(const Options& options) {
 
 int main(int argc, char** argv) {
   nibble::cuda::Options options;
-  CLI::App app("Times the CUDA kernels of one Llama-3.1-8B layer");
+  CLI::App app("Times the CUDA kernels");
+  app.add_flag("--experts", options.experts, "The mixture's kernels, and not the dense layer's");
   app.add_option("--formats", options.formats)->check(CLI::IsMember({"affine4", "nf4", "bf16"}));
   app.add_option("--tokens", options.tokens)->check(CLI::Range(1, 8192));
   app.add_option("--sweep", options.sweep, "Show this many of the fastest geometries");

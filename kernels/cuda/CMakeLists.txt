@@ -8,8 +8,8 @@ endif()
 
 nibble_library(nibble_kernels_cuda
   SOURCES gemm_affine.cu gemm_affine4.cu gemm_dense.cu gemm_table.cu attention_decode.cu
-          attention_prefill.cu elementwise.cu repack.cu sampling.cu
-          attention.cc cuda_device.cc fused.cc gemm.cc load_matrix.cc open.cc
+          attention_prefill.cu elementwise.cu repack.cu routing.cu sampling.cu
+          attention.cc cuda_device.cc experts.cc fused.cc gemm.cc load_weights.cc open.cc
   DEPS nibble_kernels_cuda_host)
 target_include_directories(nibble_kernels_cuda SYSTEM PUBLIC
                            ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -6,6 +6,8 @@
 
 namespace nibble::cuda {
 
+inline constexpr int kMaxPreparedDim = 256;
+
 // A per-head RMSNorm of queries and keys, RoPE over whole heads, and the append to the cache: the
 // work that a projection's epilogue cannot do, since it never holds a whole head.
 struct HeadPreparation {

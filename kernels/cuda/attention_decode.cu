@@ -12,15 +12,16 @@ namespace {
 // Each warp takes its own 16 keys of every page, through a ring of its own.
 constexpr int kWarps = 4, kThreads = 32 * kWarps, kKeys = kPageTokens / kWarps, kHeadsAtOnce = 16;
 template <int kDim>
-constexpr int kStageBytes = 2 * kKeys* kDim * 2;
+constexpr int kStageBytes = kKeyValueBytes<kDim, kKeys>;
 template <int kDim>
-constexpr int kStages = 384 / kDim;  // 96 KB a block at most, which every GPU allows.
+constexpr int kStages =
+    (24 << 10) / kStageBytes<kDim>;  // 96 KB a block at most, which every GPU allows.
 template <int kDim>
 constexpr int kRingBytes = kStages<kDim>* kStageBytes<kDim>;
 
 struct DecodeLaunch {
   Attention attention;
-  int head_sets;  // For each KV head: its query heads, kHeadsAtOnce at a time.
+  int head_sets;  // For each KV head: its query heads, kHeadsAtOnce at a time, for each slice.
   float* parts;
   unsigned* arrivals;
 };
@@ -109,8 +110,9 @@ struct Partial {
 template <int kDim>
 class SplitWork {
  public:
+  static constexpr int kSlice = kSliceDim<kDim>;
   // A head's partial result in scratch memory: its output, then its best score and total.
-  static constexpr int kPartFloats = kDim + 4;
+  static constexpr int kPartFloats = kSlice + 4;
 
   __device__ SplitWork(const DecodeLaunch& launch, const Split& split, int set, std::byte* shared)
       : launch_(launch),
@@ -121,7 +123,9 @@ class SplitWork {
         kv_head_(set / launch.head_sets),
         shared_(shared) {
     const int group = a_.query_heads / a_.cache.kv_heads;
-    const int skipped = set % launch.head_sets * kHeadsAtOnce;
+    const int slices = SliceCount<kDim>(a_),
+              skipped = set % launch.head_sets / slices * kHeadsAtOnce;
+    slice_ = set % slices;
     first_head_ = kv_head_ * group + skipped;
     heads_ = min(kHeadsAtOnce, group - skipped);
   }
@@ -180,7 +184,7 @@ class SplitWork {
   // Commits a group even past the last page, so that the count of groups in flight stays the same.
   __device__ void Copy(int page, int id, int stage) const {
     if (page < split_.end_page) {
-      CopyKeysAndValues<kDim, kKeys, 32>(StageAddress(stage), a_.cache, id, kv_head_,
+      CopyKeysAndValues<kDim, kKeys, 32>(StageAddress(stage), a_.cache, id, kv_head_, slice_,
                                          page * kPageTokens + threadIdx.x / 32 * kKeys,
                                          FirstVisible(a_, row_.first_position),
                                          row_.first_position + 1);
@@ -199,9 +203,9 @@ class SplitWork {
 
   template <class Body>
   __device__ void ForEachFourElements(Body body) const {
-    for (int i = threadIdx.x; i < heads_ * (kDim / 4); i += kThreads) {
-      const int element = i % (kDim / 4) * 4;
-      if (element < a_.cache.head_dim) body(i / (kDim / 4), element);
+    for (int i = threadIdx.x; i < heads_ * (kSlice / 4); i += kThreads) {
+      const int element = i % (kSlice / 4) * 4;
+      if (slice_ * kSlice + element < a_.cache.head_dim) body(i / (kSlice / 4), element);
     }
   }
 
@@ -213,7 +217,7 @@ class SplitWork {
 
   __device__ void Output(int head, int element, const Partial& all) const {
     const float inverse = 1 / all.total;
-    Bf16* y = a_.y + HeadOffset(head) + element;
+    Bf16* y = a_.y + HeadOffset(head) + slice_ * kSlice + element;
     StorePair(y, all.out.x * inverse, all.out.y * inverse);
     StorePair(y + 2, all.out.z * inverse, all.out.w * inverse);
   }
@@ -228,22 +232,23 @@ class SplitWork {
       const float total = flash.Total(i);
       if (head >= heads_) continue;
       if (lane % 4 == 0) softmax[warp][head] = {flash.best[i], total};
-      auto* to = reinterpret_cast<float2*>(Ring(warp) + head * kDim) + lane % 4;
+      auto* to = reinterpret_cast<float2*>(Ring(warp) + head * kSlice) + lane % 4;
 #pragma unroll
-      for (int d = 0; d < kDim / 8; ++d) to[4 * d] = {flash.out[d][2 * i], flash.out[d][2 * i + 1]};
+      for (int d = 0; d < kSlice / 8; ++d)
+        to[4 * d] = {flash.out[d][2 * i], flash.out[d][2 * i + 1]};
     }
     __syncthreads();
     ForEachFourElements([&](int head, int element) {
       Partial all;
 #pragma unroll
       for (int w = 0; w < kWarps; ++w) {
-        all.Merge({*reinterpret_cast<const float4*>(Ring(w) + head * kDim + element),
+        all.Merge({*reinterpret_cast<const float4*>(Ring(w) + head * kSlice + element),
                    softmax[w][head].x, softmax[w][head].y});
       }
       if (split_.count == 1) return Output(head, element, all);
       float* part = Part(split_.index, head);
       *reinterpret_cast<float4*>(part + element) = all.out;
-      if (element == 0) *reinterpret_cast<float2*>(part + kDim) = {all.best, all.total};
+      if (element == 0) *reinterpret_cast<float2*>(part + kSlice) = {all.best, all.total};
     });
     if (split_.count == 1) return __syncthreads();
 
@@ -258,7 +263,7 @@ class SplitWork {
         for (int i = 0; i < kBatch; ++i) {
           if (first + i >= split_.count) continue;
           const float* part = Part(first + i, head);
-          const float2 scores = __ldcg(reinterpret_cast<const float2*>(part + kDim));
+          const float2 scores = __ldcg(reinterpret_cast<const float2*>(part + kSlice));
           parts[i] = {__ldcg(reinterpret_cast<const float4*>(part + element)), scores.x, scores.y};
         }
 #pragma unroll
@@ -274,7 +279,7 @@ class SplitWork {
   const AttentionRow row_;
   const int set_, kv_head_;
   std::byte* const shared_;
-  int first_head_, heads_;
+  int first_head_, heads_, slice_;
 };
 
 // A row with several splits has fewer than two for each `length` of its pages. So there are at most
@@ -296,10 +301,11 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 cudaError_t LaunchDecodeAttention(const Queue& queue, const Attention& a) {
-  const DecodeLaunch launch{a, CeilDiv(a.query_heads / a.cache.kv_heads, kHeadsAtOnce),
-                            static_cast<float*>(queue.scratch), queue.arrivals};
   const GpuLimits& limits = queue.limits;
   return WithPaddedDim(a.cache.head_dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
+    const int head_sets =
+        CeilDiv(a.query_heads / a.cache.kv_heads, kHeadsAtOnce) * SliceCount<kDim>(a);
+    const DecodeLaunch launch{a, head_sets, static_cast<float*>(queue.scratch), queue.arrivals};
     const int shared_bytes =
         limits.takes_halves() ? limits.half_shared_bytes() : kWarps * kRingBytes<kDim>;
     return Launch<DecodeKernel<kDim>>(queue, {dim3(limits.multiprocessors), kThreads, shared_bytes},

@@ -11,7 +11,7 @@ constexpr int kThreads = 128, kQueries = 64;
 template <int kDim>
 constexpr int kKeys = kDim <= 128 ? 64 : 16;
 template <int kDim>
-constexpr int kStageBytes = 2 * kKeys<kDim>* kDim * 2;
+constexpr int kStageBytes = kKeyValueBytes<kDim, kKeys<kDim>>;
 
 // The queries of block `index`, as a row of their own. It has no tokens if the rows need fewer
 // blocks. A row's last queries come first, since they take the longest.
@@ -33,14 +33,15 @@ __device__ AttentionRow FindQueries(const Attention& a, int index) {
 }
 
 template <int kDim>
-__global__ void __launch_bounds__(kThreads, 2)
-    PrefillKernel(const __grid_constant__ Attention a) {
+__global__ void __launch_bounds__(kThreads, 2) PrefillKernel(const __grid_constant__ Attention a) {
   constexpr int kStep = kKeys<kDim>;
   extern __shared__ __align__(128) std::byte shared[];
   TakeTurn();
   const AttentionRow row = FindQueries(a, blockIdx.x / a.query_heads);
   if (row.tokens == 0) return;
   const int head = blockIdx.x % a.query_heads, kv_head = head / (a.query_heads / a.cache.kv_heads);
+  const int slice = kSliceDim<kDim> == kDim ? 0 : blockIdx.y,
+            first_element = slice * kSliceDim<kDim>;
   const int begin = FirstVisible(a, row.first_position), end = row.first_position + row.tokens;
   const auto stage = [&](int key) {
     return SharedAddress(shared) + key / kStep % 2 * kStageBytes<kDim>;
@@ -49,7 +50,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     return key < end ? a.pages[row.first_page + key / kPageTokens] : 0;
   };
   const auto copy = [&](int key, int page) {
-    CopyKeysAndValues<kDim, kStep, kThreads>(stage(key), a.cache, page, kv_head, key, begin, end);
+    CopyKeysAndValues<kDim, kStep, kThreads>(stage(key), a.cache, page, kv_head, slice, key, begin,
+                                             end);
     CommitCopies();
   };
   const int first_key = begin / kStep * kStep;
@@ -85,10 +87,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int i = 0; i < 2; ++i) {
     const float inverse = 1 / flash.Total(i);
     if (queries[i] >= row.tokens) continue;
-    Bf16* y = a.y + offset(queries[i]) + LaneIndex() % 4 * 2;
+    Bf16* y = a.y + offset(queries[i]) + first_element + LaneIndex() % 4 * 2;
 #pragma unroll
-    for (int d = 0; d < kDim / 8; ++d) {
-      if (8 * d >= a.cache.head_dim) continue;
+    for (int d = 0; d < kSliceDim<kDim> / 8; ++d) {
+      if (first_element + 8 * d >= a.cache.head_dim) continue;
       StorePair(y + 8 * d, flash.out[d][2 * i] * inverse, flash.out[d][2 * i + 1] * inverse);
     }
   }
@@ -107,7 +109,9 @@ cudaError_t LaunchPrefillAttention(const Queue& queue, const Attention& a) {
   const int most_blocks = (a.tokens - a.decode_rows) / kQueries + a.row_count - a.decode_rows;
   return WithPaddedDim(a.cache.head_dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
     return Launch<PrefillKernel<kDim>>(
-        queue, {dim3(most_blocks * a.query_heads), kThreads, 2 * kStageBytes<kDim>}, a);
+        queue,
+        {dim3(most_blocks * a.query_heads, SliceCount<kDim>(a)), kThreads, 2 * kStageBytes<kDim>},
+        a);
   });
 }
 

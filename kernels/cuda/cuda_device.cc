@@ -6,6 +6,8 @@
 #include "absl/time/clock.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/elementwise.h"
+#include "kernels/cuda/experts.h"
+#include "kernels/cuda/routing.h"
 #include "kernels/cuda/sampling.h"
 #include "kernels/spec/buffer_check.h"
 
@@ -161,6 +163,14 @@ absl::Status CudaDevice::Multiply(const Gemm& gemm) {
   return ToStatus(LaunchGemm(queue(), gemm, plan), "launch a matrix product");
 }
 
+absl::Status CudaDevice::FuseExperts(const ExpertFusion& fusion,
+                                     const std::function<absl::Status()>& work) {
+  fusion_ = fusion;
+  absl::Status status = work();
+  fusion_ = {};
+  return status;
+}
+
 absl::Status CudaDevice::Launch(const LinearPlan& plan, const LinearBuffers& buffers) {
   const LinearParams& params = *plan.spec;
   const bool f32 = params.output == FloatType::kF32;
@@ -171,7 +181,7 @@ absl::Status CudaDevice::Launch(const LinearPlan& plan, const LinearBuffers& buf
                          .y = buffers.y.data(),
                          .bias = params.has_bias ? buffers.bias.data() : nullptr}};
   const size_t columns = params.matrix.columns, pitch = RoundUp<size_t>(columns, kTileColumns);
-  if (columns == pitch && reinterpret_cast<uintptr_t>(gemm.x) % 16 == 0) return Multiply(gemm);
+  if (IsGemmInput(gemm.x, columns)) return Multiply(gemm);
 
   const size_t at_once = padded_.size() / pitch, token_bytes = buffers.y.size() / params.tokens;
   if (at_once == 0) return Invalid("linear: ", columns, " columns are too many to pad");
@@ -188,9 +198,10 @@ absl::Status CudaDevice::Launch(const LinearPlan& plan, const LinearBuffers& buf
   return absl::OkStatus();
 }
 
-absl::Status CudaDevice::Launch(const EmbeddingParams&, const EmbeddingBuffers& buffers) {
-  return ToStatus(LaunchEmbedding(queue(), CudaMatrix::TilesOf(*buffers.weights), buffers),
-                  "launch an embedding lookup");
+absl::Status CudaDevice::Launch(const EmbeddingParams& params, const EmbeddingBuffers& buffers) {
+  return ToStatus(
+      LaunchEmbedding(queue(), CudaMatrix::TilesOf(*buffers.weights), params.scale, buffers),
+      "launch an embedding lookup");
 }
 
 absl::Status CudaDevice::Launch(const AttentionParams& params, const AttentionBuffers& buffers) {
@@ -234,6 +245,45 @@ absl::Status CudaDevice::Launch(const SampleParams& params, const SampleBuffers&
 
 absl::Status CudaDevice::Launch(const ScoreParams& params, const ScoreBuffers& buffers) {
   return ToStatus(Enqueue(queue(), params, buffers), "launch scoring");
+}
+
+absl::Status CudaDevice::Launch(const SoftCapParams& params, const SoftCapBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch a soft cap");
+}
+
+absl::Status CudaDevice::Launch(const RouterParams& params, const RouterBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch the router");
+}
+
+absl::Status CudaDevice::Launch(const RoutePatternParams& params,
+                                const RoutePatternBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch a route pattern");
+}
+
+absl::Status CudaDevice::Launch(const ExpertSortParams& params, const ExpertSortBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch the sort of assignments");
+}
+
+absl::Status CudaDevice::Launch(const SelectedGateUpParams& params,
+                                const SelectedGateUpBuffers& buffers) {
+  return Enqueue(queue(), params, buffers, fusion_);
+}
+
+absl::Status CudaDevice::Launch(const SelectedReduceParams& params,
+                                const SelectedReduceBuffers& buffers) {
+  return Enqueue(queue(), params, buffers, fusion_);
+}
+
+absl::Status CudaDevice::Launch(const GroupedLinearParams& params,
+                                const GroupedLinearBuffers& buffers) {
+  return Enqueue(queue(), params, buffers, fusion_);
+}
+
+absl::Status CudaDevice::Launch(const ExpertCombineParams& params,
+                                const ExpertCombineBuffers& buffers) {
+  return ToStatus(LaunchCombine(queue(), params, buffers.parts.data(), buffers.places.data(),
+                                buffers.routing.data(), fusion_.OutputOr(buffers.y)),
+                  "launch a sum of experts");
 }
 
 }  // namespace nibble::cuda

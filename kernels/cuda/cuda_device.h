@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -27,6 +29,16 @@ class CudaMatrix : public Matrix {
   Array<std::byte> memory_;
 };
 
+// What a fused mixture folds into the expert kernels, which must run in their usual order.
+struct ExpertFusion {
+  NormInput norm{};                // On the input of the gated product.
+  std::optional<Epilogue> output;  // In place of storing the experts' weighted sum.
+
+  Epilogue OutputOr(std::span<Bf16> y) const {
+    return output.value_or(Epilogue{Epilogue::Kind::kBf16, y.data()});
+  }
+};
+
 // A GPU with its stream, its scratch memory and every kernel loaded.
 class CudaDevice : public Device {
  public:
@@ -41,6 +53,8 @@ class CudaDevice : public Device {
   absl::StatusOr<std::unique_ptr<Matrix>> LoadStacked(std::span<const MatrixSource> sources,
                                                       RowOrder order);
   absl::Status Multiply(const Gemm& gemm);
+  // Applies `fusion` to the expert kernels that `work` executes.
+  absl::Status FuseExperts(const ExpertFusion& fusion, const std::function<absl::Status()>& work);
 
   std::string name() const override { return name_; }
   int page_tokens() const override { return kPageTokens; }
@@ -52,6 +66,7 @@ class CudaDevice : public Device {
   absl::StatusOr<std::unique_ptr<Matrix>> Load(const MatrixSource& source) override {
     return LoadStacked({&source, 1}, {});
   }
+  absl::StatusOr<std::unique_ptr<Bank>> LoadBank(const BankSource& source) override;
 
  private:
   CudaDevice(int index, std::string name) : index_(index), name_(std::move(name)) {}
@@ -71,6 +86,14 @@ class CudaDevice : public Device {
   absl::Status Launch(const AttentionParams&, const AttentionBuffers&) override;
   absl::Status Launch(const SampleParams&, const SampleBuffers&) override;
   absl::Status Launch(const ScoreParams&, const ScoreBuffers&) override;
+  absl::Status Launch(const SoftCapParams&, const SoftCapBuffers&) override;
+  absl::Status Launch(const RouterParams&, const RouterBuffers&) override;
+  absl::Status Launch(const RoutePatternParams&, const RoutePatternBuffers&) override;
+  absl::Status Launch(const ExpertSortParams&, const ExpertSortBuffers&) override;
+  absl::Status Launch(const SelectedGateUpParams&, const SelectedGateUpBuffers&) override;
+  absl::Status Launch(const SelectedReduceParams&, const SelectedReduceBuffers&) override;
+  absl::Status Launch(const GroupedLinearParams&, const GroupedLinearBuffers&) override;
+  absl::Status Launch(const ExpertCombineParams&, const ExpertCombineBuffers&) override;
 
   const int index_;
   const std::string name_;
@@ -79,6 +102,7 @@ class CudaDevice : public Device {
   Array<Bf16> padded_;
   Array<unsigned> arrivals_;
   Queue queue_{};
+  ExpertFusion fusion_;
 };
 
 }  // namespace nibble::cuda

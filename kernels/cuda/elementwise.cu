@@ -40,19 +40,26 @@ struct Gate {
 
   __device__ void operator()(size_t i) const {
     const float x = ToFloat(gate[i]);
-    // (1 + tanh u) / 2 is the logistic function of 2u, which loses nothing where it is small.
-    const float activated = activation == Activation::kSilu
-                                ? Silu(x)
-                                : x / (1 + expf(-1.59576912f * (x + 0.044715f * x * x * x)));
+    const float activated = activation == Activation::kSilu ? Silu(x) : Gelu(x);
     y[i] = ToBf16(activated * ToFloat(up[i]));
   }
 };
 
 struct Add {
+  float x_scale, scale;
   const Bf16* x;
   Bf16* y;
 
-  __device__ void operator()(size_t i) const { y[i] = ToBf16(ToFloat(y[i]) + ToFloat(x[i])); }
+  __device__ void operator()(size_t i) const {
+    y[i] = ToBf16(fmaf(x_scale, ToFloat(x[i]), ToFloat(y[i])) * scale);
+  }
+};
+
+struct SoftCap {
+  float cap;
+  float* logits;
+
+  __device__ void operator()(size_t i) const { logits[i] = cap * tanhf(logits[i] / cap); }
 };
 
 struct Gather {
@@ -116,12 +123,13 @@ struct Append {
 
 struct Lookup {
   TiledMatrix matrix;
+  float scale;
   const int32_t *ids, *recent;
   Bf16* y;
 
   __device__ void operator()(size_t i) const {
     const int id = ids[i / matrix.columns];
-    y[i] = matrix.At(id < 0 ? recent[-1 - id] : id, i % matrix.columns);
+    y[i] = ToBf16(ToFloat(matrix.At(id < 0 ? recent[-1 - id] : id, i % matrix.columns)) * scale);
   }
 };
 
@@ -181,8 +189,12 @@ cudaError_t Enqueue(const Queue& queue, const GatedActivationParams& p,
   return LaunchItems(queue, b.y.size(), Gate{p.activation, b.gate.data(), b.up.data(), b.y.data()});
 }
 
-cudaError_t Enqueue(const Queue& queue, const AddParams&, const AddBuffers& b) {
-  return LaunchItems(queue, b.y.size(), Add{b.x.data(), b.y.data()});
+cudaError_t Enqueue(const Queue& queue, const SoftCapParams& p, const SoftCapBuffers& b) {
+  return LaunchItems(queue, b.logits.size(), SoftCap{p.cap, b.logits.data()});
+}
+
+cudaError_t Enqueue(const Queue& queue, const AddParams& p, const AddBuffers& b) {
+  return LaunchItems(queue, b.y.size(), Add{p.x_scale, p.scale, b.x.data(), b.y.data()});
 }
 
 cudaError_t Enqueue(const Queue& queue, const GatherParams& p, const GatherBuffers& b) {
@@ -203,9 +215,10 @@ cudaError_t Enqueue(const Queue& queue, const CacheAppendParams& p, const CacheA
   return LaunchItems(queue, b.k.size(), Append{cache, b.k.data(), b.v.data(), b.places.data()});
 }
 
-cudaError_t LaunchEmbedding(const Queue& queue, const TiledMatrix& matrix,
+cudaError_t LaunchEmbedding(const Queue& queue, const TiledMatrix& matrix, float scale,
                             const EmbeddingBuffers& b) {
-  return LaunchItems(queue, b.y.size(), Lookup{matrix, b.ids.data(), b.recent.data(), b.y.data()});
+  return LaunchItems(queue, b.y.size(),
+                     Lookup{matrix, scale, b.ids.data(), b.recent.data(), b.y.data()});
 }
 
 cudaError_t LaunchPad(const Queue& queue, const Bf16* x, int rows, int columns, Bf16* y,

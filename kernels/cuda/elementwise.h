@@ -15,11 +15,12 @@ cudaError_t Enqueue(const Queue& queue, const RmsNormParams&, const RmsNormBuffe
 cudaError_t Enqueue(const Queue& queue, const GatedActivationParams&,
                     const GatedActivationBuffers&);
 cudaError_t Enqueue(const Queue& queue, const AddParams&, const AddBuffers&);
+cudaError_t Enqueue(const Queue& queue, const SoftCapParams&, const SoftCapBuffers&);
 cudaError_t Enqueue(const Queue& queue, const GatherParams&, const GatherBuffers&);
 cudaError_t Enqueue(const Queue& queue, const RopeParams&, const RopeBuffers&);
 cudaError_t Enqueue(const Queue& queue, const CacheAppendParams&, const CacheAppendBuffers&);
 
-cudaError_t LaunchEmbedding(const Queue& queue, const TiledMatrix& matrix,
+cudaError_t LaunchEmbedding(const Queue& queue, const TiledMatrix& matrix, float scale,
                             const EmbeddingBuffers& buffers);
 
 // Copies rows, and fills the rest of each with zeros.

@@ -15,23 +15,51 @@ __device__ __forceinline__ uint32_t ChunkOffset(int row, int chunk) {
   return row * kDim * 2 + (chunk ^ row % 8) * 16;
 }
 
-// Starts copying kKeys keys, and after them their values, from position `first` of a page. Those
-// outside [begin, end) become zeros: the cache may hold NaN there, which no mask would remove.
+// A warp's registers hold only so much of a head's output. Wider heads are cut into slices, each of
+// which computes all the scores again.
+template <int kDim>
+inline constexpr int kSliceDim = kDim <= 256 ? kDim : 128;
+// Of kKeys keys and, after them, one slice of their values.
+template <int kDim, int kKeys>
+inline constexpr int kKeyValueBytes = kKeys*(kDim + kSliceDim<kDim>)*2;
+
+// Starts copying kKeys rows. Those outside [begin, end), and the elements from `width` on, become
+// zeros: the cache may hold NaN there, which no mask would remove.
+template <int kDim, int kKeys, int kThreads>
+__device__ __forceinline__ void CopyRows(uint32_t to, const Bf16* from, int pitch, int width,
+                                         int begin, int end) {
+  constexpr int kChunks = kDim / 8, kAcross = kChunks < kThreads ? kChunks : kThreads;
+  const int thread = threadIdx.x % kThreads;
+#pragma unroll
+  for (int skipped = 0; skipped < kChunks; skipped += kAcross) {
+    const int chunk = skipped + thread % kAcross;
+    const Bf16* next = from + (chunk * 8 < width ? chunk * 8 : 0) + thread / kAcross * pitch;
+#pragma unroll
+    for (int i = 0; i < kKeys; i += kThreads / kAcross, next += kThreads / kAcross * pitch) {
+      const int row = i + thread / kAcross;
+      CopyAsyncOrZero(to + ChunkOffset<kDim>(row, chunk), next,
+                      chunk * 8 < width && row >= begin && row < end);
+    }
+  }
+}
+
+// From position `first` of a page. Only the positions in [begin, end) are read.
 template <int kDim, int kKeys, int kThreads>
 __device__ __forceinline__ void CopyKeysAndValues(uint32_t to, const CacheView& cache, int page,
-                                                  int head, int first, int begin, int end) {
-  constexpr int kChunks = kDim / 8, kRowsAtOnce = kThreads / kChunks;
-  const int thread = threadIdx.x % kThreads, chunk = thread % kChunks;
-  const bool in_head = chunk * 8 < cache.head_dim;
-  const Bf16* from = cache.Keys(page, head) + (in_head ? chunk * 8 : 0) +
-                     (first % kPageTokens + thread / kChunks) * cache.head_dim;
-#pragma unroll
-  for (int i = 0; i < kKeys; i += kRowsAtOnce, from += kRowsAtOnce * cache.head_dim) {
-    const int row = i + thread / kChunks;
-    const bool copy = in_head && first + row >= begin && first + row < end;
-    CopyAsyncOrZero(to + ChunkOffset<kDim>(row, chunk), from, copy);
-    CopyAsyncOrZero(to + ChunkOffset<kDim>(kKeys + row, chunk), from + cache.values_offset(), copy);
-  }
+                                                  int head, int slice, int first, int begin,
+                                                  int end) {
+  constexpr int kSlice = kSliceDim<kDim>;
+  const int dim = cache.head_dim;
+  const Bf16* keys = cache.Keys(page, head) + first % kPageTokens * dim;
+  CopyRows<kDim, kKeys, kThreads>(to, keys, dim, dim, begin - first, end - first);
+  CopyRows<kSlice, kKeys, kThreads>(to + kKeys * kDim * 2,
+                                    keys + cache.values_offset() + slice * kSlice, dim,
+                                    dim - slice * kSlice, begin - first, end - first);
+}
+
+template <int kDim>
+__host__ __device__ int SliceCount(const Attention& a) {
+  return kSliceDim<kDim> == kDim ? 1 : CeilDiv(a.cache.head_dim, kSliceDim<kDim>);
 }
 
 __device__ __forceinline__ int FirstVisible(const Attention& a, int position) {
@@ -44,8 +72,10 @@ inline constexpr float kNoScore = -1e30f;
 // One warp's 16 queries. Lane 4g + t works on query g (index 0) and query g + 8 (index 1).
 template <int kDim>
 struct Flash {
+  static constexpr int kSlice = kSliceDim<kDim>;
+
   uint32_t q[kDim / 16][4];
-  float out[kDim / 8][4] = {};           // Not yet divided by the total.
+  float out[kSlice / 8][4] = {};         // Not yet divided by the total.
   float best[2] = {kNoScore, kNoScore};  // In units of log 2.
   float share[2] = {};                   // This lane's part of the total weight.
 
@@ -100,7 +130,7 @@ struct Flash {
       best[query] = highest;
       share[query] *= decay;
 #pragma unroll
-      for (int i = 0; i < kDim / 4; ++i) out[i / 2][2 * query + i % 2] *= decay;
+      for (int i = 0; i < kSlice / 4; ++i) out[i / 2][2 * query + i % 2] *= decay;
 #pragma unroll
       for (int n = 0; n < kKeys / 8; ++n) {
         const float first = Exp2(scores[n][2 * query] - highest);
@@ -113,10 +143,10 @@ struct Flash {
 #pragma unroll
     for (int n = 0; n < kKeys / 16; ++n) {
 #pragma unroll
-      for (int d = 0; d < kDim / 16; ++d) {
+      for (int d = 0; d < kSlice / 16; ++d) {
         uint32_t b[4];
-        LoadMatricesTransposed(b, keys + (kKeys + 16 * n) * kDim * 2 +
-                                      ChunkOffset<kDim>(lane % 16, 2 * d + lane / 16));
+        LoadMatricesTransposed(b, keys + (kKeys * kDim + 16 * n * kSlice) * 2 +
+                                      ChunkOffset<kSlice>(lane % 16, 2 * d + lane / 16));
         Mma(out[2 * d], weights[n], b[0], b[1]);
         Mma(out[2 * d + 1], weights[n], b[2], b[3]);
       }
@@ -131,7 +161,8 @@ template <class Launcher>
 cudaError_t WithPaddedDim(int head_dim, Launcher launch) {
   if (head_dim <= 64) return launch(std::integral_constant<int, 64>());
   if (head_dim <= 128) return launch(std::integral_constant<int, 128>());
-  return launch(std::integral_constant<int, 256>());
+  if (head_dim <= 256) return launch(std::integral_constant<int, 256>());
+  return launch(std::integral_constant<int, 512>());
 }
 
 }  // namespace nibble::cuda

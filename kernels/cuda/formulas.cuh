@@ -8,6 +8,25 @@ namespace nibble::cuda {
 
 __device__ __forceinline__ float Silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
 
+// The tanh form. (1 + tanh u) / 2 is the logistic function of 2u, which loses nothing near zero.
+__device__ __forceinline__ float Gelu(float x) {
+  return __fdividef(x, 1 + __expf(-1.59576912f * (x + 0.044715f * x * x * x)));
+}
+
+__device__ __forceinline__ float4 AddWeighted(float4 sum, float weight, float4 term) {
+  return {fmaf(weight, term.x, sum.x), fmaf(weight, term.y, sum.y), fmaf(weight, term.z, sum.z),
+          fmaf(weight, term.w, sum.w)};
+}
+
+// Unsigned integers in the order of the floats, with both zeros equal.
+__device__ __forceinline__ uint32_t KeyOf(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0f);
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+__device__ __forceinline__ float ValueOf(uint32_t key) {
+  return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
+}
+
 __device__ __forceinline__ float InverseRms(float sum_of_squares, int count, float eps) {
   return rsqrtf(__fdividef(sum_of_squares, static_cast<float>(count)) + eps);
 }

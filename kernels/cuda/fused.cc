@@ -26,7 +26,9 @@ absl::Status CheckTargets(const char* kernel, const AttentionSpec& spec, const H
                                {"cache", to.cache.size(), spec->cache.elements()}});
 }
 
-size_t OutputElements(const LinearSpec& spec) { return spec->output_bytes() / sizeof(Bf16); }
+size_t OutputElements(const LinearSpec& spec) {
+  return spec->output_bytes() / BytesOf(spec->output);
+}
 
 absl::StatusOr<Gemm> GemmOf(const char* kernel, const LinearSpec& spec, std::span<const Bf16> x,
                             const Projection& projection, Epilogue epilogue) {
@@ -54,6 +56,20 @@ absl::Status MultiplyNormed(const char* kernel, CudaDevice& device, const Linear
   return device.Multiply(gemm);
 }
 
+absl::StatusOr<Epilogue> ResidualEpilogue(const char* kernel, size_t tokens, size_t width,
+                                          std::span<Bf16> residual,
+                                          std::span<const float> next_weight,
+                                          const NormState& state) {
+  RETURN_IF_ERROR(CheckState(kernel, state, tokens, width));
+  RETURN_IF_ERROR(CheckBuffers(kernel, {{"residual", residual.size(), tokens * width}}));
+  Epilogue epilogue{Epilogue::Kind::kResidual, residual.data()};
+  if (!next_weight.empty()) {
+    RETURN_IF_ERROR(CheckBuffers(kernel, {{"next_weight", next_weight.size(), width}}));
+    epilogue.next_norm = {next_weight.data(), state.scaled.data(), state.squares.data()};
+  }
+  return epilogue;
+}
+
 }  // namespace
 
 absl::Status PrepareNorm(CudaDevice& device, const RmsNormSpec& spec,
@@ -74,6 +90,13 @@ absl::Status ProjectNormed(CudaDevice& device, const LinearSpec& spec,
   constexpr char kKernel[] = "normed projection";
   RETURN_IF_ERROR(CheckBuffers(kKernel, {{"y", y.size(), OutputElements(spec)}}));
   return MultiplyNormed(kKernel, device, spec, input, {Epilogue::Kind::kBf16, y.data()});
+}
+
+absl::Status ProjectScores(CudaDevice& device, const LinearSpec& spec,
+                           const NormedProjection& input, std::span<float> y) {
+  constexpr char kKernel[] = "router projection";
+  RETURN_IF_ERROR(CheckBuffers(kKernel, {{"y", y.size(), OutputElements(spec)}}));
+  return MultiplyNormed(kKernel, device, spec, input, {Epilogue::Kind::kF32, y.data()});
 }
 
 absl::Status ProjectGated(CudaDevice& device, const LinearSpec& spec, const NormedProjection& input,
@@ -110,16 +133,20 @@ absl::Status ProjectResidual(CudaDevice& device, const LinearSpec& spec, std::sp
                              const Projection& projection, std::span<Bf16> residual,
                              std::span<const float> next_weight, const NormState& state) {
   constexpr char kKernel[] = "residual projection";
-  const size_t width = spec->matrix.rows;
-  RETURN_IF_ERROR(CheckState(kKernel, state, spec->tokens, width));
-  RETURN_IF_ERROR(CheckBuffers(kKernel, {{"residual", residual.size(), OutputElements(spec)}}));
-  Epilogue epilogue{Epilogue::Kind::kResidual, residual.data()};
-  if (!next_weight.empty()) {
-    RETURN_IF_ERROR(CheckBuffers(kKernel, {{"next_weight", next_weight.size(), width}}));
-    epilogue.next_norm = {next_weight.data(), state.scaled.data(), state.squares.data()};
-  }
+  ASSIGN_OR_RETURN(
+      const Epilogue epilogue,
+      ResidualEpilogue(kKernel, spec->tokens, spec->matrix.rows, residual, next_weight, state));
   ASSIGN_OR_RETURN(const Gemm gemm, GemmOf(kKernel, spec, x, projection, epilogue));
   return device.Multiply(gemm);
+}
+
+absl::Status MixIntoResidual(CudaDevice& device, const RmsNormSpec& norm, std::span<Bf16> residual,
+                             std::span<const float> next_weight, const NormState& state,
+                             const std::function<absl::Status()>& experts) {
+  ASSIGN_OR_RETURN(
+      const Epilogue epilogue,
+      ResidualEpilogue("fused mixture", norm->rows, norm->columns, residual, next_weight, state));
+  return device.FuseExperts({{state.squares.data(), norm->eps}, epilogue}, experts);
 }
 
 absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTargets& targets,
@@ -137,6 +164,9 @@ absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTar
   attention.history_is_final = true;
   if (norms != nullptr) {
     const size_t head_dim = spec->cache.head_dim;
+    if (head_dim > kMaxPreparedDim) {
+      return Invalid(kKernel, ": heads of ", head_dim, " are too wide for fused norms");
+    }
     const size_t heads = spec->query_heads + 2 * spec->cache.kv_heads;
     RETURN_IF_ERROR(
         CheckBuffers(kKernel, {{"qkv", norms->qkv.size(), spec->tokens * heads * head_dim},

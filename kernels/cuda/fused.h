@@ -2,6 +2,7 @@
 // of plain kernels that its comment gives. All spans are device memory, aligned to 16 bytes.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "kernels/cuda/cuda_device.h"
@@ -49,6 +50,10 @@ absl::Status PrepareNorm(CudaDevice& device, const RmsNormSpec& spec,
 absl::Status ProjectNormed(CudaDevice& device, const LinearSpec& spec,
                            const NormedProjection& input, std::span<Bf16> y);
 
+// With fp32 output: a router's scores.
+absl::Status ProjectScores(CudaDevice& device, const LinearSpec& spec,
+                           const NormedProjection& input, std::span<float> y);
+
 // Then SiLU's GatedActivation. The matrix is gate and up, in kPairedParts order.
 absl::Status ProjectGated(CudaDevice& device, const LinearSpec& spec, const NormedProjection& input,
                           std::span<Bf16> y);
@@ -61,6 +66,12 @@ absl::Status ProjectHeads(CudaDevice& device, const LinearSpec& spec, const Norm
 absl::Status ProjectResidual(CudaDevice& device, const LinearSpec& spec, std::span<const Bf16> x,
                              const Projection& projection, std::span<Bf16> residual,
                              std::span<const float> next_weight, const NormState& state);
+
+// The same around a mixture: Add(experts(RmsNorm(residual)), residual), and PrepareNorm. `experts`
+// executes the selected or the grouped kernels, with state.scaled as x and the residual as y.
+absl::Status MixIntoResidual(CudaDevice& device, const RmsNormSpec& norm, std::span<Bf16> residual,
+                             std::span<const float> next_weight, const NormState& state,
+                             const std::function<absl::Status()>& experts);
 
 // Attention over `targets`, which starts loading the cache while the kernel before it runs. With
 // `norms`, it first fills them: RmsNorm on each query and key head, Rope and CacheAppend.

@@ -30,7 +30,7 @@ struct Epilogue {
     kBf16,      // y is [tokens][rows].
     kF32,       // Likewise.
     kResidual,  // y += sums, and `next_norm`. Needs rows % 16 == 0.
-    kGated,     // Rows in kPairedParts order: y is silu(gate) * up, [tokens][rows / 2].
+    kGated,     // Rows in kPairedParts order: y is activation(gate) * up, [tokens][rows / 2].
     kQkv,       // Rows in kPairedHalves order: RoPE; queries to y, keys and values to the cache.
   };
 
@@ -38,6 +38,7 @@ struct Epilogue {
   void* y;
   const float* bias;  // In the order of the matrix's rows, or null.
   NormOutput next_norm;
+  bool gelu;  // In place of SiLU.
 
   int query_heads;
   CacheView cache;
@@ -46,13 +47,34 @@ struct Epilogue {
   float rope_magnitude;
 };
 
+// For a product with a bank. Its output has a row for each assignment or, if kReduced, each token.
+struct ExpertRoutes {
+  Routed routed = Routed::kNo;
+  int top_k, experts;
+  bool x_by_token;  // x has a row for each token, and not for each assignment.
+  const int32_t*
+      indices;  // Of each expert among the matrices, -1 to skip it; null for all in turn.
+  const int32_t* selected;
+  const float* weights;              // kReduced
+  const int32_t *offsets, *sources;  // kGrouped
+  // The kernel before this one is a product with the same routes. It saw them written before it
+  // let this one start, which can therefore load its weights early.
+  bool are_final;
+};
+
 struct Gemm {
-  TiledMatrix matrix;
-  const Bf16* x;  // Aligned to 16 bytes, with each token padded to whole tiles with zeros.
-  int tokens;
+  TiledMatrix matrix;  // With routes, the first of several that follow each other.
+  const Bf16* x;       // Aligned to 16 bytes, with each token padded to whole tiles with zeros.
+  int tokens;          // Rows of the output.
   NormInput norm;
   Epilogue epilogue;
+  ExpertRoutes routes;
 };
+
+// Whether rows of this length, from this address, can be a product's x as they are.
+inline bool IsGemmInput(const Bf16* x, size_t columns) {
+  return columns % kTileColumns == 0 && reinterpret_cast<uintptr_t>(x) % 16 == 0;
+}
 
 cudaError_t LaunchGemm(const Queue& queue, const Gemm& gemm, const GemmPlan& plan);
 

@@ -7,7 +7,7 @@
 namespace nibble::cuda {
 
 // Fills scales[0, tokens) with what the norm multiplies each token's sums by.
-__device__ inline void ComputeNormScales(const Gemm& gemm, int first_token, int tokens,
+__device__ inline void ComputeNormScales(const Gemm& gemm, const int* x_rows, int tokens,
                                          float* scales) {
   constexpr int kLanes = 16;  // For each token. The order of the sum does not depend on the launch.
   constexpr int kBatch = 4;   // Loads that travel together.
@@ -16,7 +16,7 @@ __device__ inline void ComputeNormScales(const Gemm& gemm, int first_token, int 
   for (int first = 0; first + slot / 2 * 2 < tokens; first += blockDim.x / kLanes) {
     const int token = first + slot;
     const auto* squares = reinterpret_cast<const float4*>(gemm.norm.squares) +
-                          static_cast<size_t>(first_token + min(token, tokens - 1)) * vectors;
+                          static_cast<size_t>(x_rows[min(token, tokens - 1)]) * vectors;
     float sum = 0;
 #pragma unroll 1
     for (int start = threadIdx.x % kLanes; start < vectors; start += kBatch * kLanes) {
@@ -113,14 +113,25 @@ class RowQuartet {
     return {at(0), at(1), at(8), at(9)};
   }
 
+  // Stores up to two values, at once if the address allows it.
+  template <class T>
+  __device__ static void StoreTwo(T* to, int count, float first, float second) {
+    struct alignas(2 * sizeof(T)) Two {
+      T first, second;
+    };
+    if (count > 1 && reinterpret_cast<uintptr_t>(to) % sizeof(Two) == 0) {
+      *reinterpret_cast<Two*>(to) = {T(first), T(second)};
+    } else {
+      if (count > 0) to[0] = first;
+      if (count > 1) to[1] = second;
+    }
+  }
+
   template <class T>
   __device__ void Store(int token, float4 v) const {
     T* y = static_cast<T*>(gemm_.epilogue.y) + Offset(token);
-    const int left = gemm_.matrix.rows - row_;
-    y[0] = v.x;
-    if (left > 1) y[1] = v.y;
-    if (left > 8) y[8] = v.z;
-    if (left > 9) y[9] = v.w;
+    StoreTwo(y, gemm_.matrix.rows - row_, v.x, v.y);
+    StoreTwo(y + 8, gemm_.matrix.rows - row_ - 8, v.z, v.w);
   }
 
   __device__ void AddToResidual(int token, float4 v, Operands old) const {
@@ -145,9 +156,10 @@ class RowQuartet {
   }
 
   __device__ void StoreGated(int token, float4 v) const {
-    Bf16* y = static_cast<Bf16*>(gemm_.epilogue.y) +
+    auto* y = static_cast<__nv_bfloat16*>(gemm_.epilogue.y) +
               static_cast<size_t>(token) * (gemm_.matrix.rows / 2) + PairIndex(0);
-    StorePair(y, Silu(v.x) * v.z, Silu(v.y) * v.w);
+    const bool gelu = gemm_.epilogue.gelu;
+    StoreTwo(y, 2, (gelu ? Gelu(v.x) : Silu(v.x)) * v.z, (gelu ? Gelu(v.y) : Silu(v.y)) * v.w);
   }
 
   __device__ void StoreHead(int token, float4 v, int position, int place) const {

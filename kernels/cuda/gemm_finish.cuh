@@ -2,43 +2,16 @@
 #pragma once
 
 #include "kernels/cuda/gemm_epilogue.cuh"
+#include "kernels/cuda/gemm_share.cuh"
 
 namespace nibble::cuda {
-
-struct GemmLaunch {
-  Gemm gemm;
-  GemmPlan plan;
-  int x_pitch;
-  float4* split_sums;
-  unsigned* arrivals;
-};
-
-// The part of the product that a block computes. Tokens vary fastest, so that blocks which run
-// together read the same weights.
-struct BlockShare {
-  int piece, split;  // A piece is a block of rows and tokens; its splits are neighbours.
-  int first_unit, first_token, tokens;
-
-  __device__ explicit BlockShare(const GemmLaunch& launch) {
-    const GemmPlan& plan = launch.plan;
-    piece = blockIdx.x / plan.splits;
-    split = blockIdx.x % plan.splits;
-    first_unit = piece / plan.token_blocks * plan.row_warps;
-    first_token = piece % plan.token_blocks * 8 * plan.octets;
-    tokens = min(8 * plan.octets, launch.gemm.tokens - first_token);
-  }
-};
-
-__device__ __forceinline__ float4 Plus(float4 a, float4 b) {
-  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-}
 
 // Adds up the sums of the column warps and then of the splits, each in a fixed order, and runs the
 // epilogue. `buffer` is [column warp][token][row]; this waits for the block to have written it.
 template <int kOctets>
-__device__ void FinishBlock(const GemmLaunch& launch, float* buffer, const float* norm_scales) {
+__device__ void FinishBlock(const GemmLaunch& launch, const BlockShare& share, float* buffer,
+                            const float* norm_scales) {
   const GemmPlan& plan = launch.plan;
-  const BlockShare share(launch);
   // A thread has one quartet of rows, and every `stride`th token from `first`.
   const int quartets = plan.row_warps * kUnitRows / 4, quartet = threadIdx.x % quartets;
   const int first = threadIdx.x / quartets, stride = 4 * plan.column_warps;
@@ -59,12 +32,13 @@ __device__ void FinishBlock(const GemmLaunch& launch, float* buffer, const float
 #pragma unroll 4
     for (int warp = 0; warp < warps; ++warp) {
       const float2* from = at(warp * 8 * kOctets + token);
-      sum = Plus(sum, {from[0].x, from[0].y, from[4].x, from[4].y});
+      sum = AddWeighted(sum, 1, {from[0].x, from[0].y, from[4].x, from[4].y});
     }
     return sum;
   };
 
-  if (plan.splits > 1) {
+  const ExpertRoutes& routes = launch.gemm.routes;
+  if (plan.splits > 1 || routes.routed == Routed::kReduced) {
     const int split_size = plan.block_sums() / 4;
     float4* parts = launch.split_sums + share.piece * plan.splits * split_size + quartet;
     for (int token = first; token < share.tokens; token += stride) {
@@ -76,10 +50,14 @@ __device__ void FinishBlock(const GemmLaunch& launch, float* buffer, const float
       float4 sums[kBatch] = {};
 #pragma unroll 4
       for (int split = 0; split < plan.splits; ++split) {
+        const float weight = kOctets == 1 && routes.routed == Routed::kReduced
+                                 ? routes.weights[share.first_token * plan.splits + split]
+                                 : 1;
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           const int index = token + i * stride < share.tokens ? token + i * stride : token;
-          sums[i] = Plus(sums[i], __ldcg(parts + split * split_size + index * quartets));
+          sums[i] =
+              AddWeighted(sums[i], weight, __ldcg(parts + split * split_size + index * quartets));
         }
       }
 #pragma unroll

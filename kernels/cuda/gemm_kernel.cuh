@@ -16,7 +16,8 @@ class WarpPipeline {
  public:
   using Sums = float[2][kOctets][4];
 
-  __device__ WarpPipeline(const GemmLaunch& launch, const BlockShare& share, std::byte* shared)
+  __device__ WarpPipeline(const GemmLaunch& launch, const BlockShare& share, const int* x_rows,
+                          std::byte* shared)
       : plan_(launch.plan),
         format_(Fragment::FormatOf(launch.gemm.matrix)),
         x_pitch_(launch.x_pitch),
@@ -24,18 +25,19 @@ class WarpPipeline {
     const TiledMatrix& matrix = launch.gemm.matrix;
     const int warp = WarpIndex(), lane = LaneIndex();
     const int row_warp = warp % plan_.row_warps, column_warp = warp / plan_.row_warps;
-    barrier_ = 1 + column_warp;
 
-    const int tiles = matrix.column_tiles();
-    const int first_tile = share.split * tiles / plan_.splits + column_warp;
-    steps_ = CeilDiv((share.split + 1) * tiles / plan_.splits - first_tile, plan_.column_warps);
+    const int first_tile = share.first_tile + column_warp;
+    steps_ = CeilDiv(share.end_tile - first_tile, plan_.column_warps);
+    idles_last_ = first_tile + steps_ * plan_.column_warps - column_warp < share.end_tile;
     // A warp past the last row repeats that row, and the epilogue ignores it.
     const int unit = min(share.first_unit + row_warp, matrix.row_units() - 1);
-    next_weights_ = matrix.data + matrix.unit_offset(unit, first_tile) + 16 * lane;
+    next_weights_ = matrix.data + share.matrix * matrix.bytes() +
+                    matrix.unit_offset(unit, first_tile) + 16 * lane;
     const int token = 8 * row_warp + lane / 8;
     tokens_left_ = share.tokens - token;
-    next_x_ = launch.gemm.x + static_cast<size_t>(share.first_token + token) * x_pitch_ +
-              first_tile * kTileColumns + lane % 8 * 8;
+    next_x_ = launch.gemm.x + first_tile * kTileColumns + lane % 8 * 8;
+    x_rows_ = x_rows + token;
+    if (token < 8 * kOctets) first_x_rows_ = {x_rows_[0], x_rows_[4]};
 
     const uint32_t ring = SharedAddress(shared) + (Fragment::kNeedsTable ? kTableBytes : 0);
     const uint32_t lines = ring + column_warp * plan_.token_lines * 128;
@@ -65,13 +67,14 @@ class WarpPipeline {
     const int last_stage = (kStages - 1) * plan_.stage_bytes;
     int stage = 0, free_stage = last_stage;
 #pragma unroll 1
-    for (int left = steps_; left > 0; --left) {
+    for (int left = steps_; left > 0 || idles_last_; --left) {
       AwaitCopiesBut<kStages - 2>();
       if (plan_.row_warps == 1) {
         __syncwarp();
       } else {
-        SyncWarps(barrier_, plan_.row_warps);
+        __syncthreads();
       }
+      if (left == 0) break;
       const Fragment tiles[2] = {{unit_ + stage, format_.groups},
                                  {unit_ + stage + format_.tile_bytes(), format_.groups}};
       if (left >= kStages) {
@@ -101,18 +104,20 @@ class WarpPipeline {
 
   // The row warps take the octets in turn. A lane copies one chunk of two tokens, four apart.
   __device__ void LoadActivations(int stage) {
-    const Bf16* from = next_x_;
-    uint32_t to = x_store_ + stage;
-    int left = tokens_left_;
+    const auto copy = [&](int skipped, int2 rows) {
+      const uint32_t to = x_store_ + stage + skipped * 128;
+      if (skipped < tokens_left_) CopyAsync(to, next_x_ + int64_t{rows.x} * x_pitch_);
+      if (skipped + 4 < tokens_left_) {
+        CopyAsync((to ^ 64) + 4 * 128, next_x_ + int64_t{rows.y} * x_pitch_);
+      }
+    };
+    copy(0, first_x_rows_);
+    if constexpr (kOctets > 1) {
 #pragma unroll 1
-    do {
-      if (left > 0) CopyAsync(to, from);
-      if (left > 4) CopyAsync((to ^ 64) + 4 * 128, from + 4 * x_pitch_);
-      const int stride = 8 * plan_.row_warps;
-      left -= stride;
-      to += stride * 128;
-      from += stride * x_pitch_;
-    } while (kOctets > 1 && left > 0);
+      for (int i = 8 * plan_.row_warps; i < tokens_left_; i += 8 * plan_.row_warps) {
+        copy(i, {x_rows_[i], x_rows_[i + 4]});
+      }
+    }
     next_x_ += plan_.column_warps * kTileColumns;
   }
 
@@ -139,8 +144,12 @@ class WarpPipeline {
   const TileFormat format_;
   const int x_pitch_;
   const uint32_t table_;
-  int barrier_, steps_;
-  int tokens_left_;  // From the first that this lane copies.
+  int steps_;
+  bool idles_last_;  // The first column warp has one more step.
+  // These count from the first token that this lane copies.
+  int tokens_left_;
+  const int* x_rows_;
+  int2 first_x_rows_{};
   const std::byte* next_weights_;
   const Bf16* next_x_;
   uint32_t x_store_, x_load_, unit_;  // Addresses in stage 0.
@@ -160,33 +169,50 @@ __device__ void StoreSums(const GemmPlan& plan, const float (&sums)[2][kOctets][
 }
 
 template <class Fragment, int kOctets>
-__global__ void __launch_bounds__(MaxWarps(kOctets) * 32, BlocksThatFit(Fragment::kWidest, kOctets))
+__global__ void __launch_bounds__(MaxWarps(Fragment::kWidest, kOctets) * 32,
+                                  BlocksThatFit(Fragment::kWidest, kOctets))
     GemmKernel(const __grid_constant__ GemmLaunch launch) {
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ float norm_scales[8 * kOctets];
+  __shared__ int x_rows[8 * kOctets];
+  __shared__ BlockShare share;
+  const auto build_table = [&] {
+    if constexpr (Fragment::kNeedsTable) {
+      BuildPairTable(launch.gemm.matrix.table, reinterpret_cast<uint4*>(shared));
+    }
+  };
+  // Routes say which weights to load, so the table is all that can be done while waiting for them.
+  const ExpertRoutes& routes = launch.gemm.routes;
+  const bool awaits_routes = routes.routed != Routed::kNo && !routes.are_final;
+  if (awaits_routes) {
+    build_table();
+    AwaitLastKernel();
+  }
   LetNextKernelStart();
   if (blockIdx.x >= launch.plan.blocks()) return AwaitLastKernel();
+  if (threadIdx.x < 32) FindShare<kOctets>(launch, share, x_rows);
+  __syncthreads();
+  if (share.tokens == 0) return AwaitLastKernel();
 
-  const BlockShare share(launch);
-  WarpPipeline<Fragment, kOctets> pipeline(launch, share, shared);
+  WarpPipeline<Fragment, kOctets> pipeline(launch, share, x_rows, shared);
   pipeline.StartWeights();
   if (threadIdx.x < launch.plan.row_warps * kUnitRows) {
     RowQuartet::Prefetch(launch.gemm, share.first_unit * kUnitRows + threadIdx.x);
   }
-  if constexpr (Fragment::kNeedsTable) {
-    BuildPairTable(launch.gemm.matrix.table, reinterpret_cast<uint4*>(shared));
+  if (Fragment::kNeedsTable && !awaits_routes) {
+    build_table();
     __syncthreads();
   }
 
   AwaitLastKernel();
   pipeline.StartActivations();
   if (launch.gemm.norm.squares != nullptr) {
-    ComputeNormScales(launch.gemm, share.first_token, share.tokens, norm_scales);
+    ComputeNormScales(launch.gemm, x_rows, share.tokens, norm_scales);
   }
   float sums[2][kOctets][4] = {};
   pipeline.Run(sums);
   StoreSums(launch.plan, sums, reinterpret_cast<float*>(shared));
-  FinishBlock<kOctets>(launch, reinterpret_cast<float*>(shared), norm_scales);
+  FinishBlock<kOctets>(launch, share, reinterpret_cast<float*>(shared), norm_scales);
 }
 
 template <Rule kRule, int kBits, int kMaxGroups, bool kFixedGroups>

@@ -1,6 +1,7 @@
 // The geometry of a GEMV or QMM launch: host arithmetic, testable without a GPU.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "kernels/cuda/gpu_limits.h"
@@ -16,11 +17,13 @@ NIBBLE_HD constexpr int StagesFor(TileFormat format) {
 }
 // A warp multiplies one unit by 8 * octets tokens at a time. Few tokens need few registers, and
 // more warps to hide latency.
-NIBBLE_HD constexpr int MaxWarps(int octets) { return octets == 1 ? 16 : 8; }
+NIBBLE_HD constexpr int MaxWarps(TileFormat format, int octets) {
+  return octets == 1 && format.bits <= 4 ? 16 : 8;
+}
 
 // How many blocks have room in a multiprocessor's registers.
 NIBBLE_HD constexpr int BlocksThatFit(TileFormat format, int octets) {
-  return octets < 8 || (octets == 8 && format.bits <= 4) ? 2 : 1;
+  return octets < 8 || (octets == 8 && format.bits == 4 && format.groups == 1) ? 2 : 1;
 }
 
 // A block computes `row_warps` units of rows for 8 * octets tokens, over one of `splits` ranges of
@@ -38,7 +41,7 @@ struct GemmPlan {
   // Floats between tokens in the epilogue's buffer; the 4 spread a warp's stores over the banks.
   NIBBLE_HD int sums_pitch() const { return row_warps * kUnitRows + 4; }
   // Of one block's fp32 sums, which wait in scratch memory if there are several splits.
-  NIBBLE_HD int block_sums() const { return row_warps * kUnitRows * 8 * octets; }
+  NIBBLE_HD int block_sums() const { return row_warps * kUnitRows * token_lines; }
 };
 
 // Every geometry that can run, for tests and tuning.
@@ -47,5 +50,27 @@ std::vector<GemmPlan> GemmCandidates(const TiledMatrix& matrix, int tokens,
 
 // The candidate that should be fastest.
 GemmPlan PlanGemm(const TiledMatrix& matrix, int tokens, const GpuLimits& limits);
+
+// How the blocks of a product find their tokens and their expert.
+enum class Routed {
+  kNo,
+  kSelected,  // A block of tokens is one assignment.
+  kReduced,   // It is one token, and the splits are its slots, each over all the columns.
+  kGrouped,   // It is a run of sorted assignments of one expert.
+};
+
+struct ExpertWork {
+  Routed routed;
+  int tokens, top_k, experts;
+  // All three kinds then sum in the same order, so they give the same bits.
+  bool few_tokens;
+};
+
+// The same for one expert's `matrix`. There is none for kReduced if the scratch memory is too
+// small.
+std::vector<GemmPlan> ExpertCandidates(const TiledMatrix& matrix, const ExpertWork& work,
+                                       const GpuLimits& limits);
+std::optional<GemmPlan> PlanExperts(const TiledMatrix& matrix, const ExpertWork& work,
+                                    const GpuLimits& limits);
 
 }  // namespace nibble::cuda

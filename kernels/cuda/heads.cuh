@@ -5,11 +5,9 @@
 
 namespace nibble::cuda {
 
-inline constexpr int kMaxHeadDim = 256;
-
 // One warp does the HeadPreparation of one head, counted over queries, keys and values.
 __device__ inline void PrepareHead(const Attention& a, int token, int head) {
-  constexpr int kPairs = kMaxHeadDim / 2 / 32;  // for each lane
+  constexpr int kPairs = kMaxPreparedDim / 2 / 32;  // for each lane
   const HeadPreparation& p = a.preparation;
   const int dim = a.cache.head_dim, half = dim / 2, cached_head = head - a.query_heads;
   const int place = p.places[token], position = p.positions[token];

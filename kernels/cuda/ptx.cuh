@@ -76,11 +76,6 @@ __device__ __forceinline__ void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Barrier 0 is __syncthreads.
-__device__ __forceinline__ void SyncWarps(int barrier, int warps) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
-}
-
 // Four 8 x 8 matrices of 16-bit values. Lane 8m + r gives the address of row r of matrix m.
 __device__ __forceinline__ void LoadMatrices(uint32_t (&to)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"

@@ -1,22 +1,13 @@
 // Sampling and scoring, a block for each row. Nothing is sorted: top-k and top-p find their
 // thresholds by radix selection, on integer weights whose sums do not depend on their order.
+#include "kernels/cuda/formulas.cuh"
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/sampling.h"
 
 namespace nibble::cuda {
 namespace {
 
 constexpr int kThreads = 1024;
-
-// Unsigned integers in the order of the floats, with both zeros equal.
-__device__ uint32_t KeyOf(float value) {
-  const uint32_t bits = __float_as_uint(value + 0.0f);
-  return bits >> 31 ? ~bits : bits | 1u << 31;
-}
-__device__ float ValueOf(uint32_t key) {
-  return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
-}
 
 // The larger of two ranks has the higher value, or else the lower token.
 using Rank = unsigned long long;

@@ -2,4 +2,5 @@ set(sources packing_test.cc plan_test.cc)
 if(NIBBLE_HAS_CUDA)
   list(APPEND sources fused_test.cc geometry_test.cc)
 endif()
-nibble_test(cuda_test SOURCES ${sources} DEPS nibble_kernels_test_support nibble_kernels_cuda_host)
+nibble_test(cuda_test SOURCES ${sources}
+  DEPS nibble_runtime nibble_kernels_test_support nibble_kernels_cuda_host)

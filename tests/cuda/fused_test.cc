@@ -5,8 +5,10 @@
 
 #include <cmath>
 #include <numeric>
+#include <tuple>
 #include <vector>
 
+#include "backend/runtime/expert_banks.h"
 #include "tests/kernels/support/buffer.h"
 #include "tests/kernels/support/compare.h"
 #include "tests/kernels/support/devices.h"
@@ -236,6 +238,49 @@ TEST_P(Fused, ResidualProjectionPreparesTheNextNorm) {
   reference::Values wanted;
   for (const float sum : prepared.squares.Read()) wanted.push_back({sum, sum * 1e-6});
   EXPECT_TRUE(test::Matches(squares.Read(), wanted, c_.hidden / kColumnsPerSquare));
+}
+
+TEST_P(Fused, MixtureAddsToTheResidualAlikeOnBothPaths) {
+  const Routes routes{c_.tokens, c_.hidden > 1024 ? 128 : 6, c_.hidden > 1024 ? 8 : 3};
+  const int width = std::min(c_.width, 768);
+  BankSource gate_up, down;
+  for (int expert = 0; expert < routes.experts; ++expert) {
+    gate_up.experts.push_back(MakePart(width, c_.hidden).source);
+    gate_up.up.push_back(MakePart(width, c_.hidden).source);
+    down.experts.push_back(MakePart(c_.hidden, width).source);
+  }
+  ExpertBanks banks{Must(gpu().LoadBank(gate_up)), Must(gpu().LoadBank(down)), routes.top_k};
+  ModelSpec model{.hidden_size = c_.hidden};
+  model.layers.emplace_back().mixture = {.experts = routes.experts,
+                                         .top_k = routes.top_k,
+                                         .width = width,
+                                         .gate_up = {"", gate_up.shape()},
+                                         .down = {"", down.shape()}};
+  const Scratch scratch = Must(Scratch::Create(gpu(), model, c_.tokens));
+  const Buffer<float> scores(gpu(), random_.Floats(Count(routes.experts)));
+  Must(gpu().Execute(Must(RouterSpec::Create({routes})),
+                     {scores, {}, scratch.selected.span(), scratch.routing.span()}));
+
+  const std::vector<Bf16> before = random_.Bf16s(Count(c_.hidden), 0.3f);
+  const Buffer<float> weight = NormWeight(c_.hidden), next_weight = NormWeight(c_.hidden);
+  const Buffer<Bf16> plain(gpu(), before);
+  const Buffer<Bf16> mixed = Normalize(plain, weight).plain;
+  Must(banks.Run(gpu(), scratch, mixed, mixed));
+  Must(gpu().Execute(Must(AddSpec::Create({c_.tokens, c_.hidden})), {mixed, plain}));
+
+  std::vector<std::tuple<std::vector<Bf16>, std::vector<Bf16>, std::vector<float>>> results;
+  for (const int grouped_from : {1, kMaxSelectedTokens + 1}) {
+    banks.grouped_from = grouped_from;
+    const Buffer<Bf16> fused(gpu(), before);
+    const Normed input = Normalize(fused, weight);
+    Must(MixIntoResidual(gpu(), Must(RmsNormSpec::Create({c_.tokens, c_.hidden, kEps})), fused,
+                         next_weight, input.state(),
+                         [&] { return banks.Run(gpu(), scratch, input.scaled, fused); }));
+    EXPECT_TRUE(Agrees(fused.Read(), plain.Read()));
+    EXPECT_TRUE(input.scaled.Read() == Normalize(fused, next_weight).scaled.Read());
+    results.emplace_back(fused.Read(), input.scaled.Read(), input.squares.Read());
+  }
+  EXPECT_TRUE(results[0] == results[1]);
 }
 
 TEST_P(Fused, RefusesABufferOfTheWrongSizeByName) {

@@ -10,14 +10,14 @@ constexpr GpuLimits kH100{132, 227 << 10, 228 << 10, true};
 constexpr GpuLimits kA100{108, 163 << 10, 164 << 10, false};
 constexpr GpuLimits kL4{58, 99 << 10, 100 << 10, false};
 constexpr GpuLimits kRtx5090{170, 99 << 10, 100 << 10, true};
+constexpr TileFormat kFormats[] = {{Rule::kDense, 16, 0}, {Rule::kTable, 4, 1},
+                                   {Rule::kTable, 4, 4},  {Rule::kAffine, 2, 1},
+                                   {Rule::kAffine, 4, 1}, {Rule::kAffine, 8, 2}};
 
 TEST(GemmPlan, CoversTheProductWithinEachGpusLimits) {
-  const TileFormat formats[] = {{Rule::kDense, 16, 0}, {Rule::kTable, 4, 1},
-                                {Rule::kTable, 4, 4},  {Rule::kAffine, 2, 1},
-                                {Rule::kAffine, 4, 1}, {Rule::kAffine, 8, 2}};
   const test::Shape shapes[] = {{1, 1}, {37, 80}, {576, 1536}, {4096, 14336}, {151936, 896}};
   for (const GpuLimits& gpu : {kH100, kA100, kL4, kRtx5090}) {
-    for (const TileFormat& format : formats) {
+    for (const TileFormat& format : kFormats) {
       for (const auto [rows, columns] : shapes) {
         for (const int tokens : {1, 8, 9, 33, 65, 129, 8192}) {
           const TiledMatrix matrix{nullptr, format, rows, columns};
@@ -28,10 +28,29 @@ TEST(GemmPlan, CoversTheProductWithinEachGpusLimits) {
           EXPECT_GE(plan.row_blocks * plan.row_warps * kUnitRows, rows);
           EXPECT_GE(plan.token_blocks * 8 * plan.octets, tokens);
           EXPECT_LE(plan.splits * plan.column_warps, matrix.column_tiles());
-          EXPECT_LE(plan.threads(), MaxWarps(plan.octets) * 32);
+          EXPECT_LE(plan.threads(), MaxWarps(format, plan.octets) * 32);
           EXPECT_LT(plan.shared_bytes, gpu.block_shared_bytes);
           EXPECT_GE(plan.grid, plan.blocks());
         }
+      }
+    }
+  }
+}
+
+TEST(GemmPlan, SelectedAndGroupedKernelsSumInTheSameOrderOnEveryGpu) {
+  for (const GpuLimits& gpu : {kH100, kA100, kL4, kRtx5090}) {
+    for (const TileFormat& format : kFormats) {
+      for (const auto [rows, columns] :
+           {test::Shape{1536, 2048}, {2048, 768}, {4096, 14336}, {5, 7}}) {
+        const TiledMatrix matrix{nullptr, format, rows, columns};
+        for (const int tokens : {1, 2, 9, 32}) {
+          const auto plan = [&](Routed routed) {
+            return PlanExperts(matrix, {routed, tokens, 8, 128, true}, gpu).value();
+          };
+          EXPECT_EQ(plan(Routed::kSelected).column_warps, plan(Routed::kGrouped).column_warps);
+          EXPECT_EQ(plan(Routed::kReduced).column_warps, plan(Routed::kGrouped).column_warps);
+        }
+        EXPECT_TRUE(PlanExperts(matrix, {Routed::kGrouped, 8192, 8, 8, false}, gpu).has_value());
       }
     }
   }

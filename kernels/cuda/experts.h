@@ -1,0 +1,34 @@
+// The products of a mixture of experts: what Device and the fused mixture both run.
+#pragma once
+
+#include <vector>
+
+#include "kernels/cuda/cuda_device.h"
+
+namespace nibble::cuda {
+
+// The experts of a bank that have one format, one after another in memory.
+struct ExpertSet {
+  TiledMatrix tiles;  // Of the first.
+  Array<std::byte> memory;
+  Array<int32_t> indices;  // As ExpertRoutes::indices. Empty if the set has every expert.
+};
+
+class CudaBank : public Bank {
+ public:
+  explicit CudaBank(const BankShape& shape) : Bank(shape) {}
+  size_t bytes() const override;
+
+  // Gate and up are one matrix, in kPairedParts order, if they can be in every expert. Otherwise
+  // `sets` has the gates, and `up_sets` the rest.
+  std::vector<ExpertSet> sets, up_sets;
+};
+
+absl::Status Enqueue(const Queue& queue, const SelectedGateUpParams&, const SelectedGateUpBuffers&,
+                     const ExpertFusion& fusion);
+absl::Status Enqueue(const Queue& queue, const SelectedReduceParams&, const SelectedReduceBuffers&,
+                     const ExpertFusion& fusion);
+absl::Status Enqueue(const Queue& queue, const GroupedLinearParams&, const GroupedLinearBuffers&,
+                     const ExpertFusion& fusion);
+
+}  // namespace nibble::cuda

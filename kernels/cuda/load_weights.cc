@@ -1,0 +1,162 @@
+// Loading matrices and banks: the stored bytes go to the GPU as they are, and are repacked there.
+#include <algorithm>
+#include <vector>
+
+#include "kernels/cuda/experts.h"
+#include "kernels/cuda/repack.h"
+#include "kernels/spec/quantize.h"
+
+namespace nibble::cuda {
+namespace {
+
+// Brings sources to the GPU in their stored form and repacks them there. A bank has hundreds of
+// matrices, so each reuses the memory of the one before, which the queue's order makes safe.
+class Repacker {
+ public:
+  explicit Repacker(CudaDevice& device) : device_(device) {}
+
+  // `packer` is for these sources, or for any that they could be stacked with.
+  absl::Status Pack(Packer packer, std::span<const MatrixSource> sources, std::byte* tiles) {
+    used_ = 0;
+    for (size_t i = 0; i < sources.size(); ++i) {
+      ASSIGN_OR_RETURN(packer.parts[i], Stage(sources[i]));
+    }
+    return ToStatus(LaunchPack(device_.queue(), packer, tiles), "repack a matrix");
+  }
+
+  // Kernels read weights without waiting for the kernel before them.
+  absl::Status Finish() {
+    return ToStatus(cudaStreamSynchronize(device_.queue().stream), "repack a matrix");
+  }
+
+ private:
+  absl::StatusOr<StoredMatrix> Stage(const MatrixSource& source) {
+    ASSIGN_OR_RETURN(const StoredMatrix stored, source.random ? Generate(source) : Upload(source));
+    if (source.quantize == MatrixSource::Quantize::kNo) return stored;
+
+    const MatrixShape shape = source.loaded_shape();
+    const size_t scale_bytes = shape.scale_count() * BytesOf(shape.format.type);
+    ASSIGN_OR_RETURN(std::byte* const codes, Reserve(shape.data_bytes() + 2 * scale_bytes));
+    std::byte* const scales = codes + shape.data_bytes();
+    RETURN_IF_ERROR(ToStatus(LaunchQuantize(device_.queue(), stored, source.quantize, codes, scales,
+                                            scales + scale_bytes),
+                             "quantize a matrix"));
+    return StoredMatrix{shape, codes, scales, scales + scale_bytes};
+  }
+
+  absl::StatusOr<std::byte*> Reserve(size_t bytes) {
+    if (used_ == memory_.size()) memory_.emplace_back();
+    Array<std::byte>& block = memory_[used_++];
+    if (block.size() < bytes) {
+      if (block.size() > 0) RETURN_IF_ERROR(Finish());
+      ASSIGN_OR_RETURN(block, device_.Allocate<std::byte>(bytes));
+    }
+    return block.data();
+  }
+
+  absl::StatusOr<StoredMatrix> Generate(const MatrixSource& source) {
+    const MatrixShape shape{source.shape.rows, source.shape.columns, WeightFormat::Dense()};
+    ASSIGN_OR_RETURN(std::byte* const data, Reserve(shape.data_bytes()));
+    RETURN_IF_ERROR(ToStatus(
+        LaunchRandomWeights(device_.queue(), *source.random, shape.data_bytes() / sizeof(Bf16),
+                            reinterpret_cast<Bf16*>(data)),
+        "make random weights"));
+    return StoredMatrix{shape, data};
+  }
+
+  absl::StatusOr<StoredMatrix> Upload(MatrixSource source) {
+    std::vector<std::span<const std::byte>*> views = {&source.data, &source.scales, &source.biases};
+    if (source.nested) views.insert(views.end(), {&source.nested->absmax, &source.nested->table});
+    size_t bytes = 0;
+    for (const auto* view : views) bytes += view->size();
+    ASSIGN_OR_RETURN(std::byte * next, Reserve(bytes));
+    for (auto* view : views) {
+      RETURN_IF_ERROR(device_.Upload(*view, {next, view->size()}));
+      *view = {next, view->size()};
+      next += view->size();
+    }
+    return StoredMatrix::Of(source);
+  }
+
+  CudaDevice& device_;
+  std::vector<Array<std::byte>> memory_;
+  size_t used_ = 0;
+};
+
+// One expert's matrix: a source, or its gate and its up.
+using Parts = std::vector<MatrixSource>;
+
+absl::StatusOr<std::vector<ExpertSet>> LoadSets(CudaDevice& device,
+                                                const std::vector<Parts>& experts) {
+  std::vector<std::vector<int>> members;
+  for (int expert = 0; expert < experts.size(); ++expert) {
+    auto alike = std::ranges::find_if(members, [&](const std::vector<int>& set) {
+      return CanStack(Parts{experts[set.front()].front(), experts[expert].front()});
+    });
+    (alike == members.end() ? members.emplace_back() : *alike).push_back(expert);
+  }
+
+  std::vector<ExpertSet> sets;
+  Repacker repacker(device);
+  for (const std::vector<int>& list : members) {
+    const Parts& first = experts[list.front()];
+    const Packer packer = PackerFor(
+        first, {first.size() > 1 ? RowOrder::Kind::kPairedParts : RowOrder::Kind::kJoined});
+    ExpertSet& set = sets.emplace_back(ExpertSet{packer.target});
+    ASSIGN_OR_RETURN(set.memory, device.Allocate<std::byte>(list.size() * set.tiles.bytes()));
+    set.tiles.data = set.memory.data();
+    std::vector<int32_t> indices(experts.size(), -1);
+    for (int i = 0; i < list.size(); ++i) {
+      indices[list[i]] = i;
+      RETURN_IF_ERROR(
+          repacker.Pack(packer, experts[list[i]], set.memory.data() + i * set.tiles.bytes()));
+    }
+    if (members.size() > 1) {
+      ASSIGN_OR_RETURN(set.indices, device.CopyOf<int32_t>(indices));
+    }
+  }
+  RETURN_IF_ERROR(repacker.Finish());
+  return sets;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Matrix>> CudaDevice::LoadStacked(
+    std::span<const MatrixSource> sources, RowOrder order) {
+  for (const MatrixSource& source : sources) RETURN_IF_ERROR(source.Validate());
+  if (!CanStack(sources)) return Invalid("matrices that differ in format cannot be stacked");
+
+  Packer packer = PackerFor(sources, order);
+  ASSIGN_OR_RETURN(Array<std::byte> tiles, Allocate<std::byte>(packer.target.bytes()));
+  packer.target.data = tiles.data();
+  Repacker repacker(*this);
+  RETURN_IF_ERROR(repacker.Pack(packer, sources, tiles.data()));
+  RETURN_IF_ERROR(repacker.Finish());
+
+  MatrixShape shape = sources.front().loaded_shape();
+  shape.rows = packer.target.rows;
+  return std::make_unique<CudaMatrix>(shape, packer.target, std::move(tiles));
+}
+
+absl::StatusOr<std::unique_ptr<Bank>> CudaDevice::LoadBank(const BankSource& source) {
+  RETURN_IF_ERROR(source.Validate());
+  auto bank = std::make_unique<CudaBank>(source.shape());
+  std::vector<Parts> experts, ups;
+  for (size_t i = 0; i < source.experts.size(); ++i) {
+    experts.push_back({source.experts[i]});
+    if (!source.up.empty()) experts.back().push_back(source.up[i]);
+  }
+  const auto stacks = [](const Parts& parts) { return CanStack(parts); };
+  if (!source.up.empty() &&
+      (bank->shape().rows % 8 != 0 || !std::ranges::all_of(experts, stacks))) {
+    for (Parts& parts : experts) {
+      ups.push_back({parts.back()});
+      parts.pop_back();
+    }
+  }
+  ASSIGN_OR_RETURN(bank->sets, LoadSets(*this, experts));
+  ASSIGN_OR_RETURN(bank->up_sets, LoadSets(*this, ups));
+  return bank;
+}
+
+}  // namespace nibble::cuda
