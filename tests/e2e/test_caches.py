@@ -41,12 +41,16 @@ def test_prefix_hit(serve, name):
 def test_preemption(serve, name, device, flags):
     expected = read_expected(name)
     cases = expected["cases"] * 2
-    # Each fits the cache alone, and no two do.
+    # Each fits the cache alone, and together they outgrow it. Where every layer has a window, that
+    # takes a cache of little more than a window and two steps.
+    limits = ["--kv-cache-tokens", 512]
+    if name == "mistral-fp4":
+        limits = ["--kv-cache-tokens", 192, "--max-batch-tokens", 16]
     requests = [
         greedy_request(case, max_tokens=300, ignore_eos=True, prompt_logprobs=True)
         for case in cases
     ]
-    with serve(name, "--kv-cache-tokens", 512, *flags) as server:
+    with serve(name, *limits, *flags) as server:
         answers = server.generate_together(requests)
         preemptions = server.metric("nibble_preemptions_total")
         assert preemptions > 0
