@@ -1,5 +1,6 @@
 #include "backend/checkpoint/formats.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <optional>
@@ -29,6 +30,13 @@ constexpr ForeignTensor kForeignTensors[] = {
     {".weight_scale_inv", "FP8"},
 };
 
+// The matrix, or stack of matrices, that the model calls for.
+struct Wanted {
+  std::string name;
+  std::vector<int64_t> shape;
+  int rows, columns;  // Of the whole stack.
+};
+
 absl::StatusOr<FloatType> FloatTypeOf(const Tensor& tensor) {
   if (tensor.dtype == "BF16") return FloatType::kBf16;
   if (tensor.dtype == "F16") return FloatType::kF16;
@@ -45,10 +53,10 @@ absl::Status CheckShape(const Tensor& tensor, const std::vector<int64_t>& found,
                       "]; check that config.json belongs to these weights");
 }
 
-absl::StatusOr<MatrixSource> ReadDense(const Tensor& weight, const MatrixSpec& spec) {
+absl::StatusOr<MatrixSource> ReadDense(const Tensor& weight, const Wanted& wanted) {
   ASSIGN_OR_RETURN(const FloatType type, FloatTypeOf(weight));
-  RETURN_IF_ERROR(CheckShape(weight, weight.shape, {spec.rows, spec.columns}));
-  return MatrixSource{.shape = {spec.rows, spec.columns, WeightFormat::Dense(type)},
+  RETURN_IF_ERROR(CheckShape(weight, weight.shape, wanted.shape));
+  return MatrixSource{.shape = {wanted.rows, wanted.columns, WeightFormat::Dense(type)},
                       .data = weight.bytes};
 }
 
@@ -74,24 +82,24 @@ absl::StatusOr<MatrixSource::Nested> ReadNestedScales(const TensorTable& tensors
 // The dtype and shape of `codes` only say how quant_storage labelled the bytes. The matrix's own
 // shape is in the JSON text that `state_tensor` holds.
 absl::StatusOr<MatrixSource> ReadBitsandbytes(const TensorTable& tensors, const Tensor& codes,
-                                              const Tensor& state_tensor, const MatrixSpec& spec) {
+                                              const Tensor& state_tensor, const Wanted& wanted) {
   ASSIGN_OR_RETURN(const JsonNode state,
                    JsonNode::Parse(AsText(state_tensor.bytes),
                                    state_tensor.file + ": tensor " + state_tensor.name));
   ASSIGN_OR_RETURN(const std::vector<int64_t> shape, ReadSizes(state["shape"]));
-  RETURN_IF_ERROR(CheckShape(codes, shape, {spec.rows, spec.columns}));
+  RETURN_IF_ERROR(CheckShape(codes, shape, wanted.shape));
   ASSIGN_OR_RETURN(const int block, state["blocksize"].Get<int>());
-  MatrixSource source{.shape = {spec.rows, spec.columns, WeightFormat::Table(block)},
+  MatrixSource source{.shape = {wanted.rows, wanted.columns, WeightFormat::Table(block)},
                       .data = codes.bytes};
 
   if (state["nested_blocksize"].present()) {
-    ASSIGN_OR_RETURN(source.nested, ReadNestedScales(tensors, spec.name, state));
+    ASSIGN_OR_RETURN(source.nested, ReadNestedScales(tensors, wanted.name, state));
   }
   ASSIGN_OR_RETURN(const Tensor* absmax,
-                   RequireOfType(tensors, spec.name + ".absmax", source.nested ? "U8" : "F32"));
+                   RequireOfType(tensors, wanted.name + ".absmax", source.nested ? "U8" : "F32"));
   source.scales = absmax->bytes;
 
-  ASSIGN_OR_RETURN(const Tensor* table, RequireOfType(tensors, spec.name + ".quant_map", "F32"));
+  ASSIGN_OR_RETURN(const Tensor* table, RequireOfType(tensors, wanted.name + ".quant_map", "F32"));
   if (table->bytes.size() != sizeof source.table) {
     return table->Error("must have 16 entries, but is ", table->Describe());
   }
@@ -101,7 +109,7 @@ absl::StatusOr<MatrixSource> ReadBitsandbytes(const TensorTable& tensors, const 
 
 // Width and group follow from the shapes, since the number of columns is known.
 absl::StatusOr<MatrixSource> ReadMlx(const TensorTable& tensors, const Tensor& codes,
-                                     const std::string& module, const MatrixSpec& spec) {
+                                     const std::string& module, const Wanted& wanted) {
   ASSIGN_OR_RETURN(const Tensor* scales, tensors.Require(module + ".scales"));
   if (scales->dtype == "U8") {
     return codes.Error("is in one of MLX's float modes (mxfp4, nvfp4 or mxfp8)", kUseAnother);
@@ -110,49 +118,54 @@ absl::StatusOr<MatrixSource> ReadMlx(const TensorTable& tensors, const Tensor& c
   ASSIGN_OR_RETURN(const Tensor* biases, RequireOfType(tensors, module + ".biases", scales->dtype));
 
   const auto has_rows = [&](const Tensor& tensor) {
-    return tensor.shape.size() == 2 && tensor.shape[0] == spec.rows && tensor.shape[1] > 0 &&
-           tensor.shape[1] <= spec.columns;
+    return tensor.shape.size() == wanted.shape.size() &&
+           std::equal(wanted.shape.begin(), wanted.shape.end() - 1, tensor.shape.begin()) &&
+           tensor.shape.back() > 0 && tensor.shape.back() <= wanted.columns;
   };
   if (!has_rows(codes) || !has_rows(*scales) || biases->shape != scales->shape ||
-      codes.shape[1] * 32 % spec.columns != 0 || spec.columns % scales->shape[1] != 0) {
+      codes.shape.back() * 32 % wanted.columns != 0 || wanted.columns % scales->shape.back() != 0) {
     return codes.Error("is ", codes.Describe(), " with scales ", scales->Describe(), " and biases ",
-                       biases->Describe(), ", but config.json implies a matrix of shape [",
-                       spec.rows, ", ", spec.columns,
+                       biases->Describe(), ", but config.json implies weights of shape [",
+                       absl::StrJoin(wanted.shape, ", "),
                        "]; check that config.json belongs to these weights");
   }
-  const auto bits = static_cast<int>(codes.shape[1] * 32 / spec.columns);
-  const auto group = static_cast<int>(spec.columns / scales->shape[1]);
-  return MatrixSource{.shape = {spec.rows, spec.columns, WeightFormat::Affine(bits, group, type)},
-                      .data = codes.bytes,
-                      .scales = scales->bytes,
-                      .biases = biases->bytes};
+  const auto bits = static_cast<int>(codes.shape.back() * 32 / wanted.columns);
+  const auto group = static_cast<int>(wanted.columns / scales->shape.back());
+  return MatrixSource{
+      .shape = {wanted.rows, wanted.columns, WeightFormat::Affine(bits, group, type)},
+      .data = codes.bytes,
+      .scales = scales->bytes,
+      .biases = biases->bytes};
 }
 
 absl::StatusOr<MatrixSource> ReadAnyFormat(const TensorTable& tensors, const Tensor& weight,
-                                           const std::string& module, const MatrixSpec& spec) {
+                                           const std::string& module, const Wanted& wanted) {
   for (const char* type : {"nf4", "fp4"}) {
-    if (const Tensor* state = tensors.Find(spec.name + ".quant_state.bitsandbytes__" + type)) {
-      return ReadBitsandbytes(tensors, weight, *state, spec);
+    if (const Tensor* state = tensors.Find(wanted.name + ".quant_state.bitsandbytes__" + type)) {
+      return ReadBitsandbytes(tensors, weight, *state, wanted);
     }
   }
-  if (tensors.Find(spec.name + ".absmax") != nullptr) {
+  if (tensors.Find(wanted.name + ".absmax") != nullptr) {
     return weight.Error("has bitsandbytes' absmax but no quant_state; quantize the model again");
   }
-  if (weight.dtype == "U32") return ReadMlx(tensors, weight, module, spec);
-  return ReadDense(weight, spec);
+  if (weight.dtype == "U32") return ReadMlx(tensors, weight, module, wanted);
+  return ReadDense(weight, wanted);
 }
 
 }  // namespace
 
-absl::StatusOr<MatrixSource> ReadMatrix(const TensorTable& tensors, const MatrixSpec& spec) {
-  const std::string module(absl::StripSuffix(spec.name, ".weight"));
+absl::StatusOr<MatrixSource> ReadMatrix(const TensorTable& tensors, const std::string& name,
+                                        const std::vector<int64_t>& shape) {
+  const int64_t rows = shape.size() == 3 ? shape[0] * shape[1] : shape[0];
+  const Wanted wanted{name, shape, static_cast<int>(rows), static_cast<int>(shape.back())};
+  const std::string module(absl::StripSuffix(wanted.name, ".weight"));
   for (const auto& [suffix, format] : kForeignTensors) {
     if (const Tensor* foreign = tensors.Find(module + suffix)) {
       return foreign->Error("belongs to ", format, kUseAnother);
     }
   }
-  ASSIGN_OR_RETURN(const Tensor* weight, tensors.Require(spec.name));
-  ASSIGN_OR_RETURN(const MatrixSource source, ReadAnyFormat(tensors, *weight, module, spec));
+  ASSIGN_OR_RETURN(const Tensor* weight, tensors.Require(wanted.name));
+  ASSIGN_OR_RETURN(const MatrixSource source, ReadAnyFormat(tensors, *weight, module, wanted));
   if (const absl::Status status = source.Validate(); !status.ok()) {
     return weight->Error("cannot be loaded (", status.message(),
                          "); use another checkpoint of the model");
@@ -175,11 +188,13 @@ absl::StatusOr<std::vector<float>> ReadVector(const TensorTable& tensors, const 
 }
 
 absl::Status CheckQuantizationMethod(const JsonNode& config) {
-  const JsonNode node = config["quantization_config"]["quant_method"];
-  // MLX names no method, and old versions of transformers named none for bitsandbytes.
-  ASSIGN_OR_RETURN(const std::string method, node.GetOr<std::string>("bitsandbytes"));
-  if (method.starts_with("bitsandbytes")) return absl::OkStatus();
-  return node.Error("is \"", method, "\"", kUseAnother);
+  for (const JsonNode& level : {config, config["text_config"]}) {
+    const JsonNode node = level["quantization_config"]["quant_method"];
+    // MLX names no method, and old versions of transformers named none for bitsandbytes.
+    ASSIGN_OR_RETURN(const std::string method, node.GetOr<std::string>("bitsandbytes"));
+    if (!method.starts_with("bitsandbytes")) return node.Error("is \"", method, "\"", kUseAnother);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace nibble

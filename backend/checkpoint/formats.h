@@ -2,6 +2,8 @@
 // lists of what was left unquantized are often wrong.
 #pragma once
 
+#include <cstdint>
+#include <string>
 #include <vector>
 
 #include "backend/checkpoint/safetensors.h"
@@ -11,8 +13,10 @@
 
 namespace nibble {
 
-// A validated source that views `tensors`.
-absl::StatusOr<MatrixSource> ReadMatrix(const TensorTable& tensors, const MatrixSpec& spec);
+// A validated source that views `tensors`. `shape` is {rows, columns}, or {count, rows, columns}
+// for a stack of matrices, which is returned as one with all their rows.
+absl::StatusOr<MatrixSource> ReadMatrix(const TensorTable& tensors, const std::string& name,
+                                        const std::vector<int64_t>& shape);
 absl::StatusOr<std::vector<float>> ReadVector(const TensorTable& tensors, const VectorSpec& spec);
 
 // Refuses a config.json that announces an unsupported format. Some of those store tensors that

@@ -1,3 +1,6 @@
+// Routes spread over the experts as they would for unrelated tokens only while a token's embedding
+// dominates its residual stream, down to the last layer. So the embedding has a deviation of 1 as
+// it enters, and all layers together add a few percent of that variance.
 #include <cmath>
 #include <string>
 
@@ -19,8 +22,10 @@ class RandomlyDrawn final : public Weights {
   RandomlyDrawn(const ModelSpec& model, MatrixSource::Quantize quantize)
       : quantize_(quantize),
         tied_(model.tied_head),
-        projection_gain_(1 / std::sqrt(std::sqrt(4.0f * static_cast<float>(model.layers.size())))) {
-  }
+        final_norm_(model.final_norm.weight.name),
+        embedding_deviation_(1 / model.embedding_scale),
+        // Two blocks a layer, which together add 4% at most.
+        block_gain_(0.2f / std::sqrt(2 * static_cast<float>(model.layers.size()))) {}
 
   absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const override {
     const MatrixSource source =
@@ -43,7 +48,11 @@ class RandomlyDrawn final : public Weights {
   }
 
   absl::StatusOr<std::vector<float>> Vector(const VectorSpec& spec) const override {
-    return std::vector<float>(spec.size, spec.role == VectorSpec::Role::kBias ? 0 : 1);
+    if (tied_ && spec.name == final_norm_) return TiedFinalNorm(spec);
+    float value = 1;
+    if (spec.role == VectorSpec::Role::kBias) value = 0;
+    if (spec.role == VectorSpec::Role::kPostNormWeight) value = block_gain_;
+    return std::vector<float>(spec.size, value);
   }
 
   void Release(const MatrixSource&) const override {}
@@ -51,15 +60,30 @@ class RandomlyDrawn final : public Weights {
 
  private:
   float DeviationOf(const MatrixSpec& spec) const {
-    if (spec.role == MatrixSpec::Role::kEmbedding) return 1;
-    const float gain = spec.role == MatrixSpec::Role::kHead ? 1 : projection_gain_;
+    using Role = MatrixSpec::Role;
+    if (spec.role == Role::kEmbedding || spec.role == Role::kLayerEmbedding) {
+      return embedding_deviation_;
+    }
+    // A block is two projections deep.
+    const float gain = spec.role == Role::kProjection ? std::sqrt(block_gain_) : 1;
     return gain / std::sqrt(static_cast<float>(spec.columns));
+  }
+
+  // It gives logits a deviation of 1, since a soft cap would make larger ones tie, and every caller
+  // would get the same token. Its signs vary, or each token would be followed by itself.
+  std::vector<float> TiedFinalNorm(const VectorSpec& spec) const {
+    const float size = 1 / (embedding_deviation_ * std::sqrt(static_cast<float>(spec.size)));
+    const uint64_t seed = SeedOf(spec.name);
+    std::vector<float> weights(spec.size);
+    for (int i = 0; i < spec.size; ++i) weights[i] = RandomWord(seed, i) % 2 ? size : -size;
+    return weights;
   }
 
   MatrixSource::Quantize quantize_;
   bool tied_;
-  // A block is two projections deep, so all blocks together add less than the embedding.
-  float projection_gain_;
+  std::string final_norm_;
+  float embedding_deviation_;
+  float block_gain_;  // The deviation that a block adds to the residual stream.
 };
 
 }  // namespace

@@ -135,6 +135,11 @@ absl::StatusOr<const Tensor*> TensorTable::Require(const std::string& name) cons
       "; check that config.json belongs to these weights, or download the model again"));
 }
 
+bool TensorTable::HasPrefix(const std::string& prefix) const {
+  const auto next = tensors_.lower_bound(prefix);
+  return next != tensors_.end() && next->first.starts_with(prefix);
+}
+
 void TensorTable::Evict(std::span<const std::byte> range) const {
   for (const MappedFile& file : files_) file.Evict(range);
 }

@@ -42,6 +42,7 @@ class TensorTable {
   const Map& all() const { return tensors_; }
   const Tensor* Find(const std::string& name) const;  // Null if there is none.
   absl::StatusOr<const Tensor*> Require(const std::string& name) const;
+  bool HasPrefix(const std::string& prefix) const;  // Whether any name starts with it.
 
   // See MappedFile::Evict.
   void Evict(std::span<const std::byte> range) const;

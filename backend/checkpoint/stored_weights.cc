@@ -1,17 +1,21 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
 #include <utility>
 
+#include "backend/checkpoint/banks.h"
 #include "backend/checkpoint/formats.h"
 #include "backend/checkpoint/quantize_rule.h"
 #include "backend/checkpoint/safetensors.h"
+#include "backend/checkpoint/tensor_names.h"
 #include "backend/checkpoint/weight_files.h"
 #include "backend/checkpoint/weights.h"
 #include "backend/model/config.h"
+#include "base/check.h"
 
 namespace nibble {
 namespace {
@@ -19,28 +23,37 @@ namespace {
 class StoredWeights final : public Weights {
  public:
   StoredWeights(TensorTable tensors, const ModelSpec& model, MatrixSource::Quantize quantize)
-      : tensors_(std::move(tensors)), quantize_(quantize) {
+      : tensors_(std::move(tensors)), names_(tensors_), quantize_(quantize) {
     // Writers keep either name of a tied pair. A head that is stored as well may differ, and wins.
-    const bool has_head = tensors_.Find(model.head.name) != nullptr;
-    const bool has_embedding = tensors_.Find(model.embedding.name) != nullptr;
+    const bool has_head = tensors_.Find(names_.Stored(model.head.name)) != nullptr;
+    const bool has_embedding = tensors_.Find(names_.Stored(model.embedding.name)) != nullptr;
     if (model.tied_head && !(has_head && has_embedding)) {
       shared_name_ = has_head ? model.head.name : model.embedding.name;
     }
   }
 
+  // Checks every tensor of `model`, keeps its banks, and warns of what has no effect.
+  absl::Status Open(const ModelSpec& model);
+
   absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const override {
-    MatrixSpec stored = spec;
-    if (shared_name_ && spec.role != MatrixSpec::Role::kProjection) stored.name = *shared_name_;
-    ASSIGN_OR_RETURN(const MatrixSource source, ReadMatrix(tensors_, stored));
+    const bool shared = shared_name_ && (spec.role == MatrixSpec::Role::kEmbedding ||
+                                         spec.role == MatrixSpec::Role::kHead);
+    ASSIGN_OR_RETURN(const MatrixSource source,
+                     ReadMatrix(tensors_, names_.Stored(shared ? *shared_name_ : spec.name),
+                                {spec.rows, spec.columns}));
     return WithQuantize(source, spec.role, quantize_);
   }
 
   absl::StatusOr<BankSource> Bank(const BankSpec& spec) const override {
-    return absl::UnimplementedError(spec.name + ": no supported family stores experts");
+    const auto found = banks_.find(spec.name);
+    NIBBLE_CHECK(found != banks_.end() && found->second.shape() == spec.shape);
+    return found->second;
   }
 
   absl::StatusOr<std::vector<float>> Vector(const VectorSpec& spec) const override {
-    return ReadVector(tensors_, spec);
+    VectorSpec stored = spec;
+    stored.name = names_.Stored(spec.name);
+    return ReadVector(tensors_, stored);
   }
 
   void Release(const MatrixSource& source) const override {
@@ -49,13 +62,77 @@ class StoredWeights final : public Weights {
 
   bool head_is_embedding() const override { return shared_name_.has_value(); }
 
-  const TensorTable& tensors() const { return tensors_; }
-
  private:
+  void WarnOfUnusedTensors(const ModelSpec& model, const std::set<const std::byte*>& used) const;
+
   TensorTable tensors_;
+  TensorNames names_;
   MatrixSource::Quantize quantize_;
   std::optional<std::string> shared_name_;  // Of the tensor that is both embedding and head.
+  // Read once, since a large mixture has tens of thousands of matrices.
+  std::map<std::string, BankSource> banks_;
+  DecodedScales decoded_scales_;
 };
+
+absl::Status StoredWeights::Open(const ModelSpec& model) {
+  std::set<const std::byte*> used;  // Where the tensors that were read start.
+  bool quantizes = false;
+  const auto note = [&](const MatrixSource& source) {
+    used.insert(source.data.data());
+    quantizes |= source.quantize != MatrixSource::Quantize::kNo;
+  };
+  for (const MatrixSpec& spec : model.Matrices()) {
+    ASSIGN_OR_RETURN(const MatrixSource source, Matrix(spec));
+    note(source);
+  }
+  for (const BankSpec& spec : model.Banks()) {
+    BankSource& bank = banks_[spec.name];
+    ASSIGN_OR_RETURN(bank, ReadBank(tensors_, names_, spec, decoded_scales_));
+    for (std::vector<MatrixSource>* part : {&bank.experts, &bank.up}) {
+      for (MatrixSource& source : *part) {
+        source = WithQuantize(source, MatrixSpec::Role::kProjection, quantize_);
+        note(source);
+      }
+    }
+  }
+  for (const VectorSpec& spec : model.Vectors()) {
+    RETURN_IF_ERROR(Vector(spec).status());
+    used.insert(tensors_.Find(names_.Stored(spec.name))->bytes.data());
+  }
+
+  WarnOfUnusedTensors(model, used);
+  if (quantize_ != MatrixSource::Quantize::kNo && !quantizes) {
+    spdlog::warn(
+        "--quantize has no effect: the matrices are quantized already, or their columns are not a "
+        "multiple of {}",
+        kQuantizeGroup);
+  }
+  return absl::OkStatus();
+}
+
+// Weights that the model has no place for may mean a config.json with too few layers, or without
+// its biases. transformers loads those too, with a warning.
+void StoredWeights::WarnOfUnusedTensors(const ModelSpec& model,
+                                        const std::set<const std::byte*>& used) const {
+  // Layers that share another's cache are published with key and value weights of their own.
+  std::vector<std::string> spare_modules;
+  for (const LayerSpec& layer : model.layers) {
+    if (!layer.attention.cache_layer) continue;
+    const std::string query = names_.Stored(layer.attention.query.weight.name);
+    spare_modules.push_back(query.substr(0, query.rfind("q_proj")));
+  }
+  for (const auto& entry : tensors_.all()) {
+    const Tensor& tensor = entry.second;
+    const auto holds = [&](const std::string& module) { return tensor.name.starts_with(module); };
+    if ((tensor.name.ends_with(".weight") || tensor.name.ends_with(".bias")) &&
+        !used.contains(tensor.bytes.data()) && names_.InDecoder(tensor.name) &&
+        std::ranges::none_of(spare_modules, holds)) {
+      spdlog::warn("{}: ignoring tensor {} and any others that config.json does not call for",
+                   tensor.file, tensor.name);
+      return;
+    }
+  }
+}
 
 absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
@@ -69,21 +146,6 @@ absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder) {
   return TensorTable::Open(folder, files->names);
 }
 
-// Weights that the model has no place for may mean a config.json with too few layers, or without
-// its biases. transformers loads those too, with a warning.
-void WarnOfUnusedTensors(const TensorTable& tensors, const ModelSpec& model) {
-  std::set<std::string> used;
-  for (const MatrixSpec& matrix : model.Matrices()) used.insert(matrix.name);
-  for (const VectorSpec& vector : model.Vectors()) used.insert(vector.name);
-  for (const auto& [name, tensor] : tensors.all()) {
-    if ((name.ends_with(".weight") || name.ends_with(".bias")) && !used.contains(name)) {
-      spdlog::warn("{}: ignoring tensor {} and any others that config.json does not call for",
-                   tensor.file, name);
-      return;
-    }
-  }
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Weights>> OpenWeights(const std::filesystem::path& folder,
@@ -93,21 +155,7 @@ absl::StatusOr<std::unique_ptr<Weights>> OpenWeights(const std::filesystem::path
   RETURN_IF_ERROR(CheckQuantizationMethod(config));
   ASSIGN_OR_RETURN(TensorTable tensors, OpenTensors(folder));
   auto weights = std::make_unique<StoredWeights>(std::move(tensors), model, quantize);
-
-  int quantized = 0;
-  for (const MatrixSpec& spec : model.Matrices()) {
-    ASSIGN_OR_RETURN(const MatrixSource source, weights->Matrix(spec));
-    quantized += source.quantize != MatrixSource::Quantize::kNo;
-  }
-  for (const VectorSpec& spec : model.Vectors()) RETURN_IF_ERROR(weights->Vector(spec).status());
-
-  WarnOfUnusedTensors(weights->tensors(), model);
-  if (quantize != MatrixSource::Quantize::kNo && quantized == 0) {
-    spdlog::warn(
-        "--quantize has no effect: the matrices are quantized already, or their columns are not a "
-        "multiple of {}",
-        kQuantizeGroup);
-  }
+  RETURN_IF_ERROR(weights->Open(model));
   return std::unique_ptr<Weights>(std::move(weights));
 }
 

@@ -21,8 +21,8 @@ class Weights {
   // small tables, so asking for every matrix to add up sizes before loading any is cheap. The views
   // live as long as this object.
   virtual absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const = 0;
-  // The same for a bank, however the checkpoint lays its experts out. Their formats may differ.
-  // Release each of its matrices once it is loaded.
+  // The same for one of the model's banks, however the checkpoint lays its experts out. Their
+  // formats may differ. Release each of its matrices once it is loaded.
   virtual absl::StatusOr<BankSource> Bank(const BankSpec& spec) const = 0;
   // With the spec's offset and factor applied.
   virtual absl::StatusOr<std::vector<float>> Vector(const VectorSpec& spec) const = 0;

@@ -1,3 +1,4 @@
 nibble_library(nibble_model
-  SOURCES config.cc decoder.cc llama.cc mistral.cc model_spec.cc qwen2.cc qwen3.cc rope_config.cc
+  SOURCES config.cc decoder.cc gemma3.cc gemma4.cc granite_moe.cc llama.cc mistral.cc mixtral.cc
+          mixture.cc model_spec.cc qwen2.cc qwen3.cc qwen3_moe.cc rope_config.cc
   DEPS nibble_json nibble_kernels_spec)

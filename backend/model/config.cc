@@ -55,4 +55,12 @@ absl::StatusOr<double> ReadPositive(const JsonNode& node, std::optional<double> 
   return value;
 }
 
+absl::StatusOr<float> ReadScale(const JsonNode& node, double fallback) {
+  ASSIGN_OR_RETURN(const double value, node.GetOr(fallback));
+  if (!(value >= 1e-9 && value <= 1e9)) {
+    return node.Error("must be from 1e-9 to 1e9, but is ", value);
+  }
+  return static_cast<float>(value);
+}
+
 }  // namespace nibble

@@ -26,5 +26,7 @@ absl::StatusOr<std::vector<std::string>> ListFolder(const std::filesystem::path&
 absl::StatusOr<int> ReadCount(const JsonNode& node, std::optional<int> fallback, int limit);
 // Finite, and above 0.
 absl::StatusOr<double> ReadPositive(const JsonNode& node, std::optional<double> fallback);
+// A multiplier or divisor, from 1e-9 to 1e9 so that both are usable as floats.
+absl::StatusOr<float> ReadScale(const JsonNode& node, double fallback);
 
 }  // namespace nibble

@@ -7,12 +7,25 @@
 
 namespace nibble {
 
+absl::StatusOr<ModelSpec> ReadGemma3(const JsonNode& config);
+absl::StatusOr<ModelSpec> ReadGemma4(const JsonNode& config);
+absl::StatusOr<ModelSpec> ReadGemma4Unified(const JsonNode& config);
+absl::StatusOr<ModelSpec> ReadGraniteMoe(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadLlama(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadMistral(const JsonNode& config);
+absl::StatusOr<ModelSpec> ReadMixtral(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadQwen2(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadQwen3(const JsonNode& config);
+absl::StatusOr<ModelSpec> ReadQwen3Moe(const JsonNode& config);
 
 // The defaults and the window keys that Qwen3 takes over from Qwen2.
 absl::StatusOr<DecoderOptions> ReadQwenOptions(const JsonNode& config);
+
+// What Gemma 4 takes over from Gemma 3: most defaults, four norms a layer, the embedding's scale
+// and the logits' cap.
+DecoderOptions GemmaOptions();
+absl::StatusOr<ModelSpec> ReadGemmaDecoder(const JsonNode& config, DecoderOptions options);
+// A layer's norm over the hidden size.
+NormSpec GemmaNorm(const ModelSpec& model, int layer, const std::string& module);
 
 }  // namespace nibble

@@ -9,8 +9,7 @@ absl::StatusOr<ModelSpec> ReadLlama(const JsonNode& config) {
       .default_width = 11008,
       .default_max_positions = 2048,
   };
-  ASSIGN_OR_RETURN(options.qkv_bias, config["attention_bias"].GetOr(false));
-  options.output_bias = options.qkv_bias;
+  RETURN_IF_ERROR(ReadAttentionBias(config, options));
   ASSIGN_OR_RETURN(options.feed_forward_bias, config["mlp_bias"].GetOr(false));
   return ReadDecoder(config, options);
 }

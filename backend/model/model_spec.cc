@@ -1,5 +1,8 @@
 #include "backend/model/model_spec.h"
 
+#include <set>
+
+#include "absl/strings/str_join.h"
 #include "backend/model/config.h"
 #include "backend/model/families.h"
 #include "base/json_file.h"
@@ -13,9 +16,55 @@ struct Family {
 };
 
 constexpr Family kFamilies[] = {
-    {"llama", ReadLlama}, {"ministral", ReadMistral}, {"mistral", ReadMistral},
-    {"qwen2", ReadQwen2}, {"qwen3", ReadQwen3},
+    {"gemma3_text", ReadGemma3},
+    {"gemma4_text", ReadGemma4},
+    {"gemma4_unified_text", ReadGemma4Unified},
+    {"granitemoe", ReadGraniteMoe},
+    {"llama", ReadLlama},
+    {"ministral", ReadMistral},
+    {"mistral", ReadMistral},
+    {"mixtral", ReadMixtral},
+    {"qwen2", ReadQwen2},
+    {"qwen3", ReadQwen3},
+    {"qwen3_moe", ReadQwen3Moe},
 };
+
+// Multimodal models that run text through the decoder of their text_config and nothing else.
+struct Wrapper {
+  const char *model_type, *default_text_type;
+};
+
+constexpr Wrapper kWrappers[] = {
+    {"gemma3", "gemma3_text"},
+    {"gemma4", "gemma4_text"},
+    {"gemma4_unified", "gemma4_unified_text"},
+    {"mistral3", "mistral"},
+};
+
+absl::StatusOr<ModelSpec> ReadFamily(const JsonNode& config, const std::string& type) {
+  std::set<std::string> supported;
+  for (const Family& family : kFamilies) {
+    if (type == family.model_type) return family.read(config);
+    supported.insert(family.model_type);
+  }
+  for (const Wrapper& wrapper : kWrappers) supported.insert(wrapper.model_type);
+  return config["model_type"].Error(
+      "is \"", type, "\", which is not supported; use a model of one of these types: ",
+      absl::StrJoin(supported, ", "));
+}
+
+absl::StatusOr<ModelSpec> ReadFamilyOrWrapper(const JsonNode& config, const std::string& type) {
+  for (const Wrapper& wrapper : kWrappers) {
+    if (type != wrapper.model_type) continue;
+    const JsonNode text = config["text_config"];
+    ASSIGN_OR_RETURN(const std::string text_type,
+                     text["model_type"].GetOr<std::string>(wrapper.default_text_type));
+    ASSIGN_OR_RETURN(ModelSpec model, ReadFamily(text, text_type));
+    ASSIGN_OR_RETURN(model.tied_head, config["tie_word_embeddings"].GetOr(model.tied_head));
+    return model;
+  }
+  return ReadFamily(config, type);
+}
 
 // Lists the tensors of a model.
 struct Inventory {
@@ -73,17 +122,9 @@ std::vector<BankSpec> ModelSpec::Banks() const { return Inventory(*this).banks; 
 absl::StatusOr<ModelSpec> LoadModelSpec(const std::filesystem::path& folder) {
   ASSIGN_OR_RETURN(const JsonNode config, ReadModelConfig(folder));
   ASSIGN_OR_RETURN(const std::string type, config["model_type"].Get<std::string>());
-  std::string supported;
-  for (const Family& family : kFamilies) {
-    if (type == family.model_type) {
-      ASSIGN_OR_RETURN(ModelSpec model, family.read(config));
-      model.architecture = type;
-      return model;
-    }
-    absl::StrAppend(&supported, supported.empty() ? "" : ", ", family.model_type);
-  }
-  return config["model_type"].Error(
-      "is \"", type, "\", which is not supported; use a model of one of these types: ", supported);
+  ASSIGN_OR_RETURN(ModelSpec model, ReadFamilyOrWrapper(config, type));
+  model.architecture = type;
+  return model;
 }
 
 }  // namespace nibble

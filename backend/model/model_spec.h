@@ -24,7 +24,7 @@ struct MatrixSpec {
 
 // Weights::Vector returns (offset + stored) * factor, so no block needs to read those two.
 struct VectorSpec {
-  enum class Role { kNormWeight, kBias, kScale };
+  enum class Role { kNormWeight, kPostNormWeight, kBias, kScale };
 
   std::string name;
   int size = 0;

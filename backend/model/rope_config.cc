@@ -10,8 +10,6 @@
 namespace nibble {
 namespace {
 
-constexpr double kDefaultTheta = 10000;
-
 JsonNode FirstPresent(const JsonNode& first, const JsonNode& second) {
   return first.present() || !second.present() ? first : second;
 }
@@ -44,44 +42,81 @@ absl::StatusOr<double> ReadYarnMagnitude(const JsonNode& rope, double factor) {
   return ReadPositive(rope["attention_factor"], ratio ? term(mscale) / term(all_dim) : term(1));
 }
 
-// What transformers' classes for these families have no code for, and a checkpoint may still rely
-// on through code of its own.
-absl::Status CheckOneWholeRotation(const JsonNode& config, const JsonNode& rope) {
-  const JsonNode fraction =
-      FirstPresent(rope["partial_rotary_factor"], config["partial_rotary_factor"]);
-  ASSIGN_OR_RETURN(const double rotated, fraction.GetOr(1.0));
-  if (rotated != 1) return fraction.Error("must be 1 for this model_type, but is ", rotated);
-  if (rope.Has("full_attention") || rope.Has("sliding_attention")) {
-    return rope.Error("must be the same for all layer types for this model_type");
+// Where a config keeps one layer's rotation.
+struct RopeKeys {
+  JsonNode rope, theta;
+  double default_theta = 0;
+  std::optional<double> default_fraction;  // If set, the type defaults to proportional.
+};
+
+absl::StatusOr<RopeKeys> FindRopeKeys(const JsonNode& config, const RopeDefaults& defaults,
+                                      bool slides) {
+  JsonNode older = config["rope_scaling"], older_theta = config["rope_theta"];
+  JsonNode newer = config["rope_parameters"];
+  RopeKeys keys{.default_theta = defaults.theta};
+  if (defaults.sliding_theta && slides) {
+    older = JsonNode();
+    older_theta = config["rope_local_base_freq"];
+    newer = newer["sliding_attention"];
+    keys.default_theta = *defaults.sliding_theta;
+  } else if (defaults.sliding_theta) {
+    newer = newer["full_attention"];
+    if (!newer.present()) keys.default_fraction = defaults.full_fraction;
   }
-  return absl::OkStatus();
+  keys.rope = older.size() == 0 ? newer : older;
+  if (keys.rope.Has("full_attention") || keys.rope.Has("sliding_attention")) {
+    return keys.rope.Error("must be the same for all layer types for this model_type");
+  }
+  // Model cards say to add a rope_scaling for long contexts. Doing so must not lose the theta that
+  // transformers 5 keeps in rope_parameters.
+  keys.theta =
+      FirstPresent(keys.rope["rope_theta"], FirstPresent(older_theta, newer["rope_theta"]));
+  return keys;
+}
+
+// Only a proportional rotation may leave part of a head alone. For the other types transformers'
+// classes have no such code, and a checkpoint may still rely on code of its own.
+absl::StatusOr<int> ReadRotaryDim(const JsonNode& config, const RopeKeys& keys, bool proportional,
+                                  int head_dim) {
+  const JsonNode node =
+      FirstPresent(keys.rope["partial_rotary_factor"], config["partial_rotary_factor"]);
+  ASSIGN_OR_RETURN(const double fraction, node.GetOr(keys.default_fraction.value_or(1)));
+  if (!proportional && fraction != 1) {
+    return node.Error("must be 1 unless the RoPE type is proportional, but is ", fraction);
+  }
+  if (!(fraction > 0 && fraction <= 1)) {
+    return node.Error("must be above 0 and at most 1, but is ", fraction);
+  }
+  return 2 * static_cast<int>(fraction * head_dim / 2);
 }
 
 }  // namespace
 
-absl::StatusOr<RopeConfig> ReadRope(const JsonNode& config, int head_dim, int max_positions) {
-  const JsonNode older = config["rope_scaling"], newer = config["rope_parameters"];
-  const JsonNode& rope = older.size() == 0 ? newer : older;
-  RETURN_IF_ERROR(CheckOneWholeRotation(config, rope));
+absl::StatusOr<RopeConfig> ReadRope(const JsonNode& config, const RopeDefaults& defaults,
+                                    bool slides, int head_dim, int max_positions) {
+  ASSIGN_OR_RETURN(const RopeKeys keys, FindRopeKeys(config, defaults, slides));
+  const JsonNode& rope = keys.rope;
+  const JsonNode type_node = FirstPresent(rope["rope_type"], rope["type"]);
+  ASSIGN_OR_RETURN(const std::string type, type_node.GetOr<std::string>(
+                                               keys.default_fraction ? "proportional" : "default"));
 
-  Rotation rotation{.head_dim = head_dim, .rotary_dim = head_dim, .pairing_dim = head_dim};
-  // Model cards say to add a rope_scaling for long contexts. Doing so must not lose the theta that
-  // transformers 5 keeps in rope_parameters.
-  const JsonNode theta =
-      FirstPresent(rope["rope_theta"], FirstPresent(config["rope_theta"], newer["rope_theta"]));
-  ASSIGN_OR_RETURN(rotation.theta, ReadPositive(theta, kDefaultTheta));
+  Rotation rotation{.head_dim = head_dim, .pairing_dim = head_dim};
+  ASSIGN_OR_RETURN(rotation.rotary_dim,
+                   ReadRotaryDim(config, keys, type == "proportional", head_dim));
+  ASSIGN_OR_RETURN(rotation.theta, ReadPositive(keys.theta, keys.default_theta));
   ASSIGN_OR_RETURN(const double original_context,
                    ReadCount(FirstPresent(config["original_max_position_embeddings"],
                                           rope["original_max_position_embeddings"]),
                              max_positions, INT_MAX));
 
-  const JsonNode type_node = FirstPresent(rope["rope_type"], rope["type"]);
-  ASSIGN_OR_RETURN(const std::string type, type_node.GetOr<std::string>("default"));
   double stretched_context = 0;
   if (type == "linear") {
     rotation.scaling.kind = RopeScaling::Kind::kLinear;
     ASSIGN_OR_RETURN(rotation.scaling.factor, ReadPositive(rope["factor"], std::nullopt));
     stretched_context = original_context * rotation.scaling.factor;
+  } else if (type == "proportional") {
+    ASSIGN_OR_RETURN(rotation.scaling.factor, ReadPositive(rope["factor"], 1));
+    if (rotation.scaling.factor != 1) rotation.scaling.kind = RopeScaling::Kind::kLinear;
   } else if (type == "llama3") {
     ASSIGN_OR_RETURN(rotation.scaling, ReadLlama3(rope, original_context));
   } else if (type == "yarn") {
@@ -92,7 +127,7 @@ absl::StatusOr<RopeConfig> ReadRope(const JsonNode& config, int head_dim, int ma
     // "dynamic" changes nothing up to max_position_embeddings, which stays the limit.
     return type_node.Error("is \"", type,
                            "\", which is not supported; use a model whose RoPE type ",
-                           "is default, linear, dynamic, llama3 or yarn");
+                           "is default, linear, dynamic, llama3, proportional or yarn");
   }
   if (const absl::Status status = rotation.Validate(); !status.ok()) {
     return rope.Error("is not usable: ", status.message());

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "base/json_file.h"
 #include "kernels/spec/rope.h"
 
@@ -10,8 +12,18 @@ struct RopeConfig {
   int max_context = 0;  // `max_positions`, or more where the scaling extends it.
 };
 
-// Reads rope_theta and rope_scaling (transformers 4) or rope_parameters (transformers 5).
-// `max_positions` is the config's max_position_embeddings.
-absl::StatusOr<RopeConfig> ReadRope(const JsonNode& config, int head_dim, int max_positions);
+// Those of a family's config class.
+struct RopeDefaults {
+  double theta = 10000;
+  // If set, the sliding layers have a rotation of their own, and `theta` is that of the full ones.
+  std::optional<double> sliding_theta;
+  // If set, full layers whose rotation the config leaves out have a proportional one.
+  std::optional<double> full_fraction;
+};
+
+// Reads a layer's rotation from rope_theta, rope_local_base_freq and rope_scaling (transformers 4)
+// or rope_parameters (transformers 5). `max_positions` is the config's max_position_embeddings.
+absl::StatusOr<RopeConfig> ReadRope(const JsonNode& config, const RopeDefaults& defaults,
+                                    bool slides, int head_dim, int max_positions);
 
 }  // namespace nibble

@@ -1,0 +1,146 @@
+#include "backend/checkpoint/banks.h"
+
+#include <array>
+#include <string>
+
+#include "absl/strings/str_replace.h"
+#include "backend/checkpoint/formats.h"
+#include "base/check.h"
+#include "kernels/spec/stored.h"
+
+namespace nibble {
+namespace {
+
+enum Part { kGate, kUp, kDown };
+
+// The tensors of gate, up and down, after the name of the module that holds the experts. "#" is an
+// expert's number, and a tensor without one stacks all experts. If gate and up are one tensor, each
+// expert's gate comes before its up.
+using Layout = std::array<const char*, 3>;
+constexpr Layout kLayouts[] = {
+    // transformers 5, and bitsandbytes over it.
+    {"experts.gate_up_proj", "experts.gate_up_proj", "experts.down_proj"},
+    // transformers 4.
+    {"experts.#.gate_proj.weight", "experts.#.up_proj.weight", "experts.#.down_proj.weight"},
+    {"experts.#.w1.weight", "experts.#.w3.weight", "experts.#.w2.weight"},
+    {"input_linear.weight", "input_linear.weight", "output_linear.weight"},
+    // mlx-lm.
+    {"switch_mlp.gate_proj.weight", "switch_mlp.up_proj.weight", "switch_mlp.down_proj.weight"},
+    {"experts.switch_glu.gate_proj.weight", "experts.switch_glu.up_proj.weight",
+     "experts.switch_glu.down_proj.weight"},
+};
+
+// A layout's whole names.
+using Names = std::array<std::string, 3>;
+
+std::string NameOfExpert(const std::string& name, int expert) {
+  return absl::StrReplaceAll(name, {{"#", absl::StrCat(expert)}});
+}
+
+// Any one tensor tells the layout, so that an error can name another that is missing.
+Names FindLayout(const TensorTable& tensors, const TensorNames& names, const BankSpec& spec) {
+  const size_t end = spec.name.rfind("experts.");
+  NIBBLE_CHECK(end != std::string::npos);
+  const std::vector<std::string> modules = names.Spellings(spec.name.substr(0, end));
+  const auto names_of = [](const std::string& module, const Layout& layout) {
+    return Names{module + layout[kGate], module + layout[kUp], module + layout[kDown]};
+  };
+  for (int expert = 0; expert < spec.shape.experts; ++expert) {
+    for (const std::string& module : modules) {
+      for (const Layout& layout : kLayouts) {
+        for (const char* part : layout) {
+          if (tensors.Find(module + NameOfExpert(part, expert))) return names_of(module, layout);
+        }
+      }
+    }
+  }
+  return names_of(modules[0], kLayouts[0]);
+}
+
+// Matrix `index` of those with `rows` rows that lie one after another in `stack`.
+MatrixSource Slice(const MatrixSource& stack, int rows, size_t index) {
+  MatrixSource slice = stack;
+  slice.shape.rows = rows;
+  const size_t count = stack.shape.rows / rows;
+  const auto share = [&](std::span<const std::byte> bytes) {
+    return bytes.subspan(bytes.size() / count * index, bytes.size() / count);
+  };
+  slice.data = share(stack.data);
+  slice.scales = share(stack.scales);
+  slice.biases = share(stack.biases);
+  if (stack.nested) slice.nested->absmax = share(stack.nested->absmax);
+  return slice;
+}
+
+// `stack` with plain scales in place of its nested ones.
+MatrixSource WithDecodedScales(MatrixSource stack, DecodedScales& decoded) {
+  const StoredMatrix stored = StoredMatrix::Of(stack);
+  std::vector<float>& scales = decoded.emplace_back(stack.shape.scale_count());
+  for (int64_t block = 0; block < std::ssize(scales); ++block) {
+    scales[block] = stored.Scale(block * stack.shape.format.group);
+  }
+  stack.scales = std::as_bytes(std::span(scales));
+  stack.nested.reset();
+  return stack;
+}
+
+// The matrices of a tensor that holds `parts` of them for each expert.
+absl::StatusOr<std::vector<MatrixSource>> ReadStacked(const TensorTable& tensors,
+                                                      const std::string& name,
+                                                      const BankShape& shape, int parts,
+                                                      DecodedScales& decoded) {
+  ASSIGN_OR_RETURN(MatrixSource stack,
+                   ReadMatrix(tensors, name, {shape.experts, parts * shape.rows, shape.columns}));
+  if (stack.shape.format.kind == WeightFormat::Kind::kTable) {
+    const int64_t weights = int64_t{shape.rows} * shape.columns, block = stack.shape.format.group;
+    if (weights % block != 0) {
+      return tensors.Find(name)->Error("has blocks of ", block, " that span experts of ", weights,
+                                       " weights; quantize the model with smaller blocks");
+    }
+    if (stack.nested && weights / block % stack.nested->block != 0) {
+      stack = WithDecodedScales(stack, decoded);
+    }
+  }
+  std::vector<MatrixSource> matrices;
+  for (int index = 0; index < shape.experts * parts; ++index) {
+    matrices.push_back(Slice(stack, shape.rows, index));
+  }
+  return matrices;
+}
+
+// One matrix for each expert.
+absl::StatusOr<std::vector<MatrixSource>> ReadPart(const TensorTable& tensors,
+                                                   const std::string& name, const BankShape& shape,
+                                                   DecodedScales& decoded) {
+  if (name.find('#') == std::string::npos) return ReadStacked(tensors, name, shape, 1, decoded);
+  std::vector<MatrixSource> matrices(shape.experts);
+  for (int expert = 0; expert < shape.experts; ++expert) {
+    ASSIGN_OR_RETURN(matrices[expert],
+                     ReadMatrix(tensors, NameOfExpert(name, expert), {shape.rows, shape.columns}));
+  }
+  return matrices;
+}
+
+}  // namespace
+
+absl::StatusOr<BankSource> ReadBank(const TensorTable& tensors, const TensorNames& names,
+                                    const BankSpec& spec, DecodedScales& decoded) {
+  const Names layout = FindLayout(tensors, names, spec);
+  BankSource bank;
+  if (!spec.shape.gated) {
+    ASSIGN_OR_RETURN(bank.experts, ReadPart(tensors, layout[kDown], spec.shape, decoded));
+  } else if (layout[kGate] != layout[kUp]) {
+    ASSIGN_OR_RETURN(bank.experts, ReadPart(tensors, layout[kGate], spec.shape, decoded));
+    ASSIGN_OR_RETURN(bank.up, ReadPart(tensors, layout[kUp], spec.shape, decoded));
+  } else {
+    ASSIGN_OR_RETURN(const std::vector<MatrixSource> halves,
+                     ReadStacked(tensors, layout[kGate], spec.shape, 2, decoded));
+    for (size_t index = 0; index < halves.size(); ++index) {
+      (index % 2 == 0 ? bank.experts : bank.up).push_back(halves[index]);
+    }
+  }
+  RETURN_IF_ERROR(InContext(spec.name, bank.Validate()));
+  return bank;
+}
+
+}  // namespace nibble

@@ -1,0 +1,52 @@
+#include "backend/checkpoint/tensor_names.h"
+
+#include <cstring>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
+
+namespace nibble {
+namespace {
+
+constexpr char kPlainPrefix[] = "model.";
+// Where multimodal models keep their text decoder.
+constexpr const char* kWrapperPrefixes[] = {"model.language_model.", "language_model.model.",
+                                            "language_model."};
+
+// transformers 5 renames these modules in memory, and can save them so.
+constexpr std::pair<const char*, const char*> kRenames[] = {
+    {".block_sparse_moe.", ".mlp."},
+    {".router.layer.", ".router."},
+};
+
+}  // namespace
+
+TensorNames::TensorNames(const TensorTable& tensors) : tensors_(tensors), prefix_(kPlainPrefix) {
+  for (const std::string prefix : kWrapperPrefixes) {
+    if (tensors.HasPrefix(prefix + "layers.")) prefix_ = prefix;
+  }
+}
+
+std::vector<std::string> TensorNames::Spellings(const std::string& name) const {
+  if (!name.starts_with(kPlainPrefix)) return {name, "language_model." + name};  // The head.
+  std::vector<std::string> names = {prefix_ + name.substr(std::strlen(kPlainPrefix))};
+  for (const auto& [from, to] : kRenames) {
+    if (absl::StrContains(name, from)) names.push_back(absl::StrReplaceAll(names[0], {{from, to}}));
+  }
+  return names;
+}
+
+std::string TensorNames::Stored(const std::string& name) const {
+  const std::vector<std::string> names = Spellings(name);
+  for (const std::string& spelling : names) {
+    if (tensors_.Find(spelling) != nullptr) return spelling;
+  }
+  return names[0];
+}
+
+bool TensorNames::InDecoder(const std::string& stored) const {
+  return prefix_ == kPlainPrefix || stored.starts_with(prefix_);
+}
+
+}  // namespace nibble

@@ -1,0 +1,30 @@
+// Finds what a checkpoint calls the tensors that a ModelSpec names.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backend/checkpoint/safetensors.h"
+
+namespace nibble {
+
+class TensorNames {
+ public:
+  // `tensors` must outlive it.
+  explicit TensorNames(const TensorTable& tensors);
+
+  // The names that producers give a tensor or a module, under this checkpoint's prefix. The first
+  // is the spec's own.
+  std::vector<std::string> Spellings(const std::string& name) const;
+  // The spelling that is stored, or else the first.
+  std::string Stored(const std::string& name) const;
+
+  // False for the other parts of a multimodal model.
+  bool InDecoder(const std::string& stored) const;
+
+ private:
+  const TensorTable& tensors_;
+  std::string prefix_;  // In place of "model.".
+};
+
+}  // namespace nibble
