@@ -1,3 +1,3 @@
 nibble_test(checkpoint_test
-  SOURCES config_test.cc files_test.cc weights_test.cc
+  SOURCES banks_test.cc config_test.cc families_test.cc files_test.cc weights_test.cc
   DEPS nibble_checkpoint)

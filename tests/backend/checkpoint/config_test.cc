@@ -6,6 +6,7 @@
 
 #include "backend/checkpoint/generation_config.h"
 #include "backend/model/model_spec.h"
+#include "tests/backend/checkpoint/load_config.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 
@@ -13,18 +14,12 @@ namespace nibble {
 namespace {
 
 using test::FailsWith;
+using test::Load;
 using test::TempFolder;
 using test::WriteFile;
 using testing::AllOf;
 using testing::Each;
 using testing::ElementsAre;
-
-// `keys` are more members of the config, each after a comma.
-absl::StatusOr<ModelSpec> Load(const std::string& type, const std::string& keys = "") {
-  const TempFolder folder;
-  WriteFile(folder.path() / "config.json", R"({"model_type": ")" + type + '"' + keys + "}");
-  return LoadModelSpec(folder.path());
-}
 
 std::vector<int> Windows(const std::string& type, const std::string& keys) {
   const absl::StatusOr<ModelSpec> model = Load(type, R"(, "num_hidden_layers": 3)" + keys);
@@ -58,8 +53,8 @@ TEST(ModelSpec, MissingKeysTakeTheFamilysDefaults) {
     EXPECT_EQ(model.max_context, family.context);
     EXPECT_FALSE(model.tied_head);
     ASSERT_EQ(model.layers.size(), 32);
-    const auto& [attention, feed_forward] = model.layers[31];
-    EXPECT_EQ(feed_forward.width, family.width);
+    const AttentionLayerSpec& attention = model.layers[31].attention;
+    EXPECT_EQ(model.layers[31].feed_forward.width, family.width);
     EXPECT_EQ(attention.kv_heads, family.kv_heads);
     EXPECT_EQ(attention.window, family.window);
     EXPECT_EQ(attention.key.bias.has_value(), family.qkv_bias);
@@ -173,7 +168,7 @@ TEST(ModelSpec, AFaultNamesTheFileAndTheKey) {
       {R"("vocab_size": 1e15)", "vocab_size is out of range"},
       {R"("num_hidden_layers": 2000000000)", "num_hidden_layers must be from 1"},
       {R"("num_key_value_heads": 5)", "num_key_value_heads (5) must divide"},
-      {R"("head_dim": 512)", "head_dim is 512"},
+      {R"("head_dim": 520)", "head_dim is 520"},
       {R"("hidden_size": 3200)", "head_dim (hidden_size / num_attention_heads) is 100"},
       {R"("rms_norm_eps": NaN)", "rms_norm_eps must be from 0 to 1"},
       {R"("hidden_act": "relu2")", R"(hidden_act is "relu2", which is not supported)"},

@@ -8,13 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "backend/checkpoint/safetensors.h"
-#include "base/check.h"
 #include "base/json_file.h"
-#include "kernels/spec/stored.h"
-#include "tests/backend/checkpoint/container.h"
+#include "tests/backend/checkpoint/edited.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 
@@ -22,7 +18,10 @@ namespace nibble {
 namespace {
 
 namespace fs = std::filesystem;
+using test::Decode;
+using test::Edited;
 using test::FailsWith;
+using test::ModelFolder;
 using testing::AllOf;
 using testing::Each;
 using testing::ElementsAre;
@@ -31,27 +30,6 @@ using Quantize = MatrixSource::Quantize;
 const std::string kKey = "model.layers.1.self_attn.k_proj";
 const std::string kState = kKey + ".weight.quant_state.bitsandbytes__nf4";
 const std::string kEmbedding = "model.embed_tokens.weight", kHead = "lm_head.weight";
-
-fs::path ModelFolder(const std::string& name) { return test::DataPath("models") / name; }
-
-std::vector<float> Decode(const MatrixSource& source) {
-  const StoredMatrix stored = StoredMatrix::Of(source);
-  std::vector<float> weights(source.shape.rows * source.shape.columns);
-  for (size_t i = 0; i < weights.size(); ++i) {
-    switch (source.shape.format.kind) {
-      case WeightFormat::Kind::kDense:
-        weights[i] = stored.Dense(i);
-        break;
-      case WeightFormat::Kind::kTable:
-        weights[i] = source.table[stored.Code(i)] * stored.Scale(i);
-        break;
-      case WeightFormat::Kind::kAffine:
-        weights[i] = stored.Scale(i) * static_cast<float>(stored.Code(i)) + stored.Bias(i);
-        break;
-    }
-  }
-  return weights;
-}
 
 double Fingerprint(const std::vector<float>& weights) {
   double sum = 0;
@@ -72,8 +50,23 @@ void ExpectProducersWeights(const fs::path& folder) {
     fingerprints[spec.name] = Fingerprint(Decode(source));
     formats.insert(source.format_name());
   }
+  for (const BankSpec& spec : model.Banks()) {
+    ASSERT_OK_AND_ASSIGN(const BankSource bank, weights->Bank(spec));
+    std::vector<float> fused;
+    const auto append = [&](const MatrixSource& source) {
+      ASSERT_OK(source.Validate());
+      weights->Release(source);
+      for (const float weight : Decode(source)) fused.push_back(weight);
+      formats.insert(source.format_name());
+    };
+    for (int expert = 0; expert < spec.shape.experts; ++expert) {
+      append(bank.experts[expert]);
+      if (spec.shape.gated) append(bank.up[expert]);
+    }
+    fingerprints[spec.name] = Fingerprint(fused);
+  }
   for (const VectorSpec& spec : model.Vectors()) {
-    fingerprints[spec.name] = Fingerprint(weights->Vector(spec).value());
+    fingerprints[spec.name] = Fingerprint(weights->Vector({spec.name, spec.size}).value());
   }
 
   EXPECT_EQ(fingerprints.size(), expected["fingerprints"].size());
@@ -94,73 +87,8 @@ TEST(Weights, EveryTensorDecodesToWhatItsProducerGives) {
     ExpectProducersWeights(entry.path());
     ++models;
   }
-  EXPECT_GE(models, 16);
+  EXPECT_GE(models, 35);
 }
-
-// A single-file checkpoint in memory, to change and open.
-class Edited {
- public:
-  struct Entry {
-    std::string dtype;
-    std::vector<int64_t> shape;
-    std::string bytes;
-  };
-
-  explicit Edited(const std::string& name)
-      : config_(test::ReadFile(ModelFolder(name) / "config.json")) {
-    const auto table = TensorTable::Open(ModelFolder(name), {{std::string("model.safetensors")}});
-    for (const auto& [key, tensor] : table.value().all()) {
-      tensors_[key] = {tensor.dtype, tensor.shape, std::string(AsText(tensor.bytes))};
-    }
-  }
-
-  const Entry& Get(const std::string& name) const { return tensors_.at(name); }
-  Edited& Set(const std::string& name, const Entry& entry) {
-    tensors_[name] = entry;
-    return *this;
-  }
-  Edited& Remove(const std::string& name) {
-    NIBBLE_CHECK(tensors_.erase(name) == 1);
-    return *this;
-  }
-  Edited& InConfig(const char* from, const char* to) {
-    NIBBLE_CHECK(absl::StrReplaceAll({{from, to}}, &config_) > 0);
-    return *this;
-  }
-  Edited& InState(const char* from, const char* to) {
-    Entry& state = tensors_.at(kState);
-    NIBBLE_CHECK(absl::StrReplaceAll({{from, to}}, &state.bytes) > 0);
-    state.shape = {std::ssize(state.bytes)};
-    return *this;
-  }
-
-  // The tensors go to the shards in turn, so that a weight is apart from its scales.
-  absl::StatusOr<std::unique_ptr<Weights>> Open(int shards = 1) const {
-    const test::TempFolder folder;
-    std::vector<std::string> headers(shards, R"({"__metadata__": {})"), data(shards);
-    int shard = 0;
-    for (const auto& [name, entry] : tensors_) {
-      const size_t start = data[shard].size();
-      data[shard] += entry.bytes;
-      absl::StrAppend(&headers[shard], ", \"", name, R"(": {"dtype": ")", entry.dtype,
-                      R"(", "shape": [)", absl::StrJoin(entry.shape, ","),
-                      R"(], "data_offsets": [)", start, ",", data[shard].size(), "]}");
-      shard = (shard + 1) % shards;
-    }
-    for (shard = 0; shard < shards; ++shard) {
-      const std::string part = shards > 1 ? absl::StrCat("-", shard + 1, "-of-", shards) : "";
-      test::WriteFile(folder.path() / ("model" + part + ".safetensors"),
-                      test::Container(headers[shard] + "}", data[shard]));
-    }
-    test::WriteFile(folder.path() / "config.json", config_);
-    ASSIGN_OR_RETURN(const ModelSpec model, LoadModelSpec(folder.path()));
-    return OpenWeights(folder.path(), model, Quantize::kNo);
-  }
-
- private:
-  std::string config_;
-  std::map<std::string, Entry> tensors_;
-};
 
 TEST(Weights, ScalesMayBeInAnotherShard) {
   for (const char* name : {"llama-nf4", "llama-affine4"}) {
@@ -187,6 +115,35 @@ TEST(Weights, ATiedHeadIsTheEmbeddingUnlessBothAreStored) {
   ASSERT_OK_AND_ASSIGN(const auto head_only, checkpoint.Remove(kEmbedding).Open());
   EXPECT_TRUE(head_only->head_is_embedding());
   EXPECT_EQ(Fingerprint(Decode(head_only->Matrix(model.embedding).value())), 0);
+}
+
+TEST(Weights, VectorsTakeTheirOffsetAndFactor) {
+  ASSERT_OK_AND_ASSIGN(const auto weights, Edited("llama-f16").Open());
+  VectorSpec spec{"model.norm.weight", 64};
+  const float stored = weights->Vector(spec).value()[5];
+  spec.offset = 1;
+  spec.factor = 0.25;
+  EXPECT_EQ(weights->Vector(spec).value()[5], (1 + stored) / 4);
+}
+
+TEST(Weights, ADecoderLoadsUnderEveryWrappersPrefix) {
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(ModelFolder("llama-nf4")));
+  ASSERT_OK_AND_ASSIGN(const auto plain, Edited("llama-nf4").Open());
+  for (const std::string prefix :
+       {"model.language_model.", "language_model.model.", "language_model."}) {
+    for (const char* head : {"lm_head.weight", "language_model.lm_head.weight"}) {
+      Edited checkpoint("llama-nf4");
+      const Edited::Entry stored_head = checkpoint.Get(kHead);
+      checkpoint.InNames("model.", prefix).Remove(kHead).Set(head, stored_head);
+      checkpoint.Set("vision_tower.layers.0.weight", {"F8_E4M3", {1}, "a"});
+      ASSERT_OK_AND_ASSIGN(const auto wrapped, checkpoint.Open());
+      for (const MatrixSpec& spec : {model.head, model.layers[1].attention.key.weight}) {
+        EXPECT_EQ(Decode(wrapped->Matrix(spec).value()), Decode(plain->Matrix(spec).value()));
+      }
+      EXPECT_THAT(checkpoint.Remove(prefix + "norm.weight").Open(),
+                  FailsWith("has no tensor " + prefix + "norm.weight"));
+    }
+  }
 }
 
 TEST(Weights, AMissingTensorIsNamed) {
@@ -217,11 +174,11 @@ TEST(Weights, AWrongShapeIsNamedInEveryFormat) {
 TEST(Weights, FaultySideTensorsAreRefused) {
   const auto nf4 = [] { return Edited("llama-nf4"); };
   const auto named = FailsWith("tensor " + kKey);
-  EXPECT_THAT(nf4().InState("\"blocksize\": 64", "\"blocksize\": 0").Open(), named);
-  EXPECT_THAT(nf4().InState("\"blocksize\": 64", "\"blocksize\": 32").Open(), named);
-  EXPECT_THAT(nf4().InState("blocksize\": 256", "blocksize\": 0").Open(), named);
-  EXPECT_THAT(nf4().InState("nested_offset", "other").Open(), named);
-  EXPECT_THAT(nf4().InState("}", "").Open(), named);
+  EXPECT_THAT(nf4().InState(kState, "\"blocksize\": 64", "\"blocksize\": 0").Open(), named);
+  EXPECT_THAT(nf4().InState(kState, "\"blocksize\": 64", "\"blocksize\": 32").Open(), named);
+  EXPECT_THAT(nf4().InState(kState, "blocksize\": 256", "blocksize\": 0").Open(), named);
+  EXPECT_THAT(nf4().InState(kState, "nested_offset", "other").Open(), named);
+  EXPECT_THAT(nf4().InState(kState, "}", "").Open(), named);
   for (const char* suffix : {"", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"}) {
     const std::string name = kKey + ".weight" + suffix;
     EXPECT_THAT(nf4().Set(name, {nf4().Get(name).dtype, {0}, ""}).Open(), named) << name;
@@ -258,10 +215,10 @@ std::vector<std::string> Formats(const std::string& name, Quantize quantize, boo
   const ModelSpec model = LoadModelSpec(ModelFolder(name)).value();
   const auto weights = random ? RandomWeights(model, quantize)
                               : OpenWeights(ModelFolder(name), model, quantize).value();
-  const auto& [attention, feed_forward] = model.layers[0];
+  const AttentionLayerSpec& attention = model.layers[0].attention;
   std::vector<std::string> formats;
   for (const MatrixSpec& spec : {model.embedding, attention.query.weight, attention.key.weight,
-                                 feed_forward.down.weight, model.head}) {
+                                 model.layers[0].feed_forward.down.weight, model.head}) {
     formats.push_back(weights->Matrix(spec).value().format_name());
   }
   return formats;
@@ -298,7 +255,7 @@ TEST(RandomWeights, DifferByTensorAndLetTheEmbeddingDominate) {
       EXPECT_LT(random.deviation * std::sqrt(spec.columns), 1.001);
     }
   }
-  EXPECT_THAT(weights->Vector(model.final_norm.weight).value(), Each(1));
+  EXPECT_THAT(weights->Vector(model.layers[0].attention.norm.weight).value(), Each(1));
   EXPECT_THAT(weights->Vector(*model.layers[0].attention.key.bias).value(), Each(0));
 }
 

@@ -9,24 +9,40 @@ import shutil
 import tempfile
 
 import huggingface_hub
+import layouts
+import planted_bugs
+import random_model
 import reference
+import texts
 import tokenizers
 import torch
 import transformers
 import writers
+from family_recipes import FAMILY_RECIPES
 from recipes import RECIPES, Bnb, Mlx
 
 HERE = pathlib.Path(__file__).parent
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MODELS = {
+    SMOLLM2: texts.SMOLLM2_PROMPTS,
+    "ibm-granite/granite-3.1-1b-a400m-instruct": texts.GRANITE_PROMPTS,
+}
+ALL_RECIPES = RECIPES + FAMILY_RECIPES
+ATTEMPTS = 6
 
 
-def write_expected(folder, source, output, description, quantizers, tiny):
-    """Describes the checkpoint in `folder`, which was quantized from the one in `source`."""
-    weights, formats = writers.read_weights(folder, source)
+def write_expected(folder, source, output, description, quantizers, prompts):
+    """Describes the checkpoint in `folder`, which was quantized from the one in `source`.
+
+    `prompts` are a real model's texts, or the length of a tiny model's longest prompt.
+    """
+    tiny = isinstance(prompts, int)
     config = json.loads((source / "config.json").read_text())
+    config = config.get("text_config", config)
+    weights, formats = writers.read_weights(folder, source, config["model_type"])
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     find_cases = reference.tiny_cases if tiny else reference.real_cases
-    cases = list(find_cases(reference.build(config, weights), tokenizer))
+    cases = list(find_cases(reference.build(config, weights), tokenizer, prompts))
     gap = reference.gap(reference.build(config, weights, torch.bfloat16), cases)
 
     packages = ["transformers"]
@@ -36,6 +52,7 @@ def write_expected(folder, source, output, description, quantizers, tiny):
         "description": description,
         "producer": ", ".join(f"{p} {importlib.metadata.version(p)}" for p in packages),
         "formats": formats,
+        **({"mixture": True} if layouts.top_k(config) else {}),
         "bf16_gap": gap,
         "cases": cases,
     }
@@ -48,56 +65,76 @@ def write_expected(folder, source, output, description, quantizers, tiny):
     margin = min(min(case["greedy_margins"]) for case in cases)
     print(f"{output.name}: bf16 gap {gap}, least margin {margin}", flush=True)
     if tiny:
-        reference.check_sensitivity(config, weights, cases, gap)
+        planted_bugs.check_sensitivity(config, weights, cases, gap)
 
 
-def make_tiny(recipe):
+def draw_tiny(recipe, attempt):
     folder = HERE / recipe.name
     shutil.rmtree(folder, ignore_errors=True)
     with tempfile.TemporaryDirectory() as scratch:
         source = pathlib.Path(scratch, recipe.name)
-        writers.write_random_model(recipe, source)
+        random_model.write_random_model(recipe, source, attempt)
         writers.write_quantized(recipe.quantizers, source, folder, recipe.shard_size)
         writers.write_tokenizer(recipe.tokenizer, folder)
-        write_expected(folder, source, folder, recipe.description, recipe.quantizers, tiny=True)
+        write_expected(
+            folder, source, folder, recipe.description, recipe.quantizers, recipe.longest_prompt
+        )
 
 
-def make_real(quantized_parent):
+def make_tiny(recipe):
+    """Draws other weights until the model passes its checks."""
+    for attempt in range(ATTEMPTS):
+        try:
+            return draw_tiny(recipe, attempt)
+        except AssertionError as fault:
+            print(f"{recipe.name}: {fault}", flush=True)
+    raise AssertionError(f"{recipe.name}: none of {ATTEMPTS} draws passes")
+
+
+def download(model):
     patterns = ["*config.json", "tokenizer.json", "model.safetensors"]
-    source = pathlib.Path(huggingface_hub.snapshot_download(REAL_MODEL, allow_patterns=patterns))
-    if quantized_parent is None:
-        output = HERE / "smollm2-135m-instruct"
-        write_expected(source, source, output, f"{REAL_MODEL} as published.", [], tiny=False)
-        return
+    return pathlib.Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
+
+
+def make_real(model):
+    source, output = download(model), HERE / model.partition("/")[2].lower()
+    write_expected(source, source, output, f"{model} as published.", [], REAL_MODELS[model])
+
+
+def make_real_quantized(parent):
+    source, prompts = download(SMOLLM2), REAL_MODELS[SMOLLM2]
     for name, quantizer in (("nf4", Bnb()), ("mlx4", Mlx())):
-        folder = quantized_parent / f"smollm2-{name}"
+        folder = parent / f"smollm2-{name}"
         writers.write_quantized([quantizer], source, folder)
         for file in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(source / file, folder / file)
-        write_expected(folder, source, folder, f"{REAL_MODEL} in {name}.", [quantizer], tiny=False)
+        write_expected(folder, source, folder, f"{SMOLLM2} in {name}.", [quantizer], prompts)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--only", nargs="+", choices=[r.name for r in RECIPES], metavar="NAME")
-    choice.add_argument("--real", action="store_true", help=f"expected values of {REAL_MODEL}")
+    choice.add_argument("--only", nargs="+", choices=[r.name for r in ALL_RECIPES], metavar="NAME")
+    choice.add_argument("--real", choices=REAL_MODELS, help="expected values of a real model")
     choice.add_argument(
         "--real-quantized",
         type=pathlib.Path,
         metavar="FOLDER",
-        help="write that model in NF4 and in MLX 4-bit under FOLDER",
+        help="write SmolLM2 in NF4 and in MLX 4-bit under FOLDER",
     )
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
-    if arguments.real or arguments.real_quantized:
-        make_real(arguments.real_quantized)
+    if arguments.real:
+        make_real(arguments.real)
+        return
+    if arguments.real_quantized:
+        make_real_quantized(arguments.real_quantized)
         return
     major = int(transformers.__version__.partition(".")[0])
-    for recipe in RECIPES:
+    for recipe in ALL_RECIPES:
         if arguments.only and recipe.name not in arguments.only:
             continue
         if recipe.transformers == major:

@@ -12,6 +12,7 @@ class Bnb:
     nested: bool = True
     storage: str = "uint8"
     skip: tuple[str, ...] | None = None
+    blobs: bool = False  # Then bitsandbytes' parametrize packs each fused bank as one matrix.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Recipe:
     tokenizer: str = "byte-level"
     shard_size: str = "1GB"
     embedding_deviation: float | None = None
+    longest_prompt: int = 170
+    vision: dict | None = None  # The config of a vision tower, for a multimodal wrapper.
+    fused: bool = False  # transformers 5 saves experts under the names that it has in memory.
+    per_layer_config: bool = False  # Gemma 4's full layers are spelled as since transformers 5.15.
 
 
 def shape(hidden, width, heads, kv_heads, head_dim, **more):

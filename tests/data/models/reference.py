@@ -2,14 +2,16 @@
 
 import json
 
+import layouts
 import torch
 import transformers
-from texts import REAL_PROMPTS, STORY
+from texts import STORY
 from writers import SPECIAL_TOKENS
 
-PROMPT_LENGTHS = (3, 14, 61, 170)
+SHORTER_PROMPTS = (3, 14, 61)
 GREEDY_TOKENS = 12
 CANDIDATES = 600  # Prompts tried at once.
+ROUTE_MARGIN = 0.1  # Between the scores of the last expert chosen and the first one left out.
 REAL_MARGIN = 0.75  # A real model's continuation ends before the first choice that is closer.
 
 
@@ -17,9 +19,35 @@ def build(config, weights, dtype=torch.float32):
     """Only the parameters take `dtype`: the RoPE frequencies stay in fp32."""
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    for name, parameter in model.named_parameters():
-        parameter.data = weights[name].to(dtype)
+    for name, tensor in layouts.stored(model).items():
+        tensor.data = layouts.select(weights, name, config.model_type).to(dtype)
     return model.eval()
+
+
+def routers(model):
+    family = model.config.model_type
+    return [
+        module
+        for name, module in model.named_modules()
+        if layouts.ROUTER.search(layouts.locate(name + ".weight", family)[0])
+        and hasattr(module, "weight")
+    ]
+
+
+def routes_are_clear(model, ids):
+    """Whether no token is near a tie between two experts, in any layer."""
+    top_k, margins = layouts.top_k(model.config.to_dict()), []
+
+    def record(router, inputs):
+        scores = (inputs[0] @ router.weight.T).sort(descending=True).values
+        margins.append((scores[..., top_k - 1] - scores[..., top_k]).min().item())
+
+    hooks = [router.register_forward_pre_hook(record) for router in routers(model)]
+    score(model, ids)
+    for hook in hooks:
+        hook.remove()
+    assert bool(margins) == bool(top_k), "no router was found"
+    return all(margin >= ROUTE_MARGIN for margin in margins)
 
 
 def score(model, ids):
@@ -54,11 +82,11 @@ def make_case(model, tokenizer, text, tokens, margins):
     }
 
 
-def tiny_cases(model, tokenizer):
+def tiny_cases(model, tokenizer, longest):
     """For each length, the piece of the story whose varied continuation is furthest from a tie."""
     story = tokenizer.encode(STORY).ids
     ordinary = range(len(SPECIAL_TOKENS), tokenizer.get_vocab_size())
-    for length in PROMPT_LENGTHS:
+    for length in (*SHORTER_PROMPTS, longest):
         pieces = [
             tokenizer.decode(story[start : start + size])
             for start in range(len(story))
@@ -72,12 +100,16 @@ def tiny_cases(model, tokenizer):
             for text, tokens, margins in zip(texts, *continuations, strict=True)
             if all(token in ordinary for token in tokens) and len(set(tokens)) >= 8
         ]
-        best = max(usable, key=lambda case: min(case[2]))
-        yield make_case(model, tokenizer, *best)
+        for text, tokens, margins in sorted(usable, key=lambda case: -min(case[2])):
+            if routes_are_clear(model, tokenizer.encode(text).ids + tokens):
+                yield make_case(model, tokenizer, text, tokens, margins)
+                break
+        else:
+            raise AssertionError(f"none of {len(usable)} prompts of {length} has clear routes")
 
 
-def real_cases(model, tokenizer):
-    for text in REAL_PROMPTS:
+def real_cases(model, tokenizer, prompts):
+    for text in prompts:
         (tokens,), (margins,) = greedy(model, [tokenizer.encode(text).ids])
         count = 0
         while (
@@ -98,37 +130,6 @@ def gap(model, cases):
         gaps.append((score(model, case["prompt_ids"] + case["greedy_ids"]) - expected).abs())
     gaps = torch.cat(gaps)
     return {"mean": round(gaps.mean().item(), 5), "worst": round(gaps.max().item(), 5)}
-
-
-def planted_bugs(config, weights):
-    """Names, configs and weights of models that are wrong in one way each."""
-    key = "rope_parameters" if "rope_parameters" in config else "rope_scaling"
-    rope = config.get(key) or {}
-    if "rope_theta" in rope:
-        yield "theta", {**config, key: {**rope, "rope_theta": rope["rope_theta"] / 10}}, weights
-    else:
-        yield "theta", {**config, "rope_theta": config["rope_theta"] / 10}, weights
-    if rope.get("rope_type") in ("linear", "llama3", "yarn"):
-        yield "scaling", {**config, key: {**rope, "factor": 1.0}}, weights
-    if window := config.get("sliding_window"):
-        yield "window", {**config, "sliding_window": window + 1}, weights
-    if config["rms_norm_eps"] > 1e-4:
-        yield "eps", {**config, "rms_norm_eps": 1e-5}, weights
-    for name, weight in weights.items():
-        if name.endswith(".bias"):
-            yield name, config, {**weights, name: torch.zeros_like(weight)}
-        elif "norm" in name:
-            yield name, config, {**weights, name: torch.ones_like(weight)}
-
-
-def check_sensitivity(config, weights, cases, bf16_gap):
-    """The tolerance must catch each planted bug, and rounding must not change a greedy choice."""
-    margin = min(min(case["greedy_margins"]) for case in cases)
-    assert margin > 8 * bf16_gap["mean"], f"a margin of {margin} is a near tie: {bf16_gap}"
-    for name, *wrong in planted_bugs(config, weights):
-        found = gap(build(*wrong), cases)
-        caught = found["mean"] > 2 * bf16_gap["mean"] or found["worst"] > 4 * bf16_gap["worst"]
-        assert caught, f"a wrong {name} passes: {found} against {bf16_gap}"
 
 
 def fingerprint(weight):

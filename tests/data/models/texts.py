@@ -17,12 +17,22 @@ STORY = (
 )
 
 # For a real model: texts whose next words are clear enough that rounding does not change them.
-REAL_PROMPTS = (
+SHORT_PROMPTS = (
     "1, 2, 3, 4, 5,",
     "The days of the week are Monday, Tuesday, Wednesday,",
     'def add(a, b):\n    """Returns the sum."""\n    return a + b\n\n\n'
     'def subtract(a, b):\n    """Returns the difference."""\n    return',
+)
+ONCE_MORE = "\n\nOnce more: The ferry leaves the north pier at seven, and the crossing"
+SMOLLM2_PROMPTS = (
+    *SHORT_PROMPTS,
     "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n"
     "<|im_start|>assistant\nThe capital of",
-    STORY + "\n\nOnce more: The ferry leaves the north pier at seven, and the crossing",
+    STORY + ONCE_MORE,
+)
+GRANITE_PROMPTS = (
+    *SHORT_PROMPTS,
+    "<|start_of_role|>user<|end_of_role|>What is the capital of France?<|end_of_text|>\n"
+    "<|start_of_role|>assistant<|end_of_role|>The capital of",
+    STORY.partition(" In winter")[0] + ONCE_MORE,
 )

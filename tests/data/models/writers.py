@@ -7,6 +7,8 @@ import shutil
 import tempfile
 
 import bitsandbytes.functional as bnb
+import bitsandbytes.nn.parametrize
+import layouts
 import mlx.core as mx
 import mlx_lm.utils
 import numpy
@@ -20,8 +22,6 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 TOKENS = 384
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
-# The softmax cancels most of a key's bias, while the other two reach the residual undiluted.
-BIAS_DEVIATIONS = {"k_proj": 1.0, "q_proj": 0.5, "o_proj": 0.1, "down_proj": 0.1}
 
 
 def byte_level_tokenizer():
@@ -77,31 +77,6 @@ def write_tokenizer(kind, folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def write_random_model(recipe, folder):
-    """With weights large enough that a wrong RoPE, window, bias or norm changes the output."""
-    config = transformers.AutoConfig.for_model(
-        recipe.family, bos_token_id=1, eos_token_id=2, **json.loads(json.dumps(recipe.config))
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    torch.manual_seed(sum(recipe.name.encode()))
-    for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape)
-        if name == "model.norm.weight":
-            # With both signs, or a tied head would repeat its input for ever.
-            parameter.data = (1 + 0.25 * noise) * torch.randn(parameter.shape).sign()
-        elif "norm" in name:
-            parameter.data = 1 + 0.25 * noise
-        elif name.endswith(".bias"):
-            parameter.data = BIAS_DEVIATIONS.get(name.split(".")[-2], 0.3) * noise
-        elif "embed_tokens" in name and recipe.embedding_deviation:
-            parameter.data = recipe.embedding_deviation * noise
-        else:
-            # Attention varies little from token to token, so it must not drown the rest.
-            gain = 0.4 if "o_proj" in name else 1 if "layers" in name else 2
-            parameter.data = gain * parameter.shape[1] ** -0.5 * noise
-    model.to(getattr(torch, recipe.dtype)).save_pretrained(folder, max_shard_size=recipe.shard_size)
-
-
 def write_bnb(options, source, folder, shard_size):
     quantization = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
@@ -111,10 +86,19 @@ def write_bnb(options, source, folder, shard_size):
         bnb_4bit_quant_storage=options.storage,
         llm_int8_skip_modules=options.skip and list(options.skip),
     )
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    architecture = json.loads((source / "config.json").read_text())["architectures"][0]
+    model = getattr(transformers, architecture).from_pretrained(
         source, quantization_config=quantization, dtype=torch.bfloat16, device_map="cpu"
     )
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    fused = any(name.endswith("experts.gate_up_proj") for name in read_tensors(source))
+    if options.blobs:
+        for experts in [m for name, m in model.named_modules() if name.endswith(".experts")]:
+            for bank in ("gate_up_proj", "down_proj"):
+                bitsandbytes.nn.parametrize.replace_parameter_4bit(
+                    experts, bank, options.nested, options.kind
+                )
+    layout = {"save_original_format": False} if fused or options.blobs else {}
+    model.save_pretrained(folder, max_shard_size=shard_size, **layout)
 
 
 def write_mlx(options, source, folder):
@@ -185,26 +169,34 @@ def dequantize_mlx(name, tensors, columns):
     module = name.removesuffix("weight")
     codes = mx.array(tensors[name].numpy())
     scales, biases = (mx.array(tensors[module + k].float().numpy()) for k in ("scales", "biases"))
-    bits, group = 32 * codes.shape[1] // columns, columns // scales.shape[1]
+    bits, group = 32 * codes.shape[-1] // columns, columns // scales.shape[-1]
     weight = mx.dequantize(codes, scales, biases, group, bits)
     return torch.from_numpy(numpy.array(weight)), f"affine{bits}-g{group}", bits
 
 
-def read_weights(folder, source):
+def read_weights(folder, source, family):
     """The fp32 weights of `folder` and their formats, checked against those in `source`."""
     tensors = read_tensors(folder)
-    weights, formats = {}, set()
-    for name, original in read_tensors(source).items():
+    originals = layouts.assemble(read_tensors(source), family)
+    pieces, formats = {}, set()
+    for name, tensor in tensors.items():
+        if layouts.locate(name, family)[0] not in originals:
+            continue  # A tensor beside a weight, or part of a vision tower.
+        original = layouts.select(originals, name, family).float()
         if name + ".absmax" in tensors:
             weight, format_name, bits = dequantize_bnb(name, tensors)
         elif name.removesuffix("weight") + "scales" in tensors:
-            weight, format_name, bits = dequantize_mlx(name, tensors, original.shape[1])
+            weight, format_name, bits = dequantize_mlx(name, tensors, original.shape[-1])
         else:
             names = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
-            weight, format_name, bits = tensors[name].float(), names[tensors[name].dtype], 16
-        error = (weight - original.float()).norm() / original.float().norm()
-        assert error < 2.4 / 2**bits + 0.01, f"{name} is {error:.0%} from the original"
-        weights[name] = weight
-        if weight.ndim == 2:
+            weight, format_name, bits = tensor.float(), names[tensor.dtype], 16
+        error = (weight - original).norm() / original.norm()
+        # A tiny model's router has an outlier in each row, which coarsens the other weights.
+        outliers = 3 if layouts.ROUTER.search(name) else 1
+        assert error < outliers * 2.4 / 2**bits + 0.01, f"{name} is {error:.0%} from the original"
+        pieces[name] = weight
+        if weight.ndim >= 2:
             formats.add(format_name)
+    weights = layouts.assemble(pieces, family)
+    assert weights.keys() == originals.keys()
     return weights, sorted(formats)

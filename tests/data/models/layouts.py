@@ -1,0 +1,73 @@
+"""One name and one layout for each weight, whichever producer stored it: those that nibble uses.
+
+A bank is one tensor: `experts.gate_up_proj` is [experts, 2 * width, hidden] with the gates first,
+and `experts.down_proj` is [experts, hidden, width].
+"""
+
+import collections
+import re
+
+import torch
+
+RENAMES = (
+    (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
+    (r"^(model\.)?language_model\.(model\.)?", "model."),
+    (r"\.input_linear\.weight$", ".experts.gate_up_proj"),
+    (r"\.output_linear\.weight$", ".experts.down_proj"),
+    (r"\.router\.weight$", ".router.layer.weight"),
+    (r"\.(switch_mlp|experts\.switch_glu)\.", ".experts.all."),
+)
+DECODER = re.compile(r"lm_head\.|model\.(embed_tokens|layers\.|norm\.|per_layer_)")
+ROUTER = re.compile(r"\.(gate|router\.layer|router\.proj)\.weight$")
+PIECE = re.compile(r"(.*\.experts)\.(\d+|all)\.(\w+)\.weight")
+PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+def locate(name, family):
+    """The weight that a stored tensor is, and the expert and part if it is a piece of a bank."""
+    for pattern, replacement in RENAMES:
+        name = re.sub(pattern, replacement, name)
+    if family == "mixtral":
+        name = name.replace(".mlp.", ".block_sparse_moe.")
+    if not (piece := PIECE.fullmatch(name)):
+        return name, None, None
+    part = PARTS.get(piece[3], piece[3])
+    bank = piece[1] + (".down_proj" if part == "down_proj" else ".gate_up_proj")
+    return bank, slice(None) if piece[2] == "all" else int(piece[2]), part
+
+
+def select(weights, name, family):
+    """A view of the piece of `weights` that a producer calls `name`."""
+    whole, expert, part = locate(name, family)
+    if part is None:
+        return weights[whole]
+    piece = weights[whole][expert]
+    return piece if part == "down_proj" else piece.chunk(2, dim=-2)[part == "up_proj"]
+
+
+def assemble(tensors, family):
+    """The text decoder's weights, out of dense tensors under a producer's names."""
+    weights, banks = {}, collections.defaultdict(lambda: collections.defaultdict(dict))
+    for name, tensor in tensors.items():
+        whole, expert, part = locate(name, family)
+        if part is None:
+            weights[whole] = tensor
+        elif isinstance(expert, int):
+            banks[whole][part][expert] = tensor
+        else:
+            banks[whole][part] = dict(enumerate(tensor))
+    for whole, parts in banks.items():
+        stacks = [torch.stack([p[e] for e in range(len(p))]) for _, p in sorted(parts.items())]
+        weights[whole] = torch.cat(stacks, dim=1)
+    return {name: weight for name, weight in weights.items() if DECODER.match(name)}
+
+
+def stored(model):
+    """The parameters of a transformers model, and the buffers that a checkpoint holds."""
+    scalars = {n: b for n, b in model.named_buffers() if n.endswith(".layer_scalar")}
+    return dict(model.named_parameters()) | scalars
+
+
+def top_k(config):
+    """How many experts a token takes; 0 in a dense model."""
+    return config.get("num_experts_per_tok") or config.get("top_k_experts") or 0

@@ -1,0 +1,114 @@
+"""Checks that the tolerance would catch a model that is wrong in one way."""
+
+import copy
+import re
+
+import reference
+import torch
+
+# Wrong values for keys that a config may have.
+WRONG_VALUES = {
+    "sliding_window": lambda window: window + 1,
+    "norm_topk_prob": lambda renormalize: not renormalize,
+    "num_experts_per_tok": lambda top_k: top_k - 1,
+    "top_k_experts": lambda top_k: top_k - 1,
+    "embedding_multiplier": lambda _: 1.0,
+    "residual_multiplier": lambda _: 1.0,
+    "attention_multiplier": lambda scale: scale / 2,
+    "logits_scaling": lambda _: 1.0,
+    "query_pre_attn_scalar": lambda scalar: scalar * 2,
+    "final_logit_softcapping": lambda _: None,
+    "rope_theta": lambda theta: theta / 10,
+    "rope_local_base_freq": lambda theta: theta / 10,
+    "factor": lambda _: 1.0,
+    "partial_rotary_factor": lambda _: 1.0,
+}
+
+
+def wrong_configs(config):
+    """At any depth, since RoPE's keys may be nested by layer type."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            for name, wrong in wrong_configs(value):
+                yield f"{key}.{name}", {**config, key: wrong}
+        elif key == "rms_norm_eps" and value > 1e-4:
+            yield key, {**config, key: 1e-5}
+        elif key in WRONG_VALUES and value is not None:
+            if key == "factor" and config.get("rope_type") == "dynamic":
+                continue  # It changes nothing within the context.
+            yield key, {**config, key: WRONG_VALUES[key](value)}
+
+
+def wrong_weights(config, weights):
+    last_layer = f".{config['num_hidden_layers'] - 1}."  # The final norm undoes its scalar.
+    for name, weight in weights.items():
+        if name.endswith((".bias", "embed_tokens_per_layer.weight", "model_projection.weight")):
+            yield name, torch.zeros_like(weight)
+        elif "norm" in name and config["model_type"] == "gemma3_text":
+            yield name, torch.zeros_like(weight)
+        elif "norm" in name or name.endswith("scale"):
+            yield name, torch.ones_like(weight)
+        elif name.endswith("layer_scalar") and last_layer not in name:
+            yield name, torch.ones_like(weight)
+        elif name.endswith("gate_up_proj"):
+            yield name, weight.roll(weight.shape[1] // 2, dims=1)  # Gate and up swapped.
+        elif name.endswith("experts.down_proj"):
+            yield name, weight.roll(1, dims=0)
+
+
+def rewired(model):
+    """Copies of `model` with a fault that neither a config nor a weight can express."""
+
+    def changed(pattern, change):
+        wrong = copy.deepcopy(model)
+        modules = [m for name, m in wrong.named_modules() if re.search(pattern, name)]
+        for module in modules:
+            change(module)
+        return wrong if modules else None
+
+    def skip(module):
+        module.forward = lambda x: x
+
+    def unscale(embedding):
+        embedding.embed_scale.fill_(1)
+
+    yield "value norm", changed(r"\.v_norm$", skip)
+    if model.config.model_type.startswith("gemma"):
+        yield "embedding scale", changed(r"\.embed_tokens$", unscale)
+        yield "per-layer embedding scale", changed(r"\.embed_tokens_per_layer$", unscale)
+    if getattr(model.config, "attention_k_eq_v", False):
+
+        def value_from_normed_key(attention):
+            if getattr(attention, "v_proj", True) is None:
+                attention.v_norm.forward = attention.k_norm.forward
+
+        yield "value from the raw key", changed(r"\.self_attn$", value_from_normed_key)
+    if getattr(model.config, "num_kv_shared_layers", 0):
+        wrong = copy.deepcopy(model)
+        seen = set()
+        for layer in wrong.model.layers:  # The first layer of each type shares, and not the last.
+            layer.self_attn.store_full_length_kv = layer.self_attn.layer_type not in seen
+            seen.add(layer.self_attn.layer_type)
+        yield "shared layer", wrong
+
+
+def wrong_models(config, weights):
+    for name, wrong in wrong_configs(config):
+        yield name, reference.build(wrong, weights)
+    for name, wrong in wrong_weights(config, weights):
+        yield name, reference.build(config, {**weights, name: wrong})
+    yield from ((n, wrong) for n, wrong in rewired(reference.build(config, weights)) if wrong)
+
+
+def check_sensitivity(config, weights, cases, bf16_gap):
+    """The tolerance must catch each planted bug, and rounding must not change a greedy choice."""
+    margin = min(min(case["greedy_margins"]) for case in cases)
+    assert margin > 8 * bf16_gap["mean"], f"a margin of {margin} is a near tie: {bf16_gap}"
+    missed = {}
+    for name, wrong in wrong_models(config, weights):
+        found = reference.gap(wrong, cases)
+        # A mixture is allowed a flipped route, so its worst position proves little.
+        by_worst = not reference.routers(wrong) and found["worst"] > 4 * bf16_gap["worst"]
+        if found["mean"] <= 2 * bf16_gap["mean"] and not by_worst:
+            missed[name] = found
+    assert not missed, f"against {bf16_gap}, these pass though wrong: {missed}"

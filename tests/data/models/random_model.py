@@ -1,0 +1,108 @@
+"""Draws weights large enough that a wrong RoPE, window, bias, norm or route changes the output."""
+
+import json
+
+import layouts
+import torch
+import transformers
+
+# The softmax cancels most of a key's bias, while the other two reach the residual undiluted.
+BIAS_DEVIATIONS = {"k_proj": 1.0, "q_proj": 0.5, "o_proj": 0.1, "down_proj": 0.1}
+WRITES_RESIDUAL = ("o_proj.weight", "down_proj.weight", "down_proj", ".per_layer_projection.weight")
+
+
+def draw(recipe, name, shape):
+    noise = torch.randn(shape)
+    if name == "model.norm.weight":
+        # With both signs, or a tied head would repeat its input for ever.
+        return (1 + 0.25 * noise) * torch.randn(shape).sign()
+    if name.endswith("layer_scalar"):
+        return 0.6 + 0.05 * noise
+    if "norm" in name or name.endswith("scale"):
+        return 1 + 0.25 * noise
+    if name.endswith(".bias"):
+        return BIAS_DEVIATIONS.get(name.split(".")[-2], 0.3) * noise
+    if "embed_tokens" in name and recipe.embedding_deviation:
+        return recipe.embedding_deviation * noise
+    # Attention varies little from token to token, so it must not drown the rest.
+    gain = 0.4 if "o_proj" in name else 1 if "layers" in name else 2
+    return gain * shape[-1] ** -0.5 * noise
+
+
+def separate_routes(weights, top_k):
+    """Keeps routes away from ties, which random routers meet at one token in fifty.
+
+    The first elements of each embedding mark top_k experts. The layers barely write there, and
+    each router reads the marks in an order of its own, beside some of everything else.
+    """
+    embedding = weights["model.embed_tokens.weight"]
+    routers = [weight for name, weight in weights.items() if layouts.ROUTER.search(name)]
+    experts = len(routers[0])
+    marked = torch.rand(len(embedding), experts).argsort() < top_k
+    embedding[:, :experts] = 4 * embedding.std() * marked
+    weights["model.norm.weight"][:experts] *= 0.1  # Or a tied head would favour equal marks.
+    for router in routers:
+        router *= 0.3
+        router[:, :experts] = 2 * torch.eye(experts)[torch.randperm(experts)]
+    for name, weight in weights.items():
+        if name.endswith(WRITES_RESIDUAL):
+            weight[..., :experts, :] *= 0.1
+        elif name.endswith(("post_attention_layernorm.weight", "router.scale")):
+            weight[:experts] = 1
+
+
+def offset_conventions(weights, config):
+    """Undoes each family's own scales, so that activations are as large as in the others."""
+    for name, weight in weights.items():
+        if config.model_type == "gemma3_text" and "norm" in name:
+            weight -= 1
+        elif config.model_type == "granitemoe" and name == "model.norm.weight":
+            weight *= config.logits_scaling
+        elif config.model_type.startswith("gemma4"):
+            if name.endswith(("q_norm.weight", "router.scale")):
+                weight *= len(weight) ** (0.5 if "router" in name else -0.5)
+            elif name.endswith(("k_proj.weight", "v_proj.weight")):
+                weight[:, : weight.shape[1] // 16] *= 6  # Values of unlike sizes, for their norm.
+
+
+def create(recipe):
+    text = {"bos_token_id": 1, "eos_token_id": 2, **json.loads(json.dumps(recipe.config))}
+    if recipe.vision is None:
+        config = transformers.AutoConfig.for_model(recipe.family, **text)
+        return transformers.AutoModelForCausalLM.from_config(config)
+    config = transformers.AutoConfig.for_model(
+        recipe.family.removesuffix("_text"),
+        text_config=text,
+        vision_config=dict(recipe.vision),
+        vocab_size=text["vocab_size"],  # Where mlx-lm looks for it.
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config)
+
+
+def write_random_model(recipe, folder, attempt):
+    torch.manual_seed(0)  # For a vision tower, which keeps the weights that it is created with.
+    model = create(recipe)
+    torch.manual_seed(sum(recipe.name.encode()) + attempt)
+    tensors = layouts.stored(model)
+    shapes = {name: w.shape for name, w in layouts.assemble(tensors, recipe.family).items()}
+    weights = {name: draw(recipe, name, shape) for name, shape in shapes.items()}
+    if top_k := layouts.top_k(recipe.config):
+        separate_routes(weights, top_k)
+    offset_conventions(weights, model.config.get_text_config())
+    for name, tensor in tensors.items():
+        if layouts.locate(name, recipe.family)[0] in weights:
+            tensor.data = layouts.select(weights, name, recipe.family).clone()
+    layout = {"save_original_format": False} if recipe.fused else {}
+    model.to(getattr(torch, recipe.dtype))
+    model.save_pretrained(folder, max_shard_size=recipe.shard_size, **layout)
+    if "global_head_dim" in recipe.config and not recipe.per_layer_config:
+        spell_global_heads(recipe, folder / "config.json")
+
+
+def spell_global_heads(recipe, path):
+    """As transformers did before 5.15, which is how Gemma 4 was published and mlx-lm reads it."""
+    config = json.loads(path.read_text())
+    text = config.get("text_config", config)
+    del text["per_layer_config"]
+    text |= {key: value for key, value in recipe.config.items() if "global" in key}
+    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
