@@ -103,10 +103,8 @@ absl::StatusOr<std::unique_ptr<Weights>> OpenBlobs(int width, int block) {
   Edited checkpoint("qwen3-moe-nf4-blob");
   checkpoint.InConfig("moe_intermediate_size\": 64",
                       absl::StrCat("moe_intermediate_size\": ", width).c_str());
-  for (const std::string layer : {"model.layers.1.", "model.layers.3."}) {
-    ResizeBlob(checkpoint, layer + "mlp.experts.gate_up_proj", 2 * width, 64, block);
-    ResizeBlob(checkpoint, layer + "mlp.experts.down_proj", 64, width, block);
-  }
+  ResizeBlob(checkpoint, kLayer + "mlp.experts.gate_up_proj", 2 * width, 64, block);
+  ResizeBlob(checkpoint, kBlob, 64, width, block);
   return checkpoint.Open();
 }
 

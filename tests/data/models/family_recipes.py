@@ -89,10 +89,10 @@ FAMILY_RECIPES = (
     ),
     LongRecipe(
         "qwen3-moe-nf4-blob",
-        "Qwen3-MoE in every second layer, each bank one NF4 blob whose nested groups span experts.",
+        "Qwen3-MoE in its second layer, each bank one NF4 blob whose nested groups span experts.",
         5,
         "qwen3_moe",
-        qwen(64, 64, 2, 1, 64, experts=7, top_k=2, num_hidden_layers=4, decoder_sparse_step=2),
+        qwen(64, 64, 2, 1, 64, experts=7, top_k=2, decoder_sparse_step=2),
         (Bnb(blobs=True),),
     ),
     LongRecipe(
@@ -242,7 +242,7 @@ FAMILY_RECIPES = (
         "Gemma 4 with experts stacked by MLX, and heads of 256 and 512.",
         5,
         "gemma4_text",
-        gemma4(64, 64, 2, 2, 256, global_head_dim=512, **K_EQ_V, **MIXTURE),
+        gemma4(64, 64, 2, 2, 256, global_head_dim=512, sliding_window=10, **K_EQ_V, **MIXTURE),
         (Mlx(),),
     ),
 )
