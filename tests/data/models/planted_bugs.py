@@ -41,19 +41,13 @@ def wrong_configs(config):
 
 def wrong_weights(config, weights):
     last_layer = f".{config['num_hidden_layers'] - 1}."  # The final norm undoes its scalar.
+    plain_norm = 0.0 if config["model_type"] == "gemma3_text" else 1.0
     for name, weight in weights.items():
-        if (
-            name.endswith((".bias", "embed_tokens_per_layer.weight", "model_projection.weight"))
-            or "norm" in name
-            and config["model_type"] == "gemma3_text"
-        ):
+        if name.endswith((".bias", "embed_tokens_per_layer.weight", "model_projection.weight")):
             yield name, torch.zeros_like(weight)
-        elif (
-            "norm" in name
-            or name.endswith("scale")
-            or name.endswith("layer_scalar")
-            and last_layer not in name
-        ):
+        elif "norm" in name:
+            yield name, torch.full_like(weight, plain_norm)
+        elif name.endswith("scale") or (name.endswith("layer_scalar") and last_layer not in name):
             yield name, torch.ones_like(weight)
         elif name.endswith("gate_up_proj"):
             yield name, weight.roll(weight.shape[1] // 2, dims=1)  # Gate and up swapped.
