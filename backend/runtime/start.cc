@@ -8,6 +8,8 @@
 #include "absl/strings/str_join.h"
 #include "backend/runtime/device_backend.h"
 #include "backend/runtime/expert_switch.h"
+#include "backend/runtime/own_rows.h"
+#include "backend/runtime/route_spread.h"
 #include "backend/runtime/sizing.h"
 
 namespace nibble {
@@ -23,31 +25,11 @@ absl::StatusOr<std::unique_ptr<Weights>> ChooseWeights(const BackendOptions& opt
 // device has then taken the memory that it takes on first use, and no caller waits for that.
 absl::Status WarmUp(DeviceBackend& backend, const Limits& limits, int wanted_tokens) {
   const int tokens = std::min({wanted_tokens, limits.max_batch_tokens, limits.max_context - 1});
-  const Capacity& capacity = backend.capacity();
-  const auto pages = static_cast<int>(capacity.PagesOfTokens(tokens + 1));
-  RETURN_IF_ERROR(backend.SetCache(pages, tokens + 1));
-
-  const auto make_row = [&](int position, std::vector<TokenId> ids) {
-    const int end = position + static_cast<int>(ids.size());
-    StepRow row{.position = position,
-                .prompt_length = tokens,
-                .tokens = std::move(ids),
-                .sample = true,
-                .score_sample = true};
-    int taken = 0;  // By the groups before.
-    for (const CacheGroup& group : capacity.groups) {
-      std::vector<int32_t>& table = row.page_tables.emplace_back();
-      for (int page = capacity.FirstPage(group, position); page < capacity.EndPage(group, end);
-           ++page) {
-        table.push_back(taken + page);
-      }
-      taken += capacity.EndPage(group, tokens + 1);
-    }
-    return row;
-  };
+  const OwnRows own(backend.capacity(), tokens, /*decode_steps=*/1);
+  RETURN_IF_ERROR(backend.SetCache(own.pages_per_slot(), tokens + 1));
   RETURN_IF_ERROR(backend.Forward(
-      {.resets = {SlotReset{}}, .rows = {make_row(0, std::vector<TokenId>(tokens))}}));
-  RETURN_IF_ERROR(backend.Forward({.rows = {make_row(tokens, {kLastSampled})}}));
+      {.resets = {SlotReset{}}, .rows = {own.Prompt(0, std::vector<TokenId>(tokens))}}));
+  RETURN_IF_ERROR(backend.Forward({.rows = {own.Decode(0, 0)}}));
   RETURN_IF_ERROR(backend.Wait(absl::InfiniteFuture()).status());
   return backend.Wait(absl::InfiniteFuture()).status();
 }
@@ -98,6 +80,9 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
   RETURN_IF_ERROR(sizing.Explain(model.status()));
   RETURN_IF_ERROR(sizing.Explain(ChooseExpertKernels(
       *device, workspace->scratch, limits.max_batch_tokens, model->experts, options.grouped_from)));
+  // The back end keeps both alive.
+  const ExpertBanks* last_experts = model->experts.empty() ? nullptr : model->experts.back().get();
+  const std::span<const int32_t> last_routes = workspace->scratch.selected.span();
   auto backend = std::make_unique<DeviceBackend>(device, *std::move(workspace), *std::move(model),
                                                  sizing.layout(), limits, options);
   RETURN_IF_ERROR(sizing.Explain(WarmUp(*backend, limits, profile.warm_up_tokens)));
@@ -113,6 +98,10 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
                    sizing.ChooseCache(limits, std::max(measured_bytes, counted_bytes)));
   RETURN_IF_ERROR(sizing.Explain(backend->SetCache(cache.pages, cache.max_context)));
   LogSizes(*backend, spec, options, sizing.page_bytes());
+  if (options.random_weights && last_experts != nullptr) {
+    RETURN_IF_ERROR(
+        LogRouteSpread(*backend, *device, *last_experts, last_routes, profile.warm_up_tokens));
+  }
   return backend;
 }
 

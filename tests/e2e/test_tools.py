@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 
 from recorded import MODELS, read_expected
 from server_process import ROOT, free_addresses
+from shape import read_shape
 
 MODEL = "llama-nf4"
 
@@ -123,3 +125,20 @@ def test_a_benchmark_runs(bin_folder, device, script, options, row):
     )
     assert done.returncode == 0, done.stderr
     assert row in done.stdout
+
+
+def test_the_benchmark_of_a_mixture_shows_that_its_routes_spread(bin_folder, device, tmp_path):
+    narrow = {"hidden_size": 256, "moe_intermediate_size": 64, "num_hidden_layers": 8}
+    narrow |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 64}
+    narrow |= {"vocab_size": 16384, "bos_token_id": 1, "eos_token_id": 2}
+    (tmp_path / "config.json").write_text(json.dumps(read_shape("qwen3-30b-a3b") | narrow))
+    done = run(
+        *(sys.executable, ROOT / "bench/serving.py", "--bin", bin_folder, "--shape", tmp_path),
+        *("--formats", "affine4", "--loads", "first-token:1x8", "--", "--device", device),
+        *("--max-running", 128, "--kv-cache-tokens", 16384),
+    )
+    assert done.returncode == 0, done.stderr
+    touched = re.findall(r"step of (\d+) tokens touches: (\S+) of 128", done.stderr)
+    # What tokens touch that each choose 8 experts of 128 by themselves.
+    independent = {tokens: 128 * (1 - (15 / 16) ** tokens) for tokens in (8, 32, 128)}
+    assert {int(t): float(count) for t, count in touched} == pytest.approx(independent, rel=0.05)
