@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "backend/load.h"
+#include "backend/model/model_spec.h"
 #include "tests/backend/runtime/models.h"
 #include "tests/kernels/support/devices.h"
 #include "tests/support/status.h"
@@ -116,13 +117,54 @@ TEST_P(CpuCheckpoint, NeitherBatchNorThreadsChangeABit) {
   ExpectIdentical(mixed, alone);
 }
 
-auto On(const std::vector<std::string>& devices) {
-  return testing::Combine(testing::ValuesIn(devices), testing::ValuesIn(ModelFolders()));
+class Mixture : public Checkpoint {};
+
+// No step of these is too large for the selected kernels.
+constexpr Schedule kSmallSteps[] = {{.running = 1, .chunk = kMaxSelectedTokens}, {.chunk = 7}};
+
+TEST_P(Mixture, MatchesItsProducerOnEitherSideOfTheSwitch) {
+  for (const int grouped_from : {1, kMaxSelectedTokens + 1}) {
+    SCOPED_TRACE(absl::StrCat("grouped from ", grouped_from));
+    options_.grouped_from = grouped_from;
+    ASSERT_OK_AND_ASSIGN(const auto backend, LoadBackend(options_));
+    for (const Schedule& schedule : kSmallSteps) {
+      ASSERT_OK_AND_ASSIGN(const auto outputs, Drive(*backend, model_.Sequences(), schedule));
+      model_.ExpectMatches(outputs);
+    }
+  }
+}
+
+// Timing may put the switch anywhere between these two.
+TEST_P(Mixture, TheSwitchChangesNoBit) {
+  options_.grouped_from = 2;
+  ASSERT_OK_AND_ASSIGN(const auto early, LoadBackend(options_));
+  options_.grouped_from = kMaxSelectedTokens + 1;
+  ASSERT_OK_AND_ASSIGN(const auto late, LoadBackend(options_));
+  for (const Schedule& schedule : kSmallSteps) {
+    ASSERT_OK_AND_ASSIGN(const auto expected, Drive(*late, model_.Sequences(), schedule));
+    ASSERT_OK_AND_ASSIGN(const auto actual, Drive(*early, model_.Sequences(), schedule));
+    ExpectIdentical(actual, expected);
+  }
+}
+
+auto On(const std::vector<std::string>& devices,
+        const std::vector<std::filesystem::path>& folders = ModelFolders()) {
+  return testing::Combine(testing::ValuesIn(devices), testing::ValuesIn(folders));
+}
+
+std::vector<std::filesystem::path> MixtureFolders() {
+  std::vector<std::filesystem::path> folders = ModelFolders();
+  std::erase_if(folders, [](const std::filesystem::path& folder) {
+    const absl::StatusOr<ModelSpec> spec = LoadModelSpec(folder);
+    return spec.ok() && spec->Banks().empty();
+  });
+  return folders;
 }
 
 INSTANTIATE_TEST_SUITE_P(, Checkpoint, On({"cpu", "cuda"}), NameOf);
 INSTANTIATE_TEST_SUITE_P(, GpuCheckpoint, On({"cuda"}), NameOf);
 INSTANTIATE_TEST_SUITE_P(, CpuCheckpoint, On({"cpu"}), NameOf);
+INSTANTIATE_TEST_SUITE_P(, Mixture, On({"cpu", "cuda"}, MixtureFolders()), NameOf);
 
 }  // namespace
 }  // namespace nibble::test

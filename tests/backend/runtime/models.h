@@ -28,11 +28,12 @@ struct TestModel {
   static TestModel Read(const std::filesystem::path& folder);
   static TestModel Named(const std::string& name);  // In tests/data/models.
 
-  // Limits just big enough for all the cases at once, so that loading is quick.
+  // Limits just big enough for all the cases at once, and no timing, so that loading is quick.
   BackendOptions Options(const std::string& device) const;
   // One for each case.
   std::vector<Sequence> Sequences() const;
-  // Over the outputs of Sequences(). A continuation counts only as far as it is the producer's.
+  // Over the outputs of Sequences(). A continuation counts only as far as it is the producer's, and
+  // in a mixture, one position that a flipped route would explain does not count.
   Gap GapOf(const std::vector<Output>& outputs) const;
   // Expects the producer's continuations, and a gap within the tolerance.
   void ExpectMatches(const std::vector<Output>& outputs) const;
@@ -40,6 +41,7 @@ struct TestModel {
   std::filesystem::path folder;
   std::vector<std::string> formats;
   Gap tolerance;
+  bool mixture = false;
   std::vector<Case> cases;
 };
 
