@@ -6,18 +6,22 @@ import pytest
 pytest.register_assert_rewrite("api", "recorded")
 
 from api import Server  # noqa: E402
-from recorded import MODELS, SMOLLM2  # noqa: E402
+from recorded import GRANITE, MODELS, SMOLLM2  # noqa: E402
 from server_process import DEFAULT_BIN, ROOT  # noqa: E402
+
+REAL_MODELS = {
+    SMOLLM2: ("--smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    GRANITE: ("--granite", "ibm-granite/granite-3.1-1b-a400m-instruct"),
+}
 
 
 def pytest_addoption(parser):
     parser.addoption("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
     parser.addoption("--device", default="cpu", help="the server's --device")
-    parser.addoption(
-        "--smollm2",
-        default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="a folder with this model, in place of its Hub id",
-    )
+    for option, hub_id in REAL_MODELS.values():
+        parser.addoption(
+            option, default=hub_id, help=f"a folder with {hub_id}, in place of the Hub"
+        )
     parser.addoption(
         "--model",
         action="append",
@@ -57,8 +61,9 @@ def serve(pytestconfig, bin_folder, device):
     """serve(MODEL, FLAG...) starts a server on a name in tests/data/models, or on a path."""
 
     def start(model, *flags, environment=None):
-        if model == SMOLLM2:
-            model = pytestconfig.getoption("smollm2")
+        if model in REAL_MODELS:
+            option, _ = REAL_MODELS[model]
+            model = pytestconfig.getoption(option)
         elif (MODELS / model / "config.json").exists():
             model = MODELS / model
         # By default a server would take the whole GPU.

@@ -1,8 +1,10 @@
-"""A random two-layer Llama in transformers: it writes a checkpoint, and scores tokens."""
+"""A random two-layer model in transformers: it writes a checkpoint, and scores tokens."""
+
+import re
 
 import torch
 from safetensors.torch import save_file
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from packing import pack_affine4, pack_nested_nf4
 from random_checkpoint import quantization_keys
@@ -17,7 +19,9 @@ POSITIONS_AT_ONCE = 1024  # Bounds the memory of the logits.
 def random_weight(weight, device):
     values = torch.randn(weight.shape, device=device)
     if weight.kind == "norm":
-        values = 1 + 0.2 * values
+        # A head's norm undoes the gain of its projection.
+        gain = QUERY_KEY_GAIN if weight.module.endswith(("q_norm", "k_norm")) else 1
+        values = gain * (1 + 0.2 * values)
     elif weight.kind != "embedding":
         gain = QUERY_KEY_GAIN if weight.module.endswith(("q_proj", "k_proj")) else 1
         values *= gain * weight.shape[1] ** -0.5
@@ -30,12 +34,25 @@ def set_dtype(model, dtype):
         parameter.data = parameter.data.to(dtype)
 
 
+def parameter_of(model, module):
+    """In memory, transformers stacks a layer's experts, with each one's gate above its up."""
+    expert = re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj", module)
+    if not expert:
+        return model.get_submodule(module).weight
+    bank, index = model.get_submodule(expert[1]), int(expert[2])
+    gate, up = bank.gate_up_proj[index].chunk(2)
+    return {"gate": gate, "up": up, "down": bank.down_proj[index]}[expert[3]]
+
+
 @torch.no_grad()
 def write_model(config, weight_format, folder, device):
     """Returns the model in fp32, with the weights that the checkpoint in `folder` means."""
     torch.manual_seed(0)
     with torch.device(device):
-        model = LlamaForCausalLM(LlamaConfig(**config)).eval()
+        # The plain loop over experts runs in fp32 on every device.
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**config), experts_implementation="eager"
+        ).eval()
     set_dtype(model, torch.float32)
 
     stored = {}
@@ -43,19 +60,19 @@ def write_model(config, weight_format, folder, device):
         values = random_weight(weight, device)
         if weight_format == "nf4" and weight.kind == "linear":
             tensors, values = pack_nested_nf4(values)
-        elif weight_format == "affine4" and weight.kind != "norm":
+        elif weight_format == "affine4" and weight.kind not in ("norm", "router"):
             tensors, values = pack_affine4(values)
         else:
             tensors = {"weight": values.bfloat16()}
         stored |= {f"{weight.module}.{name}": tensor.cpu() for name, tensor in tensors.items()}
-        model.get_submodule(weight.module).weight.copy_(values)
+        parameter_of(model, weight.module).copy_(values)
 
     if weight_format == "bf16":
         set_dtype(model, torch.bfloat16)
         model.save_pretrained(folder)
         set_dtype(model, torch.float32)
     else:
-        LlamaConfig(**config, **quantization_keys(weight_format)).save_pretrained(folder)
+        AutoConfig.for_model(**config, **quantization_keys(weight_format)).save_pretrained(folder)
         save_file(stored, folder / "model.safetensors")
     write_tokenizer(folder, config["vocab_size"])
     return model

@@ -11,14 +11,20 @@ from recorded import (
     values,
 )
 
-WINDOWED_MODELS = ["mistral-fp4", "qwen2-bf16-window", "qwen3-bf16-window"]
-pytestmark = pytest.mark.parametrize("name", ["llama-nf4", *WINDOWED_MODELS])
+DENSE_MODELS = [
+    *("llama-nf4", "mistral-fp4", "qwen2-bf16-window", "qwen3-bf16-window"),
+    *("gemma3-nf4", "gemma4-bf16"),
+]
+# Their routes are clear of ties only on the recorded tokens, which a preemption would outrun.
+MIXTURES = ["mixtral-bf16", "gemma4-moe-nf4"]
+PREEMPTED_LENGTH = 470
 
 
 def window(name):
-    return read_config(name)["sliding_window"] if name in WINDOWED_MODELS else 0
+    return 0 if name == "llama-nf4" else read_config(name)["sliding_window"]
 
 
+@pytest.mark.parametrize("name", [*DENSE_MODELS, *MIXTURES])
 def test_prefix_hit(serve, name):
     expected = read_expected(name)
     cases = expected["cases"]
@@ -38,16 +44,24 @@ def test_prefix_hit(serve, name):
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-prefix-cache"]], ids=["cached", "recomputed"])
+@pytest.mark.parametrize("name", DENSE_MODELS)
 def test_preemption(serve, name, device, flags):
     expected = read_expected(name)
-    cases = expected["cases"] * 2
-    # Each fits the cache alone, and together they outgrow it. Where every layer has a window, that
-    # takes a cache of little more than a window and two steps.
-    limits = ["--kv-cache-tokens", 512]
+    # Each fits the cache alone, and together they far outgrow it. The prompts are longer than the
+    # window, so whichever is preempted resumes past it.
+    cache_tokens = 512
+    first, *others = (case for case in expected["cases"] if len(case["prompt_ids"]) > window(name))
+    cases = [first] * 5 + others
     if name == "mistral-fp4":
-        limits = ["--kv-cache-tokens", 192, "--max-batch-tokens", 16]
+        # Where every layer has a window, only short prompts grow. The cache holds little more than
+        # a window and two steps, and far less than a whole sequence.
+        cache_tokens = 144
+        cases = expected["cases"][:2] * 4
+    # A window's pages for two steps are taken at admission, so large steps would admit too few.
+    limits = ["--kv-cache-tokens", cache_tokens, "--max-batch-tokens", 16]
     requests = [
-        greedy_request(case, max_tokens=300, ignore_eos=True, prompt_logprobs=True)
+        greedy_request(case, ignore_eos=True, prompt_logprobs=True)
+        | {"max_tokens": PREEMPTED_LENGTH - len(case["prompt_ids"])}
         for case in cases
     ]
     with serve(name, *limits, *flags) as server:

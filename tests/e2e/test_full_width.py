@@ -1,10 +1,11 @@
-"""Two layers of the benchmark shape against transformers, past 8,192 tokens.
+"""Two layers of each benchmark shape against transformers; for Llama, past 8,192 tokens.
 
 Tiny models never select the kernels that the benchmarks time. On the CPU a narrow shape stands in,
 where torch and transformers are installed, so that this test can be worked on without a GPU.
 """
 
 import random
+import re
 import tempfile
 from pathlib import Path
 
@@ -22,12 +23,17 @@ NARROW = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+NARROW_EXPERTS = {"num_experts": 32, "moe_intermediate_size": 128}
 ORIGINAL_CONTEXT = 8192
-LONG_PROMPT = 8400
+# Each takes more than one step on a GPU.
+LONG_PROMPTS = {"llama-3.1-8b": 8400, "qwen3-30b-a3b": 4300}
 
 
-def make_requests(vocabulary_size):
-    """One to run alone, and a batch whose decode steps shrink from 40 rows to 1."""
+def make_requests(vocabulary_size, long_prompt):
+    """One to run alone, and a batch whose decode steps shrink from 40 rows to 1.
+
+    Wherever a mixture's switch is, one row takes the selected kernels and 40 the grouped ones.
+    """
     generator = random.Random(0)
 
     def request(prompt_tokens, max_tokens):
@@ -36,22 +42,27 @@ def make_requests(vocabulary_size):
         return {"token_ids": prompt, "max_tokens": max_tokens} | scoring
 
     short = [request(generator.randint(2, 200), 10 + 2 * index) for index in range(39)]
-    return request(LONG_PROMPT, 64), [request(LONG_PROMPT, 96), *short]
+    return request(long_prompt, 64), [request(long_prompt, 96), *short]
 
 
 @pytest.mark.parametrize("weight_format", ["bf16", "nf4", "affine4"])
-def test_full_width(serve, device, weight_format):
-    config = read_shape("llama-3.1-8b") | {"num_hidden_layers": 2}
+@pytest.mark.parametrize(("shape", "long_prompt"), LONG_PROMPTS.items(), ids=LONG_PROMPTS)
+def test_full_width(serve, device, shape, long_prompt, weight_format):
+    config = read_shape(shape) | {"num_hidden_layers": 2}
+    mixture = "num_experts" in config
     if device == "cpu":
         pytest.importorskip("transformers", reason="needs a GPU, or `scripts/setup torch`")
-        config |= NARROW
+        config |= NARROW | (NARROW_EXPERTS if mixture else {})
     import full_width
 
-    alone, batch = make_requests(config["vocab_size"])
+    alone, batch = make_requests(config["vocab_size"], long_prompt)
     with tempfile.TemporaryDirectory() as folder:  # pytest's would keep the gigabytes.
         model = full_width.write_model(config, weight_format, Path(folder), device)
         with serve(Path(folder), "--max-context", 9216, "--max-running", 64) as server:
             answers = [server.generate(**alone), *server.generate_together(batch)]
+            if mixture:
+                switch = re.search(r"grouped kernels from (\d+) tokens", server.log())
+                assert 1 < int(switch[1]) < len(batch)
 
     prompts = [request["token_ids"] for request in (alone, *batch)]
     sequences = [[*p, *answer.token_ids] for p, answer in zip(prompts, answers, strict=True)]
@@ -67,7 +78,7 @@ def test_full_width(serve, device, weight_format):
         print(name)
         reference = pick([actual for actual, _ in exact])
         bf16_gap = gap(pick([actual for actual, _ in rounded]), reference)
-        assert_within_tolerance(pick(ours), reference, bf16_gap)
+        assert_within_tolerance(pick(ours), reference, bf16_gap, mixture)
         if generated:  # Each greedy choice is the likeliest token, or within rounding of it.
             likeliest = pick([best for _, best in exact])
             assert gap(reference, likeliest)["worst"] <= 4 * bf16_gap["worst"]
@@ -76,7 +87,8 @@ def test_full_width(serve, device, weight_format):
     in_output = [slice(len(prompt) - 1, None) for prompt in prompts]
     batched = range(1, len(prompts))
     check("prompt, alone", {0: in_prompt[0]})
-    check("prompt past the original context", {0: slice(ORIGINAL_CONTEXT, LONG_PROMPT - 1)})
+    if long_prompt > ORIGINAL_CONTEXT:
+        check("prompt past the original context", {0: slice(ORIGINAL_CONTEXT, long_prompt - 1)})
     check("prompts, batched", {index: in_prompt[index] for index in batched})
     check("output, alone", {0: in_output[0]}, generated=True)
     check("output of the long prompt, batched", {1: in_output[1]}, generated=True)
