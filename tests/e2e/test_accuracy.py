@@ -5,11 +5,13 @@ from statistics import correlation, fmean
 import pytest
 
 from recorded import (
+    GRANITE,
     SMOLLM2,
     TINY_MODELS,
     assert_answers_match,
     greedy_request,
     longest_case,
+    read_config,
     read_expected,
     values,
 )
@@ -18,7 +20,7 @@ from recorded import (
 CAPITALS = "The capital of Italy is Rome. The capital of France is"
 
 
-@pytest.mark.parametrize("name", [*TINY_MODELS, SMOLLM2], scope="class")
+@pytest.mark.parametrize("name", [*TINY_MODELS, SMOLLM2, GRANITE], scope="class")
 class TestCheckpoint:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -58,7 +60,9 @@ class TestCheckpoint:
 
 
 def test_there_are_tiny_models():
-    assert {"llama", "mistral", "qwen2", "qwen3"} <= {name.split("-")[0] for name in TINY_MODELS}
+    dense = {"llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gemma4_text"}
+    mixtures = {"qwen3_moe", "mixtral", "granitemoe"}
+    assert dense | mixtures <= {read_config(name)["model_type"] for name in TINY_MODELS}
 
 
 @pytest.mark.parametrize("name", ["llama-nf4", "qwen2-bf16-window"])
@@ -71,7 +75,7 @@ def test_a_prompt_read_in_chunks(serve, name):
 
 
 @pytest.mark.parametrize(("quantize", "stored"), [("nf4", "nf4"), ("affine4", "affine4-g64")])
-@pytest.mark.parametrize("name", ["llama-bf16", SMOLLM2])
+@pytest.mark.parametrize("name", ["llama-bf16", SMOLLM2, GRANITE])
 def test_quantizing_at_load_keeps_the_model(serve, name, quantize, stored):
     case = longest_case(read_expected(name))
     with serve(name, "--quantize", quantize) as server:
@@ -83,5 +87,5 @@ def test_quantizing_at_load_keeps_the_model(serve, name, quantize, stored):
     ours, reference = values(answer.prompt_logprobs), case["prompt_logprobs"]
     assert correlation(ours, reference) > 0.9
     assert fmean(reference) - fmean(ours) < 0.5
-    if name == SMOLLM2:
+    if name not in TINY_MODELS:
         assert "Paris" in capital.text
