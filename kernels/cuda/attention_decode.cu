@@ -140,8 +140,10 @@ class SplitWork {
       Copy(split_.first_page + started, PageId(split_.first_page + started), started);
     }
     const int late_page_id = PageId(newest_page);
+    const bool prepares = kDim <= kMaxPreparedDim && a_.preparation.qkv != nullptr;
+    if (prepares) HeadPreparer<kDim>::Prefetch(a_);
     AwaitLastKernel();
-    if (a_.preparation.qkv != nullptr) Prepare(split_.end_page > newest_page);
+    if (prepares) Prepare(split_.end_page > newest_page);
     for (; started < kStages<kDim>; ++started) {
       Copy(split_.first_page + started, late_page_id, started);
     }
@@ -194,9 +196,19 @@ class SplitWork {
 
   // Every split of a row writes the same queries. The one that reads the new key appends it.
   __device__ void Prepare(bool appends) const {
-    for (int i = WarpIndex(); i < heads_ + (appends ? 2 : 0); i += kWarps) {
+    const int count = heads_ + (appends ? 2 : 0);
+    const auto load = [&](int index) {
+      const int i = min(index, count - 1);
       const int cached_head = a_.query_heads + (i - heads_) * a_.cache.kv_heads + kv_head_;
-      PrepareHead(a_, split_.row, i < heads_ ? first_head_ + i : cached_head);
+      return HeadPreparer<kDim>(a_, split_.row, i < heads_ ? first_head_ + i : cached_head);
+    };
+    for (int first = WarpIndex(); first < count; first += 3 * kWarps) {
+      const HeadPreparer<kDim> heads[] = {load(first), load(first + kWarps),
+                                          load(first + 2 * kWarps)};
+#pragma unroll
+      for (int i = 0; i < 3; ++i) {
+        if (first + i * kWarps < count) heads[i].Finish();
+      }
     }
     __syncthreads();
   }

@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kThreads, 2) PrefillKernel(const __grid_consta
 __global__ void PreparationKernel(const __grid_constant__ Attention a, int heads, size_t count) {
   TakeTurn();
   ForEachItem(count, [&](size_t thread) {
-    PrepareHead(a, a.decode_rows + thread / 32 / heads, thread / 32 % heads);
+    HeadPreparer<>(a, a.decode_rows + thread / 32 / heads, thread / 32 % heads).Finish();
   });
 }
 

@@ -169,8 +169,7 @@ __device__ void StoreSums(const GemmPlan& plan, const float (&sums)[2][kOctets][
 }
 
 template <class Fragment, int kOctets>
-__global__ void __launch_bounds__(MaxWarps(Fragment::kWidest, kOctets) * 32,
-                                  BlocksThatFit(Fragment::kWidest, kOctets))
+__global__ void __launch_bounds__(kMaxWarps * 32, BlocksThatFit(Fragment::kWidest, kOctets))
     GemmKernel(const __grid_constant__ GemmLaunch launch) {
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ float norm_scales[8 * kOctets];

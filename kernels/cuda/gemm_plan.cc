@@ -19,8 +19,12 @@ int OctetsFor(int tokens, const GpuLimits& limits) {
   return octets;
 }
 
+int Steps(const GemmPlan& plan, const TiledMatrix& matrix) {
+  return CeilDiv(CeilDiv(matrix.column_tiles(), plan.splits), plan.column_warps);
+}
+
 // Fills in the blocks and the memory that the rest implies, if the device can hold them.
-std::optional<GemmPlan> Complete(GemmPlan plan, const TiledMatrix& matrix, bool merges,
+std::optional<GemmPlan> Complete(GemmPlan plan, const TiledMatrix& matrix, int steps, bool merges,
                                  int shared_budget) {
   plan.row_blocks = CeilDiv(matrix.row_units(), plan.row_warps);
   plan.grid = plan.blocks();
@@ -31,7 +35,7 @@ std::optional<GemmPlan> Complete(GemmPlan plan, const TiledMatrix& matrix, bool 
   const int warp_row_bytes = plan.token_lines * 128 + plan.row_warps * matrix.format.unit_bytes();
   plan.stage_bytes = RoundUp(plan.column_warps * warp_row_bytes, 128);
   const int table_bytes = matrix.format.rule == Rule::kTable ? kTableBytes : 0;
-  const int ring_bytes = table_bytes + StagesFor(matrix.format) * plan.stage_bytes;
+  const int ring_bytes = table_bytes + std::min(StagesFor(matrix.format), steps) * plan.stage_bytes;
   const int epilogue_bytes =
       plan.column_warps * 8 * plan.octets * plan.sums_pitch() * sizeof(float);
   plan.shared_bytes = std::max(ring_bytes, epilogue_bytes);
@@ -41,7 +45,7 @@ std::optional<GemmPlan> Complete(GemmPlan plan, const TiledMatrix& matrix, bool 
 
 // A block that needs all of a multiprocessor's registers may as well have its memory.
 bool TakesHalf(TileFormat format, int octets, const GpuLimits& limits) {
-  return limits.takes_halves() && BlocksThatFit(format, octets) == 2;
+  return limits.takes_halves() && BlocksThatFit(format, octets) > 1;
 }
 
 int SharedBudget(TileFormat format, int octets, const GpuLimits& limits) {
@@ -51,11 +55,9 @@ int SharedBudget(TileFormat format, int octets, const GpuLimits& limits) {
 
 // Calls visit(row_warps, column_warps) for each arrangement of a block's warps.
 template <class Visit>
-void ForEachArrangement(const TiledMatrix& matrix, int octets, Visit visit) {
-  for (int rows = 1; rows <= std::min(MaxWarps(matrix.format, octets), matrix.row_units());
-       ++rows) {
-    const int most_columns =
-        std::min(MaxWarps(matrix.format, octets) / rows, matrix.column_tiles());
+void ForEachArrangement(const TiledMatrix& matrix, Visit visit) {
+  for (int rows = 1; rows <= std::min(kMaxWarps, matrix.row_units()); ++rows) {
+    const int most_columns = std::min(kMaxWarps / rows, matrix.column_tiles());
     for (int columns = 1; columns <= most_columns; columns *= 2) visit(rows, columns);
   }
 }
@@ -72,34 +74,35 @@ std::optional<GemmPlan> ExpertPlan(const TiledMatrix& matrix, const ExpertWork& 
     plan.token_lines = 8 * octets;
     plan.token_blocks = std::min(assignments, assignments / plan.token_lines + work.experts);
   }
-  return Complete(plan, matrix, reduced, SharedBudget(matrix.format, octets, limits));
+  return Complete(plan, matrix, CeilDiv(matrix.column_tiles(), column_warps), reduced,
+                  SharedBudget(matrix.format, octets, limits));
 }
 
-// Enough to give each multiprocessor 24 warps. It depends on nothing that differs between the
+// Enough to give each multiprocessor 48 warps. It depends on nothing that differs between the
 // selected and the grouped kernels, since it fixes the order of the sums.
 int ExpertColumnWarps(const TiledMatrix& matrix, ExpertWork work, const GpuLimits& limits) {
   const int units = matrix.row_units() * std::min(work.tokens * work.top_k, work.experts);
   work.routed = Routed::kGrouped;
   int warps = 1;
-  while (warps < 8 && 6 * warps <= matrix.column_tiles() &&
-         units * warps < 24 * limits.multiprocessors &&
+  while (warps < 4 && 6 * warps <= matrix.column_tiles() &&
+         units * warps < 48 * limits.multiprocessors &&
          ExpertPlan(matrix, work, 1, 1, 2 * warps, limits)) {
     warps *= 2;
   }
   return warps;
 }
 
-// Clocks on the busiest multiprocessor. The constants are fitted to an H100.
+// Roughly the clocks on the busiest multiprocessor: it only has to rank plans. The constants are
+// fitted to `cuda_bench --sweep` on an H100, where two blocks hide each other's waits.
 double EstimatedClocks(const GemmPlan& plan, const TiledMatrix& matrix, const GpuLimits& limits) {
-  const int warps = plan.row_warps * plan.column_warps;
-  const double unit_clocks = std::max(190.0 + 24 * plan.octets, 52.0 * plan.octets);
-  const double arithmetic = CeilDiv(warps, 4) * unit_clocks + 150;
-  const double traffic = plan.stage_bytes / 30.0;
-  const double latency = 1400.0 / (StagesFor(matrix.format) - 1);
-  const int steps = CeilDiv(CeilDiv(matrix.column_tiles(), plan.splits), plan.column_warps);
-  const double block = steps * (std::max({arithmetic, traffic, latency}) + traffic / 8) + 1500;
-  const double merge = plan.splits > 1 ? 2000 + plan.block_sums() * plan.splits / 8.0 : 0;
-  return CeilDiv(plan.blocks(), limits.multiprocessors) * (block + merge);
+  const int blocks = CeilDiv(plan.blocks(), limits.multiprocessors);
+  const int together = std::min(blocks, TakesHalf(matrix.format, plan.octets, limits) ? 2 : 1);
+  const double unit_clocks = std::max(80 + 13 * plan.octets, 52 * plan.octets - 100);
+  const double step =
+      together * (plan.threads() / 128.0 * unit_clocks + plan.stage_bytes / 400.0) + 1000;
+  const double merged = plan.block_sums() * plan.splits;
+  const double merge = plan.splits > 1 ? 2300 + std::min(merged, 12000 + merged / 8) : 0;
+  return (Steps(plan, matrix) * step + 7500) * blocks / together + merge;
 }
 
 }  // namespace
@@ -109,13 +112,14 @@ std::vector<GemmPlan> GemmCandidates(const TiledMatrix& matrix, int tokens,
   std::vector<GemmPlan> plans;
   const int octets = OctetsFor(tokens, limits);
   const int budget = SharedBudget(matrix.format, octets, limits);
-  ForEachArrangement(matrix, octets, [&](int row_warps, int column_warps) {
+  ForEachArrangement(matrix, [&](int row_warps, int column_warps) {
     const int most_splits = std::min(kMaxSplits, matrix.column_tiles() / column_warps);
     for (int splits = 1; splits <= most_splits; splits *= 2) {
       GemmPlan wanted{octets, row_warps, column_warps, splits};
       wanted.token_blocks = CeilDiv(tokens, 8 * octets);
       wanted.token_lines = octets == 1 ? tokens : 8 * octets;
-      std::optional<GemmPlan> plan = Complete(wanted, matrix, splits > 1, budget);
+      std::optional<GemmPlan> plan =
+          Complete(wanted, matrix, Steps(wanted, matrix), splits > 1, budget);
       if (!plan) continue;
       if (TakesHalf(matrix.format, octets, limits)) {
         plan->shared_bytes = budget;
@@ -139,7 +143,7 @@ std::vector<GemmPlan> ExpertCandidates(const TiledMatrix& matrix, const ExpertWo
   std::vector<GemmPlan> plans;
   const bool grouped = work.routed == Routed::kGrouped && !work.few_tokens;
   for (int octets = 1; octets <= (grouped ? OctetsFor(work.tokens, limits) : 1); octets *= 2) {
-    ForEachArrangement(matrix, octets, [&](int row_warps, int column_warps) {
+    ForEachArrangement(matrix, [&](int row_warps, int column_warps) {
       const auto plan = ExpertPlan(matrix, work, octets, row_warps, column_warps, limits);
       if (plan) plans.push_back(*plan);
     });
@@ -156,7 +160,10 @@ std::optional<GemmPlan> PlanExperts(const TiledMatrix& matrix, const ExpertWork&
     octets = OctetsFor(std::min(mean_load * 3 / 2, mean_load < 512 ? 64 : 128), limits);
     if (octets > 1) column_warps = 1;
   }
-  for (int row_warps = std::min(8 / column_warps, matrix.row_units()); row_warps > 0; --row_warps) {
+  // Small blocks fill the multiprocessors more evenly, unless each has to build a table.
+  const int warps = column_warps > 1 && matrix.format.rule != Rule::kTable ? 4 : kMaxWarps;
+  for (int row_warps = std::min(warps / column_warps, matrix.row_units()); row_warps > 0;
+       --row_warps) {
     const auto plan = ExpertPlan(matrix, work, octets, row_warps, column_warps, limits);
     if (plan) return plan;
   }

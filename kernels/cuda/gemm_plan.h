@@ -9,20 +9,17 @@
 
 namespace nibble::cuda {
 
+// A warp multiplies one unit by 8 * octets tokens at a time.
+inline constexpr int kMaxWarps = 8;
 inline constexpr int kTableBytes = 256 * 32 * 4;  // A byte's two values, once for each bank.
 
-// Of the ring in shared memory: as many as fit in half a multiprocessor beside 16 warps' units.
+// Of the ring in shared memory. A table or wide codes leave room for fewer.
 NIBBLE_HD constexpr int StagesFor(TileFormat format) {
   return format.rule == Rule::kAffine && format.bits <= 4 ? 5 : 4;
 }
-// A warp multiplies one unit by 8 * octets tokens at a time. Few tokens need few registers, and
-// more warps to hide latency.
-NIBBLE_HD constexpr int MaxWarps(TileFormat format, int octets) {
-  return octets == 1 && format.bits <= 4 ? 16 : 8;
-}
-
 // How many blocks have room in a multiprocessor's registers.
 NIBBLE_HD constexpr int BlocksThatFit(TileFormat format, int octets) {
+  if (octets == 1 && format.bits <= 4) return 4;
   return octets < 8 || (octets == 8 && format.bits == 4 && format.groups == 1) ? 2 : 1;
 }
 

@@ -10,12 +10,12 @@ struct GpuLimits {
   // A kernel may start, and load its weights, while the one before it still runs.
   bool overlap;
 
-  // With overlap, each kernel of a decode step puts one block of this size on every
-  // multiprocessor. Exactly two then fit, so a block that ends makes room for one block of the
-  // kernel after the next, and no multiprocessor ever gets two shares of one kernel's work.
+  // Each kernel of a decode step asks for this much, and for at least a block on
+  // every multiprocessor. Exactly two then fit, so a block that ends makes room for one block of a
+  // later kernel, and that kernel's work spreads evenly.
   int half_shared_bytes() const { return multiprocessor_shared_bytes / 2 - 2048; }
-  // Where half is too little for a useful ring, kernels overlap only as far as they happen to fit.
-  bool takes_halves() const { return overlap && half_shared_bytes() >= 96 << 10; }
+  // False where half is too little for a useful ring. Plans, and so bits, ignore `overlap`.
+  bool takes_halves() const { return half_shared_bytes() >= 96 << 10; }
 };
 
 // The device's scratch memory, which kernels use within one launch.

@@ -28,7 +28,7 @@ TEST(GemmPlan, CoversTheProductWithinEachGpusLimits) {
           EXPECT_GE(plan.row_blocks * plan.row_warps * kUnitRows, rows);
           EXPECT_GE(plan.token_blocks * 8 * plan.octets, tokens);
           EXPECT_LE(plan.splits * plan.column_warps, matrix.column_tiles());
-          EXPECT_LE(plan.threads(), MaxWarps(format, plan.octets) * 32);
+          EXPECT_LE(plan.threads(), kMaxWarps * 32);
           EXPECT_LT(plan.shared_bytes, gpu.block_shared_bytes);
           EXPECT_GE(plan.grid, plan.blocks());
         }
@@ -56,11 +56,12 @@ TEST(GemmPlan, SelectedAndGroupedKernelsSumInTheSameOrderOnEveryGpu) {
   }
 }
 
-TEST(GemmPlan, DecodeOnAnH100TakesHalfOfEveryMultiprocessor) {
+TEST(GemmPlan, DecodeOnAnH100FillsEveryMultiprocessorInOneWave) {
   for (const auto [rows, columns] : test::kLlama8bProjections) {
     for (const int tokens : {1, 8, 32}) {
       const GemmPlan plan = PlanGemm({nullptr, {Rule::kTable, 4, 1}, rows, columns}, tokens, kH100);
-      EXPECT_EQ(plan.grid, kH100.multiprocessors) << rows << " x " << columns << ", " << tokens;
+      EXPECT_LE(plan.grid, 2 * kH100.multiprocessors);
+      EXPECT_GE(plan.grid, kH100.multiprocessors) << rows << " x " << columns << ", " << tokens;
       EXPECT_EQ(plan.shared_bytes, kH100.half_shared_bytes());
     }
   }
