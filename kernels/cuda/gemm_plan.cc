@@ -78,13 +78,13 @@ std::optional<GemmPlan> ExpertPlan(const TiledMatrix& matrix, const ExpertWork& 
                   SharedBudget(matrix.format, octets, limits));
 }
 
-// Enough to give each multiprocessor 48 warps. It depends on nothing that differs between the
-// selected and the grouped kernels, since it fixes the order of the sums.
+// Enough to give each multiprocessor 48 warps, of 8 steps or more. It depends on nothing that
+// differs between the selected and the grouped kernels, since it fixes the order of the sums.
 int ExpertColumnWarps(const TiledMatrix& matrix, ExpertWork work, const GpuLimits& limits) {
   const int units = matrix.row_units() * std::min(work.tokens * work.top_k, work.experts);
   work.routed = Routed::kGrouped;
   int warps = 1;
-  while (warps < 4 && 6 * warps <= matrix.column_tiles() &&
+  while (warps < 4 && 16 * warps <= matrix.column_tiles() &&
          units * warps < 48 * limits.multiprocessors &&
          ExpertPlan(matrix, work, 1, 1, 2 * warps, limits)) {
     warps *= 2;
