@@ -186,7 +186,7 @@ FAMILY_RECIPES = (
         gemma4(
             *(64, 32, 2, 1, 32),
             **SHARING,
-            global_head_dim=48,
+            global_head_dim=16,
             hidden_size_per_layer_input=16,
             use_double_wide_mlp=True,
         ),
