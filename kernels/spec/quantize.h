@@ -34,13 +34,15 @@ NIBBLE_HD float QuantizeNf4(const float* weights, std::byte* codes) {
   float absmax = 0;
   for (int i = 0; i < kQuantizeGroup; ++i) absmax = fmaxf(absmax, fabsf(weights[i]));
   const float inverse = absmax > 0 ? 1 / absmax : 0;
-  const auto nearest = [&](float weight) {
-    int code = 0;
-    for (int i = 0; i < 15; ++i) code += weight * inverse > (Nf4Value(i) + Nf4Value(i + 1)) / 2;
-    return code;
-  };
+  // A code counts the midpoints below its weight. With the weights innermost, a CPU takes several
+  // at a time.
+  int nearest[kQuantizeGroup] = {};
+  for (int code = 0; code < 15; ++code) {
+    const float midpoint = (Nf4Value(code) + Nf4Value(code + 1)) / 2;
+    for (int i = 0; i < kQuantizeGroup; ++i) nearest[i] += weights[i] * inverse > midpoint;
+  }
   for (int i = 0; i < kQuantizeGroup; i += 2) {
-    codes[i / 2] = static_cast<std::byte>(nearest(weights[i]) << 4 | nearest(weights[i + 1]));
+    codes[i / 2] = static_cast<std::byte>(nearest[i] << 4 | nearest[i + 1]);
   }
   return absmax;
 }

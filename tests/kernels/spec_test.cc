@@ -5,6 +5,7 @@
 
 #include "kernels/reference/linear.h"
 #include "kernels/spec/device.h"
+#include "kernels/spec/quantize.h"
 #include "tests/kernels/support/random.h"
 #include "tests/support/status.h"
 
@@ -201,6 +202,24 @@ TEST(SpecTest, FormatNames) {
   EXPECT_EQ(name({WeightFormat::Affine(3, 128)}), "affine3-g128");
   EXPECT_EQ(name({.quantize = Quantize::kNf4}), "nf4");
   EXPECT_EQ(name({.quantize = Quantize::kAffine4}), "affine4-g64");
+}
+
+TEST(SpecTest, Nf4TakesTheNearestCodeAndTheLowerInATie) {
+  float weights[kQuantizeGroup] = {};
+  for (int code = 0; code < 15; ++code) {
+    const float midpoint = Nf4Value(code) + Nf4Value(code + 1);  // At an absmax of 2.
+    weights[2 * code] = midpoint;
+    weights[2 * code + 1] = std::nextafter(midpoint, 2.0f);
+  }
+  weights[30] = 2;
+  weights[31] = -2;
+  std::byte codes[kQuantizeGroup / 2];
+  EXPECT_EQ(QuantizeNf4(weights, codes), 2);
+  for (int code = 0; code < 15; ++code) {
+    EXPECT_EQ(static_cast<int>(codes[code]), code << 4 | (code + 1));
+  }
+  EXPECT_EQ(static_cast<int>(codes[15]), 0xf0);
+  EXPECT_EQ(static_cast<int>(codes[31]), 0x77);
 }
 
 // Four bits in groups of 64 cost Gaussian weights about 9% in either format.
