@@ -34,7 +34,7 @@ void ThreadPool::Signal::Notify() {
 
 absl::StatusOr<std::unique_ptr<ThreadPool>> ThreadPool::Create(int threads) {
   if (threads < 1 || threads > kMaxThreads) {
-    return Invalid("threads must be from 1 to ", kMaxThreads, ", but is ", threads);
+    return Invalid("--threads must be from 1 to ", kMaxThreads, ", but is ", threads);
   }
   std::unique_ptr<ThreadPool> pool(new ThreadPool(threads));
   try {
@@ -43,7 +43,7 @@ absl::StatusOr<std::unique_ptr<ThreadPool>> ThreadPool::Create(int threads) {
     }
   } catch (const std::system_error& error) {
     return absl::ResourceExhaustedError(
-        absl::StrCat("cannot start ", threads, " threads (", error.what(), "); ask for fewer"));
+        absl::StrCat("cannot start ", threads, " threads (", error.what(), "); lower --threads"));
   }
   return pool;
 }

@@ -23,12 +23,12 @@ absl::Status AddEosTokens(const JsonNode& node, std::set<int32_t>& tokens) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<float>> ReadSetting(const JsonNode& node, float least, float most,
-                                                 const char* range) {
+absl::StatusOr<std::optional<float>> ReadSetting(const JsonNode& node, float least, float most) {
   ASSIGN_OR_RETURN(const std::optional<double> value, node.GetOptional<double>());
   if (!value) return std::optional<float>();
-  if (!(*value >= least && *value <= most))
-    return node.Error("must be ", range, ", but is ", *value);
+  if (!(*value >= least && *value <= most)) {
+    return node.Error("must be from ", least, " to ", most, ", but is ", *value);
+  }
   return std::optional(static_cast<float>(*value));
 }
 
@@ -43,11 +43,11 @@ absl::StatusOr<GenerationConfig> LoadGenerationConfig(const std::filesystem::pat
   }
 
   GenerationConfig config{.eos_tokens = {eos_tokens.begin(), eos_tokens.end()}};
-  ASSIGN_OR_RETURN(config.temperature, ReadSetting(file["temperature"], 0, FLT_MAX, "at least 0"));
-  ASSIGN_OR_RETURN(config.top_p, ReadSetting(file["top_p"], 0, 1, "from 0 to 1"));
-  ASSIGN_OR_RETURN(config.min_p, ReadSetting(file["min_p"], 0, 1, "from 0 to 1"));
+  ASSIGN_OR_RETURN(config.temperature, ReadSetting(file["temperature"], 0, FLT_MAX));
+  ASSIGN_OR_RETURN(config.top_p, ReadSetting(file["top_p"], 0, 1));
+  ASSIGN_OR_RETURN(config.min_p, ReadSetting(file["min_p"], 0, 1));
   ASSIGN_OR_RETURN(config.repetition_penalty,
-                   ReadSetting(file["repetition_penalty"], FLT_MIN, FLT_MAX, "above 0"));
+                   ReadSetting(file["repetition_penalty"], FLT_MIN, FLT_MAX));
   ASSIGN_OR_RETURN(config.top_k, file["top_k"].GetOptional<int>());
   if (config.top_k == -1) config.top_k = 0;
   if (config.top_k.value_or(0) < 0) {

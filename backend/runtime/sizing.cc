@@ -4,7 +4,7 @@
 #include <climits>
 #include <cstdint>
 
-#include "absl/strings/str_format.h"
+#include "base/format_bytes.h"
 #include "base/math.h"
 
 namespace nibble {
@@ -62,12 +62,6 @@ int64_t EntriesOfRow(const Capacity& capacity) {
 }
 
 }  // namespace
-
-std::string FormatBytes(size_t bytes) {
-  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
-  return mebibytes < 1024 ? absl::StrFormat("%.2f MiB", mebibytes)
-                          : absl::StrFormat("%.2f GiB", mebibytes / 1024);
-}
 
 Sizing::Sizing(const BackendOptions& options, const DeviceProfile& profile, const ModelSpec& spec,
                const Device& device, const MemoryInfo& memory)
@@ -164,7 +158,9 @@ absl::StatusOr<CacheSize> Sizing::ChooseCache(const Limits& limits, size_t used_
       return does_not_fit("--max-context", context, pages, capacity.LongestSequence());
     }
   } else if (context_is_fixed && pages < context_pages) {
+    capacity.pages = static_cast<int>(pages);
     return Invalid("--max-context is ", context, ", but --kv-cache-tokens is only ", wanted_tokens,
+                   ", enough for a context of ", capacity.LongestSequence(),
                    "; lower the one or raise the other");
   }
   capacity.pages = static_cast<int>(pages);

@@ -11,9 +11,6 @@
 
 namespace nibble {
 
-// Such as "14.96 GiB".
-std::string FormatBytes(size_t bytes);
-
 struct CacheSize {
   int pages;
   int max_context;

@@ -11,6 +11,7 @@
 #include "backend/runtime/own_rows.h"
 #include "backend/runtime/route_spread.h"
 #include "backend/runtime/sizing.h"
+#include "base/format_bytes.h"
 
 namespace nibble {
 namespace {

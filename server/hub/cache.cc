@@ -4,8 +4,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
+#include "base/format_bytes.h"
 #include "base/json_file.h"
-#include "server/hub/progress.h"
 
 namespace nibble {
 namespace {

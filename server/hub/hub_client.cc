@@ -10,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "base/format_bytes.h"
 #include "base/json_file.h"
 #include "server/hub/progress.h"
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "base/format_bytes.h"
 
 namespace nibble {
 namespace {
@@ -24,12 +25,6 @@ int TerminalColumns() {
 }
 
 }  // namespace
-
-std::string FormatBytes(double bytes) {
-  if (bytes >= 1e9) return absl::StrFormat("%.2f GB", bytes / 1e9);
-  if (bytes >= 1e6) return absl::StrFormat("%.1f MB", bytes / 1e6);
-  return absl::StrFormat("%.1f kB", bytes / 1e3);
-}
 
 Progress::Progress(std::string label, int64_t done_bytes, int64_t total_bytes)
     : label_(std::move(label)),

@@ -6,9 +6,6 @@
 
 namespace nibble {
 
-// Such as "269.1 MB".
-std::string FormatBytes(double bytes);
-
 // Shows how one download is going: as a bar if standard error is a terminal, and otherwise as a log
 // line every ten seconds.
 class Progress {

@@ -52,7 +52,7 @@ TEST(ThreadPoolTest, IdleThreadsSleep) {
 
 TEST(ThreadPoolTest, RefusesAnAbsurdThreadCount) {
   for (const int threads : {-1, 0, 1'000'000}) {
-    EXPECT_THAT(ThreadPool::Create(threads).status(), FailsWith("threads must be from 1"));
+    EXPECT_THAT(ThreadPool::Create(threads).status(), FailsWith("--threads must be from 1"));
   }
 }
 

@@ -251,6 +251,11 @@ TEST(GenerationConfig, AFaultNamesTheFileAndTheKey) {
                   FailsWith("generation_config.json: " + key));
     }
   }
+  // The range that is stated must leave out the value.
+  EXPECT_THAT(LoadGeneration(R"({"temperature": Infinity})"),
+              FailsWith("must be from 0 to 3.40282e+38, but is inf"));
+  EXPECT_THAT(LoadGeneration(R"({"repetition_penalty": 1e-50})"),
+              FailsWith("must be from 1.17549e-38 to 3.40282e+38, but is 1e-50"));
   EXPECT_THAT(LoadGeneration(R"({"eos_token_id": ["</s>"]})"), FailsWith("eos_token_id[0]"));
 }
 

@@ -122,7 +122,8 @@ TEST(WindowSizes, TheContextOutgrowsTheCache) {
   options.max_context = 560;
   EXPECT_OK(LoadBackend(options));
   options.max_context = 561;
-  EXPECT_THAT(LoadBackend(options), FailsWith("--kv-cache-tokens is only 320"));
+  EXPECT_THAT(LoadBackend(options),
+              FailsWith("--kv-cache-tokens is only 320, enough for a context of 560"));
 }
 
 TEST(WindowSizes, ADecodeStepUploadsOnlyTheWindow) {

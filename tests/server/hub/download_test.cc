@@ -198,7 +198,7 @@ TEST_F(DownloadTest, DrawsABarOnlyOnATerminal) {
   std::string shown;
   for (char byte = 0; read(screen, &byte, 1) == 1;) shown += byte;
   close(screen);
-  EXPECT_THAT(shown, ::testing::HasSubstr("####] 100% of 100.0 kB"));
+  EXPECT_THAT(shown, ::testing::HasSubstr("####] 100% of 0.10 MiB"));
 }
 
 TEST_F(DownloadTest, ServersThatStartTogetherDownloadOnce) {
