@@ -48,6 +48,13 @@ bool TakesHalf(TileFormat format, int octets, const GpuLimits& limits) {
   return limits.takes_halves() && BlocksThatFit(format, octets) > 1;
 }
 
+// See GpuLimits::half_shared_bytes.
+GemmPlan InHalves(GemmPlan plan, const GpuLimits& limits) {
+  plan.shared_bytes = limits.half_shared_bytes();
+  plan.grid = std::max(plan.grid, limits.multiprocessors);
+  return plan;
+}
+
 int SharedBudget(TileFormat format, int octets, const GpuLimits& limits) {
   return TakesHalf(format, octets, limits) ? limits.half_shared_bytes()
                                            : limits.block_shared_bytes - kStaticSharedBytes;
@@ -78,15 +85,19 @@ std::optional<GemmPlan> ExpertPlan(const TiledMatrix& matrix, const ExpertWork& 
                   SharedBudget(matrix.format, octets, limits));
 }
 
-// Enough to give each multiprocessor 48 warps, of 8 steps or more. It depends on nothing that
-// differs between the selected and the grouped kernels, since it fixes the order of the sums.
+// It depends on nothing that differs between the selected and the grouped kernels, since it fixes
+// the order of the sums.
 int ExpertColumnWarps(const TiledMatrix& matrix, ExpertWork work, const GpuLimits& limits) {
   const int units = matrix.row_units() * std::min(work.tokens * work.top_k, work.experts);
+  // Short warps pay while all of them fit one wave; long ones, for a few waves more.
+  const auto pays = [&](int warps) {
+    const int steps = matrix.column_tiles() / warps;
+    const int wave = 2 * kMaxWarps * limits.multiprocessors;
+    return (steps >= 3 && units * warps <= wave) || (steps >= 8 && units * warps < 6 * wave);
+  };
   work.routed = Routed::kGrouped;
   int warps = 1;
-  while (warps < 4 && 16 * warps <= matrix.column_tiles() &&
-         units * warps < 48 * limits.multiprocessors &&
-         ExpertPlan(matrix, work, 1, 1, 2 * warps, limits)) {
+  while (warps < 4 && pays(2 * warps) && ExpertPlan(matrix, work, 1, 1, 2 * warps, limits)) {
     warps *= 2;
   }
   return warps;
@@ -121,11 +132,7 @@ std::vector<GemmPlan> GemmCandidates(const TiledMatrix& matrix, int tokens,
       std::optional<GemmPlan> plan =
           Complete(wanted, matrix, Steps(wanted, matrix), splits > 1, budget);
       if (!plan) continue;
-      if (TakesHalf(matrix.format, octets, limits)) {
-        plan->shared_bytes = budget;
-        plan->grid = std::max(plan->grid, limits.multiprocessors);
-      }
-      plans.push_back(*plan);
+      plans.push_back(TakesHalf(matrix.format, octets, limits) ? InHalves(*plan, limits) : *plan);
     }
   });
   return plans;
@@ -160,14 +167,20 @@ std::optional<GemmPlan> PlanExperts(const TiledMatrix& matrix, const ExpertWork&
     octets = OctetsFor(std::min(mean_load * 3 / 2, mean_load < 512 ? 64 : 128), limits);
     if (octets > 1) column_warps = 1;
   }
-  // Small blocks fill the multiprocessors more evenly, unless each has to build a table.
-  const int warps = column_warps > 1 && matrix.format.rule != Rule::kTable ? 4 : kMaxWarps;
-  for (int row_warps = std::min(warps / column_warps, matrix.row_units()); row_warps > 0;
-       --row_warps) {
-    const auto plan = ExpertPlan(matrix, work, octets, row_warps, column_warps, limits);
-    if (plan) return plan;
+  const auto largest = [&](int warps) -> std::optional<GemmPlan> {
+    for (int rows = std::min(warps / column_warps, matrix.row_units()); rows > 0; --rows) {
+      if (const auto plan = ExpertPlan(matrix, work, octets, rows, column_warps, limits))
+        return plan;
+    }
+    return std::nullopt;
+  };
+  const std::optional<GemmPlan> plan = largest(kMaxWarps);
+  if (plan && plan->blocks() <= 2 * limits.multiprocessors &&
+      TakesHalf(matrix.format, octets, limits)) {
+    return InHalves(*plan, limits);
   }
-  return std::nullopt;
+  // Over several waves small blocks end more evenly, unless each has to build a table.
+  return column_warps > 1 && matrix.format.rule != Rule::kTable ? largest(kMaxWarps / 2) : plan;
 }
 
 }  // namespace nibble::cuda
