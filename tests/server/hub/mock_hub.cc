@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <future>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -51,7 +52,17 @@ bool MockHub::Request::Fetches(const std::string& name) const {
 }
 
 MockHub::MockHub() : hub_(Listen()), storage_(Listen()) {
-  for (const int listener : {hub_, storage_}) threads_.emplace_back([=, this] { Serve(listener); });
+  // A test may fork next. A thread that is still starting can hold the allocator's lock, which the
+  // child would then wait for for ever.
+  for (const int listener : {hub_, storage_}) {
+    std::promise<void> started;
+    std::future<void> ready = started.get_future();
+    threads_.emplace_back([this, listener, started = std::move(started)]() mutable {
+      started.set_value();
+      Serve(listener);
+    });
+    ready.wait();
+  }
 }
 
 MockHub::~MockHub() {
