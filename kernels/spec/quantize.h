@@ -61,6 +61,7 @@ NIBBLE_HD AffineGroup QuantizeAffine4(const float* weights, std::byte* codes) {
   const AffineGroup group{ToBf16((high - low) / 15), ToBf16(low)};
   const float scale = ToFloat(group.scale), inverse = scale > 0 ? 1 / scale : 0;
   const auto nearest = [&](float weight) {
+    // NOLINTNEXTLINE(bugprone-incorrect-roundings): never negative, and lround is a slow call.
     return static_cast<int>(fminf(fmaxf((weight - ToFloat(group.bias)) * inverse, 0), 15) + 0.5f);
   };
   for (int i = 0; i < kQuantizeGroup; i += 2) {
