@@ -23,6 +23,11 @@ struct BackendOptions {
   int max_batch_tokens = 0;
   int threads = 0;
 
+  // A token's results have the same bits in any step: see docs/determinism.md.
+  bool deterministic = false;
+  // "l4" uses no more of the GPU than an L4 has, to try what a smaller card would run.
+  std::string gpu_limits;
+
   // For tests and for finding faults on a GPU; results are the same within rounding.
   bool graphs = true;
   bool fusion = true;

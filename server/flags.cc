@@ -105,6 +105,8 @@ void AddLimits(FlagSet& set, Flags& flags) {
             if (absl::SimpleAtod(text, &share) && share > 0 && share <= 1) return absl::OkStatus();
             return Invalid("must be above 0 and at most 1, but is ", Quoted(text));
           });
+  set.AddChoice("--gpu-limits", {"l4"}, "Use no more of the GPU than this smaller card has.",
+                backend.gpu_limits);
   set.AddCount("--max-running", "Requests that run at once.", 1, backend.max_running);
   set.AddCount(
       "--max-waiting",
@@ -146,6 +148,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   set.AddAddress("--http-listen", "For /metrics, /health and /live.", flags.server.http);
   set.AddSwitch("--no-prefix-cache", "Never reuse the work done for an earlier prompt.",
                 no_prefix_cache);
+  set.AddSwitch("--deterministic", "Give a request the same answer, bit for bit, under any load.",
+                flags.backend.deterministic);
   set.AddChoice("--log-level", {"debug", "info", "warning", "error"},
                 "Default: info, which writes a line for each request.", flags.log_level);
   AddLimits(set, flags);

@@ -130,7 +130,8 @@ class FusedAttention : public FusedBlock {
                                             .query_heads = spec_.query_heads,
                                             .cache = cache.shape,
                                             .scale = spec_.scale,
-                                            .window = spec_.window}));
+                                            .window = spec_.window,
+                                            .chained = pass.chained}));
     const cuda::HeadTargets targets{.positions = pass.positions,
                                     .places = cache.places,
                                     .turns = turns_.span(),

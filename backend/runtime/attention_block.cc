@@ -26,7 +26,8 @@ struct AttentionBlock final : Block {
                                     .query_heads = spec.query_heads,
                                     .cache = cache.shape,
                                     .scale = spec.scale,
-                                    .window = spec.window};
+                                    .window = spec.window,
+                                    .chained = pass.chained};
     RETURN_IF_ERROR(Execute(device, attention,
                             AttentionBuffers{q, cache.data, cache.rows, cache.pages, attended}));
     RETURN_IF_ERROR(output.Run(device, attended, hidden));

@@ -54,6 +54,7 @@ struct Pass {
   // By layer; one that uses an earlier layer's keys and values has that layer's entry. A block must
   // keep nothing of it from one Run to the next.
   std::span<const LayerCache> caches;
+  bool chained = false;  // As AttentionParams::chained.
 };
 
 // Owns its weights, and must not outlive their device.

@@ -41,7 +41,7 @@ struct CacheAppendBuffers {
 struct alignas(16) AttentionRow {
   int32_t first_token;     // Index into the step's tokens.
   int32_t tokens;          // 0 marks a padding row, whose output is not written.
-  int32_t first_position;  // Earlier positions were appended before `rows` was uploaded.
+  int32_t first_position;  // Unless chained, earlier ones were appended before the upload.
   int32_t first_page;      // Where its page table starts in `pages`.
 };
 
@@ -59,6 +59,8 @@ struct AttentionParams {
   CacheShape cache;
   float scale;
   int window = 0;  // 0 sees everything.
+  // Decode rows may be consecutive tokens of one sequence, so that one sees what another appended.
+  bool chained = false;
 
   absl::Status Validate() const;
   size_t output_elements() const;
