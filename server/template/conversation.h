@@ -1,0 +1,47 @@
+// A conversation as plain values, whichever protocol it came by. All its text is the caller's, and
+// so never becomes a control token.
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace nibble {
+
+struct ToolCall {
+  std::string id;  // Templates see no id if it is empty.
+  std::string name;
+  std::string arguments;  // The text of a JSON object. Empty means {}.
+
+  bool operator==(const ToolCall&) const = default;
+};
+
+// Templates do not see the fields that are empty, apart from `role` and empty text in `content`.
+struct ChatMessage {
+  using Parts = std::vector<std::string>;
+
+  std::string role;  // Usually system, user, assistant or tool. The template decides.
+  // None, text, or parts of text. A template that has no use for parts gets them joined by
+  // newlines, and one that needs content gets empty text in place of none.
+  std::variant<std::monostate, std::string, Parts> content;
+  std::string reasoning;
+  std::vector<ToolCall> tool_calls;
+  std::string tool_call_id;  // Of the call that a tool's message answers.
+  std::string name;
+};
+
+struct Conversation {
+  std::vector<ChatMessage> messages;
+  // The text of a JSON array of {"type": "function", "function": {"name": ..., ...}}, or empty for
+  // no tools. Templates print keys in the order given.
+  std::string tools;
+  // The text of a JSON object of further variables, such as {"enable_thinking": false}, or empty.
+  std::string template_arguments;
+  // Ends the prompt with the start of the assistant's turn.
+  bool add_generation_prompt = true;
+  // Ends the prompt inside the last message, for the model to go on with. The two exclude each
+  // other.
+  bool continue_final_message = false;
+};
+
+}  // namespace nibble

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+namespace nibble {
+
+struct ByteRange {
+  size_t begin = 0;
+  size_t end = 0;
+
+  bool operator==(const ByteRange&) const = default;
+};
+
+// A prompt that a template made, and which of its bytes came from the caller.
+struct MarkedText {
+  std::string text;
+  std::vector<ByteRange> from_caller;  // In order, not empty, apart, and of whole characters.
+};
+
+}  // namespace nibble
