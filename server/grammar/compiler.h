@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "base/status.h"
+#include "server/grammar/constraint.h"
+#include "server/grammar/output_format.h"
+
+namespace nibble {
+
+class Tokenizer;
+
+// Checks formats, and compiles them for one model's vocabulary. It is thread-safe.
+class ConstraintCompiler {
+ public:
+  // Returns at once: the vocabulary is indexed by the first Compile. `vocabulary_size` is
+  // BackendInfo's, and `eos_tokens` are those of every TokenRequest.
+  ConstraintCompiler(std::shared_ptr<const Tokenizer> tokenizer, int vocabulary_size,
+                     std::vector<int32_t> eos_tokens);
+  ~ConstraintCompiler();
+
+  // A value for TokenRequest::constraint, which may outlive the compiler. INVALID_ARGUMENT names
+  // the keyword or the limit, and its place in the schema; the caller adds the field's name.
+  //
+  // Recent results are cached. Anything else takes from milliseconds to seconds, so call it on a
+  // thread that requests without a constraint do not wait for.
+  absl::StatusOr<std::shared_ptr<const Constraint>> Compile(
+      const OutputFormat& format, const ReasoningMarkers& reasoning = {}) const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace nibble

@@ -1,0 +1,34 @@
+// What the engine knows of constrained decoding: which tokens may come next.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "base/status.h"
+
+namespace nibble {
+
+// Follows one answer. One thread at a time may use it. A call may take milliseconds, so the
+// engine's thread makes none.
+class Matcher {
+ public:
+  virtual ~Matcher() = default;
+
+  // The tokens that may come next, as a row of SampleBuffers::masks. An error if there is none.
+  virtual absl::StatusOr<std::vector<uint32_t>> NextMask() = 0;
+  // Moves past a token that the last mask allowed, and that is not an EOS token.
+  virtual absl::Status Accept(int32_t token) = 0;
+};
+
+// The answers that a request may give. Each ends with an EOS token, which is allowed nowhere else.
+// It never changes, so any number of requests and threads may share it.
+class Constraint {
+ public:
+  virtual ~Constraint() = default;
+
+  // The constraint must outlive the result.
+  virtual std::unique_ptr<Matcher> NewMatcher() const = 0;
+};
+
+}  // namespace nibble
