@@ -10,6 +10,7 @@
 
 #include "backend/step.h"
 #include "server/generation/served_model.h"
+#include "server/template/conversation.h"
 
 namespace nibble {
 
@@ -26,8 +27,9 @@ struct Timings {
   double total_seconds = 0;
 };
 
+// How one choice ended. Its usage has the prompt, which all choices share, and its own tokens.
 struct Completion {
-  enum class Reason { kEos, kStop, kLength };
+  enum class Reason { kEos, kStop, kLength, kToolCalls };
 
   Reason reason = Reason::kEos;
   Usage usage;
@@ -35,12 +37,19 @@ struct Completion {
   uint64_t seed = 0;
 };
 
+// A piece of one choice. The deltas of several choices interleave.
 struct Delta {
+  int index = 0;  // Of the choice, below the request's `n`.
   std::string text;
+  std::string reasoning;
+  std::vector<ToolCall> tool_calls;  // Each is whole, and has an id.
   std::vector<TokenId> token_ids;
   std::vector<ScoredToken> logprobs;  // One for each of token_ids, if the request asked.
+  // The prompt is told once, as part of choice 0 and before any choice's tokens. With `echo` the
+  // first delta has all its ids. The scores are those of each token after the first.
+  std::vector<TokenId> prompt_ids;
   std::vector<ScoredToken> prompt_logprobs;
-  std::optional<Completion> completion;  // Set in the last delta.
+  std::optional<Completion> completion;  // Set in each choice's last delta.
 };
 
 // The part of an answer that its reader has not taken yet. What is added merges into as few deltas

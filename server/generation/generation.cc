@@ -60,6 +60,11 @@ std::optional<absl::Status> Generation::result() const {
   return result_;
 }
 
+Usage Generation::usage() const {
+  const std::lock_guard lock(mutex_);
+  return usage_;
+}
+
 void Generation::Start() {
   std::unique_lock lock(mutex_);
   if (result_) return;

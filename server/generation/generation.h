@@ -51,6 +51,8 @@ class Generation {
   absl::Status End(const absl::Status& status);
   // Nothing until the request has ended.
   std::optional<absl::Status> result() const;
+  // So far, over all choices, and with tokens that have not been taken. The prompt counts once.
+  Usage usage() const;
 
   // For the tokenizing pool: prepares the prompt and hands it to the engine.
   void Start();

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "base/check.h"
+#include "base/task_pool.h"
 #include "server/generation/admission.h"
 #include "server/generation/request_log.h"
-#include "server/generation/task_pool.h"
 #include "server/generation/text_stage.h"
 
 namespace nibble {

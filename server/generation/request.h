@@ -8,17 +8,39 @@
 
 #include "base/status.h"
 #include "server/generation/served_model.h"
+#include "server/grammar/output_format.h"
 #include "server/scheduler/request.h"
+#include "server/template/conversation.h"
 
 namespace nibble {
 
-// A request as any protocol delivers it, not yet checked. The fields mean what their namesakes in
-// inference.proto do.
+struct ToolChoice {
+  enum class Mode {
+    kAuto,      // The model decides.
+    kNone,      // The template sees the tools, but the answer is not searched for calls.
+    kRequired,  // Exactly one call, of any tool.
+    kNamed,     // Exactly one call, of the tool `name`.
+  };
+
+  Mode mode = Mode::kAuto;
+  std::string name;
+};
+
+// A request as any protocol delivers it, not yet checked. Fields without a comment mean what their
+// namesakes in inference.proto do.
 struct GenerationRequest {
   std::string request_id;
   std::string model;
   std::string prompt;
   std::vector<TokenId> token_ids;
+  std::optional<Conversation> chat;
+
+  ToolChoice tool_choice;
+  bool parallel_tool_calls = true;
+  std::optional<OutputFormat> output_format;
+  // How many answers, or choices, to give. The first takes `seed`, and the others derive theirs.
+  int n = 1;
+  bool echo = false;  // Asks for Delta::prompt_ids.
 
   std::optional<float> temperature;
   std::optional<int> top_k;

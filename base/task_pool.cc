@@ -1,4 +1,4 @@
-#include "server/generation/task_pool.h"
+#include "base/task_pool.h"
 
 #include <utility>
 
