@@ -26,8 +26,8 @@ class ConstraintCompiler {
   //
   // Recent results are cached. Anything else takes from milliseconds to seconds, so call it on a
   // thread that requests without a constraint do not wait for.
-  absl::StatusOr<std::shared_ptr<const Constraint>> Compile(
-      const OutputFormat& format, const ReasoningMarkers& reasoning = {}) const;
+  absl::StatusOr<std::shared_ptr<const Constraint>> Compile(const OutputFormat& format,
+                                                            const Preamble& preamble = {}) const;
 
  private:
   class Impl;

@@ -27,17 +27,20 @@ struct ToolCallFormat {
     std::string parameters;  // A JSON Schema, in which "#" is its own root. Empty for none.
   };
   std::vector<Tool> tools;
+  bool several = false;  // An array of one or more such calls.
 };
 
 using OutputFormat = std::variant<JsonSchemaFormat, JsonObjectFormat, ChoiceFormat, ToolCallFormat>;
 
-// Free text that may come before the formatted value. Markers are found in the answer's
-// Tokenizer::Piece's, so a special token counts as its spelling. The value follows `end` at once.
-struct ReasoningMarkers {
-  // The answer either begins with this, or is the value alone. Empty if the prompt has opened the
-  // reasoning already.
-  std::string start;
-  std::string end;  // Empty if there is no reasoning.
+// What may come before the formatted value. Markers are spellings, of one token or of several.
+struct Preamble {
+  // The answer may begin with this. Empty if the prompt has opened the reasoning already.
+  std::string reasoning_start;
+  // Reasoning is free text, up to the first place where its tokens' pieces spell this. Up to two
+  // newlines may follow. Empty if there is no reasoning.
+  std::string reasoning_end;
+  // If not empty, it may stand in place of the value, and the rest is free: a tool call's opening.
+  std::string escape;
 };
 
 }  // namespace nibble
