@@ -34,6 +34,9 @@ struct Capacity {
   double attended_position_cost = 0;
   double scored_position_cost = 0;
   std::vector<CacheGroup> groups = {CacheGroup{}};
+  // A position's form of attention then depends on the prompt's length alone. So no row may span a
+  // prompt's end, and each generated token counts as a row against `slots`.
+  bool deterministic = false;
 
   int PageTokens(const CacheGroup& group) const { return page_tokens * group.page_scale; }
   // A group's pages are numbered from a sequence's start. The tokens from `position` up to `end`

@@ -32,7 +32,8 @@ struct SlotReset {
 struct StepRow {
   int slot = 0;
   int position = 0;  // Of tokens[0]. The cache holds every earlier position that it sees.
-  // Tokens from here on were generated. A row of one such token takes decode's attention.
+  // Tokens from here on were generated. A row of one such token takes decode's attention, and with
+  // Capacity::deterministic so does a row of several.
   int prompt_length = 0;
   std::vector<TokenId> tokens;  // Only a row of one token may hold kLastSampled.
   // For each of Capacity::groups, its pages from that of the first position which tokens[0] sees,

@@ -31,7 +31,8 @@ DeviceBackend::DeviceBackend(std::shared_ptr<Device> device, Workspace workspace
       capacity_{.page_tokens = device_->page_tokens(),
                 .slots = limits.slots,
                 .max_batch_tokens = limits.max_batch_tokens,
-                .groups = layout_.groups} {
+                .groups = layout_.groups,
+                .deterministic = options.deterministic} {
   EstimateCosts(model_.spec, capacity_);
 }
 
@@ -100,7 +101,7 @@ absl::StatusOr<std::optional<StepResult>> DeviceBackend::Wait(absl::Time deadlin
 absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Staging& staging) {
   for (const SlotReset& reset : plan.resets) workspace_.slots.Reset(reset);
 
-  StepShape shape = StepShape::Of(plan);
+  StepShape shape = StepShape::Of(plan, capacity_);
   Recording* recording = nullptr;
   if (shape.decode_only && record_) {
     const Bucket& bucket = *std::ranges::lower_bound(buckets_, shape.rows, {}, &Bucket::rows);
@@ -152,7 +153,8 @@ absl::Status DeviceBackend::RunModel(const StepShape& shape, bool scored) {
                   .positions = inputs.positions,
                   .residual = workspace_.residual.first(residual_elements),
                   .scratch = workspace_.scratch,
-                  .caches = caches_};
+                  .caches = caches_,
+                  .chained = shape.chained};
   for (const std::unique_ptr<Block>& block : model_.blocks) RETURN_IF_ERROR(block->Run(pass));
 
   // Samples are the first outputs and at most one a slot, so the first slice holds them all.

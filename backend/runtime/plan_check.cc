@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <iterator>
 
+#include "backend/runtime/step_inputs.h"
+
 namespace nibble {
 namespace {
 
@@ -62,6 +64,8 @@ absl::Status PlanChecker::Admit(const StepPlan& plan) {
     tokens += std::ssize(row.tokens);
   }
   RETURN_IF_ERROR(CheckRange("the step's token count", tokens, 1, capacity_.max_batch_tokens));
+  RETURN_IF_ERROR(CheckRange("the number of rows, with one for each generated token",
+                             StepShape::Of(plan, capacity_).rows, 1, capacity_.slots));
   stages_.swap(next_stages_);
   return absl::OkStatus();
 }
@@ -88,6 +92,10 @@ absl::Status PlanChecker::CheckRow(const StepRow& row) const {
   RETURN_IF_ERROR(CheckRange("the number of tokens", tokens, 1, capacity_.max_context));
   RETURN_IF_ERROR(CheckRange("position", row.position, 0, capacity_.max_context - tokens));
   RETURN_IF_ERROR(CheckRange("prompt_length", row.prompt_length, 0, capacity_.max_context));
+  if (capacity_.deterministic && row.position < row.prompt_length &&
+      row.position + tokens > row.prompt_length) {
+    return Invalid("tokens spans the prompt's end, at position ", row.prompt_length);
+  }
   if (tokens > 1 || row.tokens[0] != kLastSampled) {
     RETURN_IF_ERROR(CheckIds("tokens", row.tokens, vocabulary_));
   } else if (stage != SlotStage::kSampled) {

@@ -11,8 +11,8 @@ namespace {
 
 constexpr size_t kAlignment = 16;
 
-bool IsDecodeRow(const StepRow& row) {
-  return row.tokens.size() == 1 && row.position >= row.prompt_length;
+bool TakesDecodeForm(const StepRow& row, const Capacity& capacity) {
+  return (row.tokens.size() == 1 || capacity.deterministic) && row.position >= row.prompt_length;
 }
 
 // Calls place(field, count) for each input, in the order of the block.
@@ -63,11 +63,12 @@ int WritePages(std::span<const int32_t> pages, int scale, std::span<int32_t> ent
   return static_cast<int>(pages.size()) * scale;
 }
 
-// Writes each group's places, AttentionRow and page table for the row at `index`. The tables go to
-// inputs.pages from `next_page` on; it returns where they end.
+// Writes each group's places, page table and AttentionRows, from the one at `index` on. The tables
+// go to inputs.pages from `next_page` on; it returns where they end.
 int WriteTables(const StepRow& row, int index, int first_token, int next_page,
                 const StepShape& shape, const Capacity& capacity, const StepInputs& inputs) {
   const auto tokens = static_cast<int>(row.tokens.size());
+  const int rows = index < shape.decode_rows ? tokens : 1;
   for (int g = 0; g < std::ssize(capacity.groups); ++g) {
     const CacheGroup& group = capacity.groups[g];
     const int page_tokens = capacity.PageTokens(group);
@@ -80,8 +81,10 @@ int WriteTables(const StepRow& row, int index, int first_token, int next_page,
           pages[position / page_tokens - first] * page_tokens + position % page_tokens;
     }
     // Kernels count a table's entries from position 0, but read none before the window.
-    inputs.rows[g * shape.rows + index] = {first_token, tokens, row.position,
-                                           next_page - first * group.page_scale};
+    for (int i = 0; i < rows; ++i) {
+      inputs.rows[g * shape.rows + index + i] = {first_token + i, tokens / rows, row.position + i,
+                                                 next_page - first * group.page_scale};
+    }
     next_page += WritePages(pages, group.page_scale, inputs.pages.subspan(next_page));
   }
   return next_page;
@@ -89,16 +92,21 @@ int WriteTables(const StepRow& row, int index, int first_token, int next_page,
 
 }  // namespace
 
-StepShape StepShape::Of(const StepPlan& plan) {
-  StepShape shape{.rows = static_cast<int>(plan.rows.size())};
+StepShape StepShape::Of(const StepPlan& plan, const Capacity& capacity) {
+  StepShape shape;
   for (const StepRow& row : plan.rows) {
-    shape.tokens += static_cast<int>(row.tokens.size());
-    shape.decode_rows += IsDecodeRow(row);
+    const auto tokens = static_cast<int>(row.tokens.size());
+    const bool decode = TakesDecodeForm(row, capacity);
+    shape.tokens += tokens;
+    shape.rows += decode ? tokens : 1;
+    shape.decode_rows += decode ? tokens : 0;
     shape.sampled += row.sample;
     shape.outputs += row.sample + static_cast<int>(row.targets.size());
   }
+  shape.chained = shape.rows > std::ssize(plan.rows);
   const bool only_samples = shape.sampled > 0 && shape.outputs == shape.sampled;
-  return shape.decode_rows == shape.rows && only_samples ? DecodeOnly(shape.rows) : shape;
+  const bool recordable = shape.decode_rows == shape.rows && only_samples && !shape.chained;
+  return recordable ? DecodeOnly(shape.rows) : shape;
 }
 
 std::vector<int> DecodeBuckets(int slots) {
@@ -143,10 +151,10 @@ absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& sha
 
   for (const StepRow& row : plan.rows) {
     const auto tokens = static_cast<int>(row.tokens.size());
-    const bool decode = IsDecodeRow(row);
-    const int index = decode ? next_decode_row++ : next_prefill_row++;
+    const bool decode = TakesDecodeForm(row, capacity);
+    const int index = decode ? next_decode_row : next_prefill_row++;
     const int first_token = decode ? index : next_prefill_token;
-    if (!decode) next_prefill_token += tokens;
+    (decode ? next_decode_row : next_prefill_token) += tokens;
 
     WriteTokens(row, first_token, inputs);
     next_page = WriteTables(row, index, first_token, next_page, shape, capacity, inputs);

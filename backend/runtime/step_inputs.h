@@ -17,16 +17,17 @@ namespace nibble {
 // The sizes of a step, padding included. They alone decide the launches and where each input lies.
 struct StepShape {
   int tokens = 0;
-  int rows = 0;
+  int rows = 0;         // Of attention. Each token that takes decode's form is one.
   int decode_rows = 0;  // The first rows, and the first tokens.
   int outputs = 0;      // Positions that go through the head.
   int sampled = 0;      // The first outputs. The rest are targets.
   // Every row is a decode row, and output i is token i: the form of step that is recorded.
   bool decode_only = false;
+  bool chained = false;  // Several decode rows come from one row of the plan.
 
   static StepShape DecodeOnly(int rows) { return {rows, rows, rows, rows, rows, true}; }
   // Without padding.
-  static StepShape Of(const StepPlan& plan);
+  static StepShape Of(const StepPlan& plan, const Capacity& capacity);
 };
 
 // The row counts that decode-only steps are padded to, ascending. The last is `slots`.

@@ -234,6 +234,17 @@ void Scheduler::PlanDecodeRows() {
   }
 }
 
+// The most that one row may take of a sequence's known tokens. In deterministic mode it stops at
+// the prompt's end, and past that each token after its first needs a spare slot.
+Chunk Scheduler::NextChunk(const Sequence& sequence, int position, int spare_slots) const {
+  Chunk chunk = sequence.Rest(position);
+  if (capacity_.deterministic) {
+    const int in_prompt = sequence.prompt_length - position;
+    chunk.tokens = std::min(chunk.tokens, in_prompt > 0 ? in_prompt : 1 + spare_slots);
+  }
+  return chunk;
+}
+
 // Prompts, begun or waiting, take the budget in order of rank. The first that does not fit whole is
 // the one to be cut, and gets all that is left. But if it would not fit a step of its own either,
 // prompts behind it that can finish now get up to half of that.
@@ -241,9 +252,11 @@ void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
   const StepBudget whole_step(capacity_, planned_rows_.size());
   StepBudget budget = whole_step;
   Sequence* cut = nullptr;
+  Chunk cut_rest;
   std::optional<StepBudget> share;  // Set along with `cut`.
   // Waiting sequences that are passed over keep their claim to a slot and pages.
   int passed_over = 0, claimed_pages = 0;
+  int lent_slots = 0;  // To rows of several generated tokens, for this step.
 
   std::vector<Sequence*> begun;
   for (Sequence* sequence : running_) {
@@ -263,16 +276,19 @@ void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
 
     Admission admission;
     const bool waiting = !sequence->running();
+    const int spare_slots =
+        static_cast<int>(free_slots_.size()) - passed_over - lent_slots - waiting;
     if (waiting) {
       // A victim cannot resume before the host has seen its last token.
-      const bool ready = sequence->rows_in_flight == 0 && passed_over < std::ssize(free_slots_);
+      const bool ready = sequence->rows_in_flight == 0 && spare_slots >= 0;
       if (ready) admission = Appraise(*sequence);
       if (!ready || claimed_pages + admission.pages > pool_.available()) {
         next_waiting = queue_.end();  // It holds back the rest.
         continue;
       }
     }
-    const Chunk rest = sequence->Rest(waiting ? admission.hit.committed() : sequence->planned);
+    const int position = waiting ? admission.hit.committed() : sequence->planned;
+    const Chunk rest = NextChunk(*sequence, position, spare_slots);
     if (share && !share->Covers(rest)) {
       passed_over += waiting;
       claimed_pages += admission.pages;
@@ -280,17 +296,20 @@ void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
     }
 
     if (waiting) Admit(*sequence, std::move(admission.hit), now);
+    if (capacity_.deterministic && position >= sequence->prompt_length)
+      lent_slots += rest.tokens - 1;
     if (budget.Covers(rest)) {
       PlanRow(*sequence, rest.tokens);
       budget.Spend(rest);
       if (share) share->Spend(rest);
     } else {
       cut = sequence;
+      cut_rest = rest;
       share = budget.Half();
       if (whole_step.Covers(rest)) break;
     }
   }
-  if (cut) PlanRow(*cut, budget.Cut(cut->Rest(cut->planned)).tokens);
+  if (cut) PlanRow(*cut, budget.Cut(cut_rest).tokens);
 }
 
 // Results.
@@ -311,7 +330,9 @@ std::vector<RequestUpdate> Scheduler::Commit(StepResult result) {
     // A victim's pages may be another's by now, but its results are good.
     const int end = rows[i].end;
     if (sequence.running()) {
-      sequence.pages.Commit(end, sequence.KeysUpTo(end, capacity_.page_tokens), pool_);
+      // As part of a prompt, generated tokens would have keys and values with other bits.
+      const int shared = capacity_.deterministic ? std::min(end, sequence.prompt_length) : end;
+      sequence.pages.Commit(end, sequence.KeysUpTo(shared, capacity_.page_tokens), pool_);
     }
     RequestUpdate update = sequence.Accept(std::move(result.rows[i]), end);
     counts_.generated_tokens += update.tokens.size();

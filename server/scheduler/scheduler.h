@@ -70,6 +70,7 @@ class Scheduler {
 
   void Grow();
   void PlanDecodeRows();
+  Chunk NextChunk(const Sequence& sequence, int position, int spare_slots) const;
   void PlanPrompts(bool admit, SteadyTime now);
   void PlanRow(Sequence& sequence, int tokens);
 

@@ -89,6 +89,7 @@ void SequencePages::Grow(int end, PagePool& pool) {
 void SequencePages::Commit(int end, std::span<const PrefixKey> keys, PagePool& pool) {
   const int begin = std::exchange(committed_, end);
   if (begin / capacity_->page_tokens == end / capacity_->page_tokens) return;
+  const int named = std::min(end, static_cast<int>(keys.size()) * capacity_->page_tokens);
 
   // The window is kept as of the last point from which the sequence could resume, so that it can
   // after a preemption, and so can a conversation's next turn.
@@ -97,7 +98,7 @@ void SequencePages::Commit(int end, std::span<const PrefixKey> keys, PagePool& p
     const CacheGroup& kind = capacity_->groups[group];
     const int page_tokens = capacity_->PageTokens(kind);
     Table& table = tables_[group];
-    for (int page = begin / page_tokens; !keys.empty() && page < end / page_tokens; ++page) {
+    for (int page = begin / page_tokens; page < named / page_tokens; ++page) {
       pool.Publish(table.pages[page - table.first], KeyOf(group, page, keys));
     }
     const int left = capacity_->FirstPage(kind, resume) - table.first;

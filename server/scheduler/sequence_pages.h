@@ -38,7 +38,7 @@ class SequencePages {
   void Grow(int end, PagePool& pool);
 
   // The positions up to `end` have been computed: enters the pages that they fill into the prefix
-  // cache, unless `keys` is empty, and then lets go of the pages that have left their window.
+  // cache, as far as `keys` goes, and then lets go of the pages that have left their window.
   void Commit(int end, std::span<const PrefixKey> keys, PagePool& pool);
   // Lets go of all.
   void Release(PagePool& pool);

@@ -96,6 +96,24 @@ TEST_P(AttentionTest, PaddingRowsAreNotWritten) {
         {{kPadding}, {5, 20}, {kPadding}, {0, 3}, {kPadding}});
 }
 
+// Each row sees keys that the same step appended.
+TEST_P(AttentionTest, ChainedDecodeRows) {
+  for (const AttentionHeads heads : {AttentionHeads{2, 4, 128}, {1, 3, 64, 70}}) {
+    const Sequence a(heads, 70, random_), b(heads, 530, random_), prompt(heads, 20, random_);
+    std::vector<Chunk> chunks;
+    for (int position = 1; position < 70; ++position) chunks.push_back({&a, position, 1});
+    for (int position = 500; position < 530; ++position) chunks.push_back({&b, position, 1});
+    const auto decode_rows = static_cast<int>(chunks.size());
+    chunks.push_back({&prompt, 0, 20});
+
+    const auto outputs = RunAttention(device(), heads, chunks, decode_rows);
+    for (size_t row = 0; row < chunks.size(); ++row) {
+      EXPECT_TRUE(Matches(outputs[row], ExpectedAttention(heads, chunks[row]), heads.head_dim))
+          << "window " << heads.window << ", row " << row;
+    }
+  }
+}
+
 TEST_P(AttentionTest, ManyRows) {
   std::vector<int> positions;
   std::vector<Part> parts;

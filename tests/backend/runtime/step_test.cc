@@ -119,6 +119,37 @@ TEST_P(Steps, DecodeRowsMayScoreOrStaySilent) {
   }
 }
 
+TEST_P(Steps, DeterministicRowsOfGeneratedTokensGiveDecodesBits) {
+  options_.deterministic = true;
+  options_.max_running = 4;
+  ASSERT_OK(Reload());
+  ASSERT_OK_AND_ASSIGN(const auto outputs,
+                       Drive(*backend_, {{.prompt = first_.prompt_ids, .generate = 5}}));
+  const std::vector<TokenId> ids = outputs[0].ids();
+  const auto again = [&](int tokens) {
+    StepRow row = DecodeRow(0);
+    row.tokens.assign(ids.begin(), ids.begin() + tokens);
+    row.targets.assign(ids.begin() + 1, ids.begin() + tokens);
+    row.page_tables = {{0, 2}};
+    row.score_sample = true;
+    return row;
+  };
+  StepPlan prompt, plan;
+  AddPrompt(prompt, 0);
+  ASSERT_OK(RunStep(*backend_, prompt));
+  AddPrompt(plan, 1);
+  plan.rows.push_back(again(3));
+  ASSERT_OK_AND_ASSIGN(StepResult result, RunStep(*backend_, plan));
+  Output actual{.generated = result.rows[1].targets};
+  actual.generated.push_back(result.rows[1].sampled.at(0));
+  ExpectIdentical({actual}, {{.generated = {&outputs[0].generated[1], &outputs[0].generated[4]}}});
+
+  plan.rows[1] = again(4);
+  EXPECT_THAT(backend_->Forward(plan), FailsWith("from 1 to 4, but is 5"));
+  plan.rows[1].position -= 1;
+  EXPECT_THAT(backend_->Forward(plan), FailsWith("spans the prompt's end"));
+}
+
 TEST_P(Steps, ScoresPartOfAPromptInSeveralSlices) {
   const TestModel::Case& longest = model_.cases.back();
   constexpr int kFirst = 37, kCount = 101;  // The head takes 32 rows at a time.

@@ -65,8 +65,14 @@ std::vector<std::vector<Bf16>> RunAttention(Device& device, const AttentionHeads
   std::vector<Bf16> queries;
   Append earlier(kv_width), current(kv_width);
   std::vector<int32_t> entries = table;  // Without the pages that the window has left.
-  int first_page = 1;
+  int first_page = 1, next_page = 1;
+  const Sequence* previous = nullptr;
+  bool chained = false;
   for (const Chunk& chunk : chunks) {
+    const bool continues = chunk.sequence != nullptr && chunk.sequence == previous;
+    previous = chunk.sequence;
+    chained |= continues;
+    if (!continues) first_page = next_page;
     const int first_token = std::ssize(queries) / width;
     layout.push_back({first_token, chunk.tokens, chunk.first_position, first_page});
     if (chunk.sequence != nullptr) {
@@ -76,22 +82,24 @@ std::vector<std::vector<Bf16>> RunAttention(Device& device, const AttentionHeads
     }
     const int first_key = heads.window > 0 ? chunk.first_position - heads.window + 1 : 0;
     const int released = std::max(0, first_key) / page_tokens;
-    std::fill_n(&entries[first_page], released, -1);
+    if (!continues) std::fill_n(&entries[first_page], released, -1);
+    const int begin = continues ? chunk.first_position : released * page_tokens;
     const int end = chunk.first_position + chunk.tokens;
-    for (int position = released * page_tokens; position < end; ++position) {
+    for (int position = begin; position < end; ++position) {
       Append& append = position < chunk.first_position ? earlier : current;
       Extend(append.k, chunk.sequence->k, position, 1, kv_width);
       Extend(append.v, chunk.sequence->v, position, 1, kv_width);
       append.places.push_back(table[first_page + position / page_tokens] * page_tokens +
                               position % page_tokens);
     }
-    first_page += pages_of(chunk) + 1;
+    next_page = first_page + pages_of(chunk) + 1;
   }
 
   AttentionParams params = ParamsOf(heads);
   params.tokens = std::ssize(queries) / width;
   params.rows = std::ssize(chunks);
   params.decode_rows = decode_rows;
+  params.chained = chained;
   params.page_entries = params.cache.pages = page_count;
   params.cache.page_tokens = page_tokens;
   // Page -1 is poison too, so that reading it spoils the output even where it does not crash.

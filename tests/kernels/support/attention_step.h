@@ -28,7 +28,8 @@ struct Chunk {
 
 // Fills a poisoned cache through shuffled pages, and runs one step of attention. Returns each
 // chunk's output, and fails the test if that of padding was written. Pages that lie wholly before
-// a chunk's window are not filled, and their entries are -1.
+// a chunk's window are not filled, and their entries are -1. Chunks of one sequence in a row share
+// a page table, which makes the step chained.
 std::vector<std::vector<Bf16>> RunAttention(Device& device, const AttentionHeads& heads,
                                             const std::vector<Chunk>& chunks, int decode_rows);
 

@@ -45,7 +45,7 @@ FakeBackend::FakeBackend(const Capacity& capacity, int vocabulary_size)
             .device = "fake",
             .weight_formats = {"f32"},
             .vocabulary_size = vocabulary_size},
-      model_(vocabulary_size),
+      model_(vocabulary_size, /*forms_differ=*/capacity.deterministic),
       cells_(capacity.pages, std::vector<Cell>(capacity.ResumeTokens())),
       slots_(capacity.slots) {}
 
@@ -98,7 +98,7 @@ absl::Status FakeBackend::CheckPlan(const StepPlan& plan) const {
       if (!AllBelow(tokens, info_.vocabulary_size)) return Invalid("a reset has a bad token");
     }
   }
-  int tokens = 0;
+  int tokens = 0, rows = 0;
   for (const StepRow& row : plan.rows) {
     if (!Below(row.slot, capacity_.slots) || has_row[row.slot]) {
       return Invalid("a row cannot have slot ", row.slot);
@@ -106,7 +106,9 @@ absl::Status FakeBackend::CheckPlan(const StepPlan& plan) const {
     has_row[row.slot] = true;
     RETURN_IF_ERROR(CheckRow(row, is_reset[row.slot]));
     tokens += row.tokens.size();
+    rows += capacity_.deterministic && row.position >= row.prompt_length ? row.tokens.size() : 1;
   }
+  if (rows > capacity_.slots) return Invalid("a step has ", rows, " rows of attention");
   if (tokens == 0 || tokens > capacity_.max_batch_tokens) {
     return Invalid("a step has ", tokens, " tokens");
   }
@@ -140,8 +142,8 @@ RowResult FakeBackend::Run(const StepRow& row) {
 
   int position = row.position;
   for (TokenId token : row.tokens) {
-    const uint64_t value =
-        FakeModel::Cell(context, token == kLastSampled ? slot.last_sampled : token);
+    const uint64_t value = model_.Cell(context, token == kLastSampled ? slot.last_sampled : token,
+                                       /*decoded=*/row.position >= row.prompt_length);
     for (size_t group = 0; group < groups; ++group) {
       CellAt(row, group, position) = {context ^ Mix(group), value ^ Mix(group)};
     }

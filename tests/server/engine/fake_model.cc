@@ -61,7 +61,9 @@ bool Completion::operator==(const Completion& other) const {
   return finish == other.finish && IsPrefixOf(other) && other.IsPrefixOf(*this);
 }
 
-uint64_t FakeModel::Cell(Context before, TokenId token) { return RandomWord(before, token); }
+uint64_t FakeModel::Cell(Context before, TokenId token, bool decoded) const {
+  return RandomWord(before, token) + (forms_differ_ && decoded);
+}
 
 FakeModel::Context FakeModel::Extend(Context before, uint64_t cell) { return Mix(before + cell); }
 
@@ -99,10 +101,10 @@ void FakeModel::Script(const std::vector<TokenId>& prompt, const std::vector<Tok
     return;
   }
   Context context = 0;
-  for (TokenId token : prompt) context = Extend(context, Cell(context, token));
+  for (TokenId token : prompt) context = Extend(context, Cell(context, token, false));
   for (TokenId token : output) {
     scripted_[context] = token;
-    context = Extend(context, Cell(context, token));
+    context = Extend(context, Cell(context, token, true));
   }
 }
 
@@ -115,7 +117,7 @@ Completion FakeModel::Complete(const TokenRequest& request, int max_context) con
     if (request.prompt_logprobs && position > 0) {
       completion.prompt_scores.push_back(Score(context, token, request.top_logprobs));
     }
-    context = Extend(context, Cell(context, token));
+    context = Extend(context, Cell(context, token, false));
   }
 
   SlotReset slot{.sampling = request.sampling,
@@ -129,7 +131,7 @@ Completion FakeModel::Complete(const TokenRequest& request, int max_context) con
     const TokenId token = Sample(context, position, prompt_length, slot);
     completion.tokens.push_back(request.logprobs ? Score(context, token, request.top_logprobs)
                                                  : ScoredToken{token});
-    context = Extend(context, Cell(context, token));
+    context = Extend(context, Cell(context, token, true));
     if (Contains(request.stop_tokens, token)) completion.finish = FinishReason::kStopToken;
     if (!request.ignore_eos && Contains(request.eos_tokens, token)) {
       completion.finish = FinishReason::kEos;

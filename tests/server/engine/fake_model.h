@@ -29,10 +29,12 @@ class FakeModel {
   // A hash of all the cells of a sequence so far; 0 for none.
   using Context = uint64_t;
 
-  explicit FakeModel(int vocabulary_size) : vocabulary_size_(vocabulary_size) {}
+  // With `forms_differ`, decode's attention leaves other cells than prefill's, as on a GPU.
+  FakeModel(int vocabulary_size, bool forms_differ)
+      : vocabulary_size_(vocabulary_size), forms_differ_(forms_differ) {}
 
   // What the cache holds for a token, and the context that includes it.
-  static uint64_t Cell(Context before, TokenId token);
+  uint64_t Cell(Context before, TokenId token, bool decoded) const;
   static Context Extend(Context before, uint64_t cell);
 
   // Picks the token at `position`, and adds it to slot.output.
@@ -47,6 +49,7 @@ class FakeModel {
 
  private:
   int vocabulary_size_;
+  bool forms_differ_;
   std::map<Context, TokenId> scripted_;
   std::vector<TokenId> common_script_;
 };

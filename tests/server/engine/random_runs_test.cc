@@ -51,6 +51,12 @@ Capacity RandomCapacityWithGroups(Dice& dice) {
   return capacity;
 }
 
+Capacity RandomDeterministicCapacity(Dice& dice) {
+  Capacity capacity = dice.OneIn(2) ? RandomCapacity(dice) : RandomCapacityWithGroups(dice);
+  capacity.deterministic = true;
+  return capacity;
+}
+
 // Half of the prompts begin with some of `earlier`, a past prompt and its output.
 TokenRequest RandomRequest(RequestId id, int limit, std::vector<TokenId> earlier, Dice& dice) {
   const auto token = [&] { return dice.Between(0, kVocabulary - 1); };
@@ -173,6 +179,20 @@ TEST(RandomRuns, DoSoWithCacheGroups) {
     EXPECT_GT(count, kRuns);
   }
   EXPECT_GT(seen.slid_resumes, kRuns / 10);
+}
+
+TEST(RandomRuns, DoSoWhereEachPositionMustKeepItsFormOfAttention) {
+  constexpr int kRuns = 1500;
+  Seen seen;
+  for (int seed = 0; seed < kRuns; ++seed) {
+    RunOnce(seed, RandomDeterministicCapacity, /*turns=*/300, seen);
+    ASSERT_FALSE(HasFailure()) << "seed " << seed;
+  }
+  for (const int64_t count : {seen.finished, seen.preemptions, seen.cached_tokens,
+                              seen.recomputed_outputs, seen.slid_rows}) {
+    EXPECT_GT(count, kRuns);
+  }
+  EXPECT_GT(seen.slid_hits, kRuns / 10);
 }
 
 }  // namespace
