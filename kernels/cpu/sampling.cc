@@ -83,9 +83,15 @@ int NoisyBest(const SampleRow& settings, const Distribution& row, float lowest, 
   return winner;
 }
 
-// `scratch` holds five floats for each token.
+void ApplyMask(const uint32_t* mask, std::span<float> logits) {
+  for (int token = 0; token < std::ssize(logits); ++token) {
+    if (!MaskAllows(mask, token)) logits[token] = -INFINITY;
+  }
+}
+
+// `mask` may be null. `scratch` holds five floats for each token.
 int SampleToken(const Simd& simd, const SampleRow& row, std::span<const float> given,
-                const TokenState* states, float* scratch) {
+                const TokenState* states, const uint32_t* mask, float* scratch) {
   const int size = std::ssize(given);
   const std::span<float> logits(scratch, size), weights(scratch + size, size);
   simd.finite_logits(given.data(), size, logits.data());
@@ -96,6 +102,7 @@ int SampleToken(const Simd& simd, const SampleRow& row, std::span<const float> g
         logits[token] = AdjustLogit(given[token], state, row);
     }
   }
+  if (mask != nullptr) ApplyMask(mask, logits);
   const float best = simd.max(logits.data(), size);
   const int best_token = std::ranges::find(logits, best) - logits.begin();
   const float temperature = row.settings.temperature;
@@ -131,9 +138,11 @@ void Run(Context& context, const SampleParams& params, const SampleBuffers& buff
     const SampleRow& row = buffers.rows[index];
     if (row.slot < 0) return;
     TokenState* states = &buffers.states[row.slot * vocabulary];
+    const size_t mask_words = MaskWords(params.vocabulary);
+    const uint32_t* mask = row.mask < 0 ? nullptr : &buffers.masks[row.mask * mask_words];
     const int token = SampleToken(context.simd, row,
                                   buffers.logits.subspan(index * vocabulary, params.sampleable),
-                                  states, context.own[thread].Get<float>(5 * vocabulary));
+                                  states, mask, context.own[thread].Get<float>(5 * vocabulary));
     buffers.tokens[index] = buffers.recent[row.slot] = token;
     if (row.use_state) ++states[token].marks;
   });

@@ -12,7 +12,7 @@ constexpr double kSlack = 1e-4;
 double Finite(double logit) { return std::isnan(logit) ? -1e30 : std::clamp(logit, -1e30, 1e30); }
 
 std::vector<double> Adjusted(const SampleRow& row, std::span<const float> logits,
-                             std::span<const TokenState> states) {
+                             std::span<const TokenState> states, std::span<const uint32_t> mask) {
   const SamplingSettings& settings = row.settings;
   std::vector<double> adjusted;
   for (size_t token = 0; token < logits.size(); ++token) {
@@ -24,7 +24,8 @@ std::vector<double> Adjusted(const SampleRow& row, std::span<const float> logits
     }
     if (count > 0) logit -= settings.presence_penalty + count * settings.frequency_penalty;
     const bool banned = row.ban_stops && state.marks & TokenState::kStop;
-    adjusted.push_back(banned ? -INFINITY : Finite(logit));
+    const bool masked = row.mask >= 0 && (mask[token / 32] & 1u << token % 32) == 0;
+    adjusted.push_back(banned || masked ? -INFINITY : Finite(logit));
   }
   return adjusted;
 }
@@ -64,8 +65,9 @@ std::vector<double> Filtered(const SamplingSettings& settings, std::vector<doubl
 }  // namespace
 
 std::vector<double> Probabilities(const SampleRow& row, std::span<const float> logits,
-                                  std::span<const TokenState> states) {
-  std::vector<double> shares = Filtered(row.settings, Adjusted(row, logits, states), 0);
+                                  std::span<const TokenState> states,
+                                  std::span<const uint32_t> mask) {
+  std::vector<double> shares = Filtered(row.settings, Adjusted(row, logits, states, mask), 0);
   for (double& share : shares) share = std::exp(share);
   const double mass = std::accumulate(shares.begin(), shares.end(), 0.0);
   for (double& share : shares) share /= mass;
@@ -73,8 +75,9 @@ std::vector<double> Probabilities(const SampleRow& row, std::span<const float> l
 }
 
 std::vector<int> AcceptableSamples(const SampleRow& row, std::span<const float> logits,
-                                   std::span<const TokenState> states) {
-  const std::vector<double> adjusted = Adjusted(row, logits, states);
+                                   std::span<const TokenState> states,
+                                   std::span<const uint32_t> mask) {
+  const std::vector<double> adjusted = Adjusted(row, logits, states, mask);
   const std::vector<double> surely = Filtered(row.settings, adjusted, -kSlack);
   const std::vector<double> maybe = Filtered(row.settings, adjusted, kSlack);
   const uint64_t key = NoiseKey(row);

@@ -131,12 +131,14 @@ absl::Status Device::Execute(const AttentionSpec& spec, const AttentionBuffers& 
 
 absl::Status Device::Execute(const SampleSpec& spec, const SampleBuffers& buffers) {
   const size_t rows = spec->rows, slots = spec->slots;
+  const size_t whole_masks = RoundUp<size_t>(buffers.masks.size(), MaskWords(spec->vocabulary));
   RETURN_IF_ERROR(
       CheckBuffers("sample", {{"logits", buffers.logits.size(), rows * spec->vocabulary},
                               {"rows", buffers.rows.size(), rows},
                               {"states", buffers.states.size(), slots * spec->vocabulary},
                               {"recent", buffers.recent.size(), slots},
-                              {"tokens", buffers.tokens.size(), spec->output_elements()}}));
+                              {"tokens", buffers.tokens.size(), spec->output_elements()},
+                              {"masks", buffers.masks.size(), whole_masks}}));
   return Launch(*spec, buffers);
 }
 

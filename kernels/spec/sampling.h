@@ -11,8 +11,8 @@
 
 namespace nibble {
 
-// They apply in this order: bias, penalties, temperature, top_k, top_p, min_p. A token that ties
-// with the last one kept is kept too, and so is the best token always.
+// They apply in this order: mask, bias, penalties, temperature, top_k, top_p, min_p. A token that
+// ties with the last one kept is kept too, and so is the best token always.
 struct SamplingSettings {
   float temperature = 0;  // Below kMinTemperature: the best token, ties to the lower id.
   int32_t top_k = 0;      // 0 keeps every token.
@@ -40,7 +40,14 @@ struct SampleRow {
   int32_t position;   // Of the token to be sampled.
   int32_t use_state;  // If 0, the slot's states are neither read nor updated.
   int32_t ban_stops;  // Tokens marked kStop cannot be sampled. Needs use_state.
+  int32_t mask = -1;  // Its row of SampleBuffers::masks, or -1 for none.
 };
+
+// A mask has a bit for each token of the vocabulary, which is set if the token may be sampled.
+NIBBLE_HD constexpr int MaskWords(int vocabulary) { return CeilDiv(vocabulary, 32); }
+NIBBLE_HD bool MaskAllows(const uint32_t* mask, int token) {
+  return mask[token / 32] >> token % 32 & 1;
+}
 
 // Never NaN or infinite, so that differences of two results are not either.
 NIBBLE_HD float FiniteLogit(float logit) { return fminf(fmaxf(logit, -1e30f), 1e30f); }
@@ -92,6 +99,8 @@ struct SampleBuffers {
   std::span<TokenState> states;     // [slots][vocabulary]
   std::span<int32_t> recent;        // [slots]
   std::span<int32_t> tokens;        // [rows]; a skipped row's entry is left as it is
+  // [any number][MaskWords(vocabulary)]. Each leaves its row a sampleable token that is not banned.
+  std::span<const uint32_t> masks;
 };
 
 inline constexpr int kMaxTopLogprobs = 20;

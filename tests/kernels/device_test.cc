@@ -209,6 +209,9 @@ TEST_P(RefusalTest, Sampling) {
   EXPECT_CHECKED(sample, sampled, states);
   EXPECT_CHECKED(sample, sampled, recent);
   EXPECT_CHECKED(sample, sampled, tokens);
+  const SampleBuffers masked{Span<float>(40),  Span<SampleRow>(1), Span<TokenState>(40),
+                             Span<int32_t>(1), Span<int32_t>(1),   Span<uint32_t>(4)};
+  EXPECT_CHECKED(Must(SampleSpec::Create({1, 40, 40, 1})), masked, masks);
 
   const auto score = Must(ScoreSpec::Create({2, 10}));
   const ScoreBuffers scored{Span<float>(20), Span<int32_t>(2), Span<int32_t>(2),

@@ -23,6 +23,7 @@ struct Draw {
   std::vector<TokenState> states;  // Empty for a row that uses none.
   int position = 0;
   bool ban_stops = false, skipped = false;
+  std::vector<uint32_t> mask;  // Empty for none.
 };
 
 class SampleTest : public DeviceTest {
@@ -36,19 +37,23 @@ class SampleTest : public DeviceTest {
     for (int slot = 0; slot < slots; ++slot) known[slot * size].bias = 1e9f;
     std::vector<SampleRow> layout;
     std::vector<float> values;
+    std::vector<uint32_t> mask_words(MaskWords(size));  // The first mask is no row's.
     for (int i = 0; i < count; ++i) {
       const Draw& draw = draws[i];
       layout.push_back({draw.settings, draw.skipped ? -1 : slot_of[i], draw.position,
                         !draw.states.empty(), draw.ban_stops});
+      if (!draw.mask.empty()) layout.back().mask = mask_words.size() / MaskWords(size);
+      mask_words.insert(mask_words.end(), draw.mask.begin(), draw.mask.end());
       values.insert(values.end(), draw.logits.begin(), draw.logits.end());
       std::ranges::copy(draw.states, &known[slot_of[i] * size]);
     }
     const Buffer<float> logits(device(), values, Alignment::kElement);
     const Buffer<SampleRow> rows(device(), layout);
     const Buffer<TokenState> states(device(), known);
+    const Buffer<uint32_t> masks(device(), mask_words, Alignment::kElement);
     const Buffer<int32_t> recent(device(), slots), tokens(device(), count);
     Must(device().Execute(Must(SampleSpec::Create({count, size, size - padding_ids, slots})),
-                          {logits, rows, states, recent, tokens}));
+                          {logits, rows, states, recent, tokens, masks}));
 
     const std::vector<int32_t> got = tokens.Read(), last = recent.Read();
     EXPECT_TRUE(IsPoison(last[slot_of[count]]));
@@ -60,8 +65,8 @@ class SampleTest : public DeviceTest {
       }
       const SamplingSettings& s = draws[i].settings;
       const auto sampleable = std::span(draws[i].logits).first(size - padding_ids);
-      EXPECT_THAT(got[i], testing::AnyOfArray(
-                              reference::AcceptableSamples(layout[i], sampleable, draws[i].states)))
+      EXPECT_THAT(got[i], testing::AnyOfArray(reference::AcceptableSamples(
+                              layout[i], sampleable, draws[i].states, draws[i].mask)))
           << "row " << i << " over " << size << " tokens: temperature " << s.temperature
           << ", top_k " << s.top_k << ", top_p " << s.top_p << ", min_p " << s.min_p;
       if (layout[i].use_state && !HasFailure()) ++known[slot_of[i] * size + got[i]].marks;
@@ -98,6 +103,13 @@ class SampleTest : public DeviceTest {
                            .seed = random_.Word()},
               .logits = random_.Floats(vocabulary, 3),
               .position = random_.Below(100000)};
+    if (const int sparseness = random_.Below(8); sparseness < 4) {
+      draw.mask.assign(MaskWords(vocabulary), ~0u);
+      for (uint32_t& word : draw.mask) {
+        for (int i = 0; i <= 2 * sparseness; ++i) word &= random_.Word();
+      }
+      draw.mask[0] |= 1;  // Token 0 is never banned.
+    }
     if (random_.Below(2)) return draw;
     draw.ban_stops = random_.Below(2);
     draw.states.resize(vocabulary);
@@ -232,6 +244,19 @@ TEST_P(SampleTest, BannedStopsAndPaddingIdsAreNeverSampled) {
       EXPECT_THAT(Reachable(draw, /*padding_ids=*/2), testing::Contains(0));
     }
   }
+}
+
+TEST_P(SampleTest, AMaskComesBeforeBiasAndFilters) {
+  Draw draw{.logits = std::vector<float>(70, 50), .states = std::vector<TokenState>(70)};
+  draw.mask = {1u << 31, 1, ~0u << 4};  // 31, 32, 68, 69, and bits past the vocabulary.
+  draw.logits[31] = -1, draw.logits[32] = -2, draw.logits[68] = -3, draw.states[5].bias = 100;
+  for (const float temperature : {1.0f, 1e30f}) {
+    draw.settings = {.temperature = temperature, .top_k = 40};
+    EXPECT_THAT(Reachable(draw, /*padding_ids=*/1), ElementsAre(31, 32, 68));
+    draw.settings.top_k = 2;
+    EXPECT_THAT(Reachable(draw, /*padding_ids=*/1), ElementsAre(31, 32));
+  }
+  EXPECT_EQ(Greedy({.logits = {1, NAN, 2}, .mask = {0b010}}), 1);
 }
 
 TEST_P(SampleTest, RandomSettingsMatchTheReference) {
