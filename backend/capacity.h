@@ -33,6 +33,7 @@ struct Capacity {
   // position in every layer, and of one position going through the head.
   double attended_position_cost = 0;
   double scored_position_cost = 0;
+  double token_operations = 0;  // What that 1 is in floating-point operations.
   std::vector<CacheGroup> groups = {CacheGroup{}};
   // A position's form of attention then depends on the prompt's length alone. So no row may span a
   // prompt's end, and each generated token counts as a row against `slots`.

@@ -82,6 +82,7 @@ void EstimateCosts(const ModelSpec& spec, Capacity& capacity) {
       token += 3.0 * layer.mixture->top_k * layer.mixture->width * spec.hidden_size;
     }
   }
+  capacity.token_operations = 2 * token;
   capacity.attended_position_cost = attended / token;
   capacity.scored_position_cost = weights_of(spec.head) / token;
 }

@@ -238,6 +238,7 @@ void Scheduler::PlanDecodeRows() {
 // the prompt's end, and past that each token after its first needs a spare slot.
 Chunk Scheduler::NextChunk(const Sequence& sequence, int position, int spare_slots) const {
   Chunk chunk = sequence.Rest(position);
+  chunk.of_long_prompt = position + chunk.tokens > capacity_.max_batch_tokens;
   if (capacity_.deterministic) {
     const int in_prompt = sequence.prompt_length - position;
     chunk.tokens = std::min(chunk.tokens, in_prompt > 0 ? in_prompt : 1 + spare_slots);

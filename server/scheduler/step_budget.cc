@@ -16,7 +16,11 @@ double Attended(double tokens, int window) {
 StepBudget::StepBudget(const Capacity& capacity, int decode_rows)
     : capacity_(&capacity),
       tokens_(capacity.max_batch_tokens - decode_rows),
-      cost_(kCostPerToken * tokens_) {}
+      cost_(kCostPerToken * tokens_) {
+  if (decode_rows == 0 || capacity.token_operations == 0) return;
+  const double paced_cost = std::max(kPacedOperations / capacity.token_operations, kLeastPacedCost);
+  long_prompt_weight_ = std::max(1.0, cost_ / paced_cost);
+}
 
 double StepBudget::Cost(const Chunk& chunk) const {
   const double tokens = chunk.tokens;
@@ -27,8 +31,9 @@ double StepBudget::Cost(const Chunk& chunk) const {
   }
   const int scored = std::min(chunk.scored_to, chunk.position + chunk.tokens) -
                      std::max(chunk.scored_from, chunk.position);
-  return tokens + attended * capacity_->attended_position_cost +
-         std::max(scored, 0) * capacity_->scored_position_cost;
+  const double cost = tokens + attended * capacity_->attended_position_cost +
+                      std::max(scored, 0) * capacity_->scored_position_cost;
+  return chunk.of_long_prompt ? cost * long_prompt_weight_ : cost;
 }
 
 Chunk StepBudget::Cut(Chunk chunk) const {

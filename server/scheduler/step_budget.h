@@ -9,6 +9,7 @@ struct Chunk {
   int position = 0;
   int tokens = 0;
   int scored_from = 0, scored_to = 0;  // The prompt's positions that are yet to be scored.
+  bool of_long_prompt = false;         // One that has more tokens than a step.
 };
 
 // What is left of a step for prompts: in tokens, and in the estimated cost of backend/backend.h.
@@ -19,6 +20,10 @@ class StepBudget {
   static constexpr double kCostPerToken = 1.5;
   // A step that is cut short by its cost is cut to whole tiles of the GPU's matrix kernels.
   static constexpr int kTileTokens = 128;
+
+  // Beside requests that are generating, a long prompt takes no more of a step than this: about 60
+  // ms of an H100. The least cost keeps the steps of a large model efficient.
+  static constexpr double kPacedOperations = 32e12, kLeastPacedCost = 512;
 
   // The capacity must outlive the budget.
   StepBudget(const Capacity& capacity, int decode_rows);
@@ -36,6 +41,7 @@ class StepBudget {
   const Capacity* capacity_;
   int tokens_;
   double cost_;
+  double long_prompt_weight_ = 1;
 };
 
 }  // namespace nibble

@@ -223,6 +223,7 @@ TEST_F(Sizes, TheSmallestLimitsWork) {
 TEST_F(Sizes, CostsFollowTheShape) {
   ASSERT_OK(Start());
   constexpr double kLayerWeights = 64 * (128 + 64 + 64 + 128 + 3 * 128);
+  EXPECT_DOUBLE_EQ(backend_->capacity().token_operations, 4 * kLayerWeights);
   EXPECT_DOUBLE_EQ(backend_->capacity().attended_position_cost, 2 * 128 / kLayerWeights);
   EXPECT_DOUBLE_EQ(backend_->capacity().scored_position_cost, 384 * 64 / (2 * kLayerWeights));
 }

@@ -83,6 +83,23 @@ TEST(Batching, CutsChunksToWholeTilesAsAttentionGrows) {
   EXPECT_EQ(tokens, 1024);  // Each costs 6, of 1.5 x 4,096.
 }
 
+TEST(Batching, PacesALongPromptOnlyBesideRequestsThatGenerate) {
+  Capacity capacity = kGpu;
+  capacity.token_operations = 14e9;
+  Rig rig(capacity);
+  rig.Add(Request(1, 10'000, 1));
+  rig.Add(Request(2, 10, 3));
+  EXPECT_EQ(rig.Step(), "0+10 0+4086");
+  EXPECT_EQ(rig.Step(),
+            "10+1 4086+1791");  // 32e12 operations are 2,286 tokens, less their attention.
+  rig.Drain();
+  rig.Add(Request(3, 10, 3));
+  rig.Step();
+  rig.Add(Request(4, 4000, 1));
+  EXPECT_EQ(rig.Step(), "10+1 0+4000");
+  rig.Drain();
+}
+
 TEST(Batching, CountsScoringAndAdvancesAtAnyCost) {
   for (const auto& [cost, rows] : {std::pair{2, "0+8"}, {1000, "0+1"}}) {
     Capacity capacity = kSmall;
