@@ -10,11 +10,19 @@
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/fused.h"
 
+#include "kernels/cuda/routing.h"
+
 namespace nibble {
 namespace {
 
 using cuda::CudaDevice;
 using cuda::RowOrder;
+
+// How much of a feed-forward block's weights L2 fetches ahead in a decode step: of a dense one
+// during attention, and of a mixture's, whichever experts will be chosen, while the routes are
+// worked out.
+constexpr size_t kDenseLookaheadBytes = 6 << 20, kMixtureLookaheadBytes = 12 << 20;
+constexpr int kMaxLookaheadTokens = 256;
 
 // Scratch that only fused blocks need.
 struct FusedScratch {
@@ -29,6 +37,7 @@ class FusedBlock : public Block {
  public:
   void Follow(FusedBlock& before) {
     before.next_norm_weight_ = norm_weight_;
+    before.next_weights_ = FirstWeights();
     norm_is_prepared_ = true;
   }
 
@@ -42,7 +51,7 @@ class FusedBlock : public Block {
     if (!norm_is_prepared_) {
       RETURN_IF_ERROR(PrepareNorm(device, norm, pass.residual, norm_weight_.span(), state));
     }
-    return RunFused({device, pass, norm, state, next_norm_weight_.span()});
+    return RunFused({device, pass, norm, state, next_norm_weight_.span(), next_weights_});
   }
 
  protected:
@@ -52,14 +61,17 @@ class FusedBlock : public Block {
     RmsNormSpec norm;
     cuda::NormState state;
     std::span<const float> next_norm_weight;
+    std::span<const std::byte> next_weights;
 
     cuda::NormedProjection Through(const StackedProjection& projection) const {
       return {state, norm->eps, projection.buffers()};
     }
     absl::Status AddProjected(std::span<const Bf16> x, const StackedProjection& projection) const {
       ASSIGN_OR_RETURN(const LinearSpec spec, projection.SpecFor(pass.tokens));
-      return ProjectResidual(device, spec, x, projection.buffers(), pass.residual, next_norm_weight,
-                             state);
+      cuda::Projection buffers = projection.buffers();
+      if (pass.tokens <= kMaxLookaheadTokens)
+        buffers.lookahead = cuda::Lookahead::Of(next_weights, kDenseLookaheadBytes);
+      return ProjectResidual(device, spec, x, buffers, pass.residual, next_norm_weight, state);
     }
   };
 
@@ -72,11 +84,14 @@ class FusedBlock : public Block {
   const FusedScratch& scratch() const { return scratch_; }
 
   virtual absl::Status RunFused(const Call& call) = 0;
+  // What the block before should fetch ahead.
+  virtual std::span<const std::byte> FirstWeights() const { return {}; }
 
  private:
   FusedScratch scratch_;
   float eps_ = 0;
   Array<float> norm_weight_, next_norm_weight_;
+  std::span<const std::byte> next_weights_;
   bool norm_is_prepared_ = false;
 };
 
@@ -186,6 +201,11 @@ class FusedFeedForward : public FusedBlock {
     return call.AddProjected(gated, down_);
   }
 
+  std::span<const std::byte> FirstWeights() const override {
+    const cuda::TiledMatrix& tiles = cuda::CudaMatrix::TilesOf(*gate_up_.buffers().weights);
+    return {tiles.data, tiles.bytes()};
+  }
+
   StackedProjection gate_up_, down_;
 };
 
@@ -208,14 +228,35 @@ class FusedMixture : public FusedBlock {
     const Routes routes = experts_->RoutesOf(call.pass.tokens);
     ASSIGN_OR_RETURN(const LinearSpec spec, router_.SpecFor(routes.tokens, FloatType::kF32));
     const std::span<float> scores = scratch.scores.first(spec->output_bytes() / sizeof(float));
-    RETURN_IF_ERROR(ProjectScores(call.device, spec, call.Through(router_), scores));
-    RETURN_IF_ERROR(
-        Execute(call.device, RouterParams{routes, renormalize_},
-                RouterBuffers{scores, /*scales=*/{}, scratch.selected.first(routes.assignments()),
-                              scratch.routing.first(routes.assignments())}));
+    cuda::NormedProjection router = call.Through(router_);
+    if (routes.tokens <= kMaxLookaheadTokens && routes.assignments() >= 2 * routes.experts) {
+      const auto& bank = static_cast<const cuda::CudaBank&>(*experts_->gate_up);
+      router.projection.lookahead =
+          cuda::Lookahead::Of(bank.sets.front().memory.span(), kMixtureLookaheadBytes);
+    }
+    RETURN_IF_ERROR(ProjectScores(call.device, spec, router, scores));
+    const cuda::FewTokenMixture mixture{{routes, renormalize_},
+                                        experts_->activation,
+                                        experts_->gate_up.get(),
+                                        experts_->down.get()};
+    if (mixture.CanRun(call.device.queue().limits)) {
+      const size_t gated = routes.assignments() * mixture.gate_up->shape().rows;
+      return MixFewIntoResidual(
+          call.device, call.norm, call.pass.residual, call.next_norm_weight, call.state, mixture,
+          scores, scratch.selected.first(routes.assignments()), scratch.gated.first(gated));
+    }
+    ASSIGN_OR_RETURN(const RouterSpec choice, RouterSpec::Create(mixture.router));
+    const RouterBuffers buffers{scores, /*scales=*/{}, scratch.selected.first(routes.assignments()),
+                                scratch.routing.first(routes.assignments())};
+    const bool sorts = experts_->grouped(routes.tokens) && cuda::CanRouteAndSort(*choice);
+    RETURN_IF_ERROR(sorts ? RouteAndSort(call.device, choice, buffers,
+                                         experts_->SortBuffers(scratch, routes.tokens))
+                          : call.device.Execute(choice, buffers));
+    const auto run = sorts ? &ExpertBanks::RunSorted : &ExpertBanks::Run;
     return MixIntoResidual(
-        call.device, call.norm, call.pass.residual, call.next_norm_weight, call.state,
-        [&] { return experts_->Run(call.device, scratch, call.state.scaled, call.pass.residual); });
+        call.device, call.norm, call.pass.residual, call.next_norm_weight, call.state, [&] {
+          return ((*experts_).*run)(call.device, scratch, call.state.scaled, call.pass.residual);
+        });
   }
 
   bool renormalize_ = true;

@@ -46,15 +46,24 @@ absl::Status ExpertBanks::RunSelected(Device& device, const Scratch& scratch,
 
 absl::Status ExpertBanks::RunGrouped(Device& device, const Scratch& scratch,
                                      std::span<const Bf16> x, std::span<Bf16> y) const {
-  const Products p(*this, scratch, x.size());
-  const size_t assignments = p.routes.assignments();
-  const std::span<int32_t> offsets = scratch.offsets.first(p.routes.experts + 1);
-  const std::span<int32_t> sources = scratch.sources.first(assignments);
-  const std::span<int32_t> places = scratch.places.first(assignments);
-  const std::span<float> parts = scratch.parts.first(assignments * p.down.bank.rows);
+  const auto tokens = static_cast<int>(x.size() / gate_up->shape().columns);
+  RETURN_IF_ERROR(
+      Execute(device, ExpertSortParams{RoutesOf(tokens)}, SortBuffers(scratch, tokens)));
+  return RunSorted(device, scratch, x, y);
+}
 
-  RETURN_IF_ERROR(Execute(device, ExpertSortParams{p.routes},
-                          ExpertSortBuffers{p.selected, offsets, sources, places}));
+ExpertSortBuffers ExpertBanks::SortBuffers(const Scratch& scratch, int tokens) const {
+  const Routes routes = RoutesOf(tokens);
+  const size_t assignments = routes.assignments();
+  return {scratch.selected.first(assignments), scratch.offsets.first(routes.experts + 1),
+          scratch.sources.first(assignments), scratch.places.first(assignments)};
+}
+
+absl::Status ExpertBanks::RunSorted(Device& device, const Scratch& scratch, std::span<const Bf16> x,
+                                    std::span<Bf16> y) const {
+  const Products p(*this, scratch, x.size());
+  const auto [selected, offsets, sources, places] = SortBuffers(scratch, p.routes.tokens);
+  const std::span<float> parts = scratch.parts.first(p.routes.assignments() * p.down.bank.rows);
   RETURN_IF_ERROR(
       Execute(device, GroupedLinearParams{p.gate_up},
               GroupedLinearBuffers{x, offsets, sources, gate_up.get(), p.gate_up_workspace,

@@ -25,6 +25,11 @@ struct ExpertBanks {
   absl::Status RunGrouped(Device& device, const Scratch& scratch, std::span<const Bf16> x,
                           std::span<Bf16> y) const;
 
+  // RunGrouped is the sort, into these buffers, and then RunSorted.
+  ExpertSortBuffers SortBuffers(const Scratch& scratch, int tokens) const;
+  absl::Status RunSorted(Device& device, const Scratch& scratch, std::span<const Bf16> x,
+                         std::span<Bf16> y) const;
+
   std::unique_ptr<Bank> gate_up, down;
   int top_k = 0;
   Activation activation = Activation::kSilu;

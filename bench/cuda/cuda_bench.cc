@@ -9,7 +9,8 @@
 
 #include "absl/strings/str_format.h"
 #include "bench/cuda/experts.h"
-#include "bench/cuda/timing.h"
+#include "bench/cuda/layer.h"
+#include "bench/cuda/table.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/open.h"
@@ -17,35 +18,20 @@
 namespace nibble::cuda {
 namespace {
 
-constexpr int kHidden = 4096, kWidth = 14336, kQueryHeads = 32, kKvHeads = 8, kHeadDim = 128;
-
-struct Product {
-  const char* name;
-  int rows, columns;
-  Epilogue::Kind epilogue;
-};
+constexpr int kQueryHeads = 32, kKvHeads = 8, kHeadDim = 128;
 
 absl::Status TimeProduct(CudaDevice& device, const Options& options, const std::string& format,
                          const Product& product) {
   std::vector<std::unique_ptr<Matrix>> matrices;
-  while (matrices.empty() || matrices.size() * matrices[0]->bytes() < kDistinctBytes) {
+  while (matrices.empty() ||
+         (matrices.size() * matrices[0]->bytes() < kDistinctBytes && matrices.size() < 64)) {
     ASSIGN_OR_RETURN(matrices.emplace_back(), device.Load({.shape = {product.rows, product.columns},
                                                            .random = {{matrices.size(), 0.01f}},
                                                            .quantize = QuantizeOf(format)}));
   }
-  const bool residual = product.epilogue == Epilogue::Kind::kResidual;
+
   for (const int tokens : options.tokens) {
-    const size_t outputs = size_t{2} * tokens * product.rows;  // Room for fp32.
-    ASSIGN_OR_RETURN(const auto x, RandomActivations(device, size_t{1} * tokens * product.columns));
-    ASSIGN_OR_RETURN(const auto y, RandomActivations(device, outputs));
-    ASSIGN_OR_RETURN(const auto norm,
-                     device.CopyOf<float>(std::vector<float>(tokens * kHidden, 1)));
-    Gemm gemm{.x = x.data(), .tokens = tokens, .epilogue = {product.epilogue, y.data()}};
-    if (residual) {
-      gemm.epilogue.next_norm = {norm.data(), y.data() + outputs / 2, norm.data()};
-    } else {
-      gemm.norm = {norm.data(), 1e-5f};
-    }
+    ASSIGN_OR_RETURN(const auto buffers, LayerBuffers::For(device, tokens));
     const int copies = static_cast<int>(matrices.size());
     const TiledMatrix& tiles = CudaMatrix::TilesOf(*matrices[0]);
     const GpuLimits& limits = device.queue().limits;
@@ -57,7 +43,8 @@ absl::Status TimeProduct(CudaDevice& device, const Options& options, const std::
                    .launches = tokens > 512 ? 2 : 2 * copies},
                   PlanGemm(tiles, tokens, limits), GemmCandidates(tiles, tokens, limits),
                   [&](const GemmPlan& plan, int i) {
-                    gemm.matrix = CudaMatrix::TilesOf(*matrices[i % copies]);
+                    const Gemm gemm =
+                        buffers.GemmOf(product, CudaMatrix::TilesOf(*matrices[i % copies]), tokens);
                     return ToStatus(LaunchGemm(device.queue(), gemm, plan), "launch");
                   }));
   }
@@ -103,21 +90,24 @@ absl::Status TimeAttention(CudaDevice& device, int rows, int tokens, int context
 }
 
 absl::Status Run(const Options& options) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<Device> opened, OpenCudaDevice({}));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Device> opened,
+                   OpenCudaDevice({.deterministic = options.deterministic}));
   auto& device = static_cast<CudaDevice&>(*opened);
+  if (options.table) return PrintTable(device);
+  if (options.roof) {
+    ASSIGN_OR_RETURN(const Roof roof, MeasureRoof(device));
+    std::printf("{\"bytes_per_second\": %.4g, \"flops_per_second\": %.4g}\n", roof.bytes_per_second,
+                roof.flops_per_second);
+    return absl::OkStatus();
+  }
   std::printf("%s\n", device.name().c_str());
-  if (options.experts) return TimeExperts(device, options);
-  using Kind = Epilogue::Kind;
-  const Product products[] = {
-      {"qkv", (kQueryHeads + 2 * kKvHeads) * kHeadDim, kHidden, Kind::kBf16},
-      {"output", kHidden, kHidden, Kind::kResidual},
-      {"gate/up", 2 * kWidth, kHidden, Kind::kGated},
-      {"down", kHidden, kWidth, Kind::kResidual}};
   for (const std::string& format : options.formats) {
-    for (const Product& product : products) {
+    for (const Product& product :
+         options.experts ? std::span<const Product>(kMixtureProducts) : kProducts) {
       RETURN_IF_ERROR(TimeProduct(device, options, format, product));
     }
   }
+  if (options.experts) return TimeExperts(device, options);
   for (const int rows : {1, 8, 32, 128}) RETURN_IF_ERROR(TimeAttention(device, rows, 1, 640));
   RETURN_IF_ERROR(TimeAttention(device, 1, 1, 16384));
   RETURN_IF_ERROR(TimeAttention(device, 32, 1, 4096));
@@ -132,6 +122,9 @@ int main(int argc, char** argv) {
   nibble::cuda::Options options;
   CLI::App app("Times the CUDA kernels");
   app.add_flag("--experts", options.experts, "The mixture's kernels, and not the dense layer's");
+  app.add_flag("--roof", options.roof, "Only the memory's and the tensor cores' rates, as JSON");
+  app.add_flag("--table", options.table, "Only a layer's products in each format, as Markdown");
+  app.add_flag("--deterministic", options.deterministic, "As the server's flag");
   app.add_option("--formats", options.formats)->check(CLI::IsMember({"affine4", "nf4", "bf16"}));
   app.add_option("--tokens", options.tokens)->check(CLI::Range(1, 8192));
   app.add_option("--sweep", options.sweep, "Show this many of the fastest geometries");

@@ -24,7 +24,8 @@ absl::StatusOr<Array<Bf16>> RandomActivations(CudaDevice& device, size_t count) 
 }
 
 absl::StatusOr<double> Microseconds(CudaDevice& device, int count,
-                                    const std::function<absl::Status(int)>& launch) {
+                                    const std::function<absl::Status(int)>& launch,
+                                    double duration) {
   ASSIGN_OR_RETURN(const auto graph, device.Record([&] {
     for (int i = 0; i < count; ++i) RETURN_IF_ERROR(launch(i));
     return absl::OkStatus();
@@ -37,7 +38,7 @@ absl::StatusOr<double> Microseconds(CudaDevice& device, int count,
   };
   RETURN_IF_ERROR(seconds(1).status());
   ASSIGN_OR_RETURN(const double once, seconds(1));
-  const int replays = std::max(1, static_cast<int>(0.008 / once));
+  const int replays = std::max(1, static_cast<int>(duration / once));
   ASSIGN_OR_RETURN(const double total, seconds(replays));
   return total * 1e6 / replays / count;
 }
@@ -49,10 +50,9 @@ absl::Status TimePlans(CudaDevice& device, const Options& options, const Work& w
   const auto time = [&](const GemmPlan& plan) -> absl::StatusOr<Row> {
     ASSIGN_OR_RETURN(const double us,
                      Microseconds(device, work.launches, [&](int i) { return launch(plan, i); }));
-    return Row(us, absl::StrFormat(
-                       "%8.1f us %5.0f GB/s %4.0f TFLOP/s  %d octets, warps %d x %d, splits %d", us,
-                       work.bytes / us / 1e3, work.operations / us / 1e6, plan.octets,
-                       plan.row_warps, plan.column_warps, plan.splits));
+    return Row(us,
+               absl::StrFormat("%8.1f us %5.0f GB/s %4.0f TFLOP/s  %s", us, work.bytes / us / 1e3,
+                               work.operations / us / 1e6, Describe(plan)));
   };
   ASSIGN_OR_RETURN(const Row row, time(chosen));
   std::printf("%s %s\n", work.label.c_str(), row.second.c_str());
@@ -60,7 +60,7 @@ absl::Status TimePlans(CudaDevice& device, const Options& options, const Work& w
 
   std::vector<Row> rows;
   for (const GemmPlan& plan : candidates) {
-    if (plan.threads() < 128) continue;
+    if (plan.threads() < 128 || (plan.kind != chosen.kind && work.launches <= 2)) continue;
     ASSIGN_OR_RETURN(rows.emplace_back(), time(plan));
   }
   std::ranges::sort(rows);

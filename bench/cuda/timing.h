@@ -16,15 +16,19 @@ struct Options {
   std::vector<int> tokens = {1, 8, 32, 128, 4096};
   bool experts = false;
   int sweep = 0;
+  bool roof = false, table = false, deterministic = false;
 };
 
 MatrixSource::Quantize QuantizeOf(const std::string& format);
 
 absl::StatusOr<Array<Bf16>> RandomActivations(CudaDevice& device, size_t count);
 
-// The mean time of launch(i), for i below `count`.
+inline constexpr double kBriefSeconds = 0.008;
+
+// The mean time of launch(i), for i below `count`, over about `duration` seconds.
 absl::StatusOr<double> Microseconds(CudaDevice& device, int count,
-                                    const std::function<absl::Status(int)>& launch);
+                                    const std::function<absl::Status(int)>& launch,
+                                    double duration = kBriefSeconds);
 
 struct Work {
   std::string label;

@@ -16,7 +16,8 @@ Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buf
           .decode_rows = params.decode_rows,
           .query_heads = params.query_heads,
           .window = params.window,
-          .scale = params.scale};
+          .scale = params.scale,
+          .chained = params.chained};
 }
 
 absl::Status CheckAlignment(const AttentionBuffers& buffers) {
@@ -34,14 +35,21 @@ absl::Status CheckAlignment(const AttentionBuffers& buffers) {
 }
 
 cudaError_t LaunchAttention(const Queue& queue, const Attention& attention) {
-  if (attention.decode_rows > 0) {
-    if (const cudaError_t error = LaunchDecodeAttention(queue, attention)) return error;
-  }
-  if (attention.row_count == attention.decode_rows) return cudaSuccess;
-  if (attention.preparation.qkv != nullptr) {
+  const bool prefills = attention.row_count > attention.decode_rows;
+  Attention rest = attention;
+  // The decode kernel prepares its own heads only if it has room, and no other row needs them.
+  if (attention.preparation.qkv != nullptr &&
+      (prefills || attention.chained || !queue.limits.takes_halves())) {
     if (const cudaError_t error = LaunchHeadPreparation(queue, attention)) return error;
+    rest.preparation = {};
   }
-  return LaunchPrefillAttention(queue, attention);
+  if (attention.decode_rows > 0) {
+    if (const cudaError_t error = LaunchDecodeAttention(queue, rest)) return error;
+  }
+  if (!prefills) return cudaSuccess;
+  return queue.limits.wgmma && attention.cache.head_dim <= kMaxWgmmaDim
+             ? LaunchWgmmaAttention(queue, rest)
+             : LaunchPrefillAttention(queue, rest);
 }
 
 }  // namespace nibble::cuda

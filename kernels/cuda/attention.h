@@ -6,7 +6,7 @@
 
 namespace nibble::cuda {
 
-inline constexpr int kMaxPreparedDim = 256;
+inline constexpr int kMaxPreparedDim = 256, kMaxWgmmaDim = 128;
 
 // A per-head RMSNorm of queries and keys, RoPE over whole heads, and the append to the cache: the
 // work that a projection's epilogue cannot do, since it never holds a whole head.
@@ -32,17 +32,22 @@ struct Attention {
   // `rows`, `pages` and the cache's earlier positions were written before the last copy in the
   // queue, so they may be read while the kernel before still runs.
   bool history_is_final;
+  bool chained;
 };
 
 Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buffers);
 // The kernels move several elements at a time.
 absl::Status CheckAlignment(const AttentionBuffers& buffers);
 
-// Of the decode rows, and of the others. Only the first does the preparation.
+// Of the decode rows, and of the others. Only the first can do the preparation.
 cudaError_t LaunchDecodeAttention(const Queue& queue, const Attention& attention);
 cudaError_t LaunchPrefillAttention(const Queue& queue, const Attention& attention);
-// For the tokens after the decode rows.
+cudaError_t LaunchWgmmaAttention(const Queue& queue, const Attention& attention);
+
 cudaError_t LaunchHeadPreparation(const Queue& queue, const Attention& attention);
+
+// Whether the code that the current GPU loaded was compiled for sm_90a. Plain sm_90 has no wgmma.
+bool KernelsHaveWgmma();
 
 // Whichever of those the rows need.
 cudaError_t LaunchAttention(const Queue& queue, const Attention& attention);

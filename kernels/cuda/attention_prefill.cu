@@ -96,11 +96,26 @@ __global__ void __launch_bounds__(kThreads, 2) PrefillKernel(const __grid_consta
   }
 }
 
-__global__ void PreparationKernel(const __grid_constant__ Attention a, int heads, size_t count) {
-  TakeTurn();
-  ForEachItem(count, [&](size_t thread) {
-    HeadPreparer<>(a, a.decode_rows + thread / 32 / heads, thread / 32 % heads).Finish();
-  });
+// A warp takes kPreparedAtOnce heads of one token.
+constexpr int kPreparedAtOnce = 10;
+template <int kDim>
+__global__ void PreparationKernel(const __grid_constant__ Attention a, int heads) {
+  LetNextKernelStart();
+  const int runs = CeilDiv(heads, kPreparedAtOnce),
+            warp = blockIdx.x * (kThreads / 32) + WarpIndex();
+  if (warp / runs >= a.tokens) return AwaitLastKernel();
+  const int first = warp % runs * kPreparedAtOnce;
+  const HeadPreparer<kDim> preparer(a, warp / runs);
+  AwaitLastKernel();
+  typename HeadPreparer<kDim>::Head values[kPreparedAtOnce];
+#pragma unroll
+  for (int i = 0; i < kPreparedAtOnce; ++i) values[i] = preparer.Load(min(first + i, heads - 1));
+#pragma unroll
+  for (int i = 0; i < kPreparedAtOnce; ++i) values[i] = preparer.Prepare(first + i, values[i]);
+#pragma unroll
+  for (int i = 0; i < kPreparedAtOnce; ++i) {
+    if (first + i < heads) preparer.Store(first + i, values[i]);
+  }
 }
 
 }  // namespace
@@ -117,8 +132,11 @@ cudaError_t LaunchPrefillAttention(const Queue& queue, const Attention& a) {
 
 cudaError_t LaunchHeadPreparation(const Queue& queue, const Attention& a) {
   const int heads = a.query_heads + 2 * a.cache.kv_heads;
-  const size_t threads = size_t{32} * heads * (a.tokens - a.decode_rows);
-  return Launch<PreparationKernel>(queue, GridFor(queue, threads), a, heads, threads);
+  const Grid grid{dim3(CeilDiv(CeilDiv(heads, kPreparedAtOnce) * a.tokens, kThreads / 32)),
+                  kThreads};
+  return a.cache.head_dim <= 128
+             ? Launch<PreparationKernel<128>>(queue, grid, a, heads)
+             : Launch<PreparationKernel<kMaxPreparedDim>>(queue, grid, a, heads);
 }
 
 }  // namespace nibble::cuda

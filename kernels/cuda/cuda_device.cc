@@ -1,5 +1,6 @@
 #include "kernels/cuda/cuda_device.h"
 
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -7,6 +8,7 @@
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/elementwise.h"
 #include "kernels/cuda/experts.h"
+
 #include "kernels/cuda/routing.h"
 #include "kernels/cuda/sampling.h"
 #include "kernels/spec/buffer_check.h"
@@ -22,15 +24,16 @@ class EventFence : public Fence {
     return ToStatus(cudaEventRecord(event_.get(), device_.queue().stream), "record an event");
   }
 
-  // CUDA has no wait with a deadline. The next step is already queued, so a nap costs the GPU
-  // nothing.
+  // CUDA has no wait with a deadline. In a container the shortest sleep can take a
+  // millisecond, which is most of a step.
   absl::StatusOr<bool> Wait(absl::Time deadline) override {
     while (true) {
       const cudaError_t state = cudaEventQuery(event_.get());
       if (state == cudaSuccess) return true;
       if (state != cudaErrorNotReady) return ToStatus(state, "run a step");
       if (absl::Now() >= deadline) return false;
-      absl::SleepFor(absl::Microseconds(10));
+
+      std::this_thread::yield();
     }
   }
 
@@ -53,11 +56,10 @@ class Graph : public Recording {
 };
 
 // Kernels can share a multiprocessor only if they agree on its split of L1 and shared memory.
-absl::Status LoadKernel(const void* kernel, const GpuLimits& limits) {
+absl::Status LoadKernel(const void* kernel, int block_shared_bytes) {
   cudaFuncAttributes attributes;
   RETURN_IF_ERROR(ToStatus(cudaFuncGetAttributes(&attributes, kernel), "load a kernel"));
-  const int dynamic_bytes =
-      limits.block_shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
+  const int dynamic_bytes = block_shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
   for (const auto& [attribute, value] :
        {std::pair{cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes},
         std::pair{cudaFuncAttributePreferredSharedMemoryCarveout, 100}}) {
@@ -72,7 +74,12 @@ absl::StatusOr<std::unique_ptr<CudaDevice>> CudaDevice::Create(int index, std::s
                                                                const GpuLimits& limits) {
   std::unique_ptr<CudaDevice> device(new CudaDevice(index, std::move(name)));
   RETURN_IF_ERROR(ToStatus(cudaSetDevice(index), "open the GPU"));
-  for (const void* kernel : KernelSet()) RETURN_IF_ERROR(LoadKernel(kernel, limits));
+  // The GPU's own limit, since the setting is shared with any other device that is open on it.
+  int shared_bytes = 0;
+  RETURN_IF_ERROR(ToStatus(
+      cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
+      "describe the GPU"));
+  for (const void* kernel : KernelSet()) RETURN_IF_ERROR(LoadKernel(kernel, shared_bytes));
 
   cudaStream_t stream;
   RETURN_IF_ERROR(
@@ -83,6 +90,13 @@ absl::StatusOr<std::unique_ptr<CudaDevice>> CudaDevice::Create(int index, std::s
   ASSIGN_OR_RETURN(device->padded_, device->Allocate<Bf16>(kPaddingBytes / sizeof(Bf16)));
   ASSIGN_OR_RETURN(device->arrivals_,
                    device->CopyOf<unsigned>(std::vector<unsigned>(kArrivalCounters)));
+  ASSIGN_OR_RETURN(device->norm_scales_, device->Allocate<float>(kMaxNormTokens));
+  ASSIGN_OR_RETURN(device->mailboxes_, device->Allocate<float4>(kMailboxBytes / sizeof(float4)));
+  RETURN_IF_ERROR(
+      ToStatus(cudaMemsetAsync(device->mailboxes_.data(), kEmptyMail & 0xff, kMailboxBytes, stream),
+               "fill memory"));
+  device->queue_.mailboxes = device->mailboxes_.data();
+  device->queue_.norm_scales = device->norm_scales_.data();
   device->queue_.scratch = device->scratch_.data();
   device->queue_.arrivals = device->arrivals_.data();
   return device;
@@ -102,6 +116,9 @@ absl::StatusOr<MemoryInfo> CudaDevice::memory() const {
   MemoryInfo info;
   RETURN_IF_ERROR(
       ToStatus(cudaMemGetInfo(&info.free_bytes, &info.total_bytes), "report its memory"));
+  const size_t withheld = info.total_bytes - std::min(info.total_bytes, queue_.limits.memory_bytes);
+  info.total_bytes -= withheld;
+  info.free_bytes -= std::min(info.free_bytes, withheld);
   return info;
 }
 
@@ -111,6 +128,10 @@ absl::StatusOr<std::shared_ptr<void>> CudaDevice::AllocateBytes(size_t bytes, bo
   if (staging) {
     RETURN_IF_ERROR(ToStatus(cudaMallocHost(&memory, bytes), "allocate pinned host memory"));
     return std::shared_ptr<void>(memory, cudaFreeHost);
+  }
+  if (queue_.limits.memory_bytes != SIZE_MAX) {
+    ASSIGN_OR_RETURN(const MemoryInfo info, this->memory());
+    if (bytes > info.free_bytes) return ToStatus(cudaErrorMemoryAllocation, "allocate GPU memory");
   }
   RETURN_IF_ERROR(ToStatus(cudaMalloc(&memory, bytes), "allocate GPU memory"));
   return std::shared_ptr<void>(memory, cudaFree);
@@ -160,7 +181,14 @@ absl::StatusOr<std::unique_ptr<Recording>> CudaDevice::Record(std::function<absl
 
 absl::Status CudaDevice::Multiply(const Gemm& gemm) {
   const GemmPlan plan = PlanGemm(gemm.matrix, gemm.tokens, queue_.limits);
-  return ToStatus(LaunchGemm(queue(), gemm, plan), "launch a matrix product");
+  Gemm launched = gemm;
+  // Few blocks share a small matrix, so their rings hold only part of it while they wait.
+  if (plan.kind == GemmKind::kMma && gemm.lookahead.chunks == 0 &&
+      gemm.matrix.bytes() <= kSmallMatrixBytes) {
+    launched.lookahead = Lookahead::Of({gemm.matrix.data, gemm.matrix.bytes()}, kSmallMatrixBytes);
+  }
+  if (!queue_.limits.overlap) launched.lookahead = {};
+  return ToStatus(LaunchGemm(queue(), launched, plan), "launch a matrix product");
 }
 
 absl::Status CudaDevice::FuseExperts(const ExpertFusion& fusion,
@@ -281,9 +309,10 @@ absl::Status CudaDevice::Launch(const GroupedLinearParams& params,
 
 absl::Status CudaDevice::Launch(const ExpertCombineParams& params,
                                 const ExpertCombineBuffers& buffers) {
-  return ToStatus(LaunchCombine(queue(), params, buffers.parts.data(), buffers.places.data(),
-                                buffers.routing.data(), fusion_.OutputOr(buffers.y)),
-                  "launch a sum of experts");
+  return ToStatus(
+      LaunchCombine(queue(), params, {fusion_.parts(), buffers.parts.data(), buffers.places.data()},
+                    buffers.routing.data(), fusion_.OutputOr(buffers.y)),
+      "launch a sum of experts");
 }
 
 }  // namespace nibble::cuda

@@ -34,6 +34,9 @@ struct ExpertFusion {
   NormInput norm{};                // On the input of the gated product.
   std::optional<Epilogue> output;  // In place of storing the experts' weighted sum.
 
+  // How the slots' products wait for their sum. As bf16, like any activation, they move half the
+  // bytes.
+  Epilogue::Kind parts() const { return output ? Epilogue::Kind::kBf16 : Epilogue::Kind::kF32; }
   Epilogue OutputOr(std::span<Bf16> y) const {
     return output.value_or(Epilogue{Epilogue::Kind::kBf16, y.data()});
   }
@@ -99,8 +102,10 @@ class CudaDevice : public Device {
   const std::string name_;
   Handle<cudaStream_t, cudaStreamDestroy> stream_;
   Array<std::byte> scratch_;
+  Array<float4> mailboxes_;
   Array<Bf16> padded_;
   Array<unsigned> arrivals_;
+  Array<float> norm_scales_;
   Queue queue_{};
   ExpertFusion fusion_;
 };

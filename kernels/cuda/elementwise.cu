@@ -1,5 +1,5 @@
 #include "kernels/cuda/elementwise.h"
-#include "kernels/cuda/formulas.cuh"
+#include "kernels/cuda/gemm_epilogue.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/spec/stored.h"
 
@@ -97,7 +97,7 @@ struct Rope {
     const int element = static_cast<int>(i % head_dim);
     if (element < pairs) {
       float first = ToFloat(x[i]), second = ToFloat(x[i + distance]);
-      Rotate(first, second, turns[element], positions[i / head_dim / heads], magnitude);
+      Rotate(first, second, CosAndSin(turns[element], positions[i / head_dim / heads]), magnitude);
       y[i] = ToBf16(first);
       y[i + distance] = ToBf16(second);
     } else if (element < distance || element >= distance + pairs) {
@@ -171,7 +171,22 @@ __global__ void RmsNormKernel(const Bf16* x, const float* weight, Bf16* y, int c
   }
 }
 
+constexpr int kNormThreads = 256, kNormTokens = kNormThreads / kNormLanes;
+__global__ void NormScalesKernel(const __grid_constant__ Gemm gemm, float* scales) {
+  TakeTurn();
+  const int first = blockIdx.x * kNormTokens;
+  ComputeNormScales<1>(
+      gemm, min(kNormTokens, gemm.x_rows() - first), [&](int token) { return first + token; },
+      threadIdx.x, kNormThreads, scales + first);
+}
+
 }  // namespace
+
+cudaError_t LaunchNormScales(const Queue& queue, const Gemm& gemm) {
+  if (gemm.x_rows() > kMaxNormTokens) return cudaErrorInvalidValue;
+  return Launch<NormScalesKernel>(queue, {dim3(CeilDiv(gemm.x_rows(), kNormTokens)), kNormThreads},
+                                  gemm, queue.norm_scales);
+}
 
 cudaError_t Enqueue(const Queue& queue, const ConvertParams& p, const ConvertBuffers& b) {
   return LaunchItems(queue, p.elements, Convert{p.from, p.to, b.x.data(), b.y.data()});

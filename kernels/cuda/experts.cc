@@ -2,6 +2,8 @@
 
 #include "base/check.h"
 #include "kernels/cuda/elementwise.h"
+#include "kernels/cuda/gemv_plan.h"
+
 #include "kernels/cuda/routing.h"
 
 namespace nibble::cuda {
@@ -20,7 +22,8 @@ class BankProducts {
               .routes = {.top_k = params.routes.top_k,
                          .experts = params.routes.experts,
                          .x_by_token = params.bank.gated,
-                         .are_final = !params.bank.gated && fusion.output.has_value()}} {}
+                         .are_final = !params.bank.gated && fusion.output.has_value(),
+                         .rounds_parts = fusion.output.has_value()}} {}
 
   ExpertRoutes& routes() { return gemm_.routes; }
   // What the input has left of it: room for an fp32 for each assignment and row.
@@ -91,7 +94,56 @@ class BankProducts {
   Gemm gemm_;
 };
 
+const TiledMatrix& FirstExpert(const Bank* bank) {
+  return static_cast<const CudaBank*>(bank)->sets.front().tiles;
+}
+
+std::optional<GemmPlan> PlanFewTokens(const Bank* bank, const Routes& routes,
+                                      const GpuLimits& limits) {
+  const auto& stored = static_cast<const CudaBank&>(*bank);
+  const BankShape& shape = bank->shape();
+  if (stored.sets.size() > 1 || !stored.up_sets.empty() || shape.experts > kMaxGemvExperts ||
+      shape.columns % kTileColumns != 0) {
+    return std::nullopt;
+  }
+  const TiledMatrix& matrix = FirstExpert(bank);
+  return PlanGemv(matrix,
+                  {shape.gated ? Routed::kSelected : Routed::kReduced, routes.tokens, routes.top_k},
+                  FixedExpertSegments(matrix, limits), limits);
+}
+
 }  // namespace
+
+bool FewTokenMixture::CanRun(const GpuLimits& limits) const {
+  return router.routes.tokens <= kMaxGemvTokens && !router.scaled &&
+         PlanFewTokens(gate_up, router.routes, limits) &&
+         PlanFewTokens(down, router.routes, limits);
+}
+
+absl::Status FewTokenMixture::Enqueue(const Queue& queue, const float* scores, int32_t* selected,
+                                      const Bf16* x, Bf16* gated,
+                                      const ExpertFusion& fusion) const {
+  const auto [tokens, experts, top_k] = router.routes;
+  const auto launch = [&](const Bank* bank, const Gemm& gemm) {
+    const std::optional<GemmPlan> plan = PlanFewTokens(bank, router.routes, queue.limits);
+    NIBBLE_CHECK(plan.has_value());
+    return ToStatus(LaunchGemm(queue, gemm, *plan), "launch an expert product");
+  };
+  ExpertRoutes routes{.routed = Routed::kSelected,
+                      .top_k = top_k,
+                      .experts = experts,
+                      .scores = scores,
+                      .renormalize = router.renormalize,
+                      .chosen = selected};
+  const Epilogue gate{
+      .kind = Epilogue::Kind::kGated, .y = gated, .gelu = activation == Activation::kGeluTanh};
+  RETURN_IF_ERROR(
+      launch(gate_up, {FirstExpert(gate_up), x, tokens * top_k, fusion.norm, gate, routes}));
+  routes.routed = Routed::kReduced;
+  routes.are_final = true;
+  NIBBLE_CHECK(fusion.output.has_value());
+  return launch(down, {FirstExpert(down), gated, tokens, {}, *fusion.output, routes});
+}
 
 size_t CudaBank::bytes() const {
   size_t bytes = 0;
@@ -118,10 +170,10 @@ absl::Status Enqueue(const Queue& queue, const SelectedReduceParams& params,
   const Epilogue output = fusion.OutputOr(buffers.y);
   if (products.Reduces()) return products.Multiply(Routed::kReduced, output);
 
-  auto* parts = reinterpret_cast<float*>(products.workspace());
-  RETURN_IF_ERROR(products.Multiply(Routed::kSelected, {Epilogue::Kind::kF32, parts}));
-  return ToStatus(LaunchCombine(queue, {params.routes, params.bank.rows}, parts, nullptr,
-                                buffers.routing.data(), output),
+  std::byte* parts = products.workspace();
+  RETURN_IF_ERROR(products.Multiply(Routed::kSelected, {fusion.parts(), parts}));
+  return ToStatus(LaunchCombine(queue, {params.routes, params.bank.rows},
+                                {fusion.parts(), parts, nullptr}, buffers.routing.data(), output),
                   "launch a sum of experts");
 }
 
@@ -132,7 +184,7 @@ absl::Status Enqueue(const Queue& queue, const GroupedLinearParams& params,
   products.routes().sources = buffers.sources.data();
   RETURN_IF_ERROR(products.SetInput(buffers.x));
   if (!params.bank.gated) {
-    return products.Multiply(Routed::kGrouped, {Epilogue::Kind::kF32, buffers.y.data()});
+    return products.Multiply(Routed::kGrouped, {fusion.parts(), buffers.y.data()});
   }
   return products.Gated(Routed::kGrouped, {reinterpret_cast<Bf16*>(buffers.y.data()),
                                            buffers.y.size() / sizeof(Bf16)});

@@ -24,6 +24,17 @@ class CudaBank : public Bank {
   std::vector<ExpertSet> sets, up_sets;
 };
 
+// A mixture on a few tokens in two launches, from the router's scores to `fusion.output`.
+struct FewTokenMixture {
+  RouterParams router;
+  Activation activation;
+  const Bank *gate_up, *down;
+
+  bool CanRun(const GpuLimits& limits) const;
+  absl::Status Enqueue(const Queue& queue, const float* scores, int32_t* selected, const Bf16* x,
+                       Bf16* gated, const ExpertFusion& fusion) const;
+};
+
 absl::Status Enqueue(const Queue& queue, const SelectedGateUpParams&, const SelectedGateUpBuffers&,
                      const ExpertFusion& fusion);
 absl::Status Enqueue(const Queue& queue, const SelectedReduceParams&, const SelectedReduceBuffers&,

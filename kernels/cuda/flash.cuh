@@ -25,11 +25,20 @@ inline constexpr int kKeyValueBytes = kKeys*(kDim + kSliceDim<kDim>)*2;
 
 // Starts copying kKeys rows. Those outside [begin, end), and the elements from `width` on, become
 // zeros: the cache may hold NaN there, which no mask would remove.
-template <int kDim, int kKeys, int kThreads>
+template <int kDim, int kKeys, int kThreads, Reuse kReuse>
 __device__ __forceinline__ void CopyRows(uint32_t to, const Bf16* from, int pitch, int width,
                                          int begin, int end) {
   constexpr int kChunks = kDim / 8, kAcross = kChunks < kThreads ? kChunks : kThreads;
   const int thread = threadIdx.x % kThreads;
+  if (kDim <= 128 && pitch == kDim && begin <= 0 &&
+      end >= kKeys) {  // The usual case needs no arithmetic.
+#pragma unroll
+    for (int i = 0; i < kKeys; i += kThreads / kAcross) {
+      CopyAsync<kReuse>(to + ChunkOffset<kDim>(i + thread / kAcross, thread % kAcross),
+                        from + i * kDim + thread * 8);
+    }
+    return;
+  }
 #pragma unroll
   for (int skipped = 0; skipped < kChunks; skipped += kAcross) {
     const int chunk = skipped + thread % kAcross;
@@ -37,24 +46,24 @@ __device__ __forceinline__ void CopyRows(uint32_t to, const Bf16* from, int pitc
 #pragma unroll
     for (int i = 0; i < kKeys; i += kThreads / kAcross, next += kThreads / kAcross * pitch) {
       const int row = i + thread / kAcross;
-      CopyAsyncOrZero(to + ChunkOffset<kDim>(row, chunk), next,
-                      chunk * 8 < width && row >= begin && row < end);
+      CopyAsyncOrZero<kReuse>(to + ChunkOffset<kDim>(row, chunk), next,
+                              chunk * 8 < width && row >= begin && row < end);
     }
   }
 }
 
 // From position `first` of a page. Only the positions in [begin, end) are read.
-template <int kDim, int kKeys, int kThreads>
+template <int kDim, int kKeys, int kThreads, Reuse kReuse = Reuse::kLikely>
 __device__ __forceinline__ void CopyKeysAndValues(uint32_t to, const CacheView& cache, int page,
                                                   int head, int slice, int first, int begin,
                                                   int end) {
   constexpr int kSlice = kSliceDim<kDim>;
   const int dim = cache.head_dim;
   const Bf16* keys = cache.Keys(page, head) + first % kPageTokens * dim;
-  CopyRows<kDim, kKeys, kThreads>(to, keys, dim, dim, begin - first, end - first);
-  CopyRows<kSlice, kKeys, kThreads>(to + kKeys * kDim * 2,
-                                    keys + cache.values_offset() + slice * kSlice, dim,
-                                    dim - slice * kSlice, begin - first, end - first);
+  CopyRows<kDim, kKeys, kThreads, kReuse>(to, keys, dim, dim, begin - first, end - first);
+  CopyRows<kSlice, kKeys, kThreads, kReuse>(to + kKeys * kDim * 2,
+                                            keys + cache.values_offset() + slice * kSlice, dim,
+                                            dim - slice * kSlice, begin - first, end - first);
 }
 
 template <int kDim>
@@ -68,14 +77,16 @@ __device__ __forceinline__ int FirstVisible(const Attention& a, int position) {
 
 // Finite, so that the difference of two is never NaN.
 inline constexpr float kNoScore = -1e30f;
+inline constexpr float kLog2E = 1.44269504f;
 
 // One warp's 16 queries. Lane 4g + t works on query g (index 0) and query g + 8 (index 1).
-template <int kDim>
+template <int kDim, bool kSharedQueries = false>
 struct Flash {
   static constexpr int kSlice = kSliceDim<kDim>;
 
-  uint32_t q[kDim / 16][4];
-  float out[kSlice / 8][4] = {};         // Not yet divided by the total.
+  uint32_t q[kSharedQueries ? 2 : kDim / 16][4];
+  uint32_t shared_q;              // With kSharedQueries: this lane's address for LoadMatrices.
+  float out[kSlice / 8][4] = {};  // Not yet divided by the total.
   float best[2] = {kNoScore, kNoScore};  // In units of log 2.
   float share[2] = {};                   // This lane's part of the total weight.
 
@@ -90,23 +101,29 @@ struct Flash {
   }
 
   // Takes in what CopyKeysAndValues left at `keys`. If `masked`, query i sees only the keys from
-  // begin[i] to before end[i], counted from the first of these.
+  // begin[i] to before end[i], counted from the first of these. With one of `queries`, only query 0
+  // is wanted.
   template <int kKeys>
   __device__ __forceinline__ void Attend(uint32_t keys, float scale, bool masked,
-                                         const int (&begin)[2], const int (&end)[2]) {
+                                         const int (&begin)[2], const int (&end)[2],
+                                         int queries = 2) {
     const int lane = LaneIndex();
     float scores[kKeys / 8][4] = {};
 #pragma unroll
     for (int d = 0; d < kDim / 32; ++d) {
+      if constexpr (kSharedQueries) {
+        for (const int half : {0, 1}) LoadMatrices(q[half], shared_q + 64 * d + 32 * half);
+      }
+      const int first = kSharedQueries ? 0 : 2 * d;
 #pragma unroll
       for (int n = 0; n < kKeys / 8; ++n) {
         uint32_t b[4];
         LoadMatrices(b, keys + n * 8 * kDim * 2 + ChunkOffset<kDim>(lane % 8, 4 * d + lane / 8));
-        Mma(scores[n], q[2 * d], b[0], b[1]);
-        Mma(scores[n], q[2 * d + 1], b[2], b[3]);
+        Mma(scores[n], q[first], b[0], b[1]);
+        Mma(scores[n], q[first + 1], b[2], b[3]);
       }
     }
-    const float log2_scale = scale * 1.44269504f;
+    const float log2_scale = scale * kLog2E;
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] *= log2_scale;
     if (masked) {
@@ -117,9 +134,10 @@ struct Flash {
       }
     }
 
-    uint32_t weights[kKeys / 16][4];
+    uint32_t weights[kKeys / 16][4] = {};
 #pragma unroll
     for (int query = 0; query < 2; ++query) {
+      if (query == queries) break;
       float highest = best[query];
 #pragma unroll
       for (int n = 0; n < kKeys / 8; ++n) {

@@ -18,6 +18,11 @@ __device__ __forceinline__ float4 AddWeighted(float4 sum, float weight, float4 t
           fmaf(weight, term.w, sum.w)};
 }
 
+__device__ __forceinline__ float4 RoundedToBf16(float4 values) {
+  const float2 first = Unpack(Pack(values.x, values.y)), second = Unpack(Pack(values.z, values.w));
+  return {first.x, first.y, second.x, second.y};
+}
+
 // Unsigned integers in the order of the floats, with both zeros equal.
 __device__ __forceinline__ uint32_t KeyOf(float value) {
   const uint32_t bits = __float_as_uint(value + 0.0f);
@@ -32,12 +37,14 @@ __device__ __forceinline__ float InverseRms(float sum_of_squares, int count, flo
 }
 
 // The fast sine and cosine err by under 1e-6 on RopeAngle's range.
-__device__ __forceinline__ void Rotate(float& first, float& second, uint64_t turns, int position,
-                                       float magnitude) {
-  float sin, cos;
-  __sincosf(RopeAngle(turns, position), &sin, &cos);
-  const float turned = first * cos - second * sin;
-  second = (second * cos + first * sin) * magnitude;
+__device__ __forceinline__ float2 CosAndSin(uint64_t turns, int position) {
+  float2 angle;
+  __sincosf(RopeAngle(turns, position), &angle.y, &angle.x);
+  return angle;
+}
+__device__ __forceinline__ void Rotate(float& first, float& second, float2 angle, float magnitude) {
+  const float turned = fmaf(first, angle.x, -second * angle.y);
+  second = fmaf(second, angle.x, first * angle.y) * magnitude;
   first = turned * magnitude;
 }
 

@@ -31,7 +31,11 @@ class Fragment {
 
   __device__ Fragment(uint32_t tile, int groups) {
     const int lane = LaneIndex();
-    LoadPlane<kLow>(low_, tile, lane);
+    if constexpr (kRule == Rule::kDense) {
+      low_[0] = tile + 16 * lane;  // Its operands need no work, so each is loaded when it is used.
+    } else {
+      LoadPlane<kLow>(low_, tile, lane);
+    }
     if constexpr (kHigh > 0) LoadPlane<kHigh>(high_, tile + 128 * kLow, lane);
     if constexpr (kMaxGroups > 0) {
       const uint32_t scales = tile + 128 * kBits + lane / 4 * 4 * kScaleWords;
@@ -44,6 +48,7 @@ class Fragment {
 
   // The operand for columns 16j to 16j + 15. `table` is the address of this lane's pair table.
   __device__ __forceinline__ void Dequantize(uint32_t (&a)[4], int j, uint32_t table) const {
+    if constexpr (kRule == Rule::kDense) LoadShared<4>(a, low_[0] + 512 * j);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int pair = 4 * j + i;
@@ -51,14 +56,12 @@ class Fragment {
       const auto of_row = [i](uint32_t word) {
         return i % 2 ? __high2bfloat162(AsPair(word)) : __low2bfloat162(AsPair(word));
       };
-      if constexpr (kRule == Rule::kDense) {
-        a[i] = low_[pair];
-      } else if constexpr (kRule == Rule::kTable) {
+      if constexpr (kRule == Rule::kTable) {
         // The dot product picks byte i, times 128, and adds the address: one instruction.
         uint32_t values;
         LoadShared<1>(&values, __dp4a(low_[j], 128u << 8 * i, table));
         a[i] = AsWord(__hmul2(AsPair(values), of_row(scales[0])));
-      } else {
+      } else if constexpr (kRule == Rule::kAffine) {
         a[i] = AsWord(__hfma2(CentredCodes(pair), of_row(scales[0]), of_row(scales[1])));
       }
     }

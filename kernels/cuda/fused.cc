@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/elementwise.h"
+#include "kernels/cuda/routing.h"
 #include "kernels/spec/buffer_check.h"
 
 namespace nibble::cuda {
@@ -45,7 +46,8 @@ absl::StatusOr<Gemm> GemmOf(const char* kernel, const LinearSpec& spec, std::spa
   return Gemm{.matrix = CudaMatrix::TilesOf(*projection.weights),
               .x = x.data(),
               .tokens = spec->tokens,
-              .epilogue = epilogue};
+              .epilogue = epilogue,
+              .lookahead = projection.lookahead};
 }
 
 absl::Status MultiplyNormed(const char* kernel, CudaDevice& device, const LinearSpec& spec,
@@ -149,6 +151,40 @@ absl::Status MixIntoResidual(CudaDevice& device, const RmsNormSpec& norm, std::s
   return device.FuseExperts({{state.squares.data(), norm->eps}, epilogue}, experts);
 }
 
+absl::Status RouteAndSort(CudaDevice& device, const RouterSpec& spec, const RouterBuffers& router,
+                          const ExpertSortBuffers& sort) {
+  constexpr char kKernel[] = "fused router";
+  if (!CanRouteAndSort(*spec)) return Invalid(kKernel, ": it has no such form here");
+  const size_t assignments = spec->routes.assignments(), experts = spec->routes.experts;
+  RETURN_IF_ERROR(
+      CheckBuffers(kKernel, {{"scores", router.scores.size(), spec->routes.tokens * experts},
+                             {"selected", router.selected.size(), assignments},
+                             {"routing", router.routing.size(), assignments},
+                             {"offsets", sort.offsets.size(), experts + 1},
+                             {"sources", sort.sources.size(), assignments},
+                             {"places", sort.places.size(), assignments}}));
+  return ToStatus(LaunchRouteAndSort(device.queue(), *spec, router, sort), "launch the router");
+}
+
+absl::Status MixFewIntoResidual(CudaDevice& device, const RmsNormSpec& norm,
+                                std::span<Bf16> residual, std::span<const float> next_weight,
+                                const NormState& state, const FewTokenMixture& mixture,
+                                std::span<const float> scores, std::span<int32_t> selected,
+                                std::span<Bf16> gated) {
+  constexpr char kKernel[] = "fused mixture of a few tokens";
+  if (!mixture.CanRun(device.queue().limits)) return Invalid(kKernel, ": it has no such form here");
+  const Routes& routes = mixture.router.routes;
+  ASSIGN_OR_RETURN(const Epilogue epilogue,
+                   ResidualEpilogue(kKernel, routes.tokens, mixture.down->shape().rows, residual,
+                                    next_weight, state));
+  RETURN_IF_ERROR(CheckBuffers(
+      kKernel, {{"scores", scores.size(), static_cast<size_t>(routes.tokens) * routes.experts},
+                {"selected", selected.size(), routes.assignments()},
+                {"gated", gated.size(), routes.assignments() * mixture.gate_up->shape().rows}}));
+  return mixture.Enqueue(device.queue(), scores.data(), selected.data(), state.scaled.data(),
+                         gated.data(), {{state.squares.data(), norm->eps}, epilogue});
+}
+
 absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTargets& targets,
                     const HeadNorms* norms, std::span<const AttentionRow> rows,
                     std::span<const int32_t> pages, std::span<Bf16> y) {
@@ -161,7 +197,7 @@ absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTar
   const AttentionBuffers buffers{targets.q, targets.cache, rows, pages, y};
   RETURN_IF_ERROR(CheckAlignment(buffers));
   Attention attention = AttentionOf(*spec, buffers);
-  attention.history_is_final = true;
+  attention.history_is_final = !spec->chained;
   if (norms != nullptr) {
     const size_t head_dim = spec->cache.head_dim;
     if (head_dim > kMaxPreparedDim) {

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "kernels/cuda/cuda_device.h"
+#include "kernels/cuda/experts.h"
 
 namespace nibble::cuda {
 
@@ -19,6 +20,7 @@ struct NormState {
 struct Projection {
   const Matrix* weights;
   std::span<const float> bias;  // In the order of the matrix's rows, or empty.
+  Lookahead lookahead{};
 };
 
 // Linear(RmsNorm(residual)), with the norm's weight already in `state`.
@@ -72,6 +74,18 @@ absl::Status ProjectResidual(CudaDevice& device, const LinearSpec& spec, std::sp
 absl::Status MixIntoResidual(CudaDevice& device, const RmsNormSpec& norm, std::span<Bf16> residual,
                              std::span<const float> next_weight, const NormState& state,
                              const std::function<absl::Status()>& experts);
+
+// The Router and ExpertSort in one launch, where CanRouteAndSort.
+absl::Status RouteAndSort(CudaDevice& device, const RouterSpec& spec, const RouterBuffers& router,
+                          const ExpertSortBuffers& sort);
+
+// The Router on `scores` and then MixIntoResidual, where the mixture CanRun. `gated` is
+// overwritten.
+absl::Status MixFewIntoResidual(CudaDevice& device, const RmsNormSpec& norm,
+                                std::span<Bf16> residual, std::span<const float> next_weight,
+                                const NormState& state, const FewTokenMixture& mixture,
+                                std::span<const float> scores, std::span<int32_t> selected,
+                                std::span<Bf16> gated);
 
 // Attention over `targets`, which starts loading the cache while the kernel before it runs. With
 // `norms`, it first fills them: RmsNorm on each query and key head, Rope and CacheAppend.

@@ -1,7 +1,9 @@
 // The matrix product of every format, for any number of tokens, with what is fused to it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <span>
 
 #include "kernels/cuda/cache_layout.h"
 #include "kernels/cuda/gemm_plan.h"
@@ -60,6 +62,28 @@ struct ExpertRoutes {
   // The kernel before this one is a product with the same routes. It saw them written before it
   // let this one start, which can therefore load its weights early.
   bool are_final;
+  const float* scores;  // For kVector, in place of `selected` and `weights`: the router's.
+  bool renormalize;
+  int32_t* chosen;    // Where it then writes what `selected` would hold.
+  bool rounds_parts;  // kReduced: each slot's product is rounded to bf16 before it is weighed.
+};
+
+// Weights, most often of a later product, that this one has L2 fetch while the memory would be
+// idle. The chunks are spread over the whole matrix, so that the memory stays busy with the rest
+// while they are used.
+struct Lookahead {
+  static constexpr int kChunkBytes = 4608;
+
+  static Lookahead Of(std::span<const std::byte> weights, size_t wanted_bytes) {
+    const size_t chunks = std::min(weights.size(), wanted_bytes) / kChunkBytes;
+    if (chunks == 0) return {};
+    return {weights.data(), static_cast<int>(chunks),
+            static_cast<uint32_t>(weights.size() / chunks / 128 * 128)};
+  }
+
+  const std::byte* data;
+  int chunks;
+  uint32_t stride;
 };
 
 struct Gemm {
@@ -69,6 +93,9 @@ struct Gemm {
   NormInput norm;
   Epilogue epilogue;
   ExpertRoutes routes;
+  Lookahead lookahead;
+
+  NIBBLE_HD int x_rows() const { return routes.x_by_token ? tokens / routes.top_k : tokens; }
 };
 
 // Whether rows of this length, from this address, can be a product's x as they are.
@@ -78,7 +105,14 @@ inline bool IsGemmInput(const Bf16* x, size_t columns) {
 
 cudaError_t LaunchGemm(const Queue& queue, const Gemm& gemm, const GemmPlan& plan);
 
-// The kernels of one format. Each is compiled in one of the gemm_*.cu files.
+// Fills queue.norm_scales, for each row of x.
+cudaError_t LaunchNormScales(const Queue& queue, const Gemm& gemm);
+
+cudaError_t LaunchGemv(const Queue& queue, const Gemm& gemm, const GemmPlan& plan);
+
+// The kernels of one format. Each is compiled in one of the gemm_*.cu or qmm_*.cu files.
+template <Rule kRule, int kBits, int kMaxGroups, bool kFixedGroups = true>
+cudaError_t LaunchQmmOf(const Queue& queue, const Gemm& gemm, const GemmPlan& plan);
 template <Rule kRule, int kBits, int kMaxGroups, bool kFixedGroups = true>
 cudaError_t LaunchGemmOf(const Queue& queue, const Gemm& gemm, const GemmPlan& plan);
 

@@ -6,51 +6,74 @@
 
 namespace nibble::cuda {
 
-// Fills scales[0, tokens) with what the norm multiplies each token's sums by.
-__device__ inline void ComputeNormScales(const Gemm& gemm, const int* x_rows, int tokens,
-                                         float* scales) {
-  constexpr int kLanes = 16;  // For each token. The order of the sum does not depend on the launch.
-  constexpr int kBatch = 4;   // Loads that travel together.
+inline constexpr int kNormLanes = 16;  // For each token, so that every launch sums in one order.
+
+// Fills scales[0, tokens) with what the norm multiplies the sums of x's row row_of(token) by. The
+// caller is thread `thread` of `threads`, in whole warps; kLoads loads of each of kBatch tokens
+// travel together.
+template <int kBatch, int kLoads = 4, class RowOf>
+__device__ void ComputeNormScales(const Gemm& gemm, int tokens, RowOf row_of, int thread,
+                                  int threads, float* scales) {
   const int vectors = gemm.matrix.columns / kColumnsPerSquare / 4;
-  const int slot = threadIdx.x / kLanes;
-  for (int first = 0; first + slot / 2 * 2 < tokens; first += blockDim.x / kLanes) {
-    const int token = first + slot;
-    const auto* squares = reinterpret_cast<const float4*>(gemm.norm.squares) +
-                          static_cast<size_t>(x_rows[min(token, tokens - 1)]) * vectors;
-    float sum = 0;
+  const int slot = thread / kNormLanes, slots = threads / kNormLanes;
+  for (int first = slot; first - slot % 2 < tokens; first += kBatch * slots) {
+    float sums[kBatch] = {};
 #pragma unroll 1
-    for (int start = threadIdx.x % kLanes; start < vectors; start += kBatch * kLanes) {
-      float4 batch[kBatch] = {};
+    for (int start = thread % kNormLanes; start < vectors; start += kLoads * kNormLanes) {
+      float4 loaded[kBatch][kLoads] = {};
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (start + i * kLanes < vectors) batch[i] = __ldcg(squares + start + i * kLanes);
+      for (int b = 0; b < kBatch; ++b) {
+        if (first + b * slots >= tokens) break;
+        const auto* squares = reinterpret_cast<const float4*>(gemm.norm.squares) +
+                              static_cast<size_t>(row_of(first + b * slots)) * vectors + start;
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          if (start + i * kNormLanes < vectors) loaded[b][i] = __ldcg(squares + i * kNormLanes);
+        }
       }
 #pragma unroll
-      for (const float4& four : batch) sum += (four.x + four.y) + (four.z + four.w);
+      for (int b = 0; b < kBatch; ++b) {
+        for (const float4& four : loaded[b]) sums[b] += (four.x + four.y) + (four.z + four.w);
+      }
     }
-    sum = LaneSum<kLanes>(sum);
-    if (token < tokens && threadIdx.x % kLanes == 0) {
-      scales[token] = InverseRms(sum, gemm.matrix.columns, gemm.norm.eps);
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      const float sum = LaneSum<kNormLanes>(sums[b]);
+      if (first + b * slots < tokens && thread % kNormLanes == 0) {
+        scales[first + b * slots] = InverseRms(sum, gemm.matrix.columns, gemm.norm.eps);
+      }
     }
   }
 }
 
-// One thread's four rows of a tile, for any token: `row` and the next in x and y of a float4, and
-// the two that are 8 below them in z and w. Four neighbouring threads cover the tile.
-class RowQuartet {
+// One thread's share of a tile's rows, for any token: kWidth rows from `row` on, and the kWidth
+// that are 8 below them. 8 / kWidth neighbouring threads cover the tile. Every width gives the same
+// bits.
+template <int kWidth>
+class TileRows {
  public:
+  using Sums = Values<float, 2 * kWidth>;  // The upper rows, then the lower.
   // What a token's epilogue reads from global memory, so that it can be fetched ahead.
-  using Operands = uint2;
+  struct Operands {
+    Values<uint32_t, kWidth / 2> halves[2];
+  };
 
   // Loads only what no kernel writes.
-  __device__ RowQuartet(const Gemm& gemm, int row) : gemm_(gemm), row_(row) {
+  __device__ TileRows(const Gemm& gemm, int row) : gemm_(gemm), row_(row) {
     const Epilogue& e = gemm.epilogue;
-    if (e.bias != nullptr) bias_ = LoadRows(e.bias);
-    if (e.next_norm.weight != nullptr) weight_ = LoadRows(e.next_norm.weight);
-    if (e.kind == Epilogue::Kind::kQkv) {
-      turns_[0] = e.turns[element()];
-      turns_[1] = e.turns[element() + 1];
+    if (row >= gemm.matrix.rows) return;
+    if (kKeepsBias && e.bias != nullptr) bias_ = LoadBias();
+    const void *upper = nullptr, *lower = nullptr;
+    if (e.next_norm.weight != nullptr) {
+      upper = e.next_norm.weight + row;
+      lower = e.next_norm.weight + row + 8;
+    } else if (e.kind == Epilogue::Kind::kQkv) {
+      upper = e.turns + element();
+      lower = e.turns + element() + kWidth / 2;
     }
+    if (upper == nullptr) return;
+    constants_[0] = *static_cast<const Values<uint32_t, kWidth>*>(upper);
+    constants_[1] = *static_cast<const Values<uint32_t, kWidth>*>(lower);
   }
 
   // Brings the same into L2.
@@ -64,42 +87,80 @@ class RowQuartet {
 
   __device__ Operands Fetch(int token) const {
     const Epilogue& e = gemm_.epilogue;
-    if (token >= gemm_.tokens || row_ >= gemm_.matrix.rows) return {};
+    Operands operands{};
+    if (token >= gemm_.tokens || row_ >= gemm_.matrix.rows) return operands;
     if (e.kind == Epilogue::Kind::kResidual) {
       const Bf16* h = static_cast<const Bf16*>(e.y) + Offset(token);
-      return {LoadPair(h), LoadPair(h + 8)};
+      operands = {*reinterpret_cast<const Pairs*>(h), *reinterpret_cast<const Pairs*>(h + 8)};
+    } else if (e.kind == Epilogue::Kind::kQkv) {
+      operands.halves[0][0] = e.positions[token];
+      operands.halves[1][0] = e.places[token];
     }
-    if (e.kind == Epilogue::Kind::kQkv) return make_uint2(e.positions[token], e.places[token]);
-    return {};
+    return operands;
   }
 
-  __device__ void PrefetchOperands(int token) const {
-    const Epilogue& e = gemm_.epilogue;
-    if (e.kind == Epilogue::Kind::kResidual && row_ % kTileRows == 0 && row_ < gemm_.matrix.rows) {
-      PrefetchToL2(static_cast<const Bf16*>(e.y) + Offset(token));
+  __device__ static void PrefetchOperands(const Gemm& gemm, int row, int token) {
+    if (gemm.epilogue.kind == Epilogue::Kind::kResidual && row < gemm.matrix.rows) {
+      PrefetchToL2(static_cast<const Bf16*>(gemm.epilogue.y) +
+                   static_cast<size_t>(token) * gemm.matrix.rows + row);
     }
   }
 
-  // The four threads of a tile call this together.
-  __device__ void Finish(int token, float4 sums, float scale, Operands operands) const {
+  // The threads of a tile call this together.
+  __device__ void Finish(int token, const Sums& v, float scale, const Operands& operands) const {
     if (row_ >= gemm_.matrix.rows) return;
-    const float4 v = {fmaf(sums.x, scale, bias_.x), fmaf(sums.y, scale, bias_.y),
-                      fmaf(sums.z, scale, bias_.z), fmaf(sums.w, scale, bias_.w)};
-    switch (gemm_.epilogue.kind) {
-      case Epilogue::Kind::kBf16:
-        return Store<__nv_bfloat16>(token, v);
-      case Epilogue::Kind::kF32:
-        return Store<float>(token, v);
-      case Epilogue::Kind::kResidual:
-        return AddToResidual(token, v, operands);
-      case Epilogue::Kind::kGated:
-        return StoreGated(token, v);
-      case Epilogue::Kind::kQkv:
-        return StoreHead(token, v, operands.x, operands.y);
-    }
+    const unsigned lanes = ((1u << kThreads) - 1) << (LaneIndex() & -kThreads);
+    StoreSquare(true, lanes, token, StoreSums(token, v, scale, operands));
+  }
+  // The same for a whole warp, some of which may have no token. A shuffle among only some lanes,
+  // anywhere in a loop, would make ptxas give up its uniform registers throughout that loop.
+  __device__ void FinishIf(bool has_token, int token, const Sums& v, float scale,
+                           const Operands& operands) const {
+    const bool stores = has_token && row_ < gemm_.matrix.rows;
+    StoreSquare(stores, kAllLanes, token, stores ? StoreSums(token, v, scale, operands) : 0);
   }
 
  private:
+  using Pairs = Values<uint32_t, kWidth / 2>;
+  static constexpr int kThreads = 8 / kWidth;
+  static constexpr bool kKeepsBias = kWidth == 2;  // More would take too many registers.
+
+  // Returns this thread's share of the next norm's sum of squares.
+  __device__ float StoreSums(int token, Sums v, float scale, const Operands& operands) const {
+    if (gemm_.epilogue.bias == nullptr) {
+#pragma unroll
+      for (int i = 0; i < 2 * kWidth; ++i) v[i] = fmaf(v[i], scale, 0);
+    } else {
+      const Sums bias = kKeepsBias ? bias_ : LoadBias();
+#pragma unroll
+      for (int i = 0; i < 2 * kWidth; ++i) v[i] = fmaf(v[i], scale, bias[i]);
+    }
+    switch (gemm_.epilogue.kind) {
+      case Epilogue::Kind::kResidual:
+        return AddToResidual(token, v, operands);
+      case Epilogue::Kind::kBf16:
+        Store<Bf16>(token, v);
+        break;
+      case Epilogue::Kind::kF32:
+        Store<float>(token, v);
+        break;
+      case Epilogue::Kind::kGated:
+        StoreGated(token, v);
+        break;
+      case Epilogue::Kind::kQkv:
+        StoreHead(token, v, operands.halves[0][0], operands.halves[1][0]);
+    }
+    return 0;
+  }
+
+  __device__ void StoreSquare(bool stores, unsigned lanes, int token, float square) const {
+    const NormOutput& norm = gemm_.epilogue.next_norm;
+    if (norm.weight == nullptr) return;
+#pragma unroll
+    for (int step = 1; step < kThreads; step *= 2) square += __shfl_xor_sync(lanes, square, step);
+    if (stores && row_ % kTileRows == 0) norm.squares[Offset(token) / kColumnsPerSquare] = square;
+  }
+
   __device__ size_t Offset(int token) const {
     return static_cast<size_t>(token) * gemm_.matrix.rows + row_;
   }
@@ -108,80 +169,117 @@ class RowQuartet {
   __device__ int head() const { return row_ / gemm_.epilogue.cache.head_dim; }
   __device__ int element() const { return PairIndex(head() * gemm_.epilogue.cache.head_dim); }
 
-  __device__ float4 LoadRows(const float* values) const {
-    const auto at = [&](int i) { return row_ + i < gemm_.matrix.rows ? values[row_ + i] : 0; };
-    return {at(0), at(1), at(8), at(9)};
+  __device__ Sums LoadBias() const {
+    Sums bias;
+#pragma unroll
+    for (int i = 0; i < 2 * kWidth; ++i) {
+      const int row = row_ + i / kWidth * 8 + i % kWidth;
+      bias[i] = row < gemm_.matrix.rows ? gemm_.epilogue.bias[row] : 0;
+    }
+    return bias;
   }
 
-  // Stores up to two values, at once if the address allows it.
+  __device__ static Pairs Packed(const float* values) {
+    Pairs pairs;
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) pairs[i] = Pack(values[2 * i], values[2 * i + 1]);
+    return pairs;
+  }
+
+  // Stores up to kWidth values, at once if the address allows it.
   template <class T>
-  __device__ static void StoreTwo(T* to, int count, float first, float second) {
-    struct alignas(2 * sizeof(T)) Two {
-      T first, second;
-    };
-    if (count > 1 && reinterpret_cast<uintptr_t>(to) % sizeof(Two) == 0) {
-      *reinterpret_cast<Two*>(to) = {T(first), T(second)};
+  __device__ static void StoreRun(T* to, int count, const float* values) {
+    using Run = Values<T, kWidth>;
+    Run run;
+    if constexpr (std::is_same_v<T, float>) {
+      run = *reinterpret_cast<const Run*>(values);
     } else {
-      if (count > 0) to[0] = first;
-      if (count > 1) to[1] = second;
+      reinterpret_cast<Pairs&>(run) = Packed(values);
+    }
+    if (count >= kWidth && reinterpret_cast<uintptr_t>(to) % alignof(Run) == 0) {
+      *reinterpret_cast<Run*>(to) = run;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      if (i < count) to[i] = run[i];
     }
   }
 
   template <class T>
-  __device__ void Store(int token, float4 v) const {
+  __device__ void Store(int token, const Sums& v) const {
     T* y = static_cast<T*>(gemm_.epilogue.y) + Offset(token);
-    StoreTwo(y, gemm_.matrix.rows - row_, v.x, v.y);
-    StoreTwo(y + 8, gemm_.matrix.rows - row_ - 8, v.z, v.w);
+    StoreRun(y, gemm_.matrix.rows - row_, &v[0]);
+    StoreRun(y + 8, gemm_.matrix.rows - row_ - 8, &v[kWidth]);
   }
 
-  __device__ void AddToResidual(int token, float4 v, Operands old) const {
-    const auto add = [](uint32_t pair, float first, float second) {
-      return Pack(Unpack(pair).x + first, Unpack(pair).y + second);
-    };
-    const uint32_t upper = add(old.x, v.x, v.y), lower = add(old.y, v.z, v.w);
-    auto* h = reinterpret_cast<uint32_t*>(static_cast<Bf16*>(gemm_.epilogue.y) + Offset(token));
-    h[0] = upper;
-    h[4] = lower;
-
+  __device__ float AddToResidual(int token, Sums v, const Operands& old) const {
     const NormOutput& norm = gemm_.epilogue.next_norm;
-    if (norm.weight == nullptr) return;
-    const float2 a = Unpack(upper), b = Unpack(lower);
-    StorePair(norm.scaled + Offset(token), a.x * weight_.x, a.y * weight_.y);
-    StorePair(norm.scaled + Offset(token) + 8, b.x * weight_.z, b.y * weight_.w);
-    const unsigned quartets = 0xfu << (LaneIndex() & ~3);
-    float square = fmaf(a.x, a.x, a.y * a.y) + fmaf(b.x, b.x, b.y * b.y);
-    square += __shfl_xor_sync(quartets, square, 1);
-    square += __shfl_xor_sync(quartets, square, 2);
-    if (row_ % kTileRows == 0) norm.squares[Offset(token) / kColumnsPerSquare] = square;
+    float squares[kWidth / 2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Pairs added, scaled;
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) {
+        const float2 before = Unpack(old.halves[half][i]);
+        added[i] =
+            Pack(before.x + v[half * kWidth + 2 * i], before.y + v[half * kWidth + 2 * i + 1]);
+        const float2 h = Unpack(added[i]);
+        scaled[i] = Pack(h.x * __uint_as_float(constants_[half][2 * i]),
+                         h.y * __uint_as_float(constants_[half][2 * i + 1]));
+        squares[i] += fmaf(h.x, h.x, h.y * h.y);
+      }
+      const size_t offset = Offset(token) + 8 * half;
+      *reinterpret_cast<Pairs*>(static_cast<Bf16*>(gemm_.epilogue.y) + offset) = added;
+      if (norm.weight != nullptr) *reinterpret_cast<Pairs*>(norm.scaled + offset) = scaled;
+    }
+    float square = squares[0];
+    if constexpr (kWidth >= 4) square += squares[1];
+    if constexpr (kWidth == 8) square += squares[2] + squares[3];
+    return square;
   }
 
-  __device__ void StoreGated(int token, float4 v) const {
-    auto* y = static_cast<__nv_bfloat16*>(gemm_.epilogue.y) +
-              static_cast<size_t>(token) * (gemm_.matrix.rows / 2) + PairIndex(0);
-    const bool gelu = gemm_.epilogue.gelu;
-    StoreTwo(y, 2, (gelu ? Gelu(v.x) : Silu(v.x)) * v.z, (gelu ? Gelu(v.y) : Silu(v.y)) * v.w);
+  __device__ void StoreGated(int token, Sums v) const {
+    if (gemm_.epilogue.gelu) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) v[i] = Gelu(v[i]) * v[kWidth + i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) v[i] = Silu(v[i]) * v[kWidth + i];
+    }
+    StoreRun(static_cast<Bf16*>(gemm_.epilogue.y) +
+                 static_cast<size_t>(token) * (gemm_.matrix.rows / 2) + PairIndex(0),
+             kWidth, &v[0]);
   }
 
-  __device__ void StoreHead(int token, float4 v, int position, int place) const {
+  __device__ void StoreHead(int token, Sums v, int position, int place) const {
     const Epilogue& e = gemm_.epilogue;
     const int head_dim = e.cache.head_dim, cached_head = head() - e.query_heads;
     if (cached_head >= 0 && place < 0) return;
     if (cached_head < e.cache.kv_heads) {
-      Rotate(v.x, v.z, turns_[0], position, e.rope_magnitude);
-      Rotate(v.y, v.w, turns_[1], position, e.rope_magnitude);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        const uint32_t* words = &constants_[2 * i / kWidth][2 * i % kWidth];
+        Rotate(v[i], v[kWidth + i], CosAndSin(uint64_t{words[1]} << 32 | words[0], position),
+               e.rope_magnitude);
+      }
     }
     Bf16* to = cached_head >= 0
                    ? e.cache.At(place, cached_head)
                    : static_cast<Bf16*>(e.y) +
                          (static_cast<size_t>(token) * e.query_heads + head()) * head_dim;
-    StorePair(to + element(), v.x, v.y);
-    StorePair(to + element() + head_dim / 2, v.z, v.w);
+    *reinterpret_cast<Pairs*>(to + element()) = Packed(&v[0]);
+    *reinterpret_cast<Pairs*>(to + element() + head_dim / 2) = Packed(&v[kWidth]);
   }
 
   const Gemm& gemm_;
   const int row_;
-  float4 bias_{}, weight_{};
-  uint64_t turns_[2] = {};
+  Sums bias_{};
+  Values<uint32_t, kWidth> constants_[2] = {};  // The next norm's weights, or RoPE's turns.
 };
+
+using RowQuartet = TileRows<2>;
+
+__device__ inline RowQuartet::Sums AsSums(float4 sums) { return {sums.x, sums.y, sums.z, sums.w}; }
 
 }  // namespace nibble::cuda

@@ -5,6 +5,7 @@
 #include "kernels/cuda/fragment.cuh"
 #include "kernels/cuda/gemm_finish.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/lookahead.cuh"
 
 namespace nibble::cuda {
 
@@ -26,9 +27,9 @@ class WarpPipeline {
     const int warp = WarpIndex(), lane = LaneIndex();
     const int row_warp = warp % plan_.row_warps, column_warp = warp / plan_.row_warps;
 
-    const int first_tile = share.first_tile + column_warp;
-    steps_ = CeilDiv(share.end_tile - first_tile, plan_.column_warps);
-    idles_last_ = first_tile + steps_ * plan_.column_warps - column_warp < share.end_tile;
+    const int first_tile = share.first_segment + column_warp;
+    steps_ = CeilDiv(matrix.column_tiles() - first_tile, plan_.segments);
+    idles_last_ = share.first_segment + steps_ * plan_.segments < matrix.column_tiles();
     // A warp past the last row repeats that row, and the epilogue ignores it.
     const int unit = min(share.first_unit + row_warp, matrix.row_units() - 1);
     next_weights_ = matrix.data + share.matrix * matrix.bytes() +
@@ -96,10 +97,10 @@ class WarpPipeline {
 #pragma unroll
     for (int at = 0; at < Fragment::kMaxUnitBytes; at += 512) {
       if (at + 512 <= format_.unit_bytes() || at + 16 * LaneIndex() < format_.unit_bytes()) {
-        CopyAsync(to + at, next_weights_ + at);
+        CopyAsync<kOctets <= 4 ? Reuse::kNone : Reuse::kLikely>(to + at, next_weights_ + at);
       }
     }
-    next_weights_ += plan_.column_warps * format_.unit_bytes();
+    next_weights_ += plan_.segments * format_.unit_bytes();
   }
 
   // The row warps take the octets in turn. A lane copies one chunk of two tokens, four apart.
@@ -118,7 +119,7 @@ class WarpPipeline {
         copy(i, {x_rows_[i], x_rows_[i + 4]});
       }
     }
-    next_x_ += plan_.column_warps * kTileColumns;
+    next_x_ += plan_.segments * kTileColumns;
   }
 
   // Lines past the last token hold anything, which reaches only sums that nobody reads.
@@ -168,13 +169,21 @@ __device__ void StoreSums(const GemmPlan& plan, const float (&sums)[2][kOctets][
   }
 }
 
+// Blackwell's code takes a few more registers, and would spill in the tightest kernels.
+constexpr int LeastBlocks(TileFormat format, int octets) {
+#if __CUDA_ARCH__ >= 1000
+  if (octets == 8 || format.bits == 8) return 1;
+#endif
+  return BlocksThatFit(format, octets);
+}
+
 template <class Fragment, int kOctets>
-__global__ void __launch_bounds__(kMaxWarps * 32, BlocksThatFit(Fragment::kWidest, kOctets))
+__global__ void __launch_bounds__(kMaxWarps * 32, LeastBlocks(Fragment::kWidest, kOctets))
     GemmKernel(const __grid_constant__ GemmLaunch launch) {
   extern __shared__ __align__(128) std::byte shared[];
-  __shared__ float norm_scales[8 * kOctets];
-  __shared__ int x_rows[8 * kOctets];
-  __shared__ BlockShare share;
+  __shared__ BlockNotes<kOctets> notes;
+  BlockShare& share = notes.share;
+  int* const x_rows = notes.x_rows;
   const auto build_table = [&] {
     if constexpr (Fragment::kNeedsTable) {
       BuildPairTable(launch.gemm.matrix.table, reinterpret_cast<uint4*>(shared));
@@ -188,6 +197,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, BlocksThatFit(Fragment::kWides
     AwaitLastKernel();
   }
   LetNextKernelStart();
+  if (WarpIndex() == blockDim.x / 32 - 1) FetchAhead(launch.gemm.lookahead);
   if (blockIdx.x >= launch.plan.blocks()) return AwaitLastKernel();
   if (threadIdx.x < 32) FindShare<kOctets>(launch, share, x_rows);
   __syncthreads();
@@ -195,6 +205,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, BlocksThatFit(Fragment::kWides
 
   WarpPipeline<Fragment, kOctets> pipeline(launch, share, x_rows, shared);
   pipeline.StartWeights();
+
   if (threadIdx.x < launch.plan.row_warps * kUnitRows) {
     RowQuartet::Prefetch(launch.gemm, share.first_unit * kUnitRows + threadIdx.x);
   }
@@ -205,20 +216,39 @@ __global__ void __launch_bounds__(kMaxWarps * 32, BlocksThatFit(Fragment::kWides
 
   AwaitLastKernel();
   pipeline.StartActivations();
+
+  if (routes.routed == Routed::kReduced && threadIdx.x < routes.top_k) {
+    CopyWordAsync(SharedAddress(notes.slot_weights + threadIdx.x),
+                  routes.weights + share.first_token * routes.top_k + threadIdx.x);
+  }
+  // One token's time is mostly latency, and it has registers to spare.
+  using Finisher = BlockFinisher<kOctets>;
+  auto early = [&] {
+    if constexpr (kOctets == 1)
+      return Finisher(launch, notes);
+    else
+      return nullptr;
+  }();
   if (launch.gemm.norm.squares != nullptr) {
-    ComputeNormScales(launch.gemm, x_rows, share.tokens, norm_scales);
+    ComputeNormScales<kOctets == 1 ? 1 : 2>(
+        launch.gemm, share.tokens, [&](int token) { return x_rows[token]; }, threadIdx.x,
+        blockDim.x, notes.norm_scales);
   }
   float sums[2][kOctets][4] = {};
   pipeline.Run(sums);
   StoreSums(launch.plan, sums, reinterpret_cast<float*>(shared));
-  FinishBlock<kOctets>(launch, share, reinterpret_cast<float*>(shared), norm_scales);
+  AwaitAllCopies();
+  if constexpr (kOctets == 1) {
+    early.Run(reinterpret_cast<float*>(shared));
+  } else {
+    Finisher(launch, notes).Run(reinterpret_cast<float*>(shared));
+  }
 }
 
 template <Rule kRule, int kBits, int kMaxGroups, bool kFixedGroups>
 cudaError_t LaunchGemmOf(const Queue& queue, const Gemm& gemm, const GemmPlan& plan) {
   using Tile = Fragment<kRule, kBits, kMaxGroups, kFixedGroups>;
-  const GemmLaunch launch{gemm, plan, gemm.matrix.column_tiles() * kTileColumns,
-                          static_cast<float4*>(queue.scratch), queue.arrivals};
+  const GemmLaunch launch = GemmLaunch::Of(queue, gemm, plan);
   const Grid grid{dim3(plan.grid), plan.threads(), plan.shared_bytes};
   switch (plan.octets) {
     case 1:

@@ -1,14 +1,25 @@
 #include "kernels/cuda/gemm_plan.h"
 
 #include <algorithm>
+
+#include <climits>
+#include <iterator>
 #include <optional>
 
+#include "absl/strings/str_format.h"
 #include "base/check.h"
+#include "kernels/cuda/gemv_plan.h"
+
+#include "kernels/cuda/qmm_plan.h"
 
 namespace nibble::cuda {
 namespace {
 
 constexpr int kMaxSplits = 8;
+constexpr int kQmmFromTokens = 9, kQmmFromTokensPerExpert = 6;
+constexpr size_t kMaxRereadBytes = 16 << 20;
+// A matrix this short is a router's.
+constexpr int kShortRows = 256, kShortTokens = 256;
 constexpr int kStaticSharedBytes = 2048;
 
 int OctetsFor(int tokens, const GpuLimits& limits) {
@@ -20,7 +31,7 @@ int OctetsFor(int tokens, const GpuLimits& limits) {
 }
 
 int Steps(const GemmPlan& plan, const TiledMatrix& matrix) {
-  return CeilDiv(CeilDiv(matrix.column_tiles(), plan.splits), plan.column_warps);
+  return CeilDiv(matrix.column_tiles(), plan.segments);
 }
 
 // Fills in the blocks and the memory that the rest implies, if the device can hold them.
@@ -28,8 +39,7 @@ std::optional<GemmPlan> Complete(GemmPlan plan, const TiledMatrix& matrix, int s
                                  int shared_budget) {
   plan.row_blocks = CeilDiv(matrix.row_units(), plan.row_warps);
   plan.grid = plan.blocks();
-  if (merges && (int64_t{plan.block_sums()} * sizeof(float) * plan.blocks() > kScratchBytes ||
-                 plan.blocks() / plan.splits > kArrivalCounters)) {
+  if (merges && int64_t{plan.block_sums()} * sizeof(float) * plan.blocks() > kMailboxBytes) {
     return std::nullopt;
   }
   const int warp_row_bytes = plan.token_lines * 128 + plan.row_warps * matrix.format.unit_bytes();
@@ -73,7 +83,7 @@ std::optional<GemmPlan> ExpertPlan(const TiledMatrix& matrix, const ExpertWork& 
                                    int row_warps, int column_warps, const GpuLimits& limits) {
   const int assignments = work.tokens * work.top_k;
   const bool reduced = work.routed == Routed::kReduced;
-  GemmPlan plan{octets, row_warps, column_warps, reduced ? work.top_k : 1};
+  GemmPlan plan{octets, row_warps, column_warps, reduced ? work.top_k : 1, column_warps};
   plan.token_blocks = reduced ? work.tokens : assignments;
   plan.token_lines = 1;
   if (work.routed == Routed::kGrouped) {
@@ -88,6 +98,7 @@ std::optional<GemmPlan> ExpertPlan(const TiledMatrix& matrix, const ExpertWork& 
 // It depends on nothing that differs between the selected and the grouped kernels, since it fixes
 // the order of the sums.
 int ExpertColumnWarps(const TiledMatrix& matrix, ExpertWork work, const GpuLimits& limits) {
+  if (limits.deterministic) return FixedExpertSegments(matrix, limits);
   const int units = matrix.row_units() * std::min(work.tokens * work.top_k, work.experts);
   // Short warps pay while all of them fit one wave; long ones, for a few waves more.
   const auto pays = [&](int warps) {
@@ -116,19 +127,20 @@ double EstimatedClocks(const GemmPlan& plan, const TiledMatrix& matrix, const Gp
   return (Steps(plan, matrix) * step + 7500) * blocks / together + merge;
 }
 
-}  // namespace
-
-std::vector<GemmPlan> GemmCandidates(const TiledMatrix& matrix, int tokens,
-                                     const GpuLimits& limits) {
+// With `segments` 0, in any order of summation.
+std::vector<GemmPlan> MmaCandidates(const TiledMatrix& matrix, int tokens, int octets, int segments,
+                                    const GpuLimits& limits) {
   std::vector<GemmPlan> plans;
-  const int octets = OctetsFor(tokens, limits);
   const int budget = SharedBudget(matrix.format, octets, limits);
   ForEachArrangement(matrix, [&](int row_warps, int column_warps) {
     const int most_splits = std::min(kMaxSplits, matrix.column_tiles() / column_warps);
     for (int splits = 1; splits <= most_splits; splits *= 2) {
-      GemmPlan wanted{octets, row_warps, column_warps, splits};
+      GemmPlan wanted{octets, row_warps, column_warps, splits, column_warps * splits};
+      if (segments > 0 && (wanted.segments != segments || std::min(column_warps, splits) > 1)) {
+        continue;
+      }
       wanted.token_blocks = CeilDiv(tokens, 8 * octets);
-      wanted.token_lines = octets == 1 ? tokens : 8 * octets;
+      wanted.token_lines = std::min(8 * octets, octets == 1 ? tokens : INT_MAX);
       std::optional<GemmPlan> plan =
           Complete(wanted, matrix, Steps(wanted, matrix), splits > 1, budget);
       if (!plan) continue;
@@ -138,11 +150,95 @@ std::vector<GemmPlan> GemmCandidates(const TiledMatrix& matrix, int tokens,
   return plans;
 }
 
+GemmPlan Fastest(const std::vector<GemmPlan>& plans, const TiledMatrix& matrix,
+                 const GpuLimits& limits) {
+  NIBBLE_CHECK(!plans.empty());  // One row warp with one octet always fits.
+  return std::ranges::min(plans, {}, [&](const GemmPlan& plan) {
+    return plan.kind == GemmKind::kMma ? EstimatedClocks(plan, matrix, limits)
+                                       : EstimatedQmmClocks(plan, matrix, limits);
+  });
+}
+
+// Each token reads the matrix for itself.
+bool SuitsGemv(const TiledMatrix& matrix, int tokens) {
+  return tokens == 1 || matrix.bytes() * tokens <= kMaxRereadBytes;
+}
+
+// What every launch must have in deterministic mode: as many as suit a few tokens, where the warps
+// of one block take them. But each costs the wgmma kernel time, and the others room for many
+// tokens.
+int FixedSegments(const TiledMatrix& matrix, const GpuLimits& limits) {
+  if (!limits.deterministic) return 0;
+  // A matrix with few rows needs the most, to spread over the GPU.
+  const bool few_rows = matrix.rows <= kTileRows * limits.multiprocessors;
+  if (limits.wgmma && few_rows && matrix.column_tiles() >= kMaxWarps) return kMaxWarps;
+  const int most = limits.block_shared_bytes >= 140 << 10 ? 4 : 2;
+  std::vector<GemmPlan> plans = MmaCandidates(matrix, 8, 1, 0, limits);
+  std::erase_if(plans,
+                [&](const GemmPlan& plan) { return plan.splits > 1 || plan.segments > most; });
+  return Fastest(plans, matrix, limits).segments;
+}
+
+std::vector<GemmPlan> MmaCandidates(const TiledMatrix& matrix, int tokens,
+                                    const GpuLimits& limits) {
+  const int segments = FixedSegments(matrix, limits);
+  std::vector<GemmPlan> plans;
+  for (int octets = OctetsFor(tokens, limits); octets > 0 && plans.empty(); octets /= 2) {
+    plans = MmaCandidates(matrix, tokens, octets, segments, limits);
+  }
+  return plans;
+}
+
+}  // namespace
+
+int FixedExpertSegments(const TiledMatrix& matrix, const GpuLimits& limits) {
+  if (!limits.deterministic) return 0;
+  int segments = 1;
+  while (segments < 4 && matrix.column_tiles() >= (segments == 1 ? 8 : 64) &&
+         ExpertPlan(matrix, {Routed::kGrouped, 1, 1, 1}, 1, 1, 2 * segments, limits)) {
+    segments *= 2;
+  }
+  return segments;
+}
+
+std::string Describe(const GemmPlan& plan) {
+  constexpr const char* kKinds[] = {"mma", "narrow", "wide", "vector"};
+  return absl::StrFormat("%s, %d octets, warps %d x %d, %d splits of %d segments",
+                         kKinds[static_cast<int>(plan.kind)], plan.octets, plan.row_warps,
+                         plan.column_warps, plan.splits, plan.segments);
+}
+
+std::vector<GemmPlan> GemmCandidates(const TiledMatrix& matrix, int tokens,
+                                     const GpuLimits& limits) {
+  std::vector<GemmPlan> plans = MmaCandidates(matrix, tokens, limits);
+  std::ranges::copy(QmmCandidates(matrix, tokens, FixedSegments(matrix, limits), limits),
+                    std::back_inserter(plans));
+  if (SuitsGemv(matrix, tokens)) {
+    std::ranges::copy(
+        GemvCandidates(matrix, {Routed::kNo, tokens}, FixedSegments(matrix, limits), limits),
+        std::back_inserter(plans));
+  }
+  return plans;
+}
+
 GemmPlan PlanGemm(const TiledMatrix& matrix, int tokens, const GpuLimits& limits) {
-  const std::vector<GemmPlan> plans = GemmCandidates(matrix, tokens, limits);
-  NIBBLE_CHECK(!plans.empty());  // One warp alone always fits.
-  return std::ranges::min(
-      plans, {}, [&](const GemmPlan& plan) { return EstimatedClocks(plan, matrix, limits); });
+  const int segments = FixedSegments(matrix, limits);
+  if (SuitsGemv(matrix, tokens)) {
+    if (const auto plan = PlanGemv(matrix, {Routed::kNo, tokens}, segments, limits)) return *plan;
+  }
+  // Where latency decides, a block should neither wait for another nor share its multiprocessor.
+  if (matrix.bytes() <= kSmallMatrixBytes &&
+      tokens <= (matrix.rows <= kShortRows ? kShortTokens : 8)) {
+    std::vector<GemmPlan> plans = MmaCandidates(matrix, tokens, 1, segments, limits);
+    std::erase_if(plans, [&](const GemmPlan& plan) {
+      return plan.splits > 1 || plan.blocks() > limits.multiprocessors;
+    });
+    if (!plans.empty()) return Fastest(plans, matrix, limits);
+  }
+  return Fastest(limits.wgmma && tokens >= kQmmFromTokens
+                     ? QmmCandidates(matrix, tokens, segments, limits)
+                     : MmaCandidates(matrix, tokens, limits),
+                 matrix, limits);
 }
 
 std::vector<GemmPlan> ExpertCandidates(const TiledMatrix& matrix, const ExpertWork& work,
@@ -155,17 +251,26 @@ std::vector<GemmPlan> ExpertCandidates(const TiledMatrix& matrix, const ExpertWo
       if (plan) plans.push_back(*plan);
     });
   }
+  if (work.routed == Routed::kGrouped) {
+    std::ranges::copy(GroupedQmmCandidates(matrix, work, limits), std::back_inserter(plans));
+  }
   return plans;
 }
 
 std::optional<GemmPlan> PlanExperts(const TiledMatrix& matrix, const ExpertWork& work,
                                     const GpuLimits& limits) {
   int octets = 1, column_warps = ExpertColumnWarps(matrix, work, limits);
+  const bool any_order = !work.few_tokens && !limits.deterministic;
+  if (work.routed == Routed::kGrouped && limits.wgmma &&
+      work.tokens * work.top_k >= kQmmFromTokensPerExpert * work.experts) {
+    return PlanGroupedQmm(matrix, work, any_order ? 1 : column_warps, limits);
+  }
   if (work.routed == Routed::kGrouped && !work.few_tokens) {
     // Most experts should fit one block of tokens, or waste little of their last.
     const int mean_load = CeilDiv(work.tokens * work.top_k, work.experts);
     octets = OctetsFor(std::min(mean_load * 3 / 2, mean_load < 512 ? 64 : 128), limits);
-    if (octets > 1) column_warps = 1;
+    if (octets > 1 && any_order) column_warps = 1;
+    while (octets > 1 && !ExpertPlan(matrix, work, octets, 1, column_warps, limits)) octets /= 2;
   }
   const auto largest = [&](int warps) -> std::optional<GemmPlan> {
     for (int rows = std::min(warps / column_warps, matrix.row_units()); rows > 0; --rows) {
@@ -180,7 +285,9 @@ std::optional<GemmPlan> PlanExperts(const TiledMatrix& matrix, const ExpertWork&
     return InHalves(*plan, limits);
   }
   // Over several waves small blocks end more evenly, unless each has to build a table.
-  return column_warps > 1 && matrix.format.rule != Rule::kTable ? largest(kMaxWarps / 2) : plan;
+  return (column_warps > 1 || octets == 1) && matrix.format.rule != Rule::kTable
+             ? largest(kMaxWarps / 2)
+             : plan;
 }
 
 }  // namespace nibble::cuda

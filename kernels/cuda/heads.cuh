@@ -5,76 +5,102 @@
 
 namespace nibble::cuda {
 
-// One warp's HeadPreparation of one head, counted over queries, keys and values. The constructor
-// only loads, so that the loads of several heads can travel together.
-template <int kDim = kMaxPreparedDim>
+// One warp's HeadPreparation of a token's heads, which are counted over queries, keys and values. A
+// lane has two neighbouring elements of each 64 in either half of a head.
+template <int kDim>
 class HeadPreparer {
+  static constexpr int kRuns = kDim <= 128 ? 1 : kMaxPreparedDim / 128;
+
  public:
-  __device__ HeadPreparer(const Attention& a, int token, int head)
-      : a_(a), token_(token), head_(head) {
+  struct Head {
+    uint32_t halves[2][kRuns];
+  };
+
+  // Reads nothing that a kernel writes.
+  __device__ HeadPreparer(const Attention& a, int token) : a_(a), token_(token) {
     const HeadPreparation& p = a.preparation;
-    const int half = a.cache.head_dim / 2;
-    const size_t heads = a.query_heads + 2 * a.cache.kv_heads;
-    const Bf16* from = p.qkv + (token * heads + head) * a.cache.head_dim;
-    const float* weight = head < a.query_heads ? p.query_weight : p.key_weight;
     place_ = p.places[token];
-    position_ = p.positions[token];
+    const int position = p.positions[token];
 #pragma unroll
-    for (int n = 0; n < kPairs; ++n) {
-      const int i = min(32 * n + LaneIndex(), half - 1);
-      firsts_[n] = from[i];
-      seconds_[n] = from[half + i];
-      weights_[n] = {weight[i], weight[half + i]};
-      turns_[n] = p.turns[i];
+    for (int n = 0; n < kRuns; ++n) {
+      const int i = min(element(n), half() - 2);
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        query_weights_[n][j] = {p.query_weight[i + j], p.query_weight[half() + i + j]};
+        key_weights_[n][j] = {p.key_weight[i + j], p.key_weight[half() + i + j]};
+        angles_[n][j] = CosAndSin(p.turns[i + j], position);
+      }
     }
   }
 
-  // Brings what no kernel writes into L2.
-  __device__ static void Prefetch(const Attention& a) {
-    const HeadPreparation& p = a.preparation;
-    if (8 * threadIdx.x >= a.cache.head_dim) return;
-    PrefetchToL2(p.query_weight + 8 * threadIdx.x);
-    PrefetchToL2(p.key_weight + 8 * threadIdx.x);
-    PrefetchToL2(p.turns + 4 * threadIdx.x);
+  __device__ Head Load(int head) const {
+    const size_t heads = a_.query_heads + 2 * a_.cache.kv_heads;
+    const Bf16* from = a_.preparation.qkv + (token_ * heads + head) * a_.cache.head_dim;
+    Head loaded{};
+#pragma unroll
+    for (int n = 0; n < kRuns; ++n) {
+      if (element(n) >= half()) continue;
+      for (const int h : {0, 1}) loaded.halves[h][n] = LoadPair(from + h * half() + element(n));
+    }
+    return loaded;
   }
 
-  __device__ void Finish() const {
-    const HeadPreparation& p = a_.preparation;
-    const int dim = a_.cache.head_dim, half = dim / 2, cached_head = head_ - a_.query_heads;
+  // The norm and RoPE, unless it is a value head.
+  __device__ Head Prepare(int head, Head values) const {
+    const bool is_value =
+        head >= a_.query_heads + a_.cache.kv_heads;  // No branch, so that heads overlap.
     float squares = 0;
 #pragma unroll
-    for (int n = 0; n < kPairs; ++n) {
-      const float first = ToFloat(firsts_[n]), second = ToFloat(seconds_[n]);
-      if (32 * n + LaneIndex() < half) squares += first * first + second * second;
+    for (int i = 0; i < 2 * kRuns; ++i) {
+      const float2 pair = Unpack(values.halves[i % 2][i / 2]);
+      squares = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, squares));
     }
-    const float scale = InverseRms(LaneSum(squares), dim, p.eps);
-    if (cached_head >= 0 && place_ < 0) return;
-
-    Bf16* to = cached_head < 0 ? a_.q + (static_cast<size_t>(token_) * a_.query_heads + head_) * dim
-                               : a_.cache.At(place_, cached_head);
+    const HeadPreparation& p = a_.preparation;
+    const float scale = InverseRms(LaneSum(squares), a_.cache.head_dim, p.eps);
 #pragma unroll
-    for (int n = 0; n < kPairs; ++n) {
-      const int i = 32 * n + LaneIndex();
-      if (i >= half) continue;
-      float2 pair = {ToFloat(firsts_[n]), ToFloat(seconds_[n])};
-      if (cached_head < a_.cache.kv_heads) {
-        pair = {pair.x * scale * weights_[n].x, pair.y * scale * weights_[n].y};
-        Rotate(pair.x, pair.y, turns_[n], position_, p.rope_magnitude);
+    for (int n = 0; n < kRuns; ++n) {
+      const float2 firsts = Unpack(values.halves[0][n]), seconds = Unpack(values.halves[1][n]);
+      float2 pairs[] = {{firsts.x, seconds.x}, {firsts.y, seconds.y}};
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const float2 weights = head < a_.query_heads ? query_weights_[n][j] : key_weights_[n][j];
+        pairs[j] = {pairs[j].x * scale * weights.x, pairs[j].y * scale * weights.y};
+        Rotate(pairs[j].x, pairs[j].y, angles_[n][j], p.rope_magnitude);
       }
-      to[i] = ToBf16(pair.x);
-      to[half + i] = ToBf16(pair.y);
+      values.halves[0][n] = is_value ? values.halves[0][n] : Pack(pairs[0].x, pairs[1].x);
+      values.halves[1][n] = is_value ? values.halves[1][n] : Pack(pairs[0].y, pairs[1].y);
     }
+    return values;
+  }
+
+  // Calls store(element, word) for each pair of this lane.
+  template <class Store>
+  __device__ void ForEachPair(const Head& values, Store store) const {
+#pragma unroll
+    for (int n = 0; n < kRuns; ++n) {
+      if (element(n) >= half()) continue;
+      for (const int h : {0, 1}) store(h * half() + element(n), values.halves[h][n]);
+    }
+  }
+
+  // To q, or to the cache.
+  __device__ void Store(int head, const Head& values) const {
+    if (head >= a_.query_heads && place_ < 0) return;
+    Bf16* to =
+        head < a_.query_heads
+            ? a_.q + (static_cast<size_t>(token_) * a_.query_heads + head) * a_.cache.head_dim
+            : a_.cache.At(place_, head - a_.query_heads);
+    ForEachPair(values, [&](int i, uint32_t word) { *reinterpret_cast<uint32_t*>(to + i) = word; });
   }
 
  private:
-  static constexpr int kPairs = (kDim < kMaxPreparedDim ? kDim : kMaxPreparedDim) / 2 / 32;
+  __device__ static int element(int run) { return 64 * run + 2 * LaneIndex(); }
+  __device__ int half() const { return a_.cache.head_dim / 2; }
 
   const Attention& a_;
-  const int token_, head_;
-  int place_, position_;
-  Bf16 firsts_[kPairs], seconds_[kPairs];
-  float2 weights_[kPairs];
-  uint64_t turns_[kPairs];
+  const int token_;
+  int place_;
+  float2 query_weights_[kRuns][2], key_weights_[kRuns][2], angles_[kRuns][2];
 };
 
 }  // namespace nibble::cuda

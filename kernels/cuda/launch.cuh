@@ -17,7 +17,18 @@ struct Grid {
   dim3 blocks;
   int threads;
   int shared_bytes = 0;
+  bool lets_next_start_late = false;  // Only after its own wait.
 };
+
+// Kernels that want half of every multiprocessor take the larger half in turns. It goes to any
+// whose predecessor would not leave it exactly one place on each.
+inline int SharedBytesFor(const Queue& queue, const Grid& grid) {
+  const GpuLimits& limits = queue.limits;
+  queue.larger_half_is_taken = !queue.larger_half_is_taken && !grid.lets_next_start_late &&
+                               grid.shared_bytes == limits.half_shared_bytes() &&
+                               grid.blocks.x == limits.multiprocessors && limits.overlap;
+  return queue.larger_half_is_taken ? limits.larger_half_bytes() : grid.shared_bytes;
+}
 
 // The kernel may start before the one ahead of it has ended. So it must call AwaitLastKernel
 // before it writes anything or reads what a kernel wrote, and must not read that through __ldg or
@@ -25,13 +36,15 @@ struct Grid {
 template <auto kKernel, class... Arguments>
 cudaError_t Launch(const Queue& queue, const Grid& grid, const Arguments&... arguments) {
   static_cast<void>(kInKernelSet<kKernel>);
+  // So that a GPU under lower limits refuses what a smaller one would.
+  if (grid.shared_bytes > queue.limits.block_shared_bytes) return cudaErrorInvalidValue;
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
   config.gridDim = grid.blocks;
   config.blockDim = grid.threads;
-  config.dynamicSmemBytes = grid.shared_bytes;
+  config.dynamicSmemBytes = SharedBytesFor(queue, grid);
   config.stream = queue.stream;
   config.attrs = &overlap;
   config.numAttrs = queue.limits.overlap ? 1 : 0;

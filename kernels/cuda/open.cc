@@ -1,8 +1,10 @@
 #include "kernels/cuda/open.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <string>
 
+#include "kernels/cuda/attention.h"
 #include "kernels/cuda/cuda_device.h"
 
 namespace nibble {
@@ -66,11 +68,17 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaOptions& option
   }
   // Kernels compiled for an older GPU do not wait for each other, even when they run on a newer
   // one.
-  const cuda::GpuLimits limits{
+  cuda::GpuLimits limits{
       .multiprocessors = gpu.multiProcessorCount,
       .block_shared_bytes = static_cast<int>(gpu.sharedMemPerBlockOptin),
       .multiprocessor_shared_bytes = static_cast<int>(gpu.sharedMemPerMultiprocessor),
-      .overlap = options.overlap_kernels && kernel.ptxVersion >= 90};
+      .overlap = options.overlap_kernels && kernel.ptxVersion >= 90,
+      .wgmma = cuda::KernelsHaveWgmma()};
+  if (options.l4_limits) {
+    limits = cuda::kL4Limits;
+    limits.multiprocessors = std::min(limits.multiprocessors, gpu.multiProcessorCount);
+  }
+  limits.deterministic = options.deterministic;
   return cuda::CudaDevice::Create(options.index, name, limits);
 }
 

@@ -11,9 +11,29 @@ namespace nibble::cuda {
 
 inline constexpr unsigned kAllLanes = ~0u;
 
+// An array that is loaded and stored up to 16 bytes at a time.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Values {
+  T items[kCount];
+
+  __device__ T& operator[](int i) { return items[i]; }
+  __device__ const T& operator[](int i) const { return items[i]; }
+};
+
 __device__ __forceinline__ int LaneIndex() { return threadIdx.x % 32; }
-// The shuffle tells the compiler that the value is the same throughout the warp.
-__device__ __forceinline__ int WarpIndex() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+// Tells the compiler that the value is the same throughout the warp.
+__device__ __forceinline__ int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ __forceinline__ int WarpIndex() { return Uniform(threadIdx.x / 32); }
+
+// Of whole warps. Barrier 0 is __syncthreads.
+template <int kBarrier>
+__device__ __forceinline__ void SyncThreadsAt(int threads) {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
+}
+template <int kBarrier>
+__device__ __forceinline__ void ArriveAt(int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
+}
 
 // Programmatic dependent launch.
 __device__ __forceinline__ void LetNextKernelStart() {
@@ -55,14 +75,56 @@ __device__ __forceinline__ void LoadShared(uint32_t* to, uint32_t address) {
   }
 }
 
-// Asynchronous copies of 16 bytes from global to shared memory, in groups.
-__device__ __forceinline__ void CopyAsync(uint32_t to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+__device__ __forceinline__ void StoreShared(uint32_t address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
 }
+
+// A decode step streams gigabytes through L2. Marked as read once, they do not push out the
+// activations, the parameters and the code.
+enum class Reuse { kLikely, kNone };
+__device__ __forceinline__ uint64_t CachePolicy(Reuse reuse) {
+  uint64_t policy;
+  if (reuse == Reuse::kNone) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// Asynchronous copies of 16 bytes from global to shared memory, in groups.
+template <Reuse kReuse = Reuse::kLikely>
+__device__ __forceinline__ void CopyAsync(uint32_t to, const void* from) {
+  if constexpr (kReuse == Reuse::kNone) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to),
+                 "l"(from), "l"(CachePolicy(kReuse))
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+  }
+}
+template <Reuse kReuse = Reuse::kLikely>
 __device__ __forceinline__ void CopyAsyncOrZero(uint32_t to, const void* from, bool copy) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(copy ? 16 : 0)
-               : "memory");
+  if constexpr (kReuse == Reuse::kNone) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+                 "l"(from), "r"(copy ? 16 : 0), "l"(CachePolicy(kReuse))
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(copy ? 16 : 0)
+                 : "memory");
+  }
+}
+// CopyAsync<Reuse::kNone>, without a branch.
+__device__ __forceinline__ void StreamIf(bool copy, uint32_t to, const void* from) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], "
+      "[%1], 16, %2;}" ::"r"(to),
+      "l"(from), "l"(CachePolicy(Reuse::kNone)), "r"(int{copy})
+      : "memory");
+}
+__device__ __forceinline__ void CopyWordAsync(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 __device__ __forceinline__ void CommitCopies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -72,8 +134,19 @@ __device__ __forceinline__ void AwaitCopiesBut() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+__device__ __forceinline__ void AwaitAllCopies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
 __device__ __forceinline__ void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// It does nothing before Hopper. The address and the size are multiples of 16.
+__device__ __forceinline__ void PrefetchToL2(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
 }
 
 // Four 8 x 8 matrices of 16-bit values. Lane 8m + r gives the address of row r of matrix m.
@@ -159,18 +232,18 @@ __device__ __forceinline__ int LanePrefixSum(int value) {
   return value;
 }
 
-// Each of `count` blocks calls this after writing its part of a result. It is true in the last,
-// which then sees every part (through __ldcg), and it leaves the counter at zero.
-__device__ __forceinline__ bool IsLastToArrive(unsigned* counter, int count) {
-  __syncthreads();
-  unsigned arrived = 0;
-  if (threadIdx.x == 0) {
-    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
-                 : "=r"(arrived)
-                 : "l"(counter), "r"(count - 1)
-                 : "memory");
+// One warp of each of `count` blocks, which must all be running, waits here for the others. What
+// they wrote before is then visible (through __ldcg). The last to leave puts the counter back to
+// zero.
+__device__ __forceinline__ void MeetBlocks(unsigned* counter, int count) {
+  if (LaneIndex() == 0) asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+  unsigned arrived;
+  do {
+    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(arrived) : "l"(counter) : "memory");
+  } while (__any_sync(kAllLanes, arrived < count));
+  if (LaneIndex() == 0) {
+    asm volatile("red.relaxed.gpu.inc.u32 [%0], %1;" ::"l"(counter), "r"(2 * count - 1) : "memory");
   }
-  return __syncthreads_or(threadIdx.x == 0 && arrived == count - 1);
 }
 
 }  // namespace nibble::cuda

@@ -14,6 +14,10 @@ struct Queue {
   GpuLimits limits;
   void* scratch;       // kScratchBytes
   unsigned* arrivals;  // kArrivalCounters, which are zero between kernels
+  float4* mailboxes;   // kMailboxBytes, which are empty between kernels
+  float* norm_scales;  // kMaxNormTokens
+  // By the last kernel.
+  mutable bool larger_half_is_taken = false;
 };
 
 // Every kernel of the program. A device loads them all when it opens, not on their first use.

@@ -1,12 +1,12 @@
 #include "kernels/cuda/gemm_epilogue.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/router.cuh"
 #include "kernels/cuda/routing.h"
-#include "kernels/spec/sampling.h"
 
 namespace nibble::cuda {
 namespace {
 
-// A warp for each token. A lane holds kEach scores, and ends up with the slot of its own index.
+// A warp for each token.
 template <int kEach>
 __global__ void RouterKernel(const RouterParams params, const float* scores, const float* scales,
                              int32_t* selected, float* routing) {
@@ -15,46 +15,11 @@ __global__ void RouterKernel(const RouterParams params, const float* scores, con
   const int lane = LaneIndex();
   const size_t token = blockIdx.x * (blockDim.x / 32) + WarpIndex();
   if (token >= tokens) return;
-  uint32_t keys[kEach];  // 0 once taken, and past the last expert.
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const int expert = 32 * i + lane;
-    keys[i] = expert < experts ? KeyOf(FiniteLogit(scores[token * experts + expert])) : 0;
-  }
-
-  int my_expert = 0;
-  float my_score = 0;
-  for (int slot = 0; slot < top_k; ++slot) {
-    uint32_t key = 0;
-    int expert = 0;
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (keys[i] > key) expert = 32 * i + lane;
-      key = max(key, keys[i]);
-    }
-    const uint32_t highest = __reduce_max_sync(kAllLanes, key);
-    expert = __reduce_min_sync(kAllLanes, key == highest ? expert : experts);
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (expert == 32 * i + lane) keys[i] = 0;
-    }
-    if (lane == slot) {
-      my_expert = expert;
-      my_score = ValueOf(highest);
-    }
-  }
-
-  const float best = __shfl_sync(kAllLanes, my_score, 0);
-  const float odds = lane < top_k ? expf(my_score - best) : 0;
-  float total = odds;
-  if (!params.renormalize) {
-#pragma unroll
-    for (const uint32_t key : keys) total += key != 0 ? expf(ValueOf(key) - best) : 0;
-  }
-  total = LaneSum(total);
+  const TopExperts<kEach> top(scores + token * experts, experts, top_k);
+  const float weight = top.Weight(params.renormalize);
   if (lane >= top_k) return;
-  selected[token * top_k + lane] = my_expert;
-  routing[token * top_k + lane] = odds / total * (params.scaled ? scales[my_expert] : 1);
+  selected[token * top_k + lane] = top.expert();
+  routing[token * top_k + lane] = weight * (params.scaled ? scales[top.expert()] : 1);
 }
 
 __global__ void PatternKernel(const RoutePatternParams params, size_t count, int32_t* selected,
@@ -116,26 +81,101 @@ __global__ void SortKernel(const Routes routes, const int32_t* selected, int32_t
   });
 }
 
-// An item is one RowQuartet of one token. `output` is a product that has only its epilogue.
-__global__ void CombineKernel(const __grid_constant__ Gemm output, int top_k, int quartets,
-                              const float* parts, const int32_t* places, const float* routing) {
-  TakeTurn();
+// One block, with a warp for each token.
+__global__ void __launch_bounds__(1024)
+    RouteAndSortKernel(const RouterParams params, const RouterBuffers router,
+                       const ExpertSortBuffers sort) {
+  constexpr int kEach = 4;
+  __shared__ Values<uint32_t, kEach> tokens_of[32];  // A bit for each token that chose the expert.
+  const int experts = params.routes.experts, top_k = params.routes.top_k;
+  const int lane = LaneIndex(), token = WarpIndex(), assignment = token * top_k + lane;
+  LetNextKernelStart();
+  if (token == 0) tokens_of[lane] = {};
+  __syncthreads();
+  AwaitLastKernel();
+  const TopExperts<kEach> top(router.scores.data() + token * experts, experts, top_k);
+  const int owner = top.expert() / kEach, within = top.expert() % kEach;
+  if (lane < top_k) atomicOr(&tokens_of[owner][within], 1u << token);
+  const float weight = top.Weight(params.renormalize);
+  __syncthreads();
+
+  int counts[kEach], count = 0;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) count += counts[i] = __popc(tokens_of[lane][i]);
+  int offset = LanePrefixSum(count) - count, place = 0;
+#pragma unroll
+  for (int i = 0; i < kEach; offset += counts[i++]) {
+    if (token == 0 && lane * kEach + i < experts) sort.offsets.data()[lane * kEach + i] = offset;
+    const int theirs = __shfl_sync(kAllLanes, offset, owner);
+    if (i == within) place = theirs;
+  }
+  if (threadIdx.x == 0) sort.offsets.data()[experts] = params.routes.tokens * top_k;
+  if (lane >= top_k) return;
+  place += __popc(tokens_of[owner][within] & ((1u << token) - 1));
+  router.selected.data()[assignment] = top.expert();
+  router.routing.data()[assignment] = weight;
+  sort.sources.data()[place] = token;
+  sort.places.data()[assignment] = place;
+}
+
+constexpr int kCombineThreads = 128;
+
+__device__ float Widened(float value) { return value; }
+__device__ float Widened(Bf16 value) { return ToFloat(value); }
+
+// A thread has TileRows<kWidth> of one token. `output` is a product that has only its epilogue and
+// routes.
+template <int kWidth, class Part>
+__global__ void __launch_bounds__(kCombineThreads)
+    CombineKernel(const __grid_constant__ Gemm output, int shares, const Part* parts,
+                  const int32_t* places) {
+  using Rows = TileRows<kWidth>;
+  using Terms = Values<Part, 2 * kWidth>;
+  constexpr int kSharesOfTile = 8 / kWidth, kBatch = sizeof(Terms) <= 32 ? 8 : 4;
+  const ExpertRoutes& routes = output.routes;
+  LetNextKernelStart();
+  const int token = blockIdx.x, share = blockIdx.y * kCombineThreads + threadIdx.x;
+  if (!routes.are_final || share >= shares) AwaitLastKernel();
+  if (share >= shares) return;
   const int columns = output.matrix.rows;
-  ForEachItem(static_cast<size_t>(output.tokens) * quartets, [&](size_t item) {
-    const int token = item / quartets, quartet = item % quartets;
-    const int column = quartet / 4 * kTileRows + quartet % 4 * 2;
-    const RowQuartet rows(output, column);
-    const RowQuartet::Operands operands = rows.Fetch(token);
-    float4 sum{};
-#pragma unroll 4
-    for (int slot = 0; slot < top_k; ++slot) {
-      const size_t assignment = static_cast<size_t>(token) * top_k + slot;
-      const float* part = parts + (places != nullptr ? places[assignment] : assignment) * columns;
-      const auto at = [&](int i) { return part[min(column + i, columns - 1)]; };
-      sum = AddWeighted(sum, routing[assignment], {at(0), at(1), at(8), at(9)});
+  const int column = share / kSharesOfTile * kTileRows + share % kSharesOfTile * kWidth;
+  const Rows rows(output, column);
+  typename Rows::Operands operands;
+  typename Rows::Sums sums{};
+#pragma unroll 1
+  for (int first = 0; first < routes.top_k; first += kBatch) {
+    int indices[kBatch];
+    float weights[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int assignment = token * routes.top_k + min(first + i, routes.top_k - 1);
+      indices[i] = places != nullptr ? __ldcg(places + assignment) : assignment;
+      weights[i] = __ldcg(routes.weights + assignment);
     }
-    rows.Finish(token, sum, 1, operands);
-  });
+    AwaitLastKernel();
+    operands = rows.Fetch(token);
+    Terms terms[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const Part* part = parts + static_cast<size_t>(indices[i]) * columns;
+      if constexpr (kWidth == 8) {
+        terms[i] = *reinterpret_cast<const Terms*>(part + column);
+      } else if constexpr (std::is_same_v<Part, Bf16>) {
+        for (const int half : {0, 1})
+          reinterpret_cast<uint32_t*>(&terms[i])[half] = LoadPair(part + column + 8 * half);
+      } else {
+        const auto at = [&](int j) { return part[min(column + j, columns - 1)]; };
+        terms[i] = {at(0), at(1), at(8), at(9)};
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch * 2 * kWidth; ++i) {
+      const int slot = i / (2 * kWidth), j = i % (2 * kWidth);
+      if (first + slot < routes.top_k)
+        sums[j] = fmaf(weights[slot], Widened(terms[slot][j]), sums[j]);
+    }
+  }
+  rows.Finish(token, sums, 1, operands);
 }
 
 }  // namespace
@@ -163,15 +203,32 @@ cudaError_t Enqueue(const Queue& queue, const ExpertSortParams& p, const ExpertS
                             b.selected.data(), b.offsets.data(), b.sources.data(), b.places.data());
 }
 
-cudaError_t LaunchCombine(const Queue& queue, const ExpertCombineParams& p, const float* parts,
-                          const int32_t* places, const float* routing, const Epilogue& epilogue) {
+cudaError_t LaunchRouteAndSort(const Queue& queue, const RouterParams& p,
+                               const RouterBuffers& router, const ExpertSortBuffers& sort) {
+  return Launch<RouteAndSortKernel>(queue, {dim3(1), 32 * p.routes.tokens}, p, router, sort);
+}
+
+cudaError_t LaunchCombine(const Queue& queue, const ExpertCombineParams& p,
+                          const ExpertParts& parts, const float* routing,
+                          const Epilogue& epilogue) {
   Gemm output{};
   output.matrix.rows = p.columns;
   output.tokens = p.routes.tokens;
   output.epilogue = epilogue;
-  const int quartets = 4 * CeilDiv(p.columns, kTileRows);
-  return Launch<CombineKernel>(queue, GridFor(queue, static_cast<size_t>(output.tokens) * quartets),
-                               output, p.routes.top_k, quartets, parts, places, routing);
+  const bool wide = output.tokens > 256 && p.columns % kTileRows == 0 &&
+                    reinterpret_cast<uintptr_t>(parts.data) % 16 == 0;
+  const int shares = (wide ? 1 : 4) * CeilDiv(p.columns, kTileRows);
+  // Only a fused mixture has bf16 parts, and there a product with the same routes came before.
+  output.routes = {.top_k = p.routes.top_k,
+                   .weights = routing,
+                   .are_final = parts.kind == Epilogue::Kind::kBf16};
+  const Grid grid{dim3(output.tokens, CeilDiv(shares, kCombineThreads)), kCombineThreads};
+  const auto launch = [&]<class Part>(const Part* data) {
+    return wide ? Launch<CombineKernel<8, Part>>(queue, grid, output, shares, data, parts.places)
+                : Launch<CombineKernel<2, Part>>(queue, grid, output, shares, data, parts.places);
+  };
+  return parts.kind == Epilogue::Kind::kF32 ? launch(static_cast<const float*>(parts.data))
+                                            : launch(static_cast<const Bf16*>(parts.data));
 }
 
 }  // namespace nibble::cuda

@@ -10,9 +10,20 @@ cudaError_t Enqueue(const Queue& queue, const RouterParams&, const RouterBuffers
 cudaError_t Enqueue(const Queue& queue, const RoutePatternParams&, const RoutePatternBuffers&);
 cudaError_t Enqueue(const Queue& queue, const ExpertSortParams&, const ExpertSortBuffers&);
 
+inline bool CanRouteAndSort(const RouterParams& params) {
+  return params.routes.tokens <= 32 && params.routes.experts <= 128 && !params.scaled;
+}
+cudaError_t LaunchRouteAndSort(const Queue& queue, const RouterParams&, const RouterBuffers&,
+                               const ExpertSortBuffers&);
+
+struct ExpertParts {
+  Epilogue::Kind kind;  // kF32, or kBf16 in whole tiles.
+  const void* data;
+  const int32_t* places;  // Null if the parts are in the order of the assignments.
+};
+
 // ExpertCombine, ending in a product's epilogue so that its bits are those of a kReduced product.
-// With no `places`, the parts are in the order of the assignments.
-cudaError_t LaunchCombine(const Queue& queue, const ExpertCombineParams& params, const float* parts,
-                          const int32_t* places, const float* routing, const Epilogue& epilogue);
+cudaError_t LaunchCombine(const Queue& queue, const ExpertCombineParams& params,
+                          const ExpertParts& parts, const float* routing, const Epilogue& epilogue);
 
 }  // namespace nibble::cuda

@@ -1,13 +1,19 @@
-// Sampling and scoring, a block for each row. Nothing is sorted: top-k and top-p find their
-// thresholds by radix selection, on integer weights whose sums do not depend on their order.
+// Sampling and scoring, a team of blocks for each row. Nothing is sorted: top-k and top-p find
+// their thresholds by radix selection, on integer weights whose sums do not depend on their order.
 #include "kernels/cuda/formulas.cuh"
-#include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/sampling.h"
+#include "kernels/cuda/team.cuh"
 
 namespace nibble::cuda {
 namespace {
 
-constexpr int kThreads = 1024;
+// A thread has about kEach candidates, and keeps kHeld of them in registers.
+constexpr int kEach = 16;
+#if __CUDA_ARCH__ >= 1000
+constexpr int kHeld = 8;
+#else
+constexpr int kHeld = kEach;
+#endif
 
 // The larger of two ranks has the higher value, or else the lower token.
 using Rank = unsigned long long;
@@ -17,100 +23,116 @@ __device__ Rank RankOf(float value, int token) {
 __device__ float RankValue(Rank rank) { return ValueOf(rank >> 32); }
 __device__ int RankToken(Rank rank) { return static_cast<int>(~static_cast<uint32_t>(rank)); }
 
-// Every thread gets the result, and the order of the operations is fixed.
-template <class T, class Combine>
-__device__ T BlockReduce(T value, Combine combine) {
-  __shared__ T of_warps[kThreads / 32];
-  const auto over_lanes = [&](T v) {
-    for (int step = 16; step > 0; step /= 2) v = combine(v, __shfl_xor_sync(kAllLanes, v, step));
-    return v;
+// A row of logits as the sampler sees them. The row itself stays as it is, for the scores.
+class Candidates {
+ public:
+  struct Source {
+    const float* logits;
+    int count;
+    const TokenState* states = nullptr;
+    const uint32_t* mask = nullptr;
+    const SampleRow* row = nullptr;
   };
-  value = over_lanes(value);
-  __syncthreads();
-  if (LaneIndex() == 0) of_warps[threadIdx.x / 32] = value;
-  __syncthreads();
-  return over_lanes(of_warps[LaneIndex()]);
-}
 
-// A row of logits as the sampler sees them. They are adjusted at each reading, because the scores
-// need them as they were.
-struct Candidates {
-  const float* logits;
-  int count;
-  const TokenState* states = nullptr;
-  const SampleRow* row = nullptr;
+  __device__ Candidates(Team& team, const Source& source) : team_(team), source_(source) {
+    const auto token = [&](int i) {
+      return min(team.thread() + i * team.threads(), source.count - 1);
+    };
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = source.logits[token(i)];
+    constexpr int kBatch = kHeld / 2;  // Loads that travel together.
+#pragma unroll
+    for (int first = 0; first < kHeld; first += kBatch) {
+      TokenState known[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) known[i] = StateOf(token(first + i));
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        held_[first + i] = Adjusted(held_[first + i], known[i], token(first + i));
+    }
+  }
+
+  __device__ Team& team() const { return team_; }
+  __device__ int count() const { return source_.count; }
 
   // Calls visit(value, token) for this thread's share.
   template <class Visit>
-  __device__ void ForEach(Visit visit) const {
-    constexpr int kBatch = 8;  // Loads that travel together.
-    for (int first = threadIdx.x; first < count; first += kBatch * kThreads) {
-      float values[kBatch];
-      TokenState known[kBatch];
+  __device__ __forceinline__ void ForEach(Visit visit) const {
+    int token = Opaque(team_.thread());
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int token = min(first + i * kThreads, count - 1);
-        values[i] = logits[token];
-        if (states != nullptr) known[i] = states[token];
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * kThreads >= count) break;
-        visit(states != nullptr ? AdjustLogit(values[i], known[i], *row) : FiniteLogit(values[i]),
-              first + i * kThreads);
-      }
+    for (int i = 0; i < kHeld; ++i, token += team_.threads()) {
+      if (token < count()) visit(held_[i], token);
+    }
+#pragma unroll 1
+    for (; token < count(); token += team_.threads()) {
+      visit(Adjusted(source_.logits[token], StateOf(token), token), token);
     }
   }
 
   // The highest of rank(value, token).
   template <class Ranker>
-  __device__ Rank Best(Ranker rank) const {
+  __device__ __forceinline__ Rank Best(Ranker rank) const {
     Rank best = 0;
     ForEach([&](float value, int token) { best = max(best, rank(value, token)); });
-    return BlockReduce(best, [](Rank a, Rank b) { return max(a, b); });
+    return team_.Reduce(best, [](Rank a, Rank b) { return max(a, b); });
   }
-  __device__ Rank Best() const {
+  __device__ __forceinline__ Rank Best() const {
     return Best([](float value, int token) { return RankOf(value, token); });
   }
 
   template <class Term>
-  __device__ float Sum(Term term) const {
+  __device__ __forceinline__ float Sum(Term term) const {
     float sum = 0;
     ForEach([&](float value, int) { sum += term(value); });
-    return BlockReduce(sum, [](float a, float b) { return a + b; });
+    return team_.Reduce(sum, [](float a, float b) { return a + b; });
   }
+
+ private:
+  __device__ TokenState StateOf(int token) const {
+    return source_.states != nullptr ? source_.states[token] : TokenState{};
+  }
+  __device__ float Adjusted(float logit, TokenState state, int token) const {
+    if (source_.mask != nullptr && !MaskAllows(source_.mask, token)) return -INFINITY;
+    return source_.states != nullptr ? AdjustLogit(logit, state, *source_.row) : FiniteLogit(logit);
+  }
+
+  Team& team_;
+  const Source& source_;
+  float held_[kHeld];
 };
 
 // The highest value at or above which the candidates weigh needed(all their weight) or more.
 template <class Weigh, class Needed>
-__device__ float Threshold(const Candidates& candidates, Weigh weigh, Needed needed) {
-  constexpr int kBinsEach = 4, kBins = kBinsEach * kThreads;
-  __shared__ uint32_t bins[kBins];  // From the highest digit down.
-  __shared__ uint32_t of_warps[kThreads / 32], found_digit, found_need;
+__device__ __forceinline__ float Threshold(const Candidates& candidates, Weigh weigh,
+                                           Needed needed) {
+  constexpr int kBins = 2 * kTeamThreads;
+  __shared__ __align__(8) uint32_t bins[kBins];  // From the highest digit down.
+  __shared__ uint32_t of_warps[kTeamThreads / 32], found_digit, found_need;
   uint32_t prefix = 0, need = 0;
 #pragma unroll 1
-  for (int shift = 20; shift >= 0; shift -= 10) {  // Digits of 12, 10 and 10 bits.
-    uint32_t* mine = bins + kBinsEach * threadIdx.x;
-    for (int i = 0; i < kBinsEach; ++i) mine[i] = 0;
+  for (int above_bits = 32; above_bits > 0; above_bits -= 11) {  // Digits of 11, 11 and 10 bits.
+    const int shift = max(0, above_bits - 11);
+    uint2& own_bins = reinterpret_cast<uint2*>(bins)[threadIdx.x];
+    own_bins = {};
     __syncthreads();
     candidates.ForEach([&](float value, int) {
-      const uint32_t digit = (KeyOf(value) - prefix) >> shift;
-      if (shift < 20 && digit >= 1024) return;
+      const uint32_t digit = (KeyOf(value) ^ prefix) >> shift;
+      if (digit >> (above_bits - shift) != 0) return;
       if (const uint32_t weight = weigh(value)) atomicAdd(&bins[kBins - 1 - digit], weight);
     });
     __syncthreads();
 
-    uint32_t sum = 0;
-    for (int i = 0; i < kBinsEach; ++i) sum += mine[i];
+    const uint2 pooled = candidates.team().SumAcross(own_bins);
+    const uint32_t mine[] = {pooled.x, pooled.y}, sum = pooled.x + pooled.y;
     const uint32_t through_mine = LanePrefixSum(sum);
     if (LaneIndex() == 31) of_warps[threadIdx.x / 32] = through_mine;
     __syncthreads();
     const uint32_t of_warp = of_warps[LaneIndex()], total = LaneSum(of_warp);
     uint32_t above = LaneSum(LaneIndex() < threadIdx.x / 32 ? of_warp : 0) + through_mine - sum;
-    if (shift == 20) need = min(max(needed(total), 1u), total);
-    for (int i = 0; i < kBinsEach; above += mine[i++]) {
+    if (above_bits == 32) need = min(max(needed(total), 1u), total);
+    for (int i = 0; i < 2; above += mine[i++]) {
       if (above < need && above + mine[i] >= need) {
-        found_digit = kBins - 1 - (kBinsEach * threadIdx.x + i);
+        found_digit = kBins - 1 - (2 * threadIdx.x + i);
         found_need = need - above;
       }
     }
@@ -121,7 +143,7 @@ __device__ float Threshold(const Candidates& candidates, Weigh weigh, Needed nee
   return ValueOf(prefix);
 }
 
-__device__ int Draw(const Candidates& candidates, const SampleRow& row) {
+__device__ __forceinline__ int Draw(const Candidates& candidates, const SampleRow& row) {
   const SamplingSettings& settings = row.settings;
   const Rank greedy = candidates.Best();
   const float best = RankValue(greedy);
@@ -130,7 +152,7 @@ __device__ int Draw(const Candidates& candidates, const SampleRow& row) {
   const float inverse_temperature = 1 / settings.temperature;
   const auto log_odds = [&](float value) { return (value - best) * inverse_temperature; };
   float lowest = -INFINITY;
-  if (settings.top_k > 0 && settings.top_k < candidates.count) {
+  if (settings.top_k > 0 && settings.top_k < candidates.count()) {
     lowest = Threshold(
         candidates, [](float) { return 1u; },
         [&](uint32_t) { return static_cast<uint32_t>(settings.top_k); });
@@ -150,58 +172,113 @@ __device__ int Draw(const Candidates& candidates, const SampleRow& row) {
   }));
 }
 
-__global__ void __launch_bounds__(kThreads)
-    SampleKernel(const SampleParams params, const float* logits, const SampleRow* rows,
-                 TokenState* all_states, int32_t* recent, int32_t* tokens) {
-  TakeTurn();
-  __shared__ __align__(8) std::byte settings[sizeof(SampleRow)];  // Saves registers.
-  auto& row = reinterpret_cast<SampleRow&>(settings);
-  if (threadIdx.x == 0) row = rows[blockIdx.x];
-  __syncthreads();
-  if (row.slot < 0) return;
-  const size_t vocabulary = params.vocabulary;
-  TokenState* states = row.use_state ? all_states + row.slot * vocabulary : nullptr;
-  const int token = Draw({logits + blockIdx.x * vocabulary, params.sampleable, states, &row}, row);
-  if (threadIdx.x > 0) return;
-  tokens[blockIdx.x] = recent[row.slot] = token;
-  if (states != nullptr) ++states[token].marks;
+__device__ bool IsPlainlyGreedy(const SampleRow& row) {
+  return row.settings.temperature < kMinTemperature && !row.use_state && row.mask < 0;
 }
 
-__global__ void __launch_bounds__(kThreads)
-    ScoreKernel(int vocabulary, const float* logits, const int32_t* tokens,
-                const int32_t* top_counts, PositionScores* all_scores) {
-  TakeTurn();
-  const int top_count = top_counts[blockIdx.x];
-  if (top_count < 0) return;
-  const Candidates row{logits + size_t{blockIdx.x} * vocabulary, vocabulary};
-  Rank rank = row.Best();
-  const float best = RankValue(rank);
-  const float log_total = logf(row.Sum([&](float value) { return expf(value - best); }));
-  PositionScores& scores = all_scores[blockIdx.x];
-  if (threadIdx.x == 0) {
-    scores.logprob = FiniteLogit(row.logits[tokens[blockIdx.x]]) - best - log_total;
-  }
-  for (int i = 0; i < top_count; ++i) {
-    if (i > 0) {
-      rank = row.Best([last = rank](float value, int token) {
-        const Rank other = RankOf(value, token);
-        return other < last ? other : 0;
-      });
+// Where there are rows for most blocks, such a row's one pass is faster without a team.
+__device__ __forceinline__ void DrawPlainlyGreedyRows(const SampleParams& params,
+                                                      const SampleBuffers& buffers) {
+  AwaitLastKernel();
+  for (int index = blockIdx.x; index < params.rows; index += gridDim.x) {
+    const SampleRow& row = buffers.rows.data()[index];
+    if (row.slot < 0 || !IsPlainlyGreedy(row)) continue;
+    const float* logits = buffers.logits.data() + static_cast<size_t>(index) * params.vocabulary;
+    float best = -INFINITY;
+    int best_token = 0;
+    for (int first = threadIdx.x; first < params.sampleable; first += kHeld * kTeamThreads) {
+      float values[kHeld];
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i)
+        values[i] = logits[min(first + i * kTeamThreads, params.sampleable - 1)];
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) {
+        const float value = FiniteLogit(values[i]);
+        if (value > best) best_token = min(first + i * kTeamThreads, params.sampleable - 1);
+        best = fmaxf(best, value);
+      }
     }
-    if (threadIdx.x == 0) scores.top[i] = {RankToken(rank), RankValue(rank) - best - log_total};
+    const Rank rank =
+        Team::ReduceInBlock(RankOf(best, best_token), [](Rank a, Rank b) { return max(a, b); });
+    if (threadIdx.x == 0)
+      buffers.tokens.data()[index] = buffers.recent.data()[row.slot] = RankToken(rank);
+  }
+}
+
+__global__ void __launch_bounds__(kTeamThreads)
+    SampleKernel(const __grid_constant__ TeamLaunch launch,
+                 const __grid_constant__ SampleParams params,
+                 const __grid_constant__ SampleBuffers buffers) {
+  LetNextKernelStart();
+  // These are in shared memory to save registers.
+  __shared__ __align__(8) std::byte row_bytes[sizeof(SampleRow)],
+      source_bytes[sizeof(Candidates::Source)];
+  auto& row = reinterpret_cast<SampleRow&>(row_bytes);
+  auto& source = reinterpret_cast<Candidates::Source&>(source_bytes);
+  const size_t vocabulary = params.vocabulary;
+  Team team(launch);
+  const bool many = params.rows > 3 * team.count();
+  if (many) DrawPlainlyGreedyRows(params, buffers);
+  for (int index = team.index(); index < params.rows; index += team.count()) {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      row = buffers.rows.data()[index];
+      const size_t mask_words = MaskWords(params.vocabulary);
+      source = {buffers.logits.data() + index * vocabulary, params.sampleable,
+                row.use_state ? buffers.states.data() + row.slot * vocabulary : nullptr,
+                row.mask >= 0 ? buffers.masks.data() + row.mask * mask_words : nullptr, &row};
+    }
+    __syncthreads();
+    AwaitLastKernel();  // No kernel writes the rows.
+    if (row.slot < 0 || (many && IsPlainlyGreedy(row))) continue;
+    const int token = Draw({team, source}, row);
+    if (team.thread() > 0) continue;
+    buffers.tokens.data()[index] = buffers.recent.data()[row.slot] = token;
+    if (row.use_state) ++buffers.states.data()[row.slot * vocabulary + token].marks;
+  }
+}
+
+__global__ void __launch_bounds__(kTeamThreads)
+    ScoreKernel(const __grid_constant__ TeamLaunch launch,
+                const __grid_constant__ ScoreParams params,
+                const __grid_constant__ ScoreBuffers buffers) {
+  TakeTurn();
+  Team team(launch);
+  for (int index = team.index(); index < params.rows; index += team.count()) {
+    const int top_count = buffers.top_counts.data()[index];
+    if (top_count < 0) continue;
+    const Candidates::Source source{
+        buffers.logits.data() + static_cast<size_t>(index) * params.vocabulary, params.vocabulary};
+    const Candidates row(team, source);
+    Rank rank = row.Best();
+    const float best = RankValue(rank);
+    const float log_total = logf(row.Sum([&](float value) { return expf(value - best); }));
+    PositionScores& scores = buffers.scores.data()[index];
+    if (team.thread() == 0) {
+      scores.logprob = FiniteLogit(source.logits[buffers.tokens.data()[index]]) - best - log_total;
+    }
+    for (int i = 0; i < top_count; ++i) {
+      if (i > 0) {
+        rank = row.Best([last = rank](float value, int token) {
+          const Rank other = RankOf(value, token);
+          return other < last ? other : 0;
+        });
+      }
+      if (team.thread() == 0) scores.top[i] = {RankToken(rank), RankValue(rank) - best - log_total};
+    }
   }
 }
 
 }  // namespace
 
 cudaError_t Enqueue(const Queue& queue, const SampleParams& p, const SampleBuffers& b) {
-  return Launch<SampleKernel>(queue, {dim3(p.rows), kThreads}, p, b.logits.data(), b.rows.data(),
-                              b.states.data(), b.recent.data(), b.tokens.data());
+  const auto launch = TeamLaunch::Of(queue, CeilDiv(p.sampleable, kEach * kTeamThreads));
+  return Launch<SampleKernel>(queue, launch.GridFor(queue, p.rows), launch, p, b);
 }
 
 cudaError_t Enqueue(const Queue& queue, const ScoreParams& p, const ScoreBuffers& b) {
-  return Launch<ScoreKernel>(queue, {dim3(p.rows), kThreads}, p.vocabulary, b.logits.data(),
-                             b.tokens.data(), b.top_counts.data(), b.scores.data());
+  const auto launch = TeamLaunch::Of(queue, CeilDiv(p.vocabulary, kEach * kTeamThreads));
+  return Launch<ScoreKernel>(queue, launch.GridFor(queue, p.rows), launch, p, b);
 }
 
 }  // namespace nibble::cuda

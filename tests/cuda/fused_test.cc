@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "backend/runtime/expert_banks.h"
+#include "kernels/cuda/routing.h"
 #include "tests/kernels/support/buffer.h"
 #include "tests/kernels/support/compare.h"
 #include "tests/kernels/support/devices.h"
@@ -51,8 +52,10 @@ struct Case {
   int tokens, hidden, width, query_heads, kv_heads, head_dim;
 };
 
-class Fused : public test::GpuTest, public testing::WithParamInterface<Case> {
+class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
  protected:
+  void SetUp() override { device_ = test::DeviceOrSkip(std::get<1>(GetParam())); }
+
   struct Part {
     MatrixSource source;
     std::vector<float> bias;
@@ -71,7 +74,7 @@ class Fused : public test::GpuTest, public testing::WithParamInterface<Case> {
     NormedProjection With(const Stack& stack) const { return {state(), kEps, stack.projection()}; }
   };
 
-  CudaDevice& gpu() { return static_cast<CudaDevice&>(device()); }
+  CudaDevice& gpu() { return static_cast<CudaDevice&>(*device_); }
   size_t Count(int width) const { return static_cast<size_t>(c_.tokens) * width; }
 
   Part MakePart(int rows, int columns) {
@@ -198,7 +201,8 @@ class Fused : public test::GpuTest, public testing::WithParamInterface<Case> {
     EXPECT_TRUE(Agrees(fused.Read(), plain.Read()));
   }
 
-  const Case c_ = GetParam();
+  const Case c_ = std::get<0>(GetParam());
+  Device* device_ = nullptr;
   test::Random random_;
 };
 
@@ -281,6 +285,45 @@ TEST_P(Fused, MixtureAddsToTheResidualAlikeOnBothPaths) {
     results.emplace_back(fused.Read(), input.scaled.Read(), input.squares.Read());
   }
   EXPECT_TRUE(results[0] == results[1]);
+
+  const FewTokenMixture mixture{{routes}, banks.activation, banks.gate_up.get(), banks.down.get()};
+  if (!mixture.CanRun(gpu().queue().limits)) return;
+  const Buffer<int32_t> selected(gpu(), routes.assignments()),
+      expected(gpu(), routes.assignments());
+  Must(gpu().Execute(Must(RouterSpec::Create({routes})),
+                     {scores, {}, expected, scratch.routing.span()}));
+  const Buffer<Bf16> fused(gpu(), before), gated(gpu(), routes.assignments() * width);
+  const Normed input = Normalize(fused, weight);
+  Must(MixFewIntoResidual(gpu(), Must(RmsNormSpec::Create({c_.tokens, c_.hidden, kEps})), fused,
+                          next_weight, input.state(), mixture, scores, selected, gated));
+  EXPECT_EQ(selected.Read(), expected.Read());
+  EXPECT_TRUE(Agrees(fused.Read(), plain.Read()));
+  EXPECT_TRUE(input.scaled.Read() == Normalize(fused, next_weight).scaled.Read());
+  if (gpu().queue().limits.deterministic) {
+    EXPECT_TRUE(results[0] == std::tuple(fused.Read(), input.scaled.Read(), input.squares.Read()));
+  }
+}
+
+TEST_P(Fused, RouterAndSortGiveTheSameBitsInOneLaunch) {
+  for (const auto [experts, top_k] : {std::pair{128, 8}, {5, 5}, {33, 32}, {70, 1}}) {
+    const Routes routes{std::min(c_.tokens, 32), experts, top_k};
+    const auto spec = Must(RouterSpec::Create({routes, top_k != 8}));
+    ASSERT_TRUE(CanRouteAndSort(*spec));
+    const Buffer<float> scores(gpu(), random_.Floats(size_t{1} * routes.tokens * experts));
+    const auto run = [&](bool fused) {
+      const size_t count = routes.assignments();
+      const Buffer<int32_t> selected(gpu(), count), sources(gpu(), count), places(gpu(), count);
+      const Buffer<int32_t> offsets(gpu(), experts + 1);
+      const Buffer<float> routing(gpu(), count);
+      const RouterBuffers router{scores, {}, selected, routing};
+      const ExpertSortBuffers sort{selected, offsets, sources, places};
+      Must(fused ? RouteAndSort(gpu(), spec, router, sort) : gpu().Execute(spec, router));
+      if (!fused) Must(gpu().Execute(Must(ExpertSortSpec::Create({routes})), sort));
+      return std::tuple(selected.Read(), routing.Read(), offsets.Read(), sources.Read(),
+                        places.Read());
+    };
+    EXPECT_EQ(run(true), run(false));
+  }
 }
 
 TEST_P(Fused, RefusesABufferOfTheWrongSizeByName) {
@@ -307,10 +350,21 @@ constexpr Case kCases[] = {
     {"LargeOneToken", Quantize::kAffine4, 1, 4096, 14336, 32, 8, 128},
     {"LargeEightTokens", Quantize::kNf4, 8, 4096, 14336, 32, 8, 128},
     {"LargeThirtyTwoTokens", Quantize::kAffine4, 32, 4096, 14336, 32, 8, 128},
+    {"LargeBatch", Quantize::kAffine4, 128, 4096, 14336, 32, 8, 128},
+    {"LargeMixtureToken", Quantize::kAffine4, 1, 2048, 768, 32, 4, 128},
+    {"LargeMixtureBatch", Quantize::kAffine4, 8, 2048, 768, 32, 4, 128},
+    {"LargeMixtureTableToken", Quantize::kNf4, 1, 2048, 768, 32, 4, 128},
+    {"LargeMixtureTableBatch", Quantize::kNf4, 8, 2048, 768, 32, 4, 128},
+    {"LargeMixturePrompt", Quantize::kAffine4, 2048, 2048, 768, 32, 4, 128},
     {"LargePrompt", Quantize::kNf4, 600, 4096, 14336, 32, 8, 128},
 };
-INSTANTIATE_TEST_SUITE_P(, Fused, testing::ValuesIn(kCases),
-                         [](const auto& test) { return test.param.name; });
+INSTANTIATE_TEST_SUITE_P(, Fused,
+                         testing::Combine(testing::ValuesIn(kCases),
+                                          testing::Values("cuda", "cuda_l4", "cuda_deterministic")),
+                         [](const auto& test) {
+                           return absl::StrCat(std::get<0>(test.param).name, "_",
+                                               std::get<1>(test.param));
+                         });
 
 }  // namespace
 }  // namespace nibble::cuda

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <map>
 #include <vector>
 
 #include "kernels/cuda/cuda_device.h"
@@ -10,6 +11,7 @@
 #include "tests/kernels/support/buffer.h"
 #include "tests/kernels/support/compare.h"
 #include "tests/kernels/support/devices.h"
+#include "tests/kernels/support/experts.h"
 #include "tests/kernels/support/random.h"
 
 namespace nibble::cuda {
@@ -39,13 +41,30 @@ class Geometry : public test::GpuTest {
     const TiledMatrix& tiles = CudaMatrix::TilesOf(*matrix);
     const std::vector<GemmPlan> plans = GemmCandidates(tiles, tokens, limits);
     ASSERT_FALSE(plans.empty());
+    std::map<int, std::vector<float>> by_segments;
     for (size_t i = 0; i < plans.size(); i += step) {
-      const Buffer<float> y(gpu(), wanted.size());
-      const Gemm gemm{tiles, x.span().data(), tokens, {}, {Epilogue::Kind::kF32, y.span().data()}};
-      ASSERT_EQ(LaunchGemm(gpu().queue(), gemm, plans[i]), cudaSuccess);
-      ASSERT_TRUE(test::Matches(y.Read(), wanted, shape.rows))
-          << storage.name() << ", " << tokens << " tokens, warps " << plans[i].row_warps << " x "
-          << plans[i].column_warps << ", splits " << plans[i].splits;
+      const GemmPlan& plan = plans[i];
+      SCOPED_TRACE(testing::Message()
+                   << storage.name() << ", " << tokens << " tokens, " << Describe(plan));
+      const std::vector<float> y = Multiply(tiles, x, tokens, plan);
+      ASSERT_TRUE(test::Matches(y, wanted, shape.rows));
+      if (plan.column_warps > 1 && plan.splits > 1) continue;
+      ASSERT_TRUE(by_segments.try_emplace(plan.segments, y).first->second == y);
+    }
+  }
+
+  // In deterministic mode, the first token must get the same bits beside any others.
+  void CheckOneOrder(const Storage& storage, test::Shape shape, GpuLimits limits) {
+    limits.deterministic = true;
+    const RandomMatrix stored(storage, shape.rows, shape.columns, random_);
+    const auto matrix = Must(gpu().Load(stored.source()));
+    const TiledMatrix& tiles = CudaMatrix::TilesOf(*matrix);
+    const Buffer<Bf16> x(gpu(), random_.Bf16s(size_t{2100} * shape.columns));
+    const std::vector<float> alone = Multiply(tiles, x, 1, PlanGemm(tiles, 1, limits));
+    for (const int tokens : {2, 9, 17, 40, 128, 300, 2100}) {
+      const std::vector<float> y = Multiply(tiles, x, tokens, PlanGemm(tiles, tokens, limits));
+      EXPECT_TRUE(std::ranges::equal(alone, std::span(y).first(alone.size())))
+          << shape.rows << " x " << shape.columns << ", " << tokens << " tokens";
     }
   }
 
@@ -78,6 +97,14 @@ class Geometry : public test::GpuTest {
   }
 
  private:
+  std::vector<float> Multiply(const TiledMatrix& tiles, const Buffer<Bf16>& x, int tokens,
+                              const GemmPlan& plan) {
+    const Buffer<float> y(gpu(), static_cast<size_t>(tokens) * tiles.rows);
+    const Gemm gemm{tiles, x.span().data(), tokens, {}, {Epilogue::Kind::kF32, y.span().data()}};
+    Must(ToStatus(LaunchGemm(gpu().queue(), gemm, plan), "launch"));
+    return y.Read();
+  }
+
   static MatrixSource RowOf(MatrixSource source, size_t row) {
     for (auto* view : {&source.data, &source.scales, &source.biases}) {
       const size_t row_bytes = view->size() / source.shape.rows;
@@ -100,7 +127,7 @@ TEST_F(Geometry, SomeCandidatesMatchTheReference) {
 
 TEST_F(Geometry, LargeEveryCandidateMatchesTheReference) {
   for (const Storage& storage : {kNf4, kAffine4, Storage{WeightFormat::Dense()}}) {
-    for (const int tokens : {1, 5, 13, 32, 50, 140}) {
+    for (const int tokens : {1, 5, 13, 32, 50, 140, 500}) {
       CheckCandidates(storage, {tokens < 8 ? 530 : 270, 2240}, tokens, 1, gpu().queue().limits);
     }
   }
@@ -108,19 +135,57 @@ TEST_F(Geometry, LargeEveryCandidateMatchesTheReference) {
 
 TEST_F(Geometry, LargeCandidatesOfAGpuWithLittleSharedMemoryMatchTheReference) {
   for (const int tokens : {1, 32, 140}) {
-    CheckCandidates(kNf4, {270, 1088}, tokens, 1, {58, 99 << 10, 100 << 10, false});
+    CheckCandidates(kNf4, {270, 1088}, tokens, 1, kL4Limits);
   }
 }
 
-TEST_F(Geometry, LargeTimedShapesMatchTheReference) {
+TEST_F(Geometry, LargeDeterministicPlansGiveATokenTheSameBitsInAnyBatch) {
+  for (const GpuLimits& limits : {gpu().queue().limits, kL4Limits}) {
+    CheckOneOrder(kNf4, {4096, 4096}, limits);
+    CheckOneOrder({WeightFormat::Dense()}, {300, 704}, limits);
+    for (const test::Shape shape : test::kQwen30bProjections)
+      CheckOneOrder(kAffine4, shape, limits);
+  }
+}
+
+TEST_F(Geometry, LargeMixtureShapesMatchTheReference) {
+  for (const Storage& storage : {kNf4, kAffine4, Storage{WeightFormat::Dense()}}) {
+    for (const test::Shape shape : test::kQwen30bProjections)
+      CheckSample(storage, shape, {1, 8, 32, 128, 2048, 4096});
+  }
+}
+
+TEST_F(Geometry, LargeExpertShapesMatchTheReference) {
   for (const Storage& storage : {kNf4, kAffine4}) {
-    for (const test::Shape shape : test::kLlama8bProjections) {
-      CheckSample(storage, shape, {1, 8, 32, 4096});
+    test::TestBank gate_up(gpu(), {{storage}, {storage}}, 128, 768, 2048);
+    test::TestBank down(gpu(), {{storage}}, 128, 2048, 768);
+    for (const int tokens : {1, 8, 32, 128, 2048, 4096}) {
+      gate_up.CheckEnds(tokens, 8);
+      down.CheckEnds(tokens, 8);
     }
   }
-  CheckSample(kAffine4, test::kLlama8bHead, {1, 8, 32});
-  CheckSample({WeightFormat::Dense()}, test::kLlama8bHead, {1, 8, 32});
 }
+
+TEST_F(Geometry, LargeHeadsMatchTheReference) {
+  for (const test::Shape shape : {test::kLlama8bHead, test::kQwen30bHead}) {
+    CheckSample(kAffine4, shape, {1, 8, 32, 128});
+    CheckSample({WeightFormat::Dense()}, shape, {1, 8, 32, 128});
+  }
+}
+
+// Each cell of `cuda_bench --table`, by the bits of an affine format. 0 is NF4.
+class TimedFormat : public Geometry, public testing::WithParamInterface<int> {};
+
+TEST_P(TimedFormat, LargeShapesMatchTheReference) {
+  const int bits = GetParam();
+  const Storage storage =
+      bits == 0 ? kNf4 : Storage{bits == 16 ? WeightFormat::Dense() : WeightFormat::Affine(bits)};
+  for (const test::Shape shape : test::kLlama8bProjections) {
+    CheckSample(storage, shape, {1, 8, 32, 128, 512, 2048, 4096, 8192});
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, TimedFormat, testing::Values(0, 2, 3, 4, 5, 6, 8, 16));
 
 }  // namespace
 }  // namespace nibble::cuda

@@ -1,14 +1,15 @@
 #include <gtest/gtest.h>
 
 #include "kernels/cuda/gemm_plan.h"
+#include "kernels/cuda/gemv_plan.h"
 #include "tests/cuda/shapes.h"
 
 namespace nibble::cuda {
 namespace {
 
-constexpr GpuLimits kH100{132, 227 << 10, 228 << 10, true};
+constexpr GpuLimits kH100{132, 227 << 10, 228 << 10, true, true};
 constexpr GpuLimits kA100{108, 163 << 10, 164 << 10, false};
-constexpr GpuLimits kL4{58, 99 << 10, 100 << 10, false};
+
 constexpr GpuLimits kRtx5090{170, 99 << 10, 100 << 10, true};
 constexpr TileFormat kFormats[] = {{Rule::kDense, 16, 0}, {Rule::kTable, 4, 1},
                                    {Rule::kTable, 4, 4},  {Rule::kAffine, 2, 1},
@@ -16,7 +17,7 @@ constexpr TileFormat kFormats[] = {{Rule::kDense, 16, 0}, {Rule::kTable, 4, 1},
 
 TEST(GemmPlan, CoversTheProductWithinEachGpusLimits) {
   const test::Shape shapes[] = {{1, 1}, {37, 80}, {576, 1536}, {4096, 14336}, {151936, 896}};
-  for (const GpuLimits& gpu : {kH100, kA100, kL4, kRtx5090}) {
+  for (const GpuLimits& gpu : {kH100, kA100, kL4Limits, kRtx5090}) {
     for (const TileFormat& format : kFormats) {
       for (const auto [rows, columns] : shapes) {
         for (const int tokens : {1, 8, 9, 33, 65, 129, 8192}) {
@@ -25,12 +26,18 @@ TEST(GemmPlan, CoversTheProductWithinEachGpusLimits) {
           SCOPED_TRACE(testing::Message()
                        << gpu.multiprocessors << " multiprocessors, " << format.bits << " bits, "
                        << rows << " x " << columns << ", " << tokens << " tokens");
-          EXPECT_GE(plan.row_blocks * plan.row_warps * kUnitRows, rows);
-          EXPECT_GE(plan.token_blocks * 8 * plan.octets, tokens);
-          EXPECT_LE(plan.splits * plan.column_warps, matrix.column_tiles());
-          EXPECT_LE(plan.threads(), kMaxWarps * 32);
-          EXPECT_LT(plan.shared_bytes, gpu.block_shared_bytes);
-          EXPECT_GE(plan.grid, plan.blocks());
+          const bool vector = plan.kind == GemmKind::kVector;
+          EXPECT_GE(
+              plan.row_blocks * (vector ? plan.row_tiles * kTileRows : plan.row_warps * kUnitRows),
+              rows);
+          EXPECT_GE(plan.token_blocks * plan.token_lines, tokens);
+          EXPECT_LE(plan.segments, matrix.column_tiles());
+          EXPECT_LE(plan.threads(), (vector ? kMaxGemvWarps : kMaxWarps) * 32);
+          EXPECT_LE(plan.shared_bytes, gpu.block_shared_bytes);
+          EXPECT_TRUE(gpu.wgmma || vector || plan.kind == GemmKind::kMma);
+          if (plan.kind == GemmKind::kMma || vector || plan.splits > 1) {
+            EXPECT_GE(plan.grid, plan.blocks());
+          }
         }
       }
     }
@@ -38,7 +45,7 @@ TEST(GemmPlan, CoversTheProductWithinEachGpusLimits) {
 }
 
 TEST(GemmPlan, SelectedAndGroupedKernelsSumInTheSameOrderOnEveryGpu) {
-  for (const GpuLimits& gpu : {kH100, kA100, kL4, kRtx5090}) {
+  for (const GpuLimits& gpu : {kH100, kA100, kL4Limits, kRtx5090}) {
     for (const TileFormat& format : kFormats) {
       for (const auto [rows, columns] :
            {test::Shape{1536, 2048}, {2048, 768}, {4096, 14336}, {5, 7}}) {
@@ -47,10 +54,32 @@ TEST(GemmPlan, SelectedAndGroupedKernelsSumInTheSameOrderOnEveryGpu) {
           const auto plan = [&](Routed routed) {
             return PlanExperts(matrix, {routed, tokens, 8, 128, true}, gpu).value();
           };
-          EXPECT_EQ(plan(Routed::kSelected).column_warps, plan(Routed::kGrouped).column_warps);
-          EXPECT_EQ(plan(Routed::kReduced).column_warps, plan(Routed::kGrouped).column_warps);
+          EXPECT_EQ(plan(Routed::kSelected).segments, plan(Routed::kGrouped).segments);
+          EXPECT_EQ(plan(Routed::kReduced).segments, plan(Routed::kGrouped).segments);
         }
         EXPECT_TRUE(PlanExperts(matrix, {Routed::kGrouped, 8192, 8, 8, false}, gpu).has_value());
+      }
+    }
+  }
+}
+
+TEST(GemmPlan, DeterministicSegmentsDependOnlyOnTheMatrix) {
+  for (GpuLimits gpu : {kH100, kA100, kL4Limits, kRtx5090}) {
+    gpu.deterministic = true;
+    for (const TileFormat& format : kFormats) {
+      for (const auto [rows, columns] :
+           {test::Shape{1536, 2048}, {2048, 768}, {4096, 14336}, {5, 7}}) {
+        const TiledMatrix matrix{nullptr, format, rows, columns};
+        const int dense = PlanGemm(matrix, 1, gpu).segments;
+        const int routed =
+            PlanExperts(matrix, {Routed::kSelected, 1, 8, 128, true}, gpu).value().segments;
+        for (const int tokens : {2, 9, 32, 33, 129, 8192}) {
+          const GemmPlan plan = PlanGemm(matrix, tokens, gpu);
+          EXPECT_EQ(plan.segments, dense);
+          EXPECT_EQ(std::min(plan.column_warps, plan.splits), 1);
+          const ExpertWork work{Routed::kGrouped, tokens, 8, 128, tokens <= 32};
+          EXPECT_EQ(PlanExperts(matrix, work, gpu).value().segments, routed);
+        }
       }
     }
   }

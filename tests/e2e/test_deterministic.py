@@ -19,6 +19,7 @@ from shape import read_shape
 # Dense, a mixture, and both with sliding windows.
 TINY = ["llama-nf4", "qwen3-moe-affine4", "gemma3-nf4", "gemma4-moe-nf4"]
 CUTS = [f"{s}:{f}" for s in ("llama-3.1-8b", "qwen3-30b-a3b") for f in ("affine4", "nf4")]
+CUTS += ["qwen3-30b-a3b:affine4:l4"]  # With the kernels of Ampere and Ada.
 CONTEXT = 32768
 OUTPUT_TOKENS = 70  # Crosses the edge of a page.
 CHUNKS = [7, 200]
@@ -33,10 +34,11 @@ SETTINGS = [
 def write_model(name, folder):
     """Returns the model's flags and its vocabulary's size."""
     if name in CUTS:
-        shape, weight_format = name.split(":")
+        shape, weight_format, *limits = name.split(":")
         config = read_shape(shape) | {"num_hidden_layers": 2}
         (folder / "config.json").write_text(json.dumps(config))
-        return ["--random-weights", "--quantize", weight_format], config["vocab_size"]
+        flags = ["--random-weights", "--quantize", weight_format]
+        return flags + [f"--gpu-limits={name}" for name in limits], config["vocab_size"]
     # A longer context, so that on a GPU the other callers outlast a test.
     config = (MODELS / name / "config.json").read_text()
     limit = '"max_position_embeddings": '
@@ -85,8 +87,10 @@ def model(request, serve, device, tmp_path_factory):
             started.wait_for("/health")
 
         alone = [server.generate(**fields) for fields in requests]
-        # A prompt of one token is a gemv step, and one of more than 4,096 two qmm steps.
-        assert server.steps() == (len(requests) * (OUTPUT_TOKENS - 1) + 1, len(requests) - 1 + cut)
+        # A prompt of one token is a gemv step. Scoring cuts a long one into several qmm steps.
+        gemv, qmm = server.steps()
+        assert gemv == len(requests) * (OUTPUT_TOKENS - 1) + 1
+        assert qmm >= len(requests) if cut else qmm == len(requests) - 1
         yield SimpleNamespace(
             server=server,
             chunked=chunked,

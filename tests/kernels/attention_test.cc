@@ -155,6 +155,12 @@ TEST_P(AttentionTest, LargePrompts) {
   Check({2, 1, 128, 300}, {17}, {{0, 700}, {300, 300}});
 }
 
+TEST_P(AttentionTest, LargeBenchmarkShapes) {
+  Check({8, 4, 128}, {16400}, {{1990, 58}});
+  Check({4, 8, 128}, {16400, 4200}, {{0, 128}});
+  Check({4, 8, 128}, std::vector<int>(128, 600), {});
+}
+
 NIBBLE_TEST_ON_EVERY_DEVICE(AttentionTest);
 
 }  // namespace

@@ -129,6 +129,24 @@ std::vector<float> Logs(std::vector<float> probabilities) {
   return probabilities;
 }
 
+TEST_P(SampleTest, LargeBatchesMixGreedyAndOtherRows) {
+  std::vector<Draw> draws;
+  for (int i = 0; i < 210; ++i) {
+    draws.push_back(i % 10 == 0 ? RandomDraw(40000) : Draw{.logits = random_.Floats(40000)});
+  }
+  draws[1].skipped = true;
+  draws[2].logits[39990] = draws[2].logits[1030] = draws[2].logits[6] = 50;
+  draws[3].logits[39999] = 50;
+  EXPECT_EQ(Sample(draws, 3)[2], 6);
+}
+
+TEST_P(SampleTest, LargeVocabularyBeyondWhatATeamOfBlocksHolds) {
+  Draw draw{.settings = {.temperature = 1, .top_k = 5, .top_p = 0.9f},
+            .logits = random_.Floats(600'000)};
+  draw.logits.back() = 40;
+  EXPECT_EQ(Sample({draw, RandomDraw(600'000)})[0], 599'999);
+}
+
 TEST_P(SampleTest, GreedyTakesTheLowestIdOfTheBest) {
   EXPECT_EQ(Greedy({.logits = {-5}}), 0);
   EXPECT_EQ(Greedy({.logits = {-3, -1, -2, -1}}), 1);

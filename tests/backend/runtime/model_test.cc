@@ -32,7 +32,8 @@ class Checkpoint : public testing::TestWithParam<DeviceAndFolder> {
     const auto& [device, folder] = GetParam();
     DeviceOrSkip(device);
     model_ = TestModel::Read(folder);
-    options_ = model_.Options(device);
+    options_ = model_.Options(device == "cuda_l4" ? "cuda" : device);
+    if (device == "cuda_l4") options_.gpu_limits = "l4";
   }
 
   // Short prompts that all start in the first step, so that every later step has `count` rows.
@@ -161,10 +162,10 @@ std::vector<std::filesystem::path> MixtureFolders() {
   return folders;
 }
 
-INSTANTIATE_TEST_SUITE_P(, Checkpoint, On({"cpu", "cuda"}), NameOf);
+INSTANTIATE_TEST_SUITE_P(, Checkpoint, On({"cpu", "cuda", "cuda_l4"}), NameOf);
 INSTANTIATE_TEST_SUITE_P(, GpuCheckpoint, On({"cuda"}), NameOf);
 INSTANTIATE_TEST_SUITE_P(, CpuCheckpoint, On({"cpu"}), NameOf);
-INSTANTIATE_TEST_SUITE_P(, Mixture, On({"cpu", "cuda"}, MixtureFolders()), NameOf);
+INSTANTIATE_TEST_SUITE_P(, Mixture, On({"cpu", "cuda", "cuda_l4"}, MixtureFolders()), NameOf);
 
 }  // namespace
 }  // namespace nibble::test

@@ -15,7 +15,10 @@ namespace {
 using Opened = absl::StatusOr<std::unique_ptr<Device>>;
 
 Opened Open(const std::string& name) {
-  if (name == "cuda") return OpenCudaDevice({});
+  if (name.starts_with("cuda")) {
+    return OpenCudaDevice({.deterministic = name.ends_with("_deterministic"),
+                           .l4_limits = name.starts_with("cuda_l4")});
+  }
   // A CPU device keeps the instruction set that was the best when it was opened.
   if (name == "cpu_avx2") hwy::SetSupportedTargetsForTest(HWY_AVX2);
   if (name == "cpu_portable") hwy::SetSupportedTargetsForTest(HWY_EMU128 | HWY_SCALAR);
@@ -36,8 +39,9 @@ void SkipOrFail(const absl::Status& status) {
 }  // namespace
 
 std::vector<std::string> DeviceNames() {
-  if (hwy::SupportedTargets() & HWY_AVX3) return {"cpu", "cpu_avx2", "cpu_portable", "cuda"};
-  return {"cpu", "cpu_portable", "cuda"};
+  std::vector<std::string> names = {"cpu", "cpu_portable", "cuda", "cuda_l4", "cuda_deterministic"};
+  if (hwy::SupportedTargets() & HWY_AVX3) names.emplace_back("cpu_avx2");
+  return names;
 }
 
 Device* DeviceOrSkip(const std::string& name) {

@@ -21,7 +21,8 @@ T Must(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// "cpu"; "cpu_avx2" where that is not what "cpu" already uses; "cpu_portable"; and "cuda".
+// "cpu"; "cpu_avx2" where that is not what "cpu" already uses; "cpu_portable"; "cuda"; "cuda_l4",
+// which keeps to an L4's limits; and "cuda_deterministic".
 std::vector<std::string> DeviceNames();
 
 // Call it from SetUp(), where a null result keeps the test from running. A missing GPU skips the

@@ -185,6 +185,28 @@ void TestBank::Check(const BankCall& call) const {
   }
 }
 
+void TestBank::CheckEnds(int tokens, int top_k) {
+  const BankCall call = MakeCall(tokens, top_k, Spread::kRandom);
+  SCOPED_TRACE(absl::StrCat(name_, ", ", Describe(call.params.routes, Spread::kRandom)));
+  std::vector<BankResult> results = {RunGrouped(call)};
+  if (tokens <= kMaxSelectedTokens) results.push_back(RunSelected(call));
+  BankProduct one = call.params;
+  one.routes.tokens = 1;
+  for (const size_t token : {0, tokens - 1}) {
+    const auto of_token = [&](const auto& all) {
+      return std::span(all).subspan(token * (all.size() / tokens), all.size() / tokens);
+    };
+    const reference::Values wanted =
+        shape().gated
+            ? reference::SelectedGateUp(one, of_token(call.x), of_token(call.selected), weights_)
+            : reference::SelectedReduce(one, of_token(call.x), of_token(call.selected),
+                                        of_token(call.routing), weights_);
+    for (const BankResult& result : results) {
+      EXPECT_TRUE(Matches(of_token(result.y), wanted, shape().rows)) << "token " << token;
+    }
+  }
+}
+
 void TestBank::Check(int tokens, int top_k, Spread spread, Activation activation) {
   BankCall call = MakeCall(tokens, top_k, spread);
   call.params.activation = activation;

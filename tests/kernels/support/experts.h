@@ -70,6 +70,9 @@ class TestBank {
   void Check(const BankCall& call) const;
   void Check(int tokens, int top_k, Spread spread, Activation activation = Activation::kSilu);
 
+  // The same for only the first and the last tokens, where the reference would take too long.
+  void CheckEnds(int tokens, int top_k);
+
  private:
   Device& device_;
   Random random_;

@@ -1,0 +1,319 @@
+// y = x W^T for one token, or for a few through their experts, with the bits of the other kernels.
+// Its time is mostly latency, so it leaves as little as it can for after the kernel before: no
+// block needs another, no warp waits for another between the arrival of x and the epilogue, and an
+// expert's blocks find their own routes.
+#include "kernels/cuda/fragment.cuh"
+#include "kernels/cuda/gemm_epilogue.cuh"
+#include "kernels/cuda/gemv_plan.h"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/lookahead.cuh"
+#include "kernels/cuda/router.cuh"
+
+namespace nibble::cuda {
+namespace {
+
+struct GemvLaunch {
+  Gemm gemm;
+  GemmPlan plan;
+  GemvBytes bytes;
+};
+
+struct GemvNotes {
+  int experts[kMaxGemvWarps];
+  float weights[kMaxGemvWarps];
+  float norm_scale;
+};
+
+// The block's tiles of rows, for one row of the output.
+struct GemvShare {
+  int output, token, slot;
+  int first_tile, tiles;
+
+  __device__ explicit GemvShare(const GemvLaunch& launch) {
+    const ExpertRoutes& routes = launch.gemm.routes;
+    const GemmPlan& plan = launch.plan;
+    const int slots = routes.routed == Routed::kSelected ? routes.top_k : 1;
+    output = blockIdx.x / plan.row_blocks;
+    token = output / slots;
+    slot = output % slots;
+    first_tile = blockIdx.x % plan.row_blocks * plan.row_tiles;
+    tiles = min(plan.row_tiles, CeilDiv(launch.gemm.matrix.rows, kTileRows) - first_tile);
+  }
+};
+
+// One segment of every row_warps'th tile of rows, through a ring of the warp's own. It takes two
+// tiles at a time, since there are hardly more instructions to spend than the memory needs.
+template <class Fragment, int kDepth>
+class GemvWorker {
+ public:
+  __device__ GemvWorker(const GemvLaunch& launch, const GemvShare& share, uint32_t shared)
+      : launch_(launch), plan_(launch.plan), table_(shared + 4 * LaneIndex()) {
+    const TiledMatrix& matrix = launch.gemm.matrix;
+    const int warp = WarpIndex(), row_warp = warp / plan_.column_warps,
+              part = warp % plan_.column_warps;
+    const int segment = part % plan_.segments, tiles = matrix.column_tiles();
+    slot_ = part / plan_.segments;
+    rows_ = max(0, CeilDiv(share.tiles - row_warp, plan_.row_warps));
+    steps_ = CeilDiv(tiles - segment, plan_.segments);
+    unloaded_rows_ = rows_;
+    next_row_ = share.first_tile + row_warp;
+    weights_ = matrix.data + segment * 2 * kTileBytes + 16 * LaneIndex();
+    all_x_ = shared + (Fragment::kNeedsTable ? kTableBytes : 0);
+    x_ = all_x_ + (slot_ * tiles + segment) * 128 + LaneIndex() / 8 * 16;
+    ring_ = all_x_ + launch.bytes.x + warp * kDepth * kStageBytes;
+    sums_ = all_x_ + launch.bytes.x + launch.bytes.rings +
+            (warp * kTileRows + LaneIndex() / 4) * sizeof(float);
+  }
+
+  __device__ int slot() const { return slot_; }
+
+  __device__ void StartWeights(int expert) {
+    weights_ += expert * launch_.gemm.matrix.bytes();
+    NextRow();
+#pragma unroll 1
+    for (int i = 0; i < kDepth; ++i) LoadStage(ring_ + i * kStageBytes);
+  }
+
+  __device__ void StartX(int token) const {
+    const auto* x = reinterpret_cast<const std::byte*>(launch_.gemm.x) + token * launch_.bytes.x;
+#pragma unroll 1
+    for (int at = 16 * threadIdx.x; at < launch_.bytes.x; at += 16 * plan_.threads())
+      CopyAsync(all_x_ + at, x + at);
+    CommitCopies();
+  }
+
+  __device__ __forceinline__ void Run() {
+    uint32_t stage = ring_;
+    const int x_step = plan_.segments * 128;
+#pragma unroll 1
+    for (; rows_ > 0; --rows_, sums_ += plan_.threads() / 32 * kTileRows * sizeof(float)) {
+      float sums[4] = {};
+      uint32_t x = x_;
+#pragma unroll 1
+      for (int left = steps_; left > 0; left -= 2, x += 2 * x_step) {
+        AwaitCopiesBut<kDepth - 1>();
+        __syncwarp();
+        const Fragment first(stage, Fragment::kWidest.groups),
+            second(stage + kTileBytes, Fragment::kWidest.groups);
+        if (left > 1) {
+          Multiply(first, x, sums);
+          Multiply(second, x + x_step, sums);
+        } else {
+          Multiply(first, x, sums);
+        }
+        __syncwarp();
+        LoadStage(stage);
+        stage = stage == ring_ + (kDepth - 1) * kStageBytes ? ring_ : stage + kStageBytes;
+      }
+      if (LaneIndex() % 4 == 0) {
+        StoreShared(sums_, sums[0]);
+        StoreShared(sums_ + 8 * sizeof(float), sums[2]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kTileBytes = Fragment::kWidest.tile_bytes(), kStageBytes = 2 * kTileBytes;
+
+  __device__ __forceinline__ void Multiply(const Fragment& tile, uint32_t x,
+                                           float (&sums)[4]) const {
+    uint32_t b[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      uint32_t a[4];
+      if (j % 2 == 0) LoadMatrices(b, x + 32 * j);
+      tile.Dequantize(a, j, table_);
+      Mma(sums, a, b[j % 2 * 2], b[j % 2 * 2 + 1]);
+    }
+  }
+
+  __device__ void NextRow() {
+    unloaded_ = unloaded_rows_-- > 0 ? steps_ : 0;
+    next_ =
+        weights_ + launch_.gemm.matrix.unit_offset(next_row_ / 2, 0) + next_row_ % 2 * kTileBytes;
+    next_row_ += plan_.row_warps;
+  }
+
+  // Commits a group even past the last tile, so that the count of groups in flight stays the same.
+  __device__ __forceinline__ void LoadStage(uint32_t stage) {
+    const uint32_t to = stage + 16 * LaneIndex();
+    const std::byte* second = next_ + plan_.segments * kStageBytes;
+#pragma unroll
+    for (int at = 0; at < kTileBytes; at += 512) {
+      const bool inside = at + 512 <= kTileBytes || at + 16 * LaneIndex() < kTileBytes;
+      StreamIf(inside && unloaded_ > 0, to + at, next_ + at);
+      StreamIf(inside && unloaded_ > 1, to + kTileBytes + at, second + at);
+    }
+    CommitCopies();
+    next_ = second + plan_.segments * kStageBytes;
+    unloaded_ -= 2;
+    if (unloaded_ <= 0 && unloaded_rows_ > 0) NextRow();
+  }
+
+  const GemvLaunch& launch_;
+  const GemmPlan& plan_;
+  const uint32_t table_;
+  int slot_, rows_, steps_;
+  int unloaded_ = 0, unloaded_rows_,
+      next_row_;  // Tiles of the row that is being loaded, and rows after it.
+  const std::byte *weights_, *next_ = nullptr;
+  uint32_t all_x_, x_, ring_, sums_;
+};
+
+// A thread's rows in the epilogue. Each warp has one turn of kGemvFinishedTiles, and the last the
+// first.
+struct GemvRows {
+  int tile;
+  RowQuartet rows;
+  RowQuartet::Operands operands;
+
+  __device__ GemvRows(const Gemm& gemm, const GemvShare& share, int turn)
+      : tile(turn * kGemvFinishedTiles + LaneIndex() / 4),
+        rows(gemm, tile < share.tiles ? (share.first_tile + tile) * kTileRows + LaneIndex() % 4 * 2
+                                      : gemm.matrix.rows) {}
+
+  // `sums` is [tile of rows][slot][segment][row].
+  __device__ void Finish(const GemvLaunch& launch, const GemvShare& share, const GemvNotes& notes,
+                         const float* sums) const {
+    const GemmPlan& plan = launch.plan;
+    const auto* from = reinterpret_cast<const float2*>(sums + min(tile, share.tiles - 1) *
+                                                                  plan.column_warps * kTileRows) +
+                       LaneIndex() % 4;
+    float4 total{};
+    for (int part = 0, slot = 0; part < plan.column_warps; part += plan.segments, ++slot) {
+      float4 sum{};
+#pragma unroll 4
+      for (int segment = 0; segment < plan.segments; ++segment, from += kTileRows / 2) {
+        sum = AddWeighted(sum, 1, {from[0].x, from[0].y, from[4].x, from[4].y});
+      }
+      total = launch.gemm.routes.routed == Routed::kReduced
+                  ? AddWeighted(total, notes.weights[slot], RoundedToBf16(sum))
+                  : sum;
+    }
+    rows.FinishIf(true, share.output, AsSums(total), notes.norm_scale, operands);
+  }
+};
+
+NIBBLE_HD bool AwaitsRoutes(const ExpertRoutes& routes) {
+  return routes.routed != Routed::kNo && !routes.are_final;
+}
+
+// The last warp does all that needs no weights.
+__device__ __forceinline__ GemvRows Assist(const Gemm& gemm, const GemvShare& share,
+                                           GemvNotes& notes) {
+  const ExpertRoutes& routes = gemm.routes;
+  const int lane = LaneIndex();
+  if (AwaitsRoutes(routes)) {
+    AwaitLastKernel();
+    LetNextKernelStart();
+  }
+  if (routes.routed != Routed::kNo) {
+    const bool reduces = routes.routed == Routed::kReduced;
+    const TopExperts<kMaxGemvExperts / 32> top(routes.scores + share.token * routes.experts,
+                                               routes.experts,
+                                               reduces ? routes.top_k : share.slot + 1);
+    if (lane >= share.slot && lane - share.slot < kMaxGemvWarps)
+      notes.experts[lane - share.slot] = top.expert();
+    SyncThreadsAt<0>(blockDim.x);
+    if (reduces) {
+      const float weight = top.Weight(routes.renormalize);
+      if (lane < kMaxGemvWarps) notes.weights[lane] = weight;
+    } else if (share.first_tile == 0 && lane == share.slot) {
+      routes.chosen[share.output] = top.expert();
+    }
+  }
+  GemvRows mine(gemm, share, 0);
+  FetchAhead(gemm.lookahead);
+  AwaitLastKernel();
+  mine.operands = mine.rows.Fetch(share.output);
+  if (gemm.norm.squares != nullptr) {
+    ComputeNormScales<1>(
+        gemm, 1, [&](int) { return share.token; }, lane, 32, &notes.norm_scale);
+  } else if (lane == 0) {
+    notes.norm_scale = 1;
+  }
+  return mine;
+}
+
+template <class Fragment, int kDepth>
+__device__ __forceinline__ GemvRows Multiply(const GemvLaunch& launch, const GemvShare& share,
+                                             const GemvNotes& notes, uint32_t shared) {
+  const ExpertRoutes& routes = launch.gemm.routes;
+  GemvWorker<Fragment, kDepth> worker(launch, share, shared);
+  if (AwaitsRoutes(routes)) {
+    AwaitLastKernel();
+    LetNextKernelStart();
+    worker.StartX(share.token);
+  }
+  if (routes.routed != Routed::kNo) SyncThreadsAt<0>(blockDim.x);
+  worker.StartWeights(routes.routed != Routed::kNo ? notes.experts[worker.slot()] : 0);
+  if (AwaitsRoutes(routes)) {
+    AwaitCopiesBut<kDepth>();
+  } else {
+    AwaitLastKernel();
+    worker.StartX(share.token);
+    AwaitCopiesBut<0>();
+  }
+  SyncThreadsAt<1>(launch.plan.threads());
+  worker.Run();
+  GemvRows mine(launch.gemm, share, WarpIndex() + 1);
+  mine.operands = mine.rows.Fetch(share.output);
+  return mine;
+}
+
+template <class Fragment, int kDepth>
+__global__ void __launch_bounds__((kMaxGemvWarps + 1) * 32, 2)
+    GemvKernel(const __grid_constant__ GemvLaunch launch) {
+  extern __shared__ __align__(128) std::byte shared[];
+  __shared__ GemvNotes notes;
+  const Gemm& gemm = launch.gemm;
+  const bool assists = WarpIndex() == launch.plan.threads() / 32;
+  if (!AwaitsRoutes(gemm.routes)) LetNextKernelStart();
+  if (blockIdx.x >= launch.plan.blocks()) {
+    if (assists) FetchAhead(gemm.lookahead);
+    return AwaitLastKernel();
+  }
+  if constexpr (Fragment::kNeedsTable) {
+    BuildPairTable(gemm.matrix.table, reinterpret_cast<uint4*>(shared));
+    __syncthreads();
+  }
+  const GemvShare share(launch);
+  const GemvRows mine =
+      assists ? Assist(gemm, share, notes)
+              : Multiply<Fragment, kDepth>(launch, share, notes, SharedAddress(shared));
+  __syncthreads();
+  if (Uniform(mine.tile) >= share.tiles) return;
+  const int sums_at =
+      (Fragment::kNeedsTable ? kTableBytes : 0) + launch.bytes.x + launch.bytes.rings;
+  mine.Finish(launch, share, notes, reinterpret_cast<const float*>(shared + sums_at));
+}
+
+template <class Fragment>
+cudaError_t LaunchOf(const Queue& queue, const Gemm& gemm, const GemmPlan& plan) {
+  const GemvLaunch launch{gemm, plan, {plan, gemm.matrix}};
+  const Grid grid{dim3(plan.grid), plan.threads() + 32, plan.shared_bytes,
+                  AwaitsRoutes(gemm.routes)};
+  switch (plan.stages) {
+    case kGemvStages[0]:
+      return Launch<GemvKernel<Fragment, kGemvStages[0]>>(queue, grid, launch);
+    case kGemvStages[1]:
+      return Launch<GemvKernel<Fragment, kGemvStages[1]>>(queue, grid, launch);
+    default:
+      return Launch<GemvKernel<Fragment, kGemvStages[2]>>(queue, grid, launch);
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchGemv(const Queue& queue, const Gemm& gemm, const GemmPlan& plan) {
+  switch (gemm.matrix.format.rule) {
+    case Rule::kDense:
+      return LaunchOf<Fragment<Rule::kDense, 16, 0>>(queue, gemm, plan);
+    case Rule::kTable:
+      return LaunchOf<Fragment<Rule::kTable, 4, 1>>(queue, gemm, plan);
+    default:
+      return LaunchOf<Fragment<Rule::kAffine, 4, 1>>(queue, gemm, plan);
+  }
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,9 @@
+// The wgmma products of NF4 and FP4 weights.
+#include "kernels/cuda/qmm_kernel.cuh"
+
+namespace nibble::cuda {
+
+NIBBLE_COMPILE_QMM(Rule::kTable, 4, 1);
+NIBBLE_COMPILE_QMM(Rule::kTable, 4, 4);
+
+}  // namespace nibble::cuda
