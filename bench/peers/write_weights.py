@@ -9,40 +9,44 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import gguf
-import torch
-from safetensors.torch import save_file
+import numpy as np
 
 from shape import Config, Weight, head_dim, read_shape, weights
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+RANDOM = np.random.default_rng(0)
 SCALE = 1e-3
 VLLM_GROUP = 128
 
 
-def floats(weight: Weight) -> torch.Tensor:
+def floats(weight: Weight) -> Any:
     if weight.kind == "norm":
-        return torch.ones(weight.shape)
+        return np.ones(weight.shape, np.float32)
     deviation = 1 if weight.kind == "embedding" else weight.shape[1] ** -0.5
-    return (torch.randn(weight.shape, device=DEVICE) * deviation).cpu()
+    return RANDOM.standard_normal(weight.shape, np.float32) * deviation
 
 
-def codes(*shape: int) -> torch.Tensor:
+def codes(*shape: int) -> Any:
     """Bytes of two codes from 1 to 15, which are centred on the zero point."""
-    low, high = torch.randint(1, 16, (2, *shape), dtype=torch.uint8, device=DEVICE)
-    return (low | high << 4).cpu()
+    low, high = RANDOM.integers(1, 16, (2, *shape), np.uint8)
+    return low | high << 4
 
 
 def write_for_vllm(config: Config, folder: Path) -> None:
+    # vLLM brings these, and a host that only runs llama.cpp need not have them.
+    import torch
+    from safetensors.torch import save_file
+
     tensors = {}
     for weight in weights(config):
         name = f"{weight.module}.weight"
         if weight.kind != "linear":
-            tensors[name] = floats(weight).bfloat16()
+            tensors[name] = torch.from_numpy(floats(weight)).bfloat16()
             continue
         rows, columns = weight.shape
-        tensors[f"{name}_packed"] = codes(rows, columns // 2).view(torch.int32)
+        tensors[f"{name}_packed"] = torch.from_numpy(codes(rows, columns // 2).view(np.int32))
         tensors[f"{name}_scale"] = torch.full((rows, columns // VLLM_GROUP), SCALE).bfloat16()
         tensors[f"{name}_shape"] = torch.tensor(weight.shape)
     scheme = {
@@ -96,15 +100,14 @@ def write_for_llama_cpp(config: Config, path: Path) -> None:
     for weight in with_stacked_experts(config):
         name = f"{names.get_name(weight.module)}.weight"
         if weight.kind in ("norm", "router"):
-            writer.add_tensor(name, floats(weight).numpy())
+            writer.add_tensor(name, floats(weight))
             continue
         # A Q4_0 block is an f16 scale and 32 codes.
         blocks = codes(*weight.shape[:-1], weight.shape[-1] // 32, 18)
-        scale = torch.tensor([0.25 if weight.kind == "embedding" else SCALE], dtype=torch.float16)
-        blocks[..., :2] = scale.view(torch.uint8)
-        writer.add_tensor(
-            name, blocks.flatten(-2).numpy(), raw_dtype=gguf.GGMLQuantizationType.Q4_0
-        )
+        scale = np.array([0.25 if weight.kind == "embedding" else SCALE], np.float16)
+        blocks[..., :2] = scale.view(np.uint8)
+        rows = blocks.reshape(*weight.shape[:-1], -1)
+        writer.add_tensor(name, rows, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -115,7 +118,6 @@ def main() -> None:
     writers = {"vllm": write_for_vllm, "llama.cpp": write_for_llama_cpp}
     if len(sys.argv) != 4 or sys.argv[1] not in writers:
         raise SystemExit(__doc__)
-    torch.manual_seed(0)
     writers[sys.argv[1]](read_shape(sys.argv[2]), Path(sys.argv[3]))
 
 
