@@ -1,176 +1,247 @@
 #!/usr/bin/env python3
-"""Measures nibble-server through gRPC, and prints a Markdown table beside the peers' figures.
+"""Measures nibble-server through gRPC, and prints Markdown tables beside the peers' figures.
 
-  bench/serving.py                                   the Llama-3.1-8B shape, four main loads
-  bench/serving.py --formats nf4 --loads decode:1x512 -- --max-batch-tokens 4096
-  bench/serving.py --shape qwen3-30b-a3b             a mixture; says how many experts a step touches
+  bench/serving.py --all --output FILE      both shapes, every load and every part
+  bench/serving.py                          the Llama-3.1-8B shape, four main loads
+  bench/serving.py --shape qwen3-30b-a3b    a mixture; says how many experts a step touches
+  bench/serving.py --runs 1 --formats nf4 --loads decode:1x512 -- --max-batch-tokens 4096
+  bench/serving.py --parts sampling long-prompt
   bench/serving.py --model FOLDER --loads all
-  bench/serving.py --cpu-prompt                      SmolLM2-135M's shape in each format
+  bench/serving.py --cpu-prompt             SmolLM2-135M's shape in each format
 
-A load is KIND:CALLERSxPROMPT_TOKENS. Each figure is the median of three runs after a warm-up, on
-new random prompts, greedy, with no prefix cache.
+A load is KIND:CALLERSxPROMPT_TOKENS. Each figure is the median of --runs after a short warm-up, on
+new random prompts, greedy and streamed, with no prefix cache.
 
-  decode       callers * 255 / (time for 256 tokens - time for 1), in tokens/s
-  prefill      prompt tokens/s when each caller takes one token, over 2.5 s or more
-  first-token  the time to that token, in ms
+  decode         callers * 255 / (time for 256 tokens - time for 1), in tokens/s
+  prefill        prompt tokens/s when each caller takes one token, over 2.5 s or more
+  first-token    the time to that token, in ms
+
+The parts. Only the first takes every format; the next four take the first of --formats.
+
+  loads          each load
+  deterministic  each load with --deterministic
+  streaming      unary calls, in the decode loads of up to 512 prompt tokens
+  sampling       temperature 0.7, top-p 0.9 and a repetition penalty of 1.1, in the decode loads
+  long-prompt    the longest wait of 32 streams while a long prompt is read; one run
+  roof           each load's limit, from the rates that `cuda_bench --roof` measures
+  kernels        the table of `cuda_bench --table`
+
+A server that fails costs only the figures that it had yet to give; the exit status is then 1.
 """
 
 import argparse
+import datetime
 import json
 import re
-import statistics
+import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
 
+import roof
+from loads import ALL_LOADS, MAIN_LOADS, RUNS, Load, measure, measure_long_prompt
 from random_checkpoint import FORMATS, write_checkpoint
 from server_process import DEFAULT_BIN, ServerError, ServerProcess
-from shape import read_shape, shape_folder
+from shape import read_shape
+from table import Results, merge, print_results, print_table
 
 PEERS = Path(__file__).resolve().parent / "peers/figures.json"
-RUNS = 3
-OUTPUT_TOKENS = 256
-# A GPU's clock falls under a long load, so a shorter prefill would show a burst rate.
-PREFILL_SECONDS = 2.5
-FIRST_TOKEN_SECONDS = 0.3
-
-MAIN_LOADS = ["decode:1x512", "decode:8x512", "decode:32x512", "prefill:32x2048"]
-ALL_LOADS = [
-    *MAIN_LOADS,
-    *("decode:128x512", "decode:1x16384", "decode:32x4096"),
-    *("first-token:1x128", "first-token:1x2048"),
-]
+SHAPES = ["llama-3.1-8b", "qwen3-30b-a3b"]
+PARTS = ["loads", "deterministic", "streaming", "sampling", "long-prompt", "roof", "kernels"]
+SAMPLING = ["--temperature", 0.7, "--top-p", 0.9, "--repetition-penalty", 1.1]
+# Streaming costs most where steps are shortest.
+STREAMING_PROMPT_TOKENS = 512
+STARTED = time.monotonic()
 
 
-class Load(NamedTuple):
-    kind: str
-    callers: int
-    prompt_tokens: int
-
-    @classmethod
-    def parse(cls, text: str) -> "Load":
-        match = re.fullmatch(r"(decode|prefill|first-token):([1-9]\d*)x([1-9]\d*)", text)
-        if not match:
-            raise SystemExit(f"{text!r} is not a load such as {', '.join(MAIN_LOADS)}")
-        return cls(match[1], int(match[2]), int(match[3]))
-
-    @property
-    def key(self) -> str:
-        return f"{self.kind}:{self.callers}x{self.prompt_tokens}"
-
-    @property
-    def title(self) -> str:
-        unit = "ms" if self.kind == "first-token" else "tokens/s"
-        kind = self.kind.replace("-", " ").capitalize()
-        return f"{kind} {self.callers} x {self.prompt_tokens:,}, {unit}"
-
-    def decode_rate(self, first_token_seconds: float, whole_seconds: float) -> float:
-        return self.callers * (OUTPUT_TOKENS - 1) / (whole_seconds - first_token_seconds)
-
-    def cell(self, figure: float | None) -> str:
-        return "" if figure is None else f"{figure:,.{1 if self.kind == 'first-token' else 0}f}"
+def show(line: str) -> None:
+    print(f"[{time.monotonic() - STARTED:3.0f} s] {line}", file=sys.stderr, flush=True)
 
 
-def measure(server: ServerProcess, load: Load) -> float:
-    def bench(output_tokens: int, min_seconds: float = 0) -> Any:
-        output = server.nibble(
-            *("bench", "--json", "--callers", load.callers, "--min-seconds", min_seconds),
-            *("--prompt-tokens", load.prompt_tokens, "--output-tokens", output_tokens),
-        )
-        result = json.loads(output)
-        if result["cached_tokens"]:
-            raise ServerError(f"{load.key} found {result['cached_tokens']} tokens in a cache")
-        return result
+class Benchmark:
+    """Shows and saves each figure as it comes, in case a later one fails."""
 
-    bench(OUTPUT_TOKENS if load.kind == "decode" else 1)
-    runs = range(RUNS)
-    if load.kind == "decode":
-        first, whole = (
-            statistics.median(float(bench(tokens)["seconds"]) for _ in runs)
-            for tokens in (1, OUTPUT_TOKENS)
-        )
-        return load.decode_rate(first, whole)
-    if load.kind == "prefill":
-        figures = [bench(1, PREFILL_SECONDS)["prompt_tokens_per_second"] for _ in runs]
-    else:
-        figures = [bench(1, FIRST_TOKEN_SECONDS)["first_token_ms"]["p50"] for _ in runs]
-    return float(statistics.median(figures))
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.loads = [Load.parse(name) for name in options.loads]
+        self.results: Results = {"models": {}}
+        self.failed: list[str] = []
+        self.save({})
 
+    def save(self, more: Results) -> None:
+        merge(self.results, more)
+        if self.options.output:
+            self.options.output.write_text(json.dumps(self.results, indent=1) + "\n")
 
-def measure_all(
-    options: argparse.Namespace, label: str, loads: Sequence[Load], *flags: object
-) -> dict[str, float]:
-    """Figures by load, from one server. Each is shown as it comes, in case a later one fails."""
-    figures = {}
-    with ServerProcess(options.bin, *flags, "--no-prefix-cache", *options.server_flags) as server:
-        device = server.info()["device"]
-        for line in re.findall(r"Experts\b.*", server.log()):
-            print(f"{label} on {device}: {line}", file=sys.stderr, flush=True)
-        for load in loads:
-            figures[load.key] = measure(server, load)
-            cell = load.cell(figures[load.key])
-            print(f"{label} on {device}: {load.title}: {cell}", file=sys.stderr, flush=True)
-    return figures
+    def save_model(self, name: str, **fields: object) -> None:
+        self.save({"models": {name: fields}})
 
+    @contextmanager
+    def attempt(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except ServerError as error:
+            show(f"{what} failed: {error}")
+            self.failed.append(what)
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for row in (header, ["---"] + ["---:"] * (len(header) - 1), *rows):
-        print(f"| {' | '.join(row)} |")
+    @contextmanager
+    def serve(self, name: str, *flags: object) -> Iterator[ServerProcess]:
+        options = self.options
+        with ServerProcess(
+            options.bin, *flags, "--no-prefix-cache", *options.server_flags
+        ) as server:
+            show(f"{name}: the server is ready")
+            for line in re.findall(r"Experts\b.*", server.log()):
+                show(f"{name}: {line}")
+            self.save_model(
+                name,
+                device=server.info()["device"],
+                date=datetime.date.today().isoformat(),
+                runs=options.runs,
+                peers=json.loads(PEERS.read_bytes()).get(name, []),
+                figures={},
+            )
+            yield server
 
+    def take(
+        self, server: ServerProcess, name: str, load: Load, variants: dict[str, Sequence[object]]
+    ) -> None:
+        for column, figure in measure(server, load, self.options.runs, variants):
+            show(f"{name}, {column}: {load.title}: {load.cell(figure)}")
+            self.save_model(name, figures={column: {load.key: figure}})
 
-def compare(options: argparse.Namespace) -> None:
-    names = ALL_LOADS if options.loads == ["all"] else options.loads or MAIN_LOADS
-    loads = [Load.parse(name) for name in names]
-    model = [options.model] if options.model else [shape_folder(options.shape), "--random-weights"]
-    columns = {}
-    for name in options.formats or (["stored"] if options.model else ["affine4", "nf4"]):
-        quantize = [] if name == "stored" else ["--quantize", name]
-        columns[f"nibble {name}"] = measure_all(options, name, loads, "--model", *model, *quantize)
+    def take_format(self, name: str, column: str, parts: set[str], *flags: object) -> None:
+        """Every part that one server can give."""
+        with self.serve(name, *flags) as server:
+            for load in self.loads:
+                variants: dict[str, Sequence[object]] = {}
+                if load.kind == "decode":
+                    if "streaming" in parts and load.prompt_tokens <= STREAMING_PROMPT_TOKENS:
+                        variants[f"{column} unary"] = ["--unary"]
+                    if "sampling" in parts:
+                        variants[f"{column} sampled"] = SAMPLING
+                if variants or "loads" in parts:
+                    self.take(server, name, load, {column: [], **variants})
+            if "long-prompt" in parts:
+                waits = measure_long_prompt(server, self.options.long_prompt_tokens)
+                show(f"{name}, {column}: beside a long prompt: {waits}")
+                self.save_model(name, long_prompt=waits)
 
-    peers = [] if options.model else json.loads(PEERS.read_bytes()).get(options.shape, [])
-    columns |= {peer["name"]: peer["figures"] for peer in peers}
-    rows = ([load.title, *(load.cell(c.get(load.key)) for c in columns.values())] for load in loads)
-    print_table(["Load", *columns], rows)
-    if peers:
-        print()
-    for peer in peers:
-        print("- {name} {version}, {weights}, on {device}, {date}. {method}".format(**peer))
+    def take_model(self, name: str, *model_flags: object) -> None:
+        for index, column in enumerate(self.options.formats):
+            flags = [*model_flags, *([] if column == "stored" else ["--quantize", column])]
+            parts = set(self.options.parts) & set(PARTS if index == 0 else ["loads"])
+            if parts & {"loads", "streaming", "sampling", "long-prompt"}:
+                with self.attempt(f"{name} in {column}"):
+                    self.take_format(name, column, parts, *flags)
+            if "deterministic" in parts:
+                label = f"{column} deterministic"
+                with self.attempt(f"{name} in {label}"):
+                    self.take_format(name, label, {"loads"}, *flags, "--deterministic")
 
-
-def cpu_prompt(options: argparse.Namespace) -> None:
-    loads = [Load.parse(name) for name in options.loads or ["prefill:1x512"]]
-    rows = []
-    for name in options.formats or FORMATS:
-        # --quantize makes only two of the formats, so each is written to disk.
+    def take_shape(self, name: str) -> None:
+        config = read_shape(name)
+        if "long-prompt" in self.options.parts:
+            # Random weights are as good at one position as at another.
+            text = config.get("text_config", config)
+            wanted = self.options.long_prompt_tokens + 1
+            text["max_position_embeddings"] = max(text["max_position_embeddings"], wanted)
         with tempfile.TemporaryDirectory(prefix="nibble-bench-") as folder:
-            write_checkpoint(read_shape("smollm2-135m"), name, Path(folder))
-            flags = ("--model", folder, "--device", "cpu", "--threads", 2)
-            figures = measure_all(options, name, loads, *flags)
-        rows.append([name, *(load.cell(figures[load.key]) for load in loads)])
-    print_table(["SmolLM2-135M shape, 2 threads", *(load.title for load in loads)], rows)
+            (Path(folder) / "config.json").write_text(json.dumps(config))
+            self.take_model(name, "--model", folder, "--random-weights")
+        gpu = self.results.get("gpu")
+        if gpu and name in self.results["models"] and config["model_type"] in roof.FAMILIES:
+            self.save_model(name, roof={x.key: roof.roof(config, x, gpu) for x in self.loads})
+
+    def cuda_bench(self, *arguments: str) -> Iterator[str]:
+        program = self.options.bin / "cuda_bench"
+        if not program.is_file():
+            raise ServerError(f"there is no {program}: build it, or leave out roof and kernels")
+        with subprocess.Popen([program, *arguments], stdout=subprocess.PIPE, text=True) as process:
+            yield from process.stdout or ()
+        if process.returncode != 0:
+            raise ServerError(f"cuda_bench exited with {process.returncode}")
+
+    def compare(self) -> None:
+        options = self.options
+        if "roof" in options.parts:
+            with self.attempt("the roof"):
+                self.save({"gpu": json.loads("".join(self.cuda_bench("--roof")))})
+                show(f"The GPU's rates: {self.results['gpu']}")
+        if options.model:
+            self.take_model(options.model, "--model", options.model)
+        else:
+            for name in options.shape:
+                self.take_shape(name)
+        print_results(self.results)
+        if "kernels" in options.parts:
+            with self.attempt("the kernel table"):
+                for line in self.cuda_bench("--table"):
+                    print(line, end="", flush=True)
+                    self.save({"kernels": self.results.get("kernels", "") + line})
+        if self.failed:
+            raise ServerError(f"not measured in full: {'; '.join(self.failed)}")
+
+    def cpu_prompt(self) -> None:
+        name = "smollm2-135m"
+        for column in self.options.formats:
+            # --quantize makes only two of the formats, so each is written to disk.
+            with tempfile.TemporaryDirectory(prefix="nibble-bench-") as folder:
+                write_checkpoint(read_shape(name), column, Path(folder))
+                flags = ("--model", folder, "--device", "cpu", "--threads", 2)
+                self.take_format(name, column, {"loads"}, *flags)
+        columns = self.results["models"][name]["figures"].items()
+        print_table(
+            ["SmolLM2-135M shape, 2 threads", *(load.title for load in self.loads)],
+            ([label, *(x.cell(figures[x.key]) for x in self.loads)] for label, figures in columns),
+        )
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
+    parser.add_argument("--all", action="store_true", help="all that no other option narrows")
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--shape", default="llama-3.1-8b", help="a name in bench/shapes, or a path")
+    source.add_argument("--shape", nargs="+", help="names in bench/shapes, or paths")
     source.add_argument("--model", help="a checkpoint's folder or Hugging Face id")
     source.add_argument("--cpu-prompt", action="store_true", help="prompt speed on two threads")
     parser.add_argument("--formats", nargs="+", help="affine4, nf4, or stored (no --quantize)")
     parser.add_argument("--loads", nargs="+", help="as above, or all")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, metavar="PART", help="default: loads")
+    parser.add_argument("--runs", type=int, default=RUNS, help=f"for each figure; default: {RUNS}")
+    parser.add_argument("--long-prompt-tokens", type=int, default=100_000, help="default: 100000")
+    parser.add_argument("--output", type=Path, help="a JSON file, for table.py and plot.py")
     parser.add_argument("server_flags", nargs="*", help="after --, for nibble-server")
     options = parser.parse_args()
+
     known = FORMATS if options.cpu_prompt else ("affine4", "nf4", "stored")
     if not set(options.formats or ()) <= set(known):
         parser.error(f"--formats takes {', '.join(known)}")
+    if min(options.runs, options.long_prompt_tokens) < 1:
+        parser.error("--runs and --long-prompt-tokens must be at least 1")
+    if options.cpu_prompt:
+        options.formats = options.formats or FORMATS
+        options.loads = options.loads or ["prefill:1x512"]
+    options.formats = options.formats or (["stored"] if options.model else ["affine4", "nf4"])
+    options.shape = options.shape or SHAPES[: None if options.all else 1]
+    options.parts = options.parts or PARTS[: None if options.all else 1]
+    if options.loads == ["all"] or (options.all and not options.loads):
+        options.loads = ALL_LOADS
+    options.loads = options.loads or MAIN_LOADS
+    return options
+
+
+def main() -> None:
+    options = parse_options()
     try:
-        (cpu_prompt if options.cpu_prompt else compare)(options)
-    except ServerError as error:
+        benchmark = Benchmark(options)
+        (benchmark.cpu_prompt if options.cpu_prompt else benchmark.compare)()
+    except (ServerError, OSError) as error:
         raise SystemExit(str(error)) from None
 
 

@@ -11,7 +11,7 @@ import time
 
 from vllm import LLM, SamplingParams
 
-from serving import ALL_LOADS, OUTPUT_TOKENS, RUNS, Load
+from loads import ALL_LOADS, OUTPUT_TOKENS, RUNS, Load
 
 
 def seconds(engine: LLM, load: Load, output_tokens: int) -> float:

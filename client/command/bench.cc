@@ -1,6 +1,7 @@
 #include "client/command/bench.h"
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <latch>
 #include <random>
@@ -18,6 +19,8 @@ using Clock = std::chrono::steady_clock;
 
 // Beyond this, callers share connections, which keeps both ends under the usual 1,024 open files.
 constexpr int kMaxConnections = 256;
+// Once every caller has so many tokens, no step holds any of their prompts.
+constexpr int kSettledTokens = 4;
 
 double SecondsBetween(Clock::time_point start, Clock::time_point end) {
   return std::chrono::duration<double>(end - start).count();
@@ -27,9 +30,19 @@ double SecondsBetween(Clock::time_point start, Clock::time_point end) {
 struct Stream {
   v1::GenerateRequest request;
   absl::Status status;
-  v1::Usage usage;
+  int tokens = 0, cached_tokens = 0;
   std::vector<TokenTimes::Delta> deltas;
-  Clock::time_point end;
+  Clock::time_point start, end;
+
+  // Of those that ended after `since`.
+  double LongestWait(Clock::time_point since) const {
+    double longest = 0;
+    for (size_t i = 1; i < deltas.size(); ++i) {
+      if (deltas[i].seconds < SecondsBetween(start, since)) continue;
+      longest = std::max(longest, deltas[i].seconds - deltas[i - 1].seconds);
+    }
+    return longest;
+  }
 };
 
 v1::GenerateRequest RandomRequest(const BenchLoad& load, int vocabulary_size,
@@ -37,48 +50,116 @@ v1::GenerateRequest RandomRequest(const BenchLoad& load, int vocabulary_size,
   v1::GenerateRequest request;
   std::uniform_int_distribution<int> token(0, vocabulary_size - 1);
   for (int i = 0; i < load.prompt_tokens; ++i) request.add_token_ids(token(random));
-  request.set_temperature(0);
+  request.set_temperature(load.temperature);
+  request.set_top_p(load.top_p);
+  request.set_repetition_penalty(load.repetition_penalty);
   request.set_ignore_eos(true);
   request.set_max_tokens(load.output_tokens);
   return request;
 }
 
-void Read(const Client& client, const CallOptions& options, Stream& stream) {
-  int tokens = 0;
-  const Clock::time_point start = Clock::now();
-  const auto on_delta = [&](const v1::GenerateResponse& delta) {
-    stream.deltas.push_back({SecondsBetween(start, Clock::now()), delta.token_ids_size()});
-    tokens += delta.token_ids_size();
-    if (delta.has_usage()) stream.usage = delta.usage();
-    return true;
-  };
-  stream.status = client.GenerateStream(stream.request, on_delta, options);
-  stream.end = Clock::now();
-  if (stream.status.ok() && tokens != stream.request.max_tokens()) {
-    stream.status = absl::DataLossError(
-        absl::StrCat("the answer has ", tokens, " tokens, not ", stream.request.max_tokens()));
+class Round {
+ public:
+  Round(const BenchLoad& load, const CallOptions& options, int vocabulary_size,
+        std::mt19937_64& random)
+      : load_(load), options_(options), streams_(load.callers), settled_(load.callers) {
+    for (Stream& stream : streams_) stream.request = RandomRequest(load, vocabulary_size, random);
+    long_prompt_ = RandomRequest({.prompt_tokens = load.long_prompt_tokens, .output_tokens = 1},
+                                 vocabulary_size, random);
   }
-}
 
-// Returns the seconds from the common start to the end of the last stream.
-double RunRound(const std::vector<Client>& clients, const CallOptions& options,
-                std::vector<Stream>& streams) {
-  std::latch ready(std::ssize(streams));
-  std::latch go(1);
-  std::vector<std::thread> callers;
-  for (size_t i = 0; i < streams.size(); ++i) {
-    callers.emplace_back([&, i] {
-      ready.count_down();
-      go.wait();
-      Read(clients[i % clients.size()], options, streams[i]);
-    });
+  absl::Status Run(const std::vector<Client>& clients, BenchResult& result) {
+    std::latch ready(load_.callers);
+    std::latch go(1);
+    std::vector<std::thread> callers;
+    for (size_t i = 0; i < streams_.size(); ++i) {
+      callers.emplace_back([&, i] {
+        ready.count_down();
+        go.wait();
+        Call(clients[i % clients.size()], streams_[i]);
+      });
+    }
+    ready.wait();
+    const Clock::time_point start = Clock::now();
+    go.count_down();
+    const absl::Status status =
+        load_.long_prompt_tokens > 0 ? SendLongPrompt(clients[0]) : absl::OkStatus();
+    for (std::thread& caller : callers) caller.join();
+    RETURN_IF_ERROR(status);
+
+    ++result.rounds;
+    result.seconds +=
+        SecondsBetween(start, std::ranges::max_element(streams_, {}, &Stream::end)->end);
+    for (const Stream& stream : streams_) RETURN_IF_ERROR(Count(stream, result));
+    return absl::OkStatus();
   }
-  ready.wait();
-  const Clock::time_point start = Clock::now();
-  go.count_down();
-  for (std::thread& caller : callers) caller.join();
-  return SecondsBetween(start, std::ranges::max_element(streams, {}, &Stream::end)->end);
-}
+
+ private:
+  void Call(const Client& client, Stream& stream) {
+    const auto take = [&](const v1::GenerateResponse& response) {
+      const bool was_settled = stream.tokens >= kSettledTokens;
+      stream.tokens += response.token_ids_size();
+      stream.cached_tokens += response.usage().cached_tokens();
+      if (!was_settled && stream.tokens >= kSettledTokens) settled_.count_down();
+    };
+    const auto on_delta = [&](const v1::GenerateResponse& delta) {
+      stream.deltas.push_back({SecondsBetween(stream.start, Clock::now()), delta.token_ids_size()});
+      take(delta);
+      return !over_;
+    };
+    stream.start = Clock::now();
+    if (load_.unary) {
+      const absl::StatusOr<v1::GenerateResponse> answer = client.Generate(stream.request, options_);
+      stream.status = answer.status();
+      if (answer.ok()) take(*answer);
+    } else {
+      stream.status = client.GenerateStream(stream.request, on_delta, options_);
+    }
+    stream.end = Clock::now();
+    if (stream.tokens < kSettledTokens) settled_.count_down();
+  }
+
+  absl::Status SendLongPrompt(const Client& client) {
+    settled_.wait();
+    long_start_ = Clock::now();
+    const absl::Status status = client.Generate(long_prompt_, options_).status();
+    long_end_ = Clock::now();
+    over_ = true;
+    return status;
+  }
+
+  absl::Status Count(const Stream& stream, BenchResult& result) const {
+    if (over_) {
+      if (stream.status.ok()) {
+        return Invalid("an answer ended before the long prompt was read; raise --output-tokens");
+      }
+      if (!absl::IsCancelled(stream.status)) return stream.status;
+      if (!result.long_prompt) result.long_prompt.emplace();
+      auto& [first_token, wait] = *result.long_prompt;
+      first_token = std::max(first_token, SecondsBetween(long_start_, long_end_));
+      wait = std::max(wait, stream.LongestWait(long_start_));
+    } else {
+      RETURN_IF_ERROR(stream.status);
+      if (stream.tokens != load_.output_tokens) {
+        return absl::DataLossError(
+            absl::StrCat("the answer has ", stream.tokens, " tokens, not ", load_.output_tokens));
+      }
+    }
+    result.prompt_tokens += load_.prompt_tokens;
+    result.cached_tokens += stream.cached_tokens;
+    result.generated_tokens += stream.tokens;
+    result.times.AddStream(stream.deltas);
+    return absl::OkStatus();
+  }
+
+  const BenchLoad& load_;
+  const CallOptions& options_;
+  std::vector<Stream> streams_;
+  std::latch settled_;  // Each caller counts down once: at kSettledTokens, or at its end.
+  v1::GenerateRequest long_prompt_;
+  Clock::time_point long_start_, long_end_;
+  std::atomic<bool> over_ = false;  // The long prompt has its answer.
+};
 
 // Named percentiles in milliseconds, by nearest rank. None if there are no samples.
 std::vector<std::pair<std::string, double>> PercentilesMs(std::vector<double> seconds) {
@@ -106,6 +187,12 @@ std::string PercentilesAsJson(const std::vector<double>& seconds) {
     absl::StrAppendFormat(text, "\"%s\": %.3f", entry.first, entry.second);
   };
   return absl::StrCat("{", absl::StrJoin(PercentilesMs(seconds), ", ", member), "}");
+}
+
+std::string LongPromptAsJson(const std::optional<LongPromptResult>& result) {
+  if (!result) return "null";
+  return absl::StrFormat(R"({"first_token_ms": %.3f, "longest_wait_ms": %.3f})",
+                         result->first_token_seconds * 1e3, result->longest_wait_seconds * 1e3);
 }
 
 }  // namespace
@@ -141,25 +228,13 @@ absl::StatusOr<BenchResult> RunBench(const std::string& address, const BenchLoad
   std::mt19937_64 random(std::random_device{}());
   BenchResult result;
   do {
-    std::vector<Stream> streams(load.callers);
-    for (Stream& stream : streams) {
-      stream.request = RandomRequest(load, model.vocabulary_size(), random);
-    }
-    result.seconds += RunRound(clients, options, streams);
-    ++result.rounds;
-    for (const Stream& stream : streams) {
-      RETURN_IF_ERROR(stream.status);
-      result.prompt_tokens += stream.usage.prompt_tokens();
-      result.cached_tokens += stream.usage.cached_tokens();
-      result.generated_tokens += stream.usage.generated_tokens();
-      result.times.AddStream(stream.deltas);
-    }
+    RETURN_IF_ERROR(Round(load, options, model.vocabulary_size(), random).Run(clients, result));
   } while (result.seconds < load.min_seconds);
   return result;
 }
 
 std::string BenchAsText(const BenchLoad& load, const BenchResult& result) {
-  return absl::StrFormat(
+  std::string text = absl::StrFormat(
       "Load             callers %d, prompt tokens %d, output tokens %d\n"
       "Time             %.3f s, rounds %d\n"
       "Prompt           %.1f tokens/s (%d tokens, %d cached)\n"
@@ -171,6 +246,12 @@ std::string BenchAsText(const BenchLoad& load, const BenchResult& result) {
       result.generated_tokens / result.seconds, result.generated_tokens,
       PercentilesAsText(result.times.first_token_seconds()),
       PercentilesAsText(result.times.inter_token_seconds()));
+  if (result.long_prompt) {
+    absl::StrAppendFormat(
+        &text, "Long prompt      read in %.3f s; longest wait of others %.2f ms\n",
+        result.long_prompt->first_token_seconds, result.long_prompt->longest_wait_seconds * 1e3);
+  }
+  return text;
 }
 
 std::string BenchAsJson(const BenchLoad& load, const BenchResult& result) {
@@ -185,14 +266,15 @@ std::string BenchAsJson(const BenchLoad& load, const BenchResult& result) {
   "prompt_tokens_per_second": %.3f,
   "generated_tokens_per_second": %.3f,
   "first_token_ms": %s,
-  "inter_token_ms": %s
+  "inter_token_ms": %s,
+  "long_prompt": %s
 }
 )",
       load.callers, load.prompt_tokens, load.output_tokens, result.rounds, result.seconds,
       result.prompt_tokens, result.cached_tokens, result.generated_tokens,
       result.prompt_tokens / result.seconds, result.generated_tokens / result.seconds,
       PercentilesAsJson(result.times.first_token_seconds()),
-      PercentilesAsJson(result.times.inter_token_seconds()));
+      PercentilesAsJson(result.times.inter_token_seconds()), LongPromptAsJson(result.long_prompt));
 }
 
 }  // namespace nibble

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,12 +11,17 @@
 namespace nibble {
 
 // In a round every caller sends one new random prompt, all at the same moment, and reads the
-// greedy answer to its end.
+// answer to its end.
 struct BenchLoad {
   int callers = 1;
   int prompt_tokens = 512;
   int output_tokens = 256;
   double min_seconds = 0;  // Rounds repeat until they add up to this. There is always one.
+  bool unary = false;      // Calls Generate, which shows no token's time.
+  float temperature = 0, top_p = 1, repetition_penalty = 1;
+  // If not 0, one more caller sends a prompt of this length once all the others are generating. The
+  // round ends with its first token, and until then the others must not run out of output_tokens.
+  int long_prompt_tokens = 0;
 };
 
 // The arrival times of tokens, over any number of streams.
@@ -38,6 +44,12 @@ class TokenTimes {
   std::vector<double> inter_token_seconds_;
 };
 
+// The worst over all rounds.
+struct LongPromptResult {
+  double first_token_seconds = 0;
+  double longest_wait_seconds = 0;  // Of any other caller, from one delta to the next.
+};
+
 struct BenchResult {
   int rounds = 0;
   double seconds = 0;  // From each round's start to the end of its last stream, summed.
@@ -45,6 +57,7 @@ struct BenchResult {
   int64_t cached_tokens = 0;
   int64_t generated_tokens = 0;
   TokenTimes times;
+  std::optional<LongPromptResult> long_prompt;  // Its tokens count in none of the above.
 };
 
 // Fails if any call fails or ends short: figures from part of a load would mislead.

@@ -25,7 +25,8 @@ namespace nibble {
 namespace {
 
 constexpr char kDefaultAddress[] = "127.0.0.1:50051";
-constexpr int kMaxCallers = 4096;  // Each is a thread.
+constexpr int kMaxCallers = 4096;        // Each is a thread.
+constexpr int kMaxLongPrompt = 1 << 21;  // Its ids fit the largest message that the server takes.
 constexpr double kMaxSeconds = 1e6;
 // For calls that do no work, so that a silent address does not hang a script.
 constexpr absl::Duration kQuickCallTimeout = absl::Seconds(10);
@@ -163,6 +164,19 @@ void AddBenchOptions(CLI::App& command, Flags& flags) {
   count("--output-tokens", flags.load.output_tokens, kAny, "Tokens generated for each");
   AddInRange(command, "--min-seconds", "Repeat the load for this long", 0.0, kMaxSeconds,
              flags.load.min_seconds);
+  const auto setting = [&](const char* name, float& value, const char* help) {
+    AddNumber<float>(command, name, help, [&value](float given) {
+      value = given;
+    })->default_str(absl::StrCat(value));
+  };
+  setting("--temperature", flags.load.temperature, "0 is greedy");
+  setting("--top-p", flags.load.top_p, "Keep the likeliest tokens up to this probability");
+  setting("--repetition-penalty", flags.load.repetition_penalty, "1 has no effect");
+  CLI::Option* unary = command.add_flag("--unary", flags.load.unary, "Take each answer whole");
+  AddInRange(command, "--long-prompt-tokens",
+             "Time the callers' longest wait while one more prompt of this length is read", 1,
+             kMaxLongPrompt, flags.load.long_prompt_tokens)
+      ->excludes(unary);
   command.add_flag("--json", flags.json, "Print JSON");
 }
 

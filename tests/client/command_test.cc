@@ -300,6 +300,43 @@ TEST(Bench, RefusesALoadThatCannotRunInFull) {
               FailsWith("context of 1000"));
 }
 
+TEST(Bench, SamplesAndTakesAnswersWholeIfAsked) {
+  const ScriptedServer server(Complete);
+  const Outcome outcome =
+      Nibble(server.address(), {"bench", "--json", "--unary", "--output-tokens=8",
+                                "--temperature=0.5", "--top-p=0.75", "--repetition-penalty=1.25"});
+  EXPECT_THAT(outcome.output, AllOf(HasSubstr(R"("generated_tokens": 8,)"),
+                                    HasSubstr(R"("first_token_ms": null)")));
+  const v1::GenerateRequest request = server.requests().at(0);
+  EXPECT_THAT((std::vector{request.temperature(), request.top_p(), request.repetition_penalty()}),
+              ElementsAre(0.5, 0.75, 1.25));
+}
+
+TEST(Bench, TimesTheLongestWaitWhileALongPromptIsRead) {
+  constexpr absl::Duration kStall = absl::Milliseconds(30);
+  std::latch arrived(1), stalled(2);
+  const ScriptedServer server([&](const auto& request, const auto& send) {
+    if (request.token_ids_size() == 900) {
+      arrived.count_down();
+      stalled.wait();
+      return Complete(request, send);
+    }
+    send(Delta("four"));
+    arrived.wait();
+    absl::SleepFor(kStall);
+    stalled.count_down();
+    return TalkForever(request, send);
+  });
+  const BenchLoad load{.callers = 2, .prompt_tokens = 9, .long_prompt_tokens = 900};
+  ASSERT_OK_AND_ASSIGN(const BenchResult result, RunBench(server.address(), load, {}));
+  EXPECT_GE(result.long_prompt.value().longest_wait_seconds, absl::ToDoubleSeconds(kStall));
+  EXPECT_THAT(BenchAsText(load, result), HasSubstr("longest wait"));
+
+  EXPECT_THAT(RunBench(ScriptedServer(Complete).address(),
+                       {.output_tokens = 3, .long_prompt_tokens = 900}, {}),
+              FailsWith("raise --output-tokens"));
+}
+
 TEST(Bench, SharesAWaitAmongTheTokensOfADelta) {
   TokenTimes times;
   times.AddStream({{0.25, 0}, {1, 2}, {1.5, 1}, {2, 0}, {4.5, 3}, {9, 0}});

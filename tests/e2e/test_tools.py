@@ -127,6 +127,29 @@ def test_a_benchmark_runs(bin_folder, device, script, options, row):
     assert row in done.stdout
 
 
+def test_the_serving_benchmark_saves_every_part_and_outlives_one_that_fails(
+    bin_folder, device, tmp_path
+):
+    for program in ("nibble", "nibble-server"):  # But no cuda_bench.
+        (tmp_path / program).symlink_to((bin_folder / program).resolve())
+    saved = tmp_path / "figures.json"
+    done = run(
+        *(sys.executable, ROOT / "bench/serving.py", "--bin", tmp_path, "--all", "--runs", 1),
+        *("--shape", MODELS / "llama-bf16", "--loads", "decode:2x32", "--output", saved),
+        *("--long-prompt-tokens", 5000, "--", "--device", device),
+        *("--max-running", 64, "--kv-cache-tokens", 200000),
+    )
+    assert done.returncode == 1
+    assert done.stderr.endswith("not measured in full: the roof; the kernel table\n"), done.stderr
+    (model,) = json.loads(saved.read_bytes())["models"].values()
+    variants = ("", " unary", " sampled", " deterministic")
+    assert set(model["figures"]) == {"nf4", *(f"affine4{variant}" for variant in variants)}
+    assert model["long_prompt"]["longest_wait_ms"] > 0
+    for heading in ("Its cost in affine4", "Cost of streaming", "Cost of sampling"):
+        assert heading in done.stdout
+    assert run(sys.executable, ROOT / "bench/table.py", saved).stdout == done.stdout
+
+
 def test_the_benchmark_of_a_mixture_shows_that_its_routes_spread(bin_folder, device, tmp_path):
     narrow = {"hidden_size": 256, "moe_intermediate_size": 64, "num_hidden_layers": 8}
     narrow |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 64}

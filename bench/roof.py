@@ -1,0 +1,44 @@
+"""The best figure that a GPU's memory and tensor cores allow, calculated for a shape in affine4.
+
+A step takes the time to read the weights that it touches or to multiply by them, whichever is
+longer, and then that of attention: reading the cache in decode, and arithmetic in prefill.
+"""
+
+import math
+from collections.abc import Mapping
+
+from loads import OUTPUT_TOKENS, Load
+from shape import Config, head_dim, weights
+
+FAMILIES = ("llama", "qwen3_moe")
+BYTES_PER_WEIGHT = 4.5 / 8
+BYTES_PER_ACTIVATION = 2
+
+
+def matrix_seconds(config: Config, tokens: int, sampled: int, gpu: Mapping[str, float]) -> float:
+    chosen = config.get("num_experts_per_tok", 1) / config.get("num_experts", 1)
+    touched = 1 - (1 - chosen) ** tokens  # By tokens that choose their experts independently.
+    head = config["vocab_size"] * config["hidden_size"]
+    read, products = head * BYTES_PER_WEIGHT, float(head * sampled)
+    for weight in weights(config):
+        if weight.kind in ("linear", "router"):
+            count, expert = math.prod(weight.shape), ".experts." in weight.module
+            read += count * BYTES_PER_WEIGHT * (touched if expert else 1)
+            products += count * tokens * (chosen if expert else 1)
+    return float(max(read / gpu["bytes_per_second"], 2 * products / gpu["flops_per_second"]))
+
+
+def roof(config: Config, load: Load, gpu: Mapping[str, float]) -> float:
+    """In the load's unit. `gpu` is what `cuda_bench --roof` prints."""
+    # A key and a value, in every layer.
+    per_head = 2 * head_dim(config) * int(config["num_hidden_layers"])
+    if load.kind == "decode":
+        positions = load.callers * (load.prompt_tokens + OUTPUT_TOKENS / 2)
+        cache = positions * per_head * int(config["num_key_value_heads"]) * BYTES_PER_ACTIVATION
+        matrices = matrix_seconds(config, load.callers, load.callers, gpu)
+        return load.callers / (matrices + cache / gpu["bytes_per_second"])
+    tokens = load.callers * load.prompt_tokens
+    products = tokens * load.prompt_tokens / 2 * per_head * int(config["num_attention_heads"])
+    matrices = matrix_seconds(config, tokens, load.callers, gpu)
+    seconds = matrices + 2 * products / gpu["flops_per_second"]
+    return 1000 * seconds if load.is_time else tokens / seconds
