@@ -116,9 +116,8 @@ absl::StatusOr<MemoryInfo> CudaDevice::memory() const {
   MemoryInfo info;
   RETURN_IF_ERROR(
       ToStatus(cudaMemGetInfo(&info.free_bytes, &info.total_bytes), "report its memory"));
-  const size_t withheld = info.total_bytes - std::min(info.total_bytes, queue_.limits.memory_bytes);
-  info.total_bytes -= withheld;
-  info.free_bytes -= std::min(info.free_bytes, withheld);
+  info.total_bytes = std::min(info.total_bytes, queue_.limits.memory_bytes);
+  info.free_bytes = std::min(info.free_bytes, info.total_bytes - *allocated_bytes_);
   return info;
 }
 
@@ -129,12 +128,15 @@ absl::StatusOr<std::shared_ptr<void>> CudaDevice::AllocateBytes(size_t bytes, bo
     RETURN_IF_ERROR(ToStatus(cudaMallocHost(&memory, bytes), "allocate pinned host memory"));
     return std::shared_ptr<void>(memory, cudaFreeHost);
   }
-  if (queue_.limits.memory_bytes != SIZE_MAX) {
-    ASSIGN_OR_RETURN(const MemoryInfo info, this->memory());
-    if (bytes > info.free_bytes) return ToStatus(cudaErrorMemoryAllocation, "allocate GPU memory");
+  if (bytes > queue_.limits.memory_bytes - *allocated_bytes_) {
+    return ToStatus(cudaErrorMemoryAllocation, "allocate GPU memory");
   }
   RETURN_IF_ERROR(ToStatus(cudaMalloc(&memory, bytes), "allocate GPU memory"));
-  return std::shared_ptr<void>(memory, cudaFree);
+  *allocated_bytes_ += bytes;
+  return std::shared_ptr<void>(memory, [bytes, allocated = allocated_bytes_](void* freed) {
+    *allocated -= bytes;
+    cudaFree(freed);
+  });
 }
 
 // With memory that is not pinned, CUDA returns only once it is done with the host's side.

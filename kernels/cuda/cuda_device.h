@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -107,6 +108,9 @@ class CudaDevice : public Device {
   Array<unsigned> arrivals_;
   Array<float> norm_scales_;
   Queue queue_{};
+  // Shared with the allocations, which may outlive the device.
+  const std::shared_ptr<std::atomic<size_t>> allocated_bytes_ =
+      std::make_shared<std::atomic<size_t>>(0);
   ExpertFusion fusion_;
 };
 

@@ -203,6 +203,7 @@ __device__ __forceinline__ GemvRows Assist(const Gemm& gemm, const GemvShare& sh
                                            GemvNotes& notes) {
   const ExpertRoutes& routes = gemm.routes;
   const int lane = LaneIndex();
+  ArriveAt<1>(blockDim.x);  // It needs no x.
   if (AwaitsRoutes(routes)) {
     AwaitLastKernel();
     LetNextKernelStart();
@@ -254,7 +255,7 @@ __device__ __forceinline__ GemvRows Multiply(const GemvLaunch& launch, const Gem
     worker.StartX(share.token);
     AwaitCopiesBut<0>();
   }
-  SyncThreadsAt<1>(launch.plan.threads());
+  SyncThreadsAt<1>(blockDim.x);
   worker.Run();
   GemvRows mine(launch.gemm, share, WarpIndex() + 1);
   mine.operands = mine.rows.Fetch(share.output);
