@@ -4,14 +4,13 @@
 #include <system_error>
 
 #include "base/math.h"
+#include "base/setting_limits.h"
 
 namespace nibble {
 namespace {
 
 // Longer than the gaps between the loops of one model step, which are too short to sleep in.
 constexpr std::chrono::microseconds kSpin{100};
-
-constexpr int kMaxThreads = 4096;
 
 }  // namespace
 

@@ -8,6 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "base/setting_limits.h"
 #include "server/generation/request_log.h"
 #include "server/text/utf8.h"
 
@@ -52,12 +53,17 @@ class FlagSet {
     });
   }
 
+  // `ceiling` stands for `most` in the message, where a tighter limit is not known yet.
   template <class Integer>
-  void AddCount(const std::string& name, const std::string& help, Integer least, Integer& value) {
-    Add(name, "N", help, [&value, least](const std::string& text) {
-      if (absl::SimpleAtoi(text, &value) && value >= least) return absl::OkStatus();
+  void AddCount(const std::string& name, const std::string& help, Integer least, Integer most,
+                Integer& value, const char* ceiling = nullptr) {
+    Add(name, "N", help, [=, &value](const std::string& text) {
+      if (absl::SimpleAtoi(text, &value) && value >= least && value <= most) {
+        return absl::OkStatus();
+      }
       return Invalid("must be a whole number from ", least, " to ",
-                     std::numeric_limits<Integer>::max(), ", but is ", Quoted(text));
+                     ceiling ? ceiling : absl::StrCat(most),
+                     ", or left out for the default, but is ", Quoted(text));
     });
   }
 
@@ -92,13 +98,14 @@ class FlagSet {
 };
 
 void AddLimits(FlagSet& set, Flags& flags) {
+  constexpr int kAny = std::numeric_limits<int>::max();
   BackendOptions& backend = flags.backend;
   int& max_waiting = flags.server.generator.limits.max_waiting;
   set.StartGroup("Limits (the defaults fit the model and the device)");
-  set.AddCount("--max-context", "Tokens of one request, prompt and output together.", 1,
-               backend.max_context);
+  set.AddCount("--max-context", "Tokens of one request, prompt and output together.", kMinContext,
+               kAny, backend.max_context, "the model's limit");
   set.AddCount("--kv-cache-tokens", "Tokens that the KV cache holds, over all requests.",
-               int64_t{1}, backend.kv_cache_tokens);
+               int64_t{1}, kMaxCacheTokens, backend.kv_cache_tokens);
   set.Add("--gpu-memory-fraction", "SHARE",
           absl::StrCat("Share of the GPU's memory to use. Default: ", backend.gpu_memory_fraction),
           [&share = backend.gpu_memory_fraction](const std::string& text) {
@@ -107,13 +114,14 @@ void AddLimits(FlagSet& set, Flags& flags) {
           });
   set.AddChoice("--gpu-limits", {"l4"}, "Use no more of the GPU than this smaller card has.",
                 backend.gpu_limits);
-  set.AddCount("--max-running", "Requests that run at once.", 1, backend.max_running);
+  set.AddCount("--max-running", "Requests that run at once.", 1, kMaxSlots, backend.max_running);
   set.AddCount(
       "--max-waiting",
       absl::StrCat("Requests accepted beyond those; more are refused. Default: ", max_waiting), 0,
-      max_waiting);
-  set.AddCount("--max-batch-tokens", "Tokens in one step.", 1, backend.max_batch_tokens);
-  set.AddCount("--threads", "Threads that compute on the CPU.", 1, backend.threads);
+      kAny, max_waiting);
+  set.AddCount("--max-batch-tokens", "Tokens in one step.", 1, kMaxBatchTokens,
+               backend.max_batch_tokens);
+  set.AddCount("--threads", "Threads that compute on the CPU.", 1, kMaxThreads, backend.threads);
 }
 
 }  // namespace

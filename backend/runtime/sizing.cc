@@ -6,14 +6,12 @@
 
 #include "base/format_bytes.h"
 #include "base/math.h"
+#include "base/setting_limits.h"
 
 namespace nibble {
 namespace {
 
-// Far above what is useful, and low enough that a step's indices fit an int.
-constexpr int kMaxSlots = 4096;
-constexpr int kMaxBatchTokens = 1 << 18;
-constexpr int64_t kMaxPageEntries = 1 << 28;
+constexpr int64_t kMaxPageEntries = 1 << 28;  // So that their indices fit an int.
 // With few slots, the head still takes enough rows at once to be worth reading its weights.
 constexpr int kMinHeadRows = 32;
 // Left free for the rounding of allocations, and for what a driver takes later.
@@ -39,8 +37,8 @@ absl::Status CheckFlags(const BackendOptions& options, const ModelSpec& spec) {
     return Invalid("--max-context is ", options.max_context, ", but the model's limit is ",
                    spec.max_context, "; lower it or leave it out");
   }
-  RETURN_IF_ERROR(CheckFlag("--max-context", options.max_context, 2, spec.max_context));
-  RETURN_IF_ERROR(CheckFlag("--kv-cache-tokens", options.kv_cache_tokens, 1, INT_MAX / 2));
+  RETURN_IF_ERROR(CheckFlag("--max-context", options.max_context, kMinContext, spec.max_context));
+  RETURN_IF_ERROR(CheckFlag("--kv-cache-tokens", options.kv_cache_tokens, 1, kMaxCacheTokens));
   RETURN_IF_ERROR(CheckFlag("--max-running", options.max_running, 1, kMaxSlots));
   RETURN_IF_ERROR(CheckFlag("--max-batch-tokens", options.max_batch_tokens, 1, kMaxBatchTokens));
   if (options.max_batch_tokens > 0 && options.max_running > options.max_batch_tokens) {

@@ -30,7 +30,7 @@ TEST(Flags, EachReachesItsOption) {
       const Flags flags,
       ParseFlags({"--model=m", "--device=cuda:1", "--served-model-name=a", "--served-model-name=b",
                   "--quantize=affine4", "--random-weights", "--grpc-listen=[::1]:0",
-                  "--http-listen=localhost:81", "--max-context=010", "--kv-cache-tokens=5000000000",
+                  "--http-listen=localhost:81", "--max-context=010", "--kv-cache-tokens=1000000000",
                   "--gpu-memory-fraction=0.5", "--max-running=3", "--max-waiting=0",
                   "--max-batch-tokens=5", "--threads=7", "--threads=6", "--no-prefix-cache",
                   "--log-level=error"}));
@@ -41,7 +41,7 @@ TEST(Flags, EachReachesItsOption) {
   EXPECT_EQ(flags.server.grpc.ToString(), "[::1]:0");
   EXPECT_EQ(flags.server.http.ToString(), "127.0.0.1:81");
   EXPECT_EQ(flags.backend.max_context, 10);
-  EXPECT_EQ(flags.backend.kv_cache_tokens, 5'000'000'000);
+  EXPECT_EQ(flags.backend.kv_cache_tokens, 1'000'000'000);
   EXPECT_EQ(flags.backend.gpu_memory_fraction, 0.5);
   EXPECT_EQ(flags.backend.max_running, 3);
   EXPECT_EQ(flags.server.generator.limits.max_waiting, 0);
@@ -90,6 +90,19 @@ TEST(Flags, ABadValueIsNamedWithItsFlag) {
   EXPECT_THAT(ParseFlags({"--model=m", "--served-model-name=\xff"}), FailsWith("UTF-8"));
   const ScopedVariable variable("NIBBLE_MAX_CONTEXT", "many");
   EXPECT_THAT(ParseFlags({"--model=m"}), FailsWith("NIBBLE_MAX_CONTEXT"));
+}
+
+TEST(Flags, ACountsMessageHasTheRangeThatWorks) {
+  const std::pair<std::string, std::string> cases[] = {
+      {"--threads=0", "from 1 to 4096, or left out for the default"},
+      {"--threads=4097", "from 1 to 4096,"},
+      {"--max-running=0", "from 1 to 4096,"},
+      {"--max-batch-tokens=0", "from 1 to 262144,"},
+      {"--kv-cache-tokens=5000000000", "from 1 to 1073741823,"},
+      {"--max-context=1", "from 2 to the model's limit,"}};
+  for (const auto& [flag, range] : cases) {
+    EXPECT_THAT(ParseFlags({"--model=m", flag}), FailsWith(range));
+  }
 }
 
 TEST(Flags, ABadValueShowsWhatIsInvisibleInIt) {
