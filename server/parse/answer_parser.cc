@@ -1,0 +1,154 @@
+#include "server/parse/answer_parser.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "server/parse/calls.h"
+
+namespace nibble {
+
+AnswerParser::AnswerParser(const AnswerForm& form)
+    : form_(form),
+      calls_(form.tools.empty() ? CallSyntax() : form.syntax.calls),
+      state_(form.in_reasoning                    ? State::kReasoning
+             : form.syntax.reasoning.open.empty() ? State::kText
+                                                  : State::kStart),
+      drops_spaces_(form.in_reasoning) {}
+
+void AnswerParser::Push(std::string_view text, AnswerParts& out) {
+  if (state_ == State::kText && form_.tools.empty() && has_text_ && spaces_.empty()) {
+    out.text += text;
+    return;
+  }
+  for (const char byte : text) PushByte(byte, out);
+}
+
+void AnswerParser::PushControl(std::string_view spelling, AnswerParts& out) {
+  const bool counts = state_ == State::kCall || spelling == Marker() ||
+                      (state_ == State::kStart && spelling == calls_.open) ||
+                      (state_ == State::kLabel && spelling == form_.syntax.reasoning.close);
+  if (counts) Push(spelling, out);
+}
+
+void AnswerParser::Finish(AnswerParts& out) {
+  while (matched_ > 0) GiveUpMarker(out);
+  // Models often leave out the last marker.
+  if (state_ == State::kCall) EndCall(0, out);
+  if (state_ != State::kReasoning && !has_calls_) Write("", out);
+}
+
+std::string_view AnswerParser::Marker() const {
+  switch (state_) {
+    case State::kStart:
+      return form_.syntax.reasoning.open;
+    case State::kLabel:
+      return form_.syntax.reasoning.label;
+    case State::kReasoning:
+      return form_.syntax.reasoning.close;
+    case State::kText:
+      // A string of a formatted value may spell the marker.
+      return form_.exact && has_text_ && !has_calls_ ? "" : calls_.open;
+    default:
+      return calls_.close;
+  }
+}
+
+void AnswerParser::PushByte(char byte, AnswerParts& out) {
+  if (state_ == State::kCall) return PushToCall(byte, out);
+  const std::string_view marker = Marker();
+  if (!marker.empty() && byte == marker[matched_]) {
+    if (++matched_ == marker.size()) PassMarker();
+    return;
+  }
+
+  const bool is_space = absl::ascii_isspace(byte);
+  const bool may_pad = state_ == State::kStart && is_space && !form_.exact;
+  if (matched_ > 0 || state_ == State::kLabel || (state_ == State::kStart && !may_pad)) {
+    GiveUpMarker(out);
+    return PushByte(byte, out);
+  }
+  if (state_ == State::kText && !calls_.bare.empty() && !has_text_) {
+    if (byte == ';' && has_calls_) return;  // Llama 3 puts it between calls.
+    if (calls_.bare.find(byte) != std::string_view::npos) {
+      StartCall("");
+      return PushToCall(byte, out);
+    }
+  }
+  if (is_space && MayDrop(byte)) {
+    spaces_ += byte;
+  } else {
+    Write({&byte, 1}, out);
+  }
+}
+
+bool AnswerParser::MayDrop(char space) const {
+  if (state_ != State::kText || has_calls_) return true;
+  // A grammar allows only line breaks between the reasoning and its value.
+  if (form_.exact) return drops_spaces_ && space == '\n';
+  return drops_spaces_ || !form_.tools.empty();
+}
+
+void AnswerParser::PushToCall(char byte, AnswerParts& out) {
+  call_ += byte;
+  if (body_first_ == 0 && !absl::ascii_isspace(byte)) body_first_ = byte;
+  if (calls_.close.empty()) {
+    nesting_.Push(byte);
+    // The brackets of Mistral's f[ARGS]{...} end nothing.
+    const char last = body_first_ == '[' ? ']' : '}';
+    if (byte == last && !nesting_.in_string() && nesting_.depth() <= 0) EndCall(0, out);
+    return;
+  }
+  if (body_first_ == '{') nesting_.Push(byte);
+  const std::string_view body = std::string_view(call_).substr(body_start_);
+  if (!nesting_.in_string() && body.ends_with(calls_.close)) EndCall(calls_.close.size(), out);
+}
+
+void AnswerParser::PassMarker() {
+  matched_ = 0;
+  if (state_ == State::kText) return StartCall(calls_.open);
+  spaces_.clear();
+  drops_spaces_ = true;
+  if (state_ == State::kStart) {
+    state_ = State::kLabel;
+  } else {
+    state_ = state_ == State::kLabel ? State::kReasoning : State::kText;
+  }
+}
+
+void AnswerParser::GiveUpMarker(AnswerParts& out) {
+  const std::string_view held = Marker().substr(0, std::exchange(matched_, 0));
+  if (state_ != State::kStart && state_ != State::kLabel) return Write(held, out);
+  state_ = state_ == State::kStart ? State::kText : State::kReasoning;
+  Push(held, out);  // It may begin the next state's marker.
+}
+
+void AnswerParser::StartCall(std::string_view marker) {
+  state_ = State::kCall;
+  call_ = marker;
+  body_start_ = marker.size();
+  body_first_ = 0;
+  nesting_ = {};
+}
+
+void AnswerParser::EndCall(size_t close_bytes, AnswerParts& out) {
+  state_ = State::kText;
+  const size_t body_bytes = call_.size() - body_start_ - close_bytes;
+  std::vector<ToolCall> calls =
+      ReadCalls(std::string_view(call_).substr(body_start_, body_bytes), form_.tools);
+  if (calls.empty()) return Write(call_, out);
+  std::ranges::move(calls, std::back_inserter(out.tool_calls));
+  has_calls_ = true;
+  if (!has_text_) drops_spaces_ = true;
+}
+
+void AnswerParser::Write(std::string_view text, AnswerParts& out) {
+  std::string& field = state_ == State::kReasoning ? out.reasoning : out.text;
+  if (!std::exchange(drops_spaces_, false)) field += spaces_;
+  spaces_.clear();
+  field += text;
+  has_text_ |= state_ != State::kReasoning;
+}
+
+}  // namespace nibble

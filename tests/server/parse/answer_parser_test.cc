@@ -1,0 +1,249 @@
+// Each family's reasoning and tool calls, however the answer is split.
+#include "server/parse/answer_parser.h"
+
+#include <random>
+#include <string>
+#include <vector>
+
+#include "tests/support/status.h"
+
+namespace nibble::test {
+namespace {
+
+constexpr char kTools[] = R"([
+  {"type": "function", "function": {"name": "now"}},
+  {"type": "function", "function": {"name": "f", "parameters": {
+    "$defs": {"Loop": {"$ref": "#/$defs/Loop"}, "Code": {"enum": ["1", "2"]}},
+    "properties": {"s": {"type": "string"}, "n": {"type": "integer"}, "b": {"type": "boolean"},
+                   "list": {"type": "array"}, "code": {"$ref": "#/$defs/Code"},
+                   "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+                   "loop": {"$ref": "#/$defs/Loop"}}}}}])";
+
+// What gives each family's template away.
+constexpr char kQwen[] = "<think> <tool_call>";
+constexpr char kLlama[] = "Environment: ipython";
+constexpr char kMistral[] = "[THINK] [TOOL_CALLS]";
+constexpr char kGemma[] = "<|channel> <|tool_call>";
+constexpr char kGranite[] = "<|tool_call|>";
+
+AnswerForm Form(const char* source) {
+  return {.syntax = SyntaxOf(source), .tools = ReadTools(kTools).value()};
+}
+
+// As "(reasoning)text<name arguments>".
+std::string Show(const AnswerParts& parts) {
+  std::string shown = parts.reasoning.empty() ? "" : "(" + parts.reasoning + ")";
+  shown += parts.text;
+  for (const ToolCall& call : parts.tool_calls) {
+    absl::StrAppend(&shown, "<", call.name, " ", call.arguments, ">");
+  }
+  return shown;
+}
+
+std::string ParseInPieces(const AnswerForm& form, std::string_view answer, size_t piece_bytes) {
+  AnswerParser parser(form);
+  AnswerParts parts;
+  for (size_t at = 0; at < answer.size(); at += piece_bytes) {
+    parser.Push(answer.substr(at, piece_bytes), parts);
+  }
+  parser.Finish(parts);
+  return Show(parts);
+}
+
+std::string Parse(const AnswerForm& form, std::string_view answer) {
+  const std::string whole = ParseInPieces(form, answer, answer.size());
+  for (const size_t piece_bytes : {1, 2, 3, 7}) {
+    EXPECT_EQ(ParseInPieces(form, answer, piece_bytes), whole) << answer;
+  }
+  return whole;
+}
+
+TEST(Reasoning, ComesFirstAndLosesTheSpaceAroundIt) {
+  const AnswerForm form = Form(kQwen);
+  EXPECT_EQ(Parse(form, "<think>\nA < b.\n\nSo.\n</think>\n\nYes. "), "(A < b.\n\nSo.)Yes. ");
+  EXPECT_EQ(Parse(form, "\n<think>\n\n</think>\n\nYes."), "Yes.");
+  EXPECT_EQ(Parse(form, "<think>Cut </thi"), "(Cut </thi)");
+  EXPECT_EQ(Parse(form, " Write <think>so</think>."), " Write <think>so</think>.");
+  EXPECT_EQ(Parse(form, "<thin"), "<thin");
+  EXPECT_EQ(Parse(Form(kMistral), "[THINK]Hm.[/THINK]Yes."), "(Hm.)Yes.");
+  EXPECT_EQ(Parse(Form(kGemma), "<|channel>thought\nHm.\n<channel|>Yes."), "(Hm.)Yes.");
+  EXPECT_EQ(Parse(Form(kGemma), "<|channel>those<channel|>Yes."), "(those)Yes.");
+  EXPECT_EQ(Parse(Form(kLlama), "<think>Hm.</think>"), "<think>Hm.</think>");
+}
+
+TEST(Reasoning, MayBeOpenedOrClosedByThePrompt) {
+  AnswerForm form = Form(kQwen);
+  const ReasoningSyntax gemma = SyntaxOf(kGemma).reasoning;
+  EXPECT_TRUE(OpensReasoning("assistant\n<think>\n", form.syntax.reasoning));
+  EXPECT_TRUE(OpensReasoning("model\n<|channel>thought\n", gemma));
+  EXPECT_FALSE(OpensReasoning("model\n<|channel>thought\n<channel|>", gemma));
+  EXPECT_FALSE(OpensReasoning("assistant\n", {}));
+  EXPECT_TRUE(ClosesReasoning("<think>\n\n</think>\n\n", form.syntax.reasoning));
+  form.in_reasoning = true;
+  EXPECT_EQ(Parse(form, "Hm.\n</think>\n\nYes."), "(Hm.)Yes.");
+}
+
+TEST(Calls, QwensJson) {
+  const AnswerForm form = Form(kQwen);
+  EXPECT_EQ(Parse(form, R"(<think>Hm.</think>
+Wait.
+<tool_call>
+{"name": "f", "arguments": {"s": "</tool_call> \"}", "n": 1.50}}
+</tool_call>
+<tool_call>
+{"name": "now"}
+</tool_call>
+)"),
+            R"((Hm.)Wait.<f {"s": "</tool_call> \"}", "n": 1.50}><now {}>)");
+  EXPECT_EQ(Parse(form, R"(<tool_call>{"arguments": "{\"n\": 1}", "name": "f"})"),
+            R"(<f {"n": 1}>)");
+}
+
+TEST(Calls, QwensXmlTakesItsTypesFromTheSchema) {
+  const auto arguments = [](const std::string& key, const std::string& value) {
+    return Parse(Form(kQwen), "<tool_call>\n<function=f>\n<parameter=" + key + ">\n" + value +
+                                  "\n</parameter>\n</function>\n</tool_call>");
+  };
+  EXPECT_EQ(arguments("n", "42"), R"(<f {"n": 42}>)");
+  EXPECT_EQ(arguments("s", "42"), R"(<f {"s": "42"}>)");
+  EXPECT_EQ(arguments("s", "  \"é\"\n"), R"(<f {"s": "  \"é\"\n"}>)");
+  EXPECT_EQ(arguments("n", "many"), R"(<f {"n": "many"}>)");
+  EXPECT_EQ(arguments("b", "True"), R"(<f {"b": true}>)");
+  EXPECT_EQ(arguments("list", R"([1, "a"])"), R"(<f {"list": [1, "a"]}>)");
+  EXPECT_EQ(arguments("code", "1"), R"(<f {"code": "1"}>)");
+  EXPECT_EQ(arguments("maybe", "null"), R"(<f {"maybe": null}>)");
+  EXPECT_EQ(arguments("loop", "1"), R"(<f {"loop": 1}>)");
+  EXPECT_EQ(Parse(Form(kQwen), "<tool_call>\n<function=now>\n</function>\n</tool_call>"),
+            "<now {}>");
+}
+
+TEST(Calls, Llama3) {
+  const AnswerForm form = Form(kLlama);
+  EXPECT_EQ(Parse(form, R"({"name": "f", "parameters": {"n": 1}}; {"name": "now"})"),
+            R"(<f {"n": 1}><now {}>)");
+  EXPECT_EQ(Parse(form, R"(<|python_tag|>{"type": "function", "name": "f", "parameters": {}})"),
+            "<f {}>");
+  for (const char* text : {R"({"name": "Ada"} is JSON.)", R"(Send {"name": "now"})"}) {
+    EXPECT_EQ(Parse(form, text), text);
+  }
+}
+
+TEST(Calls, MistralAndGranite) {
+  const AnswerForm form = Form(kMistral);
+  EXPECT_EQ(
+      Parse(form, R"([TOOL_CALLS] [{"name": "f", "arguments": {"s": "]"}}, {"name": "now"}])"),
+      R"(<f {"s": "]"}><now {}>)");
+  EXPECT_EQ(Parse(form, R"(So[TOOL_CALLS]f[ARGS]{"n": 1}[TOOL_CALLS]now[CALL_ID]a1[ARGS]{})"),
+            R"(So<f {"n": 1}><now {}>)");
+  EXPECT_EQ(Parse(Form(kGranite), R"(<|tool_call|>[{"name": "now", "arguments": {}}])"),
+            "<now {}>");
+}
+
+TEST(Calls, Gemma4) {
+  EXPECT_EQ(Parse(Form(kGemma),
+                  R"(<|tool_call>call:f{s:<|"|>a: "b", {c}<|"|>,list:[-1.5,{k:null}],b:true})"
+                  "<tool_call|><|tool_call>call:now{}<tool_call|>"),
+            R"(<f {"s": "a: \"b\", {c}", "list": [-1.5, {"k": null}], "b": true}><now {}>)");
+}
+
+TEST(Calls, OneThatCannotBeReadIsText) {
+  const std::pair<const char*, const char*> cases[] = {
+      {kQwen, R"(A <tool_call>{"name": "f", "arguments": {"n": }}</tool_call> B)"},
+      {kQwen, R"(<tool_call>{"name": "unknown"}</tool_call>)"},
+      {kQwen, R"(<tool_call>{"name": "f", "arguments": [1]}</tool_call>)"},
+      {kQwen, R"(<tool_call>{"name": "f", "arguments": {"n": 1e999}}</tool_call>)"},
+      {kQwen, R"(<tool_call>{"name": "f", "argu)"},
+      {kQwen, "<tool_call></tool_call> <tool_c"},
+      {kQwen, "<tool_call><function=f><parameter=n>1</function></tool_call>"},
+      {kMistral, "[TOOL_CALLS][]"},
+      {kMistral, R"([TOOL_CALLS][{"name": "now"}, 1])"},
+      {kGemma, R"(<|tool_call>call:f{s:<|"|>open}<tool_call|>)"},
+      {kGemma, "<|tool_call>call:f{s:bare}<tool_call|>"}};
+  for (const auto& [family, answer] : cases) EXPECT_EQ(Parse(Form(family), answer), answer);
+}
+
+TEST(Calls, NeedTools) {
+  const char* answer = R"(<tool_call>{"name": "now"}</tool_call>)";
+  EXPECT_EQ(Parse({.syntax = SyntaxOf(kQwen)}, answer), answer);
+}
+
+TEST(AnswerParser, HoldsBackOnlyWhatMayBeAMarker) {
+  const AnswerForm form = Form(kQwen);
+  AnswerParser parser(form);
+  AnswerParts parts;
+  const auto push = [&](const char* text) {
+    parser.Push(text, parts);
+    return Show(parts);
+  };
+  EXPECT_EQ(push("<think>Hm"), "(Hm)");
+  EXPECT_EQ(push("</think>A <tool"), "(Hm)A");
+  EXPECT_EQ(push("box>"), "(Hm)A <toolbox>");
+  EXPECT_EQ(push(R"(<tool_call>{"name": "now"})"), "(Hm)A <toolbox>");
+  EXPECT_EQ(push("</tool_call>"), "(Hm)A <toolbox><now {}>");
+}
+
+TEST(AnswerParser, LeavesAFormattedValueAsItIs) {
+  AnswerForm form = Form(kQwen);
+  form.exact = true;
+  const std::string value = R"({"s": "<tool_call>{\"name\": \"now\"}</tool_call>"})";
+  EXPECT_EQ(Parse(form, "<think>Hm</think>\n\n" + value), "(Hm)" + value);
+  EXPECT_EQ(Parse(form, "<think>Hm</think>\n yes "), "(Hm) yes ");
+  EXPECT_EQ(Parse(form, R"(<tool_call>{"name": "now"}</tool_call>)"), "<now {}>");
+}
+
+TEST(AnswerParser, LosesNothingOfRandomAnswersWithoutCallsOrReasoning) {
+  const std::vector<std::string> pieces = {"<tool_call>",
+                                           "</tool_call>",
+                                           "<|tool_call>",
+                                           "<tool_call|>",
+                                           "[TOOL_CALLS]",
+                                           "[ARGS]",
+                                           "<function=f>",
+                                           "<parameter=",
+                                           "</parameter>",
+                                           "call:",
+                                           "<|\"|>",
+                                           "<",
+                                           ">",
+                                           "{",
+                                           "}",
+                                           "[",
+                                           "]",
+                                           "\"",
+                                           "\\",
+                                           ":",
+                                           ",",
+                                           ";",
+                                           " ",
+                                           "\n",
+                                           "1",
+                                           "é"};
+  std::mt19937 random(1);
+  for (const char* family : {kQwen, kLlama, kMistral, kGemma, ""}) {
+    const AnswerForm form = Form(family);
+    for (int round = 0; round < 2000; ++round) {
+      std::string answer;
+      for (int i = 1 + random() % 12; i > 0; --i) answer += pieces[random() % pieces.size()];
+      ASSERT_EQ(Parse(form, answer), answer) << family;
+    }
+  }
+}
+
+TEST(AnswerParser, TakesAnyDepth) {
+  const std::string deep =
+      R"({"list": )" + std::string(50'000, '[') + std::string(50'000, ']') + "}";
+  EXPECT_TRUE(ParseInPieces(Form(kLlama), R"({"name": "f", "parameters": )" + deep + "}", 5) ==
+              "<f " + deep + ">");
+}
+
+TEST(Tools, AreChecked) {
+  EXPECT_THAT(ReadTools("{}"), FailsWith("tools must be a JSON array"));
+  EXPECT_THAT(ReadTools(R"([{"function": {}}])"), FailsWith("tools[0] must be a function with a"));
+  EXPECT_THAT(ReadTools(R"([{"function": {"name": "f", "parameters": 1}}])"),
+              FailsWith("the parameters of tools[0]"));
+  EXPECT_THAT(ReadTools(R"([{"function": {"name": "f"}}, {"function": {"name": "f"}}])"),
+              FailsWith("tools[1] has the name of an earlier tool"));
+}
+
+}  // namespace
+}  // namespace nibble::test
