@@ -18,7 +18,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Open(const ServerOptions& option
   auto rpc = RpcServer::Start(options.grpc.ToString(), server->generator_);
   if (!rpc.ok()) return CannotListen(options.grpc, "--grpc-listen", rpc.status());
   server->rpc_ = *std::move(rpc);
-  auto http = HttpServer::Start(options.http.host, options.http.port, server->Routes());
+  auto http = HttpServer::Start(options.http.host, options.http.port, server->Site());
   if (!http.ok()) return CannotListen(options.http, "--http-listen", http.status());
   server->http_ = *std::move(http);
   return server;
@@ -42,23 +42,21 @@ void Server::Serve(ServedModel model) {
   rpc_->ReportServing();
 }
 
-HttpRoutes Server::Routes() {
-  const auto health = [this]() -> HttpResponse {
+HttpSite Server::Site() {
+  HttpSite site;
+  site.refusal = [](int status, std::string_view message) {
+    return HttpResponse{status, std::string(message) + "\n"};
+  };
+  site.routes["/health"] = [this](std::string_view) -> HttpResponse {
     const absl::Status status = generator_.status();
     if (status.ok()) return {200, "ready\n"};
     return {503, absl::StrCat(status.message(), "\n")};
   };
-  return {
-      {"/health", health},
-      {"/live",
-       [] {
-         return HttpResponse{200, "live\n"};
-       }},
-      {"/metrics",
-       [this] {
-         return HttpResponse{200, metrics_.Serialize(), Metrics::kContentType};
-       }},
+  site.routes["/live"] = [](std::string_view) { return HttpResponse{200, "live\n"}; };
+  site.routes["/metrics"] = [this](std::string_view) {
+    return HttpResponse{200, metrics_.Serialize(), Metrics::kContentType};
   };
+  return site;
 }
 
 }  // namespace nibble

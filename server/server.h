@@ -39,7 +39,7 @@ class Server {
 
  private:
   explicit Server(const ServerOptions& options);
-  HttpRoutes Routes();
+  HttpSite Site();
 
   const ServerOptions options_;
   Metrics metrics_;

@@ -1,1 +1,3 @@
-nibble_library(nibble_http SOURCES http_server.cc DEPS nibble_base Boost::headers)
+nibble_library(nibble_http
+  SOURCES call_runner.cc http_server.cc session.cc wire.cc
+  DEPS nibble_base Boost::headers)

@@ -1,6 +1,8 @@
 #include "server/http/http_server.h"
 
-#include <list>
+#include <unistd.h>
+
+#include <array>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -8,18 +10,16 @@
 // After <utility>, which Asio 1.74 uses without including it.
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <boost/beast/core/flat_buffer.hpp>
-#include <boost/beast/http/parser.hpp>
-#include <boost/beast/http/read.hpp>
-#include <boost/beast/http/string_body.hpp>
-#include <boost/beast/http/write.hpp>
+#include <boost/asio/write.hpp>
+
+#include "server/http/session.h"
 
 namespace nibble {
 namespace {
 
 namespace asio = boost::asio;
-namespace http = boost::beast::http;
 using asio::ip::tcp;
 using boost::system::error_code;
 
@@ -30,126 +30,96 @@ using Acceptor = asio::basic_socket_acceptor<tcp, Executor>;
 using Clock = std::chrono::steady_clock;
 using Timer = asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Executor>;
 
-class Connection;
+constexpr auto kShutdownGrace = std::chrono::milliseconds(500);
 
-// What the connections share. Only the server's thread touches it.
-struct Site {
-  HttpRoutes routes;
-  HttpLimits limits;
-  std::list<Connection*> connections;  // The one that has been quiet for longest comes first.
-};
-
-// Kept alive by its pending read or write.
-class Connection : public std::enable_shared_from_this<Connection> {
+// A session over a socket. Kept alive by its pending read or write.
+class Connection final : public Session, public std::enable_shared_from_this<Connection> {
  public:
-  Connection(Socket socket, Site& site)
-      : socket_(std::move(socket)),
+  Connection(Socket socket, HttpPort& port, HttpWorkers& workers)
+      : Session(port, workers),
+        socket_(std::move(socket)),
         timer_(socket_.get_executor()),
-        site_(site),
-        entry_(site.connections.insert(site.connections.end(), this)) {}
-  ~Connection() { Close(); }
-
-  void Read() {
-    parser_.emplace();
-    parser_->header_limit(site_.limits.header_bytes);
-    parser_->body_limit(site_.limits.body_bytes);
-    RestartTimer();
-    http::async_read(
-        socket_, buffer_, *parser_,
-        [self = shared_from_this()](error_code error, size_t) { self->OnRead(error); });
-  }
-
-  void Close() {
-    if (!socket_.is_open()) return;
-    error_code ignored;
-    socket_.close(ignored);
-    site_.connections.erase(entry_);
-  }
+        timeout_(port.site.limits.timeout) {}
 
  private:
-  void RestartTimer() {
-    timer_.expires_after(site_.limits.timeout);
-    timer_.async_wait([weak = weak_from_this()](error_code error) {
-      if (const auto self = weak.lock(); self && !error) self->Close();
-    });
-  }
-
-  void OnRead(error_code error) {
-    if (!socket_.is_open() || error == http::error::end_of_stream) return;
-    site_.connections.splice(site_.connections.end(), site_.connections, entry_);
-    HttpResponse answer = error ? Refusal(error) : Route();
-    response_ = {};
-    response_.result(answer.status);
-    response_.set(http::field::content_type, answer.content_type);
-    if (answer.status == 405) response_.set(http::field::allow, "GET, HEAD");
-    if (!error) response_.version(parser_->get().version());
-    response_.keep_alive(!error && parser_->get().keep_alive());
-    response_.content_length(answer.body.size());
-    if (parser_->get().method() != http::verb::head) response_.body() = std::move(answer.body);
-    RestartTimer();
-    http::async_write(socket_, response_, [self = shared_from_this()](error_code failure, size_t) {
-      if (!failure) self->OnWritten();
-    });
-  }
-
-  void OnWritten() {
-    if (response_.keep_alive()) return Read();
-    error_code ignored;
-    socket_.shutdown(Socket::shutdown_send, ignored);
-    DiscardInput();
-  }
-
-  // Closing a socket with input unread resets it, and the caller may then never see our answer.
-  void DiscardInput() {
-    buffer_.clear();
-    socket_.async_read_some(buffer_.prepare(4096),
-                            [self = shared_from_this()](error_code error, size_t) {
-                              if (!error) self->DiscardInput();
+  void StartRead() override {
+    socket_.async_read_some(asio::buffer(input_),
+                            [self = shared_from_this()](error_code error, size_t bytes) {
+                              if (error && error != asio::error::eof) return self->Close();
+                              self->OnRead({self->input_.data(), bytes});
                             });
   }
 
-  HttpResponse Refusal(error_code error) const {
-    if (error == http::error::header_limit) {
-      return {431, absl::StrCat("headers are limited to ", site_.limits.header_bytes, " bytes\n")};
-    }
-    if (error == http::error::body_limit) {
-      return {413, absl::StrCat("a body is limited to ", site_.limits.body_bytes, " bytes\n")};
-    }
-    return {400, absl::StrCat("not an HTTP/1.1 request (", error.message(),
-                              "); gRPC has a port of its own\n")};
+  void StartWrite(std::string bytes) override {
+    output_ = std::move(bytes);
+    asio::async_write(socket_, asio::buffer(output_),
+                      [self = shared_from_this()](error_code error, size_t) {
+                        std::string().swap(self->output_);  // An idle connection holds no answer.
+                        error ? self->Close() : self->OnWritten();
+                      });
   }
 
-  HttpResponse Route() const {
-    const auto& request = parser_->get();
-    const std::string target(request.target().data(), request.target().size());
-    const auto route = site_.routes.find(target.substr(0, target.find('?')));
-    if (route == site_.routes.end()) {
-      std::string body = "not found; this port serves";
-      for (const auto& [path, handler] : site_.routes) absl::StrAppend(&body, " ", path);
-      return {404, body + "\n"};
-    }
-    if (request.method() != http::verb::get && request.method() != http::verb::head) {
-      return {405, "use GET or HEAD\n"};
-    }
-    return route->second();
+  // A stream does this twice for each event, so only the deadline moves. It never moves back, and
+  // the timer catches up when it fires.
+  void RestartTimer() override {
+    deadline_ = Clock::now() + timeout_;
+    if (!std::exchange(timer_set_, true)) AwaitDeadline();
+  }
+
+  void StopTimer() override { deadline_.reset(); }
+
+  void AwaitDeadline() {
+    timer_.expires_at(*deadline_);
+    timer_.async_wait([weak = weak_from_this()](error_code) {
+      const auto self = weak.lock();
+      if (!self) return;
+      self->timer_set_ = self->deadline_.has_value();
+      if (self->deadline_) Clock::now() < *self->deadline_ ? self->AwaitDeadline() : self->Close();
+    });
+  }
+
+  void EndOutput() override {
+    error_code ignored;
+    socket_.shutdown(Socket::shutdown_send, ignored);
+  }
+
+  void CloseSocket() override {
+    error_code ignored;
+    socket_.close(ignored);
+  }
+
+  CallRunner::Sink MakeSink() override {
+    return [weak = weak_from_this(), executor = socket_.get_executor()](HttpResponse part) {
+      asio::post(executor, [weak, part = std::move(part)] {
+        if (const auto self = weak.lock()) self->OnPart(part);
+      });
+    };
   }
 
   Socket socket_;
   Timer timer_;
-  Site& site_;
-  std::list<Connection*>::iterator entry_;  // Valid while the socket is open.
-  boost::beast::flat_buffer buffer_;
-  std::optional<http::request_parser<http::string_body>> parser_;
-  http::response<http::string_body> response_;
+  const Clock::duration timeout_;
+  std::optional<Clock::time_point> deadline_;
+  bool timer_set_ = false;
+  std::array<char, 8192> input_;
+  std::string output_;
 };
 
-class BeastServer final : public HttpServer {
+class AsioServer final : public HttpServer {
  public:
-  BeastServer(HttpRoutes routes, const HttpLimits& limits) : site_{std::move(routes), limits} {}
+  explicit AsioServer(HttpSite site) : shared_{std::move(site)} {}
 
-  ~BeastServer() override {
+  ~AsioServer() override {
     io_.stop();
     if (thread_.joinable()) thread_.join();
+    error_code ignored;
+    acceptor_.close(ignored);
+
+    io_.restart();
+    const auto deadline = Clock::now() + kShutdownGrace;
+    while (!shared_.busy.empty() && io_.run_one_until(deadline) > 0) continue;
+    while (!shared_.busy.empty()) shared_.busy.front()->Close();
+    while (!shared_.idle.empty()) shared_.idle.front()->Close();
   }
 
   absl::Status Listen(const std::string& host, int port) {
@@ -182,15 +152,19 @@ class BeastServer final : public HttpServer {
         return;
       }
       // Idle callers must not be able to lock out a health probe.
-      if (site_.connections.size() >= site_.limits.connections) site_.connections.front()->Close();
+      if (std::ssize(shared_.idle) + std::ssize(shared_.busy) >= shared_.site.limits.connections) {
+        shared_.idle.front()->Close();
+      }
       socket.set_option(tcp::no_delay(true), error);
-      std::make_shared<Connection>(std::move(socket), site_)->Read();
+      std::make_shared<Connection>(std::move(socket), shared_, workers_)->AwaitRequest();
       Accept();
     });
   }
 
-  Site site_;  // Outlives io_, whose destructor destroys the connections.
-  asio::io_context io_{1};
+  // Each member may use those above it.
+  HttpPort shared_;
+  asio::io_context io_;
+  HttpWorkers workers_;
   Acceptor acceptor_{io_.get_executor()};
   Timer retry_{io_.get_executor()};
   int port_ = 0;
@@ -200,9 +174,11 @@ class BeastServer final : public HttpServer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string& host, int port,
-                                                              HttpRoutes routes,
-                                                              const HttpLimits& limits) {
-  auto server = std::make_unique<BeastServer>(std::move(routes), limits);
+                                                              HttpSite site) {
+  // The rest are for files, and for gRPC, which does not recover from running out.
+  const int64_t descriptors = sysconf(_SC_OPEN_MAX) / 2;
+  if (descriptors < site.limits.connections) site.limits.connections = descriptors;
+  auto server = std::make_unique<AsioServer>(std::move(site));
   RETURN_IF_ERROR(server->Listen(host, port));
   return server;
 }

@@ -1,0 +1,184 @@
+#include "server/http/session.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/status.h"
+
+namespace nibble {
+
+Session::Session(HttpPort& port, HttpWorkers& workers)
+    : port_(port),
+      workers_(workers),
+      list_(&port.idle),
+      entry_(port.idle.insert(port.idle.end(), this)),
+      reader_(port.site.limits) {}
+
+void Session::AwaitRequest() {
+  state_ = State::kReading;
+  writer_ = {};
+  RestartTimer();
+  Parse();
+}
+
+void Session::Close() {
+  if (state_ == State::kClosed) return;
+  state_ = State::kClosed;
+  EndCall();
+  port_.buffered_bytes -= counted_bytes_;
+  list_->erase(entry_);
+  CloseSocket();
+}
+
+void Session::OnRead(std::string_view bytes) {
+  reading_ = false;
+  if (state_ == State::kClosed) return;
+  input_ended_ = bytes.empty();
+  if (input_ended_ && (call_ || state_ == State::kDiscarding)) return Close();
+  if (state_ == State::kDiscarding) return Read();
+
+  MoveTo(*list_);
+  if (state_ == State::kAnswering && !writer_.keep_alive()) bytes = {};
+  reader_.Append(bytes);
+  if (state_ == State::kReading) return Parse();
+  if (!call_) return;
+  // Only a read shows that the caller has left, so it goes on however much is pipelined.
+  if (std::cmp_greater(reader_.unread_bytes(), port_.site.limits.header_bytes)) {
+    writer_.CloseAfterwards();
+  }
+  Read();
+}
+
+void Session::OnWritten() {
+  if (state_ == State::kClosed) return;
+  if (state_ == State::kAskingForBody) {
+    state_ = State::kReading;
+    return Parse();
+  }
+  if (more_parts_) {
+    StopTimer();
+    return call_->OnWritten();
+  }
+  EndCall();
+  if (writer_.keep_alive()) return AwaitRequest();
+  // Closing a socket with input unread resets it, and the caller may then never see our answer.
+  state_ = State::kDiscarding;
+  EndOutput();
+  Read();
+}
+
+void Session::OnPart(const HttpResponse& part) {
+  if (state_ == State::kClosed) return;
+  state_ = State::kAnswering;
+  more_parts_ = part.more;
+  RestartTimer();
+  StartWrite(writer_.Frame(part));
+}
+
+void Session::Read() {
+  if (input_ended_) return Close();
+  if (!std::exchange(reading_, true)) StartRead();
+}
+
+void Session::Parse() {
+  const HttpSite& site = port_.site;
+  while (state_ == State::kReading) {
+    const RequestReader::Event event = reader_.Read();
+    if (!CountBody()) {
+      const std::string message =
+          absl::StrCat("the server already holds ", site.limits.buffered_bytes,
+                       " bytes of request bodies; try again later");
+      return RefuseEarly(site.refusal(429, message));
+    }
+    switch (event) {
+      case RequestReader::Event::kNeedsMore:
+        return Read();
+      case RequestReader::Event::kHead:
+        Route();
+        break;
+      case RequestReader::Event::kComplete:
+        return Dispatch();
+      case RequestReader::Event::kRefused:
+        writer_.CloseAfterwards();
+        return RefuseEarly(site.refusal(reader_.refusal().status, reader_.refusal().message));
+    }
+  }
+}
+
+void Session::Route() {
+  const HttpSite& site = port_.site;
+  const RequestHead& head = reader_.head();
+  writer_ = ResponseWriter(head);
+  route_ = std::ranges::find_if(site.routes, [&](const auto& route) {
+    return route.first.ends_with('/') ? head.path.starts_with(route.first)
+                                      : head.path == route.first;
+  });
+  if (route_ == site.routes.end()) {
+    std::string message = "not found; this port serves";
+    for (const auto& [path, handler] : site.routes) absl::StrAppend(&message, " ", path);
+    return RefuseEarly(site.refusal(404, message));
+  }
+  const bool post = std::holds_alternative<HttpPostHandler>(route_->second);
+  if (post ? head.method != "POST" : head.method != "GET" && head.method != "HEAD") {
+    HttpResponse response = site.refusal(405, post ? "use POST" : "use GET or HEAD");
+    response.headers["Allow"] = post ? "POST" : "GET, HEAD";
+    return RefuseEarly(response);
+  }
+  if (head.expects_continue) {
+    state_ = State::kAskingForBody;
+    StartWrite(kHttpContinue);
+  }
+}
+
+void Session::Dispatch() {
+  std::string body = reader_.Finish();
+  CountBody();
+  if (const auto* get = std::get_if<HttpGetHandler>(&route_->second)) {
+    return OnPart((*get)(std::string_view(reader_.head().path).substr(route_->first.size())));
+  }
+  const int max_calls = port_.site.limits.connections * 7 / 8;
+  if (std::ssize(port_.busy) >= max_calls) {
+    return OnPart(port_.site.refusal(
+        429, absl::StrCat(max_calls, " HTTP requests are in flight; try again later")));
+  }
+  StartCall(std::get<HttpPostHandler>(route_->second), std::move(body));
+}
+
+void Session::StartCall(const HttpPostHandler& handler, std::string body) {
+  state_ = State::kAnswering;
+  StopTimer();
+  MoveTo(port_.busy);
+  port_.buffered_bytes += std::ssize(body);
+  const auto uncount = [&port = port_](const std::string* counted) {
+    port.buffered_bytes -= std::ssize(*counted);
+    delete counted;
+  };
+  call_ = std::make_shared<CallRunner>(workers_, MakeSink());
+  call_->Start(handler, {new std::string(std::move(body)), uncount});
+  Read();
+}
+
+void Session::EndCall() {
+  if (!call_) return;
+  std::exchange(call_, nullptr)->Close();
+  MoveTo(port_.idle);
+}
+
+bool Session::CountBody() {
+  const int64_t bytes = reader_.body_bytes();
+  const int64_t growth = bytes - std::exchange(counted_bytes_, bytes);
+  return (port_.buffered_bytes += growth) <= port_.site.limits.buffered_bytes || growth <= 0;
+}
+
+void Session::RefuseEarly(const HttpResponse& response) {
+  if (reader_.head().has_body) writer_.CloseAfterwards();
+  reader_.Finish();
+  CountBody();
+  OnPart(response);
+}
+
+void Session::MoveTo(std::list<Session*>& list) {
+  list.splice(list.end(), *std::exchange(list_, &list), entry_);
+}
+
+}  // namespace nibble

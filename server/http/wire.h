@@ -1,0 +1,85 @@
+// HTTP/1.1 as bytes, without any I/O.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "server/http/site.h"
+
+namespace nibble {
+
+inline constexpr char kHttpContinue[] = "HTTP/1.1 100 Continue\r\n\r\n";
+
+struct RequestHead {
+  std::string method;
+  std::string path;  // Without its query and its percent-encoding.
+  int version = 11;
+  bool keep_alive = false;
+  bool has_body = false;
+  bool expects_continue = false;
+};
+
+// Reads the requests of one connection from its bytes, however they are cut.
+class RequestReader {
+ public:
+  enum class Event { kNeedsMore, kHead, kComplete, kRefused };
+  struct Refusal {
+    int status = 0;
+    std::string message;
+  };
+
+  explicit RequestReader(const HttpLimits& limits);
+  ~RequestReader();
+
+  void Append(std::string_view bytes) { unread_ += bytes; }
+  size_t unread_bytes() const { return unread_.size(); }
+
+  // Each request gives kHead and then kComplete. Nothing can follow kRefused.
+  Event Read();
+  // Goes on to the next request. Returns the body of this one.
+  std::string Finish();
+
+  const RequestHead& head() const { return head_; }  // From kHead until the next one.
+  int64_t body_bytes() const;                        // So far.
+  const Refusal& refusal() const { return refusal_; }
+
+ private:
+  struct Parser;
+
+  Event Refuse(int status, std::string message);
+
+  const HttpLimits& limits_;
+  std::unique_ptr<Parser> parser_;
+  std::string unread_;
+  RequestHead head_;
+  Refusal refusal_;
+};
+
+// Frames the parts of one response. A body that comes in several is chunked, or for HTTP/1.0 ends
+// with the connection.
+class ResponseWriter {
+ public:
+  ResponseWriter() = default;
+  explicit ResponseWriter(const RequestHead& request)
+      : version_(request.version),
+        keep_alive_(request.keep_alive),
+        head_only_(request.method == "HEAD") {}
+
+  std::string Frame(const HttpResponse& part);
+
+  bool keep_alive() const { return keep_alive_; }
+  void CloseAfterwards() { keep_alive_ = false; }
+
+ private:
+  std::string Head(const HttpResponse& response);
+
+  int version_ = 11;
+  bool keep_alive_ = false;
+  bool head_only_ = false;
+  bool started_ = false;
+  bool chunked_ = false;
+};
+
+}  // namespace nibble
