@@ -1,15 +1,12 @@
 #include "kernels/cuda/gemm_plan.h"
 
 #include <algorithm>
-
-#include <climits>
 #include <iterator>
 #include <optional>
 
 #include "absl/strings/str_format.h"
 #include "base/check.h"
 #include "kernels/cuda/gemv_plan.h"
-
 #include "kernels/cuda/qmm_plan.h"
 
 namespace nibble::cuda {
@@ -140,7 +137,7 @@ std::vector<GemmPlan> MmaCandidates(const TiledMatrix& matrix, int tokens, int o
         continue;
       }
       wanted.token_blocks = CeilDiv(tokens, 8 * octets);
-      wanted.token_lines = std::min(8 * octets, octets == 1 ? tokens : INT_MAX);
+      wanted.token_lines = octets == 1 ? std::min(tokens, 8) : 8 * octets;
       std::optional<GemmPlan> plan =
           Complete(wanted, matrix, Steps(wanted, matrix), splits > 1, budget);
       if (!plan) continue;
@@ -179,9 +176,9 @@ int FixedSegments(const TiledMatrix& matrix, const GpuLimits& limits) {
   return Fastest(plans, matrix, limits).segments;
 }
 
-std::vector<GemmPlan> MmaCandidates(const TiledMatrix& matrix, int tokens,
-                                    const GpuLimits& limits) {
-  const int segments = FixedSegments(matrix, limits);
+// With the most octets that have any.
+std::vector<GemmPlan> WidestMmaCandidates(const TiledMatrix& matrix, int tokens, int segments,
+                                          const GpuLimits& limits) {
   std::vector<GemmPlan> plans;
   for (int octets = OctetsFor(tokens, limits); octets > 0 && plans.empty(); octets /= 2) {
     plans = MmaCandidates(matrix, tokens, octets, segments, limits);
@@ -210,13 +207,12 @@ std::string Describe(const GemmPlan& plan) {
 
 std::vector<GemmPlan> GemmCandidates(const TiledMatrix& matrix, int tokens,
                                      const GpuLimits& limits) {
-  std::vector<GemmPlan> plans = MmaCandidates(matrix, tokens, limits);
-  std::ranges::copy(QmmCandidates(matrix, tokens, FixedSegments(matrix, limits), limits),
-                    std::back_inserter(plans));
+  const int segments = FixedSegments(matrix, limits);
+  std::vector<GemmPlan> plans = WidestMmaCandidates(matrix, tokens, segments, limits);
+  std::ranges::copy(QmmCandidates(matrix, tokens, segments, limits), std::back_inserter(plans));
   if (SuitsGemv(matrix, tokens)) {
-    std::ranges::copy(
-        GemvCandidates(matrix, {Routed::kNo, tokens}, FixedSegments(matrix, limits), limits),
-        std::back_inserter(plans));
+    std::ranges::copy(GemvCandidates(matrix, {Routed::kNo, tokens}, segments, limits),
+                      std::back_inserter(plans));
   }
   return plans;
 }
@@ -237,7 +233,7 @@ GemmPlan PlanGemm(const TiledMatrix& matrix, int tokens, const GpuLimits& limits
   }
   return Fastest(limits.wgmma && tokens >= kQmmFromTokens
                      ? QmmCandidates(matrix, tokens, segments, limits)
-                     : MmaCandidates(matrix, tokens, limits),
+                     : WidestMmaCandidates(matrix, tokens, segments, limits),
                  matrix, limits);
 }
 
