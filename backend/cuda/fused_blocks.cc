@@ -9,7 +9,6 @@
 #include "backend/runtime/plain_blocks.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/fused.h"
-
 #include "kernels/cuda/routing.h"
 
 namespace nibble {

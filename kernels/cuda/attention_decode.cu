@@ -5,7 +5,6 @@
 #include "kernels/cuda/attention_splits.cuh"
 #include "kernels/cuda/flash.cuh"
 #include "kernels/cuda/heads.cuh"
-
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/mailbox.cuh"
 
@@ -305,9 +304,6 @@ __global__ void __launch_bounds__(kThreads, 2)
   extern __shared__ __align__(128) std::byte shared[];
   LetNextKernelStart();
   if (!launch.attention.history_is_final) AwaitLastKernel();
-  // The first rows' page tables then arrive together with the rows, and not a trip to memory later.
-  if (threadIdx.x < 32)
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(launch.attention.pages + 8 * threadIdx.x));
   const int sets = launch.attention.cache.kv_heads * launch.head_sets;
   SplitList splits(launch, max(1u, gridDim.x / sets));
   for (int item = blockIdx.x; item < splits.size() * sets; item += gridDim.x) {

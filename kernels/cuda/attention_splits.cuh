@@ -7,7 +7,7 @@ namespace nibble::cuda {
 
 // In deterministic mode a row's own length decides its splits: a few short ones, so that a lone row
 // is quick, and then longer ones, so that many rows are.
-constexpr int kShortSplitPages = 3, kShortSplits = 3, kFixedSplitPages = 16, kMaxFixedSplits = 16;
+constexpr int kShortSplitPages = 5, kShortSplits = 3, kFixedSplitPages = 16, kMaxFixedSplits = 16;
 
 struct DecodeLaunch {
   Attention attention;
@@ -77,10 +77,9 @@ class SplitList {
   __device__ int LengthOf(int2 pages, int common) const {
     if (!launch_.deterministic) return common;
     const int count = pages.y - pages.x;
-    return max(1, CeilDiv(count, min(max(max(count / kFixedSplitPages,
-                                             min(count / kShortSplitPages, kShortSplits)),
-                                         1),
-                                     kMaxFixedSplits)));
+    const int splits = max(min(CeilDiv(count, kShortSplitPages), kShortSplits),
+                           min(count / kFixedSplitPages, kMaxFixedSplits));
+    return max(1, CeilDiv(count, max(splits, 1)));
   }
 
   __device__ int CountAt(int length) const {

@@ -8,7 +8,6 @@
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/elementwise.h"
 #include "kernels/cuda/experts.h"
-
 #include "kernels/cuda/routing.h"
 #include "kernels/cuda/sampling.h"
 #include "kernels/spec/buffer_check.h"

@@ -3,7 +3,6 @@
 #include "base/check.h"
 #include "kernels/cuda/elementwise.h"
 #include "kernels/cuda/gemv_plan.h"
-
 #include "kernels/cuda/routing.h"
 
 namespace nibble::cuda {

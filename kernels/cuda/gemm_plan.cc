@@ -19,9 +19,11 @@ constexpr size_t kMaxRereadBytes = 16 << 20;
 constexpr int kShortRows = 256, kShortTokens = 256;
 constexpr int kStaticSharedBytes = 2048;
 
+// The sums of 16 octets take 130 KB on their way out.
+bool HasRoomFor16Octets(const GpuLimits& limits) { return limits.block_shared_bytes >= 140 << 10; }
+
 int OctetsFor(int tokens, const GpuLimits& limits) {
-  // The sums of 16 octets take 130 KB on their way out.
-  const int most = limits.block_shared_bytes >= 140 << 10 ? 16 : 8;
+  const int most = HasRoomFor16Octets(limits) ? 16 : 8;
   int octets = 1;
   while (octets < most && 8 * octets < tokens) octets *= 2;
   return octets;
@@ -161,15 +163,21 @@ bool SuitsGemv(const TiledMatrix& matrix, int tokens) {
   return tokens == 1 || matrix.bytes() * tokens <= kMaxRereadBytes;
 }
 
+// Its rows alone give each multiprocessor's warps enough to do for one token.
+bool IsTall(const TiledMatrix& matrix, const GpuLimits& limits) {
+  return matrix.rows >= 12 * kTileRows * limits.multiprocessors;
+}
+
 // What every launch must have in deterministic mode: as many as suit a few tokens, where the warps
 // of one block take them. But each costs the wgmma kernel time, and the others room for many
 // tokens.
 int FixedSegments(const TiledMatrix& matrix, const GpuLimits& limits) {
   if (!limits.deterministic) return 0;
+  if (limits.wgmma && IsTall(matrix, limits)) return 1;
   // A matrix with few rows needs the most, to spread over the GPU.
   const bool few_rows = matrix.rows <= kTileRows * limits.multiprocessors;
   if (limits.wgmma && few_rows && matrix.column_tiles() >= kMaxWarps) return kMaxWarps;
-  const int most = limits.block_shared_bytes >= 140 << 10 ? 4 : 2;
+  const int most = HasRoomFor16Octets(limits) ? 4 : 2;
   std::vector<GemmPlan> plans = MmaCandidates(matrix, 8, 1, 0, limits);
   std::erase_if(plans,
                 [&](const GemmPlan& plan) { return plan.splits > 1 || plan.segments > most; });
@@ -191,7 +199,7 @@ std::vector<GemmPlan> WidestMmaCandidates(const TiledMatrix& matrix, int tokens,
 int FixedExpertSegments(const TiledMatrix& matrix, const GpuLimits& limits) {
   if (!limits.deterministic) return 0;
   int segments = 1;
-  while (segments < 4 && matrix.column_tiles() >= (segments == 1 ? 8 : 64) &&
+  while (segments < 4 && matrix.column_tiles() >= (segments == 1 ? 16 : 64) &&
          ExpertPlan(matrix, {Routed::kGrouped, 1, 1, 1}, 1, 1, 2 * segments, limits)) {
     segments *= 2;
   }
@@ -231,9 +239,10 @@ GemmPlan PlanGemm(const TiledMatrix& matrix, int tokens, const GpuLimits& limits
     });
     if (!plans.empty()) return Fastest(plans, matrix, limits);
   }
-  return Fastest(limits.wgmma && tokens >= kQmmFromTokens
-                     ? QmmCandidates(matrix, tokens, segments, limits)
-                     : WidestMmaCandidates(matrix, tokens, segments, limits),
+  // With one segment, mma.sync has too few warps.
+  const bool on_wgmma = limits.wgmma && (tokens >= kQmmFromTokens || segments == 1);
+  return Fastest(on_wgmma ? QmmCandidates(matrix, tokens, segments, limits)
+                          : WidestMmaCandidates(matrix, tokens, segments, limits),
                  matrix, limits);
 }
 

@@ -198,12 +198,12 @@ NIBBLE_HD bool AwaitsRoutes(const ExpertRoutes& routes) {
   return routes.routed != Routed::kNo && !routes.are_final;
 }
 
-// The last warp does all that needs no weights.
+// The last warp does all that needs no weights. It joins every barrier, though it needs no x:
+// compute-sanitizer's racecheck loses track of a warp that passes one by.
 __device__ __forceinline__ GemvRows Assist(const Gemm& gemm, const GemvShare& share,
                                            GemvNotes& notes) {
   const ExpertRoutes& routes = gemm.routes;
   const int lane = LaneIndex();
-  ArriveAt<1>(blockDim.x);  // It needs no x.
   if (AwaitsRoutes(routes)) {
     AwaitLastKernel();
     LetNextKernelStart();
@@ -215,7 +215,7 @@ __device__ __forceinline__ GemvRows Assist(const Gemm& gemm, const GemvShare& sh
                                                reduces ? routes.top_k : share.slot + 1);
     if (lane >= share.slot && lane - share.slot < kMaxGemvWarps)
       notes.experts[lane - share.slot] = top.expert();
-    SyncThreadsAt<0>(blockDim.x);
+    SyncThreadsAt<0>(blockDim.x);  // The routes are known.
     if (reduces) {
       const float weight = top.Weight(routes.renormalize);
       if (lane < kMaxGemvWarps) notes.weights[lane] = weight;
@@ -225,6 +225,7 @@ __device__ __forceinline__ GemvRows Assist(const Gemm& gemm, const GemvShare& sh
   }
   GemvRows mine(gemm, share, 0);
   FetchAhead(gemm.lookahead);
+  SyncThreadsAt<0>(blockDim.x);  // x has arrived.
   AwaitLastKernel();
   mine.operands = mine.rows.Fetch(share.output);
   if (gemm.norm.squares != nullptr) {
@@ -255,7 +256,7 @@ __device__ __forceinline__ GemvRows Multiply(const GemvLaunch& launch, const Gem
     worker.StartX(share.token);
     AwaitCopiesBut<0>();
   }
-  SyncThreadsAt<1>(blockDim.x);
+  SyncThreadsAt<0>(blockDim.x);
   worker.Run();
   GemvRows mine(launch.gemm, share, WarpIndex() + 1);
   mine.operands = mine.rows.Fetch(share.output);

@@ -142,6 +142,7 @@ TEST_F(Geometry, LargeCandidatesOfAGpuWithLittleSharedMemoryMatchTheReference) {
 TEST_F(Geometry, LargeDeterministicPlansGiveATokenTheSameBitsInAnyBatch) {
   for (const GpuLimits& limits : {gpu().queue().limits, kL4Limits}) {
     CheckOneOrder(kNf4, {4096, 4096}, limits);
+    CheckOneOrder(kAffine4, {28672, 512}, limits);
     CheckOneOrder({WeightFormat::Dense()}, {300, 704}, limits);
     for (const test::Shape shape : test::kQwen30bProjections)
       CheckOneOrder(kAffine4, shape, limits);
