@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -34,6 +35,12 @@ class Backend {
   // Validates the plan and starts it. A GPU returns at once; the CPU returns when it is done.
   // INVALID_ARGUMENT leaves the back end as it was; any other error is final.
   virtual absl::Status Forward(const StepPlan& plan) = 0;
+  // A step with masked rows stops before its sampler, and this lets it go on: it must come before
+  // the next Forward, and before that step's Wait. It takes a mask for each masked row, in order,
+  // and fails as Forward does.
+  virtual absl::Status Sample(std::span<const RowMask> masks) = 0;
+  // Whether the device has nothing left to do until Sample.
+  virtual absl::StatusOr<bool> IdleUntilSample() = 0;
   // The result of the oldest outstanding step, or nothing if it is not done by the deadline.
   virtual absl::StatusOr<std::optional<StepResult>> Wait(absl::Time deadline) = 0;
 };

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -46,7 +47,11 @@ struct StepRow {
   bool sample = false;        // Sample the token that follows the last of `tokens`.
   bool score_sample = false;  // And score it.
   int top_logprobs = 0;       // Alternatives at each scored position.
+  bool masked = false;        // The sample needs a mask, which Backend::Sample brings.
 };
+
+// A row of SampleBuffers::masks, in host memory. If it is empty, its row samples nothing after all.
+using RowMask = std::span<const uint32_t>;
 
 struct StepPlan {
   std::vector<SlotReset> resets;  // Applied first.
@@ -61,7 +66,7 @@ struct ScoredToken {
 
 struct RowResult {
   std::vector<ScoredToken> targets;  // One for each of StepRow::targets.
-  std::vector<ScoredToken> sampled;  // One if StepRow::sample.
+  std::vector<ScoredToken> sampled;  // One if StepRow::sample, unless its mask was empty.
 };
 
 struct StepResult {

@@ -3,3 +3,4 @@ add_custom_target(benchmarks)
 
 add_subdirectory(cpu)
 add_subdirectory(cuda)
+add_subdirectory(grammar)

@@ -1,4 +1,4 @@
-# Every library comes from the system; scripts/setup installs them.
+# The libraries that come from the system; scripts/setup installs them.
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(absl CONFIG REQUIRED)

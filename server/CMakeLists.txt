@@ -1,4 +1,5 @@
 add_subdirectory(text)
+add_subdirectory(grammar)
 add_subdirectory(hub)
 add_subdirectory(scheduler)
 add_subdirectory(engine)

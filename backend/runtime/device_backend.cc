@@ -14,6 +14,12 @@ absl::Status Download(Device& device, std::span<T> from, const Array<T>& to) {
   return device.Download(std::as_bytes(from), std::as_writable_bytes(to.first(from.size())));
 }
 
+template <class T>
+absl::Status Upload(Device& device, std::span<T> from, std::span<T> to) {
+  if (from.empty()) return absl::OkStatus();
+  return device.Upload(std::as_bytes(from), std::as_writable_bytes(to.first(from.size())));
+}
+
 }  // namespace
 
 DeviceBackend::DeviceBackend(std::shared_ptr<Device> device, Workspace workspace, Model model,
@@ -65,7 +71,10 @@ absl::Status DeviceBackend::SetCache(int pages, int max_context) {
 
   if (!record_) return absl::OkStatus();
   for (const int rows : DecodeBuckets(limits_.slots)) {
-    const auto run = [this, rows] { return RunModel(StepShape::DecodeOnly(rows), false); };
+    const auto run = [this, shape = StepShape::DecodeOnly(rows)] {
+      RETURN_IF_ERROR(RunToLogits(shape));
+      return RunFromLogits(shape, /*scored=*/false);
+    };
     ASSIGN_OR_RETURN(std::unique_ptr<Recording> recording, device_->Record(run));
     buckets_.push_back({rows, std::move(recording)});
   }
@@ -77,17 +86,39 @@ absl::Status DeviceBackend::Forward(const StepPlan& plan) {
   if (outstanding_ == kMaxOutstanding) {
     return Invalid(kMaxOutstanding, " steps are outstanding already; wait for one first");
   }
+  if (awaits_masks_) return Invalid("the step before awaits its masks");
   RETURN_IF_ERROR(checker_.Admit(plan));
   const int index = (oldest_ + outstanding_) % kMaxOutstanding;
   const absl::Status enqueued = Enqueue(plan, steps_[index], workspace_.staging[index]);
   if (!enqueued.ok()) return Fail(enqueued);
   ++outstanding_;
+  if (steps_[index].packing.masked_rows() > 0) awaits_masks_ = index;
   return absl::OkStatus();
+}
+
+absl::Status DeviceBackend::Sample(std::span<const RowMask> masks) {
+  RETURN_IF_ERROR(failure_);
+  if (!awaits_masks_) return Invalid("no step awaits masks");
+  const int index = *awaits_masks_;
+  RETURN_IF_ERROR(CheckMasks(masks, steps_[index].packing.masked_rows(),
+                             model_.spec.vocabulary_size, sampleable_tokens_));
+  awaits_masks_.reset();
+  const absl::Status enqueued = EnqueueMasked(masks, steps_[index], workspace_.staging[index]);
+  return enqueued.ok() ? enqueued : Fail(enqueued);
+}
+
+absl::StatusOr<bool> DeviceBackend::IdleUntilSample() {
+  RETURN_IF_ERROR(failure_);
+  if (!awaits_masks_) return Invalid("no step awaits masks");
+  const absl::StatusOr<bool> idle = workspace_.staging[*awaits_masks_].done->Wait(absl::Now());
+  if (!idle.ok()) return Fail(idle.status());
+  return *idle;
 }
 
 absl::StatusOr<std::optional<StepResult>> DeviceBackend::Wait(absl::Time deadline) {
   RETURN_IF_ERROR(failure_);
   if (outstanding_ == 0) return Invalid("no step is outstanding");
+  if (awaits_masks_ == oldest_) return Invalid("the step awaits its masks");
   const Step& step = steps_[oldest_];
   const Staging& staging = workspace_.staging[oldest_];
   const absl::StatusOr<bool> done = staging.done->Wait(deadline);
@@ -101,7 +132,7 @@ absl::StatusOr<std::optional<StepResult>> DeviceBackend::Wait(absl::Time deadlin
 absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Staging& staging) {
   for (const SlotReset& reset : plan.resets) workspace_.slots.Reset(reset);
 
-  StepShape shape = StepShape::Of(plan, capacity_);
+  StepShape& shape = step.shape = StepShape::Of(plan, capacity_);
   Recording* recording = nullptr;
   if (shape.decode_only && record_) {
     const Bucket& bucket = *std::ranges::lower_bound(buckets_, shape.rows, {}, &Bucket::rows);
@@ -115,26 +146,61 @@ absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Stag
   ASSIGN_OR_RETURN(const int page_entries,
                    step.packing.Pack(plan, shape, capacity_, model_.spec.vocabulary_size,
                                      workspace_.slots, staged));
+  const bool masked = step.packing.masked_rows() > 0;
+  if (masked) {
+    std::ranges::copy(staged.samples, staging.samples.data());
+    for (SampleRow& row : staged.samples) row.slot = -1;
+  }
   const size_t bytes = StepInputs::Bytes(shape, limits_.cache_groups, page_entries);
   RETURN_IF_ERROR(device_->Upload(staging.inputs.first(bytes), workspace_.inputs.first(bytes)));
 
-  const StepInputs inputs = InputsIn(workspace_.inputs, shape);
-  const bool scored = step.packing.scored();
+  RETURN_IF_ERROR(recording ? recording->Replay() : RunToLogits(shape));
+  if (masked) return staging.done->Place();
   if (recording == nullptr) {
-    RETURN_IF_ERROR(RunModel(shape, scored));
-  } else {
-    RETURN_IF_ERROR(recording->Replay());
-    if (scored) RETURN_IF_ERROR(Score(inputs, 0, shape.outputs));
+    RETURN_IF_ERROR(RunFromLogits(shape, step.packing.scored()));
+  } else if (step.packing.scored()) {
+    RETURN_IF_ERROR(Score(InputsIn(workspace_.inputs, shape), 0, shape.outputs));
   }
+  return EnqueueResults(step, staging);
+}
 
-  if (shape.outputs > 0) RETURN_IF_ERROR(Download(*device_, inputs.chosen, staging.chosen));
-  if (scored) {
-    RETURN_IF_ERROR(Download(*device_, workspace_.scores.first(shape.outputs), staging.scores));
+absl::Status DeviceBackend::EnqueueMasked(std::span<const RowMask> masks, Step& step,
+                                          const Staging& staging) {
+  const std::span<SampleRow> samples = staging.samples.first(step.shape.sampled);
+  const std::span<uint32_t> words = step.packing.PackMasks(masks, samples, staging.masks.span());
+  RETURN_IF_ERROR(Upload(*device_, samples, InputsIn(workspace_.inputs, step.shape).samples));
+  RETURN_IF_ERROR(Upload(*device_, words, workspace_.masks.span()));
+  RETURN_IF_ERROR(RunFromLogits(step.shape, step.packing.scored()));
+  return EnqueueResults(step, staging);
+}
+
+absl::Status DeviceBackend::EnqueueResults(const Step& step, const Staging& staging) {
+  const std::span<int32_t> chosen = InputsIn(workspace_.inputs, step.shape).chosen;
+  if (!chosen.empty()) RETURN_IF_ERROR(Download(*device_, chosen, staging.chosen));
+  if (step.packing.scored()) {
+    RETURN_IF_ERROR(Download(*device_, workspace_.scores.first(chosen.size()), staging.scores));
   }
   return staging.done->Place();
 }
 
-absl::Status DeviceBackend::RunModel(const StepShape& shape, bool scored) {
+absl::Status DeviceBackend::RunToLogits(const StepShape& shape) {
+  const Pass pass = PassOf(shape);
+  for (const std::unique_ptr<Block>& block : model_.blocks) RETURN_IF_ERROR(block->Run(pass));
+  return shape.outputs > 0 ? RunHead(shape, 0) : absl::OkStatus();
+}
+
+absl::Status DeviceBackend::RunFromLogits(const StepShape& shape, bool scored) {
+  const StepInputs inputs = InputsIn(workspace_.inputs, shape);
+  if (shape.sampled > 0) RETURN_IF_ERROR(RunSampler(inputs));
+  // Samples are the first outputs and at most one a slot, so other slices hold only targets.
+  for (int first = 0; scored && first < shape.outputs; first += limits_.head_rows) {
+    if (first > 0) RETURN_IF_ERROR(RunHead(shape, first));
+    RETURN_IF_ERROR(Score(inputs, first, std::min(limits_.head_rows, shape.outputs - first)));
+  }
+  return absl::OkStatus();
+}
+
+Pass DeviceBackend::PassOf(const StepShape& shape) {
   const StepInputs inputs = InputsIn(workspace_.inputs, shape);
   for (size_t layer = 0; layer < caches_.size(); ++layer) {
     LayerCache& cache = caches_[layer];
@@ -144,37 +210,34 @@ absl::Status DeviceBackend::RunModel(const StepShape& shape, bool scored) {
     cache.pages = inputs.pages;
   }
   const size_t residual_elements = static_cast<size_t>(shape.tokens) * model_.spec.hidden_size;
-  const Pass pass{.device = *device_,
-                  .tokens = shape.tokens,
-                  .rows = shape.rows,
-                  .decode_rows = shape.decode_rows,
-                  .ids = inputs.ids,
-                  .recent = workspace_.slots.recent(),
-                  .positions = inputs.positions,
-                  .residual = workspace_.residual.first(residual_elements),
-                  .scratch = workspace_.scratch,
-                  .caches = caches_,
-                  .chained = shape.chained};
-  for (const std::unique_ptr<Block>& block : model_.blocks) RETURN_IF_ERROR(block->Run(pass));
-
-  // Samples are the first outputs and at most one a slot, so the first slice holds them all.
-  for (int first = 0; first < shape.outputs; first += limits_.head_rows) {
-    const int rows = std::min(limits_.head_rows, shape.outputs - first);
-    HeadSlice slice{.rows = rows, .logits = Logits(rows)};
-    if (!shape.decode_only) slice.sources = inputs.sources.subspan(first, rows);
-    RETURN_IF_ERROR(model_.head->Run(pass, slice));
-    if (first == 0 && shape.sampled > 0) RETURN_IF_ERROR(Sample(inputs));
-    if (scored) RETURN_IF_ERROR(Score(inputs, first, rows));
-  }
-  return absl::OkStatus();
+  return {.device = *device_,
+          .tokens = shape.tokens,
+          .rows = shape.rows,
+          .decode_rows = shape.decode_rows,
+          .ids = inputs.ids,
+          .recent = workspace_.slots.recent(),
+          .positions = inputs.positions,
+          .residual = workspace_.residual.first(residual_elements),
+          .scratch = workspace_.scratch,
+          .caches = caches_,
+          .chained = shape.chained};
 }
 
-absl::Status DeviceBackend::Sample(const StepInputs& inputs) {
+absl::Status DeviceBackend::RunHead(const StepShape& shape, int first) {
+  const int rows = std::min(limits_.head_rows, shape.outputs - first);
+  HeadSlice slice{.rows = rows, .logits = Logits(rows)};
+  if (!shape.decode_only) {
+    slice.sources = InputsIn(workspace_.inputs, shape).sources.subspan(first, rows);
+  }
+  return model_.head->Run(PassOf(shape), slice);
+}
+
+absl::Status DeviceBackend::RunSampler(const StepInputs& inputs) {
   const auto rows = static_cast<int>(inputs.samples.size());
-  return Execute(*device_,
-                 SampleParams{rows, model_.spec.vocabulary_size, sampleable_tokens_, limits_.slots},
-                 SampleBuffers{Logits(rows), inputs.samples, workspace_.slots.states(),
-                               workspace_.slots.recent(), inputs.chosen.first(rows)});
+  return Execute(
+      *device_, SampleParams{rows, model_.spec.vocabulary_size, sampleable_tokens_, limits_.slots},
+      SampleBuffers{Logits(rows), inputs.samples, workspace_.slots.states(),
+                    workspace_.slots.recent(), inputs.chosen.first(rows), workspace_.masks.span()});
 }
 
 absl::Status DeviceBackend::Score(const StepInputs& inputs, int first, int count) {

@@ -18,6 +18,9 @@ namespace nibble {
 // The Backend of every device. A step is one upload of its inputs, the blocks, the head and the
 // sampler, one download of the tokens (and one of the scores, if any are wanted) and a fence. Steps
 // of decode rows alone are padded to a bucket, and replay that bucket's recording.
+//
+// A step with masked rows replays the same recording with every row of the sampler skipped, and
+// Sample launches the sampler again.
 class DeviceBackend final : public Backend {
  public:
   // The workspace and the model are `device`'s. Call SetCache before anything else.
@@ -32,6 +35,8 @@ class DeviceBackend final : public Backend {
   const Capacity& capacity() const override { return capacity_; }
   const BackendInfo& info() const override { return model_.info; }
   absl::Status Forward(const StepPlan& plan) override;
+  absl::Status Sample(std::span<const RowMask> masks) override;
+  absl::StatusOr<bool> IdleUntilSample() override;
   absl::StatusOr<std::optional<StepResult>> Wait(absl::Time deadline) override;
 
  private:
@@ -39,16 +44,24 @@ class DeviceBackend final : public Backend {
     int rows;
     std::unique_ptr<Recording> recording;
   };
-  // What Wait needs to know of a step. It goes with the Staging of the same index.
+  // What Sample and Wait need to know of a step. It goes with the Staging of the same index.
   struct Step {
+    StepShape shape;
     StepPacking packing;
     LinearPath path = LinearPath::kGemv;
   };
 
   absl::Status Enqueue(const StepPlan& plan, Step& step, const Staging& staging);
-  // From the embedding to the sampler, with the scores if `scored`.
-  absl::Status RunModel(const StepShape& shape, bool scored);
-  absl::Status Sample(const StepInputs& inputs);
+  absl::Status EnqueueMasked(std::span<const RowMask> masks, Step& step, const Staging& staging);
+  absl::Status EnqueueResults(const Step& step, const Staging& staging);
+  // From the embedding to the first slice of logits, which holds those of every sample.
+  absl::Status RunToLogits(const StepShape& shape);
+  // The sampler and the other slices, with the scores if `scored`.
+  absl::Status RunFromLogits(const StepShape& shape, bool scored);
+  Pass PassOf(const StepShape& shape);
+  // The slice that begins at output `first`.
+  absl::Status RunHead(const StepShape& shape, int first);
+  absl::Status RunSampler(const StepInputs& inputs);
   // Scores `count` outputs from `first` on, whose logits are in the workspace.
   absl::Status Score(const StepInputs& inputs, int first, int count);
   StepInputs InputsIn(const Array<std::byte>& block, const StepShape& shape) const;
@@ -66,11 +79,12 @@ class DeviceBackend final : public Backend {
   Capacity capacity_;
   PlanChecker checker_;
   std::vector<Array<Bf16>> slabs_;
-  std::vector<LayerCache> caches_;  // By layer. RunModel sets what depends on the step.
+  std::vector<LayerCache> caches_;  // By layer. PassOf sets what depends on the step.
   std::vector<Bucket> buckets_;     // Ascending; empty unless `record_`.
 
   std::array<Step, kMaxOutstanding> steps_;
   int oldest_ = 0, outstanding_ = 0;
+  std::optional<int> awaits_masks_;  // The index of the step that does.
   absl::Status failure_;
 };
 

@@ -1,8 +1,10 @@
 #include "backend/runtime/plan_check.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <iterator>
 
 #include "backend/runtime/step_inputs.h"
@@ -43,6 +45,25 @@ absl::Status InItem(const char* list, size_t index, const absl::Status& status) 
 }
 
 }  // namespace
+
+absl::Status CheckMasks(std::span<const RowMask> masks, size_t masked_rows, int vocabulary,
+                        int sampleable) {
+  if (masks.size() != masked_rows) {
+    return Invalid("there are ", masks.size(), " masks for ", masked_rows, " masked rows");
+  }
+  for (size_t i = 0; i < masks.size(); ++i) {
+    const RowMask mask = masks[i];
+    if (mask.empty()) continue;
+    if (mask.size() != MaskWords(vocabulary)) {
+      return Invalid("masks[", i, "] has ", mask.size(), " words, not ", MaskWords(vocabulary));
+    }
+    const auto word = std::ranges::find_if(mask, std::identity());
+    if (word == mask.end() || (word - mask.begin()) * 32 + std::countr_zero(*word) >= sampleable) {
+      return Invalid("masks[", i, "] allows no token");
+    }
+  }
+  return absl::OkStatus();
+}
 
 PlanChecker::PlanChecker(const Capacity& capacity, int vocabulary)
     : capacity_(capacity), vocabulary_(vocabulary), stages_(capacity.slots, SlotStage::kUnused) {}
@@ -111,6 +132,7 @@ absl::Status PlanChecker::CheckRow(const StepRow& row) const {
     RETURN_IF_ERROR(InItem("page_tables", group, CheckTable(row, group)));
   }
 
+  if (row.masked && !row.sample) return Invalid("masked is set, but sample is not");
   if (!row.targets.empty()) {
     RETURN_IF_ERROR(CheckRange("first_scored", row.first_scored, 0, tokens - 1));
     RETURN_IF_ERROR(

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "backend/backend.h"
@@ -32,5 +33,9 @@ class PlanChecker {
   std::vector<SlotStage> next_stages_;
   std::vector<bool> in_plan_;
 };
+
+// The same for the argument of Backend::Sample.
+absl::Status CheckMasks(std::span<const RowMask> masks, size_t masked_rows, int vocabulary,
+                        int sampleable);
 
 }  // namespace nibble

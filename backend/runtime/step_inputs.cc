@@ -144,6 +144,7 @@ absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& sha
                                       const StepInputs& inputs) {
   if (shape.decode_only) FillWithPadding(inputs, shape.rows);
   rows_.clear();
+  masked_.clear();
   scored_ = false;
   int next_decode_row = 0, next_prefill_row = shape.decode_rows;
   int next_prefill_token = shape.decode_rows;
@@ -176,9 +177,28 @@ absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& sha
       inputs.chosen[next_target] = row.targets[i];
     }
     scored_ |= outputs.score_sample || outputs.targets > 0;
+    if (row.masked) masked_.push_back(rows_.size());
     rows_.push_back(outputs);
   }
   return next_page;
+}
+
+std::span<uint32_t> StepPacking::PackMasks(std::span<const RowMask> masks,
+                                           std::span<SampleRow> samples,
+                                           std::span<uint32_t> words) {
+  size_t used = 0;
+  for (size_t i = 0; i < masks.size(); ++i) {
+    int& output = rows_[masked_[i]].sample;
+    if (masks[i].empty()) {
+      samples[output].slot = -1;
+      output = -1;
+    } else {
+      samples[output].mask = static_cast<int32_t>(used / masks[i].size());
+      std::ranges::copy(masks[i], &words[used]);
+      used += masks[i].size();
+    }
+  }
+  return words.first(used);
 }
 
 std::vector<RowResult> StepPacking::Unpack(std::span<const int32_t> chosen,

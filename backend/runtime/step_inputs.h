@@ -56,6 +56,12 @@ class StepPacking {
   absl::StatusOr<int> Pack(const StepPlan& plan, const StepShape& shape, const Capacity& capacity,
                            int vocabulary, SlotTable& slots, const StepInputs& inputs);
 
+  size_t masked_rows() const { return masked_.size(); }
+  // Copies checked masks to `words`, and makes the rows of `samples` name them. Returns the part of
+  // `words` in use.
+  std::span<uint32_t> PackMasks(std::span<const RowMask> masks, std::span<SampleRow> samples,
+                                std::span<uint32_t> words);
+
   // Whether any output wants a score.
   bool scored() const { return scored_; }
   // From the host's copies of StepInputs::chosen and, if scored(), of the outputs' scores.
@@ -71,6 +77,7 @@ class StepPacking {
   };
 
   std::vector<RowOutputs> rows_;  // In the order of the plan.
+  std::vector<size_t> masked_;    // Indices into `rows_`.
   bool scored_ = false;
 };
 

@@ -14,6 +14,8 @@ namespace nibble {
 // The host's side of one outstanding step.
 struct Staging {
   Array<std::byte> inputs;       // As Workspace::inputs.
+  Array<SampleRow> samples;      // Replaces StepInputs::samples once a step has its masks.
+  Array<uint32_t> masks;         // As Workspace::masks.
   Array<int32_t> chosen;         // A copy of StepInputs::chosen.
   Array<PositionScores> scores;  // A copy of Workspace::scores.
   std::unique_ptr<Fence> done;
@@ -29,6 +31,7 @@ struct Workspace {
   Array<Bf16> residual;     // [max_batch_tokens][hidden_size]
   Scratch scratch;
   Array<float> logits;           // [head_rows][vocabulary_size]
+  Array<uint32_t> masks;         // [slots][MaskWords(vocabulary_size)]
   Array<PositionScores> scores;  // One for each output.
   SlotTable slots;
   std::array<Staging, Backend::kMaxOutstanding> staging;

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/time/clock.h"
+#include "base/task_pool.h"
 #include "server/scheduler/scheduler.h"
 
 namespace nibble {
@@ -16,6 +17,8 @@ namespace {
 
 // Backend::Wait cannot be interrupted, so this is how long a command may wait during a long step.
 constexpr absl::Duration kWaitSlice = absl::Milliseconds(1);
+// While a step awaits masks, how often to ask whether the device has run out of work.
+constexpr std::chrono::microseconds kMaskSlice(20);
 
 SteadyTime Now() { return std::chrono::steady_clock::now(); }
 
@@ -47,6 +50,11 @@ class Inbox {
     changed_.wait(lock, [&] { return !commands_.empty() || !closed_.ok(); });
   }
 
+  void AwaitCommandFor(std::chrono::microseconds patience) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, patience, [&] { return !commands_.empty(); });
+  }
+
   // Runs the commands so far. False if there will be no more.
   bool Deliver(Scheduler& scheduler) {
     std::unique_lock lock(mutex_);
@@ -74,6 +82,7 @@ class Engine::Loop {
         backend_(backend),
         sink_(std::move(sink)),
         scheduler_(capacity_, options.prefix_cache),
+        mask_pool_(options.mask_threads),
         thread_(&Loop::Run, this) {}
 
   absl::Status Submit(TokenRequest request) {
@@ -111,22 +120,24 @@ class Engine::Loop {
   // Returns when the inbox is closed or the back end fails.
   absl::Status Serve() {
     while (inbox_.Deliver(scheduler_)) {
+      if (scheduler_.owes_masks()) {
+        ReportLoad();
+        RETURN_IF_ERROR(PursueMasks());
+        continue;
+      }
       const bool has_room = outstanding_.size() < Backend::kMaxOutstanding;
       const StepPlan* plan = has_room ? scheduler_.Plan(Now()) : nullptr;
-      // Before the step, since on a CPU Forward may take seconds.
-      const SchedulerLoad load = scheduler_.load();
-      if (load.running != reported_.running || load.waiting != reported_.waiting) Report({});
+      ReportLoad();  // Before the step, since on a CPU Forward may take seconds.
 
       if (plan) {
         RETURN_IF_ERROR(StartStep(*plan));
-        // A CPU's step is done by now, and planning ahead of it would only waste rows.
-        RETURN_IF_ERROR(FinishStepWithin(absl::ZeroDuration()));
       } else if (!outstanding_.empty()) {
         RETURN_IF_ERROR(FinishStepWithin(kWaitSlice));
       } else {
         inbox_.AwaitCommandOrClose();
       }
     }
+    if (scheduler_.owes_masks()) RETURN_IF_ERROR(backend_.Sample(scheduler_.TakeMasks()));
     while (!outstanding_.empty()) RETURN_IF_ERROR(FinishStepWithin(kWaitSlice));
     return absl::OkStatus();
   }
@@ -135,8 +146,41 @@ class Engine::Loop {
     StartedStep step{.started_at = Now()};
     for (const StepRow& row : plan.rows) step.tokens += row.tokens.size();
     outstanding_.push_back(step);
-    return backend_.Forward(plan);
+    StartMaskTasks();
+    RETURN_IF_ERROR(backend_.Forward(plan));
+    return scheduler_.owes_masks() ? absl::OkStatus() : FinishStepIfDone();
   }
+
+  // One move towards the sampler of the newest step, whose layers run meanwhile. A mask is late if
+  // waiting for it would leave the device idle.
+  absl::Status PursueMasks() {
+    if (!scheduler_.HasAllMasks()) {
+      // Masks follow from the tokens of the step before.
+      if (outstanding_.size() > 1) return FinishStepWithin(kWaitSlice);
+      ASSIGN_OR_RETURN(const bool idle, backend_.IdleUntilSample());
+      if (!idle) {
+        inbox_.AwaitCommandFor(kMaskSlice);
+        return absl::OkStatus();
+      }
+    }
+    RETURN_IF_ERROR(backend_.Sample(scheduler_.TakeMasks()));
+    return FinishStepIfDone();
+  }
+
+  void StartMaskTasks() {
+    for (std::shared_ptr<MaskTask>& due : scheduler_.TakeMaskTasks()) {
+      mask_pool_.Post([this, task = std::move(due)] {
+        task->Run();
+        const auto made = [this, id = task->id()](Scheduler& scheduler) {
+          if (auto last = scheduler.MaskMade(id)) Report({.updates = {*std::move(last)}});
+        };
+        inbox_.Post(made).IgnoreError();
+      });
+    }
+  }
+
+  // A CPU's step is done as soon as it is started, and planning ahead of it would only waste rows.
+  absl::Status FinishStepIfDone() { return FinishStepWithin(absl::ZeroDuration()); }
 
   // Commits and reports the oldest step, if it is done in time.
   absl::Status FinishStepWithin(absl::Duration patience) {
@@ -149,8 +193,15 @@ class Engine::Loop {
     last_step_ended_at_ = Now();
     const std::chrono::duration<double> time = last_step_ended_at_ - began_at;
     const StepStats stats{.seconds = time.count(), .tokens = step.tokens, .path = result->path};
-    Report({.updates = scheduler_.Commit(*std::move(result)), .step = stats});
+    std::vector<RequestUpdate> updates = scheduler_.Commit(*std::move(result));
+    StartMaskTasks();
+    Report({.updates = std::move(updates), .step = stats});
     return absl::OkStatus();
+  }
+
+  void ReportLoad() {
+    const SchedulerLoad load = scheduler_.load();
+    if (load.running != reported_.running || load.waiting != reported_.waiting) Report({});
   }
 
   void Report(EngineReport report) {
@@ -171,6 +222,7 @@ class Engine::Loop {
   SteadyTime last_step_ended_at_;
   SchedulerLoad reported_;
 
+  TaskPool mask_pool_;  // After the inbox, which its tasks use.
   std::once_flag joined_;
   std::thread thread_;  // Last, so that it starts when all else is ready.
 };

@@ -29,6 +29,7 @@ struct EngineReport {
 
 struct EngineOptions {
   bool prefix_cache = true;
+  int mask_threads = 4;  // They sleep unless a request is constrained.
 };
 
 // The one thread that joins scheduler and back end. Every method is thread-safe, and none but Stop

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "base/status.h"
@@ -31,7 +32,12 @@ class ConstraintCompiler {
 
  private:
   class Impl;
-  std::unique_ptr<Impl> impl_;
+
+  const std::shared_ptr<const Tokenizer> tokenizer_;
+  const int vocabulary_size_;
+  const std::vector<int32_t> eos_tokens_;
+  mutable std::once_flag indexed_;
+  mutable std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace nibble

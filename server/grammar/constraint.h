@@ -9,14 +9,17 @@
 
 namespace nibble {
 
+// A bit for each token, as a row of SampleBuffers::masks.
+using TokenMask = std::vector<uint32_t>;
+
 // Follows one answer. One thread at a time may use it. A call may take milliseconds, so the
 // engine's thread makes none.
 class Matcher {
  public:
   virtual ~Matcher() = default;
 
-  // The tokens that may come next, as a row of SampleBuffers::masks. An error if there is none.
-  virtual absl::StatusOr<std::vector<uint32_t>> NextMask() = 0;
+  // The tokens that may come next. An error if there is none.
+  virtual absl::StatusOr<TokenMask> NextMask() = 0;
   // Moves past a token that the last mask allowed, and that is not an EOS token.
   virtual absl::Status Accept(int32_t token) = 0;
 };

@@ -1,6 +1,7 @@
 // The forms that a caller may demand of an answer: see docs/structured-output.md.
 #pragma once
 
+#include <compare>
 #include <string>
 #include <variant>
 #include <vector>
@@ -41,6 +42,8 @@ struct Preamble {
   std::string reasoning_end;
   // If not empty, it may stand in place of the value, and the rest is free: a tool call's opening.
   std::string escape;
+
+  auto operator<=>(const Preamble&) const = default;
 };
 
 }  // namespace nibble

@@ -110,6 +110,8 @@ struct Metrics::Series {
       registry.AddCounter("nibble_generated_tokens_total", "Tokens generated for callers.");
   Counter& preemptions = registry.AddCounter("nibble_preemptions_total",
                                              "Times that a running request lost its pages.");
+  Counter& late_masks = registry.AddCounter("nibble_late_masks_total",
+                                            "Times that a constrained request repeated a step.");
   Histogram& first_token =
       registry.AddHistogram("nibble_time_to_first_token_seconds",
                             "Time from a request's arrival to its first token.", RequestBuckets());
@@ -133,6 +135,7 @@ void Metrics::Record(const EngineReport& report) {
   RaiseTo(series_->prompt_tokens, report.counts.prompt_tokens);
   RaiseTo(series_->cached_tokens, report.counts.cached_tokens);
   RaiseTo(series_->preemptions, report.counts.preemptions);
+  RaiseTo(series_->late_masks, report.counts.late_masks);
   if (report.step) {
     PathSeries& path = report.step->path == LinearPath::kGemv ? series_->gemv : series_->qmm;
     path.steps.Increment();

@@ -16,6 +16,10 @@ absl::Status CheckRequest(const TokenRequest& request, const Capacity& capacity,
       keys != 0 && keys != 1 + length / capacity.page_tokens) {
     return Invalid("prefix_keys has ", keys, " keys, which were not made for this prompt");
   }
+  if (request.constraint && (request.min_tokens > 0 || request.ignore_eos)) {
+    return Invalid(request.ignore_eos ? "ignore_eos" : "min_tokens",
+                   " cannot be used with an output format");
+  }
 
   const auto check_range = [](const char* field, int value, int most) {
     if (value >= 0 && value <= most) return absl::OkStatus();

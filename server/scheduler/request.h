@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -14,6 +15,8 @@
 #include "server/scheduler/prefix_key.h"
 
 namespace nibble {
+
+class Constraint;
 
 // Chosen by the caller, and never used twice.
 using RequestId = uint64_t;
@@ -39,6 +42,9 @@ struct TokenRequest {
   bool logprobs = false;
   bool prompt_logprobs = false;
   int top_logprobs = 0;
+
+  // Null for none. It decides when EOS may come, so it goes with neither min_tokens nor ignore_eos.
+  std::shared_ptr<const Constraint> constraint;
 };
 
 // INVALID_ARGUMENT if the request could never run, or would make a step fail for everyone: an empty
@@ -50,7 +56,7 @@ enum class FinishReason {
   kEos,
   kStopToken,
   kLength,   // max_tokens, or the context is full.
-  kAborted,  // The engine was stopped, or its back end failed.
+  kAborted,  // The engine was stopped, or its back end or the request's constraint failed.
 };
 
 // What one step brought for one request. Steps that bring nothing have no update.
@@ -60,6 +66,7 @@ struct RequestUpdate {
   std::vector<ScoredToken> prompt_scores;
   std::vector<ScoredToken> tokens;     // Newly generated; the one that ends the text too.
   std::optional<FinishReason> finish;  // Set in the last update.
+  absl::Status failure;                // With kAborted, the constraint's error if it had one.
 
   // The same in each of a request's updates, unless it is aborted before it ever ran.
   int cached_tokens = 0;    // Of the prompt, found in the prefix cache at first admission.
@@ -80,6 +87,7 @@ struct SchedulerCounts {
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
   int64_t dropped_rows = 0;  // Computed for a request that had ended or left by then.
+  int64_t late_masks = 0;    // Each made its row repeat a position.
 };
 
 }  // namespace nibble

@@ -65,21 +65,28 @@ void Scheduler::Pause(RequestId id) {
 void Scheduler::Resume(RequestId id) {
   if (Sequence* sequence = Find(id)) {
     sequence->paused = false;
-    if (!sequence->running() && sequence->wants_rows()) queue_.insert(sequence);
+    QueueIfItWantsRows(*sequence);
   }
+}
+
+void Scheduler::QueueIfItWantsRows(Sequence& sequence) {
+  if (!sequence.running() && sequence.wants_rows()) queue_.insert(&sequence);
 }
 
 std::vector<RequestUpdate> Scheduler::AbortAll() {
   std::vector<RequestUpdate> updates;
-  while (!sequences_.empty()) {
-    Sequence& sequence = *sequences_.begin()->second;
-    updates.push_back({.id = sequence.request.id,
-                       .finish = FinishReason::kAborted,
-                       .cached_tokens = sequence.cached_tokens,
-                       .scheduled_at = sequence.scheduled_at.value_or(SteadyTime())});
-    End(sequence);
-  }
+  while (!sequences_.empty()) updates.push_back(Abort(*sequences_.begin()->second, {}));
   return updates;
+}
+
+RequestUpdate Scheduler::Abort(Sequence& sequence, absl::Status failure) {
+  RequestUpdate update{.id = sequence.request.id,
+                       .finish = FinishReason::kAborted,
+                       .failure = std::move(failure),
+                       .cached_tokens = sequence.cached_tokens,
+                       .scheduled_at = sequence.scheduled_at.value_or(SteadyTime())};
+  End(sequence);
+  return update;
 }
 
 void Scheduler::End(Sequence& sequence) {
@@ -124,7 +131,7 @@ Sequence* Scheduler::NextVictim(const Sequence* newcomer) const {
 
 void Scheduler::Preempt(Sequence& sequence) {
   ReleaseSlotAndPages(sequence);
-  if (sequence.wants_rows()) queue_.insert(&sequence);
+  QueueIfItWantsRows(sequence);
   if (!sequence.last_row_planned) ++counts_.preemptions;
 }
 
@@ -192,12 +199,16 @@ void Scheduler::Admit(Sequence& sequence, SequencePages hit, SteadyTime now) {
   sequence.cached_tokens = sequence.planned;
   counts_.prompt_tokens += sequence.prompt_length;
   counts_.cached_tokens += sequence.cached_tokens;
+  if (const TokenRequest& request = sequence.request; request.constraint) {
+    sequence.mask_task = std::make_shared<MaskTask>(request.id, request.constraint);
+    mask_tasks_.push_back(sequence.mask_task);
+  }
 }
 
 // Planning.
 
 const StepPlan* Scheduler::Plan(SteadyTime now) {
-  NIBBLE_CHECK(steps_in_flight_.size() < Backend::kMaxOutstanding);
+  NIBBLE_CHECK(steps_in_flight_.size() < Backend::kMaxOutstanding && !owes_masks());
   plan_.resets.clear();
   planned_rows_.reserve(running_.size());
 
@@ -217,7 +228,9 @@ const StepPlan* Scheduler::Plan(SteadyTime now) {
 
 void Scheduler::PlanRow(Sequence& sequence, int tokens) {
   if (plan_.rows.size() == planned_rows_.size()) plan_.rows.emplace_back();
-  sequence.PlanRow(tokens, plan_.rows[planned_rows_.size()]);
+  StepRow& row = plan_.rows[planned_rows_.size()];
+  sequence.PlanRow(tokens, row);
+  if (row.masked) masked_rows_.push_back(planned_rows_.size());
   planned_rows_.push_back({sequence.shared_from_this(), sequence.planned});
 }
 
@@ -337,7 +350,12 @@ std::vector<RequestUpdate> Scheduler::Commit(StepResult result) {
     }
     RequestUpdate update = sequence.Accept(std::move(result.rows[i]), end);
     counts_.generated_tokens += update.tokens.size();
-    if (update.finish) End(sequence);
+    if (update.finish) {
+      End(sequence);
+    } else if (sequence.mask_task && !update.tokens.empty()) {
+      sequence.mask_task->Follow(sequence.tokens.back());
+      mask_tasks_.push_back(sequence.mask_task);
+    }
     if (update.finish || !update.tokens.empty() || !update.prompt_scores.empty()) {
       updates.push_back(std::move(update));
     }

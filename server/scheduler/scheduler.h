@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -32,11 +33,22 @@ class Scheduler {
   std::vector<RequestUpdate> AbortAll();
 
   // The next step, valid until the next call; it must be run, and its result committed in order.
-  // Null if nothing can run until the next Commit, Add, Cancel, Pause or Resume. `now` is only
-  // recorded, as RequestUpdate::scheduled_at.
+  // Null if nothing can run until the next Commit, Add, Cancel, Pause, Resume or MaskMade. `now`
+  // is only recorded, as RequestUpdate::scheduled_at.
   const StepPlan* Plan(SteadyTime now);
   // Takes in the result of the oldest step in flight.
   std::vector<RequestUpdate> Commit(StepResult result);
+
+  // The tasks that Plan and Commit have made due. Run each, on any thread, and then call MaskMade.
+  std::vector<std::shared_ptr<MaskTask>> TakeMaskTasks();
+  // If the task failed, this ends the request and returns its last update.
+  std::optional<RequestUpdate> MaskMade(RequestId id);
+  // If the last plan has masked rows, TakeMasks must come before its Commit and the next Plan.
+  bool owes_masks() const { return !masked_rows_.empty(); }
+  bool HasAllMasks() const;
+  // The argument of Backend::Sample, valid until that step's Commit. A row whose mask is not ready
+  // gets none, and repeats its last position once it is.
+  std::vector<RowMask> TakeMasks();
 
   SchedulerLoad load() const;
   const SchedulerCounts& counts() const { return counts_; }
@@ -56,6 +68,8 @@ class Scheduler {
   };
 
   Sequence* Find(RequestId id);
+  void QueueIfItWantsRows(Sequence& sequence);
+  RequestUpdate Abort(Sequence& sequence, absl::Status failure);
   void End(Sequence& sequence);
 
   int PagesToGrow(int steps) const;
@@ -88,6 +102,8 @@ class Scheduler {
   StepPlan plan_;  // Kept from step to step, so that its rows need not allocate.
   std::vector<RowInFlight> planned_rows_;  // Of the step being planned.
   std::deque<std::vector<RowInFlight>> steps_in_flight_;
+  std::vector<size_t> masked_rows_;  // Of the newest step, until TakeMasks.
+  std::vector<std::shared_ptr<MaskTask>> mask_tasks_;
   SchedulerCounts counts_;
 };
 

@@ -17,14 +17,15 @@ absl::Status AuditPages(const Sequence& sequence, const Capacity& capacity) {
   const int committed = sequence.pages.committed();
   const int resume = committed - committed % capacity.ResumeTokens();
   const int wanted = std::max(sequence.admitted_length, sequence.planned);
+  const int most = wanted + (sequence.mask_task != nullptr);  // It may have a position to repeat.
   NIBBLE_AUDIT(sequence.pages.tables().size() == capacity.groups.size());
-  NIBBLE_AUDIT(sequence.pages.size() <= capacity.PagesOfSequence(wanted));
+  NIBBLE_AUDIT(sequence.pages.size() <= capacity.PagesOfSequence(most));
   for (size_t i = 0; i < capacity.groups.size(); ++i) {
     const CacheGroup& group = capacity.groups[i];
     const SequencePages::Table& table = sequence.pages.tables()[i];
     NIBBLE_AUDIT(table.first == capacity.FirstPage(group, resume));
     NIBBLE_AUDIT(table.end() >= capacity.EndPage(group, group.window ? sequence.planned : wanted));
-    NIBBLE_AUDIT(table.end() <= capacity.EndPage(group, wanted));
+    NIBBLE_AUDIT(table.end() <= capacity.EndPage(group, most));
     NIBBLE_AUDIT(std::ssize(table.pages) <= capacity.MostPages(group));
   }
   return absl::OkStatus();

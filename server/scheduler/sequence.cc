@@ -87,6 +87,7 @@ void Sequence::PlanRow(int count, StepRow& row) {
   planned = end;
   row.sample = decoding() && end < max_length;
   row.score_sample = row.sample && request.logprobs;
+  row.masked = row.sample && mask_task != nullptr;
   row.top_logprobs = row.score_sample || !row.targets.empty() ? request.top_logprobs : 0;
   last_row_planned = decoding() && end + 1 >= max_length;
   ++rows_in_flight;

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "server/scheduler/mask_task.h"
 #include "server/scheduler/request.h"
 #include "server/scheduler/sequence_pages.h"
 #include "server/scheduler/step_budget.h"
@@ -16,13 +17,15 @@ namespace nibble {
 // The scheduler's record of one request: what it has to compute, and how far it is.
 struct Sequence : std::enable_shared_from_this<Sequence> {
   static constexpr int kNoSlot = -1;
+  // Of the next mask that a row will use. After kLate no row is planned until it is ready.
+  enum class MaskState { kDue, kLate, kReady };
 
   Sequence(TokenRequest given, int64_t arrival_index, int sequence_limit);
 
   // Lower ranks run first, and are preempted last.
   std::pair<int, int64_t> rank() const { return {request.priority, arrival}; }
   bool running() const { return slot != kNoSlot; }
-  bool wants_rows() const { return !paused && !last_row_planned; }
+  bool wants_rows() const { return !paused && !last_row_planned && mask_state != MaskState::kLate; }
   // Whether its next row is the one token that its last row samples.
   bool decoding() const { return planned >= admitted_length; }
   // The positions for which it needs pages, to go on for that many steps.
@@ -57,6 +60,8 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
   int scored = 0;
   int cached_tokens = 0;
   std::optional<SteadyTime> scheduled_at;
+  std::shared_ptr<MaskTask> mask_task;  // If it is constrained, from its first admission on.
+  MaskState mask_state = MaskState::kDue;
 
   // These hold while it is running, and start afresh after a preemption.
   int slot = kNoSlot;

@@ -180,6 +180,8 @@ class Cramped final : public Backend {
   const Capacity& capacity() const override { return capacity_; }
   const BackendInfo& info() const override { return backend_.info(); }
   absl::Status Forward(const StepPlan& plan) override { return backend_.Forward(plan); }
+  absl::Status Sample(std::span<const RowMask> masks) override { return backend_.Sample(masks); }
+  absl::StatusOr<bool> IdleUntilSample() override { return backend_.IdleUntilSample(); }
   absl::StatusOr<std::optional<StepResult>> Wait(absl::Time deadline) override {
     return backend_.Wait(deadline);
   }

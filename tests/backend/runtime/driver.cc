@@ -184,8 +184,10 @@ absl::StatusOr<std::vector<Output>> Drive(Backend& backend, const std::vector<Se
   return Driver(backend, sequences, schedule).Run();
 }
 
-absl::StatusOr<StepResult> RunStep(Backend& backend, const StepPlan& plan) {
+absl::StatusOr<StepResult> RunStep(Backend& backend, const StepPlan& plan,
+                                   const std::vector<RowMask>& masks) {
   RETURN_IF_ERROR(backend.Forward(plan));
+  if (!masks.empty()) RETURN_IF_ERROR(backend.Sample(masks));
   return WaitForStep(backend);
 }
 

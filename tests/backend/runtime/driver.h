@@ -34,8 +34,9 @@ struct Output {
 absl::StatusOr<std::vector<Output>> Drive(Backend& backend, const std::vector<Sequence>& sequences,
                                           const Schedule& schedule = {});
 
-// One step, waited for.
-absl::StatusOr<StepResult> RunStep(Backend& backend, const StepPlan& plan);
+// One step, waited for. `masks` are those of its masked rows.
+absl::StatusOr<StepResult> RunStep(Backend& backend, const StepPlan& plan,
+                                   const std::vector<RowMask>& masks = {});
 
 // Expects the same tokens and scores, bit for bit.
 void ExpectIdentical(const std::vector<Output>& actual, const std::vector<Output>& expected);

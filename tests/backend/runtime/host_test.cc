@@ -94,6 +94,34 @@ TEST_F(Host, ADecodeStepIsOneSmallUploadAReplayAndADownload) {
   EXPECT_EQ(counts_->waits, 0);
 }
 
+TEST_F(Host, MaskedStepsOverlapAndReplayTheSameRecording) {
+  ASSERT_OK(Start());
+  const auto sample_only = [&](TokenId token) {
+    std::vector<uint32_t> mask(MaskWords(backend_->info().vocabulary_size));
+    mask[0] = 1u << token;
+    return backend_->Sample(std::vector<RowMask>{mask});
+  };
+  StepPlan first = Prompt(), second = Decode(2);
+  first.rows[0].masked = second.rows[0].masked = true;
+  ASSERT_OK(backend_->Forward(first));
+  ASSERT_OK(sample_only(7));
+  *counts_ = {};
+  ASSERT_OK(backend_->Forward(second));
+  ASSERT_OK(sample_only(9));
+  EXPECT_EQ(counts_->replays, 1);
+  EXPECT_EQ(counts_->launches, 1);
+  EXPECT_EQ(counts_->waits, 0);
+  for (const TokenId token : {7, 9}) {
+    EXPECT_EQ(backend_->Wait(absl::InfiniteFuture()).value()->rows[0].sampled.at(0).token, token);
+  }
+
+  ASSERT_OK(backend_->Forward(second));
+  device_->busy = true;
+  EXPECT_FALSE(backend_->IdleUntilSample().value());
+  device_->busy = false;
+  EXPECT_TRUE(backend_->IdleUntilSample().value());
+}
+
 TEST_F(Host, StatesAreUploadedOnceAndOnlyIfNeeded) {
   ASSERT_OK(Start());
   // A ban that ends where the prompt does is no ban.

@@ -20,6 +20,12 @@ using testing::Lt;
 constexpr int kVocabulary = 384;
 constexpr TokenId kA = 50, kB = 60, kC = 70;
 
+std::vector<uint32_t> Allowing(std::initializer_list<TokenId> tokens) {
+  std::vector<uint32_t> mask(MaskWords(kVocabulary));
+  for (const TokenId token : tokens) mask[token / 32] |= 1u << token % 32;
+  return mask;
+}
+
 class Steps : public OnEachDevice {
  protected:
   void SetUp() override {
@@ -248,6 +254,59 @@ TEST_P(Steps, IdsBeyondTheTokenizerAreNeverSampled) {
   EXPECT_THAT(Generate(Favouring({})), Each(kA));
 }
 
+TEST_P(Steps, MaskedRowsTakeTheirOwnMasksBesideOthers) {
+  StepPlan prompts, plan;
+  for (int slot = 0; slot < 3; ++slot) {
+    AddPrompt(prompts, slot);
+    plan.rows.push_back(DecodeRow(slot));
+  }
+  prompts.rows[0].masked = prompts.rows[2].masked = true;
+  const auto a = Allowing({kA}), b = Allowing({kB}), best = Allowing({kA, first_.greedy_ids[0]});
+  ASSERT_OK_AND_ASSIGN(StepResult result, RunStep(*backend_, prompts, {a, best}));
+  EXPECT_EQ(result.rows[0].sampled.at(0).token, kA);
+  EXPECT_EQ(result.rows[1].sampled.at(0).token, first_.greedy_ids[0]);
+  EXPECT_EQ(result.rows[2].sampled.at(0).token, first_.greedy_ids[0]);
+
+  plan.rows[0].masked = plan.rows[1].masked = plan.rows[1].score_sample = true;
+  plan.rows[1].top_logprobs = 1;
+  ASSERT_OK_AND_ASSIGN(result, RunStep(*backend_, plan, {a, b}));
+  EXPECT_EQ(result.rows[0].sampled.at(0).token, kA);
+  EXPECT_EQ(result.rows[1].sampled.at(0).token, kB);
+  EXPECT_EQ(result.rows[1].sampled[0].top.at(0).token, first_.greedy_ids[1]);
+  EXPECT_EQ(result.rows[2].sampled.at(0).token, first_.greedy_ids[1]);
+}
+
+TEST_P(Steps, ARowWithoutItsMaskSamplesAndCountsNothing) {
+  StepPlan prompt, plan{.rows = {DecodeRow(0)}};
+  AddPrompt(prompt, 0);
+  prompt.resets[0] = Favouring({.frequency_penalty = 1000});
+  EXPECT_EQ(RunStep(*backend_, prompt).value().rows[0].sampled.at(0).token, kA);
+  plan.rows[0].masked = plan.rows[0].score_sample = true;
+  EXPECT_TRUE(RunStep(*backend_, plan, {RowMask()}).value().rows[0].sampled.empty());
+  const auto all = Allowing({kA, kB, kC});
+  EXPECT_EQ(RunStep(*backend_, plan, {all}).value().rows[0].sampled.at(0).token, kB);
+}
+
+TEST_P(Steps, MasksOutOfTurnOrShapeAreRefusedAndChangeNothing) {
+  options_.sampleable_tokens = kB;
+  ASSERT_OK(Reload());
+  const auto sample = [&](const std::vector<RowMask>& masks) { return backend_->Sample(masks); };
+  const auto a = Allowing({kA}), padding = Allowing({kB}), none = Allowing({});
+  EXPECT_THAT(sample({a}), FailsWith("no step awaits"));
+  StepPlan plan;
+  AddPrompt(plan, 0);
+  plan.rows[0].masked = true;
+  ASSERT_OK(backend_->Forward(plan));
+  EXPECT_THAT(backend_->Forward(plan), FailsWith("awaits its masks"));
+  EXPECT_THAT(backend_->Wait(absl::Now()), FailsWith("awaits its masks"));
+  EXPECT_THAT(sample({a, a}), FailsWith("2 masks for 1"));
+  EXPECT_THAT(sample({RowMask(a).subspan(1)}), FailsWith("11 words, not 12"));
+  EXPECT_THAT(sample({padding}), FailsWith("allows no token"));
+  EXPECT_THAT(sample({none}), FailsWith("allows no token"));
+  ASSERT_OK(sample({a}));
+  EXPECT_EQ(backend_->Wait(absl::InfiniteFuture()).value()->rows[0].sampled.at(0).token, kA);
+}
+
 TEST_P(Steps, ARefusedPlanNamesItsFaultAndChangesNothing) {
   StepPlan started;
   AddPrompt(started, 0);
@@ -312,6 +371,7 @@ TEST_P(Steps, ARefusedPlanNamesItsFaultAndChangesNothing) {
   REFUSES("first_scored", row.targets = {1}, row.first_scored = length_);
   REFUSES("number of targets", row.targets = {1, 1}, row.first_scored = length_ - 1);
   REFUSES("targets holds", row.targets = {kVocabulary});
+  REFUSES("masked is set", row.masked = true, row.sample = false);
   REFUSES("top_logprobs", row.top_logprobs = -1);
   REFUSES("top_logprobs", row.top_logprobs = kMaxTopLogprobs + 1);
 #undef REFUSES

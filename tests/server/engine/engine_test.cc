@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
+#include <future>
 #include <mutex>
 #include <thread>
 
+#include "tests/server/engine/fake_constraint.h"
 #include "tests/server/engine/rig.h"
 #include "tests/support/status.h"
 
@@ -21,6 +23,12 @@ struct Told {
   std::vector<StepStats> steps;
   EngineReport last;
 };
+
+TokenRequest Constrained(RequestId id, int max_tokens, FakeConstraint::Hook hook = {}) {
+  TokenRequest request = Request(id, 4, max_tokens);
+  request.constraint = std::make_shared<FakeConstraint>(256, std::move(hook));
+  return request;
+}
 
 class EngineTest : public testing::Test {
  protected:
@@ -156,6 +164,79 @@ TEST_F(EngineTest, TakesCommandsFromItsSink) {
   EXPECT_EQ(AwaitFinish(2).outputs[1].tokens.size(), 2);
   engine_.Resume(1);
   EXPECT_TRUE(AwaitFinish(1).outputs[1] == backend_.Expected(Request(1, 4, 5)));
+}
+
+TEST_F(EngineTest, StartsTheNextStepBeforeItsMaskIsMadeOnAnotherThread) {
+  std::promise<void> made;
+  std::atomic<std::thread::id> maker;
+  on_update_ = [&](const RequestUpdate&) { EXPECT_NE(std::this_thread::get_id(), maker); };
+  backend_.CloseGate();
+  ASSERT_OK(engine_.Submit(Constrained(1, 9, [&](int accepted) {
+    maker = std::this_thread::get_id();
+    if (accepted == 1) made.set_value();
+    return absl::OkStatus();
+  })));
+  ASSERT_TRUE(backend_.AwaitStepsStarted(2));
+  backend_.LetThrough(1);
+  made.get_future().wait();
+  ASSERT_TRUE(backend_.AwaitStepsStarted(3));
+  EXPECT_EQ(Await([](Told& told) { return !told.steps.empty(); }).last.counts.late_masks, 0);
+  backend_.OpenGate();
+  EXPECT_TRUE(AwaitFinish(1).outputs[1] == backend_.Expected(Constrained(1, 9)));
+}
+
+TEST_F(EngineTest, ASlowMaskHoldsBackOnlyItsOwnRequest) {
+  std::promise<void> stuck, freed;
+  ASSERT_OK(engine_.Submit(Constrained(1, 9, [&, free = freed.get_future().share()](int accepted) {
+    if (accepted == 3) stuck.set_value(), free.wait();
+    return absl::OkStatus();
+  })));
+  stuck.get_future().wait();
+  ASSERT_OK(engine_.Submit(Request(2, 4, 50)));
+  ASSERT_OK(engine_.Submit(Constrained(3, 50)));
+  AwaitFinish(2);
+  Told told = AwaitFinish(3);
+  EXPECT_EQ(told.outputs[1].tokens.size(), 3);
+  EXPECT_GT(told.last.counts.late_masks, 0);
+  EXPECT_TRUE(told.outputs[3] == backend_.Expected(Constrained(3, 50)));
+  freed.set_value();
+  EXPECT_TRUE(AwaitFinish(1).outputs[1] == backend_.Expected(Constrained(1, 9)));
+}
+
+TEST_F(EngineTest, AFailedMaskEndsOnlyItsOwnRequest) {
+  ASSERT_OK(engine_.Submit(Constrained(
+      1, 9, [](int accepted) { return accepted == 2 ? Invalid("dead end") : absl::OkStatus(); })));
+  ASSERT_OK(engine_.Submit(Constrained(2, 9)));
+  AwaitFinish(1);
+  Told told = AwaitFinish(2);
+  EXPECT_EQ(told.outputs[1].finish, FinishReason::kAborted);
+  EXPECT_EQ(told.outputs[1].tokens.size(), 2);
+  EXPECT_EQ(told.last_updates[1].failure, Invalid("dead end"));
+  EXPECT_TRUE(told.outputs[2] == backend_.Expected(Constrained(2, 9)));
+  EXPECT_EQ(told.last.load.cache_usage, 0);
+}
+
+TEST_F(EngineTest, StopsWhileAStepAwaitsItsMask) {
+  std::promise<void> freed;
+  backend_.SetStepTime(absl::Milliseconds(20));
+  ASSERT_OK(engine_.Submit(Constrained(1, 9, [free = freed.get_future().share()](int) {
+    free.wait();
+    return absl::OkStatus();
+  })));
+  EXPECT_TRUE(backend_.AwaitStepsStarted(1));
+  engine_.Stop();
+  freed.set_value();
+  EXPECT_EQ(told_.outputs[1].finish, FinishReason::kAborted);
+  EXPECT_OK(told_.last.failure);
+}
+
+TEST_F(EngineTest, RefusesWhatWouldKeepAConstrainedAnswerFromEnding) {
+  TokenRequest request = Constrained(1, 9);
+  request.min_tokens = 1;
+  EXPECT_THAT(engine_.Submit(request), FailsWith("min_tokens cannot"));
+  request.min_tokens = 0;
+  request.ignore_eos = true;
+  EXPECT_THAT(engine_.Submit(request), FailsWith("ignore_eos cannot"));
 }
 
 TEST_F(EngineTest, AFailedStepEndsEveryRequest) {

@@ -77,6 +77,7 @@ absl::Status FakeBackend::CheckRow(const StepRow& row, bool slot_is_reset) const
     return Invalid("a target is out of range");
   }
   if (row.score_sample && !row.sample) return Invalid("a row scores a sample that it lacks");
+  if (row.masked && !row.sample) return Invalid("a row masks a sample that it lacks");
   if (row.sample && end < row.prompt_length) return Invalid("a row samples inside its prompt");
   if (!Below(row.top_logprobs, std::min(kMaxTopLogprobs, info_.vocabulary_size) + 1)) {
     return Invalid("top_logprobs is ", row.top_logprobs);
@@ -86,6 +87,7 @@ absl::Status FakeBackend::CheckRow(const StepRow& row, bool slot_is_reset) const
 
 absl::Status FakeBackend::CheckPlan(const StepPlan& plan) const {
   if (outstanding_.size() >= kMaxOutstanding) return Invalid("too many steps are outstanding");
+  if (!masked_.empty()) return Invalid("the step before awaits its masks");
   std::vector<bool> is_reset(capacity_.slots), has_row(capacity_.slots);
   for (const SlotReset& reset : plan.resets) {
     if (!Below(reset.slot, capacity_.slots) || is_reset[reset.slot]) {
@@ -131,7 +133,7 @@ FakeModel::Context FakeBackend::ReadContext(const StepRow& row, size_t group) {
   return context;
 }
 
-RowResult FakeBackend::Run(const StepRow& row) {
+RowResult FakeBackend::Run(const StepRow& row, size_t index) {
   const size_t groups = capacity_.groups.size();
   Slot& slot = slots_[row.slot];
   RowResult result;
@@ -153,14 +155,20 @@ RowResult FakeBackend::Run(const StepRow& row) {
       result.targets.push_back(model_.Score(context, row.targets[target], row.top_logprobs));
     }
   }
-  if (row.sample) {
-    const TokenId token = model_.Sample(context, position, row.prompt_length, *slot.state);
-    slot.last_sampled = token;
-    slot.last_sampled_position = position;
-    result.sampled.push_back(row.score_sample ? model_.Score(context, token, row.top_logprobs)
-                                              : ScoredToken{token});
+  if (row.masked) {
+    masked_.push_back({index, row, context});
+  } else if (row.sample) {
+    result.sampled.push_back(SampleOne(row, context, {}));
   }
   return result;
+}
+
+ScoredToken FakeBackend::SampleOne(const StepRow& row, FakeModel::Context context, RowMask mask) {
+  Slot& slot = slots_[row.slot];
+  slot.last_sampled_position = row.position + row.tokens.size();
+  const TokenId token = slot.last_sampled =
+      model_.Sample(context, slot.last_sampled_position, row.prompt_length, *slot.state, mask);
+  return row.score_sample ? model_.Score(context, token, row.top_logprobs) : ScoredToken{token};
 }
 
 absl::Status FakeBackend::Forward(const StepPlan& plan) {
@@ -171,7 +179,7 @@ absl::Status FakeBackend::Forward(const StepPlan& plan) {
   StepResult result;
   int tokens = 0;
   for (const StepRow& row : plan.rows) {
-    result.rows.push_back(Run(row));
+    result.rows.push_back(Run(row, result.rows.size()));
     tokens += row.tokens.size();
   }
   result.path = tokens == 1 ? LinearPath::kGemv : LinearPath::kQmm;
@@ -185,11 +193,33 @@ absl::Status FakeBackend::Forward(const StepPlan& plan) {
   return absl::OkStatus();
 }
 
+absl::Status FakeBackend::Sample(std::span<const RowMask> masks) {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(failure_);
+  if (masks.empty() || masks.size() != masked_.size()) return Invalid(masks.size(), " masks");
+  for (size_t i = 0; i < masks.size(); ++i) {
+    if (masks[i].empty()) continue;
+    if (masks[i].size() != MaskWords(info_.vocabulary_size)) return Invalid("a mask's size is bad");
+    const auto& [index, row, context] = masked_[i];
+    outstanding_.back().result.rows[index].sampled.push_back(SampleOne(row, context, masks[i]));
+  }
+  masked_.clear();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> FakeBackend::IdleUntilSample() {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(failure_);
+  if (masked_.empty()) return Invalid("no step awaits masks");
+  return gate_ != 0 && outstanding_.back().done_at <= absl::Now();
+}
+
 absl::StatusOr<std::optional<StepResult>> FakeBackend::Wait(absl::Time deadline) {
   std::unique_lock lock(mutex_);
   while (true) {
     RETURN_IF_ERROR(failure_);
     if (outstanding_.empty()) return Invalid("no step is outstanding");
+    if (outstanding_.size() == 1 && !masked_.empty()) return Invalid("the step awaits its masks");
     const absl::Time now = absl::Now();
     const absl::Time done_at = gate_ == 0 ? absl::InfiniteFuture() : outstanding_.front().done_at;
     if (done_at <= now) break;

@@ -26,6 +26,8 @@ class FakeBackend : public Backend {
   const Capacity& capacity() const override { return capacity_; }
   const BackendInfo& info() const override { return info_; }
   absl::Status Forward(const StepPlan& plan) override;
+  absl::Status Sample(std::span<const RowMask> masks) override;
+  absl::StatusOr<bool> IdleUntilSample() override;
   absl::StatusOr<std::optional<StepResult>> Wait(absl::Time deadline) override;
 
   // What the request must give, however it is batched, cached or preempted.
@@ -61,6 +63,11 @@ class FakeBackend : public Backend {
     FakeModel::Context before = 0;  // Stands for what lies before a window.
     uint64_t value = 0;
   };
+  struct MaskedRow {
+    size_t index;
+    StepRow row;
+    FakeModel::Context context;
+  };
   struct Outstanding {
     StepResult result;
     absl::Time done_at;
@@ -70,7 +77,8 @@ class FakeBackend : public Backend {
   absl::Status CheckRow(const StepRow& row, bool slot_is_reset) const;
   Cell& CellAt(const StepRow& row, size_t group, int position);
   FakeModel::Context ReadContext(const StepRow& row, size_t group);
-  RowResult Run(const StepRow& row);
+  RowResult Run(const StepRow& row, size_t index);
+  ScoredToken SampleOne(const StepRow& row, FakeModel::Context context, RowMask mask);
 
   const Capacity capacity_;
   const BackendInfo info_;
@@ -81,7 +89,8 @@ class FakeBackend : public Backend {
   std::vector<std::vector<Cell>> cells_;  // [pages][the most tokens in a page]
   std::vector<Slot> slots_;
   std::deque<Outstanding> outstanding_;
-  std::optional<int> gate_;  // If closed, how many steps may still end.
+  std::vector<MaskedRow> masked_;  // Of the newest step, until Sample.
+  std::optional<int> gate_;        // If closed, how many steps may still end.
   absl::Duration step_time_;
   absl::Status failure_;
   int steps_started_ = 0;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "base/check.h"
 #include "base/math.h"
+#include "server/grammar/constraint.h"
 
 namespace nibble::test {
 namespace {
@@ -67,7 +69,8 @@ uint64_t FakeModel::Cell(Context before, TokenId token, bool decoded) const {
 
 FakeModel::Context FakeModel::Extend(Context before, uint64_t cell) { return Mix(before + cell); }
 
-TokenId FakeModel::Sample(Context context, int position, int prompt_length, SlotReset& slot) const {
+TokenId FakeModel::Sample(Context context, int position, int prompt_length, SlotReset& slot,
+                          RowMask mask) const {
   TokenId token = Mix(context + HashOfSlot(slot, position)) % vocabulary_size_;
   if (const auto found = scripted_.find(context); found != scripted_.end()) {
     token = found->second;
@@ -79,6 +82,7 @@ TokenId FakeModel::Sample(Context context, int position, int prompt_length, Slot
       token = (token + 1) % vocabulary_size_;
     }
   }
+  while (!mask.empty() && !MaskAllows(mask.data(), token)) token = (token + 1) % vocabulary_size_;
   slot.output.push_back(token);
   return token;
 }
@@ -127,8 +131,11 @@ Completion FakeModel::Complete(const TokenRequest& request, int max_context) con
                  .prompt = request.prompt};
   for (TokenId token : request.eos_tokens) slot.stop_tokens.push_back(token);
   const int end = prompt_length + std::min(request.max_tokens, max_context - prompt_length);
+  const auto matcher = request.constraint ? request.constraint->NewMatcher() : nullptr;
   for (int position = prompt_length; position < end && !completion.finish; ++position) {
-    const TokenId token = Sample(context, position, prompt_length, slot);
+    if (matcher && position > prompt_length) NIBBLE_CHECK(matcher->Accept(slot.output.back()).ok());
+    const TokenMask mask = matcher ? matcher->NextMask().value() : TokenMask();
+    const TokenId token = Sample(context, position, prompt_length, slot, mask);
     completion.tokens.push_back(request.logprobs ? Score(context, token, request.top_logprobs)
                                                  : ScoredToken{token});
     context = Extend(context, Cell(context, token, true));

@@ -37,8 +37,10 @@ class FakeModel {
   uint64_t Cell(Context before, TokenId token, bool decoded) const;
   static Context Extend(Context before, uint64_t cell);
 
-  // Picks the token at `position`, and adds it to slot.output.
-  TokenId Sample(Context context, int position, int prompt_length, SlotReset& slot) const;
+  // Picks the token at `position`, and adds it to slot.output. A mask moves the choice on to the
+  // next token that it allows.
+  TokenId Sample(Context context, int position, int prompt_length, SlotReset& slot,
+                 RowMask mask = {}) const;
   ScoredToken Score(Context context, TokenId token, int top_logprobs) const;
 
   // An empty prompt stands for every prompt that has no script of its own.

@@ -1,7 +1,9 @@
 // Seeded runs of everything at once. The rig audits each call and checks each output.
 #include <algorithm>
+#include <array>
 
 #include "base/math.h"
+#include "tests/server/engine/fake_constraint.h"
 #include "tests/server/engine/rig.h"
 #include "tests/support/status.h"
 
@@ -84,7 +86,7 @@ TokenRequest RandomRequest(RequestId id, int limit, std::vector<TokenId> earlier
 
 struct Seen {
   int64_t finished = 0, cancelled = 0, preemptions = 0, cached_tokens = 0, dropped_rows = 0;
-  int64_t unseen_tokens = 0, recomputed_outputs = 0;
+  int64_t unseen_tokens = 0, recomputed_outputs = 0, masked_rows = 0, late_masks = 0;
   // Past a window: rows, first rows after a hit, and first rows after a preemption.
   int64_t slid_rows = 0, slid_hits = 0, slid_resumes = 0;
 };
@@ -93,6 +95,7 @@ void Count(const StepPlan& plan, const Capacity& capacity, Seen& seen) {
   for (const StepRow& row : plan.rows) {
     const int end = row.position + row.tokens.size();
     seen.unseen_tokens += row.tokens[0] == kLastSampled;
+    seen.masked_rows += row.masked;
     seen.recomputed_outputs += row.tokens.size() > 1 && end > row.prompt_length;
     if (std::ranges::none_of(capacity.groups, [&](const CacheGroup& group) {
           return capacity.FirstPage(group, row.position) > 0;
@@ -106,7 +109,8 @@ void Count(const StepPlan& plan, const Capacity& capacity, Seen& seen) {
   }
 }
 
-void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen) {
+void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen,
+             bool masks = false) {
   Dice dice(seed);
   const Capacity capacity = make_capacity(dice);
   Rig rig(capacity, /*prefix_cache=*/!dice.OneIn(5), kVocabulary);
@@ -115,14 +119,19 @@ void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen) 
   std::set<RequestId> paused;
 
   for (int turn = 0; turn < turns && !testing::Test::HasFailure(); ++turn) {
+    while (masks && dice.OneIn(3)) rig.MakeMask();
     const int newest = prompts.size() - 1;
     const RequestId recent = dice.Between(std::max(0, newest - 5), newest);
     const int action = dice.Between(0, 99);
     if (action < 14) {
       std::vector<TokenId> earlier = prompts[recent];
       for (TokenId token : rig.outputs[recent].token_ids()) earlier.push_back(token);
-      const TokenRequest request =
-          RandomRequest(newest + 1, capacity.LongestSequence(), earlier, dice);
+      TokenRequest request = RandomRequest(newest + 1, capacity.LongestSequence(), earlier, dice);
+      if (masks && !dice.OneIn(3)) {
+        request.constraint = std::make_shared<FakeConstraint>(kVocabulary);
+        request.min_tokens = 0;
+        request.ignore_eos = false;
+      }
       prompts.push_back(request.prompt);
       rig.Add(request, dice.OneIn(5) ? "salt" : "");
     } else if (action < 17) {
@@ -138,7 +147,7 @@ void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen) 
       rig.Finish();
     } else if (!rig.Start().empty()) {
       Count(rig.plan(), capacity, seen);
-    } else if (rig.outstanding() == 0) {
+    } else if (rig.outstanding() == 0 && !rig.masks_are_due()) {
       // The engine would go to sleep here.
       EXPECT_TRUE(std::ranges::includes(paused, rig.live()));
     }
@@ -150,6 +159,7 @@ void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen) 
   seen.preemptions += rig.counts().preemptions;
   seen.cached_tokens += rig.counts().cached_tokens;
   seen.dropped_rows += rig.counts().dropped_rows;
+  seen.late_masks += rig.counts().late_masks;
 }
 
 TEST(RandomRuns, GiveTheModelsOutputsAndLeakNothing) {
@@ -193,6 +203,21 @@ TEST(RandomRuns, DoSoWhereEachPositionMustKeepItsFormOfAttention) {
     EXPECT_GT(count, kRuns);
   }
   EXPECT_GT(seen.slid_hits, kRuns / 10);
+}
+
+TEST(RandomRuns, DoSoWithMasksThatAreOftenLate) {
+  constexpr int kRuns = 1500;
+  const std::array kinds = {RandomCapacity, RandomCapacityWithGroups, RandomDeterministicCapacity};
+  Seen seen;
+  for (int seed = 0; seed < kRuns; ++seed) {
+    RunOnce(seed, kinds[seed % kinds.size()], /*turns=*/300, seen, /*masks=*/true);
+    ASSERT_FALSE(HasFailure()) << "seed " << seed;
+  }
+  for (const int64_t count :
+       {seen.finished, seen.preemptions, seen.cached_tokens, seen.dropped_rows, seen.slid_rows,
+        seen.late_masks, seen.masked_rows - seen.late_masks}) {
+    EXPECT_GT(count, kRuns);
+  }
 }
 
 }  // namespace

@@ -53,8 +53,29 @@ void Rig::Resume(RequestId id) {
   Audit();
 }
 
+void Rig::TakeMaskTasks() {
+  for (const auto& task : scheduler_.TakeMaskTasks()) mask_tasks_.push_back(task);
+}
+
+bool Rig::MakeMask() {
+  if (mask_tasks_.empty()) return false;
+  mask_tasks_.front()->Run();
+  EXPECT_FALSE(scheduler_.MaskMade(mask_tasks_.front()->id()));
+  mask_tasks_.pop_front();
+  Audit();
+  return true;
+}
+
+void Rig::Sample() {
+  if (!scheduler_.owes_masks()) return;
+  EXPECT_OK(backend.Sample(scheduler_.TakeMasks()));
+  Audit();
+}
+
 std::string Rig::Start() {
+  Sample();
   const StepPlan* plan = scheduler_.Plan(SteadyTime());
+  TakeMaskTasks();
   Audit();
   if (!plan) return "";
   plan_ = *plan;
@@ -68,7 +89,7 @@ std::string Rig::Start() {
 }
 
 void Rig::Finish() {
-  --outstanding_;
+  if (--outstanding_ == 0) Sample();
   ASSERT_OK_AND_ASSIGN(std::optional<StepResult> result, backend.Wait(absl::InfiniteFuture()));
   for (const RequestUpdate& update : scheduler_.Commit(*std::move(result))) {
     const RequestId id = update.id;
@@ -80,6 +101,7 @@ void Rig::Finish() {
     live_.erase(id);
     finish_order.push_back(id);
   }
+  TakeMaskTasks();
   Audit();
 }
 
@@ -92,6 +114,7 @@ std::string Rig::Step() {
 void Rig::Drain() {
   for (int turn = 0; !testing::Test::HasFailure(); ++turn) {
     ASSERT_LT(turn, 100'000) << "the scheduler makes no progress";
+    if (MakeMask()) continue;
     if (outstanding_ < Backend::kMaxOutstanding && !Start().empty()) continue;
     if (outstanding_ == 0) break;
     Finish();

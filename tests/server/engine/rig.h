@@ -1,6 +1,8 @@
 #pragma once
 
+#include <deque>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -32,10 +34,15 @@ class Rig {
   std::string Start();
   void Finish();       // Commits the oldest step.
   std::string Step();  // Both.
+  // Runs the oldest mask task, if any is due.
+  bool MakeMask();
+  // Gives the newest step the masks that are ready. Start and Finish do so when they must.
+  void Sample();
   // Runs all that is left, two steps at a time, and checks that it ends and leaks nothing.
   void Drain();
 
   const StepPlan& plan() const { return plan_; }  // The last one started.
+  bool masks_are_due() const { return !mask_tasks_.empty(); }
   int outstanding() const { return outstanding_; }
   const std::set<RequestId>& live() const { return live_; }
   SchedulerLoad load() const { return scheduler_.load(); }
@@ -48,10 +55,12 @@ class Rig {
 
  private:
   void Audit() const;
+  void TakeMaskTasks();
 
   Scheduler scheduler_;
   StepPlan plan_;
   int outstanding_ = 0;
+  std::deque<std::shared_ptr<MaskTask>> mask_tasks_;
   std::set<RequestId> live_;
   std::map<RequestId, Completion> expected_;
 };

@@ -146,7 +146,7 @@ TEST_F(LifeCycle, EverySeriesExistsBeforeTheModelLoads) {
   EXPECT_THAT(Get("/metrics"), HasSubstr("Content-Type: text/plain; version=0.0.4"));
   for (const std::string name :
        {"requests_running", "requests_waiting", "kv_cache_usage_ratio", "prompt_tokens_total",
-        "cached_tokens_total", "generated_tokens_total", "preemptions_total",
+        "cached_tokens_total", "generated_tokens_total", "preemptions_total", "late_masks_total",
         "time_to_first_token_seconds_count", "inter_token_seconds_count",
         "request_duration_seconds_count", "queue_seconds_count", "step_tokens_count"}) {
     EXPECT_EQ(Metric("nibble_" + name), 0) << name;

@@ -1,0 +1,1 @@
+nibble_benchmark(grammar_walk SOURCES walk.cc DEPS nibble_grammar)

@@ -1,0 +1,112 @@
+// Takes seeded random walks through JSON Schemas, for tests/schemas and bench/constrained.py.
+//
+//   grammar_walk TOKENIZER_FOLDER WALKS MAX_TOKENS < schemas
+//
+// For each schema, one to a line, it prints a line of JSON: {"error"}, or else "compile_ms",
+// "mask_us" (each token's time to be accepted and to get the next mask) and "answers" (in
+// hexadecimal, those that ended in time).
+#include <chrono>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <random>
+
+#include "absl/strings/escaping.h"
+#include "kernels/spec/sampling.h"
+#include "server/grammar/compiler.h"
+#include "server/text/tokenizer.h"
+
+namespace nibble {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double MicrosecondsSince(Clock::time_point start) {
+  return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
+}
+
+class Walker {
+ public:
+  Walker(std::shared_ptr<const Tokenizer> tokenizer, int32_t eos)
+      : tokenizer_(std::move(tokenizer)),
+        eos_(eos),
+        compiler_(tokenizer_, tokenizer_->size(), {eos}) {
+    for (int32_t token = 0; token < tokenizer_->size(); ++token) {
+      const std::string_view piece = tokenizer_->Piece(token);
+      all_.push_back(token);
+      if (piece.size() == 1) bytes_.push_back(token);
+      if (token == eos || piece.find_first_of("\",]}") != piece.npos) closing_.push_back(token);
+    }
+  }
+
+  absl::StatusOr<nlohmann::json> Run(const std::string& schema, int walks, int max_tokens) {
+    const Clock::time_point start = Clock::now();
+    ASSIGN_OR_RETURN(const auto constraint, compiler_.Compile(JsonSchemaFormat{schema}));
+    const double compile_ms = MicrosecondsSince(start) / 1000;
+    std::vector<double> mask_us;
+    std::vector<std::string> answers;
+    for (int walk = 0; walk < walks; ++walk) {
+      ASSIGN_OR_RETURN(const auto text, Walk(*constraint->NewMatcher(), max_tokens, mask_us));
+      if (text) answers.push_back(absl::BytesToHexString(*text));
+    }
+    return nlohmann::json{{"compile_ms", compile_ms}, {"mask_us", mask_us}, {"answers", answers}};
+  }
+
+ private:
+  absl::StatusOr<std::optional<std::string>> Walk(Matcher& matcher, int max_tokens,
+                                                  std::vector<double>& mask_us) {
+    std::string text;
+    ASSIGN_OR_RETURN(TokenMask mask, matcher.NextMask());
+    for (int count = 0; count < max_tokens; ++count) {
+      const int32_t token = Pick(mask);
+      if (token == eos_) return text;
+      text += tokenizer_->Piece(token);
+      const Clock::time_point start = Clock::now();
+      RETURN_IF_ERROR(matcher.Accept(token));
+      ASSIGN_OR_RETURN(mask, matcher.NextMask());
+      mask_us.push_back(MicrosecondsSince(start));
+    }
+    return std::nullopt;
+  }
+
+  // Uniform choices would seldom end a string, or build a character from its bytes.
+  int32_t Pick(const TokenMask& mask) {
+    const std::vector<int32_t>* kinds[] = {&closing_, &bytes_, &all_, &all_};
+    std::vector<int32_t> allowed;
+    while (allowed.empty()) {
+      for (const int32_t token : *kinds[random_() % std::size(kinds)]) {
+        if (MaskAllows(mask.data(), token)) allowed.push_back(token);
+      }
+    }
+    return allowed[random_() % allowed.size()];
+  }
+
+  const std::shared_ptr<const Tokenizer> tokenizer_;
+  const int32_t eos_;
+  const ConstraintCompiler compiler_;
+  std::vector<int32_t> closing_, bytes_, all_;
+  std::mt19937 random_{1};
+};
+
+absl::Status Main(const char* folder, int walks, int max_tokens) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer, Tokenizer::Load(folder));
+  if (!tokenizer->eos_token_id()) return Invalid("tokenizer_config.json names no eos_token");
+  Walker walker(tokenizer, *tokenizer->eos_token_id());
+  for (std::string schema; std::getline(std::cin, schema);) {
+    const absl::StatusOr<nlohmann::json> result = walker.Run(schema, walks, max_tokens);
+    std::cout << result.value_or(nlohmann::json{{"error", result.status().ToString()}})
+              << std::endl;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace nibble
+
+int main(int argc, char** argv) {
+  const absl::Status status =
+      argc == 4 ? nibble::Main(argv[1], std::atoi(argv[2]), std::atoi(argv[3]))
+                : nibble::Invalid("usage: grammar_walk TOKENIZER_FOLDER WALKS MAX_TOKENS");
+  if (!status.ok()) std::cerr << status.message() << '\n';
+  return status.ok() ? 0 : 1;
+}
