@@ -1,4 +1,5 @@
 nibble_library(nibble_generation
-  SOURCES admission.cc answer.cc generation.cc generator.cc request.cc request_log.cc
-          served_model.cc text_stage.cc
-  DEPS nibble_engine nibble_text nibble_metrics spdlog::spdlog)
+  SOURCES admission.cc answer.cc answer_text.cc chat.cc generation.cc generator.cc random.cc
+          request.cc request_log.cc served_model.cc text_stage.cc
+  DEPS nibble_engine nibble_grammar nibble_metrics nibble_parse nibble_template nibble_text
+       spdlog::spdlog)

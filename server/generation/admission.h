@@ -18,8 +18,9 @@ class Admission {
   Admission(int64_t max_requests, int64_t max_bytes)
       : max_requests_(max_requests), max_bytes_(max_bytes) {}
 
-  // RESOURCE_EXHAUSTED if there is no room. It never waits.
-  absl::StatusOr<Ticket> Admit(int64_t bytes);
+  // RESOURCE_EXHAUSTED if there is no room. It never waits. A request of several choices counts as
+  // that many, and is INVALID_ARGUMENT if they could never fit.
+  absl::StatusOr<Ticket> Admit(int64_t bytes, int choices = 1);
 
  private:
   const int64_t max_requests_;

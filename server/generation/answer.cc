@@ -10,36 +10,36 @@ namespace {
 // With their tags and lengths.
 constexpr int64_t kTokenIdBytes = 5;
 constexpr int64_t kScoreBytes = 18;  // Without its piece.
+constexpr int64_t kCallBytes = 24;   // Without its strings.
 
 }  // namespace
 
 void Backlog::AddPromptScore(ScoredToken score) {
-  Delta& delta = Extend(ScoreBytes(score));
+  Delta& delta = Extend(0, ScoreBytes(score), {});
   delta.prompt_logprobs.push_back(std::move(score));
 }
 
-void Backlog::AddToken(ScoredToken token, bool scored, std::string_view text) {
-  Delta& delta = Extend(kTokenIdBytes + std::ssize(text) + (scored ? ScoreBytes(token) : 0));
-  delta.text += text;
+void Backlog::AddToken(int choice, ScoredToken token, bool scored, AnswerParts parts) {
+  Delta& delta = Extend(choice, kTokenIdBytes + (scored ? ScoreBytes(token) : 0), std::move(parts));
   delta.token_ids.push_back(token.token);
   if (scored) delta.logprobs.push_back(std::move(token));
 }
 
-void Backlog::AddCompletion(const Completion& completion, std::string_view last_text) {
-  Delta& delta = Extend(std::ssize(last_text));
-  delta.text += last_text;
-  delta.completion = completion;
+void Backlog::AddCompletion(int choice, const Completion& completion, AnswerParts last_parts) {
+  Extend(choice, 0, std::move(last_parts)).completion = completion;
 }
 
 std::optional<Delta> Backlog::Take() {
   if (entries_.empty()) return std::nullopt;
-  Entry entry = std::move(entries_.front());
+  std::optional<Delta> delta = std::move(entries_.front().delta);
+  bytes_ -= entries_.front().bytes;
   entries_.pop_front();
-  bytes_ -= entry.bytes;
-  return std::move(entry.delta);
+  if (taken_++ == 0) delta->prompt_ids = std::move(prompt_ids_);
+  return delta;
 }
 
 void Backlog::Clear() {
+  taken_ += std::ssize(entries_);
   entries_.clear();
   bytes_ = 0;
 }
@@ -52,11 +52,23 @@ int64_t Backlog::ScoreBytes(const ScoredToken& score) const {
   return bytes;
 }
 
-Delta& Backlog::Extend(int64_t bytes) {
-  if (entries_.empty() || entries_.back().bytes + bytes > kMaxDeltaBytes) entries_.emplace_back();
-  entries_.back().bytes += bytes;
+Delta& Backlog::Extend(int choice, int64_t bytes, AnswerParts parts) {
+  bytes += std::ssize(parts.text) + std::ssize(parts.reasoning);
+  for (const ToolCall& call : parts.tool_calls) {
+    bytes += kCallBytes + std::ssize(call.id) + std::ssize(call.name) + std::ssize(call.arguments);
+  }
+  int64_t& last = last_entry_[choice];
+  if (last < taken_ || entries_[last - taken_].bytes + bytes > kMaxDeltaBytes) {
+    last = taken_ + std::ssize(entries_);
+    entries_.emplace_back().delta.index = choice;
+  }
+  Entry& entry = entries_[last - taken_];
+  entry.bytes += bytes;
   bytes_ += bytes;
-  return entries_.back().delta;
+  entry.delta.text += parts.text;
+  entry.delta.reasoning += parts.reasoning;
+  for (ToolCall& call : parts.tool_calls) entry.delta.tool_calls.push_back(std::move(call));
+  return entry.delta;
 }
 
 }  // namespace nibble

@@ -5,11 +5,12 @@
 #include <deque>
 #include <optional>
 #include <string>
-#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "backend/step.h"
 #include "server/generation/served_model.h"
+#include "server/parse/answer_parser.h"
 #include "server/template/conversation.h"
 
 namespace nibble {
@@ -52,16 +53,18 @@ struct Delta {
   std::optional<Completion> completion;  // Set in each choice's last delta.
 };
 
-// The part of an answer that its reader has not taken yet. What is added merges into as few deltas
-// as kMaxDeltaBytes allows. Not thread-safe.
+// The part of an answer that its reader has not taken yet. What is added to a choice merges into as
+// few deltas as kMaxDeltaBytes allows. Not thread-safe.
 class Backlog {
  public:
-  explicit Backlog(const ServedModel& model) : model_(model) {}
+  Backlog(const ServedModel& model, int choices) : model_(model), last_entry_(choices, -1) {}
 
   void AddPromptScore(ScoredToken score);
-  // `text` is what the token released, and stays in one delta with it.
-  void AddToken(ScoredToken token, bool scored, std::string_view text);
-  void AddCompletion(const Completion& completion, std::string_view last_text);
+  // `parts` are what the token released, and stay in one delta with it.
+  void AddToken(int choice, ScoredToken token, bool scored, AnswerParts parts);
+  void AddCompletion(int choice, const Completion& completion, AnswerParts last_parts);
+  // Makes no delta of its own, since the request may yet be refused.
+  void SetPromptIds(std::vector<TokenId> ids) { prompt_ids_ = std::move(ids); }
 
   std::optional<Delta> Take();
   void Clear();
@@ -76,11 +79,15 @@ class Backlog {
   };
 
   int64_t ScoreBytes(const ScoredToken& score) const;
-  // The delta that takes this many more bytes.
-  Delta& Extend(int64_t bytes);
+  // The choice's delta that takes `parts` and this many more bytes.
+  Delta& Extend(int choice, int64_t bytes, AnswerParts parts);
 
   const ServedModel& model_;
   std::deque<Entry> entries_;
+  // Entries are numbered from the request's first. Those below `taken_` are gone.
+  int64_t taken_ = 0;
+  std::vector<int64_t> last_entry_;  // By choice.
+  std::vector<TokenId> prompt_ids_;
   int64_t bytes_ = 0;
 };
 

@@ -2,8 +2,10 @@
 
 #include <chrono>
 #include <utility>
+#include <variant>
 
 #include "absl/time/time.h"
+#include "server/generation/random.h"
 #include "server/generation/request_log.h"
 
 namespace nibble {
@@ -15,7 +17,7 @@ Outcome OutcomeOf(const absl::Status& status) {
       return Outcome::kOk;
     case absl::StatusCode::kCancelled:
       return Outcome::kCancelled;
-    case absl::StatusCode::kInvalidArgument:    // Found by tokenizing.
+    case absl::StatusCode::kInvalidArgument:    // Found by preparing it.
     case absl::StatusCode::kResourceExhausted:  // An answer too large to send whole.
       return Outcome::kRefused;
     default:
@@ -28,16 +30,19 @@ Outcome OutcomeOf(const absl::Status& status) {
 Generation::Generation(const Context& context, ValidRequest request, Admission::Ticket ticket,
                        Wake wake)
     : context_(context),
-      id_(request.tokens.id),
+      first_id_(request.tokens.id),
       request_id_(request.request_id),
-      seed_(request.tokens.sampling.seed),
       logprobs_(request.tokens.logprobs),
       arrived_at_(std::chrono::steady_clock::now()),
       wake_(std::move(wake)),
-      request_(std::move(request)),
       ticket_(std::move(ticket)),
-      stop_strings_(std::move(request_->stop)),
-      backlog_(context.model) {}
+      choices_(request.n),
+      incomplete_choices_(request.n),
+      backlog_(context.model, request.n),
+      others_wait_(request.n > 1) {
+  for (int index = 0; index < request.n; ++index) choices_[index].index = index;
+  request_ = std::move(request);
+}
 
 std::optional<Delta> Generation::Take() {
   const std::lock_guard lock(mutex_);
@@ -65,59 +70,124 @@ Usage Generation::usage() const {
   return usage_;
 }
 
-void Generation::Start() {
-  std::unique_lock lock(mutex_);
-  if (result_) return;
-  ValidRequest request = *std::exchange(request_, std::nullopt);
-  lock.unlock();
+void Generation::Start(TaskPool& pool) { Post(pool, &Generation::PreparePrompt); }
 
-  absl::Status status = PreparePrompt(request, model(), context_.prefix_cache);
-
-  // Submitted under the lock, so that the engine never hears of a cancellation first.
-  lock.lock();
-  if (result_) return;
-  if (status.ok()) {
-    if (model().tokenizer) detokenizer_.emplace(*model().tokenizer, request.tokens.prompt);
-    usage_.prompt_tokens = static_cast<int>(request.tokens.prompt.size());
-    status = context_.engine.Submit(std::move(request.tokens));
-    in_engine_ = status.ok();
-  }
-  lock.unlock();
-  if (!status.ok()) End(status).IgnoreError();
+void Generation::Post(TaskPool& pool, Stage stage) {
+  pool.Post([weak = weak_from_this(), stage] {
+    const std::shared_ptr<Generation> self = weak.lock();
+    if (!self) return;
+    std::unique_lock lock(self->mutex_);
+    std::optional<ValidRequest> request = std::exchange(self->request_, std::nullopt);
+    lock.unlock();
+    if (!request) return;  // It has ended.
+    const absl::Status status = std::invoke(stage, *self, *request);
+    if (!status.ok()) self->End(status).IgnoreError();
+  });
 }
 
-void Generation::Update(RequestUpdate update, SteadyTime now) {
+absl::Status Generation::PreparePrompt(ValidRequest& request) {
+  RETURN_IF_ERROR(Prepare(request, model(), context_.prefix_cache));
+  if (!request.plan.format) return SubmitFirst(request);
   const std::lock_guard lock(mutex_);
+  if (result_) return *result_;
+  request_ = std::move(request);
+  Post(context_.compiler_pool, &Generation::CompileFormat);
+  return absl::OkStatus();
+}
+
+absl::Status Generation::CompileFormat(ValidRequest& request) {
+  const OutputFormat format = *std::exchange(request.plan.format, std::nullopt);
+  auto constraint = context_.compiler->Compile(format, request.plan.preamble);
+  RETURN_IF_ERROR(
+      InContext(std::holds_alternative<ToolCallFormat>(format) ? "tools" : "the output format",
+                constraint.status()));
+  request.tokens.constraint = *std::move(constraint);
+  return SubmitFirst(request);
+}
+
+absl::Status Generation::SubmitFirst(ValidRequest& request) {
+  const std::lock_guard lock(mutex_);
+  form_ = std::move(request.plan.form);
+  usage_.prompt_tokens = static_cast<int>(request.tokens.prompt.size());
+  if (request.echo) backlog_.SetPromptIds(request.tokens.prompt);
+  RETURN_IF_ERROR(Submit(choices_[0], request, request.tokens));
+  if (others_wait_) request_ = std::move(request);
+  return absl::OkStatus();
+}
+
+absl::Status Generation::SubmitOthers(ValidRequest& request) {
+  request.tokens.prompt_logprobs = false;
+  if (!request.tokens.logprobs) request.tokens.top_logprobs = 0;
+  for (int index = 1; index < request.n; ++index) {
+    TokenRequest tokens = request.tokens;  // Before the lock, which the text stage needs.
+    tokens.id = first_id_ + index;
+    tokens.sampling.seed = SeedOfChoice(tokens.sampling.seed, index);
+    const std::lock_guard lock(mutex_);
+    RETURN_IF_ERROR(Submit(choices_[index], request, std::move(tokens)));
+  }
+  return absl::OkStatus();
+}
+
+// Under the lock, so that the engine never hears of a cancellation first.
+absl::Status Generation::Submit(Choice& choice, const ValidRequest& request, TokenRequest tokens) {
+  if (result_) return *result_;
+  choice.seed = tokens.sampling.seed;
+  if (model().tokenizer) choice.text.emplace(*model().tokenizer, request, form_);
+  RETURN_IF_ERROR(context_.engine.Submit(std::move(tokens)));
+  choice.in_engine = true;
+  if (paused_) context_.engine.Pause(first_id_ + choice.index);
+  return absl::OkStatus();
+}
+
+bool Generation::Update(RequestUpdate update, SteadyTime now) {
+  const std::lock_guard lock(mutex_);
+  Choice& choice = choices_[update.id - first_id_];
   // The engine runs ahead, so tokens still come after a stop string or a cancellation.
-  if (result_ || complete_) return;
-  if (update.finish) in_engine_ = false;
+  if (result_ || choice.complete) return false;
+  const bool ran_prompt = !update.tokens.empty() || update.finish;
+  Apply(choice, std::move(update), now);
+  if (ran_prompt && std::exchange(others_wait_, false)) {
+    Post(context_.short_texts, &Generation::SubmitOthers);
+  }
+  PauseIfLagging();
+  return !std::exchange(wake_is_due_, true);
+}
+
+void Generation::WakeTransport() {
+  wake_is_due_ = false;
+  wake_();
+}
+
+void Generation::Apply(Choice& choice, RequestUpdate update, SteadyTime now) {
+  using Reason = Completion::Reason;
+  if (update.finish) choice.in_engine = false;
   if (update.finish == FinishReason::kAborted) {
     EndLocked(absl::UnavailableError("the engine has stopped"));
     return;
   }
-  if (!std::exchange(scheduled_, true)) {
+  if (!queue_seconds_) {
     usage_.cached_tokens = update.cached_tokens;
-    timings_.queue_seconds = SecondsAt(update.scheduled_at);
-    context_.metrics.ObserveQueue(timings_.queue_seconds);
+    queue_seconds_ = SecondsAt(update.scheduled_at);
+    context_.metrics.ObserveQueue(*queue_seconds_);
   }
 
   for (ScoredToken& score : update.prompt_scores) backlog_.AddPromptScore(std::move(score));
   const bool ends_on_token = update.finish && update.finish != FinishReason::kLength;
   for (ScoredToken& token : update.tokens) {
     const bool has_text = !(ends_on_token && &token == &update.tokens.back());
-    if (AddToken(std::move(token), has_text, now)) return Complete(Completion::Reason::kStop, now);
+    AddToken(choice, std::move(token), has_text, now);
+    if (choice.text && choice.text->over()) return Complete(choice, Reason::kEos, now);
   }
-  if (update.finish == FinishReason::kEos) return Complete(Completion::Reason::kEos, now);
-  if (update.finish == FinishReason::kStopToken) return Complete(Completion::Reason::kStop, now);
-  if (update.finish == FinishReason::kLength) return Complete(Completion::Reason::kLength, now);
-  PauseIfLagging();
+  if (update.finish == FinishReason::kEos) return Complete(choice, Reason::kEos, now);
+  if (update.finish == FinishReason::kStopToken) return Complete(choice, Reason::kStop, now);
+  if (update.finish == FinishReason::kLength) return Complete(choice, Reason::kLength, now);
 }
 
 void Generation::CheckReader(SteadyTime now) {
   const auto timeout = context_.limits.stall_timeout;
   {
     const std::lock_guard lock(mutex_);
-    if (result_ || !(paused_ || complete_)) return;
+    if (result_ || !(paused_ || incomplete_choices_ == 0)) return;
     if (!sending_since_ || now - *sending_since_ < timeout) return;
   }
   End(absl::CancelledError(absl::StrCat("the caller has not read its stream for ",
@@ -128,7 +198,7 @@ void Generation::CheckReader(SteadyTime now) {
 bool Generation::EndLocked(const absl::Status& status) {
   if (result_) return false;
   result_ = status;
-  if (std::exchange(in_engine_, false)) context_.engine.Cancel(id_);
+  for (Choice& choice : choices_) Withdraw(choice);
   request_.reset();
   backlog_.Clear();
   ticket_.reset();
@@ -137,43 +207,52 @@ bool Generation::EndLocked(const absl::Status& status) {
   return true;
 }
 
-bool Generation::AddToken(ScoredToken token, bool has_text, SteadyTime now) {
-  if (usage_.generated_tokens++ == 0) {
-    timings_.first_token_seconds = SecondsAt(now);
-    context_.metrics.ObserveFirstToken(timings_.first_token_seconds);
+void Generation::AddToken(Choice& choice, ScoredToken token, bool has_text, SteadyTime now) {
+  if (usage_.generated_tokens++ == 0) context_.metrics.ObserveFirstToken(SecondsAt(now));
+  if (choice.generated_tokens++ == 0) {
+    choice.first_token_seconds = SecondsAt(now);
   } else {
-    context_.metrics.ObserveInterToken(std::chrono::duration<double>(now - last_token_at_).count());
+    context_.metrics.ObserveInterToken(
+        std::chrono::duration<double>(now - choice.last_token_at).count());
   }
-  last_token_at_ = now;
+  choice.last_token_at = now;
   context_.metrics.CountGeneratedTokens(1);
 
-  std::string text;
-  if (has_text && detokenizer_) text = stop_strings_.Push(detokenizer_->Push(token.token));
-  backlog_.AddToken(std::move(token), logprobs_, text);
-  return stop_strings_.stopped();
+  const TokenId id = token.token;
+  backlog_.AddToken(choice.index, std::move(token), logprobs_,
+                    has_text && choice.text ? choice.text->Push(id) : AnswerParts());
 }
 
-void Generation::Complete(Completion::Reason reason, SteadyTime now) {
-  if (std::exchange(in_engine_, false)) context_.engine.Cancel(id_);
-  std::string held_text;
-  if (detokenizer_ && !stop_strings_.stopped()) {
-    held_text = stop_strings_.Push(detokenizer_->Flush());
-    held_text += stop_strings_.Flush();
+void Generation::Complete(Choice& choice, Completion::Reason reason, SteadyTime now) {
+  using Reason = Completion::Reason;
+  Withdraw(choice);
+  AnswerParts held;
+  if (choice.text) {
+    held = choice.text->Finish();
+    if (choice.text->stopped()) reason = Reason::kStop;
+    if (choice.text->has_calls() && reason != Reason::kLength) reason = Reason::kToolCalls;
   }
-  if (stop_strings_.stopped()) reason = Completion::Reason::kStop;
-  timings_.total_seconds = SecondsAt(now);
-  backlog_.AddCompletion({reason, usage_, timings_, seed_}, held_text);
-  complete_ = true;
+  const Usage usage{usage_.prompt_tokens, usage_.cached_tokens, choice.generated_tokens};
+  const Timings timings{queue_seconds_.value_or(0), choice.first_token_seconds, SecondsAt(now)};
+  backlog_.AddCompletion(choice.index, {reason, usage, timings, choice.seed}, std::move(held));
+  choice.complete = true;
+  --incomplete_choices_;
+}
+
+void Generation::Withdraw(Choice& choice) {
+  if (std::exchange(choice.in_engine, false)) context_.engine.Cancel(first_id_ + choice.index);
 }
 
 void Generation::PauseIfLagging() {
   const bool lagging = backlog_.bytes() > context_.limits.max_backlog_bytes;
-  if (!in_engine_ || lagging == paused_) return;
-  paused_ = lagging;
-  if (paused_) {
-    context_.engine.Pause(id_);
-  } else {
-    context_.engine.Resume(id_);
+  if (std::exchange(paused_, lagging) == lagging) return;
+  for (const Choice& choice : choices_) {
+    if (!choice.in_engine) continue;
+    if (lagging) {
+      context_.engine.Pause(first_id_ + choice.index);
+    } else {
+      context_.engine.Resume(first_id_ + choice.index);
+    }
   }
 }
 

@@ -1,28 +1,34 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/status.h"
+#include "base/task_pool.h"
 #include "server/engine/engine.h"
 #include "server/generation/admission.h"
 #include "server/generation/answer.h"
+#include "server/generation/answer_text.h"
 #include "server/generation/limits.h"
 #include "server/generation/request.h"
+#include "server/grammar/compiler.h"
 #include "server/metrics/metrics.h"
-#include "server/text/detokenizer.h"
-#include "server/text/stop_strings.h"
 
 namespace nibble {
 
 // One admitted request, shared by its transport and the text stage. It alone ends the request, and
 // does so once: the first End wins, and gives back all that the request holds. Thread-safe.
 //
-// The transport takes deltas whenever it can send one. It calls End with OK once it has sent the
-// last, or with an error when it gives up, and must do one of the two.
-class Generation {
+// The transport takes deltas whenever it can send one. It calls End with OK once it has sent each
+// choice's completion, or with an error when it gives up, and must do one of the two.
+//
+// Each choice is a request of its own to the engine, and their ids are consecutive. The later ones
+// start when the first has run the prompt, so that they find it in the prefix cache.
+class Generation : public std::enable_shared_from_this<Generation> {
  public:
   // Tells the transport that there may be a delta to take, or that the request has ended. It is
   // called on any thread with no lock held, at most once a step, and must not block.
@@ -33,6 +39,9 @@ class Generation {
     const ServedModel& model;
     Engine& engine;
     Metrics& metrics;
+    const ConstraintCompiler* compiler;  // Null if the model has no tokenizer.
+    TaskPool& compiler_pool;
+    TaskPool& short_texts;
     OverloadLimits limits;
     bool prefix_cache;
   };
@@ -54,48 +63,69 @@ class Generation {
   // So far, over all choices, and with tokens that have not been taken. The prompt counts once.
   Usage usage() const;
 
-  // For the tokenizing pool: prepares the prompt and hands it to the engine.
-  void Start();
+  // For the generator: has `pool` prepare the prompt and hand it to the engine. Call it once.
+  void Start(TaskPool& pool);
 
-  // For the text stage.
+  // For the text stage's thread.
 
-  // Turns a step's tokens into output. The stage calls WakeTransport when it has no more of them.
-  void Update(RequestUpdate update, SteadyTime now);
-  void WakeTransport() const { wake_(); }
+  // Turns a step's tokens into output. Returns true if it is the first update since WakeTransport,
+  // which the stage calls when it has no more of them.
+  bool Update(RequestUpdate update, SteadyTime now);
+  void WakeTransport();
   // Ends the request with CANCELLED if its reader has stalled.
   void CheckReader(SteadyTime now);
 
  private:
+  struct Choice {
+    int index = 0;
+    uint64_t seed = 0;
+    std::optional<AnswerText> text;  // Once submitted, if the model has a tokenizer.
+    int generated_tokens = 0;
+    double first_token_seconds = 0;
+    SteadyTime last_token_at;
+    bool in_engine = false;
+    bool complete = false;  // All of it has entered the backlog.
+  };
+
+  // The stages before the engine. Each runs on a pool without the lock, and holds the request until
+  // it passes it on. An error ends the generation.
+  using Stage = absl::Status (Generation::*)(ValidRequest&);
+  void Post(TaskPool& pool, Stage stage);
+  absl::Status PreparePrompt(ValidRequest& request);
+  absl::Status CompileFormat(ValidRequest& request);
+  absl::Status SubmitFirst(ValidRequest& request);
+  absl::Status SubmitOthers(ValidRequest& request);
+
   // These need the lock.
-  bool EndLocked(const absl::Status& status);
-  // Returns whether the token completed a stop string.
-  bool AddToken(ScoredToken token, bool has_text, SteadyTime now);
-  void Complete(Completion::Reason reason, SteadyTime now);
+  absl::Status Submit(Choice& choice, const ValidRequest& request, TokenRequest tokens);
+  void Apply(Choice& choice, RequestUpdate update, SteadyTime now);
+  void AddToken(Choice& choice, ScoredToken token, bool has_text, SteadyTime now);
+  void Complete(Choice& choice, Completion::Reason reason, SteadyTime now);
+  void Withdraw(Choice& choice);
   void PauseIfLagging();
+  bool EndLocked(const absl::Status& status);
   double SecondsAt(SteadyTime time) const;
 
   const Context& context_;
-  const RequestId id_;
+  const RequestId first_id_;
   const std::string request_id_;
-  const uint64_t seed_;
   const bool logprobs_;
   const SteadyTime arrived_at_;
   const Wake wake_;
+  bool wake_is_due_ = false;  // The text stage's own.
 
   mutable std::mutex mutex_;
-  std::optional<ValidRequest> request_;  // Until Start.
+  std::optional<ValidRequest> request_;  // While it waits for a stage.
   Admission::Ticket ticket_;
-  std::optional<Detokenizer> detokenizer_;  // From Start on, if the model has a tokenizer.
-  StopStrings stop_strings_;
+  AnswerForm form_;
+  std::vector<Choice> choices_;
+  int incomplete_choices_;
   Backlog backlog_;
   Usage usage_;
-  Timings timings_;
-  SteadyTime last_token_at_;
+  std::optional<double> queue_seconds_;      // From the first update on.
   std::optional<SteadyTime> sending_since_;  // While the transport is busy with a delta.
-  bool in_engine_ = false;
-  bool scheduled_ = false;
+  bool others_wait_;                         // For the first choice to run the prompt.
   bool paused_ = false;
-  bool complete_ = false;  // The whole answer has entered the backlog.
   std::optional<absl::Status> result_;
 };
 

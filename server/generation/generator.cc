@@ -22,7 +22,12 @@ struct Generator::Pipeline {
         text_stage(metrics, options.limits.stall_timeout / 10, std::move(on_failure)),
         engine(*model.backend, {.prefix_cache = options.prefix_cache},
                [this](EngineReport report) { text_stage.Post(std::move(report)); }),
-        context{model, engine, metrics, options.limits, options.prefix_cache},
+        compiler(model.tokenizer ? std::make_unique<ConstraintCompiler>(
+                                       model.tokenizer, model.backend->info().vocabulary_size,
+                                       model.EosTokens())
+                                 : nullptr),
+        context{model,   engine,      metrics,        compiler.get(),
+                formats, short_texts, options.limits, options.prefix_cache},
         short_texts(options.tokenizer_threads) {}
 
   int64_t max_requests(const GeneratorOptions& options) const {
@@ -38,7 +43,9 @@ struct Generator::Pipeline {
   Admission text_tasks;  // Apart, so that neither kind can take the other's places.
   TextStage text_stage;
   Engine engine;
+  std::unique_ptr<ConstraintCompiler> compiler;
   Generation::Context context;
+  TaskPool formats{2};  // Compiling one can take seconds, and must hold up no plain request.
   TaskPool short_texts;
   TaskPool long_texts{1};  // One at a time, which bounds their memory.
 };
@@ -94,9 +101,7 @@ absl::StatusOr<std::shared_ptr<Generation>> Generator::Start(GenerationRequest r
   const std::string request_id = request.request_id;
   auto generation = Admit(std::move(request), wire_bytes, std::move(wake));
   if (!generation.ok()) return Refuse(request_id, generation.status());
-  pipeline_->PoolFor(wire_bytes).Post([weak = std::weak_ptr(*generation)] {
-    if (const auto waiting = weak.lock()) waiting->Start();
-  });
+  (*generation)->Start(pipeline_->PoolFor(wire_bytes));
   return generation;
 }
 
@@ -105,15 +110,16 @@ absl::StatusOr<std::shared_ptr<Generation>> Generator::Admit(GenerationRequest r
                                                              Generation::Wake wake) {
   ASSIGN_OR_RETURN(const ServedModel* served, model());
   ASSIGN_OR_RETURN(ValidRequest valid, Validate(std::move(request), *served));
-  ASSIGN_OR_RETURN(Admission::Ticket ticket, pipeline_->generations.Admit(wire_bytes));
+  ASSIGN_OR_RETURN(Admission::Ticket ticket, pipeline_->generations.Admit(wire_bytes, valid.n));
 
   // Under the lock, so that Close either refuses this request or finds it.
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(status_);
-  const RequestId id = valid.tokens.id = next_id_++;
+  valid.tokens.id = next_id_;
+  const RequestId end = next_id_ + valid.n;
   auto generation = std::make_shared<Generation>(pipeline_->context, std::move(valid),
                                                  std::move(ticket), std::move(wake));
-  pipeline_->text_stage.Add(id, generation);
+  while (next_id_ < end) pipeline_->text_stage.Add(next_id_++, generation);
   return generation;
 }
 

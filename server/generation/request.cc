@@ -4,26 +4,17 @@
 #include <charconv>
 #include <cmath>
 #include <iterator>
-#include <random>
 #include <string_view>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "server/generation/limits.h"
+#include "server/generation/random.h"
 #include "server/generation/request_log.h"
 #include "server/scheduler/prefix_key.h"
 
 namespace nibble {
 namespace {
-
-uint64_t RandomBits() {
-  thread_local std::mt19937_64 bits = [] {
-    std::random_device device;
-    std::seed_seq seed{device(), device(), device(), device()};
-    return std::mt19937_64(seed);
-  }();
-  return bits();
-}
 
 template <class Number>
 absl::Status Require(bool in_range, std::string_view field, const std::string& range,
@@ -58,14 +49,25 @@ absl::Status CheckPromptFits(std::string_view field, const char* qualifier, int6
 
 absl::Status CheckPrompt(const GenerationRequest& request, int max_tokens,
                          const ServedModel& model) {
-  if (request.prompt.empty() == request.token_ids.empty()) {
-    return Invalid("exactly one of prompt and token_ids must be given, but both are ",
-                   request.prompt.empty() ? "empty" : "given");
+  const int given = !request.prompt.empty() + !request.token_ids.empty() + request.chat.has_value();
+  if (given != 1) {
+    return Invalid("exactly one of prompt, token_ids and chat must be given, but ",
+                   given == 0 ? "none is" : absl::StrCat(given, " are"));
   }
+  if (request.chat) return model.CheckCanChat();
   if (!request.prompt.empty()) return model.CheckHasTokenizer("prompt");
   RETURN_IF_ERROR(
       CheckPromptFits("token_ids", "", std::ssize(request.token_ids), max_tokens, model));
   return model.CheckTokens("token_ids", request.token_ids);
+}
+
+absl::Status CheckDemands(const GenerationRequest& request, const ServedModel& model) {
+  RETURN_IF_ERROR(Require(request.n >= 1 && request.n <= kMaxChoices, "n",
+                          absl::StrCat("from 1 to ", kMaxChoices), request.n));
+  if (!request.chat && request.tool_choice.mode != ToolChoice::Mode::kAuto) {
+    return Invalid("tool_choice needs a conversation");
+  }
+  return request.output_format ? model.CheckHasTokenizer("output_format") : absl::OkStatus();
 }
 
 absl::StatusOr<SamplingSettings> ResolveSampling(const GenerationRequest& request,
@@ -134,6 +136,33 @@ absl::Status CheckScoring(const GenerationRequest& request, const ServedModel& m
                  "0 unless logprobs or prompt_logprobs is set", top);
 }
 
+// Sets the request's tokens to what `encode` makes of `text`.
+template <class Encode>
+absl::Status SetPrompt(std::string_view field, std::string_view text, Encode encode,
+                       TokenRequest& tokens, const ServedModel& model) {
+  // A prompt that is merely too long is tokenized all the same, so that the caller learns by how
+  // much. One of megabytes would hold up other long prompts for seconds.
+  if (text.size() > kMaxShortTextBytes) {
+    RETURN_IF_ERROR(CheckPromptFits(field, "at least ", model.tokenizer->MinTokens(text),
+                                    tokens.max_tokens, model));
+  }
+  ASSIGN_OR_RETURN(tokens.prompt, encode());
+  if (tokens.prompt.empty()) return Invalid(Text(field), " must have at least 1 token, but has 0");
+  RETURN_IF_ERROR(CheckPromptFits(field, "", std::ssize(tokens.prompt), tokens.max_tokens, model));
+  return model.CheckTokens(field, tokens.prompt);
+}
+
+absl::Status PrepareChat(const Conversation& chat, ValidRequest& request,
+                         const ServedModel& model) {
+  const ChatTemplate& chat_template = **model.chat_template;
+  ASSIGN_OR_RETURN(const MarkedText prompt, chat_template.Render(chat));
+  ASSIGN_OR_RETURN(
+      request.plan,
+      PlanAnswer(request.demands, chat, chat_template.source(!chat.tools.empty()), prompt.text));
+  const auto encode = [&] { return chat_template.Encode(prompt); };
+  return SetPrompt("the conversation", prompt.text, encode, request.tokens, model);
+}
+
 }  // namespace
 
 absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& model) {
@@ -145,6 +174,7 @@ absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedMod
   RETURN_IF_ERROR(CheckSize("cache_salt", request.cache_salt.size(), kMaxCacheSaltBytes, "bytes"));
   RETURN_IF_ERROR(CheckStopping(request, tokens.max_tokens, model));
   RETURN_IF_ERROR(CheckPrompt(request, tokens.max_tokens, model));
+  RETURN_IF_ERROR(CheckDemands(request, model));
   RETURN_IF_ERROR(CheckBias(request, model));
   RETURN_IF_ERROR(CheckScoring(request, model));
   ASSIGN_OR_RETURN(tokens.sampling, ResolveSampling(request, model.config));
@@ -162,26 +192,32 @@ absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedMod
   if (request.request_id.empty()) request.request_id = absl::StrFormat("%016x", RandomBits());
   return ValidRequest{.request_id = std::move(request.request_id),
                       .prompt = std::move(request.prompt),
+                      .chat = std::move(request.chat),
+                      .demands = {.tool_choice = std::move(request.tool_choice),
+                                  .parallel_tool_calls = request.parallel_tool_calls,
+                                  .format = std::move(request.output_format)},
+                      .n = request.n,
+                      .echo = request.echo,
                       .stop = std::move(request.stop),
                       .cache_salt = std::move(request.cache_salt),
                       .tokens = std::move(tokens)};
 }
 
-absl::Status PreparePrompt(ValidRequest& request, const ServedModel& model, bool prefix_cache) {
+absl::Status Prepare(ValidRequest& request, const ServedModel& model, bool prefix_cache) {
   TokenRequest& tokens = request.tokens;
+  if (request.chat) {
+    RETURN_IF_ERROR(PrepareChat(*request.chat, request, model));
+  } else {
+    request.plan.format = request.demands.format;
+  }
   if (!request.prompt.empty()) {
-    // A prompt that is merely too long is tokenized all the same, so that the caller learns by how
-    // much. One of megabytes would hold up other long prompts for seconds.
-    if (request.prompt.size() > kMaxShortTextBytes) {
-      RETURN_IF_ERROR(CheckPromptFits("prompt", "at least ",
-                                      model.tokenizer->MinTokens(request.prompt), tokens.max_tokens,
-                                      model));
-    }
-    ASSIGN_OR_RETURN(tokens.prompt, model.Tokenize(request.prompt));
-    if (tokens.prompt.empty()) return Invalid("prompt must have at least 1 token, but has 0");
-    RETURN_IF_ERROR(
-        CheckPromptFits("prompt", "", std::ssize(tokens.prompt), tokens.max_tokens, model));
-    RETURN_IF_ERROR(model.CheckTokens("prompt", tokens.prompt));
+    const auto encode = [&] { return model.Tokenize(request.prompt); };
+    RETURN_IF_ERROR(SetPrompt("prompt", request.prompt, encode, tokens, model));
+  }
+  if (request.plan.format) {
+    // Either could cut the value short.
+    request.stop.clear();
+    tokens.stop_tokens.clear();
   }
   if (prefix_cache) {
     tokens.prefix_keys =

@@ -7,24 +7,13 @@
 #include <vector>
 
 #include "base/status.h"
+#include "server/generation/chat.h"
 #include "server/generation/served_model.h"
 #include "server/grammar/output_format.h"
 #include "server/scheduler/request.h"
 #include "server/template/conversation.h"
 
 namespace nibble {
-
-struct ToolChoice {
-  enum class Mode {
-    kAuto,      // The model decides.
-    kNone,      // The template sees the tools, but the answer is not searched for calls.
-    kRequired,  // Exactly one call, of any tool.
-    kNamed,     // Exactly one call, of the tool `name`.
-  };
-
-  Mode mode = Mode::kAuto;
-  std::string name;
-};
 
 // A request as any protocol delivers it, not yet checked. Fields without a comment mean what their
 // namesakes in inference.proto do.
@@ -69,16 +58,23 @@ struct GenerationRequest {
 // A request whose fields are in range, with every default filled in.
 struct ValidRequest {
   std::string request_id;
-  std::string prompt;  // If not empty, `tokens.prompt` is still to be made from it.
+  // If either is given, `tokens.prompt` is still to be made from it.
+  std::string prompt;
+  std::optional<Conversation> chat;
+  AnswerDemands demands;
+  int n = 1;
+  bool echo = false;
   std::vector<std::string> stop;
   std::string cache_salt;
   TokenRequest tokens;
+  AnswerPlan plan;  // Made by Prepare.
 };
 
 // Every check that needs no tokenizing. An error names the field, the limit and the value.
 absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& model);
 
-// The part that takes time: tokenizes the prompt, checks that it fits, and makes its cache keys.
-absl::Status PreparePrompt(ValidRequest& request, const ServedModel& model, bool prefix_cache);
+// The part that takes time: renders and tokenizes the prompt, checks that it fits, makes its cache
+// keys, and plans the answer. The plan's format is still to be compiled.
+absl::Status Prepare(ValidRequest& request, const ServedModel& model, bool prefix_cache);
 
 }  // namespace nibble

@@ -31,6 +31,19 @@ absl::Status ServedModel::CheckHasTokenizer(std::string_view field) const {
                  "and gives token ids only");
 }
 
+absl::Status ServedModel::CheckCanChat() const {
+  RETURN_IF_ERROR(CheckHasTokenizer("chat"));
+  if (chat_template.ok()) return absl::OkStatus();
+  return Invalid("this server takes no conversations: ", chat_template.status().message(),
+                 ". Send a plain prompt, or start it with --chat-template");
+}
+
+absl::StatusOr<std::vector<TokenId>> ServedModel::Tokenize(const Conversation& chat) const {
+  RETURN_IF_ERROR(CheckCanChat());
+  ASSIGN_OR_RETURN(const MarkedText prompt, (*chat_template)->Render(chat));
+  return (*chat_template)->Encode(prompt);
+}
+
 absl::StatusOr<std::vector<TokenId>> ServedModel::Tokenize(std::string_view prompt) const {
   RETURN_IF_ERROR(CheckHasTokenizer("prompt"));
   if (prompt.empty()) return Invalid("prompt must not be empty");

@@ -9,6 +9,7 @@
 #include "backend/backend.h"
 #include "backend/checkpoint/generation_config.h"
 #include "base/status.h"
+#include "server/template/chat_template.h"
 #include "server/text/tokenizer.h"
 
 namespace nibble {
@@ -20,14 +21,19 @@ struct ServedModel {
   std::unique_ptr<Backend> backend;
   std::shared_ptr<const Tokenizer> tokenizer;  // Null with --random-weights.
   GenerationConfig config;
+  // Or why there is none that works.
+  absl::StatusOr<std::shared_ptr<const ChatTemplate>> chat_template =
+      absl::NotFoundError("the model has no chat template");
 
   // Those of the configuration and the tokenizer that the model can produce, sorted.
   std::vector<TokenId> EosTokens() const;
 
   absl::Status CheckTokens(std::string_view field, std::span<const TokenId> tokens) const;
   absl::Status CheckHasTokenizer(std::string_view field) const;
+  absl::Status CheckCanChat() const;
 
   absl::StatusOr<std::vector<TokenId>> Tokenize(std::string_view prompt) const;
+  absl::StatusOr<std::vector<TokenId>> Tokenize(const Conversation& chat) const;
   absl::StatusOr<std::string> Detokenize(std::span<const TokenId> tokens) const;
   // Empty without a tokenizer.
   std::string_view Piece(TokenId token) const;

@@ -1,6 +1,5 @@
 #include "server/generation/text_stage.h"
 
-#include <algorithm>
 #include <utility>
 
 namespace nibble {
@@ -66,15 +65,11 @@ void TextStage::Deliver(std::vector<EngineReport>& reports) {
     metrics_.Record(report);
     if (!report.failure.ok()) on_failure_(report.failure);
     for (RequestUpdate& update : report.updates) {
-      if (std::shared_ptr<Generation> generation = Find(update.id)) {
-        generation->Update(std::move(update), now);
+      std::shared_ptr<Generation> generation = Find(update.id);
+      if (generation && generation->Update(std::move(update), now)) {
         updated.push_back(std::move(generation));
       }
     }
-  }
-  if (reports.size() > 1) {
-    std::sort(updated.begin(), updated.end());
-    updated.erase(std::unique(updated.begin(), updated.end()), updated.end());
   }
   for (const auto& generation : updated) generation->WakeTransport();
 }

@@ -26,7 +26,7 @@ class TextStage {
   TextStage(Metrics& metrics, std::chrono::milliseconds reader_check_period,
             std::function<void(const absl::Status&)> on_failure);
 
-  // Call before the engine gets the request. The stage does not keep the generation alive.
+  // Call for each choice before the engine gets it. The stage does not keep the generation alive.
   void Add(RequestId id, std::weak_ptr<Generation> generation);
   // The engine's sink: it queues the report and returns.
   void Post(EngineReport report);

@@ -8,12 +8,22 @@
 
 #include "server/generation/limits.h"
 #include "server/rpc/messages.h"
+#include "server/rpc/wire.h"
 
 namespace nibble {
 namespace {
 
 absl::Status CallerLeft() {
   return absl::CancelledError("the caller cancelled, went away or ran out of time");
+}
+
+void Join(v1::GenerateResponse part, v1::GenerateResponse& choice) {
+  // Merging would replace these.
+  choice.mutable_text()->append(part.text());
+  choice.mutable_reasoning()->append(part.reasoning());
+  part.clear_text();
+  part.clear_reasoning();
+  choice.MergeFrom(part);
 }
 
 // What both calls share. Events come from gRPC's threads, the text stage and the tokenizing pool.
@@ -53,6 +63,8 @@ class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> 
 
   Generation& generation() { return *generation_; }
   bool cancelled() const { return cancelled_; }
+  // Call once for each delta. True for the last one of the last choice.
+  bool EndsAnswer(const Delta& delta) { return delta.completion && --open_choices_ == 0; }
 
  private:
   absl::StatusOr<std::shared_ptr<Generation>> Admit(Generator& generator,
@@ -64,6 +76,7 @@ class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> 
     }
     auto request = FromMessage(message);
     if (!request.ok()) return generator.Refuse(message.request_id(), request.status());
+    open_choices_ = request->n;
     return generator.Start(*std::move(request), static_cast<int64_t>(bytes.Length()),
                            [weak = this->weak_from_this()] {
                              if (const auto call = weak.lock()) call->Wake();
@@ -83,6 +96,7 @@ class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> 
   std::shared_ptr<Generation> generation_;
   std::atomic<int> wakes_ = 1;  // Not yet answered by an Advance. Start holds the first.
   std::atomic<bool> cancelled_ = false;
+  int open_choices_ = 0;
   bool finished_ = false;
 };
 
@@ -97,7 +111,7 @@ class UnaryCall final : public Call<grpc::ServerUnaryReactor> {
       if (const absl::Status fits = Append(*delta); !fits.ok()) {
         return FinishCall(generation().End(fits));
       }
-      if (delta->completion) {
+      if (EndsAnswer(*delta)) {
         response_ = Serialize(answer_);
         return FinishCall(generation().End(absl::OkStatus()));
       }
@@ -111,11 +125,12 @@ class UnaryCall final : public Call<grpc::ServerUnaryReactor> {
     // Measuring the whole answer at each step would take quadratic time. The sum of the parts is a
     // little more, so the answer itself is measured only when that sum passes the limit.
     answer_bytes_ += part.ByteSizeLong();
-    answer_.mutable_text()->append(part.text());
-    part.clear_text();
-    answer_.MergeFrom(part);
+    while (answer_.other_choices_size() < delta.index) answer_.add_other_choices();
+    Join(std::move(part),
+         delta.index == 0 ? answer_ : *answer_.mutable_other_choices(delta.index - 1));
     if (answer_bytes_ > kMaxAnswerBytes) answer_bytes_ = answer_.ByteSizeLong();
-    return CheckAnswerSize(answer_bytes_, "call GenerateStream, or ask for fewer top_logprobs");
+    return CheckAnswerSize(answer_bytes_,
+                           "call GenerateStream, or ask for fewer choices or top_logprobs");
   }
 
   grpc::ByteBuffer& response_;
@@ -147,7 +162,7 @@ class StreamCall final : public Call<grpc::ServerWriteReactor<grpc::ByteBuffer>>
       v1::GenerateResponse message = ToMessage(*delta, generation().model());
       message.set_request_id(generation().request_id());
       bytes_ = Serialize(message);
-      wrote_last_ = delta->completion.has_value();
+      wrote_last_ = EndsAnswer(*delta);
       write_ = Write::kOutstanding;
       StartWrite(&bytes_);
     } else if (const auto result = generation().result()) {

@@ -5,6 +5,7 @@
 #include "nibble/v1/inference.grpc.pb.h"
 #include "server/rpc/generate_call.h"
 #include "server/rpc/messages.h"
+#include "server/rpc/wire.h"
 
 namespace nibble {
 namespace {
@@ -18,11 +19,20 @@ absl::StatusOr<ByteBuffer> Whole(const google::protobuf::Message& answer) {
   return Serialize(answer);
 }
 
+absl::StatusOr<std::vector<TokenId>> TokensOf(const v1::TokenizeRequest& request,
+                                              const ServedModel& model) {
+  if (!request.has_chat()) return model.Tokenize(request.prompt());
+  if (!request.prompt().empty()) {
+    return Invalid("exactly one of prompt and chat must be given, but both are");
+  }
+  ASSIGN_OR_RETURN(const Conversation chat, FromMessage(request.chat()));
+  return model.Tokenize(chat);
+}
+
 absl::StatusOr<ByteBuffer> AnswerTokenize(const ByteBuffer& bytes, const ServedModel& model) {
   v1::TokenizeRequest request;
   RETURN_IF_ERROR(Parse(bytes, request));
-  if (request.has_chat()) return ChatIsNotBuilt();
-  ASSIGN_OR_RETURN(const std::vector<TokenId> tokens, model.Tokenize(request.prompt()));
+  ASSIGN_OR_RETURN(const std::vector<TokenId> tokens, TokensOf(request, model));
   v1::TokenizeResponse response;
   response.mutable_token_ids()->Add(tokens.begin(), tokens.end());
   return Whole(response);

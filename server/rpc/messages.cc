@@ -1,46 +1,71 @@
 #include "server/rpc/messages.h"
 
-#include <google/protobuf/descriptor.h>
-#include <google/protobuf/message.h>
-#include <google/protobuf/unknown_field_set.h>
-#include <grpcpp/support/proto_buffer_reader.h>
-#include <grpcpp/support/slice.h>
-
 #include <string>
 #include <vector>
 
-#include "server/generation/limits.h"
+#include "server/parse/json_text.h"
 
 namespace nibble {
 namespace {
 
-using google::protobuf::FieldDescriptor;
-using google::protobuf::Message;
-
-std::string TypeName(const Message& message) {
-  return std::string(message.GetDescriptor()->full_name());
+ChatMessage FromMessage(const v1::Message& message) {
+  ChatMessage result{.role = message.role(),
+                     .content = message.content(),
+                     .reasoning = message.reasoning(),
+                     .tool_call_id = message.tool_call_id(),
+                     .name = message.name()};
+  for (const v1::ToolCall& call : message.tool_calls()) {
+    result.tool_calls.push_back({call.id(), call.name(), call.arguments_json()});
+  }
+  return result;
 }
 
-absl::Status CheckFieldsAreKnown(const Message& message) {
-  const google::protobuf::Reflection& reflection = *message.GetReflection();
-  if (const auto& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {
+// As OpenAI's API has them, which is what templates expect.
+absl::StatusOr<std::string> ToolsAsJson(const v1::Chat& chat) {
+  std::string json;
+  for (int i = 0; i < chat.tools_size(); ++i) {
+    const v1::Tool& tool = chat.tools(i);
+    absl::StrAppend(&json, i == 0 ? "[" : ",", R"({"type":"function","function":{"name":)",
+                    AsJsonString(tool.name()));
+    if (!tool.description().empty()) {
+      absl::StrAppend(&json, R"(,"description":)", AsJsonString(tool.description()));
+    }
+    if (const std::string& schema = tool.parameters_json(); !schema.empty()) {
+      if (!IsJsonObject(schema)) {
+        return Invalid("chat.tools[", i, "].parameters_json must be a valid JSON object");
+      }
+      absl::StrAppend(&json, R"(,"parameters":)", schema);
+    }
+    json += i + 1 < chat.tools_size() ? "}}" : "}}]";
+  }
+  return json;
+}
+
+absl::StatusOr<ToolChoice> FromMessage(const v1::ToolChoice& message) {
+  using enum ToolChoice::Mode;
+  const v1::ToolChoice::Mode mode = message.mode();
+  if (!v1::ToolChoice::Mode_IsValid(mode)) {
     return absl::UnimplementedError(
-        absl::StrCat("field number ", unknown.field(0).number(), " of ", TypeName(message),
-                     " is unknown to this release; leave it unset, or upgrade the server"));
+        absl::StrCat("chat.tool_choice.mode ", int{mode}, " is unknown to this release"));
   }
-  std::vector<const FieldDescriptor*> fields;
-  reflection.ListFields(message, &fields);
-  for (const FieldDescriptor* field : fields) {
-    if (field->cpp_type() != FieldDescriptor::CPPTYPE_MESSAGE || field->is_map()) continue;
-    if (!field->is_repeated()) {
-      RETURN_IF_ERROR(CheckFieldsAreKnown(reflection.GetMessage(message, field)));
-      continue;
-    }
-    for (int i = 0; i < reflection.FieldSize(message, field); ++i) {
-      RETURN_IF_ERROR(CheckFieldsAreKnown(reflection.GetRepeatedMessage(message, field, i)));
-    }
+  if (mode == v1::ToolChoice::MODE_NONE) {
+    if (message.name().empty()) return ToolChoice{kNone};
+    return Invalid("chat.tool_choice must not have a name with MODE_NONE");
   }
-  return absl::OkStatus();
+  if (!message.name().empty()) return ToolChoice{kNamed, message.name()};
+  return ToolChoice{mode == v1::ToolChoice::MODE_REQUIRED ? kRequired : kAuto};
+}
+
+absl::StatusOr<OutputFormat> FromMessage(const v1::OutputFormat& message) {
+  const int given =
+      !message.json_schema().empty() + message.json_object() + !message.choices().empty();
+  if (given != 1) {
+    return Invalid("output_format must have exactly one of json_schema, json_object and choices, ",
+                   "but has ", given);
+  }
+  if (message.json_object()) return JsonObjectFormat{};
+  if (message.choices().empty()) return JsonSchemaFormat{message.json_schema()};
+  return ChoiceFormat{{message.choices().begin(), message.choices().end()}};
 }
 
 void SetScore(TokenId token, float logprob, const ServedModel& model, v1::TokenLogprob& out) {
@@ -62,6 +87,7 @@ void AddScores(const std::vector<ScoredToken>& scores, const ServedModel& model,
 
 v1::FinishReason ToMessage(Completion::Reason reason) {
   if (reason == Completion::Reason::kEos) return v1::FINISH_REASON_EOS;
+  if (reason == Completion::Reason::kToolCalls) return v1::FINISH_REASON_TOOL_CALLS;
   return reason == Completion::Reason::kStop ? v1::FINISH_REASON_STOP : v1::FINISH_REASON_LENGTH;
 }
 
@@ -80,46 +106,35 @@ void SetCompletion(const Completion& completion, v1::GenerateResponse& out) {
 
 }  // namespace
 
-grpc::Status ToGrpc(const absl::Status& status) {
-  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
-}
-
-absl::Status Parse(const grpc::ByteBuffer& bytes, Message& message) {
-  if (!bytes.Valid()) return Invalid("the call has no ", TypeName(message));
-  grpc::ByteBuffer readable = bytes;  // Shares the bytes.
-  grpc::ProtoBufferReader reader(&readable);
-  if (!reader.status().ok() || !message.ParseFromZeroCopyStream(&reader)) {
-    return Invalid("the request is not a ", TypeName(message),
-                   ", or one of its strings is not UTF-8");
+absl::StatusOr<Conversation> FromMessage(const v1::Chat& chat) {
+  Conversation conversation{.template_arguments = chat.template_arguments_json(),
+                            .add_generation_prompt = chat.has_add_generation_prompt()
+                                                         ? chat.add_generation_prompt()
+                                                         : !chat.continue_final_message(),
+                            .continue_final_message = chat.continue_final_message()};
+  for (const v1::Message& message : chat.messages()) {
+    conversation.messages.push_back(FromMessage(message));
   }
-  return CheckFieldsAreKnown(message);
-}
-
-grpc::ByteBuffer Serialize(const Message& message) {
-  const grpc::Slice slice(message.SerializeAsString());
-  return {&slice, 1};
-}
-
-absl::Status ChatIsNotBuilt() {
-  return absl::UnimplementedError(
-      "chat is not built in this release; apply the model's template yourself and send prompt, "
-      "without the BOS token if the tokenizer adds one");
-}
-
-absl::Status CheckAnswerSize(size_t bytes, const char* advice) {
-  if (bytes <= kMaxAnswerBytes) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrCat("an answer may have at most ", kMaxAnswerBytes,
-                                                   " bytes, but this one reached ", bytes, "; ",
-                                                   advice));
+  ASSIGN_OR_RETURN(conversation.tools, ToolsAsJson(chat));
+  return conversation;
 }
 
 absl::StatusOr<GenerationRequest> FromMessage(const v1::GenerateRequest& message) {
-  if (message.has_chat()) return ChatIsNotBuilt();
   GenerationRequest request;
   request.request_id = message.request_id();
   request.model = message.model();
   request.prompt = message.prompt();
   request.token_ids.assign(message.token_ids().begin(), message.token_ids().end());
+  if (message.has_chat()) {
+    const v1::Chat& chat = message.chat();
+    ASSIGN_OR_RETURN(request.chat, FromMessage(chat));
+    ASSIGN_OR_RETURN(request.tool_choice, FromMessage(chat.tool_choice()));
+    if (chat.has_parallel_tool_calls()) request.parallel_tool_calls = chat.parallel_tool_calls();
+  }
+  if (message.has_output_format()) {
+    ASSIGN_OR_RETURN(request.output_format, FromMessage(message.output_format()));
+  }
+  if (message.has_n()) request.n = message.n();
 
   if (message.has_temperature()) request.temperature = message.temperature();
   if (message.has_top_k()) request.top_k = message.top_k();
@@ -147,7 +162,15 @@ absl::StatusOr<GenerationRequest> FromMessage(const v1::GenerateRequest& message
 
 v1::GenerateResponse ToMessage(const Delta& delta, const ServedModel& model) {
   v1::GenerateResponse message;
+  message.set_index(delta.index);
   message.set_text(delta.text);
+  message.set_reasoning(delta.reasoning);
+  for (const ToolCall& call : delta.tool_calls) {
+    v1::ToolCall& out = *message.add_tool_calls();
+    out.set_id(call.id);
+    out.set_name(call.name);
+    out.set_arguments_json(call.arguments);
+  }
   message.mutable_token_ids()->Add(delta.token_ids.begin(), delta.token_ids.end());
   AddScores(delta.logprobs, model, *message.mutable_logprobs());
   AddScores(delta.prompt_logprobs, model, *message.mutable_prompt_logprobs());
@@ -168,6 +191,7 @@ v1::ModelInfo Describe(const ServedModel& model) {
   for (const TokenId token : model.EosTokens()) message.add_eos_token_ids(token);
   message.set_weight_bytes(info.weight_bytes);
   message.set_kv_cache_tokens(capacity.CacheTokens());
+  message.set_takes_chat(model.CheckCanChat().ok());
   return message;
 }
 

@@ -1,4 +1,4 @@
 nibble_test(service_test
-  SOURCES answers_test.cc flags_test.cc harness.cc http_client.cc http_test.cc life_cycle_test.cc
-          overload_test.cc refusals_test.cc
+  SOURCES answers_test.cc choices_test.cc flags_test.cc harness.cc http_client.cc http_test.cc
+          life_cycle_test.cc overload_test.cc refusals_test.cc
   DEPS nibble_server nibble_fake_backend)

@@ -58,7 +58,11 @@ std::shared_ptr<const Tokenizer> LoadTokenizer() {
 std::string Comparable(v1::GenerateResponse answer) {
   answer.clear_timings();
   answer.mutable_usage()->clear_cached_tokens();
-  return answer.SerializeAsString();
+  for (v1::ToolCall& call : *answer.mutable_tool_calls()) call.clear_id();
+  std::string others;
+  for (const v1::GenerateResponse& choice : answer.other_choices()) others += Comparable(choice);
+  answer.clear_other_choices();
+  return answer.SerializeAsString() + others;
 }
 
 }  // namespace
@@ -95,10 +99,15 @@ bool Stream::Read() {
   v1::GenerateResponse delta;
   // Parsing also fails if the text is not UTF-8.
   if (!reader_->Read(&delta)) return false;
-  EXPECT_EQ(reply_.answer.finish_reason(), v1::FINISH_REASON_UNSPECIFIED) << "after the last delta";
-  const std::string text = reply_.answer.text() + delta.text();
-  reply_.answer.MergeFrom(delta);
-  reply_.answer.set_text(text);
+  v1::GenerateResponse& first = reply_.answer;
+  while (first.other_choices_size() < delta.index()) first.add_other_choices();
+  auto& choice = delta.index() == 0 ? first : *first.mutable_other_choices(delta.index() - 1);
+  EXPECT_EQ(choice.finish_reason(), v1::FINISH_REASON_UNSPECIFIED) << "after the last delta";
+  const std::string text = choice.text() + delta.text();
+  const std::string reasoning = choice.reasoning() + delta.reasoning();
+  choice.MergeFrom(delta);
+  choice.set_text(text);
+  choice.set_reasoning(reasoning);
   reply_.deltas.push_back(std::move(delta));
   return true;
 }

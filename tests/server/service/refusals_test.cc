@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "server/generation/request_log.h"
+#include "server/rpc/wire.h"
 #include "tests/server/service/harness.h"
 
 namespace nibble::test {
@@ -27,8 +28,17 @@ std::string Repeat(const std::string& text, int times) {
 TEST_F(Refusals, NameTheFieldTheLimitAndTheValueWhileAnotherRequestRuns) {
   const std::string x = "prompt: 'x' ";
   const std::pair<std::string, std::string> cases[] = {
-      {"", "exactly one of prompt and token_ids must be given, but both are empty"},
-      {x + "token_ids: 1", "exactly one of prompt and token_ids must be given, but both are given"},
+      {"", "exactly one of prompt, token_ids and chat must be given, but none is"},
+      {x + "token_ids: 1", "exactly one of prompt, token_ids and chat must be given, but 2 are"},
+      {x + "chat {}", "exactly one of prompt, token_ids and chat must be given, but 2 are"},
+      {"chat {messages {role: 'user'}}", "takes no conversations: the model has no chat template"},
+      {"chat {tools {} tools {parameters_json: '{}}'}}",
+       "chat.tools[1].parameters_json must be a valid JSON object"},
+      {"chat {tool_choice {mode: MODE_NONE name: 'f'}}", "must not have a name with MODE_NONE"},
+      {x + "output_format {}", "exactly one of json_schema, json_object and choices, but has 0"},
+      {x + "output_format {json_object: true choices: 'a'}", "and choices, but has 2"},
+      {x + "n: 0", "n must be from 1 to 128, but is 0"},
+      {x + "n: 129", "n must be from 1 to 128, but is 129"},
       {"token_ids: [1, 272]", "token_ids must hold token ids from 0 to 271, but holds 272"},
       {"token_ids: -1", "token_ids must hold token ids from 0 to 271, but holds -1"},
       {x + "stop_token_ids: 272",
@@ -112,16 +122,20 @@ TEST_F(Refusals, AnotherModelIsNotFound) {
               HasCode(StatusCode::kNotFound));
 }
 
-TEST_F(Refusals, ChatIsUnimplemented) {
-  Start();
-  EXPECT_THAT(GenerateBothWays(Request("chat {messages {role: 'user' content: 'Hi'}}")).status,
-              IsRefusal(StatusCode::kUnimplemented, "chat"));
-  EXPECT_THAT(Generate(Request("prompt: 'x' chat {}")).status,
-              IsRefusal(StatusCode::kUnimplemented, "chat"));
-  v1::TokenizeRequest tokenize;
-  tokenize.mutable_chat()->add_tools()->set_name("f");
-  EXPECT_THAT(CallRaw(Method("Tokenize"), tokenize.SerializeAsString()),
-              IsRefusal(StatusCode::kUnimplemented, "chat"));
+TEST(Parse, BuildsNothingOfAMessageWithTooLongAList) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"stop: ''", "stop may have at most 64 strings, but has 600000"},
+      {"chat {messages {}}", "messages may have at most 65536 items, but has 600000"},
+      {"output_format {choices: ''}", "choices may have at most 65536 strings"},
+      {"logit_bias {}", "logit_bias may have at most 524288 items"}};
+  for (const auto& [item, refusal] : cases) {
+    // Messages that follow each other merge into one.
+    const grpc::Slice bytes(Repeat(Request(item).SerializeAsString(), 600'000));
+    v1::GenerateRequest message;
+    EXPECT_THAT(Parse(grpc::ByteBuffer(&bytes, 1), message),
+                IsRefusal(StatusCode::kInvalidArgument, refusal));
+    EXPECT_EQ(message.ByteSizeLong(), 0);
+  }
 }
 
 TEST_F(Refusals, AnUnknownFieldIsUnimplementedAtAnyDepth) {
@@ -136,7 +150,11 @@ TEST_F(Refusals, AnUnknownFieldIsUnimplementedAtAnyDepth) {
   ASSERT_TRUE(nested.mutable_chat()->add_messages()->add_tool_calls()->ParseFromString(field_99));
   EXPECT_THAT(Generate(nested).status,
               IsRefusal(StatusCode::kUnimplemented, "field number 99 of nibble.v1.ToolCall"));
-  EXPECT_EQ(Requests("refused"), 3);
+  EXPECT_THAT(CallRaw(Method("Generate"), "\x18\x01"),  // The prompt's number, on an integer.
+              IsRefusal(StatusCode::kUnimplemented, "field number 3 of"));
+  EXPECT_THAT(Generate(Request("chat {tool_choice {mode: 9}}")).status,
+              IsRefusal(StatusCode::kUnimplemented, "chat.tool_choice.mode 9"));
+  EXPECT_EQ(Requests("refused"), 5);
 }
 
 TEST_F(Refusals, BytesThatAreNoRequestAreInvalid) {

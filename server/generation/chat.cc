@@ -1,0 +1,57 @@
+#include "server/generation/chat.h"
+
+#include <utility>
+
+#include "server/generation/request_log.h"
+
+namespace nibble {
+namespace {
+
+using Mode = ToolChoice::Mode;
+
+absl::StatusOr<ToolCallFormat> ForceCall(const AnswerDemands& demands, const Tools& tools) {
+  const ToolChoice& choice = demands.tool_choice;
+  if (tools.empty()) return Invalid("tool_choice demands a call, but there are no tools");
+  ToolCallFormat format{.several = choice.mode == Mode::kRequired && demands.parallel_tool_calls};
+  for (const auto& [name, tool] : tools) {
+    if (choice.mode == Mode::kRequired || name == choice.name) {
+      format.tools.push_back({name, tool.parameters});
+    }
+  }
+  if (format.tools.empty()) {
+    return Invalid("tool_choice names ", Quoted(choice.name), ", which is not among the tools");
+  }
+  return format;
+}
+
+}  // namespace
+
+absl::StatusOr<AnswerPlan> PlanAnswer(AnswerDemands demands, const Conversation& conversation,
+                                      std::string_view template_source, std::string_view prompt) {
+  AnswerPlan plan{.format = std::move(demands.format)};
+  AnswerForm& form = plan.form;
+  form.syntax = SyntaxOf(template_source);
+  ReasoningSyntax& reasoning = form.syntax.reasoning;
+  form.in_reasoning = OpensReasoning(prompt, reasoning);
+  ASSIGN_OR_RETURN(form.tools, ReadTools(conversation.tools));
+
+  const Mode mode = demands.tool_choice.mode;
+  if (mode == Mode::kNone) form.tools.clear();
+  if (mode == Mode::kRequired || mode == Mode::kNamed) {
+    // The format is for an answer in words, which this turn does not have.
+    ASSIGN_OR_RETURN(plan.format, ForceCall(demands, form.tools));
+    form.syntax.calls = kBareCalls;
+  } else if (plan.format) {
+    form.syntax.calls.bare = {};  // A value that looks like a call is a value still.
+    if (!form.tools.empty()) plan.preamble.escape = form.syntax.calls.open;
+  }
+  if (!plan.format) return plan;
+
+  form.exact = true;
+  if (ClosesReasoning(prompt, reasoning)) reasoning = {};
+  if (!form.in_reasoning) plan.preamble.reasoning_start = reasoning.open;
+  plan.preamble.reasoning_end = reasoning.close;
+  return plan;
+}
+
+}  // namespace nibble

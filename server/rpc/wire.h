@@ -1,0 +1,23 @@
+// Between gRPC's bytes and statuses, and messages and ours.
+#pragma once
+
+#include <google/protobuf/message.h>
+#include <grpcpp/support/byte_buffer.h>
+#include <grpcpp/support/status.h>
+
+#include "base/status.h"
+
+namespace nibble {
+
+// A long message is cut, since it travels in a header.
+grpc::Status ToGrpc(const absl::Status& status);
+
+// INVALID_ARGUMENT if the bytes are no such message or a list is too long, and UNIMPLEMENTED if it
+// has a field, at any depth, that this release does not know.
+absl::Status Parse(const grpc::ByteBuffer& bytes, google::protobuf::Message& message);
+grpc::ByteBuffer Serialize(const google::protobuf::Message& message);
+
+// RESOURCE_EXHAUSTED, ending in `advice`, if an answer of this size cannot be sent whole.
+absl::Status CheckAnswerSize(size_t bytes, const char* advice);
+
+}  // namespace nibble
