@@ -28,9 +28,17 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
 }
 
-void Apply(const CallOptions& options, grpc::ClientContext& context) {
-  context.set_deadline(absl::ToChronoTime(absl::Now() + options.timeout));
-}
+// A call's context, with its options applied.
+class CallContext : public grpc::ClientContext {
+ public:
+  explicit CallContext(const CallOptions& options)
+      : on_stop_(options.stop, [this] { TryCancel(); }) {
+    set_deadline(absl::ToChronoTime(absl::Now() + options.timeout));
+  }
+
+ private:
+  std::stop_callback<std::function<void()>> on_stop_;
+};
 
 absl::Status FromGrpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
@@ -41,8 +49,7 @@ absl::StatusOr<Response> Call(const std::shared_ptr<grpc::Channel>& channel,
                               grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                            Response*),
                               const Request& request, const CallOptions& options) {
-  grpc::ClientContext context;
-  Apply(options, context);
+  CallContext context(options);
   Stub stub(channel);
   Response response;
   RETURN_IF_ERROR(FromGrpc((stub.*method)(&context, request, &response)));
@@ -63,8 +70,7 @@ absl::StatusOr<v1::GenerateResponse> Client::Generate(const v1::GenerateRequest&
 absl::Status Client::GenerateStream(const v1::GenerateRequest& request,
                                     const DeltaHandler& on_delta,
                                     const CallOptions& options) const {
-  grpc::ClientContext context;
-  Apply(options, context);
+  CallContext context(options);
   Stub stub(channel_);
   const auto stream = stub.GenerateStream(&context, request);
   bool cancelled = false;
@@ -100,8 +106,7 @@ absl::Status Client::CheckHealth(const CallOptions& options) const {
   using Response = google::protobuf::Int32Value;
   constexpr int kServing = 1;
 
-  grpc::ClientContext context;
-  Apply(options, context);
+  CallContext context(options);
   grpc::CompletionQueue queue;
   grpc::TemplatedGenericStub<Request, Response> stub(channel_);
   const auto call =

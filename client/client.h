@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <stop_token>
 #include <string>
 
 #include "absl/status/status.h"
@@ -19,6 +20,8 @@ namespace nibble {
 struct CallOptions {
   // For the whole call. When it passes the server drops the request: DEADLINE_EXCEEDED.
   absl::Duration timeout = absl::InfiniteDuration();
+  // Lets another thread end the call at any moment: CANCELLED.
+  std::stop_token stop = {};
 };
 
 // Calls block, and any number of threads may make them at once. A failure has the server's code

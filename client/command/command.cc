@@ -1,11 +1,8 @@
 #include "client/command/command.h"
 
-#include <utf8proc.h>
-
 #include <CLI/CLI.hpp>
 #include <cstdlib>
 #include <functional>
-#include <iterator>
 #include <limits>
 #include <optional>
 #include <type_traits>
@@ -13,13 +10,14 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "base/status.h"
 #include "client/client.h"
 #include "client/command/bench.h"
+#include "client/command/chat.h"
+#include "client/command/user_text.h"
 
 namespace nibble {
 namespace {
@@ -38,6 +36,9 @@ struct Flags {
   std::optional<std::string> prompt;
   v1::GenerateRequest request;
   bool stats = false;
+
+  std::optional<std::string> system;
+  std::string template_arguments;
 
   double wait_seconds = 0;
 
@@ -114,9 +115,8 @@ void AddLogitBias(const std::string& text, v1::GenerateRequest& request) {
 }
 
 // An option sets its field only when given, and the server alone judges the value.
-void AddGenerateOptions(CLI::App& command, Flags& flags) {
+void AddRequestOptions(CLI::App& command, v1::GenerateRequest& request) {
   using Request = v1::GenerateRequest;
-  Request& request = flags.request;
   const auto field = [&]<class T>(const char* name, void (Request::*set)(T), const char* help) {
     AddNumber<T>(command, name, help, std::bind_front(set, &request));
   };
@@ -135,7 +135,6 @@ void AddGenerateOptions(CLI::App& command, Flags& flags) {
     request.add_stop_token_ids(ParseNumber<int32_t>("--stop-token-id", text));
   };
 
-  command.add_option("prompt", flags.prompt, "The text to continue; else standard input");
   field("--max-tokens", &Request::set_max_tokens, "The most tokens to generate");
   field("--min-tokens", &Request::set_min_tokens, "Do not end before this many tokens");
   field("--temperature", &Request::set_temperature, "0 is greedy");
@@ -151,7 +150,22 @@ void AddGenerateOptions(CLI::App& command, Flags& flags) {
   repeated("--stop-token-id", add_stop_token, "End at this token; repeatable")->type_name("ID");
   command.add_flag_callback(
       "--ignore-eos", [&request] { request.set_ignore_eos(true); }, "Go on past end-of-text");
+}
+
+void AddGenerateOptions(CLI::App& command, Flags& flags) {
+  command.add_option("prompt", flags.prompt, "The text to continue; else standard input");
+  AddRequestOptions(command, flags.request);
   command.add_flag("--stats", flags.stats, "Print counts, times and the seed to standard error");
+}
+
+void AddChatOptions(CLI::App& command, Flags& flags) {
+  command.add_option("message", flags.prompt, "Answer only this; else each line of standard input");
+  command.add_option("--system", flags.system, "The system prompt");
+  command
+      .add_option("--template-arguments", flags.template_arguments,
+                  R"(For the chat template, such as {"enable_thinking": false})")
+      ->type_name("JSON");
+  AddRequestOptions(command, flags.request);
 }
 
 void AddBenchOptions(CLI::App& command, Flags& flags) {
@@ -180,17 +194,11 @@ void AddBenchOptions(CLI::App& command, Flags& flags) {
   command.add_flag("--json", flags.json, "Print JSON");
 }
 
-// Without what editors and `echo` add, which would change the completion.
-std::string ReadPrompt(std::istream& input) {
-  const std::string raw(std::istreambuf_iterator<char>(input), {});
-  const std::string text =
-      absl::StrReplaceAll(absl::StripPrefix(raw, "\xEF\xBB\xBF"), {{"\r\n", "\n"}});
-  return std::string(absl::StripSuffix(text, "\n"));
-}
-
-bool IsUtf8(const std::string& text) {
-  return utf8proc_decompose(reinterpret_cast<const utf8proc_uint8_t*>(text.data()),
-                            std::ssize(text), nullptr, 0, utf8proc_option_t{}) >= 0;
+absl::Status CheckTexts(const Flags& flags) {
+  RETURN_IF_ERROR(CheckUtf8("the prompt", flags.prompt.value_or("")));
+  for (const std::string& stop : flags.request.stop()) RETURN_IF_ERROR(CheckUtf8("--stop", stop));
+  RETURN_IF_ERROR(CheckUtf8("--system", flags.system.value_or("")));
+  return CheckUtf8("--template-arguments", flags.template_arguments);
 }
 
 absl::Status SetPrompt(Flags& flags, std::istream* input) {
@@ -198,13 +206,20 @@ absl::Status SetPrompt(Flags& flags, std::istream* input) {
   if (!flags.prompt || flags.prompt->empty()) {
     return Invalid("no prompt: give it as an argument or on standard input");
   }
-  // Protocol Buffers would send it, and the server could say only that it cannot parse the message.
-  if (!IsUtf8(*flags.prompt)) return Invalid("the prompt is not UTF-8: convert it, as with iconv");
-  for (const std::string& stop : flags.request.stop()) {
-    if (!IsUtf8(stop)) return Invalid("--stop is not UTF-8");
-  }
   flags.request.set_prompt(*flags.prompt);
-  return absl::OkStatus();
+  return CheckTexts(flags);
+}
+
+absl::Status SetChat(Flags& flags) {
+  if (flags.prompt && flags.prompt->empty()) return Invalid("the message is empty");
+  v1::Chat& chat = *flags.request.mutable_chat();
+  chat.set_template_arguments_json(flags.template_arguments);
+  if (flags.system) {
+    v1::Message& message = *chat.add_messages();
+    message.set_role("system");
+    message.set_content(*flags.system);
+  }
+  return CheckTexts(flags);
 }
 
 absl::Status Generate(const Flags& flags, const Console& console) {
@@ -229,6 +244,19 @@ absl::Status Generate(const Flags& flags, const Console& console) {
   return status;
 }
 
+absl::Status Chat(const Flags& flags, const Console& console) {
+  const Client client(flags.address);
+  ChatSession session(client, flags.request, flags.Options(), console);
+  if (flags.prompt) return session.Ask(*flags.prompt);
+  if (console.input == nullptr) {
+    ASSIGN_OR_RETURN(const v1::ModelInfo model,
+                     client.GetModelInfo(flags.Options(kQuickCallTimeout)));
+    console.errors << "This is " << model.name()
+                   << ". Ctrl-C stops an answer, /clear starts anew, and Ctrl-D leaves.\n";
+  }
+  return session.Run();
+}
+
 absl::Status Info(const Flags& flags, const Console& console) {
   ASSIGN_OR_RETURN(const v1::ModelInfo model,
                    Client(flags.address).GetModelInfo(flags.Options(kQuickCallTimeout)));
@@ -244,6 +272,7 @@ absl::Status Info(const Flags& flags, const Console& console) {
   line("kv_cache_tokens", model.kv_cache_tokens());
   line("vocabulary_size", model.vocabulary_size());
   line("eos_token_ids", absl::StrJoin(model.eos_token_ids(), ", "));
+  line("takes_chat", model.takes_chat() ? "yes" : "no");
   return absl::OkStatus();
 }
 
@@ -294,10 +323,12 @@ ExitCode RunCommand(const std::vector<std::string>& arguments, const Console& co
   app.set_version_flag("--version", "nibble " NIBBLE_VERSION);
   app.require_subcommand(0, 1);
   CLI::App* generate = AddCommand(app, "generate", "Stream a prompt's completion", flags);
+  CLI::App* chat = AddCommand(app, "chat", "Hold a conversation", flags);
   CLI::App* info = AddCommand(app, "info", "Describe the served model", flags);
   CLI::App* health = AddCommand(app, "health", "Exit 0 if the server takes requests", flags);
   CLI::App* bench = AddCommand(app, "bench", "Measure throughput and latency", flags);
   AddGenerateOptions(*generate, flags);
+  AddChatOptions(*chat, flags);
   AddInRange(*health, "--wait", "Keep trying for this many seconds", 0.0, kMaxSeconds,
              flags.wait_seconds);
   AddBenchOptions(*bench, flags);
@@ -308,12 +339,13 @@ ExitCode RunCommand(const std::vector<std::string>& arguments, const Console& co
     return app.exit(error, console.output, console.errors) == 0 ? kExitOk : kExitUsage;
   }
 
-  if (*generate) {
-    if (const absl::Status status = SetPrompt(flags, console.input); !status.ok()) {
+  if (*generate || *chat) {
+    const absl::Status status = *chat ? SetChat(flags) : SetPrompt(flags, console.input);
+    if (!status.ok()) {
       console.errors << "nibble: " << status.message() << '\n';
       return kExitUsage;
     }
-    return Report(Generate(flags, console), flags, console);
+    return Report((*chat ? Chat : Generate)(flags, console), flags, console);
   }
   if (*info) return Report(Info(flags, console), flags, console);
   if (*health) return Report(Health(flags, console), flags, console);

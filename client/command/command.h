@@ -18,6 +18,7 @@ struct Console {
   std::istream* input;  // Null if it is a terminal, where waiting would look like a hang.
   std::ostream& output;
   std::ostream& errors;
+  std::istream* terminal = nullptr;  // What `chat` reads when `input` is null.
 };
 
 // `arguments` are those after the program's name.

@@ -5,6 +5,6 @@
 #include "client/command/command.h"
 
 int main(int argc, char** argv) {
-  return nibble::RunCommand({argv + 1, argv + argc},
-                            {isatty(STDIN_FILENO) ? nullptr : &std::cin, std::cout, std::cerr});
+  return nibble::RunCommand({argv + 1, argv + argc}, {isatty(STDIN_FILENO) ? nullptr : &std::cin,
+                                                      std::cout, std::cerr, &std::cin});
 }

@@ -8,6 +8,7 @@
 
 #include "absl/time/clock.h"
 #include "client/command/bench.h"
+#include "tests/client/run_command.h"
 #include "tests/client/scripted_server.h"
 #include "tests/support/environment.h"
 #include "tests/support/status.h"
@@ -24,22 +25,6 @@ using ::testing::Ge;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using ::testing::Lt;
-
-struct Outcome {
-  ExitCode code;
-  std::string output;
-  std::string errors;
-};
-
-// A null `input` stands for a terminal.
-Outcome Nibble(const std::string& address, std::vector<std::string> arguments,
-               const char* input = nullptr) {
-  arguments.insert(arguments.begin() + 1, {"--address", address});
-  std::istringstream in(input ? input : "");
-  std::ostringstream output, errors;
-  const ExitCode code = RunCommand(arguments, {input ? &in : nullptr, output, errors});
-  return {code, output.str(), errors.str()};
-}
 
 TEST(GenerateCommand, PrintsTheDeltasAndEndsTheLineOnce) {
   for (const char* last : {" lait", " lait\n"}) {
