@@ -8,11 +8,12 @@ add_subdirectory(jinja)
 add_subdirectory(parse)
 add_subdirectory(generation)
 add_subdirectory(http)
+add_subdirectory(openai)
 add_subdirectory(rpc)
 
 nibble_library(nibble_server
   SOURCES flags.cc listen_address.cc server.cc
-  DEPS nibble_rpc nibble_http CLI11::CLI11)
+  DEPS nibble_rpc nibble_openai CLI11::CLI11)
 set_source_files_properties(flags.cc PROPERTIES
   COMPILE_DEFINITIONS NIBBLE_VERSION="${PROJECT_VERSION}"
   # It runs once, and optimizing CLI11 takes longer than compiling the rest of this folder.

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "server/openai/routes.h"
+
 namespace nibble {
 namespace {
 
@@ -43,10 +45,7 @@ void Server::Serve(ServedModel model) {
 }
 
 HttpSite Server::Site() {
-  HttpSite site;
-  site.refusal = [](int status, std::string_view message) {
-    return HttpResponse{status, std::string(message) + "\n"};
-  };
+  HttpSite site = openai::MakeSite(generator_);
   site.routes["/health"] = [this](std::string_view) -> HttpResponse {
     const absl::Status status = generator_.status();
     if (status.ok()) return {200, "ready\n"};

@@ -1,0 +1,74 @@
+#include "server/openai/answer_writer.h"
+
+#include <ctime>
+
+#include "absl/strings/str_format.h"
+#include "server/openai/json.h"
+
+namespace nibble::openai {
+namespace {
+
+std::string Identity(const Request& request, const ServedModel& model, std::string_view id) {
+  const bool chat = request.route == Route::kChat;
+  const char* chat_object = request.stream ? "chat.completion.chunk" : "chat.completion";
+  const std::string& name = request.settings.model;
+  return absl::StrFormat(R"("id":%s,"object":"%s","created":%d,"model":%s)",
+                         JsonString(absl::StrCat(chat ? "chatcmpl-" : "cmpl-", Text(id))),
+                         chat ? chat_object : "text_completion", std::time(nullptr),
+                         JsonString(name.empty() ? model.names.front() : name));
+}
+
+std::string UsageJson(const Usage& usage) {
+  return absl::StrFormat(R"({"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d,)"
+                         R"("prompt_tokens_details":{"cached_tokens":%d}})",
+                         usage.prompt_tokens, usage.generated_tokens,
+                         usage.prompt_tokens + usage.generated_tokens, usage.cached_tokens);
+}
+
+}  // namespace
+
+std::string Event(std::string_view data) { return absl::StrCat("data: ", Text(data), "\n\n"); }
+
+AnswerWriter::AnswerWriter(const Request& request, const ServedModel& model,
+                           std::string_view request_id)
+    : request_(request),
+      identity_(Identity(request, model, request_id)),
+      prompt_counted_(request.prompts.size()) {
+  for (int index = 0; index < std::ssize(request.prompts) * request.settings.n; ++index) {
+    choices_.push_back(Choice::Make(request, model, index));
+  }
+}
+
+std::string AnswerWriter::Add(int prompt, const Delta& delta, const Usage& so_far) {
+  const bool has_output = !delta.token_ids.empty() || delta.completion;
+  if (has_output && !prompt_counted_[prompt]) {
+    prompt_counted_[prompt] = true;
+    usage_.prompt_tokens += so_far.prompt_tokens;
+    usage_.cached_tokens += so_far.cached_tokens;
+  }
+  usage_.generated_tokens += static_cast<int>(delta.token_ids.size());
+
+  Choice& choice = *choices_[prompt * request_.settings.n + delta.index];
+  const int64_t bytes_before = choice.bytes();
+  choice.Add(delta);
+  if (!request_.stream) held_bytes_ += choice.bytes() - bytes_before;
+  // Load generators take the first event for the first token.
+  if (!request_.stream || !(has_output || request_.echo)) return "";
+  return Event(Object(choice.Take(), request_.continuous_usage));
+}
+
+std::string AnswerWriter::Finish() {
+  if (request_.stream) {
+    return (request_.include_usage ? Event(Object("", /*usage=*/true)) : "") + Event("[DONE]");
+  }
+  std::string choices;
+  for (const auto& choice : choices_) AppendItems(choices, choice->Take());
+  return Object(choices, /*usage=*/true);
+}
+
+std::string AnswerWriter::Object(std::string_view choices, bool usage) const {
+  return absl::StrCat("{", identity_, R"(,"choices":[)", Text(choices), R"(],"usage":)",
+                      usage ? UsageJson(usage_) : "null", "}");
+}
+
+}  // namespace nibble::openai

@@ -1,0 +1,139 @@
+#include "server/openai/call.h"
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "server/openai/answer_writer.h"
+#include "server/openai/errors.h"
+
+namespace nibble::openai {
+namespace {
+
+class Call final : public HttpCall {
+ public:
+  Call(Generator& generator, Route route, std::string_view body, const Wake& wake) {
+    if (const absl::Status status = Start(generator, route, body, wake); !status.ok()) {
+      refusal_ = ErrorResponse(status);
+      EndAll(absl::CancelledError("another prompt of the request was refused"));
+    }
+  }
+
+  ~Call() override { EndAll(absl::CancelledError("the caller went away")); }
+
+  // Nothing is sent before the first delta, so that any refusal has its own status line.
+  std::optional<HttpResponse> Next() override {
+    if (refusal_) return refusal_;
+    std::string output;
+    // A write has at most one delta of each prompt. What is left stays in the backlogs, and a
+    // generation learns that its delta was read when the next is taken.
+    for (size_t passed = 0; passed < runs_.size() && output.size() < kMaxDeltaBytes; ++passed) {
+      const absl::Status status = Advance(turn_, output);
+      if (!status.ok()) return Fail(status, std::move(output));
+      turn_ = (turn_ + 1) % runs_.size();
+    }
+    const bool more = finished_runs_ < runs_.size();
+    if (!more) output += writer_->Finish();
+    if (output.empty()) return std::nullopt;
+    return request_.stream ? Events(std::move(output), more) : JsonResponse(std::move(output));
+  }
+
+ private:
+  // One prompt's generation.
+  struct Run {
+    std::shared_ptr<Generation> generation;
+    int open_choices = 0;
+    // What a delta told choice 0 of the prompt, for the choices from `index` on, which lack it.
+    std::optional<Delta> retold;
+  };
+
+  absl::Status Start(Generator& generator, Route route, std::string_view body, const Wake& wake) {
+    absl::StatusOr<Request> parsed = ParseRequest(route, body);
+    if (!parsed.ok()) return generator.Refuse("", parsed.status());
+    request_ = *std::move(parsed);
+    std::optional<Conversation> chat = std::exchange(request_.settings.chat, std::nullopt);
+    for (Prompt& prompt : request_.prompts) {
+      GenerationRequest one = request_.settings;
+      one.chat = std::exchange(chat, std::nullopt);
+      one.prompt = request_.echo ? prompt.text : std::move(prompt.text);
+      one.token_ids = std::move(prompt.token_ids);
+      ASSIGN_OR_RETURN(auto generation, generator.Start(std::move(one), prompt.wire_bytes, wake));
+      runs_.push_back({std::move(generation), request_.settings.n});
+      request_.settings.request_id = runs_.front().generation->request_id();
+    }
+    writer_.emplace(request_, runs_.front().generation->model(), request_.settings.request_id);
+    return absl::OkStatus();
+  }
+
+  // Takes the prompt's deltas until one adds to `output`, or none is left.
+  absl::Status Advance(size_t prompt, std::string& output) {
+    Run& run = runs_[prompt];
+    for (const size_t size = output.size(); run.open_choices > 0 && output.size() == size;) {
+      const std::optional<Delta> delta = Take(run);
+      if (!delta) return run.generation->result().value_or(absl::OkStatus());
+      output += writer_->Add(static_cast<int>(prompt), *delta, run.generation->usage());
+      if (writer_->held_bytes() > kMaxWholeAnswerBytes) {
+        return absl::ResourceExhaustedError(
+            absl::StrCat("an answer may have at most ", kMaxWholeAnswerBytes,
+                         " bytes; set stream, or ask for fewer choices or log-probabilities"));
+      }
+      if (delta->completion && --run.open_choices == 0) {
+        RETURN_IF_ERROR(run.generation->End(absl::OkStatus()));
+        ++finished_runs_;
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  std::optional<Delta> Take(Run& run) const {
+    if (run.retold && ++run.retold->index < request_.settings.n) return run.retold;
+    run.retold.reset();
+    std::optional<Delta> delta = run.generation->Take();
+    if (delta && !(delta->prompt_ids.empty() && delta->prompt_logprobs.empty())) {
+      run.retold = {.prompt_ids = delta->prompt_ids, .prompt_logprobs = delta->prompt_logprobs};
+    }
+    return delta;
+  }
+
+  HttpResponse Fail(const absl::Status& error, std::string events) {
+    EndAll(error);
+    // Once admitted, a request can only be too large, and trying again would not help.
+    HttpResponse response = absl::IsResourceExhausted(error)
+                                ? ErrorResponse(413, std::string(error.message()))
+                                : ErrorResponse(error);
+    if (!streaming_) return response;
+    return Events(std::move(events) + Event(response.body), /*more=*/false);
+  }
+
+  HttpResponse Events(std::string events, bool more) {
+    HttpResponse part{.body = std::move(events), .more = more};
+    if (!std::exchange(streaming_, true)) {
+      part.content_type = "text/event-stream; charset=utf-8";
+      // Without the second, nginx holds events back.
+      part.headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}};
+    }
+    return part;
+  }
+
+  void EndAll(const absl::Status& status) {
+    for (const Run& run : runs_) run.generation->End(status).IgnoreError();
+  }
+
+  Request request_;
+  std::optional<HttpResponse> refusal_;
+  std::optional<AnswerWriter> writer_;
+  std::vector<Run> runs_;
+  size_t turn_ = 0;
+  size_t finished_runs_ = 0;
+  bool streaming_ = false;  // The headers have been sent.
+};
+
+}  // namespace
+
+std::unique_ptr<HttpCall> StartCall(Generator& generator, Route route, std::string_view body,
+                                    const HttpCall::Wake& wake) {
+  return std::make_unique<Call>(generator, route, body, wake);
+}
+
+}  // namespace nibble::openai

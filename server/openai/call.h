@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+
+#include "server/generation/generator.h"
+#include "server/http/site.h"
+#include "server/openai/request.h"
+
+namespace nibble::openai {
+
+// Above gRPC's limit, since JSON takes about four times the bytes.
+inline constexpr int64_t kMaxWholeAnswerBytes = 16 << 20;
+
+// Parses a body and starts its generations, which destroying the call cancels.
+std::unique_ptr<HttpCall> StartCall(Generator& generator, Route route, std::string_view body,
+                                    const HttpCall::Wake& wake);
+
+}  // namespace nibble::openai

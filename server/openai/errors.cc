@@ -1,0 +1,49 @@
+#include "server/openai/errors.h"
+
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "server/openai/json.h"
+
+namespace nibble::openai {
+
+HttpResponse JsonResponse(std::string body, int status) {
+  return {status, std::move(body), "application/json"};
+}
+
+HttpResponse ErrorResponse(int status, std::string_view message, std::string_view code) {
+  const char* type = status >= 500   ? "server_error"
+                     : status == 429 ? "rate_limit_error"
+                                     : "invalid_request_error";
+  HttpResponse response = JsonResponse(
+      absl::StrCat(R"({"error":{"message":)", JsonString(message), R"(,"type":")", type,
+                   R"(","param":null,"code":)", code.empty() ? "null" : JsonString(code), "}}"),
+      status);
+  if (status == 429) response.headers["Retry-After"] = "1";
+  return response;
+}
+
+HttpResponse ErrorResponse(const absl::Status& error) {
+  const std::string message(error.message());
+  switch (error.code()) {
+    case absl::StatusCode::kInvalidArgument: {
+      // On this code an agent shortens its history and tries again.
+      const bool too_long = absl::StrContains(message, " tokens, but the context holds ");
+      return ErrorResponse(400, message, too_long ? "context_length_exceeded" : "");
+    }
+    case absl::StatusCode::kUnimplemented:
+      return ErrorResponse(400, message, "unsupported_parameter");
+    case absl::StatusCode::kNotFound:
+      return ErrorResponse(404, message, "model_not_found");
+    case absl::StatusCode::kCancelled:  // Only a reader that had stalled is there to see it.
+      return ErrorResponse(408, message);
+    case absl::StatusCode::kResourceExhausted:
+      return ErrorResponse(429, message);
+    case absl::StatusCode::kUnavailable:
+      return ErrorResponse(503, message);
+    default:
+      return ErrorResponse(500, message);
+  }
+}
+
+}  // namespace nibble::openai

@@ -1,0 +1,53 @@
+#include "server/openai/routes.h"
+
+#include <algorithm>
+#include <ctime>
+#include <string>
+
+#include "absl/strings/str_format.h"
+#include "server/generation/request_log.h"
+#include "server/openai/call.h"
+#include "server/openai/errors.h"
+#include "server/openai/json.h"
+
+namespace nibble::openai {
+namespace {
+
+// The list if `name` is empty, else that model.
+absl::StatusOr<std::string> DescribeModels(const Generator& generator, std::string_view name,
+                                           std::time_t created) {
+  ASSIGN_OR_RETURN(const ServedModel* model, generator.model());
+  const auto describe = [&](std::string_view id) {
+    return absl::StrFormat(
+        R"({"id":%s,"object":"model","created":%d,"owned_by":"nibble","max_model_len":%d})",
+        JsonString(id), created, model->backend->capacity().max_context);
+  };
+  if (!name.empty()) {
+    if (std::ranges::count(model->names, name) > 0) return describe(name);
+    return absl::NotFoundError(absl::StrCat("/v1/models does not list ", Quoted(name)));
+  }
+  std::string items;
+  for (const std::string& id : model->names) AppendItems(items, describe(id));
+  return absl::StrCat(R"({"object":"list","data":[)", items, "]}");
+}
+
+}  // namespace
+
+HttpSite MakeSite(Generator& generator) {
+  const HttpGetHandler models = [&generator, created = std::time(nullptr)](std::string_view name) {
+    const absl::StatusOr<std::string> json = DescribeModels(generator, name, created);
+    return json.ok() ? JsonResponse(*json) : ErrorResponse(json.status());
+  };
+  const auto generate = [&generator](Route route) -> HttpPostHandler {
+    return [&generator, route](std::string_view body, const HttpCall::Wake& wake) {
+      return StartCall(generator, route, body, wake);
+    };
+  };
+  return {.routes = {{"/v1/chat/completions", generate(Route::kChat)},
+                     {"/v1/completions", generate(Route::kCompletions)},
+                     {"/v1/models", models},
+                     {"/v1/models/", models}},
+          .refusal = [](int status, std::string_view text) { return ErrorResponse(status, text); }};
+}
+
+}  // namespace nibble::openai
