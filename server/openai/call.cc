@@ -11,6 +11,11 @@
 namespace nibble::openai {
 namespace {
 
+// For the log: a string in the wrong place is often the prompt.
+absl::Status WithoutValue(const absl::Status& error) {
+  return {error.code(), error.message().substr(0, error.message().find(R"(, but is ")"))};
+}
+
 class Call final : public HttpCall {
  public:
   Call(Generator& generator, Route route, std::string_view body, const Wake& wake) {
@@ -50,7 +55,10 @@ class Call final : public HttpCall {
 
   absl::Status Start(Generator& generator, Route route, std::string_view body, const Wake& wake) {
     absl::StatusOr<Request> parsed = ParseRequest(route, body);
-    if (!parsed.ok()) return generator.Refuse("", parsed.status());
+    if (!parsed.ok()) {
+      generator.Refuse("", WithoutValue(parsed.status())).IgnoreError();
+      return parsed.status();
+    }
     request_ = *std::move(parsed);
     std::optional<Conversation> chat = std::exchange(request_.settings.chat, std::nullopt);
     for (Prompt& prompt : request_.prompts) {

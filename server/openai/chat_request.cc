@@ -70,7 +70,8 @@ absl::StatusOr<ToolChoice> ReadToolChoice(const JsonNode& node) {
     ASSIGN_OR_RETURN(std::string name, function["name"].Get<std::string>());
     return ToolChoice{kNamed, std::move(name)};
   }
-  ASSIGN_OR_RETURN(const std::string mode, node.GetOr<std::string>("auto"));
+  std::string mode = "auto";
+  if (node.present()) RETURN_IF_ERROR(Fields::Assign(node, mode));
   if (mode == "auto") return ToolChoice{kAuto};
   if (mode == "none") return ToolChoice{kNone};
   if (mode == "required") return ToolChoice{kRequired};

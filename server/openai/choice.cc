@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_format.h"
 #include "server/openai/json.h"
+#include "server/text/decoder.h"
 #include "server/text/detokenizer.h"
 #include "server/text/utf8.h"
 
@@ -153,6 +154,7 @@ class TextChoice final : public Choice {
   struct Cursor {
     std::optional<Detokenizer> detokenizer;
     int64_t characters = 0;
+    std::string_view rest;  // Of a prompt that was given as text.
   };
 
   void AddPrompt(std::span<const TokenId> ids) {
@@ -161,7 +163,7 @@ class TextChoice final : public Choice {
       output_.detokenizer.emplace(*model_.tokenizer, ids);
     }
     if (!request_.echo) return;
-    part_.text = request_.prompts[index_ / request_.settings.n].text;
+    part_.text = prompt_.rest = request_.prompts[index_ / request_.settings.n].text;
     if (part_.text.empty() && model_.tokenizer) part_.text = model_.tokenizer->Decode(ids);
     output_.characters = CountCharacters(part_.text);
     if (request_.settings.logprobs) AddToken(ids.front(), "null", "null", prompt_);
@@ -187,7 +189,18 @@ class TextChoice final : public Choice {
     AppendItems(part_.logprobs, logprob);
     AppendItems(part_.tops, top);
     AppendItems(part_.offsets, absl::StrCat(cursor.characters));
-    if (cursor.detokenizer) cursor.characters += CountCharacters(cursor.detokenizer->Push(token));
+    if (cursor.detokenizer) Pass(token, cursor);
+  }
+
+  void Pass(TokenId token, Cursor& cursor) const {
+    std::string text = cursor.detokenizer->Push(token);
+    // A special token has text only where the prompt spells it, and some tokenizers add a space
+    // after one.
+    const bool special = model_.tokenizer->decoder().token(token).kind == Decoder::Kind::kSkipped;
+    if (special && cursor.rest.starts_with(model_.Piece(token))) text = model_.Piece(token);
+    if (text.starts_with(' ') && !cursor.rest.empty() && cursor.rest[0] != ' ') text.erase(0, 1);
+    cursor.rest.remove_prefix(std::min(text.size(), cursor.rest.size()));
+    cursor.characters += CountCharacters(text);
   }
 
   const Request& request_;

@@ -19,7 +19,7 @@ HttpResponse ErrorResponse(int status, std::string_view message, std::string_vie
       absl::StrCat(R"({"error":{"message":)", JsonString(message), R"(,"type":")", type,
                    R"(","param":null,"code":)", code.empty() ? "null" : JsonString(code), "}}"),
       status);
-  if (status == 429) response.headers["Retry-After"] = "1";
+  if (status == 429) response.headers.emplace("Retry-After", "1");
   return response;
 }
 

@@ -106,14 +106,15 @@ absl::Status ReadStreaming(Fields& fields, Request& request) {
 }
 
 // Text or token ids, or a list of either.
-absl::StatusOr<std::vector<Prompt>> ReadPrompts(const JsonNode& node) {
+absl::StatusOr<std::vector<Prompt>> ReadPrompts(const JsonNode& node, int n) {
   std::vector<JsonNode> nodes{node};
   if (node.is_array()) {
     ASSIGN_OR_RETURN(std::vector<JsonNode> items, node.Items());
     if (!items.empty() && (items[0].is_string() || items[0].is_array())) nodes = std::move(items);
   }
-  if (nodes.size() > kMaxPrompts) {
-    return node.Error("may have at most ", kMaxPrompts, " prompts, but has ", nodes.size());
+  if (const int most = std::max(kMaxTotalChoices / std::max(n, 1), 1); std::ssize(nodes) > most) {
+    return node.Error("may have at most ", most, " prompts when n is ", n, ", but has ",
+                      nodes.size());
   }
   std::vector<Prompt> prompts;
   for (const JsonNode& item : nodes) {
@@ -127,7 +128,7 @@ absl::StatusOr<std::vector<Prompt>> ReadPrompts(const JsonNode& node) {
 
 absl::Status ReadCompletions(Fields& fields, Request& request) {
   GenerationRequest& settings = request.settings;
-  ASSIGN_OR_RETURN(request.prompts, ReadPrompts(fields.Take("prompt")));
+  ASSIGN_OR_RETURN(request.prompts, ReadPrompts(fields.Take("prompt"), settings.n));
   if (!settings.max_tokens) settings.max_tokens = kDefaultCompletionTokens;
   fields.Read("echo", request.echo);
   if (const JsonNode logprobs = fields.Take("logprobs"); logprobs.present()) {

@@ -10,7 +10,8 @@
 
 namespace nibble::openai {
 
-inline constexpr int kMaxPrompts = 256;
+// Over all prompts of a request. With more it would never fit the default queue.
+inline constexpr int kMaxTotalChoices = 1024;
 
 enum class Route { kChat, kCompletions };
 
