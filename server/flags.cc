@@ -131,7 +131,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   std::string quantize;
   bool no_prefix_cache = false;
 
-  CLI::App app("Serves a quantized language model over gRPC.", "nibble-server");
+  CLI::App app("Serves a quantized language model over gRPC and OpenAI's HTTP API.",
+               "nibble-server");
   app.set_version_flag("--version", "nibble-server " NIBBLE_VERSION, "Print the version and exit");
   app.footer("Example: nibble-server --model HuggingFaceTB/SmolLM2-135M-Instruct --quantize nf4");
   FlagSet set(app);
@@ -144,6 +145,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   set.AddList("--served-model-name", "NAME",
               "The name in the API and metrics; repeatable. Default: the id, or the folder's name.",
               flags.served_names);
+  set.AddText("--chat-template", "FILE", "A Jinja chat template, in place of the model's own.",
+              flags.chat_template);
   set.AddChoice("--quantize", {"nf4", "affine4"}, "Quantize 16-bit weights while loading.",
                 quantize);
   set.AddSwitch("--random-weights",
@@ -153,7 +156,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   flags.server.grpc.port = 50051;
   flags.server.http.port = 8000;
   set.AddAddress("--grpc-listen", "For gRPC; port 0 takes a free one.", flags.server.grpc);
-  set.AddAddress("--http-listen", "For /metrics, /health and /live.", flags.server.http);
+  set.AddAddress("--http-listen", "For /v1, /metrics, /health and /live.", flags.server.http);
   set.AddSwitch("--no-prefix-cache", "Never reuse the work done for an earlier prompt.",
                 no_prefix_cache);
   set.AddSwitch("--deterministic", "Give a request the same answer, bit for bit, under any load.",

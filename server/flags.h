@@ -16,6 +16,7 @@ struct Flags {
 
   std::string model;
   std::vector<std::string> served_names;  // Empty for the model's own name.
+  std::string chat_template;              // A file, or empty for the model's own.
   std::string log_level = "info";
   BackendOptions backend;  // Without folder and sampleable_tokens.
   ServerOptions server;    // Without model_name.

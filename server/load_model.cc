@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <filesystem>
 #include <future>
+#include <optional>
+#include <utility>
 
 #include "backend/checkpoint/generation_config.h"
 #include "backend/load.h"
@@ -19,6 +21,13 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
   // A GPU's driver starts while the tokenizer is read.
   const auto device = std::async(std::launch::async, CheckDevice, backend).share();
 
+  std::optional<TemplateSource> chat_template;
+  if (!flags.chat_template.empty()) {
+    absl::StatusOr<TemplateSource> source = ReadTemplateFile(flags.chat_template);
+    RETURN_IF_ERROR(InContext("--chat-template", source.status()));
+    chat_template = *std::move(source);
+  }
+
   // All but the weights, so that what is not supported fails before they are downloaded.
   const auto load_small_files = [&](const std::filesystem::path& folder) -> absl::Status {
     ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(folder));
@@ -31,6 +40,12 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
     if (!backend.random_weights) {
       ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(folder));
       backend.sampleable_tokens = std::min(model.tokenizer->size(), spec.vocabulary_size);
+      model.chat_template = ChatTemplate::Load(folder, chat_template, model.tokenizer);
+      if (!model.chat_template.ok()) {
+        const absl::Status& status = model.chat_template.status();
+        spdlog::log(absl::IsNotFound(status) ? spdlog::level::info : spdlog::level::warn,
+                    "Only plain prompts will work: {}", std::string(status.message()));
+      }
     }
     backend.folder = folder;
     return device.get();

@@ -84,9 +84,11 @@ class Fetcher {
     const fs::path snapshot = cache_.Snapshot(listing.commit);
     Names small_files = {kConfigFile};
     if (!options_.config_only) {
-      small_files.insert(small_files.end(),
-                         {"generation_config.json", "tokenizer_config.json",
-                          "special_tokens_map.json", kTokenizerFile, kWeightIndexFile});
+      small_files.insert(
+          small_files.end(),
+          {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
+           kTokenizerFile, kWeightIndexFile, "chat_template.jinja", "chat_template.json",
+           "additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"});
     }
     std::erase_if(small_files, [&](const auto& name) { return !Contains(listing.files, name); });
     RETURN_IF_ERROR(Download(listing.commit, Missing(listing.commit, std::move(small_files))));

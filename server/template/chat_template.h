@@ -3,11 +3,13 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/template/conversation.h"
+#include "server/template/template_files.h"
 #include "server/text/marked_text.h"
 #include "server/text/tokenizer.h"
 
@@ -17,11 +19,11 @@ namespace nibble {
 // apply_chat_template gives. It never changes after Load, so any number of threads may use it.
 class ChatTemplate {
  public:
-  // Reads the templates and the names of the special tokens in `folder`. `override_file`, unless
-  // empty, is used in place of the folder's templates. NOT_FOUND only if the checkpoint has no
+  // Reads the templates and the names of the special tokens in `folder`. A `replacement` is used
+  // in place of the folder's templates. NOT_FOUND only if the checkpoint has no
   // template. One that cannot be parsed is INVALID_ARGUMENT, with its file and line.
   static absl::StatusOr<std::unique_ptr<ChatTemplate>> Load(
-      const std::filesystem::path& folder, const std::filesystem::path& override_file,
+      const std::filesystem::path& folder, std::optional<TemplateSource> replacement,
       std::shared_ptr<const Tokenizer> tokenizer);
 
   ~ChatTemplate();

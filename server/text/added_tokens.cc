@@ -108,14 +108,15 @@ const AddedToken* AddedTokenMatcher::LongestPrefix(std::string_view text) const 
   return longest;
 }
 
-std::vector<AddedTokenMatcher::Segment> AddedTokenMatcher::Split(std::string_view text) const {
+std::vector<AddedTokenMatcher::Segment> AddedTokenMatcher::Split(std::string_view text,
+                                                                 Filter counts) const {
   std::vector<Segment> segments;
   size_t plain_begin = 0;
   size_t space_end = 0;  // Remembered, so that a run of space is skipped only once.
   for (size_t at = 0; at < text.size();) {
     const AddedToken* token =
         first_bytes_[static_cast<uint8_t>(text[at])] ? LongestPrefix(text.substr(at)) : nullptr;
-    if (token == nullptr) {
+    if (token == nullptr || !counts(*token, at + token->pattern.size())) {
       ++at;
       continue;
     }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "base/json_file.h"
 #include "server/text/bpe.h"
 #include "server/text/normalizer.h"
@@ -41,8 +42,11 @@ class AddedTokenMatcher {
 
   void Add(const AddedToken& token);
 
+  // Whether a token counts where its pattern ends at this byte.
+  using Filter = absl::FunctionRef<bool(const AddedToken&, size_t end)>;
+
   // `text` is valid UTF-8. The result points into it and into this matcher.
-  std::vector<Segment> Split(std::string_view text) const;
+  std::vector<Segment> Split(std::string_view text, Filter counts) const;
 
  private:
   static constexpr int32_t kNoToken = -1;

@@ -40,6 +40,8 @@ class Bpe {
   std::optional<int32_t> Find(std::string_view spelling) const;
   const absl::flat_hash_map<std::string, int32_t>& vocabulary() const { return vocabulary_; }
 
+  int32_t unknown_id() const { return unknown_id_; }  // Negative if there is none.
+
   // Whether every character can be spelled with <0xNN> tokens.
   bool has_full_byte_fallback() const;
 

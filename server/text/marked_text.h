@@ -15,6 +15,10 @@ struct ByteRange {
 
 // A prompt that a template made, and which of its bytes came from the caller.
 struct MarkedText {
+  // Each is about the bytes from `begin` to before `end`.
+  bool HasCallersText(size_t begin, size_t end) const;
+  MarkedText Part(size_t begin, size_t end) const;
+
   std::string text;
   std::vector<ByteRange> from_caller;  // In order, not empty, apart, and of whole characters.
 };

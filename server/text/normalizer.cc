@@ -37,4 +37,29 @@ std::string Normalizer::Apply(std::string_view text) const {
   return normalized;
 }
 
+MarkedText Normalizer::Apply(const MarkedText& text) const {
+  const std::string_view whole = text.text;
+  MarkedText normalized{Apply(whole)};
+  // Piece by piece. A tab joins with nothing, and takes what is prepended.
+  const size_t tab = Apply("\t").size();
+  size_t read = 0, written = tab - 1;
+  const auto advance = [&](size_t to) {
+    written += Apply(absl::StrCat("\t", Text(whole.substr(read, to - read)))).size() - tab;
+    read = to;
+    return written;
+  };
+  for (const ByteRange& range : text.from_caller) {
+    const size_t begin = advance(range.begin);
+    normalized.from_caller.push_back({begin, advance(range.end)});
+  }
+  // What was gained or lost at the seams could have moved any mark.
+  const size_t size = normalized.text.size(), pieces = advance(whole.size());
+  const size_t slack = std::max(size, pieces) - std::min(size, pieces);
+  if (slack > 0 && !text.from_caller.empty()) {
+    const size_t first = normalized.from_caller.front().begin;
+    normalized.from_caller = {{first - std::min(first, slack), size}};
+  }
+  return normalized;
+}
+
 }  // namespace nibble

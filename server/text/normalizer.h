@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/json_file.h"
+#include "server/text/marked_text.h"
 
 namespace nibble {
 
@@ -22,6 +23,8 @@ class Normalizer {
   static absl::StatusOr<Normalizer> Read(const JsonNode& stage);
 
   std::string Apply(std::string_view text) const;
+  // Where normalizing joins the caller's characters with others, the marks grow to cover both.
+  MarkedText Apply(const MarkedText& text) const;
 
   bool empty() const { return steps_.empty(); }
   Shrinkage shrinkage() const { return shrinkage_; }

@@ -19,6 +19,7 @@ namespace nibble {
 
 // In the order in which text meets them.
 struct TokenizerParts {
+  std::vector<AddedToken> added;
   TokenBound bound;
   AddedTokenMatcher raw_tokens;
   Normalizer normalizer;
@@ -80,6 +81,73 @@ absl::StatusOr<JsonNode> ReadTokenizerFile(const std::filesystem::path& folder) 
       "transformers: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"));
 }
 
+// Encodes one text.
+class Encoder {
+ public:
+  Encoder(const TokenizerParts& parts, const Tokenizer::ControlTokens& controls)
+      : parts_(parts), controls_(controls) {}
+
+  absl::StatusOr<std::vector<int32_t>> Encode(const MarkedText& text) && {
+    const auto counts = [&](const AddedToken& token, size_t end) {
+      return !controls_.contains(token.id) || !IsCallers(token, text, end);
+    };
+    for (const AddedTokenMatcher::Segment& raw : parts_.raw_tokens.Split(text.text, counts)) {
+      const size_t begin = raw.text.data() - text.text.data();
+      RETURN_IF_ERROR(EncodeBetweenRawTokens(raw.text, text, begin));
+      if (raw.token != nullptr) ids_.push_back(raw.token->id);
+    }
+    return std::move(ids_);
+  }
+
+ private:
+  // What a normalizer put before the token's content is no part of its spelling.
+  static bool IsCallers(const AddedToken& token, const MarkedText& text, size_t end) {
+    return text.HasCallersText(end - std::min(token.content.size(), token.pattern.size()), end);
+  }
+
+  absl::Status EncodeBetweenRawTokens(std::string_view raw, const MarkedText& whole, size_t begin) {
+    const std::string normalized = parts_.normalizer.Apply(raw);
+    std::optional<MarkedText> marked;  // Few tokenizers normalize a control token.
+    const auto counts = [&](const AddedToken& token, size_t end) {
+      if (!controls_.contains(token.id)) return true;
+      if (!marked) marked = parts_.normalizer.Apply(whole.Part(begin, begin + raw.size()));
+      return !IsCallers(token, *marked, end);
+    };
+    const auto encode_word = [this](std::string_view word) { EncodeWord(word); };
+    for (const auto& segment : parts_.normalized_tokens.Split(normalized, counts)) {
+      RETURN_IF_ERROR(parts_.pre_tokenizer.ForEachWord(segment.text, starts_prompt_, encode_word));
+      if (segment.token != nullptr) ids_.push_back(segment.token->id);
+      starts_prompt_ = false;
+    }
+    return absl::OkStatus();
+  }
+
+  // A control token may be in the vocabulary too, where merges can reach it. Its characters then
+  // stay apart.
+  void EncodeWord(std::string_view word) {
+    if (controls_.empty()) return parts_.bpe.Encode(word, scratch_, ids_);
+    word_ids_.clear();
+    parts_.bpe.Encode(word, scratch_, word_ids_);
+    for (const int32_t id : word_ids_) {
+      if (!controls_.contains(id) || id == parts_.bpe.unknown_id()) {
+        ids_.push_back(id);
+        continue;
+      }
+      for (std::string_view rest = parts_.decoder.token(id).bytes; !rest.empty();) {
+        const size_t bytes = FirstCharacter(rest).bytes;
+        parts_.bpe.Encode(rest.substr(0, bytes), scratch_, ids_);
+        rest.remove_prefix(bytes);
+      }
+    }
+  }
+
+  const TokenizerParts& parts_;
+  const Tokenizer::ControlTokens& controls_;
+  Bpe::Scratch scratch_;
+  bool starts_prompt_ = true;
+  std::vector<int32_t> ids_, word_ids_;
+};
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const std::filesystem::path& folder) {
@@ -100,6 +168,7 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const std::filesystem
                    PostProcessor::Read(file["post_processor"], parts->decoder.size()));
   ASSIGN_OR_RETURN(parts->eos_token_id, ReadEosTokenId(folder, parts->bpe, added));
   parts->bound = TokenBound(parts->normalizer, parts->pre_tokenizer, parts->bpe, added);
+  parts->added = added;
   return std::unique_ptr<Tokenizer>(new Tokenizer(std::move(parts)));
 }
 
@@ -109,31 +178,24 @@ Tokenizer::~Tokenizer() = default;
 
 absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
                                                        bool add_special_tokens) const {
+  ASSIGN_OR_RETURN(std::vector<int32_t> ids, Encode(MarkedText{std::string(text)}, {}));
+  if (!add_special_tokens) return ids;
+  const PostProcessor& around = parts_->post_processor;
+  ids.insert(ids.begin(), around.before.begin(), around.before.end());
+  ids.insert(ids.end(), around.after.begin(), around.after.end());
+  return ids;
+}
+
+absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(const MarkedText& marked,
+                                                       const ControlTokens& controls) const {
+  const std::string_view text = marked.text;
   if (text.size() > kMaxTextBytes) {
     return Invalid("the text has ", text.size(), " bytes, and the limit is ", kMaxTextBytes);
   }
   if (const size_t valid = ValidUtf8Bytes(text); valid != text.size()) {
     return Invalid("the text is not valid UTF-8 at byte ", valid);
   }
-
-  const PostProcessor& around = parts_->post_processor;
-  std::vector<int32_t> ids;
-  if (add_special_tokens) ids = around.before;
-  Bpe::Scratch scratch;
-  const auto encode_word = [&](std::string_view word) { parts_->bpe.Encode(word, scratch, ids); };
-
-  bool starts_prompt = true;
-  for (const AddedTokenMatcher::Segment& raw : parts_->raw_tokens.Split(text)) {
-    const std::string normalized = parts_->normalizer.Apply(raw.text);
-    for (const AddedTokenMatcher::Segment& segment : parts_->normalized_tokens.Split(normalized)) {
-      RETURN_IF_ERROR(parts_->pre_tokenizer.ForEachWord(segment.text, starts_prompt, encode_word));
-      if (segment.token != nullptr) ids.push_back(segment.token->id);
-      starts_prompt = false;
-    }
-    if (raw.token != nullptr) ids.push_back(raw.token->id);
-  }
-  if (add_special_tokens) ids.insert(ids.end(), around.after.begin(), around.after.end());
-  return ids;
+  return Encoder(*parts_, controls).Encode(marked);
 }
 
 int64_t Tokenizer::MinTokens(std::string_view text) const { return parts_->bound.MinTokens(text); }
@@ -147,6 +209,8 @@ std::string_view Tokenizer::Piece(int32_t id) const { return parts_->decoder.tok
 int32_t Tokenizer::size() const { return parts_->decoder.size(); }
 
 std::optional<int32_t> Tokenizer::eos_token_id() const { return parts_->eos_token_id; }
+
+const std::vector<AddedToken>& Tokenizer::added_tokens() const { return parts_->added; }
 
 const Decoder& Tokenizer::decoder() const { return parts_->decoder; }
 

@@ -9,11 +9,14 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
+#include "server/text/marked_text.h"
 
 namespace nibble {
 
 class Decoder;
+struct AddedToken;
 struct TokenizerParts;
 
 // The BPE tokenizer that a tokenizer.json describes. It gives the ids and the text that Hugging
@@ -35,6 +38,11 @@ class Tokenizer {
   // INVALID_ARGUMENT.
   absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text, bool add_special_tokens) const;
 
+  // Adds nothing. A control token that is spelled with any of the caller's bytes is ordinary text.
+  using ControlTokens = absl::flat_hash_set<int32_t>;
+  absl::StatusOr<std::vector<int32_t>> Encode(const MarkedText& text,
+                                              const ControlTokens& controls) const;
+
   // Encode gives at least this many ids. It is one pass over the bytes, a fraction of Encode's
   // cost, and so lets a caller refuse a huge prompt without tokenizing it. The bound is loose.
   int64_t MinTokens(std::string_view text) const;
@@ -53,6 +61,8 @@ class Tokenizer {
 
   // The `eos_token` of tokenizer_config.json or special_tokens_map.json, if either names one.
   std::optional<int32_t> eos_token_id() const;
+
+  const std::vector<AddedToken>& added_tokens() const;
 
   // For Detokenizer.
   const Decoder& decoder() const;

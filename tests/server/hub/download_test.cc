@@ -45,6 +45,15 @@ TEST_F(DownloadTest, GoesOnForAsLongAsItProgresses) {
   EXPECT_FALSE(fs::exists(Partial()));
 }
 
+TEST_F(DownloadTest, BringsTheChatTemplates) {
+  for (const char* name :
+       {"chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"}) {
+    files_[name] = name;
+  }
+  hub_.Commit(files_);
+  ExpectWholeModel();
+}
+
 TEST_F(DownloadTest, ResumesInTheNextRun) {
   SpoilWeights([](const Request& request, Reply& reply) {
     reply.cut_after = request.range.empty() ? 7 : 0;

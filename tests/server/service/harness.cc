@@ -164,10 +164,15 @@ void ServiceTest::Serve() {
   static const std::shared_ptr<const Tokenizer> tokenizer = LoadTokenizer();
   auto backend = std::make_unique<RecordingBackend>(capacity_);
   backend_ = backend.get();
-  server_->Serve({.names = {options_.model_name, "alias"},
-                  .backend = std::move(backend),
-                  .tokenizer = has_tokenizer_ ? tokenizer : nullptr,
-                  .config = config_});
+  ServedModel model{.names = {options_.model_name, "alias"},
+                    .backend = std::move(backend),
+                    .tokenizer = has_tokenizer_ ? tokenizer : nullptr,
+                    .config = config_};
+  if (!chat_template_.empty()) {
+    model.chat_template =
+        ChatTemplate::Load(TempFolder().path(), TemplateSource{.text = chat_template_}, tokenizer);
+  }
+  server_->Serve(std::move(model));
 }
 
 std::shared_ptr<grpc::Channel> ServiceTest::Connect(grpc::ChannelArguments arguments) const {

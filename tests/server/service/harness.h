@@ -110,6 +110,7 @@ class ServiceTest : public ::testing::Test {
   Capacity capacity_ = FakeBackend::kDefaultCapacity;
   GenerationConfig config_{.eos_tokens = {kSecondEos}};  // The tokenizer names kEos.
   bool has_tokenizer_ = true;
+  std::string chat_template_;  // Empty for none.
 
   std::unique_ptr<Server> server_;
   RecordingBackend* backend_ = nullptr;  // The server's.

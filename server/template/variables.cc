@@ -1,0 +1,128 @@
+#include "server/template/variables.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_join.h"
+#include "server/jinja/from_json.h"
+
+namespace nibble {
+namespace {
+
+using jinja::Dict;
+using jinja::Kind;
+using jinja::Value;
+
+Value CallersText(std::string_view text) {
+  return Value(jinja::String(text, /*from_caller=*/true));
+}
+
+void SetUnlessEmpty(Dict& dict, std::string_view key, std::string_view text) {
+  if (!text.empty()) dict.Set(key, CallersText(text));
+}
+
+absl::StatusOr<Value> ParseAs(Kind kind, std::string_view json, const std::string& field) {
+  absl::StatusOr<Value> value = jinja::FromCallersJson(json);
+  if (!value.ok()) return Invalid(field, " ", value.status().message());
+  if (value->is(kind)) return value;
+  return Invalid(field, " must be a JSON ", kind == Kind::kDict ? "object" : "array");
+}
+
+absl::StatusOr<Value> CallValue(const ToolCall& call, const std::string& field) {
+  Dict function, whole;
+  function.Set("name", CallersText(call.name));
+  const std::string_view json = call.arguments.empty() ? std::string_view("{}") : call.arguments;
+  ASSIGN_OR_RETURN(Value arguments, ParseAs(Kind::kDict, json, field + "'s arguments"));
+  function.Set("arguments", std::move(arguments));
+  SetUnlessEmpty(whole, "id", call.id);
+  whole.Set("type", Value("function"));
+  whole.Set("function", Value(std::move(function)));
+  return Value(std::move(whole));
+}
+
+Value PartsValue(const ChatMessage::Parts& texts, std::string_view ending) {
+  std::vector<Value> parts;
+  for (const std::string& text : texts) {
+    Dict part;
+    part.Set("type", Value("text"));
+    part.Set("text", CallersText(&text == &texts.back() ? text + std::string(ending) : text));
+    parts.emplace_back(std::move(part));
+  }
+  return Value(std::move(parts));
+}
+
+void SetContent(Dict& dict, const ChatMessage& message, const ContentForm& form,
+                std::string_view ending) {
+  std::string text;
+  if (const auto* parts = std::get_if<ChatMessage::Parts>(&message.content)) {
+    if (!parts->empty() && form.roles_with_parts.contains(message.role)) {
+      return dict.Set("content", PartsValue(*parts, ending));
+    }
+    text = absl::StrJoin(*parts, "\n");
+  } else if (const auto* whole = std::get_if<std::string>(&message.content)) {
+    text = *whole;
+  } else if (!form.none_is_empty && ending.empty()) {
+    return;
+  }
+  dict.Set("content", CallersText(text.append(ending)));
+}
+
+absl::StatusOr<Value> MessageValue(const Conversation& conversation, size_t index,
+                                   const ContentForm& form) {
+  const ChatMessage& message = conversation.messages[index];
+  const std::string field = absl::StrCat("messages[", index, "]");
+  if (message.role.empty()) return Invalid(field, ".role must not be empty");
+  Dict dict;
+  const bool usual = std::ranges::count(kUsualRoles, message.role) > 0;
+  dict.Set("role", Value(jinja::String(message.role, /*from_caller=*/!usual)));
+  SetContent(dict, message, form, index + 1 == conversation.messages.size() ? form.ending : "");
+  for (const char* key : {"reasoning_content", "reasoning", "thinking"}) {
+    SetUnlessEmpty(dict, key, message.reasoning);
+  }
+  std::vector<Value> calls;
+  for (const ToolCall& call : message.tool_calls) {
+    ASSIGN_OR_RETURN(Value value,
+                     CallValue(call, absl::StrCat(field, ".tool_calls[", calls.size(), "]")));
+    calls.push_back(std::move(value));
+  }
+  if (!calls.empty()) dict.Set("tool_calls", Value(std::move(calls)));
+  SetUnlessEmpty(dict, "tool_call_id", message.tool_call_id);
+  SetUnlessEmpty(dict, "name", message.name);
+  return Value(std::move(dict));
+}
+
+absl::Status AddArguments(std::string_view json, Dict& variables) {
+  if (json.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Value arguments, ParseAs(Kind::kDict, json, "the template's arguments"));
+  for (const auto& [name, value] : arguments.dict()) {
+    if (name.view() == "messages" || name.view() == "tools") {
+      return Invalid("the template's arguments must not set ", Text(name.view()),
+                     ", which has a field of its own");
+    }
+    variables.Set(name, value);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status AddVariables(const Conversation& conversation, const ContentForm& form,
+                          Dict& variables) {
+  std::vector<Value> messages;
+  for (size_t index = 0; index < conversation.messages.size(); ++index) {
+    ASSIGN_OR_RETURN(Value message, MessageValue(conversation, index, form));
+    messages.push_back(std::move(message));
+  }
+  variables.Set("messages", Value(std::move(messages)));
+  Value tools = Value::None();
+  if (!conversation.tools.empty()) {
+    ASSIGN_OR_RETURN(tools, ParseAs(Kind::kList, conversation.tools, "tools"));
+  }
+  variables.Set("tools", std::move(tools));
+  variables.Set("documents", Value::None());
+  variables.Set("add_generation_prompt", Value::Bool(conversation.add_generation_prompt));
+  return AddArguments(conversation.template_arguments, variables);
+}
+
+}  // namespace nibble

@@ -1,0 +1,1 @@
+nibble_test(template_test SOURCES chat_template_test.cc control_tokens_test.cc DEPS nibble_template)

@@ -1,0 +1,39 @@
+import json
+import re
+import shutil
+from contextlib import contextmanager
+
+import pytest
+
+from api import Server
+from recorded import MODELS
+from server_process import DEFAULT_BIN, ROOT
+
+TAG = re.compile(r"<[|｜/]?[\w▁\"]+[|｜]?>|\[/?[A-Z_]{4,}\]")
+
+
+@pytest.fixture
+def serve_template(tmp_path):
+    """Serves a tiny model with a template, and a tokenizer that has the template's tags."""
+
+    @contextmanager
+    def start(template, kind="llama3"):
+        for path in (MODELS / "llama-bf16").glob("*"):
+            shutil.copy(path, tmp_path)
+        tokenizer = json.loads((ROOT / f"tests/data/tokenizers/{kind}/tokenizer.json").read_bytes())
+        added = tokenizer["added_tokens"]
+        ids = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in added}
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        for tag in sorted({"<bos>", "<eos>", *TAG.findall(template)} - ids.keys()):
+            ids[tag] = max(ids.values()) + 1
+            # As Qwen's: <|im_end|> is special, and <think> is not.
+            added.append({"id": ids[tag], "content": tag, "special": "|" in tag} | flags)
+        (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+        config = {"bos_token": "<bos>", "eos_token": "<eos>"}
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+        (tmp_path / "chat_template.jinja").write_text(template)
+        flags = ("--model", tmp_path, "--device", "cpu", "--threads", 1)
+        with Server(DEFAULT_BIN, *flags) as server:
+            yield server, tmp_path
+
+    return start
