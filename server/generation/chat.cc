@@ -43,7 +43,8 @@ absl::StatusOr<AnswerPlan> PlanAnswer(AnswerDemands demands, const Conversation&
     form.syntax.calls = kBareCalls;
   } else if (plan.format) {
     form.syntax.calls.bare = {};  // A value that looks like a call is a value still.
-    if (!form.tools.empty()) plan.preamble.escape = form.syntax.calls.open;
+    const CallSyntax& calls = form.syntax.calls;
+    if (!form.tools.empty()) plan.preamble.escape = calls.token.empty() ? calls.open : calls.token;
   }
   if (!plan.format) return plan;
 

@@ -23,7 +23,9 @@ const std::map<std::string, std::string>& FormatPatterns() {
         "([1-9][0-9](0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)-02-29";
     const std::string any_date = absl::StrCat("(", date, "|", leap_day, ")");
     const std::string clock = "([01][0-9]|2[0-3]):[0-5][0-9]";
-    const std::string time = absl::StrCat(clock, ":[0-5][0-9]([.][0-9]{1,6})?(Z|[-+]", clock, ")");
+    const std::string zone = absl::StrCat("(Z|[-+]", clock, ")");
+    // With an optional group, XGrammar lets the fraction's digits through without their point.
+    const std::string time = absl::StrCat(clock, ":[0-5][0-9](", zone, "|[.][0-9]{1,6}", zone, ")");
     return new std::map<std::string, std::string>{
         {"date", any_date},
         {"time", time},

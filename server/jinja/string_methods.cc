@@ -194,7 +194,9 @@ Value Join(const Value& separator, const Arguments& arguments) {
 }
 
 Value Lines(const Value& text, const Arguments& arguments) {
-  return Value(SplitLines(text.string(), IsTrue(arguments.Bind({"keepends"})[0])));
+  std::vector<Value> lines = SplitLines(text.string(), IsTrue(arguments.Bind({"keepends"})[0]));
+  for (Value& line : lines) line = Value(line.string(), text.is_markup());
+  return Value(std::move(lines));
 }
 
 Value Format(const Value& pattern, const Arguments& arguments) {

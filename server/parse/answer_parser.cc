@@ -26,6 +26,7 @@ void AnswerParser::Push(std::string_view text, AnswerParts& out) {
 }
 
 void AnswerParser::PushControl(std::string_view spelling, AnswerParts& out) {
+  if (!calls_.token.empty() && spelling == calls_.token) spelling = calls_.open;
   const bool counts = state_ == State::kCall || spelling == Marker() ||
                       (state_ == State::kStart && spelling == calls_.open) ||
                       (state_ == State::kLabel && spelling == form_.syntax.reasoning.close);

@@ -19,8 +19,9 @@ constexpr std::pair<std::string_view, CallSyntax> kCalls[] = {
     {"<|tool_call>", {"<|tool_call>", "<tool_call|>"}},  // Gemma 4
     {"<tool_call>", {"<tool_call>", "</tool_call>"}},    // Qwen, in JSON or XML
     {"[TOOL_CALLS]", {"[TOOL_CALLS]"}},                  // Mistral
-    {"<|tool_call|>", {"<|tool_call|>"}},                // Granite 3
-    {"ipython", {"<|python_tag|>", "", "{"}},            // Llama 3
+    // Granite 3, whose smaller models spell it out.
+    {"<|tool_call|>", {.open = "<tool_call>", .token = "<|tool_call|>"}},
+    {"ipython", {"<|python_tag|>", "", "{"}},  // Llama 3
 };
 
 }  // namespace

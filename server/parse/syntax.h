@@ -18,6 +18,7 @@ struct CallSyntax {
   std::string_view open;
   std::string_view close;  // If empty, a call ends with its JSON.
   std::string_view bare;   // An answer that starts with one of these bytes may be a call too.
+  std::string_view token;  // A special token that stands for `open`.
 };
 
 inline constexpr CallSyntax kBareCalls{.bare = "{["};

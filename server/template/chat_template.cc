@@ -104,8 +104,10 @@ struct ChatTemplate::Parts {
   }
 
   // Tokenizers often leave tags such as <tool_call> unmarked, but the template gives them away.
-  bool IsControl(const AddedToken& token) const {
-    if (token.special) return true;
+  bool IsControl(const AddedToken& token, const NamedTokens& named) const {
+    if (token.special ||
+        std::ranges::count(named, token.content, &NamedTokens::value_type::second) > 0)
+      return true;
     if (jinja::WithoutLeadingSpace(token.content).empty()) return false;
     return usual.Spells(token.content) || For(true).Spells(token.content);
   }
@@ -128,7 +130,7 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(
     ASSIGN_OR_RETURN(parts->with_tools, Renderer::Create(*std::move(sources.with_tools), tokens));
   }
   for (const AddedToken& token : tokenizer->added_tokens()) {
-    if (parts->IsControl(token)) parts->control_tokens.insert(token.id);
+    if (parts->IsControl(token, tokens)) parts->control_tokens.insert(token.id);
   }
   parts->tokenizer = std::move(tokenizer);
   return std::unique_ptr<ChatTemplate>(new ChatTemplate(std::move(parts)));

@@ -38,7 +38,8 @@ def walk(request, tmp_path_factory):
 
 def check(schema, result):
     """Returns the answers' texts."""
-    validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
+    draft = jsonschema.Draft202012Validator
+    validator = draft(schema, format_checker=draft.FORMAT_CHECKER)
     texts = [bytes.fromhex(answer).decode() for answer in result["answers"]]
     for text in texts:
         value = json.loads(text)

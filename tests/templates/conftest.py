@@ -9,7 +9,8 @@ from api import Server
 from recorded import MODELS
 from server_process import DEFAULT_BIN, ROOT
 
-TAG = re.compile(r"<[|｜/]?[\w▁\"]+[|｜]?>|\[/?[A-Z_]{4,}\]")
+# Less the XML that Qwen3-Coder makes of a schema's keys, which is no token of its tokenizer.
+TAG = re.compile(r"<(?!/?(?:description|type)>)[|｜/]?[\w▁\"]+[|｜]?>|\[/?[A-Z_]{4,}\]")
 
 
 @pytest.fixture

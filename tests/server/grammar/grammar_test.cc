@@ -15,6 +15,8 @@ std::string Repeated(const std::string& text, int times) {
   return repeated;
 }
 
+constexpr std::string_view kOpening = "<think>";
+
 class Grammar : public testing::Test {
  protected:
   Grammar() { UseFamily("qwen"); }
@@ -27,6 +29,10 @@ class Grammar : public testing::Test {
   // Longest pieces first, so that tokens span the parts of a value, and markers stay whole.
   Ids Spell(std::string_view text) const {
     Ids ids;
+    if (text.starts_with(kOpening)) {  // It is forced, in the tokenizer's own spelling.
+      ids = PlainIds(*tokenizer_, kOpening);
+      text.remove_prefix(kOpening.size());
+    }
     for (size_t longest = 0; !text.empty(); text.remove_prefix(std::exchange(longest, 0))) {
       ids.push_back(-1);
       for (int32_t token = 0; token < tokenizer_->size(); ++token) {
@@ -136,6 +142,9 @@ TEST_F(Grammar, ReferencesMayRecurse) {
 TEST_F(Grammar, DatesExist) {
   ExpectSchema(R"({"type": "string", "format": "date"})", {R"("2024-02-29")", R"("1999-12-31")"},
                {R"("2023-02-29")", R"("2100-02-29")", R"("2024-04-31")", R"("2024-13-01")"});
+  ExpectSchema(R"({"type": "string", "format": "time"})",
+               {R"("23:59:59Z")", R"("00:00:00.25+01:30")"},
+               {R"("23:59:5925Z")", R"("23:59:59.Z")", R"("24:00:00Z")", R"("23:59:59")"});
 }
 
 TEST_F(Grammar, ChoicesAreExactTexts) {

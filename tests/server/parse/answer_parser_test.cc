@@ -135,8 +135,17 @@ TEST(Calls, MistralAndGranite) {
       R"(<f {"s": "]"}><now {}>)");
   EXPECT_EQ(Parse(form, R"(So[TOOL_CALLS]f[ARGS]{"n": 1}[TOOL_CALLS]now[CALL_ID]a1[ARGS]{})"),
             R"(So<f {"n": 1}><now {}>)");
-  EXPECT_EQ(Parse(Form(kGranite), R"(<|tool_call|>[{"name": "now", "arguments": {}}])"),
-            "<now {}>");
+}
+
+TEST(Calls, GraniteWithItsTokenOrItsSpelling) {
+  const std::string calls = R"([{"name": "now", "arguments": {}}])";
+  const AnswerForm form = Form(kGranite);
+  EXPECT_EQ(Parse(form, "<tool_call>" + calls), "<now {}>");
+  AnswerParser parser(form);
+  AnswerParts parts;
+  parser.PushControl("<|tool_call|>", parts);
+  parser.Push(calls, parts);
+  EXPECT_EQ(Show(parts), "<now {}>");
 }
 
 TEST(Calls, Gemma4) {

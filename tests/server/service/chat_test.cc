@@ -114,8 +114,9 @@ TEST_F(Chat, ANamedToolIsCalledWhateverTheTemplateKnows) {
   EXPECT_EQ(answer.text(), "");
   ASSERT_EQ(answer.tool_calls_size(), 1);
   EXPECT_EQ(answer.tool_calls(0).name(), "f");
-  EXPECT_THAT(answer.tool_calls(0).arguments_json(),
-              ::testing::MatchesRegex(R"([{] ?"n" ?: ?(true|false) ?[}])"));
+  std::string arguments = answer.tool_calls(0).arguments_json();
+  std::erase(arguments, ' ');
+  EXPECT_THAT(arguments, ::testing::AnyOf(R"({"n":true})", R"({"n":false})"));
 }
 
 TEST_F(Chat, ATemplateThatCannotBeParsedLeavesPlainPrompts) {

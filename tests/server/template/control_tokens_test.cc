@@ -74,10 +74,10 @@ TEST(ControlTokens, AreToldApartAfterNormalizing) {
   const std::string source = "[THINK] {{ m.content }} <|end|>";
   // The Kelvin sign becomes a K.
   EXPECT_EQ(Tokens(source, "user", "e\u0301 <|end|> [THIN\u212A]", true),
-            "/▁[THINK]/▁é▁<|end|>▁[THINK]/▁<|end|>/");
+            "/▁[THINK]/▁é▁<|end|>▁[THINK]/<|end|>/");
   // The accent joins the template's e, so the pieces' lengths do not add up.
   EXPECT_EQ(Tokens("<|end|> e{{ m.content }}", "user", "\u0301 <|end|>", true),
-            "/▁<|end|>/▁é▁<|end|>");
+            "/<|end|>/▁é▁<|end|>");
 }
 
 }  // namespace
