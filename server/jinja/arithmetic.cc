@@ -32,6 +32,7 @@ bool IsListOrTuple(const Value& value) { return value.is(Kind::kList) || value.i
 Value Repeat(const Value& part, int64_t count) {
   if (!part.truthy()) count = 0;
   if (part.is(Kind::kString)) {
+    Budget::Charge(std::clamp<int64_t>(count, 0, INT32_MAX));  // At once, to refuse a huge one.
     String text;
     for (; count > 0; --count) text.Append(part.string());
     return Value(std::move(text), part.is_markup());
