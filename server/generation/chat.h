@@ -34,6 +34,8 @@ struct AnswerDemands {
 struct AnswerPlan {
   std::optional<OutputFormat> format;
   Preamble preamble;
+  std::optional<ToolCallFormat>
+      escaped;  // The calls that may stand in place of the format's value.
   AnswerForm form;
 };
 

@@ -97,7 +97,7 @@ absl::Status Generation::PreparePrompt(ValidRequest& request) {
 
 absl::Status Generation::CompileFormat(ValidRequest& request) {
   const OutputFormat format = *std::exchange(request.plan.format, std::nullopt);
-  auto constraint = context_.compiler->Compile(format, request.plan.preamble);
+  auto constraint = context_.compiler->Compile(format, request.plan.preamble, request.plan.escaped);
   RETURN_IF_ERROR(
       InContext(std::holds_alternative<ToolCallFormat>(format) ? "tools" : "the output format",
                 constraint.status()));

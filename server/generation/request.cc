@@ -156,6 +156,8 @@ absl::Status PrepareChat(const Conversation& chat, ValidRequest& request,
                          const ServedModel& model) {
   const ChatTemplate& chat_template = **model.chat_template;
   ASSIGN_OR_RETURN(const MarkedText prompt, chat_template.Render(chat));
+  // The caller could not send such an answer back.
+  if (!chat_template.takes_several_calls()) request.demands.parallel_tool_calls = false;
   ASSIGN_OR_RETURN(
       request.plan,
       PlanAnswer(request.demands, chat, chat_template.source(!chat.tools.empty()), prompt.text));

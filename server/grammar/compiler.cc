@@ -74,18 +74,24 @@ class ValueMatcher final : public Matcher {
 
 class GrammarConstraint final : public Constraint {
  public:
-  GrammarConstraint(xgrammar::CompiledGrammar grammar, std::shared_ptr<const Vocabulary> vocabulary,
+  GrammarConstraint(xgrammar::CompiledGrammar grammar,
+                    std::optional<xgrammar::CompiledGrammar> escaped,
+                    std::shared_ptr<const Vocabulary> vocabulary,
                     std::shared_ptr<const CompiledPreamble> preamble)
       : grammar_(std::move(grammar)),
+        escaped_(std::move(escaped)),
         vocabulary_(std::move(vocabulary)),
         preamble_(std::move(preamble)) {}
 
   std::unique_ptr<Matcher> NewMatcher() const override {
-    return preamble_->Before(std::make_unique<ValueMatcher>(grammar_, *vocabulary_));
+    return preamble_->Before(
+        std::make_unique<ValueMatcher>(grammar_, *vocabulary_),
+        escaped_ ? std::make_unique<ValueMatcher>(*escaped_, *vocabulary_) : nullptr);
   }
 
  private:
   const xgrammar::CompiledGrammar grammar_;
+  const std::optional<xgrammar::CompiledGrammar> escaped_;
   const std::shared_ptr<const Vocabulary> vocabulary_;
   const std::shared_ptr<const CompiledPreamble> preamble_;
 };
@@ -133,15 +139,20 @@ class ConstraintCompiler::Impl {
         compiler_(Index(*vocabulary_), /*max_threads=*/1, /*cache_enabled=*/true,
                   kGrammarCacheBytes) {}
 
-  absl::StatusOr<std::shared_ptr<const Constraint>> Compile(const OutputFormat& format,
-                                                            const Preamble& preamble) {
-    const auto compile = [&] {
-      return std::visit([&](const auto& kind) { return GrammarOf(kind); }, format);
+  absl::StatusOr<std::shared_ptr<const Constraint>> Compile(
+      const OutputFormat& format, const Preamble& preamble,
+      const std::optional<ToolCallFormat>& escaped) {
+    const auto compile = [&](const auto& kind) {
+      return Catching(absl::StatusCode::kInvalidArgument, [&] { return GrammarOf(kind); });
     };
-    ASSIGN_OR_RETURN(auto grammar, Catching(absl::StatusCode::kInvalidArgument, compile));
+    ASSIGN_OR_RETURN(auto grammar, std::visit(compile, format));
+    std::optional<xgrammar::CompiledGrammar> escaped_grammar;
+    if (escaped) {
+      ASSIGN_OR_RETURN(escaped_grammar, compile(*escaped));
+    }
     ASSIGN_OR_RETURN(auto compiled_preamble, Find(preamble));
-    return std::make_shared<GrammarConstraint>(std::move(grammar), vocabulary_,
-                                               std::move(compiled_preamble));
+    return std::make_shared<GrammarConstraint>(std::move(grammar), std::move(escaped_grammar),
+                                               vocabulary_, std::move(compiled_preamble));
   }
 
  private:
@@ -190,7 +201,8 @@ ConstraintCompiler::ConstraintCompiler(std::shared_ptr<const Tokenizer> tokenize
 ConstraintCompiler::~ConstraintCompiler() = default;
 
 absl::StatusOr<std::shared_ptr<const Constraint>> ConstraintCompiler::Compile(
-    const OutputFormat& format, const Preamble& preamble) const {
+    const OutputFormat& format, const Preamble& preamble,
+    const std::optional<ToolCallFormat>& escaped) const {
   std::call_once(indexed_, [&] {
     // Ids beyond the tokenizer's are never sampled.
     std::vector<int32_t> eos = eos_tokens_;
@@ -199,7 +211,7 @@ absl::StatusOr<std::shared_ptr<const Constraint>> ConstraintCompiler::Compile(
     impl_ = std::make_unique<Impl>(Vocabulary(tokenizer_, vocabulary_size_, std::move(eos)));
   });
   if (!impl_) return Invalid("this model has no EOS token, with which a formatted answer ends");
-  return impl_->Compile(format, preamble);
+  return impl_->Compile(format, preamble, escaped);
 }
 
 }  // namespace nibble

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "base/status.h"
@@ -25,10 +26,13 @@ class ConstraintCompiler {
   // A value for TokenRequest::constraint, which may outlive the compiler. INVALID_ARGUMENT names
   // the keyword or the limit, and its place in the schema; the caller adds the field's name.
   //
+  // `escaped` is what follows the preamble's escape, which without it is not allowed.
+  //
   // Recent results are cached. Anything else takes from milliseconds to seconds, so call it on a
   // thread that requests without a constraint do not wait for.
-  absl::StatusOr<std::shared_ptr<const Constraint>> Compile(const OutputFormat& format,
-                                                            const Preamble& preamble = {}) const;
+  absl::StatusOr<std::shared_ptr<const Constraint>> Compile(
+      const OutputFormat& format, const Preamble& preamble = {},
+      const std::optional<ToolCallFormat>& escaped = {}) const;
 
  private:
   class Impl;

@@ -28,6 +28,8 @@ struct ToolCallFormat {
     std::string parameters;  // A JSON Schema, in which "#" is its own root. Empty for none.
   };
   std::vector<Tool> tools;
+  // With both, either.
+  bool alone = true;
   bool several = false;  // An array of one or more such calls.
 };
 
@@ -40,7 +42,7 @@ struct Preamble {
   // Reasoning is free text, up to the first place where its tokens' pieces spell this. Up to two
   // newlines may follow. Empty if there is no reasoning.
   std::string reasoning_end;
-  // If not empty, it may stand in place of the value, and the rest is free: a tool call's opening.
+  // If not empty, it may come next, and then another format holds: a tool call's opening.
   std::string escape;
 
   auto operator<=>(const Preamble&) const = default;

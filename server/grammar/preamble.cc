@@ -31,8 +31,9 @@ std::vector<TokenMask> ReasoningMasks(std::string_view marker, const Vocabulary&
 
 class CompiledPreamble::Follower final : public Matcher {
  public:
-  Follower(const CompiledPreamble& preamble, std::unique_ptr<Matcher> value)
-      : preamble_(preamble), value_(std::move(value)) {
+  Follower(const CompiledPreamble& preamble, std::unique_ptr<Matcher> value,
+           std::unique_ptr<Matcher> escaped)
+      : preamble_(preamble), value_(std::move(value)), escaped_(std::move(escaped)) {
     if (preamble.reasoning_end_.empty()) return;
     if (preamble.reasoning_start_.empty()) phase_ = Phase::kReasoning;
     may_reason_ = phase_ == Phase::kChoosing;
@@ -40,18 +41,17 @@ class CompiledPreamble::Follower final : public Matcher {
 
   absl::StatusOr<TokenMask> NextMask() override {
     if (!forced_.empty()) {
-      TokenMask mask(preamble_.every_token_.size());
+      TokenMask mask(preamble_.mask_words_);
       Allow(mask, forced_[0]);
       return mask;
     }
     if (phase_ == Phase::kValue) return value_->NextMask();
     if (phase_ == Phase::kReasoning) return preamble_.reasoning_masks_[matched_.size()];
-    if (phase_ == Phase::kFree) return preamble_.every_token_;
 
     ASSIGN_OR_RETURN(value_starts_, value_->NextMask());
     TokenMask mask = value_starts_;
     if (may_reason_) Allow(mask, preamble_.reasoning_start_[0]);
-    if (!preamble_.escape_.empty()) Allow(mask, preamble_.escape_[0]);
+    if (escaped_) Allow(mask, preamble_.escape_[0]);
     for (const int32_t token : preamble_.newlines_) {
       if (Piece(token).size() <= newlines_left_) Allow(mask, token);
     }
@@ -70,7 +70,7 @@ class CompiledPreamble::Follower final : public Matcher {
   }
 
  private:
-  enum class Phase { kChoosing, kReasoning, kValue, kFree };
+  enum class Phase { kChoosing, kReasoning, kValue };
 
   std::string_view Piece(int32_t token) const { return preamble_.tokenizer_->Piece(token); }
 
@@ -81,8 +81,9 @@ class CompiledPreamble::Follower final : public Matcher {
     } else if (may_reason_ && token == preamble_.reasoning_start_[0]) {
       phase_ = Phase::kReasoning;
       forced_ = std::span(preamble_.reasoning_start_).subspan(1);
-    } else if (!preamble_.escape_.empty() && token == preamble_.escape_[0]) {
-      phase_ = Phase::kFree;
+    } else if (escaped_ && token == preamble_.escape_[0]) {
+      value_ = std::move(escaped_);
+      newlines_left_ = 1;
       forced_ = std::span(preamble_.escape_).subspan(1);
     } else {
       newlines_left_ -= Piece(token).size();
@@ -99,7 +100,7 @@ class CompiledPreamble::Follower final : public Matcher {
   }
 
   const CompiledPreamble& preamble_;
-  const std::unique_ptr<Matcher> value_;
+  std::unique_ptr<Matcher> value_, escaped_;
   Phase phase_ = Phase::kChoosing;
   bool may_reason_ = false;
   size_t newlines_left_ = 0;
@@ -112,7 +113,10 @@ absl::StatusOr<CompiledPreamble> CompiledPreamble::Create(const Preamble& preamb
                                                           const Vocabulary& vocabulary) {
   const Tokenizer& tokenizer = vocabulary.tokenizer();
   const auto encode = [&](const std::string& marker) -> absl::StatusOr<std::vector<int32_t>> {
-    ASSIGN_OR_RETURN(auto tokens, tokenizer.Encode(marker, /*add_special_tokens=*/false));
+    // After a line break, since some tokenizers put a space before a text.
+    ASSIGN_OR_RETURN(const auto start, tokenizer.Encode("\n", /*add_special_tokens=*/false));
+    ASSIGN_OR_RETURN(auto tokens, tokenizer.Encode("\n" + marker, /*add_special_tokens=*/false));
+    tokens.erase(tokens.begin(), std::ranges::mismatch(tokens, start).in1);
     // The model cannot write a marker that it has no row for.
     if (!tokens.empty() && std::ranges::max(tokens) >= vocabulary.size()) {
       return Invalid("the marker ", marker, " is not in the model's vocabulary");
@@ -126,7 +130,7 @@ absl::StatusOr<CompiledPreamble> CompiledPreamble::Create(const Preamble& preamb
   ASSIGN_OR_RETURN(compiled.reasoning_start_, encode(preamble.reasoning_start));
   ASSIGN_OR_RETURN(compiled.escape_, encode(preamble.escape));
   compiled.reasoning_masks_ = ReasoningMasks(preamble.reasoning_end, vocabulary);
-  compiled.every_token_.assign(MaskWords(vocabulary.size()), ~0u);
+  compiled.mask_words_ = MaskWords(vocabulary.size());
   for (int32_t token = 0; token < vocabulary.size(); ++token) {
     const std::string_view text = vocabulary.TextOf(token);
     if (!text.empty() && kLongestGap.starts_with(text)) compiled.newlines_.push_back(token);
@@ -134,8 +138,10 @@ absl::StatusOr<CompiledPreamble> CompiledPreamble::Create(const Preamble& preamb
   return compiled;
 }
 
-std::unique_ptr<Matcher> CompiledPreamble::Before(std::unique_ptr<Matcher> value) const {
-  return std::make_unique<Follower>(*this, std::move(value));
+std::unique_ptr<Matcher> CompiledPreamble::Before(std::unique_ptr<Matcher> value,
+                                                  std::unique_ptr<Matcher> escaped) const {
+  return std::make_unique<Follower>(*this, std::move(value),
+                                    escape_.empty() ? nullptr : std::move(escaped));
 }
 
 }  // namespace nibble

@@ -17,8 +17,10 @@ class CompiledPreamble {
   static absl::StatusOr<CompiledPreamble> Create(const Preamble& preamble,
                                                  const Vocabulary& vocabulary);
 
-  // Follows the preamble, and then leaves the answer to `value`. This object must outlive it.
-  std::unique_ptr<Matcher> Before(std::unique_ptr<Matcher> value) const;
+  // Follows the preamble, and then leaves the answer to `value`, or after an escape to `escaped`.
+  // This object must outlive it.
+  std::unique_ptr<Matcher> Before(std::unique_ptr<Matcher> value,
+                                  std::unique_ptr<Matcher> escaped) const;
 
  private:
   class Follower;
@@ -30,7 +32,7 @@ class CompiledPreamble {
   // the rest of it would be an unchecked start of the value.
   std::vector<TokenMask> reasoning_masks_;
   const Tokenizer* tokenizer_ = nullptr;
-  TokenMask every_token_;
+  int mask_words_ = 0;
 };
 
 }  // namespace nibble

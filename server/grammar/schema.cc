@@ -15,73 +15,6 @@
 namespace nibble::schema {
 namespace {
 
-bool IsOneOf(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::ranges::find(words, word) != words.end();
-}
-
-// Keywords that say nothing about which values are valid.
-bool IsAnnotation(std::string_view key) {
-  return key.starts_with("x-") ||
-         IsOneOf(key, {"$comment", "$defs", "$schema", "contentEncoding", "contentMediaType",
-                       "default", "definitions", "deprecated", "description", "discriminator",
-                       "example", "examples", "id", "readOnly", "title", "writeOnly"});
-}
-
-// The type that a supported keyword is about, or null.
-const char* TypeOfKeyword(std::string_view key) {
-  if (IsOneOf(key, {"minLength", "maxLength", "format"})) return "string";
-  if (IsOneOf(key, {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"})) return "number";
-  if (IsOneOf(key, {"items", "prefixItems", "additionalItems", "minItems", "maxItems"})) {
-    return "array";
-  }
-  if (IsOneOf(key, {"properties", "required", "additionalProperties", "propertyNames"})) {
-    return "object";
-  }
-  return nullptr;
-}
-
-// The keyword that decides how a node is read: one that allows no others beside it, or "type".
-absl::StatusOr<std::string> MainKeyword(const Node& node, bool is_root) {
-  std::string main = "type";
-  for (const char* key : {"const", "enum", "allOf", "oneOf", "anyOf", "$ref"}) {
-    if (node.Has(key)) main = key;
-  }
-  for (const auto& [key, value] : node.json.get_ref<const Json::object_t&>()) {
-    // Anywhere else, $id would change what a $ref means.
-    if (key == main || IsAnnotation(key) || (key == "$id" && is_root)) continue;
-    if (TypeOfKeyword(key) ? main == "type"
-                           : IsOneOf(main, {"const", "enum"}) && IsOneOf(key, {"const", "type"})) {
-      continue;
-    }
-    const bool known =
-        TypeOfKeyword(key) || IsOneOf(key, {"type", "const", "enum", "allOf", "oneOf", "anyOf"});
-    return node.Error("has the keyword ", Printable(key), known ? " beside " + main : "",
-                      ", which is not supported");
-  }
-  return main;
-}
-
-// Those that the node names, or else those that its keywords are about.
-absl::StatusOr<std::vector<std::string>> TypesOf(const Node& node) {
-  std::set<std::string> types;
-  if (!node.Has("type")) {
-    for (const auto& [key, value] : node.json.get_ref<const Json::object_t&>()) {
-      if (const char* type = TypeOfKeyword(key)) types.insert(type);
-    }
-    return std::vector(types.begin(), types.end());
-  }
-  // Iterating over a string gives the string.
-  for (const Json& type : node.json["type"]) {
-    const std::string name = type.is_string() ? type.get<std::string>() : "";
-    if (!IsOneOf(name, {"object", "array", "string", "integer", "number", "boolean", "null"})) {
-      return node["type"].Error("holds ", Printable(type.dump()), ", which is not a type");
-    }
-    types.insert(name);
-  }
-  if (types.empty()) return node["type"].Error("must name a type");
-  return std::vector(types.begin(), types.end());
-}
-
 // Before parsing, because copying and printing JSON recurse.
 int Depth(std::string_view text) {
   int depth = 0, deepest = 0;
@@ -114,11 +47,13 @@ Json AnyOf(Json options) {
   return options.size() == 1 ? std::move(options[0]) : Json{{"anyOf", std::move(options)}};
 }
 
+Json ReferenceTo(size_t index) { return {{"$ref", absl::StrCat(Text(kDefinitions), index)}}; }
+
 // Makes one plain schema from any number of callers' documents.
 class Simplifier {
  public:
   // A plain schema that stands for the document. `name` begins the paths in errors.
-  absl::StatusOr<Json> Add(std::string_view text, const std::string& name) {
+  absl::StatusOr<Json> Add(std::string_view text, const std::string& name, bool is_object = false) {
     if ((bytes_ += text.size()) > kMaxSchemaBytes) {
       return Invalid("the schema has ", bytes_, " bytes or more, and the limit is ",
                      kMaxSchemaBytes);
@@ -134,13 +69,20 @@ class Simplifier {
       return Invalid(name, " holds a number that is too large");
     }
     name_ = name;
+    Json& document = documents_.back();
+    const auto has = [&](const char* key) { return document.contains(key); };
+    if (is_object && document.is_object() && std::ranges::none_of(kMainKeywords, has)) {
+      document.emplace("type", "object");
+    }
     size_t next = definitions_.size();
     const Json reference = Define({documents_.back(), name});
     // One after another, so that a long chain of references takes no stack.
     for (; next < definitions_.size(); ++next) {
+      if (!definitions_[next].plain.is_null()) continue;
       ASSIGN_OR_RETURN(Json plain, Plain(Node(definitions_[next].source)));
       definitions_[next].plain = std::move(plain);
     }
+    if (is_object) objects_.emplace_back(name, reference);
     return reference;
   }
 
@@ -152,10 +94,12 @@ class Simplifier {
 
   absl::StatusOr<std::string> Finish(Json root) {
     RETURN_IF_ERROR(CheckRecursion(definitions_));
-    for (const auto& [source, options] : exclusive_) {
-      if (AreTagged(options, definitions_)) continue;
-      return source.Error("is supported only for objects that a required const tells apart; ",
-                          "use anyOf");
+    for (const auto& [source, index] : exclusive_) {
+      if (RequireTag(definitions_[index].plain["anyOf"], definitions_)) continue;
+      return source.Error("is supported only for objects that a const tells apart; use anyOf");
+    }
+    for (const auto& [name, plain] : objects_) {
+      if (!AllowsOnlyObjects(plain, definitions_)) return Invalid(name, " must describe an object");
     }
     for (size_t i = 0; i < definitions_.size(); ++i) {
       root["$defs"][std::to_string(i)] = std::move(definitions_[i].plain);
@@ -167,7 +111,7 @@ class Simplifier {
   Json Define(const Node& node) {
     const auto [entry, is_new] = indices_.emplace(&node.json, definitions_.size());
     if (is_new) definitions_.push_back({node});
-    return {{"$ref", absl::StrCat(Text(kDefinitions), entry->second)}};
+    return ReferenceTo(entry->second);
   }
 
   absl::StatusOr<Json> Plain(const Node& node) {
@@ -179,7 +123,10 @@ class Simplifier {
     if (!node.json.is_object()) return node.Error("must be a schema: an object or a boolean");
 
     ASSIGN_OR_RETURN(const std::string main, MainKeyword(node, &node.json == &documents_.back()));
-    if (main == "$ref") return Reference(node[main]);
+    if (main == "$ref") {
+      ASSIGN_OR_RETURN(const Node referent, Referent(node[main]));
+      return Define(referent);
+    }
     if (main.ends_with("Of")) return Combination(node[main], main);
     ASSIGN_OR_RETURN(const std::vector<std::string> types, TypesOf(node));
     if (main != "type") {
@@ -204,13 +151,12 @@ class Simplifier {
     return Json{{"type", type}};
   }
 
-  absl::StatusOr<Json> Reference(const Node& node) {
+  absl::StatusOr<Node> Referent(const Node& node) const {
     const std::string uri = node.json.is_string() ? node.json.get<std::string>() : "";
     if (!uri.starts_with('#')) return node.Error("must begin with #: other documents are not read");
     try {
       const Json::json_pointer pointer(PercentDecoded(uri.substr(1)));
-      return Define(
-          {std::as_const(documents_.back()).at(pointer), name_ + Printable(uri.substr(1))});
+      return Node{documents_.back().at(pointer), name_ + Printable(uri.substr(1))};
     } catch (const Json::exception&) {
       return node.Error("names ", Printable(uri), ", which is not in the schema");
     }
@@ -230,7 +176,11 @@ class Simplifier {
     if (options.empty()) return list.Error("must not be empty");
     if (options.size() > 1) {
       if (keyword == "allOf") return list.Error("is supported only with a single schema");
-      if (keyword == "oneOf") exclusive_.emplace_back(list, options);
+      if (keyword == "oneOf") {  // It gets a place of its own, where Finish can change it.
+        exclusive_.emplace_back(list, definitions_.size());
+        definitions_.push_back({list, AnyOf(std::move(options))});
+        return ReferenceTo(definitions_.size() - 1);
+      }
     }
     return AnyOf(std::move(options));
   }
@@ -268,16 +218,30 @@ class Simplifier {
     return plain;
   }
 
+  // The few names that an object may have, or null if it may have any.
+  absl::StatusOr<Json> AllowedNames(const Node& object) {
+    if (!object.Has("propertyNames")) return Json();
+    const Node node = object["propertyNames"];
+    ASSIGN_OR_RETURN(Json names, Plain(node));
+    if (node.Has("$ref")) {
+      ASSIGN_OR_RETURN(names, Plain(Referent(node["$ref"]).value()));
+    }
+    if (names.empty() || names == Json{{"type", "string"}}) return Json();
+    if (names.contains("enum") && !object.Has("properties")) return names["enum"];
+    return node.Error("is supported only if it allows every string, or as an enum in place of ",
+                      "properties");
+  }
+
   // An object that lists properties gets no others, which could repeat a name with another type.
   absl::StatusOr<Json> Object(const Node& node) {
-    if (node.Has("propertyNames")) {
-      ASSIGN_OR_RETURN(const Json names, Plain(node["propertyNames"]));
-      if (!names.empty() && names != Json{{"type", "string"}}) {
-        return node["propertyNames"].Error("is supported only if it allows every string");
-      }
-    }
+    ASSIGN_OR_RETURN(const Json allowed, AllowedNames(node));
     ASSIGN_OR_RETURN(Json others, Others(node, "additionalProperties"));
     Json properties = Json::object(), required = Json::array();
+    for (const Json& name : allowed) {
+      if (!name.is_string() || others == false) continue;
+      ASSIGN_OR_RETURN(properties[name.get<std::string>()], Others(node, "additionalProperties"));
+    }
+    if (!allowed.is_null()) others = false;
     if (node.Has("properties")) {
       const Node listed = node["properties"];
       if (!listed.json.is_object()) return listed.Error("must be an object");
@@ -300,6 +264,11 @@ class Simplifier {
       RETURN_IF_ERROR(CountLiteral(name.size()));
       ASSIGN_OR_RETURN(properties[name], Others(node, "additionalProperties"));
     }
+    const size_t optional = properties.size() - names.size();
+    if ((optional_squares_ += optional * optional) > kMaxOptionalSquares) {
+      return node.Error("has ", optional, " optional properties, but the squares of all objects' ",
+                        "counts of them may add up to ", kMaxOptionalSquares, " at most");
+    }
     const bool open =
         properties.empty() && (node.Has("additionalProperties") || !node.Has("properties"));
     return Json{{"type", "object"},
@@ -312,8 +281,9 @@ class Simplifier {
   std::string name_;
   std::vector<Definition> definitions_;
   std::map<const Json*, size_t> indices_;
-  std::vector<std::pair<Node, Json>> exclusive_;  // Each oneOf, and its plain options.
-  size_t bytes_ = 0, literal_bytes_ = 0;
+  std::vector<std::pair<Node, size_t>> exclusive_;     // Each oneOf, and its definition.
+  std::vector<std::pair<std::string, Json>> objects_;  // The documents that must be, by name.
+  size_t bytes_ = 0, literal_bytes_ = 0, optional_squares_ = 0;
   int subschemas_ = 0;
 };
 
@@ -351,18 +321,20 @@ absl::StatusOr<std::string> PlainSchema(const ToolCallFormat& format) {
   for (const auto& [name, parameters] : format.tools) {
     if (ValidUtf8Bytes(name) < name.size()) return Invalid("a tool's name is not valid UTF-8");
     RETURN_IF_ERROR(simplifier.CountLiteral(name.size()));
-    // Arguments are an object, even where the schema does not say so.
+
     const bool unspecified = parameters.empty() || parameters == "{}";
     ASSIGN_OR_RETURN(const Json arguments,
                      simplifier.Add(unspecified ? R"({"properties": {}})" : parameters,
-                                    schema::Printable(name) + "#"));
+                                    schema::Printable(name) + "#", /*is_object=*/true));
     calls.push_back({{"type", "object"},
                      {"properties", {{"name", {{"const", name}}}, {"arguments", arguments}}},
                      {"required", Json::array({"name", "arguments"})}});
   }
   Json call = schema::AnyOf(std::move(calls));
-  if (!format.several) return simplifier.Finish(std::move(call));
-  return simplifier.Finish({{"type", "array"}, {"items", std::move(call)}, {"minItems", 1}});
+  Json forms = Json::array();
+  if (format.alone) forms += call;
+  if (format.several) forms += {{"type", "array"}, {"items", std::move(call)}, {"minItems", 1}};
+  return simplifier.Finish(schema::AnyOf(std::move(forms)));
 }
 
 }  // namespace nibble

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "server/grammar/schema_parts.h"
@@ -54,24 +55,43 @@ const Definition* FindCircular(const std::vector<Definition>& definitions,
   return failed;
 }
 
-const Json& Resolve(const Json& plain, const std::vector<Definition>& definitions) {
-  return plain.contains("$ref") ? Resolve(definitions[Target(plain)].plain, definitions) : plain;
+using Alternatives = std::set<Json*>;
+
+// What a schema comes to through $ref and anyOf.
+Alternatives AlternativesOf(Json& plain, std::vector<Definition>& definitions) {
+  Alternatives found, seen;
+  for (std::vector<Json*> open = {&plain}; !open.empty();) {
+    Json& next = *open.back();
+    open.pop_back();
+    if (!seen.insert(&next).second) continue;
+    if (next.contains("$ref")) {
+      open.push_back(&definitions[Target(next)].plain);
+    } else if (next.contains("anyOf")) {
+      for (Json& option : next["anyOf"]) open.push_back(&option);
+    } else {
+      found.insert(&next);
+    }
+  }
+  return found;
 }
 
-// Whether each option requires this property to be one of some strings, integers or booleans, and
-// no two options share one.
-bool IsTag(const Json& name, const Json& options, const std::vector<Definition>& definitions) {
-  std::set<std::string> seen;
-  for (const Json& option : options) {
-    const Json& object = Resolve(option, definitions);
-    if (!object.contains("required")) return false;
-    const Json& required = object["required"];
-    if (std::find(required.begin(), required.end(), name) == required.end()) return false;
-    const Json& tag = Resolve(object["properties"][name.get<std::string>()], definitions);
-    if (!tag.contains("enum")) return false;
-    for (const Json& value : tag["enum"]) {
-      if (value.is_structured() || value.is_number_float()) return false;
-      if (!seen.insert(value.dump()).second) return false;
+bool IsObject(const Json* plain) { return plain->contains("properties"); }
+
+// Whether each option limits this property to some strings, integers or booleans, and no two
+// options share one.
+bool IsTag(const std::string& name, const std::vector<Alternatives>& options,
+           std::vector<Definition>& definitions) {
+  std::map<std::string, const Alternatives*> owners;
+  for (const Alternatives& option : options) {
+    for (Json* object : option) {
+      if (!(*object)["properties"].contains(name)) return false;
+      for (const Json* tag : AlternativesOf((*object)["properties"][name], definitions)) {
+        if (!tag->contains("enum")) return false;
+        for (const Json& value : (*tag)["enum"]) {
+          if (value.is_structured() || value.is_number_float()) return false;
+          if (owners.emplace(value.dump(), &option).first->second != &option) return false;
+        }
+      }
     }
   }
   return true;
@@ -89,10 +109,29 @@ absl::Status CheckRecursion(const std::vector<Definition>& definitions) {
   return absl::OkStatus();
 }
 
-bool AreTagged(const Json& options, const std::vector<Definition>& definitions) {
-  const Json names = Resolve(options[0], definitions).value("required", Json::array());
-  return std::any_of(names.begin(), names.end(),
-                     [&](const Json& name) { return IsTag(name, options, definitions); });
+bool AllowsOnlyObjects(Json plain, std::vector<Definition>& definitions) {
+  return std::ranges::all_of(AlternativesOf(plain, definitions), IsObject);
+}
+
+bool RequireTag(Json& list, std::vector<Definition>& definitions) {
+  std::vector<Alternatives> options;
+  for (Json& option : list) {
+    options.push_back(AlternativesOf(option, definitions));
+    if (!std::ranges::all_of(options.back(), IsObject)) return false;
+  }
+  // In the order of names, so that it does not matter which alternative gave them.
+  std::set<std::string> names;
+  for (const auto& [name, plain] : (**options[0].begin())["properties"].items()) names.insert(name);
+  const auto tag = std::ranges::find_if(
+      names, [&](const std::string& name) { return IsTag(name, options, definitions); });
+  if (tag == names.end()) return false;
+  for (const Alternatives& option : options) {
+    for (Json* object : option) {
+      Json& required = (*object)["required"];
+      if (std::find(required.begin(), required.end(), *tag) == required.end()) required += *tag;
+    }
+  }
+  return true;
 }
 
 }  // namespace nibble::schema

@@ -32,6 +32,13 @@ struct Node {
 // A caller's text, shortened and escaped for a message.
 std::string Printable(std::string_view text);
 
+// schema_keywords.cc. These allow no other constraint beside them.
+inline constexpr const char* kMainKeywords[] = {"const", "enum", "allOf", "oneOf", "anyOf", "$ref"};
+// The one of those that decides how a node is read, or "type". Refuses what is not supported.
+absl::StatusOr<std::string> MainKeyword(const Node& node, bool is_root);
+// Those that the node names, or else those that its keywords are about.
+absl::StatusOr<std::vector<std::string>> TypesOf(const Node& node);
+
 // schema_scalars.cc: each gives the plain schema for a node, as a value of one type.
 absl::StatusOr<Json> PlainString(const Node& node);
 absl::StatusOr<Json> PlainInteger(const Node& node);
@@ -51,8 +58,10 @@ inline constexpr std::string_view kDefinitions = "#/$defs/";
 // schema_checks.cc: what can be known only once every $ref is resolved.
 // Refuses a definition that has no finite value, or that begins with itself.
 absl::Status CheckRecursion(const std::vector<Definition>& definitions);
-// Whether the plain schemas are objects that a required property tells apart. The recursion must
-// have been checked.
-bool AreTagged(const Json& options, const std::vector<Definition>& definitions);
+// These two need the recursion checked.
+bool AllowsOnlyObjects(Json plain, std::vector<Definition>& definitions);
+// Whether the plain schemas are objects that the value of a property tells apart. If so, they now
+// require it.
+bool RequireTag(Json& options, std::vector<Definition>& definitions);
 
 }  // namespace nibble::schema

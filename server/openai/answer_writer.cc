@@ -1,6 +1,7 @@
 #include "server/openai/answer_writer.h"
 
 #include <ctime>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "server/openai/json.h"
@@ -54,7 +55,13 @@ std::string AnswerWriter::Add(int prompt, const Delta& delta, const Usage& so_fa
   if (!request_.stream) held_bytes_ += choice.bytes() - bytes_before;
   // Load generators take the first event for the first token.
   if (!request_.stream || !(has_output || request_.echo)) return "";
-  return Event(Object(choice.Take(), request_.continuous_usage));
+  std::string events = Event(Object(choice.Take(), request_.continuous_usage));
+  if (request_.route != Route::kChat || std::exchange(has_events_, true)) return events;
+  // OpenAI's SDK needs the choices to open in order, and counts a later one's first scores twice.
+  for (const auto& other : choices_) {
+    if (other.get() != &choice) events += Event(Object(other->Take(), request_.continuous_usage));
+  }
+  return events;
 }
 
 std::string AnswerWriter::Finish() {

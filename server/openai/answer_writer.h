@@ -36,6 +36,7 @@ class AnswerWriter {
   const std::string identity_;  // The members that every object starts with.
   std::vector<std::unique_ptr<Choice>> choices_;
   std::vector<bool> prompt_counted_;
+  bool has_events_ = false;
   Usage usage_;
   int64_t held_bytes_ = 0;
 };

@@ -36,7 +36,7 @@ void AnswerParser::PushControl(std::string_view spelling, AnswerParts& out) {
 void AnswerParser::Finish(AnswerParts& out) {
   while (matched_ > 0) GiveUpMarker(out);
   // Models often leave out the last marker.
-  if (state_ == State::kCall) EndCall(0, out);
+  if (state_ == State::kCall && !EndUnfinishedArray(out)) EndCall(0, out);
   if (state_ != State::kReasoning && !has_calls_) Write("", out);
 }
 
@@ -94,14 +94,17 @@ bool AnswerParser::MayDrop(char space) const {
 void AnswerParser::PushToCall(char byte, AnswerParts& out) {
   call_ += byte;
   if (body_first_ == 0 && !absl::ascii_isspace(byte)) body_first_ = byte;
+  if (calls_.close.empty() || body_first_ == '{' || body_first_ == '[') nesting_.Push(byte);
+  if (body_first_ == '[' && byte == '}' && !nesting_.in_string() && nesting_.depth() == 1) {
+    items_end_ = call_.size();
+  }
   if (calls_.close.empty()) {
-    nesting_.Push(byte);
     // The brackets of Mistral's f[ARGS]{...} end nothing.
     const char last = body_first_ == '[' ? ']' : '}';
     if (byte == last && !nesting_.in_string() && nesting_.depth() <= 0) EndCall(0, out);
     return;
   }
-  if (body_first_ == '{') nesting_.Push(byte);
+
   const std::string_view body = std::string_view(call_).substr(body_start_);
   if (!nesting_.in_string() && body.ends_with(calls_.close)) EndCall(calls_.close.size(), out);
 }
@@ -130,6 +133,7 @@ void AnswerParser::StartCall(std::string_view marker) {
   call_ = marker;
   body_start_ = marker.size();
   body_first_ = 0;
+  items_end_ = 0;
   nesting_ = {};
 }
 
@@ -138,7 +142,22 @@ void AnswerParser::EndCall(size_t close_bytes, AnswerParts& out) {
   const size_t body_bytes = call_.size() - body_start_ - close_bytes;
   std::vector<ToolCall> calls =
       ReadCalls(std::string_view(call_).substr(body_start_, body_bytes), form_.tools);
-  if (calls.empty()) return Write(call_, out);
+  calls.empty() ? Write(call_, out) : AddCalls(std::move(calls), out);
+}
+
+bool AnswerParser::EndUnfinishedArray(AnswerParts& out) {
+  if (items_end_ == 0 || nesting_.depth() <= 0) return false;
+  std::vector<ToolCall> calls =
+      ReadCalls(call_.substr(body_start_, items_end_ - body_start_) + "]", form_.tools);
+  if (calls.empty()) return false;
+  state_ = State::kText;
+  AddCalls(std::move(calls), out);
+  const size_t rest = call_.find_first_not_of(", \n", items_end_);
+  if (rest != std::string::npos) Write(std::string_view(call_).substr(rest), out);
+  return true;
+}
+
+void AnswerParser::AddCalls(std::vector<ToolCall> calls, AnswerParts& out) {
   std::ranges::move(calls, std::back_inserter(out.tool_calls));
   has_calls_ = true;
   if (!has_text_) drops_spaces_ = true;

@@ -57,6 +57,9 @@ class AnswerParser {
   // Hands on the bytes that looked like the start of a marker.
   void GiveUpMarker(AnswerParts& out);
   void StartCall(std::string_view marker);
+  // Gives the whole calls of an array that was cut short, and the rest as text.
+  bool EndUnfinishedArray(AnswerParts& out);
+  void AddCalls(std::vector<ToolCall> calls, AnswerParts& out);
   void EndCall(size_t close_bytes, AnswerParts& out);
   void Write(std::string_view text, AnswerParts& out);
 
@@ -71,7 +74,8 @@ class AnswerParser {
 
   std::string call_;  // With its markers.
   size_t body_start_ = 0;
-  char body_first_ = 0;  // The first byte of the body that is no white space.
+  char body_first_ = 0;   // The first byte of the body that is no white space.
+  size_t items_end_ = 0;  // After the last whole item, if the body is an array.
   JsonNesting nesting_;
 };
 

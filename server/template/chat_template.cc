@@ -20,6 +20,8 @@ using NamedTokens = std::map<std::string, std::string>;
 // Marks where the last message ends. Its space shows whether the template trims.
 constexpr std::string_view kEnding = "NIBBLE_GOES_ON_HERE ";
 
+constexpr char kCallId[] = "123456789";  // Of the length that Mistral's templates demand.
+
 // One template, and what it makes of content.
 class Renderer {
  public:
@@ -30,10 +32,12 @@ class Renderer {
     for (const std::string_view role : kUsualRoles) {
       if (renderer.TakesParts(std::string(role))) renderer.roles_with_parts_.emplace(role);
     }
+    renderer.takes_several_calls_ = renderer.TakesCalls(2) || !renderer.TakesCalls(1);
     return renderer;
   }
 
   const std::string& source() const { return source_; }
+  bool takes_several_calls() const { return takes_several_calls_; }
   bool Spells(std::string_view text) const { return template_.Spells(text); }
 
   absl::StatusOr<MarkedText> Render(const Conversation& chat, std::string_view ending) const {
@@ -63,6 +67,12 @@ class Renderer {
                    prompt.status().message());
   }
 
+  bool TakesCalls(size_t count) const {
+    const std::vector<ToolCall> calls(count, {.id = kCallId, .name = "f"});
+    const ChatMessage answer{.role = "assistant", .content = "", .tool_calls = calls};
+    return Render({.messages = {{"user", "Hello"}, answer}}, ContentForm{}).ok();
+  }
+
   // Whether a message's text gives the same prompt whole and as a part.
   bool TakesParts(const std::string& role) const {
     const std::string text = "Hello";
@@ -70,7 +80,7 @@ class Renderer {
     if (role != "system") chat.messages.erase(chat.messages.begin());
     if (role == "assistant") chat.messages.push_back({role, text});
     if (role == "tool") {
-      const ToolCall call{.id = "123456789", .name = "f"};
+      const ToolCall call{.id = kCallId, .name = "f"};
       chat.messages.push_back({.role = "assistant", .content = "", .tool_calls = {call}});
       chat.messages.push_back({.role = role, .content = text, .tool_call_id = call.id});
     }
@@ -84,6 +94,7 @@ class Renderer {
   jinja::Template template_;
   NamedTokens tokens_;
   decltype(ContentForm::roles_with_parts) roles_with_parts_;
+  bool takes_several_calls_ = true;
 };
 
 absl::StatusOr<MarkedText> BeforeEnding(const MarkedText& prompt) {
@@ -143,6 +154,8 @@ ChatTemplate::~ChatTemplate() = default;
 std::string_view ChatTemplate::source(bool with_tools) const {
   return parts_->For(with_tools).source();
 }
+
+bool ChatTemplate::takes_several_calls() const { return parts_->For(true).takes_several_calls(); }
 
 absl::StatusOr<MarkedText> ChatTemplate::Render(const Conversation& conversation) const {
   if (conversation.messages.empty()) return Invalid("messages must have at least 1 message");

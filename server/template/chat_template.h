@@ -31,6 +31,9 @@ class ChatTemplate {
   // The Jinja text that Render uses. A checkpoint may have a second one for use with tools.
   std::string_view source(bool with_tools) const;
 
+  // False if it refuses a message with more than one tool call, as Llama 3's does.
+  bool takes_several_calls() const;
+
   // INVALID_ARGUMENT if a field is malformed, if the template refuses the conversation (with its
   // words) or fails on it, or if rendering passes one of its limits.
   absl::StatusOr<MarkedText> Render(const Conversation& conversation) const;

@@ -97,6 +97,11 @@ def test_several_choices(client):
     one = client.chat.completions.create(**request)
     assert answer.usage.prompt_tokens == one.usage.prompt_tokens
 
+    request |= {"n": 3, "logprobs": True, "extra_body": {"ignore_eos": True}}
+    with client.chat.completions.stream(**request) as stream:
+        joined = stream.until_done().current_completion_snapshot
+    assert [len(choice.logprobs.content) for choice in joined.choices] == [8, 8, 8]
+
 
 def test_completions_agree_with_grpc(client, server):
     prompt = "Rome is the capital of Italy. The capital of France is"

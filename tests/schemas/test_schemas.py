@@ -70,7 +70,7 @@ class Colour(enum.Enum):
 
 
 class Cat(BaseModel):
-    kind: Literal["cat"]
+    kind: Literal["cat"] = "cat"
     lives: int = Field(ge=1, le=9)
 
 
@@ -93,6 +93,7 @@ class Event(BaseModel):
     time: datetime.time
     place: tuple[float, bool]
     counts: dict[str, int]
+    shares: dict[Colour, bool]
     extra: Any = None
 
 

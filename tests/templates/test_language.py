@@ -61,7 +61,8 @@ FORMS = {
 STATEMENTS = [
     *("{{~ A ~}}", "{{ S }}", "{{ L }}", "text", " \n", "\n  ", "{#~ note ~#}", "TT", "TTT"),
     "{%~ if B ~%}T{%~ elif A ~%}T{% else ~%}T{%~ endif ~%}",
-    "{%~ for s in L if B ~%}{{ loop.index }}{{ loop.last }}{{ loop.previtem }}T{% else %}T{%~ endfor ~%}",
+    "{%~ for s in L if B ~%}{{ loop.index }}{{ loop.last }}{{ loop.previtem }}T"
+    "{% else %}T{%~ endfor ~%}",
     "{% for s, n in {'a': I, 'b': I}.items() %}T{% if B %}{% continue %}{% endif %}T{% endfor %}",
     "{% for n in range(I % 4) %}{% if B %}{% break %}{% endif %}T{{ loop.revindex0 }}{% endfor %}",
     "{%~ set s = S ~%}T",

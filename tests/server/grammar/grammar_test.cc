@@ -168,9 +168,32 @@ TEST_F(Grammar, EachToolHasItsOwnArgumentsAndReferences) {
   Expect(format, {f, g, R"({"name":"h","arguments":{}})"},
          {R"({"name":"g","arguments":{"x":1}})", R"({"name":"i","arguments":{}})", "[" + f + "]"});
   format.several = true;
+  Expect(format, {f, "[" + f + "]"}, {"[]"});
+  format.alone = false;
   Expect(format, {"[" + f + "]", "[" + g + ", " + f + "]"}, {"[]", f});
   EXPECT_THAT(Check(ToolCallFormat{{{"f", R"({"not": {}})"}}}),
               FailsWith("f# has the keyword not"));
+}
+
+TEST_F(Grammar, ArgumentsAreAnObject) {
+  Expect(ToolCallFormat{{{"f", R"({"description": "None."})"}}},
+         {R"({"name":"f","arguments":{"a":1}})"}, {R"({"name":"f","arguments":[]})"});
+  for (const char* schema : {R"({"type": "string"})", R"({"anyOf": [{"type": "object"}, {}]})"}) {
+    EXPECT_THAT(Check(ToolCallFormat{{{"f", schema}}}), FailsWith("f# must describe an object"));
+  }
+}
+
+TEST_F(Grammar, AUnionsTagIsAlwaysWritten) {
+  ExpectSchema(R"({"oneOf": [{"properties": {"k": {"const": 1}}},
+                             {"oneOf": [{"properties": {"k": {"const": 2}, "c": {"const": 3}}},
+                                        {"properties": {"k": {"const": 2}, "c": {"const": 4}}}]}]})",
+               {R"({"k":1})", R"({"k":2,"c":4})"}, {"{}", R"({"k":2})", R"({"c":4})"});
+}
+
+TEST_F(Grammar, NamesMayComeFromAnEnum) {
+  ExpectSchema(R"({"propertyNames": {"$ref": "#/$defs/n"}, "additionalProperties": {"const": 1},
+                   "$defs": {"n": {"enum": ["a", "b"]}}})",
+               {"{}", R"({"b":1})", R"({"a":1,"b":1})"}, {R"({"c":1})", R"({"a":2})"});
 }
 
 TEST_F(Grammar, OnlyWhatFollowsTheReasoningIsConstrained) {
@@ -188,8 +211,16 @@ TEST_F(Grammar, OnlyWhatFollowsTheReasoningIsConstrained) {
 
 TEST_F(Grammar, AToolCallMayStandInPlaceOfTheValue) {
   UseFamily("mistral");
-  Expect(JsonObjectFormat{}, {"{}", "[INST] anything\n"}, {"anything", "{}[INST]", "[/INST]"},
-         {.escape = "[INST]"});
+  ASSERT_OK_AND_ASSIGN(
+      const auto constraint,
+      compiler_->Compile(JsonObjectFormat{}, {.escape = "[INST]"}, ToolCallFormat{{{"f", ""}}}));
+  const std::string call = R"({"name":"f","arguments":{}})";
+  for (const std::string& text : {std::string("{}"), "[INST]" + call, "[INST]\n" + call}) {
+    EXPECT_TRUE(Allows(*constraint, text)) << text;
+  }
+  for (const char* text : {"anything", "{}[INST]", "[INST]", "[INST]{}", "[INST][INST]"}) {
+    EXPECT_FALSE(Allows(*constraint, text)) << text;
+  }
 }
 
 TEST_F(Grammar, RefusesOtherKeywordsByNameAndPlace) {
@@ -227,6 +258,9 @@ TEST_F(Grammar, RefusesSchemasOverTheLimits) {
   ExpectRefusal(std::string(100000, '['), "more than 64 deep");
   ExpectRefusal(R"({"anyOf": [)" + Repeated("{},", 3000) + "{}]}", "more than 2048 subschemas");
   ExpectRefusal(R"({"const": ")" + std::string(40000, 'a') + "\"}", "more than 32768 bytes");
+  std::string properties = R"("last": {})";
+  for (int i = 0; i < 256; ++i) absl::StrAppend(&properties, R"(, "p)", i, R"(": {})");
+  ExpectRefusal(R"({"properties": {)" + properties + "}}", "# has 257 optional properties");
 }
 
 TEST_F(Grammar, AConstraintOutlivesItsCompilerAndNeedsAnEosToken) {

@@ -148,6 +148,12 @@ TEST(Calls, GraniteWithItsTokenOrItsSpelling) {
   EXPECT_EQ(Show(parts), "<now {}>");
 }
 
+TEST(Calls, ThoseOfAnArrayThatWasCutShortAreKept) {
+  const std::string start = R"([TOOL_CALLS][{"name": "now", "arguments": {}})";
+  EXPECT_EQ(Parse(Form(kMistral), start + ", "), "<now {}>");
+  EXPECT_EQ(Parse(Form(kMistral), start + R"(, {"name": "}")"), R"({"name": "}"<now {}>)");
+}
+
 TEST(Calls, Gemma4) {
   EXPECT_EQ(Parse(Form(kGemma),
                   R"(<|tool_call>call:f{s:<|"|>a: "b", {c}<|"|>,list:[-1.5,{k:null}],b:true})"

@@ -107,6 +107,27 @@ TEST_F(Chat, AFormatHoldsOnlyAfterTheReasoning) {
   EXPECT_EQ(answer.finish_reason(), v1::FINISH_REASON_EOS);
 }
 
+TEST_F(Chat, WithAFormatAndToolsAnAnswerIsAValueOrCalls) {
+  chat_template_ = "{# <tool_call> #}{{ messages[0].content }}";
+  Start();
+  const std::string format = R"(output_format {choices: "yes"})";
+  Say(R"(<tool_call>{"name":"f","arguments":{}})");
+  EXPECT_EQ(Ask(kTool, format).tool_calls_size(), 1);
+  Say("yes");
+  EXPECT_EQ(Ask(kTool, format).text(), "yes");
+  const std::string resumed = absl::StrCat("chat {", kQuestion, "continue_final_message: true}");
+  EXPECT_THAT(Generate(Request(resumed + format)).status, FailsWith("cannot go with"));
+}
+
+TEST_F(Chat, AnAnswerHasOneCallIfTheTemplateTakesNoMore) {
+  const std::string call = R"(<tool_call>{"name": "f"}</tool_call>)";
+  chat_template_ += R"({% if messages[-1].tool_calls | length > 1 %}
+      {{ raise_exception('One at a time') }}{% endif %})";
+  Start();
+  Say(call + call);
+  EXPECT_EQ(Ask(kTool).tool_calls_size(), 1);
+}
+
 TEST_F(Chat, ANamedToolIsCalledWhateverTheTemplateKnows) {
   chat_template_ = "{{ messages[0].content }}";
   Start();
