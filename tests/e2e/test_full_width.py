@@ -51,7 +51,7 @@ def test_full_width(serve, device, shape, long_prompt, weight_format):
     config = read_shape(shape) | {"num_hidden_layers": 2}
     mixture = "num_experts" in config
     if device == "cpu":
-        pytest.importorskip("transformers", reason="needs a GPU, or `scripts/setup torch`")
+        pytest.importorskip("torch", reason="needs a GPU, or `scripts/setup torch`")
         config |= NARROW | (NARROW_EXPERTS if mixture else {})
     import full_width
 
