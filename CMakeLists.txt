@@ -15,6 +15,7 @@ add_subdirectory(kernels)
 add_subdirectory(backend)
 add_subdirectory(server)
 add_subdirectory(client)
+include(cmake/Install.cmake)
 
 if(NIBBLE_BUILD_TESTS)
   enable_testing()

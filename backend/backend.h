@@ -19,6 +19,13 @@ struct BackendInfo {
   std::vector<std::string> weight_formats;  // Sorted.
   int vocabulary_size = 0;                  // Rows of the head.
   int64_t weight_bytes = 0;
+  int64_t workspace_bytes = 0;  // With the recordings, and what the driver took for the kernels.
+  int64_t cache_bytes = 0;
+  std::string driver;  // Such as "CUDA 13.0". Empty on a CPU.
+};
+
+struct GpuMemory {
+  int64_t used_bytes = 0, total_bytes = 0;
 };
 
 // A loaded model on a device. It knows pages and slots, but no requests. One thread drives it.
@@ -31,6 +38,8 @@ class Backend {
 
   virtual const Capacity& capacity() const = 0;
   virtual const BackendInfo& info() const = 0;
+  // Nothing without a GPU that answers. Any thread may ask.
+  virtual std::optional<GpuMemory> gpu_memory() const { return std::nullopt; }
 
   // Validates the plan and starts it. A GPU returns at once; the CPU returns when it is done.
   // INVALID_ARGUMENT leaves the back end as it was; any other error is final.

@@ -32,11 +32,15 @@ class ServerProcess:
     """Starts at once, on free loopback ports. As a context manager, waits until it is ready."""
 
     def __init__(
-        self, bin_folder: Path, *flags: object, environment: Mapping[str, str] | None = None
+        self,
+        bin_folder: Path,
+        *flags: object,
+        environment: Mapping[str, str] | None = None,
+        name: str = "nibble-server",
     ) -> None:
         self.bin_folder = bin_folder
         self.grpc_address, self.http_address = free_addresses(2)
-        program = bin_folder / "nibble-server"
+        program = bin_folder / name
         if not program.is_file():
             raise ServerError(f"there is no {program}: build it, or name its folder with --bin")
         # In the environment, so that `flags` can override them.

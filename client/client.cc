@@ -17,7 +17,8 @@ namespace {
 
 using Stub = v1::Inference::Stub;
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
+                                           const ConnectOptions& options) {
   grpc::ChannelArguments arguments;
   // How large an answer may be is for the server to say.
   arguments.SetMaxReceiveMessageSize(-1);
@@ -25,15 +26,20 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // A proxy that is set for downloads cannot reach a server on this host or this network.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+  const grpc::SslCredentialsOptions tls{options.authorities, options.private_key,
+                                        options.certificate};
+  return grpc::CreateCustomChannel(
+      address, options.tls ? grpc::SslCredentials(tls) : grpc::InsecureChannelCredentials(),
+      arguments);
 }
 
 // A call's context, with its options applied.
 class CallContext : public grpc::ClientContext {
  public:
-  explicit CallContext(const CallOptions& options)
+  CallContext(const CallOptions& options, const std::string& api_key)
       : on_stop_(options.stop, [this] { TryCancel(); }) {
     set_deadline(absl::ToChronoTime(absl::Now() + options.timeout));
+    if (!api_key.empty()) AddMetadata("authorization", "Bearer " + api_key);
   }
 
  private:
@@ -46,10 +52,11 @@ absl::Status FromGrpc(const grpc::Status& status) {
 
 template <class Request, class Response>
 absl::StatusOr<Response> Call(const std::shared_ptr<grpc::Channel>& channel,
+                              const std::string& api_key,
                               grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                            Response*),
                               const Request& request, const CallOptions& options) {
-  CallContext context(options);
+  CallContext context(options, api_key);
   Stub stub(channel);
   Response response;
   RETURN_IF_ERROR(FromGrpc((stub.*method)(&context, request, &response)));
@@ -58,19 +65,21 @@ absl::StatusOr<Response> Call(const std::shared_ptr<grpc::Channel>& channel,
 
 }  // namespace
 
-Client::Client(const std::string& address) : Client(OpenChannel(address)) {}
+Client::Client(const std::string& address, const ConnectOptions& options)
+    : Client(OpenChannel(address, options), options.api_key) {}
 
-Client::Client(std::shared_ptr<grpc::Channel> channel) : channel_(std::move(channel)) {}
+Client::Client(std::shared_ptr<grpc::Channel> channel, std::string api_key)
+    : channel_(std::move(channel)), api_key_(std::move(api_key)) {}
 
 absl::StatusOr<v1::GenerateResponse> Client::Generate(const v1::GenerateRequest& request,
                                                       const CallOptions& options) const {
-  return Call(channel_, &Stub::Generate, request, options);
+  return Call(channel_, api_key_, &Stub::Generate, request, options);
 }
 
 absl::Status Client::GenerateStream(const v1::GenerateRequest& request,
                                     const DeltaHandler& on_delta,
                                     const CallOptions& options) const {
-  CallContext context(options);
+  CallContext context(options, api_key_);
   Stub stub(channel_);
   const auto stream = stub.GenerateStream(&context, request);
   bool cancelled = false;
@@ -87,16 +96,16 @@ absl::Status Client::GenerateStream(const v1::GenerateRequest& request,
 
 absl::StatusOr<v1::TokenizeResponse> Client::Tokenize(const v1::TokenizeRequest& request,
                                                       const CallOptions& options) const {
-  return Call(channel_, &Stub::Tokenize, request, options);
+  return Call(channel_, api_key_, &Stub::Tokenize, request, options);
 }
 
 absl::StatusOr<v1::DetokenizeResponse> Client::Detokenize(const v1::DetokenizeRequest& request,
                                                           const CallOptions& options) const {
-  return Call(channel_, &Stub::Detokenize, request, options);
+  return Call(channel_, api_key_, &Stub::Detokenize, request, options);
 }
 
 absl::StatusOr<v1::ModelInfo> Client::GetModelInfo(const CallOptions& options) const {
-  return Call(channel_, &Stub::GetModelInfo, v1::GetModelInfoRequest(), options);
+  return Call(channel_, api_key_, &Stub::GetModelInfo, v1::GetModelInfoRequest(), options);
 }
 
 absl::Status Client::CheckHealth(const CallOptions& options) const {
@@ -106,7 +115,7 @@ absl::Status Client::CheckHealth(const CallOptions& options) const {
   using Response = google::protobuf::Int32Value;
   constexpr int kServing = 1;
 
-  CallContext context(options);
+  CallContext context(options, api_key_);
   grpc::CompletionQueue queue;
   grpc::TemplatedGenericStub<Request, Response> stub(channel_);
   const auto call =

@@ -24,6 +24,14 @@ struct CallOptions {
   std::stop_token stop = {};
 };
 
+struct ConnectOptions {
+  std::string api_key;  // Sent with each call, if it is not empty.
+  bool tls = false;
+  // PEM texts, for TLS. Without authorities it trusts the system's.
+  std::string authorities;
+  std::string certificate, private_key;  // For a server that asks for them.
+};
+
 // Calls block, and any number of threads may make them at once. A failure has the server's code
 // and message, or UNAVAILABLE if there is no connection. Nothing is retried. Copies are cheap, and
 // share the connection.
@@ -32,11 +40,10 @@ class Client {
   // Gets each delta in order, on the calling thread. Returning false cancels the call.
   using DeltaHandler = std::function<bool(const v1::GenerateResponse& delta)>;
 
-  // A plain-text connection of its own to "host:port", opened by the first call, and never through
-  // a proxy.
-  explicit Client(const std::string& address);
+  // A connection of its own to "host:port", opened by the first call, and never through a proxy.
+  explicit Client(const std::string& address, const ConnectOptions& options = {});
   // Over the caller's channel, for credentials or channel arguments.
-  explicit Client(std::shared_ptr<grpc::Channel> channel);
+  explicit Client(std::shared_ptr<grpc::Channel> channel, std::string api_key = "");
 
   absl::StatusOr<v1::GenerateResponse> Generate(const v1::GenerateRequest& request,
                                                 const CallOptions& options = {}) const;
@@ -56,6 +63,7 @@ class Client {
 
  private:
   std::shared_ptr<grpc::Channel> channel_;
+  std::string api_key_;
 };
 
 }  // namespace nibble

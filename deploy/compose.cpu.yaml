@@ -2,3 +2,8 @@
 services:
   nibble:
     deploy: !reset null
+    build:
+      target: cpu
+    image: nibble-cpu
+    environment:
+      NIBBLE_DEVICE: cpu

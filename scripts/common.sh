@@ -7,7 +7,7 @@ caller_folder=$PWD
 cd "$root"
 tools=$root/.tools
 # WSL2 keeps nvidia-smi in a folder that is not on every PATH.
-PATH=$tools/bin:$tools/venv/bin:$tools/conda/bin:$PATH:/usr/lib/wsl/lib
+PATH=$tools/bin:$tools/venv/bin:$PATH:/usr/sbin:/usr/lib/wsl/lib
 
 say() { printf '\n== %s\n' "$*" >&2; }
 

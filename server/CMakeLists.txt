@@ -1,4 +1,6 @@
 add_subdirectory(text)
+add_subdirectory(log)
+add_subdirectory(guard)
 add_subdirectory(grammar)
 add_subdirectory(hub)
 add_subdirectory(scheduler)
@@ -15,8 +17,8 @@ add_subdirectory(rpc)
 nibble_library(nibble_server
   SOURCES flags.cc listen_address.cc server.cc
   DEPS nibble_rpc nibble_openai CLI11::CLI11)
+target_compile_definitions(nibble_server PUBLIC NIBBLE_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(flags.cc PROPERTIES
-  COMPILE_DEFINITIONS NIBBLE_VERSION="${PROJECT_VERSION}"
   # It runs once, and optimizing CLI11 takes longer than compiling the rest of this folder.
   COMPILE_OPTIONS -O0)
 
@@ -25,4 +27,5 @@ nibble_library(nibble_load_model
   SOURCES load_model.cc
   DEPS nibble_generation nibble_backend nibble_checkpoint nibble_model nibble_hub)
 
-nibble_program(nibble-server SOURCES main.cc DEPS nibble_server nibble_load_model)
+nibble_library(nibble_run SOURCES run.cc DEPS nibble_server nibble_load_model)
+nibble_program(nibble-server SOURCES main.cc DEPS nibble_run)

@@ -9,7 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "base/setting_limits.h"
-#include "server/generation/request_log.h"
+#include "server/log/log.h"
 #include "server/text/utf8.h"
 
 namespace nibble {
@@ -67,6 +67,22 @@ class FlagSet {
     });
   }
 
+  template <class Duration>
+  void AddSeconds(const std::string& name, const char* help, int least, Duration& value) {
+    static constexpr int kMost = 7 * 24 * 3600;
+    const auto now = std::chrono::duration_cast<std::chrono::seconds>(value).count();
+    Add(name, "SECONDS", absl::StrCat(help, " Default: ", now),
+        [least, &value](const std::string& text) {
+          int seconds = 0;
+          if (!absl::SimpleAtoi(text, &seconds) || seconds < least || seconds > kMost) {
+            return Invalid("must be a whole number from ", least, " to ", kMost, ", but is ",
+                           Quoted(text));
+          }
+          value = std::chrono::seconds(seconds);
+          return absl::OkStatus();
+        });
+  }
+
   void AddAddress(const std::string& name, const char* help, ListenAddress& value) {
     Add(name, "HOST:PORT", absl::StrCat(help, " Default: ", value.ToString()),
         [&value](const std::string& text) -> absl::Status {
@@ -96,6 +112,35 @@ class FlagSet {
   CLI::App& app_;
   std::string group_;
 };
+
+void AddGuard(FlagSet& set, GuardOptions& guard) {
+  set.StartGroup("Access (changes to the files take effect without a restart)");
+  set.AddText("--api-key-file", "FILE", "The keys that callers may send, one a line.",
+              guard.api_key_file);
+  set.AddText("--tls-cert", "FILE", "The certificate and its chain, in PEM, for both ports.",
+              guard.tls_cert);
+  set.AddText("--tls-key", "FILE", "Its private key.", guard.tls_key);
+  set.AddText("--tls-client-ca", "FILE",
+              "Callers need a certificate from one of these authorities.", guard.tls_client_ca);
+}
+
+void AddOperation(FlagSet& set, Flags& flags) {
+  ServerOptions& server = flags.server;
+  set.StartGroup("Operation");
+  set.AddChoice("--log-level", {"debug", "info", "warning", "error"},
+                "Default: info, which writes a line for each request.", flags.log_level);
+  set.AddChoice("--log-format", {"text", "json"}, "Default: text.", flags.log_format);
+  set.AddSwitch("--vllm-metrics", "Also export the vllm: series that gateways read.",
+                server.vllm_metrics);
+  set.AddSeconds("--max-connection-age", "Ask older connections to reconnect; 0 for never.", 0,
+                 server.max_connection_age);
+  set.AddSeconds("--unready-seconds", "After SIGTERM, go on taking calls while not ready.", 0,
+                 server.unready_time);
+  set.AddSeconds("--drain-seconds", "And then give the calls in flight this long.", 0,
+                 server.drain_time);
+  set.AddSeconds("--step-timeout-seconds", "A step that takes longer is a device fault.", 1,
+                 server.generator.step_timeout);
+}
 
 void AddLimits(FlagSet& set, Flags& flags) {
   constexpr int kAny = std::numeric_limits<int>::max();
@@ -161,8 +206,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
                 no_prefix_cache);
   set.AddSwitch("--deterministic", "Give a request the same answer, bit for bit, under any load.",
                 flags.backend.deterministic);
-  set.AddChoice("--log-level", {"debug", "info", "warning", "error"},
-                "Default: info, which writes a line for each request.", flags.log_level);
+  AddGuard(set, flags.server.guard);
+  AddOperation(set, flags);
   AddLimits(set, flags);
 
   try {

@@ -18,6 +18,7 @@ struct Flags {
   std::vector<std::string> served_names;  // Empty for the model's own name.
   std::string chat_template;              // A file, or empty for the model's own.
   std::string log_level = "info";
+  std::string log_format = "text";
   BackendOptions backend;  // Without folder and sampleable_tokens.
   ServerOptions server;    // Without model_name.
 };

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "absl/strings/numbers.h"
-#include "server/generation/request_log.h"
+#include "server/log/log.h"
 
 namespace nibble {
 namespace {

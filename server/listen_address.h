@@ -16,6 +16,7 @@ struct ListenAddress {
   static absl::StatusOr<ListenAddress> Parse(std::string_view text);
 
   std::string ToString() const;
+  bool IsLoopback() const { return host.starts_with("127.") || host == "::1"; }
 };
 
 }  // namespace nibble

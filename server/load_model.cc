@@ -12,6 +12,7 @@
 #include "backend/load.h"
 #include "backend/model/model_spec.h"
 #include "server/hub/resolve.h"
+#include "server/log/log.h"
 
 namespace nibble {
 
@@ -54,6 +55,11 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
                    ResolveModel(flags.model, {.config_only = backend.random_weights,
                                               .check_before_weights = load_small_files}));
   if (backend.folder != folder) RETURN_IF_ERROR(load_small_files(folder));
+  const bool is_snapshot = folder.parent_path().filename() == "snapshots";
+  LogEvent("loading")
+      .Quote("folder", folder.string())
+      .Quote("commit", is_snapshot ? folder.filename().string() : "")
+      .Write(LogEvent::kInfo);
   ASSIGN_OR_RETURN(model.backend, LoadBackend(backend));
   return model;
 }

@@ -1,5 +1,6 @@
 #include "server/server.h"
 
+#include <thread>
 #include <utility>
 
 #include "server/openai/routes.h"
@@ -16,8 +17,10 @@ absl::Status CannotListen(const ListenAddress& address, const char* flag,
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Open(const ServerOptions& options) {
-  std::unique_ptr<Server> server(new Server(options));
-  auto rpc = RpcServer::Start(options.grpc.ToString(), server->generator_);
+  ASSIGN_OR_RETURN(std::unique_ptr<Guard> guard, Guard::Open(options.guard));
+  std::unique_ptr<Server> server(new Server(options, std::move(guard)));
+  auto rpc = RpcServer::Start(options.grpc.ToString(), server->generator_, *server->guard_,
+                              options.max_connection_age);
   if (!rpc.ok()) return CannotListen(options.grpc, "--grpc-listen", rpc.status());
   server->rpc_ = *std::move(rpc);
   auto http = HttpServer::Start(options.http.host, options.http.port, server->Site());
@@ -26,9 +29,10 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Open(const ServerOptions& option
   return server;
 }
 
-Server::Server(const ServerOptions& options)
+Server::Server(const ServerOptions& options, std::unique_ptr<Guard> guard)
     : options_(options),
-      metrics_(options.model_name),
+      guard_(std::move(guard)),
+      metrics_(options.model_name, NIBBLE_VERSION, options.vllm_metrics),
       generator_(options.generator, metrics_, [this](const absl::Status& failure) {
         rpc_->ReportStopped();
         options_.on_failure(failure);
@@ -44,10 +48,20 @@ void Server::Serve(ServedModel model) {
   rpc_->ReportServing();
 }
 
+bool Server::Drain() {
+  leaving_ = true;
+  rpc_->ReportStopped();
+  std::this_thread::sleep_for(options_.unready_time);
+  return generator_.Drain(options_.drain_time);
+}
+
 HttpSite Server::Site() {
-  HttpSite site = openai::MakeSite(generator_);
+  HttpSite site = openai::MakeSite(generator_, *guard_);
+  site.limits.max_age = options_.max_connection_age;
+  if (guard_->tls_context()) site.tls_context = [this] { return guard_->tls_context(); };
   site.routes["/health"] = [this](std::string_view) -> HttpResponse {
     const absl::Status status = generator_.status();
+    if (status.ok() && leaving_) return {503, "the server is about to shut down\n"};
     if (status.ok()) return {200, "ready\n"};
     return {503, absl::StrCat(status.message(), "\n")};
   };

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <string>
 
 #include "base/status.h"
 #include "server/generation/generator.h"
+#include "server/guard/guard.h"
 #include "server/http/http_server.h"
 #include "server/listen_address.h"
 #include "server/metrics/metrics.h"
@@ -18,6 +21,12 @@ struct ServerOptions {
   ListenAddress http;
   std::string model_name;  // The metrics' label.
   GeneratorOptions generator;
+  GuardOptions guard;
+  bool vllm_metrics = false;
+  std::chrono::seconds max_connection_age{0};  // 0 for no limit.
+  // The two parts of Drain.
+  std::chrono::seconds unready_time{0};
+  std::chrono::seconds drain_time{30};
   // Runs on another thread if the device fails. The server then answers UNAVAILABLE.
   std::function<void(const absl::Status&)> on_failure = [](const absl::Status&) {};
 };
@@ -33,15 +42,21 @@ class Server {
   // Call at most once.
   void Serve(ServedModel model);
 
+  // Turns readiness off, and goes on taking calls for a while. It then refuses new ones, and waits
+  // for the others. False if they took too long.
+  bool Drain();
+
   // With the ports that were bound.
   ListenAddress grpc_address() const { return {options_.grpc.host, rpc_->port()}; }
   ListenAddress http_address() const { return {options_.http.host, http_->port()}; }
 
  private:
-  explicit Server(const ServerOptions& options);
+  Server(const ServerOptions& options, std::unique_ptr<Guard> guard);
   HttpSite Site();
 
   const ServerOptions options_;
+  const std::unique_ptr<Guard> guard_;
+  std::atomic<bool> leaving_ = false;
   Metrics metrics_;
   Generator generator_;
   std::unique_ptr<HttpServer> http_;

@@ -81,6 +81,14 @@ absl::Status DeviceBackend::SetCache(int pages, int max_context) {
   return absl::OkStatus();
 }
 
+std::optional<GpuMemory> DeviceBackend::gpu_memory() const {
+  if (info().driver.empty()) return std::nullopt;
+  const absl::StatusOr<MemoryInfo> memory = device_->memory();
+  if (!memory.ok()) return std::nullopt;
+  return GpuMemory{static_cast<int64_t>(memory->total_bytes - memory->free_bytes),
+                   static_cast<int64_t>(memory->total_bytes)};
+}
+
 absl::Status DeviceBackend::Forward(const StepPlan& plan) {
   RETURN_IF_ERROR(failure_);
   if (outstanding_ == kMaxOutstanding) {

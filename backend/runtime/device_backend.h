@@ -34,6 +34,8 @@ class DeviceBackend final : public Backend {
 
   const Capacity& capacity() const override { return capacity_; }
   const BackendInfo& info() const override { return model_.info; }
+  BackendInfo& mutable_info() { return model_.info; }
+  std::optional<GpuMemory> gpu_memory() const override;
   absl::Status Forward(const StepPlan& plan) override;
   absl::Status Sample(std::span<const RowMask> masks) override;
   absl::StatusOr<bool> IdleUntilSample() override;

@@ -35,15 +35,20 @@ absl::Status WarmUp(DeviceBackend& backend, const Limits& limits, int wanted_tok
   return backend.Wait(absl::InfiniteFuture()).status();
 }
 
-void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOptions& options,
-              size_t page_bytes) {
+void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOptions& options) {
   const BackendInfo& info = backend.info();
   const Capacity& capacity = backend.capacity();
   spdlog::info("Loaded {} of {} weights ({})", FormatBytes(info.weight_bytes), info.architecture,
                absl::StrJoin(info.weight_formats, ", "));
+  spdlog::info("Workspaces and recordings take {}", FormatBytes(info.workspace_bytes));
   spdlog::info("The KV cache holds {} tokens in {}; up to {} sequences run, with {} tokens a step",
-               capacity.CacheTokens(), FormatBytes(capacity.pages * page_bytes), capacity.slots,
+               capacity.CacheTokens(), FormatBytes(info.cache_bytes), capacity.slots,
                capacity.max_batch_tokens);
+  if (const std::optional<GpuMemory> memory = backend.gpu_memory()) {
+    spdlog::info("That leaves {} of the GPU's {} free; its driver is for {}",
+                 FormatBytes(memory->total_bytes - memory->used_bytes),
+                 FormatBytes(memory->total_bytes), info.driver);
+  }
   if (capacity.max_context > capacity.CacheTokens()) {
     spdlog::info("Sliding-window layers keep only their window, so one sequence may have {} tokens",
                  capacity.max_context);
@@ -95,10 +100,16 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
       after.free_bytes + backend->capacity().pages * sizing.page_bytes();
   const size_t measured_bytes = before.free_bytes - std::min(before.free_bytes, free_without_cache);
   const size_t counted_bytes = backend->info().weight_bytes + workspace_bytes;
-  ASSIGN_OR_RETURN(const CacheSize cache,
-                   sizing.ChooseCache(limits, std::max(measured_bytes, counted_bytes)));
+  const size_t used_bytes = std::max(measured_bytes, counted_bytes);
+  ASSIGN_OR_RETURN(const CacheSize cache, sizing.ChooseCache(limits, used_bytes));
   RETURN_IF_ERROR(sizing.Explain(backend->SetCache(cache.pages, cache.max_context)));
-  LogSizes(*backend, spec, options, sizing.page_bytes());
+  BackendInfo& info = backend->mutable_info();
+  info.driver = profile.driver;
+  // On a host, other processes count in what was measured.
+  info.workspace_bytes =
+      static_cast<int64_t>(info.driver.empty() ? counted_bytes : used_bytes) - info.weight_bytes;
+  info.cache_bytes = static_cast<int64_t>(cache.pages * sizing.page_bytes());
+  LogSizes(*backend, spec, options);
   if (options.random_weights && last_experts != nullptr) {
     RETURN_IF_ERROR(
         LogRouteSpread(*backend, *device, *last_experts, last_routes, profile.warm_up_tokens));

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <limits>
 #include <memory>
+#include <string>
 
 #include "backend/backend.h"
 #include "backend/options.h"
@@ -29,6 +30,7 @@ struct DeviceProfile {
   // The length of the prompt that runs once before the cache is sized, to load the kernels.
   int warm_up_tokens = 1;
   LayerBuilder build_layers = BuildPlainLayers;
+  std::string driver;  // As BackendInfo has it.
 };
 
 // An error's message is for the operator: it names the file, key or flag, and what to do.

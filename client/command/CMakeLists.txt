@@ -1,5 +1,5 @@
 nibble_library(nibble_command
-  SOURCES bench.cc chat.cc command.cc interrupt.cc user_text.cc
+  SOURCES bench.cc chat.cc command.cc connection.cc interrupt.cc user_text.cc
   DEPS nibble_client CLI11::CLI11 PkgConfig::UTF8PROC)
 target_compile_definitions(nibble_command PRIVATE NIBBLE_VERSION="${PROJECT_VERSION}")
 # It runs once, and optimizing CLI11 takes longer than compiling the rest of the client.

@@ -211,13 +211,13 @@ void TokenTimes::AddStream(const std::vector<Delta>& deltas) {
   }
 }
 
-absl::StatusOr<BenchResult> RunBench(const std::string& address, const BenchLoad& load,
-                                     const CallOptions& options) {
+absl::StatusOr<BenchResult> RunBench(const std::string& address, const ConnectOptions& connection,
+                                     const BenchLoad& load, const CallOptions& options) {
   std::vector<Client> clients;
   v1::ModelInfo model;
   for (int i = 0; i < std::min(load.callers, kMaxConnections); ++i) {
     // This call also opens the connection, before anything is timed.
-    ASSIGN_OR_RETURN(model, clients.emplace_back(address).GetModelInfo(options));
+    ASSIGN_OR_RETURN(model, clients.emplace_back(address, connection).GetModelInfo(options));
   }
   if (int64_t{load.prompt_tokens} + load.output_tokens > model.max_context()) {
     return Invalid("--prompt-tokens ", load.prompt_tokens, " and --output-tokens ",

@@ -61,8 +61,8 @@ struct BenchResult {
 };
 
 // Fails if any call fails or ends short: figures from part of a load would mislead.
-absl::StatusOr<BenchResult> RunBench(const std::string& address, const BenchLoad& load,
-                                     const CallOptions& options);
+absl::StatusOr<BenchResult> RunBench(const std::string& address, const ConnectOptions& connection,
+                                     const BenchLoad& load, const CallOptions& options);
 
 std::string BenchAsText(const BenchLoad& load, const BenchResult& result);
 std::string BenchAsJson(const BenchLoad& load, const BenchResult& result);

@@ -17,6 +17,7 @@
 #include "client/client.h"
 #include "client/command/bench.h"
 #include "client/command/chat.h"
+#include "client/command/connection.h"
 #include "client/command/user_text.h"
 
 namespace nibble {
@@ -31,6 +32,8 @@ constexpr absl::Duration kQuickCallTimeout = absl::Seconds(10);
 
 struct Flags {
   std::string address = kDefaultAddress;
+  ConnectionFlags connection_flags;
+  ConnectOptions connection;
   std::optional<double> timeout_seconds;
 
   std::optional<std::string> prompt;
@@ -45,6 +48,7 @@ struct Flags {
   BenchLoad load;
   bool json = false;
 
+  Client Connect() const { return Client(address, connection); }
   CallOptions Options(absl::Duration default_timeout = absl::InfiniteDuration()) const {
     return {.timeout = timeout_seconds ? absl::Seconds(*timeout_seconds) : default_timeout};
   }
@@ -91,6 +95,15 @@ CLI::App* AddCommand(CLI::App& app, const char* name, const char* help, Flags& f
   command->add_option("--address", flags.address, "The server's gRPC port; else NIBBLE_ADDRESS")
       ->type_name("HOST:PORT")
       ->capture_default_str();
+  ConnectionFlags& files = flags.connection_flags;
+  const auto file = [&](const char* option, std::string& path, const char* text) {
+    command->add_option(option, path, text)->type_name("FILE");
+  };
+  file("--api-key-file", files.api_key_file, "Send its first key; else NIBBLE_API_KEY");
+  command->add_flag("--tls", files.tls, "Use TLS; the next three imply it");
+  file("--tls-ca", files.tls_ca, "Trust these authorities in place of the system's");
+  file("--tls-cert", files.tls_cert, "A certificate, for a server that asks for one");
+  file("--tls-key", files.tls_key, "Its private key");
   AddInRange(*command, "--timeout", "Seconds that a call may take", 0.001, kMaxSeconds,
              flags.timeout_seconds);
   return command;
@@ -230,8 +243,7 @@ absl::Status Generate(const Flags& flags, const Console& console) {
     last = delta;
     return static_cast<bool>(console.output << delta.text() << std::flush);
   };
-  const absl::Status status =
-      Client(flags.address).GenerateStream(flags.request, print, flags.Options());
+  const absl::Status status = flags.Connect().GenerateStream(flags.request, print, flags.Options());
   if (line_is_open) console.output << std::endl;
   if (status.ok() && flags.stats) {
     console.errors << absl::StrFormat(
@@ -245,7 +257,7 @@ absl::Status Generate(const Flags& flags, const Console& console) {
 }
 
 absl::Status Chat(const Flags& flags, const Console& console) {
-  const Client client(flags.address);
+  const Client client = flags.Connect();
   ChatSession session(client, flags.request, flags.Options(), console);
   if (flags.prompt) return session.Ask(*flags.prompt);
   if (console.input == nullptr) {
@@ -259,7 +271,7 @@ absl::Status Chat(const Flags& flags, const Console& console) {
 
 absl::Status Info(const Flags& flags, const Console& console) {
   ASSIGN_OR_RETURN(const v1::ModelInfo model,
-                   Client(flags.address).GetModelInfo(flags.Options(kQuickCallTimeout)));
+                   flags.Connect().GetModelInfo(flags.Options(kQuickCallTimeout)));
   const auto line = [&](const char* name, const auto& value) {
     console.output << absl::StrFormat("%-17s", name) << value << '\n';
   };
@@ -279,9 +291,7 @@ absl::Status Info(const Flags& flags, const Console& console) {
 absl::Status Health(const Flags& flags, const Console& console) {
   const absl::Time deadline = absl::Now() + absl::Seconds(flags.wait_seconds);
   // A new connection for each try, since gRPC's own waits ever longer before it reconnects.
-  const auto check = [&] {
-    return Client(flags.address).CheckHealth(flags.Options(kQuickCallTimeout));
-  };
+  const auto check = [&] { return flags.Connect().CheckHealth(flags.Options(kQuickCallTimeout)); };
   absl::Status status = check();
   while (!status.ok() && absl::Now() < deadline) {
     absl::SleepFor(absl::Milliseconds(100));
@@ -292,7 +302,8 @@ absl::Status Health(const Flags& flags, const Console& console) {
 }
 
 absl::Status Bench(const Flags& flags, const Console& console) {
-  ASSIGN_OR_RETURN(const BenchResult result, RunBench(flags.address, flags.load, flags.Options()));
+  ASSIGN_OR_RETURN(const BenchResult result,
+                   RunBench(flags.address, flags.connection, flags.load, flags.Options()));
   console.output << (flags.json ? BenchAsJson : BenchAsText)(flags.load, result);
   return absl::OkStatus();
 }
@@ -338,6 +349,13 @@ ExitCode RunCommand(const std::vector<std::string>& arguments, const Console& co
   } catch (const CLI::ParseError& error) {
     return app.exit(error, console.output, console.errors) == 0 ? kExitOk : kExitUsage;
   }
+
+  absl::StatusOr<ConnectOptions> connection = ReadConnectOptions(flags.connection_flags);
+  if (!connection.ok()) {
+    console.errors << "nibble: " << connection.status().message() << '\n';
+    return kExitUsage;
+  }
+  flags.connection = *std::move(connection);
 
   if (*generate || *chat) {
     const absl::Status status = *chat ? SetChat(flags) : SetPrompt(flags, console.input);

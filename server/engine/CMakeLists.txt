@@ -1,1 +1,1 @@
-nibble_library(nibble_engine SOURCES engine.cc DEPS nibble_scheduler)
+nibble_library(nibble_engine SOURCES engine.cc watchdog.cc DEPS nibble_scheduler)

@@ -10,6 +10,7 @@
 
 #include "absl/time/clock.h"
 #include "base/task_pool.h"
+#include "server/engine/watchdog.h"
 #include "server/scheduler/scheduler.h"
 
 namespace nibble {
@@ -79,9 +80,11 @@ class Engine::Loop {
   Loop(Backend& backend, EngineOptions options, Sink sink)
       : capacity_(backend.capacity()),
         vocabulary_size_(backend.info().vocabulary_size),
-        backend_(backend),
         sink_(std::move(sink)),
+        backend_(backend),
         scheduler_(capacity_, options.prefix_cache),
+        watchdog_(options.step_timeout,
+                  std::bind_front(&Loop::ReportHang, this, options.step_timeout)),
         mask_pool_(options.mask_threads),
         thread_(&Loop::Run, this) {}
 
@@ -114,7 +117,18 @@ class Engine::Loop {
       inbox_.Close(absl::UnavailableError(absl::StrCat("the device failed: ", failure.message())));
       inbox_.Deliver(scheduler_);
     }
-    Report({.updates = scheduler_.AbortAll(), .failure = failure});
+    Report({.updates = scheduler_.AbortAll(),
+            .failure = failure,
+            .failed_requests = watchdog_.requests()});
+  }
+
+  // On the watchdog's thread.
+  void ReportHang(std::chrono::milliseconds timeout) {
+    const absl::Status failure = absl::DeadlineExceededError(
+        absl::StrCat("a step has not ended in ", absl::FormatDuration(absl::FromChrono(timeout)),
+                     " (--step-timeout-seconds)"));
+    inbox_.Close(absl::UnavailableError(absl::StrCat("the device failed: ", failure.message())));
+    sink_({.failure = failure, .failed_requests = watchdog_.requests()});
   }
 
   // Returns when the inbox is closed or the back end fails.
@@ -146,6 +160,7 @@ class Engine::Loop {
     StartedStep step{.started_at = Now()};
     for (const StepRow& row : plan.rows) step.tokens += row.tokens.size();
     outstanding_.push_back(step);
+    watchdog_.StartStep(scheduler_.PlannedRequests());
     StartMaskTasks();
     RETURN_IF_ERROR(backend_.Forward(plan));
     return scheduler_.owes_masks() ? absl::OkStatus() : FinishStepIfDone();
@@ -188,6 +203,7 @@ class Engine::Loop {
     if (!result) return absl::OkStatus();
     const StartedStep step = outstanding_.front();
     outstanding_.pop_front();
+    watchdog_.FinishStep();
 
     const SteadyTime began_at = std::max(step.started_at, last_step_ended_at_);
     last_step_ended_at_ = Now();
@@ -213,15 +229,16 @@ class Engine::Loop {
   const Capacity capacity_;
   const int vocabulary_size_;
   Inbox inbox_;
+  const Sink sink_;
 
   // Only the engine's thread uses these.
   Backend& backend_;
-  const Sink sink_;
   Scheduler scheduler_;
   std::deque<StartedStep> outstanding_;
   SteadyTime last_step_ended_at_;
   SchedulerLoad reported_;
 
+  Watchdog watchdog_;
   TaskPool mask_pool_;  // After the inbox, which its tasks use.
   std::once_flag joined_;
   std::thread thread_;  // Last, so that it starts when all else is ready.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -23,12 +24,15 @@ struct EngineReport {
   std::optional<StepStats> step;
   SchedulerLoad load;      // With the updates applied, so all zero once the last request has ended.
   SchedulerCounts counts;  // Totals, not increments.
-  // Why the back end failed. Such a report is the last, and ends every request with kAborted.
+  // Why the back end failed. Such a report is the last, and ends every request with kAborted; but
+  // that of a step that hangs comes from another thread, and has nothing else.
   absl::Status failure;
+  std::vector<RequestId> failed_requests;  // Those of the steps that were under way.
 };
 
 struct EngineOptions {
   bool prefix_cache = true;
+  std::chrono::milliseconds step_timeout = std::chrono::minutes(2);
   int mask_threads = 4;  // They sleep unless a request is constrained.
 };
 

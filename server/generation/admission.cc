@@ -33,4 +33,9 @@ absl::StatusOr<Admission::Ticket> Admission::Admit(int64_t bytes, int choices) {
   });
 }
 
+bool Admission::IsIdle() {
+  const std::lock_guard lock(mutex_);
+  return requests_ == 0;
+}
+
 }  // namespace nibble

@@ -22,6 +22,8 @@ class Admission {
   // that many, and is INVALID_ARGUMENT if they could never fit.
   absl::StatusOr<Ticket> Admit(int64_t bytes, int choices = 1);
 
+  bool IsIdle();
+
  private:
   const int64_t max_requests_;
   const int64_t max_bytes_;

@@ -10,6 +10,7 @@
 
 #include "backend/step.h"
 #include "server/generation/served_model.h"
+#include "server/metrics/endings.h"
 #include "server/parse/answer_parser.h"
 #include "server/template/conversation.h"
 
@@ -30,7 +31,7 @@ struct Timings {
 
 // How one choice ended. Its usage has the prompt, which all choices share, and its own tokens.
 struct Completion {
-  enum class Reason { kEos, kStop, kLength, kToolCalls };
+  using Reason = Ending;
 
   Reason reason = Reason::kEos;
   Usage usage;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "server/generation/request_log.h"
+#include "server/log/log.h"
 
 namespace nibble {
 namespace {

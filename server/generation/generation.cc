@@ -9,29 +9,13 @@
 #include "server/generation/request_log.h"
 
 namespace nibble {
-namespace {
-
-Outcome OutcomeOf(const absl::Status& status) {
-  switch (status.code()) {
-    case absl::StatusCode::kOk:
-      return Outcome::kOk;
-    case absl::StatusCode::kCancelled:
-      return Outcome::kCancelled;
-    case absl::StatusCode::kInvalidArgument:    // Found by preparing it.
-    case absl::StatusCode::kResourceExhausted:  // An answer too large to send whole.
-      return Outcome::kRefused;
-    default:
-      return Outcome::kError;
-  }
-}
-
-}  // namespace
 
 Generation::Generation(const Context& context, ValidRequest request, Admission::Ticket ticket,
                        Wake wake)
     : context_(context),
       first_id_(request.tokens.id),
       request_id_(request.request_id),
+      caller_(std::move(request.caller)),
       logprobs_(request.tokens.logprobs),
       arrived_at_(std::chrono::steady_clock::now()),
       wake_(std::move(wake)),
@@ -202,8 +186,9 @@ bool Generation::EndLocked(const absl::Status& status) {
   request_.reset();
   backlog_.Clear();
   ticket_.reset();
-  RecordEnd(context_.metrics, request_id_, OutcomeOf(status), status, usage_,
-            SecondsAt(std::chrono::steady_clock::now()));
+  const Timings timings{queue_seconds_.value_or(0), choices_[0].first_token_seconds,
+                        SecondsAt(std::chrono::steady_clock::now())};
+  RecordEnd(context_.metrics, {request_id_, caller_, status, /*admitted=*/true, usage_, timings});
   return true;
 }
 
@@ -235,6 +220,7 @@ void Generation::Complete(Choice& choice, Completion::Reason reason, SteadyTime 
   const Usage usage{usage_.prompt_tokens, usage_.cached_tokens, choice.generated_tokens};
   const Timings timings{queue_seconds_.value_or(0), choice.first_token_seconds, SecondsAt(now)};
   backlog_.AddCompletion(choice.index, {reason, usage, timings, choice.seed}, std::move(held));
+  context_.metrics.CountFinish(reason);
   choice.complete = true;
   --incomplete_choices_;
 }

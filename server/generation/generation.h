@@ -109,6 +109,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   const Context& context_;
   const RequestId first_id_;
   const std::string request_id_;
+  const Caller caller_;
   const bool logprobs_;
   const SteadyTime arrived_at_;
   const Wake wake_;

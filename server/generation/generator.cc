@@ -1,16 +1,26 @@
 #include "server/generation/generator.h"
 
 #include <chrono>
+#include <optional>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "base/check.h"
+#include "base/periodic.h"
 #include "base/task_pool.h"
 #include "server/generation/admission.h"
 #include "server/generation/request_log.h"
 #include "server/generation/text_stage.h"
 
 namespace nibble {
+
+namespace {
+
+constexpr std::chrono::seconds kMemoryPause(5);
+constexpr std::chrono::milliseconds kDrainPause(10);
+
+}  // namespace
 
 // All that exists only once there is a model. Each member may use those above it.
 struct Generator::Pipeline {
@@ -20,7 +30,8 @@ struct Generator::Pipeline {
         generations(max_requests(options), options.limits.max_admitted_bytes),
         text_tasks(max_requests(options), options.limits.max_admitted_bytes),
         text_stage(metrics, options.limits.stall_timeout / 10, std::move(on_failure)),
-        engine(*model.backend, {.prefix_cache = options.prefix_cache},
+        engine(*model.backend,
+               {.prefix_cache = options.prefix_cache, .step_timeout = options.step_timeout},
                [this](EngineReport report) { text_stage.Post(std::move(report)); }),
         compiler(model.tokenizer ? std::make_unique<ConstraintCompiler>(
                                        model.tokenizer, model.backend->info().vocabulary_size,
@@ -28,7 +39,14 @@ struct Generator::Pipeline {
                                  : nullptr),
         context{model,   engine,      metrics,        compiler.get(),
                 formats, short_texts, options.limits, options.prefix_cache},
-        short_texts(options.tokenizer_threads) {}
+        short_texts(options.tokenizer_threads) {
+    metrics.Describe(model.backend->info(), model.backend->capacity());
+    const auto measure = [this, &metrics] {
+      if (const auto memory = model.backend->gpu_memory()) metrics.SetGpuMemory(*memory);
+    };
+    measure();
+    memory_reader.emplace(kMemoryPause, measure);
+  }
 
   int64_t max_requests(const GeneratorOptions& options) const {
     return int64_t{model.backend->capacity().slots} + options.limits.max_waiting;
@@ -47,7 +65,8 @@ struct Generator::Pipeline {
   Generation::Context context;
   TaskPool formats{2};  // Compiling one can take seconds, and must hold up no plain request.
   TaskPool short_texts;
-  TaskPool long_texts{1};  // One at a time, which bounds their memory.
+  TaskPool long_texts{1};                 // One at a time, which bounds their memory.
+  std::optional<Periodic> memory_reader;  // So that a scrape never waits for the driver.
 };
 
 Generator::Generator(const GeneratorOptions& options, Metrics& metrics,
@@ -69,6 +88,20 @@ void Generator::Serve(ServedModel model) {
   status_ = absl::OkStatus();
 }
 
+bool Generator::Drain(std::chrono::milliseconds patience) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!status_.ok()) return true;
+    status_ = absl::UnavailableError("the server is shutting down; try another");
+  }
+  const SteadyTime deadline = std::chrono::steady_clock::now() + patience;
+  while (!pipeline_->text_stage.IsIdle() || !pipeline_->text_tasks.IsIdle()) {
+    if (std::chrono::steady_clock::now() >= deadline) return false;
+    std::this_thread::sleep_for(kDrainPause);
+  }
+  return true;
+}
+
 void Generator::Stop() {
   Close(absl::UnavailableError("the server is shutting down"));
   if (!pipeline_) return;
@@ -79,7 +112,7 @@ void Generator::Stop() {
 void Generator::Close(const absl::Status& reason) {
   {
     const std::lock_guard lock(mutex_);
-    if (!status_.ok()) return;
+    if (!pipeline_ || std::exchange(closed_, true)) return;
     status_ = reason;
   }
   pipeline_->text_stage.EndAll(reason);
@@ -99,8 +132,9 @@ absl::StatusOr<std::shared_ptr<Generation>> Generator::Start(GenerationRequest r
                                                              int64_t wire_bytes,
                                                              Generation::Wake wake) {
   const std::string request_id = request.request_id;
+  const Caller caller = request.caller;
   auto generation = Admit(std::move(request), wire_bytes, std::move(wake));
-  if (!generation.ok()) return Refuse(request_id, generation.status());
+  if (!generation.ok()) return Refuse(caller, request_id, generation.status());
   (*generation)->Start(pipeline_->PoolFor(wire_bytes));
   return generation;
 }
@@ -123,8 +157,9 @@ absl::StatusOr<std::shared_ptr<Generation>> Generator::Admit(GenerationRequest r
   return generation;
 }
 
-absl::Status Generator::Refuse(std::string_view request_id, const absl::Status& status) {
-  RecordEnd(metrics_, request_id, Outcome::kRefused, status);
+absl::Status Generator::Refuse(const Caller& caller, std::string_view request_id,
+                               const absl::Status& status) {
+  RecordEnd(metrics_, {request_id, caller, status});
   return status;
 }
 
@@ -132,7 +167,11 @@ absl::Status Generator::PostTextTask(int64_t wire_bytes, TextTask task) {
   RETURN_IF_ERROR(status());
   ASSIGN_OR_RETURN(Admission::Ticket ticket, pipeline_->text_tasks.Admit(wire_bytes));
   pipeline_->PoolFor(wire_bytes).Post([this, ticket = std::move(ticket), task = std::move(task)] {
-    task(model());
+    std::unique_lock lock(mutex_);
+    const absl::Status status = closed_ ? status_ : absl::OkStatus();
+    lock.unlock();
+    if (status.ok()) return task(&pipeline_->model);
+    task(status);
   });
   return absl::OkStatus();
 }

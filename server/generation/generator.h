@@ -18,11 +18,13 @@ namespace nibble {
 struct GeneratorOptions {
   OverloadLimits limits;
   bool prefix_cache = true;
+  std::chrono::milliseconds step_timeout = EngineOptions().step_timeout;
   int tokenizer_threads = 4;  // For short texts. Long ones share one more.
 };
 
 // What every protocol talks to: it admits requests and runs them. It is loading until Serve, ready
-// from then on, and unavailable for good after Stop or a failure of the back end. Thread-safe.
+// from then on, and unavailable for good after Drain, Stop or a failure of the back end.
+// Thread-safe.
 class Generator {
  public:
   // `on_failure` runs at most once, on another thread, after status() has changed. The generator
@@ -33,6 +35,8 @@ class Generator {
 
   // Call at most once, and not after Stop.
   void Serve(ServedModel model);
+  // Refuses new requests, and waits until those in flight are over. False if they are not in time.
+  bool Drain(std::chrono::milliseconds patience);
   // Ends every request with UNAVAILABLE, and waits for the steps under way.
   void Stop();
 
@@ -46,10 +50,11 @@ class Generator {
   absl::StatusOr<std::shared_ptr<Generation>> Start(GenerationRequest request, int64_t wire_bytes,
                                                     Generation::Wake wake);
   // Counts and logs a request that a transport refused by itself. Returns `status`.
-  absl::Status Refuse(std::string_view request_id, const absl::Status& status);
+  absl::Status Refuse(const Caller& caller, std::string_view request_id,
+                      const absl::Status& status);
 
   // Queues work with the tokenizer that is not a generation. If this succeeds, `task` runs once on
-  // a tokenizing thread, and gets what model() gives at that time.
+  // a tokenizing thread, and gets the model unless the generator has stopped by then.
   using TextTask = std::function<void(const absl::StatusOr<const ServedModel*>&)>;
   absl::Status PostTextTask(int64_t wire_bytes, TextTask task);
 
@@ -67,6 +72,7 @@ class Generator {
 
   mutable std::mutex mutex_;
   absl::Status status_ = absl::UnavailableError("the model is loading; try again later");
+  bool closed_ = false;
   RequestId next_id_ = 1;
   std::unique_ptr<Pipeline> pipeline_;  // Set once, before status_ is first OK.
 };

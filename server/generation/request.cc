@@ -10,7 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "server/generation/limits.h"
 #include "server/generation/random.h"
-#include "server/generation/request_log.h"
+#include "server/log/log.h"
 #include "server/scheduler/prefix_key.h"
 
 namespace nibble {
@@ -192,7 +192,8 @@ absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedMod
   tokens.prompt_logprobs = request.prompt_logprobs;
   tokens.top_logprobs = request.top_logprobs;
   if (request.request_id.empty()) request.request_id = absl::StrFormat("%016x", RandomBits());
-  return ValidRequest{.request_id = std::move(request.request_id),
+  return ValidRequest{.caller = std::move(request.caller),
+                      .request_id = std::move(request.request_id),
                       .prompt = std::move(request.prompt),
                       .chat = std::move(request.chat),
                       .demands = {.tool_choice = std::move(request.tool_choice),

@@ -10,6 +10,7 @@
 #include "server/generation/chat.h"
 #include "server/generation/served_model.h"
 #include "server/grammar/output_format.h"
+#include "server/guard/caller.h"
 #include "server/scheduler/request.h"
 #include "server/template/conversation.h"
 
@@ -18,6 +19,7 @@ namespace nibble {
 // A request as any protocol delivers it, not yet checked. Fields without a comment mean what their
 // namesakes in inference.proto do.
 struct GenerationRequest {
+  Caller caller;
   std::string request_id;
   std::string model;
   std::string prompt;
@@ -57,6 +59,7 @@ struct GenerationRequest {
 
 // A request whose fields are in range, with every default filled in.
 struct ValidRequest {
+  Caller caller;
   std::string request_id;
   // If either is given, `tokens.prompt` is still to be made from it.
   std::string prompt;

@@ -1,49 +1,61 @@
 #include "server/generation/request_log.h"
 
-#include <spdlog/spdlog.h>
+#include <optional>
 
-#include "absl/strings/escaping.h"
-#include "absl/strings/str_format.h"
-#include "server/generation/limits.h"
-#include "server/text/utf8.h"
+#include "server/log/log.h"
 
 namespace nibble {
 namespace {
 
-// Beyond ASCII, and neither a control character nor one at which log readers break lines.
-bool IsPlain(const Utf8Character& character) {
-  return character.state == Utf8Character::kValid && character.code_point >= 0xA0 &&
-         character.code_point != 0x2028 && character.code_point != 0x2029;
+std::optional<Refusal> RefusalOf(const RequestRecord& record) {
+  switch (record.status.code()) {
+    case absl::StatusCode::kInvalidArgument:
+      return Refusal::kInvalid;
+    case absl::StatusCode::kUnauthenticated:
+      return Refusal::kUnauthenticated;
+    case absl::StatusCode::kNotFound:
+      return Refusal::kUnknownModel;
+    case absl::StatusCode::kUnimplemented:
+      return Refusal::kUnsupported;
+    case absl::StatusCode::kResourceExhausted:
+      return record.admitted ? Refusal::kTooLarge : Refusal::kQueueFull;
+    default:
+      return record.admitted ? std::nullopt : std::optional(Refusal::kUnavailable);
+  }
+}
+
+Outcome OutcomeOf(const RequestRecord& record) {
+  if (record.status.ok()) return Outcome::kOk;
+  if (RefusalOf(record)) return Outcome::kRefused;
+  return absl::IsCancelled(record.status) ? Outcome::kCancelled : Outcome::kError;
 }
 
 }  // namespace
 
-std::string Quoted(std::string_view text) {
-  const bool was_cut = text.size() > kMaxRequestIdBytes;
-  std::string quoted = "\"";
-  for (std::string_view rest = text.substr(0, kMaxRequestIdBytes); !rest.empty();) {
-    const Utf8Character character = FirstCharacter(rest);
-    if (was_cut && character.state == Utf8Character::kUnfinished) break;
-    const absl::string_view bytes = Text(rest.substr(0, character.bytes));
-    absl::StrAppend(&quoted, IsPlain(character) ? std::string(bytes) : absl::CEscape(bytes));
-    rest.remove_prefix(character.bytes);
-  }
-  return quoted + (was_cut ? "\"..." : "\"");
-}
-
-void RecordEnd(Metrics& metrics, std::string_view request_id, Outcome outcome,
-               const absl::Status& status, const Usage& usage, double seconds) {
+void RecordEnd(Metrics& metrics, const RequestRecord& record) {
+  const Outcome outcome = OutcomeOf(record);
+  if (const std::optional<Refusal> refusal = RefusalOf(record)) metrics.CountRefusal(*refusal);
   metrics.CountRequest(outcome);
-  if (outcome == Outcome::kOk) metrics.ObserveDuration(seconds);
+  if (outcome == Outcome::kOk) metrics.ObserveDuration(record.timings.total_seconds);
 
-  const auto level = outcome == Outcome::kError ? spdlog::level::warn : spdlog::level::info;
-  if (!spdlog::should_log(level)) return;
-  std::string line = absl::StrFormat(
-      "request id=%s outcome=%s prompt_tokens=%d cached_tokens=%d generated_tokens=%d seconds=%.3f",
-      Quoted(request_id), OutcomeName(outcome), usage.prompt_tokens, usage.cached_tokens,
-      usage.generated_tokens, seconds);
-  if (!status.ok()) absl::StrAppend(&line, " status=", Quoted(status.ToString()));
-  spdlog::default_logger_raw()->log(level, spdlog::string_view_t(line));
+  const Caller& caller = record.caller;
+  LogEvent event("request");
+  event.Quote("id", record.request_id)
+      .Word("outcome", OutcomeName(outcome))
+      .Count("prompt_tokens", record.usage.prompt_tokens)
+      .Count("cached_tokens", record.usage.cached_tokens)
+      .Count("generated_tokens", record.usage.generated_tokens)
+      .Seconds("seconds", record.timings.total_seconds)
+      .Seconds("queue_seconds", record.timings.queue_seconds)
+      .Seconds("first_token_seconds", record.timings.first_token_seconds)
+      .Word("protocol", caller.protocol)
+      .Quote("caller", caller.address)
+      .Quote("certificate", caller.certificate.value_or(""));
+  if (caller.key_line > 0) event.Count("key_line", caller.key_line);
+  event.Quote("x_request_id", caller.x_request_id)
+      .Quote("traceparent", caller.traceparent)
+      .Quote("status", ForTheLog(record.status))
+      .Write(outcome == Outcome::kError ? LogEvent::kWarning : LogEvent::kInfo);
 }
 
 }  // namespace nibble

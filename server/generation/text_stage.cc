@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "server/log/log.h"
+
 namespace nibble {
 
 using Clock = std::chrono::steady_clock;
@@ -63,7 +65,10 @@ void TextStage::Deliver(std::vector<EngineReport>& reports) {
   for (EngineReport& report : reports) {
     // First, so that a caller who has its answer finds it in the metrics too.
     metrics_.Record(report);
-    if (!report.failure.ok()) on_failure_(report.failure);
+    if (!report.failure.ok() && !std::exchange(has_failed_, true)) {
+      LogFailure(report);
+      on_failure_(report.failure);
+    }
     for (RequestUpdate& update : report.updates) {
       std::shared_ptr<Generation> generation = Find(update.id);
       if (generation && generation->Update(std::move(update), now)) {
@@ -72,6 +77,17 @@ void TextStage::Deliver(std::vector<EngineReport>& reports) {
     }
   }
   for (const auto& generation : updated) generation->WakeTransport();
+}
+
+void TextStage::LogFailure(const EngineReport& report) {
+  std::vector<std::string> ids;
+  for (const RequestId id : report.failed_requests) {
+    if (const auto generation = Find(id)) ids.push_back(generation->request_id());
+  }
+  LogEvent("device fault")
+      .Quote("error", std::string(report.failure.message()))
+      .QuoteEach("requests", ids)
+      .Write(LogEvent::kError);
 }
 
 std::shared_ptr<Generation> TextStage::Find(RequestId id) {

@@ -22,7 +22,7 @@ namespace nibble {
 // less. Thread-safe.
 class TextStage {
  public:
-  // `on_failure` runs on the stage's thread if the back end fails.
+  // `on_failure` runs once on the stage's thread if the back end fails.
   TextStage(Metrics& metrics, std::chrono::milliseconds reader_check_period,
             std::function<void(const absl::Status&)> on_failure);
 
@@ -31,12 +31,15 @@ class TextStage {
   // The engine's sink: it queues the report and returns.
   void Post(EngineReport report);
   void EndAll(const absl::Status& status);
+  // Whether every generation is gone, so that its transport is done with it too.
+  bool IsIdle() { return Sweep().empty(); }
 
   // Handles what is queued and joins the thread.
   void Stop();
 
  private:
   void Run(const std::stop_token& stop);
+  void LogFailure(const EngineReport& report);
   void Deliver(std::vector<EngineReport>& reports);
   std::shared_ptr<Generation> Find(RequestId id);
   // The generations that still exist. The others are forgotten.
@@ -45,6 +48,8 @@ class TextStage {
   Metrics& metrics_;
   const std::chrono::milliseconds reader_check_period_;
   const std::function<void(const absl::Status&)> on_failure_;
+
+  bool has_failed_ = false;  // The thread's own.
 
   std::mutex mutex_;
   std::condition_variable_any changed_;

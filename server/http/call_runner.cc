@@ -10,11 +10,12 @@ constexpr size_t kMaxShortBodyBytes = 256 << 10;
 
 }  // namespace
 
-void CallRunner::Start(const HttpPostHandler& handler, std::shared_ptr<const std::string> body) {
+void CallRunner::Start(const HttpPostHandler& handler, const Caller& caller,
+                       std::shared_ptr<const std::string> body) {
   TaskPool& pool = body->size() <= kMaxShortBodyBytes ? workers_.calls : workers_.long_bodies;
-  pool.Post([self = shared_from_this(), &handler, body = std::move(body)]() mutable {
+  pool.Post([self = shared_from_this(), &handler, caller, body = std::move(body)]() mutable {
     if (const std::lock_guard lock(self->mutex_); self->closed_) return;
-    self->call_ = handler(*body, [weak = std::weak_ptr(self)] {
+    self->call_ = handler(*body, caller, [weak = std::weak_ptr(self)] {
       if (const auto runner = weak.lock()) runner->Wake();
     });
     body.reset();

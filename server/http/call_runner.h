@@ -25,7 +25,8 @@ class CallRunner : public std::enable_shared_from_this<CallRunner> {
   CallRunner(HttpWorkers& workers, Sink sink) : workers_(workers), sink_(std::move(sink)) {}
 
   // `body` is let go as soon as `handler` has seen it.
-  void Start(const HttpPostHandler& handler, std::shared_ptr<const std::string> body);
+  void Start(const HttpPostHandler& handler, const Caller& caller,
+             std::shared_ptr<const std::string> body);
   void OnWritten();
   // Has the call destroyed. The connection must do this once, whether or not the call finished.
   void Close();

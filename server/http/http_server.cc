@@ -4,6 +4,7 @@
 
 #include <array>
 #include <optional>
+#include <sstream>
 #include <thread>
 #include <utility>
 
@@ -11,9 +12,11 @@
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
+#include <boost/asio/ssl/stream.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/write.hpp>
 
+#include "server/guard/tls_settings.h"
 #include "server/http/session.h"
 
 namespace nibble {
@@ -30,6 +33,7 @@ using Acceptor = asio::basic_socket_acceptor<tcp, Executor>;
 using Clock = std::chrono::steady_clock;
 using Timer = asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Executor>;
 
+constexpr char kTlsHandshake = 0x16;  // The first byte of one, which no HTTP method has.
 constexpr auto kShutdownGrace = std::chrono::milliseconds(500);
 
 // A session over a socket. Kept alive by its pending read or write.
@@ -39,30 +43,64 @@ class Connection final : public Session, public std::enable_shared_from_this<Con
       : Session(port, workers),
         socket_(std::move(socket)),
         timer_(socket_.get_executor()),
-        timeout_(port.site.limits.timeout) {}
+        site_(port.site) {}
+
+  void Start() {
+    AwaitGreeting();
+    if (!site_.tls_context) return Greet(Peer());
+    socket_.async_receive(asio::buffer(input_, 1), Socket::message_peek,
+                          [self = shared_from_this()](error_code error, size_t) {
+                            if (error) return self->Close();
+                            if (self->input_[0] != kTlsHandshake) return self->Greet(self->Peer());
+                            self->ShakeHands();
+                          });
+  }
 
  private:
+  void ShakeHands() {
+    const std::shared_ptr<SSL_CTX> shared = site_.tls_context();
+    SSL_CTX_up_ref(shared.get());  // For Asio's wrapper, which gives a reference back.
+    asio::ssl::context wrapper(shared.get());
+    tls_.emplace(socket_, wrapper);
+    tls_->async_handshake(asio::ssl::stream_base::server,
+                          [self = shared_from_this()](error_code error) {
+                            error ? self->Close() : self->Greet(self->Peer());
+                          });
+  }
+
+  Caller Peer() {
+    error_code ignored;
+    std::ostringstream address;
+    address << socket_.remote_endpoint(ignored);
+    return {.protocol = "http",
+            .address = address.str(),
+            .encrypted = tls_.has_value(),
+            .certificate = tls_ ? PeerName(*tls_->native_handle()) : std::nullopt};
+  }
+
   void StartRead() override {
-    socket_.async_read_some(asio::buffer(input_),
-                            [self = shared_from_this()](error_code error, size_t bytes) {
-                              if (error && error != asio::error::eof) return self->Close();
-                              self->OnRead({self->input_.data(), bytes});
-                            });
+    auto done = [self = shared_from_this()](error_code error, size_t bytes) {
+      if (error && error != asio::error::eof) return self->Close();
+      self->OnRead({self->input_.data(), bytes});
+    };
+    if (tls_) return tls_->async_read_some(asio::buffer(input_), std::move(done));
+    socket_.async_read_some(asio::buffer(input_), std::move(done));
   }
 
   void StartWrite(std::string bytes) override {
     output_ = std::move(bytes);
-    asio::async_write(socket_, asio::buffer(output_),
-                      [self = shared_from_this()](error_code error, size_t) {
-                        std::string().swap(self->output_);  // An idle connection holds no answer.
-                        error ? self->Close() : self->OnWritten();
-                      });
+    auto done = [self = shared_from_this()](error_code error, size_t) {
+      std::string().swap(self->output_);  // An idle connection holds no answer.
+      error ? self->Close() : self->OnWritten();
+    };
+    if (tls_) return asio::async_write(*tls_, asio::buffer(output_), std::move(done));
+    asio::async_write(socket_, asio::buffer(output_), std::move(done));
   }
 
   // A stream does this twice for each event, so only the deadline moves. It never moves back, and
   // the timer catches up when it fires.
   void RestartTimer() override {
-    deadline_ = Clock::now() + timeout_;
+    deadline_ = Clock::now() + site_.limits.timeout;
     if (!std::exchange(timer_set_, true)) AwaitDeadline();
   }
 
@@ -98,7 +136,9 @@ class Connection final : public Session, public std::enable_shared_from_this<Con
 
   Socket socket_;
   Timer timer_;
-  const Clock::duration timeout_;
+  const HttpSite& site_;
+
+  std::optional<asio::ssl::stream<Socket&>> tls_;
   std::optional<Clock::time_point> deadline_;
   bool timer_set_ = false;
   std::array<char, 8192> input_;
@@ -156,7 +196,7 @@ class AsioServer final : public HttpServer {
         shared_.idle.front()->Close();
       }
       socket.set_option(tcp::no_delay(true), error);
-      std::make_shared<Connection>(std::move(socket), shared_, workers_)->AwaitRequest();
+      std::make_shared<Connection>(std::move(socket), shared_, workers_)->Start();
       Accept();
     });
   }

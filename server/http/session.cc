@@ -14,6 +14,12 @@ Session::Session(HttpPort& port, HttpWorkers& workers)
       entry_(port.idle.insert(port.idle.end(), this)),
       reader_(port.site.limits) {}
 
+void Session::Greet(Caller peer) {
+  if (state_ == State::kClosed) return;
+  caller_ = std::move(peer);
+  AwaitRequest();
+}
+
 void Session::AwaitRequest() {
   state_ = State::kReading;
   writer_ = {};
@@ -109,6 +115,10 @@ void Session::Route() {
   const HttpSite& site = port_.site;
   const RequestHead& head = reader_.head();
   writer_ = ResponseWriter(head);
+  const auto max_age = site.limits.max_age;
+  if (max_age.count() > 0 && std::chrono::steady_clock::now() - opened_at_ > max_age) {
+    writer_.CloseAfterwards();
+  }
   route_ = std::ranges::find_if(site.routes, [&](const auto& route) {
     return route.first.ends_with('/') ? head.path.starts_with(route.first)
                                       : head.path == route.first;
@@ -123,6 +133,13 @@ void Session::Route() {
     HttpResponse response = site.refusal(405, post ? "use POST" : "use GET or HEAD");
     response.headers["Allow"] = post ? "POST" : "GET, HEAD";
     return RefuseEarly(response);
+  }
+  caller_.key_line = 0;
+  caller_.x_request_id = head.x_request_id;
+  caller_.traceparent = head.traceparent;
+  if (site.screen) {
+    const std::optional<HttpResponse> refusal = site.screen(head.path, head.authorization, caller_);
+    if (refusal) return RefuseEarly(*refusal);
   }
   if (head.expects_continue) {
     state_ = State::kAskingForBody;
@@ -154,7 +171,7 @@ void Session::StartCall(const HttpPostHandler& handler, std::string body) {
     delete counted;
   };
   call_ = std::make_shared<CallRunner>(workers_, MakeSink());
-  call_->Start(handler, {new std::string(std::move(body)), uncount});
+  call_->Start(handler, caller_, {new std::string(std::move(body)), uncount});
   Read();
 }
 

@@ -30,7 +30,9 @@ class Session {
   Session(HttpPort& port, HttpWorkers& workers);
   virtual ~Session() = default;
 
-  void AwaitRequest();
+  // Gives the caller the site's timeout to show who it is. It is over with Greet.
+  void AwaitGreeting() { RestartTimer(); }
+  void Greet(Caller peer);
   // Cancels the call, if there is one. It must happen before destruction, and may happen again.
   void Close();
 
@@ -54,6 +56,7 @@ class Session {
  private:
   enum class State { kReading, kAskingForBody, kAnswering, kDiscarding, kClosed };
 
+  void AwaitRequest();
   void Read();
   void Parse();
   void Route();
@@ -71,6 +74,8 @@ class Session {
   std::list<Session*>* list_;  // The one that holds `entry_`, until the session is closed.
   const std::list<Session*>::iterator entry_;
 
+  const std::chrono::steady_clock::time_point opened_at_ = std::chrono::steady_clock::now();
+  Caller caller_;
   State state_ = State::kReading;
   bool reading_ = false;
   bool input_ended_ = false;

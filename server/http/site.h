@@ -1,6 +1,8 @@
 // What an HTTP server serves, and within which limits.
 #pragma once
 
+#include <openssl/types.h>
+
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -10,6 +12,8 @@
 #include <string>
 #include <string_view>
 #include <variant>
+
+#include "server/guard/caller.h"
 
 namespace nibble {
 
@@ -39,8 +43,8 @@ class HttpCall {
 // Answers GET and HEAD on the thread that serves the sockets, and so must be quick. `rest` is what
 // follows the route's own path, without percent-encoding.
 using HttpGetHandler = std::function<HttpResponse(std::string_view rest)>;
-using HttpPostHandler =
-    std::function<std::unique_ptr<HttpCall>(std::string_view body, HttpCall::Wake wake)>;
+using HttpPostHandler = std::function<std::unique_ptr<HttpCall>(
+    std::string_view body, const Caller& caller, HttpCall::Wake wake)>;
 using HttpHandler = std::variant<HttpGetHandler, HttpPostHandler>;
 
 // A path that ends in a slash also takes every path below it.
@@ -55,6 +59,8 @@ struct HttpLimits {
   int64_t buffered_bytes = 256 << 20;  // The bodies that are arriving or wait for a worker.
   // For a request to arrive whole, idle time included, and again for each write.
   std::chrono::milliseconds timeout = std::chrono::seconds(75);
+  // An older connection closes after its next answer. 0 for no limit.
+  std::chrono::milliseconds max_age{0};
 };
 
 struct HttpSite {
@@ -62,6 +68,12 @@ struct HttpSite {
   // Words the server's own refusals.
   std::function<HttpResponse(int status, std::string_view message)> refusal;
   HttpLimits limits;
+  // If set, it sees each request for a route before its body is read, and may refuse it.
+  std::function<std::optional<HttpResponse>(std::string_view path, std::string_view authorization,
+                                            Caller& caller)>
+      screen;
+  // If set, a connection that starts with a TLS handshake gets this context. Others stay plain.
+  std::function<std::shared_ptr<SSL_CTX>()> tls_context;
 };
 
 }  // namespace nibble

@@ -42,6 +42,9 @@ struct RequestReader::Parser : http::request_parser<http::string_body> {
     const bool waits = boost::beast::iequals(request[http::field::expect], "100-continue");
     return {.method = std::string(request.method_string()),
             .path = DecodedPath({request.target().data(), request.target().size()}),
+            .authorization = std::string(request[http::field::authorization]),
+            .x_request_id = std::string(request["x-request-id"]),
+            .traceparent = std::string(request["traceparent"]),
             .version = static_cast<int>(request.version()),
             .keep_alive = keep_alive(),
             .has_body = !is_done(),

@@ -15,6 +15,7 @@ inline constexpr char kHttpContinue[] = "HTTP/1.1 100 Continue\r\n\r\n";
 struct RequestHead {
   std::string method;
   std::string path;  // Without its query and its percent-encoding.
+  std::string authorization, x_request_id, traceparent;
   int version = 11;
   bool keep_alive = false;
   bool has_body = false;

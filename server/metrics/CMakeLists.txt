@@ -1,1 +1,3 @@
-nibble_library(nibble_metrics SOURCES metrics.cc DEPS nibble_base prometheus-cpp::core)
+nibble_library(nibble_metrics 
+  SOURCES metrics.cc vllm_names.cc
+  DEPS nibble_base nibble_capacity prometheus-cpp::core)

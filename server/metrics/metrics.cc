@@ -6,8 +6,13 @@
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
+#include <atomic>
+#include <chrono>
 #include <map>
+#include <span>
 #include <vector>
+
+#include "server/metrics/vllm_names.h"
 
 namespace nibble {
 namespace {
@@ -17,6 +22,13 @@ using prometheus::Gauge;
 using prometheus::Histogram;
 using Labels = std::map<std::string, std::string>;
 using Buckets = Histogram::BucketBoundaries;
+
+// In the order of their enums.
+constexpr const char* kOutcomes[] = {"ok", "cancelled", "refused", "error"};
+constexpr const char* kFinishes[] = {"eos", "stop", "length", "tool_calls"};
+constexpr const char* kRefusals[] = {"invalid",     "unauthenticated", "unknown_model",
+                                     "unsupported", "queue_full",      "too_large",
+                                     "unavailable"};
 
 // Finest where a GPU's steps lie, and long enough for a CPU's.
 Buckets StepBuckets() {
@@ -38,8 +50,18 @@ class ModelRegistry {
  public:
   explicit ModelRegistry(const std::string& model_name) : common_{{"model_name", model_name}} {}
 
-  Gauge& AddGauge(const char* name, const char* help) {
-    return Register(prometheus::BuildGauge(), name, help).Add({});
+  prometheus::Family<Gauge>& AddGauges(const char* name, const char* help) {
+    return Register(prometheus::BuildGauge(), name, help);
+  }
+  Gauge& AddGauge(const char* name, const char* help, const Labels& labels = {}) {
+    return AddGauges(name, help).Add(labels);
+  }
+  // One for each value of a label.
+  std::vector<Counter*> AddCounters(const char* name, const char* help, const char* label,
+                                    std::span<const char* const> values) {
+    std::vector<Counter*> counters;
+    for (const char* value : values) counters.push_back(&AddCounter(name, help, {{label, value}}));
+    return counters;
   }
   Counter& AddCounter(const char* name, const char* help, const Labels& labels = {}) {
     return Register(prometheus::BuildCounter(), name, help).Add(labels);
@@ -49,9 +71,7 @@ class ModelRegistry {
     return Register(prometheus::BuildHistogram(), name, help).Add(labels, buckets);
   }
 
-  std::string Serialize() const {
-    return prometheus::TextSerializer().Serialize(registry_.Collect());
-  }
+  std::vector<prometheus::MetricFamily> Collect() const { return registry_.Collect(); }
 
  private:
   template <class T>
@@ -75,29 +95,58 @@ struct PathSeries {
   Histogram& seconds;
 };
 
+// A series of value 1, whose labels are empty until they are known.
+class InfoSeries {
+ public:
+  InfoSeries(prometheus::Family<Gauge>& family, const Labels& labels) : family_(family) {
+    Set(labels);
+  }
+
+  void Set(const Labels& labels) {
+    if (gauge_ != nullptr) family_.Remove(gauge_);
+    gauge_ = &family_.Add(labels, 1);
+  }
+
+ private:
+  prometheus::Family<Gauge>& family_;
+  Gauge* gauge_ = nullptr;
+};
+
 void RaiseTo(Counter& counter, int64_t total) {
   counter.Increment(static_cast<double>(total) - counter.Value());
 }
 
 }  // namespace
 
-const char* OutcomeName(Outcome outcome) {
-  constexpr const char* kNames[] = {"ok", "cancelled", "refused", "error"};
-  return kNames[static_cast<int>(outcome)];
-}
+const char* OutcomeName(Outcome outcome) { return kOutcomes[static_cast<int>(outcome)]; }
 
 struct Metrics::Series {
-  explicit Series(const std::string& model_name) : registry(model_name) {
-    for (Outcome outcome :
-         {Outcome::kOk, Outcome::kCancelled, Outcome::kRefused, Outcome::kError}) {
-      requests[outcome] =
-          &registry.AddCounter("nibble_requests_total", "Generation requests, by how they ended.",
-                               {{"outcome", OutcomeName(outcome)}});
-    }
+  Gauge& Memory(const char* use) {
+    return registry.AddGauge("nibble_memory_bytes", "The device's memory, by its use.",
+                             {{"use", use}});
   }
 
   ModelRegistry registry;
-  std::map<Outcome, Counter*> requests;
+  const bool for_vllm;
+  std::atomic<SteadyTime> last_step_at = std::chrono::steady_clock::now();
+
+  std::vector<Counter*> requests = registry.AddCounters(
+      "nibble_requests_total", "Generation requests, by how they ended.", "outcome", kOutcomes);
+  std::vector<Counter*> refusals = registry.AddCounters(
+      "nibble_refusals_total", "Generation requests that were refused.", "reason", kRefusals);
+  std::vector<Counter*> finishes = registry.AddCounters(
+      "nibble_finishes_total", "Answers, by why they ended.", "reason", kFinishes);
+  InfoSeries device{registry.AddGauges("nibble_device_info", "The device and its driver."),
+                    {{"device", ""}, {"driver", ""}}};
+  InfoSeries cache{registry.AddGauges("nibble_kv_cache_info", "The KV cache's pages."),
+                   {{"block_size", "0"}, {"num_gpu_blocks", "0"}}};
+  Gauge& weight_bytes = Memory("weights");
+  Gauge& workspace_bytes = Memory("workspace");
+  Gauge& cache_bytes = Memory("kv_cache");
+  Gauge& gpu_used = registry.AddGauge("nibble_gpu_memory_used_bytes", "In use by any process.");
+  Gauge& gpu_total = registry.AddGauge("nibble_gpu_memory_total_bytes", "All of the GPU's memory.");
+  Gauge& last_step_age =
+      registry.AddGauge("nibble_last_step_age_seconds", "Time since a step ended.");
   Gauge& running = registry.AddGauge("nibble_requests_running", "Requests that hold a slot.");
   Gauge& waiting = registry.AddGauge("nibble_requests_waiting", "Requests that wait for a slot.");
   Gauge& cache_usage = registry.AddGauge("nibble_kv_cache_usage_ratio",
@@ -128,8 +177,27 @@ struct Metrics::Series {
   PathSeries qmm{registry, "qmm"};
 };
 
-Metrics::Metrics(const std::string& model_name) : series_(std::make_unique<Series>(model_name)) {}
+Metrics::Metrics(const std::string& model_name, const std::string& version, bool for_vllm)
+    : series_(new Series{ModelRegistry(model_name), for_vllm}) {
+  series_->registry.AddGauge("nibble_build_info", "The server's release.", {{"version", version}})
+      .Set(1);
+}
 Metrics::~Metrics() = default;
+
+void Metrics::Describe(const BackendInfo& info, const Capacity& capacity) {
+  series_->device.Set({{"device", info.device}, {"driver", info.driver}});
+  series_->cache.Set(
+      {{"block_size", std::to_string(capacity.page_tokens)},
+       {"num_gpu_blocks", std::to_string(capacity.CacheTokens() / capacity.page_tokens)}});
+  series_->weight_bytes.Set(static_cast<double>(info.weight_bytes));
+  series_->workspace_bytes.Set(static_cast<double>(info.workspace_bytes));
+  series_->cache_bytes.Set(static_cast<double>(info.cache_bytes));
+}
+
+void Metrics::SetGpuMemory(const GpuMemory& memory) {
+  series_->gpu_used.Set(static_cast<double>(memory.used_bytes));
+  series_->gpu_total.Set(static_cast<double>(memory.total_bytes));
+}
 
 void Metrics::Record(const EngineReport& report) {
   RaiseTo(series_->prompt_tokens, report.counts.prompt_tokens);
@@ -139,6 +207,7 @@ void Metrics::Record(const EngineReport& report) {
   if (report.step) {
     PathSeries& path = report.step->path == LinearPath::kGemv ? series_->gemv : series_->qmm;
     path.steps.Increment();
+    series_->last_step_at = std::chrono::steady_clock::now();
     path.seconds.Observe(report.step->seconds);
     series_->step_tokens.Observe(report.step->tokens);
   }
@@ -147,7 +216,17 @@ void Metrics::Record(const EngineReport& report) {
   series_->cache_usage.Set(report.load.cache_usage);
 }
 
-void Metrics::CountRequest(Outcome outcome) { series_->requests.at(outcome)->Increment(); }
+void Metrics::CountRequest(Outcome outcome) {
+  series_->requests[static_cast<int>(outcome)]->Increment();
+}
+
+void Metrics::CountRefusal(Refusal refusal) {
+  series_->refusals[static_cast<int>(refusal)]->Increment();
+}
+
+void Metrics::CountFinish(Ending finish) {
+  series_->finishes[static_cast<int>(finish)]->Increment();
+}
 void Metrics::CountGeneratedTokens(int64_t tokens) {
   series_->generated_tokens.Increment(static_cast<double>(tokens));
 }
@@ -156,6 +235,13 @@ void Metrics::ObserveFirstToken(double seconds) { series_->first_token.Observe(s
 void Metrics::ObserveInterToken(double seconds) { series_->inter_token.Observe(seconds); }
 void Metrics::ObserveDuration(double seconds) { series_->duration.Observe(seconds); }
 
-std::string Metrics::Serialize() const { return series_->registry.Serialize(); }
+std::string Metrics::Serialize() const {
+  const SteadyTime last_step_at = series_->last_step_at;
+  series_->last_step_age.Set(
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - last_step_at).count());
+  std::vector<prometheus::MetricFamily> families = series_->registry.Collect();
+  if (series_->for_vllm) AddVllmNames(families);
+  return prometheus::TextSerializer().Serialize(families);
+}
 
 }  // namespace nibble

@@ -5,11 +5,9 @@
 #include <string>
 
 #include "server/engine/engine.h"
+#include "server/metrics/endings.h"
 
 namespace nibble {
-
-// How a generation request ended.
-enum class Outcome { kOk, kCancelled, kRefused, kError };
 
 // The value of the `outcome` label.
 const char* OutcomeName(Outcome outcome);
@@ -20,13 +18,20 @@ class Metrics {
  public:
   static constexpr char kContentType[] = "text/plain; version=0.0.4; charset=utf-8";
 
-  explicit Metrics(const std::string& model_name);
+  // `for_vllm` adds some of the series again, under vLLM's names.
+  Metrics(const std::string& model_name, const std::string& version, bool for_vllm);
   ~Metrics();
+
+  // Once the model is loaded.
+  void Describe(const BackendInfo& info, const Capacity& capacity);
+  void SetGpuMemory(const GpuMemory& memory);
 
   // Takes the reports of one engine, in order and from one thread.
   void Record(const EngineReport& report);
 
   void CountRequest(Outcome outcome);
+  void CountRefusal(Refusal refusal);
+  void CountFinish(Ending finish);
   void CountGeneratedTokens(int64_t tokens);
   void ObserveQueue(double seconds);
   void ObserveFirstToken(double seconds);

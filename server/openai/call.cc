@@ -18,8 +18,9 @@ absl::Status WithoutValue(const absl::Status& error) {
 
 class Call final : public HttpCall {
  public:
-  Call(Generator& generator, Route route, std::string_view body, const Wake& wake) {
-    if (const absl::Status status = Start(generator, route, body, wake); !status.ok()) {
+  Call(Generator& generator, Route route, std::string_view body, const Caller& caller,
+       const Wake& wake) {
+    if (const absl::Status status = Start(generator, route, body, caller, wake); !status.ok()) {
       refusal_ = ErrorResponse(status);
       EndAll(absl::CancelledError("another prompt of the request was refused"));
     }
@@ -53,13 +54,15 @@ class Call final : public HttpCall {
     std::optional<Delta> retold;
   };
 
-  absl::Status Start(Generator& generator, Route route, std::string_view body, const Wake& wake) {
+  absl::Status Start(Generator& generator, Route route, std::string_view body, const Caller& caller,
+                     const Wake& wake) {
     absl::StatusOr<Request> parsed = ParseRequest(route, body);
     if (!parsed.ok()) {
-      generator.Refuse("", WithoutValue(parsed.status())).IgnoreError();
+      generator.Refuse(caller, "", WithoutValue(parsed.status())).IgnoreError();
       return parsed.status();
     }
     request_ = *std::move(parsed);
+    request_.settings.caller = caller;
     std::optional<Conversation> chat = std::exchange(request_.settings.chat, std::nullopt);
     for (Prompt& prompt : request_.prompts) {
       GenerationRequest one = request_.settings;
@@ -140,8 +143,8 @@ class Call final : public HttpCall {
 }  // namespace
 
 std::unique_ptr<HttpCall> StartCall(Generator& generator, Route route, std::string_view body,
-                                    const HttpCall::Wake& wake) {
-  return std::make_unique<Call>(generator, route, body, wake);
+                                    const Caller& caller, const HttpCall::Wake& wake) {
+  return std::make_unique<Call>(generator, route, body, caller, wake);
 }
 
 }  // namespace nibble::openai

@@ -15,6 +15,6 @@ inline constexpr int64_t kMaxWholeAnswerBytes = 16 << 20;
 
 // Parses a body and starts its generations, which destroying the call cancels.
 std::unique_ptr<HttpCall> StartCall(Generator& generator, Route route, std::string_view body,
-                                    const HttpCall::Wake& wake);
+                                    const Caller& caller, const HttpCall::Wake& wake);
 
 }  // namespace nibble::openai

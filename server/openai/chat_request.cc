@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "server/generation/request_log.h"
+#include "server/log/log.h"
 #include "server/openai/json.h"
 
 namespace nibble::openai {

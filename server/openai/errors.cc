@@ -19,6 +19,7 @@ HttpResponse ErrorResponse(int status, std::string_view message, std::string_vie
       absl::StrCat(R"({"error":{"message":)", JsonString(message), R"(,"type":")", type,
                    R"(","param":null,"code":)", code.empty() ? "null" : JsonString(code), "}}"),
       status);
+  if (status == 401) response.headers.emplace("WWW-Authenticate", "Bearer");
   if (status == 429) response.headers.emplace("Retry-After", "1");
   return response;
 }
@@ -33,6 +34,8 @@ HttpResponse ErrorResponse(const absl::Status& error) {
     }
     case absl::StatusCode::kUnimplemented:
       return ErrorResponse(400, message, "unsupported_parameter");
+    case absl::StatusCode::kUnauthenticated:
+      return ErrorResponse(401, message, "invalid_api_key");
     case absl::StatusCode::kNotFound:
       return ErrorResponse(404, message, "model_not_found");
     case absl::StatusCode::kCancelled:  // Only a reader that had stalled is there to see it.

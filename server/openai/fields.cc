@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "server/generation/request_log.h"
+#include "server/log/log.h"
 #include "server/openai/json.h"
 
 namespace nibble::openai {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "absl/strings/numbers.h"
-#include "server/generation/request_log.h"
+#include "server/log/log.h"
 #include "server/openai/chat_request.h"
 #include "server/openai/fields.h"
 #include "server/openai/json.h"

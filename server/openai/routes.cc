@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/strings/str_format.h"
-#include "server/generation/request_log.h"
+#include "server/log/log.h"
 #include "server/openai/call.h"
 #include "server/openai/errors.h"
 #include "server/openai/json.h"
@@ -33,21 +33,31 @@ absl::StatusOr<std::string> DescribeModels(const Generator& generator, std::stri
 
 }  // namespace
 
-HttpSite MakeSite(Generator& generator) {
+HttpSite MakeSite(Generator& generator, const Guard& guard) {
   const HttpGetHandler models = [&generator, created = std::time(nullptr)](std::string_view name) {
     const absl::StatusOr<std::string> json = DescribeModels(generator, name, created);
     return json.ok() ? JsonResponse(*json) : ErrorResponse(json.status());
   };
   const auto generate = [&generator](Route route) -> HttpPostHandler {
-    return [&generator, route](std::string_view body, const HttpCall::Wake& wake) {
-      return StartCall(generator, route, body, wake);
+    return [&generator, route](std::string_view body, const Caller& caller,
+                               const HttpCall::Wake& wake) {
+      return StartCall(generator, route, body, caller, wake);
     };
+  };
+  const auto screen = [&generator, &guard](std::string_view path, std::string_view authorization,
+                                           Caller& caller) -> std::optional<HttpResponse> {
+    if (!path.starts_with("/v1/")) return std::nullopt;
+    const absl::Status verdict = guard.Check(caller, authorization);
+    if (verdict.ok()) return std::nullopt;
+    return ErrorResponse(path.starts_with("/v1/models") ? verdict
+                                                        : generator.Refuse(caller, "", verdict));
   };
   return {.routes = {{"/v1/chat/completions", generate(Route::kChat)},
                      {"/v1/completions", generate(Route::kCompletions)},
                      {"/v1/models", models},
                      {"/v1/models/", models}},
-          .refusal = [](int status, std::string_view text) { return ErrorResponse(status, text); }};
+          .refusal = [](int status, std::string_view text) { return ErrorResponse(status, text); },
+          .screen = screen};
 }
 
 }  // namespace nibble::openai

@@ -1,11 +1,13 @@
 #pragma once
 
 #include "server/generation/generator.h"
+#include "server/guard/guard.h"
 #include "server/http/site.h"
 
 namespace nibble::openai {
 
-// The routes under /v1, with refusals in OpenAI's shape. The generator must outlive their server.
-HttpSite MakeSite(Generator& generator);
+// The routes under /v1, with refusals in OpenAI's shape. The generator and the guard must outlive
+// their server. Other routes need no key.
+HttpSite MakeSite(Generator& generator, const Guard& guard);
 
 }  // namespace nibble::openai

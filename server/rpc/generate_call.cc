@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "server/generation/limits.h"
+#include "server/rpc/callers.h"
 #include "server/rpc/messages.h"
 #include "server/rpc/wire.h"
 
@@ -32,9 +33,10 @@ void Join(v1::GenerateResponse part, v1::GenerateResponse& choice) {
 template <class Reactor>
 class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> {
  public:
-  void Start(Generator& generator, const grpc::ByteBuffer& bytes) {
+  void Start(Generator& generator, const Guard& guard, const grpc::CallbackServerContext& context,
+             const grpc::ByteBuffer& bytes) {
     self_ = this->shared_from_this();
-    auto generation = Admit(generator, bytes);
+    auto generation = Admit(generator, guard, context, bytes);
     // Nothing has been written, so a refusal is a response of trailers alone, which may be retried.
     if (!generation.ok()) return FinishCall(generation.status());
     generation_ = *std::move(generation);
@@ -67,15 +69,21 @@ class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> 
   bool EndsAnswer(const Delta& delta) { return delta.completion && --open_choices_ == 0; }
 
  private:
-  absl::StatusOr<std::shared_ptr<Generation>> Admit(Generator& generator,
+  absl::StatusOr<std::shared_ptr<Generation>> Admit(Generator& generator, const Guard& guard,
+                                                    const grpc::CallbackServerContext& context,
                                                     const grpc::ByteBuffer& bytes) {
+    Caller caller;
+    if (const absl::Status verdict = Identify(guard, context, caller); !verdict.ok()) {
+      return generator.Refuse(caller, "", verdict);
+    }
     v1::GenerateRequest message;
     if (const absl::Status parsed = Parse(bytes, message); !parsed.ok()) {
       // Without bytes there was no request to count: the call ended before its message arrived.
-      return bytes.Valid() ? generator.Refuse("", parsed) : parsed;
+      return bytes.Valid() ? generator.Refuse(caller, "", parsed) : parsed;
     }
     auto request = FromMessage(message);
-    if (!request.ok()) return generator.Refuse(message.request_id(), request.status());
+    if (!request.ok()) return generator.Refuse(caller, message.request_id(), request.status());
+    request->caller = std::move(caller);
     open_choices_ = request->n;
     return generator.Start(*std::move(request), static_cast<int64_t>(bytes.Length()),
                            [weak = this->weak_from_this()] {
@@ -188,17 +196,20 @@ class StreamCall final : public Call<grpc::ServerWriteReactor<grpc::ByteBuffer>>
 
 }  // namespace
 
-grpc::ServerUnaryReactor* StartGenerate(Generator& generator, const grpc::ByteBuffer& request,
+grpc::ServerUnaryReactor* StartGenerate(Generator& generator, const Guard& guard,
+                                        grpc::CallbackServerContext& context,
+                                        const grpc::ByteBuffer& request,
                                         grpc::ByteBuffer& response) {
   const auto call = std::make_shared<UnaryCall>(response);
-  call->Start(generator, request);
+  call->Start(generator, guard, context, request);
   return call.get();
 }
 
 grpc::ServerWriteReactor<grpc::ByteBuffer>* StartGenerateStream(
-    Generator& generator, grpc::CallbackServerContext& context, const grpc::ByteBuffer& request) {
+    Generator& generator, const Guard& guard, grpc::CallbackServerContext& context,
+    const grpc::ByteBuffer& request) {
   const auto call = std::make_shared<StreamCall>(context);
-  call->Start(generator, request);
+  call->Start(generator, guard, context, request);
   return call.get();
 }
 

@@ -7,13 +7,17 @@
 #include <grpcpp/support/server_callback.h>
 
 #include "server/generation/generator.h"
+#include "server/guard/guard.h"
 
 namespace nibble {
 
-grpc::ServerUnaryReactor* StartGenerate(Generator& generator, const grpc::ByteBuffer& request,
+grpc::ServerUnaryReactor* StartGenerate(Generator& generator, const Guard& guard,
+                                        grpc::CallbackServerContext& context,
+                                        const grpc::ByteBuffer& request,
                                         grpc::ByteBuffer& response);
 
 grpc::ServerWriteReactor<grpc::ByteBuffer>* StartGenerateStream(
-    Generator& generator, grpc::CallbackServerContext& context, const grpc::ByteBuffer& request);
+    Generator& generator, const Guard& guard, grpc::CallbackServerContext& context,
+    const grpc::ByteBuffer& request);
 
 }  // namespace nibble

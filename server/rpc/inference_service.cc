@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "nibble/v1/inference.grpc.pb.h"
+#include "server/rpc/callers.h"
 #include "server/rpc/generate_call.h"
 #include "server/rpc/messages.h"
 #include "server/rpc/wire.h"
@@ -72,16 +73,17 @@ using RawService = v1::Inference::WithRawCallbackMethod_Generate<
 
 class InferenceService final : public RawService {
  public:
-  explicit InferenceService(Generator& generator) : generator_(generator) {}
+  InferenceService(Generator& generator, const Guard& guard)
+      : generator_(generator), guard_(guard) {}
 
-  ServerUnaryReactor* Generate(CallbackServerContext*, const ByteBuffer* request,
+  ServerUnaryReactor* Generate(CallbackServerContext* context, const ByteBuffer* request,
                                ByteBuffer* response) override {
-    return StartGenerate(generator_, *request, *response);
+    return StartGenerate(generator_, guard_, *context, *request, *response);
   }
 
   grpc::ServerWriteReactor<ByteBuffer>* GenerateStream(CallbackServerContext* context,
                                                        const ByteBuffer* request) override {
-    return StartGenerateStream(generator_, *context, *request);
+    return StartGenerateStream(generator_, guard_, *context, *request);
   }
 
   ServerUnaryReactor* Tokenize(CallbackServerContext* context, const ByteBuffer* request,
@@ -97,14 +99,23 @@ class InferenceService final : public RawService {
   ServerUnaryReactor* GetModelInfo(CallbackServerContext* context, const ByteBuffer* request,
                                    ByteBuffer* response) override {
     ServerUnaryReactor* reactor = context->DefaultReactor();
+    if (Refuses(*context, *reactor)) return reactor;
     reactor->Finish(ToGrpc(Respond(AnswerModelInfo, generator_.model(), *request, *response)));
     return reactor;
   }
 
  private:
+  bool Refuses(const CallbackServerContext& context, ServerUnaryReactor& reactor) const {
+    Caller caller;
+    const absl::Status verdict = Identify(guard_, context, caller);
+    if (!verdict.ok()) reactor.Finish(ToGrpc(verdict));
+    return !verdict.ok();
+  }
+
   ServerUnaryReactor* RespondFromPool(Answer answer, CallbackServerContext* context,
                                       const ByteBuffer* request, ByteBuffer* response) {
     ServerUnaryReactor* reactor = context->DefaultReactor();
+    if (Refuses(*context, *reactor)) return reactor;
     const absl::Status queued = generator_.PostTextTask(
         static_cast<int64_t>(request->Length()),
         [=](const absl::StatusOr<const ServedModel*>& model) {
@@ -117,12 +128,13 @@ class InferenceService final : public RawService {
   }
 
   Generator& generator_;
+  const Guard& guard_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeInferenceService(Generator& generator) {
-  return std::make_unique<InferenceService>(generator);
+std::unique_ptr<grpc::Service> MakeInferenceService(Generator& generator, const Guard& guard) {
+  return std::make_unique<InferenceService>(generator, guard);
 }
 
 }  // namespace nibble

@@ -5,12 +5,13 @@
 #include <memory>
 
 #include "server/generation/generator.h"
+#include "server/guard/guard.h"
 
 namespace nibble {
 
 inline constexpr char kInferenceServiceName[] = "nibble.v1.Inference";
 
-// The generator must outlive the service.
-std::unique_ptr<grpc::Service> MakeInferenceService(Generator& generator);
+// Both must outlive the service.
+std::unique_ptr<grpc::Service> MakeInferenceService(Generator& generator, const Guard& guard);
 
 }  // namespace nibble

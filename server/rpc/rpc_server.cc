@@ -1,5 +1,6 @@
 #include "server/rpc/rpc_server.h"
 
+#include <google/protobuf/message.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
@@ -10,6 +11,7 @@
 #include <chrono>
 #include <utility>
 
+#include "server/rpc/callers.h"
 #include "server/rpc/health_service.h"
 #include "server/rpc/inference_service.h"
 
@@ -58,18 +60,27 @@ struct RpcServer::Parts {
   int port = 0;
 };
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& address,
-                                                            Generator& generator) {
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
+    const std::string& address, Generator& generator, const Guard& guard,
+    std::chrono::seconds max_connection_age) {
   AllowMostOpenFiles();
+#if GOOGLE_PROTOBUF_VERSION < 4022000
+  // It would write a line of its own form for each request that is not UTF-8.
+  google::protobuf::SetLogHandler(nullptr);
+#endif
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Configure(builder);
+  if (const std::chrono::milliseconds age = max_connection_age; age.count() > 0) {
+    // Its calls may go on for as long as they take.
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS, static_cast<int>(age.count()));
+  }
   auto parts = std::make_unique<Parts>();
   parts->health = HealthService::Make();
-  parts->inference = MakeInferenceService(generator);
+  parts->inference = MakeInferenceService(generator, guard);
   builder.RegisterService(&parts->health->service());
   builder.RegisterService(parts->inference.get());
-  builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &parts->port);
+  builder.AddListeningPort(address, CredentialsOf(guard), &parts->port);
   parts->server = builder.BuildAndStart();
   if (!parts->server) {
     return absl::FailedPreconditionError(

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <string>
 
 #include "base/status.h"
 #include "server/generation/generator.h"
+#include "server/guard/guard.h"
 
 namespace nibble {
 
@@ -14,10 +16,11 @@ inline constexpr int kMaxRequestBytes = 8 << 20;
 // destroyed, which gives the calls that are still open a moment to end and then cancels them.
 class RpcServer {
  public:
-  // `address` is HOST:PORT, and port 0 takes any free one. The generator must outlive the server.
-  // It raises the process's limit on open files as far as it may.
+  // `address` is HOST:PORT, and port 0 takes any free one. The generator and the guard must
+  // outlive the server. It raises the process's limit on open files as far as it may.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const std::string& address,
-                                                          Generator& generator);
+                                                          Generator& generator, const Guard& guard,
+                                                          std::chrono::seconds max_connection_age);
   ~RpcServer();
 
   int port() const;

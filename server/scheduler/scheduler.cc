@@ -29,6 +29,13 @@ Scheduler::Scheduler(const Capacity& capacity, bool prefix_cache)
   for (int slot = capacity.slots - 1; slot >= 0; --slot) free_slots_.push_back(slot);
 }
 
+std::vector<RequestId> Scheduler::PlannedRequests() const {
+  std::vector<RequestId> ids;
+  ids.reserve(steps_in_flight_.back().size());
+  for (const RowInFlight& row : steps_in_flight_.back()) ids.push_back(row.sequence->request.id);
+  return ids;
+}
+
 SchedulerLoad Scheduler::load() const {
   return {.running = static_cast<int>(running_.size()),
           .waiting = static_cast<int>(sequences_.size() - running_.size()),

@@ -36,6 +36,8 @@ class Scheduler {
   // Null if nothing can run until the next Commit, Add, Cancel, Pause, Resume or MaskMade. `now`
   // is only recorded, as RequestUpdate::scheduled_at.
   const StepPlan* Plan(SteadyTime now);
+  // Those of the last plan, until its Commit.
+  std::vector<RequestId> PlannedRequests() const;
   // Takes in the result of the oldest step in flight.
   std::vector<RequestUpdate> Commit(StepResult result);
 

@@ -8,6 +8,7 @@
 
 #include "server/jinja/characters.h"
 #include "server/jinja/template.h"
+#include "server/log/log.h"
 #include "server/template/template_files.h"
 #include "server/template/variables.h"
 #include "server/text/added_tokens.h"
@@ -61,10 +62,10 @@ class Renderer {
     RETURN_IF_ERROR(AddVariables(chat, form, variables));
     absl::StatusOr<MarkedText> prompt = template_.Render(variables);
     if (prompt.ok()) return prompt;
-    return Invalid(absl::IsFailedPrecondition(prompt.status())
-                       ? "the chat template refuses this conversation: "
-                       : "the chat template fails on this conversation, at ",
-                   prompt.status().message());
+    return InvalidInPrivate(absl::IsFailedPrecondition(prompt.status())
+                                ? "the chat template refuses this conversation"
+                                : "the chat template fails on this conversation",
+                            std::string(prompt.status().message()));
   }
 
   bool TakesCalls(size_t count) const {

@@ -240,7 +240,7 @@ TEST(Bench, HasEveryCallerInFlightAtOnce) {
     return Complete(request, send);
   });
   const BenchLoad load{.callers = kCallers, .prompt_tokens = 20, .output_tokens = 8};
-  ASSERT_OK_AND_ASSIGN(const BenchResult result, RunBench(server.address(), load, {}));
+  ASSERT_OK_AND_ASSIGN(const BenchResult result, RunBench(server.address(), {}, load, {}));
   EXPECT_EQ(result.rounds, 1);
   EXPECT_EQ(result.prompt_tokens, kCallers * 20);
   EXPECT_EQ(result.cached_tokens, kCallers);
@@ -254,7 +254,7 @@ TEST(Bench, SendsGreedyPromptsThatNeverRepeat) {
   const BenchLoad load{.callers = 3, .prompt_tokens = 16, .output_tokens = 1, .min_seconds = 0.05};
   int rounds = 0;
   for (int run = 0; run < 2; ++run) {
-    ASSERT_OK_AND_ASSIGN(const BenchResult result, RunBench(server.address(), load, {}));
+    ASSERT_OK_AND_ASSIGN(const BenchResult result, RunBench(server.address(), {}, load, {}));
     EXPECT_GE(result.seconds, load.min_seconds);
     rounds += result.rounds;
   }
@@ -280,8 +280,9 @@ TEST(Bench, PrintsNoFiguresIfOneCallFails) {
 
 TEST(Bench, RefusesALoadThatCannotRunInFull) {
   const ScriptedServer server(Says({"ab"}));
-  EXPECT_THAT(RunBench(server.address(), {.output_tokens = 3}, {}), FailsWith("2 tokens, not 3"));
-  EXPECT_THAT(RunBench(server.address(), {.prompt_tokens = 998, .output_tokens = 3}, {}),
+  EXPECT_THAT(RunBench(server.address(), {}, {.output_tokens = 3}, {}),
+              FailsWith("2 tokens, not 3"));
+  EXPECT_THAT(RunBench(server.address(), {}, {.prompt_tokens = 998, .output_tokens = 3}, {}),
               FailsWith("context of 1000"));
 }
 
@@ -313,11 +314,11 @@ TEST(Bench, TimesTheLongestWaitWhileALongPromptIsRead) {
     return TalkForever(request, send);
   });
   const BenchLoad load{.callers = 2, .prompt_tokens = 9, .long_prompt_tokens = 900};
-  ASSERT_OK_AND_ASSIGN(const BenchResult result, RunBench(server.address(), load, {}));
+  ASSERT_OK_AND_ASSIGN(const BenchResult result, RunBench(server.address(), {}, load, {}));
   EXPECT_GE(result.long_prompt.value().longest_wait_seconds, absl::ToDoubleSeconds(kStall));
   EXPECT_THAT(BenchAsText(load, result), HasSubstr("longest wait"));
 
-  EXPECT_THAT(RunBench(ScriptedServer(Complete).address(),
+  EXPECT_THAT(RunBench(ScriptedServer(Complete).address(), {},
                        {.output_tokens = 3, .long_prompt_tokens = 900}, {}),
               FailsWith("raise --output-tokens"));
 }

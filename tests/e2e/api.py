@@ -1,8 +1,14 @@
 """The server as a gRPC caller sees it. Message classes are built from the .proto at run time."""
 
+import json
 import re
+
 import signal
 import subprocess
+import time
+from contextlib import closing
+from http.client import HTTPConnection, HTTPSConnection
+
 
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -25,29 +31,68 @@ def load_service():
 SERVICE = load_service()
 
 
+def connect(address, credentials=None):
+    """A connection of its own."""
+    options = [
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.max_receive_message_length", -1),
+        ("grpc.use_local_subchannel_pool", 1),
+    ]
+    if credentials:
+        return grpc.secure_channel(address, credentials, options)
+    return grpc.insecure_channel(address, options)
+
+
+def find_method(channel, name):
+    """The request's class, and the callable."""
+    method = SERVICE.methods_by_name[name]
+    request, response = map(
+        message_factory.GetMessageClass, (method.input_type, method.output_type)
+    )
+    make = channel.unary_stream if method.server_streaming else channel.unary_unary
+    path = f"/{SERVICE.full_name}/{name}"
+    return request, make(path, request.SerializeToString, response.FromString)
+
+
+def call(channel, name, metadata=None, timeout=TIMEOUT_SECONDS, **fields):
+    request, method = find_method(channel, name)
+    return method(request(**fields), timeout=timeout, metadata=metadata)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition did not come true"
+        time.sleep(0.02)
+
+
 class Server(ServerProcess):
     def __init__(self, *arguments, **keywords):
         super().__init__(*arguments, **keywords)
-        options = {"grpc.enable_http_proxy": 0, "grpc.max_receive_message_length": -1}
-        self.channel = grpc.insecure_channel(self.grpc_address, list(options.items()))
+        self.channel = connect(self.grpc_address)
 
     def stop(self):
         self.channel.close()
         return super().stop()
 
-    def _method(self, name):
-        """The request's class, and the callable."""
-        method = SERVICE.methods_by_name[name]
-        request, response = map(
-            message_factory.GetMessageClass, (method.input_type, method.output_type)
-        )
-        make = self.channel.unary_stream if method.server_streaming else self.channel.unary_unary
-        path = f"/{SERVICE.full_name}/{name}"
-        return request, make(path, request.SerializeToString, response.FromString)
-
     def call(self, name, **fields):
-        request, method = self._method(name)
-        return method(request(**fields), timeout=TIMEOUT_SECONDS)
+        return call(self.channel, name, **fields)
+
+    def post(self, fields, headers=None, context=None):
+        """The status and the JSON of /v1/completions. With a `context` it uses TLS."""
+        if context:
+            connection = HTTPSConnection(self.http_address, context=context)
+        else:
+            connection = HTTPConnection(self.http_address)
+        with closing(connection):
+            connection.request("POST", "/v1/completions", json.dumps(fields), headers or {})
+            response = connection.getresponse()
+            return response.status, json.load(response)
+
+    def events(self, name):
+        """The lines of this name in a log of JSON."""
+        lines = map(json.loads, self.log().splitlines())
+        return [line for line in lines if line["message"] == name]
 
     def generate(self, **fields):
         return self.call("Generate", **fields)
@@ -55,7 +100,7 @@ class Server(ServerProcess):
     def generate_together(self, requests):
         """Answers to requests that arrive at once, however fast the model is."""
         self.call("GetModelInfo")  # Connects.
-        request, method = self._method("Generate")
+        request, method = find_method(self.channel, "Generate")
         self.process.send_signal(signal.SIGSTOP)
         try:
             calls = [method.future(request(**fields), TIMEOUT_SECONDS) for fields in requests]

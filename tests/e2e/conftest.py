@@ -36,7 +36,7 @@ def pytest_configure():
         if name.startswith("NIBBLE_"):
             del os.environ[name]
     os.environ["no_proxy"] = f"127.0.0.1,{os.environ.get('no_proxy', '')}"
-    os.environ["PATH"] += f":{ROOT}/.tools/bin:{ROOT}/.tools/conda/bin"
+    os.environ["PATH"] += f":{ROOT}/.tools/bin:/usr/sbin"
 
 
 def pytest_generate_tests(metafunc):
@@ -60,7 +60,7 @@ def bin_folder(pytestconfig):
 def serve(pytestconfig, bin_folder, device):
     """serve(MODEL, FLAG...) starts a server on a name in tests/data/models, or on a path."""
 
-    def start(model, *flags, environment=None):
+    def start(model, *flags, environment=None, **keywords):
         if model in REAL_MODELS:
             option, _ = REAL_MODELS[model]
             model = pytestconfig.getoption(option)
@@ -69,6 +69,6 @@ def serve(pytestconfig, bin_folder, device):
         # By default a server would take the whole GPU.
         settings = {"NIBBLE_DEVICE": device, "NIBBLE_KV_CACHE_TOKENS": "16384"}
         settings |= environment or {}
-        return Server(bin_folder, "--model", model, *flags, environment=settings)
+        return Server(bin_folder, "--model", model, *flags, environment=settings, **keywords)
 
     return start

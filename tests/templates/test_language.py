@@ -108,7 +108,7 @@ def test_random_programs(serve_template, seed):
             try:
                 expected = reference.apply_chat_template(messages, tokenize=False, **arguments)
             except (jinja2.TemplateError, ArithmeticError, TypeError, ValueError):
-                with pytest.raises(grpc.RpcError, match="fails on this conversation, at line"):
+                with pytest.raises(grpc.RpcError, match="fails on this conversation: line"):
                     server.call("Tokenize", chat=chat)
                 continue
             ids = server.call("Tokenize", chat=chat).token_ids

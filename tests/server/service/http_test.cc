@@ -73,7 +73,7 @@ class Http : public ::testing::Test {
   };
 
   HttpPostHandler Route(const Step& step) {
-    return [this, step](std::string_view body, const HttpCall::Wake&) {
+    return [this, step](std::string_view body, const Caller&, const HttpCall::Wake&) {
       return std::make_unique<Call>(*this, step, body);
     };
   }

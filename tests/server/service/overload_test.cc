@@ -225,7 +225,7 @@ TEST(TextPools, LongTextsTakeTurnsAndHoldUpNoShortOne) {
   constexpr int kLongTasks = 8;
   std::atomic<int> long_tasks_begun = 0;
   std::latch first_has_begun(1), short_is_done(1), may_end(1);
-  Metrics metrics("tiny");
+  Metrics metrics("tiny", "0", /*for_vllm=*/false);
   Generator generator({}, metrics, [](const absl::Status&) {});
   generator.Serve({.names = {"tiny"}, .backend = std::make_unique<FakeBackend>()});
   for (int i = 0; i < kLongTasks; ++i) {

@@ -2,7 +2,7 @@
 #include <string>
 #include <vector>
 
-#include "server/generation/request_log.h"
+#include "server/log/log.h"
 #include "server/rpc/wire.h"
 #include "tests/server/service/harness.h"
 

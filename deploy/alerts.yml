@@ -1,0 +1,49 @@
+# Prometheus's rules. docs/runbook.md has an entry for each alert.
+groups:
+  - name: nibble
+    rules:
+      - record: nibble:busy_without_step:seconds
+        expr: >-
+          nibble_last_step_age_seconds
+          * (nibble_requests_running + nibble_requests_waiting > bool 0)
+      - record: nibble:errors:increase5m
+        expr: sum without (outcome) (increase(nibble_requests_total{outcome="error"}[5m]))
+      - record: nibble:queue_full:ratio5m
+        expr: >-
+          sum without (reason) (rate(nibble_refusals_total{reason="queue_full"}[5m]))
+          / sum without (outcome) (rate(nibble_requests_total[5m]))
+      - record: nibble:first_token:p95_5m
+        expr: histogram_quantile(0.95, rate(nibble_time_to_first_token_seconds_bucket[5m]))
+      - record: nibble:preemptions:ratio5m
+        expr: rate(nibble_preemptions_total[5m]) / sum without (outcome) (rate(nibble_requests_total[5m]))
+
+      # A fault ends the process, mostly before its errors are scraped.
+      - alert: NibbleDown
+        expr: up{job=~".*nibble.*"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} does not answer"}
+      - alert: NibbleStalled
+        expr: nibble:busy_without_step:seconds > 45
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} has requests, but ends no step"}
+      - alert: NibbleErrors
+        expr: nibble:errors:increase5m > 0
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} failed requests that it had accepted"}
+      - alert: NibbleQueueFull
+        expr: nibble:queue_full:ratio5m > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} refuses over 1% of requests for lack of room"}
+      - alert: NibbleSlowFirstToken
+        expr: nibble:first_token:p95_5m > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} takes over 5 s for 5% of first tokens"}
+      - alert: NibblePreempting
+        expr: nibble:preemptions:ratio5m > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} preempts over 5% of requests"}

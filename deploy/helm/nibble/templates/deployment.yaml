@@ -1,0 +1,114 @@
+{{- $secrets := .Values.secrets -}}
+{{- $mounted := dict "keys" $secrets.apiKeys "tls" $secrets.tls "client-ca" $secrets.clientCa -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "nibble.metadata" . | nindent 2 }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ .Values.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
+  strategy:
+    rollingUpdate: {{ toJson .Values.rollingUpdate }}
+  selector:
+    matchLabels:
+      {{- include "nibble.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "nibble.selector" . | nindent 8 }}
+    spec:
+      terminationGracePeriodSeconds: {{ add .Values.preStopSeconds .Values.drainSeconds 10 }}
+      automountServiceAccountToken: false
+      # They would be variables whose names start as the server's own do.
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ . }}
+      {{- end }}
+      containers:
+        - name: nibble
+          image: {{ required "set image.repository" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+          args:
+            - {{ print "--model=" (required "set model" .Values.model) | quote }}
+            - --device={{ ternary "cuda" "cpu" .Values.gpu }}
+            - --log-format=json
+            - --drain-seconds={{ int .Values.drainSeconds }}
+            - --max-connection-age={{ int .Values.maxConnectionAge }}
+            {{- if .Values.vllmMetrics }}
+            - --vllm-metrics
+            {{- end }}
+            {{- if $secrets.apiKeys }}
+            - --api-key-file=/secrets/keys/keys
+            {{- end }}
+            {{- if $secrets.tls }}
+            - --tls-cert=/secrets/tls/tls.crt
+            - --tls-key=/secrets/tls/tls.key
+            {{- end }}
+            {{- if $secrets.clientCa }}
+            - --tls-client-ca=/secrets/client-ca/ca.crt
+            {{- end }}
+            {{- range .Values.args }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            {{- with $secrets.huggingFace }}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: {{ quote . }}, key: token}
+            {{- end }}
+            {{- range .Values.env }}
+            - {{ toJson . }}
+            {{- end }}
+          ports:
+            - {name: grpc, containerPort: 50051}
+            - {name: http, containerPort: 8000}
+          # These routes take plain HTTP without a key, whatever the secrets are.
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            failureThreshold: {{ div .Values.startupSeconds 2 }}
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: {path: /live, port: http}
+            timeoutSeconds: 5
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, {{ int .Values.preStopSeconds | quote }}]
+          {{- $gpu := ternary (dict "limits" (dict "nvidia.com/gpu" 1)) dict .Values.gpu }}
+          resources: {{ merge $gpu .Values.resources | toJson }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+            {{- range $name, $secret := $mounted }}
+            {{- if $secret }}
+            - {name: {{ $name }}, mountPath: /secrets/{{ $name }}, readOnly: true}
+            {{- end }}
+            {{- end }}
+      volumes:
+        - name: cache
+          {{- with .Values.cacheClaim }}
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        {{- range $name, $secret := $mounted }}
+        {{- if $secret }}
+        - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}}}
+        {{- end }}
+        {{- end }}

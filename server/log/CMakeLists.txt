@@ -1,0 +1,1 @@
+nibble_library(nibble_log SOURCES log.cc DEPS nibble_text nlohmann_json::nlohmann_json spdlog::spdlog)

@@ -1,0 +1,19 @@
+// The ways in which a request can end, each of which is counted.
+#pragma once
+
+namespace nibble {
+
+enum class Outcome { kOk, kCancelled, kRefused, kError };
+// Of one choice.
+enum class Ending { kEos, kStop, kLength, kToolCalls };
+enum class Refusal {
+  kInvalid,
+  kUnauthenticated,
+  kUnknownModel,
+  kUnsupported,
+  kQueueFull,
+  kTooLarge,
+  kUnavailable
+};
+
+}  // namespace nibble

@@ -1,0 +1,83 @@
+# For `promtool test rules`. In each case the instance "bad" must fire, and "good" must not.
+rule_files: [../../deploy/alerts.yml]
+evaluation_interval: 30s
+
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{instance="bad",job="nibble"}', values: 1 0x5}
+      - {series: 'up{instance="good",job="nibble"}', values: 1x6}
+    alert_rule_test:
+      - alertname: NibbleDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {instance: bad, job: nibble, severity: critical}
+            exp_annotations: {summary: "bad does not answer"}
+
+  - interval: 1m
+    input_series:
+      - {series: 'nibble_last_step_age_seconds{instance="bad"}', values: 0+60x5}
+      - {series: 'nibble_requests_running{instance="bad"}', values: 2x5}
+      - {series: 'nibble_requests_waiting{instance="bad"}', values: 0x5}
+      - {series: 'nibble_last_step_age_seconds{instance="good"}', values: 0+60x5}
+      - {series: 'nibble_requests_running{instance="good"}', values: 0x5}
+      - {series: 'nibble_requests_waiting{instance="good"}', values: 0x5}
+    alert_rule_test:
+      - alertname: NibbleStalled
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations: {summary: "bad has requests, but ends no step"}
+
+  - interval: 1m
+    input_series:
+      - {series: 'nibble_requests_total{instance="bad",outcome="error"}', values: 0 0 3x4}
+      - {series: 'nibble_requests_total{instance="good",outcome="error"}', values: 3x6}
+      - {series: 'nibble_requests_total{instance="good",outcome="ok"}', values: 0+9x6}
+    alert_rule_test:
+      - alertname: NibbleErrors
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations: {summary: "bad failed requests that it had accepted"}
+
+  - interval: 1m
+    input_series:
+      - {series: 'nibble_refusals_total{instance="bad",reason="queue_full"}', values: 0+50x12}
+      - {series: 'nibble_requests_total{instance="bad",outcome="ok"}', values: 0+1000x12}
+      - {series: 'nibble_refusals_total{instance="good",reason="queue_full"}', values: 0+1x12}
+      - {series: 'nibble_requests_total{instance="good",outcome="ok"}', values: 0+1000x12}
+    alert_rule_test:
+      - alertname: NibbleQueueFull
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations: {summary: "bad refuses over 1% of requests for lack of room"}
+
+  - interval: 1m
+    input_series:
+      - {series: 'nibble_time_to_first_token_seconds_bucket{instance="bad",le="5"}', values: 0+80x20}
+      - {series: 'nibble_time_to_first_token_seconds_bucket{instance="bad",le="10"}', values: 0+100x20}
+      - {series: 'nibble_time_to_first_token_seconds_bucket{instance="bad",le="+Inf"}', values: 0+100x20}
+      - {series: 'nibble_time_to_first_token_seconds_bucket{instance="good",le="5"}', values: 0+99x20}
+      - {series: 'nibble_time_to_first_token_seconds_bucket{instance="good",le="10"}', values: 0+100x20}
+      - {series: 'nibble_time_to_first_token_seconds_bucket{instance="good",le="+Inf"}', values: 0+100x20}
+    alert_rule_test:
+      - alertname: NibbleSlowFirstToken
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations: {summary: "bad takes over 5 s for 5% of first tokens"}
+
+  - interval: 1m
+    input_series:
+      - {series: 'nibble_preemptions_total{instance="bad"}', values: 0+10x20}
+      - {series: 'nibble_requests_total{instance="bad",outcome="ok"}', values: 0+100x20}
+      - {series: 'nibble_preemptions_total{instance="good"}', values: 0+1x20}
+      - {series: 'nibble_requests_total{instance="good",outcome="ok"}', values: 0+100x20}
+    alert_rule_test:
+      - alertname: NibblePreempting
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations: {summary: "bad preempts over 5% of requests"}

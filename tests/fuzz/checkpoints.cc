@@ -1,0 +1,117 @@
+// The files of a checkpoint.
+#include <cmath>
+
+#include "backend/checkpoint/formats.h"
+#include "backend/checkpoint/generation_config.h"
+#include "backend/checkpoint/weight_files.h"
+#include "backend/model/model_spec.h"
+#include "base/check.h"
+#include "tests/backend/checkpoint/container.h"
+#include "tests/fuzz/targets.h"
+#include "tests/support/files.h"
+
+namespace nibble::fuzz {
+namespace {
+
+using test::DataPath;
+using test::ReadFile;
+using test::WriteFile;
+
+constexpr int kRows = 2, kColumns = 64;
+
+// A header and its data, for tensors of the module `m`.
+std::string Module(std::initializer_list<std::array<std::string, 4>> tensors) {
+  std::string header = R"({"__metadata__":{"format":"pt"})", data;
+  for (const auto& [suffix, dtype, shape, bytes] : tensors) {
+    absl::StrAppend(&header, ",\"m.", suffix, R"(":{"dtype":")", dtype, R"(","shape":[)", shape,
+                    R"(],"data_offsets":[)", data.size(), ",", data.size() + bytes.size(), "]}");
+    data += bytes;
+  }
+  return Join(header + "}", data);
+}
+
+std::vector<std::string> SafetensorsSeeds() {
+  const auto bytes = [](size_t count) { return std::string(count, '<'); };
+  const std::string plain = R"({"shape":[2,64],"blocksize":64})";
+  const std::string nested =
+      R"({"shape":[2,64],"blocksize":32,"nested_blocksize":256,"nested_offset":0.5})";
+  return {
+      Module({{"weight", "BF16", "2,64", bytes(256)}}),
+      Module({{"weight", "U32", "2,8", bytes(64)},
+              {"scales", "F16", "2,2", bytes(8)},
+              {"biases", "F16", "2,2", bytes(8)}}),
+      Module({{"weight", "U8", "64,1", bytes(64)},
+              {"weight.absmax", "F32", "2", bytes(8)},
+              {"weight.quant_map", "F32", "16", bytes(64)},
+              {"weight.quant_state.bitsandbytes__fp4", "U8", absl::StrCat(plain.size()), plain}}),
+      Module({{"weight", "BF16", "32,1", bytes(64)},
+              {"weight.absmax", "U8", "4", bytes(4)},
+              {"weight.quant_map", "F32", "16", bytes(64)},
+              {"weight.nested_absmax", "F32", "1", bytes(4)},
+              {"weight.nested_quant_map", "F32", "256", bytes(1024)},
+              {"weight.quant_state.bitsandbytes__nf4", "U8", absl::StrCat(nested.size()), nested}}),
+  };
+}
+
+bool ReadsAsFile(const std::string& bytes) {
+  static const test::TempFolder folder;
+  const std::string names[] = {"model.safetensors"};
+  WriteFile(folder.path() / names[0], bytes);
+  const absl::StatusOr<TensorTable> table = TensorTable::Open(folder.path(), names);
+  if (!table.ok()) return false;
+  for (const auto& [name, tensor] : table->all()) {
+    NIBBLE_CHECK(bytes.find(AsText(tensor.bytes)) != std::string::npos);
+  }
+  ReadVector(*table, {"m.weight", kColumns}).IgnoreError();
+  const absl::StatusOr<MatrixSource> matrix = ReadMatrix(*table, "m.weight", {kRows, kColumns});
+  NIBBLE_CHECK(!matrix.ok() || (matrix->Validate().ok() && !matrix->format_name().empty()));
+  return matrix.ok();
+}
+
+bool RunSafetensors(std::string_view input) {
+  const auto [header, data] = Split(input);
+  return ReadsAsFile(std::string(input)) || ReadsAsFile(test::Container(header, data));
+}
+
+// config.json, and a text that is read as generation_config.json and as the shards' index.
+std::vector<std::string> ConfigSeeds() {
+  std::vector<std::string> seeds;
+  for (const auto& model : std::filesystem::directory_iterator(DataPath("models"))) {
+    if (!std::filesystem::exists(model.path() / "config.json")) continue;
+    seeds.push_back(Join(ReadFile(model.path() / "config.json"),
+                         R"({"eos_token_id":[1,2],"do_sample":true,"temperature":0.6,"top_k":20,)"
+                         R"("top_p":0.9,"weight_map":{"a":"m-00001-of-00001.safetensors"}})"));
+  }
+  std::ranges::sort(seeds);
+  return seeds;
+}
+
+bool RunConfigs(std::string_view input) {
+  static const test::TempFolder folder;
+  const auto [config, other] = Split(input);
+  WriteFile(folder.path() / "config.json", config);
+  WriteFile(folder.path() / "generation_config.json", other);
+
+  const std::vector<std::string> files = {kWeightIndexFile, "m-00001-of-00001.safetensors", other};
+  if (const auto chosen = ChooseWeightFiles(files, other); chosen.ok()) {
+    for (const std::string& name : chosen->names) NIBBLE_CHECK(std::ranges::count(files, name) > 0);
+  }
+  if (const auto generation = LoadGenerationConfig(folder.path()); generation.ok()) {
+    NIBBLE_CHECK(std::isfinite(generation->temperature.value_or(0)));
+    NIBBLE_CHECK(generation->top_p.value_or(1) > 0 && generation->top_p.value_or(1) <= 1);
+    NIBBLE_CHECK(generation->repetition_penalty.value_or(1) > 0);
+  }
+  if (const auto node = JsonNode::Parse(config, "config.json"); node.ok()) {
+    CheckQuantizationMethod(*node).IgnoreError();
+  }
+  const absl::StatusOr<ModelSpec> spec = LoadModelSpec(folder.path());
+  NIBBLE_CHECK(!spec.ok() || (spec->vocabulary_size > 0 && !spec->layers.empty()));
+  return spec.ok();
+}
+
+}  // namespace
+
+const Target kSafetensors{"safetensors", SafetensorsSeeds, RunSafetensors};
+const Target kConfigs{"configs", ConfigSeeds, RunConfigs};
+
+}  // namespace nibble::fuzz

@@ -1,0 +1,1 @@
+nibble_test(generation_test SOURCES churn_test.cc DEPS nibble_generation nibble_fake_backend)
