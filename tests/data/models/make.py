@@ -1,6 +1,7 @@
 """Makes the test checkpoints and their expected values. See README.md."""
 
 import argparse
+import functools
 import importlib.metadata
 import json
 import pathlib
@@ -19,7 +20,8 @@ import torch
 import transformers
 import writers
 from family_recipes import FAMILY_RECIPES
-from recipes import RECIPES, Bnb, Mlx
+from packed_recipes import PACKED_RECIPES
+from recipes import RECIPES, Bnb, Compressed, Gptq, Mlx
 
 HERE = pathlib.Path(__file__).parent
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,8 +29,27 @@ REAL_MODELS = {
     SMOLLM2: texts.SMOLLM2_PROMPTS,
     "ibm-granite/granite-3.1-1b-a400m-instruct": texts.GRANITE_PROMPTS,
 }
-ALL_RECIPES = RECIPES + FAMILY_RECIPES
+ALL_RECIPES = RECIPES + FAMILY_RECIPES + PACKED_RECIPES
+PRODUCERS = {
+    Bnb: ["bitsandbytes"],
+    Mlx: ["mlx", "mlx-lm"],
+    Gptq: ["gptqmodel"],
+    Compressed: ["compressed-tensors"],
+}
 ATTEMPTS = 6
+
+
+def versions(packages):
+    return ", ".join(f"{p} {importlib.metadata.version(p)}" for p in packages)
+
+
+def save_expected(expected, output):
+    text = json.dumps(expected, indent=2)
+    text = re.sub(r"\[\n[-+e\d.,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text)
+    output.mkdir(exist_ok=True)
+    (output / "expected.json").write_text(text + "\n")
+    margin = min(min(case["greedy_margins"]) for case in expected["cases"])
+    print(f"{output.name}: bf16 gap {expected['bf16_gap']}, least margin {margin}", flush=True)
 
 
 def write_expected(folder, source, output, description, quantizers, prompts):
@@ -46,11 +67,11 @@ def write_expected(folder, source, output, description, quantizers, prompts):
     gap = reference.gap(reference.build(config, weights, torch.bfloat16), cases)
 
     packages = ["transformers"]
-    packages += ["bitsandbytes"] * any(isinstance(q, Bnb) for q in quantizers)
-    packages += ["mlx", "mlx-lm"] * any(isinstance(q, Mlx) for q in quantizers)
+    for kind, names in PRODUCERS.items():
+        packages += names * any(isinstance(q, kind) for q in quantizers)
     expected = {
         "description": description,
-        "producer": ", ".join(f"{p} {importlib.metadata.version(p)}" for p in packages),
+        "producer": versions(packages),
         "formats": formats,
         **({"mixture": True} if layouts.top_k(config) else {}),
         "bf16_gap": gap,
@@ -58,12 +79,7 @@ def write_expected(folder, source, output, description, quantizers, prompts):
     }
     if tiny:
         expected["fingerprints"] = {n: reference.fingerprint(w) for n, w in sorted(weights.items())}
-    text = json.dumps(expected, indent=2)
-    text = re.sub(r"\[\n[-+e\d.,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text)
-    output.mkdir(exist_ok=True)
-    (output / "expected.json").write_text(text + "\n")
-    margin = min(min(case["greedy_margins"]) for case in cases)
-    print(f"{output.name}: bf16 gap {gap}, least margin {margin}", flush=True)
+    save_expected(expected, output)
     if tiny:
         planted_bugs.check_sensitivity(config, weights, cases, gap)
 
@@ -74,6 +90,7 @@ def draw_tiny(recipe, attempt):
     with tempfile.TemporaryDirectory() as scratch:
         source = pathlib.Path(scratch, recipe.name)
         random_model.write_random_model(recipe, source, attempt)
+        writers.write_tokenizer(recipe.tokenizer, source)  # GPTQModel needs one to load a model.
         writers.write_quantized(recipe.quantizers, source, folder, recipe.shard_size)
         writers.write_tokenizer(recipe.tokenizer, folder)
         write_expected(
@@ -81,14 +98,14 @@ def draw_tiny(recipe, attempt):
         )
 
 
-def make_tiny(recipe):
-    """Draws other weights until the model passes its checks."""
+def draw_until_sound(name, draw):
+    """Draws other weights until they pass their checks."""
     for attempt in range(ATTEMPTS):
         try:
-            return draw_tiny(recipe, attempt)
+            return draw(attempt)
         except AssertionError as fault:
-            print(f"{recipe.name}: {fault}", flush=True)
-    raise AssertionError(f"{recipe.name}: none of {ATTEMPTS} draws passes")
+            print(f"{name}: {fault}", flush=True)
+    raise AssertionError(f"{name}: none of {ATTEMPTS} draws passes")
 
 
 def download(model):
@@ -138,7 +155,7 @@ def main():
         if arguments.only and recipe.name not in arguments.only:
             continue
         if recipe.transformers == major:
-            make_tiny(recipe)
+            draw_until_sound(recipe.name, functools.partial(draw_tiny, recipe))
         else:
             print(f"{recipe.name}: left for transformers {recipe.transformers}")
 

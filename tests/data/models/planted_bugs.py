@@ -100,11 +100,15 @@ def wrong_models(config, weights):
 
 
 def check_sensitivity(config, weights, cases, bf16_gap):
+    check_caught(wrong_models(config, weights), cases, bf16_gap)
+
+
+def check_caught(bugs, cases, bf16_gap):
     """The tolerance must catch each planted bug, and rounding must not change a greedy choice."""
     margin = min(min(case["greedy_margins"]) for case in cases)
     assert margin > 8 * bf16_gap["mean"], f"a margin of {margin} is a near tie: {bf16_gap}"
     missed = {}
-    for name, wrong in wrong_models(config, weights):
+    for name, wrong in bugs:
         found = reference.gap(wrong, cases)
         # A mixture is allowed a flipped route, so its worst position proves little.
         by_worst = not reference.routers(wrong) and found["worst"] > 4 * bf16_gap["worst"]

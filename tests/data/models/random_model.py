@@ -9,6 +9,8 @@ import transformers
 # The softmax cancels most of a key's bias, while the other two reach the residual undiluted.
 BIAS_DEVIATIONS = {"k_proj": 1.0, "q_proj": 0.5, "o_proj": 0.1, "down_proj": 0.1}
 WRITES_RESIDUAL = ("o_proj.weight", "down_proj.weight", "down_proj", ".per_layer_projection.weight")
+# At both ends of a packed word of zero points, and side by side within one.
+POSITIVE_ROWS, NEGATIVE_ROWS = [0, 7, 10, 11, 21], [1, 15, 20]
 
 
 def draw(recipe, name, shape):
@@ -24,6 +26,9 @@ def draw(recipe, name, shape):
         return BIAS_DEVIATIONS.get(name.split(".")[-2], 0.3) * noise
     if "embed_tokens" in name and recipe.embedding_deviation:
         return recipe.embedding_deviation * noise
+    if recipe.extreme_zeros and name.endswith(("up_proj.weight", "up_proj")):
+        noise[..., POSITIVE_ROWS, :] = noise[..., POSITIVE_ROWS, :].abs()
+        noise[..., NEGATIVE_ROWS, :] = -noise[..., NEGATIVE_ROWS, :].abs()
     # Attention varies little from token to token, so it must not drown the rest.
     gain = 0.4 if "o_proj" in name else 1 if "layers" in name else 2
     return gain * shape[-1] ** -0.5 * noise

@@ -21,6 +21,25 @@ class Mlx:
 
     formats: tuple[tuple[int, int], ...] = ((4, 64),)
     dtype: str = "bfloat16"
+    mode: str = "affine"
+
+
+@dataclasses.dataclass(frozen=True)
+class Gptq:
+    """What GPTQModel writes, which includes AWQ."""
+
+    format: str  # "gptq", "gptq_v2", or AWQ's "gemm".
+    bits: int
+    group: int  # -1 is one group a row.
+    symmetric: bool = False
+    act_order: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Compressed:
+    """compressed-tensors' `pack-quantized`: the targets and weight arguments of each group."""
+
+    groups: dict[str, dict]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +50,7 @@ class Recipe:
     family: str
     config: dict
     # With several, each matrix is taken from the next one's checkpoint. None is not quantized.
-    quantizers: tuple[Bnb | Mlx | None, ...] = (None,)
+    quantizers: tuple[Bnb | Mlx | Gptq | Compressed | None, ...] = (None,)
     dtype: str = "bfloat16"
     tokenizer: str = "byte-level"
     shard_size: str = "1GB"
@@ -40,6 +59,7 @@ class Recipe:
     vision: dict | None = None  # The config of a vision tower, for a multimodal wrapper.
     fused: bool = False  # transformers 5 saves experts under the names that it has in memory.
     per_layer_config: bool = False  # Gemma 4's full layers are spelled as since transformers 5.15.
+    extreme_zeros: bool = False  # Some rows have one sign, and so the least or greatest zero point.
 
 
 def shape(hidden, width, heads, kv_heads, head_dim, **more):

@@ -57,10 +57,10 @@ def score(model, ids):
     return logprobs.gather(1, ids[1:, None])[:, 0]
 
 
-def greedy(model, prompts):
-    """Tokens and margins, [prompts, GREEDY_TOKENS], after prompts of one length."""
+def greedy(model, prompts, count=GREEDY_TOKENS):
+    """Tokens and margins, [prompts, count], after prompts of one length."""
     ids, cache, steps = torch.tensor(prompts), None, []
-    for _ in range(GREEDY_TOKENS):
+    for _ in range(count):
         output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
         best = output.logits[:, -1].topk(2)
         ids, cache = best.indices[:, :1], output.past_key_values
@@ -82,7 +82,7 @@ def make_case(model, tokenizer, text, tokens, margins):
     }
 
 
-def tiny_cases(model, tokenizer, longest):
+def tiny_cases(model, tokenizer, longest, count=GREEDY_TOKENS):
     """For each length, the piece of the story whose varied continuation is furthest from a tie."""
     story = tokenizer.encode(STORY).ids
     ordinary = range(len(SPECIAL_TOKENS), tokenizer.get_vocab_size())
@@ -94,11 +94,11 @@ def tiny_cases(model, tokenizer, longest):
         ]
         texts = [text for text in dict.fromkeys(pieces) if len(tokenizer.encode(text)) == length]
         texts = [text for text in texts if "\ufffd" not in text][:CANDIDATES]
-        continuations = greedy(model, [tokenizer.encode(text).ids for text in texts])
+        continuations = greedy(model, [tokenizer.encode(text).ids for text in texts], count)
         usable = [
             (text, tokens, margins)
             for text, tokens, margins in zip(texts, *continuations, strict=True)
-            if all(token in ordinary for token in tokens) and len(set(tokens)) >= 8
+            if all(token in ordinary for token in tokens) and len(set(tokens)) >= 2 * count // 3
         ]
         for text, tokens, margins in sorted(usable, key=lambda case: -min(case[2])):
             if routes_are_clear(model, tokenizer.encode(text).ids + tokens):

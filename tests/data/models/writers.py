@@ -1,13 +1,17 @@
-"""Has transformers, bitsandbytes and MLX write checkpoints, and reads their weights back."""
+"""Has the producers write checkpoints, and reads their weights back."""
 
+import dataclasses
 import itertools
 import json
 import pathlib
 import shutil
+import subprocess
+import sys
 import tempfile
 
 import bitsandbytes.functional as bnb
 import bitsandbytes.nn.parametrize
+import compressed
 import layouts
 import mlx.core as mx
 import mlx_lm.utils
@@ -16,7 +20,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
-from recipes import Bnb, Mlx
+from recipes import Bnb, Compressed, Gptq, Mlx
 from texts import STORY
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -113,11 +117,18 @@ def write_mlx(options, source, folder):
     bits, group = options.formats[0]
     predicate = next_format if len(options.formats) > 1 else None
     model, config = mlx_lm.utils.quantize_model(
-        model, config, group, bits, quant_predicate=predicate
+        model, config, group, bits, mode=options.mode, quant_predicate=predicate
     )
     mlx_lm.utils.save_model(folder, model)
     mlx_lm.utils.save_config(config, folder / "config.json")
     shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
+
+
+def run_gptqmodel(*arguments):
+    script = pathlib.Path(__file__).with_name("gptq.py")
+    run = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
+    if run.returncode:
+        raise RuntimeError(run.stdout + run.stderr)
 
 
 def write_quantized(quantizers, source, folder, shard_size="1GB"):
@@ -129,6 +140,10 @@ def write_quantized(quantizers, source, folder, shard_size="1GB"):
             write_bnb(options, source, folder, shard_size)
         case [Mlx() as options]:
             write_mlx(options, source, folder)
+        case [Gptq() as options]:
+            run_gptqmodel("write", source, folder, json.dumps(dataclasses.asdict(options)))
+        case [Compressed() as options]:
+            compressed.write(options, source, folder)
         case _:
             write_spliced(quantizers, source, folder)
 
@@ -168,28 +183,54 @@ def dequantize_bnb(name, tensors):
 def dequantize_mlx(name, tensors, columns):
     module = name.removesuffix("weight")
     codes = mx.array(tensors[name].numpy())
+    if tensors[module + "scales"].dtype == torch.uint8:
+        scales = mx.array(tensors[module + "scales"].numpy())
+        weight = mx.dequantize(codes, scales, mode="mxfp4", dtype=mx.float32)
+        return torch.from_numpy(numpy.array(weight)), "mxfp4", 4
     scales, biases = (mx.array(tensors[module + k].float().numpy()) for k in ("scales", "biases"))
     bits, group = 32 * codes.shape[-1] // columns, columns // scales.shape[-1]
     weight = mx.dequantize(codes, scales, biases, group, bits)
     return torch.from_numpy(numpy.array(weight)), f"affine{bits}-g{group}", bits
 
 
-def read_weights(folder, source, family):
-    """The fp32 weights of `folder` and their formats, checked against those in `source`."""
+def dequantize_gptq(folder, tensors, method):
+    with tempfile.TemporaryDirectory() as scratch:
+        run_gptqmodel("read", folder, scratch)
+        weights = read_tensors(pathlib.Path(scratch))
+    for name, weight in weights.items():
+        module = name.removesuffix("weight")
+        bits = 32 * tensors[module + "qweight"].numel() // weight.numel()
+        group = weight.shape[1] // len(tensors[module + "scales"])
+        yield name, weight, f"{method}{bits}-g{group}", bits
+
+
+def dequantize(folder, like, family):
+    """The name, fp32 values, format and bits of each piece of the weights named in `like`."""
     tensors = read_tensors(folder)
-    originals = layouts.assemble(read_tensors(source), family)
-    pieces, formats = {}, set()
+    config = json.loads((folder / "config.json").read_text())
+    method = config.get("quantization_config", {}).get("quant_method")
+    if method in ("awq", "gptq"):
+        yield from dequantize_gptq(folder, tensors, method)
+    elif method == "compressed-tensors":
+        yield from compressed.dequantize(tensors)
     for name, tensor in tensors.items():
-        if layouts.locate(name, family)[0] not in originals:
+        if layouts.locate(name, family)[0] not in like:
             continue  # A tensor beside a weight, or part of a vision tower.
-        original = layouts.select(originals, name, family).float()
         if name + ".absmax" in tensors:
-            weight, format_name, bits = dequantize_bnb(name, tensors)
+            yield name, *dequantize_bnb(name, tensors)
         elif name.removesuffix("weight") + "scales" in tensors:
-            weight, format_name, bits = dequantize_mlx(name, tensors, original.shape[-1])
+            yield name, *dequantize_mlx(name, tensors, layouts.select(like, name, family).shape[-1])
         else:
             names = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
-            weight, format_name, bits = tensor.float(), names[tensor.dtype], 16
+            yield name, tensor.float(), names[tensor.dtype], 16
+
+
+def read_weights(folder, source, family):
+    """The fp32 weights of `folder` and their formats, checked against those in `source`."""
+    originals = layouts.assemble(read_tensors(source), family)
+    pieces, formats = {}, set()
+    for name, weight, format_name, bits in dequantize(folder, originals, family):
+        original = layouts.select(originals, name, family).float()
         error = (weight - original).norm() / original.norm()
         # A tiny model's router has an outlier in each row, which coarsens the other weights.
         outliers = 3 if layouts.ROUTER.search(name) else 1
