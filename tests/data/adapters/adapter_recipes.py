@@ -1,0 +1,91 @@
+"""The tiny adapters: what each one covers, and over which model."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    name: str
+    description: str
+    base: str  # A folder of ../models.
+    config: dict  # Arguments of PEFT's LoraConfig.
+    bf16: bool = False  # PEFT keeps A and B in fp32 unless told otherwise.
+    greedy_tokens: int = 12  # A deep base rounds more, and has no long continuation clear of ties.
+
+
+def lora(rank, alpha, targets="all-linear", **more):
+    return {"r": rank, "lora_alpha": alpha, "target_modules": targets, **more}
+
+
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+PROJECTIONS = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
+
+ADAPTERS = (
+    Adapter(
+        "llama-bf16-all",
+        "Every projection of a 16-bit model, with dropout, which only training applies.",
+        "llama-bf16",
+        lora(8, 16, PROJECTIONS, lora_dropout=0.1),
+    ),
+    Adapter(
+        "llama-nf4-all",
+        "QLoRA: every projection of an NF4 model.",
+        "llama-nf4",
+        lora(16, 32, PROJECTIONS),
+    ),
+    Adapter(
+        "llama-nf4-patterns",
+        "Some projections in bf16, with rsLoRA, ranks from 5 to 128, and patterns that overlap.",
+        "llama-nf4",
+        lora(
+            *(12, 9, ["q_proj", "v_proj", "up_proj", "down_proj"]),
+            exclude_modules=["layers.0.self_attn.v_proj", "layers.1.mlp.up_proj"],
+            use_rslora=True,
+            # The first key that matches wins, and "proj" is not a whole part of any name.
+            rank_pattern={
+                "v_proj": 128,
+                r"layers\.1\.self_attn\.[qv]_proj": 5,
+                "layers.0.mlp.down_proj": 40,
+            },
+            alpha_pattern={"up_proj": 24, r"^model\.layers\.0\.mlp\.\w+": 3.5, "proj": 64},
+        ),
+        bf16=True,
+    ),
+    Adapter(
+        "llama-nf4-saved",
+        "Queries and values, with a saved embedding and head.",
+        "llama-nf4",
+        lora(8, 4, ["q_proj", "v_proj"], modules_to_save=["embed_tokens", "lm_head"]),
+    ),
+    Adapter(
+        "llama-bf16-embedding",
+        "A saved embedding over a tied model, whose head keeps the base's matrix.",
+        "llama-bf16",
+        lora(8, 16, ["q_proj", "v_proj"], modules_to_save=["embed_tokens"]),
+    ),
+    Adapter(
+        "llama-bf16-tied",
+        "A saved embedding over a tied model, whose head follows it by ensure_weight_tying.",
+        "llama-bf16",
+        lora(8, 16, ["o_proj"], modules_to_save=["embed_tokens"], ensure_weight_tying=True),
+    ),
+    Adapter(
+        "qwen3-moe-attention",
+        "The attention of a mixture in NF4.",
+        "qwen3-moe-nf4",
+        lora(8, 16, ATTENTION),
+    ),
+    Adapter(
+        "llama-gptq-all",
+        "Every projection of a GPTQ model with act-order.",
+        "llama-gptq",
+        lora(4, 8, PROJECTIONS),
+    ),
+    Adapter(
+        "gemma4-wrapped",
+        "Every linear layer of multimodal Gemma 4: per-layer inputs and the vision tower too.",
+        "gemma4-affine4",
+        lora(4, 8),
+        greedy_tokens=7,
+    ),
+)
