@@ -7,6 +7,7 @@ include(cmake/Toolchain.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/PrecompiledHeaders.cmake)
 include(cmake/XGrammar.cmake)
 
 add_subdirectory(base)

@@ -38,6 +38,7 @@ struct Capacity {
   // A position's form of attention then depends on the prompt's length alone. So no row may span a
   // prompt's end, and each generated token counts as a row against `slots`.
   bool deterministic = false;
+  int adapters = 0;
 
   int PageTokens(const CacheGroup& group) const { return page_tokens * group.page_scale; }
   // A group's pages are numbered from a sequence's start. The tokens from `position` up to `end`

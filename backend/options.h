@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "kernels/spec/weights.h"
 
@@ -11,7 +12,8 @@ namespace nibble {
 // The flags of nibble-server that shape a back end. A limit of 0 takes the device's default.
 struct BackendOptions {
   std::filesystem::path folder;  // Holds config.json, and the weights unless they are random.
-  std::string device = "auto";   // "auto", "cpu", "cuda" or "cuda:N"
+  std::vector<std::filesystem::path> adapters;  // Folders. StepRow::adapter counts in these.
+  std::string device = "auto";                  // "auto", "cpu", "cuda" or "cuda:N"
   MatrixSource::Quantize quantize = MatrixSource::Quantize::kNo;
   bool random_weights = false;
   int sampleable_tokens = 0;  // The tokenizer's size; ids from here on are never sampled.

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/spec/adapters.h"
 #include "kernels/spec/linear.h"
 #include "kernels/spec/sampling.h"
 
@@ -36,6 +37,7 @@ struct StepRow {
   // Tokens from here on were generated. A row of one such token takes decode's attention, and with
   // Capacity::deterministic so does a row of several.
   int prompt_length = 0;
+  int adapter = kNoAdapter;
   std::vector<TokenId> tokens;  // Only a row of one token may hold kLastSampled.
   // For each of Capacity::groups, its pages from that of the first position which tokens[0] sees,
   // through that of the last of `tokens`.

@@ -17,12 +17,14 @@ from shape import Config, Weight, weights, write_tokenizer
 FLOAT_FORMATS = ("bf16", "f16", "f32")
 AFFINE_FORMATS = tuple(f"affine{bits}" for bits in (2, 3, 4, 5, 6, 8))
 FORMATS = (*FLOAT_FORMATS, "nf4", "fp4", *AFFINE_FORMATS)
+ZERO_POINT_FORMATS = ("awq", "gptq", "gptq-act-order", "w4a16", "w8a16")
+ZERO_POINT_GROUP = 128
 
 GROUP = 64  # Weights under one scale: the default of bitsandbytes and of MLX.
 NESTED_GROUP = 256
 SHARD_BYTES = 2 * 10**9
 PATTERN_ELEMENTS = 65_521  # A prime, so that the rows of a matrix differ.
-DTYPE_BYTES = {"U8": 1, "BF16": 2, "F16": 2, "F32": 4, "U32": 4}
+DTYPE_BYTES = {"U8": 1, "BF16": 2, "F16": 2, "F32": 4, "U32": 4, "I32": 4}
 
 _FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 CODE_TABLES = {
@@ -109,8 +111,47 @@ def affine_tensors(weight: Weight, bits: int) -> Iterator[Tensor]:
     yield Tensor(f"{weight.module}.biases", "BF16", groups, pack("BF16", [-largest]))
 
 
+@functools.cache
+def shuffled_groups(columns: int) -> bytes:
+    groups = [column // ZERO_POINT_GROUP for column in random.sample(range(columns), columns)]
+    return struct.pack(f"<{columns}i", *groups)
+
+
+def zero_point_tensors(weight: Weight, weight_format: str) -> Iterator[Tensor]:
+    rows, columns = weight.shape
+    module, groups = weight.module, columns // ZERO_POINT_GROUP
+    bits = 8 if weight_format == "w8a16" else 4
+    scale = pack("F16", [math.sqrt(12 / columns) / 2**bits])
+    if weight_format.endswith("a16"):
+        yield Tensor(f"{module}.weight_packed", "I32", (rows, columns * bits // 32), byte_pattern())
+        yield Tensor(f"{module}.weight_scale", "F16", (rows, groups), scale)
+        return
+    codes = (columns, rows // 8) if weight_format == "awq" else (columns // 8, rows)
+    yield Tensor(f"{module}.qweight", "I32", codes, byte_pattern())
+    yield Tensor(
+        f"{module}.qzeros",
+        "I32",
+        (groups, rows // 8),
+        b"\x78" if weight_format == "awq" else b"\x67",
+    )
+    yield Tensor(f"{module}.scales", "F16", (groups, rows), scale)
+    if weight_format == "gptq-act-order":
+        yield Tensor(f"{module}.g_idx", "I32", (columns,), shuffled_groups(columns))
+
+
+def mxfp4_tensors(weight: Weight) -> Iterator[Tensor]:
+    rows, columns = weight.shape
+    exponent = 127 + round(math.log2(columns**-0.5 / 3))
+    yield Tensor(f"{weight.module}.weight", "U32", (rows, columns // 8), byte_pattern())
+    yield Tensor(f"{weight.module}.scales", "U8", (rows, columns // 32), bytes([exponent]))
+
+
 def tensors(weight: Weight, weight_format: str) -> Iterator[Tensor]:
-    """bitsandbytes leaves the embedding and the head in bf16, and MLX does not. Routers stay."""
+    """Only MLX packs the embedding and the head. Routers stay in bf16."""
+    if weight_format in ZERO_POINT_FORMATS and weight.kind == "linear":
+        return zero_point_tensors(weight, weight_format)
+    if weight_format == "mxfp4" and weight.kind not in ("norm", "router"):
+        return mxfp4_tensors(weight)
     if weight_format in CODE_TABLES and weight.kind == "linear":
         return bitsandbytes_tensors(weight, weight_format)
     if weight_format in AFFINE_FORMATS and weight.kind not in ("norm", "router"):
@@ -154,14 +195,18 @@ def write_shard(path: Path, shard: list[Tensor]) -> None:
                 file.write(block[: tensor.size - start])
 
 
-def write_checkpoint(config: Config, weight_format: str, folder: Path) -> None:
+def write_checkpoint(
+    config: Config, weight_format: str, folder: Path, ends_format: str | None = None
+) -> None:
+    """`ends_format` is another one for the embedding and the head."""
     shards: list[list[Tensor]] = [[]]
     shard_bytes = 0
     for weight in weights(config):
         if shard_bytes >= SHARD_BYTES:
             shards.append([])
             shard_bytes = 0
-        for tensor in tensors(weight, weight_format):
+        is_end = weight.kind in ("embedding", "head")
+        for tensor in tensors(weight, (is_end and ends_format) or weight_format):
             shards[-1].append(tensor)
             shard_bytes += tensor.size
 

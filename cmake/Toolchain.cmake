@@ -13,6 +13,6 @@ set(NIBBLE_WARNINGS -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-
 find_program(NIBBLE_CCACHE ccache)
 if(NIBBLE_CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
-                                  ${NIBBLE_CCACHE})
+                                  CCACHE_SLOPPINESS=pch_defines,time_macros ${NIBBLE_CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()

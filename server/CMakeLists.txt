@@ -24,7 +24,7 @@ set_source_files_properties(flags.cc PROPERTIES
 
 # Apart, so that the service's tests need no real back end.
 nibble_library(nibble_load_model
-  SOURCES load_model.cc
+  SOURCES check_model.cc find_checkpoints.cc load_model.cc
   DEPS nibble_generation nibble_backend nibble_checkpoint nibble_model nibble_hub)
 
 nibble_library(nibble_run SOURCES run.cc DEPS nibble_server nibble_load_model)

@@ -8,6 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "base/setting_limits.h"
 #include "server/log/log.h"
 #include "server/text/utf8.h"
@@ -169,11 +170,22 @@ void AddLimits(FlagSet& set, Flags& flags) {
   set.AddCount("--threads", "Threads that compute on the CPU.", 1, kMaxThreads, backend.threads);
 }
 
+absl::Status AddAdapter(const std::string& text, Flags& flags) {
+  const std::pair<std::string, std::string> parts = absl::StrSplit(text, absl::MaxSplits('=', 1));
+  if (!CheckServedName(parts.first).ok() || parts.second.empty()) {
+    return Invalid("--lora (NIBBLE_LORA) must be NAME=FOLDER or NAME=ID, in UTF-8, but is ",
+                   Quoted(text));
+  }
+  flags.adapters.push_back({parts.first, parts.second});
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   Flags flags;
   std::string quantize;
+  std::vector<std::string> adapters;
   bool no_prefix_cache = false;
 
   CLI::App app("Serves a quantized language model over gRPC and OpenAI's HTTP API.",
@@ -183,7 +195,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   FlagSet set(app);
   set.StartGroup("Model");
   set.AddText("--model", "FOLDER|ID[@REVISION]",
-              "Required. A checkpoint folder, or a Hugging Face id.", flags.model);
+              "Required. The folder or the Hugging Face id of a checkpoint, or of an adapter.",
+              flags.model);
   set.AddText("--device", "auto|cpu|cuda[:N]",
               "Default: auto, which takes the GPU, or the CPU where there is none.",
               flags.backend.device);
@@ -192,6 +205,12 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
               flags.served_names);
   set.AddText("--chat-template", "FILE", "A Jinja chat template, in place of the model's own.",
               flags.chat_template);
+  set.AddList("--lora", "NAME=FOLDER|ID",
+              "A PEFT LoRA adapter, which requests choose by name; repeatable.", adapters);
+  set.AddSwitch(
+      "--check",
+      "Download no weights: say whether the model is supported and what it needs, and exit.",
+      flags.check);
   set.AddChoice("--quantize", {"nf4", "affine4"}, "Quantize 16-bit weights while loading.",
                 quantize);
   set.AddSwitch("--random-weights",
@@ -223,6 +242,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
 
   if (flags.model.empty()) return Invalid("--model (NIBBLE_MODEL) is required");
   for (const std::string& name : flags.served_names) RETURN_IF_ERROR(CheckServedName(name));
+  for (const std::string& adapter : adapters) RETURN_IF_ERROR(AddAdapter(adapter, flags));
   if (quantize == "nf4") flags.backend.quantize = MatrixSource::Quantize::kNf4;
   if (quantize == "affine4") flags.backend.quantize = MatrixSource::Quantize::kAffine4;
   flags.server.generator.prefix_cache = !no_prefix_cache;

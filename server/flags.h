@@ -14,12 +14,18 @@ struct Flags {
   // The answer to --help or --version. If there is one, print it and do nothing else.
   std::string message;
 
+  struct NamedAdapter {
+    std::string name, place;  // A folder or a Hub id.
+  };
+
   std::string model;
+  std::vector<NamedAdapter> adapters;
+  bool check = false;
   std::vector<std::string> served_names;  // Empty for the model's own name.
   std::string chat_template;              // A file, or empty for the model's own.
   std::string log_level = "info";
   std::string log_format = "text";
-  BackendOptions backend;  // Without folder and sampleable_tokens.
+  BackendOptions backend;  // Without folder, adapters and sampleable_tokens.
   ServerOptions server;    // Without model_name.
 };
 

@@ -11,13 +11,89 @@
 #include "backend/checkpoint/generation_config.h"
 #include "backend/load.h"
 #include "backend/model/model_spec.h"
-#include "server/hub/resolve.h"
+#include "backend/survey.h"
+#include "server/find_checkpoints.h"
 #include "server/log/log.h"
+#include "server/text/added_tokens.h"
 
 namespace nibble {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool Exists(const fs::path& file) {
+  std::error_code ignored;
+  return fs::exists(file, ignored);
+}
+
+void WarnOfTemplate(const ServedModel& model) {
+  if (model.chat_template.ok()) return;
+  const absl::Status& status = model.chat_template.status();
+  spdlog::log(absl::IsNotFound(status) ? spdlog::level::info : spdlog::level::warn,
+              "Only plain prompts will work: {}", std::string(status.message()));
+}
+
+// All but the names and the back end.
+absl::StatusOr<ServedModel> ReadBase(const fs::path& folder, const ModelSpec& spec, bool has_text,
+                                     const std::optional<TemplateSource>& chat_template) {
+  ServedModel model;
+  ASSIGN_OR_RETURN(model.config, LoadGenerationConfig(folder));
+  for (const int token : model.config.eos_tokens) {
+    if (token < spec.vocabulary_size) continue;
+    spdlog::warn("eos_token_id {} ends no answer, since the model's last token is {}", token,
+                 spec.vocabulary_size - 1);
+  }
+  if (!has_text) return model;
+  ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(folder));
+  model.chat_template = ChatTemplate::Load(folder, chat_template, model.tokenizer);
+  WarnOfTemplate(model);
+  return model;
+}
+
+// Trainers save a copy of the base's tokenizer, which need not be kept twice.
+bool HasSameTokens(const Tokenizer& first, const Tokenizer& second) {
+  return first.size() == second.size() && first.Encode("", true) == second.Encode("", true) &&
+         std::ranges::equal(first.added_tokens(), second.added_tokens(), {}, &AddedToken::content,
+                            &AddedToken::content);
+}
+
+// The base, with whatever the adapter's folder has of its own.
+absl::StatusOr<ServedModel> ReadAdapted(const fs::path& folder, const fs::path& base_folder,
+                                        const ServedModel& base,
+                                        const std::optional<TemplateSource>& chat_template) {
+  ServedModel model = base;
+  ASSIGN_OR_RETURN(model.config, LoadGenerationConfig(folder, base.config));
+  if (!base.tokenizer) return model;
+
+  if (const auto eos = base.tokenizer->eos_token_id()) model.config.eos_tokens.push_back(*eos);
+  if (Exists(folder / "tokenizer.json")) {
+    ASSIGN_OR_RETURN(std::unique_ptr<Tokenizer> own, Tokenizer::Load(folder));
+    if (!HasSameTokens(*own, *base.tokenizer)) model.tokenizer = std::move(own);
+  }
+  ASSIGN_OR_RETURN(const auto named_tokens, ReadNamedTokens(folder));
+  if (const auto eos = named_tokens.find("eos_token"); eos != named_tokens.end()) {
+    ASSIGN_OR_RETURN(const std::vector<TokenId> ids, model.tokenizer->Encode(eos->second, false));
+    if (ids.size() != 1)
+      return Invalid(folder.string(), ": its eos_token ", Quoted(eos->second),
+                     " is no token of the model");
+    model.config.eos_tokens.push_back(ids[0]);
+  }
+
+  const absl::StatusOr<TemplateSources> sources = ReadTemplates(folder);
+  if (chat_template || !absl::IsNotFound(sources.status())) {
+    // Without names for the special tokens it takes the base's.
+    const bool borrows = named_tokens.empty() && (chat_template || sources.ok());
+    model.chat_template = ChatTemplate::Load(
+        borrows ? base_folder : folder, borrows && !chat_template ? sources->usual : chat_template,
+        model.tokenizer);
+    WarnOfTemplate(model);
+  }
+  return model;
+}
+
+}  // namespace
 
 absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
-  ServedModel model{.names = flags.served_names};
   BackendOptions backend = flags.backend;
   // A GPU's driver starts while the tokenizer is read.
   const auto device = std::async(std::launch::async, CheckDevice, backend).share();
@@ -30,38 +106,51 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
   }
 
   // All but the weights, so that what is not supported fails before they are downloaded.
-  const auto load_small_files = [&](const std::filesystem::path& folder) -> absl::Status {
-    ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(folder));
-    ASSIGN_OR_RETURN(model.config, LoadGenerationConfig(folder));
-    for (const int token : model.config.eos_tokens) {
-      if (token < spec.vocabulary_size) continue;
-      spdlog::warn("eos_token_id {} ends no answer, since the model's last token is {}", token,
-                   spec.vocabulary_size - 1);
+  std::vector<ServedModel> models;
+  const auto load_small_files = [&](const Checkpoints& found) -> absl::Status {
+    backend.folder = found.base;
+    backend.adapters = found.adapters;
+    ASSIGN_OR_RETURN(const ModelSpec spec, CheckConfigs(backend));
+    ASSIGN_OR_RETURN(const ServedModel base,
+                     ReadBase(found.base, spec, !backend.random_weights, chat_template));
+    models.clear();
+    for (const auto& [names, adapter] : found.variants) {
+      // --chat-template belongs to --model.
+      ASSIGN_OR_RETURN(
+          models.emplace_back(),
+          adapter == kNoAdapter
+              ? base
+              : ReadAdapted(found.adapters[adapter], found.base, base,
+                            &names == &found.variants[0].names ? chat_template : std::nullopt));
+      ServedModel& model = models.back();
+      model.names = names;
+      model.adapter = adapter;
+      if (!model.tokenizer) continue;
+      backend.sampleable_tokens = std::max(backend.sampleable_tokens,
+                                           std::min(model.tokenizer->size(), spec.vocabulary_size));
     }
-    if (!backend.random_weights) {
-      ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(folder));
-      backend.sampleable_tokens = std::min(model.tokenizer->size(), spec.vocabulary_size);
-      model.chat_template = ChatTemplate::Load(folder, chat_template, model.tokenizer);
-      if (!model.chat_template.ok()) {
-        const absl::Status& status = model.chat_template.status();
-        spdlog::log(absl::IsNotFound(status) ? spdlog::level::info : spdlog::level::warn,
-                    "Only plain prompts will work: {}", std::string(status.message()));
-      }
-    }
-    backend.folder = folder;
     return device.get();
   };
-  ASSIGN_OR_RETURN(const std::filesystem::path folder,
-                   ResolveModel(flags.model, {.config_only = backend.random_weights,
-                                              .check_before_weights = load_small_files}));
-  if (backend.folder != folder) RETURN_IF_ERROR(load_small_files(folder));
-  const bool is_snapshot = folder.parent_path().filename() == "snapshots";
+  ASSIGN_OR_RETURN(const Checkpoints found, FindCheckpoints(flags, load_small_files));
+  if (backend.folder != found.base) RETURN_IF_ERROR(load_small_files(found));
+  const bool is_snapshot = found.base.parent_path().filename() == "snapshots";
   LogEvent("loading")
-      .Quote("folder", folder.string())
-      .Quote("commit", is_snapshot ? folder.filename().string() : "")
+      .Quote("folder", found.base.string())
+      .Quote("commit", is_snapshot ? found.base.filename().string() : "")
       .Write(LogEvent::kInfo);
-  ASSIGN_OR_RETURN(model.backend, LoadBackend(backend));
-  return model;
+  for (const auto& [names, adapter] : found.variants) {
+    if (adapter == kNoAdapter) continue;
+    LogEvent("adapter")
+        .Quote("name", names.front())
+        .Quote("folder", found.adapters[adapter].string())
+        .Write(LogEvent::kInfo);
+  }
+
+  ASSIGN_OR_RETURN(const std::shared_ptr<Backend> loaded, LoadBackend(backend));
+  for (ServedModel& model : models) model.backend = loaded;
+  ServedModel first = models.front();
+  first.others.assign(models.begin() + 1, models.end());
+  return first;
 }
 
 }  // namespace nibble

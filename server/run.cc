@@ -11,6 +11,7 @@
 #include <mutex>
 #include <thread>
 
+#include "server/check_model.h"
 #include "server/hub/resolve.h"
 #include "server/log/log.h"
 
@@ -123,6 +124,17 @@ absl::StatusOr<int> Run(Flags flags, const ModelLoader& load_model) {
   return status;
 }
 
+int Check(const Flags& flags) {
+  SetUpLogging(flags.log_level, flags.log_format == "json");
+  const absl::StatusOr<std::string> report = CheckModel(flags);
+  if (report.ok()) return std::fputs(report->c_str(), stdout) < 0;
+  spdlog::error("{}", std::string(report.status().message()));
+  // Only these say something about the model itself.
+  const bool known = absl::IsInvalidArgument(report.status()) || absl::IsNotFound(report.status());
+  std::printf("supported       %s\n", known ? "no" : "unknown");
+  return 1;
+}
+
 }  // namespace
 
 int RunServer(int argc, char** argv, const ModelLoader& load_model) {
@@ -136,6 +148,7 @@ int RunServer(int argc, char** argv, const ModelLoader& load_model) {
     std::fputs(flags->message.c_str(), stdout);
     return 0;
   }
+  if (flags->check) return Check(*flags);
   const absl::StatusOr<int> status = Run(*std::move(flags), load_model);
   if (!status.ok()) spdlog::error("{}", std::string(status.status().message()));
   return status.value_or(1);

@@ -1,5 +1,8 @@
 find_package(GTest CONFIG REQUIRED)
 add_custom_target(tests)
+nibble_precompile(nibble_test_headers <gmock/gmock.h>)
+target_link_libraries(nibble_test_headers PRIVATE GTest::gmock)
+target_compile_options(nibble_test_headers PRIVATE -O0)
 
 add_subdirectory(support)
 add_subdirectory(base)

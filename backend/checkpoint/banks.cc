@@ -16,8 +16,8 @@ enum Part { kGate, kUp, kDown };
 // The tensors of gate, up and down, after the name of the module that holds the experts. "#" is an
 // expert's number, and a tensor without one stacks all experts. If gate and up are one tensor, each
 // expert's gate comes before its up.
-using Layout = std::array<const char*, 3>;
-constexpr Layout kLayouts[] = {
+using BankLayout = std::array<const char*, 3>;
+constexpr BankLayout kLayouts[] = {
     // transformers 5, and bitsandbytes over it.
     {"experts.gate_up_proj", "experts.gate_up_proj", "experts.down_proj"},
     // transformers 4.
@@ -42,14 +42,15 @@ Names FindLayout(const TensorTable& tensors, const TensorNames& names, const Ban
   const size_t end = spec.name.rfind("experts.");
   NIBBLE_CHECK(end != std::string::npos);
   const std::vector<std::string> modules = names.Spellings(spec.name.substr(0, end));
-  const auto names_of = [](const std::string& module, const Layout& layout) {
+  const auto names_of = [](const std::string& module, const BankLayout& layout) {
     return Names{module + layout[kGate], module + layout[kUp], module + layout[kDown]};
   };
   for (int expert = 0; expert < spec.shape.experts; ++expert) {
     for (const std::string& module : modules) {
-      for (const Layout& layout : kLayouts) {
+      for (const BankLayout& layout : kLayouts) {
         for (const char* part : layout) {
-          if (tensors.Find(module + NameOfExpert(part, expert))) return names_of(module, layout);
+          if (FindWeights(tensors, module + NameOfExpert(part, expert)))
+            return names_of(module, layout);
         }
       }
     }
@@ -86,11 +87,13 @@ MatrixSource WithDecodedScales(MatrixSource stack, DecodedScales& decoded) {
 
 // The matrices of a tensor that holds `parts` of them for each expert.
 absl::StatusOr<std::vector<MatrixSource>> ReadStacked(const TensorTable& tensors,
+                                                      const Conventions& conventions,
                                                       const std::string& name,
                                                       const BankShape& shape, int parts,
                                                       DecodedScales& decoded) {
-  ASSIGN_OR_RETURN(MatrixSource stack,
-                   ReadMatrix(tensors, name, {shape.experts, parts * shape.rows, shape.columns}));
+  ASSIGN_OR_RETURN(
+      MatrixSource stack,
+      ReadMatrix(tensors, conventions, name, {shape.experts, parts * shape.rows, shape.columns}));
   if (stack.shape.format.kind == WeightFormat::Kind::kTable) {
     const int64_t weights = int64_t{shape.rows} * shape.columns, block = stack.shape.format.group;
     if (weights % block != 0) {
@@ -110,31 +113,36 @@ absl::StatusOr<std::vector<MatrixSource>> ReadStacked(const TensorTable& tensors
 
 // One matrix for each expert.
 absl::StatusOr<std::vector<MatrixSource>> ReadPart(const TensorTable& tensors,
+                                                   const Conventions& conventions,
                                                    const std::string& name, const BankShape& shape,
                                                    DecodedScales& decoded) {
-  if (name.find('#') == std::string::npos) return ReadStacked(tensors, name, shape, 1, decoded);
+  if (name.find('#') == std::string::npos)
+    return ReadStacked(tensors, conventions, name, shape, 1, decoded);
   std::vector<MatrixSource> matrices(shape.experts);
   for (int expert = 0; expert < shape.experts; ++expert) {
-    ASSIGN_OR_RETURN(matrices[expert],
-                     ReadMatrix(tensors, NameOfExpert(name, expert), {shape.rows, shape.columns}));
+    ASSIGN_OR_RETURN(matrices[expert], ReadMatrix(tensors, conventions, NameOfExpert(name, expert),
+                                                  {shape.rows, shape.columns}));
   }
   return matrices;
 }
 
 }  // namespace
 
-absl::StatusOr<BankSource> ReadBank(const TensorTable& tensors, const TensorNames& names,
-                                    const BankSpec& spec, DecodedScales& decoded) {
+absl::StatusOr<BankSource> ReadBank(const TensorTable& tensors, const Conventions& conventions,
+                                    const TensorNames& names, const BankSpec& spec,
+                                    DecodedScales& decoded) {
   const Names layout = FindLayout(tensors, names, spec);
   BankSource bank;
   if (!spec.shape.gated) {
-    ASSIGN_OR_RETURN(bank.experts, ReadPart(tensors, layout[kDown], spec.shape, decoded));
+    ASSIGN_OR_RETURN(bank.experts,
+                     ReadPart(tensors, conventions, layout[kDown], spec.shape, decoded));
   } else if (layout[kGate] != layout[kUp]) {
-    ASSIGN_OR_RETURN(bank.experts, ReadPart(tensors, layout[kGate], spec.shape, decoded));
-    ASSIGN_OR_RETURN(bank.up, ReadPart(tensors, layout[kUp], spec.shape, decoded));
+    ASSIGN_OR_RETURN(bank.experts,
+                     ReadPart(tensors, conventions, layout[kGate], spec.shape, decoded));
+    ASSIGN_OR_RETURN(bank.up, ReadPart(tensors, conventions, layout[kUp], spec.shape, decoded));
   } else {
     ASSIGN_OR_RETURN(const std::vector<MatrixSource> halves,
-                     ReadStacked(tensors, layout[kGate], spec.shape, 2, decoded));
+                     ReadStacked(tensors, conventions, layout[kGate], spec.shape, 2, decoded));
     for (size_t index = 0; index < halves.size(); ++index) {
       (index % 2 == 0 ? bank.experts : bank.up).push_back(halves[index]);
     }

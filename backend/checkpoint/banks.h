@@ -4,6 +4,7 @@
 #include <list>
 #include <vector>
 
+#include "backend/checkpoint/quantization_config.h"
 #include "backend/checkpoint/safetensors.h"
 #include "backend/checkpoint/tensor_names.h"
 #include "backend/model/model_spec.h"
@@ -15,7 +16,8 @@ namespace nibble {
 using DecodedScales = std::list<std::vector<float>>;
 
 // A validated source that views `tensors`, and what the call adds to `decoded`.
-absl::StatusOr<BankSource> ReadBank(const TensorTable& tensors, const TensorNames& names,
-                                    const BankSpec& spec, DecodedScales& decoded);
+absl::StatusOr<BankSource> ReadBank(const TensorTable& tensors, const Conventions& conventions,
+                                    const TensorNames& names, const BankSpec& spec,
+                                    DecodedScales& decoded);
 
 }  // namespace nibble

@@ -1,6 +1,7 @@
 #include "backend/checkpoint/formats.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <optional>
@@ -8,63 +9,34 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "backend/checkpoint/zero_point_formats.h"
+#include "kernels/spec/quantize.h"
 #include "kernels/spec/stored.h"
 
 namespace nibble {
 namespace {
 
-constexpr char kUseAnother[] =
-    ", which is not supported; use a bitsandbytes 4-bit or MLX affine checkpoint of the model, or "
-    "its 16-bit one with --quantize";
-
 // Tensors beside a module's weight, or in its place, that only other formats have.
 struct ForeignTensor {
-  const char *suffix, *format;
+  const char *suffix, *format, *advice;
 };
 constexpr ForeignTensor kForeignTensors[] = {
-    {".SCB", "8-bit bitsandbytes"},
-    {".g_idx", "GPTQ"},
-    {".qweight", "AWQ or GPTQ"},
-    {".weight_packed", "compressed-tensors"},
-    {".weight_scale", "FP8 or compressed-tensors"},
-    {".weight_scale_inv", "FP8"},
+    {".SCB", "8-bit bitsandbytes", kUseEightBits},
+    {".weight_scale_inv", "FP8", kUseEightBits},
+    {".weight_global_scale", "NVFP4", kUseAnother},
+    {".weight_scale_2", "NVFP4", kUseAnother},
 };
+constexpr char kAwqOrGptqCodes[] = ".qweight", kCompressedCodes[] = ".weight_packed";
 
-// The matrix, or stack of matrices, that the model calls for.
-struct Wanted {
-  std::string name;
-  std::vector<int64_t> shape;
-  int rows, columns;  // Of the whole stack.
-};
-
-absl::StatusOr<FloatType> FloatTypeOf(const Tensor& tensor) {
-  if (tensor.dtype == "BF16") return FloatType::kBf16;
-  if (tensor.dtype == "F16") return FloatType::kF16;
-  if (tensor.dtype == "F32") return FloatType::kF32;
-  if (tensor.dtype.starts_with("F8")) return tensor.Error("is FP8", kUseAnother);
-  return tensor.Error("is ", tensor.Describe(), kUseAnother);
+std::string ModuleOf(const std::string& name) {
+  return std::string(absl::StripSuffix(name, ".weight"));
 }
 
-absl::Status CheckShape(const Tensor& tensor, const std::vector<int64_t>& found,
-                        const std::vector<int64_t>& expected) {
-  if (found == expected) return absl::OkStatus();
-  return tensor.Error("has shape [", absl::StrJoin(found, ", "), "], but config.json implies [",
-                      absl::StrJoin(expected, ", "),
-                      "]; check that config.json belongs to these weights");
-}
-
-absl::StatusOr<MatrixSource> ReadDense(const Tensor& weight, const Wanted& wanted) {
+absl::StatusOr<MatrixSource> ReadDense(const Tensor& weight, const WantedMatrix& wanted) {
   ASSIGN_OR_RETURN(const FloatType type, FloatTypeOf(weight));
   RETURN_IF_ERROR(CheckShape(weight, weight.shape, wanted.shape));
   return MatrixSource{.shape = {wanted.rows, wanted.columns, WeightFormat::Dense(type)},
                       .data = weight.bytes};
-}
-
-absl::StatusOr<const Tensor*> RequireOfType(const TensorTable& tensors, const std::string& name,
-                                            const std::string& dtype) {
-  ASSIGN_OR_RETURN(const Tensor* tensor, tensors.Require(name));
-  if (tensor->dtype == dtype) return tensor;
-  return tensor->Error("must be ", dtype, ", but is ", tensor->dtype, "; quantize the model again");
 }
 
 absl::StatusOr<MatrixSource::Nested> ReadNestedScales(const TensorTable& tensors,
@@ -79,13 +51,26 @@ absl::StatusOr<MatrixSource::Nested> ReadNestedScales(const TensorTable& tensors
   return nested;
 }
 
+// What the state would most likely say, by the sizes of the tensors.
+absl::StatusOr<std::string> GuessState(const WantedMatrix& wanted) {
+  ASSIGN_OR_RETURN(const Tensor* absmax, wanted.tensors.Require(wanted.name + ".absmax"));
+  const bool nested = absmax->dtype == "U8";
+  const uint64_t blocks = std::max<size_t>(1, absmax->bytes.size() / (nested ? 1 : sizeof(float)));
+  return absl::StrCat(R"({"shape": [)", absl::StrJoin(wanted.shape, ","), R"(], "blocksize": )",
+                      std::bit_ceil(uint64_t{1} * wanted.rows * wanted.columns / blocks),
+                      nested ? R"(, "nested_blocksize": 256, "nested_offset": 0})" : "}");
+}
+
 // The dtype and shape of `codes` only say how quant_storage labelled the bytes. The matrix's own
 // shape is in the JSON text that `state_tensor` holds.
 absl::StatusOr<MatrixSource> ReadBitsandbytes(const TensorTable& tensors, const Tensor& codes,
-                                              const Tensor& state_tensor, const Wanted& wanted) {
+                                              const Tensor& state_tensor,
+                                              const WantedMatrix& wanted) {
+  const bool guesses = wanted.conventions.headers_only;
+  ASSIGN_OR_RETURN(const std::string text,
+                   guesses ? GuessState(wanted) : std::string(AsText(state_tensor.bytes)));
   ASSIGN_OR_RETURN(const JsonNode state,
-                   JsonNode::Parse(AsText(state_tensor.bytes),
-                                   state_tensor.file + ": tensor " + state_tensor.name));
+                   JsonNode::Parse(text, state_tensor.file + ": tensor " + state_tensor.name));
   ASSIGN_OR_RETURN(const std::vector<int64_t> shape, ReadSizes(state["shape"]));
   RETURN_IF_ERROR(CheckShape(codes, shape, wanted.shape));
   ASSIGN_OR_RETURN(const int block, state["blocksize"].Get<int>());
@@ -104,16 +89,36 @@ absl::StatusOr<MatrixSource> ReadBitsandbytes(const TensorTable& tensors, const 
     return table->Error("must have 16 entries, but is ", table->Describe());
   }
   std::memcpy(source.table.data(), table->bytes.data(), sizeof source.table);
+  if (guesses && state_tensor.name.ends_with("nf4")) {
+    for (int code = 0; code < 16; ++code) source.table[code] = Nf4Value(code);
+  }
   return source;
+}
+
+absl::StatusOr<MatrixSource> ReadMlxFloats(const Tensor& codes, const Tensor& scales,
+                                           const WantedMatrix& wanted) {
+  constexpr int kGroup = 32;
+  const auto with_columns = [&](int each) {
+    std::vector<int64_t> shape = wanted.shape;
+    shape.back() = CeilDiv(wanted.columns, each);
+    return shape;
+  };
+  if (codes.shape == with_columns(4)) return codes.Error("is MLX's mxfp8", kUseEightBits);
+  if (scales.shape == with_columns(16)) return codes.Error("is MLX's nvfp4", kUseAnother);
+  RETURN_IF_ERROR(CheckShape(codes, codes.shape, with_columns(8)));
+  RETURN_IF_ERROR(CheckShape(scales, scales.shape, with_columns(kGroup)));
+  return MatrixSource{.shape = {wanted.rows, wanted.columns, WeightFormat::Table(kGroup)},
+                      .data = codes.bytes,
+                      .scales = scales.bytes,
+                      .table = kE2M1,
+                      .layout = Layout::kMxfp4};
 }
 
 // Width and group follow from the shapes, since the number of columns is known.
 absl::StatusOr<MatrixSource> ReadMlx(const TensorTable& tensors, const Tensor& codes,
-                                     const std::string& module, const Wanted& wanted) {
+                                     const std::string& module, const WantedMatrix& wanted) {
   ASSIGN_OR_RETURN(const Tensor* scales, tensors.Require(module + ".scales"));
-  if (scales->dtype == "U8") {
-    return codes.Error("is in one of MLX's float modes (mxfp4, nvfp4 or mxfp8)", kUseAnother);
-  }
+  if (scales->dtype == "U8") return ReadMlxFloats(codes, *scales, wanted);
   ASSIGN_OR_RETURN(const FloatType type, FloatTypeOf(*scales));
   ASSIGN_OR_RETURN(const Tensor* biases, RequireOfType(tensors, module + ".biases", scales->dtype));
 
@@ -138,8 +143,14 @@ absl::StatusOr<MatrixSource> ReadMlx(const TensorTable& tensors, const Tensor& c
       .biases = biases->bytes};
 }
 
-absl::StatusOr<MatrixSource> ReadAnyFormat(const TensorTable& tensors, const Tensor& weight,
-                                           const std::string& module, const Wanted& wanted) {
+absl::StatusOr<MatrixSource> ReadAnyFormat(const Tensor& weight, const WantedMatrix& wanted) {
+  const TensorTable& tensors = wanted.tensors;
+  const std::string& module = wanted.module;
+  if (weight.name.ends_with(kAwqOrGptqCodes)) return ReadAwqOrGptq(weight, wanted);
+  if (weight.name.ends_with(kCompressedCodes)) return ReadCompressed(weight, wanted);
+  if (const Tensor* scale = tensors.Find(module + ".weight_scale")) {
+    return scale->Error("belongs to FP8 or W8A8", kUseEightBits);
+  }
   for (const char* type : {"nf4", "fp4"}) {
     if (const Tensor* state = tensors.Find(wanted.name + ".quant_state.bitsandbytes__" + type)) {
       return ReadBitsandbytes(tensors, weight, *state, wanted);
@@ -154,18 +165,32 @@ absl::StatusOr<MatrixSource> ReadAnyFormat(const TensorTable& tensors, const Ten
 
 }  // namespace
 
-absl::StatusOr<MatrixSource> ReadMatrix(const TensorTable& tensors, const std::string& name,
+const Tensor* FindWeights(const TensorTable& tensors, const std::string& name) {
+  for (const char* suffix : {kAwqOrGptqCodes, kCompressedCodes}) {
+    if (const Tensor* codes = tensors.Find(ModuleOf(name) + suffix)) return codes;
+  }
+  return tensors.Find(name);
+}
+
+absl::StatusOr<MatrixSource> ReadMatrix(const TensorTable& tensors, const Conventions& conventions,
+                                        const std::string& name,
                                         const std::vector<int64_t>& shape) {
   const int64_t rows = shape.size() == 3 ? shape[0] * shape[1] : shape[0];
-  const Wanted wanted{name, shape, static_cast<int>(rows), static_cast<int>(shape.back())};
-  const std::string module(absl::StripSuffix(wanted.name, ".weight"));
-  for (const auto& [suffix, format] : kForeignTensors) {
-    if (const Tensor* foreign = tensors.Find(module + suffix)) {
-      return foreign->Error("belongs to ", format, kUseAnother);
+  const WantedMatrix wanted{tensors,
+                            conventions,
+                            name,
+                            ModuleOf(name),
+                            shape,
+                            static_cast<int>(rows),
+                            static_cast<int>(shape.back())};
+  for (const auto& [suffix, format, advice] : kForeignTensors) {
+    if (const Tensor* foreign = tensors.Find(wanted.module + suffix)) {
+      return foreign->Error("belongs to ", format, advice);
     }
   }
-  ASSIGN_OR_RETURN(const Tensor* weight, tensors.Require(wanted.name));
-  ASSIGN_OR_RETURN(const MatrixSource source, ReadAnyFormat(tensors, *weight, module, wanted));
+  const Tensor* weight = FindWeights(tensors, name);
+  if (weight == nullptr) return tensors.Require(name).status();
+  ASSIGN_OR_RETURN(const MatrixSource source, ReadAnyFormat(*weight, wanted));
   if (const absl::Status status = source.Validate(); !status.ok()) {
     return weight->Error("cannot be loaded (", status.message(),
                          "); use another checkpoint of the model");
@@ -185,16 +210,6 @@ absl::StatusOr<std::vector<float>> ReadVector(const TensorTable& tensors, const 
     }
   }
   return values;
-}
-
-absl::Status CheckQuantizationMethod(const JsonNode& config) {
-  for (const JsonNode& level : {config, config["text_config"]}) {
-    const JsonNode node = level["quantization_config"]["quant_method"];
-    // MLX names no method, and old versions of transformers named none for bitsandbytes.
-    ASSIGN_OR_RETURN(const std::string method, node.GetOr<std::string>("bitsandbytes"));
-    if (!method.starts_with("bitsandbytes")) return node.Error("is \"", method, "\"", kUseAnother);
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace nibble

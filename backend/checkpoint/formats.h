@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/checkpoint/quantization_config.h"
 #include "backend/checkpoint/safetensors.h"
 #include "backend/model/model_spec.h"
 #include "base/json_file.h"
@@ -13,14 +14,13 @@
 
 namespace nibble {
 
+// The tensor with the weights or the codes of the matrix `name`, in any format. Null if none.
+const Tensor* FindWeights(const TensorTable& tensors, const std::string& name);
+
 // A validated source that views `tensors`. `shape` is {rows, columns}, or {count, rows, columns}
 // for a stack of matrices, which is returned as one with all their rows.
-absl::StatusOr<MatrixSource> ReadMatrix(const TensorTable& tensors, const std::string& name,
-                                        const std::vector<int64_t>& shape);
+absl::StatusOr<MatrixSource> ReadMatrix(const TensorTable& tensors, const Conventions& conventions,
+                                        const std::string& name, const std::vector<int64_t>& shape);
 absl::StatusOr<std::vector<float>> ReadVector(const TensorTable& tensors, const VectorSpec& spec);
-
-// Refuses a config.json that announces an unsupported format. Some of those store tensors that
-// would pass for a supported one.
-absl::Status CheckQuantizationMethod(const JsonNode& config);
 
 }  // namespace nibble

@@ -32,15 +32,10 @@ absl::StatusOr<std::optional<float>> ReadSetting(const JsonNode& node, float lea
   return std::optional(static_cast<float>(*value));
 }
 
-}  // namespace
+constexpr char kFile[] = "generation_config.json";
 
-absl::StatusOr<GenerationConfig> LoadGenerationConfig(const std::filesystem::path& folder) {
-  ASSIGN_OR_RETURN(const JsonNode model, ReadModelConfig(folder));
-  ASSIGN_OR_RETURN(const JsonNode file, JsonNode::ReadIfExists(folder / "generation_config.json"));
-  std::set<int32_t> eos_tokens;
-  for (const JsonNode& source : {file, model, model["text_config"]}) {
-    RETURN_IF_ERROR(AddEosTokens(source["eos_token_id"], eos_tokens));
-  }
+absl::StatusOr<GenerationConfig> Read(const JsonNode& file, std::set<int32_t> eos_tokens) {
+  RETURN_IF_ERROR(AddEosTokens(file["eos_token_id"], eos_tokens));
 
   GenerationConfig config{.eos_tokens = {eos_tokens.begin(), eos_tokens.end()}};
   ASSIGN_OR_RETURN(config.temperature, ReadSetting(file["temperature"], 0, FLT_MAX));
@@ -57,6 +52,25 @@ absl::StatusOr<GenerationConfig> LoadGenerationConfig(const std::filesystem::pat
   ASSIGN_OR_RETURN(const bool sample, file["do_sample"].GetOr(true));
   if (!sample) config.temperature = 0;
   return config;
+}
+
+}  // namespace
+
+absl::StatusOr<GenerationConfig> LoadGenerationConfig(const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(const JsonNode model, ReadModelConfig(folder));
+  ASSIGN_OR_RETURN(const JsonNode file, JsonNode::ReadIfExists(folder / kFile));
+  std::set<int32_t> eos_tokens;
+  for (const JsonNode& source : {model, model["text_config"]}) {
+    RETURN_IF_ERROR(AddEosTokens(source["eos_token_id"], eos_tokens));
+  }
+  return Read(file, std::move(eos_tokens));
+}
+
+absl::StatusOr<GenerationConfig> LoadGenerationConfig(const std::filesystem::path& adapter,
+                                                      const GenerationConfig& base) {
+  ASSIGN_OR_RETURN(const JsonNode file, JsonNode::ReadIfExists(adapter / kFile));
+  if (!file.present()) return base;
+  return Read(file, {base.eos_tokens.begin(), base.eos_tokens.end()});
 }
 
 }  // namespace nibble

@@ -25,5 +25,8 @@ struct GenerationConfig {
 
 // Reads config.json in `folder`, and generation_config.json if it is there.
 absl::StatusOr<GenerationConfig> LoadGenerationConfig(const std::filesystem::path& folder);
+// An adapter's generation_config.json adds to its base's EOS tokens, and replaces the rest.
+absl::StatusOr<GenerationConfig> LoadGenerationConfig(const std::filesystem::path& adapter,
+                                                      const GenerationConfig& base);
 
 }  // namespace nibble

@@ -13,7 +13,6 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 constexpr size_t kMaxDimensions = 32;
 constexpr char kDownloadAgain[] = "; download the file again";
 

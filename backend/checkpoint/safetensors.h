@@ -14,6 +14,8 @@
 
 namespace nibble {
 
+inline constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+
 struct Tensor {
   std::string file, name;
   std::string dtype;  // As the file spells it, such as "BF16".

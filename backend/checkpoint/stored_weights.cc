@@ -22,11 +22,16 @@ namespace {
 
 class StoredWeights final : public Weights {
  public:
-  StoredWeights(TensorTable tensors, const ModelSpec& model, MatrixSource::Quantize quantize)
-      : tensors_(std::move(tensors)), names_(tensors_), quantize_(quantize) {
+  StoredWeights(TensorTable tensors, const Conventions& conventions, const ModelSpec& model,
+                MatrixSource::Quantize quantize)
+      : tensors_(std::move(tensors)),
+        names_(tensors_),
+        conventions_(conventions),
+        quantize_(quantize) {
     // Writers keep either name of a tied pair. A head that is stored as well may differ, and wins.
-    const bool has_head = tensors_.Find(names_.Stored(model.head.name)) != nullptr;
-    const bool has_embedding = tensors_.Find(names_.Stored(model.embedding.name)) != nullptr;
+    const bool has_head = FindWeights(tensors_, names_.Stored(model.head.name)) != nullptr;
+    const bool has_embedding =
+        FindWeights(tensors_, names_.Stored(model.embedding.name)) != nullptr;
     if (model.tied_head && !(has_head && has_embedding)) {
       shared_name_ = has_head ? model.head.name : model.embedding.name;
     }
@@ -38,9 +43,15 @@ class StoredWeights final : public Weights {
   absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const override {
     const bool shared = shared_name_ && (spec.role == MatrixSpec::Role::kEmbedding ||
                                          spec.role == MatrixSpec::Role::kHead);
-    ASSIGN_OR_RETURN(const MatrixSource source,
-                     ReadMatrix(tensors_, names_.Stored(shared ? *shared_name_ : spec.name),
-                                {spec.rows, spec.columns}));
+    ASSIGN_OR_RETURN(
+        const MatrixSource source,
+        ReadMatrix(tensors_, conventions_, names_.Stored(shared ? *shared_name_ : spec.name),
+                   {spec.rows, spec.columns}));
+    const bool looked_up =
+        spec.role == MatrixSpec::Role::kEmbedding || spec.role == MatrixSpec::Role::kLayerEmbedding;
+    if (looked_up && !source.ColumnOrder().empty()) {
+      return Invalid(spec.name, " is an embedding in activation order", kUseAnother);
+    }
     return WithQuantize(source, spec.role, quantize_);
   }
 
@@ -57,7 +68,8 @@ class StoredWeights final : public Weights {
   }
 
   void Release(const MatrixSource& source) const override {
-    for (const auto range : {source.data, source.scales, source.biases}) tensors_.Evict(range);
+    for (const auto range : {source.data, source.scales, source.biases, source.zeros})
+      tensors_.Evict(range);
   }
 
   bool head_is_embedding() const override { return shared_name_.has_value(); }
@@ -67,6 +79,7 @@ class StoredWeights final : public Weights {
 
   TensorTable tensors_;
   TensorNames names_;
+  Conventions conventions_;
   MatrixSource::Quantize quantize_;
   std::optional<std::string> shared_name_;  // Of the tensor that is both embedding and head.
   // Read once, since a large mixture has tens of thousands of matrices.
@@ -87,7 +100,7 @@ absl::Status StoredWeights::Open(const ModelSpec& model) {
   }
   for (const BankSpec& spec : model.Banks()) {
     BankSource& bank = banks_[spec.name];
-    ASSIGN_OR_RETURN(bank, ReadBank(tensors_, names_, spec, decoded_scales_));
+    ASSIGN_OR_RETURN(bank, ReadBank(tensors_, conventions_, names_, spec, decoded_scales_));
     for (std::vector<MatrixSource>* part : {&bank.experts, &bank.up}) {
       for (MatrixSource& source : *part) {
         source = WithQuantize(source, MatrixSpec::Role::kProjection, quantize_);
@@ -150,11 +163,12 @@ absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder) {
 
 absl::StatusOr<std::unique_ptr<Weights>> OpenWeights(const std::filesystem::path& folder,
                                                      const ModelSpec& model,
-                                                     MatrixSource::Quantize quantize) {
-  ASSIGN_OR_RETURN(const JsonNode config, ReadModelConfig(folder));
-  RETURN_IF_ERROR(CheckQuantizationMethod(config));
+                                                     MatrixSource::Quantize quantize,
+                                                     bool headers_only) {
+  ASSIGN_OR_RETURN(Conventions conventions, LoadConventions(folder));
+  conventions.headers_only = headers_only;
   ASSIGN_OR_RETURN(TensorTable tensors, OpenTensors(folder));
-  auto weights = std::make_unique<StoredWeights>(std::move(tensors), model, quantize);
+  auto weights = std::make_unique<StoredWeights>(std::move(tensors), conventions, model, quantize);
   RETURN_IF_ERROR(weights->Open(model));
   return std::unique_ptr<Weights>(std::move(weights));
 }

@@ -5,6 +5,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "backend/checkpoint/formats.h"
 
 namespace nibble {
 namespace {
@@ -40,7 +41,7 @@ std::vector<std::string> TensorNames::Spellings(const std::string& name) const {
 std::string TensorNames::Stored(const std::string& name) const {
   const std::vector<std::string> names = Spellings(name);
   for (const std::string& spelling : names) {
-    if (tensors_.Find(spelling) != nullptr) return spelling;
+    if (FindWeights(tensors_, spelling) != nullptr) return spelling;
   }
   return names[0];
 }

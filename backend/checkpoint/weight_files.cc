@@ -130,6 +130,12 @@ absl::StatusOr<WeightFiles> ChooseWeightFiles(std::span<const std::string> files
     return Invalid(index_fault, ", and both ", *complete[0].begin(), " and ", *complete[1].begin(),
                    " start a complete set of shards; remove the set that is out of date");
   }
+  const auto is_auto_gptq = [](const std::string& name) {
+    return name.starts_with("gptq_model-") && name.ends_with(kExtension);
+  };
+  if (missing.empty() && complete.empty() && std::ranges::count_if(present, is_auto_gptq) == 1) {
+    return WeightFiles{.names = {*std::ranges::find_if(present, is_auto_gptq)}};
+  }
   if (complete.empty()) return missing.empty() ? NoWeights(present) : MissingShards(missing);
   return WeightFiles{.names = {complete[0].begin(), complete[0].end()},
                      .warning = absl::StrCat(index_fault, "; using the shards from ",

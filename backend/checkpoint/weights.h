@@ -39,10 +39,12 @@ class Weights {
 // included: kAffine4 to all but routers, and kNf4 to all but routers, embeddings and the head.
 
 // Maps the safetensors files of `folder`, and checks every tensor that `model` names, so that a
-// faulty checkpoint fails here, before anything is loaded.
+// faulty checkpoint fails here, before anything is loaded. With `headers_only` the files may lack
+// their data, and the result tells only formats and sizes.
 absl::StatusOr<std::unique_ptr<Weights>> OpenWeights(const std::filesystem::path& folder,
                                                      const ModelSpec& model,
-                                                     MatrixSource::Quantize quantize);
+                                                     MatrixSource::Quantize quantize,
+                                                     bool headers_only = false);
 
 // Weights for benchmarks, the same in every run. Embeddings dominate the residual stream.
 std::unique_ptr<Weights> RandomWeights(const ModelSpec& model, MatrixSource::Quantize quantize);

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/cuda/fused_scratch.h"
 #include "backend/cuda/stacked_projection.h"
 #include "backend/runtime/execute.h"
 #include "backend/runtime/plain_blocks.h"
@@ -22,13 +23,6 @@ using cuda::RowOrder;
 // worked out.
 constexpr size_t kDenseLookaheadBytes = 6 << 20, kMixtureLookaheadBytes = 12 << 20;
 constexpr int kMaxLookaheadTokens = 256;
-
-// Scratch that only fused blocks need.
-struct FusedScratch {
-  Array<Bf16> scaled;
-  Array<float> squares;
-  Array<Bf16> qkv;  // For layers with per-head norms.
-};
 
 // A block that reads the residual stream through a norm, and adds to it. Its last kernel prepares
 // the next block's norm, if that block is fused too.
@@ -50,7 +44,8 @@ class FusedBlock : public Block {
     if (!norm_is_prepared_) {
       RETURN_IF_ERROR(PrepareNorm(device, norm, pass.residual, norm_weight_.span(), state));
     }
-    return RunFused({device, pass, norm, state, next_norm_weight_.span(), next_weights_});
+    return RunFused(
+        {device, pass, norm, state, next_norm_weight_.span(), next_weights_, scratch_.terms});
   }
 
  protected:
@@ -61,13 +56,14 @@ class FusedBlock : public Block {
     cuda::NormState state;
     std::span<const float> next_norm_weight;
     std::span<const std::byte> next_weights;
+    const Array<Bf16>& terms;
 
     cuda::NormedProjection Through(const StackedProjection& projection) const {
-      return {state, norm->eps, projection.buffers()};
+      return {state, norm->eps, projection.buffers(pass, terms)};
     }
     absl::Status AddProjected(std::span<const Bf16> x, const StackedProjection& projection) const {
       ASSIGN_OR_RETURN(const LinearSpec spec, projection.SpecFor(pass.tokens));
-      cuda::Projection buffers = projection.buffers();
+      cuda::Projection buffers = projection.buffers(pass, terms);
       if (pass.tokens <= kMaxLookaheadTokens)
         buffers.lookahead = cuda::Lookahead::Of(next_weights, kDenseLookaheadBytes);
       return ProjectResidual(device, spec, x, buffers, pass.residual, next_norm_weight, state);
@@ -201,7 +197,7 @@ class FusedFeedForward : public FusedBlock {
   }
 
   std::span<const std::byte> FirstWeights() const override {
-    const cuda::TiledMatrix& tiles = cuda::CudaMatrix::TilesOf(*gate_up_.buffers().weights);
+    const cuda::TiledMatrix& tiles = cuda::CudaMatrix::TilesOf(gate_up_.matrix());
     return {tiles.data, tiles.bytes()};
   }
 
@@ -270,29 +266,14 @@ MaybeFused MakeAfterAttention(const LayerSpec& layer, const FusedScratch& scratc
   return nullptr;
 }
 
-absl::StatusOr<FusedScratch> AllocateScratch(const ModelSpec& spec, Device& device, size_t tokens) {
-  size_t qkv_width = 0;
-  for (const LayerSpec& layer : spec.layers) {
-    const AttentionLayerSpec& a = layer.attention;
-    if (!a.query_norm) continue;
-    qkv_width =
-        std::max<size_t>(qkv_width, size_t{1} * (a.query_heads + 2 * a.kv_heads) * a.head_dim);
-  }
-  FusedScratch scratch;
-  ASSIGN_OR_RETURN(scratch.scaled, device.Allocate<Bf16>(tokens * spec.hidden_size));
-  ASSIGN_OR_RETURN(scratch.squares,
-                   device.Allocate<float>(scratch.scaled.size() / cuda::kColumnsPerSquare));
-  ASSIGN_OR_RETURN(scratch.qkv, device.Allocate<Bf16>(tokens * qkv_width));
-  return scratch;
-}
-
 }  // namespace
 
 absl::StatusOr<Blocks> BuildFusedLayers(const ModelSpec& spec, Loader& loader,
                                         const Limits& limits) {
   if (spec.hidden_size % cuda::kTileColumns != 0) return BuildPlainLayers(spec, loader, limits);
-  ASSIGN_OR_RETURN(const FusedScratch scratch,
-                   AllocateScratch(spec, loader.device(), limits.max_batch_tokens));
+  FusedScratch scratch;
+  Allocator allocate{&loader.device()};
+  RETURN_IF_ERROR(scratch.Allocate(allocate, spec, limits));
   Blocks blocks;
   FusedBlock* before = nullptr;
   const auto add = [&](std::unique_ptr<FusedBlock> fused, const auto& make_plain) -> absl::Status {

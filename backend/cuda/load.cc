@@ -14,8 +14,8 @@ absl::StatusOr<std::unique_ptr<Backend>> LoadCudaBackend(std::unique_ptr<Device>
   int driver = 0;
   cudaDriverGetVersion(&driver);
   const DeviceProfile profile{
-      .slots = 256,
-      .max_batch_tokens = 4096,
+      .slots = kGpuSlots,
+      .max_batch_tokens = kGpuBatchTokens,
       .memory_fraction = options.gpu_memory_fraction,
       .memory_flag = "--gpu-memory-fraction",
       .warm_up_tokens = 512,

@@ -55,7 +55,25 @@ absl::StatusOr<StackedProjection> StackedProjection::Load(const ProjectionStack&
   projection.matrix_ = *std::move(matrix);
   ASSIGN_OR_RETURN(projection.bias_, device.CopyOf<float>(bias));
   loader.Account(sources, projection.matrix_->bytes() + bias.size() * sizeof(float));
+  std::vector<MatrixSpec> matrices;
+  for (const ProjectionSpec* part : parts) matrices.push_back(part->weight);
+  ASSIGN_OR_RETURN(projection.low_ranks_, loader.LoadLowRanks(matrices));
+  projection.order_ = order;
   return projection;
+}
+
+cuda::Projection StackedProjection::buffers(const Pass& pass, const Array<Bf16>& terms) const {
+  static_assert(cuda::kMaxParts <= kMaxLowRankParts);
+  cuda::Projection buffers{matrix_.get(), bias_.span()};
+  if (low_ranks_.empty() || pass.adapter_groups.empty()) return buffers;
+  const LowRankParams params = low_ranks_.Params(pass.tokens, pass.adapter_groups);
+  buffers.low_rank = {.params = params,
+                      .buffers = low_ranks_.Buffers(params, {}, pass.adapter_groups,
+                                                    terms.first(params.output_elements())),
+                      .parts = static_cast<int>(low_ranks_.part_rows().size()),
+                      .order = order_};
+  std::ranges::copy(low_ranks_.part_rows(), buffers.low_rank->part_rows);
+  return buffers;
 }
 
 }  // namespace nibble

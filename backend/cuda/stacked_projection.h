@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "backend/runtime/loader.h"
+#include "backend/runtime/block.h"
 #include "kernels/cuda/fused.h"
 
 namespace nibble {
@@ -13,7 +13,7 @@ using ProjectionStack = std::vector<const ProjectionSpec*>;
 // Projections of one input, loaded as one matrix and one bias.
 class StackedProjection {
  public:
-  // False if their formats differ.
+  // False if their formats, or the orders of their columns, differ.
   static absl::StatusOr<bool> CanLoad(const ProjectionStack& parts, const Loader& loader);
   static absl::StatusOr<StackedProjection> Load(const ProjectionStack& parts, cuda::RowOrder order,
                                                 Loader& loader);
@@ -21,11 +21,15 @@ class StackedProjection {
   absl::StatusOr<LinearSpec> SpecFor(int tokens, FloatType output = FloatType::kBf16) const {
     return LinearSpec::Create({tokens, matrix_->shape(), bias_.size() > 0, output});
   }
-  cuda::Projection buffers() const { return {matrix_.get(), bias_.span()}; }
+  const Matrix& matrix() const { return *matrix_; }
+  // `terms` is scratch, with room for the output. Only a pass with adapters needs it.
+  cuda::Projection buffers(const Pass& pass, const Array<Bf16>& terms) const;
 
  private:
   std::unique_ptr<Matrix> matrix_;
   Array<float> bias_;
+  cuda::RowOrder order_;
+  LowRanks low_ranks_;
 };
 
 }  // namespace nibble

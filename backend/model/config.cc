@@ -23,7 +23,7 @@ absl::StatusOr<JsonNode> ReadModelConfig(const std::filesystem::path& folder) {
     if (name.ends_with(".gguf")) {
       advice = name + " " + kGgufAdvice;
     } else if (name == "adapter_config.json") {
-      advice = "it holds an adapter, which must first be merged into its base model";
+      advice = "it holds an adapter, which cannot be another adapter's base";
     }
   }
   return absl::NotFoundError(absl::StrCat(folder.string(), " has no config.json: ", advice));

@@ -16,7 +16,7 @@ struct AttentionBlock final : Block {
     const std::span<Bf16> attended = pass.scratch.attended.first(q.size());
 
     RETURN_IF_ERROR(norm.Run(device, pass.residual, hidden));
-    RETURN_IF_ERROR(query.Run(device, hidden, q));
+    RETURN_IF_ERROR(query.Run(pass, hidden, q));
     RETURN_IF_ERROR(NormAndRotate(pass, query_norm, spec.query_heads, q));
     if (!spec.cache_layer) RETURN_IF_ERROR(Append(pass, hidden, cache));
     const AttentionParams attention{.tokens = pass.tokens,
@@ -30,7 +30,7 @@ struct AttentionBlock final : Block {
                                     .chained = pass.chained};
     RETURN_IF_ERROR(Execute(device, attention,
                             AttentionBuffers{q, cache.data, cache.rows, cache.pages, attended}));
-    RETURN_IF_ERROR(output.Run(device, attended, hidden));
+    RETURN_IF_ERROR(output.Run(pass, attended, hidden));
     RETURN_IF_ERROR(Normalize(device, post_norm, hidden));
     return Add(pass, hidden, pass.residual, residual_scale);
   }
@@ -41,11 +41,11 @@ struct AttentionBlock final : Block {
     const std::span<Bf16> k = Take(pass.scratch.key, pass.tokens, key.rows());
     const std::span<Bf16> v = pass.scratch.value.first(k.size());
 
-    RETURN_IF_ERROR(key.Run(device, normed, k));
+    RETURN_IF_ERROR(key.Run(pass, normed, k));
     if (spec.value_from_key && value_norm) {
       RETURN_IF_ERROR(value_norm->Run(device, k, v));  // Its copy saves a projection.
     } else {
-      RETURN_IF_ERROR((spec.value_from_key ? key : value).Run(device, normed, v));
+      RETURN_IF_ERROR((spec.value_from_key ? key : value).Run(pass, normed, v));
       RETURN_IF_ERROR(Normalize(device, value_norm, v));
     }
     RETURN_IF_ERROR(NormAndRotate(pass, key_norm, spec.kv_heads, k));

@@ -23,6 +23,7 @@ struct Limits {
   int head_rows = 0;         // On the rows of one HeadSlice. From `slots` to `max_batch_tokens`.
   int cache_groups = 0;      // Page tables in a row.
   int page_entries = 0;      // The size of LayerCache::pages, in every pass.
+  int adapters = 0;
 };
 
 // A layer's keys and values, and where one step's rows have theirs. The spans are device memory.
@@ -55,6 +56,10 @@ struct Pass {
   // keep nothing of it from one Run to the next.
   std::span<const LayerCache> caches;
   bool chained = false;  // As AttentionParams::chained.
+
+  // Both are empty if no token has an adapter. Otherwise each token but padding is in one group.
+  std::span<const AdapterGroup> adapter_groups;
+  std::span<const int32_t> adapters;  // [tokens]
 };
 
 // Owns its weights, and must not outlive their device.

@@ -39,11 +39,15 @@ absl::StatusOr<Projection> Projection::Load(const ProjectionSpec& spec, Loader& 
   if (spec.bias) {
     ASSIGN_OR_RETURN(projection.bias_, loader.LoadVector(*spec.bias));
   }
+  ASSIGN_OR_RETURN(projection.low_ranks_, loader.LoadLowRanks({&spec.weight, 1}));
   return projection;
 }
 
-absl::Status Projection::Run(Device& device, std::span<const Bf16> x, std::span<Bf16> y) const {
-  return Run(device, x, FloatType::kBf16, std::as_writable_bytes(y));
+absl::Status Projection::Run(const Pass& pass, std::span<const Bf16> x, std::span<Bf16> y) const {
+  RETURN_IF_ERROR(Run(pass.device, x, FloatType::kBf16, std::as_writable_bytes(y)));
+  if (low_ranks_.empty() || pass.adapter_groups.empty()) return absl::OkStatus();
+  const LowRankParams params = low_ranks_.Params(pass.tokens, pass.adapter_groups);
+  return Execute(pass.device, params, low_ranks_.Buffers(params, x, pass.adapter_groups, y));
 }
 
 absl::Status Projection::Run(Device& device, std::span<const Bf16> x, std::span<float> y) const {
@@ -56,6 +60,14 @@ absl::Status Projection::Run(Device& device, std::span<const Bf16> x, FloatType 
   const auto tokens = static_cast<int>(x.size() / shape.columns);
   ASSIGN_OR_RETURN(const auto spec, LinearSpec::Create({tokens, shape, bias_.size() > 0, output}));
   return device.Execute(device.Compile(spec), {x, matrix_.get(), bias_.span(), y});
+}
+
+absl::Status TakeRows(const Pass& pass, int adapter, std::span<const int32_t> sources,
+                      std::span<const std::byte> x, std::span<std::byte> y) {
+  const int rows = sources.empty() ? pass.tokens : static_cast<int>(sources.size());
+  const auto units = static_cast<int>(y.size() / rows / 2);
+  return Execute(pass.device, TakeRowsParams{pass.tokens, rows, units, adapter, !sources.empty()},
+                 TakeRowsBuffers{x, pass.adapters, sources, y});
 }
 
 absl::Status Add(const Pass& pass, std::span<const Bf16> x, std::span<Bf16> y, float x_scale,

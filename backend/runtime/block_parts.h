@@ -43,7 +43,9 @@ class Projection {
   static absl::StatusOr<Projection> Load(const ProjectionSpec& spec, Loader& loader);
 
   int rows() const { return matrix_->shape().rows; }
-  absl::Status Run(Device& device, std::span<const Bf16> x, std::span<Bf16> y) const;
+  // With a row for each of the pass's tokens, and the terms of their adapters.
+  absl::Status Run(const Pass& pass, std::span<const Bf16> x, std::span<Bf16> y) const;
+  // For a router or the head, which have no such terms.
   absl::Status Run(Device& device, std::span<const Bf16> x, std::span<float> y) const;
 
  private:
@@ -52,7 +54,13 @@ class Projection {
 
   std::shared_ptr<const Matrix> matrix_;
   Array<float> bias_;
+  LowRanks low_ranks_;
 };
+
+// Replaces y's rows with x's where the token has this adapter. Row i is token sources[i], or token
+// i if there are no sources.
+absl::Status TakeRows(const Pass& pass, int adapter, std::span<const int32_t> sources,
+                      std::span<const std::byte> x, std::span<std::byte> y);
 
 // y = (y + x_scale * x) * scale, with a row for each of the pass's tokens.
 absl::Status Add(const Pass& pass, std::span<const Bf16> x, std::span<Bf16> y, float x_scale = 1,

@@ -38,7 +38,8 @@ DeviceBackend::DeviceBackend(std::shared_ptr<Device> device, Workspace workspace
                 .slots = limits.slots,
                 .max_batch_tokens = limits.max_batch_tokens,
                 .groups = layout_.groups,
-                .deterministic = options.deterministic} {
+                .deterministic = options.deterministic,
+                .adapters = limits.adapters} {
   EstimateCosts(model_.spec, capacity_);
 }
 
@@ -70,13 +71,18 @@ absl::Status DeviceBackend::SetCache(int pages, int max_context) {
   checker_ = PlanChecker(capacity_, model_.spec.vocabulary_size);
 
   if (!record_) return absl::OkStatus();
-  for (const int rows : DecodeBuckets(limits_.slots)) {
-    const auto run = [this, shape = StepShape::DecodeOnly(rows)] {
+  const auto record = [this](const StepShape& shape) {
+    return device_->Record([this, shape] {
       RETURN_IF_ERROR(RunToLogits(shape));
       return RunFromLogits(shape, /*scored=*/false);
-    };
-    ASSIGN_OR_RETURN(std::unique_ptr<Recording> recording, device_->Record(run));
-    buckets_.push_back({rows, std::move(recording)});
+    });
+  };
+  for (const int rows : DecodeBuckets(limits_.slots)) {
+    const StepShape shape = StepShape::DecodeOnly(rows);
+    Bucket& bucket = buckets_.emplace_back(Bucket{rows});
+    ASSIGN_OR_RETURN(bucket.recording, record(shape));
+    if (limits_.adapters == 0) continue;
+    ASSIGN_OR_RETURN(bucket.with_adapters, record(shape.WithAdapters(limits_.adapters)));
   }
   return absl::OkStatus();
 }
@@ -144,8 +150,9 @@ absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Stag
   Recording* recording = nullptr;
   if (shape.decode_only && record_) {
     const Bucket& bucket = *std::ranges::lower_bound(buckets_, shape.rows, {}, &Bucket::rows);
-    shape = StepShape::DecodeOnly(bucket.rows);
-    recording = bucket.recording.get();
+    const bool adapted = shape.adapter_groups > 0;
+    shape = StepShape::DecodeOnly(bucket.rows).WithAdapters(adapted ? limits_.adapters : 0);
+    recording = (adapted ? bucket.with_adapters : bucket.recording).get();
   }
   ASSIGN_OR_RETURN(const auto projection, LinearSpec::Create({shape.tokens, model_.projection}));
   step.path = device_->Compile(projection).path;
@@ -228,7 +235,9 @@ Pass DeviceBackend::PassOf(const StepShape& shape) {
           .residual = workspace_.residual.first(residual_elements),
           .scratch = workspace_.scratch,
           .caches = caches_,
-          .chained = shape.chained};
+          .chained = shape.chained,
+          .adapter_groups = inputs.adapter_groups,
+          .adapters = inputs.adapters};
 }
 
 absl::Status DeviceBackend::RunHead(const StepShape& shape, int first) {

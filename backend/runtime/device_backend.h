@@ -17,7 +17,8 @@ namespace nibble {
 
 // The Backend of every device. A step is one upload of its inputs, the blocks, the head and the
 // sampler, one download of the tokens (and one of the scores, if any are wanted) and a fence. Steps
-// of decode rows alone are padded to a bucket, and replay that bucket's recording.
+// of decode rows alone are padded to a bucket, and replay that bucket's recording: one for steps
+// with adapters, and one that spends nothing on them.
 //
 // A step with masked rows replays the same recording with every row of the sampler skipped, and
 // Sample launches the sampler again.
@@ -45,6 +46,7 @@ class DeviceBackend final : public Backend {
   struct Bucket {
     int rows;
     std::unique_ptr<Recording> recording;
+    std::unique_ptr<Recording> with_adapters;  // Null if the model has none.
   };
   // What Sample and Wait need to know of a step. It goes with the Staging of the same index.
   struct Step {

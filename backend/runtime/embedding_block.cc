@@ -32,7 +32,7 @@ struct LayerInputs {
     const std::span<Bf16> inputs = Take(pass.scratch.layer_inputs, pass.tokens, projection.rows());
     const std::span<Bf16> projected = pass.scratch.gate.first(inputs.size());
     RETURN_IF_ERROR(table.Look(pass, inputs));
-    RETURN_IF_ERROR(projection.Run(pass.device, pass.residual, projected));
+    RETURN_IF_ERROR(projection.Run(pass, pass.residual, projected));
     RETURN_IF_ERROR(norm.Run(pass.device, projected, projected));
     return Add(pass, projected, inputs);
   }
@@ -45,10 +45,22 @@ struct LayerInputs {
 struct EmbeddingBlock final : Block {
   absl::Status Run(const Pass& pass) override {
     RETURN_IF_ERROR(table.Look(pass, pass.residual));
+    if (!pass.adapters.empty()) RETURN_IF_ERROR(LookInSaved(pass));
     return layer_inputs ? layer_inputs->Run(pass) : absl::OkStatus();
   }
 
+  absl::Status LookInSaved(const Pass& pass) const {
+    const std::span<Bf16> rows = pass.scratch.hidden.first(pass.residual.size());
+    for (const auto& [adapter, matrix] : saved) {
+      RETURN_IF_ERROR(Table{matrix, table.scale}.Look(pass, rows));
+      RETURN_IF_ERROR(
+          TakeRows(pass, adapter, {}, std::as_bytes(rows), std::as_writable_bytes(pass.residual)));
+    }
+    return absl::OkStatus();
+  }
+
   Table table;
+  std::vector<SavedMatrix> saved;
   std::optional<LayerInputs> layer_inputs;
 };
 
@@ -59,6 +71,7 @@ absl::StatusOr<std::unique_ptr<Block>> MakeEmbeddingBlock(const ModelSpec& spec,
                                                           Loader& loader) {
   auto block = std::make_unique<EmbeddingBlock>();
   block->table = {std::move(matrix), spec.embedding_scale};
+  ASSIGN_OR_RETURN(block->saved, loader.LoadSaved(MatrixSpec::Role::kEmbedding));
   if (spec.per_layer_inputs) {
     RETURN_IF_ERROR(block->layer_inputs.emplace().Load(*spec.per_layer_inputs, loader));
   }

@@ -28,11 +28,11 @@ struct DenseBranch {
     const std::span<Bf16> ups = pass.scratch.up.first(gates.size());
 
     RETURN_IF_ERROR(norm.Run(device, pass.residual, hidden));
-    RETURN_IF_ERROR(gate.Run(device, hidden, gates));
-    RETURN_IF_ERROR(up.Run(device, hidden, ups));
+    RETURN_IF_ERROR(gate.Run(pass, hidden, gates));
+    RETURN_IF_ERROR(up.Run(pass, hidden, ups));
     RETURN_IF_ERROR(Execute(device, GatedActivationParams{pass.tokens, gate.rows(), activation},
                             GatedActivationBuffers{gates, ups, gates}));
-    RETURN_IF_ERROR(down.Run(device, gates, hidden));
+    RETURN_IF_ERROR(down.Run(pass, gates, hidden));
     RETURN_IF_ERROR(Normalize(device, post_norm, hidden));
     return hidden;
   }
@@ -109,10 +109,10 @@ struct InputBranch {
 
     RETURN_IF_ERROR(Execute(device, GatherParams{pass.tokens * layers, pass.tokens, size},
                             GatherBuffers{all_inputs, own_rows.first(pass.tokens), inputs}));
-    RETURN_IF_ERROR(gate.Run(device, pass.residual, gates));
+    RETURN_IF_ERROR(gate.Run(pass, pass.residual, gates));
     RETURN_IF_ERROR(Execute(device, GatedActivationParams{pass.tokens, size, activation},
                             GatedActivationBuffers{gates, inputs, gates}));
-    RETURN_IF_ERROR(output.Run(device, gates, hidden));
+    RETURN_IF_ERROR(output.Run(pass, gates, hidden));
     RETURN_IF_ERROR(post_norm.Run(device, hidden, hidden));
     return hidden;
   }

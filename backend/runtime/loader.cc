@@ -4,6 +4,30 @@
 
 namespace nibble {
 
+absl::Status Loader::SetAdapters(std::span<const Adapter> adapters, int max_tokens) {
+  adapters_ = adapters;
+  return Allocator{&device_}(low_rank_workspace_, LowRanks::WorkspaceFloats(adapters, max_tokens));
+}
+
+absl::StatusOr<LowRanks> Loader::LoadLowRanks(std::span<const MatrixSpec> parts) {
+  ASSIGN_OR_RETURN(LowRanks low_ranks,
+                   LowRanks::Load(device_, adapters_, parts, low_rank_workspace_));
+  Account({}, low_ranks.bytes());
+  return low_ranks;
+}
+
+absl::StatusOr<std::vector<SavedMatrix>> Loader::LoadSaved(MatrixSpec::Role role) {
+  std::vector<SavedMatrix> saved;
+  for (int index = 0; index < std::ssize(adapters_); ++index) {
+    const std::optional<MatrixSource>& source = adapters_[index].Saved(role);
+    if (!source) continue;
+    ASSIGN_OR_RETURN(std::unique_ptr<Matrix> matrix, device_.Load(*source));
+    Account({}, matrix->bytes());
+    saved.push_back({index, std::move(matrix)});
+  }
+  return saved;
+}
+
 absl::StatusOr<std::unique_ptr<Matrix>> Loader::LoadMatrix(const MatrixSpec& spec) {
   ASSIGN_OR_RETURN(const MatrixSource source, weights_.Matrix(spec));
   absl::StatusOr<std::unique_ptr<Matrix>> matrix = device_.Load(source);

@@ -12,9 +12,15 @@
 #include "backend/checkpoint/weights.h"
 #include "backend/model/model_spec.h"
 #include "backend/runtime/expert_banks.h"
+#include "backend/runtime/low_ranks.h"
 #include "kernels/spec/device.h"
 
 namespace nibble {
+
+struct SavedMatrix {
+  int adapter;
+  std::shared_ptr<const Matrix> matrix;
+};
 
 // Moves tensors from a checkpoint to a device, and keeps count of them. It lives only as long as
 // the load; what it returns lives on.
@@ -24,6 +30,13 @@ class Loader {
 
   Device& device() const { return device_; }
   const Weights& weights() const { return weights_; }
+
+  // Call it before any load. The adapters must outlive the loader.
+  absl::Status SetAdapters(std::span<const Adapter> adapters, int max_tokens);
+
+  absl::StatusOr<LowRanks> LoadLowRanks(std::span<const MatrixSpec> parts);
+  // The matrices that adapters have in place of the embedding, or of the head.
+  absl::StatusOr<std::vector<SavedMatrix>> LoadSaved(MatrixSpec::Role role);
 
   absl::StatusOr<std::unique_ptr<Matrix>> LoadMatrix(const MatrixSpec& spec);
   absl::StatusOr<Array<float>> LoadVector(const VectorSpec& spec);
@@ -47,6 +60,8 @@ class Loader {
 
   Device& device_;
   const Weights& weights_;
+  std::span<const Adapter> adapters_;
+  Array<float> low_rank_workspace_;
   int64_t weight_bytes_ = 0;
   std::set<std::string> formats_;
   std::vector<std::pair<Rotation, Array<uint64_t>>> turns_;

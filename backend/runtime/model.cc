@@ -6,23 +6,21 @@
 #include "backend/runtime/plain_blocks.h"
 
 namespace nibble {
-namespace {
 
-// Devices keep dense weights, scales and biases in at least 16 bits each.
 size_t LeastBytes(const MatrixShape& shape) {
   if (shape.format.kind == WeightFormat::Kind::kDense) {
     return static_cast<size_t>(shape.rows) * shape.columns * sizeof(Bf16);
   }
-  const size_t values_per_group = shape.format.kind == WeightFormat::Kind::kAffine ? 2 : 1;
+  const size_t values_per_group = shape.format.kind == WeightFormat::Kind::kTable ? 1 : 2;
   return shape.data_bytes() + shape.scale_count() * values_per_group * sizeof(Bf16);
 }
 
-}  // namespace
-
-absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights, Device& device,
+absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights,
+                                std::span<const Adapter> adapters, Device& device,
                                 const Limits& limits, const LayerBuilder& build_layers) {
   Model model{.spec = spec};
   Loader loader(device, weights);
+  RETURN_IF_ERROR(loader.SetAdapters(adapters, limits.max_batch_tokens));
 
   ASSIGN_OR_RETURN(std::shared_ptr<const Matrix> matrix, loader.LoadMatrix(spec.embedding));
   ASSIGN_OR_RETURN(model.blocks.emplace_back(), MakeEmbeddingBlock(spec, matrix, loader));
@@ -31,7 +29,7 @@ absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights, D
   if (!weights.head_is_embedding()) {
     ASSIGN_OR_RETURN(matrix, loader.LoadMatrix(spec.head));
   }
-  ASSIGN_OR_RETURN(model.head, MakeHead(spec, matrix, loader));
+  ASSIGN_OR_RETURN(model.head, MakeHead(spec, matrix, loader, limits));
   model.experts = loader.experts();
 
   ASSIGN_OR_RETURN(const MatrixSource query, weights.Matrix(spec.layers[0].attention.query.weight));
@@ -44,13 +42,18 @@ absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights, D
   return model;
 }
 
-absl::StatusOr<WeightSizes> MeasureWeights(const ModelSpec& spec, const Weights& weights) {
+absl::StatusOr<WeightSizes> MeasureWeights(const ModelSpec& spec, const Weights& weights,
+                                           std::span<const Adapter> adapters,
+                                           size_t (*bytes_of)(const MatrixShape&)) {
   WeightSizes sizes;
+  for (const Adapter& adapter : adapters)
+    sizes.quantized_bytes = sizes.bytes += adapter.device_bytes();
   const auto add = [&](MatrixSource source, MatrixSpec::Role role) {
-    sizes.bytes += LeastBytes(source.loaded_shape());
+    sizes.bytes += bytes_of(source.loaded_shape());
+    sizes.formats.insert(source.format_name());
     source.quantize = MatrixSource::Quantize::kNo;
     sizes.quantized_bytes +=
-        LeastBytes(WithQuantize(source, role, MatrixSource::Quantize::kAffine4).loaded_shape());
+        bytes_of(WithQuantize(source, role, MatrixSource::Quantize::kAffine4).loaded_shape());
   };
   for (const MatrixSpec& matrix : spec.Matrices()) {
     if (matrix.role == MatrixSpec::Role::kHead && weights.head_is_embedding()) continue;

@@ -22,8 +22,8 @@ absl::StatusOr<std::unique_ptr<Block>> MakeFeedForwardBlock(const ModelSpec& spe
                                                             Loader& loader, const Limits& limits);
 
 absl::StatusOr<std::unique_ptr<Head>> MakeHead(const ModelSpec& spec,
-                                               std::shared_ptr<const Matrix> matrix,
-                                               Loader& loader);
+                                               std::shared_ptr<const Matrix> matrix, Loader& loader,
+                                               const Limits& limits);
 
 // The default LayerBuilder: an attention and a feed-forward block for each layer.
 absl::StatusOr<Blocks> BuildPlainLayers(const ModelSpec& spec, Loader& loader,

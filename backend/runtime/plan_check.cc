@@ -113,6 +113,7 @@ absl::Status PlanChecker::CheckRow(const StepRow& row) const {
   RETURN_IF_ERROR(CheckRange("the number of tokens", tokens, 1, capacity_.max_context));
   RETURN_IF_ERROR(CheckRange("position", row.position, 0, capacity_.max_context - tokens));
   RETURN_IF_ERROR(CheckRange("prompt_length", row.prompt_length, 0, capacity_.max_context));
+  RETURN_IF_ERROR(CheckRange("adapter", row.adapter, kNoAdapter, capacity_.adapters - 1));
   if (capacity_.deterministic && row.position < row.prompt_length &&
       row.position + tokens > row.prompt_length) {
     return Invalid("tokens spans the prompt's end, at position ", row.prompt_length);

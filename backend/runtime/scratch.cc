@@ -5,6 +5,12 @@
 namespace nibble {
 
 absl::StatusOr<Scratch> Scratch::Create(Device& device, const ModelSpec& spec, int max_tokens) {
+  Allocator allocate{&device};
+  return Create(allocate, spec, max_tokens);
+}
+
+absl::StatusOr<Scratch> Scratch::Create(Allocator& allocate, const ModelSpec& spec,
+                                        int max_tokens) {
   // The most that any layer takes for a token, and the two sizes that are not by the token.
   size_t query = 0, kv = 0, width = 0, mixed = 0, experts = 0, top_k = 0, gated = 0;
   size_t offsets = 0, workspace = 0;
@@ -30,12 +36,7 @@ absl::StatusOr<Scratch> Scratch::Create(Device& device, const ModelSpec& spec, i
   raise(width, inputs);  // Their two terms are made apart.
 
   Scratch scratch;
-  const auto allocate = [&]<class T>(Array<T>& array, size_t count) -> absl::Status {
-    if (count == 0) return absl::OkStatus();
-    ASSIGN_OR_RETURN(array, device.Allocate<T>(count));
-    scratch.device_bytes += count * sizeof(T);
-    return absl::OkStatus();
-  };
+
   const size_t tokens = max_tokens;
   RETURN_IF_ERROR(allocate(scratch.hidden, tokens * spec.hidden_size));
   RETURN_IF_ERROR(allocate(scratch.query, tokens * query));

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "backend/model/model_spec.h"
+#include "backend/runtime/allocator.h"
 #include "kernels/spec/device.h"
 
 namespace nibble {
@@ -13,6 +14,7 @@ namespace nibble {
 // `layer_inputs`.
 struct Scratch {
   static absl::StatusOr<Scratch> Create(Device& device, const ModelSpec& spec, int max_tokens);
+  static absl::StatusOr<Scratch> Create(Allocator& allocate, const ModelSpec& spec, int max_tokens);
 
   Array<Bf16> hidden;           // [tokens][hidden_size]
   Array<Bf16> query, attended;  // [tokens][query_heads][head_dim]
@@ -31,8 +33,6 @@ struct Scratch {
   Array<Bf16> gated;               // [tokens][top_k][width]
   Array<float> parts;              // [tokens][top_k][hidden_size]
   Array<std::byte> workspace;      // BankProduct::workspace_bytes() of either bank
-
-  size_t device_bytes = 0;  // Of all these.
 };
 
 }  // namespace nibble

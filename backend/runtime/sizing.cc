@@ -62,17 +62,21 @@ int64_t EntriesOfRow(const Capacity& capacity) {
 }  // namespace
 
 Sizing::Sizing(const BackendOptions& options, const DeviceProfile& profile, const ModelSpec& spec,
-               const Device& device, const MemoryInfo& memory)
+               std::string device_name, int page_tokens, const MemoryInfo& memory)
     : options_(options),
       profile_(profile),
       spec_(spec),
-      device_name_(device.name()),
+      device_name_(std::move(device_name)),
       wanted_context_(options.max_context > 0 ? options.max_context : spec.max_context),
       layout_(CacheLayout::Of(spec, wanted_context_)),
-      page_tokens_(device.page_tokens()),
+      page_tokens_(page_tokens),
       page_bytes_(layout_.PageBytes(page_tokens_)),
       usable_bytes_(ShareOf(memory.free_bytes, 1 - kHeadroom)),
       budget_bytes_(std::min(usable_bytes_, ShareOf(memory.total_bytes, profile.memory_fraction))) {
+}
+
+size_t Sizing::SequenceBytes(const Limits& limits) const {
+  return CapacityOf(limits).PagesOfSequence(limits.max_context) * page_bytes_;
 }
 
 absl::Status Sizing::CheckWeights(const WeightSizes& weights) const {
@@ -94,6 +98,7 @@ absl::StatusOr<Limits> Sizing::ChooseLimits(size_t used_bytes) const {
   }
   if (limits.slots == 0) limits.slots = std::min(profile_.slots, limits.max_batch_tokens);
   limits.head_rows = std::min(std::max(limits.slots, kMinHeadRows), limits.max_batch_tokens);
+  limits.adapters = static_cast<int>(options_.adapters.size());
   limits.cache_groups = static_cast<int>(layout_.groups.size());
 
   // The cache can only get smaller than it would be now, so page tables need room for no more.

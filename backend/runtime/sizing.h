@@ -21,10 +21,12 @@ class Sizing {
  public:
   // `memory` is the device's, before anything was put on it.
   Sizing(const BackendOptions& options, const DeviceProfile& profile, const ModelSpec& spec,
-         const Device& device, const MemoryInfo& memory);
+         std::string device_name, int page_tokens, const MemoryInfo& memory);
 
   const CacheLayout& layout() const { return layout_; }
   size_t page_bytes() const { return page_bytes_; }
+
+  size_t SequenceBytes(const Limits& limits) const;  // The cache of one of the longest.
 
   absl::Status CheckWeights(const WeightSizes& weights) const;
   // These two take the memory that is, or will be, in use for other things than the cache.

@@ -70,19 +70,24 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
   const std::shared_ptr<Device> device = std::move(owned_device);
   ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(options.folder));
   ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights, ChooseWeights(options, spec));
-  ASSIGN_OR_RETURN(const WeightSizes weight_sizes, MeasureWeights(spec, *weights));
+  ASSIGN_OR_RETURN(const std::vector<Adapter> adapters, OpenAdapters(options.adapters, spec));
+  for (const Adapter& adapter : adapters) {
+    if (!adapter.warning().empty()) spdlog::warn("{}", adapter.warning());
+  }
+  ASSIGN_OR_RETURN(const WeightSizes weight_sizes, MeasureWeights(spec, *weights, adapters));
   ASSIGN_OR_RETURN(const MemoryInfo before, device->memory());
 
   // Whatever can be known not to fit is refused before the slow part.
-  const Sizing sizing(options, profile, spec, *device, before);
+  const Sizing sizing(options, profile, spec, device->name(), device->page_tokens(), before);
   RETURN_IF_ERROR(sizing.CheckWeights(weight_sizes));
   ASSIGN_OR_RETURN(const Limits limits, sizing.ChooseLimits(weight_sizes.bytes));
   absl::StatusOr<Workspace> workspace = Workspace::Create(*device, spec, limits);
   RETURN_IF_ERROR(sizing.Explain(workspace.status()));
-  const size_t workspace_bytes = workspace->device_bytes;
+  const size_t workspace_bytes = Workspace::DeviceBytes(spec, limits);
   RETURN_IF_ERROR(sizing.ChooseCache(limits, weight_sizes.bytes + workspace_bytes).status());
 
-  absl::StatusOr<Model> model = LoadModel(spec, *weights, *device, limits, profile.build_layers);
+  absl::StatusOr<Model> model =
+      LoadModel(spec, *weights, adapters, *device, limits, profile.build_layers);
   RETURN_IF_ERROR(sizing.Explain(model.status()));
   RETURN_IF_ERROR(sizing.Explain(ChooseExpertKernels(
       *device, workspace->scratch, limits.max_batch_tokens, model->experts, options.grouped_from)));

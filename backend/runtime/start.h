@@ -13,6 +13,10 @@
 
 namespace nibble {
 
+// The defaults of --max-running and --max-batch-tokens. On a CPU a step's time grows with its
+// tokens from the first few on, so large steps would only stall the streams.
+inline constexpr int kGpuSlots = 256, kGpuBatchTokens = 4096, kCpuSlots = 8, kCpuBatchTokens = 128;
+
 // What differs between kinds of device.
 struct DeviceProfile {
   // Defaults for the flags.

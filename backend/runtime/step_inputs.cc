@@ -24,6 +24,8 @@ void ForEachInput(StepInputs& inputs, const StepShape& shape, int groups, int pa
   place(inputs.ids, shape.tokens);
   place(inputs.positions, shape.tokens);
   place(inputs.places, groups * shape.tokens);
+  place(inputs.adapter_groups, shape.adapter_groups);
+  place(inputs.adapters, shape.adapter_groups > 0 ? shape.tokens : 0);
   place(inputs.sources, shape.decode_only ? 0 : shape.outputs);
   place(inputs.top_counts, shape.outputs);
   place(inputs.chosen, shape.outputs);
@@ -49,6 +51,33 @@ void WriteTokens(const StepRow& row, int first_token, const StepInputs& inputs) 
     inputs.positions[first_token + i] = row.position + i;
   }
 }
+
+// Sorts tokens into the step's AdapterGroups, if it has any.
+class AdapterGrouping {
+ public:
+  AdapterGrouping(const StepInputs& inputs, int adapters) : inputs_(inputs) {
+    if (inputs.adapters.empty()) return;
+    open_.resize(1 + adapters);
+    std::ranges::fill(inputs.adapters, kNoAdapter);
+    std::ranges::fill(inputs.adapter_groups, AdapterGroup{kNoAdapter, 0, {}});
+  }
+
+  void Add(int adapter, int first_token, int count) {
+    if (open_.empty()) return;
+    AdapterGroup*& group = open_[1 + adapter];
+    for (int token = first_token; token < first_token + count; ++token) {
+      if (group == nullptr || group->count == AdapterGroup::kMaxTokens)
+        group = &inputs_.adapter_groups[used_++];
+      inputs_.adapters[token] = group->adapter = adapter;
+      group->tokens[group->count++] = token;
+    }
+  }
+
+ private:
+  const StepInputs& inputs_;
+  std::vector<AdapterGroup*> open_;  // The last group of no adapter, and then of each.
+  size_t used_ = 0;
+};
 
 // Writes a group's pages as the device's, and returns how many those are.
 int WritePages(std::span<const int32_t> pages, int scale, std::span<int32_t> entries) {
@@ -106,7 +135,17 @@ StepShape StepShape::Of(const StepPlan& plan, const Capacity& capacity) {
   shape.chained = shape.rows > std::ssize(plan.rows);
   const bool only_samples = shape.sampled > 0 && shape.outputs == shape.sampled;
   const bool recordable = shape.decode_rows == shape.rows && only_samples && !shape.chained;
-  return recordable ? DecodeOnly(shape.rows) : shape;
+  if (recordable) shape = DecodeOnly(shape.rows);
+  const auto adapted = [](const StepRow& row) { return row.adapter != kNoAdapter; };
+  return shape.WithAdapters(std::ranges::any_of(plan.rows, adapted) ? capacity.adapters : 0);
+}
+
+StepShape StepShape::WithAdapters(int adapters) const {
+  StepShape shape = *this;
+  // As many as possible have a single token.
+  const int single = std::min(tokens, 1 + adapters);
+  shape.adapter_groups = adapters == 0 ? 0 : single + (tokens - single) / AdapterGroup::kMaxTokens;
+  return shape;
 }
 
 std::vector<int> DecodeBuckets(int slots) {
@@ -149,6 +188,7 @@ absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& sha
   int next_decode_row = 0, next_prefill_row = shape.decode_rows;
   int next_prefill_token = shape.decode_rows;
   int next_sample = 0, next_target = shape.sampled, next_page = 0;
+  AdapterGrouping grouping(inputs, capacity.adapters);
 
   for (const StepRow& row : plan.rows) {
     const auto tokens = static_cast<int>(row.tokens.size());
@@ -158,6 +198,7 @@ absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& sha
     (decode ? next_decode_row : next_prefill_token) += tokens;
 
     WriteTokens(row, first_token, inputs);
+    grouping.Add(row.adapter, first_token, tokens);
     next_page = WriteTables(row, index, first_token, next_page, shape, capacity, inputs);
 
     RowOutputs outputs{.score_sample = row.sample && row.score_sample,

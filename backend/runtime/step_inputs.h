@@ -23,9 +23,12 @@ struct StepShape {
   int sampled = 0;      // The first outputs. The rest are targets.
   // Every row is a decode row, and output i is token i: the form of step that is recorded.
   bool decode_only = false;
-  bool chained = false;  // Several decode rows come from one row of the plan.
+  bool chained = false;    // Several decode rows come from one row of the plan.
+  int adapter_groups = 0;  // None unless a row has an adapter.
 
   static StepShape DecodeOnly(int rows) { return {rows, rows, rows, rows, rows, true}; }
+  // With room for the groups of any mix of so many adapters and none.
+  StepShape WithAdapters(int adapters) const;
   // Without padding.
   static StepShape Of(const StepPlan& plan, const Capacity& capacity);
 };
@@ -39,9 +42,11 @@ struct StepInputs {
   std::span<AttentionRow> rows;       // [groups][rows]
   std::span<int32_t> ids, positions;  // [tokens]
   std::span<int32_t> places;          // [groups][tokens]
-  std::span<int32_t> sources;         // [outputs]: the token of each. Empty if decode_only.
-  std::span<int32_t> top_counts;      // [outputs]: -1 where no score is wanted
-  std::span<int32_t> chosen;  // [outputs]: the samples, which the device writes; the targets
+  std::span<AdapterGroup> adapter_groups;
+  std::span<int32_t> adapters;    // [tokens], or empty without groups
+  std::span<int32_t> sources;     // [outputs]: the token of each. Empty if decode_only.
+  std::span<int32_t> top_counts;  // [outputs]: -1 where no score is wanted
+  std::span<int32_t> chosen;      // [outputs]: the samples, which the device writes; the targets
   std::span<int32_t> pages;  // [page_entries], of all groups. Last: only the part in use is copied.
 
   static size_t Bytes(const StepShape& shape, int groups, int page_entries);

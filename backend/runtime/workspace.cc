@@ -4,32 +4,46 @@
 
 namespace nibble {
 
-absl::StatusOr<Workspace> Workspace::Create(Device& device, const ModelSpec& spec,
-                                            const Limits& limits) {
-  // Every token may have a target, and every row a sample besides.
-  const StepShape largest{.tokens = limits.max_batch_tokens,
-                          .rows = limits.slots,
-                          .outputs = limits.max_batch_tokens + limits.slots,
-                          .sampled = limits.slots};
-  const size_t tokens = largest.tokens, vocabulary = spec.vocabulary_size;
+namespace {
 
-  Workspace workspace;
-  const auto allocate = [&]<class T>(Array<T>& array, size_t count) -> absl::Status {
-    ASSIGN_OR_RETURN(array, device.Allocate<T>(count));
-    workspace.device_bytes += count * sizeof(T);
-    return absl::OkStatus();
-  };
+// Every token may have a target, and every row a sample besides.
+StepShape LargestStep(const Limits& limits) {
+  const StepShape shape{.tokens = limits.max_batch_tokens,
+                        .rows = limits.slots,
+                        .outputs = limits.max_batch_tokens + limits.slots,
+                        .sampled = limits.slots};
+  return shape.WithAdapters(limits.adapters);
+}
+
+absl::Status AllocateArrays(Workspace& workspace, Allocator& allocate, const ModelSpec& spec,
+                            const Limits& limits) {
+  const StepShape largest = LargestStep(limits);
+  const size_t tokens = largest.tokens, vocabulary = spec.vocabulary_size, slots = limits.slots;
   RETURN_IF_ERROR(allocate(workspace.inputs,
                            StepInputs::Bytes(largest, limits.cache_groups, limits.page_entries)));
   RETURN_IF_ERROR(allocate(workspace.residual, tokens * spec.hidden_size));
-  ASSIGN_OR_RETURN(workspace.scratch, Scratch::Create(device, spec, limits.max_batch_tokens));
-  workspace.device_bytes += workspace.scratch.device_bytes;
+  ASSIGN_OR_RETURN(workspace.scratch, Scratch::Create(allocate, spec, limits.max_batch_tokens));
   RETURN_IF_ERROR(allocate(workspace.logits, limits.head_rows * vocabulary));
-  const size_t mask_words = MaskWords(spec.vocabulary_size);
-  RETURN_IF_ERROR(allocate(workspace.masks, limits.slots * mask_words));
-  RETURN_IF_ERROR(allocate(workspace.scores, largest.outputs));
+  RETURN_IF_ERROR(allocate(workspace.masks, slots * MaskWords(spec.vocabulary_size)));
+  return allocate(workspace.scores, largest.outputs);
+}
+
+}  // namespace
+
+size_t Workspace::DeviceBytes(const ModelSpec& spec, const Limits& limits) {
+  Workspace unused;
+  Allocator count;
+  AllocateArrays(unused, count, spec, limits).IgnoreError();
+  return count.bytes + sizeof(TokenState) * limits.slots * spec.vocabulary_size;
+}
+
+absl::StatusOr<Workspace> Workspace::Create(Device& device, const ModelSpec& spec,
+                                            const Limits& limits) {
+  const StepShape largest = LargestStep(limits);
+  Workspace workspace;
+  Allocator allocate{&device};
+  RETURN_IF_ERROR(AllocateArrays(workspace, allocate, spec, limits));
   ASSIGN_OR_RETURN(workspace.slots, SlotTable::Create(device, limits.slots, spec.vocabulary_size));
-  workspace.device_bytes += workspace.slots.states().size_bytes();
 
   for (Staging& staging : workspace.staging) {
     ASSIGN_OR_RETURN(staging.inputs, device.AllocateStaging<std::byte>(workspace.inputs.size()));

@@ -26,6 +26,7 @@ struct Staging {
 struct Workspace {
   static absl::StatusOr<Workspace> Create(Device& device, const ModelSpec& spec,
                                           const Limits& limits);
+  static size_t DeviceBytes(const ModelSpec& spec, const Limits& limits);
 
   Array<std::byte> inputs;  // Holds a StepInputs.
   Array<Bf16> residual;     // [max_batch_tokens][hidden_size]
@@ -35,7 +36,6 @@ struct Workspace {
   Array<PositionScores> scores;  // One for each output.
   SlotTable slots;
   std::array<Staging, Backend::kMaxOutstanding> staging;
-  size_t device_bytes = 0;
 };
 
 }  // namespace nibble

@@ -64,6 +64,9 @@ class Round {
         std::mt19937_64& random)
       : load_(load), options_(options), streams_(load.callers), settled_(load.callers) {
     for (Stream& stream : streams_) stream.request = RandomRequest(load, vocabulary_size, random);
+    for (size_t i = 0; i < streams_.size() && !load.models.empty(); ++i) {
+      streams_[i].request.set_model(load.models[i % load.models.size()]);
+    }
     long_prompt_ = RandomRequest({.prompt_tokens = load.long_prompt_tokens, .output_tokens = 1},
                                  vocabulary_size, random);
   }

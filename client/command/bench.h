@@ -22,6 +22,7 @@ struct BenchLoad {
   // If not 0, one more caller sends a prompt of this length once all the others are generating. The
   // round ends with its first token, and until then the others must not run out of output_tokens.
   int long_prompt_tokens = 0;
+  std::vector<std::string> models;  // Callers take them in turn.
 };
 
 // The arrival times of tokens, over any number of streams.

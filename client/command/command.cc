@@ -148,6 +148,8 @@ void AddRequestOptions(CLI::App& command, v1::GenerateRequest& request) {
     request.add_stop_token_ids(ParseNumber<int32_t>("--stop-token-id", text));
   };
 
+  command.add_option("--model", *request.mutable_model(), "An adapter's name, or the base's")
+      ->type_name("NAME");
   field("--max-tokens", &Request::set_max_tokens, "The most tokens to generate");
   field("--min-tokens", &Request::set_min_tokens, "Do not end before this many tokens");
   field("--temperature", &Request::set_temperature, "0 is greedy");
@@ -199,6 +201,10 @@ void AddBenchOptions(CLI::App& command, Flags& flags) {
   setting("--temperature", flags.load.temperature, "0 is greedy");
   setting("--top-p", flags.load.top_p, "Keep the likeliest tokens up to this probability");
   setting("--repetition-penalty", flags.load.repetition_penalty, "1 has no effect");
+  command
+      .add_option("--model", flags.load.models, "An adapter's name; callers take several in turn")
+      ->type_name("NAME")
+      ->allow_extra_args(false);
   CLI::Option* unary = command.add_flag("--unary", flags.load.unary, "Take each answer whole");
   AddInRange(command, "--long-prompt-tokens",
              "Time the callers' longest wait while one more prompt of this length is read", 1,
@@ -210,6 +216,7 @@ void AddBenchOptions(CLI::App& command, Flags& flags) {
 absl::Status CheckTexts(const Flags& flags) {
   RETURN_IF_ERROR(CheckUtf8("the prompt", flags.prompt.value_or("")));
   for (const std::string& stop : flags.request.stop()) RETURN_IF_ERROR(CheckUtf8("--stop", stop));
+  RETURN_IF_ERROR(CheckUtf8("--model", flags.request.model()));
   RETURN_IF_ERROR(CheckUtf8("--system", flags.system.value_or("")));
   return CheckUtf8("--template-arguments", flags.template_arguments);
 }
@@ -263,7 +270,8 @@ absl::Status Chat(const Flags& flags, const Console& console) {
   if (console.input == nullptr) {
     ASSIGN_OR_RETURN(const v1::ModelInfo model,
                      client.GetModelInfo(flags.Options(kQuickCallTimeout)));
-    console.errors << "This is " << model.name()
+    console.errors << "This is "
+                   << (flags.request.model().empty() ? model.name() : flags.request.model())
                    << ". Ctrl-C stops an answer, /clear starts anew, and Ctrl-D leaves.\n";
   }
   return session.Run();
@@ -276,6 +284,7 @@ absl::Status Info(const Flags& flags, const Console& console) {
     console.output << absl::StrFormat("%-17s", name) << value << '\n';
   };
   line("name", model.name());
+  if (model.models_size() > 1) line("models", absl::StrJoin(model.models(), ", "));
   line("architecture", model.architecture());
   line("device", model.device());
   line("weight_formats", absl::StrJoin(model.weight_formats(), ", "));

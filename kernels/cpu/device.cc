@@ -108,6 +108,12 @@ class CpuDevice final : public Device {
   absl::Status Launch(const EmbeddingParams& params, const EmbeddingBuffers& buffers) override {
     return RunNow(params, buffers);
   }
+  absl::Status Launch(const LowRankParams& params, const LowRankBuffers& buffers) override {
+    return RunNow(params, buffers);
+  }
+  absl::Status Launch(const TakeRowsParams& params, const TakeRowsBuffers& buffers) override {
+    return RunNow(params, buffers);
+  }
   absl::Status Launch(const CacheAppendParams& params, const CacheAppendBuffers& buffers) override {
     return RunNow(params, buffers);
   }

@@ -95,9 +95,9 @@ class GroupedProduct {
     return {bands, count};
   }
 
-  // A thread's scratch holds the sums of two matrices, and then the widened tokens.
+  // A thread's scratch holds the sums of two matrices, and then the widened tokens of each.
   static constexpr size_t kSumFloats = kBandTokens * kMaxPanelRows;
-  size_t WorkFloats() const { return 2 * kSumFloats + kBandTokens * stride_; }
+  size_t WorkFloats() const { return 2 * (kSumFloats + kBandTokens * stride_); }
 
   void Multiply(const Band& band, int64_t first_panel, int64_t end_panel, int thread) const {
     if (first_panel == end_panel) return;
@@ -105,15 +105,23 @@ class GroupedProduct {
     const size_t panel_rows = simd_.panel_rows;
     float* work = context_.own[thread].Get<float>(WorkFloats());
     const Strided<float> sums{work, panel_rows}, up_sums{work + kSumFloats, panel_rows};
-    float* wide = work + 2 * kSumFloats;
-    for (int i = 0; i < band.places; ++i) {
-      const Bf16* x = buffers_.x + RowOf(buffers_.x_rows, band.first_place + i) * shape.columns;
-      WidenToken(simd_, x, shape.columns, wide + i * stride_);
+    const auto widen = [&](const PanelMatrix& matrix, float* to) {
+      for (int i = 0; i < band.places; ++i) {
+        const Bf16* x = buffers_.x + RowOf(buffers_.x_rows, band.first_place + i) * shape.columns;
+        WidenToken(simd_, matrix, x, to + i * stride_);
+      }
+      return to;
+    };
+    float* wide = widen(bank_.expert(band.expert), work + 2 * kSumFloats);
+    const float* up_wide = wide;
+    if (shape.gated && bank_.up(band.expert).order() != bank_.expert(band.expert).order()) {
+      up_wide = widen(bank_.up(band.expert), wide + kBandTokens * stride_);
     }
     for (int64_t panel = first_panel; panel < end_panel; ++panel) {
       MultiplyPanel(simd_, bank_.expert(band.expert), panel, {wide, stride_}, band.places, sums);
       if (shape.gated) {
-        MultiplyPanel(simd_, bank_.up(band.expert), panel, {wide, stride_}, band.places, up_sums);
+        MultiplyPanel(simd_, bank_.up(band.expert), panel, {up_wide, stride_}, band.places,
+                      up_sums);
       }
       for (int i = 0; i < band.places; ++i) {
         Write(band.first_place + i, panel, sums.row(i), up_sums.row(i));

@@ -44,6 +44,8 @@ void Run(Context& context, const GatherParams& params, const GatherBuffers& buff
 void Run(Context& context, const RopeParams& params, const RopeBuffers& buffers);
 void Run(Context& context, const LinearPlan& plan, const LinearBuffers& buffers);
 void Run(Context& context, const EmbeddingParams& params, const EmbeddingBuffers& buffers);
+void Run(Context& context, const LowRankParams& params, const LowRankBuffers& buffers);
+void Run(Context& context, const TakeRowsParams& params, const TakeRowsBuffers& buffers);
 void Run(Context& context, const CacheAppendParams& params, const CacheAppendBuffers& buffers);
 void Run(Context& context, const AttentionParams& params, const AttentionBuffers& buffers);
 void Run(Context& context, const SampleParams& params, const SampleBuffers& buffers);

@@ -21,7 +21,7 @@ Strided<const float> WidenTokens(Context& context, const PanelMatrix& matrix, co
   const size_t stride = WideStride(columns);
   const Strided<float> wide{context.shared.Get<float>(count * stride), stride};
   context.ForEach(count, columns, [&](int64_t token, int) {
-    WidenToken(context.simd, x + (first + token) * columns, columns, wide.row(token));
+    WidenToken(context.simd, matrix, x + (first + token) * columns, wide.row(token));
   });
   return {wide.data, stride};
 }

@@ -33,6 +33,7 @@ class PanelMatrix::RowWriter {
   void Write() const {
     if (source_.quantize != MatrixSource::Quantize::kNo) return Quantize();
     if (matrix_.format_.kind == Kind::kDense) return CopyDense();
+    if (source_.shape.format.kind == Kind::kZeroPoint) return ConvertZeroPoints();
     const WeightFormat& format = matrix_.format_;
     PutCodes(0, stored_.data + first_ * format.bits / 8, columns_ * format.bits / 32);
     for (int64_t group = 0; group < columns_ / format.group; ++group) {
@@ -67,11 +68,30 @@ class PanelMatrix::RowWriter {
   }
 
   void PutCodes(int64_t first_word, const std::byte* stored, int64_t words) const {
-    const bool high_nibble_first = matrix_.format_.kind == Kind::kTable;
+    const bool high_nibble_first =
+        matrix_.format_.kind == Kind::kTable && source_.layout == Layout::kUsual;
     for (int64_t i = 0; i < words; ++i) {
       auto word = Get<uint32_t>(stored, i);
       if (high_nibble_first) word = (word & 0x0f0f0f0f) << 4 | (word >> 4 & 0x0f0f0f0f);
       Put(codes_, first_word + i, word);
+    }
+  }
+
+  void ConvertZeroPoints() const {
+    StoredMatrix stored = stored_;
+    if (!matrix_.order_.empty()) stored.order = matrix_.order_.data();
+    const int bits = matrix_.format_.bits, size = matrix_.format_.group;
+    const int64_t row = first_ / columns_;
+    for (int64_t column = 0, index = 0; column < columns_; ++index) {
+      uint32_t word = 0;
+      for (int shift = 0; shift < 32; shift += bits)
+        word |= stored.ZeroPointCode(row, column++) << shift;
+      Put(codes_, index, word);
+    }
+    for (int64_t group = 0; group < columns_ / size; ++group) {
+      const float scale = stored.Scale(first_ + group * size);
+      Put(scales_, group, scale);
+      Put(biases_, group, -scale * static_cast<float>(stored.Zero(first_ + group * size)));
     }
   }
 
@@ -122,7 +142,11 @@ PanelMatrix::PanelMatrix(const MatrixSource& source, int panel_rows)
       panel_rows_(panel_rows),
       padded_columns_(RoundUp(shape().columns, 2)),
       format_(shape().format),
-      table_(source.table) {
+      table_(source.table),
+      order_(source.ColumnOrder()) {
+  if (format_.kind == Kind::kZeroPoint) {
+    format_ = WeightFormat::Affine(format_.bits, format_.group, FloatType::kF32);
+  }
   if (format_.kind == Kind::kDense) {
     format_ = {Kind::kDense, FloatType::kBf16, 16, padded_columns_};
   }

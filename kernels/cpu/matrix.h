@@ -14,7 +14,7 @@
 namespace nibble::cpu {
 
 // A matrix as a sequence of Panels, the last of them padded with rows of zeros. Codes and scales
-// keep their stored precision.
+// keep their stored precision. Zero points become biases in fp32, which holds their products.
 class PanelMatrix final : public Matrix {
  public:
   using List = std::vector<std::unique_ptr<PanelMatrix>>;
@@ -30,6 +30,7 @@ class PanelMatrix final : public Matrix {
   Panel panel(int64_t index) const;
   // Dense rows are padded with a zero to fill their last word.
   int padded_columns() const { return padded_columns_; }
+  const std::vector<int32_t>& order() const { return order_; }  // MatrixSource::ColumnOrder()
 
  private:
   class RowWriter;
@@ -42,6 +43,7 @@ class PanelMatrix final : public Matrix {
   WeightFormat format_;                           // As Panel::format.
   size_t code_bytes_, scale_bytes_, bias_bytes_;  // Of one panel, which holds them in this order.
   std::array<float, 16> table_;
+  std::vector<int32_t> order_;
   std::shared_ptr<void> memory_;
 };
 

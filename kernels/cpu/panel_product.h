@@ -18,8 +18,14 @@ inline constexpr int kBlockColumns = 96;
 // other's cache sets.
 inline size_t WideStride(int columns) { return RoundUp<size_t>(columns, 16) + 16; }
 
-inline void WidenToken(const Simd& simd, const Bf16* x, int columns, float* wide) {
-  simd.widen(x, 1, columns, {wide, 0}, nullptr);
+inline void WidenToken(const Simd& simd, const PanelMatrix& matrix, const Bf16* x, float* wide) {
+  const int columns = matrix.shape().columns;
+  if (matrix.order().empty()) {
+    simd.widen(x, 1, columns, {wide, 0}, nullptr);
+  } else {
+    std::ranges::transform(matrix.order(), wide,
+                           [x](int32_t column) { return ToFloat(x[column]); });
+  }
   wide[columns] = 0;  // Meets the padding of a dense row.
 }
 

@@ -32,6 +32,7 @@ const Simd* Loops() {
                                   .dequantize = Dequantize,
                                   .multiply = Multiply<Strided<const float>>,
                                   .multiply_strips = Multiply<const Strips&>,
+                                  .dots = Dots,
                                   .widen = Widen,
                                   .narrow = Narrow,
                                   .add = AddTo,

@@ -62,6 +62,9 @@ struct Simd {
   void (*multiply_strips)(Strided<const float> x, int tokens, const Strips& weights, int depth,
                           Strided<float> sums, bool accumulate);
 
+  // y[r] = x . weights[r], for weights of [rows][columns], in an order that `columns` decides.
+  void (*dots)(const Bf16* x, const Bf16* weights, int rows, int columns, float* y);
+
   // x is [rows][columns]. Unless `ahead` is null, as much is prefetched from there meanwhile.
   void (*widen)(const Bf16* x, int rows, int columns, Strided<float> y, const Bf16* ahead);
   void (*narrow)(const float* x, int count, Bf16* y);

@@ -3,6 +3,16 @@
 HWY_BEFORE_NAMESPACE();
 namespace nibble::cpu::HWY_NAMESPACE {
 
+void Dots(const Bf16* x, const Bf16* weights, int rows, int columns, float* y) {
+  for (int row = 0; row < rows; ++row, weights += columns) {
+    Floats sums = hn::Zero(kF32);
+    for (int i = 0; i < columns; i += kLanes) {
+      sums = hn::MulAdd(Load(x + i, columns - i), Load(weights + i, columns - i), sums);
+    }
+    y[row] = SumOfLanes(sums);
+  }
+}
+
 void Widen(const Bf16* x, int rows, int columns, Strided<float> y, const Bf16* ahead) {
   if (ahead == nullptr) ahead = x;
   for (int row = 0; row < rows; ++row, x += columns, ahead += columns) {

@@ -8,6 +8,9 @@
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/elementwise.h"
 #include "kernels/cuda/experts.h"
+#include "kernels/cuda/gemv_plan.h"
+#include "kernels/cuda/low_rank.h"
+#include "kernels/cuda/reorder.h"
 #include "kernels/cuda/routing.h"
 #include "kernels/cuda/sampling.h"
 #include "kernels/spec/buffer_check.h"
@@ -94,6 +97,8 @@ absl::StatusOr<std::unique_ptr<CudaDevice>> CudaDevice::Create(int index, std::s
   RETURN_IF_ERROR(
       ToStatus(cudaMemsetAsync(device->mailboxes_.data(), kEmptyMail & 0xff, kMailboxBytes, stream),
                "fill memory"));
+  ASSIGN_OR_RETURN(device->signal_, device->Allocate<unsigned>(1));
+  device->queue_.signal = device->signal_.data();
   device->queue_.mailboxes = device->mailboxes_.data();
   device->queue_.norm_scales = device->norm_scales_.data();
   device->queue_.scratch = device->scratch_.data();
@@ -181,6 +186,33 @@ absl::StatusOr<std::unique_ptr<Recording>> CudaDevice::Record(std::function<absl
 }
 
 absl::Status CudaDevice::Multiply(const Gemm& gemm) {
+  const int columns = gemm.matrix.columns, pitch = RoundUp(columns, kTileColumns);
+  const int32_t* order = gemm.column_order;
+  static const bool scatter = getenv("NOSCATTER") == nullptr;  // TEMP
+  if (IsGemmInput(gemm.x, columns) &&
+      (order == nullptr ||
+       (scatter &&
+        OrdersItsInput(PlanGemm(gemm.matrix, gemm.tokens, queue_.limits), gemm.matrix)))) {
+    return MultiplyAsItIs(gemm);
+  }
+
+  const Array<Bf16>& copy = order != nullptr ? reordered_ : padded_;
+  const auto at_once = static_cast<int>(copy.size() / pitch);
+  if (at_once == 0) return Invalid("linear: ", columns, " columns are too many to pad");
+  for (int first = 0; first < gemm.tokens; first += at_once) {
+    Gemm part = gemm.Part(first, std::min(at_once, gemm.tokens - first), columns);
+    RETURN_IF_ERROR(ToStatus(
+        order != nullptr ? LaunchReorder(queue(), part, part.tokens, order, copy.data())
+                         : LaunchPad(queue(), part.x, part.tokens, columns, copy.data(), pitch),
+        "prepare an input"));
+    part.x = copy.data();
+    part.column_order = nullptr;
+    RETURN_IF_ERROR(MultiplyAsItIs(part));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CudaDevice::MultiplyAsItIs(const Gemm& gemm) {
   const GemmPlan plan = PlanGemm(gemm.matrix, gemm.tokens, queue_.limits);
   Gemm launched = gemm;
   // Few blocks share a small matrix, so their rings hold only part of it while they wait.
@@ -203,28 +235,25 @@ absl::Status CudaDevice::FuseExperts(const ExpertFusion& fusion,
 absl::Status CudaDevice::Launch(const LinearPlan& plan, const LinearBuffers& buffers) {
   const LinearParams& params = *plan.spec;
   const bool f32 = params.output == FloatType::kF32;
-  Gemm gemm{.matrix = CudaMatrix::TilesOf(*buffers.weights),
-            .x = buffers.x.data(),
-            .tokens = params.tokens,
-            .epilogue = {.kind = f32 ? Epilogue::Kind::kF32 : Epilogue::Kind::kBf16,
-                         .y = buffers.y.data(),
-                         .bias = params.has_bias ? buffers.bias.data() : nullptr}};
-  const size_t columns = params.matrix.columns, pitch = RoundUp<size_t>(columns, kTileColumns);
-  if (IsGemmInput(gemm.x, columns)) return Multiply(gemm);
+  return Multiply({.matrix = CudaMatrix::TilesOf(*buffers.weights),
+                   .x = buffers.x.data(),
+                   .tokens = params.tokens,
+                   .epilogue = {.kind = f32 ? Epilogue::Kind::kF32 : Epilogue::Kind::kBf16,
+                                .y = buffers.y.data(),
+                                .bias = params.has_bias ? buffers.bias.data() : nullptr},
+                   .column_order = CudaMatrix::OrderOf(*buffers.weights)});
+}
 
-  const size_t at_once = padded_.size() / pitch, token_bytes = buffers.y.size() / params.tokens;
-  if (at_once == 0) return Invalid("linear: ", columns, " columns are too many to pad");
-  gemm.x = padded_.data();
-  for (size_t first = 0; first < params.tokens; first += at_once) {
-    gemm.tokens = static_cast<int>(std::min(at_once, params.tokens - first));
-    gemm.epilogue.y = buffers.y.data() + first * token_bytes;
-    RETURN_IF_ERROR(
-        ToStatus(LaunchPad(queue(), buffers.x.data() + first * columns, gemm.tokens,
-                           params.matrix.columns, padded_.data(), static_cast<int>(pitch)),
-                 "pad an input"));
-    RETURN_IF_ERROR(Multiply(gemm));
-  }
-  return absl::OkStatus();
+absl::Status CudaDevice::Launch(const LowRankParams& params, const LowRankBuffers& buffers) {
+  return ToStatus(
+      LaunchLowRank(
+          queue(),
+          {.params = params, .buffers = buffers, .part_rows = {params.rows}, .adds = true}),
+      "launch an adapter's product");
+}
+
+absl::Status CudaDevice::Launch(const TakeRowsParams& params, const TakeRowsBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch a choice of rows");
 }
 
 absl::Status CudaDevice::Launch(const EmbeddingParams& params, const EmbeddingBuffers& buffers) {

@@ -17,17 +17,23 @@ namespace nibble::cuda {
 
 class CudaMatrix : public Matrix {
  public:
-  CudaMatrix(const MatrixShape& shape, const TiledMatrix& tiles, Array<std::byte> memory)
-      : Matrix(shape), tiles_(tiles), memory_(std::move(memory)) {}
+  CudaMatrix(const MatrixShape& shape, const TiledMatrix& tiles, Array<std::byte> memory,
+             Array<int32_t> order)
+      : Matrix(shape), tiles_(tiles), memory_(std::move(memory)), order_(std::move(order)) {}
 
   static const TiledMatrix& TilesOf(const Matrix& matrix) {
     return static_cast<const CudaMatrix&>(matrix).tiles_;
   }
-  size_t bytes() const override { return memory_.size(); }
+  // As Gemm::column_order.
+  static const int32_t* OrderOf(const Matrix& matrix) {
+    return static_cast<const CudaMatrix&>(matrix).order_.data();
+  }
+  size_t bytes() const override { return memory_.size() + order_.span().size_bytes(); }
 
  private:
   TiledMatrix tiles_;
   Array<std::byte> memory_;
+  Array<int32_t> order_;
 };
 
 // What a fused mixture folds into the expert kernels, which must run in their usual order.
@@ -56,6 +62,7 @@ class CudaDevice : public Device {
   // Loads sources that CanStack as one matrix.
   absl::StatusOr<std::unique_ptr<Matrix>> LoadStacked(std::span<const MatrixSource> sources,
                                                       RowOrder order);
+  // Its x may have any alignment, and has no padding.
   absl::Status Multiply(const Gemm& gemm);
   // Applies `fusion` to the expert kernels that `work` executes.
   absl::Status FuseExperts(const ExpertFusion& fusion, const std::function<absl::Status()>& work);
@@ -75,6 +82,7 @@ class CudaDevice : public Device {
  private:
   CudaDevice(int index, std::string name) : index_(index), name_(std::move(name)) {}
 
+  absl::Status MultiplyAsItIs(const Gemm& gemm);
   absl::Status Copy(std::span<const std::byte> from, std::span<std::byte> to, cudaMemcpyKind kind);
   absl::StatusOr<std::shared_ptr<void>> AllocateBytes(size_t bytes, bool staging) override;
 
@@ -86,6 +94,8 @@ class CudaDevice : public Device {
   absl::Status Launch(const RopeParams&, const RopeBuffers&) override;
   absl::Status Launch(const LinearPlan&, const LinearBuffers&) override;
   absl::Status Launch(const EmbeddingParams&, const EmbeddingBuffers&) override;
+  absl::Status Launch(const LowRankParams&, const LowRankBuffers&) override;
+  absl::Status Launch(const TakeRowsParams&, const TakeRowsBuffers&) override;
   absl::Status Launch(const CacheAppendParams&, const CacheAppendBuffers&) override;
   absl::Status Launch(const AttentionParams&, const AttentionBuffers&) override;
   absl::Status Launch(const SampleParams&, const SampleBuffers&) override;
@@ -104,8 +114,8 @@ class CudaDevice : public Device {
   Handle<cudaStream_t, cudaStreamDestroy> stream_;
   Array<std::byte> scratch_;
   Array<float4> mailboxes_;
-  Array<Bf16> padded_;
-  Array<unsigned> arrivals_;
+  Array<Bf16> padded_, reordered_;  // The first matrix that needs the latter allocates it.
+  Array<unsigned> arrivals_, signal_;
   Array<float> norm_scales_;
   Queue queue_{};
   // Shared with the allocations, which may outlive the device.

@@ -73,6 +73,19 @@ struct Gather {
   }
 };
 
+struct TakeRows {
+  size_t units;
+  int adapter;
+  const uint16_t* x;
+  const int32_t *adapters, *sources;
+  uint16_t* y;
+
+  __device__ void operator()(size_t i) const {
+    const size_t row = i / units;
+    if (adapters[sources != nullptr ? sources[row] : row] == adapter) y[i] = x[i];
+  }
+};
+
 struct Pad {
   int columns, padded_columns;
   const Bf16* x;
@@ -216,6 +229,14 @@ cudaError_t Enqueue(const Queue& queue, const GatherParams& p, const GatherBuffe
   return LaunchItems(
       queue, b.y.size(),
       Gather{static_cast<size_t>(p.columns), b.x.data(), b.indices.data(), b.y.data()});
+}
+
+cudaError_t Enqueue(const Queue& queue, const TakeRowsParams& p, const TakeRowsBuffers& b) {
+  return LaunchItems(queue, b.y.size() / 2,
+                     TakeRows{static_cast<size_t>(p.units), p.adapter,
+                              reinterpret_cast<const uint16_t*>(b.x.data()), b.adapters.data(),
+                              p.has_sources ? b.sources.data() : nullptr,
+                              reinterpret_cast<uint16_t*>(b.y.data())});
 }
 
 cudaError_t Enqueue(const Queue& queue, const RopeParams& p, const RopeBuffers& b) {

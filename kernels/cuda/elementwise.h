@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/gemm.h"
 #include "kernels/cuda/queue.h"
+#include "kernels/spec/adapters.h"
 #include "kernels/spec/attention.h"
 #include "kernels/spec/elementwise.h"
 #include "kernels/spec/linear.h"
@@ -17,6 +18,7 @@ cudaError_t Enqueue(const Queue& queue, const GatedActivationParams&,
 cudaError_t Enqueue(const Queue& queue, const AddParams&, const AddBuffers&);
 cudaError_t Enqueue(const Queue& queue, const SoftCapParams&, const SoftCapBuffers&);
 cudaError_t Enqueue(const Queue& queue, const GatherParams&, const GatherBuffers&);
+cudaError_t Enqueue(const Queue& queue, const TakeRowsParams&, const TakeRowsBuffers&);
 cudaError_t Enqueue(const Queue& queue, const RopeParams&, const RopeBuffers&);
 cudaError_t Enqueue(const Queue& queue, const CacheAppendParams&, const CacheAppendBuffers&);
 

@@ -3,6 +3,7 @@
 #include "base/check.h"
 #include "kernels/cuda/elementwise.h"
 #include "kernels/cuda/gemv_plan.h"
+#include "kernels/cuda/reorder.h"
 #include "kernels/cuda/routing.h"
 
 namespace nibble::cuda {
@@ -12,12 +13,16 @@ namespace {
 class BankProducts {
  public:
   BankProducts(const Queue& queue, const BankProduct& params, const Bank* bank,
-               std::span<std::byte> workspace, const ExpertFusion& fusion)
+               std::span<const Bf16> x, std::span<std::byte> workspace, const ExpertFusion& fusion)
       : queue_(queue),
         params_(params),
         bank_(static_cast<const CudaBank&>(*bank)),
-        workspace_(workspace.data()),
-        gemm_{.norm = params.bank.gated ? fusion.norm : NormInput{},
+        copy_(reinterpret_cast<Bf16*>(workspace.data())),
+        workspace_(workspace.data() + params.routes.assignments() *
+                                          RoundUp(params.bank.columns, kTileColumns) *
+                                          sizeof(Bf16)),
+        gemm_{.x = x.data(),
+              .norm = params.bank.gated ? fusion.norm : NormInput{},
               .routes = {.top_k = params.routes.top_k,
                          .experts = params.routes.experts,
                          .x_by_token = params.bank.gated,
@@ -25,38 +30,26 @@ class BankProducts {
                          .rounds_parts = fusion.output.has_value()}} {}
 
   ExpertRoutes& routes() { return gemm_.routes; }
-  // What the input has left of it: room for an fp32 for each assignment and row.
+  // What a copy of the input leaves of it: room for an fp32 for each assignment and row.
   std::byte* workspace() const { return workspace_; }
-
-  absl::Status SetInput(std::span<const Bf16> x) {
-    gemm_.x = x.data();
-    const int columns = params_.bank.columns, pitch = RoundUp(columns, kTileColumns);
-    if (IsGemmInput(x.data(), columns)) return absl::OkStatus();
-    const size_t rows = x.size() / columns;
-    auto* padded = reinterpret_cast<Bf16*>(workspace_);
-    workspace_ += rows * pitch * sizeof(Bf16);
-    gemm_.x = padded;
-    return ToStatus(LaunchPad(queue_, x.data(), static_cast<int>(rows), columns, padded, pitch),
-                    "pad an input");
-  }
 
   absl::Status Gated(Routed routed, std::span<Bf16> y) {
     if (bank_.up_sets.empty()) {
-      return Multiply(bank_.sets, routed,
-                      {.kind = Epilogue::Kind::kGated,
-                       .y = y.data(),
-                       .gelu = params_.activation == Activation::kGeluTanh});
+      return Multiply(routed, {.kind = Epilogue::Kind::kGated,
+                               .y = y.data(),
+                               .gelu = params_.activation == Activation::kGeluTanh});
     }
     const std::span up(reinterpret_cast<Bf16*>(workspace_), y.size());
-    RETURN_IF_ERROR(Multiply(bank_.sets, routed, {Epilogue::Kind::kBf16, y.data()}));
-    RETURN_IF_ERROR(Multiply(bank_.up_sets, routed, {Epilogue::Kind::kBf16, up.data()}));
+    RETURN_IF_ERROR(Multiply(routed, {Epilogue::Kind::kBf16, y.data()}));
+    RETURN_IF_ERROR(
+        Multiply(bank_.up_sets, bank_.up_orders, routed, {Epilogue::Kind::kBf16, up.data()}));
     const GatedActivationParams gate{static_cast<int>(params_.routes.assignments()),
                                      params_.bank.rows, params_.activation};
     return ToStatus(Enqueue(queue_, gate, {y, up, y}), "launch a gated activation");
   }
 
   absl::Status Multiply(Routed routed, const Epilogue& epilogue) {
-    return Multiply(bank_.sets, routed, epilogue);
+    return Multiply(bank_.sets, bank_.orders, routed, epilogue);
   }
 
   // Whether one launch can do a whole reduction.
@@ -71,17 +64,39 @@ class BankProducts {
                        queue_.limits);
   }
 
-  absl::Status Multiply(const std::vector<ExpertSet>& sets, Routed routed,
-                        const Epilogue& epilogue) {
-    gemm_.routes.routed = routed;
-    gemm_.epilogue = epilogue;
-    gemm_.tokens = params_.routes.tokens * (routed == Routed::kReduced ? 1 : params_.routes.top_k);
+  // Makes `gemm` read a copy of its x, where the kernels cannot read x itself.
+  absl::Status PrepareInput(Gemm& gemm, const Array<int32_t>& orders) const {
+    const int columns = params_.bank.columns;
+    const auto assignments = static_cast<int>(params_.routes.assignments());
+    cudaError_t error = cudaSuccess;
+    if (orders.size() > 0) {
+      error = LaunchReorder(queue_, gemm, assignments, orders.data(), copy_);
+      gemm.routes.x_by_token = false;
+      gemm.norm = {};
+    } else if (IsGemmInput(gemm.x, columns)) {
+      return absl::OkStatus();
+    } else {
+      error = LaunchPad(queue_, gemm.x, params_.bank.gated ? params_.routes.tokens : assignments,
+                        columns, copy_, RoundUp(columns, kTileColumns));
+    }
+    gemm.x = copy_;
+    return ToStatus(error, "prepare an input");
+  }
+
+  absl::Status Multiply(const std::vector<ExpertSet>& sets, const Array<int32_t>& orders,
+                        Routed routed, const Epilogue& epilogue) const {
+    Gemm gemm = gemm_;
+    gemm.matrix = sets.front().tiles;
+    gemm.routes.routed = routed;
+    gemm.epilogue = epilogue;
+    gemm.tokens = params_.routes.tokens * (routed == Routed::kReduced ? 1 : params_.routes.top_k);
+    RETURN_IF_ERROR(PrepareInput(gemm, orders));
     for (const ExpertSet& set : sets) {
-      gemm_.matrix = set.tiles;
-      gemm_.routes.indices = set.indices.data();
+      gemm.matrix = set.tiles;
+      gemm.routes.indices = set.indices.data();
       const std::optional<GemmPlan> plan = Plan(set, routed);
       NIBBLE_CHECK(plan.has_value());
-      RETURN_IF_ERROR(ToStatus(LaunchGemm(queue_, gemm_, *plan), "launch an expert product"));
+      RETURN_IF_ERROR(ToStatus(LaunchGemm(queue_, gemm, *plan), "launch an expert product"));
     }
     return absl::OkStatus();
   }
@@ -89,7 +104,8 @@ class BankProducts {
   const Queue& queue_;
   const BankProduct& params_;
   const CudaBank& bank_;
-  std::byte* workspace_;
+  Bf16* const copy_;
+  std::byte* const workspace_;
   Gemm gemm_;
 };
 
@@ -102,7 +118,7 @@ std::optional<GemmPlan> PlanFewTokens(const Bank* bank, const Routes& routes,
   const auto& stored = static_cast<const CudaBank&>(*bank);
   const BankShape& shape = bank->shape();
   if (stored.sets.size() > 1 || !stored.up_sets.empty() || shape.experts > kMaxGemvExperts ||
-      shape.columns % kTileColumns != 0) {
+      shape.columns % kTileColumns != 0 || stored.orders.size() > 0) {
     return std::nullopt;
   }
   const TiledMatrix& matrix = FirstExpert(bank);
@@ -145,7 +161,7 @@ absl::Status FewTokenMixture::Enqueue(const Queue& queue, const float* scores, i
 }
 
 size_t CudaBank::bytes() const {
-  size_t bytes = 0;
+  size_t bytes = orders.span().size_bytes() + up_orders.span().size_bytes();
   for (const auto* list : {&sets, &up_sets}) {
     for (const ExpertSet& set : *list) bytes += set.memory.size();
   }
@@ -154,18 +170,16 @@ size_t CudaBank::bytes() const {
 
 absl::Status Enqueue(const Queue& queue, const SelectedGateUpParams& params,
                      const SelectedGateUpBuffers& buffers, const ExpertFusion& fusion) {
-  BankProducts products(queue, params, buffers.bank, buffers.workspace, fusion);
+  BankProducts products(queue, params, buffers.bank, buffers.x, buffers.workspace, fusion);
   products.routes().selected = buffers.selected.data();
-  RETURN_IF_ERROR(products.SetInput(buffers.x));
   return products.Gated(Routed::kSelected, buffers.y);
 }
 
 absl::Status Enqueue(const Queue& queue, const SelectedReduceParams& params,
                      const SelectedReduceBuffers& buffers, const ExpertFusion& fusion) {
-  BankProducts products(queue, params, buffers.bank, buffers.workspace, fusion);
+  BankProducts products(queue, params, buffers.bank, buffers.x, buffers.workspace, fusion);
   products.routes().selected = buffers.selected.data();
   products.routes().weights = buffers.routing.data();
-  RETURN_IF_ERROR(products.SetInput(buffers.x));
   const Epilogue output = fusion.OutputOr(buffers.y);
   if (products.Reduces()) return products.Multiply(Routed::kReduced, output);
 
@@ -178,10 +192,9 @@ absl::Status Enqueue(const Queue& queue, const SelectedReduceParams& params,
 
 absl::Status Enqueue(const Queue& queue, const GroupedLinearParams& params,
                      const GroupedLinearBuffers& buffers, const ExpertFusion& fusion) {
-  BankProducts products(queue, params, buffers.bank, buffers.workspace, fusion);
+  BankProducts products(queue, params, buffers.bank, buffers.x, buffers.workspace, fusion);
   products.routes().offsets = buffers.offsets.data();
   products.routes().sources = buffers.sources.data();
-  RETURN_IF_ERROR(products.SetInput(buffers.x));
   if (!params.bank.gated) {
     return products.Multiply(Routed::kGrouped, {fusion.parts(), buffers.y.data()});
   }

@@ -22,6 +22,8 @@ class CudaBank : public Bank {
   // Gate and up are one matrix, in kPairedParts order, if they can be in every expert. Otherwise
   // `sets` has the gates, and `up_sets` the rest.
   std::vector<ExpertSet> sets, up_sets;
+  // [experts][columns] for each of the two, if any of its experts has a ColumnOrder.
+  Array<int32_t> orders, up_orders;
 };
 
 // A mixture on a few tokens in two launches, from the router's scores to `fusion.output`.

@@ -63,6 +63,10 @@ class Fragment {
         a[i] = AsWord(__hmul2(AsPair(values), of_row(scales[0])));
       } else if constexpr (kRule == Rule::kAffine) {
         a[i] = AsWord(__hfma2(CentredCodes(pair), of_row(scales[0]), of_row(scales[1])));
+      } else if constexpr (kRule == Rule::kZeroPoint) {
+        const __nv_bfloat162 codes =
+            kBits == 8 ? CentredCodes(pair) : AsPair(Insert<kLow, 0>(low_, pair, k128));
+        a[i] = AsWord(__hmul2(__hsub2(codes, of_row(scales[1])), of_row(scales[0])));
       }
     }
   }

@@ -31,8 +31,25 @@ size_t OutputElements(const LinearSpec& spec) {
   return spec->output_bytes() / BytesOf(spec->output);
 }
 
-absl::StatusOr<Gemm> GemmOf(const char* kernel, const LinearSpec& spec, std::span<const Bf16> x,
-                            const Projection& projection, Epilogue epilogue) {
+// Returns where the terms will be.
+absl::StatusOr<const Bf16*> EnqueueLowRank(const char* kernel, CudaDevice& device,
+                                           const LinearSpec& spec, std::span<const Bf16> x,
+                                           LowRankProduct product) {
+  const LowRankParams& params = product.params;
+  product.buffers.x = x;
+  RETURN_IF_ERROR(params.Validate());
+  RETURN_IF_ERROR(CheckLowRank(params, product.buffers, product.parts));
+  if (params.tokens != spec->tokens || params.rows != spec->matrix.rows ||
+      params.rows % kTileRows != 0 || product.adds) {
+    return Invalid(kernel, ": its adapters' terms are not its own output, in whole tiles");
+  }
+  RETURN_IF_ERROR(ToStatus(LaunchLowRank(device.queue(), product), "launch an adapter's product"));
+  return product.buffers.y.data();
+}
+
+absl::Status Multiply(const char* kernel, CudaDevice& device, const LinearSpec& spec,
+                      std::span<const Bf16> x, const NormInput& norm, const Projection& projection,
+                      Epilogue epilogue) {
   const size_t tokens = spec->tokens, rows = spec->matrix.rows;
   RETURN_IF_ERROR(CheckWeights(kernel, projection.weights, spec->matrix));
   RETURN_IF_ERROR(
@@ -43,19 +60,36 @@ absl::StatusOr<Gemm> GemmOf(const char* kernel, const LinearSpec& spec, std::spa
                    kTileColumns);
   }
   epilogue.bias = spec->has_bias ? projection.bias.data() : nullptr;
-  return Gemm{.matrix = CudaMatrix::TilesOf(*projection.weights),
-              .x = x.data(),
-              .tokens = spec->tokens,
-              .epilogue = epilogue,
-              .lookahead = projection.lookahead};
+  unsigned* x_is_written = nullptr;
+  if (projection.low_rank) {
+    LowRankProduct product = *projection.low_rank;
+    const TiledMatrix& tiles = CudaMatrix::TilesOf(*projection.weights);
+    static const size_t ahead = getenv("LRA") ? atoi(getenv("LRA")) : 0;  // TEMP
+    product.lookahead = Lookahead::Of({tiles.data, tiles.bytes()}, ahead << 20);
+    static const bool beside = getenv("NOBESIDE") == nullptr;  // TEMP
+    const Queue& queue = device.queue();
+    if (beside && CudaMatrix::OrderOf(*projection.weights) == nullptr &&
+        IsGemmInput(x.data(), tiles.columns) &&
+        PlanGemm(tiles, spec->tokens, queue.limits).kind == GemmKind::kVector) {
+      product.x_is_written = x_is_written = queue.signal;
+    }
+    ASSIGN_OR_RETURN(epilogue.addend, EnqueueLowRank(kernel, device, spec, x, product));
+  }
+  return device.Multiply({.matrix = CudaMatrix::TilesOf(*projection.weights),
+                          .x = x.data(),
+                          .tokens = spec->tokens,
+                          .norm = norm,
+                          .epilogue = epilogue,
+                          .lookahead = projection.lookahead,
+                          .column_order = CudaMatrix::OrderOf(*projection.weights),
+                          .x_is_written = x_is_written});
 }
 
 absl::Status MultiplyNormed(const char* kernel, CudaDevice& device, const LinearSpec& spec,
                             const NormedProjection& input, const Epilogue& epilogue) {
   RETURN_IF_ERROR(CheckState(kernel, input.state, spec->tokens, spec->matrix.columns));
-  ASSIGN_OR_RETURN(Gemm gemm, GemmOf(kernel, spec, input.state.scaled, input.projection, epilogue));
-  gemm.norm = {input.state.squares.data(), input.eps};
-  return device.Multiply(gemm);
+  return Multiply(kernel, device, spec, input.state.scaled, {input.state.squares.data(), input.eps},
+                  input.projection, epilogue);
 }
 
 absl::StatusOr<Epilogue> ResidualEpilogue(const char* kernel, size_t tokens, size_t width,
@@ -138,8 +172,7 @@ absl::Status ProjectResidual(CudaDevice& device, const LinearSpec& spec, std::sp
   ASSIGN_OR_RETURN(
       const Epilogue epilogue,
       ResidualEpilogue(kKernel, spec->tokens, spec->matrix.rows, residual, next_weight, state));
-  ASSIGN_OR_RETURN(const Gemm gemm, GemmOf(kKernel, spec, x, projection, epilogue));
-  return device.Multiply(gemm);
+  return Multiply(kKernel, device, spec, x, {}, projection, epilogue);
 }
 
 absl::Status MixIntoResidual(CudaDevice& device, const RmsNormSpec& norm, std::span<Bf16> residual,

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/experts.h"
+#include "kernels/cuda/low_rank.h"
 
 namespace nibble::cuda {
 
@@ -21,6 +23,8 @@ struct Projection {
   const Matrix* weights;
   std::span<const float> bias;  // In the order of the matrix's rows, or empty.
   Lookahead lookahead{};
+  // The adapters' terms, which join the sums before the epilogue. Its x is the product's.
+  std::optional<LowRankProduct> low_rank{};
 };
 
 // Linear(RmsNorm(residual)), with the norm's weight already in `state`.

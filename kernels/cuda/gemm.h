@@ -47,6 +47,8 @@ struct Epilogue {
   const int32_t *positions, *places;
   const uint64_t* turns;
   float rope_magnitude;
+
+  const Bf16* addend;  // [tokens][rows], or null. It joins the sums first. Needs rows % 16 == 0.
 };
 
 // For a product with a bank. Its output has a row for each assignment or, if kReduced, each token.
@@ -94,7 +96,15 @@ struct Gemm {
   Epilogue epilogue;
   ExpertRoutes routes;
   Lookahead lookahead;
+  // The matrix's MatrixSource::ColumnOrder and then its inverse as uint16_t, or null.
+  // CudaDevice::Multiply applies it, or has the kernel for one token do so.
+  const int32_t* column_order;
+  // For kVector, or null: LowRankProduct::x_is_written. The product then runs beside the kernels
+  // before it, and waits for them only to read the addend.
+  const unsigned* x_is_written;
 
+  // The same product for some of the tokens. It must have no routes.
+  Gemm Part(size_t first_token, int count, size_t x_pitch) const;
   NIBBLE_HD int x_rows() const { return routes.x_by_token ? tokens / routes.top_k : tokens; }
 };
 

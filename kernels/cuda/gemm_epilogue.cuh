@@ -127,6 +127,7 @@ class TileRows {
 
   // Returns this thread's share of the next norm's sum of squares.
   __device__ float StoreSums(int token, Sums v, float scale, const Operands& operands) const {
+    if (gemm_.epilogue.addend != nullptr) AddAddend(token, v);
     if (gemm_.epilogue.bias == nullptr) {
 #pragma unroll
       for (int i = 0; i < 2 * kWidth; ++i) v[i] = fmaf(v[i], scale, 0);
@@ -151,6 +152,20 @@ class TileRows {
         StoreHead(token, v, operands.halves[0][0], operands.halves[1][0]);
     }
     return 0;
+  }
+
+  __device__ void AddAddend(int token, Sums& v) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Pairs pairs =
+          *reinterpret_cast<const Pairs*>(gemm_.epilogue.addend + Offset(token) + 8 * half);
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) {
+        const float2 pair = Unpack(pairs[i]);
+        v[half * kWidth + 2 * i] += pair.x;
+        v[half * kWidth + 2 * i + 1] += pair.y;
+      }
+    }
   }
 
   __device__ void StoreSquare(bool stores, unsigned lanes, int token, float square) const {

@@ -19,7 +19,7 @@ inline constexpr size_t kSmallMatrixBytes =
 
 // Of the ring in shared memory. A table or wide codes leave room for fewer.
 NIBBLE_HD constexpr int StagesFor(TileFormat format) {
-  return format.rule == Rule::kAffine && format.bits <= 4 ? 5 : 4;
+  return format.rule != Rule::kTable && format.bits <= 4 ? 5 : 4;
 }
 // How many blocks have room in a multiprocessor's registers.
 NIBBLE_HD constexpr int BlocksThatFit(TileFormat format, int octets) {
@@ -29,7 +29,8 @@ NIBBLE_HD constexpr int BlocksThatFit(TileFormat format, int octets) {
 
 // The formats that most checkpoints have. Only they have the kernels kVector and kNarrow.
 NIBBLE_HD constexpr bool IsCommon(TileFormat format) {
-  return format.rule == Rule::kDense || (format.bits == 4 && format.groups == 1);
+  return format.rule == Rule::kDense ||
+         (format.bits == 4 && format.groups <= (format.rule == Rule::kTable ? 2 : 1));
 }
 
 enum class GemmKind {

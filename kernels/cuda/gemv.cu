@@ -12,6 +12,8 @@
 namespace nibble::cuda {
 namespace {
 
+using ZeroPointFragment = Fragment<Rule::kZeroPoint, 4, 1>;
+
 struct GemvLaunch {
   Gemm gemm;
   GemmPlan plan;
@@ -80,6 +82,33 @@ class GemvWorker {
     for (int at = 16 * threadIdx.x; at < launch_.bytes.x; at += 16 * plan_.threads())
       CopyAsync(all_x_ + at, x + at);
     CommitCopies();
+  }
+
+  // In place of the wait and StartX.
+  __device__ __forceinline__ void AwaitXInOrder(int token) const {
+    const Gemm& gemm = launch_.gemm;
+    using Eight = Values<uint32_t, 4>;
+    const auto load = [&](const void* from, Eight(&runs)[kGemvOrderedRuns]) {
+#pragma unroll
+      for (int i = 0; i < kGemvOrderedRuns; ++i) {
+        const int run = threadIdx.x + i * plan_.threads();
+        runs[i] = 8 * run < gemm.matrix.columns ? static_cast<const Eight*>(from)[run] : Eight{};
+      }
+    };
+    Eight places[kGemvOrderedRuns], values[kGemvOrderedRuns];
+    load(gemm.column_order + gemm.matrix.columns, places);
+    AwaitLastKernel();
+    load(gemm.x + token * gemm.matrix.columns, values);
+#pragma unroll
+    for (int i = 0; i < kGemvOrderedRuns; ++i) {
+      if (8 * (threadIdx.x + i * plan_.threads()) >= gemm.matrix.columns) break;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const int shift = j % 2 * 16;
+        StoreShared(all_x_ + sizeof(Bf16) * (places[i][j / 2] >> shift & 0xffff),
+                    static_cast<uint16_t>(values[i][j / 2] >> shift));
+      }
+    }
   }
 
   __device__ __forceinline__ void Run() {
@@ -225,6 +254,11 @@ __device__ __forceinline__ GemvRows Assist(const Gemm& gemm, const GemvShare& sh
   }
   GemvRows mine(gemm, share, 0);
   FetchAhead(gemm.lookahead);
+  if (gemm.x_is_written != nullptr) {
+    AwaitSignal(gemm.x_is_written);
+    SyncThreadsAt<0>(blockDim.x);
+    LetNextKernelStart();
+  }
   SyncThreadsAt<0>(blockDim.x);  // x has arrived.
   AwaitLastKernel();
   mine.operands = mine.rows.Fetch(share.output);
@@ -251,13 +285,21 @@ __device__ __forceinline__ GemvRows Multiply(const GemvLaunch& launch, const Gem
   worker.StartWeights(routes.routed != Routed::kNo ? notes.experts[worker.slot()] : 0);
   if (AwaitsRoutes(routes)) {
     AwaitCopiesBut<kDepth>();
+  } else if (std::is_same_v<Fragment, ZeroPointFragment> && launch.gemm.column_order != nullptr) {
+    worker.AwaitXInOrder(share.token);
   } else {
-    AwaitLastKernel();
+    if (launch.gemm.x_is_written != nullptr) {
+      SyncThreadsAt<0>(blockDim.x);
+      LetNextKernelStart();
+    } else {
+      AwaitLastKernel();
+    }
     worker.StartX(share.token);
     AwaitCopiesBut<0>();
   }
   SyncThreadsAt<0>(blockDim.x);
   worker.Run();
+  if (launch.gemm.x_is_written != nullptr) AwaitLastKernel();
   GemvRows mine(launch.gemm, share, WarpIndex() + 1);
   mine.operands = mine.rows.Fetch(share.output);
   return mine;
@@ -270,8 +312,9 @@ __global__ void __launch_bounds__((kMaxGemvWarps + 1) * 32, 2)
   __shared__ GemvNotes notes;
   const Gemm& gemm = launch.gemm;
   const bool assists = WarpIndex() == launch.plan.threads() / 32;
-  if (!AwaitsRoutes(gemm.routes)) LetNextKernelStart();
-  if (blockIdx.x >= launch.plan.blocks()) {
+  const bool idles = blockIdx.x >= launch.plan.blocks();
+  if (!AwaitsRoutes(gemm.routes) && (idles || gemm.x_is_written == nullptr)) LetNextKernelStart();
+  if (idles) {
     if (assists) FetchAhead(gemm.lookahead);
     return AwaitLastKernel();
   }
@@ -312,7 +355,11 @@ cudaError_t LaunchGemv(const Queue& queue, const Gemm& gemm, const GemmPlan& pla
     case Rule::kDense:
       return LaunchOf<Fragment<Rule::kDense, 16, 0>>(queue, gemm, plan);
     case Rule::kTable:
-      return LaunchOf<Fragment<Rule::kTable, 4, 1>>(queue, gemm, plan);
+      return gemm.matrix.format.groups == 1
+                 ? LaunchOf<Fragment<Rule::kTable, 4, 1>>(queue, gemm, plan)
+                 : LaunchOf<Fragment<Rule::kTable, 4, 2>>(queue, gemm, plan);
+    case Rule::kZeroPoint:
+      return LaunchOf<ZeroPointFragment>(queue, gemm, plan);
     default:
       return LaunchOf<Fragment<Rule::kAffine, 4, 1>>(queue, gemm, plan);
   }

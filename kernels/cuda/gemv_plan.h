@@ -33,6 +33,14 @@ NIBBLE_HD bool ReadsInOrder(const GemmPlan& plan, const TiledMatrix& matrix) {
          (matrix.column_tiles() & (plan.segments - 1)) == 0;
 }
 
+// Whether the kernel can itself put x into the matrix's column order. A thread moves this many
+// runs of 8 values.
+inline constexpr int kGemvOrderedRuns = 4;
+inline bool OrdersItsInput(const GemmPlan& plan, const TiledMatrix& matrix) {
+  return plan.kind == GemmKind::kVector && matrix.format.rule == Rule::kZeroPoint &&
+         matrix.columns <= 8 * kGemvOrderedRuns * plan.threads();
+}
+
 // For kSelected, each assignment has blocks of its own. For kReduced each token has, with warps for
 // each slot. With `segments` 0, in any order of summation.
 std::vector<GemmPlan> GemvCandidates(const TiledMatrix& matrix, const ExpertWork& work,

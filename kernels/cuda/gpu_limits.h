@@ -36,7 +36,8 @@ inline constexpr GpuLimits kL4Limits{.multiprocessors = 58,
 // The device's scratch memory, which kernels use within one launch.
 inline constexpr int kScratchBytes = 32 << 20, kMailboxBytes = 64 << 20;
 inline constexpr uint32_t kEmptyMail = ~0u;
-inline constexpr int kPaddingBytes = 16 << 20;  // For inputs whose columns do not fill tiles.
+inline constexpr int kPaddingBytes = 16 << 20;   // For inputs whose columns do not fill tiles.
+inline constexpr int kReorderBytes = 128 << 20;  // For those of matrices with a column order.
 inline constexpr int kArrivalCounters = 4096;
 inline constexpr int kMaxNormTokens = 1 << 18;
 

@@ -1,5 +1,7 @@
 // Loading matrices and banks: the stored bytes go to the GPU as they are, and are repacked there.
 #include <algorithm>
+#include <cstring>
+#include <numeric>
 #include <vector>
 
 #include "kernels/cuda/experts.h"
@@ -65,7 +67,10 @@ class Repacker {
   }
 
   absl::StatusOr<StoredMatrix> Upload(MatrixSource source) {
-    std::vector<std::span<const std::byte>*> views = {&source.data, &source.scales, &source.biases};
+    const std::vector<int32_t> order = source.ColumnOrder();
+    std::span<const std::byte> ordered = std::as_bytes(std::span(order));  // First, so aligned.
+    std::vector<std::span<const std::byte>*> views = {&ordered, &source.data, &source.scales,
+                                                      &source.biases, &source.zeros};
     if (source.nested) views.insert(views.end(), {&source.nested->absmax, &source.nested->table});
     size_t bytes = 0;
     for (const auto* view : views) bytes += view->size();
@@ -75,7 +80,9 @@ class Repacker {
       *view = {next, view->size()};
       next += view->size();
     }
-    return StoredMatrix::Of(source);
+    StoredMatrix stored = StoredMatrix::Of(source);
+    if (!order.empty()) stored.order = reinterpret_cast<const int32_t*>(ordered.data());
+    return stored;
   }
 
   CudaDevice& device_;
@@ -86,12 +93,41 @@ class Repacker {
 // One expert's matrix: a source, or its gate and its up.
 using Parts = std::vector<MatrixSource>;
 
+// [matrices][columns], or empty if none of them has a ColumnOrder.
+absl::StatusOr<Array<int32_t>> LoadOrders(CudaDevice& device, const std::vector<Parts>& matrices) {
+  std::vector<int32_t> orders;
+  bool needed = false;
+  for (const Parts& parts : matrices) {
+    std::vector<int32_t> order = parts.front().ColumnOrder();
+    needed |= !order.empty();
+    if (order.empty()) {
+      order.resize(parts.front().shape.columns);
+      std::iota(order.begin(), order.end(), 0);
+    }
+    orders.insert(orders.end(), order.begin(), order.end());
+  }
+  if (!needed) return Array<int32_t>();
+  return device.CopyOf<int32_t>(orders);
+}
+
+// As Gemm::column_order.
+absl::StatusOr<Array<int32_t>> LoadOrderAndInverse(CudaDevice& device, const MatrixSource& source) {
+  std::vector<int32_t> order = source.ColumnOrder();
+  const size_t columns = order.size();
+  if (columns == 0) return Array<int32_t>();
+  std::vector<uint16_t> inverse(columns);
+  for (size_t i = 0; i < columns; ++i) inverse[order[i]] = static_cast<uint16_t>(i);
+  order.resize(columns + (columns + 1) / 2);
+  std::memcpy(&order[columns], inverse.data(), columns * sizeof(uint16_t));
+  return device.CopyOf<int32_t>(order);
+}
+
 absl::StatusOr<std::vector<ExpertSet>> LoadSets(CudaDevice& device,
                                                 const std::vector<Parts>& experts) {
   std::vector<std::vector<int>> members;
   for (int expert = 0; expert < experts.size(); ++expert) {
     auto alike = std::ranges::find_if(members, [&](const std::vector<int>& set) {
-      return CanStack(Parts{experts[set.front()].front(), experts[expert].front()});
+      return DecodeAlike(experts[set.front()].front(), experts[expert].front());
     });
     (alike == members.end() ? members.emplace_back() : *alike).push_back(expert);
   }
@@ -129,13 +165,18 @@ absl::StatusOr<std::unique_ptr<Matrix>> CudaDevice::LoadStacked(
   Packer packer = PackerFor(sources, order);
   ASSIGN_OR_RETURN(Array<std::byte> tiles, Allocate<std::byte>(packer.target.bytes()));
   packer.target.data = tiles.data();
+  ASSIGN_OR_RETURN(Array<int32_t> column_order, LoadOrderAndInverse(*this, sources.front()));
+  if (column_order.size() > 0 && reordered_.size() == 0) {
+    ASSIGN_OR_RETURN(reordered_, Allocate<Bf16>(kReorderBytes / sizeof(Bf16)));
+  }
   Repacker repacker(*this);
   RETURN_IF_ERROR(repacker.Pack(packer, sources, tiles.data()));
   RETURN_IF_ERROR(repacker.Finish());
 
   MatrixShape shape = sources.front().loaded_shape();
   shape.rows = packer.target.rows;
-  return std::make_unique<CudaMatrix>(shape, packer.target, std::move(tiles));
+  return std::make_unique<CudaMatrix>(shape, packer.target, std::move(tiles),
+                                      std::move(column_order));
 }
 
 absl::StatusOr<std::unique_ptr<Bank>> CudaDevice::LoadBank(const BankSource& source) {
@@ -154,6 +195,8 @@ absl::StatusOr<std::unique_ptr<Bank>> CudaDevice::LoadBank(const BankSource& sou
       parts.pop_back();
     }
   }
+  ASSIGN_OR_RETURN(bank->orders, LoadOrders(*this, experts));
+  ASSIGN_OR_RETURN(bank->up_orders, LoadOrders(*this, ups));
   ASSIGN_OR_RETURN(bank->sets, LoadSets(*this, experts));
   ASSIGN_OR_RETURN(bank->up_sets, LoadSets(*this, ups));
   return bank;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 #include "kernels/spec/quantize.h"
 
@@ -20,12 +21,12 @@ std::array<float, 16> LoadedTable(const MatrixSource& source) {
 TileFormat TileFormatFor(const MatrixShape& shape) {
   const WeightFormat& format = shape.format;
   if (format.kind == WeightFormat::Kind::kDense) return {Rule::kDense, 16, 0};
-  if (format.kind == WeightFormat::Kind::kAffine) {
-    return {Rule::kAffine, format.bits, format.group < kTileColumns ? 2 : 1};
-  }
-  // Blocks that are short or straddle rows still begin at multiples of 16 columns.
-  const bool covers_tiles = format.group >= kTileColumns && shape.columns % kTileColumns == 0;
-  return {Rule::kTable, 4, covers_tiles ? 1 : 4};
+  // A table's blocks may straddle rows, but begin at multiples of 16 columns.
+  const int run = std::gcd(std::gcd(format.group, shape.columns), kTileColumns);
+  const Rule rule = format.kind == WeightFormat::Kind::kTable    ? Rule::kTable
+                    : format.kind == WeightFormat::Kind::kAffine ? Rule::kAffine
+                                                                 : Rule::kZeroPoint;
+  return {rule, format.bits, kTileColumns / run};
 }
 
 RoundedTable RoundTable(const std::array<float, 16>& table) {
@@ -48,14 +49,18 @@ RoundedTable RoundTable(const std::array<float, 16>& table) {
   return best;
 }
 
+bool DecodeAlike(const MatrixSource& first, const MatrixSource& second) {
+  const TileFormat format = TileFormatFor(first.loaded_shape());
+  return second.shape.columns == first.shape.columns &&
+         TileFormatFor(second.loaded_shape()) == format &&
+         (format.rule != Rule::kTable || LoadedTable(second) == LoadedTable(first));
+}
+
 bool CanStack(std::span<const MatrixSource> parts) {
   if (parts.empty() || parts.size() > kMaxParts) return false;
-  const MatrixSource& first = parts.front();
-  const TileFormat format = TileFormatFor(first.loaded_shape());
-  return std::ranges::all_of(parts, [&](const MatrixSource& part) {
-    return part.shape.columns == first.shape.columns &&
-           TileFormatFor(part.loaded_shape()) == format &&
-           (format.rule != Rule::kTable || LoadedTable(part) == LoadedTable(first));
+  const std::vector<int32_t> order = parts.front().ColumnOrder();
+  return std::ranges::all_of(parts.subspan(1), [&](const MatrixSource& part) {
+    return DecodeAlike(parts.front(), part) && part.ColumnOrder() == order;
   });
 }
 

@@ -36,6 +36,13 @@ struct RowOrder {
     const int span = kind == Kind::kPairedParts ? rows : head_dim, within = row % span;
     return row - within + within / 8 % 2 * (span / 2) + within / kTileRows * 8 + within % 8;
   }
+  // The inverse.
+  NIBBLE_HD int Target(int source, int rows) const {
+    if (kind == Kind::kJoined) return source;
+    const int span = kind == Kind::kPairedParts ? rows : head_dim, within = source % span;
+    const int half = within >= span / 2, pair = within - half * (span / 2);
+    return source - within + pair / 8 * kTileRows + half * 8 + pair % 8;
+  }
 };
 
 inline constexpr int kMaxParts = 3;
@@ -104,6 +111,9 @@ struct Packer {
       float value = weight.part->Scale(weight.index);
       if (format.rule == Rule::kTable) {
         value /= table_factor;
+      } else if (index % 2 == 1 && format.rule == Rule::kZeroPoint) {
+        value = static_cast<float>(static_cast<int>(weight.part->Zero(weight.index)) +
+                                   format.zero_offset());
       } else if (index % 2 == 1) {
         // The bias of the middle code is near zero, so rounding it to bf16 loses almost nothing.
         value = fmaf(value, 1 << (format.bits - 1), weight.part->Bias(weight.index));
@@ -114,7 +124,9 @@ struct Packer {
   }
 };
 
-// Whether the sources can be the parts of one matrix.
+// Whether one kernel can multiply both.
+bool DecodeAlike(const MatrixSource& first, const MatrixSource& second);
+// Whether the sources can be the parts of one matrix: they also need one ColumnOrder.
 bool CanStack(std::span<const MatrixSource> parts);
 
 // Everything but `parts` and the target's data, for sources that CanStack.

@@ -79,6 +79,10 @@ __device__ __forceinline__ void StoreShared(uint32_t address, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
 }
 
+__device__ __forceinline__ void StoreShared(uint32_t address, uint16_t value) {
+  asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(value) : "memory");
+}
+
 // A decode step streams gigabytes through L2. Marked as read once, they do not push out the
 // activations, the parameters and the code.
 enum class Reuse { kLikely, kNone };
@@ -244,6 +248,17 @@ __device__ __forceinline__ void MeetBlocks(unsigned* counter, int count) {
   if (LaneIndex() == 0) {
     asm volatile("red.relaxed.gpu.inc.u32 [%0], %1;" ::"l"(counter), "r"(2 * count - 1) : "memory");
   }
+}
+
+// Whoever sees a signal on also sees what its sender saw.
+__device__ __forceinline__ void SetSignal(unsigned* signal, bool on) {
+  asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(signal), "r"(unsigned{on}) : "memory");
+}
+__device__ __forceinline__ void AwaitSignal(const unsigned* signal) {
+  unsigned on;
+  do {
+    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(on) : "l"(signal) : "memory");
+  } while (__any_sync(kAllLanes, on == 0));
 }
 
 }  // namespace nibble::cuda

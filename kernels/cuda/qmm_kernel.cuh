@@ -174,7 +174,7 @@ cudaError_t LaunchQmmOf(const Queue& queue, const Gemm& gemm, const GemmPlan& pl
   const Epilogue& e = gemm.epilogue;
   launch.stores_lines =
       (e.kind == Epilogue::Kind::kBf16 || (e.kind == Epilogue::Kind::kGated && !e.gelu)) &&
-      e.bias == nullptr && gemm.matrix.rows % kTileRows == 0 &&
+      e.bias == nullptr && e.addend == nullptr && gemm.matrix.rows % kTileRows == 0 &&
       reinterpret_cast<uintptr_t>(e.y) % 16 == 0;
   if (gemm.norm.squares != nullptr && gemm.x_rows() > kOwnNormTokens) {
     if (const cudaError_t error = LaunchNormScales(queue, gemm)) return error;

@@ -37,9 +37,9 @@ inline constexpr int kStageNoteBytes = 64;
 NIBBLE_HD constexpr int StageLinesAt(TileFormat widest) {
   return RoundUp(kQmmUnits * widest.unit_bytes() + kStageNoteBytes, 1024);
 }
-// The rarer affine widths have one kernel for one and two scales a row.
+// The rarer widths have one kernel for one and two scales a row.
 constexpr TileFormat WidestOf(TileFormat format) {
-  if (format.rule == Rule::kAffine && format.bits != 4) format.groups = 2;
+  if (format.rule != Rule::kDense && format.bits != 4) format.groups = 2;
   return format;
 }
 NIBBLE_HD constexpr int QmmRingAt(TileFormat format) {

@@ -16,6 +16,7 @@ struct Queue {
   unsigned* arrivals;  // kArrivalCounters, which are zero between kernels
   float4* mailboxes;   // kMailboxBytes, which are empty between kernels
   float* norm_scales;  // kMaxNormTokens
+  unsigned* signal;    // For SetSignal.
   // By the last kernel.
   mutable bool larger_half_is_taken = false;
 };

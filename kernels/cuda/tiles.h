@@ -18,9 +18,10 @@ namespace nibble::cuda {
 inline constexpr int kTileRows = 16, kTileColumns = 64, kUnitRows = 2 * kTileRows;
 
 enum class Rule {
-  kDense,   // The code is a bf16.
-  kTable,   // table[code] * scale
-  kAffine,  // (code - 2^(bits - 1)) * scale + bias
+  kDense,      // The code is a bf16.
+  kTable,      // table[code] * scale
+  kAffine,     // (code - 2^(bits - 1)) * scale + bias
+  kZeroPoint,  // (code - zero) * scale
 };
 
 struct TileFormat {
@@ -33,8 +34,12 @@ struct TileFormat {
   NIBBLE_HD constexpr int low_bits() const { return bits == 16 ? 16 : bits >= 4 ? 4 : 2; }
   NIBBLE_HD constexpr int high_bits() const { return bits - low_bits(); }
   NIBBLE_HD constexpr int code_bytes() const { return 128 * bits; }
-  // Rows g and g + 8 share a word of scales, which a word of biases follows if there are any.
-  NIBBLE_HD constexpr int scale_words() const { return rule == Rule::kAffine ? 2 : 1; }
+  // Rows g and g + 8 share a word of scales, which a word of biases or zero points may follow.
+  NIBBLE_HD constexpr int scale_words() const {
+    return rule == Rule::kAffine || rule == Rule::kZeroPoint ? 2 : 1;
+  }
+  // A zero point is stored plus this, as the kernels have a code when they subtract it.
+  NIBBLE_HD constexpr int zero_offset() const { return bits == 8 ? -128 : 128; }
   NIBBLE_HD constexpr int group_bytes() const { return 8 * 4 * scale_words(); }
   NIBBLE_HD constexpr int tile_bytes() const { return code_bytes() + groups * group_bytes(); }
   NIBBLE_HD constexpr int unit_bytes() const { return 2 * tile_bytes(); }
@@ -94,6 +99,10 @@ struct TiledMatrix {
       return ToFloat(Bf16{static_cast<uint16_t>(word >> 16 * lower)});
     };
     if (format.rule == Rule::kTable) return ToBf16(ToFloat(table[code]) * half(scales[0]));
+    if (format.rule == Rule::kZeroPoint) {
+      const auto shifted = static_cast<float>(static_cast<int>(code) + format.zero_offset());
+      return ToBf16((shifted - half(scales[1])) * half(scales[0]));
+    }
     const int centred = static_cast<int>(code) - (1 << (format.bits - 1));
     return ToBf16(fmaf(static_cast<float>(centred), half(scales[0]), half(scales[1])));
   }

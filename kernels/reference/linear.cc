@@ -53,12 +53,54 @@ double DenseWeight(const MatrixSource& source, size_t index) {
   return ToFloat(RandomWeight(source.random->seed, source.random->deviation, index));
 }
 
+// Each tensor is an array of 32-bit words, and so a stream of fields whose last axis is padded.
+Expected ZeroPointWeight(const MatrixSource& source, size_t row, size_t column) {
+  constexpr int kAwqPlaces[] = {0, 4, 1, 5, 2, 6, 3, 7};
+  const auto [kind, type, bits, group_size] = source.shape.format;
+  const size_t rows = source.shape.rows, columns = source.shape.columns, in_word = 32 / bits;
+  const size_t groups = columns / group_size, padded_rows = RoundUp(rows, in_word);
+  const size_t group = source.column_groups.empty() ? column / group_size
+                                                    : FieldAt(source.column_groups, 32, column);
+  double code = 0, zero = 1 << (bits - 1), scale = 0;
+  if (source.layout == Layout::kCompressed) {
+    code = FieldAt(source.data, bits, row * columns + column);
+    scale = NumberAt(source.scales, type, row * groups + group);
+    if (!source.zeros.empty()) {
+      zero =
+          FieldAt(source.zeros, bits, (row / in_word * groups + group) * in_word + row % in_word);
+    }
+  } else {
+    const bool awq = source.layout == Layout::kAwq;
+    const size_t place = awq ? row / 8 * 8 + kAwqPlaces[row % 8] : row;
+    code = FieldAt(source.data, bits,
+                   awq ? column * padded_rows + place
+                       : (column / in_word * rows + row) * in_word + column % in_word);
+    scale = NumberAt(source.scales, type, group * rows + row);
+    // The first version adds one to each field of a word, with a carry from field to field.
+    const size_t wanted = group * padded_rows + place;
+    for (size_t field = wanted / in_word * in_word, carry = 0; field <= wanted; ++field) {
+      const size_t sum =
+          FieldAt(source.zeros, bits, field) + (source.layout == Layout::kGptq) + carry;
+      zero = static_cast<double>(sum % (1 << bits));
+      carry = sum >> bits;
+    }
+  }
+  return RoundedToBf16({scale * (code - zero), std::fabs(code - zero) * Bf16Error(scale)});
+}
+
 Expected StoredWeight(const MatrixSource& source, size_t index) {
   const WeightFormat& format = source.shape.format;
   if (format.kind == WeightFormat::Kind::kDense) {
     return {Round(DenseWeight(source, index), FloatType::kBf16)};
   }
+  if (format.kind == WeightFormat::Kind::kZeroPoint) {
+    return ZeroPointWeight(source, index / source.shape.columns, index % source.shape.columns);
+  }
   const size_t group = index / format.group;
+  if (source.layout == Layout::kMxfp4) {
+    return {source.table[FieldAt(source.data, 4, index)] *
+            std::exp2(FieldAt(source.scales, 8, group) - 127.0)};
+  }
   if (format.kind == WeightFormat::Kind::kTable) {
     return TableWeight(source.table[TableCode(source.data, index)], Absmax(source, group));
   }

@@ -5,6 +5,7 @@
 #include <initializer_list>
 
 #include "base/status.h"
+#include "kernels/spec/adapters.h"
 #include "kernels/spec/experts.h"
 #include "kernels/spec/linear.h"
 
@@ -27,6 +28,8 @@ inline absl::Status CheckBuffers(const char* kernel, std::initializer_list<Buffe
 
 // Refuses weights that are null, or of another shape or format.
 absl::Status CheckWeights(const char* kernel, const Matrix* weights, const MatrixShape& expected);
+// For `parts` matrices with the same input, whose rows together are params.rows.
+absl::Status CheckLowRank(const LowRankParams& params, const LowRankBuffers& buffers, size_t parts);
 // Refuses a bank that is null, or of another shape or kind.
 absl::Status CheckBank(const char* kernel, const Bank* bank, const BankShape& expected);
 

@@ -104,6 +104,20 @@ absl::Status Device::Execute(const EmbeddingSpec& spec, const EmbeddingBuffers& 
   return Launch(*spec, buffers);
 }
 
+absl::Status Device::Execute(const LowRankSpec& spec, const LowRankBuffers& buffers) {
+  RETURN_IF_ERROR(CheckLowRank(*spec, buffers, /*parts=*/1));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const TakeRowsSpec& spec, const TakeRowsBuffers& buffers) {
+  const size_t tokens = spec->tokens, sources = spec->has_sources ? spec->rows : 0;
+  RETURN_IF_ERROR(CheckBuffers("take rows", {{"x", buffers.x.size(), spec->output_bytes()},
+                                             {"adapters", buffers.adapters.size(), tokens},
+                                             {"sources", buffers.sources.size(), sources},
+                                             {"y", buffers.y.size(), spec->output_bytes()}}));
+  return Launch(*spec, buffers);
+}
+
 absl::Status Device::Execute(const CacheAppendSpec& spec, const CacheAppendBuffers& buffers) {
   const size_t tokens = spec->tokens;
   const size_t count = Product(spec->tokens, spec->cache.kv_heads, spec->cache.head_dim);

@@ -8,6 +8,7 @@
 
 #include "absl/time/time.h"
 #include "base/status.h"
+#include "kernels/spec/adapters.h"
 #include "kernels/spec/attention.h"
 #include "kernels/spec/elementwise.h"
 #include "kernels/spec/experts.h"
@@ -58,8 +59,8 @@ struct MemoryInfo {
 // Memory, one in-order queue, and the plain kernels, on the CPU or on a GPU. One thread at a time
 // may use it, but not always the same thread. Execute checks each buffer's size by name and
 // enqueues: it neither allocates device memory nor waits for a GPU. Buffers need only the
-// alignment of their element type, except attention's and workspaces, which start at a multiple of
-// 16 bytes.
+// alignment of their element type, except attention's, adapters' and workspaces, which start at a
+// multiple of 16 bytes.
 class Device {
  public:
   virtual ~Device() = default;
@@ -113,6 +114,8 @@ class Device {
   absl::Status Execute(const RopeSpec& spec, const RopeBuffers& buffers);
   absl::Status Execute(const LinearPlan& plan, const LinearBuffers& buffers);
   absl::Status Execute(const EmbeddingSpec& spec, const EmbeddingBuffers& buffers);
+  absl::Status Execute(const LowRankSpec& spec, const LowRankBuffers& buffers);
+  absl::Status Execute(const TakeRowsSpec& spec, const TakeRowsBuffers& buffers);
   absl::Status Execute(const CacheAppendSpec& spec, const CacheAppendBuffers& buffers);
   absl::Status Execute(const AttentionSpec& spec, const AttentionBuffers& buffers);
   absl::Status Execute(const SampleSpec& spec, const SampleBuffers& buffers);
@@ -138,6 +141,8 @@ class Device {
   virtual absl::Status Launch(const RopeParams&, const RopeBuffers&) = 0;
   virtual absl::Status Launch(const LinearPlan&, const LinearBuffers&) = 0;
   virtual absl::Status Launch(const EmbeddingParams&, const EmbeddingBuffers&) = 0;
+  virtual absl::Status Launch(const LowRankParams&, const LowRankBuffers&) = 0;
+  virtual absl::Status Launch(const TakeRowsParams&, const TakeRowsBuffers&) = 0;
   virtual absl::Status Launch(const CacheAppendParams&, const CacheAppendBuffers&) = 0;
   virtual absl::Status Launch(const AttentionParams&, const AttentionBuffers&) = 0;
   virtual absl::Status Launch(const SampleParams&, const SampleBuffers&) = 0;

@@ -51,8 +51,9 @@ struct LinearPlan {
   LinearPath path;
 };
 
-// y[t] = row ids[t] of the matrix. A negative id stands for recent[-1 - id]: a token that the
-// device sampled and the host has not seen. The caller guarantees that both are in range.
+// y[t] = row ids[t] of a matrix that has no ColumnOrder. A negative id stands for recent[-1 - id]:
+// a token that the device sampled and the host has not seen. The caller guarantees that both are in
+// range.
 struct EmbeddingParams {
   int tokens;
   MatrixShape matrix;

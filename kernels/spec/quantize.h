@@ -2,6 +2,7 @@
 // one group of kQuantizeGroup weights, and writes its 32 bytes of codes as its format stores them.
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -20,6 +21,10 @@ NIBBLE_HD constexpr float Nf4Value(int code) {
                                  0.44070983f,  0.56261700f,  0.72295684f,  1.0f};
   return kValues[code];
 }
+
+// MXFP4's codes, which are not those of bitsandbytes' FP4.
+inline constexpr std::array<float, 16> kE2M1 = {0, 0.5f,  1,  1.5f,  2,  3,  4,  6,
+                                                0, -0.5f, -1, -1.5f, -2, -3, -4, -6};
 
 // Nearly Gaussian: the sum of four uniform numbers.
 NIBBLE_HD Bf16 RandomWeight(uint64_t seed, float deviation, int64_t index) {

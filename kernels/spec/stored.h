@@ -1,6 +1,7 @@
 // Reads single weights out of the formats of weights.h, on the host or in a repacking kernel.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -20,17 +21,23 @@ NIBBLE_HD float FloatAt(const std::byte* data, FloatType type, int64_t index) {
   return type == FloatType::kBf16 ? ToFloat(Bf16{bits}) : ToFloat(F16{bits});
 }
 
-// The pointers of a MatrixSource. `index` is row * columns + column throughout.
+// The pointers of a MatrixSource. `index` is row * columns + column throughout, where columns count
+// in `order`.
 struct StoredMatrix {
   MatrixShape shape;
   const std::byte *data = nullptr, *scales = nullptr, *biases = nullptr;
   const std::byte *nested_absmax = nullptr, *nested_table = nullptr;  // Null unless nested.
   float nested_offset = 0;
+  Layout layout = Layout::kUsual;
+  const std::byte* zeros = nullptr;
+  const int32_t* order = nullptr;  // MatrixSource::ColumnOrder(), which the caller sets and keeps.
 
   // Of a source that is neither random nor still to be quantized.
   static StoredMatrix Of(const MatrixSource& source) {
     StoredMatrix stored{source.shape, source.data.data(), source.scales.data(),
                         source.biases.data()};
+    stored.layout = source.layout;
+    stored.zeros = source.zeros.empty() ? nullptr : source.zeros.data();
     if (source.nested) {
       stored.nested_absmax = source.nested->absmax.data();
       stored.nested_table = source.nested->table.data();
@@ -43,8 +50,11 @@ struct StoredMatrix {
 
   // bitsandbytes puts the first of two codes in the high nibble; MLX writes a little-endian stream.
   NIBBLE_HD uint32_t Code(int64_t index) const {
+    if (shape.format.kind == WeightFormat::Kind::kZeroPoint) {
+      return ZeroPointCode(index / shape.columns, index % shape.columns);
+    }
     const auto byte = [&](int64_t at) { return static_cast<uint32_t>(data[at]); };
-    if (shape.format.kind == WeightFormat::Kind::kTable) {
+    if (shape.format.kind == WeightFormat::Kind::kTable && layout == Layout::kUsual) {
       return index % 2 ? byte(index / 2) & 15 : byte(index / 2) >> 4;
     }
     const int bits = shape.format.bits;
@@ -55,7 +65,9 @@ struct StoredMatrix {
   }
 
   NIBBLE_HD float Scale(int64_t index) const {
-    const int64_t group = index / shape.format.group;
+    int64_t group = index / shape.format.group;
+    if (layout == Layout::kMxfp4) return ldexpf(1, static_cast<int>(scales[group]) - 127);
+    if (transposed()) group = group % groups() * shape.rows + group / groups();
     if (nested_table == nullptr) return FloatAt(scales, shape.format.type, group);
     return FloatAt(nested_table, FloatType::kF32, static_cast<int64_t>(scales[group])) *
                FloatAt(nested_absmax, FloatType::kF32, group / 256) +
@@ -64,6 +76,47 @@ struct StoredMatrix {
 
   NIBBLE_HD float Bias(int64_t index) const {
     return FloatAt(biases, shape.format.type, index / shape.format.group);
+  }
+
+  NIBBLE_HD uint32_t ZeroPointCode(int64_t row, int64_t column) const {
+    if (order != nullptr) column = order[column];
+    const int shift = LogFields();
+    if (layout == Layout::kAwq) return Field(Word(data, column * RowWords() + (row >> shift)), row);
+    const int64_t word = column >> shift;
+    return Field(
+        Word(data, transposed() ? word * shape.rows + row : row * (shape.columns >> shift) + word),
+        column);
+  }
+
+  NIBBLE_HD uint32_t Zero(int64_t index) const {
+    if (zeros == nullptr) return 1u << (shape.format.bits - 1);
+    const int64_t row = index / shape.columns, group = index % shape.columns / shape.format.group;
+    const int64_t run = row >> LogFields();
+    uint32_t word = Word(zeros, transposed() ? group * RowWords() + run : run * groups() + group);
+    // Its writer subtracts from whole words, so a zero point of 0 has borrowed from its neighbour.
+    if (layout == Layout::kGptq) word += shape.format.bits == 4 ? 0x11111111 : 0x01010101;
+    return Field(word, row);
+  }
+
+ private:
+  // Whether rows vary fastest in the codes, the scales and the zero points.
+  NIBBLE_HD bool transposed() const {
+    return layout == Layout::kAwq || layout == Layout::kGptq || layout == Layout::kGptqV2;
+  }
+  NIBBLE_HD int groups() const { return shape.columns / shape.format.group; }
+  NIBBLE_HD int LogFields() const { return shape.format.bits == 4 ? 3 : 2; }  // Of a word.
+  NIBBLE_HD int64_t RowWords() const { return ((shape.rows - 1) >> LogFields()) + 1; }
+
+  NIBBLE_HD static uint32_t Word(const std::byte* words, int64_t index) {
+    uint32_t word;
+    memcpy(&word, words + 4 * index, 4);
+    return word;
+  }
+  // AWQ has the even ones of a word's eight values before the odd ones.
+  NIBBLE_HD uint32_t Field(uint32_t word, int64_t index) const {
+    int place = static_cast<int>(index) & ((1 << LogFields()) - 1);
+    if (layout == Layout::kAwq) place = place / 2 + place % 2 * 4;
+    return word >> place * shape.format.bits & ((1u << shape.format.bits) - 1);
   }
 };
 

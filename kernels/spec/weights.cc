@@ -1,5 +1,6 @@
 #include "kernels/spec/weights.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
@@ -45,6 +46,50 @@ absl::Status CheckAffine(const WeightFormat& format, int columns) {
   return absl::OkStatus();
 }
 
+absl::Status CheckZeroPoint(const WeightFormat& format, int columns) {
+  if (format.bits != 4 && format.bits != 8) {
+    return Invalid("matrix: codes with zero points must have 4 or 8 bits, but have ", format.bits);
+  }
+  if (format.group <= 0 || format.group % 32 != 0 || columns % format.group != 0) {
+    return Invalid("matrix: a group must be a multiple of 32 that divides the ", columns,
+                   " columns, but is ", format.group);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckLayout(const MatrixSource& source) {
+  const WeightFormat& format = source.shape.format;
+  const bool fits = source.layout == Layout::kUsual ? format.kind != Kind::kZeroPoint
+                    : source.layout == Layout::kMxfp4
+                        ? format.kind == Kind::kTable && !source.nested
+                        : format.kind == Kind::kZeroPoint;
+  if (!fits) return Invalid("matrix: its layout is not one of its format");
+  if (source.layout == Layout::kAwq && format.bits != 4) {
+    return Invalid("matrix: AWQ codes must have 4 bits, but have ", format.bits);
+  }
+  return absl::OkStatus();
+}
+
+std::vector<int32_t> ColumnGroups(const MatrixSource& source) {
+  std::vector<int32_t> groups(source.column_groups.size() / sizeof(int32_t));
+  std::ranges::copy(source.column_groups, reinterpret_cast<std::byte*>(groups.data()));
+  return groups;
+}
+
+absl::Status CheckColumnGroups(const MatrixSource& source) {
+  const MatrixShape& shape = source.shape;
+  const size_t bytes = shape.format.kind == Kind::kZeroPoint ? shape.columns * sizeof(int32_t) : 0;
+  RETURN_IF_ERROR(CheckBuffers("matrix", {{"column groups", source.column_groups.size(), bytes}}));
+  std::vector<int> counts(shape.columns / shape.format.group);
+  for (const int32_t group : ColumnGroups(source)) {
+    if (group < 0 || group >= std::ssize(counts) || ++counts[group] > shape.format.group) {
+      return Invalid("matrix: its g_idx does not put ", shape.format.group, " columns in each of ",
+                     counts.size(), " groups");
+    }
+  }
+  return absl::OkStatus();
+}
+
 bool IsNf4(const std::array<float, 16>& table) {
   for (int code = 0; code < 16; ++code) {
     if (std::fabs(table[code] - Nf4Value(code)) > 1e-2f) return false;
@@ -58,6 +103,7 @@ absl::Status MatrixShape::Validate() const {
   RETURN_IF_ERROR(CheckExtents("matrix", {{"rows", rows}, {"columns", columns}}));
   if (format.kind == Kind::kTable) return CheckTable(format, columns);
   if (format.kind == Kind::kAffine) return CheckAffine(format, columns);
+  if (format.kind == Kind::kZeroPoint) return CheckZeroPoint(format, columns);
   return absl::OkStatus();
 }
 
@@ -73,6 +119,8 @@ size_t MatrixShape::scale_count() const {
 
 absl::Status MatrixSource::Validate() const {
   RETURN_IF_ERROR(shape.Validate());
+  RETURN_IF_ERROR(CheckLayout(*this));
+  if (!column_groups.empty()) RETURN_IF_ERROR(CheckColumnGroups(*this));
   const Kind kind = shape.format.kind;
   if (kind != Kind::kDense && (random || quantize != Quantize::kNo)) {
     return Invalid("matrix: only a dense matrix can be ", random ? "random" : "quantized");
@@ -95,10 +143,31 @@ absl::Status MatrixSource::Validate() const {
                                             {"nested table", nested->table.size(), 256 * 4}}));
   }
   const size_t float_bytes = count * BytesOf(shape.format.type);
-  return CheckBuffers("matrix",
-                      {{"data", data.size(), random ? 0 : shape.data_bytes()},
-                       {"scales", scales.size(), nested ? count : float_bytes},
-                       {"biases", biases.size(), kind == Kind::kAffine ? float_bytes : 0}});
+  const bool symmetric = layout == Layout::kCompressed && zeros.empty();
+  // AWQ packs rows into words.
+  const MatrixShape stored{RoundUp(shape.rows, layout == Layout::kAwq ? 8 : 1), shape.columns,
+                           shape.format};
+  return CheckBuffers("matrix", {{"data", data.size(), random ? 0 : stored.data_bytes()},
+                                 {"scales", scales.size(),
+                                  nested || layout == Layout::kMxfp4 ? count : float_bytes},
+                                 {"biases", biases.size(), kind == Kind::kAffine ? float_bytes : 0},
+                                 {"zeros", zeros.size(), symmetric ? 0 : zero_bytes()}});
+}
+
+size_t MatrixSource::zero_bytes() const {
+  if (shape.format.kind != Kind::kZeroPoint) return 0;
+  const auto words = CeilDiv<size_t>(shape.rows, 32 / shape.format.bits);
+  return words * sizeof(uint32_t) * (shape.columns / shape.format.group);
+}
+
+std::vector<int32_t> MatrixSource::ColumnOrder() const {
+  const std::vector<int32_t> groups = ColumnGroups(*this);
+  if (std::ranges::is_sorted(groups)) return {};
+  std::vector<int32_t> order(groups.size()), counts(groups.size() / shape.format.group);
+  for (int32_t column = 0; column < std::ssize(groups); ++column) {
+    order[groups[column] * shape.format.group + counts[groups[column]]++] = column;
+  }
+  return order;
 }
 
 MatrixShape MatrixSource::loaded_shape() const {
@@ -110,6 +179,11 @@ MatrixShape MatrixSource::loaded_shape() const {
 
 std::string MatrixSource::format_name() const {
   const WeightFormat format = loaded_shape().format;
+  if (layout == Layout::kMxfp4) return "mxfp4";
+  if (layout == Layout::kCompressed) return absl::StrCat("w", format.bits, "a16-g", format.group);
+  if (format.kind == Kind::kZeroPoint) {
+    return absl::StrCat(layout == Layout::kAwq ? "awq" : "gptq", format.bits, "-g", format.group);
+  }
   if (format.kind == Kind::kTable)
     return quantize == Quantize::kNf4 || IsNf4(table) ? "nf4" : "fp4";
   if (format.kind == Kind::kAffine) return absl::StrCat("affine", format.bits, "-g", format.group);

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/status.h"
 
@@ -18,13 +19,14 @@ constexpr int BytesOf(FloatType type) { return type == FloatType::kF32 ? 4 : 2; 
 
 struct WeightFormat {
   enum class Kind {
-    kDense,   // One float a weight. Devices keep it as bf16.
-    kTable,   // bitsandbytes: table[code] * absmax, in blocks over the flattened matrix.
-    kAffine,  // MLX: scale * code + bias, in groups within a row.
+    kDense,      // One float a weight. Devices keep it as bf16.
+    kTable,      // bitsandbytes, MXFP4: table[code] * absmax, in blocks over the flattened matrix.
+    kAffine,     // MLX: scale * code + bias, in groups within a row.
+    kZeroPoint,  // AWQ, GPTQ, compressed-tensors: scale * (code - zero), in the same groups.
   };
 
   Kind kind = Kind::kDense;
-  FloatType type = FloatType::kBf16;  // Of the dense weights, or of the affine scales and biases.
+  FloatType type = FloatType::kBf16;  // Of the dense weights, or of the scales and biases.
   int bits = 0;                       // Of a code.
   int group = 0;                      // Weights that share a scale.
 
@@ -38,6 +40,10 @@ struct WeightFormat {
                                        FloatType type = FloatType::kBf16) {
     return {Kind::kAffine, type, bits, group};
   }
+  static constexpr WeightFormat ZeroPoint(int bits = 4, int group = 128,
+                                          FloatType type = FloatType::kF16) {
+    return {Kind::kZeroPoint, type, bits, group};
+  }
   friend bool operator==(const WeightFormat&, const WeightFormat&) = default;
 };
 
@@ -50,6 +56,16 @@ struct MatrixShape {
   size_t data_bytes() const;   // Of the dense weights or the codes, as stored.
   size_t scale_count() const;  // Blocks or groups; 0 if dense.
   friend bool operator==(const MatrixShape&, const MatrixShape&) = default;
+};
+
+// Whose layout the bytes have, where a kind has several. stored.h reads each of them.
+enum class Layout {
+  kUsual,  // That of bitsandbytes for a table, and of MLX for affine weights.
+  kMxfp4,  // A table whose scales are powers of two, of one byte each.
+  kAwq,    // This and the rest have zero points.
+  kGptq,   // It stores them less one.
+  kGptqV2,
+  kCompressed,  // Without any, they are the middle code.
 };
 
 // A matrix to load: views of host memory at any alignment, which outlive only the load.
@@ -70,19 +86,29 @@ struct MatrixSource {
 
   MatrixShape shape;                  // As stored.
   std::span<const std::byte> data;    // Dense weights, or codes.
-  std::span<const std::byte> scales;  // Affine: `type`. Table: fp32, or one byte each if nested.
+  std::span<const std::byte> scales;  // `type`, or one byte each if nested or MXFP4.
   std::span<const std::byte> biases;  // Affine: `type`.
   std::array<float, 16> table{};
   std::optional<Nested> nested;
   std::optional<Random> random;
   Quantize quantize = Quantize::kNo;  // Needs a dense format, and columns a multiple of 64.
 
-  // Checks the shape, and the size of each view by name.
+  Layout layout = Layout::kUsual;
+  std::span<const std::byte> zeros;
+  // With zero points, an int32 for each column: the group that it is in. Empty if groups are runs
+  // of columns.
+  std::span<const std::byte> column_groups;
+
+  // Checks the shape, the size of each view by name, and that every group has its share of columns.
   absl::Status Validate() const;
   // `shape`, with the format that `quantize` gives: Table(64) or Affine(4, 64, kBf16).
   MatrixShape loaded_shape() const;
-  // Such as "bf16", "nf4", "fp4" or "affine4-g64", after `quantize`.
+  // Such as "bf16", "nf4", "affine4-g64" or "awq4-g128", after `quantize`.
   std::string format_name() const;
+  // The columns, sorted by group: devices keep them so, and reorder their inputs to match. Empty
+  // if that is their order already.
+  std::vector<int32_t> ColumnOrder() const;
+  size_t zero_bytes() const;  // Of the zero points, where they are stored.
 };
 
 }  // namespace nibble

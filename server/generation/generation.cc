@@ -13,6 +13,7 @@ namespace nibble {
 Generation::Generation(const Context& context, ValidRequest request, Admission::Ticket ticket,
                        Wake wake)
     : context_(context),
+      model_(*request.model),
       first_id_(request.tokens.id),
       request_id_(request.request_id),
       caller_(std::move(request.caller)),
@@ -22,7 +23,7 @@ Generation::Generation(const Context& context, ValidRequest request, Admission::
       ticket_(std::move(ticket)),
       choices_(request.n),
       incomplete_choices_(request.n),
-      backlog_(context.model, request.n),
+      backlog_(model_, request.n),
       others_wait_(request.n > 1) {
   for (int index = 0; index < request.n; ++index) choices_[index].index = index;
   request_ = std::move(request);
@@ -70,7 +71,7 @@ void Generation::Post(TaskPool& pool, Stage stage) {
 }
 
 absl::Status Generation::PreparePrompt(ValidRequest& request) {
-  RETURN_IF_ERROR(Prepare(request, model(), context_.prefix_cache));
+  RETURN_IF_ERROR(Prepare(request, context_.prefix_cache));
   if (!request.plan.format) return SubmitFirst(request);
   const std::lock_guard lock(mutex_);
   if (result_) return *result_;
@@ -81,7 +82,7 @@ absl::Status Generation::PreparePrompt(ValidRequest& request) {
 
 absl::Status Generation::CompileFormat(ValidRequest& request) {
   const OutputFormat format = *std::exchange(request.plan.format, std::nullopt);
-  auto constraint = context_.compiler->Compile(format, request.plan.preamble, request.plan.escaped);
+  auto constraint = model_.compiler->Compile(format, request.plan.preamble, request.plan.escaped);
   RETURN_IF_ERROR(
       InContext(std::holds_alternative<ToolCallFormat>(format) ? "tools" : "the output format",
                 constraint.status()));
@@ -188,7 +189,8 @@ bool Generation::EndLocked(const absl::Status& status) {
   ticket_.reset();
   const Timings timings{queue_seconds_.value_or(0), choices_[0].first_token_seconds,
                         SecondsAt(std::chrono::steady_clock::now())};
-  RecordEnd(context_.metrics, {request_id_, caller_, status, /*admitted=*/true, usage_, timings});
+  RecordEnd(context_.metrics, {request_id_, caller_, status, /*admitted=*/true, usage_, timings,
+                               model_.names.front()});
   return true;
 }
 

@@ -36,10 +36,9 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
   // All of these outlive the generation.
   struct Context {
-    const ServedModel& model;
     Engine& engine;
     Metrics& metrics;
-    const ConstraintCompiler* compiler;  // Null if the model has no tokenizer.
+
     TaskPool& compiler_pool;
     TaskPool& short_texts;
     OverloadLimits limits;
@@ -49,7 +48,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   Generation(const Context& context, ValidRequest request, Admission::Ticket ticket, Wake wake);
 
   const std::string& request_id() const { return request_id_; }
-  const ServedModel& model() const { return context_.model; }
+  const ServedModel& model() const { return model_; }
 
   // For the transport.
 
@@ -107,6 +106,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   double SecondsAt(SteadyTime time) const;
 
   const Context& context_;
+  const ServedModel& model_;
   const RequestId first_id_;
   const std::string request_id_;
   const Caller caller_;

@@ -1,6 +1,8 @@
 #include "server/generation/generator.h"
 
+#include <algorithm>
 #include <chrono>
+#include <map>
 #include <optional>
 #include <string>
 #include <thread>
@@ -20,25 +22,38 @@ namespace {
 constexpr std::chrono::seconds kMemoryPause(5);
 constexpr std::chrono::milliseconds kDrainPause(10);
 
+// Each indexes the whole vocabulary, so those that can share one do.
+ServedModel WithCompilers(ServedModel model) {
+  std::map<std::pair<const Tokenizer*, std::vector<TokenId>>, std::shared_ptr<ConstraintCompiler>>
+      made;
+  const auto give = [&](ServedModel& to) {
+    if (!to.tokenizer) return;
+    auto& compiler = made[{to.tokenizer.get(), to.EosTokens()}];
+    if (!compiler) {
+      compiler = std::make_shared<ConstraintCompiler>(
+          to.tokenizer, to.backend->info().vocabulary_size, to.EosTokens());
+    }
+    to.compiler = compiler;
+  };
+  give(model);
+  std::ranges::for_each(model.others, give);
+  return model;
+}
+
 }  // namespace
 
 // All that exists only once there is a model. Each member may use those above it.
 struct Generator::Pipeline {
   Pipeline(ServedModel served, const GeneratorOptions& options, Metrics& metrics,
            std::function<void(const absl::Status&)> on_failure)
-      : model(std::move(served)),
+      : model(WithCompilers(std::move(served))),
         generations(max_requests(options), options.limits.max_admitted_bytes),
         text_tasks(max_requests(options), options.limits.max_admitted_bytes),
         text_stage(metrics, options.limits.stall_timeout / 10, std::move(on_failure)),
         engine(*model.backend,
                {.prefix_cache = options.prefix_cache, .step_timeout = options.step_timeout},
                [this](EngineReport report) { text_stage.Post(std::move(report)); }),
-        compiler(model.tokenizer ? std::make_unique<ConstraintCompiler>(
-                                       model.tokenizer, model.backend->info().vocabulary_size,
-                                       model.EosTokens())
-                                 : nullptr),
-        context{model,   engine,      metrics,        compiler.get(),
-                formats, short_texts, options.limits, options.prefix_cache},
+        context{engine, metrics, formats, short_texts, options.limits, options.prefix_cache},
         short_texts(options.tokenizer_threads) {
     metrics.Describe(model.backend->info(), model.backend->capacity());
     const auto measure = [this, &metrics] {
@@ -61,7 +76,7 @@ struct Generator::Pipeline {
   Admission text_tasks;  // Apart, so that neither kind can take the other's places.
   TextStage text_stage;
   Engine engine;
-  std::unique_ptr<ConstraintCompiler> compiler;
+
   Generation::Context context;
   TaskPool formats{2};  // Compiling one can take seconds, and must hold up no plain request.
   TaskPool short_texts;

@@ -7,10 +7,8 @@
 #include <string_view>
 
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "server/generation/limits.h"
 #include "server/generation/random.h"
-#include "server/log/log.h"
 #include "server/scheduler/prefix_key.h"
 
 namespace nibble {
@@ -29,13 +27,6 @@ absl::Status Require(bool in_range, std::string_view field, const std::string& r
 absl::Status CheckSize(std::string_view field, size_t size, int limit, const char* unit) {
   if (size <= limit) return absl::OkStatus();
   return Invalid(Text(field), " may have at most ", limit, " ", unit, ", but has ", size);
-}
-
-absl::Status CheckModelName(const std::string& name, const ServedModel& model) {
-  if (name.empty() || std::ranges::count(model.names, name) > 0) return absl::OkStatus();
-  const auto quote = [](std::string* out, const std::string& served) { *out += Quoted(served); };
-  return absl::NotFoundError(absl::StrCat("model ", Quoted(name), " is not served here; use ",
-                                          absl::StrJoin(model.names, " or ", quote)));
 }
 
 // `tokens` may be a lower bound, which `qualifier` then says.
@@ -167,11 +158,12 @@ absl::Status PrepareChat(const Conversation& chat, ValidRequest& request,
 
 }  // namespace
 
-absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& model) {
-  TokenRequest tokens;
+absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& served) {
+  ASSIGN_OR_RETURN(const ServedModel* named, served.Find(request.model));
+  const ServedModel& model = *named;
+  TokenRequest tokens{.adapter = model.adapter};
   tokens.max_tokens = request.max_tokens.value_or(tokens.max_tokens);
 
-  RETURN_IF_ERROR(CheckModelName(request.model, model));
   RETURN_IF_ERROR(CheckSize("request_id", request.request_id.size(), kMaxRequestIdBytes, "bytes"));
   RETURN_IF_ERROR(CheckSize("cache_salt", request.cache_salt.size(), kMaxCacheSaltBytes, "bytes"));
   RETURN_IF_ERROR(CheckStopping(request, tokens.max_tokens, model));
@@ -192,7 +184,8 @@ absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedMod
   tokens.prompt_logprobs = request.prompt_logprobs;
   tokens.top_logprobs = request.top_logprobs;
   if (request.request_id.empty()) request.request_id = absl::StrFormat("%016x", RandomBits());
-  return ValidRequest{.caller = std::move(request.caller),
+  return ValidRequest{.model = named,
+                      .caller = std::move(request.caller),
                       .request_id = std::move(request.request_id),
                       .prompt = std::move(request.prompt),
                       .chat = std::move(request.chat),
@@ -206,7 +199,8 @@ absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedMod
                       .tokens = std::move(tokens)};
 }
 
-absl::Status Prepare(ValidRequest& request, const ServedModel& model, bool prefix_cache) {
+absl::Status Prepare(ValidRequest& request, bool prefix_cache) {
+  const ServedModel& model = *request.model;
   TokenRequest& tokens = request.tokens;
   if (request.chat) {
     RETURN_IF_ERROR(PrepareChat(*request.chat, request, model));
@@ -223,8 +217,8 @@ absl::Status Prepare(ValidRequest& request, const ServedModel& model, bool prefi
     tokens.stop_tokens.clear();
   }
   if (prefix_cache) {
-    tokens.prefix_keys =
-        MakePrefixKeys(tokens.prompt, request.cache_salt, model.backend->capacity().page_tokens);
+    tokens.prefix_keys = MakePrefixKeys(tokens.prompt, request.cache_salt,
+                                        model.backend->capacity().page_tokens, model.adapter);
   }
   return absl::OkStatus();
 }

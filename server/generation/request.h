@@ -59,6 +59,7 @@ struct GenerationRequest {
 
 // A request whose fields are in range, with every default filled in.
 struct ValidRequest {
+  const ServedModel* model = nullptr;  // The one that it names.
   Caller caller;
   std::string request_id;
   // If either is given, `tokens.prompt` is still to be made from it.
@@ -74,10 +75,10 @@ struct ValidRequest {
 };
 
 // Every check that needs no tokenizing. An error names the field, the limit and the value.
-absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& model);
+absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& served);
 
 // The part that takes time: renders and tokenizes the prompt, checks that it fits, makes its cache
 // keys, and plans the answer. The plan's format is still to be compiled.
-absl::Status Prepare(ValidRequest& request, const ServedModel& model, bool prefix_cache);
+absl::Status Prepare(ValidRequest& request, bool prefix_cache);
 
 }  // namespace nibble

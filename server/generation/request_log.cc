@@ -48,6 +48,7 @@ void RecordEnd(Metrics& metrics, const RequestRecord& record) {
       .Seconds("seconds", record.timings.total_seconds)
       .Seconds("queue_seconds", record.timings.queue_seconds)
       .Seconds("first_token_seconds", record.timings.first_token_seconds)
+      .Quote("model", record.model)
       .Word("protocol", caller.protocol)
       .Quote("caller", caller.address)
       .Quote("certificate", caller.certificate.value_or(""));

@@ -16,6 +16,7 @@ struct RequestRecord {
   bool admitted = false;
   Usage usage;
   Timings timings;
+  std::string_view model;  // Once admitted.
 };
 
 // Counts a request and writes its one log line, which holds neither prompt nor output.

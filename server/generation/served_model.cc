@@ -1,10 +1,30 @@
 #include "server/generation/served_model.h"
 
+#include <algorithm>
 #include <set>
 
+#include "absl/strings/str_join.h"
 #include "server/generation/limits.h"
+#include "server/log/log.h"
 
 namespace nibble {
+
+absl::StatusOr<const ServedModel*> ServedModel::Find(std::string_view name) const {
+  if (name.empty() || std::ranges::count(names, name) > 0) return this;
+  for (const ServedModel& other : others) {
+    if (std::ranges::count(other.names, name) > 0) return &other;
+  }
+  const auto quote = [](std::string* out, const std::string& served) { *out += Quoted(served); };
+  return absl::NotFoundError(absl::StrCat("model ", Quoted(name), " is not served here; use ",
+                                          absl::StrJoin(AllNames(), " or ", quote)));
+}
+
+std::vector<std::string> ServedModel::AllNames() const {
+  std::vector<std::string> all = names;
+  for (const ServedModel& other : others)
+    all.insert(all.end(), other.names.begin(), other.names.end());
+  return all;
+}
 
 std::vector<TokenId> ServedModel::EosTokens() const {
   std::set<TokenId> tokens(config.eos_tokens.begin(), config.eos_tokens.end());

@@ -14,16 +14,27 @@
 
 namespace nibble {
 
-// A loaded model with all that serving it takes. Its const methods are thread-safe, and their
-// errors name the fields of the API.
+class ConstraintCompiler;
+
+// A loaded model, under one adapter or none, with all that serving it takes. Its const methods are
+// thread-safe, and their errors name the fields of the API.
 struct ServedModel {
   std::vector<std::string> names;  // At least one. It reports the first, and answers to all.
-  std::unique_ptr<Backend> backend;
+  std::shared_ptr<Backend> backend;
   std::shared_ptr<const Tokenizer> tokenizer;  // Null with --random-weights.
   GenerationConfig config;
   // Or why there is none that works.
   absl::StatusOr<std::shared_ptr<const ChatTemplate>> chat_template =
       absl::NotFoundError("the model has no chat template");
+
+  int adapter = kNoAdapter;
+  // The same back end under other adapters, or without. These have no others of their own.
+  std::vector<ServedModel> others;
+  std::shared_ptr<const ConstraintCompiler> compiler;  // The generator's, if there is a tokenizer.
+
+  // This one for an empty name. NOT_FOUND lists the names.
+  absl::StatusOr<const ServedModel*> Find(std::string_view name) const;
+  std::vector<std::string> AllNames() const;  // Its own first.
 
   // Those of the configuration and the tokenizer that the model can produce, sorted.
   std::vector<TokenId> EosTokens() const;

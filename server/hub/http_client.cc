@@ -104,9 +104,10 @@ absl::StatusOr<HttpReply> HttpClient::SendTo(const std::string& url, const HttpR
   if (!token_.empty() && absl::StartsWithIgnoreCase(url, origin_)) {
     curl_slist_append(headers.get(), absl::StrCat("Authorization: Bearer ", token_).c_str());
   }
-  if (request.first_byte > 0) {
+  if (request.first_byte > 0 || request.end_byte > 0) {
+    const std::string last = request.end_byte > 0 ? absl::StrCat(request.end_byte - 1) : "";
     curl_slist_append(headers.get(),
-                      absl::StrCat("Range: bytes=", request.first_byte, "-").c_str());
+                      absl::StrCat("Range: bytes=", request.first_byte, "-", last).c_str());
   }
 
   CURL* curl = curl_.get();

@@ -31,6 +31,7 @@ struct HttpRequest {
   std::function<absl::Status(const HttpReply& reply, std::string_view bytes)> on_body;
   // Says which redirects are answers in themselves, and so are not followed.
   std::function<bool(const HttpReply& redirect)> is_answer;
+  int64_t end_byte = 0;  // Where the range ends, if positive.
 };
 
 // A blocking HTTP client that reuses its connections. It sends the token only to the endpoint's own

@@ -100,6 +100,28 @@ absl::StatusOr<RemoteFile> HubClient::Describe(const std::string& commit, const 
   return ParseDescription(*reply, name);
 }
 
+absl::StatusOr<std::string> HubClient::ReadStart(const std::string& commit, const std::string& name,
+                                                 int64_t count) {
+  std::string start;
+  const auto on_body = [&](const HttpReply&, std::string_view bytes) {
+    start += bytes;
+    // A server may disregard the range.
+    return std::ssize(start) > count ? absl::CancelledError() : absl::OkStatus();
+  };
+  RETURN_IF_ERROR(Retry([&] {
+    start.clear();
+    const absl::Status status = Send({.url = FileUrl(commit, name),
+                                      .timeout = settings_.download_timeout,
+                                      .on_body = on_body,
+                                      .end_byte = count})
+                                    .status();
+    if (std::ssize(start) >= count) return absl::OkStatus();
+    return status.ok() ? absl::UnavailableError("the download ended early") : status;
+  }));
+  start.resize(count);
+  return start;
+}
+
 absl::Status HubClient::Download(const std::string& commit, PartialBlob& blob) {
   const RemoteFile& file = blob.expected();
   spdlog::info("Downloading {} of {} ({}){}", file.name, id_.repository, FormatBytes(file.bytes),

@@ -29,6 +29,10 @@ class HubClient {
 
   absl::StatusOr<RemoteFile> Describe(const std::string& commit, const std::string& name);
 
+  // The first `count` bytes of a file that has at least so many, unchecked.
+  absl::StatusOr<std::string> ReadStart(const std::string& commit, const std::string& name,
+                                        int64_t count);
+
   // Appends what the blob lacks.
   absl::Status Download(const std::string& commit, PartialBlob& blob);
 

@@ -8,9 +8,13 @@
 #include <vector>
 
 #include "absl/strings/escaping.h"
+#include "backend/checkpoint/adapter_config.h"
+#include "backend/checkpoint/quantization_config.h"
 #include "backend/checkpoint/weight_files.h"
 #include "base/json_file.h"
 #include "server/hub/cache.h"
+#include "server/hub/files.h"
+#include "server/hub/headers.h"
 #include "server/hub/hub_client.h"
 
 namespace nibble {
@@ -82,24 +86,29 @@ class Fetcher {
 
   absl::StatusOr<fs::path> Fetch(const Listing& listing) {
     const fs::path snapshot = cache_.Snapshot(listing.commit);
-    Names small_files = {kConfigFile};
-    if (!options_.config_only) {
+    const bool adapter = IsAdapter(listing), headers_only = !options_.headers_folder.empty();
+    Names small_files = {adapter ? kAdapterConfigFile : kConfigFile};
+    if (!adapter && !options_.config_only)
+      small_files.insert(small_files.end(), {kGptqConfigFile, kWeightIndexFile});
+    if (!options_.config_only && !headers_only) {
       small_files.insert(
           small_files.end(),
           {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-           kTokenizerFile, kWeightIndexFile, "chat_template.jinja", "chat_template.json",
+           kTokenizerFile, "chat_template.jinja", "chat_template.json",
            "additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"});
     }
     std::erase_if(small_files, [&](const auto& name) { return !Contains(listing.files, name); });
-    RETURN_IF_ERROR(Download(listing.commit, Missing(listing.commit, std::move(small_files))));
+    RETURN_IF_ERROR(Download(listing.commit, Missing(listing.commit, small_files)));
 
-    ASSIGN_OR_RETURN(Names weights, NeededWeights(listing));
-    weights = Missing(listing.commit, std::move(weights));
-    if (!weights.empty() && options_.check_before_weights) {
+    ASSIGN_OR_RETURN(const Names all_weights, NeededWeights(listing));
+    const Names weights = Missing(listing.commit, all_weights);
+    if (!weights.empty() && !adapter && options_.check_before_weights) {
       absl::Status verdict = options_.check_before_weights(snapshot);
       rejected_by_caller_ = !verdict.ok();
       if (rejected_by_caller_) return verdict;
     }
+    if (headers_only)
+      return weights.empty() ? snapshot : FetchHeaders(listing.commit, small_files, all_weights);
     RETURN_IF_ERROR(Download(listing.commit, weights));
 
     // The ref moves last, and never from a whole model to a lone config.json, so that it keeps
@@ -111,8 +120,29 @@ class Fetcher {
     return snapshot;
   }
 
+  absl::StatusOr<fs::path> FetchHeaders(const std::string& commit, const Names& small_files,
+                                        const Names& weights) {
+    const fs::path& folder = options_.headers_folder;
+    for (const std::string& name : weights)
+      RETURN_IF_ERROR(InContext(name, FetchHeader(hub_, commit, name, folder)));
+    for (const std::string& name : small_files) {
+      std::error_code error;
+      fs::copy_file(cache_.Snapshot(commit) / name, folder / name, error);
+      if (error) return CacheWriteError(folder / name, error);
+    }
+    return folder;
+  }
+
+  bool IsAdapter(const Listing& listing) const {
+    return options_.adapter || HoldsOnlyAnAdapter(listing.files);
+  }
+
   // Fails if these files do not make a model. The index, if it is listed, must be in the cache.
   absl::StatusOr<Names> NeededWeights(const Listing& listing) const {
+    if (IsAdapter(listing)) {
+      RETURN_IF_ERROR(CheckAdapterFiles(listing.files));
+      return Names{kAdapterWeightsFile};
+    }
     WeightFiles weights;
     if (!options_.config_only) {
       std::optional<std::string> index;

@@ -13,10 +13,15 @@ namespace nibble {
 struct ResolveOptions {
   // Fetch config.json alone, which is all that --random-weights needs.
   bool config_only = false;
+  // Fetch an adapter, even where there is a whole model beside it.
+  bool adapter = false;
+  // Unless it is empty, no weights and no tokenizer are downloaded. If the cache lacks the weights,
+  // the result is this new folder, where the safetensors files have only their headers.
+  std::filesystem::path headers_folder;
 
   // Runs on the folder once the configuration and the tokenizer are in it, and before any weights
   // are downloaded, so that an unsupported model fails early. Its error is returned as it is. It
-  // does not run when there are no weights to download.
+  // does not run for an adapter, or when there are no weights to download.
   std::function<absl::Status(const std::filesystem::path& folder)> check_before_weights;
 
   HubSettings hub = HubSettings::FromEnvironment();

@@ -23,11 +23,11 @@ absl::StatusOr<std::string> DescribeModels(const Generator& generator, std::stri
         JsonString(id), created, model->backend->capacity().max_context);
   };
   if (!name.empty()) {
-    if (std::ranges::count(model->names, name) > 0) return describe(name);
+    if (model->Find(name).ok()) return describe(name);
     return absl::NotFoundError(absl::StrCat("/v1/models does not list ", Quoted(name)));
   }
   std::string items;
-  for (const std::string& id : model->names) AppendItems(items, describe(id));
+  for (const std::string& id : model->AllNames()) AppendItems(items, describe(id));
   return absl::StrCat(R"({"object":"list","data":[)", items, "]}");
 }
 

@@ -33,7 +33,8 @@ absl::StatusOr<std::vector<TokenId>> TokensOf(const v1::TokenizeRequest& request
 absl::StatusOr<ByteBuffer> AnswerTokenize(const ByteBuffer& bytes, const ServedModel& model) {
   v1::TokenizeRequest request;
   RETURN_IF_ERROR(Parse(bytes, request));
-  ASSIGN_OR_RETURN(const std::vector<TokenId> tokens, TokensOf(request, model));
+  ASSIGN_OR_RETURN(const ServedModel* named, model.Find(request.model()));
+  ASSIGN_OR_RETURN(const std::vector<TokenId> tokens, TokensOf(request, *named));
   v1::TokenizeResponse response;
   response.mutable_token_ids()->Add(tokens.begin(), tokens.end());
   return Whole(response);
@@ -44,7 +45,8 @@ absl::StatusOr<ByteBuffer> AnswerDetokenize(const ByteBuffer& bytes, const Serve
   RETURN_IF_ERROR(Parse(bytes, request));
   v1::DetokenizeResponse response;
   const std::span tokens(request.token_ids().data(), request.token_ids().size());
-  ASSIGN_OR_RETURN(*response.mutable_text(), model.Detokenize(tokens));
+  ASSIGN_OR_RETURN(const ServedModel* named, model.Find(request.model()));
+  ASSIGN_OR_RETURN(*response.mutable_text(), named->Detokenize(tokens));
   return Whole(response);
 }
 

@@ -192,6 +192,7 @@ v1::ModelInfo Describe(const ServedModel& model) {
   message.set_weight_bytes(info.weight_bytes);
   message.set_kv_cache_tokens(capacity.CacheTokens());
   message.set_takes_chat(model.CheckCanChat().ok());
+  for (const std::string& name : model.AllNames()) message.add_models(name);
   return message;
 }
 

@@ -34,10 +34,11 @@ PrefixKey NextPrefixKey(const PrefixKey& parent, std::span<const TokenId> page) 
 }
 
 std::vector<PrefixKey> MakePrefixKeys(std::span<const TokenId> prompt, std::string_view salt,
-                                      int page_tokens) {
+                                      int page_tokens, int adapter) {
   std::vector<PrefixKey> keys;
   keys.reserve(1 + prompt.size() / page_tokens);
-  keys.push_back(Sha256({kSaltTag, std::as_bytes(std::span(salt))}));
+  keys.push_back(
+      Sha256({kSaltTag, std::as_bytes(std::span(&adapter, 1)), std::as_bytes(std::span(salt))}));
   for (; prompt.size() >= page_tokens; prompt = prompt.subspan(page_tokens)) {
     keys.push_back(NextPrefixKey(keys.back(), prompt.first(page_tokens)));
   }

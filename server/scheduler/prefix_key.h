@@ -12,15 +12,16 @@
 
 namespace nibble {
 
-// Stands for a salt and every token from the start of a sequence to the end of one page.
+// Stands for a salt, an adapter and every token from the start of a sequence to the end of one
+// page.
 using PrefixKey = std::array<uint8_t, 32>;
 
 // The SHA-256 of the key before and one page of tokens.
 PrefixKey NextPrefixKey(const PrefixKey& parent, std::span<const TokenId> page);
 
-// The key of the salt alone, and then one for each full page of the prompt. It takes time in
-// proportion to the prompt, so call it off the engine's thread.
+// The key of the salt and the adapter alone, and then one for each full page of the prompt. It
+// takes time in proportion to the prompt, so call it off the engine's thread.
 std::vector<PrefixKey> MakePrefixKeys(std::span<const TokenId> prompt, std::string_view salt,
-                                      int page_tokens);
+                                      int page_tokens, int adapter = kNoAdapter);
 
 }  // namespace nibble

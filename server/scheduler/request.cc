@@ -21,6 +21,10 @@ absl::Status CheckRequest(const TokenRequest& request, const Capacity& capacity,
                    " cannot be used with an output format");
   }
 
+  if (request.adapter < kNoAdapter || request.adapter >= capacity.adapters) {
+    return Invalid("adapter is ", request.adapter, ", but the back end has ", capacity.adapters);
+  }
+
   const auto check_range = [](const char* field, int value, int most) {
     if (value >= 0 && value <= most) return absl::OkStatus();
     return Invalid(field, " must be from 0 to ", most, ", but is ", value);

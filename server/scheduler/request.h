@@ -27,6 +27,7 @@ struct TokenRequest {
   std::vector<TokenId> prompt;
   // From MakePrefixKeys. If empty, the request neither reads nor fills the prefix cache.
   std::vector<PrefixKey> prefix_keys;
+  int adapter = kNoAdapter;
   int priority = 0;  // Lower runs first, and is preempted last.
 
   SamplingSettings sampling;                          // The caller checks its ranges.

@@ -69,6 +69,7 @@ void Sequence::PlanRow(int count, StepRow& row) {
   row.slot = slot;
   row.position = planned;
   row.prompt_length = prompt_length;
+  row.adapter = request.adapter;
   if (end <= std::ssize(tokens)) {
     row.tokens.assign(tokens.begin() + planned, tokens.begin() + end);
   } else {

@@ -10,6 +10,7 @@
 
 #include "backend/runtime/expert_banks.h"
 #include "kernels/cuda/routing.h"
+#include "tests/kernels/support/adapters.h"
 #include "tests/kernels/support/buffer.h"
 #include "tests/kernels/support/compare.h"
 #include "tests/kernels/support/devices.h"
@@ -50,6 +51,7 @@ struct Case {
   const char* name;
   MatrixSource::Quantize quantize;
   int tokens, hidden, width, query_heads, kv_heads, head_dim;
+  int rank = 0;  // Of the larger of two adapters, if tokens have any.
 };
 
 class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
@@ -59,12 +61,14 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
   struct Part {
     MatrixSource source;
     std::vector<float> bias;
+    std::vector<LowRank> factors;
   };
   struct Stack {
     std::unique_ptr<Matrix> matrix;
     Buffer<float> bias;
     LinearSpec spec;
-    Projection projection() const { return {matrix.get(), bias}; }
+    std::optional<LowRankProduct> low_rank;
+    Projection projection() const { return {matrix.get(), bias, {}, low_rank}; }
   };
   // A residual stream, its plain norm, and its state for a fused one.
   struct Normed {
@@ -78,10 +82,48 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
   size_t Count(int width) const { return static_cast<size_t>(c_.tokens) * width; }
 
   Part MakePart(int rows, int columns) {
-    return {{.shape = {rows, columns},
-             .random = {{random_.Word(), 1 / std::sqrt(static_cast<float>(columns))}},
-             .quantize = c_.quantize},
-            random_.Floats(rows, 0.5f)};
+    Part part{{.shape = {rows, columns},
+               .random = {{random_.Word(), 1 / std::sqrt(static_cast<float>(columns))}},
+               .quantize = c_.quantize},
+              random_.Floats(rows, 0.5f)};
+    if (c_.rank == 0) return part;
+    // The second adapter leaves every other matrix alone.
+    for (const int rank : {c_.rank, low_ranks_.size() % 4 == 0 ? kRankStep : 0}) {
+      part.factors.push_back(
+          low_ranks_.emplace_back(gpu(), rank, rows, columns, random_).OnDevice());
+    }
+    return part;
+  }
+
+  // Memory that lasts until the end of the test.
+  template <class T, class Content>
+  std::span<T> Keep(const Content& content) {
+    const auto buffer = std::make_shared<Buffer<T>>(gpu(), content);
+    kept_.push_back(buffer);
+    return buffer->span();
+  }
+
+  std::optional<LowRankProduct> LowRankOf(const std::vector<Part>& parts, RowOrder order,
+                                          const MatrixShape& shape) {
+    if (c_.rank == 0) return std::nullopt;
+    test::Random same;
+    const std::vector<AdapterGroup> groups =
+        test::GroupsOf(test::RandomAdapters(c_.tokens, 2, same));
+    LowRankProduct product{.params = {c_.tokens, static_cast<int>(groups.size()), 2, shape.rows,
+                                      shape.columns, c_.rank},
+                           .parts = static_cast<int>(parts.size()),
+                           .order = order};
+    std::vector<LowRank> factors;
+    for (size_t i = 0; i < 2 * parts.size(); ++i)
+      factors.push_back(parts[i % parts.size()].factors[i / parts.size()]);
+    std::ranges::transform(parts, product.part_rows,
+                           [](const Part& part) { return part.source.shape.rows; });
+    product.buffers = {{},
+                       Keep<AdapterGroup>(groups),
+                       Keep<LowRank>(factors),
+                       Keep<float>(parts.size() * product.params.workspace_floats()),
+                       Keep<Bf16>(product.params.output_elements())};
+    return product;
   }
 
   Stack Load(const std::vector<Part>& parts, RowOrder order = {}) {
@@ -96,13 +138,18 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
     }
     auto matrix = Must(gpu().LoadStacked(sources, order));
     const auto spec = Must(LinearSpec::Create({c_.tokens, matrix->shape(), true}));
-    return {std::move(matrix), {gpu(), bias}, spec};
+    return {std::move(matrix), {gpu(), bias}, spec, LowRankOf(parts, order, spec->matrix)};
   }
 
   Buffer<Bf16> Linear(const Part& part, const Buffer<Bf16>& x) {
     const Stack stack = Load({part});
     Buffer<Bf16> y(gpu(), Count(part.source.shape.rows));
     Must(gpu().Execute(gpu().Compile(stack.spec), {x, stack.matrix.get(), stack.bias, y.bytes()}));
+    if (const std::optional<LowRankProduct>& product = stack.low_rank) {
+      const LowRankBuffers& buffers = product->buffers;
+      Must(gpu().Execute(Must(LowRankSpec::Create(product->params)),
+                         {x, buffers.groups, buffers.factors, buffers.workspace, y}));
+    }
     return y;
   }
 
@@ -204,6 +251,8 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
   const Case c_ = std::get<0>(GetParam());
   Device* device_ = nullptr;
   test::Random random_;
+  std::vector<test::RandomLowRank> low_ranks_;
+  std::vector<std::shared_ptr<void>> kept_;
 };
 
 TEST_P(Fused, HeadProjectionAndAttention) { CheckAttention(false); }
@@ -245,6 +294,7 @@ TEST_P(Fused, ResidualProjectionPreparesTheNextNorm) {
 }
 
 TEST_P(Fused, MixtureAddsToTheResidualAlikeOnBothPaths) {
+  if (c_.rank > 0) GTEST_SKIP() << "experts have no adapters";
   const Routes routes{c_.tokens, c_.hidden > 1024 ? 128 : 6, c_.hidden > 1024 ? 8 : 3};
   const int width = std::min(c_.width, 768);
   BankSource gate_up, down;
@@ -347,6 +397,12 @@ constexpr Case kCases[] = {
     {"FiveTokens", Quantize::kAffine4, 5, 128, 192, 7, 1, 64},
     {"TwentyTokens", Quantize::kNo, 20, 64, 64, 4, 4, 80},
     {"DecodeAndPrompt", Quantize::kAffine4, 150, 128, 128, 2, 1, 256},
+    {"AdaptedToken", Quantize::kNf4, 1, 192, 320, 6, 2, 32, 32},
+    {"AdaptedTokens", Quantize::kAffine4, 7, 128, 192, 7, 1, 64, 128},
+    {"AdaptedPrompt", Quantize::kAffine4, 150, 128, 128, 2, 1, 256, 16},
+    {"LargeAdaptedToken", Quantize::kAffine4, 1, 4096, 14336, 32, 8, 128, 16},
+    {"LargeAdaptedBatch", Quantize::kAffine4, 32, 4096, 14336, 32, 8, 128, 16},
+    {"LargeAdaptedPrompt", Quantize::kNf4, 600, 4096, 14336, 32, 8, 128, 16},
     {"LargeOneToken", Quantize::kAffine4, 1, 4096, 14336, 32, 8, 128},
     {"LargeEightTokens", Quantize::kNf4, 8, 4096, 14336, 32, 8, 128},
     {"LargeThirtyTwoTokens", Quantize::kAffine4, 32, 4096, 14336, 32, 8, 128},

@@ -73,6 +73,13 @@ TEST(Packing, StacksPartsInTheGivenOrder) {
             in_eights({0, 16, 8, 24, 32, 48, 40, 56}));
 }
 
+TEST(Packing, TargetUndoesSource) {
+  for (const RowOrder order :
+       {RowOrder{}, {RowOrder::Kind::kPairedParts}, {RowOrder::Kind::kPairedHalves, 48}}) {
+    for (int row = 0; row < 96; ++row) EXPECT_EQ(order.Target(order.Source(row, 96), 96), row);
+  }
+}
+
 TEST(Packing, StacksOnlyMatricesThatDecodeAlike) {
   Random random;
   const auto stacks = [&](const Storage& a, const Storage& b) {
@@ -83,6 +90,9 @@ TEST(Packing, StacksOnlyMatricesThatDecodeAlike) {
   EXPECT_TRUE(stacks(nf4, {.format = WeightFormat::Table(128), .nested = true}));
   EXPECT_TRUE(stacks(affine4, {WeightFormat::Affine(4, 128, FloatType::kF16)}));
   EXPECT_FALSE(stacks(nf4, {.format = WeightFormat::Table(), .fp4 = true}));
+  const std::vector<Storage> shuffled = test::ShuffledStorages();
+  EXPECT_FALSE(stacks(shuffled[0], shuffled[0]));
+  EXPECT_TRUE(stacks(shuffled[1], shuffled[1]));
   EXPECT_FALSE(stacks(nf4, {WeightFormat::Dense()}));
   EXPECT_FALSE(stacks(affine4, {WeightFormat::Affine(6)}));
 }

@@ -11,9 +11,9 @@ constexpr GpuLimits kH100{132, 227 << 10, 228 << 10, true, true};
 constexpr GpuLimits kA100{108, 163 << 10, 164 << 10, false};
 
 constexpr GpuLimits kRtx5090{170, 99 << 10, 100 << 10, true};
-constexpr TileFormat kFormats[] = {{Rule::kDense, 16, 0}, {Rule::kTable, 4, 1},
-                                   {Rule::kTable, 4, 4},  {Rule::kAffine, 2, 1},
-                                   {Rule::kAffine, 4, 1}, {Rule::kAffine, 8, 2}};
+constexpr TileFormat kFormats[] = {
+    {Rule::kDense, 16, 0}, {Rule::kTable, 4, 1},  {Rule::kTable, 4, 4}, {Rule::kAffine, 2, 1},
+    {Rule::kAffine, 4, 1}, {Rule::kAffine, 8, 2}, {Rule::kTable, 4, 2}, {Rule::kZeroPoint, 8, 1}};
 
 TEST(GemmPlan, CoversTheProductWithinEachGpusLimits) {
   const test::Shape shapes[] = {{1, 1}, {37, 80}, {576, 1536}, {4096, 14336}, {151936, 896}};

@@ -22,7 +22,7 @@ std::string ReadFault() {
 
 class FaultyBackend final : public Backend {
  public:
-  explicit FaultyBackend(std::unique_ptr<Backend> real) : real_(std::move(real)) {}
+  explicit FaultyBackend(std::shared_ptr<Backend> real) : real_(std::move(real)) {}
 
   const Capacity& capacity() const override { return real_->capacity(); }
   const BackendInfo& info() const override { return real_->info(); }
@@ -38,7 +38,7 @@ class FaultyBackend final : public Backend {
   }
 
  private:
-  const std::unique_ptr<Backend> real_;
+  const std::shared_ptr<Backend> real_;
 };
 
 absl::StatusOr<ServedModel> LoadFaultyModel(const Flags& flags) {

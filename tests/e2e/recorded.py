@@ -7,6 +7,7 @@ from statistics import fmean
 from server_process import ROOT
 
 MODELS = ROOT / "tests/data/models"
+ADAPTERS = ROOT / "tests/data/adapters"
 TINY_MODELS = sorted(path.parent.name for path in MODELS.glob("*/config.json"))
 SMOLLM2 = "smollm2-135m-instruct"
 GRANITE = "granite-3.1-1b-a400m-instruct"

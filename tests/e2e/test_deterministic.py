@@ -13,13 +13,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from recorded import MODELS, read_config
+from random_adapter import write_adapter
+from recorded import ADAPTERS, MODELS, read_config
 from shape import read_shape
 
 # Dense, a mixture, and both with sliding windows.
 TINY = ["llama-nf4", "qwen3-moe-affine4", "gemma3-nf4", "gemma4-moe-nf4"]
 CUTS = [f"{s}:{f}" for s in ("llama-3.1-8b", "qwen3-30b-a3b") for f in ("affine4", "nf4")]
 CUTS += ["qwen3-30b-a3b:affine4:l4"]  # With the kernels of Ampere and Ada.
+# Requests then take turns with adapters and the base.
+TINY += ["llama-nf4+lora"]
+CUTS += ["llama-3.1-8b:affine4+lora"]
 CONTEXT = 32768
 OUTPUT_TOKENS = 70  # Crosses the edge of a page.
 CHUNKS = [7, 200]
@@ -49,12 +53,19 @@ def write_model(name, folder):
     return [], read_config(name)["vocab_size"]
 
 
-def make_requests(prompt_lengths, max_tokens, vocabulary_size):
+def adapters_of(name, folder):
+    if name in TINY:
+        return [ADAPTERS / f"llama-nf4-{kind}" for kind in ("all", "patterns", "saved")]
+    config = json.loads((folder / "config.json").read_bytes())
+    return [write_adapter(config, rank, folder / f"rank{rank}") for rank in (16, 40)]
+
+
+def make_requests(prompt_lengths, max_tokens, vocabulary_size, models):
     generator = random.Random(max_tokens)
     scores = {"logprobs": True, "prompt_logprobs": True, "top_logprobs": 3}
     return [
         {"token_ids": generator.choices(range(vocabulary_size), k=length), "seed": index}
-        | {"max_tokens": max_tokens, "ignore_eos": True}
+        | {"max_tokens": max_tokens, "ignore_eos": True, "model": models[index % len(models)]}
         | scores
         | SETTINGS[index % len(SETTINGS)]
         for index, length in enumerate(prompt_lengths)
@@ -68,10 +79,14 @@ def model(request, serve, device, tmp_path_factory):
     if cut and device == "cpu":
         pytest.skip("needs a GPU")
     folder = tmp_path_factory.mktemp("model")
-    flags, vocabulary_size = write_model(request.param, folder)
+    name, _, adapted = request.param.partition("+")
+    flags, vocabulary_size = write_model(name, folder)
+    adapters = adapters_of(name, folder) if adapted else []
+    flags += [f"--lora={adapter.name}={adapter}" for adapter in adapters]
+    models = [*(adapter.name for adapter in adapters), ""]
     lengths = [1, 64, 129, 700, 4500, 2500] if cut else [1, 64, 2, 129, 600, 333]
-    requests = make_requests(lengths, OUTPUT_TOKENS, vocabulary_size)
-    growing = make_requests([40, 600 if cut else 128], 400, vocabulary_size)
+    requests = make_requests(lengths, OUTPUT_TOKENS, vocabulary_size, models)
+    growing = make_requests([40, 600 if cut else 128], 400, vocabulary_size, models)
 
     with ExitStack() as stack:
 

@@ -1,12 +1,13 @@
 // The files of a checkpoint.
 #include <cmath>
 
+#include "backend/checkpoint/adapter_config.h"
 #include "backend/checkpoint/formats.h"
 #include "backend/checkpoint/generation_config.h"
 #include "backend/checkpoint/weight_files.h"
 #include "backend/model/model_spec.h"
 #include "base/check.h"
-#include "tests/backend/checkpoint/container.h"
+#include "tests/backend/checkpoint/edited.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/files.h"
 
@@ -40,6 +41,17 @@ std::vector<std::string> SafetensorsSeeds() {
       Module({{"weight", "U32", "2,8", bytes(64)},
               {"scales", "F16", "2,2", bytes(8)},
               {"biases", "F16", "2,2", bytes(8)}}),
+      Module({{"weight", "U32", "2,8", bytes(64)}, {"scales", "U8", "2,2", bytes(4)}}),
+      Module({{"qweight", "I32", "64,1", bytes(256)},
+              {"qzeros", "I32", "2,1", bytes(8)},
+              {"scales", "F16", "2,2", bytes(8)}}),
+      Module({{"qweight", "I32", "8,2", bytes(64)},
+              {"qzeros", "I32", "1,1", bytes(4)},
+              {"scales", "F16", "1,2", bytes(4)},
+              {"g_idx", "I32", "64", std::string(256, 0)}}),
+      Module({{"weight_packed", "I32", "2,16", bytes(128)},
+              {"weight_zero_point", "I32", "1,1", bytes(4)},
+              {"weight_scale", "BF16", "2,1", bytes(4)}}),
       Module({{"weight", "U8", "64,1", bytes(64)},
               {"weight.absmax", "F32", "2", bytes(8)},
               {"weight.quant_map", "F32", "16", bytes(64)},
@@ -63,8 +75,8 @@ bool ReadsAsFile(const std::string& bytes) {
     NIBBLE_CHECK(bytes.find(AsText(tensor.bytes)) != std::string::npos);
   }
   ReadVector(*table, {"m.weight", kColumns}).IgnoreError();
-  const absl::StatusOr<MatrixSource> matrix = ReadMatrix(*table, "m.weight", {kRows, kColumns});
-  NIBBLE_CHECK(!matrix.ok() || (matrix->Validate().ok() && !matrix->format_name().empty()));
+  const absl::StatusOr<MatrixSource> matrix = ReadMatrix(*table, {}, "m.weight", {kRows, kColumns});
+  NIBBLE_CHECK(!matrix.ok() || test::Decode(*matrix).size() == kRows * kColumns);
   return matrix.ok();
 }
 
@@ -73,14 +85,16 @@ bool RunSafetensors(std::string_view input) {
   return ReadsAsFile(std::string(input)) || ReadsAsFile(test::Container(header, data));
 }
 
-// config.json, and a text that is read as generation_config.json and as the shards' index.
+// config.json, and a text that is read as each of the files beside it.
 std::vector<std::string> ConfigSeeds() {
   std::vector<std::string> seeds;
   for (const auto& model : std::filesystem::directory_iterator(DataPath("models"))) {
     if (!std::filesystem::exists(model.path() / "config.json")) continue;
-    seeds.push_back(Join(ReadFile(model.path() / "config.json"),
-                         R"({"eos_token_id":[1,2],"do_sample":true,"temperature":0.6,"top_k":20,)"
-                         R"("top_p":0.9,"weight_map":{"a":"m-00001-of-00001.safetensors"}})"));
+    seeds.push_back(
+        Join(ReadFile(model.path() / "config.json"),
+             R"({"eos_token_id":[1,2],"do_sample":true,"temperature":0.6,"top_k":20,)"
+             R"("peft_type":"LORA","r":4,"use_rslora":true,"alpha_pattern":{"q_proj":2},)"
+             R"("top_p":0.9,"weight_map":{"a":"m-00001-of-00001.safetensors"}})"));
   }
   std::ranges::sort(seeds);
   return seeds;
@@ -102,8 +116,10 @@ bool RunConfigs(std::string_view input) {
     NIBBLE_CHECK(generation->repetition_penalty.value_or(1) > 0);
   }
   if (const auto node = JsonNode::Parse(config, "config.json"); node.ok()) {
-    CheckQuantizationMethod(*node).IgnoreError();
+    ReadConventions(*node, *node).IgnoreError();
   }
+  const absl::StatusOr<AdapterConfig> adapter = AdapterConfig::Parse(other, kAdapterConfigFile);
+  NIBBLE_CHECK(!adapter.ok() || std::isfinite(adapter->Of("a.q_proj").scale));
   const absl::StatusOr<ModelSpec> spec = LoadModelSpec(folder.path());
   NIBBLE_CHECK(!spec.ok() || (spec->vocabulary_size > 0 && !spec->layers.empty()));
   return spec.ok();

@@ -53,7 +53,8 @@ const ServedModel& Model() {
     const std::shared_ptr<const Tokenizer> tokenizer = test::LoadFamily("qwen");
     return ServedModel{
         .names = {"m"},
-        .backend = std::make_unique<test::FakeBackend>(),
+        .backend = std::make_unique<test::FakeBackend>(test::FakeBackend::kDefaultCapacity,
+                                                       tokenizer->size()),
         .tokenizer = tokenizer,
         .chat_template = ChatTemplate::Load(test::FamilyFolder("qwen"),
                                             TemplateSource{"template", kTemplate}, tokenizer)};
@@ -63,7 +64,7 @@ const ServedModel& Model() {
 
 bool Prepares(GenerationRequest request) {
   absl::StatusOr<ValidRequest> valid = Validate(std::move(request), Model());
-  if (!valid.ok() || !Prepare(*valid, Model(), /*prefix_cache=*/true).ok()) return false;
+  if (!valid.ok() || !Prepare(*valid, /*prefix_cache=*/true).ok()) return false;
   NIBBLE_CHECK(!valid->tokens.prompt.empty() && valid->n > 0);
   NIBBLE_CHECK(Model().CheckTokens("prompt", valid->tokens.prompt).ok());
   return true;

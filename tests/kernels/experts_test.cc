@@ -58,6 +58,18 @@ TEST_P(ExpertsTest, BlocksThatStraddleRows) {
 
 TEST_P(ExpertsTest, Affine) { ForEachBank(AffineStorages(), 3, 21, 160, CheckFewAndMany); }
 
+TEST_P(ExpertsTest, ZeroPoints) { ForEachBank(ZeroPointStorages(), 3, 21, 160, CheckFewAndMany); }
+
+TEST_P(ExpertsTest, ShuffledColumns) {
+  for (const int columns : {96, 256})
+    ForEachBank(ShuffledStorages(), 5, 24, columns, CheckFewAndMany);
+  const Storage shuffled = ShuffledStorages().front(), plain{WeightFormat::Affine()};
+  for (const BankStorage& storage :
+       {BankStorage{{shuffled, plain}, {plain}}, {{plain}, {plain, shuffled}}}) {
+    ForBothKinds(storage, 4, 24, 128, CheckFewAndMany);
+  }
+}
+
 TEST_P(ExpertsTest, QuantizedAtLoad) {
   ForEachBank(QuantizedAtLoadStorages(), 3, 37, 192, CheckFewAndMany);
 }

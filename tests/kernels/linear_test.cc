@@ -131,6 +131,23 @@ TEST_P(LinearTest, BlocksThatStraddleRowsAsGemvAndQmm) {
 
 TEST_P(LinearTest, AffineAsGemvAndQmm) { CheckGemvAndQmm(AffineStorages(), 37, 288); }
 
+TEST_P(LinearTest, ZeroPointsAsGemvAndQmm) { CheckGemvAndQmm(ZeroPointStorages(), 37, 288); }
+
+TEST_P(LinearTest, ImportedFormatsAndShuffledColumnsInEveryKernel) {
+  for (const auto list : {ImportedStorages, ShuffledStorages}) {
+    for (const Storage& storage : list()) {
+      Subject subject(device(), storage, 131, 288);
+      for (const int tokens : {1, 3, 9, 33, 130}) subject.CheckLinear({tokens});
+      subject.CheckLinear({.tokens = 5, .alignment = Alignment::kElement});
+      Subject(device(), storage, 19, 160).CheckEachWeight();
+      for (const int columns : {320, 14336, 16448}) {
+        Subject wide(device(), storage, 40, columns);
+        for (const int tokens : {1, 2}) wide.CheckLinear({tokens});
+      }
+    }
+  }
+}
+
 TEST_P(LinearTest, QuantizedAtLoadAsGemvAndQmm) {
   CheckGemvAndQmm(QuantizedAtLoadStorages(), 70, 192);
 }

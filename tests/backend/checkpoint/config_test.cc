@@ -197,7 +197,7 @@ TEST(ModelSpec, AFolderWithoutAConfigSaysWhatItHolds) {
   EXPECT_THAT(LoadModelSpec(folder.path()), FailsWith("q4.gguf is GGUF"));
   EXPECT_THAT(LoadModelSpec(folder.path() / "q4.gguf"), FailsWith("q4.gguf is GGUF"));
   WriteFile(folder.path() / "lora/adapter_config.json", "{}");
-  EXPECT_THAT(LoadModelSpec(folder.path() / "lora"), FailsWith("merged into its base model"));
+  EXPECT_THAT(LoadModelSpec(folder.path() / "lora"), FailsWith("it holds an adapter"));
   WriteFile(folder.path() / "config.json", "{}");
   EXPECT_THAT(LoadModelSpec(folder.path() / "config.json"),
               FailsWith("is a file; give the folder"));

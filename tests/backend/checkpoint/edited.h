@@ -23,7 +23,9 @@ inline std::filesystem::path ModelFolder(const std::string& name) {
 }
 
 inline std::vector<float> Decode(const MatrixSource& source) {
-  const StoredMatrix stored = StoredMatrix::Of(source);
+  StoredMatrix stored = StoredMatrix::Of(source);
+  const std::vector<int32_t> order = source.ColumnOrder();
+  if (!order.empty()) stored.order = order.data();
   std::vector<float> weights(source.shape.rows * source.shape.columns);
   for (size_t i = 0; i < weights.size(); ++i) {
     switch (source.shape.format.kind) {
@@ -35,6 +37,12 @@ inline std::vector<float> Decode(const MatrixSource& source) {
         break;
       case WeightFormat::Kind::kAffine:
         weights[i] = stored.Scale(i) * static_cast<float>(stored.Code(i)) + stored.Bias(i);
+        break;
+      case WeightFormat::Kind::kZeroPoint:
+        const size_t column = i % source.shape.columns;
+        weights[order.empty() ? i : i - column + order[column]] =
+            stored.Scale(i) *
+            (static_cast<float>(stored.Code(i)) - static_cast<float>(stored.Zero(i)));
         break;
     }
   }
@@ -51,8 +59,16 @@ class Edited {
     friend bool operator==(const Entry&, const Entry&) = default;
   };
 
-  explicit Edited(const std::string& name) : config_(ReadFile(ModelFolder(name) / "config.json")) {
-    const auto table = TensorTable::Open(ModelFolder(name), {{std::string("model.safetensors")}});
+  explicit Edited(const std::string& name) : Edited(ModelFolder(name), "config.json", "model") {}
+  static Edited Adapter(const std::string& name) {
+    return {DataPath("adapters") / name, "adapter_config.json", "adapter_model"};
+  }
+
+  Edited(const std::filesystem::path& folder, std::string config_file, std::string stem)
+      : config_file_(std::move(config_file)),
+        stem_(std::move(stem)),
+        config_(ReadFile(folder / config_file_)) {
+    const auto table = TensorTable::Open(folder, {{stem_ + ".safetensors"}});
     for (const auto& [key, tensor] : table.value().all()) {
       tensors_[key] = {tensor.dtype, tensor.shape, std::string(AsText(tensor.bytes))};
     }
@@ -87,9 +103,15 @@ class Edited {
     return *this;
   }
 
-  // The tensors go to the shards in turn, so that a weight is apart from its scales.
   absl::StatusOr<std::unique_ptr<Weights>> Open(int shards = 1) const {
     const TempFolder folder;
+    Write(folder, shards);
+    ASSIGN_OR_RETURN(const ModelSpec model, LoadModelSpec(folder.path()));
+    return OpenWeights(folder.path(), model, MatrixSource::Quantize::kNo);
+  }
+
+  // The tensors go to the shards in turn, so that a weight is apart from its scales.
+  void Write(const TempFolder& folder, int shards = 1) const {
     std::vector<std::string> headers(shards, R"({"__metadata__": {})"), data(shards);
     int shard = 0;
     for (const auto& [name, entry] : tensors_) {
@@ -102,16 +124,14 @@ class Edited {
     }
     for (shard = 0; shard < shards; ++shard) {
       const std::string part = shards > 1 ? absl::StrCat("-", shard + 1, "-of-", shards) : "";
-      WriteFile(folder.path() / ("model" + part + ".safetensors"),
+      WriteFile(folder.path() / (stem_ + part + ".safetensors"),
                 Container(headers[shard] + "}", data[shard]));
     }
-    WriteFile(folder.path() / "config.json", config_);
-    ASSIGN_OR_RETURN(const ModelSpec model, LoadModelSpec(folder.path()));
-    return OpenWeights(folder.path(), model, MatrixSource::Quantize::kNo);
+    WriteFile(folder.path() / config_file_, config_);
   }
 
  private:
-  std::string config_;
+  std::string config_file_, stem_, config_;
   std::map<std::string, Entry> tensors_;
 };
 

@@ -90,6 +90,13 @@ TEST(WeightFiles, ASingleFileComesFirst) {
   EXPECT_THAT(chosen.names, ElementsAre("model.safetensors"));
 }
 
+TEST(WeightFiles, AutoGptqsNameServesIfItIsTheOnlyOne) {
+  const std::string name = "gptq_model-4bit-128g.safetensors";
+  ASSERT_OK_AND_ASSIGN(const WeightFiles chosen, Choose({name, "config.json"}));
+  EXPECT_THAT(chosen.names, ElementsAre(name));
+  EXPECT_THAT(Choose({name, "gptq_model-8bit-32g.safetensors"}), FailsWith("under that name"));
+}
+
 TEST(WeightFiles, TheIndexLeavesOutOtherCopies) {
   ASSERT_OK_AND_ASSIGN(const WeightFiles chosen,
                        Choose({"consolidated.safetensors", "original/model.safetensors", kSecond,

@@ -195,21 +195,6 @@ TEST(Weights, FaultySideTensorsAreRefused) {
               AllOf(named, FailsWith("holds nan")));
 }
 
-TEST(Weights, OtherFormatsAreRefusedByName) {
-  const std::map<std::string, std::string> formats = {
-      {".SCB", "8-bit bitsandbytes"},           {".qweight", "AWQ or GPTQ"},  {".g_idx", "GPTQ"},
-      {".weight_packed", "compressed-tensors"}, {".weight_scale_inv", "FP8"}, {".weight", "FP8"},
-  };
-  for (const auto& [suffix, format] : formats) {
-    EXPECT_THAT(Edited("llama-f16").Set(kKey + suffix, {"F8_E4M3", {1}, "a"}).Open(),
-                AllOf(FailsWith(kKey), FailsWith(format + ", which is not supported")));
-  }
-  EXPECT_THAT(Edited("llama-affine4").Set(kKey + ".scales", {"U8", {1}, "a"}).Open(),
-              FailsWith("mxfp4"));
-  EXPECT_THAT(Edited("llama-nf4").InConfig("\"bitsandbytes\"", "\"awq\"").Open(),
-              FailsWith("config.json: quantization_config.quant_method is \"awq\""));
-}
-
 // Of the embedding, the first layer's query, key and down projections, and the head.
 std::vector<std::string> Formats(const std::string& name, Quantize quantize, bool random = false) {
   const ModelSpec model = LoadModelSpec(ModelFolder(name)).value();

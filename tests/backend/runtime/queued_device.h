@@ -58,6 +58,8 @@ class QueuedDevice final : public Device {
   absl::Status Launch(const GatedActivationParams&, const GatedActivationBuffers&) override;
   absl::Status Launch(const AddParams&, const AddBuffers&) override;
   absl::Status Launch(const GatherParams&, const GatherBuffers&) override;
+  absl::Status Launch(const LowRankParams&, const LowRankBuffers&) override;
+  absl::Status Launch(const TakeRowsParams&, const TakeRowsBuffers&) override;
   absl::Status Launch(const RopeParams&, const RopeBuffers&) override;
   absl::Status Launch(const LinearPlan&, const LinearBuffers&) override;
   absl::Status Launch(const EmbeddingParams&, const EmbeddingBuffers&) override;

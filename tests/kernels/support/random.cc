@@ -60,6 +60,11 @@ std::vector<int32_t> Random::Permutation(int count) {
 }
 
 std::string Storage::name() const {
+  if (layout != Layout::kUsual) {
+    return absl::StrCat(MatrixSource{.shape = {.format = format}, .layout = layout}.format_name(),
+                        layout == Layout::kGptqV2 ? ", v2" : "", symmetric ? ", symmetric" : "",
+                        columns == Columns::kInOrder ? "" : ", shuffled");
+  }
   if (format.kind == Kind::kTable) {
     return absl::StrCat(fp4 ? "fp4" : "nf4", " in blocks of ", format.group,
                         nested ? ", nested" : "");
@@ -70,10 +75,11 @@ std::string Storage::name() const {
                       floats.format_name());
 }
 
-int Storage::FitColumns(int columns) const {
-  if (quantize != Quantize::kNo) return RoundUp(columns, kQuantizeGroup);
-  if (format.kind == Kind::kDense) return columns;
-  return RoundUp(columns, format.kind == Kind::kTable ? 16 : format.group);
+int Storage::FitColumns(int least) const {
+  if (quantize != Quantize::kNo) return RoundUp(least, kQuantizeGroup);
+  if (format.kind == Kind::kDense) return least;
+  return RoundUp(least,
+                 format.kind == Kind::kTable && layout == Layout::kUsual ? 16 : format.group);
 }
 
 std::vector<Storage> DenseStorages() {
@@ -90,6 +96,7 @@ std::vector<Storage> TableStorages() {
     }
     storages.push_back({.format = WeightFormat::Table(), .nested = nested, .fp4 = true});
   }
+  storages.push_back(ImportedStorages().back());
   return storages;
 }
 
@@ -105,6 +112,40 @@ std::vector<Storage> AffineStorages() {
   return storages;
 }
 
+std::vector<Storage> ZeroPointStorages() {
+  std::vector<Storage> storages;
+  for (const Layout layout : {Layout::kAwq, Layout::kGptq, Layout::kGptqV2, Layout::kCompressed}) {
+    for (const int bits : {4, 8}) {
+      if (layout == Layout::kAwq && bits == 8) continue;
+      storages.push_back(
+          {.format = WeightFormat::ZeroPoint(bits, 32, FloatType::kBf16), .layout = layout});
+      storages.push_back({.format = WeightFormat::ZeroPoint(bits, 128), .layout = layout});
+    }
+  }
+  for (const int bits : {4, 8}) {
+    storages.push_back({.format = WeightFormat::ZeroPoint(bits, 64),
+                        .layout = Layout::kCompressed,
+                        .symmetric = true});
+  }
+  return storages;
+}
+
+std::vector<Storage> ShuffledStorages() {
+  using enum Storage::Columns;
+  return {{.format = WeightFormat::ZeroPoint(4, 64), .layout = Layout::kGptq, .columns = kShuffled},
+          {.format = WeightFormat::ZeroPoint(4, 64),
+           .layout = Layout::kGptqV2,
+           .columns = kShuffledAlike},
+          {.format = WeightFormat::ZeroPoint(8, 32),
+           .layout = Layout::kCompressed,
+           .columns = kShuffled}};
+}
+
+std::vector<Storage> ImportedStorages() {
+  return {{.format = WeightFormat::ZeroPoint(4, 64), .layout = Layout::kAwq},
+          {.format = WeightFormat::Table(32), .layout = Layout::kMxfp4}};
+}
+
 std::vector<Storage> QuantizedAtLoadStorages() {
   std::vector<Storage> storages;
   for (const Quantize quantize : {Quantize::kNf4, Quantize::kAffine4}) {
@@ -118,7 +159,8 @@ std::vector<Storage> QuantizedAtLoadStorages() {
 
 std::vector<Storage> AllStorages() {
   std::vector<Storage> storages;
-  for (const auto list : {DenseStorages, TableStorages, AffineStorages, QuantizedAtLoadStorages}) {
+  for (const auto list :
+       {DenseStorages, TableStorages, AffineStorages, ZeroPointStorages, QuantizedAtLoadStorages}) {
     for (const Storage& storage : list()) storages.push_back(storage);
   }
   return storages;
@@ -133,11 +175,15 @@ std::vector<Storage> CommonStorages() {
 }
 
 RandomMatrix::RandomMatrix(const Storage& storage, int rows, int columns, Random& random)
-    : source_{.shape = {rows, columns, storage.format}, .quantize = storage.quantize} {
+    : source_{.shape = {rows, columns, storage.format},
+              .quantize = storage.quantize,
+              .layout = storage.layout} {
   if (storage.generated) {
     source_.random = {random.Word(), 1};
   } else if (storage.format.kind == Kind::kDense) {
     source_.data = Keep(random.Floats(static_cast<size_t>(rows) * columns), storage.format.type);
+  } else if (storage.format.kind == Kind::kZeroPoint) {
+    MakeZeroPoints(storage, random);
   } else {
     source_.data = KeepNoise(source_.shape.data_bytes(), random);
     storage.format.kind == Kind::kTable ? MakeTable(storage, random) : MakeAffine(random);
@@ -171,6 +217,13 @@ void RandomMatrix::MakeTable(const Storage& storage, Random& random) {
     source_.table[code] = storage.fp4 ? Fp4Value(code) : Nf4Value(code);
   }
   const size_t blocks = source_.shape.scale_count();
+  if (storage.layout == Layout::kMxfp4) {
+    source_.table = kE2M1;
+    const std::span<std::byte> exponents = Allocate(blocks);
+    for (std::byte& exponent : exponents) exponent = static_cast<std::byte>(124 + random.Below(4));
+    source_.scales = exponents;
+    return;
+  }
   if (!storage.nested) {
     source_.scales = Keep(Uniforms(random, blocks, 0.5f, 3.5f), FloatType::kF32);
     return;
@@ -180,6 +233,24 @@ void RandomMatrix::MakeTable(const Storage& storage, Random& random) {
       .absmax = Keep(Uniforms(random, CeilDiv<size_t>(blocks, 256), 0.5f, 1.5f), FloatType::kF32),
       .table = Keep(Uniforms(random, 256, -1, 1), FloatType::kF32),
       .offset = 2};
+}
+
+void RandomMatrix::MakeZeroPoints(const Storage& storage, Random& random) {
+  MatrixShape shape = source_.shape;
+  const auto steps = static_cast<float>(1 << shape.format.bits);
+  source_.scales =
+      Keep(Uniforms(random, shape.scale_count(), 0.5f / steps, 4 / steps), shape.format.type);
+  if (storage.layout == Layout::kAwq) shape.rows = RoundUp(shape.rows, 8);
+  source_.data = KeepNoise(shape.data_bytes(), random);
+  if (!storage.symmetric) source_.zeros = KeepNoise(source_.zero_bytes(), random);
+  if (storage.columns == Storage::Columns::kInOrder) return;
+  Random same;
+  std::vector<int32_t> groups =
+      (storage.columns == Storage::Columns::kShuffled ? random : same).Permutation(shape.columns);
+  for (int32_t& group : groups) group /= shape.format.group;
+  const std::span<std::byte> bytes = Allocate(groups.size() * sizeof(int32_t));
+  std::memcpy(bytes.data(), groups.data(), bytes.size());
+  source_.column_groups = bytes;
 }
 
 void RandomMatrix::MakeAffine(Random& random) {

@@ -33,18 +33,27 @@ struct Storage {
   bool generated = false;            // MatrixSource::random
   MatrixSource::Quantize quantize = MatrixSource::Quantize::kNo;
 
+  Layout layout = Layout::kUsual;
+  bool symmetric = false;  // Without stored zero points.
+  enum class Columns { kInOrder, kShuffled, kShuffledAlike } columns = Columns::kInOrder;
+
   std::string name() const;
   // The least number of columns from `columns` on that it can store.
-  int FitColumns(int columns) const;
+  int FitColumns(int least) const;
 };
 
 // Every variant of each kind, and a few of all kinds that stand for the rest.
 std::vector<Storage> DenseStorages();
 std::vector<Storage> TableStorages();
 std::vector<Storage> AffineStorages();
+std::vector<Storage> ZeroPointStorages();
 std::vector<Storage> QuantizedAtLoadStorages();
 std::vector<Storage> AllStorages();
 std::vector<Storage> CommonStorages();
+// No embedding can have these, so AllStorages leaves them out.
+std::vector<Storage> ShuffledStorages();
+// Those of AWQ and MXFP4 that have every kernel.
+std::vector<Storage> ImportedStorages();
 
 // A source and the bytes behind it, which all lie at odd addresses. Weights are near 1 in size,
 // and scales differ widely from group to group; half of the affine ones are negative.
@@ -62,6 +71,7 @@ class RandomMatrix {
   std::span<const std::byte> KeepNoise(size_t bytes, Random& random);
   void MakeTable(const Storage& storage, Random& random);
   void MakeAffine(Random& random);
+  void MakeZeroPoints(const Storage& storage, Random& random);
 
   std::vector<std::vector<std::byte>> blocks_;
   MatrixSource source_;

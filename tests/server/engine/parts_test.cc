@@ -19,9 +19,9 @@ std::string Hex(const PrefixKey& key) {
 TEST(PrefixKeys, AreSha256OfATagTheParentAndTheTokens) {
   const auto keys = MakePrefixKeys(std::vector{1, 2, 3}, "salt", 2);
   ASSERT_EQ(keys.size(), 2);
-  // From Python's hashlib.
-  EXPECT_EQ(Hex(keys[0]), "98bb14acb95c743fe1d4f5ccad604caf5c32b81c862eebda2257afb33cd0c5a4");
-  EXPECT_EQ(Hex(keys[1]), "31fba599f333edd18bee1e7e890a56cbedd4293c13710c234178fe41a84efd0e");
+  // From Python's hashlib. The root has the adapter's index, here -1, and then the salt.
+  EXPECT_EQ(Hex(keys[0]), "80d6bc9922d052bbac4666c59d8aed4ba6ab2c419b5e0fe554f803deaaa2d0ca");
+  EXPECT_EQ(Hex(keys[1]), "98cc52fde4cccfa6620d53ec13bceb3aad41e31f670bbe432a2b3bb1961d0a23");
 }
 
 TEST(PrefixKeys, DependOnTheSaltAndEveryEarlierToken) {
@@ -29,6 +29,7 @@ TEST(PrefixKeys, DependOnTheSaltAndEveryEarlierToken) {
   EXPECT_EQ(keys[1], MakePrefixKeys(std::vector{1, 2, 9, 9}, "", 2)[1]);
   EXPECT_NE(keys[2], MakePrefixKeys(std::vector{9, 2, 3, 4}, "", 2)[2]);
   EXPECT_NE(keys[2], MakePrefixKeys(std::vector{1, 2, 3, 4}, "salt", 2)[2]);
+  EXPECT_NE(keys[2], MakePrefixKeys(std::vector{1, 2, 3, 4}, "", 2, /*adapter=*/0)[2]);
 }
 
 TEST(PrefixKeys, CannotBeReachedThroughASalt) {

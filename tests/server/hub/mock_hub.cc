@@ -177,8 +177,10 @@ MockHub::Reply MockHub::Answer(const Request& request) const {
   }
   const size_t first = std::stoul(request.range);
   if (first >= content.size()) return {416};
-  const std::string range = absl::StrCat(first, "-", content.size() - 1, "/", content.size());
-  return {206, {{"Content-Range", "bytes " + range}}, content.substr(first)};
+  const std::string last = request.range.substr(request.range.find('-') + 1);
+  const size_t end = last.empty() ? content.size() : std::min(content.size(), std::stoul(last) + 1);
+  const std::string range = absl::StrCat(first, "-", end - 1, "/", content.size());
+  return {206, {{"Content-Range", "bytes " + range}}, content.substr(first, end - first)};
 }
 
 }  // namespace nibble::test

@@ -51,6 +51,16 @@ TEST(Flags, EachReachesItsOption) {
   EXPECT_EQ(flags.log_level, "error");
 }
 
+TEST(Flags, AdaptersHaveANameAndAPlace) {
+  ASSERT_OK_AND_ASSIGN(const Flags flags,
+                       ParseFlags({"--model=m", "--lora=a=b/c=d", "--lora", "e=f"}));
+  EXPECT_THAT(flags.adapters,
+              ElementsAre(::testing::FieldsAre("a", "b/c=d"), ::testing::FieldsAre("e", "f")));
+  for (const char* bad : {"a", "a=", "=b", "\xff=b"}) {
+    EXPECT_THAT(ParseFlags({"--model=m", "--lora", bad}).status(), FailsWith("NAME=FOLDER"));
+  }
+}
+
 TEST(Flags, VariablesApplyAndFlagsWin) {
   const ScopedVariable variables[] = {
       {"NIBBLE_MODEL", "m"},           {"NIBBLE_MAX_CONTEXT", "64"},

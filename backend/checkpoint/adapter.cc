@@ -1,0 +1,189 @@
+#include "backend/checkpoint/adapter.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "backend/checkpoint/adapter_config.h"
+#include "backend/checkpoint/tensor_checks.h"
+#include "base/math.h"
+#include "kernels/spec/adapters.h"
+
+namespace nibble {
+namespace {
+
+using Role = MatrixSpec::Role;
+
+constexpr char kPeftPrefix[] = "base_model.model.";
+constexpr char kFirstFactor[] = ".lora_A.weight", kSecondFactor[] = ".lora_B.weight";
+constexpr size_t kMaxNameBytes = 512;  // Regular expressions recurse over a name.
+// The parts of multimodal models that text does not pass through.
+constexpr const char* kTowers[] = {"vision_",      "audio_",      "visual.",
+                                   "embed_vision", "embed_audio", "multi_modal_projector"};
+
+// A tensor's name without PEFT's prefix and those of the models that wrap the decoder.
+std::string InnerName(absl::string_view name) {
+  constexpr const char* kWrappers[] = {"base_model.", "model.", "language_model.", "_orig_mod."};
+  while (std::ranges::any_of(kWrappers,
+                             [&](const char* start) { return absl::ConsumePrefix(&name, start); }))
+    continue;
+  return std::string(name);
+}
+
+absl::StatusOr<MatrixSource> ReadDense(const Tensor& tensor, int rows, int columns) {
+  ASSIGN_OR_RETURN(const FloatType type, FloatTypeOf(tensor));
+  if (tensor.shape != std::vector<int64_t>{rows, columns}) {
+    return tensor.Error("has shape [", absl::StrJoin(tensor.shape, ", "), "], but the model and ",
+                        kAdapterConfigFile, " imply [", rows, ", ", columns,
+                        "]: it is for another base, or one with added tokens", kMergeInstead);
+  }
+  return MatrixSource{.shape = {rows, columns, WeightFormat::Dense(type)}, .data = tensor.bytes};
+}
+
+}  // namespace
+
+class Adapter::Reader {
+ public:
+  Reader(Adapter& adapter, const AdapterConfig& config, const ModelSpec& model)
+      : adapter_(adapter), config_(config) {
+    for (const MatrixSpec& matrix : model.Matrices()) matrices_[InnerName(matrix.name)] = matrix;
+    for (const LayerSpec& layer : model.layers) {
+      if (!layer.attention.cache_layer) continue;
+      const std::string query = InnerName(layer.attention.query.weight.name);
+      for (const char* part : {"k_proj.", "v_proj."})
+        idle_.push_back(query.substr(0, query.rfind("q_proj")) + part);
+    }
+  }
+
+  absl::Status Read() {
+    std::vector<const Tensor*> skipped;
+    for (const auto& [name, tensor] : adapter_.tensors_.all()) {
+      const std::string inner = InnerName(name);
+      if (std::ranges::any_of(idle_,
+                              [&](const std::string& start) { return inner.starts_with(start); })) {
+        skipped.push_back(&tensor);
+      } else {
+        RETURN_IF_ERROR(ReadTensor(tensor, inner));
+      }
+    }
+    if (!skipped.empty()) {
+      adapter_.warning_ =
+          absl::StrCat(skipped.front()->file, ": skipping ", skipped.size(), " tensors, such as ",
+                       skipped.front()->name, ", of parts that text does not pass through");
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  const MatrixSpec* Find(const std::string& inner) const {
+    const auto found = matrices_.find(inner);
+    return found == matrices_.end() ? nullptr : &found->second;
+  }
+
+  absl::Status ReadTensor(const Tensor& tensor, const std::string& inner) {
+    if (!seen_.insert(inner).second) return tensor.Error("is there twice, under two prefixes");
+    if (absl::StrContains(inner, "lora_magnitude_vector"))
+      return tensor.Error("belongs to DoRA", kMergeInstead);
+    if (absl::StrContains(inner, ".experts.") || absl::StrContains(inner, "block_sparse_moe.")) {
+      return tensor.Error("adapts experts or their router", kMergeInstead);
+    }
+    if (const MatrixSpec* matrix = Find(inner);
+        matrix && (matrix->role == Role::kEmbedding || matrix->role == Role::kHead)) {
+      ASSIGN_OR_RETURN((matrix->role == Role::kHead ? adapter_.head_ : adapter_.embedding_),
+                       ReadDense(tensor, matrix->rows, matrix->columns));
+      return absl::OkStatus();
+    }
+    // PEFT may write a saved module's two copies beside its weight, and does not load them either.
+    for (const char* copy : {".modules_to_save.weight", ".original_module.weight"}) {
+      const std::string module(absl::StripSuffix(tensor.name, copy));
+      if (module != tensor.name && adapter_.tensors_.Find(module + ".weight"))
+        return absl::OkStatus();
+    }
+    const MatrixSpec* matrix = Find(
+        inner.substr(0, std::min(inner.find(".lora_"), inner.find(".base_layer."))) + ".weight");
+    if (matrix != nullptr && matrix->role != Role::kProjection) {
+      return tensor.Error("belongs to LoRA on an embedding, the head or a router", kMergeInstead);
+    }
+    const std::string module = tensor.name.substr(0, tensor.name.find(".lora_"));
+    if (matrix == nullptr || module.size() > kMaxNameBytes ||
+        (tensor.name != module + kFirstFactor && tensor.name != module + kSecondFactor)) {
+      return tensor.Error(
+          "has no place in this model: it is for another base, or changes more than projections",
+          kMergeInstead);
+    }
+    return ReadFactors(tensor, module, *matrix);
+  }
+
+  absl::Status ReadFactors(const Tensor& tensor, const std::string& module,
+                           const MatrixSpec& matrix) {
+    const Tensor* a = adapter_.tensors_.Find(module + kFirstFactor);
+    const Tensor* b = adapter_.tensors_.Find(module + kSecondFactor);
+    if (a == nullptr || b == nullptr)
+      return tensor.Error("lacks its other factor; save the adapter again");
+    if (&tensor == b) return absl::OkStatus();
+    const auto [rank, scale] = config_.Of(std::string(absl::StripPrefix(module, kPeftPrefix)));
+    if (rank > kMaxRank)
+      return tensor.Error("has a rank of ", rank, ", above ", kMaxRank, kMergeInstead);
+    if (matrix.rows % kLowRankAlignment != 0 || matrix.columns % kLowRankAlignment != 0) {
+      return tensor.Error("adapts a matrix whose sides are not multiples of ", kLowRankAlignment,
+                          kMergeInstead);
+    }
+    LowRankSource& source = adapter_.low_ranks_[matrix.name];
+    source.scale = scale;
+    ASSIGN_OR_RETURN(source.a, ReadDense(*a, rank, matrix.columns));
+    ASSIGN_OR_RETURN(source.b, ReadDense(*b, matrix.rows, rank));
+    return absl::OkStatus();
+  }
+
+  Adapter& adapter_;
+  const AdapterConfig& config_;
+  std::map<std::string, MatrixSpec> matrices_;  // By InnerName.
+  // The towers, and the projections of layers that use another's keys and values.
+  std::vector<std::string> idle_{std::begin(kTowers), std::end(kTowers)};
+  std::set<std::string> seen_;
+};
+
+absl::StatusOr<Adapter> Adapter::Open(const std::filesystem::path& folder, const ModelSpec& model) {
+  ASSIGN_OR_RETURN(const AdapterConfig config, AdapterConfig::Load(folder));
+  ASSIGN_OR_RETURN(TensorTable tensors,
+                   TensorTable::Open(folder, {{std::string(kAdapterWeightsFile)}}));
+  Adapter adapter(std::move(tensors));
+  RETURN_IF_ERROR(Reader(adapter, config, model).Read());
+  if (adapter.device_bytes() == 0) {
+    return Invalid((folder / kAdapterWeightsFile).string(),
+                   " has no tensor for the text decoder, so it would change nothing");
+  }
+  return adapter;
+}
+
+int Adapter::max_rank() const {
+  int rank = 0;
+  for (const auto& [name, source] : low_ranks_) rank = std::max(rank, source.a.shape.rows);
+  return RoundUp(rank, kRankStep);
+}
+
+size_t Adapter::device_bytes() const {
+  size_t count = 0;
+  for (const auto& [name, source] : low_ranks_) {
+    count += RoundUp<size_t>(source.a.shape.rows, kRankStep) *
+             (source.a.shape.columns + source.b.shape.rows);
+  }
+  for (const std::optional<MatrixSource>& saved : {embedding_, head_}) {
+    if (saved) count += static_cast<size_t>(saved->shape.rows) * saved->shape.columns;
+  }
+  return count * sizeof(Bf16);
+}
+
+absl::StatusOr<std::vector<Adapter>> OpenAdapters(const std::vector<std::filesystem::path>& folders,
+                                                  const ModelSpec& model) {
+  std::vector<Adapter> adapters;
+  for (const std::filesystem::path& folder : folders) {
+    ASSIGN_OR_RETURN(Adapter adapter, Adapter::Open(folder, model));
+    adapters.push_back(std::move(adapter));
+  }
+  return adapters;
+}
+
+}  // namespace nibble

@@ -1,0 +1,54 @@
+// A LoRA adapter as PEFT saves it, matched with the matrices of a model.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/checkpoint/safetensors.h"
+#include "backend/model/model_spec.h"
+#include "kernels/spec/weights.h"
+
+namespace nibble {
+
+// Adds scale * b a to a matrix.
+struct LowRankSource {
+  MatrixSource a, b;  // Dense: [rank][columns] and [rows][rank].
+  float scale = 0;
+};
+
+class Adapter {
+ public:
+  // Every tensor must have its place in `model`, or belong to a part that never runs. An error
+  // names the file, and the tensor or the key.
+  static absl::StatusOr<Adapter> Open(const std::filesystem::path& folder, const ModelSpec& model);
+
+  // By MatrixSpec::name. The views live as long as the adapter.
+  const std::map<std::string, LowRankSource>& low_ranks() const { return low_ranks_; }
+  // What it has in place of the model's embedding or head, if anything.
+  const std::optional<MatrixSource>& Saved(MatrixSpec::Role role) const {
+    return role == MatrixSpec::Role::kHead ? head_ : embedding_;
+  }
+  const std::string& file() const { return tensors_.all().begin()->second.file; }
+  const std::string& warning() const { return warning_; }  // For the log, unless it is empty.
+
+  int max_rank() const;  // Padded, as devices keep it.
+  size_t device_bytes() const;
+
+ private:
+  class Reader;
+
+  explicit Adapter(TensorTable tensors) : tensors_(std::move(tensors)) {}
+
+  TensorTable tensors_;
+  std::map<std::string, LowRankSource> low_ranks_;
+  std::optional<MatrixSource> embedding_, head_;
+  std::string warning_;
+};
+
+absl::StatusOr<std::vector<Adapter>> OpenAdapters(const std::vector<std::filesystem::path>& folders,
+                                                  const ModelSpec& model);
+
+}  // namespace nibble

@@ -1,0 +1,106 @@
+#include "backend/checkpoint/quantization_config.h"
+
+#include <string>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "backend/model/config.h"
+
+namespace nibble {
+namespace {
+
+absl::StatusOr<std::string> Word(const JsonNode& node, const char* fallback) {
+  ASSIGN_OR_RETURN(const std::string text, node.GetOr<std::string>(fallback));
+  return absl::AsciiStrToLower(text);
+}
+
+absl::Status Refuse(const JsonNode& node, const std::string& value) {
+  const bool eight_bits =
+      absl::StrContains(value, "fp8") || value == "float-quantized" || value == "int-quantized";
+  return node.Error("is \"", value, "\"", value == "float-quantized" ? " (FP8)" : "",
+                    eight_bits ? kUseEightBits : kUseAnother);
+}
+
+// `usual` is also what an absent key means.
+absl::Status Expect(const JsonNode& node, const char* usual) {
+  ASSIGN_OR_RETURN(const std::string value, Word(node, usual));
+  return value == usual ? absl::OkStatus() : Refuse(node, value);
+}
+
+absl::Status CheckBitsandbytesOrMlx(const JsonNode& settings) {
+  ASSIGN_OR_RETURN(const bool eight_bits, settings["load_in_8bit"].GetOr(false));
+  if (eight_bits) return settings["load_in_8bit"].Error("means 8-bit bitsandbytes", kUseEightBits);
+  ASSIGN_OR_RETURN(const std::string mode, Word(settings["mode"], "affine"));
+  return mode == "affine" || mode == "mxfp4" ? absl::OkStatus() : Refuse(settings["mode"], mode);
+}
+
+// Keys whose values would change what the tensors mean.
+absl::Status ExpectNone(const JsonNode& settings, std::initializer_list<const char*> keys) {
+  for (const char* key : keys) {
+    const JsonNode node = settings[key];
+    const bool empty = (node.is_object() || node.is_array()) && node.size() == 0;
+    if (node.present() && !empty) return node.Error("is set", kUseAnother);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckAwq(const JsonNode& settings) {
+  for (const char* key : {"version", "format", "checkpoint_format"})
+    RETURN_IF_ERROR(Expect(settings[key], "gemm"));
+  return ExpectNone(settings, {"activation", "adapter", "rotation"});
+}
+
+absl::Status ReadGptq(const JsonNode& settings, Conventions& conventions) {
+  for (const char* key : {"format", "checkpoint_format"}) {
+    ASSIGN_OR_RETURN(const std::string format, Word(settings[key], "gptq"));
+    if (format != "gptq" && format != "gptq_v2") return Refuse(settings[key], format);
+    conventions.gptq_v2 |= format == "gptq_v2";
+  }
+  return ExpectNone(settings, {"activation", "adapter", "rotation"});
+}
+
+absl::Status CheckCompressed(const JsonNode& settings) {
+  constexpr char kPacked[] = "pack-quantized";
+  ASSIGN_OR_RETURN(const std::string format, Word(settings["format"], kPacked));
+  if (format != kPacked && format != "mixed-precision") return Refuse(settings["format"], format);
+  ASSIGN_OR_RETURN(const auto groups, settings["config_groups"].Members());
+  for (const auto& [name, group] : groups) {
+    RETURN_IF_ERROR(Expect(group["format"], kPacked));
+    RETURN_IF_ERROR(Expect(group["weights"]["type"], "int"));
+    RETURN_IF_ERROR(ExpectNone(group, {"input_activations", "output_activations"}));
+  }
+  RETURN_IF_ERROR(Expect(settings["sparsity_config"]["format"], "dense"));
+  RETURN_IF_ERROR(ExpectNone(settings, {"moe_sparsity_config"}));
+  return ExpectNone(settings["transform_config"], {"config_groups"});
+}
+
+absl::Status Read(const JsonNode& settings, const char* usual_method, Conventions& conventions) {
+  const JsonNode node = settings["quant_method"];
+  ASSIGN_OR_RETURN(const std::string method, Word(node, usual_method));
+  if (method.starts_with("bitsandbytes")) return CheckBitsandbytesOrMlx(settings);
+  if (method == "awq") return CheckAwq(settings);
+  if (method == "gptq") return ReadGptq(settings, conventions);
+  if (method == "compressed-tensors") return CheckCompressed(settings);
+  if (method == "modelopt") return node.Error("is \"modelopt\" (FP8 or NVFP4)", kUseAnother);
+  return Refuse(node, method);
+}
+
+}  // namespace
+
+absl::StatusOr<Conventions> ReadConventions(const JsonNode& config, const JsonNode& gptq_config) {
+  Conventions conventions;
+  for (const JsonNode& level : {config, config["text_config"]}) {
+    // MLX names no method, and old versions of transformers named none for bitsandbytes.
+    RETURN_IF_ERROR(Read(level["quantization_config"], "bitsandbytes", conventions));
+  }
+  if (gptq_config.present()) RETURN_IF_ERROR(Read(gptq_config, "gptq", conventions));
+  return conventions;
+}
+
+absl::StatusOr<Conventions> LoadConventions(const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(const JsonNode config, ReadModelConfig(folder));
+  ASSIGN_OR_RETURN(const JsonNode gptq_config, JsonNode::ReadIfExists(folder / kGptqConfigFile));
+  return ReadConventions(config, gptq_config);
+}
+
+}  // namespace nibble

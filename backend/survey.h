@@ -1,0 +1,28 @@
+// What can be told of a model without loading it.
+#pragma once
+
+#include <cstddef>
+#include <set>
+#include <string>
+
+#include "backend/model/model_spec.h"
+#include "backend/options.h"
+
+namespace nibble {
+
+// Fails as LoadBackend would on a config, or on an adapter. It needs none of the base's weights.
+absl::StatusOr<ModelSpec> CheckConfigs(const BackendOptions& options);
+
+struct Survey {
+  std::string architecture;
+  std::set<std::string> weight_formats;
+  bool on_gpu = false;  // What the sizes are for.
+  int context = 0;
+  size_t weight_bytes = 0, workspace_bytes = 0;
+  size_t cache_bytes = 0;  // For one sequence of `context` tokens.
+};
+
+// Checks every tensor too, and opens no device. With `headers_only`, as OpenWeights takes it.
+absl::StatusOr<Survey> SurveyModel(const BackendOptions& options, bool headers_only);
+
+}  // namespace nibble

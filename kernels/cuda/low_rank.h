@@ -1,0 +1,27 @@
+// Adapters' terms of one product, or of several that are stacked.
+#pragma once
+
+#include "kernels/cuda/gemm.h"
+#include "kernels/cuda/packing.h"
+#include "kernels/spec/adapters.h"
+
+namespace nibble::cuda {
+
+struct LowRankProduct {
+  LowRankParams params;  // Its rows are those of all parts.
+  // With `factors` as [adapters][parts], and a workspace for each part.
+  LowRankBuffers buffers;
+  int parts = 1;
+  int part_rows[kMaxParts];
+  RowOrder order;
+  // If false, y becomes the term alone, and zero for each token of a group that has none.
+  bool adds = false;
+  Lookahead lookahead;
+  // A signal, or null. It is off before the next kernel starts, and on once the last one has ended.
+  // The next kernel must see it on before it lets another start.
+  unsigned* x_is_written = nullptr;
+};
+
+cudaError_t LaunchLowRank(const Queue& queue, const LowRankProduct& product);
+
+}  // namespace nibble::cuda

@@ -1,0 +1,65 @@
+#include "server/check_model.h"
+
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "backend/survey.h"
+#include "base/format_bytes.h"
+#include "server/find_checkpoints.h"
+#include "server/text/tokenizer.h"
+
+namespace nibble {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string Report(const Survey& survey, size_t adapters) {
+  std::string report;
+  const auto line = [&](const char* name, const auto&... pieces) {
+    absl::StrAppend(&report, absl::StrFormat("%-16s", name), pieces..., "\n");
+  };
+  line("supported", "yes");
+  line("architecture", survey.architecture);
+  line("weight_formats", absl::StrJoin(survey.weight_formats, ", "));
+  if (adapters > 0) line("adapters", adapters);
+  line("weights", FormatBytes(survey.weight_bytes));
+  line("workspaces", FormatBytes(survey.workspace_bytes));
+  line("kv_cache", FormatBytes(survey.cache_bytes), " for one request of ", survey.context,
+       " tokens");
+  line("memory", FormatBytes(survey.weight_bytes + survey.workspace_bytes + survey.cache_bytes),
+       survey.on_gpu ? " on a GPU, beside what CUDA itself takes" : " on the CPU");
+  return report;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> CheckModel(const Flags& flags) {
+  std::error_code ignored;
+  std::string scratch = fs::temp_directory_path(ignored) / "nibble-check-XXXXXX";
+  if (mkdtemp(scratch.data()) == nullptr) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("cannot make ", scratch, ": ", std::strerror(errno), "; set TMPDIR"));
+  }
+  const absl::Cleanup remove = [&] { fs::remove_all(scratch, ignored); };
+
+  BackendOptions options = flags.backend;
+  const auto check_configs = [&](const Checkpoints& found) {
+    options.folder = found.base;
+    options.adapters = found.adapters;
+    return CheckConfigs(options).status();
+  };
+  ASSIGN_OR_RETURN(const Checkpoints found, FindCheckpoints(flags, check_configs, scratch));
+  options.folder = found.base;
+  const bool headers_only = found.base.parent_path() == scratch;
+  ASSIGN_OR_RETURN(const Survey survey, SurveyModel(options, headers_only));
+  if (!headers_only && !options.random_weights)
+    RETURN_IF_ERROR(Tokenizer::Load(found.base).status());
+  return Report(survey, found.adapters.size());
+}
+
+}  // namespace nibble

@@ -1,0 +1,81 @@
+#include "server/find_checkpoints.h"
+
+#include <set>
+
+#include "backend/checkpoint/adapter_config.h"
+#include "backend/model/config.h"
+#include "server/hub/resolve.h"
+#include "server/log/log.h"
+#include "server/text/utf8.h"
+
+namespace nibble {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::Status CheckNames(const Checkpoints& found) {
+  std::set<std::string> taken;
+  for (const Checkpoints::Variant& variant : found.variants) {
+    for (const std::string& name : std::set(variant.names.begin(), variant.names.end())) {
+      if (taken.insert(name).second) continue;
+      return Invalid("two models have the name ", Quoted(name),
+                     "; change it in --lora or --served-model-name");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Checkpoints> FindCheckpoints(
+    const Flags& flags, const std::function<absl::Status(const Checkpoints&)>& check,
+    const fs::path& headers_folder) {
+  Checkpoints found{.variants = {{flags.served_names, kNoAdapter}}};
+  if (flags.served_names.empty()) found.variants[0].names = {DefaultModelName(flags.model)};
+  const auto check_base = [&](const fs::path& folder) {
+    found.base = folder;
+    RETURN_IF_ERROR(CheckNames(found));
+    return check(found);
+  };
+  const auto resolve = [&](const std::string& place, bool adapter) {
+    ResolveOptions options{.config_only = flags.backend.random_weights && !adapter,
+                           .adapter = adapter,
+                           .check_before_weights = check_base};
+    if (!headers_folder.empty())
+      options.headers_folder = headers_folder / absl::StrCat(found.adapters.size());
+    return ResolveModel(place, options);
+  };
+
+  for (const auto& [name, place] : flags.adapters) {
+    const absl::StatusOr<fs::path> folder = resolve(place, /*adapter=*/true);
+    RETURN_IF_ERROR(InContext("--lora " + name, folder.status()));
+    found.variants.push_back({{name}, static_cast<int>(found.adapters.size())});
+    found.adapters.push_back(*folder);
+  }
+
+  absl::StatusOr<fs::path> folder = resolve(flags.model, /*adapter=*/false);
+  RETURN_IF_ERROR(folder.status());
+  ASSIGN_OR_RETURN(const std::vector<std::string> files, ListFolder(*folder));
+  if (HoldsOnlyAnAdapter(files)) {
+    ASSIGN_OR_RETURN(const AdapterConfig config, AdapterConfig::Load(*folder));
+    const absl::StatusOr<std::string> base = config.Base();
+    const std::string context =
+        absl::StrCat("the base of ", flags.model,
+                     " (to use another, give --model BASE --lora NAME=", flags.model, ")");
+    RETURN_IF_ERROR(InContext(context, base.status()));
+    found.variants[0].adapter = static_cast<int>(found.adapters.size());
+    found.adapters.push_back(*folder);
+    // An adapter's folder often has its base's name, which then means the adapter.
+    const std::string base_name = DefaultModelName(*base);
+    if (std::ranges::count(found.variants[0].names, base_name) == 0 &&
+        ValidUtf8Bytes(base_name) == base_name.size())
+      found.variants.push_back({{base_name}, kNoAdapter});
+    folder = resolve(*base, /*adapter=*/false);
+    RETURN_IF_ERROR(InContext(context, folder.status()));
+  }
+  if (found.base.empty()) RETURN_IF_ERROR(check_base(*folder));
+  found.base = *folder;
+  return found;
+}
+
+}  // namespace nibble
