@@ -116,13 +116,18 @@ class FlagSet {
 
 void AddGuard(FlagSet& set, GuardOptions& guard) {
   set.StartGroup("Access (changes to the files take effect without a restart)");
-  set.AddText("--api-key-file", "FILE", "The keys that callers may send, one a line.",
-              guard.api_key_file);
-  set.AddText("--tls-cert", "FILE", "The certificate and its chain, in PEM, for both ports.",
-              guard.tls_cert);
-  set.AddText("--tls-key", "FILE", "Its private key.", guard.tls_key);
-  set.AddText("--tls-client-ca", "FILE",
-              "Callers need a certificate from one of these authorities.", guard.tls_client_ca);
+  // `--api-key-file "$UNSET"` must not leave the server open.
+  const auto add = [&set](const char* name, const char* help, std::string& path) {
+    set.Add(name, "FILE", help, [&path](const std::string& text) {
+      path = text;
+      return text.empty() ? Invalid("must name a file, but is empty") : absl::OkStatus();
+    });
+  };
+  add("--api-key-file", "The keys that callers may send, one a line.", guard.api_key_file);
+  add("--tls-cert", "The certificate and its chain, in PEM, for both ports.", guard.tls_cert);
+  add("--tls-key", "Its private key.", guard.tls_key);
+  add("--tls-client-ca", "Callers need a certificate from one of these authorities.",
+      guard.tls_client_ca);
 }
 
 void AddOperation(FlagSet& set, Flags& flags) {

@@ -14,7 +14,6 @@
 #include "server/check_model.h"
 #include "server/hub/resolve.h"
 #include "server/log/log.h"
-
 #include "server/server.h"
 
 namespace nibble {
@@ -54,7 +53,7 @@ void WatchSignals(std::shared_ptr<StopRequest> stop) {
   std::thread([signals, stop = std::move(stop)] {
     for (int received = 0; sigwait(&signals, &received) == 0;) {
       // Neither a download nor a load can be interrupted, and neither has anything to save.
-      if (!stop->serving.exchange(false)) std::_Exit(0);
+      if (!stop->serving.exchange(false)) std::_Exit(stop->failed ? 1 : 0);
       stop->Set(absl::OkStatus());
     }
   }).detach();

@@ -52,6 +52,8 @@ bool Server::Drain() {
   leaving_ = true;
   rpc_->ReportStopped();
   std::this_thread::sleep_for(options_.unready_time);
+  rpc_->SendCallersAway();
+  http_->SendCallersAway();
   return generator_.Drain(options_.drain_time);
 }
 

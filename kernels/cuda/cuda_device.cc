@@ -188,11 +188,9 @@ absl::StatusOr<std::unique_ptr<Recording>> CudaDevice::Record(std::function<absl
 absl::Status CudaDevice::Multiply(const Gemm& gemm) {
   const int columns = gemm.matrix.columns, pitch = RoundUp(columns, kTileColumns);
   const int32_t* order = gemm.column_order;
-  static const bool scatter = getenv("NOSCATTER") == nullptr;  // TEMP
   if (IsGemmInput(gemm.x, columns) &&
       (order == nullptr ||
-       (scatter &&
-        OrdersItsInput(PlanGemm(gemm.matrix, gemm.tokens, queue_.limits), gemm.matrix)))) {
+       OrdersItsInput(PlanGemm(gemm.matrix, gemm.tokens, queue_.limits), gemm.matrix))) {
     return MultiplyAsItIs(gemm);
   }
 

@@ -64,11 +64,8 @@ absl::Status Multiply(const char* kernel, CudaDevice& device, const LinearSpec& 
   if (projection.low_rank) {
     LowRankProduct product = *projection.low_rank;
     const TiledMatrix& tiles = CudaMatrix::TilesOf(*projection.weights);
-    static const size_t ahead = getenv("LRA") ? atoi(getenv("LRA")) : 0;  // TEMP
-    product.lookahead = Lookahead::Of({tiles.data, tiles.bytes()}, ahead << 20);
-    static const bool beside = getenv("NOBESIDE") == nullptr;  // TEMP
     const Queue& queue = device.queue();
-    if (beside && CudaMatrix::OrderOf(*projection.weights) == nullptr &&
+    if (CudaMatrix::OrderOf(*projection.weights) == nullptr &&
         IsGemmInput(x.data(), tiles.columns) &&
         PlanGemm(tiles, spec->tokens, queue.limits).kind == GemmKind::kVector) {
       product.x_is_written = x_is_written = queue.signal;

@@ -2,8 +2,8 @@
 // weights straight into registers, while the kernel before them runs. The tensor cores take any
 // order of columns that both operands agree on, so a lane takes neighbours, in one load.
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/lookahead.cuh"
 #include "kernels/cuda/low_rank.h"
+#include "kernels/cuda/ptx.cuh"
 
 namespace nibble::cuda {
 namespace {
@@ -195,7 +195,6 @@ __global__ void __launch_bounds__(kThreads, 4) ExpandKernel(const __grid_constan
   __shared__ int tokens[kTokens];
   const int count = work.group().count, lane = LaneIndex();
   LetNextKernelStart();
-  if (blockIdx.y == 0 && WarpIndex() == 0) FetchAhead(work.product.lookahead);
   const Expansion expansion(work);
   if (count == 0 || (expansion.rank() == 0 && work.product.adds)) return AwaitLastKernel();
 

@@ -16,7 +16,6 @@ struct LowRankProduct {
   RowOrder order;
   // If false, y becomes the term alone, and zero for each token of a group that has none.
   bool adds = false;
-  Lookahead lookahead;
   // A signal, or null. It is off before the next kernel starts, and on once the last one has ended.
   // The next kernel must see it on before it lets another start.
   unsigned* x_is_written = nullptr;

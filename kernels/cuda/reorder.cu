@@ -1,6 +1,5 @@
 #include "kernels/cuda/gemm_epilogue.cuh"
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/lookahead.cuh"
 #include "kernels/cuda/reorder.h"
 
 namespace nibble::cuda {
@@ -31,7 +30,6 @@ __global__ void __launch_bounds__(kThreads)
   if (routes.routed == Routed::kNo && row == 0) {
     for (int i = kRun * threadIdx.x; i < columns; i += kRun * kThreads) PrefetchToL2(order + i);
   }
-  if (WarpIndex() == 0) FetchAhead(gemm.lookahead);
   if (threadIdx.x == 0) scale = 1;
   AwaitLastKernel();
 
@@ -78,12 +76,7 @@ __global__ void __launch_bounds__(kThreads)
 cudaError_t LaunchReorder(const Queue& queue, const Gemm& gemm, int rows, const int32_t* orders,
                           Bf16* y) {
   const int shared_bytes = gemm.matrix.columns * static_cast<int>(sizeof(Bf16));
-  Gemm own = gemm;
-  static const size_t ahead = getenv("ROA") ? atoi(getenv("ROA")) : 0;  // TEMP
-  own.lookahead = Lookahead::Of(
-      {gemm.matrix.data, gemm.matrix.bytes()},
-      gemm.routes.routed == Routed::kNo && queue.limits.overlap && rows <= 256 ? ahead << 20 : 0);
-  return Launch<ReorderKernel>(queue, {dim3(rows), kThreads, shared_bytes}, own, orders, y);
+  return Launch<ReorderKernel>(queue, {dim3(rows), kThreads, shared_bytes}, gemm, orders, y);
 }
 
 }  // namespace nibble::cuda

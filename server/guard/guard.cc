@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <filesystem>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -43,6 +44,11 @@ class WatchedFiles {
 
   // A change counts once it has been seen twice, so that a file may be half written.
   void Reload() {
+    // Reading a pipe again would give nothing, or wait for ever.
+    for (const File& file : files_) {
+      std::error_code ignored;
+      if (std::filesystem::is_other(file.path, ignored)) return;
+    }
     const absl::StatusOr<Texts> before = std::exchange(seen_, Read());
     if (seen_ != before || seen_ == tried_) return;
     tried_ = seen_;
@@ -153,6 +159,8 @@ class FileGuard final : public Guard {
     absl::StatusOr<ApiKeys> keys = ApiKeys::Parse(texts[0]);
     RETURN_IF_ERROR(InContext("--api-key-file", keys.status()));
     const std::lock_guard lock(mutex_);
+    if (keys_ && keys->empty())
+      spdlog::warn("--api-key-file holds no key, so every call is refused");
     keys_ = std::make_shared<ApiKeys>(*std::move(keys));
     return absl::OkStatus();
   }

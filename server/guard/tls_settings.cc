@@ -39,6 +39,9 @@ absl::StatusOr<Certificates> ReadCertificates(const char* flag, const std::strin
 
 absl::Status SetIdentity(SSL_CTX* context, const TlsTexts& texts) {
   ASSIGN_OR_RETURN(const Certificates chain, ReadCertificates("--tls-cert", texts.certificates));
+  if (X509_cmp_current_time(X509_get0_notAfter(chain.front().get())) < 0) {
+    return Invalid("--tls-cert has expired");
+  }
   for (const auto& certificate : chain) {
     const bool taken = certificate == chain.front()
                            ? SSL_CTX_use_certificate(context, certificate.get()) == 1
@@ -73,6 +76,8 @@ absl::StatusOr<std::shared_ptr<SSL_CTX>> MakeTlsContext(const TlsTexts& texts) {
     X509_STORE_add_cert(SSL_CTX_get_cert_store(context.get()), authority.get());
     SSL_CTX_add_client_CA(context.get(), authority.get());
   }
+  // As for gRPC, an intermediate authority is trusted without its root.
+  X509_STORE_set_flags(SSL_CTX_get_cert_store(context.get()), X509_V_FLAG_PARTIAL_CHAIN);
   SSL_CTX_set_verify(context.get(), SSL_VERIFY_PEER, nullptr);
   return context;
 }

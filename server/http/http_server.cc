@@ -1,5 +1,6 @@
 #include "server/http/http_server.h"
 
+#include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include <array>
@@ -64,7 +65,9 @@ class Connection final : public Session, public std::enable_shared_from_this<Con
     tls_.emplace(socket_, wrapper);
     tls_->async_handshake(asio::ssl::stream_base::server,
                           [self = shared_from_this()](error_code error) {
-                            error ? self->Close() : self->Greet(self->Peer());
+                            if (!error) return self->Greet(self->Peer());
+                            spdlog::debug("A TLS handshake failed: {}", error.message());
+                            self->Close();
                           });
   }
 
@@ -182,6 +185,14 @@ class AsioServer final : public HttpServer {
   }
 
   int port() const override { return port_; }
+
+  void SendCallersAway() override {
+    asio::post(io_, [this] {
+      shared_.leaving = true;
+      for (Session* session : shared_.busy) session->Dismiss();
+      for (auto next = shared_.idle.begin(); next != shared_.idle.end();) (*next++)->Dismiss();
+    });
+  }
 
  private:
   void Accept() {

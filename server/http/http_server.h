@@ -19,6 +19,8 @@ class HttpServer {
   virtual ~HttpServer() = default;
 
   virtual int port() const = 0;
+  // From now on no connection is kept alive, so a caller's next request can go elsewhere.
+  virtual void SendCallersAway() = 0;
 };
 
 }  // namespace nibble

@@ -23,6 +23,8 @@ void Session::Greet(Caller peer) {
 void Session::AwaitRequest() {
   state_ = State::kReading;
   writer_ = {};
+  caller_.key_line = 0;
+  caller_.x_request_id = caller_.traceparent = "";
   RestartTimer();
   Parse();
 }
@@ -36,8 +38,10 @@ void Session::Close() {
   CloseSocket();
 }
 
+void Session::Dismiss() { between_requests_ ? Close() : writer_.CloseAfterwards(); }
+
 void Session::OnRead(std::string_view bytes) {
-  reading_ = false;
+  reading_ = between_requests_ = false;
   if (state_ == State::kClosed) return;
   input_ended_ = bytes.empty();
   if (input_ended_ && (call_ || state_ == State::kDiscarding)) return Close();
@@ -66,7 +70,10 @@ void Session::OnWritten() {
     return call_->OnWritten();
   }
   EndCall();
-  if (writer_.keep_alive()) return AwaitRequest();
+  if (writer_.keep_alive()) {
+    between_requests_ = reader_.unread_bytes() == 0;
+    return AwaitRequest();
+  }
   // Closing a socket with input unread resets it, and the caller may then never see our answer.
   state_ = State::kDiscarding;
   EndOutput();
@@ -94,7 +101,7 @@ void Session::Parse() {
       const std::string message =
           absl::StrCat("the server already holds ", site.limits.buffered_bytes,
                        " bytes of request bodies; try again later");
-      return RefuseEarly(site.refusal(429, message));
+      return RefuseEarly(OverLimit(429, message));
     }
     switch (event) {
       case RequestReader::Event::kNeedsMore:
@@ -106,7 +113,7 @@ void Session::Parse() {
         return Dispatch();
       case RequestReader::Event::kRefused:
         writer_.CloseAfterwards();
-        return RefuseEarly(site.refusal(reader_.refusal().status, reader_.refusal().message));
+        return RefuseEarly(OverLimit(reader_.refusal().status, reader_.refusal().message));
     }
   }
 }
@@ -116,7 +123,8 @@ void Session::Route() {
   const RequestHead& head = reader_.head();
   writer_ = ResponseWriter(head);
   const auto max_age = site.limits.max_age;
-  if (max_age.count() > 0 && std::chrono::steady_clock::now() - opened_at_ > max_age) {
+  if (port_.leaving ||
+      (max_age.count() > 0 && std::chrono::steady_clock::now() - opened_at_ > max_age)) {
     writer_.CloseAfterwards();
   }
   route_ = std::ranges::find_if(site.routes, [&](const auto& route) {
@@ -134,7 +142,6 @@ void Session::Route() {
     response.headers["Allow"] = post ? "POST" : "GET, HEAD";
     return RefuseEarly(response);
   }
-  caller_.key_line = 0;
   caller_.x_request_id = head.x_request_id;
   caller_.traceparent = head.traceparent;
   if (site.screen) {
@@ -155,8 +162,8 @@ void Session::Dispatch() {
   }
   const int max_calls = port_.site.limits.connections * 7 / 8;
   if (std::ssize(port_.busy) >= max_calls) {
-    return OnPart(port_.site.refusal(
-        429, absl::StrCat(max_calls, " HTTP requests are in flight; try again later")));
+    return OnPart(
+        OverLimit(429, absl::StrCat(max_calls, " HTTP requests are in flight; try again later")));
   }
   StartCall(std::get<HttpPostHandler>(route_->second), std::move(body));
 }
@@ -192,6 +199,11 @@ void Session::RefuseEarly(const HttpResponse& response) {
   reader_.Finish();
   CountBody();
   OnPart(response);
+}
+
+HttpResponse Session::OverLimit(int status, std::string_view message) const {
+  if (port_.site.on_refusal) port_.site.on_refusal(caller_, status, message);
+  return port_.site.refusal(status, message);
 }
 
 void Session::MoveTo(std::list<Session*>& list) {

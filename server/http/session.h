@@ -21,6 +21,7 @@ struct HttpPort {
   std::list<Session*> idle;  // Without a call. The one that has been quiet for longest comes first.
   std::list<Session*> busy;
   std::atomic<int64_t> buffered_bytes = 0;
+  bool leaving = false;
 };
 
 // The requests and responses of one connection, in turn. A subclass moves the bytes. All of it runs
@@ -35,6 +36,8 @@ class Session {
   void Greet(Caller peer);
   // Cancels the call, if there is one. It must happen before destruction, and may happen again.
   void Close();
+  // Closes the connection now if it is between requests, or else after its answer.
+  void Dismiss();
 
  protected:
   // At most one read and one write are outstanding. Each ends in its namesake below, or in Close.
@@ -67,6 +70,7 @@ class Session {
   bool CountBody();
   // Answers before the request has been read to its end.
   void RefuseEarly(const HttpResponse& response);
+  HttpResponse OverLimit(int status, std::string_view message) const;
   void MoveTo(std::list<Session*>& list);
 
   HttpPort& port_;
@@ -78,6 +82,7 @@ class Session {
   Caller caller_;
   State state_ = State::kReading;
   bool reading_ = false;
+  bool between_requests_ = false;
   bool input_ended_ = false;
   bool more_parts_ = false;
   int64_t counted_bytes_ = 0;

@@ -67,6 +67,8 @@ struct HttpSite {
   HttpRoutes routes;
   // Words the server's own refusals.
   std::function<HttpResponse(int status, std::string_view message)> refusal;
+  // If set, it hears of each request that is malformed or beyond the limits.
+  std::function<void(const Caller& caller, int status, std::string_view message)> on_refusal;
   HttpLimits limits;
   // If set, it sees each request for a route before its body is read, and may refuse it.
   std::function<std::optional<HttpResponse>(std::string_view path, std::string_view authorization,

@@ -52,11 +52,19 @@ HttpSite MakeSite(Generator& generator, const Guard& guard) {
     return ErrorResponse(path.starts_with("/v1/models") ? verdict
                                                         : generator.Refuse(caller, "", verdict));
   };
+  const auto count = [&generator](const Caller& caller, int status, std::string_view message) {
+    // The other statuses are for bytes that need not have been meant as a generation.
+    if (status != 413 && status != 429) return;
+    const auto code =
+        status == 429 ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInvalidArgument;
+    generator.Refuse(caller, "", {code, std::string(message)}).IgnoreError();
+  };
   return {.routes = {{"/v1/chat/completions", generate(Route::kChat)},
                      {"/v1/completions", generate(Route::kCompletions)},
                      {"/v1/models", models},
                      {"/v1/models/", models}},
           .refusal = [](int status, std::string_view text) { return ErrorResponse(status, text); },
+          .on_refusal = count,
           .screen = screen};
 }
 

@@ -1,6 +1,7 @@
 #include "server/rpc/rpc_server.h"
 
 #include <google/protobuf/message.h>
+#include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
@@ -9,6 +10,7 @@
 #include <sys/resource.h>
 
 #include <chrono>
+#include <future>
 #include <utility>
 
 #include "server/rpc/callers.h"
@@ -58,6 +60,7 @@ struct RpcServer::Parts {
   std::unique_ptr<grpc::Service> inference;
   std::unique_ptr<grpc::Server> server;
   int port = 0;
+  std::future<void> shutdown;
 };
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
@@ -93,7 +96,17 @@ RpcServer::RpcServer(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 
 RpcServer::~RpcServer() {
   ReportStopped();
-  parts_->server->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+  SendCallersAway();
+  if (parts_->shutdown.wait_for(kShutdownGrace) == std::future_status::timeout) {
+    grpc_server_cancel_all_calls(parts_->server->c_server());
+  }
+  parts_->shutdown.wait();
+}
+
+void RpcServer::SendCallersAway() {
+  if (parts_->shutdown.valid()) return;
+  // Only Shutdown sends GOAWAY, and it returns when the last call has ended.
+  parts_->shutdown = std::async(std::launch::async, [this] { parts_->server->Shutdown(); });
 }
 
 int RpcServer::port() const { return parts_->port; }

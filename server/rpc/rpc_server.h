@@ -28,6 +28,8 @@ class RpcServer {
   // Health is NOT_SERVING before the first of these, and for good after the second. Thread-safe.
   void ReportServing();
   void ReportStopped();
+  // Stops listening, and has each caller take its next calls elsewhere. Open calls go on.
+  void SendCallersAway();
 
  private:
   struct Parts;

@@ -1,6 +1,7 @@
 #include "server/text/bpe.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <nlohmann/json.hpp>
 
@@ -61,10 +62,12 @@ absl::Status Bpe::ReadVocabulary(const JsonNode& vocabulary) {
   }
   vocabulary_.reserve(vocabulary.raw().size());
   for (const auto& [spelling, id] : vocabulary.raw().get_ref<const nlohmann::json::object_t&>()) {
-    if (!id.is_number_unsigned() || id.get<uint64_t>() > kMaxTokenId) {
+    // A float such as 33.0 is a whole number too.
+    const double number = id.is_number() ? id.get<double>() : -1;
+    if (number < 0 || number > kMaxTokenId || number != std::trunc(number)) {
       return vocabulary[spelling].Error("must be an id from 0 to ", kMaxTokenId);
     }
-    vocabulary_.emplace(spelling, id.get<int32_t>());
+    vocabulary_.emplace(spelling, static_cast<int32_t>(number));
   }
   for (char32_t code_point = 0; code_point < id_of_character_.size(); ++code_point) {
     std::string character;

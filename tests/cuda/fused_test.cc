@@ -355,7 +355,7 @@ TEST_P(Fused, MixtureAddsToTheResidualAlikeOnBothPaths) {
 }
 
 TEST_P(Fused, RouterAndSortGiveTheSameBitsInOneLaunch) {
-  for (const auto [experts, top_k] : {std::pair{128, 8}, {5, 5}, {33, 32}, {70, 1}}) {
+  for (const auto& [experts, top_k] : {std::pair{128, 8}, {5, 5}, {33, 32}, {70, 1}}) {
     const Routes routes{std::min(c_.tokens, 32), experts, top_k};
     const auto spec = Must(RouterSpec::Create({routes, top_k != 8}));
     ASSERT_TRUE(CanRouteAndSort(*spec));

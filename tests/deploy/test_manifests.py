@@ -63,6 +63,14 @@ def test_helm(options):
     assert ("replicas" in specs["Deployment", ""]) == (not options)
 
 
+def test_helm_writes_numbers_in_full(tmp_path):
+    values = tmp_path / "values.yaml"
+    values.write_text("{args: [--kv-cache-tokens, 1000000], image: {tag: 20261229}}")
+    (container,) = render("-f", values)["Deployment", ""]["template"]["spec"]["containers"]
+    assert container["args"][-2:] == ["--kv-cache-tokens", "1000000"]
+    assert container["image"] == "example/nibble:20261229"
+
+
 def test_helm_without_a_gpu():
     (container,) = render("--set", "gpu=false")["Deployment", ""]["template"]["spec"]["containers"]
     assert "--device=cpu" in container["args"] and "limits" not in container["resources"]

@@ -2,13 +2,11 @@
 
 import json
 import re
-
 import signal
 import subprocess
 import time
 from contextlib import closing
 from http.client import HTTPConnection, HTTPSConnection
-
 
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory

@@ -146,9 +146,8 @@ def soak():
         while not wait([running], timeout=options.seconds / 10).done:
             used = server.metric("nibble_gpu_memory_used_bytes")
             tokens = server.metric("nibble_generated_tokens_total")
-            print(
-                f"GPU {used:,.0f} bytes, host {churn.resident_megabytes():.0f} MB, {tokens:,.0f} tokens"
-            )
+            host = churn.resident_megabytes()
+            print(f"GPU {used:,.0f} bytes, host {host:.0f} MB, {tokens:,.0f} tokens")
         running.result()
         print(dict(churn.check()))
 

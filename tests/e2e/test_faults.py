@@ -3,13 +3,13 @@
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 
 import grpc
 import pytest
 
-from api import eventually
+from api import call, connect, eventually
 
 REQUEST = {"prompt": "Hello", "max_tokens": 20, "ignore_eos": True}
 CODE = grpc.StatusCode
@@ -74,6 +74,44 @@ def test_sigterm_finishes_the_calls_in_flight(held):
         server.fault.write_text("")
         assert [call.result() for call in calls] == [20] * 3
         assert server.process.wait(60) == 0
+
+
+def test_a_drain_sends_connected_callers_elsewhere(held, serve):
+    with (
+        held(*LIMITS) as (server, pool),
+        serve("llama-bf16") as other,
+        # A channel stays with the first address that answers.
+        connect(f"ipv4:{server.grpc_address},{other.grpc_address}") as channel,
+    ):
+        first = pool.submit(call, channel, "Generate", None, **REQUEST)
+        eventually(lambda: server.metric("nibble_requests_running") == 1)
+        http = HTTPConnection(server.http_address, timeout=60)
+        http.request("GET", "/live")
+        assert http.getresponse().read() == b"live\n"
+
+        server.process.send_signal(signal.SIGTERM)
+        assert http.sock.recv(1) == b""
+        http = HTTPConnection(server.http_address)
+        http.request("GET", "/live")
+        assert http.getresponse().getheader("Connection") == "close"
+
+        def the_other_answers():
+            with suppress(grpc.RpcError):
+                return call(channel, "Generate", None, **REQUEST).token_ids
+
+        eventually(the_other_answers)
+        assert not first.done()
+        server.fault.write_text("")
+        assert len(first.result().token_ids) == 20
+
+
+def test_a_body_beyond_the_limit_is_counted(serve):
+    with serve("llama-bf16", "--log-format=json") as server:
+        http = HTTPConnection(server.http_address)
+        http.request("POST", "/v1/completions", headers={"Content-Length": str(1 << 30)})
+        assert http.getresponse().status == 413
+        assert server.metric("nibble_refusals_total", "invalid") == 1
+        assert [line["outcome"] for line in server.events("request")] == ["refused"]
 
 
 def test_calls_are_taken_for_a_while_after_readiness_ends(held):

@@ -1,8 +1,10 @@
 """API keys, TLS and mutual TLS, on both ports."""
 
+import os
 import shutil
 import ssl
 import subprocess
+import threading
 
 import grpc
 import pytest
@@ -16,9 +18,9 @@ CODE = grpc.StatusCode
 
 
 class Authority:
-    def __init__(self, folder, name):
+    def __init__(self, folder, name, *options):
         self.folder = folder
-        self.cert, self.key = self.make(name)
+        self.cert, self.key = self.make(name, *options)
 
     def make(self, name, *options):
         cert, key = self.folder / f"{name}.pem", self.folder / f"{name}.key"
@@ -103,6 +105,7 @@ def test_keys(serve, tmp_path):
         keys.write_text("")
         eventually(lambda: verdicts(server, "secret-three") == REFUSED)
         assert verdicts(server) == REFUSED
+        assert "holds no key, so every call is refused" in server.log()
         assert "secret" not in server.log()
 
 
@@ -145,12 +148,39 @@ def test_mutual_tls_and_a_new_authority(serve, authorities, tmp_path):
         assert verdicts(server, trusted=first, identity=known) == NO_CONNECTION
 
 
+def test_an_intermediate_authority_is_enough(serve, authorities):
+    root = authorities[0]
+    middle = Authority(root.folder, "middle", "-CA", root.cert, "-CAkey", root.key)
+    cert, key = root.issue("server")
+    flags = ("--tls-cert", cert, "--tls-key", key, "--tls-client-ca", middle.cert)
+    with serve(MODEL, *flags) as server:
+        assert verdicts(server, trusted=root, identity=middle.issue("inside")) == TAKEN
+        assert verdicts(server, trusted=root, identity=root.issue("outside")) == NO_CONNECTION
+
+
+def test_keys_from_a_pipe_last(serve, authorities, tmp_path):
+    first, second = authorities
+    os.mkfifo(pipe := tmp_path / "keys")
+    threading.Thread(target=pipe.write_text, args=["secret\n"], daemon=True).start()
+    cert, key = (shutil.copy(path, tmp_path) for path in first.issue("server"))
+    with serve(MODEL, "--api-key-file", pipe, "--tls-cert", cert, "--tls-key", key) as server:
+        # Once the certificate has changed, the keys have had their turn too.
+        for path in second.issue("server"):
+            shutil.copy(path, tmp_path)
+        eventually(lambda: verdicts(server, "secret", trusted=second) == TAKEN)
+
+
 def test_unfit_files_stop_the_start(serve, authorities, tmp_path):
     first, second = authorities
     empty = tmp_path / "empty"
     empty.touch()
     pair = ("--tls-cert", first.cert, "--tls-key", first.key)
+    expired = tmp_path / "expired"
+    sign_again = ["openssl", "x509", "-in", first.cert, "-key", first.key, "-days", "-1"]
+    subprocess.run([*sign_again, "-out", expired], check=True)
     for flags, message in [
+        (("--api-key-file", ""), "--api-key-file .*must name a file"),
+        (("--tls-cert", expired, "--tls-key", first.key), "--tls-cert has expired"),
         (("--api-key-file", empty), "--api-key-file holds no key"),
         (("--api-key-file", tmp_path / "absent"), "--api-key-file: .*absent"),
         (("--tls-cert", first.cert), "need each other"),

@@ -85,7 +85,11 @@ def test_a_conversation_goes_on_with_parts_of_text(client):
     messages.append(client.chat.completions.create(**GREEDY, messages=messages).choices[0].message)
     messages.append({"role": "user", "content": "What is my name?"})
     answer = client.chat.completions.create(**GREEDY, messages=messages)
-    assert "Zelda" in answer.choices[0].message.content
+    said = {"role": "assistant", "content": messages[1].content}
+    plain = [{"role": "user", "content": "My name is Zelda."}, said, messages[2]]
+    expected = client.chat.completions.create(**GREEDY, messages=plain)
+    assert answer.usage.prompt_tokens == expected.usage.prompt_tokens
+    assert answer.choices[0].message.content == expected.choices[0].message.content
 
 
 def test_several_choices(client):

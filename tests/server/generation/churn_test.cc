@@ -40,7 +40,7 @@ bool Call(Generator& generator, int number) {
   enum Kind { kReads, kLeaves, kRacesADeadline, kStalls };
   std::minstd_rand dice(number + 1);
   dice.discard(3);
-  const auto kind = static_cast<Kind>(dice() % 16 == 0 ? kStalls : dice() % kStalls);
+  const Kind kind = dice() % 16 == 0 ? kStalls : static_cast<Kind>(dice() % kStalls);
   GenerationRequest request{.token_ids = std::vector<TokenId>(1 + dice() % 40, dice() % 4),
                             .n = dice() % 8 == 0 ? 2 : 1,
                             .max_tokens = 1 + dice() % 8,

@@ -129,7 +129,9 @@ TEST_P(OpenAiCalls, AFailureOrAShutdownEndsACallWithAnError) {
     backend_->SetStepTime(absl::Milliseconds(60));
     Begin(1000);
     ASSERT_TRUE(Eventually([&] { return Metric("nibble_generated_tokens_total") > 0; }));
-    if (GetParam()) EXPECT_THAT(connection_->ReadHead(), StartsWith("HTTP/1.1 200"));
+    if (GetParam()) {
+      EXPECT_THAT(connection_->ReadHead(), StartsWith("HTTP/1.1 200"));
+    }
     stub_.reset();
     shutdown ? server_.reset() : backend_->Fail(absl::InternalError("on fire"));
 

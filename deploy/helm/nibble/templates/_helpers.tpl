@@ -12,3 +12,8 @@ name: {{ include "nibble.name" . }}
 labels:
   {{- include "nibble.selector" . | nindent 2 }}
 {{- end }}
+
+{{/* Helm would print the number 1000000 as 1e+06. */}}
+{{- define "nibble.text" -}}
+{{ kindIs "string" . | ternary . (toJson .) }}
+{{- end }}

@@ -1,5 +1,6 @@
 {{- $secrets := .Values.secrets -}}
 {{- $mounted := dict "keys" $secrets.apiKeys "tls" $secrets.tls "client-ca" $secrets.clientCa -}}
+{{- if and $secrets.clientCa (not $secrets.tls) }}{{ fail "secrets.clientCa needs secrets.tls" }}{{ end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -36,7 +37,7 @@ spec:
       {{- end }}
       containers:
         - name: nibble
-          image: {{ required "set image.repository" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+          image: {{ required "set image.repository" .Values.image.repository }}:{{ include "nibble.text" (.Values.image.tag | default .Chart.AppVersion) }}
           args:
             - {{ print "--model=" (required "set model" .Values.model) | quote }}
             - --device={{ ternary "cuda" "cpu" .Values.gpu }}
@@ -57,7 +58,7 @@ spec:
             - --tls-client-ca=/secrets/client-ca/ca.crt
             {{- end }}
             {{- range .Values.args }}
-            - {{ quote . }}
+            - {{ include "nibble.text" . | quote }}
             {{- end }}
           env:
             {{- with $secrets.huggingFace }}
