@@ -42,9 +42,9 @@ std::vector<std::string> Seeds() {
       Serialized(R"(chat {messages {role: "user" content: "a"} tool_choice {name: "f"}
           tools {name: "f" parameters_json: "{}"} template_arguments_json: "{\"a\": 1}"})"),
       Serialized(R"(prompt: "a" request_id: "r" output_format {choices: ["a", "b"]})"),
-      "POST /v1/a%20b?c HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer k\r\nExpect: 100-continue\r\n"
-      "Transfer-Encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\n\r\n"
-      "GET /health HTTP/1.0\r\nContent-Length: 1\r\nx-request-id: 1\r\n\r\na",
+      ("POST /v1/a%20b?c HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer k\r\nExpect: 100-continue\r\n"
+       "Transfer-Encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\n\r\n"
+       "GET /health HTTP/1.0\r\nContent-Length: 1\r\nx-request-id: 1\r\n\r\na"),
   };
 }
 

@@ -59,19 +59,22 @@ bool RunTokenizer(std::string_view input) {
 // A template, and the JSON of its variable `m`.
 std::vector<std::string> JinjaSeeds() {
   std::vector<std::string> seeds = {
-      "{%- for x in m if x.role != 'tool' -%}{{ loop.index0 ~ x['role'] | upper }}"
-      "{% if loop.last %}{% break %}{% elif loop.previtem is defined %}{% continue %}{% endif %}"
-      "{% else %}none{% endfor %}{# note #}{% raw %}{{ }}{% endraw %}",
-      "{% macro f(a, b=2) %}{{ a * b }}{% if b %}{{ f(a, b - 1) }}{% endif %}{% endmacro %}"
-      "{{ f('é') }}{% set n = namespace(i=-7) %}{% set n.i = n.i // 2 % 3 ** 2 / 1.5e3 %}{{ n.i }}",
-      "{{ m | tojson(indent=2, sort_keys=true) }}{{ m[::-1][0] | dictsort }}{{ m[0] | items | list "
-      "}}"
-      "{{ m | selectattr('role', 'equalto', 'user') | map(attribute='text') | join(', ') | trim }}",
-      "{% set t %} a\tb {% endset %}{{ t.split()[1:] }}{{ t.strip(' ').replace('a', '\\u00e9') }}"
-      "{{ '%s %d' % (t, 3) }}{{ '{} {0}'.startswith(('{', 'x')) }}{{ t | safe + '<' | length | "
-      "string }}",
-      "{% for k, v in {'a': (1, none), 2: [true]}.items() %}{{ v if k is string }}{% endfor %}"
-      "{{ range(9, 0, -2) | reject('odd') | list }}{{ q | default(0.1) }}{{ 1 < 2 not in [3] }}"};
+      ("{%- for x in m if x.role != 'tool' -%}{{ loop.index0 ~ x['role'] | upper }}"
+       "{% if loop.last %}{% break %}{% elif loop.previtem is defined %}{% continue %}{% endif %}"
+       "{% else %}none{% endfor %}{# note #}{% raw %}{{ }}{% endraw %}"),
+      ("{% macro f(a, b=2) %}{{ a * b }}{% if b %}{{ f(a, b - 1) }}{% endif %}{% endmacro %}"
+       "{{ f('é') }}{% set n = namespace(i=-7) %}{% set n.i = n.i // 2 % 3 ** 2 / 1.5e3 %}{{ n.i "
+       "}}"),
+      ("{{ m | tojson(indent=2, sort_keys=true) }}{{ m[::-1][0] | dictsort }}{{ m[0] | items | "
+       "list "
+       "}}"
+       "{{ m | selectattr('role', 'equalto', 'user') | map(attribute='text') | join(', ') | trim "
+       "}}"),
+      ("{% set t %} a\tb {% endset %}{{ t.split()[1:] }}{{ t.strip(' ').replace('a', '\\u00e9') }}"
+       "{{ '%s %d' % (t, 3) }}{{ '{} {0}'.startswith(('{', 'x')) }}{{ t | safe + '<' | length | "
+       "string }}"),
+      ("{% for k, v in {'a': (1, none), 2: [true]}.items() %}{{ v if k is string }}{% endfor %}"
+       "{{ range(9, 0, -2) | reject('odd') | list }}{{ q | default(0.1) }}{{ 1 < 2 not in [3] }}")};
   for (std::string& seed : seeds) {
     seed = Join(seed, R"([{"role": "user", "text": "h\u00e9", "n": [1.5, 99999999999999999999]}])");
   }
