@@ -198,10 +198,19 @@ absl::StatusOr<MatrixSource> ReadMatrix(const TensorTable& tensors, const Conven
   return source;
 }
 
+bool IsMlxConvolution(const Tensor& tensor) {
+  return tensor.shape.size() == 3 && tensor.shape[2] == 1;
+}
+
 absl::StatusOr<std::vector<float>> ReadVector(const TensorTable& tensors, const VectorSpec& spec) {
   ASSIGN_OR_RETURN(const Tensor* tensor, tensors.Require(spec.name));
   ASSIGN_OR_RETURN(const FloatType type, FloatTypeOf(*tensor));
-  RETURN_IF_ERROR(CheckShape(*tensor, tensor->shape, {spec.size}));
+  std::vector<int64_t> shape = {spec.size};
+  if (spec.role == VectorSpec::Role::kConvolution) {
+    shape = {spec.size / kConvolutionWidth, 1, kConvolutionWidth};
+    if (IsMlxConvolution(*tensor)) std::swap(shape[1], shape[2]);
+  }
+  RETURN_IF_ERROR(CheckShape(*tensor, tensor->shape, shape));
   std::vector<float> values(spec.size);
   for (int i = 0; i < spec.size; ++i) {
     values[i] = (spec.offset + FloatAt(tensor->bytes.data(), type, i)) * spec.factor;

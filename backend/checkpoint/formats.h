@@ -23,4 +23,7 @@ absl::StatusOr<MatrixSource> ReadMatrix(const TensorTable& tensors, const Conven
                                         const std::string& name, const std::vector<int64_t>& shape);
 absl::StatusOr<std::vector<float>> ReadVector(const TensorTable& tensors, const VectorSpec& spec);
 
+// MLX stores a convolution as [channels][width][1], and PyTorch as [channels][1][width].
+bool IsMlxConvolution(const Tensor& tensor);
+
 }  // namespace nibble

@@ -13,6 +13,7 @@ inline MatrixSource WithQuantize(MatrixSource source, MatrixSpec::Role role,
                         source.shape.columns % kQuantizeGroup == 0;
   const bool exempt =
       role == MatrixSpec::Role::kRouter ||  // Small, and an error in it changes the routes.
+      source.shape.rows == 1 ||             // The same for a shared expert's gate.
       (quantize == MatrixSource::Quantize::kNf4 && role != MatrixSpec::Role::kProjection);
   if (packable && !exempt) source.quantize = quantize;
   return source;

@@ -49,16 +49,37 @@ class RandomlyDrawn final : public Weights {
 
   absl::StatusOr<std::vector<float>> Vector(const VectorSpec& spec) const override {
     if (tied_ && spec.name == final_norm_) return TiedFinalNorm(spec);
-    float value = 1;
-    if (spec.role == VectorSpec::Role::kBias) value = 0;
-    if (spec.role == VectorSpec::Role::kPostNormWeight) value = block_gain_;
-    return std::vector<float>(spec.size, value);
+    const uint64_t seed = SeedOf(spec.name);
+    std::vector<float> values(spec.size);
+    for (int i = 0; i < spec.size; ++i) {
+      values[i] = ValueOf(spec.role, static_cast<float>(RandomWord(seed, i) % 1024) / 1023);
+    }
+    return values;
   }
 
   void Release(const MatrixSource&) const override {}
   bool head_is_embedding() const override { return tied_; }
 
  private:
+  // `uniform` is from 0 to 1. The decays are those that such a recurrence starts its training with:
+  // a head remembers between one token and a thousand.
+  float ValueOf(VectorSpec::Role role, float uniform) const {
+    switch (role) {
+      case VectorSpec::Role::kBias:
+        return 0;
+      case VectorSpec::Role::kPostNormWeight:
+        return block_gain_;
+      case VectorSpec::Role::kConvolution:
+        return 2 * uniform - 1;
+      case VectorSpec::Role::kDecayLog:
+        return std::log(std::lerp(1.0f, 16.0f, uniform));
+      case VectorSpec::Role::kDecayBias:
+        return std::lerp(std::log(0.001f), std::log(0.1f), uniform);
+      default:
+        return 1;
+    }
+  }
+
   float DeviationOf(const MatrixSpec& spec) const {
     using Role = MatrixSpec::Role;
     if (spec.role == Role::kEmbedding || spec.role == Role::kLayerEmbedding) {

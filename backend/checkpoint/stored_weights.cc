@@ -35,6 +35,12 @@ class StoredWeights final : public Weights {
     if (model.tied_head && !(has_head && has_embedding)) {
       shared_name_ = has_head ? model.head.name : model.embedding.name;
     }
+    // mlx-lm adds the norms' offsets when it transposes the convolutions, and leaves no other sign.
+    offsets_added_ = std::ranges::any_of(model.layers, [&](const LayerSpec& layer) {
+      if (!layer.recurrence) return false;
+      const Tensor* tensor = tensors_.Find(names_.Stored(layer.recurrence->convolution.name));
+      return tensor != nullptr && IsMlxConvolution(*tensor);
+    });
   }
 
   // Checks every tensor of `model`, keeps its banks, and warns of what has no effect.
@@ -64,6 +70,7 @@ class StoredWeights final : public Weights {
   absl::StatusOr<std::vector<float>> Vector(const VectorSpec& spec) const override {
     VectorSpec stored = spec;
     stored.name = names_.Stored(spec.name);
+    if (offsets_added_) stored.offset = 0;
     return ReadVector(tensors_, stored);
   }
 
@@ -82,6 +89,7 @@ class StoredWeights final : public Weights {
   Conventions conventions_;
   MatrixSource::Quantize quantize_;
   std::optional<std::string> shared_name_;  // Of the tensor that is both embedding and head.
+  bool offsets_added_ = false;  // The stored vectors have their VectorSpec::offset in them.
   // Read once, since a large mixture has tens of thousands of matrices.
   std::map<std::string, BankSource> banks_;
   DecodedScales decoded_scales_;

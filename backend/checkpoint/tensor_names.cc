@@ -47,7 +47,7 @@ std::string TensorNames::Stored(const std::string& name) const {
 }
 
 bool TensorNames::InDecoder(const std::string& stored) const {
-  return prefix_ == kPlainPrefix || stored.starts_with(prefix_);
+  return prefix_ == kPlainPrefix ? !stored.starts_with("mtp.") : stored.starts_with(prefix_);
 }
 
 }  // namespace nibble

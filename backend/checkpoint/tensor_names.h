@@ -19,7 +19,7 @@ class TensorNames {
   // The spelling that is stored, or else the first.
   std::string Stored(const std::string& name) const;
 
-  // False for the other parts of a multimodal model.
+  // False for the other parts of a multimodal model, and for layers that draft further tokens.
   bool InDecoder(const std::string& stored) const;
 
  private:

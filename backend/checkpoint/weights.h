@@ -36,7 +36,8 @@ class Weights {
 };
 
 // Both functions apply `quantize` to the dense matrices whose columns are a multiple of 64, experts
-// included: kAffine4 to all but routers, and kNf4 to all but routers, embeddings and the head.
+// included: kAffine4 to all but routers and single rows, and kNf4 not to embeddings and the head
+// either.
 
 // Maps the safetensors files of `folder`, and checks every tensor that `model` names, so that a
 // faulty checkpoint fails here, before anything is loaded. With `headers_only` the files may lack

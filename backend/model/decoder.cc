@@ -10,7 +10,7 @@
 namespace nibble {
 namespace {
 
-constexpr int kMaxHeads = 4096, kMaxHeadDim = 512;
+constexpr int kMaxHeadDim = 512;
 
 // What all layers have in common.
 struct Geometry {
@@ -56,7 +56,7 @@ absl::StatusOr<Geometry> ReadGeometry(const JsonNode& config, const DecoderOptio
   ASSIGN_OR_RETURN(geometry.hidden,
                    ReadCount(config["hidden_size"], options.default_hidden, kMaxWidth));
   ASSIGN_OR_RETURN(geometry.width,
-                   ReadCount(config["intermediate_size"], options.default_width, kMaxWidth));
+                   ReadCount(config[options.width_key], options.default_width, kMaxWidth));
   ASSIGN_OR_RETURN(geometry.max_positions, ReadCount(config["max_position_embeddings"],
                                                      options.default_max_positions, INT_MAX));
   ASSIGN_OR_RETURN(geometry.window, ReadWindow(config, options));
@@ -71,30 +71,16 @@ absl::StatusOr<Geometry> ReadGeometry(const JsonNode& config, const DecoderOptio
 }
 
 // Whether each layer slides.
-absl::StatusOr<std::vector<bool>> ReadLayerTypes(const JsonNode& config,
-                                                 const DecoderOptions& options,
-                                                 const Geometry& geometry) {
-  std::vector<bool> slides(geometry.layers, false);
-  if (geometry.window == 0 && !options.default_rope.sliding_theta) return slides;
-
-  const JsonNode layer_types = config["layer_types"];
-  ASSIGN_OR_RETURN(const std::vector<JsonNode> types, layer_types.Items());
-  if (layer_types.present() && types.size() != geometry.layers) {
-    return layer_types.Error("has ", types.size(), " entries, but num_hidden_layers is ",
-                             geometry.layers);
+absl::StatusOr<std::vector<bool>> ReadSlidingLayers(const JsonNode& config,
+                                                    const DecoderOptions& options,
+                                                    const Geometry& geometry) {
+  if (geometry.window == 0 && !options.default_rope.sliding_theta) {
+    return std::vector<bool>(geometry.layers, false);
   }
-  for (int layer = 0; layer < geometry.layers; ++layer) {
-    if (!layer_types.present()) {
-      slides[layer] = layer >= options.first_window_layer &&
-                      (layer + 1) % options.full_layer_period.value_or(INT_MAX) != 0;
-      continue;
-    }
-    ASSIGN_OR_RETURN(const std::string type, types[layer].Get<std::string>());
-    slides[layer] = type == "sliding_attention";
-    if (!slides[layer] && type != "full_attention") {
-      return types[layer].Error("must be full_attention or sliding_attention, but is ", type);
-    }
-  }
+  ASSIGN_OR_RETURN(
+      std::vector<bool> slides,
+      ReadLayerTypes(config, geometry.layers, "sliding_attention", options.first_window_layer,
+                     options.full_layer_period.value_or(INT_MAX)));
   if (options.last_layer_is_full) slides.back() = false;
   return slides;
 }
@@ -109,11 +95,13 @@ AttentionLayerSpec Attention(int layer, const Geometry& geometry, const Heads& h
       .query_heads = heads.query,
       .kv_heads = heads.kv,
       .head_dim = heads.dim,
-      .query = MakeProjection(prefix + "q_proj", query_size, hidden, options.qkv_bias),
+      .query = MakeProjection(prefix + "q_proj", query_size * (options.gated_attention ? 2 : 1),
+                              hidden, options.qkv_bias),
       .key = MakeProjection(prefix + "k_proj", kv_size, hidden, options.qkv_bias),
       .value = MakeProjection(prefix + "v_proj", kv_size, hidden, options.qkv_bias),
       .output = MakeProjection(prefix + "o_proj", hidden, query_size, options.output_bias),
       .scale = static_cast<float>(1 / std::sqrt(heads.dim)),
+      .gated = options.gated_attention,
   };
   if (options.query_key_norms) {
     attention.query_norm = MakeNorm(prefix + "q_norm", heads.dim, geometry.eps);
@@ -122,8 +110,10 @@ AttentionLayerSpec Attention(int layer, const Geometry& geometry, const Heads& h
   return attention;
 }
 
-FeedForwardLayerSpec FeedForward(int layer, const Geometry& geometry, bool bias) {
-  const std::string prefix = LayerModule(layer, "mlp.");
+FeedForwardLayerSpec FeedForward(int layer, const Geometry& geometry,
+                                 const DecoderOptions& options) {
+  const std::string prefix = LayerModule(layer, options.feed_forward_module) + ".";
+  const bool bias = options.feed_forward_bias;
   const int hidden = geometry.hidden;
   return {
       .norm = MakeNorm(LayerModule(layer, "post_attention_layernorm"), hidden, geometry.eps),
@@ -152,7 +142,7 @@ absl::StatusOr<Heads> ReadHeads(const JsonNode& kv_heads, const JsonNode& head_d
 
 absl::StatusOr<ModelSpec> ReadDecoder(const JsonNode& config, const DecoderOptions& options) {
   ASSIGN_OR_RETURN(const Geometry geometry, ReadGeometry(config, options));
-  ASSIGN_OR_RETURN(const std::vector<bool> slides, ReadLayerTypes(config, options, geometry));
+  ASSIGN_OR_RETURN(const std::vector<bool> slides, ReadSlidingLayers(config, options, geometry));
 
   ModelSpec model{.hidden_size = geometry.hidden, .max_context = INT_MAX};
   ASSIGN_OR_RETURN(
@@ -174,11 +164,34 @@ absl::StatusOr<ModelSpec> ReadDecoder(const JsonNode& config, const DecoderOptio
     layer.attention = Attention(index, geometry, heads, options);
     layer.attention.rotation = rope.rotation;
     layer.attention.window = slides[index] ? geometry.window : 0;
-    layer.feed_forward = FeedForward(index, geometry, options.feed_forward_bias);
+    layer.feed_forward = FeedForward(index, geometry, options);
   }
   model.final_norm = MakeNorm("model.norm", geometry.hidden, geometry.eps);
   model.head = {"lm_head.weight", model.vocabulary_size, geometry.hidden, MatrixSpec::Role::kHead};
   return model;
+}
+
+absl::StatusOr<std::vector<bool>> ReadLayerTypes(const JsonNode& config, int layers,
+                                                 const std::string& type, int first,
+                                                 int full_period) {
+  const JsonNode layer_types = config["layer_types"];
+  ASSIGN_OR_RETURN(const std::vector<JsonNode> types, layer_types.Items());
+  if (layer_types.present() && types.size() != layers) {
+    return layer_types.Error("has ", types.size(), " entries, but num_hidden_layers is ", layers);
+  }
+  std::vector<bool> marked(layers);
+  for (int layer = 0; layer < layers; ++layer) {
+    if (!layer_types.present()) {
+      marked[layer] = layer >= first && (layer + 1) % full_period != 0;
+      continue;
+    }
+    ASSIGN_OR_RETURN(const std::string listed, types[layer].Get<std::string>());
+    marked[layer] = listed == type;
+    if (!marked[layer] && listed != "full_attention") {
+      return types[layer].Error("must be full_attention or ", type, ", but is ", listed);
+    }
+  }
+  return marked;
 }
 
 absl::Status ReadAttentionBias(const JsonNode& config, DecoderOptions& options) {

@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "backend/model/model_spec.h"
 #include "backend/model/rope_config.h"
@@ -12,7 +13,8 @@
 namespace nibble {
 
 // Far above any real model, and low enough that no product of two overflows.
-inline constexpr int kMaxLayers = 4096, kMaxWidth = 1 << 18, kMaxVocabulary = 1 << 24;
+inline constexpr int kMaxLayers = 4096, kMaxHeads = 4096;
+inline constexpr int kMaxWidth = 1 << 18, kMaxVocabulary = 1 << 24;
 
 struct Heads {
   int query = 0, kv = 0, dim = 0;
@@ -35,9 +37,10 @@ struct DecoderOptions {
   bool default_tied = false;
   RopeDefaults default_rope;
   const char *activation_key = "hidden_act", *default_activation = "silu";
+  const char *width_key = "intermediate_size", *feed_forward_module = "mlp";
 
   bool qkv_bias = false, output_bias = false, feed_forward_bias = false;
-  bool query_key_norms = false;
+  bool query_key_norms = false, gated_attention = false;
 
   // If true, sliding_window applies to the layers that layer_types marks. Without that key it
   // applies from `first_window_layer` on, but not to each `full_layer_period`th layer.
@@ -51,6 +54,12 @@ struct DecoderOptions {
 };
 
 absl::StatusOr<ModelSpec> ReadDecoder(const JsonNode& config, const DecoderOptions& options);
+
+// Whether layer_types gives each layer `type` rather than full_attention. Without that key the
+// layers from `first` on have it, but for each `full_period`th.
+absl::StatusOr<std::vector<bool>> ReadLayerTypes(const JsonNode& config, int layers,
+                                                 const std::string& type, int first,
+                                                 int full_period);
 
 // Sets the biases of all four attention projections from attention_bias.
 absl::Status ReadAttentionBias(const JsonNode& config, DecoderOptions& options);

@@ -16,6 +16,8 @@ absl::StatusOr<ModelSpec> ReadMistral(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadMixtral(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadQwen2(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadQwen3(const JsonNode& config);
+absl::StatusOr<ModelSpec> ReadQwen35(const JsonNode& config);
+absl::StatusOr<ModelSpec> ReadQwen35Moe(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadQwen3Moe(const JsonNode& config);
 
 // The defaults and the window keys that Qwen3 takes over from Qwen2.

@@ -26,6 +26,8 @@ constexpr Family kFamilies[] = {
     {"mixtral", ReadMixtral},
     {"qwen2", ReadQwen2},
     {"qwen3", ReadQwen3},
+    {"qwen3_5_moe_text", ReadQwen35Moe},
+    {"qwen3_5_text", ReadQwen35},
     {"qwen3_moe", ReadQwen3Moe},
 };
 
@@ -39,6 +41,8 @@ constexpr Wrapper kWrappers[] = {
     {"gemma4", "gemma4_text"},
     {"gemma4_unified", "gemma4_unified_text"},
     {"mistral3", "mistral"},
+    {"qwen3_5", "qwen3_5_text"},
+    {"qwen3_5_moe", "qwen3_5_moe_text"},
 };
 
 absl::StatusOr<ModelSpec> ReadFamily(const JsonNode& config, const std::string& type) {
@@ -75,7 +79,8 @@ struct Inventory {
   explicit Inventory(const ModelSpec& model) {
     AddAll(model.embedding, model.per_layer_inputs);
     for (const LayerSpec& layer : model.layers) {
-      Add(layer.attention);
+      if (!layer.recurrence) Add(layer.attention);
+      Add(layer.recurrence);
       if (layer.has_feed_forward()) Add(layer.feed_forward);
       AddAll(layer.mixture, layer.joint_norm, layer.input, layer.output_scale);
     }
@@ -93,8 +98,12 @@ struct Inventory {
     if (!part.cache_layer && !part.value_from_key) Add(part.value);
     AddAll(part.output, part.post_norm);
   }
+  void Add(const RecurrenceLayerSpec& part) {
+    AddAll(part.norm, part.qkv, part.gate, part.decay, part.strength, part.convolution,
+           part.decay_log, part.decay_bias, part.head_norm, part.output);
+  }
   void Add(const FeedForwardLayerSpec& part) {
-    AddAll(part.norm, part.gate, part.up, part.down, part.post_norm);
+    AddAll(part.norm, part.gate, part.up, part.down, part.output_gate, part.post_norm);
   }
   void Add(const MixtureLayerSpec& part) {
     AddAll(part.norm, part.router_norm, part.router, part.expert_scales, part.gate_up, part.down,

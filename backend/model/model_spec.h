@@ -9,6 +9,7 @@
 #include "base/status.h"
 #include "kernels/spec/elementwise.h"
 #include "kernels/spec/experts.h"
+#include "kernels/spec/recurrence.h"
 #include "kernels/spec/rope.h"
 
 namespace nibble {
@@ -24,7 +25,15 @@ struct MatrixSpec {
 
 // Weights::Vector returns (offset + stored) * factor, so no block needs to read those two.
 struct VectorSpec {
-  enum class Role { kNormWeight, kPostNormWeight, kBias, kScale };
+  enum class Role {
+    kNormWeight,
+    kPostNormWeight,
+    kBias,
+    kScale,
+    kConvolution,
+    kDecayLog,
+    kDecayBias
+  };
 
   std::string name;
   int size = 0;
@@ -74,14 +83,29 @@ struct AttentionLayerSpec {
   // `key_norm` and the two fields above are then empty.
   std::optional<int> cache_layer;
   std::optional<NormSpec> post_norm;
+  // If true, `query` has twice the rows: for each head, its query and then its gate. Attention's
+  // result is multiplied by sigmoid(gate) before `output`.
+  bool gated = false;
 };
 
-// post_norm(down(activation(gate(h)) * up(h))), where h = norm(x).
+// output(y), where y is what RecurrenceParams makes of the four projections of h = norm(x). All the
+// recurrent layers of a model have the same heads.
+struct RecurrenceLayerSpec {
+  NormSpec norm;
+  RecurrentHeads heads{};
+  ProjectionSpec qkv, gate, decay, strength, output;
+  VectorSpec convolution;            // [channels][kConvolutionWidth]
+  VectorSpec decay_log, decay_bias;  // [value_heads]
+  NormSpec head_norm;                // Of each head, with one weight for all heads.
+};
+
+// post_norm(sigmoid(output_gate(h)) * down(activation(gate(h)) * up(h))), where h = norm(x).
 struct FeedForwardLayerSpec {
   NormSpec norm;
   int width = 0;
   Activation activation = Activation::kSilu;
   ProjectionSpec gate, up, down;
+  std::optional<ProjectionSpec> output_gate;  // [1][hidden]. Without it the factor is 1.
   std::optional<NormSpec> post_norm;
 };
 
@@ -115,12 +139,13 @@ struct LayerInputSpec {
 
 // With a = residual_scale, and leaving out the parts that are absent:
 //
-//   x += a * attention(x)
+//   x += a * attention(x), or a * recurrence(x)
 //   x += a * joint_norm(feed_forward(x) + mixture(x))
 //   x += a * input(x)
 //   x *= output_scale
 struct LayerSpec {
-  AttentionLayerSpec attention;
+  AttentionLayerSpec attention;  // Empty in a layer that has a recurrence. Not all layers do.
+  std::optional<RecurrenceLayerSpec> recurrence;
   FeedForwardLayerSpec feed_forward;  // Empty in a layer that has only a mixture.
   std::optional<MixtureLayerSpec> mixture;
   std::optional<NormSpec> joint_norm;   // Set only where there are both.

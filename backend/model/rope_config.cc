@@ -74,20 +74,29 @@ absl::StatusOr<RopeKeys> FindRopeKeys(const JsonNode& config, const RopeDefaults
   return keys;
 }
 
-// Only a proportional rotation may leave part of a head alone. For the other types transformers'
-// classes have no such code, and a checkpoint may still rely on code of its own.
-absl::StatusOr<int> ReadRotaryDim(const JsonNode& config, const RopeKeys& keys, bool proportional,
+// In most families only a proportional rotation may leave part of a head alone. For the other types
+// their classes in transformers have no such code, and a checkpoint may rely on code of its own.
+absl::StatusOr<int> ReadRotaryDim(const JsonNode& config, const RopeKeys& keys,
+                                  std::optional<double> leading_fraction, bool proportional,
                                   int head_dim) {
-  const JsonNode node =
-      FirstPresent(keys.rope["partial_rotary_factor"], config["partial_rotary_factor"]);
-  ASSIGN_OR_RETURN(const double fraction, node.GetOr(keys.default_fraction.value_or(1)));
-  if (!proportional && fraction != 1) {
+  constexpr char kKey[] = "partial_rotary_factor";
+  JsonNode node = FirstPresent(keys.rope[kKey], config[kKey]);
+  // An added rope_scaling must not lose it, as with the theta.
+  if (leading_fraction) node = FirstPresent(node, config["rope_parameters"][kKey]);
+  ASSIGN_OR_RETURN(const double fraction,
+                   node.GetOr(keys.default_fraction.value_or(leading_fraction.value_or(1))));
+  if (!proportional && !leading_fraction && fraction != 1) {
     return node.Error("must be 1 unless the RoPE type is proportional, but is ", fraction);
   }
   if (!(fraction > 0 && fraction <= 1)) {
     return node.Error("must be above 0 and at most 1, but is ", fraction);
   }
-  return 2 * static_cast<int>(fraction * head_dim / 2);
+  const int dim = static_cast<int>(fraction * head_dim);
+  if (!proportional && (dim == 0 || dim % 2 != 0)) {
+    return node.Error("(", fraction, ") must take an even number of a head's ", head_dim,
+                      " elements, but takes ", dim);
+  }
+  return dim / 2 * 2;
 }
 
 }  // namespace
@@ -100,9 +109,11 @@ absl::StatusOr<RopeConfig> ReadRope(const JsonNode& config, const RopeDefaults& 
   ASSIGN_OR_RETURN(const std::string type, type_node.GetOr<std::string>(
                                                keys.default_fraction ? "proportional" : "default"));
 
-  Rotation rotation{.head_dim = head_dim, .pairing_dim = head_dim};
+  const bool proportional = type == "proportional";
+  Rotation rotation{.head_dim = head_dim};
   ASSIGN_OR_RETURN(rotation.rotary_dim,
-                   ReadRotaryDim(config, keys, type == "proportional", head_dim));
+                   ReadRotaryDim(config, keys, defaults.leading_fraction, proportional, head_dim));
+  rotation.pairing_dim = proportional ? head_dim : rotation.rotary_dim;
   ASSIGN_OR_RETURN(rotation.theta, ReadPositive(keys.theta, keys.default_theta));
   ASSIGN_OR_RETURN(const double original_context,
                    ReadCount(FirstPresent(config["original_max_position_embeddings"],
@@ -114,7 +125,7 @@ absl::StatusOr<RopeConfig> ReadRope(const JsonNode& config, const RopeDefaults& 
     rotation.scaling.kind = RopeScaling::Kind::kLinear;
     ASSIGN_OR_RETURN(rotation.scaling.factor, ReadPositive(rope["factor"], std::nullopt));
     stretched_context = original_context * rotation.scaling.factor;
-  } else if (type == "proportional") {
+  } else if (proportional) {
     ASSIGN_OR_RETURN(rotation.scaling.factor, ReadPositive(rope["factor"], 1));
     if (rotation.scaling.factor != 1) rotation.scaling.kind = RopeScaling::Kind::kLinear;
   } else if (type == "llama3") {

@@ -19,6 +19,9 @@ struct RopeDefaults {
   std::optional<double> sliding_theta;
   // If set, full layers whose rotation the config leaves out have a proportional one.
   std::optional<double> full_fraction;
+  // If set, any type of rotation may take only a head's first elements, which pair among
+  // themselves.
+  std::optional<double> leading_fraction;
 };
 
 // Reads a layer's rotation from rope_theta, rope_local_base_freq and rope_scaling (transformers 4)

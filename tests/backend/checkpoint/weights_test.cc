@@ -66,7 +66,9 @@ void ExpectProducersWeights(const fs::path& folder) {
     fingerprints[spec.name] = Fingerprint(fused);
   }
   for (const VectorSpec& spec : model.Vectors()) {
-    fingerprints[spec.name] = Fingerprint(weights->Vector({spec.name, spec.size}).value());
+    ASSERT_OK_AND_ASSIGN(std::vector<float> values, weights->Vector(spec));
+    for (float& value : values) value = value / spec.factor - spec.offset;
+    fingerprints[spec.name] = Fingerprint(values);
   }
 
   EXPECT_EQ(fingerprints.size(), expected["fingerprints"].size());
