@@ -68,6 +68,13 @@ def stored(model):
     return dict(model.named_parameters()) | scalars
 
 
+def norm_offset(name, family):
+    """What the family adds to a stored norm weight before it multiplies by it."""
+    if family.startswith("qwen3_5"):
+        return int("norm" in name and "linear_attn" not in name)
+    return int("norm" in name and family == "gemma3_text")
+
+
 def top_k(config):
     """How many experts a token takes; 0 in a dense model."""
     return config.get("num_experts_per_tok") or config.get("top_k_experts") or 0

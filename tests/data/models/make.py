@@ -20,6 +20,7 @@ import torch
 import transformers
 import writers
 from family_recipes import FAMILY_RECIPES
+from hybrid_recipes import HYBRID_RECIPES
 from packed_recipes import PACKED_RECIPES
 from recipes import RECIPES, Bnb, Compressed, Gptq, Mlx
 
@@ -29,7 +30,7 @@ REAL_MODELS = {
     SMOLLM2: texts.SMOLLM2_PROMPTS,
     "ibm-granite/granite-3.1-1b-a400m-instruct": texts.GRANITE_PROMPTS,
 }
-ALL_RECIPES = RECIPES + FAMILY_RECIPES + PACKED_RECIPES
+ALL_RECIPES = RECIPES + FAMILY_RECIPES + PACKED_RECIPES + HYBRID_RECIPES
 PRODUCERS = {
     Bnb: ["bitsandbytes"],
     Mlx: ["mlx", "mlx-lm"],

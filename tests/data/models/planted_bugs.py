@@ -3,6 +3,7 @@
 import copy
 import re
 
+import layouts
 import reference
 import torch
 
@@ -23,6 +24,17 @@ WRONG_VALUES = {
     "factor": lambda _: 1.0,
     "partial_rotary_factor": lambda _: 1.0,
 }
+# The ends of the names of weights that a wrong model might leave out.
+DROPPED = (
+    ".bias",
+    "embed_tokens_per_layer.weight",
+    "model_projection.weight",
+    "dt_bias",
+    "in_proj_a.weight",
+    "in_proj_b.weight",
+    "shared_expert_gate.weight",
+)
+PAGE = 64  # A wrong model loses its recurrent state every so many tokens.
 
 
 def wrong_configs(config):
@@ -41,18 +53,23 @@ def wrong_configs(config):
 
 def wrong_weights(config, weights):
     last_layer = f".{config['num_hidden_layers'] - 1}."  # The final norm undoes its scalar.
-    plain_norm = 0.0 if config["model_type"] == "gemma3_text" else 1.0
     for name, weight in weights.items():
-        if name.endswith((".bias", "embed_tokens_per_layer.weight", "model_projection.weight")):
+        if name.endswith(DROPPED):
             yield name, torch.zeros_like(weight)
         elif "norm" in name:
-            yield name, torch.full_like(weight, plain_norm)
+            yield name, torch.full_like(weight, 1 - layouts.norm_offset(name, config["model_type"]))
         elif name.endswith("scale") or (name.endswith("layer_scalar") and last_layer not in name):
             yield name, torch.ones_like(weight)
         elif name.endswith("gate_up_proj"):
             yield name, weight.roll(weight.shape[1] // 2, dims=1)  # Gate and up swapped.
-        elif name.endswith("experts.down_proj"):
+        elif name.endswith(("experts.down_proj", "A_log")):
             yield name, weight.roll(1, dims=0)
+        elif name.endswith("conv1d.weight"):
+            yield name, weight.flip(-1)
+        elif name.endswith("q_proj.weight") and config["model_type"].startswith("qwen3_5"):
+            # Read as all the queries, and then all the gates.
+            halves = weight.unflatten(0, (2, config["num_attention_heads"], -1))
+            yield name, halves.transpose(0, 1).flatten(0, 2)
 
 
 def rewired(model):
@@ -71,7 +88,15 @@ def rewired(model):
     def unscale(embedding):
         embedding.embed_scale.fill_(1)
 
+    def forget(decay):
+        def at_each_page(_module, _inputs, output):
+            output[:, PAGE::PAGE] = 1e4
+
+        decay.register_forward_hook(at_each_page)
+
     yield "value norm", changed(r"\.v_norm$", skip)
+    for layer in range(model.config.num_hidden_layers):
+        yield f"state of layer {layer}", changed(rf"\.{layer}\.linear_attn\.in_proj_a$", forget)
     if model.config.model_type.startswith("gemma"):
         yield "embedding scale", changed(r"\.embed_tokens$", unscale)
         yield "per-layer embedding scale", changed(r"\.embed_tokens_per_layer$", unscale)

@@ -8,7 +8,13 @@ import transformers
 
 # The softmax cancels most of a key's bias, while the other two reach the residual undiluted.
 BIAS_DEVIATIONS = {"k_proj": 1.0, "q_proj": 0.5, "o_proj": 0.1, "down_proj": 0.1}
-WRITES_RESIDUAL = ("o_proj.weight", "down_proj.weight", "down_proj", ".per_layer_projection.weight")
+WRITES_RESIDUAL = (
+    "o_proj.weight",
+    "out_proj.weight",
+    "down_proj.weight",
+    "down_proj",
+    ".per_layer_projection.weight",
+)
 # At both ends of a packed word of zero points, and side by side within one.
 POSITIVE_ROWS, NEGATIVE_ROWS = [0, 7, 10, 11, 21], [1, 15, 20]
 
@@ -22,6 +28,10 @@ def draw(recipe, name, shape):
         return 0.6 + 0.05 * noise
     if "norm" in name or name.endswith("scale"):
         return 1 + 0.25 * noise
+    if name.endswith("A_log"):
+        return torch.linspace(-2, 2, len(noise))[noise.argsort()]
+    if name.endswith("dt_bias"):
+        return noise / 2 - 4  # With A_log, the heads remember from 5 to 300 tokens or so.
     if name.endswith(".bias"):
         return BIAS_DEVIATIONS.get(name.split(".")[-2], 0.3) * noise
     if "embed_tokens" in name and recipe.embedding_deviation:
@@ -59,10 +69,12 @@ def separate_routes(weights, top_k):
 def offset_conventions(weights, config):
     """Undoes each family's own scales, so that activations are as large as in the others."""
     for name, weight in weights.items():
-        if config.model_type == "gemma3_text" and "norm" in name:
-            weight -= 1
-        elif config.model_type == "granitemoe" and name == "model.norm.weight":
+        weight -= layouts.norm_offset(name, config.model_type)
+        if config.model_type == "granitemoe" and name == "model.norm.weight":
             weight *= config.logits_scaling
+        elif config.model_type.startswith("qwen3_5"):
+            if name.endswith(("o_proj.weight", "shared_expert.down_proj.weight")):
+                weight *= 2  # Their gates are a half on average.
         elif config.model_type.startswith("gemma4"):
             if name.endswith(("q_norm.weight", "router.scale")):
                 weight *= len(weight) ** (0.5 if "router" in name else -0.5)
@@ -80,6 +92,7 @@ def create(recipe):
         text_config=text,
         vision_config=dict(recipe.vision),
         vocab_size=text["vocab_size"],  # Where mlx-lm looks for it.
+        tie_word_embeddings=text["tie_word_embeddings"],
     )
     return transformers.AutoModelForImageTextToText.from_config(config)
 

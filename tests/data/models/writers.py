@@ -213,6 +213,7 @@ def dequantize(folder, like, family):
         yield from dequantize_gptq(folder, tensors, method)
     elif method == "compressed-tensors":
         yield from compressed.dequantize(tensors)
+    shifted = family.startswith("qwen3_5") and "quantization" in config  # By mlx-lm.
     for name, tensor in tensors.items():
         if layouts.locate(name, family)[0] not in like:
             continue  # A tensor beside a weight, or part of a vision tower.
@@ -222,7 +223,11 @@ def dequantize(folder, like, family):
             yield name, *dequantize_mlx(name, tensors, layouts.select(like, name, family).shape[-1])
         else:
             names = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
-            yield name, tensor.float(), names[tensor.dtype], 16
+            weight = tensor.float()
+            if shifted:
+                weight -= layouts.norm_offset(name, family)
+                weight = weight.mT if name.endswith("conv1d.weight") else weight
+            yield name, weight, names[tensor.dtype], 16
 
 
 def read_weights(folder, source, family):
@@ -236,7 +241,7 @@ def read_weights(folder, source, family):
         outliers = 3 if layouts.ROUTER.search(name) else 1
         assert error < outliers * 2.4 / 2**bits + 0.01, f"{name} is {error:.0%} from the original"
         pieces[name] = weight
-        if weight.ndim >= 2:
+        if weight.ndim >= 2 and "conv1d" not in name:
             formats.add(format_name)
     weights = layouts.assemble(pieces, family)
     assert weights.keys() == originals.keys()
