@@ -1,8 +1,12 @@
 """Seeded random conversations, in the form that transformers takes."""
 
+import importlib.util
 import json
 import random
+from pathlib import Path
 
+# The published templates that the trl package collects.
+FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 WORDS = (
     *("Hello", "the", "weather", "42", "-1.5", "Grüße", "日本語", "🙂", "e\u0301", "{{ 1 }}"),
     *("{% raw %}", '"quoted"', "it's", "back\\slash", "a<b&c>d", "{", "}", "None", "%s", "\x01"),

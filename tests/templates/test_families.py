@@ -4,16 +4,13 @@ The trl package collects them. The tokenizers lose no byte, so equal ids are equ
 """
 
 import collections
-import importlib.util
-from pathlib import Path
 
 import grpc
 import jinja2
 import pytest
-from conversations import Conversations, as_chat
+from conversations import FOLDER, Conversations, as_chat
 from transformers import PreTrainedTokenizerFast
 
-FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 # The families that nibble serves, and the models that borrow their architectures.
 PREFIXES = ("deepseek_r1", "gemma", "llama", "mistral", "phi", "qwen", "smollm")
 NAMES = sorted(
@@ -33,6 +30,7 @@ def ids_or_error(server, case):
 
 def test_every_family_is_there():
     wanted = {"gemma3", "gemma4", "llama3_1", "mistral_v2", "qwen2_5", "qwen3", "qwen3_coder"}
+    wanted |= {"qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"}
     assert wanted <= set(NAMES)
 
 
@@ -58,7 +56,9 @@ def test_random_conversations(serve_template, name):
         assert rendered >= 15
 
 
-@pytest.mark.parametrize("name", ["gemma4", "llama3_1", "mistral_v2", "qwen2_5", "qwen3_coder"])
+@pytest.mark.parametrize(
+    "name", ["gemma4", "llama3_1", "mistral_v2", "qwen2_5", "qwen3_coder", "qwen3_8"]
+)
 def test_no_field_can_spell_a_control_token(serve_template, name):
     template = (FOLDER / f"{name}.jinja").read_text()
     with serve_template(template) as (server, folder):

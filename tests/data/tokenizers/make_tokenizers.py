@@ -26,6 +26,9 @@ UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 LLAMA3 = rf"{CONTRACTIONS}|{LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{SYMBOLS}[\r\n]*|{SPACES}"
 QWEN = rf"{CONTRACTIONS}|{LEAD}\p{{L}}+|\p{{N}}|{SYMBOLS}[\r\n]*|{SPACES}"
+QWEN3_5 = (
+    rf"{CONTRACTIONS}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
+)
 NEMO = rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|\p{{N}}|{SYMBOLS}[\r\n/]*|{SPACES}"
 
 TEXTS = [
@@ -62,7 +65,7 @@ TEXTS = [
 ]
 
 
-def train(pre_tokenizer, alphabet, *, byte_tokens=False, **flags):
+def train(pre_tokenizer, alphabet, *, byte_tokens=False, more_text="", **flags):
     """A BPE model whose first tokens are <unk>, <s> and </s>."""
     reserved = ["<unk>", "<s>", "</s>"]
     if byte_tokens:
@@ -75,7 +78,7 @@ def train(pre_tokenizer, alphabet, *, byte_tokens=False, **flags):
         initial_alphabet=alphabet,
         show_progress=False,
     )
-    corpus = (HERE / "corpus.txt").read_text(encoding="utf-8")
+    corpus = (HERE / "corpus.txt").read_text(encoding="utf-8") + more_text
     # Llama 2 has no token for a newline or a tab, and spells them as bytes.
     parts = corpus.replace("\t", "\n").splitlines() if byte_tokens else [corpus]
     trainee.train_from_iterator(parts, trainer)
@@ -152,12 +155,17 @@ def nemo():
     return tokenizer
 
 
-def qwen():
-    tokenizer = byte_level(pre.Split(Regex(QWEN), "isolated"))
+def qwen(regex=QWEN, more_text=""):
+    tokenizer = byte_level(pre.Split(Regex(regex), "isolated"), more_text=more_text)
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.post_processor = processors.ByteLevel()
     tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in ["<think>", "</think>"]])
     return tokenizer
+
+
+def qwen3_5():
+    # Words with combining marks become tokens that Qwen's earlier regex would split.
+    return qwen(QWEN3_5, " नाव สวัสดี q\u0323\u0307" * 50)
 
 
 def smollm2():
@@ -229,7 +237,8 @@ def write(path, value):
 
 def main():
     write(HERE / "texts.json", {"texts": TEXTS})
-    for make in [llama2, mistral, gemma, llama3, nemo, qwen, smollm2, added_flags, unknowns]:
+    families = [llama2, mistral, gemma, llama3, nemo, qwen, qwen3_5, smollm2]
+    for make in [*families, added_flags, unknowns]:
         folder = HERE / make.__name__
         folder.mkdir(exist_ok=True)
         description = json.loads(make().to_str())

@@ -15,8 +15,9 @@ namespace nibble::test {
 
 using Ids = std::vector<int32_t>;
 
-inline constexpr const char* kFamilies[] = {"llama2", "mistral", "gemma",       "llama3",  "nemo",
-                                            "qwen",   "smollm2", "added_flags", "unknowns"};
+inline constexpr const char* kFamilies[] = {"llama2",      "mistral", "gemma",   "llama3",
+                                            "nemo",        "qwen",    "qwen3_5", "smollm2",
+                                            "added_flags", "unknowns"};
 
 // In every one of them.
 inline constexpr int32_t kBos = 1;
