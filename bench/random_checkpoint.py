@@ -66,9 +66,11 @@ def byte_pattern() -> bytes:
 
 
 def float_tensors(weight: Weight, dtype: str) -> Iterator[Tensor]:
-    is_norm = weight.kind == "norm"
-    pattern = pack(dtype, [1]) if is_norm else normal_pattern(dtype, weight.shape[1] ** -0.5)
-    yield Tensor(f"{weight.module}.weight", dtype, weight.shape, pattern)
+    if weight.kind in ("norm", "decay"):
+        pattern = pack(dtype, [1 if weight.kind == "norm" else -2])
+    else:
+        pattern = normal_pattern(dtype, weight.shape[-1] ** -0.5)
+    yield Tensor(weight.name, dtype, weight.shape, pattern)
 
 
 def nested_state(quant_type: str, shape: Sequence[int], offset: float) -> bytes:
@@ -150,11 +152,11 @@ def tensors(weight: Weight, weight_format: str) -> Iterator[Tensor]:
     """Only MLX packs the embedding and the head. Routers stay in bf16."""
     if weight_format in ZERO_POINT_FORMATS and weight.kind == "linear":
         return zero_point_tensors(weight, weight_format)
-    if weight_format == "mxfp4" and weight.kind not in ("norm", "router"):
+    if weight_format == "mxfp4" and weight.mlx_packs:
         return mxfp4_tensors(weight)
     if weight_format in CODE_TABLES and weight.kind == "linear":
         return bitsandbytes_tensors(weight, weight_format)
-    if weight_format in AFFINE_FORMATS and weight.kind not in ("norm", "router"):
+    if weight_format in AFFINE_FORMATS and weight.mlx_packs:
         return affine_tensors(weight, int(weight_format.removeprefix("affine")))
     dtype = weight_format.upper() if weight_format in FLOAT_FORMATS else "BF16"
     return float_tensors(weight, dtype)

@@ -1,18 +1,20 @@
 """The best figure that a GPU's memory and tensor cores allow, calculated for a shape in affine4.
 
 A step takes the time to read the weights that it touches or to multiply by them, whichever is
-longer, and then that of attention: reading the cache in decode, and arithmetic in prefill.
+longer, and then that of attention: reading the cache in decode, and arithmetic in prefill. The same
+goes for a recurrent state: decode reads and writes it once, and prefill takes three products with
+each of its elements for each token.
 """
 
 import math
 from collections.abc import Mapping
 
 from loads import OUTPUT_TOKENS, Load
-from shape import Config, head_dim, weights
+from shape import Config, head_dim, recurrent_layers, weights
 
-FAMILIES = ("llama", "qwen3_moe")
 BYTES_PER_WEIGHT = 4.5 / 8
 BYTES_PER_ACTIVATION = 2
+BYTES_PER_STATE_ELEMENT = 4
 
 
 def matrix_seconds(config: Config, tokens: int, sampled: int, gpu: Mapping[str, float]) -> float:
@@ -28,17 +30,25 @@ def matrix_seconds(config: Config, tokens: int, sampled: int, gpu: Mapping[str, 
     return float(max(read / gpu["bytes_per_second"], 2 * products / gpu["flops_per_second"]))
 
 
+def state_elements(config: Config) -> int:
+    """Of one sequence."""
+    keys = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+    return sum(math.prod(config[key] for key in keys) for _ in recurrent_layers(config))
+
+
 def roof(config: Config, load: Load, gpu: Mapping[str, float]) -> float:
     """In the load's unit. `gpu` is what `cuda_bench --roof` prints."""
-    # A key and a value, in every layer.
-    per_head = 2 * head_dim(config) * int(config["num_hidden_layers"])
+    attention_layers = int(config["num_hidden_layers"]) - len(recurrent_layers(config))
+    per_head = 2 * head_dim(config) * attention_layers  # A key and a value in each.
     if load.kind == "decode":
         positions = load.callers * (load.prompt_tokens + OUTPUT_TOKENS / 2)
         cache = positions * per_head * int(config["num_key_value_heads"]) * BYTES_PER_ACTIVATION
+        states = 2 * load.callers * state_elements(config) * BYTES_PER_STATE_ELEMENT
         matrices = matrix_seconds(config, load.callers, load.callers, gpu)
-        return load.callers / (matrices + cache / gpu["bytes_per_second"])
+        return load.callers / (matrices + (cache + states) / gpu["bytes_per_second"])
     tokens = load.callers * load.prompt_tokens
     products = tokens * load.prompt_tokens / 2 * per_head * int(config["num_attention_heads"])
+    products += tokens * 3 * state_elements(config)
     matrices = matrix_seconds(config, tokens, load.callers, gpu)
     seconds = matrices + 2 * products / gpu["flops_per_second"]
     return 1000 * seconds if load.is_time else tokens / seconds

@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Measures nibble-server through gRPC, and prints Markdown tables beside the peers' figures.
 
-  bench/serving.py --all --output FILE      both shapes, every load and every part
+  bench/serving.py --all --output FILE      two shapes, every load and every part
   bench/serving.py                          the Llama-3.1-8B shape, four main loads
   bench/serving.py --shape qwen3-30b-a3b    a mixture; says how many experts a step touches
+  bench/serving.py --shape qwen3.5-27b qwen3.5-35b-a3b --formats affine4 --parts loads roof
   bench/serving.py --runs 1 --formats nf4 --loads decode:1x512 -- --max-batch-tokens 4096
   bench/serving.py --parts sampling long-prompt
   bench/serving.py --model FOLDER --loads all
@@ -45,7 +46,7 @@ import roof
 from loads import ALL_LOADS, MAIN_LOADS, RUNS, Load, measure, measure_long_prompt
 from random_checkpoint import FORMATS, write_checkpoint
 from server_process import DEFAULT_BIN, ServerError, ServerProcess
-from shape import read_shape
+from shape import FAMILIES, read_shape
 from table import Results, merge, print_results, print_table
 
 PEERS = Path(__file__).resolve().parent / "peers/figures.json"
@@ -153,7 +154,7 @@ class Benchmark:
             (Path(folder) / "config.json").write_text(json.dumps(config))
             self.take_model(name, "--model", folder, "--random-weights")
         gpu = self.results.get("gpu")
-        if gpu and name in self.results["models"] and config["model_type"] in roof.FAMILIES:
+        if gpu and name in self.results["models"] and config["model_type"] in FAMILIES:
             self.save_model(name, roof={x.key: roof.roof(config, x, gpu) for x in self.loads})
 
     def cuda_bench(self, *arguments: str) -> Iterator[str]:

@@ -6,14 +6,24 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 SHAPES = Path(__file__).resolve().parent / "shapes"
+FAMILIES = ("llama", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text")  # Those that `weights` knows.
 
 Config = dict[str, Any]
 
 
 class Weight(NamedTuple):
-    kind: Literal["embedding", "head", "norm", "linear", "router"]
+    kind: Literal["embedding", "head", "norm", "linear", "router", "convolution", "decay"]
     module: str  # The tensor's name without ".weight".
     shape: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return self.module if self.kind == "decay" else f"{self.module}.weight"
+
+    @property
+    def mlx_packs(self) -> bool:
+        """In the format of the whole model, which routers do not take."""
+        return self.kind in ("embedding", "head", "linear")
 
 
 def shape_folder(name: str) -> Path:
@@ -34,38 +44,85 @@ def head_dim(config: Config) -> int:
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
 
+def is_hybrid(config: Config) -> bool:
+    """Whether some layers are recurrent."""
+    return bool(config["model_type"].startswith("qwen3_5"))
+
+
+def recurrent_layers(config: Config) -> list[int]:
+    period = config.get("full_attention_interval", 4) if is_hybrid(config) else 1
+    return [index for index in range(config["num_hidden_layers"]) if (index + 1) % period]
+
+
+def read_cut(name: str) -> Config:
+    """A shape's first layers: two, or enough for one of each kind."""
+    config = read_shape(name)
+    return config | {"num_hidden_layers": config.get("full_attention_interval", 2)}
+
+
 def mlp_weights(prefix: str, hidden: int, inner: int) -> Iterator[Weight]:
     yield Weight("linear", f"{prefix}.gate_proj", (inner, hidden))
     yield Weight("linear", f"{prefix}.up_proj", (inner, hidden))
     yield Weight("linear", f"{prefix}.down_proj", (hidden, inner))
 
 
-def weights(config: Config) -> Iterator[Weight]:
-    """Those of Llama, or of Qwen3-MoE with a matrix for each expert."""
-    family = config["model_type"]
-    if family not in ("llama", "qwen3_moe"):
-        raise SystemExit(f"only a llama or qwen3_moe shape can be written to disk, not {family}")
+def attention_weights(config: Config, prefix: str) -> Iterator[Weight]:
     hidden = config["hidden_size"]
     queries = config["num_attention_heads"] * head_dim(config)
     keys = config["num_key_value_heads"] * head_dim(config)
+    gates = queries if is_hybrid(config) else 0
+    yield Weight("linear", f"{prefix}.q_proj", (queries + gates, hidden))
+    yield Weight("linear", f"{prefix}.k_proj", (keys, hidden))
+    yield Weight("linear", f"{prefix}.v_proj", (keys, hidden))
+    yield Weight("linear", f"{prefix}.o_proj", (hidden, queries))
+    if config["model_type"] != "llama":
+        yield Weight("norm", f"{prefix}.q_norm", (head_dim(config),))
+        yield Weight("norm", f"{prefix}.k_norm", (head_dim(config),))
+
+
+def recurrence_weights(config: Config, prefix: str) -> Iterator[Weight]:
+    hidden, dim = config["hidden_size"], config["linear_value_head_dim"]
+    heads = config["linear_num_value_heads"]
+    channels = (2 * config["linear_num_key_heads"] + heads) * dim
+    for part, rows in (("qkv", channels), ("z", heads * dim), ("a", heads), ("b", heads)):
+        yield Weight("linear", f"{prefix}.in_proj_{part}", (rows, hidden))
+    yield Weight("convolution", f"{prefix}.conv1d", (channels, 1, config["linear_conv_kernel_dim"]))
+    yield Weight("decay", f"{prefix}.A_log", (heads,))
+    yield Weight("decay", f"{prefix}.dt_bias", (heads,))
+    yield Weight("norm", f"{prefix}.norm", (dim,))
+    yield Weight("linear", f"{prefix}.out_proj", (hidden, heads * dim))
+
+
+def mixture_weights(config: Config, prefix: str) -> Iterator[Weight]:
+    hidden = config["hidden_size"]
+    yield Weight("router", f"{prefix}.gate", (config["num_experts"], hidden))
+    for expert in range(config["num_experts"]):
+        yield from mlp_weights(
+            f"{prefix}.experts.{expert}", hidden, config["moe_intermediate_size"]
+        )
+    if shared := config.get("shared_expert_intermediate_size"):
+        yield Weight("router", f"{prefix}.shared_expert_gate", (1, hidden))
+        yield from mlp_weights(f"{prefix}.shared_expert", hidden, shared)
+
+
+def weights(config: Config) -> Iterator[Weight]:
+    """A mixture has a matrix for each expert."""
+    if (family := config["model_type"]) not in FAMILIES:
+        raise SystemExit(f"only a shape of {', '.join(FAMILIES)} can be written, not {family}")
+    hidden, recurrent = config["hidden_size"], recurrent_layers(config)
     yield Weight("embedding", "model.embed_tokens", (config["vocab_size"], hidden))
     for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
         yield Weight("norm", f"{layer}.input_layernorm", (hidden,))
-        yield Weight("linear", f"{layer}.self_attn.q_proj", (queries, hidden))
-        yield Weight("linear", f"{layer}.self_attn.k_proj", (keys, hidden))
-        yield Weight("linear", f"{layer}.self_attn.v_proj", (keys, hidden))
-        yield Weight("linear", f"{layer}.self_attn.o_proj", (hidden, queries))
+        if index in recurrent:
+            yield from recurrence_weights(config, f"{layer}.linear_attn")
+        else:
+            yield from attention_weights(config, f"{layer}.self_attn")
         yield Weight("norm", f"{layer}.post_attention_layernorm", (hidden,))
-        if family == "llama":
+        if "num_experts" in config:
+            yield from mixture_weights(config, f"{layer}.mlp")
+        else:
             yield from mlp_weights(f"{layer}.mlp", hidden, config["intermediate_size"])
-            continue
-        yield Weight("norm", f"{layer}.self_attn.q_norm", (head_dim(config),))
-        yield Weight("norm", f"{layer}.self_attn.k_norm", (head_dim(config),))
-        yield Weight("router", f"{layer}.mlp.gate", (config["num_experts"], hidden))
-        for expert in range(config["num_experts"]):
-            prefix = f"{layer}.mlp.experts.{expert}"
-            yield from mlp_weights(prefix, hidden, config["moe_intermediate_size"])
     yield Weight("norm", "model.norm", (hidden,))
     if not config.get("tie_word_embeddings"):
         yield Weight("head", "lm_head", (config["vocab_size"], hidden))

@@ -14,11 +14,19 @@ from typing import Any
 import gguf
 import numpy as np
 
-from shape import Config, Weight, head_dim, read_shape, weights
+from shape import Config, Weight, head_dim, is_hybrid, read_shape, weights
 
 RANDOM = np.random.default_rng(0)
 SCALE = 1e-3
 VLLM_GROUP = 128
+
+
+def peer_weights(config: Config) -> Iterator[Weight]:
+    if is_hybrid(config):
+        raise SystemExit(
+            "a peer's weights can be written only for a shape without recurrent layers"
+        )
+    return weights(config)
 
 
 def floats(weight: Weight) -> Any:
@@ -40,7 +48,7 @@ def write_for_vllm(config: Config, folder: Path) -> None:
     from safetensors.torch import save_file
 
     tensors = {}
-    for weight in weights(config):
+    for weight in peer_weights(config):
         name = f"{weight.module}.weight"
         if weight.kind != "linear":
             tensors[name] = torch.from_numpy(floats(weight)).bfloat16()
@@ -69,7 +77,7 @@ def write_for_vllm(config: Config, folder: Path) -> None:
 
 
 def with_stacked_experts(config: Config) -> Iterator[Weight]:
-    for weight in weights(config):
+    for weight in peer_weights(config):
         expert = re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", weight.module)
         if not expert:
             yield weight
