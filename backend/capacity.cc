@@ -28,7 +28,7 @@ int Greatest(int most, Fits fits) {
 int Capacity::ResumeTokens() const {
   int scale = 1;
   for (const CacheGroup& group : groups) scale = std::lcm(scale, group.page_scale);
-  return scale * page_tokens;
+  return std::lcm(scale * page_tokens, state_chunk);
 }
 
 int Capacity::MostPages(const CacheGroup& group) const {
@@ -41,7 +41,7 @@ int Capacity::MostPages(const CacheGroup& group) const {
 }
 
 int64_t Capacity::PagesOfSequence(int length) const {
-  int64_t sum = 0;
+  int64_t sum = state_pages;
   for (const CacheGroup& group : groups) {
     sum += std::min<int64_t>(CeilDiv<int64_t>(length, PageTokens(group)), MostPages(group));
   }
@@ -49,7 +49,7 @@ int64_t Capacity::PagesOfSequence(int length) const {
 }
 
 int64_t Capacity::PagesOfTokens(int tokens) const {
-  int64_t sum = 0;
+  int64_t sum = state_pages;
   for (const CacheGroup& group : groups) sum += CeilDiv<int64_t>(tokens, PageTokens(group));
   return sum;
 }

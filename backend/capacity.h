@@ -39,6 +39,11 @@ struct Capacity {
   // prompt's end, and each generated token counts as a row against `slots`.
   bool deterministic = false;
   int adapters = 0;
+  // The pages of one state of the recurrent layers, which a running sequence holds besides those of
+  // its groups. 0 without such layers.
+  int state_pages = 0;
+  // A row takes a snapshot only at a multiple of this.
+  int state_chunk = 1;
 
   int PageTokens(const CacheGroup& group) const { return page_tokens * group.page_scale; }
   // A group's pages are numbered from a sequence's start. The tokens from `position` up to `end`
@@ -48,14 +53,17 @@ struct Capacity {
   }
   int EndPage(const CacheGroup& group, int end) const { return CeilDiv(end, PageTokens(group)); }
 
-  // At the multiples of this a page of every group ends, so a sequence can resume from the cache.
+  // A prompt may be cut into rows only at the multiples of this.
+  int CutTokens() const { return deterministic ? state_chunk : 1; }
+  // At the multiples of this a page of every group ends and a state may have a snapshot, so a
+  // sequence can resume from the cache.
   int ResumeTokens() const;
   // The most pages of a group that one sequence holds: with a window, those that it would need to
   // resume, and those of the rows of two outstanding steps.
   int MostPages(const CacheGroup& group) const;
   // The most pages in all that a sequence of up to `length` tokens holds.
   int64_t PagesOfSequence(int length) const;
-  // The pages that hold every layer's keys and values of that many tokens.
+  // The pages that hold every layer's keys and values of that many tokens, and their state.
   int64_t PagesOfTokens(int tokens) const;
 
   // The inverses of those two, for `pages`. The first is at most max_context.

@@ -30,6 +30,19 @@ struct SlotReset {
   std::vector<TokenId> prompt, output;
 };
 
+// What a row does with the state of the recurrent layers. Each table is empty, or has
+// Capacity::state_pages pages. No page that one row writes is in another table of the step.
+struct RowState {
+  std::vector<int32_t> pages;  // Get the state after the row's tokens.
+  // The state before them. Without it that is in `pages`, or at position 0 is all zeros.
+  std::vector<int32_t> from;
+  // Gets the state after the first `snapshot_tokens`, at a multiple of Capacity::state_chunk.
+  std::vector<int32_t> snapshot;
+  int snapshot_tokens = 0;
+  // `pages` has already taken the row's one token, and stays as it is. The other two are empty.
+  bool repeats = false;
+};
+
 // Consecutive tokens of one sequence.
 struct StepRow {
   int slot = 0;
@@ -42,6 +55,7 @@ struct StepRow {
   // For each of Capacity::groups, its pages from that of the first position which tokens[0] sees,
   // through that of the last of `tokens`.
   std::vector<std::vector<int32_t>> page_tables;
+  RowState state;  // Empty without recurrent layers.
 
   // Known tokens to score: targets[i] is the one that follows tokens[first_scored + i].
   int first_scored = 0;

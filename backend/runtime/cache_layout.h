@@ -4,13 +4,17 @@
 // layers of one shape and window, each in a slab of its own. Where a token takes fewer bytes, a
 // page holds more tokens; the kernels see it as several consecutive pages of Device::page_tokens().
 // A model whose layers are all alike is one group, with a slab for each layer.
+//
+// The state of all recurrent layers fills a fixed number of the same pages: see StatePool.
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "backend/capacity.h"
 #include "backend/model/model_spec.h"
+#include "backend/runtime/block.h"
 
 namespace nibble {
 
@@ -25,13 +29,19 @@ struct CacheLayout {
 
   // Of the layouts within kMaxGroups, the one in which a sequence of `max_context` tokens takes the
   // least memory. A window that such a sequence never leaves counts as none.
-  static CacheLayout Of(const ModelSpec& spec, int max_context);
+  static CacheLayout Of(const ModelSpec& spec, int max_context, int page_tokens);
 
-  // Over all slabs.
-  size_t PageBytes(int page_tokens) const;
+  size_t PieceBytes() const;  // Of a page in one slab.
+  size_t PageBytes() const { return PieceBytes() * slabs; }
+  // Without pages and costs.
+  Capacity ToCapacity(const Limits& limits, bool deterministic) const;
 
+  int page_tokens = 0;
   std::vector<CacheGroup> groups;
-  std::vector<Place> layers;  // One that uses an earlier layer's cache has that layer's place.
+  // One that uses an earlier layer's cache has that layer's place, and a recurrent one has none.
+  std::vector<std::optional<Place>> layers;
+  std::vector<int> first_cells;  // By layer: the cells of a state that earlier layers take.
+  int state_pages = 0;
   int slabs = 0;
   size_t token_elements = 0;  // In one slab, at a page_scale of 1: keys and values.
 };

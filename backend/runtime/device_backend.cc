@@ -34,12 +34,7 @@ DeviceBackend::DeviceBackend(std::shared_ptr<Device> device, Workspace workspace
                              ? std::min(options.sampleable_tokens, model_.spec.vocabulary_size)
                              : model_.spec.vocabulary_size),
       record_(options.graphs),
-      capacity_{.page_tokens = device_->page_tokens(),
-                .slots = limits.slots,
-                .max_batch_tokens = limits.max_batch_tokens,
-                .groups = layout_.groups,
-                .deterministic = options.deterministic,
-                .adapters = limits.adapters} {
+      capacity_(layout_.ToCapacity(limits, options.deterministic)) {
   EstimateCosts(model_.spec, capacity_);
 }
 
@@ -52,19 +47,18 @@ DeviceBackend::~DeviceBackend() {
 absl::Status DeviceBackend::SetCache(int pages, int max_context) {
   NIBBLE_CHECK(outstanding_ == 0 && max_context <= limits_.max_context);
   buckets_.clear();
-  caches_.clear();
-  slabs_.clear();
-  for (int slab = 0; slab < layout_.slabs; ++slab) {
-    const size_t elements = layout_.token_elements * capacity_.page_tokens * pages;
-    ASSIGN_OR_RETURN(slabs_.emplace_back(), device_->Allocate<Bf16>(elements));
-  }
+  caches_.assign(layout_.layers.size(), {});
+  slabs_ = {};  // The old and the new need not fit together.
+  const size_t slab_elements = layout_.token_elements * capacity_.page_tokens * pages;
+  ASSIGN_OR_RETURN(slabs_, device_->Allocate<Bf16>(slab_elements * layout_.slabs));
   for (size_t layer = 0; layer < layout_.layers.size(); ++layer) {
+    if (!layout_.layers[layer]) continue;
     const AttentionLayerSpec& attention = model_.spec.layers[layer].attention;
-    const auto [group, slab] = layout_.layers[layer];
+    const auto [group, slab] = *layout_.layers[layer];
     const CacheShape shape{pages * layout_.groups[group].page_scale, capacity_.page_tokens,
                            attention.kv_heads, attention.head_dim};
     RETURN_IF_ERROR(shape.Validate());
-    caches_.push_back({shape, slabs_[slab].span()});
+    caches_[layer] = {shape, slabs_.span().subspan(slab * slab_elements, slab_elements)};
   }
   capacity_.pages = pages;
   capacity_.max_context = max_context;
@@ -158,7 +152,8 @@ absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Stag
   step.path = device_->Compile(projection).path;
 
   const StepInputs staged = InputsIn(staging.inputs, shape);
-  ASSIGN_OR_RETURN(const int page_entries,
+  TableShape used = workspace_.tables;
+  ASSIGN_OR_RETURN(used.page_entries,
                    step.packing.Pack(plan, shape, capacity_, model_.spec.vocabulary_size,
                                      workspace_.slots, staged));
   const bool masked = step.packing.masked_rows() > 0;
@@ -166,7 +161,7 @@ absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Stag
     std::ranges::copy(staged.samples, staging.samples.data());
     for (SampleRow& row : staged.samples) row.slot = -1;
   }
-  const size_t bytes = StepInputs::Bytes(shape, limits_.cache_groups, page_entries);
+  const size_t bytes = StepInputs::Bytes(shape, used);
   RETURN_IF_ERROR(device_->Upload(staging.inputs.first(bytes), workspace_.inputs.first(bytes)));
 
   RETURN_IF_ERROR(recording ? recording->Replay() : RunToLogits(shape));
@@ -218,11 +213,20 @@ absl::Status DeviceBackend::RunFromLogits(const StepShape& shape, bool scored) {
 Pass DeviceBackend::PassOf(const StepShape& shape) {
   const StepInputs inputs = InputsIn(workspace_.inputs, shape);
   for (size_t layer = 0; layer < caches_.size(); ++layer) {
+    if (!layout_.layers[layer]) continue;
     LayerCache& cache = caches_[layer];
-    const size_t group = layout_.layers[layer].group;
+    const size_t group = layout_.layers[layer]->group;
     cache.places = inputs.places.subspan(group * shape.tokens, shape.tokens);
     cache.rows = inputs.rows.subspan(group * shape.rows, shape.rows);
     cache.pages = inputs.pages;
+  }
+  States states;
+  if (capacity_.state_pages > 0) {
+    states = {.pool = {layout_.slabs, capacity_.pages, static_cast<int>(layout_.PieceBytes())},
+              .data = std::as_writable_bytes(slabs_.span()),
+              .rows = inputs.state_rows,
+              .pages = inputs.pages,
+              .first_cells = layout_.first_cells};
   }
   const size_t residual_elements = static_cast<size_t>(shape.tokens) * model_.spec.hidden_size;
   return {.device = *device_,
@@ -235,6 +239,7 @@ Pass DeviceBackend::PassOf(const StepShape& shape) {
           .residual = workspace_.residual.first(residual_elements),
           .scratch = workspace_.scratch,
           .caches = caches_,
+          .states = states,
           .chained = shape.chained,
           .adapter_groups = inputs.adapter_groups,
           .adapters = inputs.adapters};
@@ -265,7 +270,7 @@ absl::Status DeviceBackend::Score(const StepInputs& inputs, int first, int count
 }
 
 StepInputs DeviceBackend::InputsIn(const Array<std::byte>& block, const StepShape& shape) const {
-  return StepInputs::In(block.span(), shape, limits_.cache_groups, limits_.page_entries);
+  return StepInputs::In(block.span(), shape, workspace_.tables);
 }
 
 std::span<float> DeviceBackend::Logits(int rows) const {

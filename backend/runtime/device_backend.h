@@ -82,7 +82,7 @@ class DeviceBackend final : public Backend {
 
   Capacity capacity_;
   PlanChecker checker_;
-  std::vector<Array<Bf16>> slabs_;
+  Array<Bf16> slabs_;               // One after the other.
   std::vector<LayerCache> caches_;  // By layer. PassOf sets what depends on the step.
   std::vector<Bucket> buckets_;     // Ascending; empty unless `record_`.
 

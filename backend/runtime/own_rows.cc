@@ -35,6 +35,7 @@ StepRow OwnRows::Row(int slot, int position, std::vector<TokenId> tokens) const 
     }
     taken += capacity_.EndPage(group, positions_);
   }
+  for (int page = 0; page < capacity_.state_pages; ++page) row.state.pages.push_back(taken + page);
   return row;
 }
 

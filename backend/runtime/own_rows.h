@@ -11,7 +11,7 @@ namespace nibble {
 // reads one prompt and then decodes, on a range of pages of its own. Every row samples.
 class OwnRows {
  public:
-  // It refers to `capacity`, of which it needs only the groups and their sizes.
+  // It refers to `capacity`, of which it needs only the sizes of groups and states.
   OwnRows(const Capacity& capacity, int prompt_tokens, int decode_steps);
 
   int pages_per_slot() const { return pages_per_slot_; }

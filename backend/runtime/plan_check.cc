@@ -132,6 +132,7 @@ absl::Status PlanChecker::CheckRow(const StepRow& row) const {
   for (size_t group = 0; group < capacity_.groups.size(); ++group) {
     RETURN_IF_ERROR(InItem("page_tables", group, CheckTable(row, group)));
   }
+  if (capacity_.state_pages > 0) RETURN_IF_ERROR(CheckState(row));
 
   if (row.masked && !row.sample) return Invalid("masked is set, but sample is not");
   if (!row.targets.empty()) {
@@ -152,6 +153,32 @@ absl::Status PlanChecker::CheckTable(const StepRow& row, size_t group) const {
     return Invalid("it has ", table.size(), " pages, but the row needs ", needed);
   }
   return CheckIds("it", table, capacity_.pages);
+}
+
+absl::Status PlanChecker::CheckState(const StepRow& row) const {
+  const auto check_table = [&](const char* field, const std::vector<int32_t>& table) {
+    if (std::ssize(table) == capacity_.state_pages) return CheckIds(field, table, capacity_.pages);
+    return Invalid(field, " has ", table.size(), " pages, but a state has ", capacity_.state_pages);
+  };
+  const RowState& state = row.state;
+  const int64_t tokens = std::ssize(row.tokens);
+  RETURN_IF_ERROR(check_table("state.pages", state.pages));
+  if (state.repeats) {
+    if (tokens == 1 && state.from.empty() && state.snapshot.empty()) return absl::OkStatus();
+    return Invalid("state.repeats is set in a row of several tokens or states");
+  }
+  if (row.position < row.prompt_length && row.position % capacity_.CutTokens() != 0) {
+    return Invalid("position is ", row.position, ", but a prompt may be cut only at multiples of ",
+                   capacity_.CutTokens());
+  }
+  if (!state.from.empty()) RETURN_IF_ERROR(check_table("state.from", state.from));
+  if (state.snapshot.empty()) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckRange("state.snapshot_tokens", state.snapshot_tokens, 1, tokens));
+  if (const int at = row.position + state.snapshot_tokens; at % capacity_.state_chunk != 0) {
+    return Invalid("state.snapshot is at position ", at, ", which is no multiple of ",
+                   capacity_.state_chunk);
+  }
+  return check_table("state.snapshot", state.snapshot);
 }
 
 }  // namespace nibble

@@ -25,6 +25,7 @@ class PlanChecker {
   absl::Status CheckReset(const SlotReset& reset) const;
   absl::Status CheckRow(const StepRow& row) const;
   absl::Status CheckTable(const StepRow& row, size_t group) const;
+  absl::Status CheckState(const StepRow& row) const;
 
   Capacity capacity_;
   int vocabulary_ = 0;

@@ -16,6 +16,8 @@ constexpr int64_t kMaxPageEntries = 1 << 28;  // So that their indices fit an in
 constexpr int kMinHeadRows = 32;
 // Left free for the rounding of allocations, and for what a driver takes later.
 constexpr double kHeadroom = 0.02;
+// What a default cache has room for, if it can: a sequence's own state, and two snapshots.
+constexpr int kStatesPerSlot = 3;
 
 size_t ShareOf(size_t bytes, double share) {
   return static_cast<size_t>(static_cast<double>(bytes) * share);
@@ -51,7 +53,7 @@ absl::Status CheckFlags(const BackendOptions& options, const ModelSpec& spec) {
 
 // The most entries that one row's page tables take on the device.
 int64_t EntriesOfRow(const Capacity& capacity) {
-  int64_t entries = 0;
+  int64_t entries = int64_t{3} * capacity.state_pages;  // The tables of a RowState.
   for (const CacheGroup& group : capacity.groups) {
     const auto pages = CeilDiv<int64_t>(capacity.max_context, capacity.PageTokens(group));
     entries += std::min<int64_t>(pages, capacity.MostPages(group)) * group.page_scale;
@@ -68,9 +70,8 @@ Sizing::Sizing(const BackendOptions& options, const DeviceProfile& profile, cons
       spec_(spec),
       device_name_(std::move(device_name)),
       wanted_context_(options.max_context > 0 ? options.max_context : spec.max_context),
-      layout_(CacheLayout::Of(spec, wanted_context_)),
-      page_tokens_(page_tokens),
-      page_bytes_(layout_.PageBytes(page_tokens_)),
+      layout_(CacheLayout::Of(spec, wanted_context_, page_tokens)),
+      page_bytes_(layout_.PageBytes()),
       usable_bytes_(ShareOf(memory.free_bytes, 1 - kHeadroom)),
       budget_bytes_(std::min(usable_bytes_, ShareOf(memory.total_bytes, profile.memory_fraction))) {
 }
@@ -97,6 +98,12 @@ absl::StatusOr<Limits> Sizing::ChooseLimits(size_t used_bytes) const {
     limits.max_batch_tokens = std::max(profile_.max_batch_tokens, limits.slots);
   }
   if (limits.slots == 0) limits.slots = std::min(profile_.slots, limits.max_batch_tokens);
+  if (const int least = CapacityOf(limits).CutTokens(); limits.max_batch_tokens < least) {
+    return Invalid("--max-batch-tokens is ", limits.max_batch_tokens,
+                   ", but with --deterministic a model with recurrent layers reads a prompt in "
+                   "multiples of ",
+                   least, " tokens; raise it to at least that");
+  }
   limits.head_rows = std::min(std::max(limits.slots, kMinHeadRows), limits.max_batch_tokens);
   limits.adapters = static_cast<int>(options_.adapters.size());
   limits.cache_groups = static_cast<int>(layout_.groups.size());
@@ -115,11 +122,7 @@ absl::StatusOr<Limits> Sizing::ChooseLimits(size_t used_bytes) const {
 }
 
 Capacity Sizing::CapacityOf(const Limits& limits) const {
-  return {.page_tokens = page_tokens_,
-          .slots = limits.slots,
-          .max_context = limits.max_context,
-          .max_batch_tokens = limits.max_batch_tokens,
-          .groups = layout_.groups};
+  return layout_.ToCapacity(limits, options_.deterministic);
 }
 
 absl::StatusOr<CacheSize> Sizing::ChooseCache(const Limits& limits, size_t used_bytes) const {
@@ -148,15 +151,19 @@ absl::StatusOr<CacheSize> Sizing::ChooseCache(const Limits& limits, size_t used_
   const int64_t context_pages = capacity.PagesOfSequence(context);
   const bool context_is_fixed = options_.max_context > 0;
   const auto wanted_tokens = static_cast<int>(options_.kv_cache_tokens);
-  int64_t pages = capacity.PagesOfTokens(wanted_tokens);
+  int64_t pages = wanted_tokens > 0 ? capacity.PagesOfTokens(wanted_tokens) : 0;
   if (pages > most_pages) {
     return does_not_fit("--kv-cache-tokens", wanted_tokens, pages, capacity.CacheTokens());
   }
   if (pages == 0) {
-    // Pages that have left a window still serve the prefix cache, so the upper bound counts them.
     pages = pages_in(std::min(ShareOf(left_bytes, profile_.cache_share), profile_.max_cache_bytes));
+    // States come on top of that share, within a third of what it leaves.
+    const int64_t state_pages = int64_t{kStatesPerSlot} * capacity.state_pages;
+    pages += std::min(state_pages * limits.slots, (most_pages - pages) / 3);
+    // Pages that have left a window still serve the prefix cache, so the upper bound counts them.
+    const int64_t slot_pages = capacity.PagesOfTokens(context) - capacity.state_pages + state_pages;
     pages = std::clamp(pages, context_is_fixed ? context_pages : least_pages,
-                       capacity.PagesOfTokens(context) * limits.slots);
+                       slot_pages * limits.slots);
     if (pages > most_pages) {
       return does_not_fit("--max-context", context, pages, capacity.LongestSequence());
     }

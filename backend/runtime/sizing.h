@@ -48,7 +48,6 @@ class Sizing {
   const std::string device_name_;
   const int wanted_context_;
   const CacheLayout layout_;
-  const int page_tokens_;
   const size_t page_bytes_;
   const size_t usable_bytes_;  // The most that any flag could allow.
   const size_t budget_bytes_;

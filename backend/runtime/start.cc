@@ -44,6 +44,13 @@ void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOption
   spdlog::info("The KV cache holds {} tokens in {}; up to {} sequences run, with {} tokens a step",
                capacity.CacheTokens(), FormatBytes(info.cache_bytes), capacity.slots,
                capacity.max_batch_tokens);
+  if (capacity.state_pages > 0) {
+    const int64_t state_bytes = info.cache_bytes / capacity.pages * capacity.state_pages;
+    spdlog::info(
+        "A recurrent state takes {} of the cache, for each running sequence and each snapshot; "
+        "there is room for {} short sequences",
+        FormatBytes(state_bytes), capacity.pages / capacity.PagesOfSequence(1));
+  }
   if (const std::optional<GpuMemory> memory = backend.gpu_memory()) {
     spdlog::info("That leaves {} of the GPU's {} free; its driver is for {}",
                  FormatBytes(memory->total_bytes - memory->used_bytes),

@@ -10,6 +10,8 @@ namespace nibble {
 namespace {
 
 constexpr size_t kAlignment = 16;
+constexpr int32_t kNoState = RecurrentRow::kNoState;
+constexpr RecurrentRow kStatePadding{.from = kNoState, .to = kNoState, .snapshot = kNoState};
 
 bool TakesDecodeForm(const StepRow& row, const Capacity& capacity) {
   return (row.tokens.size() == 1 || capacity.deterministic) && row.position >= row.prompt_length;
@@ -17,19 +19,20 @@ bool TakesDecodeForm(const StepRow& row, const Capacity& capacity) {
 
 // Calls place(field, count) for each input, in the order of the block.
 template <class Place>
-void ForEachInput(StepInputs& inputs, const StepShape& shape, int groups, int page_entries,
+void ForEachInput(StepInputs& inputs, const StepShape& shape, const TableShape& tables,
                   Place place) {
   place(inputs.samples, shape.sampled);
-  place(inputs.rows, groups * shape.rows);
+  place(inputs.rows, tables.groups * shape.rows);
+  place(inputs.state_rows, tables.states ? shape.rows : 0);
   place(inputs.ids, shape.tokens);
   place(inputs.positions, shape.tokens);
-  place(inputs.places, groups * shape.tokens);
+  place(inputs.places, tables.groups * shape.tokens);
   place(inputs.adapter_groups, shape.adapter_groups);
   place(inputs.adapters, shape.adapter_groups > 0 ? shape.tokens : 0);
   place(inputs.sources, shape.decode_only ? 0 : shape.outputs);
   place(inputs.top_counts, shape.outputs);
   place(inputs.chosen, shape.outputs);
-  place(inputs.pages, page_entries);
+  place(inputs.pages, tables.page_entries);
 }
 
 // Makes all rows of a decode-only step padding, which real rows then replace.
@@ -119,6 +122,29 @@ int WriteTables(const StepRow& row, int index, int first_token, int next_page,
   return next_page;
 }
 
+// The same for the row's states and its RecurrentRow.
+int WriteState(const StepRow& row, int index, int first_token, int next_page,
+               const StepInputs& inputs) {
+  const auto write = [&](const std::vector<int32_t>& table) {
+    if (table.empty()) return kNoState;
+    const int start = next_page;
+    next_page += WritePages(table, /*scale=*/1, inputs.pages.subspan(start));
+    return start;
+  };
+  const RowState& state = row.state;
+  const int to = write(state.pages);
+  const bool in_place = state.from.empty() && (row.position > 0 || state.repeats);
+  inputs.state_rows[index] = {.first_token = first_token,
+                              .tokens = static_cast<int32_t>(row.tokens.size()),
+                              .first_position = row.position,
+                              .from = in_place ? to : write(state.from),
+                              .to = to,
+                              .snapshot = write(state.snapshot),
+                              .snapshot_tokens = state.snapshot_tokens,
+                              .repeats = state.repeats};
+  return next_page;
+}
+
 }  // namespace
 
 StepShape StepShape::Of(const StepPlan& plan, const Capacity& capacity) {
@@ -157,21 +183,21 @@ std::vector<int> DecodeBuckets(int slots) {
   return buckets;
 }
 
-size_t StepInputs::Bytes(const StepShape& shape, int groups, int page_entries) {
+size_t StepInputs::Bytes(const StepShape& shape, const TableShape& tables) {
   StepInputs inputs;
   size_t bytes = 0;
-  ForEachInput(inputs, shape, groups, page_entries, [&]<class T>(std::span<T>&, int count) {
+  ForEachInput(inputs, shape, tables, [&]<class T>(std::span<T>&, int count) {
     bytes += RoundUp(count * sizeof(T), kAlignment);
   });
   return bytes;
 }
 
-StepInputs StepInputs::In(std::span<std::byte> block, const StepShape& shape, int groups,
-                          int page_entries) {
-  NIBBLE_CHECK(Bytes(shape, groups, page_entries) <= block.size());
+StepInputs StepInputs::In(std::span<std::byte> block, const StepShape& shape,
+                          const TableShape& tables) {
+  NIBBLE_CHECK(Bytes(shape, tables) <= block.size());
   StepInputs inputs;
   std::byte* next = block.data();
-  ForEachInput(inputs, shape, groups, page_entries, [&]<class T>(std::span<T>& field, int count) {
+  ForEachInput(inputs, shape, tables, [&]<class T>(std::span<T>& field, int count) {
     field = {reinterpret_cast<T*>(next), static_cast<size_t>(count)};
     next += RoundUp(field.size_bytes(), kAlignment);
   });
@@ -182,6 +208,7 @@ absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& sha
                                       const Capacity& capacity, int vocabulary, SlotTable& slots,
                                       const StepInputs& inputs) {
   if (shape.decode_only) FillWithPadding(inputs, shape.rows);
+  std::ranges::fill(inputs.state_rows, kStatePadding);
   rows_.clear();
   masked_.clear();
   scored_ = false;
@@ -200,6 +227,8 @@ absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& sha
     WriteTokens(row, first_token, inputs);
     grouping.Add(row.adapter, first_token, tokens);
     next_page = WriteTables(row, index, first_token, next_page, shape, capacity, inputs);
+    if (capacity.state_pages > 0)
+      next_page = WriteState(row, index, first_token, next_page, inputs);
 
     RowOutputs outputs{.score_sample = row.sample && row.score_sample,
                        .first_target = next_target,

@@ -10,6 +10,7 @@
 #include "backend/runtime/slot_table.h"
 #include "backend/step.h"
 #include "kernels/spec/attention.h"
+#include "kernels/spec/recurrence.h"
 #include "kernels/spec/sampling.h"
 
 namespace nibble {
@@ -36,22 +37,31 @@ struct StepShape {
 // The row counts that decode-only steps are padded to, ascending. The last is `slots`.
 std::vector<int> DecodeBuckets(int slots);
 
+// The sizes of a step's inputs that the cache decides.
+struct TableShape {
+  int groups = 0;
+  bool states = false;
+  int page_entries = 0;
+};
+
 // Views of a block, in staging memory or on the device.
 struct StepInputs {
-  std::span<SampleRow> samples;       // [sampled]
-  std::span<AttentionRow> rows;       // [groups][rows]
-  std::span<int32_t> ids, positions;  // [tokens]
-  std::span<int32_t> places;          // [groups][tokens]
+  std::span<SampleRow> samples;        // [sampled]
+  std::span<AttentionRow> rows;        // [groups][rows]
+  std::span<RecurrentRow> state_rows;  // [rows], or empty without states
+  std::span<int32_t> ids, positions;   // [tokens]
+  std::span<int32_t> places;           // [groups][tokens]
   std::span<AdapterGroup> adapter_groups;
   std::span<int32_t> adapters;    // [tokens], or empty without groups
   std::span<int32_t> sources;     // [outputs]: the token of each. Empty if decode_only.
   std::span<int32_t> top_counts;  // [outputs]: -1 where no score is wanted
   std::span<int32_t> chosen;      // [outputs]: the samples, which the device writes; the targets
-  std::span<int32_t> pages;  // [page_entries], of all groups. Last: only the part in use is copied.
+  // [page_entries], of all groups and states. Last: only the part in use is copied.
+  std::span<int32_t> pages;
 
-  static size_t Bytes(const StepShape& shape, int groups, int page_entries);
-  static StepInputs In(std::span<std::byte> block, const StepShape& shape, int groups,
-                       int page_entries);
+  static size_t Bytes(const StepShape& shape, const TableShape& tables);
+  static StepInputs In(std::span<std::byte> block, const StepShape& shape,
+                       const TableShape& tables);
 };
 
 // Where a plan's rows went in a step, to find their results again.

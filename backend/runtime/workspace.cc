@@ -1,6 +1,6 @@
 #include "backend/runtime/workspace.h"
 
-#include "backend/runtime/step_inputs.h"
+#include <algorithm>
 
 namespace nibble {
 
@@ -19,8 +19,10 @@ absl::Status AllocateArrays(Workspace& workspace, Allocator& allocate, const Mod
                             const Limits& limits) {
   const StepShape largest = LargestStep(limits);
   const size_t tokens = largest.tokens, vocabulary = spec.vocabulary_size, slots = limits.slots;
-  RETURN_IF_ERROR(allocate(workspace.inputs,
-                           StepInputs::Bytes(largest, limits.cache_groups, limits.page_entries)));
+  const auto recurs = [](const LayerSpec& layer) { return layer.recurrence.has_value(); };
+  workspace.tables = {limits.cache_groups, std::ranges::any_of(spec.layers, recurs),
+                      limits.page_entries};
+  RETURN_IF_ERROR(allocate(workspace.inputs, StepInputs::Bytes(largest, workspace.tables)));
   RETURN_IF_ERROR(allocate(workspace.residual, tokens * spec.hidden_size));
   ASSIGN_OR_RETURN(workspace.scratch, Scratch::Create(allocate, spec, limits.max_batch_tokens));
   RETURN_IF_ERROR(allocate(workspace.logits, limits.head_rows * vocabulary));

@@ -8,6 +8,7 @@
 #include "backend/backend.h"
 #include "backend/runtime/block.h"
 #include "backend/runtime/slot_table.h"
+#include "backend/runtime/step_inputs.h"
 
 namespace nibble {
 
@@ -28,6 +29,7 @@ struct Workspace {
                                           const Limits& limits);
   static size_t DeviceBytes(const ModelSpec& spec, const Limits& limits);
 
+  TableShape tables;
   Array<std::byte> inputs;  // Holds a StepInputs.
   Array<Bf16> residual;     // [max_batch_tokens][hidden_size]
   Scratch scratch;

@@ -161,6 +161,8 @@ struct Metrics::Series {
                                              "Times that a running request lost its pages.");
   Counter& late_masks = registry.AddCounter("nibble_late_masks_total",
                                             "Times that a constrained request repeated a step.");
+  Counter& snapshots = registry.AddCounter("nibble_state_snapshots_total",
+                                           "Recurrent states saved in the prefix cache.");
   Histogram& first_token =
       registry.AddHistogram("nibble_time_to_first_token_seconds",
                             "Time from a request's arrival to its first token.", RequestBuckets());
@@ -204,6 +206,7 @@ void Metrics::Record(const EngineReport& report) {
   RaiseTo(series_->cached_tokens, report.counts.cached_tokens);
   RaiseTo(series_->preemptions, report.counts.preemptions);
   RaiseTo(series_->late_masks, report.counts.late_masks);
+  RaiseTo(series_->snapshots, report.counts.snapshots);
   if (report.step) {
     PathSeries& path = report.step->path == LinearPath::kGemv ? series_->gemv : series_->qmm;
     path.steps.Increment();

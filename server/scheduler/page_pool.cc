@@ -18,6 +18,14 @@ PageId PagePool::Allocate() {
   return page;
 }
 
+PageId PagePool::AllocateBundle(int pages) {
+  const PageId first = Allocate();
+  std::vector<PageId>& bundle = pages_[first].bundle;
+  bundle.push_back(first);
+  while (std::ssize(bundle) < pages) bundle.push_back(Allocate());
+  return first;
+}
+
 void PagePool::Share(PageId page) {
   if (pages_[page].holders++ == 0) Unlink(page);
 }
@@ -25,9 +33,9 @@ void PagePool::Share(PageId page) {
 void PagePool::Release(PageId page) {
   if (--pages_[page].holders > 0) return;
   if (pages_[page].key) {
-    LinkAsNewest(page);
+    Link(page, newest_, kNone);
   } else {
-    free_.push_back(page);
+    Free(page);
   }
 }
 
@@ -41,31 +49,56 @@ void PagePool::Publish(PageId page, const PrefixKey& key) {
   pages_[page].key = key;
 }
 
+void PagePool::Withdraw(PageId page) {
+  by_key_.erase(*pages_[page].key);
+  pages_[page].key.reset();
+}
+
 std::optional<PageId> PagePool::Find(const PrefixKey& key) const {
   const auto entry = by_key_.find(key);
   if (entry == by_key_.end()) return std::nullopt;
   return entry->second;
 }
 
-void PagePool::LinkAsNewest(PageId page) {
-  pages_[page].older = newest_;
-  pages_[page].newer = kNone;
-  (newest_ == kNone ? oldest_ : pages_[newest_].newer) = page;
-  newest_ = page;
-  ++evictable_count_;
+void PagePool::Refresh(const PrefixKey& key) {
+  if (const std::optional<PageId> page = Find(key); page && !IsHeld(*page)) {
+    Unlink(*page);
+    Link(*page, newest_, kNone);
+  }
+}
+
+void PagePool::Demote(const PrefixKey& key) {
+  if (const std::optional<PageId> page = Find(key); page && !IsHeld(*page)) {
+    Unlink(*page);
+    Link(*page, kNone, oldest_);
+  }
+}
+
+void PagePool::Link(PageId page, PageId older, PageId newer) {
+  pages_[page].older = older;
+  pages_[page].newer = newer;
+  (older == kNone ? oldest_ : pages_[older].newer) = page;
+  (newer == kNone ? newest_ : pages_[newer].older) = page;
+  evictable_count_ += pages_[page].count();
 }
 
 void PagePool::Unlink(PageId page) {
   const PageId older = pages_[page].older, newer = pages_[page].newer;
   (older == kNone ? oldest_ : pages_[older].newer) = newer;
   (newer == kNone ? newest_ : pages_[newer].older) = older;
-  --evictable_count_;
+  evictable_count_ -= pages_[page].count();
 }
 
 void PagePool::Evict(PageId page) {
   Unlink(page);
-  by_key_.erase(*pages_[page].key);
-  pages_[page].key.reset();
+  Withdraw(page);
+  Free(page);
+}
+
+void PagePool::Free(PageId page) {
+  std::vector<PageId>& bundle = pages_[page].bundle;
+  for (; bundle.size() > 1; bundle.pop_back()) Release(bundle.back());
+  bundle.clear();
   free_.push_back(page);
 }
 
@@ -76,18 +109,27 @@ absl::Status PagePool::Audit(std::span<const int> holders) const {
   std::vector<int> listed(size());
   for (PageId page : free_) {
     if (pages_[page].key) return broken(page, "is free, but has a key");
+    if (!pages_[page].bundle.empty()) return broken(page, "is free, but heads a bundle");
     ++listed[page];
   }
   int evictable = 0;
   for (PageId page = oldest_, older = kNone; page != kNone; page = pages_[page].newer) {
     if (!pages_[page].key || pages_[page].older != older) return broken(page, "is badly linked");
     ++listed[page];
-    ++evictable;
+    evictable += pages_[page].count();
     older = page;
+  }
+  std::vector<int> bundled(size());
+  for (const Page& page : pages_) {
+    for (size_t i = 1; i < page.bundle.size(); ++i) ++bundled[page.bundle[i]];
   }
   int keyed = 0;
   for (PageId page = 0; page < size(); ++page) {
-    if (pages_[page].holders != holders[page]) return broken(page, "miscounts its holders");
+    if (pages_[page].holders != holders[page] + bundled[page])
+      return broken(page, "miscounts its holders");
+    if (bundled[page] > 0 && (pages_[page].holders > 1 || pages_[page].key)) {
+      return broken(page, "is in a bundle, and in other use");
+    }
     if (listed[page] != (IsHeld(page) ? 0 : 1)) return broken(page, "is lost or given out twice");
     if (!pages_[page].key) continue;
     const auto entry = by_key_.find(*pages_[page].key);

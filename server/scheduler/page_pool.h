@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -15,6 +16,8 @@ using PageId = int32_t;
 
 // The pages of the KV cache, and the prefix cache over them. A page is held by one or more
 // sequences, or free, or evictable: held by none, but still to be found by its key.
+//
+// A bundle is several pages that are held, found and evicted as one, under the id of the first.
 class PagePool {
  public:
   explicit PagePool(int pages);
@@ -25,13 +28,20 @@ class PagePool {
 
   // Holds a free page, or else evicts the one that was released longest ago. One must be available.
   PageId Allocate();
+  PageId AllocateBundle(int pages);
+  const std::vector<PageId>& PagesOfBundle(PageId first) const { return pages_[first].bundle; }
   // Holds a page that Find returned.
   void Share(PageId page);
   void Release(PageId page);
 
   // Enters a held, full page into the prefix cache, unless another held page has its key.
   void Publish(PageId page, const PrefixKey& key);
+  // Takes a page that has one holder out of the prefix cache, so that it may be written again.
+  void Withdraw(PageId page);
   std::optional<PageId> Find(const PrefixKey& key) const;
+  // Make the page with that key the last, or the first, to be evicted, if it is evictable.
+  void Refresh(const PrefixKey& key);
+  void Demote(const PrefixKey& key);
 
   // Checks the pool against itself, and against how many page tables each page is in.
   absl::Status Audit(std::span<const int> holders) const;
@@ -43,11 +53,16 @@ class PagePool {
     int holders = 0;
     std::optional<PrefixKey> key;
     PageId older = kNone, newer = kNone;  // Its neighbours while it is evictable.
+    std::vector<PageId>
+        bundle;  // In a bundle's first page, all of them. The others are held by it.
+
+    int count() const { return std::max<int>(bundle.size(), 1); }
   };
 
-  void LinkAsNewest(PageId page);
+  void Link(PageId page, PageId older, PageId newer);
   void Unlink(PageId page);
   void Evict(PageId page);
+  void Free(PageId page);
 
   std::vector<Page> pages_;
   std::vector<PageId> free_;  // A stack, so that a CPU touches no more memory than it needs.

@@ -89,6 +89,7 @@ struct SchedulerCounts {
   int64_t preemptions = 0;
   int64_t dropped_rows = 0;  // Computed for a request that had ended or left by then.
   int64_t late_masks = 0;    // Each made its row repeat a position.
+  int64_t snapshots = 0;     // Of recurrent states.
 };
 
 }  // namespace nibble

@@ -26,6 +26,7 @@ Scheduler::Scheduler(const Capacity& capacity, bool prefix_cache)
       pool_(capacity.pages) {
   NIBBLE_CHECK(capacity.pages > 0 && capacity.page_tokens > 0);
   NIBBLE_CHECK(capacity.slots > 0 && capacity.max_batch_tokens >= capacity.slots);
+  NIBBLE_CHECK(capacity.max_batch_tokens >= capacity.CutTokens());
   for (int slot = capacity.slots - 1; slot >= 0; --slot) free_slots_.push_back(slot);
 }
 
@@ -110,7 +111,7 @@ void Scheduler::End(Sequence& sequence) {
 void Scheduler::ReleaseSlotAndPages(Sequence& sequence) {
   running_.erase(std::ranges::find(running_, &sequence));
   free_slots_.push_back(std::exchange(sequence.slot, Sequence::kNoSlot));
-  sequence.pages.Release(pool_);
+  sequence.Release(pool_);
 }
 
 // Preemption.
@@ -166,7 +167,7 @@ bool Scheduler::PreemptToAdmit() {
   for (const Sequence* sequence : running_) {
     if (!YieldsTo(*sequence, head)) continue;
     const int growth = sequence->pages.PagesToGrow(sequence->WantedEnd(1));
-    yielded += sequence->pages.size() + std::max(growth, 1);
+    yielded += sequence->pages.size() + capacity_.state_pages + std::max(growth, 1);
   }
   if (yielded < missing) return false;
 
@@ -181,23 +182,40 @@ bool Scheduler::PreemptToAdmit() {
 // Admission.
 
 Scheduler::Admission Scheduler::Appraise(const Sequence& sequence) const {
-  Admission admission{
-      SequencePages::Find(capacity_, pool_, sequence.ReusableKeys(capacity_.page_tokens))};
+  const std::span<const PrefixKey> keys = sequence.ReusableKeys(capacity_.page_tokens);
+  Admission admission{SequencePages::Find(capacity_, pool_, keys)};
+  SequencePages& hit = admission.hit;
+  if (capacity_.state_pages > 0 && !sequence.keys.empty()) {
+    // The snapshots and the groups take turns to shorten the hit, until they agree.
+    const int shared = hit.committed();
+    while (true) {
+      const int position = LastSnapshot(capacity_, pool_, keys, hit.committed());
+      if (position == hit.committed()) break;
+      hit = SequencePages::Find(capacity_, pool_, keys.first(position / capacity_.page_tokens));
+    }
+    admission.snapshots =
+        SnapshotPlaces::Choose(capacity_, sequence.prompt_length, hit.committed(), shared);
+  }
   admission.pages =
-      admission.hit.CountUnheld(pool_) + admission.hit.PagesToGrow(sequence.tokens.size());
+      hit.CountUnheld(pool_) + hit.PagesToGrow(sequence.tokens.size()) + capacity_.state_pages;
   return admission;
 }
 
-void Scheduler::Admit(Sequence& sequence, SequencePages hit, SteadyTime now) {
+void Scheduler::Admit(Sequence& sequence, Admission admission, SteadyTime now) {
   queue_.erase(&sequence);
   running_.insert(std::ranges::upper_bound(running_, &sequence, ByRank()), &sequence);
   sequence.slot = free_slots_.back();
   free_slots_.pop_back();
   sequence.admitted_length = sequence.tokens.size();
-  sequence.planned = hit.committed();
+  sequence.planned = admission.hit.committed();
 
-  sequence.pages = std::move(hit);
+  sequence.pages = std::move(admission.hit);
   sequence.pages.Share(pool_);
+  if (capacity_.state_pages > 0) {
+    sequence.state = SequenceState(capacity_, admission.snapshots,
+                                   sequence.KeysUpTo(sequence.planned, capacity_.page_tokens),
+                                   sequence.pages.PagesToGrow(sequence.admitted_length), pool_);
+  }
   sequence.pages.Grow(sequence.admitted_length, pool_);
   plan_.resets.push_back(sequence.MakeReset());
 
@@ -229,6 +247,7 @@ const StepPlan* Scheduler::Plan(SteadyTime now) {
   if (planned_rows_.empty()) return nullptr;
 
   plan_.rows.resize(planned_rows_.size());
+  if (capacity_.state_pages > 0) PlanStates();
   steps_in_flight_.push_back(std::exchange(planned_rows_, {}));
   return &plan_;
 }
@@ -239,6 +258,20 @@ void Scheduler::PlanRow(Sequence& sequence, int tokens) {
   sequence.PlanRow(tokens, row);
   if (row.masked) masked_rows_.push_back(planned_rows_.size());
   planned_rows_.push_back({sequence.shared_from_this(), sequence.planned});
+}
+
+// Last in a step, so that snapshots take only pages that nothing else needs, and no row resumes
+// from one that this step writes. They are evictable again before the next step is planned.
+void Scheduler::PlanStates() {
+  for (size_t i = 0; i < planned_rows_.size(); ++i) {
+    Sequence& sequence = *planned_rows_[i].sequence;
+    StepRow& row = plan_.rows[i];
+    if (const int position = sequence.state.PlanRow(row, pool_); position > 0) {
+      const auto keys = sequence.KeysUpTo(position, capacity_.page_tokens);
+      counts_.snapshots += sequence.state.TakeSnapshot(position, keys, row, pool_);
+    }
+  }
+  for (const RowInFlight& row : planned_rows_) row.sequence->state.FinishStep(pool_);
 }
 
 // Decoding takes a page at a time. A long prompt replaces the pages that have left its windows.
@@ -256,12 +289,15 @@ void Scheduler::PlanDecodeRows() {
 
 // The most that one row may take of a sequence's known tokens. In deterministic mode it stops at
 // the prompt's end, and past that each token after its first needs a spare slot.
-Chunk Scheduler::NextChunk(const Sequence& sequence, int position, int spare_slots) const {
+Chunk Scheduler::NextChunk(const Sequence& sequence, int position, const SnapshotPlaces& snapshots,
+                           int spare_slots) const {
   Chunk chunk = sequence.Rest(position);
   chunk.of_long_prompt = position + chunk.tokens > capacity_.max_batch_tokens;
+  chunk.tokens = std::min(chunk.tokens, snapshots.MostTokens(position));
   if (capacity_.deterministic) {
     const int in_prompt = sequence.prompt_length - position;
     chunk.tokens = std::min(chunk.tokens, in_prompt > 0 ? in_prompt : 1 + spare_slots);
+    if (in_prompt > 0) chunk.grain = capacity_.CutTokens();
   }
   return chunk;
 }
@@ -309,14 +345,16 @@ void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
       }
     }
     const int position = waiting ? admission.hit.committed() : sequence->planned;
-    const Chunk rest = NextChunk(*sequence, position, spare_slots);
+    const Chunk rest = NextChunk(
+        *sequence, position, waiting ? admission.snapshots : sequence->state.places(), spare_slots);
     if (share && !share->Covers(rest)) {
       passed_over += waiting;
       claimed_pages += admission.pages;
       continue;
     }
+    if (!budget.HasTokensToBegin(rest)) break;
 
-    if (waiting) Admit(*sequence, std::move(admission.hit), now);
+    if (waiting) Admit(*sequence, std::move(admission), now);
     if (capacity_.deterministic && position >= sequence->prompt_length)
       lent_slots += rest.tokens - 1;
     if (budget.Covers(rest)) {
@@ -326,7 +364,7 @@ void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
     } else {
       cut = sequence;
       cut_rest = rest;
-      share = budget.Half();
+      share = budget.Half(rest);
       if (whole_step.Covers(rest)) break;
     }
   }

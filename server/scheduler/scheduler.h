@@ -66,7 +66,8 @@ class Scheduler {
   // What it would take to admit a waiting sequence now.
   struct Admission {
     SequencePages hit;  // From the prefix cache.
-    int pages = 0;      // How many fewer would be available.
+    SnapshotPlaces snapshots;
+    int pages = 0;  // How many fewer would be available.
   };
 
   Sequence* Find(RequestId id);
@@ -82,13 +83,15 @@ class Scheduler {
   void ReleaseSlotAndPages(Sequence& sequence);
 
   Admission Appraise(const Sequence& sequence) const;
-  void Admit(Sequence& sequence, SequencePages hit, SteadyTime now);
+  void Admit(Sequence& sequence, Admission admission, SteadyTime now);
 
   void Grow();
   void PlanDecodeRows();
-  Chunk NextChunk(const Sequence& sequence, int position, int spare_slots) const;
+  Chunk NextChunk(const Sequence& sequence, int position, const SnapshotPlaces& snapshots,
+                  int spare_slots) const;
   void PlanPrompts(bool admit, SteadyTime now);
   void PlanRow(Sequence& sequence, int tokens);
+  void PlanStates();
 
   const Capacity capacity_;
   const int longest_sequence_;

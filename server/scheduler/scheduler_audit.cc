@@ -19,7 +19,7 @@ absl::Status AuditPages(const Sequence& sequence, const Capacity& capacity) {
   const int wanted = std::max(sequence.admitted_length, sequence.planned);
   const int most = wanted + (sequence.mask_task != nullptr);  // It may have a position to repeat.
   NIBBLE_AUDIT(sequence.pages.tables().size() == capacity.groups.size());
-  NIBBLE_AUDIT(sequence.pages.size() <= capacity.PagesOfSequence(most));
+  NIBBLE_AUDIT(sequence.pages.size() + capacity.state_pages <= capacity.PagesOfSequence(most));
   for (size_t i = 0; i < capacity.groups.size(); ++i) {
     const CacheGroup& group = capacity.groups[i];
     const SequencePages::Table& table = sequence.pages.tables()[i];
@@ -36,11 +36,16 @@ absl::Status AuditSequence(const Sequence& sequence, const Capacity& capacity) {
   NIBBLE_AUDIT(!sequence.ended && known <= sequence.max_length);
   NIBBLE_AUDIT(!sequence.last_row_planned || sequence.rows_in_flight > 0);
   if (!sequence.running()) {
-    NIBBLE_AUDIT(sequence.pages.tables().empty());
+    NIBBLE_AUDIT(sequence.pages.tables().empty() && !sequence.state.bundle());
     return absl::OkStatus();
   }
   NIBBLE_AUDIT(sequence.planned <= std::min(known + 1, sequence.max_length));
   NIBBLE_AUDIT(sequence.pages.committed() <= std::min(known, sequence.planned));
+  NIBBLE_AUDIT(sequence.state.bundle().has_value() == (capacity.state_pages > 0));
+  if (sequence.state.bundle()) {
+    const int ahead = sequence.state.position() - sequence.planned;
+    NIBBLE_AUDIT(ahead == 0 || (ahead == 1 && sequence.mask_task));
+  }
   return AuditPages(sequence, capacity);
 }
 
@@ -60,6 +65,10 @@ absl::Status Scheduler::Audit() const {
     NIBBLE_AUDIT(sequence->rows_in_flight == rows_in_flight[sequence.get()]);
     for (const SequencePages::Table& table : sequence->pages.tables()) {
       for (PageId page : table.pages) ++page_holders[page];
+    }
+    if (const std::optional<PageId> state = sequence->state.bundle()) {
+      NIBBLE_AUDIT(std::ssize(pool_.PagesOfBundle(*state)) == capacity_.state_pages);
+      NIBBLE_AUDIT(++page_holders[*state] == 1);
     }
     if (sequence->running()) {
       ++slot_holders[sequence->slot];

@@ -94,6 +94,17 @@ void Sequence::PlanRow(int count, StepRow& row) {
   ++rows_in_flight;
 }
 
+// A snapshot is of no use without the pages before it, and of more than those after it.
+void Sequence::Release(PagePool& pool) {
+  for (const SequenceState::Snapshot& snapshot : state.kept()) {
+    if (snapshot.position == 0) continue;
+    pages.ReleaseAfter(snapshot.position, pool);
+    pool.Refresh(snapshot.key);
+  }
+  pages.Release(pool);
+  state.Release(pool);
+}
+
 RequestUpdate Sequence::Accept(RowResult result, int row_end) {
   --rows_in_flight;
   RequestUpdate update{.id = request.id,

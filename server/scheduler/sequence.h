@@ -10,6 +10,7 @@
 #include "server/scheduler/mask_task.h"
 #include "server/scheduler/request.h"
 #include "server/scheduler/sequence_pages.h"
+#include "server/scheduler/sequence_state.h"
 #include "server/scheduler/step_budget.h"
 
 namespace nibble {
@@ -42,6 +43,8 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
   SlotReset MakeReset() const;
   // Fills in the row of its next `count` positions, for which it must hold pages.
   void PlanRow(int count, StepRow& row);
+  // Lets go of its pages and its state.
+  void Release(PagePool& pool);
   // Takes in the result of its oldest row in flight, which ended before position `row_end`.
   RequestUpdate Accept(RowResult result, int row_end);
 
@@ -66,6 +69,7 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
   // These hold while it is running, and start afresh after a preemption.
   int slot = kNoSlot;
   SequencePages pages;
+  SequenceState state;
   int admitted_length = 0;  // The tokens that it had then; they are computed in chunks.
   int planned = 0;          // Positions that are in the cache once the rows in flight have run.
 };

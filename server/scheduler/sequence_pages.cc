@@ -110,7 +110,7 @@ void SequencePages::Commit(int end, std::span<const PrefixKey> keys, PagePool& p
 
 // From the last position back, over all groups, since that is the order of eviction: later pages
 // are useless without the earlier ones.
-void SequencePages::Release(PagePool& pool) {
+void SequencePages::ReleaseAfter(int position, PagePool& pool) {
   for (int left = size(); left > 0; --left) {
     const auto last_position = [&](size_t group) {
       const Table& table = tables_[group];
@@ -120,9 +120,14 @@ void SequencePages::Release(PagePool& pool) {
     for (size_t group = 1; group < tables_.size(); ++group) {
       if (last_position(group) > last_position(last)) last = group;
     }
+    if (last_position(last) * capacity_->page_tokens <= position) return;
     pool.Release(tables_[last].pages.back());
     tables_[last].pages.pop_back();
   }
+}
+
+void SequencePages::Release(PagePool& pool) {
+  ReleaseAfter(0, pool);
   *this = {};
 }
 

@@ -37,8 +37,15 @@ double StepBudget::Cost(const Chunk& chunk) const {
 }
 
 Chunk StepBudget::Cut(Chunk chunk) const {
+  if (const int covered = CoveredTokens(chunk); covered < chunk.tokens) {
+    chunk.tokens = std::max(covered - covered % chunk.grain, chunk.least_tokens());
+  }
+  return chunk;
+}
+
+int StepBudget::CoveredTokens(Chunk chunk) const {
   chunk.tokens = std::min(chunk.tokens, tokens_);
-  if (Covers(chunk)) return chunk;
+  if (Covers(chunk)) return chunk.tokens;
 
   int covered = 1, too_many = chunk.tokens;
   while (too_many - covered > 1) {
@@ -47,8 +54,7 @@ Chunk StepBudget::Cut(Chunk chunk) const {
   }
   const int step_tokens = capacity_->max_batch_tokens - tokens_ + covered;
   const int ragged = step_tokens % kTileTokens;
-  chunk.tokens = ragged < covered ? covered - ragged : covered;
-  return chunk;
+  return ragged < covered ? covered - ragged : covered;
 }
 
 void StepBudget::Spend(const Chunk& chunk) {
@@ -56,9 +62,9 @@ void StepBudget::Spend(const Chunk& chunk) {
   cost_ -= Cost(chunk);
 }
 
-StepBudget StepBudget::Half() const {
+StepBudget StepBudget::Half(const Chunk& cut) const {
   StepBudget half = *this;
-  half.tokens_ /= 2;
+  half.tokens_ = std::min(tokens_ / 2, tokens_ - cut.least_tokens());
   half.cost_ /= 2;
   return half;
 }

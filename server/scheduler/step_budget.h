@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "backend/backend.h"
 
 namespace nibble {
@@ -10,6 +12,9 @@ struct Chunk {
   int tokens = 0;
   int scored_from = 0, scored_to = 0;  // The prompt's positions that are yet to be scored.
   bool of_long_prompt = false;         // One that has more tokens than a step.
+  int grain = 1;                       // It may be cut only after a multiple of so many tokens.
+
+  int least_tokens() const { return std::min(tokens, grain); }
 };
 
 // What is left of a step for prompts: in tokens, and in the estimated cost of backend/backend.h.
@@ -30,12 +35,15 @@ class StepBudget {
 
   bool spent() const { return tokens_ <= 0 || cost_ <= 0; }
   bool Covers(const Chunk& chunk) const { return chunk.tokens <= tokens_ && Cost(chunk) <= cost_; }
-  // As much of the chunk's start as the budget covers, but at least one token.
+  bool HasTokensToBegin(const Chunk& chunk) const { return chunk.least_tokens() <= tokens_; }
+  // As much of the chunk's start as the budget covers, but no less than its least.
   Chunk Cut(Chunk chunk) const;
   void Spend(const Chunk& chunk);
-  StepBudget Half() const;
+  // What others may take before `cut` is cut: no more than leaves it its least.
+  StepBudget Half(const Chunk& cut) const;
 
  private:
+  int CoveredTokens(Chunk chunk) const;
   double Cost(const Chunk& chunk) const;
 
   const Capacity* capacity_;

@@ -3,5 +3,5 @@ nibble_library(nibble_fake_backend SOURCES fake_backend.cc fake_model.cc DEPS ni
 
 nibble_test(engine_test
   SOURCES batching_test.cc engine_test.cc parts_test.cc preemption_test.cc random_runs_test.cc rig.cc
-          windows_test.cc
+          states_test.cc windows_test.cc
   DEPS nibble_engine nibble_fake_backend)

@@ -23,15 +23,24 @@ absl::Status CheckWrittenPagesAreExclusive(const StepPlan& plan, const Capacity&
     for (const std::vector<int32_t>& table : row.page_tables) {
       for (int page : table) ++uses[page];
     }
+    for (const auto* table : {&row.state.pages, &row.state.from, &row.state.snapshot}) {
+      for (int page : *table) ++uses[page];
+    }
   }
+  const auto check = [&](std::span<const int32_t> written) {
+    for (int page : written) {
+      if (uses[page] > 1) return Invalid("page ", page, " is written and shared");
+    }
+    return absl::OkStatus();
+  };
   for (const StepRow& row : plan.rows) {
+    RETURN_IF_ERROR(check(row.state.pages));
+    RETURN_IF_ERROR(check(row.state.snapshot));
     for (size_t i = 0; i < capacity.groups.size(); ++i) {
       const CacheGroup& group = capacity.groups[i];
       const int only_read =
           row.position / capacity.PageTokens(group) - capacity.FirstPage(group, row.position);
-      for (int page : std::span(row.page_tables[i]).subspan(only_read)) {
-        if (uses[page] > 1) return Invalid("page ", page, " is written and shared");
-      }
+      RETURN_IF_ERROR(check(std::span(row.page_tables[i]).subspan(only_read)));
     }
   }
   return absl::OkStatus();
@@ -81,6 +90,29 @@ absl::Status FakeBackend::CheckRow(const StepRow& row, bool slot_is_reset) const
   if (row.sample && end < row.prompt_length) return Invalid("a row samples inside its prompt");
   if (!Below(row.top_logprobs, std::min(kMaxTopLogprobs, info_.vocabulary_size) + 1)) {
     return Invalid("top_logprobs is ", row.top_logprobs);
+  }
+  return CheckState(row);
+}
+
+absl::Status FakeBackend::CheckState(const StepRow& row) const {
+  const RowState& state = row.state;
+  for (const auto* table : {&state.pages, &state.from, &state.snapshot}) {
+    if (table->empty() && table != &state.pages) continue;
+    if (table->size() != capacity_.state_pages || !AllBelow(*table, capacity_.pages)) {
+      return Invalid("a bad table of a state");
+    }
+  }
+  if (state.repeats && (row.tokens.size() > 1 || !state.from.empty() || !state.snapshot.empty())) {
+    return Invalid("a row repeats more than a position");
+  }
+  if (!state.repeats && row.position < row.prompt_length &&
+      row.position % capacity_.CutTokens() != 0) {
+    return Invalid("a prompt is cut at position ", row.position);
+  }
+  if (!state.snapshot.empty() &&
+      (!Below(state.snapshot_tokens - 1, row.tokens.size()) ||
+       (row.position + state.snapshot_tokens) % capacity_.state_chunk != 0)) {
+    return Invalid("a snapshot after ", state.snapshot_tokens, " tokens");
   }
   return absl::OkStatus();
 }
@@ -133,6 +165,26 @@ FakeModel::Context FakeBackend::ReadContext(const StepRow& row, size_t group) {
   return context;
 }
 
+// A page that disagrees with the first spoils the context, and Mix(0) is 0.
+FakeModel::Context FakeBackend::ReadState(const StepRow& row) const {
+  const RowState& state = row.state;
+  if (row.position == 0 && state.from.empty() && !state.repeats) return 0;
+  const std::vector<int32_t>& pages = state.from.empty() ? state.pages : state.from;
+  const auto read = [&](size_t i) {
+    const Cell& cell = cells_[pages[i]].front();
+    return (state.repeats ? cell.before : cell.value) ^ Mix(~i);
+  };
+  FakeModel::Context context = read(0);
+  for (size_t i = 1; i < pages.size(); ++i) context += Mix(read(0) ^ read(i));
+  return context;
+}
+
+void FakeBackend::WriteState(const std::vector<int32_t>& pages, Cell state) {
+  for (size_t i = 0; i < pages.size(); ++i) {
+    std::ranges::fill(cells_[pages[i]], Cell{state.before ^ Mix(~i), state.value ^ Mix(~i)});
+  }
+}
+
 RowResult FakeBackend::Run(const StepRow& row, size_t index) {
   const size_t groups = capacity_.groups.size();
   Slot& slot = slots_[row.slot];
@@ -141,20 +193,26 @@ RowResult FakeBackend::Run(const StepRow& row, size_t index) {
   const FakeModel::Context first = ReadContext(row, 0);
   FakeModel::Context context = first;
   for (size_t group = 1; group < groups; ++group) context += Mix(first ^ ReadContext(row, group));
+  if (capacity_.state_pages > 0) context += Mix(first ^ ReadState(row));
 
   int position = row.position;
+  Cell state;
   for (TokenId token : row.tokens) {
     const uint64_t value = model_.Cell(context, token == kLastSampled ? slot.last_sampled : token,
                                        /*decoded=*/row.position >= row.prompt_length);
     for (size_t group = 0; group < groups; ++group) {
       CellAt(row, group, position) = {context ^ Mix(group), value ^ Mix(group)};
     }
-    context = FakeModel::Extend(context, value);
+    state = {context, FakeModel::Extend(context, value)};
+    context = state.value;
+    if (position + 1 == row.position + row.state.snapshot_tokens)
+      WriteState(row.state.snapshot, state);
     const int target = position++ - row.position - row.first_scored;
     if (Below(target, row.targets.size())) {
       result.targets.push_back(model_.Score(context, row.targets[target], row.top_logprobs));
     }
   }
+  if (!row.state.repeats) WriteState(row.state.pages, state);
   if (row.masked) {
     masked_.push_back({index, row, context});
   } else if (row.sample) {

@@ -14,8 +14,9 @@ namespace nibble::test {
 
 // Runs a FakeModel as a device runs a real one: it writes a hash for each token into the row's
 // pages of each group, and knows of earlier tokens only what it reads through the page tables,
-// within each window. No window may be 1, which would leave it nothing to read. It refuses a plan
-// that breaks any rule of backend/step.h. Every method is thread-safe.
+// within each window, and in the pages of its state. No window may be 1, which would leave it
+// nothing to read. It refuses a plan that breaks any rule of backend/step.h. Every method is
+// thread-safe.
 class FakeBackend : public Backend {
  public:
   static inline const Capacity kDefaultCapacity{
@@ -58,7 +59,8 @@ class FakeBackend : public Backend {
     TokenId last_sampled = 0;
     int last_sampled_position = -1;
   };
-  // Both are masked by the group, so that one group's page is of no use to another.
+  // Both are masked by the group, so that one group's page is of no use to another. In a state's
+  // page they are the contexts before and after its last token, masked by the page's place.
   struct Cell {
     FakeModel::Context before = 0;  // Stands for what lies before a window.
     uint64_t value = 0;
@@ -75,8 +77,11 @@ class FakeBackend : public Backend {
 
   absl::Status CheckPlan(const StepPlan& plan) const;
   absl::Status CheckRow(const StepRow& row, bool slot_is_reset) const;
+  absl::Status CheckState(const StepRow& row) const;
   Cell& CellAt(const StepRow& row, size_t group, int position);
   FakeModel::Context ReadContext(const StepRow& row, size_t group);
+  FakeModel::Context ReadState(const StepRow& row) const;
+  void WriteState(const std::vector<int32_t>& pages, Cell state);
   RowResult Run(const StepRow& row, size_t index);
   ScoredToken SampleOne(const StepRow& row, FakeModel::Context context, RowMask mask);
 

@@ -59,6 +59,17 @@ Capacity RandomDeterministicCapacity(Dice& dice) {
   return capacity;
 }
 
+// Any of those with recurrent layers, and room for anything from one sequence to many snapshots.
+Capacity RandomCapacityWithStates(Dice& dice) {
+  Capacity capacity = dice.OneIn(3) ? RandomCapacityWithGroups(dice) : RandomCapacity(dice);
+  capacity.deterministic = dice.OneIn(3);
+  capacity.state_pages = dice.Between(1, 3);
+  capacity.state_chunk = dice.OneIn(2) ? capacity.page_tokens : dice.Between(1, 4);
+  capacity.max_batch_tokens = std::max(capacity.max_batch_tokens, capacity.CutTokens());
+  capacity.pages += capacity.state_pages * dice.Between(1, dice.OneIn(2) ? 3 : 16);
+  return capacity;
+}
+
 // Half of the prompts begin with some of `earlier`, a past prompt and its output.
 TokenRequest RandomRequest(RequestId id, int limit, std::vector<TokenId> earlier, Dice& dice) {
   const auto token = [&] { return dice.Between(0, kVocabulary - 1); };
@@ -89,6 +100,9 @@ struct Seen {
   int64_t unseen_tokens = 0, recomputed_outputs = 0, masked_rows = 0, late_masks = 0;
   // Past a window: rows, first rows after a hit, and first rows after a preemption.
   int64_t slid_rows = 0, slid_hits = 0, slid_resumes = 0;
+  // Snapshots within a row and at its start. First rows that read one, and that take its pages.
+  int64_t inner_snapshots = 0, start_snapshots = 0, state_hits = 0, taken_snapshots = 0;
+  int64_t state_resumes = 0, repeats = 0;
 };
 
 void Count(const StepPlan& plan, const Capacity& capacity, Seen& seen) {
@@ -97,12 +111,17 @@ void Count(const StepPlan& plan, const Capacity& capacity, Seen& seen) {
     seen.unseen_tokens += row.tokens[0] == kLastSampled;
     seen.masked_rows += row.masked;
     seen.recomputed_outputs += row.tokens.size() > 1 && end > row.prompt_length;
+    const bool is_first = std::ranges::count(plan.resets, row.slot, &SlotReset::slot) > 0;
+    seen.inner_snapshots += !row.state.snapshot.empty();
+    (is_first ? seen.state_hits : seen.start_snapshots) += !row.state.from.empty();
+    seen.taken_snapshots += is_first && row.position > 0 && row.state.from.empty();
+    seen.state_resumes += is_first && row.position > row.prompt_length;
+    seen.repeats += row.state.repeats;
     if (std::ranges::none_of(capacity.groups, [&](const CacheGroup& group) {
           return capacity.FirstPage(group, row.position) > 0;
         })) {
       continue;
     }
-    const bool is_first = std::ranges::count(plan.resets, row.slot, &SlotReset::slot) > 0;
     ++seen.slid_rows;
     seen.slid_hits += is_first;
     seen.slid_resumes += is_first && end > row.prompt_length;
@@ -217,6 +236,24 @@ TEST(RandomRuns, DoSoWithMasksThatAreOftenLate) {
        {seen.finished, seen.preemptions, seen.cached_tokens, seen.dropped_rows, seen.slid_rows,
         seen.late_masks, seen.masked_rows - seen.late_masks}) {
     EXPECT_GT(count, kRuns);
+  }
+}
+
+TEST(RandomRuns, DoSoWithRecurrentStates) {
+  constexpr int kRuns = 3000;
+  Seen seen;
+  for (int seed = 0; seed < kRuns; ++seed) {
+    RunOnce(seed, RandomCapacityWithStates, /*turns=*/300, seen, /*masks=*/seed % 2 == 0);
+    ASSERT_FALSE(HasFailure()) << "seed " << seed;
+  }
+  for (const int64_t count : {seen.finished, seen.cancelled, seen.preemptions, seen.dropped_rows,
+                              seen.unseen_tokens, seen.recomputed_outputs, seen.slid_rows,
+                              seen.inner_snapshots, seen.start_snapshots, seen.repeats}) {
+    EXPECT_GT(count, kRuns);
+  }
+  for (const int64_t count :
+       {seen.state_hits, seen.slid_hits, seen.taken_snapshots, seen.state_resumes}) {
+    EXPECT_GT(count, kRuns / 100);
   }
 }
 

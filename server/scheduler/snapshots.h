@@ -1,0 +1,45 @@
+// Where recurrent states are saved for the prefix cache: see "Snapshots" in docs/scheduling.md. A
+// snapshot is a bundle of the pool, at a multiple of Capacity::ResumeTokens. In these functions
+// keys[i] stands for a sequence's first (i + 1) * page_tokens tokens.
+#pragma once
+
+#include <climits>
+#include <span>
+
+#include "backend/capacity.h"
+#include "server/scheduler/page_pool.h"
+
+namespace nibble {
+
+// The key of the state after `position` tokens.
+PrefixKey SnapshotKey(const Capacity& capacity, std::span<const PrefixKey> keys, int position);
+// The last position up to `end` of which the pool has a snapshot, or 0.
+int LastSnapshot(const Capacity& capacity, const PagePool& pool, std::span<const PrefixKey> keys,
+                 int end);
+
+// The positions at which one run of a sequence wants snapshots. By default there are none.
+struct SnapshotPlaces {
+  // A snapshot must save this many tokens, or as many as its pages would hold if those are fewer.
+  static constexpr int kLeastGain = 256;
+  // The end of a prompt that the next turn may not repeat: a template's opening of the answer.
+  static constexpr int kOpeningTokens = 16;
+  // Snapshots of progress are this many times the least gain apart.
+  static constexpr int kSpacingGains = 4;
+
+  // For a sequence that resumes at `hit`, though the pages of its groups reached `shared`.
+  static SnapshotPlaces Choose(const Capacity& capacity, int prompt_length, int hit, int shared);
+
+  // A row takes one snapshot, so one that starts at `position` must end before the second.
+  int MostTokens(int position) const {
+    return fork > 0 && turn > 0 && position <= fork ? turn - position : INT_MAX;
+  }
+
+  int hit = 0;
+  int fork = 0;  // Where the prompt parts from an earlier one, or 0.
+  int turn = 0;  // From where the conversation's next turn will resume, or 0. It is after `fork`.
+  int opening = 0;  // The next turn may differ after this position.
+  int spacing = 0;  // Between snapshots of progress,
+  int last = 0;     // of which none is after this position.
+};
+
+}  // namespace nibble
