@@ -4,8 +4,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <functional>
-#include <map>
 #include <set>
 #include <tuple>
 
@@ -13,9 +11,9 @@
 #include "backend/load.h"
 #include "backend/runtime/cache_layout.h"
 #include "backend/runtime/start.h"
-#include "server/scheduler/scheduler.h"
 #include "tests/backend/runtime/models.h"
 #include "tests/backend/runtime/queued_device.h"
+#include "tests/backend/runtime/served.h"
 #include "tests/kernels/support/devices.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
@@ -41,11 +39,11 @@ ModelSpec Alternating(int layers, int period, const AttentionLayerSpec& sliding,
 
 // Checks what must hold of any layout, and gives each group as "window/page_scale*layers".
 std::vector<std::string> Groups(const ModelSpec& spec, int max_context = kLongContext) {
-  const CacheLayout layout = CacheLayout::Of(spec, max_context);
+  const CacheLayout layout = CacheLayout::Of(spec, max_context, 64);
   std::vector<std::set<int>> slabs(layout.groups.size());
   for (size_t i = 0; i < spec.layers.size(); ++i) {
     const AttentionLayerSpec& attention = spec.layers[i].attention;
-    const auto [group, slab] = layout.layers.at(i);
+    const auto [group, slab] = layout.layers.at(i).value();
     EXPECT_LT(slab, layout.slabs);
     EXPECT_EQ(2 * attention.kv_heads * attention.head_dim * layout.groups.at(group).page_scale,
               layout.token_elements);
@@ -69,7 +67,7 @@ std::vector<std::string> Groups(const ModelSpec& spec, int max_context = kLongCo
 TEST(CacheLayout, EqualLayersAreOneGroup) {
   const ModelSpec llama = Alternating(32, 1, {}, Attention(8, 128));
   EXPECT_THAT(Groups(llama), ElementsAre("0/1*32"));
-  EXPECT_EQ(CacheLayout::Of(llama, kLongContext).PageBytes(64), 64 * 128 * 1024);
+  EXPECT_EQ(CacheLayout::Of(llama, kLongContext, 64).PageBytes(), 64 * 128 * 1024);
 
   const ModelSpec mistral = Alternating(32, 1, {}, Attention(8, 128, 4096));
   EXPECT_THAT(Groups(mistral), ElementsAre("4096/1*32"));
@@ -85,7 +83,8 @@ TEST(CacheLayout, NarrowerLayersHaveLongerPages) {
   const ModelSpec gemma4 = Alternating(30, 6, Attention(8, 256, 1024), Attention(2, 512));
   EXPECT_THAT(Groups(gemma4),
               ElementsAre("1024/1*5", "1024/1*5", "1024/1*5", "1024/1*5", "1024/1*5", "0/2*5"));
-  EXPECT_DOUBLE_EQ(CacheLayout::Of(gemma4, kLongContext).groups.back().attention_share, 10.0 / 35);
+  EXPECT_DOUBLE_EQ(CacheLayout::Of(gemma4, kLongContext, 64).groups.back().attention_share,
+                   10.0 / 35);
   EXPECT_THAT(Groups(Alternating(2, 2, Attention(3, 8, 5), Attention(2, 8))),
               ElementsAre("5/2*1", "0/3*1"));
 }
@@ -170,79 +169,6 @@ class Windowed : public testing::TestWithParam<std::tuple<std::string, std::stri
   BackendOptions options_;
   int longest_ = 0;
 };
-
-// Shows a back end with fewer pages than it has.
-class Cramped final : public Backend {
- public:
-  Cramped(Backend& backend, int pages) : backend_(backend), capacity_(backend.capacity()) {
-    capacity_.pages = pages;
-  }
-  const Capacity& capacity() const override { return capacity_; }
-  const BackendInfo& info() const override { return backend_.info(); }
-  absl::Status Forward(const StepPlan& plan) override { return backend_.Forward(plan); }
-  absl::Status Sample(std::span<const RowMask> masks) override { return backend_.Sample(masks); }
-  absl::StatusOr<bool> IdleUntilSample() override { return backend_.IdleUntilSample(); }
-  absl::StatusOr<std::optional<StepResult>> Wait(absl::Time deadline) override {
-    return backend_.Wait(deadline);
-  }
-
- private:
-  Backend& backend_;
-  Capacity capacity_;
-};
-
-// The real scheduler on a real back end, with two steps outstanding.
-class Served {
- public:
-  Served(Backend& backend, bool prefix_cache)
-      : backend_(backend), scheduler_(backend.capacity(), prefix_cache) {}
-
-  void Add(RequestId id, const TestModel::Case& entry, bool score_prompt, int priority = 0) {
-    scheduler_.Add(
-        {.id = id,
-         .prompt = entry.prompt_ids,
-         .prefix_keys = MakePrefixKeys(entry.prompt_ids, "", backend_.capacity().page_tokens),
-         .priority = priority,
-         .max_tokens = static_cast<int>(entry.greedy_ids.size()),
-         .logprobs = true,
-         .prompt_logprobs = score_prompt});
-  }
-
-  // Until `done`, or until nothing is left.
-  absl::Status Run(const std::function<bool()>& done = [] { return false; }) {
-    while (!done()) {
-      const bool has_room = outstanding_ < Backend::kMaxOutstanding;
-      if (const StepPlan* plan = has_room ? scheduler_.Plan(SteadyTime()) : nullptr) {
-        RETURN_IF_ERROR(backend_.Forward(*plan));
-        ++outstanding_;
-        continue;
-      }
-      if (outstanding_ == 0) break;
-      --outstanding_;
-      ASSIGN_OR_RETURN(std::optional<StepResult> result, backend_.Wait(absl::InfiniteFuture()));
-      for (const RequestUpdate& update : scheduler_.Commit(*std::move(result))) {
-        for (const ScoredToken& t : update.prompt_scores) outputs[update.id].prompt.push_back(t);
-        for (const ScoredToken& t : update.tokens) outputs[update.id].generated.push_back(t);
-      }
-    }
-    return scheduler_.Audit();
-  }
-
-  const SchedulerCounts& counts() const { return scheduler_.counts(); }
-  std::map<RequestId, Output> outputs;
-
- private:
-  Backend& backend_;
-  Scheduler scheduler_;
-  int outstanding_ = 0;
-};
-
-void ExpectContinuation(const Output& output, const TestModel::Case& entry, double tolerance) {
-  ASSERT_EQ(output.ids(), entry.greedy_ids);
-  for (size_t i = 0; i < entry.greedy_ids.size(); ++i) {
-    EXPECT_NEAR(output.generated[i].logprob, entry.greedy_logprobs[i], tolerance) << i;
-  }
-}
 
 // The driver writes to a page as soon as it has left a window.
 TEST_P(Windowed, OverwritingReleasedPagesChangesNothing) {

@@ -50,6 +50,7 @@ class Driver {
     size_t index;
     int slot, position, end;
     std::vector<Table> tables;
+    std::vector<int32_t> state_pages;
   };
 
   std::vector<int32_t> Shuffled(int count) {
@@ -73,6 +74,13 @@ class Driver {
     }
   }
 
+  absl::StatusOr<int32_t> TakePage() {
+    if (free_pages_.empty()) return Invalid("the test's cache is too small");
+    const int32_t page = free_pages_.back();
+    free_pages_.pop_back();
+    return page;
+  }
+
   // Leaves the sequence with exactly the pages that the row needs.
   absl::Status SetTables(Running& state, StepRow& row) {
     const Capacity& capacity = backend_.capacity();
@@ -83,12 +91,14 @@ class Driver {
         pages.pop_front();
       }
       while (first + std::ssize(pages) < capacity.EndPage(capacity.groups[i], state.position)) {
-        if (free_pages_.empty()) return Invalid("the test's cache is too small");
-        pages.push_back(free_pages_.back());
-        free_pages_.pop_back();
+        ASSIGN_OR_RETURN(pages.emplace_back(), TakePage());
       }
       row.page_tables.emplace_back(pages.begin(), pages.end());
     }
+    while (std::ssize(state.state_pages) < capacity.state_pages) {
+      ASSIGN_OR_RETURN(state.state_pages.emplace_back(), TakePage());
+    }
+    row.state.pages = state.state_pages;
     return absl::OkStatus();
   }
 
@@ -132,6 +142,7 @@ class Driver {
       for (const Table& table : state.tables) {
         free_pages_.insert(free_pages_.end(), table.pages.begin(), table.pages.end());
       }
+      free_pages_.insert(free_pages_.end(), state.state_pages.begin(), state.state_pages.end());
       return true;
     });
   }

@@ -64,16 +64,17 @@ BackendOptions TestModel::Options(const std::string& device) const {
   constexpr int kSlots = 16;
   const ModelSpec spec = LoadModelSpec(folder).value();
   // With the GPU's pages, which are the longest.
-  const Capacity pages{.page_tokens = 64, .groups = CacheLayout::Of(spec, spec.max_context).groups};
+  const Capacity pages = CacheLayout::Of(spec, spec.max_context, 64).ToCapacity({}, false);
   const int most_page_tokens = pages.ResumeTokens();
   int tokens = 0;
   for (const Case& entry : cases) {
     const auto length = static_cast<int>(entry.prompt_ids.size() + entry.greedy_ids.size());
     tokens += RoundUp(length, most_page_tokens);
   }
+  const int state_tokens = pages.state_pages * most_page_tokens;
   return {.folder = folder,
           .device = device,
-          .kv_cache_tokens = std::max(tokens, kSlots * most_page_tokens),
+          .kv_cache_tokens = std::max(tokens, kSlots * most_page_tokens) + kSlots * state_tokens,
           .max_running = kSlots,
           .max_batch_tokens = std::clamp(tokens, 256, 4096),
           .threads = 1,

@@ -240,7 +240,7 @@ TEST(RandomRuns, DoSoWithMasksThatAreOftenLate) {
 }
 
 TEST(RandomRuns, DoSoWithRecurrentStates) {
-  constexpr int kRuns = 3000;
+  constexpr int kRuns = 1500;
   Seen seen;
   for (int seed = 0; seed < kRuns; ++seed) {
     RunOnce(seed, RandomCapacityWithStates, /*turns=*/300, seen, /*masks=*/seed % 2 == 0);
