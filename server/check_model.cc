@@ -18,10 +18,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
+template <class... Pieces>
+std::string Line(const char* name, const Pieces&... pieces) {
+  return absl::StrCat(absl::StrFormat("%-16s", name), pieces..., "\n");
+}
+
 std::string Report(const Survey& survey, size_t adapters) {
   std::string report;
   const auto line = [&](const char* name, const auto&... pieces) {
-    absl::StrAppend(&report, absl::StrFormat("%-16s", name), pieces..., "\n");
+    report += Line(name, pieces...);
   };
   line("supported", "yes");
   line("architecture", survey.architecture);
@@ -34,6 +39,24 @@ std::string Report(const Survey& survey, size_t adapters) {
   line("memory", FormatBytes(survey.weight_bytes + survey.workspace_bytes + survey.cache_bytes),
        survey.on_gpu ? " on a GPU, beside what CUDA itself takes" : " on the CPU");
   return report;
+}
+
+// Once a model has been found, a file or a tensor that it lacks is a fault of the model.
+absl::Status AsVerdict(const absl::Status& status) {
+  return absl::IsNotFound(status) ? Invalid(status.message()) : status;
+}
+
+const char* Obstacle(absl::StatusCode code) {
+  switch (code) {
+    case absl::StatusCode::kNotFound:
+      return "not found";
+    case absl::StatusCode::kPermissionDenied:
+      return "access refused";
+    case absl::StatusCode::kUnavailable:
+      return "the Hub cannot be reached";
+    default:
+      return "the files cannot be fetched";
+  }
 }
 
 }  // namespace
@@ -51,15 +74,21 @@ absl::StatusOr<std::string> CheckModel(const Flags& flags) {
   const auto check_configs = [&](const Checkpoints& found) {
     options.folder = found.base;
     options.adapters = found.adapters;
-    return CheckConfigs(options).status();
+    return AsVerdict(CheckConfigs(options).status());
   };
   ASSIGN_OR_RETURN(const Checkpoints found, FindCheckpoints(flags, check_configs, scratch));
   options.folder = found.base;
   const bool headers_only = found.base.parent_path() == scratch;
-  ASSIGN_OR_RETURN(const Survey survey, SurveyModel(options, headers_only));
+  const absl::StatusOr<Survey> survey = SurveyModel(options, headers_only);
+  RETURN_IF_ERROR(AsVerdict(survey.status()));
   if (!headers_only && !options.random_weights)
-    RETURN_IF_ERROR(Tokenizer::Load(found.base).status());
-  return Report(survey, found.adapters.size());
+    RETURN_IF_ERROR(AsVerdict(Tokenizer::Load(found.base).status()));
+  return Report(*survey, found.adapters.size());
+}
+
+std::string FailedCheckReport(const absl::Status& failure) {
+  if (absl::IsInvalidArgument(failure)) return Line("supported", "no");
+  return Line("supported", "unknown") + Line("cause", Obstacle(failure.code()));
 }
 
 }  // namespace nibble

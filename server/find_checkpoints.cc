@@ -57,8 +57,9 @@ absl::StatusOr<Checkpoints> FindCheckpoints(
   RETURN_IF_ERROR(folder.status());
   ASSIGN_OR_RETURN(const std::vector<std::string> files, ListFolder(*folder));
   if (HoldsOnlyAnAdapter(files)) {
-    ASSIGN_OR_RETURN(const AdapterConfig config, AdapterConfig::Load(*folder));
-    const absl::StatusOr<std::string> base = config.Base();
+    const absl::StatusOr<AdapterConfig> config = AdapterConfig::Load(*folder);
+    if (!config.ok()) return Invalid(config.status().message());  // It was found, but is unfit.
+    const absl::StatusOr<std::string> base = config->Base();
     const std::string context =
         absl::StrCat("the base of ", flags.model,
                      " (to use another, give --model BASE --lora NAME=", flags.model, ")");

@@ -128,9 +128,7 @@ int Check(const Flags& flags) {
   const absl::StatusOr<std::string> report = CheckModel(flags);
   if (report.ok()) return std::fputs(report->c_str(), stdout) < 0;
   spdlog::error("{}", std::string(report.status().message()));
-  // Only these say something about the model itself.
-  const bool known = absl::IsInvalidArgument(report.status()) || absl::IsNotFound(report.status());
-  std::printf("supported       %s\n", known ? "no" : "unknown");
+  std::fputs(FailedCheckReport(report.status()).c_str(), stdout);
   return 1;
 }
 

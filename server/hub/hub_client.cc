@@ -189,13 +189,21 @@ absl::Status HubClient::Refusal(const HttpReply& reply) const {
     return absl::NotFoundError(absl::StrCat("the model has no branch, tag or commit '",
                                             id_.revision, "'. Check what follows the @"));
   }
-  // The Hub answers alike for what is private and what does not exist.
   if (reply.code == 401 || reply.code == 403 || reply.code == 404) {
-    const char* fault = listed_ ? "the Hub lists this file but does not send it. If the model is "
-                                  "restricted, "
-                                : "not found, as a folder here or on the Hub. Check the spelling; "
-                                  "if the model is private, ";
-    return absl::NotFoundError(absl::StrCat(fault, token_advice, " (", answer, ")"));
+    const std::string advice = absl::StrCat(token_advice, " (", answer, ")");
+    if (listed_) {
+      return absl::PermissionDeniedError(
+          "the Hub lists this file but does not send it. If the model is restricted, " + advice);
+    }
+    if (reply.code == 403) {
+      return absl::PermissionDeniedError(
+          "access is refused, by the Hub or a proxy on the way. If the model is restricted, " +
+          advice);
+    }
+    // The Hub answers alike for what is private and what does not exist.
+    return absl::NotFoundError(
+        "not found, as a folder here or on the Hub. Check the spelling; if the model is private, " +
+        advice);
   }
   if (reply.code == 416) return absl::OutOfRangeError(answer);
   const bool may_pass = reply.code == 408 || reply.code == 429 || reply.code >= 500;

@@ -74,6 +74,8 @@ class Fetcher {
 
   // Whether the error of Run is that of the caller's own check.
   bool rejected_by_caller() const { return rejected_by_caller_; }
+  // Or whether it is that the repository's files do not make a model.
+  bool lacks_files() const { return lacks_files_; }
 
  private:
   // The snapshot that the revision last meant, if it has all that the server needs.
@@ -100,7 +102,9 @@ class Fetcher {
     std::erase_if(small_files, [&](const auto& name) { return !Contains(listing.files, name); });
     RETURN_IF_ERROR(Download(listing.commit, Missing(listing.commit, small_files)));
 
-    ASSIGN_OR_RETURN(const Names all_weights, NeededWeights(listing));
+    const absl::StatusOr<Names> needed = NeededWeights(listing);
+    lacks_files_ = !needed.ok();
+    ASSIGN_OR_RETURN(const Names all_weights, needed);
     const Names weights = Missing(listing.commit, all_weights);
     if (!weights.empty() && !adapter && options_.check_before_weights) {
       absl::Status verdict = options_.check_before_weights(snapshot);
@@ -182,6 +186,7 @@ class Fetcher {
   RepositoryCache cache_;
   HubClient hub_;
   bool rejected_by_caller_ = false;
+  bool lacks_files_ = false;
 };
 
 }  // namespace
@@ -207,9 +212,11 @@ absl::StatusOr<fs::path> ResolveModel(std::string_view model, const ResolveOptio
 
   Fetcher fetcher(*id, options);
   absl::StatusOr<fs::path> folder = fetcher.Run();
-  if (fetcher.rejected_by_caller()) return folder.status();
-  RETURN_IF_ERROR(InContext(model, folder.status()));
-  return folder;
+  if (folder.ok() || fetcher.rejected_by_caller()) return folder;
+  const absl::Status failure = InContext(model, folder.status());
+  if (fetcher.lacks_files()) return Invalid(failure.message());
+  // What else is invalid is the endpoint or its answer.
+  return absl::IsInvalidArgument(failure) ? absl::UnknownError(failure.message()) : failure;
 }
 
 std::string DefaultModelName(std::string_view model) {

@@ -32,6 +32,10 @@ struct ResolveOptions {
 //
 // Blocks while it downloads, and reports progress on standard error. It cannot be cancelled, but
 // the process may exit at any moment: the cache stays sound, and the next run resumes.
+//
+// INVALID_ARGUMENT means that the model's own files are unfit. NOT_FOUND, PERMISSION_DENIED and
+// UNAVAILABLE are for a model that is not there, one that is refused, and a Hub that is not
+// reached.
 absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model,
                                                    const ResolveOptions& options);
 

@@ -61,6 +61,40 @@ TEST_F(HubModel, CheckNeedsNoRangesAndNamesAFaultyHeader) {
   }
 }
 
+TEST_F(HubModel, CheckSaysNoOnlyOfFilesThatItHasSeen) {
+  const auto verdict = [](const std::string& model) {
+    return FailedCheckReport(CheckModel({.model = model}).status());
+  };
+  const auto unknown = [](const std::string& cause) {
+    return "supported       unknown\ncause           " + cause + "\n";
+  };
+  const TempFolder empty;
+  EXPECT_EQ(verdict("owner/typo"), unknown("not found"));
+  EXPECT_EQ(verdict("owner/model@v9"), unknown("not found"));
+  EXPECT_EQ(verdict(empty.path() / "absent"), unknown("not found"));
+  {
+    const ScopedVariable offline("HF_HUB_OFFLINE", "1");
+    EXPECT_EQ(verdict("owner/model"), unknown("not found"));
+  }
+  for (const auto& [answer, cause] : std::vector<std::pair<Reply, std::string>>{
+           {{403}, "access refused"},
+           {{401, {{"X-Error-Code", "GatedRepo"}}}, "access refused"},
+           {{.body = "<html>Sign in to this network</html>"}, "the files cannot be fetched"}}) {
+    hub_.SetTamper([answer = answer](const Request&, Reply& reply) { reply = answer; });
+    EXPECT_EQ(verdict("owner/model"), unknown(cause));
+  }
+  hub_.SetTamper([](const Request&, Reply& reply) { reply = {503}; });
+  EXPECT_EQ(FailedCheckReport(Resolve().status()), unknown("the Hub cannot be reached"));
+  hub_.SetTamper({});
+
+  const std::string no = "supported       no\n";
+  EXPECT_EQ(verdict("owner/model"), no);  // Its config.json is empty.
+  hub_.Commit({{"model-Q4_K_M.gguf", "1"}});
+  EXPECT_EQ(verdict("owner/model"), no);
+  WriteFile(empty.path() / "model-Q4_K_M.gguf", "1");
+  EXPECT_EQ(verdict(empty.path()), no);
+}
+
 TEST_F(HubModel, AnAdapterFindsItsBaseAndAMisfitIsFoundBeforeTheWeights) {
   Publish("models/llama-nf4", "base");
   Publish("models/llama-affine-all", "other");

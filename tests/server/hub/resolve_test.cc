@@ -215,6 +215,8 @@ TEST_F(HubTest, ExplainsRefusals) {
   });
   EXPECT_THAT(Resolve(), FailsWith("gated. Ask for access at " + hub_.endpoint() + "/owner/model"));
   EXPECT_THAT(Resolve(), FailsWith("set HF_TOKEN"));
+  hub_.SetTamper([](const Request&, Reply& reply) { reply = {403}; });
+  EXPECT_THAT(Resolve(), FailsWith("access is refused"));
 }
 
 TEST_F(HubTest, ExplainsRepositoriesThatItCannotServe) {
