@@ -35,6 +35,7 @@ void AnswerParser::PushControl(std::string_view spelling, AnswerParts& out) {
 
 void AnswerParser::Finish(AnswerParts& out) {
   while (matched_ > 0) GiveUpMarker(out);
+  if (!draft_.empty()) FinishDraft(out);
   // Models often leave out the last marker.
   if (state_ == State::kCall && !EndUnfinishedArray(out)) EndCall(0, out);
   if (state_ != State::kReasoning && !has_calls_) Write("", out);
@@ -60,7 +61,7 @@ void AnswerParser::PushByte(char byte, AnswerParts& out) {
   if (state_ == State::kCall) return PushToCall(byte, out);
   const std::string_view marker = Marker();
   if (!marker.empty() && byte == marker[matched_]) {
-    if (++matched_ == marker.size()) PassMarker();
+    if (++matched_ == marker.size()) PassMarker(out);
     return;
   }
 
@@ -106,12 +107,16 @@ void AnswerParser::PushToCall(char byte, AnswerParts& out) {
   }
 
   const std::string_view body = std::string_view(call_).substr(body_start_);
-  if (!nesting_.in_string() && body.ends_with(calls_.close)) EndCall(calls_.close.size(), out);
+  if (body_first_ == '<' && body.ends_with("<parameter=")) in_xml_value_ = true;
+  if (body.ends_with("</parameter>") || body.ends_with("</function>")) in_xml_value_ = false;
+  if (nesting_.in_string() || in_xml_value_) return;
+  if (body.ends_with(calls_.close)) EndCall(calls_.close.size(), out);
 }
 
-void AnswerParser::PassMarker() {
+void AnswerParser::PassMarker(AnswerParts& out) {
   matched_ = 0;
   if (state_ == State::kText) return StartCall(calls_.open);
+  ReleaseDraft(out);
   spaces_.clear();
   drops_spaces_ = true;
   if (state_ == State::kStart) {
@@ -135,6 +140,7 @@ void AnswerParser::StartCall(std::string_view marker) {
   body_first_ = 0;
   items_end_ = 0;
   nesting_ = {};
+  in_xml_value_ = false;
 }
 
 void AnswerParser::EndCall(size_t close_bytes, AnswerParts& out) {
@@ -164,11 +170,52 @@ void AnswerParser::AddCalls(std::vector<ToolCall> calls, AnswerParts& out) {
 }
 
 void AnswerParser::Write(std::string_view text, AnswerParts& out) {
-  std::string& field = state_ == State::kReasoning ? out.reasoning : out.text;
-  if (!std::exchange(drops_spaces_, false)) field += spaces_;
+  if (std::exchange(drops_spaces_, false)) spaces_.clear();
+  if (state_ == State::kReasoning) {
+    WriteReasoning(text, out);
+  } else {
+    out.text.append(spaces_).append(text);
+    has_text_ = true;
+  }
   spaces_.clear();
-  field += text;
-  has_text_ |= state_ != State::kReasoning;
+}
+
+void AnswerParser::WriteReasoning(std::string_view text, AnswerParts& out) {
+  const std::string_view open = form_.exact ? "" : calls_.open;
+  if (!draft_.empty()) {
+    const bool goes_on = draft_.size() >= open.size() ||
+                         (spaces_.empty() && open.substr(draft_.size()).starts_with(text));
+    if (goes_on) {
+      draft_.append(spaces_).append(text);
+      return;
+    }
+    ReleaseDraft(out);
+  }
+  if (!text.empty() && open.starts_with(text)) {
+    draft_gap_ = spaces_;
+    draft_ = text;
+  } else {
+    out.reasoning.append(spaces_).append(text);
+  }
+}
+
+void AnswerParser::ReleaseDraft(AnswerParts& out) {
+  out.reasoning.append(draft_gap_).append(draft_);
+  draft_gap_.clear();
+  draft_.clear();
+}
+
+// Qwen3.5 at times makes its calls without closing its reasoning first.
+void AnswerParser::FinishDraft(AnswerParts& out) {
+  AnswerParser parser(form_);
+  parser.state_ = State::kText;
+  AnswerParts parts;
+  parser.Push(draft_, parts);
+  parser.Finish(parts);
+  if (!parts.text.empty()) return ReleaseDraft(out);
+  draft_gap_.clear();
+  draft_.clear();
+  AddCalls(std::move(parts.tool_calls), out);
 }
 
 }  // namespace nibble

@@ -31,6 +31,7 @@ struct AnswerForm {
 
 // Sorts a streamed answer into reasoning, which can only come first, text and tool calls. The white
 // space around reasoning and calls is dropped. A call that cannot be read is text, markers and all.
+// Calls within the reasoning count only if the answer ends with them, and never closed it.
 //
 // It goes byte by byte, so it takes linear time, and how the answer is split changes nothing. Given
 // whole characters it gives whole characters. Not thread-safe.
@@ -53,7 +54,7 @@ class AnswerParser {
   void PushByte(char byte, AnswerParts& out);
   bool MayDrop(char space) const;
   void PushToCall(char byte, AnswerParts& out);
-  void PassMarker();
+  void PassMarker(AnswerParts& out);
   // Hands on the bytes that looked like the start of a marker.
   void GiveUpMarker(AnswerParts& out);
   void StartCall(std::string_view marker);
@@ -62,6 +63,11 @@ class AnswerParser {
   void AddCalls(std::vector<ToolCall> calls, AnswerParts& out);
   void EndCall(size_t close_bytes, AnswerParts& out);
   void Write(std::string_view text, AnswerParts& out);
+  void WriteReasoning(std::string_view text, AnswerParts& out);
+  // Hands on the draft as reasoning.
+  void ReleaseDraft(AnswerParts& out);
+  // The same, unless it is nothing but calls.
+  void FinishDraft(AnswerParts& out);
 
   const AnswerForm& form_;
   const CallSyntax calls_;  // Nothing if there are no tools.
@@ -77,6 +83,10 @@ class AnswerParser {
   char body_first_ = 0;   // The first byte of the body that is no white space.
   size_t items_end_ = 0;  // After the last whole item, if the body is an array.
   JsonNesting nesting_;
+  bool in_xml_value_ = false;
+
+  std::string draft_;      // The reasoning from a call's marker on, or the start of that marker.
+  std::string draft_gap_;  // The white space before it.
 };
 
 }  // namespace nibble

@@ -74,6 +74,19 @@ std::string TypedValue(std::string_view text, unsigned types) {
   return AsJsonString(text);
 }
 
+// Removes a parameter's value and its closing tag. Nothing in a value is escaped, so the tag counts
+// only where the call goes on after it.
+std::optional<std::string_view> TakeXmlValue(std::string_view& text) {
+  const char* const start = text.data();
+  while (const std::optional<std::string_view> part = TakeUntil(text, "</parameter>")) {
+    std::string_view rest = text;
+    if (Skip(rest, "<parameter=") || Skip(rest, "</function>")) {
+      return std::string_view(start, part->data() + part->size());
+    }
+  }
+  return std::nullopt;
+}
+
 // From after "<function=".
 ToolCall ReadXmlCall(std::string_view& text, const Tools& tools) {
   const auto tool = tools.find(TakeUntil(text, ">").value_or(""));
@@ -81,7 +94,7 @@ ToolCall ReadXmlCall(std::string_view& text, const Tools& tools) {
   std::string members;
   while (Skip(text, "<parameter=")) {
     const std::optional<std::string_view> key = TakeUntil(text, ">");
-    const std::optional<std::string_view> value = TakeUntil(text, "</parameter>");
+    const std::optional<std::string_view> value = TakeXmlValue(text);
     if (!key || !value) return {};
     const auto known = tool->second.types.find(*key);
     const unsigned types = known == tool->second.types.end() ? kAnyJson : known->second;

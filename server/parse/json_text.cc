@@ -54,7 +54,10 @@ bool IsJson(std::string_view text) {
 
 bool IsJsonObject(std::string_view text) { return Trimmed(text).starts_with('{') && IsJson(text); }
 
-std::string AsJsonString(std::string_view text) { return nlohmann::json(text).dump(); }
+std::string AsJsonString(std::string_view text) {
+  return nlohmann::json(text).dump(-1, ' ', /*ensure_ascii=*/false,
+                                   nlohmann::json::error_handler_t::replace);
+}
 
 std::vector<std::string_view> JsonItems(std::string_view value) {
   return value.starts_with('[') ? Split(value) : std::vector<std::string_view>();

@@ -26,7 +26,7 @@ class JsonNesting {
 std::string_view Trimmed(std::string_view text);
 bool IsJson(std::string_view text);
 bool IsJsonObject(std::string_view text);
-// `text` must be UTF-8.
+// In quotes, with U+FFFD for what is not UTF-8.
 std::string AsJsonString(std::string_view text);
 
 // These take a valid value without white space around it, or nothing, and give the same.

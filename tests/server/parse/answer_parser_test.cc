@@ -113,8 +113,31 @@ TEST(Calls, QwensXmlTakesItsTypesFromTheSchema) {
   EXPECT_EQ(arguments("code", "1"), R"(<f {"code": "1"}>)");
   EXPECT_EQ(arguments("maybe", "null"), R"(<f {"maybe": null}>)");
   EXPECT_EQ(arguments("loop", "1"), R"(<f {"loop": 1}>)");
+  EXPECT_EQ(arguments("maybe", "None"), R"(<f {"maybe": null}>)");
+  EXPECT_EQ(arguments("s", "None"), R"(<f {"s": "None"}>)");
+  EXPECT_EQ(arguments("s", ""), R"(<f {"s": ""}>)");
+  EXPECT_EQ(arguments("s", "<a><parameter>1</parameter>\n</a>"),
+            R"(<f {"s": "<a><parameter>1</parameter>\n</a>"}>)");
+  EXPECT_EQ(arguments("s", "End with </tool_call>."), R"(<f {"s": "End with </tool_call>."}>)");
   EXPECT_EQ(Parse(Form(kQwen), "<tool_call>\n<function=now>\n</function>\n</tool_call>"),
             "<now {}>");
+}
+
+TEST(Calls, WithinReasoningCountOnlyIfTheyEndTheAnswer) {
+  AnswerForm form = Form(kQwen);
+  form.in_reasoning = true;
+  const std::string call = "<tool_call>\n<function=now>\n</function>\n</tool_call>";
+  EXPECT_EQ(Parse(form, "Hm.\n\n" + call + "\n" + call + "\n"), "(Hm.)<now {}><now {}>");
+  EXPECT_EQ(Parse(form, call), "<now {}>");
+  EXPECT_EQ(Parse(form, "<tool <" + call), "(<tool <)<now {}>");
+  EXPECT_EQ(Parse(form, "Say " + call + "\n</think>\n\nNo."), "(Say " + call + ")No.");
+  for (const std::string& reasoning : std::vector<std::string>{
+           "Say " + call + " or not", "A <tool_call>", "A <tool", "A <tool _call>"}) {
+    EXPECT_EQ(Parse(form, reasoning), "(" + reasoning + ")");
+    EXPECT_EQ(Parse(form, reasoning + "</think>"), "(" + reasoning + ")");
+  }
+  form.tools.clear();
+  EXPECT_EQ(Parse(form, call), "(" + call + ")");
 }
 
 TEST(Calls, Llama3) {
@@ -240,6 +263,8 @@ TEST(AnswerParser, LosesNothingOfRandomAnswersWithoutCallsOrReasoning) {
       std::string answer;
       for (int i = 1 + random() % 12; i > 0; --i) answer += pieces[random() % pieces.size()];
       ASSERT_EQ(Parse(form, answer), answer) << family;
+      if (family != kQwen) continue;
+      ASSERT_EQ(Parse(form, "<think>A" + answer + "."), "(A" + answer + ".)");
     }
   }
 }
