@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/status.h"
+#include "server/log/log.h"
 
 namespace nibble {
 
@@ -132,7 +133,7 @@ void Session::Route() {
                                       : head.path == route.first;
   });
   if (route_ == site.routes.end()) {
-    std::string message = "not found; this port serves";
+    std::string message = Quoted(head.path) + " is not found; this port serves";
     for (const auto& [path, handler] : site.routes) absl::StrAppend(&message, " ", path);
     return RefuseEarly(site.refusal(404, message));
   }

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "server/openai/json.h"
+#include "server/parse/json_text.h"
 
 namespace nibble::openai {
 namespace {
@@ -14,9 +15,9 @@ std::string Identity(const Request& request, const ServedModel& model, std::stri
   const char* chat_object = request.stream ? "chat.completion.chunk" : "chat.completion";
   const std::string& name = request.settings.model;
   return absl::StrFormat(R"("id":%s,"object":"%s","created":%d,"model":%s)",
-                         JsonString(absl::StrCat(chat ? "chatcmpl-" : "cmpl-", Text(id))),
+                         AsJsonString(absl::StrCat(chat ? "chatcmpl-" : "cmpl-", Text(id))),
                          chat ? chat_object : "text_completion", std::time(nullptr),
-                         JsonString(name.empty() ? model.names.front() : name));
+                         AsJsonString(name.empty() ? model.names.front() : name));
 }
 
 std::string UsageJson(const Usage& usage) {

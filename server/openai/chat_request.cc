@@ -6,6 +6,7 @@
 
 #include "server/log/log.h"
 #include "server/openai/json.h"
+#include "server/parse/json_text.h"
 
 namespace nibble::openai {
 namespace {
@@ -19,15 +20,18 @@ absl::StatusOr<JsonNode> FunctionOf(const JsonNode& node) {
 
 absl::Status ReadContent(const JsonNode& node, ChatMessage& message) {
   if (!node.present()) return absl::OkStatus();
+  RETURN_IF_ERROR(RefuseMedia(node));
   if (node.is_string()) return Fields::Assign(node, message.content.emplace<std::string>());
   if (!node.is_array()) return node.Error("must be a string or a list of parts");
   auto& texts = message.content.emplace<ChatMessage::Parts>();
   ASSIGN_OR_RETURN(const std::vector<JsonNode> parts, node.Items());
   for (const JsonNode& part : parts) {
+    if (!part["type"].present()) RETURN_IF_ERROR(RefuseMedia(part));
     ASSIGN_OR_RETURN(const std::string type, part["type"].Get<std::string>());
     if (type != "text" && type != "refusal") {
       return Unsupported(part["type"], "is ", Quoted(type), ", but only text is supported");
     }
+    RETURN_IF_ERROR(RefuseMedia(part));
     RETURN_IF_ERROR(Fields::Assign(part[type], texts.emplace_back()));
   }
   return absl::OkStatus();
@@ -57,8 +61,9 @@ absl::StatusOr<ChatMessage> ReadMessage(const JsonNode& node) {
   for (const JsonNode& call : calls) {
     ASSIGN_OR_RETURN(message.tool_calls.emplace_back(), ReadToolCall(call));
   }
-  for (const char* key : {"audio", "function_call"}) {
-    if (node[key].present()) return Unsupported(node[key], "is not supported");
+  RETURN_IF_ERROR(RefuseMedia(node));
+  if (const JsonNode call = node["function_call"]; call.present()) {
+    return Unsupported(call, "is not supported");
   }
   return message;
 }
@@ -88,7 +93,7 @@ absl::StatusOr<std::string> ReadTemplateArguments(Fields& fields) {
   fields.Read("reasoning_effort", effort);
   if (effort.empty()) return given;
   // Templates know it by one name or the other. The caller's own arguments come last, and so win.
-  return absl::StrCat(R"({"reasoning_effort":)", JsonString(effort), R"(,"enable_thinking":)",
+  return absl::StrCat(R"({"reasoning_effort":)", AsJsonString(effort), R"(,"enable_thinking":)",
                       effort == "none" ? "false" : "true", given == "{}" ? "" : ",",
                       given.substr(1));
 }

@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_format.h"
 #include "server/openai/json.h"
+#include "server/parse/json_text.h"
 #include "server/text/decoder.h"
 #include "server/text/detokenizer.h"
 #include "server/text/utf8.h"
@@ -34,10 +35,10 @@ std::string LogprobJson(float logprob) {
 std::string TokenJson(TokenId token, const ServedModel& model) {
   const std::string_view piece = model.Piece(token);
   if (piece.empty()) return absl::StrCat(R"("token_id:)", token, R"(")");
-  if (ValidUtf8Bytes(piece) == piece.size()) return JsonString(piece);
+  if (ValidUtf8Bytes(piece) == piece.size()) return AsJsonString(piece);
   std::string name = "bytes:";
   for (const unsigned char byte : piece) absl::StrAppendFormat(&name, R"(\x%02x)", byte);
-  return JsonString(name);
+  return AsJsonString(name);
 }
 
 int64_t CountCharacters(std::string_view text) {
@@ -62,9 +63,9 @@ class ChatChoice final : public Choice {
     std::string message = std::exchange(has_role_, true) ? "" : R"("role":"assistant",)";
     const bool has_content =
         !part.content.empty() || (part.reasoning.empty() && part.calls.empty());
-    absl::StrAppend(&message, R"("content":)", has_content ? JsonString(part.content) : "null");
+    absl::StrAppend(&message, R"("content":)", has_content ? AsJsonString(part.content) : "null");
     if (!part.reasoning.empty()) {  // Clients differ in which name they read.
-      const std::string text = JsonString(part.reasoning);
+      const std::string text = AsJsonString(part.reasoning);
       absl::StrAppend(&message, R"(,"reasoning":)", text, R"(,"reasoning_content":)", text);
     }
     if (!part.calls.empty()) absl::StrAppend(&message, R"(,"tool_calls":[)", part.calls, "]");
@@ -89,7 +90,8 @@ class ChatChoice final : public Choice {
   std::string CallJson(const ToolCall& call) {
     return absl::StrFormat(R"({%s"id":%s,"type":"function","function":{"name":%s,"arguments":%s}})",
                            request_.stream ? absl::StrCat(R"("index":)", calls_++, ",") : "",
-                           JsonString(call.id), JsonString(call.name), JsonString(call.arguments));
+                           AsJsonString(call.id), AsJsonString(call.name),
+                           AsJsonString(call.arguments));
   }
 
   std::string ScoreMembers(TokenId token, float logprob) const {
@@ -136,7 +138,7 @@ class TextChoice final : public Choice {
         R"({"tokens":[%s],"token_logprobs":[%s],"top_logprobs":[%s],"text_offset":[%s]})",
         part.tokens, part.logprobs, part.tops, part.offsets);
     return absl::StrFormat(R"({"index":%d,"text":%s,"logprobs":%s,"finish_reason":%s})", index_,
-                           JsonString(part.text), request_.settings.logprobs ? logprobs : "null",
+                           AsJsonString(part.text), request_.settings.logprobs ? logprobs : "null",
                            finish_reason_);
   }
 

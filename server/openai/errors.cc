@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "server/openai/json.h"
+#include "server/parse/json_text.h"
 
 namespace nibble::openai {
 
@@ -16,8 +17,8 @@ HttpResponse ErrorResponse(int status, std::string_view message, std::string_vie
                      : status == 429 ? "rate_limit_error"
                                      : "invalid_request_error";
   HttpResponse response = JsonResponse(
-      absl::StrCat(R"({"error":{"message":)", JsonString(message), R"(,"type":")", type,
-                   R"(","param":null,"code":)", code.empty() ? "null" : JsonString(code), "}}"),
+      absl::StrCat(R"({"error":{"message":)", AsJsonString(message), R"(,"type":")", type,
+                   R"(","param":null,"code":)", code.empty() ? "null" : AsJsonString(code), "}}"),
       status);
   if (status == 401) response.headers.emplace("WWW-Authenticate", "Bearer");
   if (status == 429) response.headers.emplace("Retry-After", "1");

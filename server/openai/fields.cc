@@ -52,4 +52,16 @@ absl::Status Fields::CheckRest() const {
   return absl::OkStatus();
 }
 
+absl::Status RefuseMedia(const JsonNode& node) {
+  if (!node.is_object()) return absl::OkStatus();
+  for (const char* key :
+       {"image", "images", "image_url", "audio", "audios", "audio_url", "input_audio", "video",
+        "videos", "video_url", "file", "multi_modal_data"}) {
+    const JsonNode media = node[key];
+    if (!media.present() || Equals(media, "[]")) continue;
+    return Unsupported(media, "is given, but only text is supported");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace nibble::openai

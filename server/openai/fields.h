@@ -64,4 +64,7 @@ absl::Status Unsupported(const JsonNode& node, const Pieces&... pieces) {
   return absl::UnimplementedError(node.Error(pieces...).message());
 }
 
+// Refuses by name an object, such as a message or a part, with a key that clients put media under.
+absl::Status RefuseMedia(const JsonNode& node);
+
 }  // namespace nibble::openai

@@ -4,6 +4,8 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "server/parse/json_text.h"
+
 namespace nibble::openai {
 namespace {
 
@@ -26,7 +28,7 @@ class Respeller final : public json::json_sax_t {
   bool number_integer(int64_t value) override { return Value(absl::StrCat(value)); }
   bool number_unsigned(uint64_t value) override { return Value(absl::StrCat(value)); }
   bool number_float(double, const std::string& spelling) override { return Value(spelling); }
-  bool string(std::string& value) override { return Value(JsonString(value)); }
+  bool string(std::string& value) override { return Value(AsJsonString(value)); }
   bool binary(json::binary_t&) override { return false; }  // Text has none.
   bool start_object(size_t) override { return Open("{"); }
   bool start_array(size_t) override { return Open("["); }
@@ -35,7 +37,7 @@ class Respeller final : public json::json_sax_t {
 
   bool key(std::string& name) override {
     Separate();
-    absl::StrAppend(&text_, JsonString(name), ":");
+    absl::StrAppend(&text_, AsJsonString(name), ":");
     after_ordered_key_ = std::ranges::count(kOrderedKeys, name) > 0;
     return true;
   }
@@ -75,7 +77,7 @@ class Respeller final : public json::json_sax_t {
   bool Close(char bracket) {
     text_ += bracket;
     if (depth_-- == ordered_depth_) {
-      text_.replace(ordered_start_, text_.npos, JsonString(text_.substr(ordered_start_)));
+      text_.replace(ordered_start_, text_.npos, AsJsonString(text_.substr(ordered_start_)));
       ordered_depth_ = 0;
     }
     return true;
@@ -110,10 +112,6 @@ absl::StatusOr<std::string> JsonText(const JsonNode& node, const char* expected)
 std::string Dump(const JsonNode& node) { return node.raw().dump(); }
 
 bool Equals(const JsonNode& node, std::string_view text) { return node.raw() == json::parse(text); }
-
-std::string JsonString(std::string_view text) {
-  return json(text).dump(-1, ' ', /*ensure_ascii=*/false, json::error_handler_t::replace);
-}
 
 void AppendItems(std::string& items, std::string_view more) {
   if (!items.empty() && !more.empty()) items += ',';

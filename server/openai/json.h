@@ -22,8 +22,6 @@ std::string Dump(const JsonNode& node);
 // Whether the node has the value that `json` spells.
 bool Equals(const JsonNode& node, std::string_view json);
 
-// In quotes, with U+FFFD for what is not UTF-8.
-std::string JsonString(std::string_view text);
 // Adds to the comma-separated items of a list or an object.
 void AppendItems(std::string& items, std::string_view more);
 

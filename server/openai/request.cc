@@ -107,9 +107,11 @@ absl::Status ReadStreaming(Fields& fields, Request& request) {
 
 // Text or token ids, or a list of either.
 absl::StatusOr<std::vector<Prompt>> ReadPrompts(const JsonNode& node, int n) {
+  RETURN_IF_ERROR(RefuseMedia(node));
   std::vector<JsonNode> nodes{node};
   if (node.is_array()) {
     ASSIGN_OR_RETURN(std::vector<JsonNode> items, node.Items());
+    for (const JsonNode& item : items) RETURN_IF_ERROR(RefuseMedia(item));
     if (!items.empty() && (items[0].is_string() || items[0].is_array())) nodes = std::move(items);
   }
   if (const int most = std::max(kMaxTotalChoices / std::max(n, 1), 1); std::ssize(nodes) > most) {

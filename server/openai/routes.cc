@@ -9,6 +9,7 @@
 #include "server/openai/call.h"
 #include "server/openai/errors.h"
 #include "server/openai/json.h"
+#include "server/parse/json_text.h"
 
 namespace nibble::openai {
 namespace {
@@ -20,7 +21,7 @@ absl::StatusOr<std::string> DescribeModels(const Generator& generator, std::stri
   const auto describe = [&](std::string_view id) {
     return absl::StrFormat(
         R"({"id":%s,"object":"model","created":%d,"owned_by":"nibble","max_model_len":%d})",
-        JsonString(id), created, model->backend->capacity().max_context);
+        AsJsonString(id), created, model->backend->capacity().max_context);
   };
   if (!name.empty()) {
     if (model->Find(name).ok()) return describe(name);

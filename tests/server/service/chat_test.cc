@@ -1,4 +1,6 @@
 // Conversations from end to end: the template, the parsers and the grammar together.
+#include <google/protobuf/unknown_field_set.h>
+
 #include <string>
 #include <vector>
 
@@ -7,7 +9,9 @@
 namespace nibble::test {
 namespace {
 
+using ::testing::AllOf;
 using ::testing::ElementsAreArray;
+using ::testing::HasSubstr;
 
 // It knows of Qwen's markers, which here are plain bytes.
 constexpr char kTemplate[] = R"({# <think> <tool_call> #}{{ '<s>' }}
@@ -16,6 +20,11 @@ constexpr char kTemplate[] = R"({# <think> <tool_call> #}{{ '<s>' }}
 {{ m.content }}<end>
 {%- endfor %}
 {% if opens %}<think>{% endif %})";
+// As Qwen3.5's ends: within the reasoning, or after an empty one.
+constexpr char kThinkingTemplate[] = R"({# <tool_call> #}{{ messages[0].content }}
+{{- '<think>\n\n</think>\n\n' if enable_thinking is false else '<think>\n' }})";
+constexpr char kXmlCall[] =
+    "<tool_call>\n<function=f>\n<parameter=n>\nTrue\n</parameter>\n</function>\n</tool_call>";
 constexpr char kQuestion[] = R"(messages {role: "user" content: "Hi"})";
 constexpr char kTool[] = R"(tools {name: "f" parameters_json:
     '{"properties": {"n": {"type": "boolean"}}, "required": ["n"]}'})";
@@ -62,7 +71,7 @@ TEST_F(Chat, ARefusalHasTheTemplatesWordsOnBothPorts) {
   EXPECT_THAT(reply.status, FailsWith("No critics"));
   const HttpReply http = Post(kChat, R"({"messages": [{"role": "critic"}], "stream": true})");
   EXPECT_EQ(http.status, 400);
-  EXPECT_THAT(http.body, ::testing::HasSubstr("No critics"));
+  EXPECT_THAT(http.body, HasSubstr("No critics"));
   EXPECT_TRUE(AwaitRequests("refused", 2));
 }
 
@@ -85,6 +94,120 @@ TEST_F(Chat, ReasoningAndCallsHaveTheirOwnFields) {
   EXPECT_EQ(TextAt(choice, "message.content"), "Sure.");
   EXPECT_EQ(TextAt(choice, "message.tool_calls.0.function.name"), "f");
   EXPECT_EQ(TextAt(choice, "finish_reason"), "tool_calls");
+}
+
+TEST_F(Chat, XmlCallsFollowReasoningThatThePromptOpened) {
+  chat_template_ = kThinkingTemplate;
+  Start();
+  for (const char* end : {"\n</think>\n\n", "\n\n"}) {
+    Say(absl::StrCat("Hm.", end, kXmlCall, "\n", kXmlCall));
+    const v1::GenerateResponse answer = Ask(kTool);
+    EXPECT_EQ(answer.reasoning(), "Hm.");
+    EXPECT_EQ(answer.text(), "");
+    ASSERT_EQ(answer.tool_calls_size(), 2);
+    EXPECT_EQ(answer.tool_calls(1).arguments_json(), R"({"n": true})");
+    EXPECT_EQ(answer.finish_reason(), v1::FINISH_REASON_TOOL_CALLS);
+    EXPECT_EQ(Ask(absl::StrCat(kTool, "parallel_tool_calls: false")).tool_calls_size(), 1);
+  }
+}
+
+TEST_F(Chat, WithoutThinkingAnXmlCallStreamsAfterTheText) {
+  chat_template_ = kThinkingTemplate;
+  Start();
+  Say(absl::StrCat("Sure.\n\n", kXmlCall));
+  std::string text, arguments, finish;
+  for (const JsonNode& event : Events(kChat, R"("messages": [{"role": "user", "content": "Hi"}],
+      "reasoning_effort": "none", "tools": [{"type": "function", "function": {"name": "f",
+      "parameters": {"properties": {"n": {"type": "string"}}}}}])")) {
+    const JsonNode choice = At(event, "choices.0"), delta = choice["delta"];
+    EXPECT_FALSE(delta["reasoning"].present());
+    text += delta["content"].GetOr<std::string>("").value();
+    if (delta["tool_calls"].present())
+      arguments += TextAt(delta, "tool_calls.0.function.arguments");
+    finish += choice["finish_reason"].GetOr<std::string>("").value();
+  }
+  EXPECT_EQ(text, "Sure.");
+  EXPECT_EQ(arguments, R"({"n": "True"})");
+  EXPECT_EQ(finish, "tool_calls");
+}
+
+TEST_F(Chat, ToolChoiceHoldsWhetherThePromptOpensOrClosesTheReasoning) {
+  chat_template_ = kThinkingTemplate;
+  Start();
+  const std::string unthinking = R"( template_arguments_json: '{"enable_thinking": false}')";
+  for (const char* choice : {R"(tool_choice {name: "f"})",
+                             "tool_choice {mode: MODE_REQUIRED} parallel_tool_calls: false"}) {
+    Say(absl::StrCat("Hm.\n</think>\n\n", kXmlCall));
+    for (const bool thinks : {true, false}) {
+      const v1::GenerateResponse answer =
+          Ask(absl::StrCat(kTool, choice, thinks ? "" : unthinking));
+      EXPECT_EQ(answer.reasoning(), thinks ? "Hm." : "");
+      EXPECT_EQ(answer.text(), "");
+      ASSERT_EQ(answer.tool_calls_size(), 1);
+      EXPECT_EQ(answer.tool_calls(0).name(), "f");
+    }
+  }
+  EXPECT_EQ(Ask(absl::StrCat(kTool, "tool_choice {mode: MODE_NONE}")).text(), kXmlCall);
+}
+
+TEST_F(Chat, MediaAreRefusedByNameOnEveryRoute) {
+  Start();
+  const auto expect_refusal = [&](const char* path, const std::string& fields,
+                                  const std::string& name) {
+    for (const char* stream : {"true", "false"}) {
+      const HttpReply reply = Post(path, absl::StrCat("{", fields, R"(, "stream": )", stream, "}"));
+      EXPECT_EQ(reply.status, 400) << fields;
+      EXPECT_THAT(reply.body, AllOf(HasSubstr(name), HasSubstr("unsupported_parameter")));
+    }
+  };
+  for (const char* role : {"system", "user", "assistant", "tool"}) {
+    const auto message = [&](const std::string& members) {
+      return absl::StrCat(R"("messages": [{"role": ")", role, "\", ", members, "}]");
+    };
+    for (const std::string kind : {"image", "image_url", "audio", "audio_url", "input_audio",
+                                   "video", "video_url", "file"}) {
+      const std::string media = "\"" + kind + R"(": {"url": "data:,"})";
+      const std::string typed = R"({"type": ")" + kind + "\", " + media + "}";
+      expect_refusal(kChat,
+                     message(R"("content": [{"type": "text", "text": "Hi"}, )" + typed + "]"),
+                     R"(messages[0].content[1].type is \")" + kind);
+      expect_refusal(kChat, message(R"("content": [{)" + media + "}]"), "content[0]." + kind);
+      expect_refusal(kChat, message(R"("content": [{"type": "text", "text": "", )" + media + "}]"),
+                     "content[0]." + kind);
+      expect_refusal(kChat, message(R"("content": )" + typed), "content." + kind);
+      expect_refusal(kChat, message(R"("content": "Hi", )" + media), "messages[0]." + kind);
+    }
+    expect_refusal(kChat, message(R"("content": "Hi", "images": ["AA=="])"), "messages[0].images");
+  }
+  expect_refusal(kCompletions, R"("prompt": "Hi", "multi_modal_data": {"image": "AA=="})",
+                 "multi_modal_data");
+  expect_refusal(kCompletions, R"("prompt": {"multi_modal_data": {}})", "prompt.multi_modal_data");
+  expect_refusal(kCompletions, R"("prompt": ["Hi", {"video_url": {}}])", "prompt[1].video_url");
+  expect_refusal(kCompletions, R"("prompt": "Hi", "images": ["AA=="])", "images");
+  for (const std::string path : {"/v1/audio/transcriptions", "/v1/images/edits"}) {
+    const HttpReply reply = Post(path, "{}");
+    EXPECT_EQ(reply.status, 404);
+    EXPECT_THAT(reply.body, HasSubstr(path));
+  }
+  Whole(kChat, R"("messages": [{"role": "user", "content": "Hi", "images": [], "audio": null}],
+                  "max_tokens": 1)");
+}
+
+// Message has no field for media, so they could come only in a later release's.
+TEST_F(Chat, NoRpcDropsAPartOfAMessage) {
+  Start();
+  v1::GenerateRequest generate = Request(absl::StrCat("chat {", kQuestion, "}"));
+  v1::Message& message = *generate.mutable_chat()->mutable_messages(0);
+  message.GetReflection()->MutableUnknownFields(&message)->AddLengthDelimited(99, "an image");
+  v1::TokenizeRequest tokenize;
+  *tokenize.mutable_chat() = generate.chat();
+  v1::TokenizeResponse response;
+  grpc::ClientContext context;
+  for (const absl::Status& status : {Generate(generate).status, GenerateStream(generate).status,
+                                     FromGrpc(stub_->Tokenize(&context, tokenize, &response))}) {
+    EXPECT_THAT(status, HasCode(absl::StatusCode::kUnimplemented));
+    EXPECT_THAT(status, FailsWith("field number 99 of nibble.v1.Message"));
+  }
 }
 
 TEST_F(Chat, ACallThatDoesNotParseOrIsNotWantedIsText) {
