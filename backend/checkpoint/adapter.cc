@@ -126,8 +126,8 @@ class Adapter::Reader {
     const auto [rank, scale] = config_.Of(std::string(absl::StripPrefix(module, kPeftPrefix)));
     if (rank > kMaxRank)
       return tensor.Error("has a rank of ", rank, ", above ", kMaxRank, kMergeInstead);
-    if (matrix.rows % kLowRankAlignment != 0 || matrix.columns % kLowRankAlignment != 0) {
-      return tensor.Error("adapts a matrix whose sides are not multiples of ", kLowRankAlignment,
+    if (matrix.columns % kLowRankAlignment != 0) {
+      return tensor.Error("adapts a matrix whose columns are not a multiple of ", kLowRankAlignment,
                           kMergeInstead);
     }
     LowRankSource& source = adapter_.low_ranks_[matrix.name];

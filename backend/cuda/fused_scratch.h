@@ -15,8 +15,12 @@ struct FusedScratch {
     size_t qkv_width = 0, widest = spec.hidden_size;
     for (const LayerSpec& layer : spec.layers) {
       const AttentionLayerSpec& a = layer.attention;
-      const size_t heads = size_t{1} * (a.query_heads + 2 * a.kv_heads) * a.head_dim;
-      if (a.query_norm) qkv_width = std::max(qkv_width, heads);
+      size_t heads = a.query.weight.rows + size_t{2} * a.kv_heads * a.head_dim;
+      if (layer.recurrence) {
+        const RecurrentHeads& r = layer.recurrence->heads;
+        heads = r.channels() + r.value_width() + 2 * r.value_heads;
+      }
+      if (a.query_norm || layer.recurrence) qkv_width = std::max(qkv_width, heads);
       widest = std::max({widest, heads, size_t{2} * layer.feed_forward.width});
     }
     RETURN_IF_ERROR(allocate(scaled, tokens * spec.hidden_size));
@@ -27,7 +31,7 @@ struct FusedScratch {
 
   Array<Bf16> scaled;
   Array<float> squares;
-  Array<Bf16> qkv;    // For layers with per-head norms.
+  Array<Bf16> qkv;    // For layers with per-head norms, and recurrent ones.
   Array<Bf16> terms;  // Adapters' part of a projection.
 };
 

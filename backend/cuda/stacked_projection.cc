@@ -40,7 +40,14 @@ absl::StatusOr<std::vector<float>> BiasOf(const ProjectionStack& parts, cuda::Ro
 absl::StatusOr<bool> StackedProjection::CanLoad(const ProjectionStack& parts,
                                                 const Loader& loader) {
   ASSIGN_OR_RETURN(const auto sources, SourcesOf(parts, loader.weights()));
-  return cuda::CanStack(sources);
+  bool adapted = false, ragged = false;
+  int rows = 0;
+  for (const ProjectionSpec* part : parts) {
+    adapted |= loader.IsAdapted(part->weight);
+    ragged |= part->weight.rows % 8 != 0;
+    rows += part->weight.rows;
+  }
+  return cuda::CanStack(sources) && !(adapted && (ragged || rows % cuda::kTileRows != 0));
 }
 
 absl::StatusOr<StackedProjection> StackedProjection::Load(const ProjectionStack& parts,

@@ -13,7 +13,8 @@ using ProjectionStack = std::vector<const ProjectionSpec*>;
 // Projections of one input, loaded as one matrix and one bias.
 class StackedProjection {
  public:
-  // False if their formats, or the orders of their columns, differ.
+  // False if their formats or the orders of their columns differ, or if they have adapters and
+  // ragged rows.
   static absl::StatusOr<bool> CanLoad(const ProjectionStack& parts, const Loader& loader);
   static absl::StatusOr<StackedProjection> Load(const ProjectionStack& parts, cuda::RowOrder order,
                                                 Loader& loader);

@@ -12,11 +12,19 @@ struct AttentionBlock final : Block {
     Device& device = pass.device;
     const LayerCache& cache = pass.caches[index];
     const std::span<Bf16> hidden = pass.scratch.hidden.first(pass.residual.size());
-    const std::span<Bf16> q = Take(pass.scratch.query, pass.tokens, query.rows());
+    const std::span<Bf16> q =
+        Take(pass.scratch.query, pass.tokens, spec.query_heads * spec.head_dim);
     const std::span<Bf16> attended = pass.scratch.attended.first(q.size());
 
     RETURN_IF_ERROR(norm.Run(device, pass.residual, hidden));
-    RETURN_IF_ERROR(query.Run(pass, hidden, q));
+    const std::span<Bf16> with_gates =
+        Take(pass.scratch.gate, pass.tokens, spec.gated ? query.rows() : 0);
+    RETURN_IF_ERROR(query.Run(pass, hidden, spec.gated ? with_gates : q));
+    if (spec.gated) {
+      const int heads = pass.tokens * spec.query_heads;
+      RETURN_IF_ERROR(Execute(device, GatherParams{2 * heads, heads, spec.head_dim},
+                              GatherBuffers{with_gates, even_rows.first(heads), q}));
+    }
     RETURN_IF_ERROR(NormAndRotate(pass, query_norm, spec.query_heads, q));
     if (!spec.cache_layer) RETURN_IF_ERROR(Append(pass, hidden, cache));
     const AttentionParams attention{.tokens = pass.tokens,
@@ -30,6 +38,7 @@ struct AttentionBlock final : Block {
                                     .chained = pass.chained};
     RETURN_IF_ERROR(Execute(device, attention,
                             AttentionBuffers{q, cache.data, cache.rows, cache.pages, attended}));
+    if (spec.gated) RETURN_IF_ERROR(GateHeads(pass, spec, with_gates, query.rows(), attended));
     RETURN_IF_ERROR(output.Run(pass, attended, hidden));
     RETURN_IF_ERROR(Normalize(device, post_norm, hidden));
     return Add(pass, hidden, pass.residual, residual_scale);
@@ -67,6 +76,7 @@ struct AttentionBlock final : Block {
   Projection query, key, value, output;
   std::optional<Norm> query_norm, key_norm, value_norm, post_norm;
   Array<uint64_t> turns;
+  Array<int32_t> even_rows;  // Those of the queries, among their gates.
 };
 
 }  // namespace
@@ -94,6 +104,9 @@ absl::StatusOr<std::unique_ptr<Block>> MakeAttentionBlock(const ModelSpec& spec,
   }
   ASSIGN_OR_RETURN(block->post_norm, LoadNorm(attention.post_norm, loader));
   ASSIGN_OR_RETURN(block->turns, loader.LoadTurns(attention.rotation));
+  if (attention.gated) {
+    ASSIGN_OR_RETURN(block->even_rows, loader.LoadEveryNth(0, 2, attention.query_heads));
+  }
   return block;
 }
 

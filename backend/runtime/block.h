@@ -12,6 +12,7 @@
 #include "backend/runtime/loader.h"
 #include "backend/runtime/scratch.h"
 #include "kernels/spec/device.h"
+#include "kernels/spec/recurrence.h"
 
 namespace nibble {
 
@@ -37,6 +38,16 @@ struct LayerCache {
   std::span<const int32_t> pages;      // [Limits::page_entries]; the rows' part is valid
 };
 
+// The recurrent layers' states, and where one step's rows have theirs. The spans are device memory.
+// A row of several decode tokens has one RecurrentRow with them all, and padding for the rest.
+struct States {
+  StatePool pool{};
+  std::span<std::byte> data;           // [pool.bytes()]: the memory of every LayerCache too
+  std::span<const RecurrentRow> rows;  // [rows]
+  std::span<const int32_t> pages;      // As LayerCache::pages.
+  std::span<const int> first_cells;    // By layer, in host memory: RecurrenceParams::first_cell.
+};
+
 // One step's geometry. The spans are device memory, which the host must not read.
 //
 // Decode rows come first: row i < decode_rows is token i. In a recorded step all rows are decode
@@ -55,6 +66,7 @@ struct Pass {
   // By layer; one that uses an earlier layer's keys and values has that layer's entry. A block must
   // keep nothing of it from one Run to the next.
   std::span<const LayerCache> caches;
+  States states;         // Empty without recurrent layers, whose entries in `caches` are empty too.
   bool chained = false;  // As AttentionParams::chained.
 
   // Both are empty if no token has an adapter. Otherwise each token but padding is in one group.

@@ -70,6 +70,20 @@ absl::Status TakeRows(const Pass& pass, int adapter, std::span<const int32_t> so
                  TakeRowsBuffers{x, pass.adapters, sources, y});
 }
 
+absl::Status GateHeads(const Pass& pass, const AttentionLayerSpec& spec,
+                       std::span<const Bf16> queries, int pitch, std::span<Bf16> y) {
+  const SigmoidGateParams params{pass.tokens, spec.query_heads,  spec.head_dim,
+                                 pitch,       2 * spec.head_dim, 1};
+  return Execute(pass.device, params,
+                 SigmoidGateBuffers{queries.subspan(spec.head_dim, params.gate_elements()), y});
+}
+
+absl::Status GateTokens(const Pass& pass, std::span<const Bf16> gates, std::span<Bf16> y) {
+  const auto columns = static_cast<int>(y.size() / pass.tokens);
+  return Execute(pass.device, SigmoidGateParams{pass.tokens, 1, columns, 1, 0, 0},
+                 SigmoidGateBuffers{gates, y});
+}
+
 absl::Status Add(const Pass& pass, std::span<const Bf16> x, std::span<Bf16> y, float x_scale,
                  float scale) {
   const auto columns = static_cast<int>(y.size() / pass.tokens);

@@ -62,6 +62,14 @@ class Projection {
 absl::Status TakeRows(const Pass& pass, int adapter, std::span<const int32_t> sources,
                       std::span<const std::byte> x, std::span<std::byte> y);
 
+// Multiplies attention's result by its gates. `queries` starts with the first token's result of
+// spec.query, and has one every `pitch` elements.
+absl::Status GateHeads(const Pass& pass, const AttentionLayerSpec& spec,
+                       std::span<const Bf16> queries, int pitch, std::span<Bf16> y);
+
+// Multiplies each token's row of y by the sigmoid of its one gate.
+absl::Status GateTokens(const Pass& pass, std::span<const Bf16> gates, std::span<Bf16> y);
+
 // y = (y + x_scale * x) * scale, with a row for each of the pass's tokens.
 absl::Status Add(const Pass& pass, std::span<const Bf16> x, std::span<Bf16> y, float x_scale = 1,
                  float scale = 1);

@@ -17,6 +17,9 @@ struct DenseBranch {
     ASSIGN_OR_RETURN(gate, Projection::Load(spec.gate, loader));
     ASSIGN_OR_RETURN(up, Projection::Load(spec.up, loader));
     ASSIGN_OR_RETURN(down, Projection::Load(spec.down, loader));
+    if (spec.output_gate) {
+      ASSIGN_OR_RETURN(output_gate, Projection::Load(*spec.output_gate, loader));
+    }
     ASSIGN_OR_RETURN(post_norm, LoadNorm(spec.post_norm, loader));
     return absl::OkStatus();
   }
@@ -32,7 +35,10 @@ struct DenseBranch {
     RETURN_IF_ERROR(up.Run(pass, hidden, ups));
     RETURN_IF_ERROR(Execute(device, GatedActivationParams{pass.tokens, gate.rows(), activation},
                             GatedActivationBuffers{gates, ups, gates}));
+    const std::span<Bf16> factors = ups.first(pass.tokens);
+    if (output_gate) RETURN_IF_ERROR(output_gate->Run(pass, hidden, factors));
     RETURN_IF_ERROR(down.Run(pass, gates, hidden));
+    if (output_gate) RETURN_IF_ERROR(GateTokens(pass, factors, hidden));
     RETURN_IF_ERROR(Normalize(device, post_norm, hidden));
     return hidden;
   }
@@ -40,6 +46,7 @@ struct DenseBranch {
   Activation activation = Activation::kSilu;
   Norm norm;
   Projection gate, up, down;
+  std::optional<Projection> output_gate;
   std::optional<Norm> post_norm;
 };
 
@@ -86,16 +93,14 @@ struct MixtureBranch {
 };
 
 struct InputBranch {
-  absl::Status Load(const ModelSpec& model, int index, int max_tokens, Loader& loader) {
+  absl::Status Load(const ModelSpec& model, int index, Loader& loader) {
     const LayerInputSpec& spec = *model.layers[index].input;
     layers = static_cast<int>(model.layers.size());
     activation = spec.activation;
     ASSIGN_OR_RETURN(gate, Projection::Load(spec.gate, loader));
     ASSIGN_OR_RETURN(output, Projection::Load(spec.output, loader));
     ASSIGN_OR_RETURN(post_norm, Norm::Load(spec.post_norm, loader));
-    std::vector<int32_t> rows(max_tokens);
-    for (int token = 0; token < max_tokens; ++token) rows[token] = token * layers + index;
-    ASSIGN_OR_RETURN(own_rows, loader.device().CopyOf<int32_t>(rows));
+    ASSIGN_OR_RETURN(own_rows, loader.LoadEveryNth(index, layers));
     return absl::OkStatus();
   }
 
@@ -146,16 +151,16 @@ struct FeedForwardBlock final : Block {
   float residual_scale = 1, output_scale = 1;
 };
 
-// Whether the layer ends by adding its one branch as it is.
+// Whether the layer ends by adding its branches as they are.
 bool HasSimpleEnd(const LayerSpec& layer) {
-  return layer.has_feed_forward() != layer.mixture.has_value() && !layer.input &&
+  return !layer.joint_norm && !layer.feed_forward.post_norm && !layer.input &&
          layer.residual_scale == 1 && !layer.output_scale;
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Block>> MakeFeedForwardBlock(const ModelSpec& spec, int index,
-                                                            Loader& loader, const Limits& limits) {
+                                                            Loader& loader) {
   const LayerSpec& layer = spec.layers[index];
   auto block = std::make_unique<FeedForwardBlock>();
   if (layer.has_feed_forward()) {
@@ -164,7 +169,7 @@ absl::StatusOr<std::unique_ptr<Block>> MakeFeedForwardBlock(const ModelSpec& spe
   if (layer.mixture) RETURN_IF_ERROR(block->mixture.emplace().Load(*layer.mixture, loader));
   ASSIGN_OR_RETURN(block->joint_norm, LoadNorm(layer.joint_norm, loader));
   if (layer.input) {
-    RETURN_IF_ERROR(block->input.emplace().Load(spec, index, limits.max_batch_tokens, loader));
+    RETURN_IF_ERROR(block->input.emplace().Load(spec, index, loader));
   }
   block->residual_scale = layer.residual_scale;
   if (layer.output_scale) {
@@ -174,14 +179,14 @@ absl::StatusOr<std::unique_ptr<Block>> MakeFeedForwardBlock(const ModelSpec& spe
   return block;
 }
 
-bool IsSimpleFeedForward(const LayerSpec& layer) {
-  return HasSimpleEnd(layer) && layer.has_feed_forward() && !layer.feed_forward.post_norm;
-}
+bool IsSimpleFeedForward(const LayerSpec& layer) { return HasSimpleEnd(layer) && !layer.mixture; }
 
 bool IsSimpleMixture(const LayerSpec& layer) {
   const std::optional<MixtureLayerSpec>& mixture = layer.mixture;
-  return HasSimpleEnd(layer) && mixture && !mixture->router_norm && !mixture->expert_scales &&
-         !mixture->post_norm;
+  if (!HasSimpleEnd(layer) || !mixture) return false;
+  const bool one_norm =
+      !layer.has_feed_forward() || layer.feed_forward.norm.weight.name == mixture->norm.weight.name;
+  return one_norm && !mixture->router_norm && !mixture->expert_scales && !mixture->post_norm;
 }
 
 }  // namespace nibble

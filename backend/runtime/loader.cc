@@ -1,12 +1,20 @@
 #include "backend/runtime/loader.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_join.h"
 
 namespace nibble {
 
 absl::Status Loader::SetAdapters(std::span<const Adapter> adapters, int max_tokens) {
   adapters_ = adapters;
+  max_tokens_ = max_tokens;
   return Allocator{&device_}(low_rank_workspace_, LowRanks::WorkspaceFloats(adapters, max_tokens));
+}
+
+bool Loader::IsAdapted(const MatrixSpec& matrix) const {
+  return std::ranges::any_of(
+      adapters_, [&](const Adapter& adapter) { return adapter.low_ranks().contains(matrix.name); });
 }
 
 absl::StatusOr<LowRanks> Loader::LoadLowRanks(std::span<const MatrixSpec> parts) {
@@ -72,6 +80,12 @@ absl::StatusOr<Array<uint64_t>> Loader::LoadTurns(const Rotation& rotation) {
   ASSIGN_OR_RETURN(const Array<uint64_t> turns, device_.CopyOf<uint64_t>(rotation.Turns()));
   turns_.emplace_back(rotation, turns);
   return turns;
+}
+
+absl::StatusOr<Array<int32_t>> Loader::LoadEveryNth(int first, int n, int per_token) {
+  std::vector<int32_t> rows(static_cast<size_t>(max_tokens_) * per_token);
+  for (int i = 0; i < std::ssize(rows); ++i) rows[i] = first + i * n;
+  return device_.CopyOf<int32_t>(rows);
 }
 
 void Loader::Account(std::span<const MatrixSource> sources, size_t device_bytes) {

@@ -34,6 +34,7 @@ class Loader {
   // Call it before any load. The adapters must outlive the loader.
   absl::Status SetAdapters(std::span<const Adapter> adapters, int max_tokens);
 
+  bool IsAdapted(const MatrixSpec& matrix) const;
   absl::StatusOr<LowRanks> LoadLowRanks(std::span<const MatrixSpec> parts);
   // The matrices that adapters have in place of the embedding, or of the head.
   absl::StatusOr<std::vector<SavedMatrix>> LoadSaved(MatrixSpec::Role role);
@@ -44,6 +45,9 @@ class Loader {
   absl::StatusOr<std::shared_ptr<const ExpertBanks>> LoadExperts(const MixtureLayerSpec& spec);
   // Rotation::Turns() on the device. Layers with equal rotations share one array.
   absl::StatusOr<Array<uint64_t>> LoadTurns(const Rotation& rotation);
+
+  // first, first + n and so on, for a Gather: `per_token` of them for each token of a step.
+  absl::StatusOr<Array<int32_t>> LoadEveryNth(int first, int n, int per_token = 1);
 
   // For weights that the caller took from weights() and loaded itself, such as several matrices
   // stacked into one: counts the bytes and the formats, and releases the sources' mapped pages.
@@ -61,6 +65,7 @@ class Loader {
   Device& device_;
   const Weights& weights_;
   std::span<const Adapter> adapters_;
+  int max_tokens_ = 0;
   Array<float> low_rank_workspace_;
   int64_t weight_bytes_ = 0;
   std::set<std::string> formats_;

@@ -8,7 +8,7 @@
 
 namespace nibble {
 
-inline constexpr int kMaxLowRankParts = 3;
+inline constexpr int kMaxLowRankParts = 4;
 
 // Every adapter's factors, on a device, for one matrix or for a few with the same input.
 class LowRanks {

@@ -32,8 +32,10 @@ absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights,
   ASSIGN_OR_RETURN(model.head, MakeHead(spec, matrix, loader, limits));
   model.experts = loader.experts();
 
-  ASSIGN_OR_RETURN(const MatrixSource query, weights.Matrix(spec.layers[0].attention.query.weight));
-  model.projection = query.loaded_shape();
+  const LayerSpec& layer = spec.layers[0];
+  const ProjectionSpec& first = layer.recurrence ? layer.recurrence->qkv : layer.attention.query;
+  ASSIGN_OR_RETURN(const MatrixSource source, weights.Matrix(first.weight));
+  model.projection = source.loaded_shape();
   model.info = {.architecture = spec.architecture,
                 .device = device.name(),
                 .weight_formats = loader.formats(),

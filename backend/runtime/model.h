@@ -18,7 +18,7 @@ struct Model {
   Blocks blocks;  // The embedding, then the layers.
   std::unique_ptr<Head> head;
   std::vector<std::shared_ptr<ExpertBanks>> experts;  // Those of the blocks, layer by layer.
-  MatrixShape projection;  // The first layer's query, which stands for all in StepResult::path.
+  MatrixShape projection;  // The first layer's first, which stands for all in StepResult::path.
   BackendInfo info;
 };
 

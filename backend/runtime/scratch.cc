@@ -20,6 +20,12 @@ absl::StatusOr<Scratch> Scratch::Create(Allocator& allocate, const ModelSpec& sp
     raise(query, layer.attention.query_heads * head_dim);
     raise(kv, layer.attention.kv_heads * head_dim);
     raise(width, layer.feed_forward.width);
+    if (layer.attention.gated) raise(width, layer.attention.query.weight.rows);
+    if (layer.recurrence) {
+      raise(query, layer.recurrence->heads.channels());
+      raise(kv, layer.recurrence->heads.value_heads);
+      raise(width, layer.recurrence->heads.value_width());
+    }
     if (!layer.mixture) continue;
     const MixtureLayerSpec& mixture = *layer.mixture;
     raise(mixed, spec.hidden_size);

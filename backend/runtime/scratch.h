@@ -11,7 +11,8 @@ namespace nibble {
 
 // The activations between kernels. Each has room for max_batch_tokens tokens of the widest layer,
 // and is empty if no layer needs it. A block takes the first part, and may overwrite any but
-// `layer_inputs`.
+// `layer_inputs`. A recurrence's projections go to `query`, `gate`, `key` and `value`, and queries
+// with gates to `gate`.
 struct Scratch {
   static absl::StatusOr<Scratch> Create(Device& device, const ModelSpec& spec, int max_tokens);
   static absl::StatusOr<Scratch> Create(Allocator& allocate, const ModelSpec& spec, int max_tokens);

@@ -1,6 +1,6 @@
 nibble_library(nibble_kernels_cpu
   SOURCES adapters.cc attention.cc device.cc elementwise.cc experts.cc linear.cc matrix.cc memory.cc
-          routing.cc sampling.cc simd.cc
+          recurrence.cc routing.cc sampling.cc simd.cc
   DEPS nibble_kernels_spec hwy::hwy)
 # The tiles stay in registers only if their loops are unrolled. Without contraction, an expression
 # rounds alike wherever it is inlined, so that results cannot depend on the batch.

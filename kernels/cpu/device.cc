@@ -120,6 +120,12 @@ class CpuDevice final : public Device {
   absl::Status Launch(const AttentionParams& params, const AttentionBuffers& buffers) override {
     return RunNow(params, buffers);
   }
+  absl::Status Launch(const SigmoidGateParams& params, const SigmoidGateBuffers& buffers) override {
+    return RunNow(params, buffers);
+  }
+  absl::Status Launch(const RecurrenceParams& params, const RecurrenceBuffers& buffers) override {
+    return RunNow(params, buffers);
+  }
   absl::Status Launch(const SampleParams& params, const SampleBuffers& buffers) override {
     return RunNow(params, buffers);
   }

@@ -51,6 +51,17 @@ void Run(Context& context, const GatedActivationParams& params,
   });
 }
 
+void Run(Context& context, const SigmoidGateParams& params, const SigmoidGateBuffers& buffers) {
+  context.ForEach(int64_t{params.rows} * params.groups, params.columns, [&](int64_t index, int) {
+    const Bf16* gate = &buffers.gate[index / params.groups * params.row_stride +
+                                     index % params.groups * params.group_stride];
+    Bf16* y = &buffers.y[index * params.columns];
+    for (int64_t i = 0; i < params.columns; ++i) {
+      y[i] = ToBf16(ToFloat(y[i]) / (1 + std::exp(-ToFloat(gate[i * params.column_stride]))));
+    }
+  });
+}
+
 void Run(Context& context, const AddParams& params, const AddBuffers& buffers) {
   ForEachRun(context, params.output_elements(), [&](int64_t first, int count) {
     context.simd.add(&buffers.x[first], count, params.x_scale, params.scale, &buffers.y[first]);

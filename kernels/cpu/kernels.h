@@ -48,6 +48,8 @@ void Run(Context& context, const LowRankParams& params, const LowRankBuffers& bu
 void Run(Context& context, const TakeRowsParams& params, const TakeRowsBuffers& buffers);
 void Run(Context& context, const CacheAppendParams& params, const CacheAppendBuffers& buffers);
 void Run(Context& context, const AttentionParams& params, const AttentionBuffers& buffers);
+void Run(Context& context, const SigmoidGateParams& params, const SigmoidGateBuffers& buffers);
+void Run(Context& context, const RecurrenceParams& params, const RecurrenceBuffers& buffers);
 void Run(Context& context, const SampleParams& params, const SampleBuffers& buffers);
 void Run(Context& context, const ScoreParams& params, const ScoreBuffers& buffers);
 void Run(Context& context, const SoftCapParams& params, const SoftCapBuffers& buffers);

@@ -39,6 +39,7 @@ const Simd* Loops() {
                                   .rms_norm = RmsNorm,
                                   .gate = Gate,
                                   .rotate = Rotate,
+                                  .delta_rule = DeltaRule,
                                   .softmax_block = SoftmaxBlock,
                                   .soft_cap = SoftCap,
                                   .finite_logits = FiniteLogits,

@@ -75,6 +75,11 @@ struct Simd {
   // Turns each pair (x[i], x[i + distance]) in place.
   void (*rotate)(const float* cos, const float* sin, int pairs, int distance, Bf16* x);
 
+  // One token of the delta rule, on `state` [value][key] of dim x dim:
+  // S = decay * S + outer(strength * (v - decay * S k), k), and then y = S q.
+  void (*delta_rule)(const float* q, const float* k, const float* v, float decay, float strength,
+                     int dim, float* state, float* y);
+
   // Turns kKeyBlock scores into exp(scale * score - max), or 0 outside [begin, end), and updates
   // the state. Returns the factor by which what was summed under the old maximum must shrink.
   float (*softmax_block)(float* scores, int begin, int end, float scale, SoftmaxState& state);

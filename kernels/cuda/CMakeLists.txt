@@ -11,7 +11,7 @@ nibble_library(nibble_kernels_cuda
   SOURCES gemm_affine.cu gemm_affine4.cu gemm_dense.cu gemm_table.cu gemm_zero_point.cu gemv.cu
           qmm_affine.cu qmm_affine4.cu qmm_dense.cu qmm_table.cu qmm_zero_point.cu
           attention_decode.cu attention_prefill.cu attention_wgmma.cu elementwise.cu low_rank.cu
-          reorder.cu repack.cu routing.cu sampling.cu
+          recurrence_decode.cu recurrence_prefill.cu reorder.cu repack.cu routing.cu sampling.cu
           tensor_map.cc attention.cc cuda_device.cc experts.cc fused.cc gemm.cc load_weights.cc open.cc
   DEPS nibble_kernels_cuda_host)
 target_include_directories(nibble_kernels_cuda SYSTEM PUBLIC

@@ -1,6 +1,6 @@
 #include "kernels/cuda/attention.h"
 
-#include <cstdint>
+#include "kernels/spec/buffer_check.h"
 
 namespace nibble::cuda {
 
@@ -21,17 +21,9 @@ Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buf
 }
 
 absl::Status CheckAlignment(const AttentionBuffers& buffers) {
-  struct Start {
-    const char* name;
-    const void* address;
-  };
-  for (const Start& start : {Start{"q", buffers.q.data()}, Start{"cache", buffers.cache.data()},
-                             Start{"y", buffers.y.data()}}) {
-    if (reinterpret_cast<uintptr_t>(start.address) % 16 != 0) {
-      return Invalid("attention: buffer '", start.name, "' must start at a multiple of 16 bytes");
-    }
-  }
-  return absl::OkStatus();
+  return CheckAligned(
+      "attention",
+      {{"q", buffers.q.data()}, {"cache", buffers.cache.data()}, {"y", buffers.y.data()}});
 }
 
 cudaError_t LaunchAttention(const Queue& queue, const Attention& attention) {

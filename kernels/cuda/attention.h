@@ -8,7 +8,7 @@ namespace nibble::cuda {
 
 inline constexpr int kMaxPreparedDim = 256, kMaxWgmmaDim = 128;
 
-// A per-head RMSNorm of queries and keys, RoPE over whole heads, and the append to the cache: the
+// A per-head RMSNorm of queries and keys, RoPE, and the append to the cache: the
 // work that a projection's epilogue cannot do, since it never holds a whole head.
 struct HeadPreparation {
   const Bf16* qkv;  // [tokens][query heads, key heads, value heads][head_dim]; null for none
@@ -17,6 +17,10 @@ struct HeadPreparation {
   const int32_t *positions, *places;
   const uint64_t* turns;
   float rope_magnitude;
+  // The first so many pairs turn, and partners lie that far apart. Both are even, and a head is a
+  // whole number of twice the latter.
+  int turning_pairs, pair_distance;
+  bool gated;  // In `qkv` each query head is followed by its gate, which is passed over.
 };
 
 // As AttentionParams and AttentionBuffers.

@@ -10,6 +10,7 @@
 #include "kernels/cuda/experts.h"
 #include "kernels/cuda/gemv_plan.h"
 #include "kernels/cuda/low_rank.h"
+#include "kernels/cuda/recurrence.h"
 #include "kernels/cuda/reorder.h"
 #include "kernels/cuda/routing.h"
 #include "kernels/cuda/sampling.h"
@@ -263,6 +264,20 @@ absl::Status CudaDevice::Launch(const EmbeddingParams& params, const EmbeddingBu
 absl::Status CudaDevice::Launch(const AttentionParams& params, const AttentionBuffers& buffers) {
   RETURN_IF_ERROR(CheckAlignment(buffers));
   return ToStatus(LaunchAttention(queue(), AttentionOf(params, buffers)), "launch attention");
+}
+
+absl::Status CudaDevice::Launch(const RecurrenceParams& params, const RecurrenceBuffers& buffers) {
+  cudaError_t error = cudaSuccess;
+  if (params.decode_rows > 0) error = LaunchRecurrenceDecode(queue(), {params, buffers});
+  if (error == cudaSuccess && params.rows > params.decode_rows) {
+    error = LaunchRecurrencePrefill(queue(), {params, buffers});
+  }
+  return ToStatus(error, "launch a recurrence");
+}
+
+absl::Status CudaDevice::Launch(const SigmoidGateParams& params,
+                                const SigmoidGateBuffers& buffers) {
+  return ToStatus(Enqueue(queue(), params, buffers), "launch a sigmoid gate");
 }
 
 absl::Status CudaDevice::Launch(const ConvertParams& params, const ConvertBuffers& buffers) {

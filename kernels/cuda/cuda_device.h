@@ -98,6 +98,8 @@ class CudaDevice : public Device {
   absl::Status Launch(const TakeRowsParams&, const TakeRowsBuffers&) override;
   absl::Status Launch(const CacheAppendParams&, const CacheAppendBuffers&) override;
   absl::Status Launch(const AttentionParams&, const AttentionBuffers&) override;
+  absl::Status Launch(const SigmoidGateParams&, const SigmoidGateBuffers&) override;
+  absl::Status Launch(const RecurrenceParams&, const RecurrenceBuffers&) override;
   absl::Status Launch(const SampleParams&, const SampleBuffers&) override;
   absl::Status Launch(const ScoreParams&, const ScoreBuffers&) override;
   absl::Status Launch(const SoftCapParams&, const SoftCapBuffers&) override;

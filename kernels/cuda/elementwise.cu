@@ -45,6 +45,34 @@ struct Gate {
   }
 };
 
+// An item is kCount neighbours, whose gates are neighbours too or all one.
+template <int kCount>
+struct SigmoidGate {
+  SigmoidGateParams p;
+  const Bf16* gate;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const {
+    using Run = Values<Bf16, kCount>;
+    const unsigned width = p.groups * p.columns / kCount;
+    const size_t row = i / width;
+    const unsigned within = (i - row * width) * kCount;
+    const Bf16* from = gate + row * p.row_stride + size_t{within / p.columns} * p.group_stride +
+                       size_t{within % p.columns} * p.column_stride;
+    Run values = reinterpret_cast<const Run*>(y)[i], gates;
+    if (p.column_stride == 0) {
+      for (Bf16& each : gates.items) each = *from;
+    } else {
+      gates = *reinterpret_cast<const Run*>(from);
+    }
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) {
+      values[j] = ToBf16(ToFloat(values[j]) * Sigmoid(ToFloat(gates[j])));
+    }
+    reinterpret_cast<Run*>(y)[i] = values;
+  }
+};
+
 struct Add {
   float x_scale, scale;
   const Bf16* x;
@@ -215,6 +243,15 @@ cudaError_t Enqueue(const Queue& queue, const RmsNormParams& p, const RmsNormBuf
 cudaError_t Enqueue(const Queue& queue, const GatedActivationParams& p,
                     const GatedActivationBuffers& b) {
   return LaunchItems(queue, b.y.size(), Gate{p.activation, b.gate.data(), b.up.data(), b.y.data()});
+}
+
+cudaError_t Enqueue(const Queue& queue, const SigmoidGateParams& p, const SigmoidGateBuffers& b) {
+  const bool wide_gates = p.column_stride == 1 && p.row_stride % 8 == 0 &&
+                          p.group_stride % 8 == 0 && IsGemmInput(b.gate.data(), p.columns);
+  if (IsGemmInput(b.y.data(), p.columns) && (wide_gates || p.column_stride == 0)) {
+    return LaunchItems(queue, b.y.size() / 8, SigmoidGate<8>{p, b.gate.data(), b.y.data()});
+  }
+  return LaunchItems(queue, b.y.size(), SigmoidGate<1>{p, b.gate.data(), b.y.data()});
 }
 
 cudaError_t Enqueue(const Queue& queue, const SoftCapParams& p, const SoftCapBuffers& b) {

@@ -15,6 +15,7 @@ cudaError_t Enqueue(const Queue& queue, const ConvertParams&, const ConvertBuffe
 cudaError_t Enqueue(const Queue& queue, const RmsNormParams&, const RmsNormBuffers&);
 cudaError_t Enqueue(const Queue& queue, const GatedActivationParams&,
                     const GatedActivationBuffers&);
+cudaError_t Enqueue(const Queue& queue, const SigmoidGateParams&, const SigmoidGateBuffers&);
 cudaError_t Enqueue(const Queue& queue, const AddParams&, const AddBuffers&);
 cudaError_t Enqueue(const Queue& queue, const SoftCapParams&, const SoftCapBuffers&);
 cudaError_t Enqueue(const Queue& queue, const GatherParams&, const GatherBuffers&);

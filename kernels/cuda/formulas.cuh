@@ -6,6 +6,7 @@
 
 namespace nibble::cuda {
 
+__device__ __forceinline__ float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 __device__ __forceinline__ float Silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
 
 // The tanh form. (1 + tanh u) / 2 is the logistic function of 2u, which loses nothing near zero.

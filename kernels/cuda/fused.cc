@@ -18,11 +18,15 @@ absl::Status CheckState(const char* kernel, const NormState& state, size_t token
                        {"squares", state.squares.size(), tokens * width / kColumnsPerSquare}});
 }
 
-absl::Status CheckTargets(const char* kernel, const AttentionSpec& spec, const HeadTargets& to) {
-  const size_t tokens = spec->tokens, head_dim = spec->cache.head_dim;
+absl::Status CheckTargets(const char* kernel, const AttentionSpec& spec, const HeadTargets& to,
+                          bool head_norms) {
+  if (to.rotation.head_dim != spec->cache.head_dim || !CanFuse(to.rotation, head_norms)) {
+    return Invalid(kernel, ": it has no form for this rotation of heads of ", spec->cache.head_dim);
+  }
+  const size_t tokens = spec->tokens, pairs = to.rotation.rotary_dim / 2;
   return CheckBuffers(kernel, {{"positions", to.positions.size(), tokens},
                                {"places", to.places.size(), tokens},
-                               {"turns", to.turns.size(), head_dim / 2},
+                               {"turns", to.turns.size(), pairs},
                                {"q", to.q.size(), spec->output_elements()},
                                {"cache", to.cache.size(), spec->cache.elements()}});
 }
@@ -105,6 +109,14 @@ absl::StatusOr<Epilogue> ResidualEpilogue(const char* kernel, size_t tokens, siz
 
 }  // namespace
 
+bool CanFuse(const Rotation& rotation, bool head_norms) {
+  const int dim = rotation.head_dim;
+  if (dim % kTileRows != 0) return false;
+  if (!head_norms) return rotation.rotary_dim == dim;
+  return dim <= kMaxPreparedDim && rotation.rotary_dim % 4 == 0 && rotation.pairing_dim % 4 == 0 &&
+         dim % rotation.pairing_dim == 0;
+}
+
 absl::Status PrepareNorm(CudaDevice& device, const RmsNormSpec& spec,
                          std::span<const Bf16> residual, std::span<const float> weight,
                          const NormState& state) {
@@ -146,11 +158,11 @@ absl::Status ProjectHeads(CudaDevice& device, const LinearSpec& spec, const Norm
                           const AttentionSpec& attention, const HeadTargets& targets) {
   constexpr char kKernel[] = "head projection";
   const CacheShape& cache = attention->cache;
-  if (cache.head_dim % kTileRows != 0 || spec->tokens != attention->tokens ||
+  if (spec->tokens != attention->tokens ||
       spec->matrix.rows != (attention->query_heads + 2 * cache.kv_heads) * cache.head_dim) {
-    return Invalid(kKernel, ": its output is not the attention's heads, in whole tiles");
+    return Invalid(kKernel, ": its output is not the attention's heads");
   }
-  RETURN_IF_ERROR(CheckTargets(kKernel, attention, targets));
+  RETURN_IF_ERROR(CheckTargets(kKernel, attention, targets, /*head_norms=*/false));
   return MultiplyNormed(kKernel, device, spec, input,
                         {.kind = Epilogue::Kind::kQkv,
                          .y = targets.q.data(),
@@ -159,7 +171,7 @@ absl::Status ProjectHeads(CudaDevice& device, const LinearSpec& spec, const Norm
                          .positions = targets.positions.data(),
                          .places = targets.places.data(),
                          .turns = targets.turns.data(),
-                         .rope_magnitude = targets.rope_magnitude});
+                         .rope_magnitude = targets.rotation.magnitude});
 }
 
 absl::Status ProjectResidual(CudaDevice& device, const LinearSpec& spec, std::span<const Bf16> x,
@@ -220,7 +232,7 @@ absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTar
                     std::span<const int32_t> pages, std::span<Bf16> y) {
   constexpr char kKernel[] = "fused attention";
   const size_t row_count = spec->rows, page_entries = spec->page_entries;
-  RETURN_IF_ERROR(CheckTargets(kKernel, spec, targets));
+  RETURN_IF_ERROR(CheckTargets(kKernel, spec, targets, norms != nullptr));
   RETURN_IF_ERROR(CheckBuffers(kKernel, {{"rows", rows.size(), row_count},
                                          {"pages", pages.size(), page_entries},
                                          {"y", y.size(), spec->output_elements()}}));
@@ -230,10 +242,7 @@ absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTar
   attention.history_is_final = !spec->chained;
   if (norms != nullptr) {
     const size_t head_dim = spec->cache.head_dim;
-    if (head_dim > kMaxPreparedDim) {
-      return Invalid(kKernel, ": heads of ", head_dim, " are too wide for fused norms");
-    }
-    const size_t heads = spec->query_heads + 2 * spec->cache.kv_heads;
+    const size_t heads = (norms->gated ? 2 : 1) * spec->query_heads + 2 * spec->cache.kv_heads;
     RETURN_IF_ERROR(
         CheckBuffers(kKernel, {{"qkv", norms->qkv.size(), spec->tokens * heads * head_dim},
                                {"query_weight", norms->query_weight.size(), head_dim},
@@ -245,7 +254,10 @@ absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTar
                              .positions = targets.positions.data(),
                              .places = targets.places.data(),
                              .turns = targets.turns.data(),
-                             .rope_magnitude = targets.rope_magnitude};
+                             .rope_magnitude = targets.rotation.magnitude,
+                             .turning_pairs = targets.rotation.rotary_dim / 2,
+                             .pair_distance = targets.rotation.pairing_dim / 2,
+                             .gated = norms->gated};
   }
   return ToStatus(LaunchAttention(device.queue(), attention), "launch attention");
 }

@@ -34,11 +34,11 @@ struct NormedProjection {
   Projection projection;
 };
 
-// Where a step's heads go, and how they turn: over their whole width.
+// Where a step's heads go, and how they turn.
 struct HeadTargets {
   std::span<const int32_t> positions, places;  // [tokens]
-  std::span<const uint64_t> turns;             // [head_dim / 2]
-  float rope_magnitude;
+  std::span<const uint64_t> turns;             // [rotary_dim / 2]
+  const Rotation& rotation;
   std::span<Bf16> q, cache;
 };
 
@@ -46,7 +46,11 @@ struct HeadNorms {
   std::span<const Bf16> qkv;  // [tokens][query heads, key heads, value heads][head_dim]
   std::span<const float> query_weight, key_weight;
   float eps;
+  bool gated = false;  // Each query head is followed by its gate, which Attend leaves alone.
 };
+
+// Whether ProjectHeads, or Attend with HeadNorms, can apply this rotation.
+bool CanFuse(const Rotation& rotation, bool head_norms);
 
 // Sets `state` from a residual stream that a plain kernel wrote.
 absl::Status PrepareNorm(CudaDevice& device, const RmsNormSpec& spec,

@@ -227,6 +227,24 @@ NIBBLE_HD bool AwaitsRoutes(const ExpertRoutes& routes) {
   return routes.routed != Routed::kNo && !routes.are_final;
 }
 
+template <int kEach>
+__device__ __forceinline__ void FindRoutes(const ExpertRoutes& routes, const GemvShare& share,
+                                           GemvNotes& notes) {
+  const int lane = LaneIndex();
+  const bool reduces = routes.routed == Routed::kReduced;
+  const TopExperts<kEach> top(routes.scores + share.token * routes.experts, routes.experts,
+                              reduces ? routes.top_k : share.slot + 1);
+  if (lane >= share.slot && lane - share.slot < kMaxGemvWarps)
+    notes.experts[lane - share.slot] = top.expert();
+  SyncThreadsAt<0>(blockDim.x);  // The routes are known.
+  if (reduces) {
+    const float weight = top.Weight(routes.renormalize);
+    if (lane < kMaxGemvWarps) notes.weights[lane] = weight;
+  } else if (share.first_tile == 0 && lane == share.slot) {
+    routes.chosen[share.output] = top.expert();
+  }
+}
+
 // The last warp does all that needs no weights. It joins every barrier, though it needs no x:
 // compute-sanitizer's racecheck loses track of a warp that passes one by.
 __device__ __forceinline__ GemvRows Assist(const Gemm& gemm, const GemvShare& share,
@@ -238,18 +256,10 @@ __device__ __forceinline__ GemvRows Assist(const Gemm& gemm, const GemvShare& sh
     LetNextKernelStart();
   }
   if (routes.routed != Routed::kNo) {
-    const bool reduces = routes.routed == Routed::kReduced;
-    const TopExperts<kMaxGemvExperts / 32> top(routes.scores + share.token * routes.experts,
-                                               routes.experts,
-                                               reduces ? routes.top_k : share.slot + 1);
-    if (lane >= share.slot && lane - share.slot < kMaxGemvWarps)
-      notes.experts[lane - share.slot] = top.expert();
-    SyncThreadsAt<0>(blockDim.x);  // The routes are known.
-    if (reduces) {
-      const float weight = top.Weight(routes.renormalize);
-      if (lane < kMaxGemvWarps) notes.weights[lane] = weight;
-    } else if (share.first_tile == 0 && lane == share.slot) {
-      routes.chosen[share.output] = top.expert();
+    if (routes.experts <= 128) {
+      FindRoutes<4>(routes, share, notes);
+    } else {
+      FindRoutes<kMaxGemvExperts / 32>(routes, share, notes);
     }
   }
   GemvRows mine(gemm, share, 0);

@@ -12,7 +12,7 @@ inline constexpr int kMaxGemvWarps = 16;      // That multiply. One more runs th
 inline constexpr int kGemvFinishedTiles = 8;  // By each warp.
 // Of a mixture. Each of its tokens reads its experts for itself, and L2 serves those that they
 // share.
-inline constexpr int kMaxGemvExperts = 128, kMaxGemvTokens = 8;
+inline constexpr int kMaxGemvExperts = 256, kMaxGemvTokens = 8;
 
 // A warp's ring has this many stages, of two tiles each.
 inline constexpr int kGemvStages[] = {5, 3, 2};

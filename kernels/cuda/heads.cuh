@@ -6,7 +6,7 @@
 namespace nibble::cuda {
 
 // One warp's HeadPreparation of a token's heads, which are counted over queries, keys and values. A
-// lane has two neighbouring elements of each 64 in either half of a head.
+// lane has two neighbours of each 64 of RoPE's pairs, which go on past the last that turns.
 template <int kDim>
 class HeadPreparer {
   static constexpr int kRuns = kDim <= 128 ? 1 : kMaxPreparedDim / 128;
@@ -23,24 +23,27 @@ class HeadPreparer {
     const int position = p.positions[token];
 #pragma unroll
     for (int n = 0; n < kRuns; ++n) {
-      const int i = min(element(n), half() - 2);
+      const int index = min(pair(n), a.cache.head_dim / 2 - 2);
+      const int i = firsts_[n] = index + index / p.pair_distance * p.pair_distance;
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        query_weights_[n][j] = {p.query_weight[i + j], p.query_weight[half() + i + j]};
-        key_weights_[n][j] = {p.key_weight[i + j], p.key_weight[half() + i + j]};
-        angles_[n][j] = CosAndSin(p.turns[i + j], position);
+        query_weights_[n][j] = {p.query_weight[i + j], p.query_weight[element(n, 1) + j]};
+        key_weights_[n][j] = {p.key_weight[i + j], p.key_weight[element(n, 1) + j]};
+        angles_[n][j] = turns(n) ? CosAndSin(p.turns[index + j], position) : float2{1, 0};
       }
     }
   }
 
   __device__ Head Load(int head) const {
-    const size_t heads = a_.query_heads + 2 * a_.cache.kv_heads;
-    const Bf16* from = a_.preparation.qkv + (token_ * heads + head) * a_.cache.head_dim;
+    const int gates = a_.preparation.gated ? a_.query_heads : 0;
+    const size_t heads = a_.query_heads + gates + 2 * a_.cache.kv_heads;
+    const Bf16* from =
+        a_.preparation.qkv + (token_ * heads + head + min(head, gates)) * a_.cache.head_dim;
     Head loaded{};
 #pragma unroll
     for (int n = 0; n < kRuns; ++n) {
-      if (element(n) >= half()) continue;
-      for (const int h : {0, 1}) loaded.halves[h][n] = LoadPair(from + h * half() + element(n));
+      if (!has(n)) continue;
+      for (const int h : {0, 1}) loaded.halves[h][n] = LoadPair(from + element(n, h));
     }
     return loaded;
   }
@@ -65,7 +68,7 @@ class HeadPreparer {
       for (int j = 0; j < 2; ++j) {
         const float2 weights = head < a_.query_heads ? query_weights_[n][j] : key_weights_[n][j];
         pairs[j] = {pairs[j].x * scale * weights.x, pairs[j].y * scale * weights.y};
-        Rotate(pairs[j].x, pairs[j].y, angles_[n][j], p.rope_magnitude);
+        Rotate(pairs[j].x, pairs[j].y, angles_[n][j], turns(n) ? p.rope_magnitude : 1);
       }
       values.halves[0][n] = is_value ? values.halves[0][n] : Pack(pairs[0].x, pairs[1].x);
       values.halves[1][n] = is_value ? values.halves[1][n] : Pack(pairs[0].y, pairs[1].y);
@@ -78,8 +81,8 @@ class HeadPreparer {
   __device__ void ForEachPair(const Head& values, Store store) const {
 #pragma unroll
     for (int n = 0; n < kRuns; ++n) {
-      if (element(n) >= half()) continue;
-      for (const int h : {0, 1}) store(h * half() + element(n), values.halves[h][n]);
+      if (!has(n)) continue;
+      for (const int h : {0, 1}) store(element(n, h), values.halves[h][n]);
     }
   }
 
@@ -94,12 +97,16 @@ class HeadPreparer {
   }
 
  private:
-  __device__ static int element(int run) { return 64 * run + 2 * LaneIndex(); }
-  __device__ int half() const { return a_.cache.head_dim / 2; }
+  __device__ static int pair(int run) { return 64 * run + 2 * LaneIndex(); }
+  __device__ bool has(int run) const { return 2 * pair(run) < a_.cache.head_dim; }
+  __device__ bool turns(int run) const { return pair(run) < a_.preparation.turning_pairs; }
+  __device__ int element(int run, int partner) const {
+    return firsts_[run] + partner * a_.preparation.pair_distance;
+  }
 
   const Attention& a_;
   const int token_;
-  int place_;
+  int place_, firsts_[kRuns];
   float2 query_weights_[kRuns][2], key_weights_[kRuns][2], angles_[kRuns][2];
 };
 

@@ -164,9 +164,17 @@ class Expansion {
     const int row = first_row_ + run * kRunRows + LaneIndex() % 4 * 8,
               all_rows = product_.params.rows;
     if (row >= rows()) return;
-    auto* y = reinterpret_cast<Values<uint32_t, 4>*>(
-        product_.buffers.y.data() + static_cast<size_t>(token) * all_rows +
-        product_.order.Target(rows_before_ + row, all_rows));
+    Bf16* const first = product_.buffers.y.data() + static_cast<size_t>(token) * all_rows +
+                        product_.order.Target(rows_before_ + row, all_rows);
+    if (all_rows % 8 != 0) {  // Only a plain product has such rows.
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (row + i >= all_rows) break;
+        first[i] = ToBf16(fmaf(factors_.scale, sums[i / 2][2 * half + i % 2], ToFloat(first[i])));
+      }
+      return;
+    }
+    auto* y = reinterpret_cast<Values<uint32_t, 4>*>(first);
     Values<uint32_t, 4> pairs{};
     if (product_.adds) pairs = *y;
 #pragma unroll
@@ -190,7 +198,7 @@ class Expansion {
 };
 
 // A block takes one group, and kBlockRows rows of one part's `b`.
-__global__ void __launch_bounds__(kThreads, 4) ExpandKernel(const __grid_constant__ Work work) {
+__global__ void __launch_bounds__(kThreads, 3) ExpandKernel(const __grid_constant__ Work work) {
   __shared__ __align__(8) Bf16 shrunk[kTokens][kMaxRank + kRankStep];
   __shared__ int tokens[kTokens];
   const int count = work.group().count, lane = LaneIndex();

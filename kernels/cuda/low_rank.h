@@ -12,7 +12,7 @@ struct LowRankProduct {
   // With `factors` as [adapters][parts], and a workspace for each part.
   LowRankBuffers buffers;
   int parts = 1;
-  int part_rows[kMaxParts];
+  int part_rows[kMaxParts];  // Multiples of 8, unless there is one part and it adds.
   RowOrder order;
   // If false, y becomes the term alone, and zero for each token of a group that has none.
   bool adds = false;

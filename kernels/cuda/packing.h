@@ -45,7 +45,7 @@ struct RowOrder {
   }
 };
 
-inline constexpr int kMaxParts = 3;
+inline constexpr int kMaxParts = 4;
 
 struct Packer {
   StoredMatrix parts[kMaxParts];

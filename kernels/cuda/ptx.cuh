@@ -167,6 +167,12 @@ __device__ __forceinline__ void LoadMatricesTransposed(uint32_t (&to)[4], uint32
                : "memory");
 }
 
+// Of an 8 x 8 matrix of 16-bit values, in which lane 4g + t has columns 2t and 2t + 1 of row g.
+__device__ __forceinline__ uint32_t Transposed(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // c (16 x 8) += a (16 x 16) b (16 x 8). Lane 4g + t has columns 2t and 2t + 1 of c: of row g in
 // c[0] and c[1], and of row g + 8 in c[2] and c[3].
 __device__ __forceinline__ void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,

@@ -82,10 +82,10 @@ __global__ void SortKernel(const Routes routes, const int32_t* selected, int32_t
 }
 
 // One block, with a warp for each token.
+template <int kEach>
 __global__ void __launch_bounds__(1024)
     RouteAndSortKernel(const RouterParams params, const RouterBuffers router,
                        const ExpertSortBuffers sort) {
-  constexpr int kEach = 4;
   __shared__ Values<uint32_t, kEach> tokens_of[32];  // A bit for each token that chose the expert.
   const int experts = params.routes.experts, top_k = params.routes.top_k;
   const int lane = LaneIndex(), token = WarpIndex(), assignment = token * top_k + lane;
@@ -183,12 +183,13 @@ __global__ void __launch_bounds__(kCombineThreads)
 cudaError_t Enqueue(const Queue& queue, const RouterParams& p, const RouterBuffers& b) {
   constexpr int kWarps = 4;
   const Grid grid{dim3(CeilDiv(p.routes.tokens, kWarps)), 32 * kWarps};
-  if (p.routes.experts <= 4 * 32) {
-    return Launch<RouterKernel<4>>(queue, grid, p, b.scores.data(), b.scales.data(),
-                                   b.selected.data(), b.routing.data());
-  }
-  return Launch<RouterKernel<kMaxExperts / 32>>(queue, grid, p, b.scores.data(), b.scales.data(),
-                                                b.selected.data(), b.routing.data());
+  const auto launch = [&]<int kEach>() {
+    return Launch<RouterKernel<kEach>>(queue, grid, p, b.scores.data(), b.scales.data(),
+                                       b.selected.data(), b.routing.data());
+  };
+  if (p.routes.experts <= 4 * 32) return launch.operator()<4>();
+  return p.routes.experts <= 8 * 32 ? launch.operator()<8>()
+                                    : launch.operator()<kMaxExperts / 32>();
 }
 
 cudaError_t Enqueue(const Queue& queue, const RoutePatternParams& p, const RoutePatternBuffers& b) {
@@ -205,7 +206,9 @@ cudaError_t Enqueue(const Queue& queue, const ExpertSortParams& p, const ExpertS
 
 cudaError_t LaunchRouteAndSort(const Queue& queue, const RouterParams& p,
                                const RouterBuffers& router, const ExpertSortBuffers& sort) {
-  return Launch<RouteAndSortKernel>(queue, {dim3(1), 32 * p.routes.tokens}, p, router, sort);
+  const Grid grid{dim3(1), 32 * p.routes.tokens};
+  return p.routes.experts <= 4 * 32 ? Launch<RouteAndSortKernel<4>>(queue, grid, p, router, sort)
+                                    : Launch<RouteAndSortKernel<8>>(queue, grid, p, router, sort);
 }
 
 cudaError_t LaunchCombine(const Queue& queue, const ExpertCombineParams& p,

@@ -11,7 +11,7 @@ cudaError_t Enqueue(const Queue& queue, const RoutePatternParams&, const RoutePa
 cudaError_t Enqueue(const Queue& queue, const ExpertSortParams&, const ExpertSortBuffers&);
 
 inline bool CanRouteAndSort(const RouterParams& params) {
-  return params.routes.tokens <= 32 && params.routes.experts <= 128 && !params.scaled;
+  return params.routes.tokens <= 32 && params.routes.experts <= 256 && !params.scaled;
 }
 cudaError_t LaunchRouteAndSort(const Queue& queue, const RouterParams&, const RouterBuffers&,
                                const ExpertSortBuffers&);

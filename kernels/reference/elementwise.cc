@@ -85,6 +85,22 @@ Expected Gate(Activation activation, Expected gate, Expected up) {
                                                std::fabs(active) * up.tolerance});
 }
 
+Values SigmoidGate(const SigmoidGateParams& p, std::span<const Bf16> gate,
+                   std::span<const Bf16> y) {
+  Values gated;
+  for (size_t row = 0; row < p.rows; ++row) {
+    for (size_t group = 0; group < p.groups; ++group) {
+      for (size_t column = 0; column < p.columns; ++column) {
+        const double x =
+            ToFloat(gate[row * p.row_stride + group * p.group_stride + column * p.column_stride]);
+        const double value = ToFloat(y[gated.size()]) / (1 + std::exp(-x));
+        gated.push_back(RoundedToBf16({value, kFastMath * std::fabs(value)}));
+      }
+    }
+  }
+  return gated;
+}
+
 Values Add(const AddParams& params, std::span<const Bf16> x, std::span<const Bf16> y) {
   const bool plain = params.x_scale == 1 && params.scale == 1;
   Values sums;

@@ -19,6 +19,8 @@ Values RmsNorm(const RmsNormParams& params, std::span<const Bf16> x, std::span<c
 Values GatedActivation(Activation activation, std::span<const Bf16> gate, std::span<const Bf16> up);
 // One element of GatedActivation, from inputs that a device knows only within their tolerances.
 Expected Gate(Activation activation, Expected gate, Expected up);
+Values SigmoidGate(const SigmoidGateParams& params, std::span<const Bf16> gate,
+                   std::span<const Bf16> y);
 Values Add(const AddParams& params, std::span<const Bf16> x, std::span<const Bf16> y);
 Values SoftCap(double cap, std::span<const float> logits);
 Values Gather(int columns, std::span<const Bf16> x, std::span<const int32_t> indices);

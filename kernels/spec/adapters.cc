@@ -16,9 +16,9 @@ absl::Status LowRankParams::Validate() const {
     return Invalid(kKernel, ": max_rank must be a multiple of ", kRankStep, " up to ", kMaxRank,
                    ", but is ", max_rank);
   }
-  if (rows % kLowRankAlignment != 0 || columns % kLowRankAlignment != 0) {
-    return Invalid(kKernel, ": rows and columns must be multiples of ", kLowRankAlignment,
-                   ", but are ", rows, " and ", columns);
+  if (columns % kLowRankAlignment != 0) {
+    return Invalid(kKernel, ": columns must be a multiple of ", kLowRankAlignment, ", but are ",
+                   columns);
   }
   return absl::OkStatus();
 }
@@ -31,10 +31,7 @@ size_t LowRankParams::workspace_floats() const {
 
 absl::Status CheckLowRank(const LowRankParams& params, const LowRankBuffers& buffers,
                           size_t parts) {
-  if (reinterpret_cast<uintptr_t>(buffers.x.data()) % 16 != 0 ||
-      reinterpret_cast<uintptr_t>(buffers.y.data()) % 16 != 0) {
-    return Invalid("low rank: buffers 'x' and 'y' must start at a multiple of 16 bytes");
-  }
+  RETURN_IF_ERROR(CheckAligned("low rank", {{"x", buffers.x.data()}, {"y", buffers.y.data()}}));
   const size_t tokens = params.tokens, groups = params.groups;
   return CheckBuffers("low rank",
                       {{"x", buffers.x.size(), tokens * params.columns},

@@ -13,7 +13,7 @@ namespace nibble {
 inline constexpr int kNoAdapter = -1;
 inline constexpr int kMaxRank = 128;
 inline constexpr int kRankStep = 16;         // Ranks are padded with zeros to a multiple of this.
-inline constexpr int kLowRankAlignment = 8;  // An adapted matrix's sides are multiples of this.
+inline constexpr int kLowRankAlignment = 8;  // An adapted matrix's columns are a multiple of it.
 
 // What one adapter adds to one matrix: scale * b a. Both start at a multiple of 16 bytes.
 struct LowRank {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <initializer_list>
 
 #include "base/status.h"
@@ -22,6 +23,20 @@ inline absl::Status CheckBuffers(const char* kernel, std::initializer_list<Buffe
     if (buffer.actual == buffer.expected) continue;
     return Invalid(kernel, ": buffer '", buffer.name, "' has size ", buffer.actual, ", but needs ",
                    buffer.expected);
+  }
+  return absl::OkStatus();
+}
+
+struct BufferStart {
+  const char* name;
+  const void* address;
+};
+
+// For kernels that move several elements at a time.
+inline absl::Status CheckAligned(const char* kernel, std::initializer_list<BufferStart> buffers) {
+  for (const BufferStart& buffer : buffers) {
+    if (reinterpret_cast<uintptr_t>(buffer.address) % 16 == 0) continue;
+    return Invalid(kernel, ": buffer '", buffer.name, "' must start at a multiple of 16 bytes");
   }
   return absl::OkStatus();
 }

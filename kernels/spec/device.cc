@@ -143,6 +143,40 @@ absl::Status Device::Execute(const AttentionSpec& spec, const AttentionBuffers& 
   return Launch(*spec, buffers);
 }
 
+absl::Status Device::Execute(const SigmoidGateSpec& spec, const SigmoidGateBuffers& buffers) {
+  RETURN_IF_ERROR(
+      CheckBuffers("sigmoid gate", {{"gate", buffers.gate.size(), spec->gate_elements()},
+                                    {"y", buffers.y.size(), spec->output_elements()}}));
+  return Launch(*spec, buffers);
+}
+
+absl::Status Device::Execute(const RecurrenceSpec& spec, const RecurrenceBuffers& buffers) {
+  const RecurrentHeads& heads = spec->heads;
+  const auto input = [&](int pitch, int width) { return Product(spec->tokens - 1, pitch) + width; };
+  const size_t value_heads = heads.value_heads, rows = spec->rows, entries = spec->page_entries;
+  RETURN_IF_ERROR(CheckBuffers(
+      "recurrence",
+      {{"qkv", buffers.qkv.size(), input(spec->qkv_pitch, heads.channels())},
+       {"gate", buffers.gate.size(), input(spec->gate_pitch, heads.value_width())},
+       {"decay", buffers.decay.size(), input(spec->decay_pitch, heads.value_heads)},
+       {"strength", buffers.strength.size(), input(spec->strength_pitch, heads.value_heads)},
+       {"convolution", buffers.convolution.size(), Product(heads.channels(), kConvolutionWidth)},
+       {"decay_log", buffers.decay_log.size(), value_heads},
+       {"decay_bias", buffers.decay_bias.size(), value_heads},
+       {"norm_weight", buffers.norm_weight.size(), static_cast<size_t>(heads.dim)},
+       {"rows", buffers.rows.size(), rows},
+       {"pages", buffers.pages.size(), entries},
+       {"pool", buffers.pool.size(), spec->pool.bytes()},
+       {"y", buffers.y.size(), spec->output_elements()}}));
+  RETURN_IF_ERROR(CheckAligned("recurrence", {{"qkv", buffers.qkv.data()},
+                                              {"gate", buffers.gate.data()},
+                                              {"convolution", buffers.convolution.data()},
+                                              {"norm_weight", buffers.norm_weight.data()},
+                                              {"pool", buffers.pool.data()},
+                                              {"y", buffers.y.data()}}));
+  return Launch(*spec, buffers);
+}
+
 absl::Status Device::Execute(const SampleSpec& spec, const SampleBuffers& buffers) {
   const size_t rows = spec->rows, slots = spec->slots;
   const size_t whole_masks = RoundUp<size_t>(buffers.masks.size(), MaskWords(spec->vocabulary));

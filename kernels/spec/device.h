@@ -13,6 +13,7 @@
 #include "kernels/spec/elementwise.h"
 #include "kernels/spec/experts.h"
 #include "kernels/spec/linear.h"
+#include "kernels/spec/recurrence.h"
 #include "kernels/spec/rope.h"
 #include "kernels/spec/sampling.h"
 
@@ -59,8 +60,8 @@ struct MemoryInfo {
 // Memory, one in-order queue, and the plain kernels, on the CPU or on a GPU. One thread at a time
 // may use it, but not always the same thread. Execute checks each buffer's size by name and
 // enqueues: it neither allocates device memory nor waits for a GPU. Buffers need only the
-// alignment of their element type, except attention's, adapters' and workspaces, which start at a
-// multiple of 16 bytes.
+// alignment of their element type, except attention's, the recurrence's, adapters' and workspaces,
+// which start at a multiple of 16 bytes.
 class Device {
  public:
   virtual ~Device() = default;
@@ -118,6 +119,8 @@ class Device {
   absl::Status Execute(const TakeRowsSpec& spec, const TakeRowsBuffers& buffers);
   absl::Status Execute(const CacheAppendSpec& spec, const CacheAppendBuffers& buffers);
   absl::Status Execute(const AttentionSpec& spec, const AttentionBuffers& buffers);
+  absl::Status Execute(const SigmoidGateSpec& spec, const SigmoidGateBuffers& buffers);
+  absl::Status Execute(const RecurrenceSpec& spec, const RecurrenceBuffers& buffers);
   absl::Status Execute(const SampleSpec& spec, const SampleBuffers& buffers);
   absl::Status Execute(const ScoreSpec& spec, const ScoreBuffers& buffers);
   absl::Status Execute(const SoftCapSpec& spec, const SoftCapBuffers& buffers);
@@ -145,6 +148,8 @@ class Device {
   virtual absl::Status Launch(const TakeRowsParams&, const TakeRowsBuffers&) = 0;
   virtual absl::Status Launch(const CacheAppendParams&, const CacheAppendBuffers&) = 0;
   virtual absl::Status Launch(const AttentionParams&, const AttentionBuffers&) = 0;
+  virtual absl::Status Launch(const SigmoidGateParams&, const SigmoidGateBuffers&) = 0;
+  virtual absl::Status Launch(const RecurrenceParams&, const RecurrenceBuffers&) = 0;
   virtual absl::Status Launch(const SampleParams&, const SampleBuffers&) = 0;
   virtual absl::Status Launch(const ScoreParams&, const ScoreBuffers&) = 0;
   virtual absl::Status Launch(const SoftCapParams&, const SoftCapBuffers&) = 0;

@@ -1,5 +1,6 @@
 #include "kernels/spec/elementwise.h"
 
+#include <climits>
 #include <cmath>
 
 #include "kernels/spec/sizes.h"
@@ -28,6 +29,27 @@ absl::Status GatedActivationParams::Validate() const {
 
 size_t GatedActivationParams::output_elements() const {
   return static_cast<size_t>(rows) * columns;
+}
+
+absl::Status SigmoidGateParams::Validate() const {
+  RETURN_IF_ERROR(
+      CheckExtents("sigmoid gate", {{"groups", groups}, {"columns", columns}}, INT_MAX));
+  RETURN_IF_ERROR(
+      CheckExtents("sigmoid gate", {{"rows", rows}, {"groups", groups}, {"columns", columns}}));
+  if (row_stride < 0 || group_stride < 0 || column_stride < 0) {
+    return Invalid("sigmoid gate: no stride may be negative");
+  }
+  return absl::OkStatus();
+}
+
+size_t SigmoidGateParams::gate_elements() const {
+  return static_cast<size_t>(rows - 1) * row_stride +
+         static_cast<size_t>(groups - 1) * group_stride +
+         static_cast<size_t>(columns - 1) * column_stride + 1;
+}
+
+size_t SigmoidGateParams::output_elements() const {
+  return static_cast<size_t>(rows) * groups * columns;
 }
 
 absl::Status AddParams::Validate() const {

@@ -57,6 +57,21 @@ struct GatedActivationBuffers {
   std::span<Bf16> y;
 };
 
+// y[r][g][c] *= sigmoid(gate[r * row_stride + g * group_stride + c * column_stride]), in place.
+struct SigmoidGateParams {
+  int rows, groups, columns;
+  int row_stride, group_stride, column_stride;  // Each may be 0.
+
+  absl::Status Validate() const;
+  size_t gate_elements() const;  // Up to the last that is read.
+  size_t output_elements() const;
+};
+using SigmoidGateSpec = Validated<SigmoidGateParams>;
+struct SigmoidGateBuffers {
+  std::span<const Bf16> gate;
+  std::span<Bf16> y;  // [rows][groups][columns]
+};
+
 // y = (y + x_scale * x) * scale, in fp32 and rounded to bf16 once.
 struct AddParams {
   int rows, columns;

@@ -179,7 +179,8 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
   }
 
   // Runs attention both ways, on up to 33 decode rows with history and one prompt.
-  void CheckAttention(bool head_norms) {
+  // With `gated`, a quarter of each head turns.
+  void CheckAttention(bool head_norms, bool gated = false) {
     const int dim = c_.head_dim, decode_rows = std::min(c_.tokens, c_.tokens > 33 ? 3 : 33);
     std::vector<AttentionRow> rows;
     std::vector<int32_t> positions, places;
@@ -203,7 +204,8 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
     const auto spec = Must(
         AttentionSpec::Create({c_.tokens, static_cast<int>(rows.size()), decode_rows, page_count,
                                c_.query_heads, shape, 0.5f / std::sqrt(static_cast<float>(dim))}));
-    const Rotation rotation{dim, dim, dim, 10000, {}, 1.2f};
+    const int turning = gated ? dim / 4 : dim;
+    const Rotation rotation{dim, turning, turning, 10000, {}, 1.2f};
     const std::vector<Bf16> history = random_.Bf16s(shape.elements());
     const Buffer<Bf16> plain_cache(gpu(), history), fused_cache(gpu(), history);
     const Buffer<AttentionRow> row_buffer(gpu(), rows);
@@ -211,13 +213,21 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
     const Buffer<int32_t> place_buffer(gpu(), places);
     const Buffer<uint64_t> turns(gpu(), rotation.Turns());
     const Buffer<float> query_weight = NormWeight(dim), key_weight = NormWeight(dim);
-    const std::vector<Part> parts = {MakePart(c_.query_heads * dim, c_.hidden),
+    const std::vector<Part> parts = {MakePart((gated ? 2 : 1) * c_.query_heads * dim, c_.hidden),
                                      MakePart(c_.kv_heads * dim, c_.hidden),
                                      MakePart(c_.kv_heads * dim, c_.hidden)};
     const Normed input = RandomNormed();
 
     const auto turned = [&](const Part& part, int heads, const Buffer<float>& weight) {
       Buffer<Bf16> y = Linear(part, input.plain);
+      if (part.source.shape.rows > heads * dim) {
+        const std::vector<Bf16> with_gates = y.Read();
+        std::vector<Bf16> queries;
+        for (size_t i = 0; i < with_gates.size(); ++i) {
+          if (i / dim % 2 == 0) queries.push_back(with_gates[i]);
+        }
+        y = {gpu(), queries};
+      }
       if (head_norms) {
         Must(gpu().Execute(Must(RmsNormSpec::Create({c_.tokens * heads, dim, kEps})),
                            {y, weight, y}));
@@ -237,10 +247,9 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
 
     const Stack stack =
         Load(parts, {head_norms ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves, dim});
-    const HeadTargets targets{position_buffer,    place_buffer, turns,
-                              rotation.magnitude, fused_q,      fused_cache};
+    const HeadTargets targets{position_buffer, place_buffer, turns, rotation, fused_q, fused_cache};
     const Buffer<Bf16> qkv(gpu(), Count(stack.spec->matrix.rows));
-    const HeadNorms norms{qkv, query_weight, key_weight, kEps};
+    const HeadNorms norms{qkv, query_weight, key_weight, kEps, gated};
     Must(head_norms ? ProjectNormed(gpu(), stack.spec, input.With(stack), qkv)
                     : ProjectHeads(gpu(), stack.spec, input.With(stack), spec, targets));
     Must(Attend(gpu(), spec, targets, head_norms ? &norms : nullptr, row_buffer, pages, fused));
@@ -258,6 +267,8 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
 TEST_P(Fused, HeadProjectionAndAttention) { CheckAttention(false); }
 
 TEST_P(Fused, AttentionWithHeadNorms) { CheckAttention(true); }
+
+TEST_P(Fused, AttentionWithGatesAndPartialRotation) { CheckAttention(true, true); }
 
 TEST_P(Fused, GatedProjection) {
   const Normed input = RandomNormed();
@@ -295,7 +306,11 @@ TEST_P(Fused, ResidualProjectionPreparesTheNextNorm) {
 
 TEST_P(Fused, MixtureAddsToTheResidualAlikeOnBothPaths) {
   if (c_.rank > 0) GTEST_SKIP() << "experts have no adapters";
-  const Routes routes{c_.tokens, c_.hidden > 1024 ? 128 : 6, c_.hidden > 1024 ? 8 : 3};
+  const Routes routes{c_.tokens,
+                      c_.width == 512    ? 256
+                      : c_.hidden > 1024 ? 128
+                                         : 6,
+                      c_.hidden > 1024 ? 8 : 3};
   const int width = std::min(c_.width, 768);
   BankSource gate_up, down;
   for (int expert = 0; expert < routes.experts; ++expert) {
@@ -355,7 +370,8 @@ TEST_P(Fused, MixtureAddsToTheResidualAlikeOnBothPaths) {
 }
 
 TEST_P(Fused, RouterAndSortGiveTheSameBitsInOneLaunch) {
-  for (const auto& [experts, top_k] : {std::pair{128, 8}, {5, 5}, {33, 32}, {70, 1}}) {
+  for (const auto& [experts, top_k] :
+       {std::pair{128, 8}, {5, 5}, {33, 32}, {70, 1}, {129, 3}, {256, 8}}) {
     const Routes routes{std::min(c_.tokens, 32), experts, top_k};
     const auto spec = Must(RouterSpec::Create({routes, top_k != 8}));
     ASSERT_TRUE(CanRouteAndSort(*spec));
@@ -396,6 +412,7 @@ constexpr Case kCases[] = {
     {"OneToken", Quantize::kNf4, 1, 192, 320, 6, 2, 32},
     {"FiveTokens", Quantize::kAffine4, 5, 128, 192, 7, 1, 64},
     {"TwentyTokens", Quantize::kNo, 20, 64, 64, 4, 4, 80},
+    {"WideHeads", Quantize::kAffine4, 2, 128, 512, 6, 1, 256},
     {"DecodeAndPrompt", Quantize::kAffine4, 150, 128, 128, 2, 1, 256},
     {"AdaptedToken", Quantize::kNf4, 1, 192, 320, 6, 2, 32, 32},
     {"AdaptedTokens", Quantize::kAffine4, 7, 128, 192, 7, 1, 64, 128},
@@ -411,6 +428,8 @@ constexpr Case kCases[] = {
     {"LargeMixtureBatch", Quantize::kAffine4, 8, 2048, 768, 32, 4, 128},
     {"LargeMixtureTableToken", Quantize::kNf4, 1, 2048, 768, 32, 4, 128},
     {"LargeMixtureTableBatch", Quantize::kNf4, 8, 2048, 768, 32, 4, 128},
+    {"LargeWideMixtureToken", Quantize::kAffine4, 1, 2048, 512, 16, 2, 256},
+    {"LargeWideMixtureBatch", Quantize::kAffine4, 32, 2048, 512, 16, 2, 256},
     {"LargeMixturePrompt", Quantize::kAffine4, 2048, 2048, 768, 32, 4, 128},
     {"LargePrompt", Quantize::kNf4, 600, 4096, 14336, 32, 8, 128},
 };

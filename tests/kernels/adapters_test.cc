@@ -55,6 +55,10 @@ TEST_P(AdaptersTest, LowRankTokenCounts) {
   for (const int tokens : {1, 2, 9, 33, 70, 150}) CheckLowRank(tokens, 72, 136, {16});
 }
 
+TEST_P(AdaptersTest, LowRankRaggedRows) {
+  for (const int rows : {1, 3, 12, 515}) CheckLowRank(19, rows, 64, {16, 32});
+}
+
 TEST_P(AdaptersTest, LowRankMixesRanks) { CheckLowRank(50, 40, 80, {32, 0, 128, 16, 48}); }
 
 TEST_P(AdaptersTest, LowRankSizes) {
@@ -66,7 +70,7 @@ TEST_P(AdaptersTest, LowRankSizes) {
 TEST_P(AdaptersTest, LowRankRefusesWhatDoesNotFit) {
   EXPECT_THAT(LowRankSpec::Create({1, 1, 1, 8, 8, 8}).status(), FailsWith("max_rank"));
   EXPECT_THAT(LowRankSpec::Create({1, 1, 1, 8, 8, 144}).status(), FailsWith("max_rank"));
-  EXPECT_THAT(LowRankSpec::Create({1, 1, 1, 8, 12, 16}).status(), FailsWith("multiples of 8"));
+  EXPECT_THAT(LowRankSpec::Create({1, 1, 1, 8, 12, 16}).status(), FailsWith("multiple of 8"));
   const auto spec = Must(LowRankSpec::Create({1, 1, 1, 8, 8, 16}));
   const Buffer<Bf16> x(device(), 8), odd(device(), 8, Alignment::kElement);
   const Buffer<AdapterGroup> groups(device(), 1);

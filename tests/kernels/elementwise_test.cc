@@ -133,6 +133,24 @@ TEST_P(ElementwiseTest, GatedActivationOfExtremeGates) {
   }
 }
 
+TEST_P(ElementwiseTest, SigmoidGateOfHeadsAndOfRows) {
+  for (const Alignment alignment : {Alignment::kWide, Alignment::kElement}) {
+    for (const SigmoidGateParams& params : {SigmoidGateParams{5, 3, 64, 512, 128, 1},
+                                            {4, 2, 7, 31, 14, 1},
+                                            {3, 2, 64, 260, 130, 2},
+                                            {9, 1, 128, 1, 0, 0},
+                                            {2, 1, 5, 1, 0, 0}}) {
+      const std::vector<Bf16> gates = random_.Bf16s(params.gate_elements(), 4),
+                              before = random_.Bf16s(params.output_elements());
+      const Buffer<Bf16> gate(device(), gates, alignment), y(device(), before, alignment);
+      const auto spec = Must(SigmoidGateSpec::Create(params));
+      Must(device().Execute(spec, {gate, y}));
+      EXPECT_TRUE(Matches(y.Read(), reference::SigmoidGate(params, gates, before), params.columns));
+      EXPECT_FALSE(device().Execute(spec, {gate.span().subspan(1), y}).ok());
+    }
+  }
+}
+
 TEST_P(ElementwiseTest, AddRoundsToNearestEven) {
   ForEachSize([&](int rows, int columns, Alignment alignment) {
     const std::vector<Bf16> a = random_.Bf16s(rows * columns), b = random_.Bf16s(a.size());

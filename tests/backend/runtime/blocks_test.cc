@@ -146,6 +146,8 @@ TEST_F(BenchmarkShape, AnyQuirkKeepsItsBlockPlain) {
   EXPECT_TRUE(IsSimpleAttention(dense) && IsSimpleAttention(mixture));
   EXPECT_TRUE(IsSimpleFeedForward(dense) && !IsSimpleFeedForward(mixture));
   EXPECT_TRUE(IsSimpleMixture(mixture) && !IsSimpleMixture(dense));
+  const LayerSpec with_shared_expert = Read("qwen3.5-35b-a3b").layers[0];
+  EXPECT_TRUE(IsSimpleMixture(with_shared_expert) && !IsSimpleFeedForward(with_shared_expert));
 
   using Quirk = std::function<void(LayerSpec&)>;
   const auto with = [](LayerSpec layer, const Quirk& quirk) {
@@ -164,6 +166,7 @@ TEST_F(BenchmarkShape, AnyQuirkKeepsItsBlockPlain) {
         Quirk([](LayerSpec& l) { l.output_scale.emplace(); }), Quirk([&](LayerSpec& l) {
           l.feed_forward = dense.feed_forward;
           l.mixture = mixture.mixture;
+          l.mixture->norm.weight.name = "another";
         })}) {
     EXPECT_FALSE(IsSimpleFeedForward(with(dense, quirk)));
     EXPECT_FALSE(IsSimpleMixture(with(mixture, quirk)));

@@ -1,0 +1,97 @@
+#include <utility>
+
+#include "backend/cuda/fused_block.h"
+#include "backend/runtime/block_parts.h"
+#include "backend/runtime/plain_blocks.h"
+
+namespace nibble {
+namespace {
+
+using cuda::RowOrder;
+
+class FusedAttention : public FusedBlock {
+ public:
+  static MaybeFused Make(const LayerSpec& layer, int index, const FusedScratch& scratch,
+                         Loader& loader) {
+    const AttentionLayerSpec& spec = layer.attention;
+    const bool norms = spec.query_norm.has_value();
+    if (!IsSimpleAttention(layer) || !cuda::CanFuse(spec.rotation, norms) ||
+        spec.output.weight.columns % cuda::kTileColumns != 0 ||
+        norms != spec.key_norm.has_value() ||
+        (norms ? spec.query_norm->eps != spec.key_norm->eps : spec.gated)) {
+      return nullptr;
+    }
+    const ProjectionStack qkv = {&spec.query, &spec.key, &spec.value};
+    ASSIGN_OR_RETURN(const bool stacks, StackedProjection::CanLoad(qkv, loader));
+    if (!stacks) return nullptr;
+
+    std::unique_ptr<FusedAttention> block(new FusedAttention(spec, index));
+    const RowOrder order{norms ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves,
+                         spec.head_dim};
+    RETURN_IF_ERROR(block->LoadNorm(spec.norm, scratch, loader));
+    ASSIGN_OR_RETURN(block->qkv_, StackedProjection::Load(qkv, order, loader));
+    ASSIGN_OR_RETURN(block->output_, StackedProjection::Load({&spec.output}, {}, loader));
+    ASSIGN_OR_RETURN(block->turns_, loader.LoadTurns(spec.rotation));
+    if (norms) {
+      ASSIGN_OR_RETURN(block->query_weight_, loader.LoadVector(spec.query_norm->weight));
+      ASSIGN_OR_RETURN(block->key_weight_, loader.LoadVector(spec.key_norm->weight));
+    }
+    return block;
+  }
+
+ private:
+  FusedAttention(AttentionLayerSpec spec, int layer) : spec_(std::move(spec)), layer_(layer) {}
+
+  absl::Status RunFused(const Call& call) override {
+    const Pass& pass = call.pass;
+    const LayerCache& cache = pass.caches[layer_];
+    ASSIGN_OR_RETURN(const LinearSpec projection, qkv_.SpecFor(pass.tokens));
+    ASSIGN_OR_RETURN(const auto attention,
+                     AttentionSpec::Create({.tokens = pass.tokens,
+                                            .rows = pass.rows,
+                                            .decode_rows = pass.decode_rows,
+                                            .page_entries = static_cast<int>(cache.pages.size()),
+                                            .query_heads = spec_.query_heads,
+                                            .cache = cache.shape,
+                                            .scale = spec_.scale,
+                                            .window = spec_.window,
+                                            .chained = pass.chained}));
+    const cuda::HeadTargets targets{.positions = pass.positions,
+                                    .places = cache.places,
+                                    .turns = turns_.span(),
+                                    .rotation = spec_.rotation,
+                                    .q = pass.scratch.query.first(attention->output_elements()),
+                                    .cache = cache.data};
+    cuda::HeadNorms norms;
+    if (spec_.query_norm) {
+      const std::span<Bf16> qkv = scratch().qkv.first(projection->output_bytes() / sizeof(Bf16));
+      RETURN_IF_ERROR(ProjectNormed(call.device, projection, call.Through(qkv_), qkv));
+      norms = {qkv, query_weight_.span(), key_weight_.span(), spec_.query_norm->eps, spec_.gated};
+    } else {
+      RETURN_IF_ERROR(
+          ProjectHeads(call.device, projection, call.Through(qkv_), attention, targets));
+    }
+    const std::span<Bf16> attended = pass.scratch.attended.first(attention->output_elements());
+    RETURN_IF_ERROR(Attend(call.device, attention, targets, spec_.query_norm ? &norms : nullptr,
+                           cache.rows, cache.pages, attended));
+    if (spec_.gated) {
+      RETURN_IF_ERROR(GateHeads(pass, spec_, norms.qkv, projection->matrix.rows, attended));
+    }
+    return call.AddProjected(attended, output_);
+  }
+
+  const AttentionLayerSpec spec_;
+  const int layer_;
+  StackedProjection qkv_, output_;
+  Array<uint64_t> turns_;
+  Array<float> query_weight_, key_weight_;
+};
+
+}  // namespace
+
+MaybeFused MakeFusedAttention(const LayerSpec& layer, int index, const FusedScratch& scratch,
+                              Loader& loader) {
+  return FusedAttention::Make(layer, index, scratch, loader);
+}
+
+}  // namespace nibble

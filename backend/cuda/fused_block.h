@@ -1,0 +1,94 @@
+// What the fused blocks share.
+#pragma once
+
+#include <memory>
+
+#include "backend/cuda/fused_scratch.h"
+#include "backend/cuda/stacked_projection.h"
+#include "kernels/cuda/fused.h"
+
+namespace nibble {
+
+// How much of a feed-forward block's weights L2 fetches ahead in a decode step: of a dense one
+// during attention, and of a mixture's, whichever experts will be chosen, while the routes are
+// worked out.
+inline constexpr size_t kDenseLookaheadBytes = 6 << 20, kMixtureLookaheadBytes = 12 << 20;
+inline constexpr int kMaxLookaheadTokens = 256;
+
+// A block that reads the residual stream through a norm, and adds to it. Its last kernel prepares
+// the next block's norm, if that block is fused too.
+class FusedBlock : public Block {
+ public:
+  void Follow(FusedBlock& before) {
+    before.next_norm_weight_ = norm_weight_;
+    before.next_weights_ = FirstWeights();
+    norm_is_prepared_ = true;
+  }
+
+  absl::Status Run(const Pass& pass) final {
+    auto& device = static_cast<cuda::CudaDevice&>(pass.device);
+    const size_t elements = pass.residual.size();
+    const cuda::NormState state{scratch_.scaled.first(elements),
+                                scratch_.squares.first(elements / cuda::kColumnsPerSquare)};
+    const int width = static_cast<int>(norm_weight_.size());
+    ASSIGN_OR_RETURN(const auto norm, RmsNormSpec::Create({pass.tokens, width, eps_}));
+    if (!norm_is_prepared_) {
+      RETURN_IF_ERROR(PrepareNorm(device, norm, pass.residual, norm_weight_.span(), state));
+    }
+    return RunFused(
+        {device, pass, norm, state, next_norm_weight_.span(), next_weights_, scratch_.terms});
+  }
+
+  struct Call {
+    cuda::CudaDevice& device;
+    const Pass& pass;
+    RmsNormSpec norm;
+    cuda::NormState state;
+    std::span<const float> next_norm_weight;
+    std::span<const std::byte> next_weights;
+    const Array<Bf16>& terms;
+
+    cuda::NormedProjection Through(const StackedProjection& projection) const {
+      return {state, norm->eps, projection.buffers(pass, terms)};
+    }
+    absl::Status AddProjected(std::span<const Bf16> x, const StackedProjection& projection) const {
+      ASSIGN_OR_RETURN(const LinearSpec spec, projection.SpecFor(pass.tokens));
+      cuda::Projection buffers = projection.buffers(pass, terms);
+      if (pass.tokens <= kMaxLookaheadTokens)
+        buffers.lookahead = cuda::Lookahead::Of(next_weights, kDenseLookaheadBytes);
+      return ProjectResidual(device, spec, x, buffers, pass.residual, next_norm_weight, state);
+    }
+  };
+
+ protected:
+  absl::Status LoadNorm(const NormSpec& norm, const FusedScratch& scratch, Loader& loader) {
+    scratch_ = scratch;
+    eps_ = norm.eps;
+    ASSIGN_OR_RETURN(norm_weight_, loader.LoadVector(norm.weight));
+    return absl::OkStatus();
+  }
+  const FusedScratch& scratch() const { return scratch_; }
+
+  virtual absl::Status RunFused(const Call& call) = 0;
+  // What the block before should fetch ahead.
+  virtual std::span<const std::byte> FirstWeights() const { return {}; }
+
+ private:
+  FusedScratch scratch_;
+  float eps_ = 0;
+  Array<float> norm_weight_, next_norm_weight_;
+  std::span<const std::byte> next_weights_;
+  bool norm_is_prepared_ = false;
+};
+
+// Null if the layer has no fused form.
+using MaybeFused = absl::StatusOr<std::unique_ptr<FusedBlock>>;
+
+MaybeFused MakeFusedAttention(const LayerSpec& layer, int index, const FusedScratch& scratch,
+                              Loader& loader);
+MaybeFused MakeFusedRecurrence(const LayerSpec& layer, int index, const FusedScratch& scratch,
+                               Loader& loader);
+MaybeFused MakeFusedFeedForward(const LayerSpec& layer, const FusedScratch& scratch,
+                                Loader& loader);
+
+}  // namespace nibble

@@ -1,0 +1,156 @@
+// The fused forms of what follows attention: a dense network, a mixture, or both.
+#include <optional>
+
+#include "backend/cuda/fused_block.h"
+#include "backend/runtime/block_parts.h"
+#include "backend/runtime/plain_blocks.h"
+#include "kernels/cuda/routing.h"
+
+namespace nibble {
+namespace {
+
+class DenseNetwork {
+ public:
+  static absl::StatusOr<bool> CanLoad(const FeedForwardLayerSpec& spec, const Loader& loader) {
+    if (spec.activation != Activation::kSilu || spec.width % cuda::kTileColumns != 0) return false;
+    if (spec.output_gate) {
+      // The factor goes before `down`, and so would miss its bias.
+      ASSIGN_OR_RETURN(const bool loads, StackedProjection::CanLoad({&*spec.output_gate}, loader));
+      if (!loads || spec.down.bias) return false;
+    }
+    return StackedProjection::CanLoad({&spec.gate, &spec.up}, loader);
+  }
+
+  absl::Status Load(const FeedForwardLayerSpec& spec, Loader& loader) {
+    ASSIGN_OR_RETURN(gate_up_,
+                     StackedProjection::Load({&spec.gate, &spec.up},
+                                             {cuda::RowOrder::Kind::kPairedParts}, loader));
+    ASSIGN_OR_RETURN(down_, StackedProjection::Load({&spec.down}, {}, loader));
+    if (spec.output_gate) {
+      ASSIGN_OR_RETURN(output_gate_, StackedProjection::Load({&*spec.output_gate}, {}, loader));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Run(const FusedBlock::Call& call) const {
+    const Pass& pass = call.pass;
+    ASSIGN_OR_RETURN(const LinearSpec spec, gate_up_.SpecFor(pass.tokens));
+    const std::span<Bf16> gated = Take(pass.scratch.gate, pass.tokens, spec->matrix.rows / 2);
+    RETURN_IF_ERROR(ProjectGated(call.device, spec, call.Through(gate_up_), gated));
+    if (output_gate_) {
+      ASSIGN_OR_RETURN(const LinearSpec one_row, output_gate_->SpecFor(pass.tokens));
+      const std::span<Bf16> factors = pass.scratch.up.first(pass.tokens);
+      RETURN_IF_ERROR(ProjectNormed(call.device, one_row, call.Through(*output_gate_), factors));
+      RETURN_IF_ERROR(GateTokens(pass, factors, gated));
+    }
+    return call.AddProjected(gated, down_);
+  }
+
+  std::span<const std::byte> FirstWeights() const {
+    const cuda::TiledMatrix& tiles = cuda::CudaMatrix::TilesOf(gate_up_.matrix());
+    return {tiles.data, tiles.bytes()};
+  }
+
+ private:
+  StackedProjection gate_up_, down_;
+  std::optional<StackedProjection> output_gate_;
+};
+
+class FusedFeedForward : public FusedBlock {
+ public:
+  static MaybeFused Make(const FeedForwardLayerSpec& spec, const FusedScratch& scratch,
+                         Loader& loader) {
+    auto block = std::make_unique<FusedFeedForward>();
+    RETURN_IF_ERROR(block->LoadNorm(spec.norm, scratch, loader));
+    RETURN_IF_ERROR(block->network_.Load(spec, loader));
+    return block;
+  }
+
+ private:
+  absl::Status RunFused(const Call& call) override { return network_.Run(call); }
+  std::span<const std::byte> FirstWeights() const override { return network_.FirstWeights(); }
+
+  DenseNetwork network_;
+};
+
+class FusedMixture : public FusedBlock {
+ public:
+  static MaybeFused Make(const LayerSpec& layer, const FusedScratch& scratch, Loader& loader) {
+    const MixtureLayerSpec& spec = *layer.mixture;
+    auto block = std::make_unique<FusedMixture>();
+    if (layer.has_feed_forward()) {
+      RETURN_IF_ERROR(block->shared_.emplace().Load(layer.feed_forward, loader));
+    }
+    block->renormalize_ = spec.renormalize;
+    const ProjectionSpec router{spec.router};
+    RETURN_IF_ERROR(block->LoadNorm(spec.norm, scratch, loader));
+    ASSIGN_OR_RETURN(block->router_, StackedProjection::Load({&router}, {}, loader));
+    ASSIGN_OR_RETURN(block->experts_, loader.LoadExperts(spec));
+    return block;
+  }
+
+ private:
+  absl::Status RunFused(const Call& call) override {
+    if (shared_) {
+      // The experts still need this block's norm.
+      Call first = call;
+      first.next_norm_weight = {};
+      first.next_weights = {};
+      RETURN_IF_ERROR(shared_->Run(first));
+    }
+    const Scratch& scratch = call.pass.scratch;
+    const Routes routes = experts_->RoutesOf(call.pass.tokens);
+    ASSIGN_OR_RETURN(const LinearSpec spec, router_.SpecFor(routes.tokens, FloatType::kF32));
+    const std::span<float> scores = scratch.scores.first(spec->output_bytes() / sizeof(float));
+    cuda::NormedProjection router = call.Through(router_);
+    if (routes.tokens <= kMaxLookaheadTokens && routes.assignments() >= 2 * routes.experts) {
+      const auto& bank = static_cast<const cuda::CudaBank&>(*experts_->gate_up);
+      router.projection.lookahead =
+          cuda::Lookahead::Of(bank.sets.front().memory.span(), kMixtureLookaheadBytes);
+    }
+    RETURN_IF_ERROR(ProjectScores(call.device, spec, router, scores));
+    const cuda::FewTokenMixture mixture{{routes, renormalize_},
+                                        experts_->activation,
+                                        experts_->gate_up.get(),
+                                        experts_->down.get()};
+    if (mixture.CanRun(call.device.queue().limits)) {
+      const size_t gated = routes.assignments() * mixture.gate_up->shape().rows;
+      return MixFewIntoResidual(
+          call.device, call.norm, call.pass.residual, call.next_norm_weight, call.state, mixture,
+          scores, scratch.selected.first(routes.assignments()), scratch.gated.first(gated));
+    }
+    ASSIGN_OR_RETURN(const RouterSpec choice, RouterSpec::Create(mixture.router));
+    const RouterBuffers buffers{scores, /*scales=*/{}, scratch.selected.first(routes.assignments()),
+                                scratch.routing.first(routes.assignments())};
+    const bool sorts = experts_->grouped(routes.tokens) && cuda::CanRouteAndSort(*choice);
+    RETURN_IF_ERROR(sorts ? RouteAndSort(call.device, choice, buffers,
+                                         experts_->SortBuffers(scratch, routes.tokens))
+                          : call.device.Execute(choice, buffers));
+    const auto run = sorts ? &ExpertBanks::RunSorted : &ExpertBanks::Run;
+    return MixIntoResidual(
+        call.device, call.norm, call.pass.residual, call.next_norm_weight, call.state, [&] {
+          return ((*experts_).*run)(call.device, scratch, call.state.scaled, call.pass.residual);
+        });
+  }
+
+  std::optional<DenseNetwork> shared_;
+  bool renormalize_ = true;
+  StackedProjection router_;
+  std::shared_ptr<const ExpertBanks> experts_;
+};
+
+}  // namespace
+
+MaybeFused MakeFusedFeedForward(const LayerSpec& layer, const FusedScratch& scratch,
+                                Loader& loader) {
+  if (layer.has_feed_forward()) {
+    ASSIGN_OR_RETURN(const bool loads, DenseNetwork::CanLoad(layer.feed_forward, loader));
+    if (!loads) return nullptr;
+  }
+  if (IsSimpleMixture(layer)) return FusedMixture::Make(layer, scratch, loader);
+  if (IsSimpleFeedForward(layer))
+    return FusedFeedForward::Make(layer.feed_forward, scratch, loader);
+  return nullptr;
+}
+
+}  // namespace nibble

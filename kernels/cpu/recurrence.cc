@@ -1,0 +1,117 @@
+// Both forms go token by token, so their bits are the same, wherever a sequence is cut.
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/cpu/kernels.h"
+
+namespace nibble::cpu {
+namespace {
+
+constexpr int kMaxDim = 128, kHistory = kConvolutionWidth - 1;
+
+float Sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+float SumOfSquares(const float* x, int count) {
+  float sum = 0;
+  for (int i = 0; i < count; ++i) sum += x[i] * x[i];
+  return sum;
+}
+
+// One value head of one row. It works in place, in the state that the row leaves.
+class Head {
+ public:
+  Head(const RecurrenceParams& params, const RecurrenceBuffers& buffers, int head)
+      : p_(params), b_(buffers), head_(head), dim_(params.heads.dim) {}
+
+  void Run(const Simd& simd, const RecurrentRow& row) const {
+    if (row.repeats != 0) {
+      std::copy_n(Tail(row.from) + p_.heads.history_elements(), dim_, Output(row.first_token));
+      return;
+    }
+    if (row.from == RecurrentRow::kNoState) {
+      std::fill_n(Matrix(row.to), dim_ * dim_, 0.0F);
+      std::fill_n(Tail(row.to), p_.heads.tail_elements(), Bf16{});
+    } else {
+      Copy(row.from, row.to);
+    }
+    for (int i = 0; i < row.tokens; ++i) {
+      Take(simd, row.first_token + i, Matrix(row.to), Tail(row.to));
+      if (row.snapshot != RecurrentRow::kNoState && i + 1 == row.snapshot_tokens) {
+        Copy(row.to, row.snapshot);
+      }
+    }
+  }
+
+ private:
+  float* Matrix(int state) const {
+    return reinterpret_cast<float*>(&b_.pool[p_.MatrixOffset(&b_.pages[state], head_)]);
+  }
+  Bf16* Tail(int state) const {
+    return reinterpret_cast<Bf16*>(&b_.pool[p_.TailOffset(&b_.pages[state], head_)]);
+  }
+  Bf16* Output(size_t token) const { return &b_.y[(token * p_.heads.value_heads + head_) * dim_]; }
+
+  // Two tables may name the same pages.
+  void Copy(int from, int to) const {
+    if (Matrix(from) != Matrix(to)) std::copy_n(Matrix(from), dim_ * dim_, Matrix(to));
+    if (Tail(from) != Tail(to)) std::copy_n(Tail(from), p_.heads.tail_elements(), Tail(to));
+  }
+
+  // Also moves the history on by this token.
+  void Convolve(size_t token, int part, Bf16* tail, float* y) const {
+    const size_t first = p_.heads.FirstChannel(head_, part);
+    const Bf16* x = &b_.qkv[token * p_.qkv_pitch + first];
+    Bf16* history = tail + part * kHistory * dim_;
+    for (int c = 0; c < dim_; ++c) {
+      const float* weights = &b_.convolution[(first + c) * kConvolutionWidth];
+      float sum = weights[kHistory] * ToFloat(x[c]);
+      for (int i = 0; i < kHistory; ++i) sum += weights[i] * ToFloat(history[i * dim_ + c]);
+      y[c] = sum * Sigmoid(sum);
+    }
+    std::copy(history + dim_, history + kHistory * dim_, history);
+    std::copy_n(x, dim_, history + (kHistory - 1) * dim_);
+  }
+
+  void Take(const Simd& simd, size_t token, float* matrix, Bf16* tail) const {
+    float parts[3][kMaxDim], read[kMaxDim];
+    for (int part = 0; part < 3; ++part) Convolve(token, part, tail, parts[part]);
+    const auto dim = static_cast<float>(dim_);
+    for (const int part : {0, 1}) {
+      const float squares = SumOfSquares(parts[part], dim_) + kUnitLengthEps;
+      const float factor = 1 / std::sqrt(part == 0 ? squares * dim : squares);
+      for (int c = 0; c < dim_; ++c) parts[part][c] *= factor;
+    }
+    const float log_decay = LogDecay(ToFloat(b_.decay[token * p_.decay_pitch + head_]),
+                                     b_.decay_bias[head_], b_.decay_log[head_]);
+    const float strength = Sigmoid(ToFloat(b_.strength[token * p_.strength_pitch + head_]));
+    simd.delta_rule(parts[0], parts[1], parts[2], std::exp(log_decay), strength, dim_, matrix,
+                    read);
+
+    const float factor = 1 / std::sqrt(SumOfSquares(read, dim_) / dim + p_.eps);
+    const Bf16* gates = &b_.gate[token * p_.gate_pitch + static_cast<size_t>(head_) * dim_];
+    Bf16* y = Output(token);
+    for (int c = 0; c < dim_; ++c) {
+      const float gate = ToFloat(gates[c]);
+      y[c] = ToBf16(read[c] * factor * b_.norm_weight[c] * gate * Sigmoid(gate));
+    }
+    std::copy_n(y, dim_, tail + p_.heads.history_elements());
+  }
+
+  const RecurrenceParams& p_;
+  const RecurrenceBuffers& b_;
+  const int head_, dim_;
+};
+
+}  // namespace
+
+void Run(Context& context, const RecurrenceParams& params, const RecurrenceBuffers& buffers) {
+  const int heads = params.heads.value_heads;
+  const int64_t elements = int64_t{params.tokens} * params.heads.dim * params.heads.dim;
+  context.ForEach(int64_t{params.rows} * heads, elements / params.rows, [&](int64_t index, int) {
+    const RecurrentRow& row = buffers.rows[index / heads];
+    if (row.tokens == 0) return;
+    Head(params, buffers, static_cast<int>(index % heads)).Run(context.simd, row);
+  });
+}
+
+}  // namespace nibble::cpu

@@ -1,0 +1,60 @@
+#include "kernels/spec/recurrence.h"
+
+#include <climits>
+#include <cmath>
+
+#include "kernels/spec/sizes.h"
+
+namespace nibble {
+
+absl::Status RecurrentHeads::Validate() const {
+  if (dim != 16 && dim != 32 && dim != 64 && dim != 128) {
+    return Invalid("recurrence: dim must be 16, 32, 64 or 128, but is ", dim);
+  }
+  RETURN_IF_ERROR(CheckExtents("recurrence", {{"key_heads", key_heads}}));
+  RETURN_IF_ERROR(CheckExtents("recurrence", {{"value_heads", value_heads}}, UINT16_MAX));
+  if (value_heads % key_heads != 0) {
+    return Invalid("recurrence: value_heads (", value_heads, ") must be a multiple of key_heads (",
+                   key_heads, ")");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RecurrenceParams::Validate() const {
+  RETURN_IF_ERROR(heads.Validate());
+  RETURN_IF_ERROR(CheckExtents("recurrence", {{"tokens", tokens}}));
+  RETURN_IF_ERROR(CheckExtents("recurrence", {{"rows", rows}}, UINT16_MAX));
+  RETURN_IF_ERROR(CheckExtents("recurrence", {{"page_entries", page_entries}}));
+  RETURN_IF_ERROR(CheckExtents(
+      "recurrence",
+      {{"slabs", pool.slabs}, {"pages", pool.pages}, {"piece_bytes", pool.piece_bytes}}));
+  if (decode_rows < 0 || decode_rows > rows) {
+    return Invalid("recurrence: decode_rows must be from 0 to rows (", rows, "), but is ",
+                   decode_rows);
+  }
+  if (pool.piece_bytes % 16 != 0 || pool.piece_bytes < heads.cell_bytes()) {
+    return Invalid("recurrence: piece_bytes must be a multiple of 16 and at least ",
+                   heads.cell_bytes(), ", but is ", pool.piece_bytes);
+  }
+  if (first_cell < 0 || first_cell > INT_MAX - heads.cells()) {
+    return Invalid("recurrence: first_cell cannot be ", first_cell);
+  }
+  if (!std::isfinite(eps) || eps < 0) {
+    return Invalid("recurrence: eps must be finite and not negative, but is ", eps);
+  }
+  if (qkv_pitch < heads.channels() || gate_pitch < heads.value_width() ||
+      decay_pitch < heads.value_heads || strength_pitch < heads.value_heads) {
+    return Invalid("recurrence: an input's pitch is less than its width");
+  }
+  if (qkv_pitch % 8 != 0 || gate_pitch % 8 != 0) {
+    return Invalid("recurrence: qkv_pitch and gate_pitch must be multiples of 8, but are ",
+                   qkv_pitch, " and ", gate_pitch);
+  }
+  return absl::OkStatus();
+}
+
+size_t RecurrenceParams::output_elements() const {
+  return static_cast<size_t>(tokens) * heads.value_width();
+}
+
+}  // namespace nibble
