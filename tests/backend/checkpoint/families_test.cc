@@ -1,4 +1,4 @@
-// What the configs of the mixtures and of Gemma turn into.
+// What the configs of the mixtures, of Gemma and of Qwen3.5 turn into.
 #include <string>
 #include <tuple>
 #include <vector>
@@ -137,6 +137,50 @@ TEST(Gemma4, TheLastLayersShareTheLastCacheOfTheirType) {
   EXPECT_EQ(model.layers[7].feed_forward.width, 128);
 }
 
+bool IsRecurrent(const LayerSpec& layer) { return layer.recurrence.has_value(); }
+
+TEST(Qwen35, MissingKeysTakeTheClassDefaults) {
+  for (const bool moe : {false, true}) {
+    ASSERT_OK_AND_ASSIGN(const ModelSpec model, Load(moe ? "qwen3_5_moe" : "qwen3_5"));
+    EXPECT_EQ(model.layers.size(), moe ? 40 : 32);
+    EXPECT_EQ(model.hidden_size, moe ? 2048 : 4096);
+    EXPECT_EQ(model.vocabulary_size, 248320);
+    EXPECT_EQ(model.max_context, 32768);
+    EXPECT_FALSE(model.tied_head);
+
+    const RecurrentHeads heads = model.layers[2].recurrence.value().heads;
+    EXPECT_THAT(heads, testing::FieldsAre(16, 32, 128));
+    const LayerSpec& layer = model.layers[3];
+    EXPECT_EQ(layer.attention.kv_heads, moe ? 2 : 4);
+    EXPECT_EQ(layer.attention.query.weight.rows, 2 * 16 * 256);
+    EXPECT_EQ(layer.attention.rotation, (Rotation{256, 64, 64, 1e4}));
+    EXPECT_EQ(layer.feed_forward.width, moe ? 512 : 12288);
+    EXPECT_EQ(layer.feed_forward.output_gate.has_value(), moe);
+    const MixtureLayerSpec mixture = layer.mixture.value_or(MixtureLayerSpec());
+    EXPECT_EQ(mixture.experts, moe ? 256 : 0);
+    EXPECT_EQ(mixture.top_k, moe ? 8 : 0);
+    EXPECT_EQ(mixture.width, moe ? 512 : 0);
+  }
+}
+
+TEST(Qwen35, LayerTypesWinOverTheInterval) {
+  const std::string keys = R"(, "num_hidden_layers": 3, "full_attention_interval": 2)";
+  EXPECT_THAT(ByLayer(Load("qwen3_5_text", keys).value(), IsRecurrent),
+              ElementsAre(true, false, true));
+  const std::string types =
+      R"(, "layer_types": ["full_attention", "linear_attention", "linear_attention"])";
+  EXPECT_THAT(ByLayer(Load("qwen3_5_text", keys + types).value(), IsRecurrent),
+              ElementsAre(false, true, true));
+}
+
+TEST(Qwen35, AnAddedScalingKeepsTheThetaAndTheFraction) {
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model, Load("qwen3_5_text", R"(,
+      "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.5},
+      "rope_scaling": {"rope_type": "linear", "factor": 4})"));
+  EXPECT_EQ(model.layers[3].attention.rotation,
+            (Rotation{256, 128, 128, 1e7, {RopeScaling::Kind::kLinear, 4}}));
+}
+
 TEST(Wrappers, TheOuterConfigSaysWhetherTheHeadIsTied) {
   const std::string text = R"(, "text_config": {"model_type": "mistral", "hidden_size": 1024})";
   ASSERT_OK_AND_ASSIGN(const ModelSpec model,
@@ -179,6 +223,20 @@ TEST(Families, AFaultNamesTheKey) {
        R"("rope_parameters": {"full_attention":
                                 {"rope_type": "proportional", "partial_rotary_factor": 2}})",
        "rope_parameters.full_attention.partial_rotary_factor must be above 0"},
+      {"qwen3_5_text", R"("linear_key_head_dim": 96)", "linear_key_head_dim is 96; only 16,"},
+      {"qwen3_5_text", R"("linear_value_head_dim": 64)", "linear_value_head_dim (64) must equal"},
+      {"qwen3_5_text", R"("linear_num_key_heads": 5)", "linear_num_key_heads (5) must divide"},
+      {"qwen3_5_text", R"("linear_num_value_heads": 0)", "linear_num_value_heads must be from 1"},
+      {"qwen3_5_text", R"("linear_conv_kernel_dim": 3)", "linear_conv_kernel_dim is 3; only 4"},
+      {"qwen3_5_text", R"("hidden_act": "gelu_new")", "hidden_act must be silu"},
+      {"qwen3_5_text", R"("partial_rotary_factor": 0.1)", "partial_rotary_factor (0.1) must take"},
+      {"qwen3_5_text", R"("num_hidden_layers": 3)", "full_attention_interval leaves none of the 3"},
+      {"qwen3_5_text", R"("num_hidden_layers": 1, "layer_types": ["linear_attention"])",
+       "layer_types leaves none"},
+      {"qwen3_5_text", R"("num_hidden_layers": 1, "layer_types": ["sliding_attention"])",
+       "layer_types[0] must be full_attention or linear_attention"},
+      {"qwen3_5_moe", R"("text_config": {"shared_expert_intermediate_size": 0})",
+       "text_config.shared_expert_intermediate_size must be from 1"},
   };
   for (const auto& [type, keys, message] : cases) {
     EXPECT_THAT(Load(type, ", " + keys), FailsWith("config.json: " + message));

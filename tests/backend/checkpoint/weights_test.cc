@@ -11,6 +11,7 @@
 #include "backend/checkpoint/safetensors.h"
 #include "base/json_file.h"
 #include "tests/backend/checkpoint/edited.h"
+#include "tests/backend/checkpoint/load_config.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 
@@ -148,6 +149,16 @@ TEST(Weights, ADecoderLoadsUnderEveryWrappersPrefix) {
   }
 }
 
+TEST(Weights, AConvolutionHasOneOfTwoShapes) {
+  const std::string name = "model.layers.0.linear_attn.conv1d.weight";
+  Edited checkpoint("qwen3.5-bf16");
+  Edited::Entry convolution = checkpoint.Get(name);
+  convolution.shape = {96, 2, 4};
+  EXPECT_THAT(checkpoint.Set(name, convolution).Open(),
+              FailsWith(name + " has shape [96, 2, 4], but config.json implies [192, 1, 4]"));
+  EXPECT_THAT(checkpoint.Remove(name).Open(), FailsWith("has no tensor " + name));
+}
+
 TEST(Weights, AMissingTensorIsNamed) {
   for (const std::string& name :
        {kHead, std::string("model.norm.weight"), kKey + ".weight", kKey + ".weight.absmax",
@@ -219,6 +230,30 @@ TEST(Weights, QuantizePacksOnlyDenseMatricesThatFit) {
   EXPECT_THAT(Formats("qwen3-fp4-mixed", Quantize::kAffine4),
               ElementsAre(affine, "fp4", affine, "fp4", affine));
   EXPECT_THAT(Formats("llama-affine4", Quantize::kNf4), Each(affine));
+}
+
+TEST(Weights, QuantizeLeavesTheGateOfASharedExpert) {
+  const fs::path folder = ModelFolder("qwen3.5-moe-bf16");
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(folder));
+  ASSERT_OK_AND_ASSIGN(const auto weights, OpenWeights(folder, model, Quantize::kNf4));
+  const LayerSpec& layer = model.layers[0];
+  EXPECT_EQ(weights->Matrix(layer.feed_forward.output_gate->weight)->format_name(), "bf16");
+  EXPECT_EQ(weights->Matrix(layer.feed_forward.up.weight)->format_name(), "nf4");
+  EXPECT_EQ(weights->Matrix(layer.recurrence->decay.weight)->format_name(), "nf4");
+}
+
+TEST(RandomWeights, RecurrentHeadsRememberForUnlikeTimes) {
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model, test::Load("qwen3_5"));
+  const auto weights = RandomWeights(model, Quantize::kNo);
+  const RecurrenceLayerSpec& recurrence = model.layers[0].recurrence.value();
+  const std::vector<float> logs = weights->Vector(recurrence.decay_log).value();
+  const std::vector<float> biases = weights->Vector(recurrence.decay_bias).value();
+  std::set<float> tokens;
+  for (size_t head = 0; head < logs.size(); ++head) {
+    tokens.insert(1 / (std::exp(logs[head]) * std::log1p(std::exp(biases[head]))));
+  }
+  EXPECT_LT(*tokens.begin(), 5);
+  EXPECT_GT(*tokens.rbegin(), 100);
 }
 
 TEST(RandomWeights, TakeTheirFormatFromTheFlagAlone) {

@@ -5,7 +5,12 @@ import zlib
 
 import torch
 
-SAME_INPUT = ((r"[kv]_proj$", "q_proj"), (r"up_proj$", "gate_proj"), (r"w3$", "w1"))
+SAME_INPUT = (
+    (r"[kv]_proj$", "q_proj"),
+    (r"up_proj$", "gate_proj"),
+    (r"w3$", "w1"),
+    (r"in_proj_z$", "in_proj_qkv"),
+)
 
 
 def group_indices(module, columns, group, shuffled):

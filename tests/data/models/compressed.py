@@ -2,6 +2,7 @@
 
 import act_order
 import compressed_tensors
+import defuser
 import torch
 import transformers
 from compressed_tensors import quantization
@@ -23,11 +24,14 @@ def round_to_nearest(name, module):
 
 def write(options, source, folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+    if model.config.model_type == "qwen3_5_moe_text":
+        defuser.convert_model(model, cleanup_original=True)  # It packs only linear layers.
     groups = {
         f"group_{index}": {"targets": [targets], "weights": weights}
         for index, (targets, weights) in enumerate(options.groups.items())
     }
-    config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head", "re:.*gate$"])
+    ignore = ["lm_head", "re:.*gate$", *options.skip]
+    config = quantization.QuantizationConfig(config_groups=groups, ignore=ignore)
     quantization.apply_quantization_config(model, config)
     for name, module in model.named_modules():
         if hasattr(module, "weight_scale"):

@@ -7,6 +7,7 @@ gptq.py read FOLDER OUTPUT            Writes the packed matrices in fp32.
 import json
 import os
 import pathlib
+import re
 import sys
 
 os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")
@@ -24,6 +25,7 @@ from gptqmodel.utils.model import find_modules, make_quant, pack_module
 from recipes import Gptq
 
 BACKENDS = {"awq": BACKEND.AWQ_TORCH, "gptq": BACKEND.GPTQ_TORCH}
+PACKED = ("_proj", "in_proj_qkv", "in_proj_z")  # As GPTQModel chooses when it calibrates.
 
 
 def round_to_nearest(name, linear, config, scale_dtype):
@@ -52,12 +54,17 @@ def write(source, folder, options):
         group_size=options.group,
         sym=options.symmetric,
         desc_act=options.act_order,
+        dynamic=options.skip and {f"-:{options.skip}": {}},
         pack_impl="original",  # The others compile an extension first.
         offload_to_disk=False,
     )
     dtype = getattr(torch, json.loads(pathlib.Path(source, "config.json").read_text())["dtype"])
     wrapper = GPTQModel.load(source, config, device="cpu", dtype=dtype)
-    linears = {n: m for n, m in find_modules(wrapper.model).items() if n.endswith("_proj")}
+    linears = {
+        name: module
+        for name, module in find_modules(wrapper.model).items()
+        if name.endswith(PACKED) and not (options.skip and re.match(options.skip, name))
+    }
     wrapper.qlinear_kernel = make_quant(
         wrapper.model,
         config,

@@ -69,17 +69,21 @@ def separate_routes(weights, top_k):
 def offset_conventions(weights, config):
     """Undoes each family's own scales, so that activations are as large as in the others."""
     for name, weight in weights.items():
-        weight -= layouts.norm_offset(name, config.model_type)
         if config.model_type == "granitemoe" and name == "model.norm.weight":
             weight *= config.logits_scaling
         elif config.model_type.startswith("qwen3_5"):
             if name.endswith(("o_proj.weight", "shared_expert.down_proj.weight")):
                 weight *= 2  # Their gates are a half on average.
+            elif name.endswith("out_proj.weight"):
+                weight *= 0.6  # The recurrent layers must not drown attention,
+            elif name.endswith("q_norm.weight"):
+                weight *= 1.5  # which has a larger output where it is sharper.
         elif config.model_type.startswith("gemma4"):
             if name.endswith(("q_norm.weight", "router.scale")):
                 weight *= len(weight) ** (0.5 if "router" in name else -0.5)
             elif name.endswith(("k_proj.weight", "v_proj.weight")):
                 weight[:, : weight.shape[1] // 16] *= 6  # Values of unlike sizes, for their norm.
+        weight -= layouts.norm_offset(name, config.model_type)
 
 
 def create(recipe):

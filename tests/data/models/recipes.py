@@ -33,6 +33,7 @@ class Gptq:
     group: int  # -1 is one group a row.
     symmetric: bool = False
     act_order: bool = False
+    skip: str | None = None  # A regular expression for the modules that stay in 16 bits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Compressed:
     """compressed-tensors' `pack-quantized`: the targets and weight arguments of each group."""
 
     groups: dict[str, dict]
+    skip: tuple[str, ...] = ()  # Besides the head and the routers.
 
 
 @dataclasses.dataclass(frozen=True)

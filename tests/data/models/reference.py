@@ -36,7 +36,7 @@ def routers(model):
 
 def routes_are_clear(model, ids):
     """Whether no token is near a tie between two experts, in any layer."""
-    top_k, margins = layouts.top_k(model.config.to_dict()), []
+    top_k, margins = layouts.top_k(model.config.get_text_config().to_dict()), []
 
     def record(router, inputs):
         scores = (inputs[0] @ router.weight.T).sort(descending=True).values
