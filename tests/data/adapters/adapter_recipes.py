@@ -88,4 +88,16 @@ ADAPTERS = (
         lora(4, 8),
         greedy_tokens=7,
     ),
+    Adapter(
+        "qwen3.5-all",
+        "Every linear layer of multimodal Qwen3.5 in NF4, the recurrent layer's five included.",
+        "qwen3.5-nf4",
+        lora(4, 8),
+    ),
+    Adapter(
+        "qwen3.5-moe-all",
+        "Every linear layer of multimodal Qwen3.5-MoE: the shared expert and its gate too.",
+        "qwen3.5-moe-affine4",
+        lora(4, 8),
+    ),
 )

@@ -64,7 +64,7 @@ def perturb(model, experts):
         if isinstance(module, LoraLayer):
             b = module.lora_B["default"].weight.normal_()
             b *= STRENGTH * module.weight.norm() / module.get_delta_weight("default").norm()
-            if name.endswith("o_proj"):
+            if name.endswith(("o_proj", "out_proj", "down_proj")):
                 b[:experts] *= 0.1  # The marks of random_model.separate_routes.
         elif isinstance(module, ModulesToSaveWrapper):
             weight = module.modules_to_save["default"].weight
