@@ -19,7 +19,7 @@ def pack_nested_nf4(matrix):
 
     absmax = blocks.abs().amax(1)
     offset = absmax.mean().item()
-    centred = (absmax - offset).reshape(-1, NESTED_GROUP)
+    centred = (absmax - offset).reshape(-1, min(NESTED_GROUP, len(absmax)))
     nested_absmax = centred.abs().amax(1, keepdim=True)
     scale_codes = nearest(scale_table, centred / nested_absmax)
     scales = (scale_table[scale_codes] * nested_absmax + offset).reshape(-1, 1)

@@ -9,6 +9,8 @@ from server_process import ROOT
 MODELS = ROOT / "tests/data/models"
 ADAPTERS = ROOT / "tests/data/adapters"
 TINY_MODELS = sorted(path.parent.name for path in MODELS.glob("*/config.json"))
+# With recurrent layers: dense and mixture, in 16 bits and in 4.
+HYBRIDS = ["qwen3.5-bf16", "qwen3.5-moe-bf16", "qwen3.5-affine4", "qwen3.5-moe-nf4"]
 SMOLLM2 = "smollm2-135m-instruct"
 GRANITE = "granite-3.1-1b-a400m-instruct"
 FLIPPED_ROUTE = 2.5  # How far one position of a mixture may be off: rounding can change an expert.

@@ -1,11 +1,17 @@
 """The real server against what transformers, bitsandbytes and MLX compute."""
 
+import json
+import shutil
+import subprocess
 from statistics import correlation, fmean
 
 import pytest
 
+from random_checkpoint import Tensor, write_shard
 from recorded import (
     GRANITE,
+    HYBRIDS,
+    MODELS,
     SMOLLM2,
     TINY_MODELS,
     assert_answers_match,
@@ -18,6 +24,11 @@ from recorded import (
 
 # Without the first sentence, SmolLM2 in NF4 prefers " the" to " Paris", in bitsandbytes too.
 CAPITALS = "The capital of Italy is Rome. The capital of France is"
+STORED = {"nf4": "nf4", "affine4": "affine4-g64"}
+QUANTIZED = [(name, quantize) for name in ("llama-bf16", SMOLLM2, GRANITE) for quantize in STORED]
+# A random recurrent layer in affine4 is too unlike its original, in MLX too. So that format gets a
+# checkpoint whose recurrent layer is packed already, and whose shared expert is not.
+QUANTIZED += [("qwen3.5-moe-bf16", "nf4"), ("qwen3.5-moe-w4a16", "affine4")]
 
 
 @pytest.mark.parametrize("name", [*TINY_MODELS, SMOLLM2, GRANITE], scope="class")
@@ -60,12 +71,12 @@ class TestCheckpoint:
 
 
 def test_there_are_tiny_models():
-    dense = {"llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gemma4_text"}
-    mixtures = {"qwen3_moe", "mixtral", "granitemoe"}
+    dense = {"llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gemma4_text", "qwen3_5_text"}
+    mixtures = {"qwen3_moe", "mixtral", "granitemoe", "qwen3_5_moe_text"}
     assert dense | mixtures <= {read_config(name)["model_type"] for name in TINY_MODELS}
 
 
-@pytest.mark.parametrize("name", ["llama-nf4", "qwen2-bf16-window"])
+@pytest.mark.parametrize("name", ["llama-nf4", "qwen2-bf16-window", *HYBRIDS])
 def test_a_prompt_read_in_chunks(serve, name):
     expected = read_expected(name)
     cases = expected["cases"]
@@ -74,12 +85,33 @@ def test_a_prompt_read_in_chunks(serve, name):
     assert_answers_match(answers, cases, expected, prompts_scored=True)
 
 
-@pytest.mark.parametrize(("quantize", "stored"), [("nf4", "nf4"), ("affine4", "affine4-g64")])
-@pytest.mark.parametrize("name", ["llama-bf16", SMOLLM2, GRANITE])
-def test_quantizing_at_load_keeps_the_model(serve, name, quantize, stored):
+def test_a_checkpoint_laid_out_as_qwen_publishes_it(serve, bin_folder, tmp_path):
+    """Its shards have unusual names, and one holds a layer that drafts tokens."""
+    name = "qwen3.5-moe-bf16"
+    folder = shutil.copytree(MODELS / name, tmp_path / name)
+    draft = Tensor("mtp.layers.0.self_attn.q_proj.weight", "BF16", (2, 2), b"\0")
+    index = folder / "model.safetensors.index.json"
+    files = json.loads(index.read_bytes())["weight_map"] | {draft.name: "draft"}
+    write_shard(folder / "draft", [draft])
+    renamed = {}
+    for number, file in enumerate(sorted(set(files.values())), 1):
+        renamed[file] = f"model.safetensors-{number:05}-of-00003.safetensors"
+        (folder / file).rename(folder / renamed[file])
+    index.write_text(json.dumps({"weight_map": {key: renamed[f] for key, f in files.items()}}))
+
+    subprocess.run([bin_folder / "nibble-server", "--check", "--model", folder], check=True)
+    expected = read_expected(name)
+    with serve(folder) as server:
+        answers = [server.generate(**greedy_request(case)) for case in expected["cases"]]
+        assert "ignoring tensor" not in server.log()
+    assert_answers_match(answers, expected["cases"], expected, prompts_scored=False)
+
+
+@pytest.mark.parametrize(("name", "quantize"), QUANTIZED)
+def test_quantizing_at_load_keeps_the_model(serve, name, quantize):
     case = longest_case(read_expected(name))
     with serve(name, "--quantize", quantize) as server:
-        assert stored in server.call("GetModelInfo").weight_formats
+        assert STORED[quantize] in server.call("GetModelInfo").weight_formats
         answer = server.generate(token_ids=case["prompt_ids"], max_tokens=0, prompt_logprobs=True)
         capital = server.generate(prompt=CAPITALS, max_tokens=8, temperature=0)
     # Four bits move single scores by a few tenths. A matrix that is packed wrongly leaves no

@@ -1,11 +1,13 @@
-"""Neither a prefix hit nor a preemption changes an answer, with or without a sliding window."""
+"""Neither a prefix hit nor a preemption changes an answer, with a sliding window or a state too."""
 
 import pytest
 
 from recorded import (
+    HYBRIDS,
     assert_answers_match,
     assert_within_tolerance,
     greedy_request,
+    longest_case,
     read_config,
     read_expected,
     values,
@@ -21,10 +23,10 @@ PREEMPTED_LENGTH = 470
 
 
 def window(name):
-    return 0 if name == "llama-nf4" else read_config(name)["sliding_window"]
+    return 0 if name in ("llama-nf4", *HYBRIDS) else read_config(name)["sliding_window"]
 
 
-@pytest.mark.parametrize("name", [*DENSE_MODELS, *MIXTURES])
+@pytest.mark.parametrize("name", [*DENSE_MODELS, *MIXTURES, *HYBRIDS])
 def test_prefix_hit(serve, name):
     expected = read_expected(name)
     cases = expected["cases"]
@@ -43,8 +45,49 @@ def test_prefix_hit(serve, name):
         assert server.metric("nibble_cached_tokens_total") == sum(hits)
 
 
-@pytest.mark.parametrize("flags", [[], ["--no-prefix-cache"]], ids=["cached", "recomputed"])
-@pytest.mark.parametrize("name", DENSE_MODELS)
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_the_tokens_right_after_a_snapshot(serve, name):
+    """A wrong state fades with every token, so the end of a prompt would hardly show it."""
+    expected = read_expected(name)
+    case = longest_case(expected)
+    prompt = case["prompt_ids"]
+    with serve(name) as server:
+        server.generate(**greedy_request(case))
+        hit = server.generate(**greedy_request(case)).usage.cached_tokens
+        assert hit > 0
+        ours = []
+        for end in range(hit + 1, len(prompt)):
+            forced = {"token_ids": prompt[:end], "max_tokens": 1, "logit_bias": {prompt[end]: 100}}
+            answer = server.generate(**greedy_request(case, **forced))
+            assert answer.usage.cached_tokens >= hit
+            ours += values(answer.logprobs)
+    reference = case["prompt_logprobs"][hit:]
+    assert_within_tolerance(ours, reference, expected["bf16_gap"], expected.get("mixture"))
+
+
+with_and_without_prefix_cache = pytest.mark.parametrize(
+    "flags", [[], ["--no-prefix-cache"]], ids=["cached", "recomputed"]
+)
+
+
+@with_and_without_prefix_cache
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_preemption_within_the_recorded_tokens(serve, name, flags):
+    expected = read_expected(name)
+    # They fill the cache, and then each needs another page for its 65th token.
+    cases = [case for case in expected["cases"] if len(case["prompt_ids"]) == 61] * 64
+    limits = ["--kv-cache-tokens", 4096, "--max-batch-tokens", 4096, "--max-running", 64]
+    with serve(name, *limits, *flags) as server:
+        requests = (greedy_request(c, cache_salt=str(i)) for i, c in enumerate(cases))
+        answers = server.generate_together(requests)
+        assert server.metric("nibble_preemptions_total") > 0
+    # One by one, or those that were not preempted would hide the others.
+    for answer, case in zip(answers, cases, strict=True):
+        assert_answers_match([answer], [case], expected, prompts_scored=False)
+
+
+@with_and_without_prefix_cache
+@pytest.mark.parametrize("name", [*DENSE_MODELS, "qwen3.5-bf16", "qwen3.5-affine4"])
 def test_preemption(serve, name, device, flags):
     expected = read_expected(name)
     # Each fits the cache alone, and together they far outgrow it. The prompts are longer than the

@@ -1,6 +1,6 @@
 """With --deterministic, an answer has the bits that it has alone, whatever path it takes.
 
-Tiny checkpoints never select a GPU's tuned kernels, so two layers of each benchmark shape run too.
+Tiny checkpoints never select a GPU's tuned kernels, so a cut of each benchmark shape runs too.
 """
 
 import json
@@ -15,7 +15,7 @@ import pytest
 
 from random_adapter import write_adapter
 from recorded import ADAPTERS, MODELS, read_config
-from shape import read_shape
+from shape import read_cut
 
 # Dense, a mixture, and both with sliding windows.
 TINY = ["llama-nf4", "qwen3-moe-affine4", "gemma3-nf4", "gemma4-moe-nf4"]
@@ -24,9 +24,14 @@ CUTS += ["qwen3-30b-a3b:affine4:l4"]  # With the kernels of Ampere and Ada.
 # Requests then take turns with adapters and the base.
 TINY += ["llama-nf4+lora"]
 CUTS += ["llama-3.1-8b:affine4+lora"]
+# With recurrent layers. A cut's state takes as much of the cache as this many tokens.
+TINY += ["qwen3.5-affine4", "qwen3.5-moe-affine4"]
+STATE_TOKENS = {"qwen3.5-27b:affine4": 2432, "qwen3.5-35b-a3b:affine4": 3264}
+CUTS += STATE_TOKENS
 CONTEXT = 32768
 OUTPUT_TOKENS = 70  # Crosses the edge of a page.
-CHUNKS = [7, 200]
+CHUNKS = {"short": 7, "long": 200}
+RECURRENT_CHUNKS = {"short": 23, "long": 200}  # Their prompts are cut at multiples of 16.
 SETTINGS = [
     {"temperature": 0},
     {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.3},
@@ -39,7 +44,7 @@ def write_model(name, folder):
     """Returns the model's flags and its vocabulary's size."""
     if name in CUTS:
         shape, weight_format, *limits = name.split(":")
-        config = read_shape(shape) | {"num_hidden_layers": 2}
+        config = read_cut(shape)
         (folder / "config.json").write_text(json.dumps(config))
         flags = ["--random-weights", "--quantize", weight_format]
         return flags + [f"--gpu-limits={name}" for name in limits], config["vocab_size"]
@@ -87,6 +92,12 @@ def model(request, serve, device, tmp_path_factory):
     lengths = [1, 64, 129, 700, 4500, 2500] if cut else [1, 64, 2, 129, 600, 333]
     requests = make_requests(lengths, OUTPUT_TOKENS, vocabulary_size, models)
     growing = make_requests([40, 600 if cut else 128], 400, vocabulary_size, models)
+    recurrent = name.startswith("qwen3.5")
+    chunks = RECURRENT_CHUNKS if recurrent else CHUNKS
+    large_cache, small_cache = 1 << (17 if device == "cpu" else 20), 1536 if cut else 640
+    if state := STATE_TOKENS.get(name):
+        # A cache has room for one state anyway. Nine growing requests then start, and outgrow it.
+        large_cache, small_cache = large_cache + 256 * state, 5312 + 8 * state
 
     with ExitStack() as stack:
 
@@ -95,9 +106,9 @@ def model(request, serve, device, tmp_path_factory):
             limits += ["--kv-cache-tokens", cache_tokens]
             return stack.push(serve(folder, "--deterministic", *flags, *limits))
 
-        server = start(4096, 256, 1 << (17 if device == "cpu" else 20))
-        chunked = {tokens: start(tokens, 6, 16384) for tokens in CHUNKS}
-        small = start(48, 48, 1536 if cut else 640)
+        server = start(4096, 256, large_cache)
+        chunked = {tokens: start(tokens, 6, 16384) for tokens in chunks.values()}
+        small = start(48, 48, small_cache)
         for started in (server, *chunked.values(), small):
             started.wait_for("/health")
 
@@ -108,7 +119,10 @@ def model(request, serve, device, tmp_path_factory):
         assert qmm >= len(requests) if cut else qmm == len(requests) - 1
         yield SimpleNamespace(
             server=server,
+            chunks=chunks,
             chunked=chunked,
+            # A longer prompt leaves something in the prefix cache. A snapshot must save more.
+            uncached_tokens=320 if recurrent else 128,
             small=small,
             requests=requests,
             alone=alone,
@@ -178,8 +192,9 @@ def test_batches(model, others, bucket):
     assert_same_bits(answers, model.alone)
 
 
-@pytest.mark.parametrize("tokens", CHUNKS)
-def test_chunks(model, tokens):
+@pytest.mark.parametrize("size", CHUNKS)
+def test_chunks(model, size):
+    tokens = model.chunks[size]
     server = model.chunked[tokens]
     assert_same_bits(server.generate_together(model.requests), model.alone)
     bucket = 1 << tokens.bit_length()
@@ -195,7 +210,8 @@ def test_prefix_hits(model):
     requests = [fields | {"prompt_logprobs": False} for fields in model.requests]
     answers = [server.generate(**fields) for fields in requests]
     assert_same_bits(answers, model.alone, ["logprobs"])
-    assert all(a.usage.cached_tokens > 0 for a in answers if a.usage.prompt_tokens > 128)
+    usages = (a.usage for a in answers if a.usage.prompt_tokens > model.uncached_tokens)
+    assert all(usage.cached_tokens > 0 for usage in usages)
 
     # A conversation's next turn. Its prompt holds tokens that were generated before.
     turns = [

@@ -1,4 +1,4 @@
-"""Two layers of each benchmark shape against transformers; for Llama, past 8,192 tokens.
+"""A few layers of each benchmark shape against transformers; most of them past 8,192 tokens.
 
 Tiny models never select the kernels that the benchmarks time. On the CPU a narrow shape stands in,
 where torch and transformers are installed, so that this test can be worked on without a GPU.
@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from recorded import assert_within_tolerance, gap, values
-from shape import read_shape
+from shape import is_hybrid, read_cut
 
 NARROW = {
     "hidden_size": 256,
@@ -24,9 +24,17 @@ NARROW = {
     "eos_token_id": 2,
 }
 NARROW_EXPERTS = {"num_experts": 32, "moe_intermediate_size": 128}
+NARROW_RECURRENCE = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 ORIGINAL_CONTEXT = 8192
 # Each takes more than one step on a GPU.
-LONG_PROMPTS = {"llama-3.1-8b": 8400, "qwen3-30b-a3b": 4300}
+LONG_PROMPTS = {
+    "llama-3.1-8b": 8400,
+    "qwen3-30b-a3b": 4300,
+    "qwen3.5-27b": 8400,
+    "qwen3.5-35b-a3b": 8400,
+}
+# The whole batch fits, even where each request's recurrent state takes as much as 3,300 tokens.
+LIMITS = ["--max-context", 9216, "--max-running", 64, "--kv-cache-tokens", 160_000]
 
 
 def make_requests(vocabulary_size, long_prompt):
@@ -48,17 +56,18 @@ def make_requests(vocabulary_size, long_prompt):
 @pytest.mark.parametrize("weight_format", ["bf16", "nf4", "affine4"])
 @pytest.mark.parametrize(("shape", "long_prompt"), LONG_PROMPTS.items(), ids=LONG_PROMPTS)
 def test_full_width(serve, device, shape, long_prompt, weight_format):
-    config = read_shape(shape) | {"num_hidden_layers": 2}
+    config = read_cut(shape)
     mixture = "num_experts" in config
     if device == "cpu":
         pytest.importorskip("torch", reason="needs a GPU, or `scripts/setup torch`")
         config |= NARROW | (NARROW_EXPERTS if mixture else {})
+        config |= NARROW_RECURRENCE if is_hybrid(config) else {}
     import full_width
 
     alone, batch = make_requests(config["vocab_size"], long_prompt)
     with tempfile.TemporaryDirectory() as folder:  # pytest's would keep the gigabytes.
         model = full_width.write_model(config, weight_format, Path(folder), device)
-        with serve(Path(folder), "--max-context", 9216, "--max-running", 64) as server:
+        with serve(Path(folder), *LIMITS) as server:
             answers = [server.generate(**alone), *server.generate_together(batch)]
             if mixture:
                 switch = re.search(r"grouped kernels from (\d+) tokens", server.log())
