@@ -1,5 +1,6 @@
 // The fused forms of what follows attention: a dense network, a mixture, or both.
 #include <optional>
+#include <vector>
 
 #include "backend/cuda/fused_block.h"
 #include "backend/runtime/block_parts.h"
@@ -22,10 +23,18 @@ class DenseNetwork {
   }
 
   absl::Status Load(const FeedForwardLayerSpec& spec, Loader& loader) {
-    ASSIGN_OR_RETURN(gate_up_,
-                     StackedProjection::Load({&spec.gate, &spec.up},
-                                             {cuda::RowOrder::Kind::kPairedParts}, loader));
-    ASSIGN_OR_RETURN(down_, StackedProjection::Load({&spec.down}, {}, loader));
+    // Biases and adapters' factors stay in the stored order.
+    const bool hands_over =
+        !spec.gate.bias && !spec.up.bias && !loader.IsAdapted(spec.gate.weight) &&
+        !loader.IsAdapted(spec.up.weight) && !loader.IsAdapted(spec.down.weight);
+    ASSIGN_OR_RETURN(const MatrixSource down, loader.weights().Matrix(spec.down.weight));
+    RETURN_IF_ERROR(InContext(spec.down.weight.name, down.Validate()));
+    const std::vector<int32_t> order = hands_over ? down.ColumnOrder() : std::vector<int32_t>();
+    ASSIGN_OR_RETURN(
+        gate_up_, StackedProjection::Load({&spec.gate, &spec.up},
+                                          {cuda::RowOrder::Kind::kPairedParts}, loader, {order}));
+    ASSIGN_OR_RETURN(
+        down_, StackedProjection::Load({&spec.down}, {}, loader, {.input_is_ordered = hands_over}));
     if (spec.output_gate) {
       ASSIGN_OR_RETURN(output_gate_, StackedProjection::Load({&*spec.output_gate}, {}, loader));
     }
@@ -103,7 +112,7 @@ class FusedMixture : public FusedBlock {
     ASSIGN_OR_RETURN(const LinearSpec spec, router_.SpecFor(routes.tokens, FloatType::kF32));
     const std::span<float> scores = scratch.scores.first(spec->output_bytes() / sizeof(float));
     cuda::NormedProjection router = call.Through(router_);
-    if (routes.tokens <= kMaxLookaheadTokens && routes.assignments() >= 2 * routes.experts) {
+    if (routes.tokens <= kMaxLookaheadTokens && routes.assignments() >= routes.experts) {
       const auto& bank = static_cast<const cuda::CudaBank&>(*experts_->gate_up);
       router.projection.lookahead =
           cuda::Lookahead::Of(bank.sets.front().memory.span(), kMixtureLookaheadBytes);

@@ -51,11 +51,12 @@ absl::StatusOr<bool> StackedProjection::CanLoad(const ProjectionStack& parts,
 }
 
 absl::StatusOr<StackedProjection> StackedProjection::Load(const ProjectionStack& parts,
-                                                          cuda::RowOrder order, Loader& loader) {
+                                                          cuda::RowOrder order, Loader& loader,
+                                                          const cuda::Handover& handover) {
   auto& device = static_cast<cuda::CudaDevice&>(loader.device());
   ASSIGN_OR_RETURN(const auto sources, SourcesOf(parts, loader.weights()));
   ASSIGN_OR_RETURN(const std::vector<float> bias, BiasOf(parts, order, loader.weights()));
-  auto matrix = device.LoadStacked(sources, order);
+  auto matrix = device.LoadStacked(sources, order, handover);
   if (!matrix.ok()) return InContext(parts.front()->weight.name, matrix.status());
 
   StackedProjection projection;

@@ -17,7 +17,8 @@ class StackedProjection {
   // ragged rows.
   static absl::StatusOr<bool> CanLoad(const ProjectionStack& parts, const Loader& loader);
   static absl::StatusOr<StackedProjection> Load(const ProjectionStack& parts, cuda::RowOrder order,
-                                                Loader& loader);
+                                                Loader& loader,
+                                                const cuda::Handover& handover = {});
 
   absl::StatusOr<LinearSpec> SpecFor(int tokens, FloatType output = FloatType::kBf16) const {
     return LinearSpec::Create({tokens, matrix_->shape(), bias_.size() > 0, output});

@@ -49,6 +49,12 @@ struct ExpertFusion {
   }
 };
 
+// A product that feeds a matrix with a ColumnOrder can write its results in that order, for free.
+struct Handover {
+  std::span<const int32_t> output_order;  // That of each part's rows, or empty.
+  bool input_is_ordered = false;
+};
+
 // A GPU with its stream, its scratch memory and every kernel loaded.
 class CudaDevice : public Device {
  public:
@@ -61,7 +67,8 @@ class CudaDevice : public Device {
 
   // Loads sources that CanStack as one matrix.
   absl::StatusOr<std::unique_ptr<Matrix>> LoadStacked(std::span<const MatrixSource> sources,
-                                                      RowOrder order);
+                                                      RowOrder order,
+                                                      const Handover& handover = {});
   // Its x may have any alignment, and has no padding.
   absl::Status Multiply(const Gemm& gemm);
   // Applies `fusion` to the expert kernels that `work` executes.

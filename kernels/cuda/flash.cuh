@@ -77,7 +77,6 @@ __device__ __forceinline__ int FirstVisible(const Attention& a, int position) {
 
 // Finite, so that the difference of two is never NaN.
 inline constexpr float kNoScore = -1e30f;
-inline constexpr float kLog2E = 1.44269504f;
 
 // One warp's 16 queries. Lane 4g + t works on query g (index 0) and query g + 8 (index 1).
 template <int kDim, bool kSharedQueries = false>

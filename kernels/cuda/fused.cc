@@ -35,10 +35,9 @@ size_t OutputElements(const LinearSpec& spec) {
   return spec->output_bytes() / BytesOf(spec->output);
 }
 
-// Returns where the terms will be.
-absl::StatusOr<const Bf16*> EnqueueLowRank(const char* kernel, CudaDevice& device,
-                                           const LinearSpec& spec, std::span<const Bf16> x,
-                                           LowRankProduct product) {
+// The terms go straight to a residual stream, and otherwise become the epilogue's addend.
+absl::Status EnqueueLowRank(const char* kernel, CudaDevice& device, const LinearSpec& spec,
+                            std::span<const Bf16> x, LowRankProduct product, Epilogue& epilogue) {
   const LowRankParams& params = product.params;
   product.buffers.x = x;
   RETURN_IF_ERROR(params.Validate());
@@ -47,8 +46,13 @@ absl::StatusOr<const Bf16*> EnqueueLowRank(const char* kernel, CudaDevice& devic
       params.rows % kTileRows != 0 || product.adds) {
     return Invalid(kernel, ": its adapters' terms are not its own output, in whole tiles");
   }
-  RETURN_IF_ERROR(ToStatus(LaunchLowRank(device.queue(), product), "launch an adapter's product"));
-  return product.buffers.y.data();
+  if (epilogue.kind == Epilogue::Kind::kResidual) {
+    product.buffers.y = {static_cast<Bf16*>(epilogue.y), params.output_elements()};
+    product.adds = true;
+  } else {
+    epilogue.addend = product.buffers.y.data();
+  }
+  return ToStatus(LaunchLowRank(device.queue(), product), "launch an adapter's product");
 }
 
 absl::Status Multiply(const char* kernel, CudaDevice& device, const LinearSpec& spec,
@@ -74,7 +78,7 @@ absl::Status Multiply(const char* kernel, CudaDevice& device, const LinearSpec& 
         PlanGemm(tiles, spec->tokens, queue.limits).kind == GemmKind::kVector) {
       product.x_is_written = x_is_written = queue.signal;
     }
-    ASSIGN_OR_RETURN(epilogue.addend, EnqueueLowRank(kernel, device, spec, x, product));
+    RETURN_IF_ERROR(EnqueueLowRank(kernel, device, spec, x, product, epilogue));
   }
   return device.Multiply({.matrix = CudaMatrix::TilesOf(*projection.weights),
                           .x = x.data(),

@@ -23,7 +23,7 @@ struct Projection {
   const Matrix* weights;
   std::span<const float> bias;  // In the order of the matrix's rows, or empty.
   Lookahead lookahead{};
-  // The adapters' terms, which join the sums before the epilogue. Its x is the product's.
+  // The adapters' terms, which join the sums or the residual stream. Its x is the product's.
   std::optional<LowRankProduct> low_rank{};
 };
 

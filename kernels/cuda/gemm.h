@@ -48,7 +48,8 @@ struct Epilogue {
   const uint64_t* turns;
   float rope_magnitude;
 
-  const Bf16* addend;  // [tokens][rows], or null. It joins the sums first. Needs rows % 16 == 0.
+  // [tokens][rows], or null. It joins the sums first. Needs rows % 16 == 0, and not kResidual.
+  const Bf16* addend;
 };
 
 // For a product with a bank. Its output has a row for each assignment or, if kReduced, each token.
@@ -100,7 +101,7 @@ struct Gemm {
   // CudaDevice::Multiply applies it, or has the kernel for one token do so.
   const int32_t* column_order;
   // For kVector, or null: LowRankProduct::x_is_written. The product then runs beside the kernels
-  // before it, and waits for them only to read the addend.
+  // before it, and waits for them only before its epilogue.
   const unsigned* x_is_written;
 
   // The same product for some of the tokens. It must have no routes.

@@ -89,20 +89,19 @@ class TileRows {
     const Epilogue& e = gemm_.epilogue;
     Operands operands{};
     if (token >= gemm_.tokens || row_ >= gemm_.matrix.rows) return operands;
-    if (e.kind == Epilogue::Kind::kResidual) {
-      const Bf16* h = static_cast<const Bf16*>(e.y) + Offset(token);
-      operands = {*reinterpret_cast<const Pairs*>(h), *reinterpret_cast<const Pairs*>(h + 8)};
-    } else if (e.kind == Epilogue::Kind::kQkv) {
+    if (e.kind == Epilogue::Kind::kQkv) {
       operands.halves[0][0] = e.positions[token];
       operands.halves[1][0] = e.places[token];
+    } else if (const Bf16* terms = TermsOf(e)) {
+      operands = Load(terms, token);
     }
     return operands;
   }
 
   __device__ static void PrefetchOperands(const Gemm& gemm, int row, int token) {
-    if (gemm.epilogue.kind == Epilogue::Kind::kResidual && row < gemm.matrix.rows) {
-      PrefetchToL2(static_cast<const Bf16*>(gemm.epilogue.y) +
-                   static_cast<size_t>(token) * gemm.matrix.rows + row);
+    const Bf16* terms = TermsOf(gemm.epilogue);
+    if (terms != nullptr && row < gemm.matrix.rows) {
+      PrefetchToL2(terms + static_cast<size_t>(token) * gemm.matrix.rows + row);
     }
   }
 
@@ -127,7 +126,9 @@ class TileRows {
 
   // Returns this thread's share of the next norm's sum of squares.
   __device__ float StoreSums(int token, Sums v, float scale, const Operands& operands) const {
-    if (gemm_.epilogue.addend != nullptr) AddAddend(token, v);
+    if (const Epilogue& e = gemm_.epilogue; e.addend != nullptr) {
+      AddAddend(e.kind == Epilogue::Kind::kQkv ? Load(e.addend, token) : operands, v);
+    }
     if (gemm_.epilogue.bias == nullptr) {
 #pragma unroll
       for (int i = 0; i < 2 * kWidth; ++i) v[i] = fmaf(v[i], scale, 0);
@@ -154,14 +155,21 @@ class TileRows {
     return 0;
   }
 
-  __device__ void AddAddend(int token, Sums& v) const {
+  // What the sums are added to, or null.
+  __device__ static const Bf16* TermsOf(const Epilogue& e) {
+    return e.kind == Epilogue::Kind::kResidual ? static_cast<const Bf16*>(e.y) : e.addend;
+  }
+  __device__ Operands Load(const Bf16* terms, int token) const {
+    terms += Offset(token);
+    return {*reinterpret_cast<const Pairs*>(terms), *reinterpret_cast<const Pairs*>(terms + 8)};
+  }
+
+  __device__ static void AddAddend(const Operands& addend, Sums& v) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Pairs pairs =
-          *reinterpret_cast<const Pairs*>(gemm_.epilogue.addend + Offset(token) + 8 * half);
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) {
-        const float2 pair = Unpack(pairs[i]);
+        const float2 pair = Unpack(addend.halves[half][i]);
         v[half * kWidth + 2 * i] += pair.x;
         v[half * kWidth + 2 * i + 1] += pair.y;
       }

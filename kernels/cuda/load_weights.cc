@@ -158,14 +158,21 @@ absl::StatusOr<std::vector<ExpertSet>> LoadSets(CudaDevice& device,
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Matrix>> CudaDevice::LoadStacked(
-    std::span<const MatrixSource> sources, RowOrder order) {
+    std::span<const MatrixSource> sources, RowOrder order, const Handover& handover) {
   for (const MatrixSource& source : sources) RETURN_IF_ERROR(source.Validate());
   if (!CanStack(sources)) return Invalid("matrices that differ in format cannot be stacked");
 
   Packer packer = PackerFor(sources, order);
   ASSIGN_OR_RETURN(Array<std::byte> tiles, Allocate<std::byte>(packer.target.bytes()));
   packer.target.data = tiles.data();
-  ASSIGN_OR_RETURN(Array<int32_t> column_order, LoadOrderAndInverse(*this, sources.front()));
+  Array<int32_t> part_rows, column_order;
+  if (!handover.output_order.empty()) {
+    ASSIGN_OR_RETURN(part_rows, CopyOf<int32_t>(handover.output_order));
+    packer.part_rows = part_rows.data();
+  }
+  if (!handover.input_is_ordered) {
+    ASSIGN_OR_RETURN(column_order, LoadOrderAndInverse(*this, sources.front()));
+  }
   if (column_order.size() > 0 && reordered_.size() == 0) {
     ASSIGN_OR_RETURN(reordered_, Allocate<Bf16>(kReorderBytes / sizeof(Bf16)));
   }

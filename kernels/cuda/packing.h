@@ -52,6 +52,7 @@ struct Packer {
   RowOrder order;
   TiledMatrix target;
   float table_factor;
+  const int32_t* part_rows = nullptr;  // If set, row i of each part is its stored row part_rows[i].
 
   // Word `index` of the target's data.
   NIBBLE_HD uint32_t Word(size_t index) const {
@@ -78,6 +79,7 @@ struct Packer {
     if (row >= target.rows || column >= target.columns) return {nullptr, 0};
     int source = order.Source(row, target.rows), part = 0;
     while (source >= parts[part].shape.rows) source -= parts[part++].shape.rows;
+    if (part_rows != nullptr) source = part_rows[source];
     return {&parts[part], int64_t{source} * target.columns + column};
   }
 

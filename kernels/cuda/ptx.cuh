@@ -191,6 +191,7 @@ __device__ __forceinline__ uint32_t MaskAndSet(uint32_t value, uint32_t mask, ui
   return result;
 }
 
+inline constexpr float kLog2E = 1.44269504f;
 __device__ __forceinline__ float Exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

@@ -10,8 +10,8 @@ namespace {
 template <int kDim>
 class MatrixShare {
  public:
-  static constexpr int kThreads = 4 * kDim, kLanes = kDim < 32 ? 4 : 8;  // The latter, of a value.
-  static constexpr int kValues = kLanes / 4, kQuads = kDim / 4 / kLanes;
+  static constexpr int kThreads = 2 * kDim, kLanes = kDim < 32 ? 4 : 8;  // The latter, of a value.
+  static constexpr int kValues = kLanes / 2, kQuads = kDim / 4 / kLanes;
 
   // Zeros from null.
   __device__ explicit MatrixShare(const float* matrix) {
@@ -26,7 +26,7 @@ class MatrixShare {
   }
 
   // Takes a token's q, k and v, of which the first two are not yet of unit length.
-  __device__ void Take(const float (&parts)[3][kDim], float decay, float strength, float* read) {
+  __device__ void Take(const float (*parts)[kDim], float decay, float strength, float* read) {
     const auto* queries = reinterpret_cast<const float4*>(parts[0]) + threadIdx.x % kLanes;
     const auto* keys = reinterpret_cast<const float4*>(parts[1]) + threadIdx.x % kLanes;
     float squares, sums[kValues];
@@ -88,23 +88,29 @@ class MatrixShare {
   float4 quads_[kValues][kQuads];
 };
 
-// What a block keeps beside the matrix, which leaves it few registers.
+// What a block keeps beside the matrix. Its four parts are q, k, v and the gate.
 template <int kDim>
 struct HeadNotes {
-  float4 weights[4 * kDim];  // Each thread's own.
-  alignas(16) float parts[3][kDim];
-  float read[kDim], gates[kDim];
+  float4 weights[4][kDim];  // The gate's are the norm's, the decay's bias and its logarithm.
+  alignas(16) float parts[4][kDim];
+  float read[kDim];
   float decay, strength;
-  Bf16 tail[3 * kHistory * kDim + kDim];
+  Bf16 tail[3 * kHistory + 1][kDim];
   float* matrices[2];  // Of `to` and of the snapshot.
   Bf16* tails[2];
 };
 
-// Three quarters of the threads each convolve a channel, and the rest each gate a value.
+// Where kernels overlap, a block with more would not fit beside one of the products around it.
+#if __CUDA_ARCH__ >= 900
+constexpr int kRegisters = 112;
+#else
+constexpr int kRegisters = 128;
+#endif
+
+// A thread has a channel of q and of v, or of k and of the gate.
 template <int kDim>
-__global__ void __launch_bounds__(4 * kDim, 2)
+__global__ void __maxnreg__(kRegisters)
     RecurrenceDecodeKernel(const __grid_constant__ Recurrence launch) {
-  using Head = RecurrentHead<kDim>;
   extern __shared__ __align__(16) std::byte shared[];
   auto& notes = *reinterpret_cast<HeadNotes<kDim>*>(shared);
   const RecurrenceParams& p = launch.params;
@@ -114,52 +120,65 @@ __global__ void __launch_bounds__(4 * kDim, 2)
   if (!p.follows_upload) AwaitLastKernel();
   if (index >= p.decode_rows) return AwaitLastKernel();
   const RecurrentRow row = b.rows.data()[index];
-  const Head head{launch, static_cast<int>(blockIdx.x % p.heads.value_heads)};
+  const RecurrentHead<kDim> head{launch, static_cast<int>(blockIdx.x % p.heads.value_heads)};
   if (row.tokens == 0) return AwaitLastKernel();
   if (row.repeats != 0) return head.Repeat(row);
 
-  const int part = threadIdx.x / kDim, channel = threadIdx.x % kDim;
-  Bf16* const history = notes.tail + part * kHistory * kDim + channel;
+  const int first_part = threadIdx.x / kDim, channel = threadIdx.x % kDim;
+  const bool gates = first_part == 1;
+  // Calls body(line) for each line of the tail that this thread has an element of.
+  const auto for_each_line = [&](auto body) {
+#pragma unroll
+    for (int i = 0; i < 2 * kHistory; ++i) {
+      if (!gates || i <= kHistory) body((first_part + i / kHistory * 2) * kHistory + i % kHistory);
+    }
+  };
+  const float* const old_matrix = head.Matrix(row.from);
   const Bf16* const old_tail = head.Tail(row.from);
   if (threadIdx.x < 2) {
     const int state = threadIdx.x == 0 ? row.to : row.snapshot;
     notes.matrices[threadIdx.x] = head.Matrix(state);
     notes.tails[threadIdx.x] = head.Tail(state);
   }
-  MatrixShare<kDim> matrix(head.Matrix(row.from));
-  if (part < 3) {
-    notes.weights[threadIdx.x] = head.Weights(part, channel);
-#pragma unroll
-    for (int i = 0; i < kHistory; ++i) {
-      history[i * kDim] =
-          old_tail != nullptr ? old_tail[(part * kHistory + i) * kDim + channel] : Bf16{};
-    }
-  } else {
-    notes.weights[threadIdx.x] = {b.norm_weight.data()[channel], b.decay_bias.data()[head.head],
-                                  b.decay_log.data()[head.head], 0};
-  }
+  MatrixShare<kDim> matrix(old_matrix);
+  notes.weights[first_part][channel] = head.Weights(first_part, channel);
+  notes.weights[first_part + 2][channel] =
+      gates ? float4{b.norm_weight.data()[channel], b.decay_bias.data()[head.head],
+                     b.decay_log.data()[head.head], 0}
+            : head.Weights(2, channel);
+  for_each_line([&](int line) {
+    notes.tail[line][channel] = old_tail != nullptr ? old_tail[line * kDim + channel] : Bf16{};
+  });
+  const int channels[] = {static_cast<int>(Opaque(head.FirstChannel(first_part) + channel)),
+                          static_cast<int>(Opaque(head.FirstChannel(2) + channel))};
+  const auto convolve = [&](int part, Bf16 x) {
+    Bf16(*history)[kDim] = &notes.tail[part * kHistory];
+    const Bf16 first = history[0][channel], second = history[1][channel],
+               third = history[2][channel];
+    notes.parts[part][channel] = Convolve(notes.weights[part][channel], ToFloat(first),
+                                          ToFloat(second), ToFloat(third), ToFloat(x));
+    history[0][channel] = second;
+    history[1][channel] = third;
+    history[2][channel] = x;
+  };
   AwaitLastKernel();
 
 #pragma unroll 1
   for (int taken = 1; taken <= row.tokens; ++taken) {
     const int token = row.first_token + taken - 1;
-    if (part < 3) {
-      const Bf16 x = head.Input(token, part)[channel];
-      const Bf16 first = history[0], second = history[kDim], third = history[2 * kDim];
-      notes.parts[part][channel] = Convolve(notes.weights[threadIdx.x], ToFloat(first),
-                                            ToFloat(second), ToFloat(third), ToFloat(x));
-      history[0] = second;
-      history[kDim] = third;
-      history[2 * kDim] = x;
-    } else {
-      const Bf16 gate = head.Gate(token)[channel];
-      const Bf16 decay = head.Decay(token), strength = head.Strength(token);
-      const float4 weights = notes.weights[threadIdx.x];
-      notes.gates[channel] = Silu(ToFloat(gate)) * weights.x;
+    const Bf16 first = head.Inputs(token)[channels[0]],
+               second = *(gates ? head.Gate(token) + channel : head.Inputs(token) + channels[1]);
+    const Bf16 decay = head.Decay(token), strength = head.Strength(token);
+    convolve(first_part, first);
+    if (gates) {
+      const float4 weights = notes.weights[3][channel];
+      notes.parts[3][channel] = LeanSilu(ToFloat(second)) * weights.x;
       if (channel == 0) {
         notes.decay = expf(LogDecay(ToFloat(decay), weights.y, weights.z));
         notes.strength = Sigmoid(ToFloat(strength));
       }
+    } else {
+      convolve(2, second);
     }
     __syncthreads();
     matrix.Take(notes.parts, notes.decay, notes.strength, notes.read);
@@ -170,19 +189,16 @@ __global__ void __launch_bounds__(4 * kDim, 2)
     for (int i = LaneIndex(); i < kDim; i += 32)
       squares = fmaf(notes.read[i], notes.read[i], squares);
     const float scale = InverseRms(LaneSum(squares), kDim, p.eps);
-    if (part == 3) {
-      head.Output(token)[channel] = history[0] =
-          ToBf16(notes.read[channel] * scale * notes.gates[channel]);
+    if (gates) {
+      head.Output(token)[channel] = notes.tail[3 * kHistory][channel] =
+          ToBf16(notes.read[channel] * scale * notes.parts[3][channel]);
     }
 #pragma unroll 1
     for (int target = 0; target < 2; ++target) {
       Bf16* const tail = notes.tails[target];
       if (tail == nullptr || taken != (target == 0 ? row.tokens : row.snapshot_tokens)) continue;
       matrix.Store(notes.matrices[target]);
-#pragma unroll
-      for (int i = 0; i < kHistory; ++i) {
-        if (part < 3 || i == 0) tail[(part * kHistory + i) * kDim + channel] = history[i * kDim];
-      }
+      for_each_line([&](int line) { tail[line * kDim + channel] = notes.tail[line][channel]; });
     }
   }
 }
@@ -193,7 +209,7 @@ cudaError_t LaunchRecurrenceDecode(const Queue& queue, const Recurrence& recurre
   const GpuLimits& limits = queue.limits;
   const RecurrenceParams& p = recurrence.params;
   return WithRecurrentDim(p.heads.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
-    Grid grid{dim3(p.decode_rows * p.heads.value_heads), 4 * kDim, sizeof(HeadNotes<kDim>)};
+    Grid grid{dim3(p.decode_rows * p.heads.value_heads), 2 * kDim, sizeof(HeadNotes<kDim>)};
     if (limits.takes_halves()) {
       grid.blocks.x = std::max<unsigned>(grid.blocks.x, limits.multiprocessors);
       grid.shared_bytes = limits.half_shared_bytes();

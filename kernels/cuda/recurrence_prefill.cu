@@ -29,7 +29,7 @@ struct TileMemory {
   Bf16 parts[3][kTile][kDim + 8];                  // q, k and v. The last becomes `read`.
   Bf16 triangles[kChunks][2][kChunk][kChunk + 8];  // T and P
   float system[kChunks][kChunk][kChunk + 4];       // A
-  // The logarithm of d(-1, i), d(-1, i) itself, and d(i, 15).
+  // The binary logarithm of d(-1, i), d(-1, i) itself, and d(i, 15).
   float log_decay[kTile], from_start[kTile], to_end[kTile];
   float strength[kTile];
   Bf16 history[3][kHistory][kDim];
@@ -189,8 +189,8 @@ __device__ void MakeTriangle(TileMemory<kDim>& tile, int chunk, int kind) {
   auto& triangle = tile.triangles[chunk][kind];
   auto& system = tile.system[chunk];
   products.ForEachPair([&](int, int row, int column, float& one, float& other) {
-    one = column <= row ? one * __expf(log_decay[row] - log_decay[column]) : 0;
-    other = column < row ? other * __expf(log_decay[row] - log_decay[column + 1]) : 0;
+    one = column <= row ? one * Exp2(log_decay[row] - log_decay[column]) : 0;
+    other = column < row ? other * Exp2(log_decay[row] - log_decay[column + 1]) : 0;
     if (kind == 1) return StorePair(&triangle[row][column], one, other);
     const float strength = tile.strength[first + row];
     *reinterpret_cast<float2*>(&system[row][column]) = {one * strength, other * strength};
@@ -222,9 +222,11 @@ class TileEdges {
       : head_(head),
         row_(row),
         tile_(tile),
-        norm_weights_(*reinterpret_cast<const float4*>(head.b().norm_weight.data() + channel())),
         decay_bias_(head.b().decay_bias.data()[head.head]),
         decay_log_(head.b().decay_log.data()[head.head]) {
+#pragma unroll
+    for (int part = 0; part < 3; ++part)
+      channels_[part] = Opaque(head.FirstChannel(part) + channel());
     const Bf16* tail = head.Tail(row.from);
     for (int i = threadIdx.x; i < 3 * kDim; i += kThreads) {
       const int part = i / kDim, c = i % kDim;
@@ -242,27 +244,24 @@ class TileEdges {
   __device__ void StoreHistory(int state, int taken) const {
     Bf16* tail = head_.Tail(state);
     for (int i = threadIdx.x / kLanes; i < 3 * kHistory; i += kThreads / kLanes) {
+      const int token = taken - kHistory + i % kHistory, part = i / kHistory;
       *reinterpret_cast<uint2*>(tail + i * kDim + channel()) =
-          Input(taken - kHistory + i % kHistory, i / kHistory);
+          token < 0 ? History(token, part)
+                    : *reinterpret_cast<const uint2*>(head_.Inputs(row_.first_token + token) +
+                                                      head_.FirstChannel(part) + channel());
     }
   }
 
   // Starts the loads that Prepare needs.
   __device__ void Fetch(int start) {
     const int first = start + run_start() - kHistory;
-    const bool inside = first >= 0 && first + kHistory + kRun <= row_.tokens;
+    const Bf16* from = head_.Inputs(row_.first_token) + int64_t{first} * head_.p().qkv_pitch;
 #pragma unroll
-    for (int part = 0; part < 3; ++part) {
-      if (inside) {
-        const Bf16* from = head_.Input(row_.first_token + first, part) + channel();
+    for (int i = 0; i < kHistory + kRun; ++i, from += head_.p().qkv_pitch) {
 #pragma unroll
-        for (uint2& input : inputs_[part]) {
-          input = *reinterpret_cast<const uint2*>(from);
-          from += head_.p().qkv_pitch;
-        }
-      } else {
-#pragma unroll
-        for (int i = 0; i < kHistory + kRun; ++i) inputs_[part][i] = Input(first + i, part);
+      for (int part = 0; part < 3; ++part) {
+        inputs_[part][i] =
+            Has(first + i) ? *reinterpret_cast<const uint2*>(from + channels_[part]) : uint2{};
       }
     }
 #pragma unroll
@@ -275,6 +274,13 @@ class TileEdges {
   }
 
   __device__ void Prepare(int start) {
+    if (start <= 0) {
+#pragma unroll
+      for (int i = 0; i < 3 * (kHistory + kRun); ++i) {
+        const int token = start + run_start() - kHistory + i / 3;
+        if (token >= -kHistory && token < 0) inputs_[i % 3][i / 3] = History(token, i % 3);
+      }
+    }
 #pragma unroll
     for (int part = 0; part < 3; ++part) ConvolveRun(start, part);
 #pragma unroll
@@ -282,15 +288,15 @@ class TileEdges {
       const int index = turn * kThreads + threadIdx.x;
       if (index >= kTile) break;
       const bool has = Has(start + index);
-      float sum = has ? LogDecay(ToFloat(decays_[turn]), decay_bias_, decay_log_) : 0;
+      float sum = has ? kLog2E * LogDecay(ToFloat(decays_[turn]), decay_bias_, decay_log_) : 0;
 #pragma unroll
       for (int step = 1; step < kChunk; step *= 2) {
         const float below = __shfl_up_sync(kAllLanes, sum, step, kChunk);
         if (index % kChunk >= step) sum += below;
       }
       tile_.log_decay[index] = sum;
-      tile_.from_start[index] = expf(sum);
-      tile_.to_end[index] = expf(__shfl_sync(kAllLanes, sum, kChunk - 1, kChunk) - sum);
+      tile_.from_start[index] = Exp2(sum);
+      tile_.to_end[index] = Exp2(__shfl_sync(kAllLanes, sum, kChunk - 1, kChunk) - sum);
       tile_.strength[index] = has ? Sigmoid(ToFloat(strengths_[turn])) : 0;
     }
 #pragma unroll
@@ -303,13 +309,14 @@ class TileEdges {
 
   // The norm and the gate.
   __device__ void Finish(int start) const {
+    const float4 w = *reinterpret_cast<const float4*>(head_.b().norm_weight.data() + channel());
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       const int token = start + run_start() + i;
-      const float4 read = Widened(Own(2, i)), gate = Widened(gates_[i]), w = norm_weights_;
+      const float4 read = Widened(Own(2, i)), gate = Widened(gates_[i]);
       const float scale = InverseRms(LaneSum<kLanes>(SumOfSquares(read)), kDim, head_.p().eps);
-      const uint2 y = Narrowed({read.x * w.x * Silu(gate.x), read.y * w.y * Silu(gate.y),
-                                read.z * w.z * Silu(gate.z), read.w * w.w * Silu(gate.w)},
+      const uint2 y = Narrowed({read.x * w.x * LeanSilu(gate.x), read.y * w.y * LeanSilu(gate.y),
+                                read.z * w.z * LeanSilu(gate.z), read.w * w.w * LeanSilu(gate.w)},
                                scale);
       if (Has(token)) {
         *reinterpret_cast<uint2*>(head_.Output(row_.first_token + token) + channel()) = y;
@@ -328,17 +335,13 @@ class TileEdges {
  private:
   __device__ static int channel() { return threadIdx.x % kLanes * 4; }
   __device__ static int run_start() { return threadIdx.x / kLanes * kRun; }
-  __device__ bool Has(int token) const { return token >= 0 && token < row_.tokens; }
+  __device__ bool Has(int token) const { return static_cast<unsigned>(token) < row_.tokens; }
   __device__ uint2& Own(int part, int i) const {
     return *reinterpret_cast<uint2*>(&tile_.parts[part][run_start() + i][channel()]);
   }
 
-  __device__ uint2 Input(int token, int part) const {
-    if (token < -kHistory || token >= row_.tokens) return {};
-    return *reinterpret_cast<const uint2*>((token < 0
-                                                ? tile_.history[part][token + kHistory]
-                                                : head_.Input(row_.first_token + token, part)) +
-                                           channel());
+  __device__ uint2 History(int token, int part) const {
+    return *reinterpret_cast<const uint2*>(&tile_.history[part][token + kHistory][channel()]);
   }
 
   __device__ void ConvolveRun(int start, int part) const {
@@ -363,8 +366,8 @@ class TileEdges {
   const RecurrentHead<kDim>& head_;
   const RecurrentRow& row_;
   TileMemory<kDim>& tile_;
-  const float4 norm_weights_;
   const float decay_bias_, decay_log_;
+  unsigned channels_[3];  // This thread's first, among a token's inputs.
   uint2 inputs_[3][kHistory + kRun], gates_[kRun] = {};
   Bf16 decays_[kScalarTurns] = {}, strengths_[kScalarTurns] = {};
 };

@@ -18,9 +18,16 @@ cudaError_t WithRecurrentDim(int dim, Body body) {
   return body(std::integral_constant<int, 128>());
 }
 
+// Silu without its care for subnormals, which doubles the instructions.
+__device__ __forceinline__ float LeanSilu(float x) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + Exp2(x * -kLog2E)));
+  return x * inverse;
+}
+
 // `weights` are those of the oldest input to the newest.
 __device__ __forceinline__ float Convolve(float4 weights, float a, float b, float c, float d) {
-  return Silu(fmaf(weights.w, d, fmaf(weights.z, c, fmaf(weights.y, b, weights.x * a))));
+  return LeanSilu(fmaf(weights.w, d, fmaf(weights.z, c, fmaf(weights.y, b, weights.x * a))));
 }
 
 // Where one value head finds its inputs, weights, states and output.
@@ -32,8 +39,9 @@ struct RecurrentHead {
   __device__ const RecurrenceParams& p() const { return launch.params; }
   __device__ const RecurrenceBuffers& b() const { return launch.buffers; }
 
-  __device__ const Bf16* Input(size_t token, int part) const {
-    return b().qkv.data() + token * p().qkv_pitch + p().heads.FirstChannel(head, part);
+  __device__ int FirstChannel(int part) const { return p().heads.FirstChannel(head, part); }
+  __device__ const Bf16* Inputs(size_t token) const {
+    return b().qkv.data() + token * p().qkv_pitch;
   }
   __device__ const Bf16* Gate(size_t token) const {
     return b().gate.data() + token * p().gate_pitch + head * kDim;
@@ -48,8 +56,7 @@ struct RecurrentHead {
     return b().y.data() + (token * p().heads.value_heads + head) * kDim;
   }
   __device__ float4 Weights(int part, int channel) const {
-    return reinterpret_cast<const float4*>(
-        b().convolution.data())[p().heads.FirstChannel(head, part) + channel];
+    return reinterpret_cast<const float4*>(b().convolution.data())[FirstChannel(part) + channel];
   }
 
   // Null for kNoState.

@@ -60,14 +60,15 @@ Values Recurrence(const RecurrenceParams& p, const RecurrenceBuffers& b, double 
       }
 
       // Each of a row's elements is off by a few roundings of the typical one, in its own
-      // direction, and the row as a whole by a few of its own. Both also move the norm.
+      // direction. What tokens added to the row is off as a whole, even where it cancels. Both move
+      // the norm.
       const double typical = std::sqrt(Dot(lengths, lengths) / dim);
       const double spread = std::sqrt(Dot(q, q) / dim);
       const double rms = std::sqrt(Dot(read, read) / dim + p.eps);
       for (int i = 0; i < dim; ++i) {
-        const double error =
-            4 * operand_rounding *
-            ((lengths[i] + typical) * spread + std::fabs(read[i]) * (1 + typical * spread / rms));
+        const double error = 4 * operand_rounding *
+                             ((lengths[i] + typical) * spread + rms +
+                              std::fabs(read[i]) * (1 + typical * spread / rms));
         const double gate = at(b.gate, p.gate_pitch, size_t{1} * head * dim + i);
         const double factor = b.norm_weight[i] * gate * Sigmoid(gate) / rms;
         y[(static_cast<size_t>(token) * p.heads.value_heads + head) * dim + i] =

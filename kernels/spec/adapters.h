@@ -31,9 +31,10 @@ struct AdapterGroup {
   int32_t tokens[kMaxTokens];
 };
 
-// y[t] += scale * b bf16(a x[t]), with the factors of the token's adapter, and sums in fp32. A
-// token's bits do not depend on its group. The caller guarantees that tokens and adapters are in
-// range, that no token is in two groups, and that no rank is above `max_rank`.
+// y[t] += scale * b (a x[t]), with the factors of the token's adapter, and sums in fp32. A
+// device may round (a x[t]) to bf16. A token's bits do not depend on its group. The caller
+// guarantees that tokens and adapters are in range, that no token is in two groups, and that no
+// rank is above `max_rank`.
 struct LowRankParams {
   static constexpr int kSegmentColumns = 1024;  // A device may sum so many at a time.
 
