@@ -17,6 +17,8 @@ constexpr int kQmmFromTokens = 9, kQmmFromTokensPerExpert = 6;
 constexpr size_t kMaxRereadBytes = 16 << 20;
 // A matrix this short is a router's.
 constexpr int kShortRows = 256, kShortTokens = 256;
+// One this small is a shared expert's.
+constexpr int kTinyBytes = 2 << 20, kTinyTokens = 32;
 constexpr int kStaticSharedBytes = 2048;
 
 // The sums of 16 octets take 130 KB on their way out.
@@ -231,8 +233,10 @@ GemmPlan PlanGemm(const TiledMatrix& matrix, int tokens, const GpuLimits& limits
     if (const auto plan = PlanGemv(matrix, {Routed::kNo, tokens}, segments, limits)) return *plan;
   }
   // Where latency decides, a block should neither wait for another nor share its multiprocessor.
-  if (matrix.bytes() <= kSmallMatrixBytes &&
-      tokens <= (matrix.rows <= kShortRows ? kShortTokens : 8)) {
+  const int few_tokens = matrix.rows <= kShortRows      ? kShortTokens
+                         : matrix.bytes() <= kTinyBytes ? kTinyTokens
+                                                        : 8;
+  if (matrix.bytes() <= kSmallMatrixBytes && tokens <= few_tokens) {
     std::vector<GemmPlan> plans = MmaCandidates(matrix, tokens, 1, segments, limits);
     std::erase_if(plans, [&](const GemmPlan& plan) {
       return plan.splits > 1 || plan.blocks() > limits.multiprocessors;
