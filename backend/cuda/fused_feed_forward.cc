@@ -10,15 +10,44 @@
 namespace nibble {
 namespace {
 
+// Its one row is too few for a fused product with adapters, so with those it takes the plain form.
+class OutputGate {
+ public:
+  absl::Status Load(const FeedForwardLayerSpec& spec, Loader& loader) {
+    if (loader.IsAdapted(spec.output_gate->weight)) {
+      ASSIGN_OR_RETURN(plain_norm_, Norm::Load(spec.norm, loader));
+      ASSIGN_OR_RETURN(plain_, Projection::Load(*spec.output_gate, loader));
+    } else {
+      ASSIGN_OR_RETURN(fused_, StackedProjection::Load({&*spec.output_gate}, {}, loader));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Run(const FusedBlock::Call& call, std::span<Bf16> y) const {
+    const Pass& pass = call.pass;
+    const std::span<Bf16> gates = pass.scratch.up.first(pass.tokens);
+    if (plain_norm_) {
+      const std::span<Bf16> hidden = pass.scratch.hidden.first(pass.residual.size());
+      RETURN_IF_ERROR(plain_norm_->Run(call.device, pass.residual, hidden));
+      RETURN_IF_ERROR(plain_.Run(pass, hidden, gates));
+    } else {
+      ASSIGN_OR_RETURN(const LinearSpec spec, fused_.SpecFor(pass.tokens));
+      RETURN_IF_ERROR(ProjectNormed(call.device, spec, call.Through(fused_), gates));
+    }
+    return GateTokens(pass, gates, y);
+  }
+
+ private:
+  StackedProjection fused_;
+  std::optional<Norm> plain_norm_;
+  Projection plain_;
+};
+
 class DenseNetwork {
  public:
   static absl::StatusOr<bool> CanLoad(const FeedForwardLayerSpec& spec, const Loader& loader) {
     if (spec.activation != Activation::kSilu || spec.width % cuda::kTileColumns != 0) return false;
-    if (spec.output_gate) {
-      // The factor goes before `down`, and so would miss its bias.
-      ASSIGN_OR_RETURN(const bool loads, StackedProjection::CanLoad({&*spec.output_gate}, loader));
-      if (!loads || spec.down.bias) return false;
-    }
+    if (spec.output_gate && spec.down.bias) return false;  // The factor goes before `down`.
     return StackedProjection::CanLoad({&spec.gate, &spec.up}, loader);
   }
 
@@ -35,9 +64,7 @@ class DenseNetwork {
                                           {cuda::RowOrder::Kind::kPairedParts}, loader, {order}));
     ASSIGN_OR_RETURN(
         down_, StackedProjection::Load({&spec.down}, {}, loader, {.input_is_ordered = hands_over}));
-    if (spec.output_gate) {
-      ASSIGN_OR_RETURN(output_gate_, StackedProjection::Load({&*spec.output_gate}, {}, loader));
-    }
+    if (spec.output_gate) RETURN_IF_ERROR(output_gate_.emplace().Load(spec, loader));
     return absl::OkStatus();
   }
 
@@ -46,12 +73,7 @@ class DenseNetwork {
     ASSIGN_OR_RETURN(const LinearSpec spec, gate_up_.SpecFor(pass.tokens));
     const std::span<Bf16> gated = Take(pass.scratch.gate, pass.tokens, spec->matrix.rows / 2);
     RETURN_IF_ERROR(ProjectGated(call.device, spec, call.Through(gate_up_), gated));
-    if (output_gate_) {
-      ASSIGN_OR_RETURN(const LinearSpec one_row, output_gate_->SpecFor(pass.tokens));
-      const std::span<Bf16> factors = pass.scratch.up.first(pass.tokens);
-      RETURN_IF_ERROR(ProjectNormed(call.device, one_row, call.Through(*output_gate_), factors));
-      RETURN_IF_ERROR(GateTokens(pass, factors, gated));
-    }
+    if (output_gate_) RETURN_IF_ERROR(output_gate_->Run(call, gated));
     return call.AddProjected(gated, down_);
   }
 
@@ -62,7 +84,7 @@ class DenseNetwork {
 
  private:
   StackedProjection gate_up_, down_;
-  std::optional<StackedProjection> output_gate_;
+  std::optional<OutputGate> output_gate_;
 };
 
 class FusedFeedForward : public FusedBlock {

@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/elementwise.h"
+#include "kernels/cuda/qmm_layout.h"
 #include "kernels/cuda/routing.h"
 #include "kernels/spec/buffer_check.h"
 
@@ -33,6 +34,12 @@ absl::Status CheckTargets(const char* kernel, const AttentionSpec& spec, const H
 
 size_t OutputElements(const LinearSpec& spec) {
   return spec->output_bytes() / BytesOf(spec->output);
+}
+
+// With more tokens, a launch for the norm's scales would come between.
+bool CanRunBesideAdapters(const GemmPlan& plan, int tokens) {
+  return plan.kind == GemmKind::kVector ||
+         (plan.kind == GemmKind::kNarrow && tokens <= kOwnNormTokens);
 }
 
 // The terms go straight to a residual stream, and otherwise become the epilogue's addend.
@@ -75,7 +82,7 @@ absl::Status Multiply(const char* kernel, CudaDevice& device, const LinearSpec& 
     const Queue& queue = device.queue();
     if (CudaMatrix::OrderOf(*projection.weights) == nullptr &&
         IsGemmInput(x.data(), tiles.columns) &&
-        PlanGemm(tiles, spec->tokens, queue.limits).kind == GemmKind::kVector) {
+        CanRunBesideAdapters(PlanGemm(tiles, spec->tokens, queue.limits), spec->tokens)) {
       product.x_is_written = x_is_written = queue.signal;
     }
     RETURN_IF_ERROR(EnqueueLowRank(kernel, device, spec, x, product, epilogue));

@@ -100,8 +100,8 @@ struct Gemm {
   // The matrix's MatrixSource::ColumnOrder and then its inverse as uint16_t, or null.
   // CudaDevice::Multiply applies it, or has the kernel for one token do so.
   const int32_t* column_order;
-  // For kVector, or null: LowRankProduct::x_is_written. The product then runs beside the kernels
-  // before it, and waits for them only before its epilogue.
+  // For kVector and kNarrow, or null: LowRankProduct::x_is_written. The product then runs beside
+  // the kernels before it, and waits for them only before its epilogue.
   const unsigned* x_is_written;
 
   // The same product for some of the tokens. It must have no routes.

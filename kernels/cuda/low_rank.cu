@@ -12,13 +12,11 @@ constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kTokens = AdapterGroup::kMaxTokens;
 constexpr int kChunkColumns = 32;  // A load of each of four lanes.
 constexpr int kWarpChunks = LowRankParams::kSegmentColumns / kWarps / kChunkColumns;
-constexpr int kRunRows = 32, kWarpRuns = 2, kTurnRows = kWarps * kWarpRuns * kRunRows;
-constexpr int kMaxTurns = 4;
+constexpr int kRunRows = 32, kWarpRuns = 2, kBlockRows = kWarps * kWarpRuns * kRunRows;
 
 struct Work {
   LowRankProduct product;
   int segments;
-  int block_rows;  // Of the second launch: a multiple of kTurnRows.
 
   __device__ const AdapterGroup& group() const { return product.buffers.groups.data()[blockIdx.y]; }
   __device__ LowRank FactorsOf(int part) const {
@@ -119,19 +117,20 @@ class Expansion {
  public:
   __device__ Expansion(const Work& work) : work_(work), product_(work.product) {
     int block = blockIdx.x;
-    for (; block >= CeilDiv(rows(), work.block_rows); ++part_) {
-      block -= CeilDiv(rows(), work.block_rows);
+    for (; block >= CeilDiv(rows(), kBlockRows); ++part_) {
+      block -= CeilDiv(rows(), kBlockRows);
       rows_before_ += rows();
     }
-    first_row_ = block * work.block_rows + WarpIndex() * kWarpRuns * kRunRows;
-    end_row_ = min(rows(), (block + 1) * work.block_rows);
+    first_row_ = block * kBlockRows + WarpIndex() * kWarpRuns * kRunRows;
     factors_ = work.FactorsOf(part_);
+#pragma unroll
+    for (int run = 0; run < kWarpRuns; ++run) {
+      targets_[run] =
+          Opaque(product_.order.Target(rows_before_ + OwnRow(run), product_.params.rows));
+    }
   }
 
   __device__ int rank() const { return factors_.rank; }
-
-  // Moves on to the block's next kTurnRows, if the warp has any of them.
-  __device__ bool NextTurn() { return (first_row_ += kTurnRows) < end_row_; }
 
   // Product j of a run has, in its columns 2t and 2t + 1, the rows 8t + 2j and 8t + 2j + 1.
   __device__ void LoadWeights(uint2 (&b)[4], int run, int first_rank) const {
@@ -139,7 +138,7 @@ class Expansion {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int row = first_row_ + run * kRunRows + column / 2 * 8 + 2 * j + column % 2;
-      b[j] = LoadIf<uint2>(row < end_row_ && first_rank < rank(),
+      b[j] = LoadIf<uint2>(row < rows() && first_rank < rank(),
                            factors_.b + row * rank() + first_rank + LaneIndex() % 4 * 4);
     }
   }
@@ -169,11 +168,10 @@ class Expansion {
 
   // `half` 1 is the lower of a lane's two tokens.
   __device__ void Store(int run, int token, int half, const float (&sums)[4][4]) const {
-    const int row = first_row_ + run * kRunRows + LaneIndex() % 4 * 8,
-              all_rows = product_.params.rows;
-    if (row >= end_row_) return;
-    Bf16* const first = product_.buffers.y.data() + static_cast<size_t>(token) * all_rows +
-                        product_.order.Target(rows_before_ + row, all_rows);
+    const int row = OwnRow(run), all_rows = product_.params.rows;
+    if (row >= rows()) return;
+    Bf16* const first =
+        product_.buffers.y.data() + static_cast<size_t>(token) * all_rows + targets_[run];
     if (all_rows % 8 != 0) {  // Only a plain product has such rows.
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -195,23 +193,25 @@ class Expansion {
   }
 
  private:
-  static constexpr int kAtOnce = 16;
+  static constexpr int kAtOnce = 8;
 
+  __device__ int OwnRow(int run) const { return first_row_ + run * kRunRows + LaneIndex() % 4 * 8; }
   __device__ int rows() const { return product_.part_rows[part_]; }
 
   const Work& work_;
   const LowRankProduct& product_;
-  int part_ = 0, rows_before_ = 0, first_row_, end_row_;
+  int part_ = 0, rows_before_ = 0, first_row_;
+  unsigned targets_[kWarpRuns];  // Where those rows go.
   LowRank factors_;
 };
 
-// A block takes one group, and `block_rows` rows of one part's `b`.
-__global__ void __launch_bounds__(kThreads, 3) ExpandKernel(const __grid_constant__ Work work) {
+// A block takes one group, and kBlockRows rows of one part's `b`.
+__global__ void __launch_bounds__(kThreads, 4) ExpandKernel(const __grid_constant__ Work work) {
   __shared__ __align__(8) Bf16 shrunk[2][kTokens][kMaxRank + kRankStep];
   __shared__ int tokens[kTokens];
   const int count = work.group().count, lane = LaneIndex();
   LetNextKernelStart();
-  Expansion expansion(work);
+  const Expansion expansion(work);
   if (count == 0 || (expansion.rank() == 0 && work.product.adds)) return AwaitLastKernel();
 
   uint2 first_b[kWarpRuns][4];
@@ -223,53 +223,46 @@ __global__ void __launch_bounds__(kThreads, 3) ExpandKernel(const __grid_constan
   expansion.Gather(tokens, count, shrunk);
   __syncthreads();
 
-  do {
+#pragma unroll 1
+  for (int first = 0; first < count; first += 16) {
+    const int upper = first + lane / 4, lower = upper + 8;
 #pragma unroll
     for (int run = 0; run < kWarpRuns; ++run) {
+      float sums[4][4] = {};
+      uint2 b[4] = {first_b[run][0], first_b[run][1], first_b[run][2], first_b[run][3]};
 #pragma unroll 1
-      for (int first = 0; first < count; first += 16) {
-        const int upper = first + lane / 4, lower = upper + 8;
-        float sums[4][4] = {};
-        uint2 b[4] = {first_b[run][0], first_b[run][1], first_b[run][2], first_b[run][3]};
-#pragma unroll 1
-        for (int rank = 0; rank < expansion.rank(); rank += kRankStep) {
-          if (rank > 0) expansion.LoadWeights(b, run, rank);
+      for (int rank = 0; rank < expansion.rank(); rank += kRankStep) {
+        if (rank > 0) expansion.LoadWeights(b, run, rank);
 #pragma unroll
-          for (const auto& part : shrunk) {
-            const auto of = [&](int index) {
-              return index < count
-                         ? *reinterpret_cast<const uint2*>(&part[index][rank + lane % 4 * 4])
-                         : uint2{};
-            };
-            const uint2 top = of(upper), bottom = of(lower);
+        for (const auto& part : shrunk) {
+          const auto of = [&](int index) {
+            return index < count
+                       ? *reinterpret_cast<const uint2*>(&part[index][rank + lane % 4 * 4])
+                       : uint2{};
+          };
+          const uint2 top = of(upper), bottom = of(lower);
 #pragma unroll
-            for (int j = 0; j < 4; ++j)
-              Mma(sums[j], {top.x, bottom.x, top.y, bottom.y}, b[j].x, b[j].y);
-          }
+          for (int j = 0; j < 4; ++j)
+            Mma(sums[j], {top.x, bottom.x, top.y, bottom.y}, b[j].x, b[j].y);
         }
-        if (upper < count) expansion.Store(run, tokens[upper], 0, sums);
-        if (lower < count) expansion.Store(run, tokens[lower], 1, sums);
       }
-      expansion.LoadWeights(first_b[run], run + kTurnRows / kRunRows, 0);
+      if (upper < count) expansion.Store(run, tokens[upper], 0, sums);
+      if (lower < count) expansion.Store(run, tokens[lower], 1, sums);
     }
-  } while (expansion.NextTurn());
+  }
 }
 
 }  // namespace
 
 cudaError_t LaunchLowRank(const Queue& queue, const LowRankProduct& product) {
   const LowRankParams& params = product.params;
-  // The next product starts only once every block has, and needs room beside them.
-  const int turns = std::min(kMaxTurns, CeilDiv(CeilDiv(params.rows, kTurnRows) * params.groups,
-                                                queue.limits.multiprocessors));
-  const Work work{product, CeilDiv(params.columns, LowRankParams::kSegmentColumns),
-                  turns * kTurnRows};
+  const Work work{product, CeilDiv(params.columns, LowRankParams::kSegmentColumns)};
   const dim3 shrink(work.segments * params.max_rank / kRankStep, params.groups,
                     product.parts + (product.x_is_written != nullptr));
   if (const cudaError_t error = Launch<ShrinkKernel>(queue, {shrink, kThreads}, work)) return error;
   int blocks = 0;
   for (int part = 0; part < product.parts; ++part)
-    blocks += CeilDiv(product.part_rows[part], work.block_rows);
+    blocks += CeilDiv(product.part_rows[part], kBlockRows);
   return Launch<ExpandKernel>(queue, {dim3(blocks, params.groups), kThreads}, work);
 }
 

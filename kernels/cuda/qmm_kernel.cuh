@@ -72,6 +72,7 @@ class QmmWorker {
       do {
         float sums[kUsed][4] = {};
         SumSegment(segments.x, sums);
+        if (RunsBesideAdapters<kOctets>(launch_)) AwaitLastKernel();
         if (split) {
           finisher.StoreSegment(segments.x, sums);
         } else {
@@ -150,7 +151,7 @@ __global__ void __launch_bounds__(kQmmThreads, kOctets == kNarrowOctets ? 2 : 1)
     BuildPairTable(launch.gemm.matrix.table, reinterpret_cast<uint4*>(qmm_shared));
   }
   if (grouped && !routes.are_final) AwaitLastKernel();
-  LetNextKernelStart();
+  if (!RunsBesideAdapters<kOctets>(launch)) LetNextKernelStart();
   __syncthreads();
 
   if (WarpIndex() >= 2 * kGroupThreads / 32) {
@@ -159,7 +160,7 @@ __global__ void __launch_bounds__(kQmmThreads, kOctets == kNarrowOctets ? 2 : 1)
     grouped ? loader.LoadGrouped() : loader.LoadDense();
   } else {
     TakeRegisters<kNarrow ? 104 : 232>();
-    AwaitLastKernel();
+    if (!RunsBesideAdapters<kOctets>(launch)) AwaitLastKernel();
     QmmWorker<Fragment, kOctets>(launch, common, qmm_shared, WarpIndex()).Run();
   }
 #endif

@@ -19,6 +19,12 @@ struct QmmLaunch : GemmLaunch {
   bool stores_lines;  // Whether the epilogue is simple enough for PieceFinisher::StoreLines.
 };
 
+// See Gemm::x_is_written. A larger block would find no room beside those kernels.
+template <int kOctets>
+__device__ bool RunsBesideAdapters(const QmmLaunch& launch) {
+  return kOctets == kNarrowOctets && launch.gemm.x_is_written != nullptr;
+}
+
 // kQmmRows rows of some tokens, over one split's segments.
 struct alignas(16) Piece {
   int first_unit, first_token;
@@ -106,13 +112,14 @@ class QmmLoader {
   __device__ void LoadDense() {
     if (warp() == 1) FetchAhead(launch_.gemm.lookahead);
     if (warp() > 0) return ComputeScales();
-    if (thread() != 0) return;
-    PrefetchMap(launch_.maps.x);
+    if (thread() == 0) PrefetchMap(launch_.maps.x);
     const int bytes = WeightBytes() + plan_.token_lines * 128;
-    int started = 0;
+    Piece piece = DensePiece(min(blockIdx.x, plan_.blocks() - 1));
+    int started = blockIdx.x < plan_.blocks() ? StartWeights(piece, 0, bytes) : 0;
+    AwaitX();
+    if (thread() != 0) return;
     for (int item = blockIdx.x; item < plan_.blocks(); item += gridDim.x) {
-      const Piece piece = DensePiece(item);
-      if (item == blockIdx.x) started = StartWeights(piece, 0, bytes);
+      if (item != blockIdx.x) piece = DensePiece(item);
       for (TileWalk walk(launch_, SegmentsOf(plan_, item)); !walk.done(); walk.Advance()) {
         if (--started < 0) {
           ring_.AwaitEmpty();
@@ -180,8 +187,16 @@ class QmmLoader {
             ring.full(), launch_.weights_reuse);
   }
 
-  // Starts the first stages' weights while the kernel before may still run, and then waits for it.
-  // Returns how many those are.
+  // Every warp of a dense product calls it once.
+  __device__ void AwaitX() const {
+    if (!RunsBesideAdapters<kOctets>(launch_)) return AwaitLastKernel();
+    AwaitSignal(launch_.gemm.x_is_written);
+    SyncThreadsAt<kLoaderBarrier>(kGroupThreads);
+    LetNextKernelStart();
+  }
+
+  // Starts the first stages' weights while the kernel before may still run. Returns how many those
+  // are.
   __device__ int StartWeights(const Piece& piece, int matrix, int bytes) const {
     QmmRing<Fragment> ring = ring_;
     int count = 0;
@@ -189,13 +204,12 @@ class QmmLoader {
          !walk.done() && count < plan_.stages; walk.Advance(), ring.Advance(), ++count) {
       if (thread() == 0) LoadWeights(ring, piece, matrix, walk.tile(), bytes);
     }
-    AwaitLastKernel();
     return count;
   }
 
   // Of the tokens that this block will finish.
   __device__ void ComputeScales() const {
-    if (!launch_.scales_come_late) return;
+    if (!launch_.scales_come_late) return AwaitX();
     int2 tokens = {0, launch_.gemm.tokens};
     if (plan_.blocks() <= gridDim.x) {
       const Piece piece = DensePiece(min(blockIdx.x, plan_.blocks() - 1));
@@ -203,7 +217,7 @@ class QmmLoader {
       tokens = {piece.first_token + 8 * octets.x,
                 piece.first_token + min(8 * octets.y, piece.tokens)};
     }
-    AwaitLastKernel();
+    AwaitX();
     ComputeNormScales<1, 2>(
         launch_.gemm, tokens.y - tokens.x, [&](int i) { return tokens.x + i; }, thread() - 32,
         kGroupThreads - 32, common_.launch_scales + tokens.x);

@@ -416,6 +416,7 @@ constexpr Case kCases[] = {
     {"DecodeAndPrompt", Quantize::kAffine4, 150, 128, 128, 2, 1, 256},
     {"AdaptedToken", Quantize::kNf4, 1, 192, 320, 6, 2, 32, 32},
     {"AdaptedTokens", Quantize::kAffine4, 7, 128, 192, 7, 1, 64, 128},
+    {"AdaptedBatch", Quantize::kAffine4, 40, 512, 512, 4, 2, 128, 16},
     {"AdaptedPrompt", Quantize::kAffine4, 150, 128, 128, 2, 1, 256, 16},
     {"LargeAdaptedToken", Quantize::kAffine4, 1, 4096, 14336, 32, 8, 128, 16},
     {"LargeAdaptedBatch", Quantize::kAffine4, 32, 4096, 14336, 32, 8, 128, 16},
