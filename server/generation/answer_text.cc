@@ -39,12 +39,12 @@ AnswerParts AnswerText::Push(TokenId token) {
   return parts;
 }
 
-AnswerParts AnswerText::Finish() {
+AnswerParts AnswerText::Finish(bool cut_off) {
   AnswerParts parts;
   if (over()) return {.text = stop_strings_.Flush()};
   if (parser_) {
     parser_->Push(detokenizer_.Flush(), parts);
-    parser_->Finish(parts);
+    parser_->Finish(parts, cut_off);
   } else {
     parts.text = detokenizer_.Flush();
   }

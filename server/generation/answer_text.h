@@ -19,8 +19,8 @@ class AnswerText {
 
   // What the token releases.
   AnswerParts Push(TokenId token);
-  // What was held back, when no more tokens come.
-  AnswerParts Finish();
+  // What was held back, when no more tokens come. `cut_off` if the model did not end the answer.
+  AnswerParts Finish(bool cut_off);
 
   bool stopped() const { return stop_strings_.stopped(); }
   bool has_calls() const { return has_calls_; }

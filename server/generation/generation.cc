@@ -215,7 +215,7 @@ void Generation::Complete(Choice& choice, Completion::Reason reason, SteadyTime 
   Withdraw(choice);
   AnswerParts held;
   if (choice.text) {
-    held = choice.text->Finish();
+    held = choice.text->Finish(/*cut_off=*/reason == Reason::kLength);
     if (choice.text->stopped()) reason = Reason::kStop;
     if (choice.text->has_calls() && reason != Reason::kLength) reason = Reason::kToolCalls;
   }

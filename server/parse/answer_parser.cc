@@ -33,9 +33,9 @@ void AnswerParser::PushControl(std::string_view spelling, AnswerParts& out) {
   if (counts) Push(spelling, out);
 }
 
-void AnswerParser::Finish(AnswerParts& out) {
+void AnswerParser::Finish(AnswerParts& out, bool cut_off) {
   while (matched_ > 0) GiveUpMarker(out);
-  if (!draft_.empty()) FinishDraft(out);
+  if (!draft_.empty()) cut_off ? ReleaseDraft(out) : FinishDraft(out);
   // Models often leave out the last marker.
   if (state_ == State::kCall && !EndUnfinishedArray(out)) EndCall(0, out);
   if (state_ != State::kReasoning && !has_calls_) Write("", out);

@@ -31,7 +31,8 @@ struct AnswerForm {
 
 // Sorts a streamed answer into reasoning, which can only come first, text and tool calls. The white
 // space around reasoning and calls is dropped. A call that cannot be read is text, markers and all.
-// Calls within the reasoning count only if the answer ends with them, and never closed it.
+// Calls within the reasoning count only if the model ends the answer with them, and never closed
+// it.
 //
 // It goes byte by byte, so it takes linear time, and how the answer is split changes nothing. Given
 // whole characters it gives whole characters. Not thread-safe.
@@ -44,7 +45,8 @@ class AnswerParser {
   void Push(std::string_view text, AnswerParts& out);
   // For the spelling of a special token, which counts only as a marker or within a call.
   void PushControl(std::string_view spelling, AnswerParts& out);
-  void Finish(AnswerParts& out);
+  // `cut_off` if a limit ended the answer, and not the model.
+  void Finish(AnswerParts& out, bool cut_off = false);
 
  private:
   enum class State { kStart, kLabel, kReasoning, kText, kCall };

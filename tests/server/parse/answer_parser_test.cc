@@ -140,6 +140,24 @@ TEST(Calls, WithinReasoningCountOnlyIfTheyEndTheAnswer) {
   EXPECT_EQ(Parse(form, call), "(" + call + ")");
 }
 
+TEST(Calls, WithinReasoningStayReasoningIfTheAnswerIsCutOff) {
+  AnswerForm form = Form(kQwen);
+  form.in_reasoning = true;
+  const auto cut_off = [&](const std::string& answer) {
+    AnswerParser parser(form);
+    AnswerParts parts;
+    parser.Push(answer, parts);
+    parser.Finish(parts, /*cut_off=*/true);
+    return Show(parts);
+  };
+  const std::string call = "<tool_call>\n<function=now>\n</function>";
+  for (const std::string& draft : {call, call + "\n</tool_call>"}) {
+    EXPECT_EQ(Parse(form, "Say " + draft), "(Say)<now {}>");
+    EXPECT_EQ(cut_off("Say " + draft), "(Say " + draft + ")");
+    EXPECT_EQ(cut_off("Hm.</think>" + draft), "(Hm.)<now {}>");
+  }
+}
+
 TEST(Calls, Llama3) {
   const AnswerForm form = Form(kLlama);
   EXPECT_EQ(Parse(form, R"({"name": "f", "parameters": {"n": 1}}; {"name": "now"})"),

@@ -111,6 +111,17 @@ TEST_F(Chat, XmlCallsFollowReasoningThatThePromptOpened) {
   }
 }
 
+TEST_F(Chat, ACallWithinReasoningThatIsCutOffStaysReasoning) {
+  chat_template_ = kThinkingTemplate;
+  Start();
+  const std::string draft = absl::StrCat("Say ", kXmlCall);
+  Say(draft + " or not");
+  const v1::GenerateResponse answer = Ask(kTool, absl::StrCat(" max_tokens: ", draft.size()));
+  EXPECT_EQ(answer.reasoning(), draft);
+  EXPECT_EQ(answer.tool_calls_size(), 0);
+  EXPECT_EQ(answer.finish_reason(), v1::FINISH_REASON_LENGTH);
+}
+
 TEST_F(Chat, WithoutThinkingAnXmlCallStreamsAfterTheText) {
   chat_template_ = kThinkingTemplate;
   Start();
