@@ -98,6 +98,7 @@ void PagePool::Evict(PageId page) {
 void PagePool::Free(PageId page) {
   std::vector<PageId>& bundle = pages_[page].bundle;
   for (; bundle.size() > 1; bundle.pop_back()) Release(bundle.back());
+  if (!bundle.empty()) origins_.erase(page);
   bundle.clear();
   free_.push_back(page);
 }

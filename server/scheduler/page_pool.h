@@ -14,6 +14,13 @@ namespace nibble {
 
 using PageId = int32_t;
 
+// What a snapshot remembers of the request that left it. It affects only the order of eviction.
+struct SnapshotOrigin {
+  int tokens = 0;      // How much of its prompt a later round of its tool loop repeats,
+  size_t hash = 0;     // and their hash.
+  int loop_start = 0;  // The position of that loop's first snapshot, or 0.
+};
+
 // The pages of the KV cache, and the prefix cache over them. A page is held by one or more
 // sequences, or free, or evictable: held by none, but still to be found by its key.
 //
@@ -24,12 +31,14 @@ class PagePool {
 
   int size() const { return pages_.size(); }
   int available() const { return free_.size() + evictable_count_; }
+  int free_count() const { return free_.size(); }
   bool IsHeld(PageId page) const { return pages_[page].holders > 0; }
 
   // Holds a free page, or else evicts the one that was released longest ago. One must be available.
   PageId Allocate();
   PageId AllocateBundle(int pages);
   const std::vector<PageId>& PagesOfBundle(PageId first) const { return pages_[first].bundle; }
+  SnapshotOrigin& OriginOfBundle(PageId first) { return origins_[first]; }
   // Holds a page that Find returned.
   void Share(PageId page);
   void Release(PageId page);
@@ -69,6 +78,7 @@ class PagePool {
   PageId oldest_ = kNone, newest_ = kNone;
   int evictable_count_ = 0;
   absl::flat_hash_map<PrefixKey, PageId> by_key_;
+  absl::flat_hash_map<PageId, SnapshotOrigin> origins_;  // Only bundles have one.
 };
 
 }  // namespace nibble

@@ -213,6 +213,7 @@ void Scheduler::Admit(Sequence& sequence, Admission admission, SteadyTime now) {
   sequence.pages.Share(pool_);
   if (capacity_.state_pages > 0) {
     sequence.state = SequenceState(capacity_, admission.snapshots,
+                                   std::span(sequence.tokens).first(sequence.prompt_length),
                                    sequence.KeysUpTo(sequence.planned, capacity_.page_tokens),
                                    sequence.pages.PagesToGrow(sequence.admitted_length), pool_);
   }

@@ -98,7 +98,7 @@ void Sequence::PlanRow(int count, StepRow& row) {
 void Sequence::Release(PagePool& pool) {
   for (const SequenceState::Snapshot& snapshot : state.kept()) {
     if (snapshot.position == 0) continue;
-    pages.ReleaseAfter(snapshot.position, pool);
+    pages.ReleaseAfter(std::max(snapshot.position, state.turn_position()), pool);
     pool.Refresh(snapshot.key);
   }
   pages.Release(pool);

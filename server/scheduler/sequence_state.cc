@@ -3,11 +3,33 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/hash/hash.h"
+#include "absl/types/span.h"
+
 namespace nibble {
+namespace {
+
+size_t Hash(std::span<const TokenId> tokens) { return absl::HashOf(absl::MakeConstSpan(tokens)); }
+
+// Without the last token, which may merge with the text that follows it.
+SnapshotOrigin OriginOf(std::span<const TokenId> prompt, int loop_start) {
+  const auto repeated = prompt.first(prompt.size() - 1);
+  return {static_cast<int>(repeated.size()), Hash(repeated), loop_start};
+}
+
+// A round of a tool loop repeats the prompt before it. A new turn drops that one's opening.
+bool IsRoundAfter(const SnapshotOrigin& origin, std::span<const TokenId> prompt) {
+  return origin.tokens < std::ssize(prompt) && Hash(prompt.first(origin.tokens)) == origin.hash;
+}
+
+}  // namespace
 
 SequenceState::SequenceState(const Capacity& capacity, const SnapshotPlaces& places,
-                             std::span<const PrefixKey> keys, int reserved, PagePool& pool)
+                             std::span<const TokenId> prompt, std::span<const PrefixKey> keys,
+                             int reserved, PagePool& pool)
     : capacity_(&capacity), places_(places), position_(places.hit), refreshed_at_(places.hit) {
+  const int new_turn = std::max(places.fork, places.turn);
+  origin_ = OriginOf(prompt, new_turn > 0 ? new_turn : std::min(places.hit, places.opening));
   if (places.hit > 0) {
     const auto at = [&](int position) {
       return position > 0 ? Snapshot{position, SnapshotKey(capacity, keys, position)} : Snapshot{};
@@ -16,6 +38,14 @@ SequenceState::SequenceState(const Capacity& capacity, const SnapshotPlaces& pla
     if (places.hit > places.opening) progress_ = at(places.hit);
     read_ = pool.Find(at(places.hit).key);
     pool.Share(*read_);
+
+    SnapshotOrigin& earlier = pool.OriginOfBundle(*read_);
+    if (IsRoundAfter(earlier, prompt)) {
+      origin_.loop_start = earlier.loop_start;
+      if (earlier.loop_start <= places.hit) loop_start_ = at(earlier.loop_start);
+      Refresh(pool);
+    }
+    if (new_turn == 0) earlier = origin_;
   }
   // Had another row of the step held the snapshot, sharing it would have taken no room.
   if (pool.available() >= reserved + capacity.state_pages) {
@@ -54,16 +84,19 @@ bool SequenceState::TakeSnapshot(int position, std::span<const PrefixKey> keys, 
                                  PagePool& pool) {
   const Snapshot snapshot{position, SnapshotKey(*capacity_, keys, position)};
   const bool is_progress = position != places_.fork && position != places_.turn;
-  // One of progress must not evict the next turn's, which is more likely to be used.
-  const int states = is_progress && turn_.position > 0 ? 2 : 1;
+  const bool is_spare = position == places_.turn && places_.turn_is_spare;
+  // One of progress must not evict those of later turns, which are more likely to be used.
+  const bool in_loop = loop_start_.position < turn_.position && pool.Find(loop_start_.key);
+  const int states = is_progress ? 1 + (turn_.position > 0) + in_loop : 1;
+  const int room = is_spare ? pool.free_count() : pool.available();
   const bool is_new = !pool.Find(snapshot.key);
-  if (is_new && pool.available() < states * capacity_->state_pages) return false;
+  if (is_new && room < states * capacity_->state_pages) return false;
 
   Refresh(pool);
   if (is_progress) {
     if (progress_.position > 0) pool.Demote(progress_.key);
     progress_ = snapshot;
-  } else {
+  } else if (!is_spare) {
     progress_ = {};
     turn_ = snapshot;
   }
@@ -80,12 +113,15 @@ bool SequenceState::TakeSnapshot(int position, std::span<const PrefixKey> keys, 
     row.state.pages = pool.PagesOfBundle(*own_);
   }
   pool.Publish(*written_, snapshot.key);
+  pool.OriginOfBundle(*written_) = origin_;
+  if (is_spare) spare_ = snapshot.key;
   return true;
 }
 
 void SequenceState::FinishStep(PagePool& pool) {
   if (read_) pool.Release(*std::exchange(read_, std::nullopt));
   if (written_) pool.Release(*std::exchange(written_, std::nullopt));
+  if (spare_) pool.Demote(*std::exchange(spare_, std::nullopt));
   // However long the answer takes, they count as recently used.
   if (position_ - refreshed_at_ >= capacity_->page_tokens) {
     refreshed_at_ = position_;

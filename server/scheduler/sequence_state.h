@@ -27,7 +27,8 @@ class SequenceState {
   // `reserved` pages available. If the pool has no room for both, the snapshot becomes that state.
   // The step being planned must give it a row. The capacity must outlive it.
   SequenceState(const Capacity& capacity, const SnapshotPlaces& places,
-                std::span<const PrefixKey> keys, int reserved, PagePool& pool);
+                std::span<const TokenId> prompt, std::span<const PrefixKey> keys, int reserved,
+                PagePool& pool);
 
   // Sets row.state. Returns the position at which the row should take a snapshot, or 0.
   int PlanRow(StepRow& row, const PagePool& pool);
@@ -42,9 +43,10 @@ class SequenceState {
   // The tokens that it has taken, once the rows in flight have run.
   int position() const { return position_; }
   const SnapshotPlaces& places() const { return places_; }
-  // What it would resume from after a preemption, and what its next turn will: the later
-  // first. Either may have been evicted.
-  std::array<Snapshot, 2> kept() const { return {progress_, turn_}; }
+  // What it would resume from after a preemption, what the turn after its tool loop will, and what
+  // its next turn or round will: the first to be evicted first. Any may have been evicted.
+  std::array<Snapshot, 3> kept() const { return {progress_, loop_start_, turn_}; }
+  int turn_position() const { return turn_.position; }
 
  private:
   int WantedSnapshot(int begin, int end) const;
@@ -56,7 +58,9 @@ class SequenceState {
   std::optional<PageId> read_, written_;  // By its row of the step being planned.
   int position_ = 0;
   int refreshed_at_ = 0;
-  Snapshot progress_, turn_;
+  Snapshot progress_, loop_start_, turn_;
+  std::optional<PrefixKey> spare_;  // Of written_, if that is to be the first to be evicted.
+  SnapshotOrigin origin_;           // For the snapshots that it leaves.
 };
 
 }  // namespace nibble

@@ -24,8 +24,8 @@ SnapshotPlaces SnapshotPlaces::Choose(const Capacity& capacity, int prompt_lengt
                                       int shared) {
   const int step = capacity.ResumeTokens();
   const int64_t pages_of_step = capacity.PagesOfTokens(step) - capacity.state_pages;
-  const auto gain = static_cast<int>(
-      std::clamp<int64_t>(int64_t{capacity.state_pages} * step / pages_of_step, 1, kLeastGain));
+  const int64_t state_tokens = int64_t{capacity.state_pages} * step / pages_of_step;
+  const auto gain = static_cast<int>(std::clamp<int64_t>(state_tokens, 1, kLeastGain));
   const int settled = std::max(prompt_length - std::min(kOpeningTokens, step), 0);
 
   // In deterministic mode, generated tokens leave other bits than they would in a prompt.
@@ -35,6 +35,7 @@ SnapshotPlaces SnapshotPlaces::Choose(const Capacity& capacity, int prompt_lengt
                         .last = capacity.deterministic ? prompt_length : INT_MAX};
   if (const int fork = std::min(shared, places.opening); fork - hit >= gain) places.fork = fork;
   if (places.opening - std::max(hit, places.fork) >= gain) places.turn = places.opening;
+  places.turn_is_spare = prompt_length <= kShortPrompt && 2 * prompt_length <= state_tokens;
   return places;
 }
 

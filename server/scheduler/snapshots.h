@@ -21,6 +21,8 @@ int LastSnapshot(const Capacity& capacity, const PagePool& pool, std::span<const
 struct SnapshotPlaces {
   // A snapshot must save this many tokens, or as many as its pages would hold if those are fewer.
   static constexpr int kLeastGain = 256;
+  // The next turn may compute this many tokens again, so a prompt up to this long can do without.
+  static constexpr int kShortPrompt = 512;
   // The end of a prompt that the next turn may not repeat: a template's opening of the answer.
   static constexpr int kOpeningTokens = 16;
   // Snapshots of progress are this many times the least gain apart.
@@ -37,9 +39,10 @@ struct SnapshotPlaces {
   int hit = 0;
   int fork = 0;  // Where the prompt parts from an earlier one, or 0.
   int turn = 0;  // From where the conversation's next turn will resume, or 0. It is after `fork`.
-  int opening = 0;  // The next turn may differ after this position.
-  int spacing = 0;  // Between snapshots of progress,
-  int last = 0;     // of which none is after this position.
+  bool turn_is_spare = false;  // It saves little for its size, and must displace nothing.
+  int opening = 0;             // The next turn may differ after this position.
+  int spacing = 0;             // Between snapshots of progress,
+  int last = 0;                // of which none is after this position.
 };
 
 }  // namespace nibble

@@ -115,6 +115,61 @@ TEST(Snapshots, ToolRoundsResumeAndSoDoesTheTurnAfterThem) {
   EXPECT_LE(Computed(rig, 6, question + Prompt(2500, 6)), 2500 + 512);
 }
 
+// The cache has room for four states, and each loop leaves seven snapshots or more.
+TEST(Snapshots, AToolLoopKeepsItsFirstInASmallCache) {
+  const Tokens think = Prompt(2, 101);
+  for (const int answer : {1, 150, 1200}) {
+    for (const bool same_last_token : {true, false}) {
+      SCOPED_TRACE(absl::StrCat("answers of ", answer, ", same last token ", same_last_token));
+      Rig rig(With(4 * kStatePages + 100 + 6 * answer / 64));
+      Tokens history;
+      RequestId id = 0;
+      for (const int message : {2000, 40, 600, 40}) {
+        history = history + Prompt(message, ++id);
+        Tokens prompt = history + think;
+        EXPECT_LE(Computed(rig, id, prompt, answer), message + 512);
+        for (int round = 0; round < 6; ++round) {
+          if (!same_last_token) prompt.back() = think[0];
+          prompt = prompt + rig.outputs[id].token_ids() + Prompt(350, id + 1) + think;
+          EXPECT_LE(Computed(rig, ++id, prompt, answer), answer + 350 + 512);
+        }
+      }
+    }
+  }
+}
+
+TEST(Snapshots, ShortPromptsDoNotFlushALongConversation) {
+  Rig rig(With(kStatePages + 12'000 / 64));
+  Computed(rig, 1, Prompt(3000, 1));
+  for (RequestId id = 2; id < 10; ++id) Computed(rig, id, Prompt(300, id));
+  EXPECT_EQ(Computed(rig, 10, Prompt(3000, 1) + Prompt(50, 10)), 3050 - 2944);
+}
+
+TEST(Snapshots, AShortPromptsStaysOnceItIsHit) {
+  Rig rig(With(4 * kStatePages));
+  Computed(rig, 1, Prompt(300, 1));
+  EXPECT_EQ(Computed(rig, 2, Prompt(300, 1)), 300 - 256);
+  for (RequestId id = 3; id < 7; ++id) Computed(rig, id, Prompt(300, id));
+  EXPECT_EQ(Computed(rig, 7, Prompt(300, 1)), 300 - 256);
+}
+
+TEST(Snapshots, TheBoundHoldsForShortConversationsInACacheFullOfOldEntries) {
+  for (const int length : {300, 510, 511, 600, 1000}) {
+    SCOPED_TRACE(length);
+    Rig rig(With(600));
+    RequestId id = 0;
+    while (++id < 12) Computed(rig, id, Prompt(3000, id));
+    Tokens history = Prompt(length, 100);
+    Computed(rig, id, history + Prompt(2, 101));
+    for (int turn = 0; turn < 4; ++turn) {
+      ++id;
+      Computed(rig, id, Prompt(700, id));
+      history = history + Prompt(100, ++id);
+      EXPECT_LE(Computed(rig, id, history + Prompt(2, 101)), 100 + 512);
+    }
+  }
+}
+
 TEST(Snapshots, TheSamePromptResumesNearItsEndAndSharesOneSnapshot) {
   Rig rig(With(1000));
   for (const RequestId id : {1, 2, 3})
@@ -177,7 +232,7 @@ TEST(Snapshots, OneOutlastsALongAnswerInABusyCache) {
   Rig rig(With(300));
   rig.Add(Request(1, 1000, 900));
   for (RequestId id = 2; rig.live().contains(1); ++id) {
-    rig.Add(Request(id, 500, 1));
+    rig.Add(Request(id, 520, 1));
     for (int step = 0; step < 40; ++step) rig.Step();
   }
   EXPECT_EQ(Computed(rig, 1000, Prompt(998, 1) + Prompt(100, 1000)), 1098 - 960);
