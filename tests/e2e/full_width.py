@@ -1,6 +1,7 @@
 """A random model of a few layers in transformers: it writes a checkpoint, and scores tokens."""
 
 import itertools
+import gc
 import re
 
 import torch
@@ -84,6 +85,8 @@ def write_model(config, weight_format, folder, device):
         AutoConfig.for_model(**config, **quantization_keys(weight_format)).save_pretrained(folder)
         save_file(stored, folder / "model.safetensors")
     write_tokenizer(folder, config["vocab_size"])
+    gc.collect()
+    torch.cuda.empty_cache()  # The server needs what the case before has left.
     return model
 
 
