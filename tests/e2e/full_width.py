@@ -1,7 +1,7 @@
 """A random model of a few layers in transformers: it writes a checkpoint, and scores tokens."""
 
-import itertools
 import gc
+import itertools
 import re
 
 import torch
