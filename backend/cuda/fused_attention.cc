@@ -11,37 +11,24 @@ using cuda::RowOrder;
 
 class FusedAttention : public FusedBlock {
  public:
-  static MaybeFused Make(const LayerSpec& layer, int index, const FusedScratch& scratch,
-                         Loader& loader) {
-    const AttentionLayerSpec& spec = layer.attention;
-    const bool norms = spec.query_norm.has_value();
-    if (!IsSimpleAttention(layer) || !cuda::CanFuse(spec.rotation, norms) ||
-        spec.output.weight.columns % cuda::kTileColumns != 0 ||
-        norms != spec.key_norm.has_value() ||
-        (norms ? spec.query_norm->eps != spec.key_norm->eps : spec.gated)) {
-      return nullptr;
-    }
-    const ProjectionStack qkv = {&spec.query, &spec.key, &spec.value};
-    ASSIGN_OR_RETURN(const bool stacks, StackedProjection::CanLoad(qkv, loader));
-    if (!stacks) return nullptr;
+  FusedAttention(AttentionLayerSpec spec, int layer) : spec_(std::move(spec)), layer_(layer) {}
 
-    std::unique_ptr<FusedAttention> block(new FusedAttention(spec, index));
-    const RowOrder order{norms ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves,
-                         spec.head_dim};
-    RETURN_IF_ERROR(block->LoadNorm(spec.norm, scratch, loader));
-    ASSIGN_OR_RETURN(block->qkv_, StackedProjection::Load(qkv, order, loader));
-    ASSIGN_OR_RETURN(block->output_, StackedProjection::Load({&spec.output}, {}, loader));
-    ASSIGN_OR_RETURN(block->turns_, loader.LoadTurns(spec.rotation));
-    if (norms) {
-      ASSIGN_OR_RETURN(block->query_weight_, loader.LoadVector(spec.query_norm->weight));
-      ASSIGN_OR_RETURN(block->key_weight_, loader.LoadVector(spec.key_norm->weight));
+  absl::Status Load(const FusedScratch& scratch, Loader& loader) {
+    const RowOrder order{spec_.query_norm ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves,
+                         spec_.head_dim};
+    RETURN_IF_ERROR(LoadNorm(spec_.norm, scratch, loader));
+    ASSIGN_OR_RETURN(
+        qkv_, StackedProjection::Load({&spec_.query, &spec_.key, &spec_.value}, order, loader));
+    ASSIGN_OR_RETURN(output_, StackedProjection::Load({&spec_.output}, {}, loader));
+    ASSIGN_OR_RETURN(turns_, loader.LoadTurns(spec_.rotation));
+    if (spec_.query_norm && spec_.key_norm) {
+      ASSIGN_OR_RETURN(query_weight_, loader.LoadVector(spec_.query_norm->weight));
+      ASSIGN_OR_RETURN(key_weight_, loader.LoadVector(spec_.key_norm->weight));
     }
-    return block;
+    return absl::OkStatus();
   }
 
  private:
-  FusedAttention(AttentionLayerSpec spec, int layer) : spec_(std::move(spec)), layer_(layer) {}
-
   absl::Status RunFused(const Call& call) override {
     const Pass& pass = call.pass;
     const LayerCache& cache = pass.caches[layer_];
@@ -91,7 +78,19 @@ class FusedAttention : public FusedBlock {
 
 MaybeFused MakeFusedAttention(const LayerSpec& layer, int index, const FusedScratch& scratch,
                               Loader& loader) {
-  return FusedAttention::Make(layer, index, scratch, loader);
+  const AttentionLayerSpec& spec = layer.attention;
+  const bool norms = spec.query_norm.has_value();
+  if (!IsSimpleAttention(layer) || !cuda::CanFuse(spec.rotation, norms) ||
+      spec.output.weight.columns % cuda::kTileColumns != 0 || norms != spec.key_norm.has_value() ||
+      (norms ? spec.query_norm->eps != spec.key_norm->eps : spec.gated)) {
+    return nullptr;
+  }
+  ASSIGN_OR_RETURN(const bool stacks,
+                   StackedProjection::CanLoad({&spec.query, &spec.key, &spec.value}, loader));
+  if (!stacks) return nullptr;
+  auto block = std::make_unique<FusedAttention>(spec, index);
+  RETURN_IF_ERROR(block->Load(scratch, loader));
+  return block;
 }
 
 }  // namespace nibble

@@ -33,8 +33,8 @@ absl::StatusOr<RecurrentHeads> ReadRecurrentHeads(const JsonNode& config) {
   }
   const JsonNode key_dim = config["linear_key_head_dim"];
   ASSIGN_OR_RETURN(heads.dim, key_dim.GetOr(128));
-  if (heads.dim != 16 && heads.dim != 32 && heads.dim != 64 && heads.dim != 128) {
-    return key_dim.Error("is ", heads.dim, "; only 16, 32, 64 and 128 are supported");
+  if (!heads.has_usable_dim()) {
+    return key_dim.Error("is ", heads.dim, "; only ", RecurrentHeads::kDims, " is supported");
   }
   const JsonNode value_dim_node = config["linear_value_head_dim"];
   ASSIGN_OR_RETURN(const int value_dim, value_dim_node.GetOr(128));

@@ -19,9 +19,13 @@ __device__ __forceinline__ float4 AddWeighted(float4 sum, float weight, float4 t
           fmaf(weight, term.w, sum.w)};
 }
 
-__device__ __forceinline__ float4 RoundedToBf16(float4 values) {
-  const float2 first = Unpack(Pack(values.x, values.y)), second = Unpack(Pack(values.z, values.w));
+// Of four bf16 values.
+__device__ __forceinline__ float4 Widened(uint2 words) {
+  const float2 first = Unpack(words.x), second = Unpack(words.y);
   return {first.x, first.y, second.x, second.y};
+}
+__device__ __forceinline__ float4 RoundedToBf16(float4 values) {
+  return Widened({Pack(values.x, values.y), Pack(values.z, values.w)});
 }
 
 // Unsigned integers in the order of the floats, with both zeros equal.

@@ -35,10 +35,6 @@ struct TileMemory {
   Bf16 history[3][kHistory][kDim];
 };
 
-__device__ float4 Widened(uint2 words) {
-  const float2 first = Unpack(words.x), second = Unpack(words.y);
-  return {first.x, first.y, second.x, second.y};
-}
 __device__ uint2 Narrowed(float4 x, float scale) {
   return {Pack(x.x * scale, x.y * scale), Pack(x.z * scale, x.w * scale)};
 }

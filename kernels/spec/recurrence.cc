@@ -8,9 +8,7 @@
 namespace nibble {
 
 absl::Status RecurrentHeads::Validate() const {
-  if (dim != 16 && dim != 32 && dim != 64 && dim != 128) {
-    return Invalid("recurrence: dim must be 16, 32, 64 or 128, but is ", dim);
-  }
+  if (!has_usable_dim()) return Invalid("recurrence: dim must be ", kDims, ", but is ", dim);
   RETURN_IF_ERROR(CheckExtents("recurrence", {{"key_heads", key_heads}}));
   RETURN_IF_ERROR(CheckExtents("recurrence", {{"value_heads", value_heads}}, UINT16_MAX));
   if (value_heads % key_heads != 0) {

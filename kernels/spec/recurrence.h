@@ -34,8 +34,10 @@ NIBBLE_HD float LogDecay(float decay, float decay_bias, float decay_log) {
 struct RecurrentHeads {
   int key_heads;    // Also of queries. Each serves consecutive value heads.
   int value_heads;  // A multiple of key_heads.
-  int dim;          // Of every head: 16, 32, 64 or 128.
+  int dim;          // Of every head.
 
+  static constexpr char kDims[] = "16, 32, 64 or 128";
+  bool has_usable_dim() const { return dim == 16 || dim == 32 || dim == 64 || dim == 128; }
   absl::Status Validate() const;
 
   NIBBLE_HD int channels() const { return (2 * key_heads + value_heads) * dim; }
