@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from statistics import correlation, fmean
 
+import numpy as np
 import pytest
 
 from random_checkpoint import Tensor, write_shard
@@ -15,6 +16,7 @@ from recorded import (
     SMOLLM2,
     TINY_MODELS,
     assert_answers_match,
+    assert_within_tolerance,
     greedy_request,
     longest_case,
     read_config,
@@ -27,7 +29,7 @@ CAPITALS = "The capital of Italy is Rome. The capital of France is"
 STORED = {"nf4": "nf4", "affine4": "affine4-g64"}
 QUANTIZED = [(name, quantize) for name in ("llama-bf16", SMOLLM2, GRANITE) for quantize in STORED]
 # A random recurrent layer in affine4 is too unlike its original, in MLX too. So that format gets a
-# checkpoint whose recurrent layer is packed already, and whose shared expert is not.
+# checkpoint whose recurrent layer is packed already, and the test of weights on a grid.
 QUANTIZED += [("qwen3.5-moe-bf16", "nf4"), ("qwen3.5-moe-w4a16", "affine4")]
 
 
@@ -121,3 +123,37 @@ def test_quantizing_at_load_keeps_the_model(serve, name, quantize):
     assert fmean(reference) - fmean(ours) < 0.5
     if name not in TINY_MODELS:
         assert "Paris" in capital.text
+
+
+def put_on_a_grid(shard):
+    """Rounds each matrix so that its groups of 64 span 16 values that affine4 holds exactly."""
+    data = bytearray(shard.read_bytes())
+    start = 8 + int.from_bytes(data[:8], "little")
+    for tensor in json.loads(data[8:start]).values():
+        if len(shape := tensor.get("shape", [])) < 2 or shape[-1] % 64:
+            continue
+        begin, end = tensor["data_offsets"]
+        bits = np.frombuffer(memoryview(data)[start + begin : start + end], np.uint16)
+        groups = (bits.astype(np.uint32) << 16).view(np.float32).reshape(-1, 64)
+        step = 2 ** np.round(np.log2(np.abs(groups).max(1, keepdims=True) / 8))
+        codes = np.clip(np.round(groups / step), -8, 7)
+        rows, order = np.arange(len(groups)), groups.argsort(1)
+        codes[rows, order[:, 0]], codes[rows, order[:, -1]] = -8, 7
+        bits[:] = (codes * step).view(np.uint32).ravel() >> 16
+    shard.write_bytes(data)
+
+
+@pytest.mark.parametrize("name", ["llama-bf16", "qwen3.5-bf16", "qwen3.5-moe-bf16"])
+def test_quantizing_weights_on_a_grid_loses_nothing(serve, name, tmp_path):
+    folder = shutil.copytree(MODELS / name, tmp_path / name)
+    for shard in folder.glob("*.safetensors"):
+        put_on_a_grid(shard)
+    expected = read_expected(name)
+    prompt = longest_case(expected)["prompt_ids"]
+    scores = []
+    for flags in ([], ["--quantize", "affine4"]):
+        with serve(folder, *flags) as server:
+            assert ("affine4-g64" in server.call("GetModelInfo").weight_formats) == bool(flags)
+            answer = server.generate(token_ids=prompt, max_tokens=0, prompt_logprobs=True)
+            scores.append(values(answer.prompt_logprobs))
+    assert_within_tolerance(*scores, expected["bf16_gap"], expected.get("mixture"))
