@@ -32,12 +32,18 @@ struct Partial {
   float4 out{};
   float best = kNoScore, total = 0;
 
-  __device__ void Merge(const Partial& other) {
-    const float highest = fmaxf(best, other.best);
-    const float mine = Exp2(best - highest), theirs = Exp2(other.best - highest);
-    out = AddWeighted({out.x * mine, out.y * mine, out.z * mine, out.w * mine}, theirs, other.out);
-    total = fmaf(other.total, theirs, total * mine);
-    best = highest;
+  template <int kCount>
+  __device__ static Partial Of(const Partial (&parts)[kCount]) {
+    Partial all;
+#pragma unroll
+    for (const Partial& part : parts) all.best = fmaxf(all.best, part.best);
+#pragma unroll
+    for (const Partial& part : parts) {
+      const float weight = Exp2(part.best - all.best);
+      all.out = AddWeighted(all.out, weight, part.out);
+      all.total = fmaf(part.total, weight, all.total);
+    }
+    return all;
   }
 };
 
@@ -54,15 +60,13 @@ class SplitWork {
         a_(launch.attention),
         split_(split),
         row_(a_.rows[split.row]),
-        set_(set),
         kv_head_(set / launch.head_sets),
         shared_(shared) {
-    const int group = a_.query_heads / a_.cache.kv_heads;
     const int slices = SliceCount<kDim>(a_),
-              skipped = set % launch.head_sets / slices * kHeadsAtOnce;
+              skipped = (set - kv_head_ * launch.head_sets) / slices * kHeadsAtOnce;
     slice_ = set % slices;
-    first_head_ = kv_head_ * group + skipped;
-    heads_ = min(kHeadsAtOnce, group - skipped);
+    first_head_ = kv_head_ * launch.group + skipped;
+    heads_ = min(kHeadsAtOnce, launch.group - skipped);
   }
 
   // With `one_round`, no block has a second split.
@@ -74,35 +78,39 @@ class SplitWork {
     const int warp_first = WarpIndex() * kKeys;
     const int early_end =
         newest_page + (prepares || warp_first + kKeys <= row_.first_position % kPageTokens);
-    int started = 0;
-    for (; started < kStages<kDim> && split_.first_page + started < early_end; ++started) {
-      Copy(split_.first_page + started, PageId(split_.first_page + started), started, !prepares);
-    }
+    const int early_ids = PageId(split_.first_page + min(LaneIndex(), kStages<kDim> - 1));
     const int late_page_id = PageId(newest_page);
+    int started = 0;
+#pragma unroll 1
+    for (; started < kStages<kDim> && (prepares || split_.first_page + started < early_end);
+         ++started) {
+      Copy(split_.first_page + started, __shfl_sync(kAllLanes, early_ids, started), started,
+           !prepares);
+    }
+    Flash<kDim, kSharesQueries<kDim>> flash;
+    const uint32_t shared_q = SharedAddress(SharedQuery(LaneIndex() % 16) + LaneIndex() / 16 * 8);
     if (prepares) {
       Prepare(newest_page);
+      flash.UseQueriesAt(shared_q);
     } else {
+      const auto query = [&](int head) {
+        return head < heads_ ? a_.q + HeadOffset(head) : nullptr;
+      };
+      const Bf16 *upper = Opaque(query(LaneIndex() / 4)),
+                 *lower = Opaque(query(LaneIndex() / 4 + 8));
       AwaitLastKernel();
-    }
-    for (; started < kStages<kDim>; ++started) {
-      Copy(split_.first_page + started, late_page_id, started);
+      if constexpr (!kSharesQueries<kDim>) flash.LoadQueries(upper, lower, a_.cache.head_dim);
+#pragma unroll 1
+      for (; started < kStages<kDim>; ++started) {
+        Copy(split_.first_page + started, late_page_id, started);
+      }
+      if constexpr (kSharesQueries<kDim>) {
+        FillSharedQueries(heads_);
+        __syncthreads();
+        flash.UseQueriesAt(shared_q);
+      }
     }
 
-    Flash<kDim, kSharesQueries<kDim>> flash;
-    const auto query = [&](int head) -> const Bf16* {
-      return head >= heads_ ? nullptr : prepares ? PreparedQuery(head) : a_.q + HeadOffset(head);
-    };
-    if constexpr (kSharesQueries<kDim>) {
-      for (int i = 8 * threadIdx.x; i < kHeadsAtOnce * kDim; i += 8 * kThreads) {
-        const bool inside = i / kDim < heads_ && i % kDim < a_.cache.head_dim;
-        *reinterpret_cast<uint4*>(PreparedQuery(i / kDim) + i % kDim) =
-            inside ? *reinterpret_cast<const uint4*>(query(i / kDim) + i % kDim) : uint4{};
-      }
-      __syncthreads();
-      flash.shared_q = SharedAddress(PreparedQuery(LaneIndex() % 16) + LaneIndex() / 16 * 8);
-    } else {
-      flash.LoadQueries(query(LaneIndex() / 4), query(LaneIndex() / 4 + 8), a_.cache.head_dim);
-    }
     const int begin = FirstVisible(a_, row_.first_position), end = row_.first_position + 1;
     for (int page = split_.first_page, stage = 0; page < split_.end_page; ++page) {
       const int next_id = PageId(page + kStages<kDim>);
@@ -125,7 +133,7 @@ class SplitWork {
            a_.cache.head_dim;
   }
   // After the rings.
-  __device__ Bf16* PreparedQuery(int head) const {
+  __device__ Bf16* SharedQuery(int head) const {
     return reinterpret_cast<Bf16*>(Ring(kWarps)) + head * kQueryPitch<kDim>;
   }
   __device__ float* Ring(int warp) const {
@@ -136,6 +144,18 @@ class SplitWork {
   }
   __device__ int PageId(int page) const {
     return page < split_.end_page ? a_.pages[row_.first_page + page] : 0;
+  }
+
+  // With so many heads of q, and otherwise zeros.
+  __device__ void FillSharedQueries(int heads) const {
+#pragma unroll
+    for (int first = 0; first < kHeadsAtOnce; first += 8 * kThreads / kDim) {
+      const int head = first + 8 * threadIdx.x / kDim, element = 8 * threadIdx.x % kDim;
+      *reinterpret_cast<uint4*>(SharedQuery(head) + element) =
+          heads > 0 && head < heads && element < a_.cache.head_dim
+              ? *reinterpret_cast<const uint4*>(a_.q + HeadOffset(head) + element)
+              : uint4{};
+    }
   }
 
   // Commits a group even past the last page, so that the count of groups in flight stays the same.
@@ -163,33 +183,43 @@ class SplitWork {
       return i < heads_ ? first_head_ + i
                         : a_.query_heads + (i - heads_) * a_.cache.kv_heads + kv_head_;
     };
-    if (stage < kStages<kDim>) {
-      AwaitCopiesBut<0>();
-      __syncthreads();
-    }
-    AwaitLastKernel();
-    for (int first = WarpIndex(); first < count; first += kBatch * kWarps) {
-      typename Preparer::Head heads[kBatch];
-#pragma unroll
-      for (int n = 0; n < kBatch; ++n)
-        heads[n] = preparer.Load(head_of(min(first + n * kWarps, count - 1)));
-#pragma unroll
-      for (int n = 0; n < kBatch; ++n)
-        heads[n] = preparer.Prepare(head_of(min(first + n * kWarps, count - 1)), heads[n]);
+    const uint32_t lines = SharedAddress(Ring(key / kKeys)) + stage * kStageBytes<kDim>;
+    const int placed = stage < kStages<kDim> ? count : heads_;
+    const auto address_of = [&](int i, unsigned element) {
+      const uint32_t query = SharedAddress(SharedQuery(i)),
+                     line = lines + (i - heads_) * kKeys * kDim * 2;
+      return (i < heads_ ? query : line) +
+             ChunkOffset<kDim>(i < heads_ ? 0 : key % kKeys, element / 8) + element % 8 * 2;
+    };
+    FillSharedQueries(0);
+#pragma unroll 1
+    for (int first = 0; first < count; first += kBatch * kWarps) {
+      // Every address is ready before the wait, since one warp takes some cycles an instruction.
+      struct {
+        int head;
+        const Bf16* source;
+        Bf16* target;
+        typename Preparer::Head addresses, values;
+      } jobs[kBatch];
 #pragma unroll
       for (int n = 0; n < kBatch; ++n) {
-        const int i = first + n * kWarps;
-        if (i >= count) break;
-        if (i >= heads_) preparer.Store(head_of(i), heads[n]);
-        if (i >= heads_ && stage >= kStages<kDim>) continue;
-        auto* lines = reinterpret_cast<std::byte*>(Ring(key / kKeys)) + stage * kStageBytes<kDim> +
-                      (i - heads_) * kKeys * kDim * 2;
-        preparer.ForEachPair(heads[n], [&](int element, uint32_t word) {
-          void* to = i < heads_
-                         ? static_cast<void*>(PreparedQuery(i) + element)
-                         : lines + ChunkOffset<kDim>(key % kKeys, element / 8) + element % 8 * 2;
-          *static_cast<uint32_t*>(to) = word;
-        });
+        const int i = first + n * kWarps + threadIdx.x / 32, head = head_of(min(i, count - 1));
+        jobs[n] = {
+            head, Opaque(preparer.Source(head)),
+            Opaque(i >= heads_ && i < count ? preparer.Target(head) : nullptr),
+            preparer.Addresses(i < placed, [&](int element) { return address_of(i, element); })};
+      }
+      if (stage < kStages<kDim>) AwaitCopiesBut<0>();
+      __syncthreads();
+      AwaitLastKernel();
+#pragma unroll
+      for (auto& job : jobs) job.values = preparer.Load(job.source);
+#pragma unroll
+      for (auto& job : jobs) job.values = preparer.Prepare(job.head, job.values);
+#pragma unroll
+      for (const auto& job : jobs) {
+        preparer.Store(job.addresses, job.values);
+        preparer.Store(job.target, job.values);
       }
     }
     __syncthreads();
@@ -233,12 +263,13 @@ class SplitWork {
     __syncthreads();
     for (int quad = threadIdx.x; quad < heads_ * kQuads; quad += kThreads) {
       if (!HasQuad(quad)) continue;
-      Partial all;
+      Partial parts[kWarps];
 #pragma unroll
       for (int w = 0; w < kWarps; ++w) {
         const float2 scores = softmax[w][quad / kQuads];
-        all.Merge({reinterpret_cast<const float4*>(Ring(w))[quad], scores.x, scores.y});
+        parts[w] = {reinterpret_cast<const float4*>(Ring(w))[quad], scores.x, scores.y};
       }
+      const Partial all = Partial::Of(parts);
       if (split_.count == 1) {
         Output(quad, all);
       } else {
@@ -248,11 +279,9 @@ class SplitWork {
     }
     // A split may wait for later ones only if they get to run, even with one block a
     // multiprocessor.
-    if (split_.count > 1 && one_round &&
-        split_.count * a_.cache.kv_heads * launch_.head_sets <= launch_.multiprocessors) {
-      MergeSplits(split_.index, split_.count);
-    } else if (split_.count > 1 && split_.index == split_.count - 1) {
-      MergeSplits(0, 1);
+    const bool together = one_round && split_.count * launch_.sets <= launch_.multiprocessors;
+    if (split_.count > 1 && (together || split_.index == split_.count - 1)) {
+      MergeSplits(together ? split_.index : 0, together ? split_.count : 1);
     }
     __syncthreads();
   }
@@ -260,32 +289,36 @@ class SplitWork {
   // Of `mergers` blocks, which share the quads. Only the number of splits decides the order.
   __device__ void MergeSplits(int merger, int mergers) const {
     constexpr int kBatch = 5;  // Splits whose loads travel together.
-    int lanes = 1;             // For each quad.
-    while (lanes < 32 && lanes * kBatch < split_.count) lanes *= 2;
+    int shift = 0;
+    while (shift < 5 && kBatch << shift < split_.count) ++shift;
+    const int lanes = 1 << shift, lane = threadIdx.x & (lanes - 1);  // For each quad.
     const int each = CeilDiv(heads_ * kQuads, mergers);
-    for (int first = 0; first < each; first += kThreads / lanes) {
-      const int within = first + threadIdx.x / lanes, quad = merger * each + within;
+    for (int first = 0; first < each; first += kThreads >> shift) {
+      const int within = first + (threadIdx.x >> shift), quad = merger * each + within;
       const bool has_quad = within < each && HasQuad(quad);
       Partial all;
-      for (int split = threadIdx.x % lanes; has_quad && split < split_.count;
-           split += kBatch * lanes) {
+      for (int split = lane; has_quad && split < split_.count; split += kBatch * lanes) {
         const auto wanted = [&](int i) { return split + i / 2 * lanes < split_.count; };
         float4* const box = Mailbox(split, quad);
         float4 mail[2 * kBatch];
         Collect(mail, wanted,
                 [&](int i) { return box + (i / 2 * lanes * SplitMailboxes() + i % 2); });
+        Partial parts[kBatch + 1] = {all};
 #pragma unroll
         for (int i = 0; i < 2 * kBatch; i += 2) {
-          if (wanted(i)) all.Merge({mail[i], mail[i + 1].x, mail[i + 1].y});
+          parts[i / 2 + 1] = {mail[i], wanted(i) ? mail[i + 1].x : kNoScore, mail[i + 1].y};
         }
+        all = Partial::Of(parts);
       }
+#pragma unroll 1
       for (int step = 1; step < lanes; step *= 2) {
         const auto take = [&](float value) { return __shfl_xor_sync(kAllLanes, value, step); };
-        all.Merge({{take(all.out.x), take(all.out.y), take(all.out.z), take(all.out.w)},
-                   take(all.best),
-                   take(all.total)});
+        const Partial other{{take(all.out.x), take(all.out.y), take(all.out.z), take(all.out.w)},
+                            take(all.best),
+                            take(all.total)};
+        all = Partial::Of({all, other});
       }
-      if (has_quad && threadIdx.x % lanes == 0) Output(quad, all);
+      if (has_quad && lane == 0) Output(quad, all);
     }
   }
 
@@ -293,7 +326,7 @@ class SplitWork {
   const Attention& a_;
   const Split split_;
   const AttentionRow row_;
-  const int set_, kv_head_;
+  const int kv_head_;
   std::byte* const shared_;
   int first_head_, heads_, slice_;
 };
@@ -304,8 +337,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   extern __shared__ __align__(128) std::byte shared[];
   LetNextKernelStart();
   if (!launch.attention.history_is_final) AwaitLastKernel();
-  const int sets = launch.attention.cache.kv_heads * launch.head_sets;
-  SplitList splits(launch, max(1u, gridDim.x / sets));
+  const int sets = launch.sets;
+  SplitList splits(launch);
   for (int item = blockIdx.x; item < splits.size() * sets; item += gridDim.x) {
     SplitWork<kDim>(launch, splits.At(item / sets), item % sets, shared)
         .Run(splits.size() * sets <= gridDim.x);
@@ -318,8 +351,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 cudaError_t LaunchDecodeAttention(const Queue& queue, const Attention& a) {
   const GpuLimits& limits = queue.limits;
   return WithPaddedDim(a.cache.head_dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
-    const int head_sets =
-        CeilDiv(a.query_heads / a.cache.kv_heads, kHeadsAtOnce) * SliceCount<kDim>(a);
+    const int group = a.query_heads / a.cache.kv_heads;
+    const int head_sets = CeilDiv(group, kHeadsAtOnce) * SliceCount<kDim>(a);
     const int shared_bytes = limits.takes_halves()
                                  ? limits.half_shared_bytes()
                                  : kWarps * kRingBytes<kDim> +
@@ -343,6 +376,9 @@ cudaError_t LaunchDecodeAttention(const Queue& queue, const Attention& a) {
                                 limits.deterministic,
                                 limits.multiprocessors,
                                 head_sets,
+                                group,
+                                sets,
+                                std::max<int>(1, grid.blocks.x / sets),
                                 queue.mailboxes};
       if (const cudaError_t error = Launch<DecodeKernel<kDim>>(queue, grid, launch)) return error;
     }

@@ -109,12 +109,13 @@ __global__ void PreparationKernel(const __grid_constant__ Attention a, int heads
   AwaitLastKernel();
   typename HeadPreparer<kDim>::Head values[kPreparedAtOnce];
 #pragma unroll
-  for (int i = 0; i < kPreparedAtOnce; ++i) values[i] = preparer.Load(min(first + i, heads - 1));
+  for (int i = 0; i < kPreparedAtOnce; ++i)
+    values[i] = preparer.Load(preparer.Source(min(first + i, heads - 1)));
 #pragma unroll
   for (int i = 0; i < kPreparedAtOnce; ++i) values[i] = preparer.Prepare(first + i, values[i]);
 #pragma unroll
   for (int i = 0; i < kPreparedAtOnce; ++i) {
-    if (first + i < heads) preparer.Store(first + i, values[i]);
+    if (first + i < heads) preparer.Store(preparer.Target(first + i), values[i]);
   }
 }
 

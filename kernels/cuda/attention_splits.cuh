@@ -14,7 +14,9 @@ struct DecodeLaunch {
   int first_row, end_row;
   bool deterministic;
   int multiprocessors;
-  int head_sets;  // For each KV head: its query heads, kHeadsAtOnce at a time, for each slice.
+  int head_sets;    // For each KV head: its query heads, kHeadsAtOnce at a time, for each slice.
+  int group, sets;  // The query heads of a KV head, and the sets of all of them.
+  int wanted_splits;
   float4* mailboxes;
 };
 
@@ -25,14 +27,15 @@ struct Split {
   int first_page, end_page;
 };
 
-// Cuts the rows into about `wanted` splits of equal length, unless the mode is deterministic. Every
+// Cuts the rows into about `wanted_splits` of equal length, unless the mode is deterministic. Every
 // warp works out the same list.
 class SplitList {
  public:
-  __device__ SplitList(const DecodeLaunch& launch, int wanted)
+  __device__ explicit SplitList(const DecodeLaunch& launch)
       : launch_(launch), a_(launch.attention), row_(launch.first_row) {
     count_ = CountAt(length_);
     if (launch.deterministic) return;
+    const int wanted = launch.wanted_splits;
     length_ = max(1, CeilDiv(count_, wanted));
     count_ = CountAt(length_);
     // Rounding up within each row can give a few splits too many, which would double the time.
@@ -67,11 +70,10 @@ class SplitList {
  private:
   // The entries of the row's page table that it attends to.
   __device__ int2 PagesOf(int index) const {
-    if (index >= launch_.end_row) return {};
-    const AttentionRow row = a_.rows[index];
-    if (row.tokens == 0) return {};
-    return {FirstVisible(a_, row.first_position) / kPageTokens,
-            row.first_position / kPageTokens + 1};
+    const AttentionRow row = a_.rows[min(index, launch_.end_row - 1)];
+    const int first = FirstVisible(a_, row.first_position) / kPageTokens;
+    const bool attends = index < launch_.end_row && row.tokens != 0;
+    return {first, attends ? row.first_position / kPageTokens + 1 : first};
   }
 
   __device__ int LengthOf(int2 pages, int common) const {
@@ -84,11 +86,12 @@ class SplitList {
 
   __device__ int CountAt(int length) const {
     int count = 0;
+#pragma unroll 1
     for (int row = launch_.first_row + LaneIndex(); row < launch_.end_row; row += 32) {
       const int2 pages = PagesOf(row);
       count += CeilDiv(pages.y - pages.x, LengthOf(pages, length));
     }
-    return LaneSum(count);
+    return __reduce_add_sync(kAllLanes, count);
   }
 
   const DecodeLaunch& launch_;

@@ -84,18 +84,33 @@ struct Flash {
   static constexpr int kSlice = kSliceDim<kDim>;
 
   uint32_t q[kSharedQueries ? 2 : kDim / 16][4];
-  uint32_t shared_q;              // With kSharedQueries: this lane's address for LoadMatrices.
-  float out[kSlice / 8][4] = {};  // Not yet divided by the total.
+  uint32_t shared_q;                     // With kSharedQueries, they are loaded as they are used.
+  float out[kSlice / 8][4] = {};         // Not yet divided by the total.
   float best[2] = {kNoScore, kNoScore};  // In units of log 2.
   float share[2] = {};                   // This lane's part of the total weight.
 
   // A null query is zero.
   __device__ __forceinline__ void LoadQueries(const Bf16* upper, const Bf16* lower, int head_dim) {
 #pragma unroll
-    for (int i = 0; i < kDim / 4; ++i) {
-      const Bf16* query = i % 2 ? lower : upper;
-      const int element = i / 2 * 8 + LaneIndex() % 4 * 2;
-      q[i / 4][i % 4] = query != nullptr && element < head_dim ? LoadPair(query + element) : 0;
+    for (int i = 0; i < kDim / 4; ++i) q[i / 4][i % 4] = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Bf16* query = half == 0 ? upper : lower;
+      if (query == nullptr) continue;
+#pragma unroll
+      for (int d = 0; d < kDim / 8; ++d) {
+        if (8 * d < head_dim)
+          q[d / 2][d % 2 * 2 + half] = LoadPair(query + LaneIndex() % 4 * 2 + 8 * d);
+      }
+    }
+  }
+
+  // From shared memory, with this lane's address for LoadMatrices.
+  __device__ __forceinline__ void UseQueriesAt(uint32_t address) {
+    shared_q = address;
+    if constexpr (!kSharedQueries) {
+#pragma unroll
+      for (int d = 0; d < kDim / 16; ++d) LoadMatrices(q[d], address + 32 * d);
     }
   }
 

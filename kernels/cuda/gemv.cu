@@ -22,7 +22,7 @@ struct GemvLaunch {
 
 struct GemvNotes {
   int experts[kMaxGemvWarps];
-  float weights[kMaxGemvWarps];
+  alignas(16) float weights[kMaxGemvWarps];  // For each part of a sum, that of its slot.
   float norm_scale;
 };
 
@@ -65,13 +65,16 @@ class GemvWorker {
     ring_ = all_x_ + launch.bytes.x + warp * kDepth * kStageBytes;
     sums_ = all_x_ + launch.bytes.x + launch.bytes.rings +
             (warp * kTileRows + LaneIndex() / 4) * sizeof(float);
+    NextRow();
+    expert_bytes_ = matrix.bytes();
+    next_ = Opaque(next_);
   }
 
   __device__ int slot() const { return slot_; }
 
   __device__ void StartWeights(int expert) {
-    weights_ += expert * launch_.gemm.matrix.bytes();
-    NextRow();
+    weights_ += expert * expert_bytes_;
+    next_ += expert * expert_bytes_;
 #pragma unroll 1
     for (int i = 0; i < kDepth; ++i) LoadStage(ring_ + i * kStageBytes);
   }
@@ -186,7 +189,77 @@ class GemvWorker {
   int unloaded_ = 0, unloaded_rows_,
       next_row_;  // Tiles of the row that is being loaded, and rows after it.
   const std::byte *weights_, *next_ = nullptr;
+  size_t expert_bytes_;
   uint32_t all_x_, x_, ring_, sums_;
+};
+
+// The workers leave [tile of rows][part][row], where the parts are the segments of each slot. A
+// thread adds up one row from left to right, into its first part.
+class GemvSums {
+ public:
+  __device__ GemvSums(const GemvLaunch& launch, uint32_t address)
+      : launch_(launch), plan_(launch.plan), address_(address) {}
+
+  __device__ uint32_t At(int tile, int row) const {
+    return Opaque(address_ + tile * plan_.column_warps * kPartBytes + row * sizeof(float));
+  }
+
+  // The whole block calls this, once it has multiplied.
+  __device__ __forceinline__ void AddUp(int tiles, const GemvNotes& notes) const {
+    uint32_t row = At(threadIdx.x / kTileRows, threadIdx.x % kTileRows);
+    const uint32_t end = At(tiles, 0), step = At(blockDim.x / kTileRows, 0) - address_;
+    __syncthreads();
+#pragma unroll 1
+    for (; row < end; row += step) {
+      StoreShared(row, launch_.gemm.routes.routed == Routed::kReduced ? OfSlots(row, notes)
+                                                                      : OfSegments(row));
+    }
+    __syncthreads();
+  }
+
+ private:
+  static constexpr int kPartBytes = kTileRows * sizeof(float);
+
+  __device__ static float Part(uint32_t row, int part, bool exists) {
+    uint32_t bits = 0;
+    if (exists) LoadShared<1>(&bits, row + part * kPartBytes);
+    return __uint_as_float(bits);
+  }
+
+  // Their number is a power of two.
+  __device__ float OfSegments(uint32_t row) const {
+    float total = Part(row, 0, true);
+#pragma unroll
+    for (int first = 1; first < kMaxGemvWarps; first *= 2) {
+#pragma unroll
+      for (int i = 0; i < kMaxGemvWarps / 2; ++i) {
+        if (i < first) total += Part(row, first + i, first < plan_.segments);
+      }
+    }
+    return total;
+  }
+
+  __device__ float OfSlots(uint32_t row, const GemvNotes& notes) const {
+    constexpr int kBatch = 8;  // Loads that travel together.
+    float sum = 0, total = 0;
+#pragma unroll 1
+    for (int first = 0; first < plan_.column_warps; first += kBatch) {
+      const auto weights = reinterpret_cast<const Values<float, kBatch>&>(notes.weights[first]);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        sum += Part(row, first + i, i < plan_.column_warps - first);
+        const bool ends_slot = ((first + i + 1) & (plan_.segments - 1)) == 0;
+        const float with_slot = fmaf(weights[i], Unpack(Pack(0, sum)).y, total);
+        total = ends_slot ? with_slot : total;
+        sum = ends_slot ? 0 : sum;
+      }
+    }
+    return total;
+  }
+
+  const GemvLaunch& launch_;
+  const GemmPlan& plan_;
+  const uint32_t address_;
 };
 
 // A thread's rows in the epilogue. Each warp has one turn of kGemvFinishedTiles, and the last the
@@ -200,27 +273,6 @@ struct GemvRows {
       : tile(turn * kGemvFinishedTiles + LaneIndex() / 4),
         rows(gemm, tile < share.tiles ? (share.first_tile + tile) * kTileRows + LaneIndex() % 4 * 2
                                       : gemm.matrix.rows) {}
-
-  // `sums` is [tile of rows][slot][segment][row].
-  __device__ void Finish(const GemvLaunch& launch, const GemvShare& share, const GemvNotes& notes,
-                         const float* sums) const {
-    const GemmPlan& plan = launch.plan;
-    const auto* from = reinterpret_cast<const float2*>(sums + min(tile, share.tiles - 1) *
-                                                                  plan.column_warps * kTileRows) +
-                       LaneIndex() % 4;
-    float4 total{};
-    for (int part = 0, slot = 0; part < plan.column_warps; part += plan.segments, ++slot) {
-      float4 sum{};
-#pragma unroll 4
-      for (int segment = 0; segment < plan.segments; ++segment, from += kTileRows / 2) {
-        sum = AddWeighted(sum, 1, {from[0].x, from[0].y, from[4].x, from[4].y});
-      }
-      total = launch.gemm.routes.routed == Routed::kReduced
-                  ? AddWeighted(total, notes.weights[slot], RoundedToBf16(sum))
-                  : sum;
-    }
-    rows.FinishIf(true, share.output, AsSums(total), notes.norm_scale, operands);
-  }
 };
 
 NIBBLE_HD bool AwaitsRoutes(const ExpertRoutes& routes) {
@@ -228,8 +280,9 @@ NIBBLE_HD bool AwaitsRoutes(const ExpertRoutes& routes) {
 }
 
 template <int kEach>
-__device__ __forceinline__ void FindRoutes(const ExpertRoutes& routes, const GemvShare& share,
+__device__ __forceinline__ void FindRoutes(const GemvLaunch& launch, const GemvShare& share,
                                            GemvNotes& notes) {
+  const ExpertRoutes& routes = launch.gemm.routes;
   const int lane = LaneIndex();
   const bool reduces = routes.routed == Routed::kReduced;
   const TopExperts<kEach> top(routes.scores + share.token * routes.experts, routes.experts,
@@ -238,7 +291,8 @@ __device__ __forceinline__ void FindRoutes(const ExpertRoutes& routes, const Gem
     notes.experts[lane - share.slot] = top.expert();
   SyncThreadsAt<0>(blockDim.x);  // The routes are known.
   if (reduces) {
-    const float weight = top.Weight(routes.renormalize);
+    const float weight =
+        __shfl_sync(kAllLanes, top.Weight(routes.renormalize), lane / launch.plan.segments);
     if (lane < kMaxGemvWarps) notes.weights[lane] = weight;
   } else if (share.first_tile == 0 && lane == share.slot) {
     routes.chosen[share.output] = top.expert();
@@ -247,8 +301,9 @@ __device__ __forceinline__ void FindRoutes(const ExpertRoutes& routes, const Gem
 
 // The last warp does all that needs no weights. It joins every barrier, though it needs no x:
 // compute-sanitizer's racecheck loses track of a warp that passes one by.
-__device__ __forceinline__ GemvRows Assist(const Gemm& gemm, const GemvShare& share,
+__device__ __forceinline__ GemvRows Assist(const GemvLaunch& launch, const GemvShare& share,
                                            GemvNotes& notes) {
+  const Gemm& gemm = launch.gemm;
   const ExpertRoutes& routes = gemm.routes;
   const int lane = LaneIndex();
   if (AwaitsRoutes(routes)) {
@@ -257,9 +312,9 @@ __device__ __forceinline__ GemvRows Assist(const Gemm& gemm, const GemvShare& sh
   }
   if (routes.routed != Routed::kNo) {
     if (routes.experts <= 128) {
-      FindRoutes<4>(routes, share, notes);
+      FindRoutes<4>(launch, share, notes);
     } else {
-      FindRoutes<kMaxGemvExperts / 32>(routes, share, notes);
+      FindRoutes<kMaxGemvExperts / 32>(launch, share, notes);
     }
   }
   GemvRows mine(gemm, share, 0);
@@ -334,13 +389,18 @@ __global__ void __launch_bounds__((kMaxGemvWarps + 1) * 32, 2)
   }
   const GemvShare share(launch);
   const GemvRows mine =
-      assists ? Assist(gemm, share, notes)
+      assists ? Assist(launch, share, notes)
               : Multiply<Fragment, kDepth>(launch, share, notes, SharedAddress(shared));
-  __syncthreads();
-  if (Uniform(mine.tile) >= share.tiles) return;
-  const int sums_at =
-      (Fragment::kNeedsTable ? kTableBytes : 0) + launch.bytes.x + launch.bytes.rings;
-  mine.Finish(launch, share, notes, reinterpret_cast<const float*>(shared + sums_at));
+  const GemvSums sums(launch, SharedAddress(shared) + (Fragment::kNeedsTable ? kTableBytes : 0) +
+                                  launch.bytes.x + launch.bytes.rings);
+  const uint32_t own = sums.At(min(mine.tile, share.tiles - 1), LaneIndex() % 4 * 2);
+  const bool finishes = Uniform(mine.tile) < share.tiles;
+  sums.AddUp(share.tiles, notes);
+  if (!finishes) return;
+  RowQuartet::Sums totals;
+  for (const int half : {0, 1})
+    LoadShared<2>(reinterpret_cast<uint32_t*>(&totals[2 * half]), own + 8 * half * sizeof(float));
+  mine.rows.FinishIf(true, share.output, totals, notes.norm_scale, mine.operands);
 }
 
 template <class Fragment>

@@ -10,6 +10,7 @@ namespace nibble::cuda {
 template <int kDim>
 class HeadPreparer {
   static constexpr int kRuns = kDim <= 128 ? 1 : kMaxPreparedDim / 128;
+  static constexpr uint32_t kNowhere = ~0u;  // In place of an address in shared memory.
 
  public:
   struct Head {
@@ -29,22 +30,32 @@ class HeadPreparer {
       for (int j = 0; j < 2; ++j) {
         query_weights_[n][j] = {p.query_weight[i + j], p.query_weight[element(n, 1) + j]};
         key_weights_[n][j] = {p.key_weight[i + j], p.key_weight[element(n, 1) + j]};
-        angles_[n][j] = turns(n) ? CosAndSin(p.turns[index + j], position) : float2{1, 0};
+        const float2 angle = CosAndSin(p.turns[min(index, p.turning_pairs - 2) + j], position);
+        angles_[n][j] = turns(n) ? angle : float2{1, 0};
       }
     }
   }
 
-  __device__ Head Load(int head) const {
+  __device__ const Bf16* Source(int head) const {
     const int gates = a_.preparation.gated ? a_.query_heads : 0;
     const size_t heads = a_.query_heads + gates + 2 * a_.cache.kv_heads;
-    const Bf16* from =
-        a_.preparation.qkv + (token_ * heads + head + min(head, gates)) * a_.cache.head_dim;
-    Head loaded{};
-#pragma unroll
-    for (int n = 0; n < kRuns; ++n) {
-      if (!has(n)) continue;
-      for (const int h : {0, 1}) loaded.halves[h][n] = LoadPair(from + element(n, h));
+    return a_.preparation.qkv + (token_ * heads + head + min(head, gates)) * a_.cache.head_dim;
+  }
+
+  // In q or in the cache. It is null for the keys and values of a token without a place.
+  __device__ Bf16* Target(int head) const {
+    if (head >= a_.query_heads) {
+      return place_ < 0 ? nullptr : a_.cache.At(place_, head - a_.query_heads);
     }
+    return a_.q + (static_cast<size_t>(token_) * a_.query_heads + head) * a_.cache.head_dim;
+  }
+
+  __device__ Head Load(const Bf16* source) const {
+    Head loaded;
+    ForEachPair([&](int h, int n) {
+      const uint32_t word = LoadPair(source + element(n, h));
+      loaded.halves[h][n] = has(n) ? word : 0;
+    });
     return loaded;
   }
 
@@ -76,27 +87,39 @@ class HeadPreparer {
     return values;
   }
 
-  // Calls store(element, word) for each pair of this lane.
-  template <class Store>
-  __device__ void ForEachPair(const Head& values, Store store) const {
-#pragma unroll
-    for (int n = 0; n < kRuns; ++n) {
-      if (!has(n)) continue;
-      for (const int h : {0, 1}) store(element(n, h), values.halves[h][n]);
-    }
+  __device__ void Store(Bf16* target, const Head& values) const {
+    ForEachPair([&](int h, int n) {
+      if (target != nullptr && has(n))
+        *reinterpret_cast<uint32_t*>(target + element(n, h)) = values.halves[h][n];
+    });
   }
 
-  // To q, or to the cache.
-  __device__ void Store(int head, const Head& values) const {
-    if (head >= a_.query_heads && place_ < 0) return;
-    Bf16* to =
-        head < a_.query_heads
-            ? a_.q + (static_cast<size_t>(token_) * a_.query_heads + head) * a_.cache.head_dim
-            : a_.cache.At(place_, head - a_.query_heads);
-    ForEachPair(values, [&](int i, uint32_t word) { *reinterpret_cast<uint32_t*>(to + i) = word; });
+  // The addresses in shared memory of this lane's pairs, from address_of(element), if they are
+  // wanted there.
+  template <class AddressOf>
+  __device__ Head Addresses(bool wanted, AddressOf address_of) const {
+    Head addresses;
+    ForEachPair([&](int h, int n) {
+      const uint32_t address = address_of(element(n, h));
+      addresses.halves[h][n] = Opaque(wanted && has(n) ? address : kNowhere);
+    });
+    return addresses;
+  }
+
+  __device__ static void Store(const Head& addresses, const Head& values) {
+    ForEachPair([&](int h, int n) {
+      if (addresses.halves[h][n] != kNowhere)
+        StoreShared(addresses.halves[h][n], values.halves[h][n]);
+    });
   }
 
  private:
+  template <class Body>
+  __device__ static void ForEachPair(Body body) {
+#pragma unroll
+    for (int i = 0; i < 2 * kRuns; ++i) body(i % 2, i / 2);
+  }
+
   __device__ static int pair(int run) { return 64 * run + 2 * LaneIndex(); }
   __device__ bool has(int run) const { return 2 * pair(run) < a_.cache.head_dim; }
   __device__ bool turns(int run) const { return pair(run) < a_.preparation.turning_pairs; }

@@ -56,10 +56,15 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Keeps a value in a register, where the compiler would rather compute it again in a loop.
+// Keeps a value in a register, where the compiler would rather compute it later, or again.
 __device__ __forceinline__ uint32_t Opaque(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;
+}
+template <class T>
+__device__ __forceinline__ T* Opaque(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
 }
 
 template <int kWords>
@@ -77,6 +82,10 @@ __device__ __forceinline__ void LoadShared(uint32_t* to, uint32_t address) {
 
 __device__ __forceinline__ void StoreShared(uint32_t address, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
+__device__ __forceinline__ void StoreShared(uint32_t address, uint32_t value) {
+  StoreShared(address, __uint_as_float(value));
 }
 
 __device__ __forceinline__ void StoreShared(uint32_t address, uint16_t value) {
