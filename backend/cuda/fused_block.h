@@ -10,9 +10,10 @@
 namespace nibble {
 
 // How much of a feed-forward block's weights L2 fetches ahead in a decode step: of a dense one
-// during attention, and of a mixture's, whichever experts will be chosen, while the routes are
-// worked out.
-inline constexpr size_t kDenseLookaheadBytes = 6 << 20, kMixtureLookaheadBytes = 12 << 20;
+// during attention, or during the one-token kernel's output projection; and of a mixture's,
+// whichever experts will be chosen, while the routes are worked out.
+inline constexpr size_t kDenseLookaheadBytes = 6 << 20, kOneTokenLookaheadBytes = 14 << 20,
+                        kMixtureLookaheadBytes = 8 << 20;
 inline constexpr int kMaxLookaheadTokens = 256;
 
 // A block that reads the residual stream through a norm, and adds to it. Its last kernel prepares
@@ -54,8 +55,12 @@ class FusedBlock : public Block {
     absl::Status AddProjected(std::span<const Bf16> x, const StackedProjection& projection) const {
       ASSIGN_OR_RETURN(const LinearSpec spec, projection.SpecFor(pass.tokens));
       cuda::Projection buffers = projection.buffers(pass, terms);
-      if (pass.tokens <= kMaxLookaheadTokens)
-        buffers.lookahead = cuda::Lookahead::Of(next_weights, kDenseLookaheadBytes);
+      if (pass.tokens <= kMaxLookaheadTokens) {
+        const bool vector =
+            pass.tokens == 1 && IsCommon(cuda::CudaMatrix::TilesOf(projection.matrix()).format);
+        buffers.lookahead = cuda::Lookahead::Of(
+            next_weights, vector ? kOneTokenLookaheadBytes : kDenseLookaheadBytes);
+      }
       return ProjectResidual(device, spec, x, buffers, pass.residual, next_norm_weight, state);
     }
   };

@@ -318,7 +318,6 @@ __device__ __forceinline__ GemvRows Assist(const GemvLaunch& launch, const GemvS
     }
   }
   GemvRows mine(gemm, share, 0);
-  FetchAhead(gemm.lookahead);
   if (gemm.x_is_written != nullptr) {
     AwaitSignal(gemm.x_is_written);
     SyncThreadsAt<0>(blockDim.x);
@@ -333,6 +332,8 @@ __device__ __forceinline__ GemvRows Assist(const GemvLaunch& launch, const GemvS
   } else if (lane == 0) {
     notes.norm_scale = 1;
   }
+  // Any sooner, it would hold up the loads that the kernel before and this one are waiting for.
+  FetchAhead(gemm.lookahead);
   return mine;
 }
 
@@ -380,8 +381,9 @@ __global__ void __launch_bounds__((kMaxGemvWarps + 1) * 32, 2)
   const bool idles = blockIdx.x >= launch.plan.blocks();
   if (!AwaitsRoutes(gemm.routes) && (idles || gemm.x_is_written == nullptr)) LetNextKernelStart();
   if (idles) {
+    AwaitLastKernel();
     if (assists) FetchAhead(gemm.lookahead);
-    return AwaitLastKernel();
+    return;
   }
   if constexpr (Fragment::kNeedsTable) {
     BuildPairTable(gemm.matrix.table, reinterpret_cast<uint4*>(shared));

@@ -183,10 +183,11 @@ cudaError_t LaunchQmmOf(const Queue& queue, const Gemm& gemm, const GemmPlan& pl
   } else {
     launch.scales_come_late = gemm.norm.squares != nullptr && gemm.routes.routed == Routed::kNo;
   }
-  const int readers = gemm.routes.routed == Routed::kNo
-                          ? plan.token_blocks
-                          : CeilDiv(gemm.tokens / gemm.routes.experts * 2, plan.token_lines);
-  launch.weights_reuse = readers > 1 ? Reuse::kLikely : Reuse::kNone;
+  // A few blocks of a dense product's tokens read the same weights at the same time.
+  const bool rereads = gemm.routes.routed == Routed::kNo
+                           ? plan.token_blocks > 4
+                           : gemm.tokens / gemm.routes.experts * 2 > plan.token_lines;
+  launch.weights_reuse = rereads ? Reuse::kLikely : Reuse::kNone;
   const Grid grid{dim3(plan.grid), kQmmThreads, plan.shared_bytes};
   if constexpr (IsCommon(Tile::kWidest)) {
     if (plan.kind == GemmKind::kNarrow)
