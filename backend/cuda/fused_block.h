@@ -9,11 +9,15 @@
 
 namespace nibble {
 
-// How much of a feed-forward block's weights L2 fetches ahead in a decode step: of a dense one
-// during attention, or during the one-token kernel's output projection; and of a mixture's,
-// whichever experts will be chosen, while the routes are worked out.
-inline constexpr size_t kDenseLookaheadBytes = 6 << 20, kOneTokenLookaheadBytes = 14 << 20,
-                        kMixtureLookaheadBytes = 8 << 20;
+// How much of a feed-forward block's weights L2 fetches ahead in a decode step. Of a mixture's,
+// whichever experts will be chosen, that is while the routes are worked out.
+inline constexpr size_t kMixtureLookaheadBytes = 8 << 20;
+// Of a dense one's it is around the output projection, of this format. With a table, the one-token
+// kernel is hardly faster than the memory, so it could not make use of much.
+inline size_t DenseLookaheadBytes(cuda::TileFormat format, int tokens) {
+  if (tokens > 1 || !IsCommon(format)) return 6 << 20;
+  return format.rule == cuda::Rule::kTable ? 3 << 20 : 14 << 20;
+}
 inline constexpr int kMaxLookaheadTokens = 256;
 
 // A block that reads the residual stream through a norm, and adds to it. Its last kernel prepares
@@ -56,10 +60,9 @@ class FusedBlock : public Block {
       ASSIGN_OR_RETURN(const LinearSpec spec, projection.SpecFor(pass.tokens));
       cuda::Projection buffers = projection.buffers(pass, terms);
       if (pass.tokens <= kMaxLookaheadTokens) {
-        const bool vector =
-            pass.tokens == 1 && IsCommon(cuda::CudaMatrix::TilesOf(projection.matrix()).format);
-        buffers.lookahead = cuda::Lookahead::Of(
-            next_weights, vector ? kOneTokenLookaheadBytes : kDenseLookaheadBytes);
+        const cuda::TileFormat format = cuda::CudaMatrix::TilesOf(projection.matrix()).format;
+        buffers.lookahead =
+            cuda::Lookahead::Of(next_weights, DenseLookaheadBytes(format, pass.tokens));
       }
       return ProjectResidual(device, spec, x, buffers, pass.residual, next_norm_weight, state);
     }

@@ -201,7 +201,7 @@ std::vector<GemmPlan> WidestMmaCandidates(const TiledMatrix& matrix, int tokens,
 int FixedExpertSegments(const TiledMatrix& matrix, const GpuLimits& limits) {
   if (!limits.deterministic) return 0;
   int segments = 1;
-  while (segments < 4 && matrix.column_tiles() >= (segments == 1 ? 16 : 64) &&
+  while (segments < 4 && matrix.column_tiles() >= (segments == 1 ? 12 : 64) &&
          ExpertPlan(matrix, {Routed::kGrouped, 1, 1, 1}, 1, 1, 2 * segments, limits)) {
     segments *= 2;
   }

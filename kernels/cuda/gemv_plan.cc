@@ -6,7 +6,7 @@
 namespace nibble::cuda {
 namespace {
 
-constexpr int kMaxRingBytes = 64 << 10;
+constexpr int kMaxRingBytes = 68 << 10;
 
 }  // namespace
 
