@@ -21,10 +21,14 @@ class ServerError(Exception):
 
 
 def free_addresses(count: int) -> list[str]:
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    addresses = [f"127.0.0.1:{held.getsockname()[1]}" for held in sockets]
-    for held in sockets:
-        held.close()
+    """Each is left in TIME_WAIT: a server can take it, but for a minute nobody else is given it."""
+    addresses = []
+    for _ in range(count):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            host, port = listener.getsockname()
+            with socket.create_connection((host, port)):
+                listener.accept()[0].close()
+        addresses.append(f"{host}:{port}")
     return addresses
 
 

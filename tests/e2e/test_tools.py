@@ -165,3 +165,7 @@ def test_the_benchmark_of_a_mixture_shows_that_its_routes_spread(bin_folder, dev
     # What tokens touch that each choose 8 experts of 128 by themselves.
     independent = {tokens: 128 * (1 - (15 / 16) ** tokens) for tokens in (8, 32, 128)}
     assert {int(t): float(count) for t, count in touched} == pytest.approx(independent, rel=0.05)
+
+
+def test_servers_that_start_together_get_different_ports():
+    assert len({free_addresses(1)[0] for _ in range(500)}) == 500
