@@ -183,7 +183,7 @@ cudaError_t LaunchQmmOf(const Queue& queue, const Gemm& gemm, const GemmPlan& pl
   } else {
     launch.scales_come_late = gemm.norm.squares != nullptr && gemm.routes.routed == Routed::kNo;
   }
-  // A few blocks of a dense product's tokens read the same weights at the same time.
+  // Up to four blocks of a dense product's tokens read a weight together, which counts as once.
   const bool rereads = gemm.routes.routed == Routed::kNo
                            ? plan.token_blocks > 4
                            : gemm.tokens / gemm.routes.experts * 2 > plan.token_lines;
