@@ -40,7 +40,7 @@ class TileWorker {
     group_ == 0 ? ArriveAt<2>(2 * kGroupThreads) : ArriveAt<1>(2 * kGroupThreads);
   }
   __device__ static void Release(Barrier slot) {
-    if (LaneIndex() == 0) slot.Arrive();
+    if (LaneIndex() == 0) slot.ArriveForWarp();
   }
 
   __device__ __forceinline__ void RunTile() {
@@ -63,8 +63,7 @@ class TileWorker {
       LoadMatrices(q[d], ring_.lines() + d / 4 * kPartBytes + (first_line + lane % 16) * 128 +
                              ((2 * d + lane / 16) ^ lane) % 8 * 16);
     }
-    __syncwarp();
-    Release(ring_.empty());
+    ring_.empty().Arrive();  // By every lane, or racecheck would not see that each has loaded.
     ring_.Advance();
 
     Output out = {};
@@ -213,7 +212,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     SlotRing<kDim> ring(slots);
     for (int slot = 0; slot < kSlots; ++slot, ring.Advance()) {
       ring.full().Init(kGroupThreads + 1);
-      ring.empty().Init(2 * kGroupThreads / 32);
+      ring.empty().Init(2 * kGroupThreads);
     }
   }
   __syncthreads();

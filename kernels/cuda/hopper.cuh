@@ -40,6 +40,9 @@ struct Barrier {
   __device__ void Arrive() const {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory");
   }
+  __device__ void ArriveForWarp() const {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], 32;" ::"r"(address) : "memory");
+  }
   __device__ void ArriveExpecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");

@@ -413,6 +413,8 @@ constexpr Case kCases[] = {
     {"FiveTokens", Quantize::kAffine4, 5, 128, 192, 7, 1, 64},
     {"TwentyTokens", Quantize::kNo, 20, 64, 64, 4, 4, 80},
     {"WideHeads", Quantize::kAffine4, 2, 128, 512, 6, 1, 256},
+    {"TwelveHeadsShare", Quantize::kAffine4, 2, 128, 128, 24, 2, 128},
+    {"TwentyHeadsShare", Quantize::kAffine4, 3, 128, 128, 20, 1, 64},
     {"DecodeAndPrompt", Quantize::kAffine4, 150, 128, 128, 2, 1, 256},
     {"AdaptedToken", Quantize::kNf4, 1, 192, 320, 6, 2, 32, 32},
     {"AdaptedTokens", Quantize::kAffine4, 7, 128, 192, 7, 1, 64, 128},
