@@ -76,8 +76,7 @@ class SplitWork {
     const bool prepares = kDim <= kMaxPreparedDim && a_.preparation.qkv != nullptr;
     const int newest_page = row_.first_position / kPageTokens;
     const int warp_first = WarpIndex() * kKeys;
-    const int early_end =
-        newest_page + (prepares || warp_first + kKeys <= row_.first_position % kPageTokens);
+    const int early_end = newest_page + (warp_first + kKeys <= row_.first_position % kPageTokens);
     const int early_ids = PageId(split_.first_page + min(LaneIndex(), kStages<kDim> - 1));
     const int late_page_id = PageId(newest_page);
     int started = 0;
@@ -199,7 +198,8 @@ class SplitWork {
         int head;
         const Bf16* source;
         Bf16* target;
-        typename Preparer::Head addresses, values;
+        typename Preparer::SharedTarget addresses;
+        typename Preparer::Head values;
       } jobs[kBatch];
 #pragma unroll
       for (int n = 0; n < kBatch; ++n) {

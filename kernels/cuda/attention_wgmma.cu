@@ -39,6 +39,7 @@ class TileWorker {
   __device__ void PassTurn() const {
     group_ == 0 ? ArriveAt<2>(2 * kGroupThreads) : ArriveAt<1>(2 * kGroupThreads);
   }
+  // For a slot that only wgmma has read.
   __device__ static void Release(Barrier slot) {
     if (LaneIndex() == 0) slot.ArriveForWarp();
   }

@@ -24,6 +24,7 @@ __device__ __forceinline__ float4 Widened(uint2 words) {
   const float2 first = Unpack(words.x), second = Unpack(words.y);
   return {first.x, first.y, second.x, second.y};
 }
+__device__ __forceinline__ float RoundedToBf16(float value) { return Unpack(Pack(0, value)).y; }
 __device__ __forceinline__ float4 RoundedToBf16(float4 values) {
   return Widened({Pack(values.x, values.y), Pack(values.z, values.w)});
 }

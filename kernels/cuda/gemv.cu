@@ -18,6 +18,16 @@ struct GemvLaunch {
   Gemm gemm;
   GemmPlan plan;
   GemvBytes bytes;
+
+  // Places in the shared memory that begins at `shared`.
+  template <class Fragment>
+  __device__ static uint32_t XAt(uint32_t shared) {
+    return shared + (Fragment::kNeedsTable ? kTableBytes : 0);
+  }
+  template <class Fragment>
+  __device__ uint32_t SumsAt(uint32_t shared) const {
+    return XAt<Fragment>(shared) + bytes.x + bytes.rings;
+  }
 };
 
 struct GemvNotes {
@@ -60,11 +70,10 @@ class GemvWorker {
     unloaded_rows_ = rows_;
     next_row_ = share.first_tile + row_warp;
     weights_ = matrix.data + segment * 2 * kTileBytes + 16 * LaneIndex();
-    all_x_ = shared + (Fragment::kNeedsTable ? kTableBytes : 0);
+    all_x_ = GemvLaunch::XAt<Fragment>(shared);
     x_ = all_x_ + (slot_ * tiles + segment) * 128 + LaneIndex() / 8 * 16;
     ring_ = all_x_ + launch.bytes.x + warp * kDepth * kStageBytes;
-    sums_ = all_x_ + launch.bytes.x + launch.bytes.rings +
-            (warp * kTileRows + LaneIndex() / 4) * sizeof(float);
+    sums_ = launch.SumsAt<Fragment>(shared) + (warp * kTileRows + LaneIndex() / 4) * sizeof(float);
     NextRow();
     expert_bytes_ = matrix.bytes();
     next_ = Opaque(next_);
@@ -249,7 +258,7 @@ class GemvSums {
       for (int i = 0; i < kBatch; ++i) {
         sum += Part(row, first + i, i < plan_.column_warps - first);
         const bool ends_slot = ((first + i + 1) & (plan_.segments - 1)) == 0;
-        const float with_slot = fmaf(weights[i], Unpack(Pack(0, sum)).y, total);
+        const float with_slot = fmaf(weights[i], RoundedToBf16(sum), total);
         total = ends_slot ? with_slot : total;
         sum = ends_slot ? 0 : sum;
       }
@@ -393,8 +402,7 @@ __global__ void __launch_bounds__((kMaxGemvWarps + 1) * 32, 2)
   const GemvRows mine =
       assists ? Assist(launch, share, notes)
               : Multiply<Fragment, kDepth>(launch, share, notes, SharedAddress(shared));
-  const GemvSums sums(launch, SharedAddress(shared) + (Fragment::kNeedsTable ? kTableBytes : 0) +
-                                  launch.bytes.x + launch.bytes.rings);
+  const GemvSums sums(launch, launch.SumsAt<Fragment>(SharedAddress(shared)));
   const uint32_t own = sums.At(min(mine.tile, share.tiles - 1), LaneIndex() % 4 * 2);
   const bool finishes = Uniform(mine.tile) < share.tiles;
   sums.AddUp(share.tiles, notes);

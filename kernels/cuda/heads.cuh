@@ -16,6 +16,10 @@ class HeadPreparer {
   struct Head {
     uint32_t halves[2][kRuns];
   };
+  // Where each pair of a Head goes in shared memory.
+  struct SharedTarget {
+    uint32_t halves[2][kRuns];
+  };
 
   // Reads nothing that a kernel writes.
   __device__ HeadPreparer(const Attention& a, int token) : a_(a), token_(token) {
@@ -94,11 +98,10 @@ class HeadPreparer {
     });
   }
 
-  // The addresses in shared memory of this lane's pairs, from address_of(element), if they are
-  // wanted there.
+  // From address_of(element). Nothing is stored at a target that is not wanted.
   template <class AddressOf>
-  __device__ Head Addresses(bool wanted, AddressOf address_of) const {
-    Head addresses;
+  __device__ SharedTarget Addresses(bool wanted, AddressOf address_of) const {
+    SharedTarget addresses;
     ForEachPair([&](int h, int n) {
       const uint32_t address = address_of(element(n, h));
       addresses.halves[h][n] = Opaque(wanted && has(n) ? address : kNowhere);
@@ -106,7 +109,7 @@ class HeadPreparer {
     return addresses;
   }
 
-  __device__ static void Store(const Head& addresses, const Head& values) {
+  __device__ static void Store(const SharedTarget& addresses, const Head& values) {
     ForEachPair([&](int h, int n) {
       if (addresses.halves[h][n] != kNowhere)
         StoreShared(addresses.halves[h][n], values.halves[h][n]);
