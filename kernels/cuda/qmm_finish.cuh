@@ -10,23 +10,36 @@ namespace nibble::cuda {
 // multiplies while the other is here.
 class PieceFinisher {
  public:
-  // `scales` has the norm's, for each row of x, or is null.
+  // `scales` has the norm's, for each row of x, if this block has worked them out.
   __device__ PieceFinisher(const QmmLaunch& launch, QmmShared& common, int group,
                            const Piece& piece, const float* scales)
       : launch_(launch), gemm_(launch.gemm), common_(common), group_(group), piece_(piece) {
     const bool gathers = gemm_.routes.routed == Routed::kGrouped && gemm_.routes.x_by_token;
-    for (int i = thread(); i < piece.tokens; i += kGroupThreads) {
-      const int token = piece.first_token + i;
-      RowQuartet::PrefetchOperands(gemm_, first_row(), token);
-      common.piece_scales[group][i] =
-          scales == nullptr ? 1 : scales[gathers ? __ldcg(gemm_.routes.sources + token) : token];
+    constexpr int kEach = 8 * kWideOctets / kGroupThreads;
+    int rows[kEach];
+#pragma unroll
+    for (int n = 0; n < kEach; ++n) {
+      const int i = thread() + n * kGroupThreads, token = piece.first_token + i;
+      rows[n] = gathers && i < piece.tokens ? __ldcg(gemm_.routes.sources + token) : token;
+    }
+#pragma unroll
+    for (int n = 0; n < kEach; ++n) {
+      const int i = thread() + n * kGroupThreads;
+      if (i >= piece.tokens) break;
+      RowQuartet::PrefetchOperands(gemm_, first_row(), piece.first_token + i);
+      float* scale = &common.piece_scales[group][i];
+      if (launch.norm_scales != nullptr) {  // The products need not wait for these.
+        CopyWordAsync(SharedAddress(scale), launch.norm_scales + rows[n]);
+      } else {
+        *scale = scales == nullptr ? 1 : scales[rows[n]];
+      }
     }
   }
 
   // For a piece that is not split.
   template <int kWidth, int kOctets>
   __device__ __forceinline__ void Finish(const float (&sums)[kOctets][4]) const {
-    TakeLateScales();
+    AwaitScales();
     if (!launch_.stores_lines) return FinishRows<kWidth>(sums);
     gemm_.epilogue.kind == Epilogue::Kind::kGated ? StoreLines<true>(sums)
                                                   : StoreLines<false>(sums);
@@ -141,7 +154,7 @@ class PieceFinisher {
     unsigned* counter = launch_.arrivals + piece_.item / plan.splits * 2 + group_;
     Sync();
     if (Uniform(thread()) == 0) MeetBlocks(counter, plan.splits);
-    TakeLateScales();
+    AwaitScales();
     Sync();
 #pragma unroll 1
     for (int octet = first + Uniform(thread() / 64); octet < end; octet += 2) {
@@ -175,8 +188,8 @@ class PieceFinisher {
   __device__ void Sync() const {
     group_ == 0 ? SyncThreadsAt<1>(kGroupThreads) : SyncThreadsAt<2>(kGroupThreads);
   }
-  __device__ void TakeLateScales() const {
-    if (!launch_.scales_come_late) return;
+  __device__ void AwaitScales() const {
+    if (!launch_.scales_come_late) return AwaitAllCopies();
     Barrier{SharedAddress(&common_.scales_are_ready)}.Wait(0);
     if (thread() < piece_.tokens) {
       common_.piece_scales[group_][thread()] = common_.launch_scales[piece_.first_token + thread()];

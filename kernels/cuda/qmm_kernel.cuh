@@ -23,7 +23,7 @@ class QmmWorker {
         table_(SharedAddress(shared) + 4 * LaneIndex()) {}
 
   __device__ __forceinline__ void Run() {
-    const float* scales = NormScales();
+    const float* scales = OwnNormScales();
     while (true) {
       ring_.AwaitFull();
       const Piece note = ring_.piece();
@@ -42,10 +42,10 @@ class QmmWorker {
   static constexpr int kStep = OctetStep(kOctets);
   static constexpr int kRowsEach = kOctets == kNarrowOctets ? 2 : 4;  // As registers allow.
 
-  __device__ const float* NormScales() const {
+  __device__ const float* OwnNormScales() const {
     const Gemm& gemm = launch_.gemm;
     if (gemm.norm.squares == nullptr || launch_.norm_scales != nullptr || launch_.scales_come_late)
-      return launch_.norm_scales;
+      return nullptr;
     ComputeNormScales<kOctets == kNarrowOctets ? 2 : 4>(
         gemm, gemm.x_rows(), [](int token) { return token; }, threadIdx.x, 2 * kGroupThreads,
         common_.launch_scales);
