@@ -3,7 +3,8 @@
 A step takes the time to read the weights that it touches or to multiply by them, whichever is
 longer, and then that of attention: reading the cache in decode, and arithmetic in prefill. The same
 goes for a recurrent state: decode reads and writes it once, and prefill takes three products with
-each of its elements for each token.
+each of its elements for each token. The last layer's feed-forward network takes only the tokens
+that are sampled.
 """
 
 import math
@@ -19,14 +20,16 @@ BYTES_PER_STATE_ELEMENT = 4
 
 def matrix_seconds(config: Config, tokens: int, sampled: int, gpu: Mapping[str, float]) -> float:
     chosen = config.get("num_experts_per_tok", 1) / config.get("num_experts", 1)
-    touched = 1 - (1 - chosen) ** tokens  # By tokens that choose their experts independently.
     head = config["vocab_size"] * config["hidden_size"]
     read, products = head * BYTES_PER_WEIGHT, float(head * sampled)
+    last_block = f"model.layers.{config['num_hidden_layers'] - 1}.mlp"
     for weight in weights(config):
         if weight.kind in ("linear", "router"):
             count, expert = math.prod(weight.shape), ".experts." in weight.module
+            rows = sampled if weight.module.startswith(last_block) else tokens
+            touched = 1 - (1 - chosen) ** rows  # By tokens that choose their experts independently.
             read += count * BYTES_PER_WEIGHT * (touched if expert else 1)
-            products += count * tokens * (chosen if expert else 1)
+            products += count * rows * (chosen if expert else 1)
     return float(max(read / gpu["bytes_per_second"], 2 * products / gpu["flops_per_second"]))
 
 

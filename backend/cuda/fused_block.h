@@ -37,7 +37,7 @@ class FusedBlock : public Block {
                                 scratch_.squares.first(elements / cuda::kColumnsPerSquare)};
     const int width = static_cast<int>(norm_weight_.size());
     ASSIGN_OR_RETURN(const auto norm, RmsNormSpec::Create({pass.tokens, width, eps_}));
-    if (!norm_is_prepared_) {
+    if (!norm_is_prepared_ || pass.gathered) {
       RETURN_IF_ERROR(PrepareNorm(device, norm, pass.residual, norm_weight_.span(), state));
     }
     return RunFused(

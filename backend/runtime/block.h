@@ -72,6 +72,10 @@ struct Pass {
   // Both are empty if no token has an adapter. Otherwise each token but padding is in one group.
   std::span<const AdapterGroup> adapter_groups;
   std::span<const int32_t> adapters;  // [tokens]
+
+  // The residual stream is a copy of only those tokens whose logits are wanted, so nothing that an
+  // earlier block left applies to it. Such a pass has no rows and no adapters.
+  bool gathered = false;
 };
 
 // Owns its weights, and must not outlive their device.
@@ -102,7 +106,8 @@ class Head {
 using Blocks = std::vector<std::unique_ptr<Block>>;
 
 // Makes the blocks between the embedding and the head, in order. It is called once, before the
-// cache is sized, and may allocate scratch of its own. The blocks must not keep `loader`.
+// cache is sized, and may allocate scratch of its own. The blocks must not keep `loader`. The
+// last is all that follows the last layer's attention or recurrence, and may get a gathered Pass.
 using LayerBuilder = std::function<absl::StatusOr<Blocks>(const ModelSpec& spec, Loader& loader,
                                                           const Limits& limits)>;
 

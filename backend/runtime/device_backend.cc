@@ -195,8 +195,34 @@ absl::Status DeviceBackend::EnqueueResults(const Step& step, const Staging& stag
 
 absl::Status DeviceBackend::RunToLogits(const StepShape& shape) {
   const Pass pass = PassOf(shape);
-  for (const std::unique_ptr<Block>& block : model_.blocks) RETURN_IF_ERROR(block->Run(pass));
-  return shape.outputs > 0 ? RunHead(shape, 0) : absl::OkStatus();
+  for (const std::unique_ptr<Block>& block :
+       std::span(model_.blocks).first(model_.blocks.size() - 1)) {
+    RETURN_IF_ERROR(block->Run(pass));
+  }
+  if (shape.outputs == 0) return absl::OkStatus();
+  if (EndsGathered(shape)) return RunGathered(shape, pass);
+  RETURN_IF_ERROR(model_.blocks.back()->Run(pass));
+  return RunHead(shape, 0);
+}
+
+// Adapters' groups and a layer's own inputs are listed by the tokens' places in the whole step.
+bool DeviceBackend::EndsGathered(const StepShape& shape) const {
+  return shape.outputs < shape.tokens && shape.outputs <= limits_.head_rows &&
+         shape.adapter_groups == 0 && !model_.spec.layers.back().input;
+}
+
+absl::Status DeviceBackend::RunGathered(const StepShape& shape, const Pass& whole) {
+  const int width = model_.spec.hidden_size;
+  const Pass pass{.device = *device_,
+                  .tokens = shape.outputs,
+                  .residual = workspace_.gathered.first(static_cast<size_t>(shape.outputs) * width),
+                  .scratch = workspace_.scratch,
+                  .gathered = true};
+  RETURN_IF_ERROR(Execute(
+      *device_, GatherParams{shape.tokens, shape.outputs, width},
+      GatherBuffers{whole.residual, InputsIn(workspace_.inputs, shape).sources, pass.residual}));
+  RETURN_IF_ERROR(model_.blocks.back()->Run(pass));
+  return model_.head->Run(pass, {.rows = shape.outputs, .logits = Logits(shape.outputs)});
 }
 
 absl::Status DeviceBackend::RunFromLogits(const StepShape& shape, bool scored) {

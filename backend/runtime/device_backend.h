@@ -60,6 +60,10 @@ class DeviceBackend final : public Backend {
   absl::Status EnqueueResults(const Step& step, const Staging& staging);
   // From the embedding to the first slice of logits, which holds those of every sample.
   absl::Status RunToLogits(const StepShape& shape);
+  // Whether the last block can leave out the tokens whose logits nobody wants.
+  bool EndsGathered(const StepShape& shape) const;
+  // The last block and the head, for such a step.
+  absl::Status RunGathered(const StepShape& shape, const Pass& whole);
   // The sampler and the other slices, with the scores if `scored`.
   absl::Status RunFromLogits(const StepShape& shape, bool scored);
   Pass PassOf(const StepShape& shape);

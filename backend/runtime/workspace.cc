@@ -24,6 +24,8 @@ absl::Status AllocateArrays(Workspace& workspace, Allocator& allocate, const Mod
                       limits.page_entries};
   RETURN_IF_ERROR(allocate(workspace.inputs, StepInputs::Bytes(largest, workspace.tables)));
   RETURN_IF_ERROR(allocate(workspace.residual, tokens * spec.hidden_size));
+  RETURN_IF_ERROR(
+      allocate(workspace.gathered, static_cast<size_t>(limits.head_rows) * spec.hidden_size));
   ASSIGN_OR_RETURN(workspace.scratch, Scratch::Create(allocate, spec, limits.max_batch_tokens));
   RETURN_IF_ERROR(allocate(workspace.logits, limits.head_rows * vocabulary));
   RETURN_IF_ERROR(allocate(workspace.masks, slots * MaskWords(spec.vocabulary_size)));

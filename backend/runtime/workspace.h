@@ -32,6 +32,7 @@ struct Workspace {
   TableShape tables;
   Array<std::byte> inputs;  // Holds a StepInputs.
   Array<Bf16> residual;     // [max_batch_tokens][hidden_size]
+  Array<Bf16> gathered;     // [head_rows][hidden_size]: the residual of a gathered Pass
   Scratch scratch;
   Array<float> logits;           // [head_rows][vocabulary_size]
   Array<uint32_t> masks;         // [slots][MaskWords(vocabulary_size)]

@@ -174,7 +174,8 @@ struct Lookup {
   }
 };
 
-// An item is a pair of elements, so eight neighbouring lanes share a sum of squares.
+// An item is a pair of elements, so eight neighbouring lanes share a sum of squares. They add it up
+// in the order of TileRows, so that its bits do not depend on which of the two wrote it.
 struct WriteNormOutput {
   size_t columns;
   const Bf16* h;
@@ -184,7 +185,9 @@ struct WriteNormOutput {
     const float2 pair = Unpack(LoadPair(h + 2 * i));
     const float* weight = norm.weight + 2 * i % columns;
     StorePair(norm.scaled + 2 * i, pair.x * weight[0], pair.y * weight[1]);
-    const float square = LaneSum<kColumnsPerSquare / 2>(fmaf(pair.x, pair.x, pair.y * pair.y));
+    float square = fmaf(pair.x, pair.x, pair.y * pair.y);
+#pragma unroll
+    for (const int step : {4, 1, 2}) square += __shfl_xor_sync(kAllLanes, square, step);
     if (2 * i % kColumnsPerSquare == 0) norm.squares[2 * i / kColumnsPerSquare] = square;
   }
 };

@@ -299,9 +299,7 @@ TEST_P(Fused, ResidualProjectionPreparesTheNextNorm) {
 
   const Normed prepared = Normalize(fused, weight);
   EXPECT_TRUE(scaled.Read() == prepared.scaled.Read());
-  reference::Values wanted;
-  for (const float sum : prepared.squares.Read()) wanted.push_back({sum, sum * 1e-6});
-  EXPECT_TRUE(test::Matches(squares.Read(), wanted, c_.hidden / kColumnsPerSquare));
+  EXPECT_EQ(squares.Read(), prepared.squares.Read());
 }
 
 TEST_P(Fused, MixtureAddsToTheResidualAlikeOnBothPaths) {

@@ -189,6 +189,40 @@ TEST_F(Host, TheBuilderChoosesTheLayers) {
   EXPECT_EQ(backend_->info().weight_bytes, plain->info().weight_bytes + 1000);
 }
 
+TEST_F(Host, TheLastBlockGetsOnlyTheTokensWhoseLogitsAreWanted) {
+  struct Watcher final : Block {
+    absl::Status Run(const Pass& pass) override {
+      tokens->push_back(pass.tokens);
+      return block->Run(pass);
+    }
+    std::unique_ptr<Block> block;
+    std::vector<int>* tokens = nullptr;
+  };
+  std::vector<int> tokens;
+  profile_.build_layers = [&](const ModelSpec& spec, Loader& loader, const Limits& limits) {
+    Blocks blocks = BuildPlainLayers(spec, loader, limits).value();
+    auto watcher = std::make_unique<Watcher>();
+    watcher->block = std::move(blocks.back());
+    watcher->tokens = &tokens;
+    blocks.back() = std::move(watcher);
+    return blocks;
+  };
+  ASSERT_OK(Start());
+  const auto run = [&](bool sample, const std::vector<TokenId>& targets) {
+    StepPlan plan = Prompt();
+    plan.rows[0] = {.prompt_length = 5, .tokens = {5, 6, 7, 8, 9}, .page_tables = {{0}}};
+    plan.rows[0].sample = sample;
+    plan.rows[0].targets = targets;
+    tokens.clear();
+    EXPECT_OK(RunStep(*backend_, plan));
+    return tokens;
+  };
+  EXPECT_THAT(run(true, {}), ElementsAre(1));
+  EXPECT_THAT(run(true, {6, 7}), ElementsAre(3));
+  EXPECT_THAT(run(true, {6, 7, 8, 9}), ElementsAre(5));
+  EXPECT_THAT(run(false, {}), ElementsAre());
+}
+
 // The model's cache takes 512 bytes a token, and its context is 2,048 tokens.
 class Sizes : public Host {
  protected:
