@@ -21,14 +21,21 @@ inline constexpr int kOwnNormTokens = 128;
 // The epilogue turns this many tokens at a time from a warp's order into a token's.
 inline constexpr int kTurnedTokens = 32, kTurnedPitch = 76;
 
+// What the loaders of a grouped product need for one piece.
+struct alignas(16) GroupedItem {
+  int first_unit, first_token;
+  int tokens;                          // 0 says that the block's work is done.
+  int matrix;                          // Negative for an expert that another launch has.
+  int x_rows[4][2 * kWideOctets + 4];  // Line i + 4 j is at [i][j].
+};
+
 // It comes after the table, if there is one, and before the ring of stages.
 struct alignas(1024) QmmShared {
   float turned[2][kTurnedTokens * kTurnedPitch];
   float piece_scales[2][8 * kWideOctets];
   float launch_scales[kOwnNormTokens];
-  alignas(16) int x_rows[4][2 * kWideOctets + 4];  // Line i + 4 j of a piece is at [i][j].
+  GroupedItem items[2];  // One is loaded while the next is found.
   uint64_t scales_are_ready;
-  int next_items[2];
 };
 
 // A stage is 64 columns: kQmmUnits units of weights, room for its barriers and its piece, and then

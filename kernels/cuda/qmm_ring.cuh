@@ -133,25 +133,20 @@ class QmmLoader {
     End();
   }
 
-  // Runs differ in length, so a block takes its next item from a counter.
+  // Runs differ in length, so a block takes its next item from a counter. Finding an item takes
+  // about as long as the ring lasts, so the last warp does it an item ahead.
   __device__ void LoadGrouped() {
-    const ExpertRoutes& routes = launch_.gemm.routes;
-    int started = 0, turns_left = warp();
-    for (int item = blockIdx.x, turn = 0;; turn ^= 1) {
-      const ExpertRun run = FindRun(routes, item / plan_.row_blocks, plan_.token_lines);
-      if (run.tokens == 0) break;
-      const int matrix = routes.indices != nullptr ? routes.indices[run.expert] : run.expert;
-      const Piece piece{item % plan_.row_blocks * kQmmUnits, run.first, run.tokens, item};
-      if (item == blockIdx.x) {
-        if (matrix >= 0) started = StartWeights(piece, matrix, WeightBytes());
+    int items = 0, turns_left = warp();
+    for (int round = 0;; ++round) {
+      GroupedItem &next = common_.items[round % 2], &current = common_.items[1 - round % 2];
+      if (warp() == 3) items = FindItem(round == 0 ? blockIdx.x : TakeItem(items), next);
+      if (round == 0) {
         AwaitLastKernel();
+      } else if (current.matrix >= 0) {
+        LoadRun(current, round == 1 ? plan_.stages : 0, turns_left);
       }
-      // Every item is followed by one turn of the counter, so the last leaves it at zero.
-      if (thread() == 32) item = atomicInc(launch_.arrivals, run.all_runs * plan_.row_blocks - 1);
-      if (matrix >= 0) LoadRun(piece, matrix, started, turns_left);
-      if (thread() == 32) common_.next_items[turn] = gridDim.x + item;
       SyncThreadsAt<kLoaderBarrier>(kGroupThreads);
-      item = common_.next_items[turn];
+      if (next.tokens == 0) break;
     }
     if (turns_left == 0) {
       End();
@@ -195,14 +190,14 @@ class QmmLoader {
     LetNextKernelStart();
   }
 
-  // Starts the first stages' weights while the kernel before may still run. Returns how many those
-  // are.
+  // Starts the first stages' weights while the kernel before may still run. One warp calls it.
+  // Returns how many those are.
   __device__ int StartWeights(const Piece& piece, int matrix, int bytes) const {
     QmmRing<Fragment> ring = ring_;
     int count = 0;
     for (TileWalk walk(launch_, SegmentsOf(plan_, piece.item));
          !walk.done() && count < plan_.stages; walk.Advance(), ring.Advance(), ++count) {
-      if (thread() == 0) LoadWeights(ring, piece, matrix, walk.tile(), bytes);
+      if (LaneIndex() == 0) LoadWeights(ring, piece, matrix, walk.tile(), bytes);
     }
     return count;
   }
@@ -224,15 +219,42 @@ class QmmLoader {
     Barrier{SharedAddress(&common_.scales_are_ready)}.Arrive();
   }
 
-  // Eight lanes copy a line, and every fourth after it.
-  __device__ void LoadRun(const Piece& piece, int matrix, int& started, int& turns_left) {
+  // Every item is followed by one turn of the counter, so the last leaves it at zero.
+  __device__ int TakeItem(int items) const {
+    return gridDim.x + Uniform(LaneIndex() == 0 ? atomicInc(launch_.arrivals, items - 1) : 0);
+  }
+
+  // One warp calls it. It starts the weights of the block's first item, and returns the number of
+  // all items.
+  __device__ int FindItem(int item, GroupedItem& found) const {
     const ExpertRoutes& routes = launch_.gemm.routes;
-#pragma unroll 1
-    for (unsigned i = Opaque(thread()); i < piece.tokens; i += kGroupThreads) {
-      const int row = piece.first_token + i;
-      common_.x_rows[i % 4][i / 4] = routes.x_by_token ? __ldcg(routes.sources + row) : row;
+    const ExpertRun run = FindRun(routes, item / plan_.row_blocks, plan_.token_lines);
+    const int matrix = routes.indices != nullptr ? routes.indices[run.expert] : run.expert;
+    const Piece piece{item % plan_.row_blocks * kQmmUnits, run.first, run.tokens};
+    if (LaneIndex() == 0) {
+      found.first_unit = piece.first_unit;
+      found.first_token = piece.first_token;
+      found.tokens = piece.tokens;
+      found.matrix = matrix;
     }
-    SyncThreadsAt<kLoaderBarrier>(kGroupThreads);
+    if (item == blockIdx.x && run.tokens > 0 && matrix >= 0)
+      StartWeights(piece, matrix, WeightBytes());
+    int rows[kOctets / 4];
+#pragma unroll
+    for (int n = 0; n < kOctets / 4; ++n) {
+      const int i = Opaque(LaneIndex()) + 32 * n, row = run.first + i;
+      rows[n] = routes.x_by_token && i < run.tokens ? __ldcg(routes.sources + row) : row;
+    }
+#pragma unroll
+    for (int n = 0; n < kOctets / 4; ++n)
+      found.x_rows[LaneIndex() % 4][LaneIndex() / 4 + 8 * n] = rows[n];
+    return run.all_runs * plan_.row_blocks;
+  }
+
+  // Eight lanes copy a line, and every fourth after it. The weights of the first `started` stages
+  // are on their way already.
+  __device__ void LoadRun(const GroupedItem& item, int started, int& turns_left) {
+    const Piece piece{item.first_unit, item.first_token, item.tokens};
     const int line = Opaque(LaneIndex()) / 8, chunk = Opaque(LaneIndex()) % 8;
     const int lines = piece.tokens - line, pitch_bytes = launch_.x_pitch * sizeof(Bf16);
     const uint32_t offset = line * 128 + (chunk ^ line) * 16;
@@ -242,12 +264,12 @@ class QmmLoader {
       turns_left = 3;
       ring_.AwaitEmpty();
       if (LaneIndex() == 0 && started <= 0)
-        LoadWeights(ring_, piece, matrix, walk.tile(), WeightBytes());
+        LoadWeights(ring_, piece, item.matrix, walk.tile(), WeightBytes());
       const auto* x = reinterpret_cast<const std::byte*>(launch_.gemm.x + 8 * chunk) +
                       walk.tile() * kTileColumns * sizeof(Bf16);
 #pragma unroll 1
       for (int j = 0; 4 * j < lines; j += 4) {
-        const auto four = reinterpret_cast<const Values<int, 4>&>(common_.x_rows[line][j]);
+        const auto four = reinterpret_cast<const Values<int, 4>&>(item.x_rows[line][j]);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           if (4 * (j + i) < lines) {
