@@ -74,7 +74,7 @@ struct Pass {
   std::span<const int32_t> adapters;  // [tokens]
 
   // The residual stream is a copy of only those tokens whose logits are wanted, so nothing that an
-  // earlier block left applies to it. Such a pass has no rows and no adapters.
+  // earlier block left applies to it. Such a pass has no rows.
   bool gathered = false;
 };
 

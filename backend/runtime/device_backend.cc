@@ -205,22 +205,24 @@ absl::Status DeviceBackend::RunToLogits(const StepShape& shape) {
   return RunHead(shape, 0);
 }
 
-// Adapters' groups and a layer's own inputs are listed by the tokens' places in the whole step.
+// A layer's own inputs are listed by the tokens' places in the whole step.
 bool DeviceBackend::EndsGathered(const StepShape& shape) const {
   return shape.outputs < shape.tokens && shape.outputs <= limits_.head_rows &&
-         shape.adapter_groups == 0 && !model_.spec.layers.back().input;
+         !model_.spec.layers.back().input;
 }
 
 absl::Status DeviceBackend::RunGathered(const StepShape& shape, const Pass& whole) {
   const int width = model_.spec.hidden_size;
+  const StepInputs inputs = InputsIn(workspace_.inputs, shape);
   const Pass pass{.device = *device_,
                   .tokens = shape.outputs,
                   .residual = workspace_.gathered.first(static_cast<size_t>(shape.outputs) * width),
                   .scratch = workspace_.scratch,
+                  .adapter_groups = inputs.output_groups,
+                  .adapters = inputs.output_adapters,
                   .gathered = true};
-  RETURN_IF_ERROR(Execute(
-      *device_, GatherParams{shape.tokens, shape.outputs, width},
-      GatherBuffers{whole.residual, InputsIn(workspace_.inputs, shape).sources, pass.residual}));
+  RETURN_IF_ERROR(Execute(*device_, GatherParams{shape.tokens, shape.outputs, width},
+                          GatherBuffers{whole.residual, inputs.sources, pass.residual}));
   RETURN_IF_ERROR(model_.blocks.back()->Run(pass));
   return model_.head->Run(pass, {.rows = shape.outputs, .logits = Logits(shape.outputs)});
 }

@@ -29,6 +29,8 @@ void ForEachInput(StepInputs& inputs, const StepShape& shape, const TableShape& 
   place(inputs.places, tables.groups * shape.tokens);
   place(inputs.adapter_groups, shape.adapter_groups);
   place(inputs.adapters, shape.adapter_groups > 0 ? shape.tokens : 0);
+  place(inputs.output_groups, shape.output_groups);
+  place(inputs.output_adapters, shape.output_groups > 0 ? shape.outputs : 0);
   place(inputs.sources, shape.decode_only ? 0 : shape.outputs);
   place(inputs.top_counts, shape.outputs);
   place(inputs.chosen, shape.outputs);
@@ -55,29 +57,30 @@ void WriteTokens(const StepRow& row, int first_token, const StepInputs& inputs) 
   }
 }
 
-// Sorts tokens into the step's AdapterGroups, if it has any.
+// Sorts tokens into AdapterGroups, if there are any.
 class AdapterGrouping {
  public:
-  AdapterGrouping(const StepInputs& inputs, int adapters) : inputs_(inputs) {
-    if (inputs.adapters.empty()) return;
+  AdapterGrouping(std::span<AdapterGroup> groups, std::span<int32_t> of_tokens, int adapters)
+      : groups_(groups), of_tokens_(of_tokens) {
+    if (groups.empty()) return;
     open_.resize(1 + adapters);
-    std::ranges::fill(inputs.adapters, kNoAdapter);
-    std::ranges::fill(inputs.adapter_groups, AdapterGroup{kNoAdapter, 0, {}});
+    std::ranges::fill(of_tokens, kNoAdapter);
+    std::ranges::fill(groups, AdapterGroup{kNoAdapter, 0, {}});
   }
 
   void Add(int adapter, int first_token, int count) {
     if (open_.empty()) return;
     AdapterGroup*& group = open_[1 + adapter];
     for (int token = first_token; token < first_token + count; ++token) {
-      if (group == nullptr || group->count == AdapterGroup::kMaxTokens)
-        group = &inputs_.adapter_groups[used_++];
-      inputs_.adapters[token] = group->adapter = adapter;
+      if (group == nullptr || group->count == AdapterGroup::kMaxTokens) group = &groups_[used_++];
+      of_tokens_[token] = group->adapter = adapter;
       group->tokens[group->count++] = token;
     }
   }
 
  private:
-  const StepInputs& inputs_;
+  const std::span<AdapterGroup> groups_;
+  const std::span<int32_t> of_tokens_;
   std::vector<AdapterGroup*> open_;  // The last group of no adapter, and then of each.
   size_t used_ = 0;
 };
@@ -168,9 +171,12 @@ StepShape StepShape::Of(const StepPlan& plan, const Capacity& capacity) {
 
 StepShape StepShape::WithAdapters(int adapters) const {
   StepShape shape = *this;
-  // As many as possible have a single token.
-  const int single = std::min(tokens, 1 + adapters);
-  shape.adapter_groups = adapters == 0 ? 0 : single + (tokens - single) / AdapterGroup::kMaxTokens;
+  const auto most_groups = [&](int count) {
+    const int single = std::min(count, 1 + adapters);  // As many as possible have one token.
+    return adapters == 0 ? 0 : single + (count - single) / AdapterGroup::kMaxTokens;
+  };
+  shape.adapter_groups = most_groups(tokens);
+  shape.output_groups = decode_only ? 0 : most_groups(outputs);
   return shape;
 }
 
@@ -215,7 +221,8 @@ absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& sha
   int next_decode_row = 0, next_prefill_row = shape.decode_rows;
   int next_prefill_token = shape.decode_rows;
   int next_sample = 0, next_target = shape.sampled, next_page = 0;
-  AdapterGrouping grouping(inputs, capacity.adapters);
+  AdapterGrouping grouping(inputs.adapter_groups, inputs.adapters, capacity.adapters);
+  AdapterGrouping output_grouping(inputs.output_groups, inputs.output_adapters, capacity.adapters);
 
   for (const StepRow& row : plan.rows) {
     const auto tokens = static_cast<int>(row.tokens.size());
@@ -240,7 +247,9 @@ absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& sha
       if (!shape.decode_only) inputs.sources[output] = first_token + tokens - 1;
       inputs.top_counts[output] = row.score_sample ? outputs.top_count : -1;
       inputs.chosen[output] = 0;
+      output_grouping.Add(row.adapter, output, 1);
     }
+    output_grouping.Add(row.adapter, next_target, outputs.targets);
     for (int i = 0; i < outputs.targets; ++i, ++next_target) {
       inputs.sources[next_target] = first_token + row.first_scored + i;
       inputs.top_counts[next_target] = outputs.top_count;

@@ -26,6 +26,7 @@ struct StepShape {
   bool decode_only = false;
   bool chained = false;    // Several decode rows come from one row of the plan.
   int adapter_groups = 0;  // None unless a row has an adapter.
+  int output_groups = 0;   // The same of the outputs alone. None if decode_only.
 
   static StepShape DecodeOnly(int rows) { return {rows, rows, rows, rows, rows, true}; }
   // With room for the groups of any mix of so many adapters and none.
@@ -51,8 +52,8 @@ struct StepInputs {
   std::span<RecurrentRow> state_rows;  // [rows], or empty without states
   std::span<int32_t> ids, positions;   // [tokens]
   std::span<int32_t> places;           // [groups][tokens]
-  std::span<AdapterGroup> adapter_groups;
-  std::span<int32_t> adapters;    // [tokens], or empty without groups
+  std::span<AdapterGroup> adapter_groups, output_groups;
+  std::span<int32_t> adapters, output_adapters;  // [tokens] and [outputs], or empty without groups
   std::span<int32_t> sources;     // [outputs]: the token of each. Empty if decode_only.
   std::span<int32_t> top_counts;  // [outputs]: -1 where no score is wanted
   std::span<int32_t> chosen;      // [outputs]: the samples, which the device writes; the targets

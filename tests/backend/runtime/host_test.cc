@@ -135,7 +135,7 @@ TEST_F(Host, StatesAreUploadedOnceAndOnlyIfNeeded) {
   EXPECT_EQ(counts_->waits, 0);
 }
 
-TEST_F(Host, AStepWithoutOutputsSkipsTheHead) {
+TEST_F(Host, AStepWithoutOutputsSkipsTheLastBlockAndTheHead) {
   ASSERT_OK(Start());
   StepPlan plan = Prompt();
   ASSERT_OK(RunStep(*backend_, plan));
@@ -144,7 +144,8 @@ TEST_F(Host, AStepWithoutOutputsSkipsTheHead) {
   *counts_ = {};
   plan.rows[0].sample = false;
   ASSERT_OK_AND_ASSIGN(const StepResult result, RunStep(*backend_, plan));
-  EXPECT_EQ(counts_->launches, with_head - 4);  // Gather, norm, logits and sample.
+  // Gather; norm, gate, up, activation, down and add; norm, logits and sample.
+  EXPECT_EQ(counts_->launches, with_head - 10);
   EXPECT_EQ(counts_->downloads, 0);
   EXPECT_TRUE(result.rows.at(0).sampled.empty());
 }
