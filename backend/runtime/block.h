@@ -96,7 +96,8 @@ struct HeadSlice {
   std::span<float> logits;           // [rows][vocabulary_size]
 };
 
-// The last block. It leaves pass.residual alone, and runs once for each slice, or not at all.
+// What follows the blocks. It leaves pass.residual alone, and runs once for each slice, or not at
+// all.
 class Head {
  public:
   virtual ~Head() = default;

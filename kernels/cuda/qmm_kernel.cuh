@@ -121,7 +121,7 @@ class QmmWorker {
 
   const QmmLaunch& launch_;
   QmmShared& common_;
-  QmmRing<Fragment> ring_;
+  QmmRing<Fragment, kOctets> ring_;
   const TileFormat format_;
   const int group_;
   const uint32_t tile_;  // Of this warp, within a stage.
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kQmmThreads, kOctets == kNarrowOctets ? 2 : 1)
   const bool grouped = routes.routed == Routed::kGrouped;
   if (threadIdx.x == 2 * kGroupThreads) {
     PrefetchMap(launch.maps.weights);
-    QmmRing<Fragment> ring(launch.plan, qmm_shared);
+    QmmRing<Fragment, kOctets> ring(launch.plan, qmm_shared);
     for (int stage = 0; stage < launch.plan.stages; ++stage, ring.Advance()) {
       ring.full().Init(grouped ? 1 + 32 : 1);
       ring.empty().Init(2 * kGroupThreads / 32);

@@ -22,19 +22,19 @@ inline constexpr int kOwnNormTokens = 128;
 inline constexpr int kTurnedTokens = 32, kTurnedPitch = 76;
 
 // What the loaders of a grouped product need for one piece.
+template <int kOctets>
 struct alignas(16) GroupedItem {
   int first_unit, first_token;
-  int tokens;                          // 0 says that the block's work is done.
-  int matrix;                          // Negative for an expert that another launch has.
-  int x_rows[4][2 * kWideOctets + 4];  // Line i + 4 j is at [i][j].
+  int tokens;                      // 0 says that the block's work is done.
+  int matrix;                      // Negative for an expert that another launch has.
+  int x_rows[4][2 * kOctets + 4];  // Line i + 4 j is at [i][j].
 };
 
-// It comes after the table, if there is one, and before the ring of stages.
-struct alignas(1024) QmmShared {
+// It comes after the table, if there is one. Two GroupedItems and the ring of stages follow.
+struct alignas(16) QmmShared {
   float turned[2][kTurnedTokens * kTurnedPitch];
   float piece_scales[2][8 * kWideOctets];
   float launch_scales[kOwnNormTokens];
-  GroupedItem items[2];  // One is loaded while the next is found.
   uint64_t scales_are_ready;
 };
 
@@ -49,8 +49,11 @@ constexpr TileFormat WidestOf(TileFormat format) {
   if (format.rule != Rule::kDense && format.bits != 4) format.groups = 2;
   return format;
 }
-NIBBLE_HD constexpr int QmmRingAt(TileFormat format) {
-  return (format.rule == Rule::kTable ? kTableBytes : 0) + sizeof(QmmShared);
+NIBBLE_HD constexpr int QmmRingAt(TileFormat format, bool narrow) {
+  const int item_bytes =
+      narrow ? sizeof(GroupedItem<kNarrowOctets>) : sizeof(GroupedItem<kWideOctets>);
+  return RoundUp<int>(
+      (format.rule == Rule::kTable ? kTableBytes : 0) + sizeof(QmmShared) + 2 * item_bytes, 1024);
 }
 
 }  // namespace nibble::cuda

@@ -33,8 +33,8 @@ std::optional<GemmPlan> Complete(GemmKind kind, int octets, int splits, int segm
   plan.band = CeilDiv(token_blocks, CeilDiv(token_blocks * plan.token_lines, kBandTokens));
   plan.shared_bytes = narrow ? limits.half_shared_bytes() : limits.block_shared_bytes;
   plan.stage_bytes = StageLinesAt(WidestOf(matrix.format)) + plan.token_lines * 128;
-  plan.stages =
-      std::min(kMaxStages, (plan.shared_bytes - QmmRingAt(matrix.format)) / plan.stage_bytes);
+  plan.stages = std::min(kMaxStages,
+                         (plan.shared_bytes - QmmRingAt(matrix.format, narrow)) / plan.stage_bytes);
   // Splits wait for each other, so they must all be running.
   const int room = (narrow ? 2 : 1) * limits.multiprocessors;
   const int64_t scratch = int64_t{plan.blocks()} / splits * segments * plan.block_sums() * 4;

@@ -33,12 +33,12 @@ struct alignas(16) Piece {
 };
 
 // A position in the ring. The first stage of each piece carries the Piece.
-template <class Fragment>
+template <class Fragment, int kOctets>
 class QmmRing {
  public:
   __device__ QmmRing(const GemmPlan& plan, std::byte* shared)
       : plan_(plan),
-        first_(SharedAddress(shared) + QmmRingAt(Fragment::kWidest)),
+        first_(SharedAddress(shared) + QmmRingAt(Fragment::kWidest, kOctets == kNarrowOctets)),
         end_(first_ + plan.stages * plan.stage_bytes),
         at_(first_) {}
 
@@ -105,6 +105,9 @@ class TileWalk {
 // take the stages in turn, and copy each token from its own row.
 template <class Fragment, int kOctets>
 class QmmLoader {
+  using Ring = QmmRing<Fragment, kOctets>;
+  using Item = GroupedItem<kOctets>;
+
  public:
   __device__ QmmLoader(const QmmLaunch& launch, QmmShared& common, std::byte* shared)
       : launch_(launch), plan_(launch.plan), common_(common), ring_(launch.plan, shared) {}
@@ -134,11 +137,13 @@ class QmmLoader {
   }
 
   // Runs differ in length, so a block takes its next item from a counter. Finding an item takes
-  // about as long as the ring lasts, so the last warp does it an item ahead.
+  // about as long as the ring lasts, so the last warp does it while the others start on the one
+  // before.
   __device__ void LoadGrouped() {
+    Item* const both = reinterpret_cast<Item*>(&common_ + 1);
     int items = 0, turns_left = warp();
     for (int round = 0;; ++round) {
-      GroupedItem &next = common_.items[round % 2], &current = common_.items[1 - round % 2];
+      Item &next = both[round % 2], &current = both[1 - round % 2];
       if (warp() == 3) items = FindItem(round == 0 ? blockIdx.x : TakeItem(items), next);
       if (round == 0) {
         AwaitLastKernel();
@@ -174,8 +179,8 @@ class QmmLoader {
             item};
   }
 
-  __device__ void LoadWeights(const QmmRing<Fragment>& ring, const Piece& piece, int matrix,
-                              int tile, int bytes) const {
+  __device__ void LoadWeights(const Ring& ring, const Piece& piece, int matrix, int tile,
+                              int bytes) const {
     ring.piece() = piece;
     ring.full().ArriveExpecting(bytes);
     CopyBox(ring.weights(), launch_.maps.weights, int4{0, 2 * tile, piece.first_unit, matrix},
@@ -193,7 +198,7 @@ class QmmLoader {
   // Starts the first stages' weights while the kernel before may still run. One warp calls it.
   // Returns how many those are.
   __device__ int StartWeights(const Piece& piece, int matrix, int bytes) const {
-    QmmRing<Fragment> ring = ring_;
+    Ring ring = ring_;
     int count = 0;
     for (TileWalk walk(launch_, SegmentsOf(plan_, piece.item));
          !walk.done() && count < plan_.stages; walk.Advance(), ring.Advance(), ++count) {
@@ -226,7 +231,7 @@ class QmmLoader {
 
   // One warp calls it. It starts the weights of the block's first item, and returns the number of
   // all items.
-  __device__ int FindItem(int item, GroupedItem& found) const {
+  __device__ int FindItem(int item, Item& found) const {
     const ExpertRoutes& routes = launch_.gemm.routes;
     const ExpertRun run = FindRun(routes, item / plan_.row_blocks, plan_.token_lines);
     const int matrix = routes.indices != nullptr ? routes.indices[run.expert] : run.expert;
@@ -253,7 +258,7 @@ class QmmLoader {
 
   // Eight lanes copy a line, and every fourth after it. The weights of the first `started` stages
   // are on their way already.
-  __device__ void LoadRun(const GroupedItem& item, int started, int& turns_left) {
+  __device__ void LoadRun(const Item& item, int started, int& turns_left) {
     const Piece piece{item.first_unit, item.first_token, item.tokens};
     const int line = Opaque(LaneIndex()) / 8, chunk = Opaque(LaneIndex()) % 8;
     const int lines = piece.tokens - line, pitch_bytes = launch_.x_pitch * sizeof(Bf16);
@@ -292,7 +297,7 @@ class QmmLoader {
   const QmmLaunch& launch_;
   const GemmPlan& plan_;
   QmmShared& common_;
-  QmmRing<Fragment> ring_;
+  Ring ring_;
 };
 
 }  // namespace nibble::cuda

@@ -93,6 +93,15 @@ TEST_P(ExpertsTest, FormatsThatDifferBetweenExperts) {
   });
 }
 
+// A block of the wgmma kernel then takes several pieces in turn, some of another launch's format.
+TEST_P(ExpertsTest, MorePiecesThanBlocks) {
+  const std::vector<Storage> storages = {{WeightFormat::Affine()}, {WeightFormat::Table()}};
+  ForBothKinds({storages, storages}, 128, 400, 64, [](TestBank& bank) {
+    bank.Check(130, 8, Spread::kSkewed);
+    bank.Check(165, kMaxTopK, Spread::kRandom);
+  });
+}
+
 // Experts of one format with different tables.
 TEST_P(ExpertsTest, Nf4BesideFp4) {
   const Storage nf4{WeightFormat::Table()}, fp4{.format = WeightFormat::Table(), .fp4 = true};
