@@ -6,7 +6,7 @@
 namespace nibble::cuda {
 namespace {
 
-// Enough for five stages of 4-bit tiles in each of 12 warps. Any 16 warps get three.
+// Enough for five stages of 4-bit tiles in each of 12 warps, or three in each of 16.
 constexpr int kMaxRingBytes = 68 << 10;
 
 }  // namespace
