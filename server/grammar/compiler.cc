@@ -167,6 +167,8 @@ class ConstraintCompiler::Impl {
     return compiler_.CompileGrammar(ebnf);
   }
 
+  GrammarOrError GrammarOf(const RegexFormat&) { return Invalid("regex is not supported"); }
+
   template <class Format>
   GrammarOrError GrammarOf(const Format& format) {
     ASSIGN_OR_RETURN(const std::string schema, PlainSchema(format));
@@ -212,6 +214,18 @@ absl::StatusOr<std::shared_ptr<const Constraint>> ConstraintCompiler::Compile(
   });
   if (!impl_) return Invalid("this model has no EOS token, with which a formatted answer ends");
   return impl_->Compile(format, preamble, escaped);
+}
+
+Grammar Grammar::Of(const OutputFormat& format) {
+  if (const auto* json = std::get_if<JsonSchemaFormat>(&format)) return Value{json->schema};
+  if (const auto* list = std::get_if<ChoiceFormat>(&format)) return Choices{list->choices};
+  if (const auto* regex = std::get_if<RegexFormat>(&format)) return Regex{regex->pattern};
+  return Value{R"({"type": "object"})"};
+}
+
+absl::StatusOr<std::shared_ptr<const Constraint>> ConstraintCompiler::Compile(
+    const Grammar&) const {
+  return absl::UnimplementedError("grammars are not supported");
 }
 
 }  // namespace nibble

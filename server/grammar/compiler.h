@@ -8,6 +8,7 @@
 
 #include "base/status.h"
 #include "server/grammar/constraint.h"
+#include "server/grammar/grammar.h"
 #include "server/grammar/output_format.h"
 
 namespace nibble {
@@ -33,6 +34,7 @@ class ConstraintCompiler {
   absl::StatusOr<std::shared_ptr<const Constraint>> Compile(
       const OutputFormat& format, const Preamble& preamble = {},
       const std::optional<ToolCallFormat>& escaped = {}) const;
+  absl::StatusOr<std::shared_ptr<const Constraint>> Compile(const Grammar& grammar) const;
 
  private:
   class Impl;

@@ -21,6 +21,11 @@ struct ChoiceFormat {
   std::vector<std::string> choices;
 };
 
+// A text that an ECMA-262 regular expression matches as a whole.
+struct RegexFormat {
+  std::string pattern;
+};
+
 // {"name": NAME, "arguments": VALUE} for one of the tools, with the keys in that order.
 struct ToolCallFormat {
   struct Tool {
@@ -33,7 +38,8 @@ struct ToolCallFormat {
   bool several = false;  // An array of one or more such calls.
 };
 
-using OutputFormat = std::variant<JsonSchemaFormat, JsonObjectFormat, ChoiceFormat, ToolCallFormat>;
+using OutputFormat =
+    std::variant<JsonSchemaFormat, JsonObjectFormat, ChoiceFormat, RegexFormat, ToolCallFormat>;
 
 // What may come before the formatted value. Markers are spellings, of one token or of several.
 struct Preamble {
