@@ -36,7 +36,7 @@ struct Capacity {
   double token_operations = 0;  // What that 1 is in floating-point operations.
   std::vector<CacheGroup> groups = {CacheGroup{}};
   // A position's form of attention then depends on the prompt's length alone. So no row may span a
-  // prompt's end, and each generated token counts as a row against `slots`.
+  // prompt's end, and each generated token of a row takes decode attention by itself.
   bool deterministic = false;
   int adapters = 0;
   // The pages of one state of the recurrent layers, which a running sequence holds besides those of

@@ -28,6 +28,9 @@ struct SlotReset {
   int first_stop_position = 0;
   // What the penalties count. Both may be left empty if there are no penalties.
   std::vector<TokenId> prompt, output;
+  // The first list is never sampled, and the second is not sampled at `first_output_position`.
+  std::vector<TokenId> banned_tokens, banned_first_tokens;
+  int first_output_position = 0;
 };
 
 // What a row does with the state of the recurrent layers. Each table is empty, or has
@@ -83,6 +86,9 @@ struct ScoredToken {
 struct RowResult {
   std::vector<ScoredToken> targets;  // One for each of StepRow::targets.
   std::vector<ScoredToken> sampled;  // One if StepRow::sample, unless its mask was empty.
+  // Whether a logit that the row sampled from or scored was NaN or infinite. Both lists are then
+  // empty.
+  bool non_finite_logits = false;
 };
 
 struct StepResult {

@@ -103,4 +103,15 @@ HostLimits ReadHostLimits(const fs::path& root) {
   return {UsableCores(root), total, available};
 }
 
+size_t ReadAvailableMemory(std::optional<int> numa_node, const fs::path& root) {
+  if (!numa_node) return CountAfter(root / "proc/meminfo", "MemAvailable:").value_or(0) * 1024;
+  const fs::path meminfo =
+      root / "sys/devices/system/node" / ("node" + std::to_string(*numa_node)) / "meminfo";
+  uint64_t kib = 0;
+  for (const char* key : {"MemFree:", "Active(file):", "Inactive(file):"}) {
+    kib += CountAfter(meminfo, key).value_or(0);
+  }
+  return kib * 1024;
+}
+
 }  // namespace nibble

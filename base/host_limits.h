@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <optional>
 
 namespace nibble {
 
@@ -14,5 +15,10 @@ struct HostLimits {
 
 // Obeys cgroups of both versions, and their ancestors. `root` holds proc/ and sys/.
 HostLimits ReadHostLimits(const std::filesystem::path& root = "/");
+
+// The free and reclaimable memory of the whole machine, or of one NUMA node. It counts the page
+// cache as available, and ignores cgroups, which do not limit what a GPU's driver allocates.
+// Returns 0 if the kernel does not say.
+size_t ReadAvailableMemory(std::optional<int> numa_node, const std::filesystem::path& root = "/");
 
 }  // namespace nibble

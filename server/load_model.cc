@@ -8,6 +8,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "backend/checkpoint/generation_config.h"
 #include "backend/load.h"
 #include "backend/model/model_spec.h"
@@ -31,6 +32,23 @@ void WarnOfTemplate(const ServedModel& model) {
   const absl::Status& status = model.chat_template.status();
   spdlog::log(absl::IsNotFound(status) ? spdlog::level::info : spdlog::level::warn,
               "Only plain prompts will work: {}", std::string(status.message()));
+}
+
+void WarnOfIgnoredKeys(const ServedModel& model) {
+  if (model.config.ignored_keys.empty()) return;
+  LogEvent("generation_config_keys_ignored")
+      .Quote("model", model.names.front())
+      .Quote("keys", absl::StrJoin(model.config.ignored_keys, ", "))
+      .Write(LogEvent::kWarning);
+}
+
+// The back end samples up to the largest tokenizer's size, so the tokens that another adapter has
+// added must be suppressed for this model.
+void SuppressOthersTokens(int sampleable_tokens, ServedModel& model) {
+  if (!model.tokenizer) return;
+  for (TokenId token = model.tokenizer->size(); token < sampleable_tokens; ++token) {
+    model.config.suppress_tokens.push_back(token);
+  }
 }
 
 // All but the names and the back end.
@@ -147,7 +165,11 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
   }
 
   ASSIGN_OR_RETURN(const std::shared_ptr<Backend> loaded, LoadBackend(backend));
-  for (ServedModel& model : models) model.backend = loaded;
+  for (ServedModel& model : models) {
+    model.backend = loaded;
+    SuppressOthersTokens(backend.sampleable_tokens, model);
+    WarnOfIgnoredKeys(model);
+  }
   ServedModel first = models.front();
   first.others.assign(models.begin() + 1, models.end());
   return first;

@@ -7,8 +7,6 @@
 #include <functional>
 #include <iterator>
 
-#include "backend/runtime/step_inputs.h"
-
 namespace nibble {
 namespace {
 
@@ -85,8 +83,6 @@ absl::Status PlanChecker::Admit(const StepPlan& plan) {
     tokens += std::ssize(row.tokens);
   }
   RETURN_IF_ERROR(CheckRange("the step's token count", tokens, 1, capacity_.max_batch_tokens));
-  RETURN_IF_ERROR(CheckRange("the number of rows, with one for each generated token",
-                             StepShape::Of(plan, capacity_).rows, 1, capacity_.slots));
   stages_.swap(next_stages_);
   return absl::OkStatus();
 }
@@ -99,6 +95,8 @@ absl::Status PlanChecker::CheckReset(const SlotReset& reset) const {
     if (!std::isfinite(bias)) return Invalid("logit_bias of token ", token, " cannot be ", bias);
   }
   RETURN_IF_ERROR(CheckIds("stop_tokens", reset.stop_tokens, vocabulary_));
+  RETURN_IF_ERROR(CheckIds("banned_tokens", reset.banned_tokens, vocabulary_));
+  RETURN_IF_ERROR(CheckIds("banned_first_tokens", reset.banned_first_tokens, vocabulary_));
   RETURN_IF_ERROR(CheckIds("prompt", reset.prompt, vocabulary_));
   return CheckIds("output", reset.output, vocabulary_);
 }

@@ -13,11 +13,26 @@ bool AdjustsLogits(const SlotReset& reset) {
          settings.frequency_penalty != 0 || !reset.logit_bias.empty();
 }
 
+uint32_t BannedMarks(const SlotReset& reset, int position) {
+  uint32_t marks = reset.banned_tokens.empty() ? 0 : TokenState::kBanned;
+  if (position < reset.first_stop_position && !reset.stop_tokens.empty())
+    marks |= TokenState::kStop;
+  if (position == reset.first_output_position && !reset.banned_first_tokens.empty()) {
+    marks |= TokenState::kBannedFirst;
+  }
+  return marks;
+}
+
 void FillStates(const SlotReset& reset, std::span<TokenState> states) {
   std::fill(states.begin(), states.end(), TokenState{0, 0});
   for (const auto& [token, bias] : reset.logit_bias) states[token].bias += bias;
-  for (const TokenId token : reset.stop_tokens) states[token].marks |= TokenState::kStop;
-  for (const TokenId token : reset.prompt) states[token].marks |= TokenState::kInPrompt;
+  const auto mark = [&](const std::vector<TokenId>& tokens, uint32_t flag) {
+    for (const TokenId token : tokens) states[token].marks |= flag;
+  };
+  mark(reset.stop_tokens, TokenState::kStop);
+  mark(reset.banned_tokens, TokenState::kBanned);
+  mark(reset.banned_first_tokens, TokenState::kBannedFirst);
+  mark(reset.prompt, TokenState::kInPrompt);
   for (const TokenId token : reset.output) ++states[token].marks;
 }
 
@@ -46,13 +61,13 @@ void SlotTable::Reset(const SlotReset& reset) {
 
 absl::StatusOr<SampleRow> SlotTable::Prepare(int slot, int position) {
   auto& [reset, uploaded] = slots_[slot];
-  const bool ban_stops = position < reset.first_stop_position && !reset.stop_tokens.empty();
-  const bool use_state = ban_stops || AdjustsLogits(reset);
+  const uint32_t banned_marks = BannedMarks(reset, position);
+  const bool use_state = banned_marks != 0 || AdjustsLogits(reset);
   if (use_state && !uploaded) {
     RETURN_IF_ERROR(UploadStates(reset));
     uploaded = true;
   }
-  return SampleRow{reset.sampling, slot, position, use_state, ban_stops};
+  return SampleRow{reset.sampling, slot, position, use_state, banned_marks};
 }
 
 absl::Status SlotTable::UploadStates(const SlotReset& reset) {

@@ -12,7 +12,7 @@ namespace nibble {
 
 // What the sampler keeps for each slot: its settings on the host, and on the device its last
 // sample and a TokenState for every token. The states are uploaded only when a row first needs
-// them, so a sequence without penalties, bias or a ban on stopping costs the device nothing.
+// them, so a sequence without penalties, bias or banned tokens costs the device nothing.
 class SlotTable {
  public:
   static absl::StatusOr<SlotTable> Create(Device& device, int slots, int vocabulary);

@@ -31,8 +31,15 @@ absl::Status WarmUp(DeviceBackend& backend, const Limits& limits, int wanted_tok
   RETURN_IF_ERROR(backend.Forward(
       {.resets = {SlotReset{}}, .rows = {own.Prompt(0, std::vector<TokenId>(tokens))}}));
   RETURN_IF_ERROR(backend.Forward({.rows = {own.Decode(0, 0)}}));
-  RETURN_IF_ERROR(backend.Wait(absl::InfiniteFuture()).status());
-  return backend.Wait(absl::InfiniteFuture()).status();
+  bool non_finite = false;
+  for (int step = 0; step < 2; ++step) {
+    ASSIGN_OR_RETURN(const std::optional<StepResult> result, backend.Wait(absl::InfiniteFuture()));
+    non_finite |= result.has_value() && result->rows[0].non_finite_logits;
+  }
+  if (!non_finite) return absl::OkStatus();
+  return Invalid(
+      "the model's logits are not finite, so its weights hold NaN or infinity, or overflow. "
+      "Download or convert the checkpoint again");
 }
 
 void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOptions& options) {

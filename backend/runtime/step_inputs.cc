@@ -1,6 +1,7 @@
 #include "backend/runtime/step_inputs.h"
 
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 
 #include "base/check.h"
@@ -296,6 +297,13 @@ std::vector<RowResult> StepPacking::Unpack(std::span<const int32_t> chosen,
     if (row.sample >= 0) {
       results[i].sampled.push_back(row.score_sample ? with_scores(row.sample)
                                                     : ScoredToken{chosen[row.sample]});
+    }
+    const auto failed = [](const ScoredToken& scored) {
+      return scored.token == kNonFiniteLogits || std::isnan(scored.logprob);
+    };
+    if (std::ranges::any_of(results[i].targets, failed) ||
+        std::ranges::any_of(results[i].sampled, failed)) {
+      results[i] = {.non_finite_logits = true};
     }
   }
   return results;

@@ -6,10 +6,11 @@ namespace nibble {
 
 namespace {
 
-// Every token may have a target, and every row a sample besides.
+// Every token may have a target, and every slot a sample besides. In deterministic mode every
+// token may be a row of attention.
 StepShape LargestStep(const Limits& limits) {
   const StepShape shape{.tokens = limits.max_batch_tokens,
-                        .rows = limits.slots,
+                        .rows = limits.max_batch_tokens,
                         .outputs = limits.max_batch_tokens + limits.slots,
                         .sampled = limits.slots};
   return shape.WithAdapters(limits.adapters);

@@ -12,7 +12,7 @@ void Run(Context& context, const RouterParams& params, const RouterBuffers& buff
   const int experts = params.routes.experts, top_k = params.routes.top_k;
   context.ForEach(params.routes.tokens, experts * top_k, [&](int64_t token, int) {
     std::array<float, kMaxExperts> scores;
-    context.simd.finite_logits(&buffers.scores[token * experts], experts, scores.data());
+    context.simd.screen_logits(&buffers.scores[token * experts], experts, scores.data());
     std::array<int32_t, kMaxExperts> order;
     std::iota(order.begin(), order.begin() + experts, 0);
     std::partial_sort(order.begin(), order.begin() + top_k, order.begin() + experts,

@@ -94,7 +94,9 @@ int SampleToken(const Simd& simd, const SampleRow& row, std::span<const float> g
                 const TokenState* states, const uint32_t* mask, float* scratch) {
   const int size = std::ssize(given);
   const std::span<float> logits(scratch, size), weights(scratch + size, size);
-  simd.finite_logits(given.data(), size, logits.data());
+  simd.screen_logits(given.data(), size, logits.data());
+  float best = simd.max(logits.data(), size);
+  if (best == INFINITY) return kNonFiniteLogits;
   if (row.use_state) {
     for (int token = 0; token < size; ++token) {
       const TokenState state = states[token];
@@ -103,7 +105,7 @@ int SampleToken(const Simd& simd, const SampleRow& row, std::span<const float> g
     }
   }
   if (mask != nullptr) ApplyMask(mask, logits);
-  const float best = simd.max(logits.data(), size);
+  if (row.use_state || mask != nullptr) best = simd.max(logits.data(), size);
   const int best_token = std::ranges::find(logits, best) - logits.begin();
   const float temperature = row.settings.temperature;
   if (!(temperature >= kMinTemperature)) return best_token;
@@ -143,8 +145,9 @@ void Run(Context& context, const SampleParams& params, const SampleBuffers& buff
     const int token = SampleToken(context.simd, row,
                                   buffers.logits.subspan(index * vocabulary, params.sampleable),
                                   states, mask, context.own[thread].Get<float>(5 * vocabulary));
-    buffers.tokens[index] = buffers.recent[row.slot] = token;
-    if (row.use_state) ++states[token].marks;
+    buffers.tokens[index] = token;
+    buffers.recent[row.slot] = std::max(token, 0);
+    if (row.use_state && token >= 0) ++states[token].marks;
   });
 }
 
@@ -155,12 +158,16 @@ void Run(Context& context, const ScoreParams& params, const ScoreBuffers& buffer
   context.ForEach(params.rows, size, [&](int64_t row, int thread) {
     if (buffers.top_counts[row] < 0) return;
     float* logits = context.own[thread].Get<float>(2 * size);
-    simd.finite_logits(&buffers.logits[row * size], size, logits);
+    simd.screen_logits(&buffers.logits[row * size], size, logits);
     const float best = simd.max(logits, size);
+    PositionScores& scores = buffers.scores[row];
+    if (best == INFINITY) {
+      scores = {.logprob = NAN};
+      return;
+    }
     const double log_mass = std::log(simd.exponentials(logits, size, best, 1, logits + size));
     const auto logprob = [&](double logit) { return static_cast<float>(logit - best - log_mass); };
 
-    PositionScores& scores = buffers.scores[row];
     scores.logprob = logprob(logits[buffers.tokens[row]]);
     const std::span top(scores.top, std::min(buffers.top_counts[row], kMaxTopLogprobs));
     FindTop({logits, size}, top);

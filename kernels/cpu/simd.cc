@@ -42,7 +42,7 @@ const Simd* Loops() {
                                   .delta_rule = DeltaRule,
                                   .softmax_block = SoftmaxBlock,
                                   .soft_cap = SoftCap,
-                                  .finite_logits = FiniteLogits,
+                                  .screen_logits = ScreenLogits,
                                   .max = MaxOf,
                                   .exponentials = Exponentials};
   return &kLoops;

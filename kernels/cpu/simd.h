@@ -85,8 +85,8 @@ struct Simd {
   float (*softmax_block)(float* scores, int begin, int end, float scale, SoftmaxState& state);
   // x = cap * tanh(x / cap).
   void (*soft_cap)(float cap, int count, float* x);
-  // y = FiniteLogit(x).
-  void (*finite_logits)(const float* x, int count, float* y);
+  // y = ScreenLogit(x).
+  void (*screen_logits)(const float* x, int count, float* y);
   float (*max)(const float* x, int count);
   // y = exp((x - offset) * factor), which must be at most 1. Returns their sum.
   double (*exponentials)(const float* x, int count, float offset, float factor, float* y);

@@ -68,9 +68,9 @@ void DeltaRule(const float* q, const float* k, const float* v, float decay, floa
   }
 }
 
-// In a form whose exponential cannot overflow.
+// The logistic function, in a form whose exponential cannot overflow. NaN stays NaN.
 HWY_INLINE Floats Sigmoid(Floats x) {
-  const Floats small = ExpOrZero(hn::Neg(hn::Abs(x)));
+  const Floats small = hn::IfThenElse(hn::IsNaN(x), x, ExpOrZero(hn::Neg(hn::Abs(x))));
   return hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(kF32)), small, Splat(1)),
                  hn::Add(small, Splat(1)));
 }
@@ -112,7 +112,9 @@ float SoftmaxBlock(float* scores, int begin, int end, float scale, SoftmaxState&
   const float max = MaxOfLanes(highest);
   Floats sum = hn::Zero(kF32);
   for (int i = 0; i < kKeyBlock; i += kLanes) {
-    const Floats weight = ExpOrZero(hn::Sub(Load(scores + i), Splat(max)));
+    const Floats score = Load(scores + i);
+    const Floats weight =
+        hn::IfThenElse(hn::IsNaN(score), score, ExpOrZero(hn::Sub(score, Splat(max))));
     sum = hn::Add(sum, weight);
     Store(weight, scores + i);
   }
@@ -129,12 +131,11 @@ void SoftCap(float cap, int count, float* x) {
   }
 }
 
-void FiniteLogits(const float* x, int count, float* y) {
-  const Floats lowest = Splat(FiniteLogit(-INFINITY)), highest = Splat(FiniteLogit(INFINITY));
+void ScreenLogits(const float* x, int count, float* y) {
   for (int i = 0; i < count; i += kLanes) {
-    const Floats logits = Load(x + i, count - i);
-    Store(hn::IfThenElse(hn::Gt(logits, lowest), hn::Min(logits, highest), lowest), y + i,
-          count - i);
+    const Floats logits = Load(x + i, count - i), infinity = Splat(INFINITY);
+    const Floats clamped = hn::Min(hn::Max(logits, Splat(-kLargestLogit)), Splat(kLargestLogit));
+    Store(hn::IfThenElse(hn::Lt(hn::Abs(logits), infinity), clamped, infinity), y + i, count - i);
   }
 }
 

@@ -107,6 +107,7 @@ class TileWorker {
   // These two return the barrier that frees their slot.
   __device__ __forceinline__ Barrier StartScores(const uint32_t (&q)[kDim / 16][4],
                                                  Scores& scores) {
+    FenceForAsyncUse();  // The keys came by cp.async.
     BeginWgmmas();
 #pragma unroll
     for (int d = 0; d < kDim / 16; ++d) {
@@ -121,6 +122,7 @@ class TileWorker {
   }
   __device__ __forceinline__ Barrier StartOutput(const Weights& weights, Output& out) {
     ring_.AwaitFull();
+    FenceForAsyncUse();  // The values came by cp.async.
     BeginWgmmas();
 #pragma unroll
     for (int n = 0; n < kLines / 16; ++n) {

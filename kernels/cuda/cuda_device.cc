@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/time/clock.h"
+#include "base/host_limits.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/elementwise.h"
 #include "kernels/cuda/experts.h"
@@ -71,6 +72,18 @@ absl::Status LoadKernel(const void* kernel, int block_shared_bytes) {
   return absl::OkStatus();
 }
 
+// What the host's kernel can give to a GPU whose memory it manages: all of an integrated GPU's
+// (DGX Spark, Jetson), or the NUMA node that holds a GH200's. Returns 0 for any other GPU.
+size_t AvailableUnifiedMemory(int index) {
+  const auto attribute = [index](cudaDeviceAttr name) {
+    int value = 0;
+    return cudaDeviceGetAttribute(&value, name, index) == cudaSuccess ? value : 0;
+  };
+  if (attribute(cudaDevAttrIntegrated) != 0) return ReadAvailableMemory(std::nullopt);
+  if (attribute(cudaDevAttrNumaConfig) != cudaDeviceNumaConfigNumaNode) return 0;
+  return ReadAvailableMemory(attribute(cudaDevAttrNumaId));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<CudaDevice>> CudaDevice::Create(int index, std::string name,
@@ -121,6 +134,8 @@ absl::StatusOr<MemoryInfo> CudaDevice::memory() const {
   MemoryInfo info;
   RETURN_IF_ERROR(
       ToStatus(cudaMemGetInfo(&info.free_bytes, &info.total_bytes), "report its memory"));
+  // cudaMemGetInfo counts the page cache as used, and a fresh download fills that cache.
+  info.free_bytes = std::max(info.free_bytes, AvailableUnifiedMemory(index_));
   info.total_bytes = std::min(info.total_bytes, queue_.limits.memory_bytes);
   info.free_bytes = std::min(info.free_bytes, info.total_bytes - *allocated_bytes_);
   return info;

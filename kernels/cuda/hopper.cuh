@@ -48,8 +48,9 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
   }
-  // Once this thread's CopyAsync calls so far have landed. wgmma then reads them with no
-  // FenceForAsyncUse, as in FlashAttention-3's paged loads. One would cost a mixture 0.7%.
+  // Arrives once this thread's CopyAsync calls so far have landed. cp.async writes through the
+  // generic proxy and wgmma reads through the async proxy, so whoever waits on this barrier must
+  // call FenceForAsyncUse before its wgmma.
   __device__ void ArriveAfterCopies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
   }

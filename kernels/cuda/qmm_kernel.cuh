@@ -86,6 +86,8 @@ class QmmWorker {
 
   __device__ __forceinline__ Fragment AwaitTile() const {
     ring_.AwaitFull();
+    // A grouped product's tokens came by cp.async, and a dense product's by TMA.
+    if (launch_.gemm.routes.routed == Routed::kGrouped) FenceForAsyncUse();
     return Fragment(ring_.weights() + tile_, format_.groups);
   }
 

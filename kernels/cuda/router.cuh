@@ -17,7 +17,7 @@ class TopExperts {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int expert = 32 * i + lane;
-      keys_[i] = expert < experts ? KeyOf(FiniteLogit(__ldcg(scores + expert))) : 0;
+      keys_[i] = expert < experts ? KeyOf(ScreenLogit(__ldcg(scores + expert))) : 0;
     }
 #pragma unroll 1
     for (int slot = 0; slot < slots; ++slot) {

@@ -22,6 +22,9 @@ __device__ Rank RankOf(float value, int token) {
 }
 __device__ float RankValue(Rank rank) { return ValueOf(rank >> 32); }
 __device__ int RankToken(Rank rank) { return static_cast<int>(~static_cast<uint32_t>(rank)); }
+__device__ int GreedyToken(Rank best) {
+  return RankValue(best) == INFINITY ? kNonFiniteLogits : RankToken(best);
+}
 
 // A row of logits as the sampler sees them. The row itself stays as it is, for the scores.
 class Candidates {
@@ -92,8 +95,9 @@ class Candidates {
     return source_.states != nullptr ? source_.states[token] : TokenState{};
   }
   __device__ float Adjusted(float logit, TokenState state, int token) const {
+    if (!IsFinite(logit)) return INFINITY;  // As ScreenLogit does.
     if (source_.mask != nullptr && !MaskAllows(source_.mask, token)) return -INFINITY;
-    return source_.states != nullptr ? AdjustLogit(logit, state, *source_.row) : FiniteLogit(logit);
+    return source_.states != nullptr ? AdjustLogit(logit, state, *source_.row) : ClampLogit(logit);
   }
 
   Team& team_;
@@ -147,7 +151,7 @@ __device__ __forceinline__ int Draw(const Candidates& candidates, const SampleRo
   const SamplingSettings& settings = row.settings;
   const Rank greedy = candidates.Best();
   const float best = RankValue(greedy);
-  if (settings.temperature < kMinTemperature || best == -INFINITY) return RankToken(greedy);
+  if (settings.temperature < kMinTemperature || !IsFinite(best)) return GreedyToken(greedy);
 
   const float inverse_temperature = 1 / settings.temperature;
   const auto log_odds = [&](float value) { return (value - best) * inverse_temperature; };
@@ -172,6 +176,11 @@ __device__ __forceinline__ int Draw(const Candidates& candidates, const SampleRo
   }));
 }
 
+__device__ void StoreToken(const SampleBuffers& buffers, int index, int slot, int token) {
+  buffers.tokens.data()[index] = token;
+  buffers.recent.data()[slot] = max(token, 0);
+}
+
 __device__ bool IsPlainlyGreedy(const SampleRow& row) {
   return row.settings.temperature < kMinTemperature && !row.use_state && row.mask < 0;
 }
@@ -193,15 +202,14 @@ __device__ __forceinline__ void DrawPlainlyGreedyRows(const SampleParams& params
         values[i] = logits[min(first + i * kTeamThreads, params.sampleable - 1)];
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
-        const float value = FiniteLogit(values[i]);
+        const float value = ScreenLogit(values[i]);
         if (value > best) best_token = min(first + i * kTeamThreads, params.sampleable - 1);
         best = fmaxf(best, value);
       }
     }
     const Rank rank =
         Team::ReduceInBlock(RankOf(best, best_token), [](Rank a, Rank b) { return max(a, b); });
-    if (threadIdx.x == 0)
-      buffers.tokens.data()[index] = buffers.recent.data()[row.slot] = RankToken(rank);
+    if (threadIdx.x == 0) StoreToken(buffers, index, row.slot, GreedyToken(rank));
   }
 }
 
@@ -233,8 +241,8 @@ __global__ void __launch_bounds__(kTeamThreads)
     if (row.slot < 0 || (many && IsPlainlyGreedy(row))) continue;
     const int token = Draw({team, source}, row);
     if (team.thread() > 0) continue;
-    buffers.tokens.data()[index] = buffers.recent.data()[row.slot] = token;
-    if (row.use_state) ++buffers.states.data()[row.slot * vocabulary + token].marks;
+    StoreToken(buffers, index, row.slot, token);
+    if (row.use_state && token >= 0) ++buffers.states.data()[row.slot * vocabulary + token].marks;
   }
 }
 
@@ -255,7 +263,9 @@ __global__ void __launch_bounds__(kTeamThreads)
     const float log_total = logf(row.Sum([&](float value) { return expf(value - best); }));
     PositionScores& scores = buffers.scores.data()[index];
     if (team.thread() == 0) {
-      scores.logprob = FiniteLogit(source.logits[buffers.tokens.data()[index]]) - best - log_total;
+      // An infinite `best` has made log_total NaN.
+      const int token = max(buffers.tokens.data()[index], 0);
+      scores.logprob = ScreenLogit(source.logits[token]) - best - log_total;
     }
     for (int i = 0; i < top_count; ++i) {
       if (i > 0) {

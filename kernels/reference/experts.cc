@@ -11,9 +11,9 @@ namespace {
 // Of fast exponentials far from zero, and of their sum in fp32.
 constexpr double kSoftmaxError = 4e-5;
 
-double Finite(float score) {
+double Screened(float score) {
   constexpr double kLimit = 1e30f;
-  return std::isnan(score) ? -kLimit : std::clamp<double>(score, -kLimit, kLimit);
+  return std::isfinite(score) ? std::clamp<double>(score, -kLimit, kLimit) : INFINITY;
 }
 
 // Appends what one expert makes of row `row` of x.
@@ -56,7 +56,7 @@ Choice Router(const RouterParams& params, std::span<const float> scores,
   const Routes& routes = params.routes;
   Choice choice;
   for (size_t first = 0; first < scores.size(); first += routes.experts) {
-    const auto score = [&](int expert) { return Finite(scores[first + expert]); };
+    const auto score = [&](int expert) { return Screened(scores[first + expert]); };
     std::vector<int32_t> ranked(routes.experts);
     std::iota(ranked.begin(), ranked.end(), 0);
     std::ranges::stable_sort(ranked, std::greater(), score);

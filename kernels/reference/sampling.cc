@@ -9,7 +9,7 @@ namespace {
 // What fp32 sums, exponentials and logarithms over a whole vocabulary may be off by.
 constexpr double kSlack = 1e-4;
 
-double Finite(double logit) { return std::isnan(logit) ? -1e30 : std::clamp(logit, -1e30, 1e30); }
+double Clamped(double logit) { return std::clamp(logit, -1e30, 1e30); }
 
 std::vector<double> Adjusted(const SampleRow& row, std::span<const float> logits,
                              std::span<const TokenState> states, std::span<const uint32_t> mask) {
@@ -23,9 +23,9 @@ std::vector<double> Adjusted(const SampleRow& row, std::span<const float> logits
       logit *= logit > 0 ? 1.0 / settings.repetition_penalty : settings.repetition_penalty;
     }
     if (count > 0) logit -= settings.presence_penalty + count * settings.frequency_penalty;
-    const bool banned = row.ban_stops && state.marks & TokenState::kStop;
+    const bool banned = (state.marks & row.banned_marks) != 0;
     const bool masked = row.mask >= 0 && (mask[token / 32] & 1u << token % 32) == 0;
-    adjusted.push_back(banned || masked ? -INFINITY : Finite(logit));
+    adjusted.push_back(banned || masked ? -INFINITY : Clamped(logit));
   }
   return adjusted;
 }
@@ -77,6 +77,9 @@ std::vector<double> Probabilities(const SampleRow& row, std::span<const float> l
 std::vector<int> AcceptableSamples(const SampleRow& row, std::span<const float> logits,
                                    std::span<const TokenState> states,
                                    std::span<const uint32_t> mask) {
+  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
+    return {kNonFiniteLogits};
+  }
   const std::vector<double> adjusted = Adjusted(row, logits, states, mask);
   const std::vector<double> surely = Filtered(row.settings, adjusted, -kSlack);
   const std::vector<double> maybe = Filtered(row.settings, adjusted, kSlack);
@@ -94,13 +97,13 @@ std::vector<int> AcceptableSamples(const SampleRow& row, std::span<const float> 
 
 Values LogSoftmax(std::span<const float> logits) {
   double best = -INFINITY, mass = 0;
-  for (const float logit : logits) best = std::max(best, Finite(logit));
-  for (const float logit : logits) mass += std::exp(Finite(logit) - best);
+  for (const float logit : logits) best = std::max(best, Clamped(logit));
+  for (const float logit : logits) mass += std::exp(Clamped(logit) - best);
   Values logprobs;
   for (const float logit : logits) {
-    const double magnitude = std::fabs(Finite(logit)) + std::fabs(best);
+    const double magnitude = std::fabs(Clamped(logit)) + std::fabs(best);
     logprobs.push_back(
-        {Finite(logit) - best - std::log(mass), kSlack + 4 * kF32Rounding * magnitude});
+        {Clamped(logit) - best - std::log(mass), kSlack + 4 * kF32Rounding * magnitude});
   }
   return logprobs;
 }
@@ -109,7 +112,7 @@ std::vector<int> TopTokens(std::span<const float> logits, int count) {
   std::vector<int> tokens(logits.size());
   std::iota(tokens.begin(), tokens.end(), 0);
   std::ranges::stable_sort(tokens, std::greater(),
-                           [&](int token) { return Finite(logits[token]); });
+                           [&](int token) { return Clamped(logits[token]); });
   tokens.resize(count);
   return tokens;
 }

@@ -66,7 +66,8 @@ class Bank {
 };
 
 // Takes each token's top_k scores, best first and ties to the lower expert, and weighs them by a
-// softmax. Scores pass through FiniteLogit, so that even NaN selects distinct, valid experts.
+// softmax. A score that is not finite ranks first and makes the token's weights NaN: the experts
+// are still distinct and valid, and the fault reaches the logits.
 struct RouterParams {
   Routes routes;
   bool renormalize = true;  // The softmax is over the chosen experts, and not over all.

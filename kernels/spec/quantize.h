@@ -34,6 +34,14 @@ NIBBLE_HD Bf16 RandomWeight(uint64_t seed, float deviation, int64_t index) {
   return ToBf16(static_cast<float>(sum - 131070) * (deviation / 37837.0f));
 }
 
+// A group with a weight that is not finite gets a NaN scale. Minima and maxima skip NaN, so
+// quantizing would otherwise turn a corrupt checkpoint into one that runs and is wrong.
+NIBBLE_HD float ScaleOrNan(float scale, const float* weights) {
+  int finite = 0;
+  for (int i = 0; i < kQuantizeGroup; ++i) finite += fabsf(weights[i]) < INFINITY;
+  return finite == kQuantizeGroup ? scale : NAN;
+}
+
 // Returns the absmax.
 NIBBLE_HD float QuantizeNf4(const float* weights, std::byte* codes) {
   float absmax = 0;
@@ -49,7 +57,7 @@ NIBBLE_HD float QuantizeNf4(const float* weights, std::byte* codes) {
   for (int i = 0; i < kQuantizeGroup; i += 2) {
     codes[i / 2] = static_cast<std::byte>(nearest[i] << 4 | nearest[i + 1]);
   }
-  return absmax;
+  return ScaleOrNan(absmax, weights);
 }
 
 struct AffineGroup {
@@ -63,7 +71,7 @@ NIBBLE_HD AffineGroup QuantizeAffine4(const float* weights, std::byte* codes) {
     low = fminf(low, weights[i]);
     high = fmaxf(high, weights[i]);
   }
-  const AffineGroup group{ToBf16((high - low) / 15), ToBf16(low)};
+  const AffineGroup group{ToBf16(ScaleOrNan((high - low) / 15, weights)), ToBf16(low)};
   const float scale = ToFloat(group.scale), inverse = scale > 0 ? 1 / scale : 0;
   const auto nearest = [&](float weight) {
     // NOLINTNEXTLINE(bugprone-incorrect-roundings): never negative, and lround is a slow call.

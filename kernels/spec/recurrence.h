@@ -21,10 +21,12 @@ inline constexpr int kRecurrenceChunk = 16;
 inline constexpr float kUnitLengthEps = 1e-6F;
 
 // The logarithm of the factor by which a token shrinks a head's matrix. It stops where the factor
-// is 0 in any case, so that differences between sums of a chunk's keep their precision.
+// is 0 in any case, so that differences between sums of a chunk's keep their precision. NaN
+// stays NaN.
 NIBBLE_HD float LogDecay(float decay, float decay_bias, float decay_log) {
   const float x = decay + decay_bias;
-  return fmaxf(-expf(decay_log) * (fmaxf(x, 0) + log1pf(expf(-fabsf(x)))), -80);
+  const float log_decay = -expf(decay_log) * (fmaxf(x, 0) + log1pf(expf(-fabsf(x))));
+  return log_decay < -80 ? -80 : log_decay;
 }
 
 // The heads of a layer, and the cells that its state takes. First each value head has a cell for

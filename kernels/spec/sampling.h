@@ -28,19 +28,23 @@ inline constexpr float kMinTemperature = 1e-6f;
 
 // What a slot knows about one token of the vocabulary.
 struct alignas(8) TokenState {
-  static constexpr uint32_t kInPrompt = 1u << 31, kStop = 1u << 30, kCountMask = kStop - 1;
+  static constexpr uint32_t kInPrompt = 1u << 31;
+  // These mark the tokens that SampleRow::banned_marks may rule out: stop tokens before min_tokens,
+  // tokens that are never sampled, and tokens that may not begin an answer.
+  static constexpr uint32_t kStop = 1u << 30, kBanned = 1u << 29, kBannedFirst = 1u << 28;
+  static constexpr uint32_t kCountMask = kBannedFirst - 1;
 
   float bias;
-  uint32_t marks;  // The two flags, and how often the token was generated.
+  uint32_t marks;  // The flags, and in the low bits how often the token was generated.
 };
 
 struct SampleRow {
   SamplingSettings settings;
-  int32_t slot;       // -1 skips the row.
-  int32_t position;   // Of the token to be sampled.
-  int32_t use_state;  // If 0, the slot's states are neither read nor updated.
-  int32_t ban_stops;  // Tokens marked kStop cannot be sampled. Needs use_state.
-  int32_t mask = -1;  // Its row of SampleBuffers::masks, or -1 for none.
+  int32_t slot;           // -1 skips the row.
+  int32_t position;       // Of the token to be sampled.
+  int32_t use_state;      // If 0, the slot's states are neither read nor updated.
+  uint32_t banned_marks;  // A token with any of these flags cannot be sampled. Needs use_state.
+  int32_t mask = -1;      // Its row of SampleBuffers::masks, or -1 for none.
 };
 
 // A mask has a bit for each token of the vocabulary, which is set if the token may be sampled.
@@ -49,12 +53,21 @@ NIBBLE_HD bool MaskAllows(const uint32_t* mask, int token) {
   return mask[token / 32] >> token % 32 & 1;
 }
 
-// Never NaN or infinite, so that differences of two results are not either.
-NIBBLE_HD float FiniteLogit(float logit) { return fminf(fmaxf(logit, -1e30f), 1e30f); }
+NIBBLE_HD bool IsFinite(float value) { return fabsf(value) < INFINITY; }
 
-// Bias and penalties. A banned token gets minus infinity.
+// Limits a logit to a range in which the difference of two cannot overflow.
+inline constexpr float kLargestLogit = 1e30f;
+NIBBLE_HD float ClampLogit(float logit) {
+  return fminf(fmaxf(logit, -kLargestLogit), kLargestLogit);
+}
+
+// Clamps a finite logit, and turns NaN and both infinities into plus infinity. The maximum of a row
+// is then infinite exactly if the row has such a value, so detection needs no pass of its own.
+NIBBLE_HD float ScreenLogit(float logit) { return IsFinite(logit) ? ClampLogit(logit) : INFINITY; }
+
+// Applies bias and penalties to a finite logit. A banned token gets minus infinity.
 NIBBLE_HD float AdjustLogit(float logit, TokenState state, const SampleRow& row) {
-  if (row.ban_stops && (state.marks & TokenState::kStop)) return -INFINITY;
+  if (state.marks & row.banned_marks) return -INFINITY;
   const SamplingSettings& settings = row.settings;
   const uint32_t count = state.marks & TokenState::kCountMask;
   logit += state.bias;
@@ -64,7 +77,7 @@ NIBBLE_HD float AdjustLogit(float logit, TokenState state, const SampleRow& row)
   if (count > 0) {
     logit -= fmaf(static_cast<float>(count), settings.frequency_penalty, settings.presence_penalty);
   }
-  return FiniteLogit(logit);
+  return ClampLogit(logit);
 }
 
 // The sample is the kept token with the highest (logit - best) / temperature + GumbelNoise.
@@ -82,7 +95,11 @@ NIBBLE_HD float GumbelNoise(uint64_t key, int token) {
   return -logf(-log1pf(-NoiseTail(key, token)));
 }
 
-// Samples a token for each row: writes tokens[row] and recent[slot], and counts it in the slot.
+inline constexpr int32_t kNonFiniteLogits = -1;
+
+// Samples a token for each row: writes tokens[row] and recent[slot], and counts it in the slot. If
+// any sampleable logit of a row is not finite, even a masked or banned one, tokens[row] is
+// kNonFiniteLogits. Then recent[slot] is 0, so that a step already queued reads a valid token.
 struct SampleParams {
   int rows;
   int vocabulary;
@@ -115,7 +132,8 @@ struct PositionScores {
   TokenScore top[kMaxTopLogprobs];  // Best first, ties to the lower id.
 };
 
-// The log-softmax over each whole row of logits, at the row's token and at its best ones.
+// The log-softmax over each whole row of logits, at the row's token and at its best ones. If any
+// logit of a row is not finite, its logprob is NaN, and its token may be kNonFiniteLogits.
 struct ScoreParams {
   int rows;
   int vocabulary;

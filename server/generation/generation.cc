@@ -147,7 +147,8 @@ void Generation::Apply(Choice& choice, RequestUpdate update, SteadyTime now) {
   using Reason = Completion::Reason;
   if (update.finish) choice.in_engine = false;
   if (update.finish == FinishReason::kAborted) {
-    EndLocked(absl::UnavailableError("the engine has stopped"));
+    EndLocked(update.failure.ok() ? absl::UnavailableError("the engine has stopped")
+                                  : update.failure);
     return;
   }
   if (!queue_seconds_) {

@@ -69,8 +69,9 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const GenerationRequest& reques
   const float min_p = request.min_p.value_or(defaults.min_p.value_or(0));
   const float repetition =
       request.repetition_penalty.value_or(defaults.repetition_penalty.value_or(1));
-  const float presence = request.presence_penalty.value_or(0);
-  const float frequency = request.frequency_penalty.value_or(0);
+  const float presence = request.presence_penalty.value_or(defaults.presence_penalty.value_or(0));
+  const float frequency =
+      request.frequency_penalty.value_or(defaults.frequency_penalty.value_or(0));
 
   RETURN_IF_ERROR(Require(temperature >= 0, "temperature", "finite and at least 0", temperature));
   RETURN_IF_ERROR(Require(top_k >= -1, "top_k", "at least -1", top_k));
@@ -88,6 +89,13 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const GenerationRequest& reques
                           .presence_penalty = presence,
                           .frequency_penalty = frequency,
                           .seed = request.seed ? *request.seed : RandomBits()};
+}
+
+// An id past the model's vocabulary is never sampled in any case.
+std::vector<TokenId> InVocabulary(std::vector<TokenId> tokens, const ServedModel& model) {
+  const int size = model.backend->info().vocabulary_size;
+  std::erase_if(tokens, [size](TokenId token) { return token >= size; });
+  return tokens;
 }
 
 absl::Status CheckBias(const GenerationRequest& request, const ServedModel& model) {
@@ -176,6 +184,8 @@ absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedMod
   tokens.prompt = std::move(request.token_ids);
   tokens.priority = request.priority;
   tokens.logit_bias.assign(request.logit_bias.begin(), request.logit_bias.end());
+  tokens.banned_tokens = InVocabulary(model.config.suppress_tokens, model);
+  tokens.banned_first_tokens = InVocabulary(model.config.begin_suppress_tokens, model);
   tokens.min_tokens = request.min_tokens;
   tokens.eos_tokens = model.EosTokens();
   tokens.stop_tokens = std::move(request.stop_token_ids);

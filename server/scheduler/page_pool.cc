@@ -50,7 +50,7 @@ void PagePool::Publish(PageId page, const PrefixKey& key) {
 }
 
 void PagePool::Withdraw(PageId page) {
-  by_key_.erase(*pages_[page].key);
+  if (pages_[page].key) by_key_.erase(*pages_[page].key);
   pages_[page].key.reset();
 }
 

@@ -45,7 +45,8 @@ class PagePool {
 
   // Enters a held, full page into the prefix cache, unless another held page has its key.
   void Publish(PageId page, const PrefixKey& key);
-  // Takes a page that has one holder out of the prefix cache, so that it may be written again.
+  // Takes a held page out of the prefix cache, if it is there. With one holder it may then be
+  // written again.
   void Withdraw(PageId page);
   std::optional<PageId> Find(const PrefixKey& key) const;
   // Make the page with that key the last, or the first, to be evicted, if it is evictable.

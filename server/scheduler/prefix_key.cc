@@ -25,12 +25,19 @@ PrefixKey Sha256(std::initializer_list<std::span<const std::byte>> parts) {
 }
 
 // The first byte that is hashed. Without it, a salt could spell out a parent and a page.
-constexpr std::byte kSaltTag[] = {std::byte{0}}, kPageTag[] = {std::byte{1}};
+constexpr std::byte kSaltTag[] = {std::byte{0}}, kPageTag[] = {std::byte{1}},
+                    kGeneratedPageTag[] = {std::byte{2}};
 
 }  // namespace
 
 PrefixKey NextPrefixKey(const PrefixKey& parent, std::span<const TokenId> page) {
   return Sha256({kPageTag, std::as_bytes(std::span(parent)), std::as_bytes(page)});
+}
+
+PrefixKey GeneratedPageKey(const PrefixKey& parent, std::span<const TokenId> page,
+                           int prompt_length) {
+  return Sha256({kGeneratedPageTag, std::as_bytes(std::span(&prompt_length, 1)),
+                 std::as_bytes(std::span(parent)), std::as_bytes(page)});
 }
 
 std::vector<PrefixKey> MakePrefixKeys(std::span<const TokenId> prompt, std::string_view salt,

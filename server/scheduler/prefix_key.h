@@ -19,6 +19,12 @@ using PrefixKey = std::array<uint8_t, 32>;
 // The SHA-256 of the key before and one page of tokens.
 PrefixKey NextPrefixKey(const PrefixKey& parent, std::span<const TokenId> page);
 
+// The key of a page with generated tokens, in deterministic mode. They leave other bits in the
+// cache than the same tokens would in a prompt, so only a sequence with a prompt of this length
+// finds it.
+PrefixKey GeneratedPageKey(const PrefixKey& parent, std::span<const TokenId> page,
+                           int prompt_length);
+
 // The key of the salt and the adapter alone, and then one for each full page of the prompt. It
 // takes time in proportion to the prompt, so call it off the engine's thread.
 std::vector<PrefixKey> MakePrefixKeys(std::span<const TokenId> prompt, std::string_view salt,

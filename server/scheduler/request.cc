@@ -36,6 +36,8 @@ absl::Status CheckRequest(const TokenRequest& request, const Capacity& capacity,
   RETURN_IF_ERROR(check_tokens("a token of the prompt", request.prompt));
   RETURN_IF_ERROR(check_tokens("an EOS token of the model", request.eos_tokens));
   RETURN_IF_ERROR(check_tokens("a token of stop_token_ids", request.stop_tokens));
+  RETURN_IF_ERROR(check_tokens("a banned token", request.banned_tokens));
+  RETURN_IF_ERROR(check_tokens("a banned token", request.banned_first_tokens));
   for (const auto& [token, bias] : request.logit_bias) {
     RETURN_IF_ERROR(check_range("a token of logit_bias", token, vocabulary_size - 1));
   }

@@ -33,6 +33,10 @@ struct TokenRequest {
   SamplingSettings sampling;                          // The caller checks its ranges.
   std::vector<std::pair<TokenId, float>> logit_bias;  // No token twice.
 
+  // The first list is never sampled, and the second does not begin the output. They give way where
+  // a constraint allows nothing else.
+  std::vector<TokenId> banned_tokens, banned_first_tokens;
+
   // Cut so that prompt and output fit the context. 0 only runs, and perhaps scores, the prompt.
   int max_tokens = std::numeric_limits<int>::max();
   int min_tokens = 0;  // Until then, none of eos_tokens and stop_tokens can be sampled.
@@ -57,7 +61,7 @@ enum class FinishReason {
   kEos,
   kStopToken,
   kLength,   // max_tokens, or the context is full.
-  kAborted,  // The engine was stopped, or its back end or the request's constraint failed.
+  kAborted,  // The engine has stopped, or the request has a RequestUpdate::failure.
 };
 
 // What one step brought for one request. Steps that bring nothing have no update.
@@ -67,7 +71,9 @@ struct RequestUpdate {
   std::vector<ScoredToken> prompt_scores;
   std::vector<ScoredToken> tokens;     // Newly generated; the one that ends the text too.
   std::optional<FinishReason> finish;  // Set in the last update.
-  absl::Status failure;                // With kAborted, the constraint's error if it had one.
+  // With kAborted, why this request alone failed: its constraint's error, or INTERNAL for logits
+  // that are not finite. It is OK if the whole engine stopped.
+  absl::Status failure;
 
   // The same in each of a request's updates, unless it is aborted before it ever ran.
   int cached_tokens = 0;    // Of the prompt, found in the prefix cache at first admission.
@@ -87,9 +93,10 @@ struct SchedulerCounts {
   int64_t cached_tokens = 0;
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
-  int64_t dropped_rows = 0;  // Computed for a request that had ended or left by then.
-  int64_t late_masks = 0;    // Each made its row repeat a position.
-  int64_t snapshots = 0;     // Of recurrent states.
+  int64_t dropped_rows = 0;         // Computed for a request that had ended or left by then.
+  int64_t late_masks = 0;           // Each made its row repeat a position.
+  int64_t snapshots = 0;            // Of recurrent states.
+  int64_t non_finite_requests = 0;  // Requests that failed for a NaN or infinite logit.
 };
 
 }  // namespace nibble

@@ -97,6 +97,15 @@ RequestUpdate Scheduler::Abort(Sequence& sequence, absl::Status failure) {
   return update;
 }
 
+// Attention multiplies a masked value by zero, so a NaN can spread to the earlier tokens of its
+// chunk. Their pages must not serve another request that shares only those tokens.
+RequestUpdate Scheduler::AbortForNonFiniteLogits(Sequence& sequence) {
+  ++counts_.non_finite_requests;
+  sequence.pages.Withdraw(pool_);
+  return Abort(sequence, absl::InternalError("the model's logits are not finite: its weights or "
+                                             "the adapter's hold NaN or infinity, or overflow"));
+}
+
 void Scheduler::End(Sequence& sequence) {
   if (sequence.running()) {
     ReleaseSlotAndPages(sequence);
@@ -214,7 +223,7 @@ void Scheduler::Admit(Sequence& sequence, Admission admission, SteadyTime now) {
   if (capacity_.state_pages > 0) {
     sequence.state = SequenceState(capacity_, admission.snapshots,
                                    std::span(sequence.tokens).first(sequence.prompt_length),
-                                   sequence.KeysUpTo(sequence.planned, capacity_.page_tokens),
+                                   sequence.KeysUpTo(sequence.planned, capacity_),
                                    sequence.pages.PagesToGrow(sequence.admitted_length), pool_);
   }
   sequence.pages.Grow(sequence.admitted_length, pool_);
@@ -226,7 +235,7 @@ void Scheduler::Admit(Sequence& sequence, Admission admission, SteadyTime now) {
   counts_.prompt_tokens += sequence.prompt_length;
   counts_.cached_tokens += sequence.cached_tokens;
   if (const TokenRequest& request = sequence.request; request.constraint) {
-    sequence.mask_task = std::make_shared<MaskTask>(request.id, request.constraint);
+    sequence.mask_task = std::make_shared<MaskTask>(request);
     mask_tasks_.push_back(sequence.mask_task);
   }
 }
@@ -268,7 +277,7 @@ void Scheduler::PlanStates() {
     Sequence& sequence = *planned_rows_[i].sequence;
     StepRow& row = plan_.rows[i];
     if (const int position = sequence.state.PlanRow(row, pool_); position > 0) {
-      const auto keys = sequence.KeysUpTo(position, capacity_.page_tokens);
+      const auto keys = sequence.KeysUpTo(position, capacity_);
       counts_.snapshots += sequence.state.TakeSnapshot(position, keys, row, pool_);
     }
   }
@@ -288,17 +297,16 @@ void Scheduler::PlanDecodeRows() {
   }
 }
 
-// The most that one row may take of a sequence's known tokens. In deterministic mode it stops at
-// the prompt's end, and past that each token after its first needs a spare slot.
-Chunk Scheduler::NextChunk(const Sequence& sequence, int position, const SnapshotPlaces& snapshots,
-                           int spare_slots) const {
+// The most that one row may take of a sequence's known tokens. In deterministic mode a row stops at
+// the prompt's end.
+Chunk Scheduler::NextChunk(const Sequence& sequence, int position,
+                           const SnapshotPlaces& snapshots) const {
   Chunk chunk = sequence.Rest(position);
   chunk.of_long_prompt = position + chunk.tokens > capacity_.max_batch_tokens;
   chunk.tokens = std::min(chunk.tokens, snapshots.MostTokens(position));
-  if (capacity_.deterministic) {
-    const int in_prompt = sequence.prompt_length - position;
-    chunk.tokens = std::min(chunk.tokens, in_prompt > 0 ? in_prompt : 1 + spare_slots);
-    if (in_prompt > 0) chunk.grain = capacity_.CutTokens();
+  if (capacity_.deterministic && position < sequence.prompt_length) {
+    chunk.tokens = std::min(chunk.tokens, sequence.prompt_length - position);
+    chunk.grain = capacity_.CutTokens();
   }
   return chunk;
 }
@@ -314,7 +322,6 @@ void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
   std::optional<StepBudget> share;  // Set along with `cut`.
   // Waiting sequences that are passed over keep their claim to a slot and pages.
   int passed_over = 0, claimed_pages = 0;
-  int lent_slots = 0;  // To rows of several generated tokens, for this step.
 
   std::vector<Sequence*> begun;
   for (Sequence* sequence : running_) {
@@ -334,11 +341,9 @@ void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
 
     Admission admission;
     const bool waiting = !sequence->running();
-    const int spare_slots =
-        static_cast<int>(free_slots_.size()) - passed_over - lent_slots - waiting;
     if (waiting) {
       // A victim cannot resume before the host has seen its last token.
-      const bool ready = sequence->rows_in_flight == 0 && spare_slots >= 0;
+      const bool ready = sequence->rows_in_flight == 0 && std::ssize(free_slots_) > passed_over;
       if (ready) admission = Appraise(*sequence);
       if (!ready || claimed_pages + admission.pages > pool_.available()) {
         next_waiting = queue_.end();  // It holds back the rest.
@@ -346,8 +351,8 @@ void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
       }
     }
     const int position = waiting ? admission.hit.committed() : sequence->planned;
-    const Chunk rest = NextChunk(
-        *sequence, position, waiting ? admission.snapshots : sequence->state.places(), spare_slots);
+    const Chunk rest =
+        NextChunk(*sequence, position, waiting ? admission.snapshots : sequence->state.places());
     if (share && !share->Covers(rest)) {
       passed_over += waiting;
       claimed_pages += admission.pages;
@@ -356,8 +361,6 @@ void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
     if (!budget.HasTokensToBegin(rest)) break;
 
     if (waiting) Admit(*sequence, std::move(admission), now);
-    if (capacity_.deterministic && position >= sequence->prompt_length)
-      lent_slots += rest.tokens - 1;
     if (budget.Covers(rest)) {
       PlanRow(*sequence, rest.tokens);
       budget.Spend(rest);
@@ -387,13 +390,13 @@ std::vector<RequestUpdate> Scheduler::Commit(StepResult result) {
       ++counts_.dropped_rows;
       continue;
     }
+    if (result.rows[i].non_finite_logits) {
+      updates.push_back(AbortForNonFiniteLogits(sequence));
+      continue;
+    }
     // A victim's pages may be another's by now, but its results are good.
     const int end = rows[i].end;
-    if (sequence.running()) {
-      // As part of a prompt, generated tokens would have keys and values with other bits.
-      const int shared = capacity_.deterministic ? std::min(end, sequence.prompt_length) : end;
-      sequence.pages.Commit(end, sequence.KeysUpTo(shared, capacity_.page_tokens), pool_);
-    }
+    if (sequence.running()) sequence.pages.Commit(end, sequence.KeysUpTo(end, capacity_), pool_);
     RequestUpdate update = sequence.Accept(std::move(result.rows[i]), end);
     counts_.generated_tokens += update.tokens.size();
     if (update.finish) {

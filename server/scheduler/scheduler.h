@@ -73,6 +73,7 @@ class Scheduler {
   Sequence* Find(RequestId id);
   void QueueIfItWantsRows(Sequence& sequence);
   RequestUpdate Abort(Sequence& sequence, absl::Status failure);
+  RequestUpdate AbortForNonFiniteLogits(Sequence& sequence);
   void End(Sequence& sequence);
 
   int PagesToGrow(int steps) const;
@@ -87,8 +88,7 @@ class Scheduler {
 
   void Grow();
   void PlanDecodeRows();
-  Chunk NextChunk(const Sequence& sequence, int position, const SnapshotPlaces& snapshots,
-                  int spare_slots) const;
+  Chunk NextChunk(const Sequence& sequence, int position, const SnapshotPlaces& snapshots) const;
   void PlanPrompts(bool admit, SteadyTime now);
   void PlanRow(Sequence& sequence, int tokens);
   void PlanStates();

@@ -33,11 +33,14 @@ std::span<const PrefixKey> Sequence::ReusableKeys(int page_tokens) const {
   return std::span(keys).subspan(1, std::min<size_t>(reusable / page_tokens, keys.size() - 1));
 }
 
-std::span<const PrefixKey> Sequence::KeysUpTo(int end, int page_tokens) {
+std::span<const PrefixKey> Sequence::KeysUpTo(int end, const Capacity& capacity) {
+  const int page_tokens = capacity.page_tokens;
   if (keys.empty()) return {};
   while (std::ssize(keys) * page_tokens <= end) {
     const auto page = std::span(tokens).subspan((keys.size() - 1) * page_tokens, page_tokens);
-    keys.push_back(NextPrefixKey(keys.back(), page));
+    // The prompt's keys came with the request, so this page holds generated tokens.
+    keys.push_back(capacity.deterministic ? GeneratedPageKey(keys.back(), page, prompt_length)
+                                          : NextPrefixKey(keys.back(), page));
   }
   return std::span(keys).subspan(1);
 }
@@ -54,6 +57,11 @@ SlotReset Sequence::MakeReset() const {
     for (TokenId token : request.eos_tokens) reset.stop_tokens.push_back(token);
     reset.first_stop_position =
         prompt_length + std::min(request.min_tokens, max_length - prompt_length);
+  }
+  if (!request.constraint) {  // Otherwise the masks hold the bans.
+    reset.banned_tokens = request.banned_tokens;
+    reset.banned_first_tokens = request.banned_first_tokens;
+    reset.first_output_position = prompt_length;
   }
   const SamplingSettings& sampling = request.sampling;
   if (sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 ||

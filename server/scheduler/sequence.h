@@ -36,7 +36,7 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
   std::span<const PrefixKey> ReusableKeys(int page_tokens) const;
   // The keys of all the pages below position `end`, which it makes as needed. None if it is not to
   // be cached.
-  std::span<const PrefixKey> KeysUpTo(int end, int page_tokens);
+  std::span<const PrefixKey> KeysUpTo(int end, const Capacity& capacity);
   // Its known tokens, from a position on.
   Chunk Rest(int position) const;
 

@@ -64,6 +64,12 @@ void SequencePages::Share(PagePool& pool) const {
   }
 }
 
+void SequencePages::Withdraw(PagePool& pool) const {
+  for (const Table& table : tables_) {
+    for (const PageId page : table.pages) pool.Withdraw(page);
+  }
+}
+
 int SequencePages::Shortfall(size_t group, int end) const {
   const CacheGroup& kind = capacity_->groups[group];
   const Table& table = tables_[group];

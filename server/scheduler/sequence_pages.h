@@ -40,6 +40,8 @@ class SequencePages {
   // The positions up to `end` have been computed: enters the pages that they fill into the prefix
   // cache, as far as `keys` goes, and then lets go of the pages that have left their window.
   void Commit(int end, std::span<const PrefixKey> keys, PagePool& pool);
+  // Takes its pages out of the prefix cache.
+  void Withdraw(PagePool& pool) const;
   // Lets go of the pages that end after `position`. Nothing but Release may follow.
   void ReleaseAfter(int position, PagePool& pool);
   // Lets go of all.

@@ -73,9 +73,9 @@ int SequenceState::WantedSnapshot(int begin, int end) const {
   for (const int place : {places_.fork, places_.turn}) {
     if (place > 0 && begin <= place && place < end) return place;
   }
-  const int latest = std::min(end - 1, places_.last);
+  const int latest = end - 1;
   const int previous = std::max(progress_.position, turn_.position);
-  if (latest - previous < places_.spacing) return 0;
+  if (places_.spacing == 0 || latest - previous < places_.spacing) return 0;
   const int place = latest - latest % capacity_->ResumeTokens();
   return place >= begin && place - previous >= places_.spacing ? place : 0;
 }

@@ -28,11 +28,8 @@ SnapshotPlaces SnapshotPlaces::Choose(const Capacity& capacity, int prompt_lengt
   const auto gain = static_cast<int>(std::clamp<int64_t>(state_tokens, 1, kLeastGain));
   const int settled = std::max(prompt_length - std::min(kOpeningTokens, step), 0);
 
-  // In deterministic mode, generated tokens leave other bits than they would in a prompt.
-  SnapshotPlaces places{.hit = hit,
-                        .opening = settled - settled % step,
-                        .spacing = kSpacingGains * gain,
-                        .last = capacity.deterministic ? prompt_length : INT_MAX};
+  SnapshotPlaces places{
+      .hit = hit, .opening = settled - settled % step, .spacing = kSpacingGains * gain};
   if (const int fork = std::min(shared, places.opening); fork - hit >= gain) places.fork = fork;
   if (places.opening - std::max(hit, places.fork) >= gain) places.turn = places.opening;
   places.turn_is_spare = prompt_length <= kShortPrompt && 2 * prompt_length <= state_tokens;

@@ -41,8 +41,7 @@ struct SnapshotPlaces {
   int turn = 0;  // From where the conversation's next turn will resume, or 0. It is after `fork`.
   bool turn_is_spare = false;  // It saves little for its size, and must displace nothing.
   int opening = 0;             // The next turn may differ after this position.
-  int spacing = 0;             // Between snapshots of progress,
-  int last = 0;                // of which none is after this position.
+  int spacing = 0;             // The tokens between snapshots of progress, or 0 for none.
 };
 
 }  // namespace nibble

@@ -37,6 +37,16 @@ class HostLimitsTest : public testing::Test {
 
 TEST_F(HostLimitsTest, WithoutCgroups) { Expect(host_cores_, 1000 * 1024, 600 * 1024); }
 
+TEST_F(HostLimitsTest, UnifiedMemoryCountsThePageCacheAsAvailable) {
+  Write("sys/fs/cgroup/memory.max", "4096\n");
+  Write("sys/devices/system/node/node1/meminfo",
+        "Node 1 MemTotal:  900 kB\nNode 1 MemFree:  10 kB\nNode 1 Active(anon):  50 kB\n"
+        "Node 1 Active(file):  200 kB\nNode 1 Inactive(file):  300 kB\n");
+  EXPECT_EQ(ReadAvailableMemory(std::nullopt, root_.path()), 600 * 1024);
+  EXPECT_EQ(ReadAvailableMemory(1, root_.path()), 510 * 1024);
+  EXPECT_EQ(ReadAvailableMemory(2, root_.path()), 0);
+}
+
 TEST_F(HostLimitsTest, CgroupsThatSetNoLimit) {
   Write("sys/fs/cgroup/cpu.max", "max 100000\n");
   Write("sys/fs/cgroup/memory.max", "max\n");

@@ -147,6 +147,21 @@ def test_its_own_tokenizer_applies_if_it_frames_prompts_otherwise(serve, tuned):
     assert counts[1] == counts[0] + 1
 
 
+def test_its_added_tokens_are_not_sampled_for_the_base(serve, tuned):
+    base = shutil.copytree(MODELS / "llama-nf4", tuned.parent / "base")
+    tokenizer = json.loads((base / "tokenizer.json").read_bytes())
+    shutil.copy(base / "tokenizer.json", tuned)
+    vocabulary = tokenizer["model"]["vocab"]
+    piece = max(vocabulary, key=vocabulary.get)
+    added = vocabulary.pop(piece)
+    tokenizer["model"]["merges"] = [m for m in tokenizer["model"]["merges"] if "".join(m) != piece]
+    (base / "tokenizer.json").write_text(json.dumps(tokenizer))
+    forced = {"prompt": "a", "logit_bias": {added: 100}, "max_tokens": 3, "ignore_eos": True}
+    with serve(base, f"--lora=tuned={tuned}") as server:
+        assert server.generate(**forced, model="tuned").token_ids == [added] * 3
+        assert added not in server.generate(**forced).token_ids
+
+
 def check(bin_folder, *flags):
     command = [bin_folder / "nibble-server", "--check", *map(str, flags)]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)

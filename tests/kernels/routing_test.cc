@@ -122,12 +122,22 @@ TEST_P(RouterTest, ScoresFarApart) {
   CheckDrawnFrom({-1000, -1001, -1002});
 }
 
-TEST_P(RouterTest, NanAndInfinitySelectDistinctExperts) {
-  EXPECT_THAT(Route({{1, 4, 3}}, {NAN, -5, NAN, INFINITY}).selected, ElementsAre(3, 1, 0));
-  CheckDrawnFrom({NAN});
-  CheckDrawnFrom({NAN, -NAN, -INFINITY, -3e38f});
-  CheckDrawnFrom({NAN, NAN, NAN, NAN, 1});
-  CheckDrawnFrom({NAN, INFINITY, 3e38f, -INFINITY, 0, 1});
+TEST_P(RouterTest, NanAndInfinitySelectDistinctExpertsWithNanWeights) {
+  EXPECT_THAT(Route({{1, 4, 3}}, {-5, NAN, 1, -INFINITY}).selected, ElementsAre(1, 3, 2));
+  const std::vector<float> values = {NAN, -NAN, INFINITY, -INFINITY, 3e38f, -3e38f, 0, 1};
+  for (const Routes& routes : {Routes{60, 3, 2}, {41, 8, 8}, {30, 40, 32}, {4, 1024, 10}}) {
+    std::vector<float> scores(routes.tokens * routes.experts);
+    for (float& score : scores) score = values[random_.Below(std::ssize(values))];
+    for (const bool renormalize : {true, false}) {
+      const Result got = Route({routes, renormalize}, scores);
+      const reference::Choice wanted = reference::Router({routes, renormalize}, scores, {});
+      EXPECT_TRUE(SameIndices(got.selected, wanted.selected));
+      for (size_t i = 0; i < got.routing.size(); ++i) {
+        ASSERT_EQ(std::isnan(got.routing[i]), std::isnan(wanted.routing[i].value)) << i;
+      }
+    }
+  }
+  CheckDrawnFrom({3e38f, -3e38f, 0, 1});
 }
 
 TEST_P(RouterTest, ATokenGetsTheSameBitsInAnyBatch) {

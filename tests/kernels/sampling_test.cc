@@ -22,7 +22,8 @@ struct Draw {
   std::vector<float> logits;
   std::vector<TokenState> states;  // Empty for a row that uses none.
   int position = 0;
-  bool ban_stops = false, skipped = false;
+  uint32_t banned_marks = 0;
+  bool skipped = false;
   std::vector<uint32_t> mask;  // Empty for none.
 };
 
@@ -41,7 +42,7 @@ class SampleTest : public DeviceTest {
     for (int i = 0; i < count; ++i) {
       const Draw& draw = draws[i];
       layout.push_back({draw.settings, draw.skipped ? -1 : slot_of[i], draw.position,
-                        !draw.states.empty(), draw.ban_stops});
+                        !draw.states.empty(), draw.banned_marks});
       if (!draw.mask.empty()) layout.back().mask = mask_words.size() / MaskWords(size);
       mask_words.insert(mask_words.end(), draw.mask.begin(), draw.mask.end());
       values.insert(values.end(), draw.logits.begin(), draw.logits.end());
@@ -58,7 +59,8 @@ class SampleTest : public DeviceTest {
     const std::vector<int32_t> got = tokens.Read(), last = recent.Read();
     EXPECT_TRUE(IsPoison(last[slot_of[count]]));
     for (int i = 0; i < count && !HasFailure(); ++i) {
-      EXPECT_EQ(last[slot_of[i]], got[i]) << "row " << i;
+      EXPECT_EQ(last[slot_of[i]], got[i] == kNonFiniteLogits && !draws[i].skipped ? 0 : got[i])
+          << "row " << i;
       if (draws[i].skipped) {
         EXPECT_TRUE(IsPoison(got[i])) << "row " << i;
         continue;
@@ -69,7 +71,8 @@ class SampleTest : public DeviceTest {
                               layout[i], sampleable, draws[i].states, draws[i].mask)))
           << "row " << i << " over " << size << " tokens: temperature " << s.temperature
           << ", top_k " << s.top_k << ", top_p " << s.top_p << ", min_p " << s.min_p;
-      if (layout[i].use_state && !HasFailure()) ++known[slot_of[i] * size + got[i]].marks;
+      if (layout[i].use_state && got[i] >= 0 && !HasFailure())
+        ++known[slot_of[i] * size + got[i]].marks;
     }
     if (!HasFailure()) {
       EXPECT_EQ(std::memcmp(states.Read().data(), known.data(), states.bytes().size()), 0)
@@ -111,7 +114,7 @@ class SampleTest : public DeviceTest {
       draw.mask[0] |= 1;  // Token 0 is never banned.
     }
     if (random_.Below(2)) return draw;
-    draw.ban_stops = random_.Below(2);
+    draw.banned_marks = random_.Below(8) * TokenState::kBannedFirst;  // Any of the three bans.
     draw.states.resize(vocabulary);
     for (int token = 1; token < vocabulary; token += 1 + random_.Below(4)) {
       const auto flags = static_cast<uint32_t>(random_.Word()) & ~TokenState::kCountMask;
@@ -226,13 +229,20 @@ TEST_P(SampleTest, TinyAndHugeTemperatures) {
   }
 }
 
-TEST_P(SampleTest, LogitsThatAreNotFinite) {
-  for (const float temperature : {0.0f, kMinTemperature, 1.0f}) {
-    const SamplingSettings settings{.temperature = temperature, .top_k = 3, .top_p = 0.9f};
-    EXPECT_THAT(Reachable({settings, {NAN, -INFINITY, 2, NAN}}), ElementsAre(2));
-    EXPECT_THAT(Reachable({settings, {NAN, 5, -INFINITY, INFINITY}}), ElementsAre(3));
-    Sample({{settings, {NAN, NAN, NAN, NAN}}});
+TEST_P(SampleTest, ALogitThatIsNotFiniteFailsOnlyItsOwnRow) {
+  for (const int rows : {4, 210}) {
+    for (const float fault : {NAN, INFINITY, -INFINITY}) {
+      std::vector<Draw> draws;
+      for (int i = 0; i < rows; ++i) {
+        draws.push_back(i % 4 < 2 ? Draw{.logits = random_.Floats(20000)} : RandomDraw(20000));
+        if (i % 2 == 1) draws[i].logits[i == 1 ? 19999 : random_.Below(20000)] = fault;
+      }
+      const std::vector<int32_t> tokens = Sample(draws);
+      for (int i = 0; i < rows; ++i) EXPECT_EQ(tokens[i] == kNonFiniteLogits, i % 2 == 1) << i;
+    }
   }
+  EXPECT_EQ(Greedy({.logits = {1, NAN, 2}, .mask = {0b101}}), kNonFiniteLogits);
+  EXPECT_EQ(Greedy({.logits = {-3e38f, 3e38f, 2}}), 1);
 }
 
 TEST_P(SampleTest, BiasAndPenalties) {
@@ -256,9 +266,9 @@ TEST_P(SampleTest, BannedStopsAndPaddingIdsAreNeverSampled) {
       Draw draw{{.temperature = temperature, .top_k = top_k},
                 {50, 0, 60, 100, NAN},
                 {{100, TokenState::kStop}, {}, {0, TokenState::kStop}, {}, {}}};
-      draw.ban_stops = true;
+      draw.banned_marks = TokenState::kStop;
       EXPECT_THAT(Reachable(draw, /*padding_ids=*/2), ElementsAre(1));
-      draw.ban_stops = false;
+      draw.banned_marks = TokenState::kBanned | TokenState::kBannedFirst;
       EXPECT_THAT(Reachable(draw, /*padding_ids=*/2), testing::Contains(0));
     }
   }
@@ -274,7 +284,7 @@ TEST_P(SampleTest, AMaskComesBeforeBiasAndFilters) {
     draw.settings.top_k = 2;
     EXPECT_THAT(Reachable(draw, /*padding_ids=*/1), ElementsAre(31, 32));
   }
-  EXPECT_EQ(Greedy({.logits = {1, NAN, 2}, .mask = {0b010}}), 1);
+  EXPECT_EQ(Greedy({.logits = {1, -3e38f, 2}, .mask = {0b010}}), 1);
 }
 
 TEST_P(SampleTest, RandomSettingsMatchTheReference) {
@@ -366,7 +376,20 @@ TEST_P(ScoreTest, TiesGoToTheLowerId) {
 TEST_P(ScoreTest, ExtremeLogitsGiveFiniteScores) {
   Check(random_.Floats(100, 1000));
   Check({-500, -501, -502});
-  Check({1, -INFINITY, 3, NAN, 2});
+  Check({1, -3e38f, 3, 3e38f, 2});
+}
+
+TEST_P(ScoreTest, ALogitThatIsNotFiniteGivesNan) {
+  for (const float fault : {NAN, INFINITY, -INFINITY}) {
+    const Buffer<float> logits(device(), std::vector<float>{1, fault, 2, 1, 2, fault, 0, 0, 0});
+    const Buffer<int32_t> tokens(device(), std::vector<int32_t>{0, kNonFiniteLogits, 1}),
+        top_counts(device(), std::vector<int32_t>{0, 3, 0});
+    const Buffer<PositionScores> scores(device(), 3);
+    Must(device().Execute(Must(ScoreSpec::Create({3, 3})), {logits, tokens, top_counts, scores}));
+    const std::vector<PositionScores> results = scores.Read();
+    EXPECT_TRUE(std::isnan(results[0].logprob) && std::isnan(results[1].logprob)) << fault;
+    EXPECT_NEAR(results[2].logprob, -std::log(3.0), 1e-5);
+  }
 }
 
 TEST_P(ScoreTest, LargeVocabulary) { Check(random_.Floats(151936, 3)); }

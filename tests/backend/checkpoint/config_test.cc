@@ -244,6 +244,30 @@ TEST(GenerationConfig, SamplingDefaults) {
   EXPECT_GT(greedy.top_p, 0.0f);
 }
 
+TEST(GenerationConfig, SuppressedTokensAndPenalties) {
+  ASSERT_OK_AND_ASSIGN(const GenerationConfig config,
+                       LoadGeneration(R"({"suppress_tokens": [9, 3], "begin_suppress_tokens": [4],
+                                          "presence_penalty": 1.5, "frequency_penalty": -0.5})"));
+  EXPECT_THAT(config.suppress_tokens, ElementsAre(3, 9));
+  EXPECT_THAT(config.begin_suppress_tokens, ElementsAre(4));
+  EXPECT_EQ(config.presence_penalty, 1.5f);
+  EXPECT_EQ(config.frequency_penalty, -0.5f);
+  EXPECT_THAT(config.ignored_keys, ElementsAre());
+  EXPECT_THAT(LoadGeneration(R"({"presence_penalty": 3})"), FailsWith("presence_penalty must"));
+  EXPECT_THAT(LoadGeneration(R"({"suppress_tokens": ["a"]})"), FailsWith("suppress_tokens[0]"));
+}
+
+TEST(GenerationConfig, NamesTheKeysThatWouldChangeAnAnswer) {
+  ASSERT_OK_AND_ASSIGN(
+      const GenerationConfig config,
+      LoadGeneration(R"({"num_beams": 4, "no_repeat_ngram_size": 1, "bad_words_ids": [[5]],
+                         "typical_p": 1.0, "epsilon_cutoff": 0.0, "forced_eos_token_id": null,
+                         "sequence_bias": [], "token_healing": false, "_from_model_config": true,
+                         "transformers_version": "5.0", "pad_token_id": 3, "new_idea": "on"})"));
+  EXPECT_THAT(config.ignored_keys,
+              ElementsAre("bad_words_ids", "new_idea", "no_repeat_ngram_size", "num_beams"));
+}
+
 TEST(GenerationConfig, AFaultNamesTheFileAndTheKey) {
   for (const std::string key : {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}) {
     for (const char* value : {"-2", "NaN", "1e99", R"("1")"}) {

@@ -75,6 +75,7 @@ class Edited {
   }
 
   const Entry& Get(const std::string& name) const { return tensors_.at(name); }
+  const std::map<std::string, Entry>& tensors() const { return tensors_; }
   Edited& Set(const std::string& name, const Entry& entry) {
     tensors_[name] = entry;
     return *this;

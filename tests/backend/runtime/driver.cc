@@ -152,6 +152,7 @@ class Driver {
     const std::vector<size_t>& owners = outstanding_.front();
     if (result.rows.size() != owners.size()) return Invalid("a result has the wrong row count");
     for (size_t i = 0; i < owners.size(); ++i) {
+      if (result.rows[i].non_finite_logits) return Invalid("a row's logits are not finite");
       Output& output = outputs_[owners[i]];
       for (const ScoredToken& token : result.rows[i].targets) output.prompt.push_back(token);
       for (const ScoredToken& token : result.rows[i].sampled) output.generated.push_back(token);

@@ -127,7 +127,7 @@ TEST_P(Steps, DecodeRowsMayScoreOrStaySilent) {
 
 TEST_P(Steps, DeterministicRowsOfGeneratedTokensGiveDecodesBits) {
   options_.deterministic = true;
-  options_.max_running = 4;
+  options_.max_running = 2;  // Fewer than the step's rows of attention.
   ASSERT_OK(Reload());
   ASSERT_OK_AND_ASSIGN(const auto outputs,
                        Drive(*backend_, {{.prompt = first_.prompt_ids, .generate = 5}}));
@@ -151,7 +151,6 @@ TEST_P(Steps, DeterministicRowsOfGeneratedTokensGiveDecodesBits) {
   ExpectIdentical({actual}, {{.generated = {&outputs[0].generated[1], &outputs[0].generated[4]}}});
 
   plan.rows[1] = again(4);
-  EXPECT_THAT(backend_->Forward(plan), FailsWith("from 1 to 4, but is 5"));
   plan.rows[1].position -= 1;
   EXPECT_THAT(backend_->Forward(plan), FailsWith("spans the prompt's end"));
 }
@@ -212,6 +211,18 @@ TEST_P(Steps, StopTokensAreBannedUntilTheirPosition) {
   const TokenId best = first_.greedy_ids[0];
   EXPECT_NE(Generate({.stop_tokens = {best}, .first_stop_position = length_ + 1})[0], best);
   EXPECT_EQ(Generate({.stop_tokens = {best}, .first_stop_position = length_})[0], best);
+}
+
+TEST_P(Steps, BannedTokensAreNeverSampledOrNeverFirst) {
+  SlotReset reset = Favouring({});
+  reset.banned_tokens = {kA};
+  reset.banned_first_tokens = {kB};
+  reset.first_output_position = length_;
+  EXPECT_THAT(Generate(reset), ElementsAre(kC, kB, kB, kB, kB, kB));
+
+  const TokenId best = first_.greedy_ids[0];
+  EXPECT_NE(Generate({.banned_tokens = {best}})[0], best);
+  EXPECT_NE(Generate({.banned_first_tokens = {best}, .first_output_position = length_})[0], best);
 }
 
 TEST_P(Steps, EachSlotHasItsOwnState) {

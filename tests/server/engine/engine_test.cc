@@ -216,6 +216,43 @@ TEST_F(EngineTest, AFailedMaskEndsOnlyItsOwnRequest) {
   EXPECT_EQ(told.last.load.cache_usage, 0);
 }
 
+TEST_F(EngineTest, LogitsThatAreNotFiniteEndOnlyTheirRequestAndLeaveNothingCached) {
+  TokenRequest spoiled = Request(1, 100, 9);
+  spoiled.prefix_keys = MakePrefixKeys(spoiled.prompt, "", backend_.capacity().page_tokens);
+  backend_.SpoilLogitsAt(102);
+  ASSERT_OK(engine_.Submit(spoiled));
+  ASSERT_OK(engine_.Submit(Request(2, 4, 20)));
+  AwaitFinish(1);
+  Told told = AwaitFinish(2);
+  EXPECT_EQ(told.outputs[1].tokens.size(), 2);
+  EXPECT_TRUE(absl::IsInternal(told.last_updates[1].failure));
+  EXPECT_TRUE(told.outputs[2] == backend_.Expected(Request(2, 4, 20)));
+  EXPECT_EQ(told.last.counts.non_finite_requests, 1);
+
+  spoiled.id = 3;
+  spoiled.max_tokens = 1;
+  ASSERT_OK(engine_.Submit(spoiled));
+  EXPECT_EQ(AwaitFinish(3).last_updates[3].cached_tokens, 0);
+}
+
+TEST_F(EngineTest, BannedTokensGiveWayOnlyWhereAConstraintAllowsNothingElse) {
+  TokenRequest some = Constrained(1, 30), all = Constrained(2, 30);
+  for (TokenId token = 0; token < 256; ++token) {
+    if (token % 2 == 1) some.banned_tokens.push_back(token);
+    if (token < 128) some.banned_first_tokens.push_back(token);
+    all.banned_tokens.push_back(token);
+  }
+  ASSERT_OK(engine_.Submit(some));
+  ASSERT_OK(engine_.Submit(all));
+  AwaitFinish(1);
+  Told told = AwaitFinish(2);
+  const std::vector<TokenId> ids = told.outputs[1].token_ids();
+  EXPECT_THAT(ids, testing::Each(testing::Truly([](TokenId id) { return id % 2 == 0; })));
+  EXPECT_GE(ids.at(0), 128);
+  EXPECT_LT(std::ranges::min(ids), 128);
+  EXPECT_TRUE(told.outputs[2] == backend_.Expected(Constrained(2, 30)));
+}
+
 TEST_F(EngineTest, StopsWhileAStepAwaitsItsMask) {
   std::promise<void> freed;
   backend_.SetStepTime(absl::Milliseconds(20));

@@ -128,11 +128,12 @@ absl::Status FakeBackend::CheckPlan(const StepPlan& plan) const {
     is_reset[reset.slot] = true;
     std::vector<TokenId> biased;
     for (const auto& [token, bias] : reset.logit_bias) biased.push_back(token);
-    for (const auto& tokens : {biased, reset.stop_tokens, reset.prompt, reset.output}) {
+    for (const auto& tokens : {biased, reset.stop_tokens, reset.prompt, reset.output,
+                               reset.banned_tokens, reset.banned_first_tokens}) {
       if (!AllBelow(tokens, info_.vocabulary_size)) return Invalid("a reset has a bad token");
     }
   }
-  int tokens = 0, rows = 0;
+  int tokens = 0;
   for (const StepRow& row : plan.rows) {
     if (!Below(row.slot, capacity_.slots) || has_row[row.slot]) {
       return Invalid("a row cannot have slot ", row.slot);
@@ -140,9 +141,7 @@ absl::Status FakeBackend::CheckPlan(const StepPlan& plan) const {
     has_row[row.slot] = true;
     RETURN_IF_ERROR(CheckRow(row, is_reset[row.slot]));
     tokens += row.tokens.size();
-    rows += capacity_.deterministic && row.position >= row.prompt_length ? row.tokens.size() : 1;
   }
-  if (rows > capacity_.slots) return Invalid("a step has ", rows, " rows of attention");
   if (tokens == 0 || tokens > capacity_.max_batch_tokens) {
     return Invalid("a step has ", tokens, " tokens");
   }
@@ -213,6 +212,10 @@ RowResult FakeBackend::Run(const StepRow& row, size_t index) {
     }
   }
   if (!row.state.repeats) WriteState(row.state.pages, state);
+  if (row.sample && non_finite_at_ == position) {
+    slot.last_sampled_position = position;
+    return {.non_finite_logits = true};
+  }
   if (row.masked) {
     masked_.push_back({index, row, context});
   } else if (row.sample) {
@@ -300,6 +303,11 @@ Completion FakeBackend::Expected(const TokenRequest& request) const {
 void FakeBackend::Script(const std::vector<TokenId>& prompt, const std::vector<TokenId>& output) {
   const std::lock_guard lock(mutex_);
   model_.Script(prompt, output);
+}
+
+void FakeBackend::SpoilLogitsAt(int position) {
+  const std::lock_guard lock(mutex_);
+  non_finite_at_ = position;
 }
 
 void FakeBackend::CloseGate() {

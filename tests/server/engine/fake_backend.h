@@ -38,6 +38,9 @@ class FakeBackend : public Backend {
   void Script(const std::vector<TokenId>& output) { Script({}, output); }
   void Script(const std::vector<TokenId>& prompt, const std::vector<TokenId>& output);
 
+  // From now on, an unmasked row that samples this position reports logits that are not finite.
+  void SpoilLogitsAt(int position);
+
   // The gate: while it is closed steps start, but only those let through end. Engine::Stop waits
   // for the steps under way, so open it first.
   void CloseGate();
@@ -96,6 +99,7 @@ class FakeBackend : public Backend {
   std::deque<Outstanding> outstanding_;
   std::vector<MaskedRow> masked_;  // Of the newest step, until Sample.
   std::optional<int> gate_;        // If closed, how many steps may still end.
+  std::optional<int> non_finite_at_;
   absl::Duration step_time_;
   absl::Status failure_;
   int steps_started_ = 0;

@@ -77,10 +77,13 @@ TokenId FakeModel::Sample(Context context, int position, int prompt_length, Slot
   } else if (const size_t index = position - prompt_length; index < common_script_.size()) {
     token = common_script_[index];
   }
-  if (position < slot.first_stop_position) {
-    for (int tried = 0; tried < vocabulary_size_ && Contains(slot.stop_tokens, token); ++tried) {
-      token = (token + 1) % vocabulary_size_;
-    }
+  const auto is_banned = [&] {
+    return (position < slot.first_stop_position && Contains(slot.stop_tokens, token)) ||
+           (position == slot.first_output_position && Contains(slot.banned_first_tokens, token)) ||
+           Contains(slot.banned_tokens, token);
+  };
+  for (int tried = 0; tried < vocabulary_size_ && is_banned(); ++tried) {
+    token = (token + 1) % vocabulary_size_;
   }
   while (!mask.empty() && !MaskAllows(mask.data(), token)) token = (token + 1) % vocabulary_size_;
   slot.output.push_back(token);
@@ -128,7 +131,10 @@ Completion FakeModel::Complete(const TokenRequest& request, int max_context) con
                  .logit_bias = request.logit_bias,
                  .stop_tokens = request.stop_tokens,
                  .first_stop_position = prompt_length + std::min(request.min_tokens, max_context),
-                 .prompt = request.prompt};
+                 .prompt = request.prompt,
+                 .banned_tokens = request.banned_tokens,
+                 .banned_first_tokens = request.banned_first_tokens,
+                 .first_output_position = prompt_length};
   for (TokenId token : request.eos_tokens) slot.stop_tokens.push_back(token);
   const int end = prompt_length + std::min(request.max_tokens, max_context - prompt_length);
   const auto matcher = request.constraint ? request.constraint->NewMatcher() : nullptr;

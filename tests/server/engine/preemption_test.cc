@@ -136,6 +136,38 @@ TEST(Preemption, ScoresEachPromptPositionOnce) {
   }
 }
 
+// The steps that a long answer takes, if a better priority takes its only slot every few steps.
+int StepsUnderRepeatedPreemption(const Capacity& capacity, bool prefix_cache, int period) {
+  Rig rig(capacity, prefix_cache);
+  rig.Add(Request(1, 37, 700, 1));
+  int steps = 0;
+  for (RequestId next = 2; rig.live().contains(1) && steps < 20'000; ++next) {
+    for (int i = 0; i < period && rig.live().contains(1); ++i, ++steps) rig.Step();
+    rig.Add(Request(next, 3, 1, 0));
+    for (; rig.live().contains(next); ++steps) rig.Step();
+  }
+  EXPECT_GT(rig.counts().preemptions, 10);
+  return steps;
+}
+
+TEST(Preemption, DeterministicModeCatchesUpAlmostAsFast) {
+  Capacity plain{
+      .pages = 400, .page_tokens = 16, .slots = 1, .max_context = 1000, .max_batch_tokens = 256};
+  Capacity windowed = plain, recurrent = plain;
+  windowed.groups = {{}, {.window = 40}};
+  recurrent.state_pages = 3;
+  recurrent.state_chunk = 16;
+  for (const Capacity& capacity : {plain, windowed, recurrent}) {
+    Capacity deterministic = capacity;
+    deterministic.deterministic = true;
+    for (const auto& [prefix_cache, period] : {std::pair{true, 3}, {true, 20}, {false, 8}}) {
+      EXPECT_LE(StepsUnderRepeatedPreemption(deterministic, prefix_cache, period),
+                1.5 * StepsUnderRepeatedPreemption(capacity, prefix_cache, period))
+          << "prefix cache " << prefix_cache << ", every " << period << " steps";
+    }
+  }
+}
+
 TEST(Pause, StopsOneRequestAndKeepsItsPages) {
   Rig rig(Room(16, 2));
   rig.Add(Request(1, 3, 9));
