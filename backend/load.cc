@@ -10,7 +10,7 @@
 #include "absl/strings/strip.h"
 #include "backend/cpu/load.h"
 #include "backend/cuda/load.h"
-#include "kernels/cuda/open.h"
+#include "kernels/cuda/device/open.h"
 
 namespace nibble {
 namespace {

@@ -2,12 +2,12 @@
 
 #include "backend/checkpoint/quantization_config.h"
 #include "backend/cuda/fused_scratch.h"
-#include "backend/runtime/low_ranks.h"
-#include "backend/runtime/sizing.h"
-#include "backend/runtime/workspace.h"
-#include "kernels/cuda/cache_layout.h"
-#include "kernels/cuda/gpu_limits.h"
-#include "kernels/cuda/packing.h"
+#include "backend/runtime/blocks/low_ranks.h"
+#include "backend/runtime/startup/sizing.h"
+#include "backend/runtime/step/workspace.h"
+#include "kernels/cuda/attention/cache_layout.h"
+#include "kernels/cuda/launch/gpu_limits.h"
+#include "kernels/cuda/weights/packing.h"
 
 namespace nibble {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "backend/runtime/start.h"
+#include "backend/runtime/startup/start.h"
 #include "kernels/cpu/open.h"
 
 namespace nibble {

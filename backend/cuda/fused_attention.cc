@@ -1,8 +1,8 @@
 #include <utility>
 
 #include "backend/cuda/fused_block.h"
-#include "backend/runtime/block_parts.h"
-#include "backend/runtime/plain_blocks.h"
+#include "backend/runtime/blocks/block_parts.h"
+#include "backend/runtime/blocks/plain_blocks.h"
 
 namespace nibble {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "backend/cuda/fused_scratch.h"
 #include "backend/cuda/stacked_projection.h"
-#include "kernels/cuda/fused.h"
+#include "kernels/cuda/fused/fused.h"
 
 namespace nibble {
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "backend/cuda/fused_block.h"
-#include "backend/runtime/plain_blocks.h"
+#include "backend/runtime/blocks/plain_blocks.h"
 
 namespace nibble {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/runtime/block.h"
+#include "backend/runtime/blocks/block.h"
 
 namespace nibble {
 

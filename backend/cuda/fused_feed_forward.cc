@@ -3,9 +3,9 @@
 #include <vector>
 
 #include "backend/cuda/fused_block.h"
-#include "backend/runtime/block_parts.h"
-#include "backend/runtime/plain_blocks.h"
-#include "kernels/cuda/routing.h"
+#include "backend/runtime/blocks/block_parts.h"
+#include "backend/runtime/blocks/plain_blocks.h"
+#include "kernels/cuda/moe/routing.h"
 
 namespace nibble {
 namespace {

@@ -1,7 +1,7 @@
 #include <vector>
 
 #include "backend/cuda/fused_block.h"
-#include "backend/runtime/recurrence_core.h"
+#include "backend/runtime/blocks/recurrence_core.h"
 
 namespace nibble {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "backend/runtime/allocator.h"
-#include "backend/runtime/block.h"
-#include "kernels/cuda/tiles.h"
+#include "backend/runtime/blocks/allocator.h"
+#include "backend/runtime/blocks/block.h"
+#include "kernels/cuda/weights/tiles.h"
 
 namespace nibble {
 

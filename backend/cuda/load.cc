@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "backend/cuda/fused_blocks.h"
-#include "backend/runtime/start.h"
+#include "backend/runtime/startup/start.h"
 
 #include <cuda_runtime_api.h>
 

@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "backend/runtime/block.h"
-#include "kernels/cuda/fused.h"
+#include "backend/runtime/blocks/block.h"
+#include "kernels/cuda/fused/fused.h"
 
 namespace nibble {
 

@@ -1,7 +1,25 @@
 nibble_library(nibble_runtime
-  SOURCES attention_block.cc block_parts.cc cache_layout.cc device_backend.cc embedding_block.cc
-          expert_banks.cc expert_switch.cc feed_forward_block.cc head_block.cc loader.cc low_ranks.cc
-          model.cc
-          own_rows.cc plain_blocks.cc plan_check.cc recurrence_block.cc route_spread.cc scratch.cc sizing.cc
-          slot_table.cc start.cc step_inputs.cc workspace.cc
+  SOURCES blocks/attention_block.cc
+          blocks/block_parts.cc
+          blocks/embedding_block.cc
+          blocks/expert_banks.cc
+          blocks/feed_forward_block.cc
+          blocks/head_block.cc
+          blocks/loader.cc
+          blocks/low_ranks.cc
+          blocks/model.cc
+          blocks/plain_blocks.cc
+          blocks/recurrence_block.cc
+          blocks/scratch.cc
+          cache/cache_layout.cc
+          startup/expert_switch.cc
+          startup/own_rows.cc
+          startup/route_spread.cc
+          startup/sizing.cc
+          startup/start.cc
+          step/device_backend.cc
+          step/plan_check.cc
+          step/slot_table.cc
+          step/step_inputs.cc
+          step/workspace.cc
   DEPS nibble_capacity nibble_checkpoint nibble_kernels_spec nibble_model spdlog::spdlog)

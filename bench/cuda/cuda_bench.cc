@@ -11,9 +11,9 @@
 #include "bench/cuda/experts.h"
 #include "bench/cuda/layer.h"
 #include "bench/cuda/table.h"
-#include "kernels/cuda/attention.h"
-#include "kernels/cuda/cuda_device.h"
-#include "kernels/cuda/open.h"
+#include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/device/cuda_device.h"
+#include "kernels/cuda/device/open.h"
 
 namespace nibble::cuda {
 namespace {

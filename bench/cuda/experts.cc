@@ -4,7 +4,7 @@
 #include <cstdio>
 
 #include "absl/strings/str_format.h"
-#include "kernels/cuda/experts.h"
+#include "kernels/cuda/moe/experts.h"
 
 namespace nibble::cuda {
 namespace {

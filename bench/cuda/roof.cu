@@ -1,8 +1,8 @@
 // Kernels that do nothing but use one resource, to measure how much of it there is.
 #include "base/math.h"
 #include "bench/cuda/roof.h"
-#include "kernels/cuda/hopper.cuh"
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/arch/sm90.cuh"
+#include "kernels/cuda/launch/launch.cuh"
 
 namespace nibble::cuda {
 namespace {
@@ -11,7 +11,7 @@ constexpr int kThreads = 256, kSteps = 4096, kOctets = 32, kOperandBytes = 32 <<
 
 // The stores to `sink` keep the compiler from dropping the work.
 __global__ void ReadKernel(const uint4* data, size_t count, uint32_t* sink) {
-  TakeTurn();
+  PdlReleaseAndWait();
   constexpr int kBatch = 8;
   const size_t first = size_t{blockIdx.x} * kBatch * kThreads + threadIdx.x;
   uint32_t bits = 0;
@@ -25,7 +25,7 @@ __global__ void ReadKernel(const uint4* data, size_t count, uint32_t* sink) {
 
 __global__ void __launch_bounds__(kThreads) ProductKernel(const uint4* operands, float* sink) {
   extern __shared__ __align__(1024) uint4 lines[];
-  TakeTurn();
+  PdlReleaseAndWait();
   for (int i = threadIdx.x; i < kOperandBytes / 16; i += kThreads) lines[i] = operands[i];
   uint32_t a[4][4];
 #pragma unroll
@@ -69,7 +69,7 @@ cudaError_t LaunchRead(const Queue& queue, const void* data, size_t bytes) {
 }
 
 cudaError_t LaunchProducts(const Queue& queue, const void* operands, double& operations) {
-  const int blocks = queue.limits.multiprocessors;
+  const int blocks = queue.limits.sm_count;
   operations = 2.0 * blocks * (kThreads / 32 * 16) * (8 * kOctets) * 64 * kSteps;
   return Launch<ProductKernel>(queue, {dim3(blocks), kThreads, kOperandBytes},
                                static_cast<const uint4*>(operands),

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cuda/queue.h"
+#include "kernels/cuda/launch/queue.h"
 
 namespace nibble::cuda {
 

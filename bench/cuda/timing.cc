@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "kernels/cuda/repack.h"
+#include "kernels/cuda/weights/repack.h"
 
 namespace nibble::cuda {
 

@@ -21,6 +21,7 @@ void ForEachGroup(Context& context, const LowRankBuffers& buffers, int count, in
 
 }  // namespace
 
+template <>
 void Run(Context& context, const LowRankParams& params, const LowRankBuffers& buffers) {
   using Tokens = std::span<const int32_t>;
   constexpr int kTaskRanks = 4;
@@ -52,6 +53,7 @@ void Run(Context& context, const LowRankParams& params, const LowRankBuffers& bu
                });
 }
 
+template <>
 void Run(Context& context, const TakeRowsParams& params, const TakeRowsBuffers& buffers) {
   const size_t bytes = size_t{2} * params.units;
   context.ForEach(params.rows, params.units, [&](int64_t row, int) {

@@ -332,6 +332,7 @@ class Attention {
 
 }  // namespace
 
+template <>
 void Run(Context& context, const CacheAppendParams& params, const CacheAppendBuffers& buffers) {
   const CacheShape& cache = params.cache;
   // Heads and not tokens are shared out, because the keys of a page interleave.
@@ -349,6 +350,7 @@ void Run(Context& context, const CacheAppendParams& params, const CacheAppendBuf
   });
 }
 
+template <>
 void Run(Context& context, const AttentionParams& params, const AttentionBuffers& buffers) {
   Attention(context, params, buffers).Run();
 }

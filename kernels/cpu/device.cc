@@ -77,89 +77,9 @@ class CpuDevice final : public Device {
     return AllocateHost(bytes, total_bytes_);
   }
 
-  template <class Params, class Buffers>
-  absl::Status RunNow(const Params& params, const Buffers& buffers) {
-    Run(context_, params, buffers);
+  absl::Status Launch(const AnyOperation& operation) override {
+    std::visit([this](const auto& op) { Run(context_, op.params, op.buffers); }, operation);
     return absl::OkStatus();
-  }
-
-  absl::Status Launch(const ConvertParams& params, const ConvertBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const RmsNormParams& params, const RmsNormBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const GatedActivationParams& params,
-                      const GatedActivationBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const AddParams& params, const AddBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const GatherParams& params, const GatherBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const RopeParams& params, const RopeBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const LinearPlan& plan, const LinearBuffers& buffers) override {
-    return RunNow(plan, buffers);
-  }
-  absl::Status Launch(const EmbeddingParams& params, const EmbeddingBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const LowRankParams& params, const LowRankBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const TakeRowsParams& params, const TakeRowsBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const CacheAppendParams& params, const CacheAppendBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const AttentionParams& params, const AttentionBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const SigmoidGateParams& params, const SigmoidGateBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const RecurrenceParams& params, const RecurrenceBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const SampleParams& params, const SampleBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const ScoreParams& params, const ScoreBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const SoftCapParams& params, const SoftCapBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const RouterParams& params, const RouterBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const RoutePatternParams& params,
-                      const RoutePatternBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const ExpertSortParams& params, const ExpertSortBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const SelectedGateUpParams& params,
-                      const SelectedGateUpBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const SelectedReduceParams& params,
-                      const SelectedReduceBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const GroupedLinearParams& params,
-                      const GroupedLinearBuffers& buffers) override {
-    return RunNow(params, buffers);
-  }
-  absl::Status Launch(const ExpertCombineParams& params,
-                      const ExpertCombineBuffers& buffers) override {
-    return RunNow(params, buffers);
   }
 
   Context context_;

@@ -24,6 +24,7 @@ void Put(std::span<std::byte> array, int64_t index, T value) {
 
 }  // namespace
 
+template <>
 void Run(Context& context, const ConvertParams& params, const ConvertBuffers& buffers) {
   ForEachRun(context, params.elements, [&](int64_t first, int count) {
     for (int64_t i = first; i < first + count; ++i) {
@@ -35,6 +36,7 @@ void Run(Context& context, const ConvertParams& params, const ConvertBuffers& bu
   });
 }
 
+template <>
 void Run(Context& context, const RmsNormParams& params, const RmsNormBuffers& buffers) {
   const float* weight = params.weighted ? buffers.weight.data() : nullptr;
   context.ForEach(params.rows, params.columns, [&](int64_t row, int) {
@@ -43,6 +45,7 @@ void Run(Context& context, const RmsNormParams& params, const RmsNormBuffers& bu
   });
 }
 
+template <>
 void Run(Context& context, const GatedActivationParams& params,
          const GatedActivationBuffers& buffers) {
   ForEachRun(context, params.output_elements(), [&](int64_t first, int count) {
@@ -51,6 +54,7 @@ void Run(Context& context, const GatedActivationParams& params,
   });
 }
 
+template <>
 void Run(Context& context, const SigmoidGateParams& params, const SigmoidGateBuffers& buffers) {
   context.ForEach(int64_t{params.rows} * params.groups, params.columns, [&](int64_t index, int) {
     const Bf16* gate = &buffers.gate[index / params.groups * params.row_stride +
@@ -62,18 +66,21 @@ void Run(Context& context, const SigmoidGateParams& params, const SigmoidGateBuf
   });
 }
 
+template <>
 void Run(Context& context, const AddParams& params, const AddBuffers& buffers) {
   ForEachRun(context, params.output_elements(), [&](int64_t first, int count) {
     context.simd.add(&buffers.x[first], count, params.x_scale, params.scale, &buffers.y[first]);
   });
 }
 
+template <>
 void Run(Context& context, const SoftCapParams& params, const SoftCapBuffers& buffers) {
   ForEachRun(context, params.output_elements(), [&](int64_t first, int count) {
     context.simd.soft_cap(params.cap, count, &buffers.logits[first]);
   });
 }
 
+template <>
 void Run(Context& context, const GatherParams& params, const GatherBuffers& buffers) {
   const int64_t columns = params.columns;
   context.ForEach(params.output_rows, columns, [&](int64_t row, int) {
@@ -81,6 +88,7 @@ void Run(Context& context, const GatherParams& params, const GatherBuffers& buff
   });
 }
 
+template <>
 void Run(Context& context, const RopeParams& params, const RopeBuffers& buffers) {
   const Rotation& rotation = params.rotation;
   const int pairs = rotation.rotary_dim / 2;

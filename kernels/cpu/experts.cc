@@ -172,35 +172,7 @@ Sorted Sort(Context& context, const Routes& routes, std::span<const int32_t> sel
 
 }  // namespace
 
-void Run(Context& context, const SelectedGateUpParams& params,
-         const SelectedGateUpBuffers& buffers) {
-  const Sorted sorted = Sort(context, params.routes, buffers.selected);
-  GroupedProduct(context, params,
-                 {buffers.bank, sorted.sort.offsets, buffers.x.data(), sorted.sort.sources,
-                  std::as_writable_bytes(buffers.y).data(), sorted.assignments})
-      .Run();
-}
-
-void Run(Context& context, const SelectedReduceParams& params,
-         const SelectedReduceBuffers& buffers) {
-  const Sorted sorted = Sort(context, params.routes, buffers.selected);
-  GroupedProduct(context, params,
-                 {buffers.bank, sorted.sort.offsets, buffers.x.data(), sorted.assignments,
-                  buffers.workspace.data(), RowsOfPlaces()})
-      .Run();
-  const std::span parts(reinterpret_cast<const float*>(buffers.workspace.data()),
-                        params.routes.assignments() * params.bank.rows);
-  Run(context, ExpertCombineParams{params.routes, params.bank.rows},
-      ExpertCombineBuffers{parts, sorted.sort.places, buffers.routing, buffers.y});
-}
-
-void Run(Context& context, const GroupedLinearParams& params, const GroupedLinearBuffers& buffers) {
-  GroupedProduct(context, params,
-                 {buffers.bank, buffers.offsets, buffers.x.data(), buffers.sources,
-                  buffers.y.data(), RowsOfPlaces()})
-      .Run();
-}
-
+template <>
 void Run(Context& context, const ExpertCombineParams& params, const ExpertCombineBuffers& buffers) {
   constexpr int kRun = 1024;
   const int64_t columns = params.columns, top_k = params.routes.top_k;
@@ -216,6 +188,38 @@ void Run(Context& context, const ExpertCombineParams& params, const ExpertCombin
       context.simd.narrow(sums.data(), count, &buffers.y[token * columns + first]);
     }
   });
+}
+
+template <>
+void Run(Context& context, const SelectedGateUpParams& params,
+         const SelectedGateUpBuffers& buffers) {
+  const Sorted sorted = Sort(context, params.routes, buffers.selected);
+  GroupedProduct(context, params,
+                 {buffers.bank, sorted.sort.offsets, buffers.x.data(), sorted.sort.sources,
+                  std::as_writable_bytes(buffers.y).data(), sorted.assignments})
+      .Run();
+}
+
+template <>
+void Run(Context& context, const SelectedReduceParams& params,
+         const SelectedReduceBuffers& buffers) {
+  const Sorted sorted = Sort(context, params.routes, buffers.selected);
+  GroupedProduct(context, params,
+                 {buffers.bank, sorted.sort.offsets, buffers.x.data(), sorted.assignments,
+                  buffers.workspace.data(), RowsOfPlaces()})
+      .Run();
+  const std::span parts(reinterpret_cast<const float*>(buffers.workspace.data()),
+                        params.routes.assignments() * params.bank.rows);
+  Run(context, ExpertCombineParams{params.routes, params.bank.rows},
+      ExpertCombineBuffers{parts, sorted.sort.places, buffers.routing, buffers.y});
+}
+
+template <>
+void Run(Context& context, const GroupedLinearParams& params, const GroupedLinearBuffers& buffers) {
+  GroupedProduct(context, params,
+                 {buffers.bank, buffers.offsets, buffers.x.data(), buffers.sources,
+                  buffers.y.data(), RowsOfPlaces()})
+      .Run();
 }
 
 }  // namespace nibble::cpu

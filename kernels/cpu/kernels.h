@@ -35,32 +35,9 @@ struct Context {
   }
 };
 
-void Run(Context& context, const ConvertParams& params, const ConvertBuffers& buffers);
-void Run(Context& context, const RmsNormParams& params, const RmsNormBuffers& buffers);
-void Run(Context& context, const GatedActivationParams& params,
-         const GatedActivationBuffers& buffers);
-void Run(Context& context, const AddParams& params, const AddBuffers& buffers);
-void Run(Context& context, const GatherParams& params, const GatherBuffers& buffers);
-void Run(Context& context, const RopeParams& params, const RopeBuffers& buffers);
-void Run(Context& context, const LinearPlan& plan, const LinearBuffers& buffers);
-void Run(Context& context, const EmbeddingParams& params, const EmbeddingBuffers& buffers);
-void Run(Context& context, const LowRankParams& params, const LowRankBuffers& buffers);
-void Run(Context& context, const TakeRowsParams& params, const TakeRowsBuffers& buffers);
-void Run(Context& context, const CacheAppendParams& params, const CacheAppendBuffers& buffers);
-void Run(Context& context, const AttentionParams& params, const AttentionBuffers& buffers);
-void Run(Context& context, const SigmoidGateParams& params, const SigmoidGateBuffers& buffers);
-void Run(Context& context, const RecurrenceParams& params, const RecurrenceBuffers& buffers);
-void Run(Context& context, const SampleParams& params, const SampleBuffers& buffers);
-void Run(Context& context, const ScoreParams& params, const ScoreBuffers& buffers);
-void Run(Context& context, const SoftCapParams& params, const SoftCapBuffers& buffers);
-void Run(Context& context, const RouterParams& params, const RouterBuffers& buffers);
-void Run(Context& context, const RoutePatternParams& params, const RoutePatternBuffers& buffers);
-void Run(Context& context, const ExpertSortParams& params, const ExpertSortBuffers& buffers);
-void Run(Context& context, const SelectedGateUpParams& params,
-         const SelectedGateUpBuffers& buffers);
-void Run(Context& context, const SelectedReduceParams& params,
-         const SelectedReduceBuffers& buffers);
-void Run(Context& context, const GroupedLinearParams& params, const GroupedLinearBuffers& buffers);
-void Run(Context& context, const ExpertCombineParams& params, const ExpertCombineBuffers& buffers);
+// Each kernel of AnyOperation specializes this in its family's source file. One that does not fails
+// to link.
+template <class Params>
+void Run(Context& context, const Params& params, const typename Params::Buffers& buffers);
 
 }  // namespace nibble::cpu

@@ -83,6 +83,7 @@ void QmmBand(Context& context, const LinearParams& params, const LinearBuffers& 
 
 }  // namespace
 
+template <>
 void Run(Context& context, const LinearPlan& plan, const LinearBuffers& buffers) {
   const LinearParams& params = *plan.spec;
   const auto& matrix = static_cast<const PanelMatrix&>(*buffers.weights);
@@ -93,6 +94,7 @@ void Run(Context& context, const LinearPlan& plan, const LinearBuffers& buffers)
   }
 }
 
+template <>
 void Run(Context& context, const EmbeddingParams& params, const EmbeddingBuffers& buffers) {
   const auto& matrix = static_cast<const PanelMatrix&>(*buffers.weights);
   const int columns = params.matrix.columns, panel_rows = context.simd.panel_rows;

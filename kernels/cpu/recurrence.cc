@@ -104,6 +104,7 @@ class Head {
 
 }  // namespace
 
+template <>
 void Run(Context& context, const RecurrenceParams& params, const RecurrenceBuffers& buffers) {
   const int heads = params.heads.value_heads;
   const int64_t elements = int64_t{params.tokens} * params.heads.dim * params.heads.dim;

@@ -8,6 +8,7 @@
 
 namespace nibble::cpu {
 
+template <>
 void Run(Context& context, const RouterParams& params, const RouterBuffers& buffers) {
   const int experts = params.routes.experts, top_k = params.routes.top_k;
   context.ForEach(params.routes.tokens, experts * top_k, [&](int64_t token, int) {
@@ -31,6 +32,7 @@ void Run(Context& context, const RouterParams& params, const RouterBuffers& buff
   });
 }
 
+template <>
 void Run(Context&, const RoutePatternParams& params, const RoutePatternBuffers& buffers) {
   const Routes& routes = params.routes;
   const size_t period = params.pattern == RoutePattern::kBalanced ? routes.experts : routes.top_k;
@@ -40,6 +42,7 @@ void Run(Context&, const RoutePatternParams& params, const RoutePatternBuffers& 
   std::ranges::fill(buffers.routing, 1 / static_cast<float>(routes.top_k));
 }
 
+template <>
 void Run(Context&, const ExpertSortParams& params, const ExpertSortBuffers& buffers) {
   const Routes& routes = params.routes;
   std::ranges::fill(buffers.offsets, 0);

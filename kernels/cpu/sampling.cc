@@ -133,6 +133,7 @@ void FindTop(std::span<const float> logits, std::span<TokenScore> top) {
 
 }  // namespace
 
+template <>
 void Run(Context& context, const SampleParams& params, const SampleBuffers& buffers) {
   const size_t vocabulary = params.vocabulary;
   context.ReserveOwn<float>(5 * vocabulary);
@@ -151,6 +152,7 @@ void Run(Context& context, const SampleParams& params, const SampleBuffers& buff
   });
 }
 
+template <>
 void Run(Context& context, const ScoreParams& params, const ScoreBuffers& buffers) {
   const Simd& simd = context.simd;
   const size_t size = params.vocabulary;

@@ -1,18 +1,49 @@
 # Layouts and launch plans are plain C++, and are tested without a CUDA compiler too.
-nibble_library(nibble_kernels_cuda_host SOURCES gemm_plan.cc gemv_plan.cc packing.cc qmm_plan.cc
-               DEPS nibble_kernels_spec)
+nibble_library(nibble_kernels_cuda_host
+  SOURCES matmul/gemm_plan.cc
+          matmul/gemv/gemv_plan.cc
+          matmul/sm90/qmm_plan.cc
+          weights/packing.cc
+  DEPS nibble_kernels_spec)
 
 if(NOT NIBBLE_HAS_CUDA)
-  nibble_library(nibble_kernels_cuda SOURCES absent.cc DEPS nibble_kernels_spec)
+  nibble_library(nibble_kernels_cuda
+  SOURCES device/absent.cc
+  DEPS nibble_kernels_spec)
   return()
 endif()
 
 nibble_library(nibble_kernels_cuda
-  SOURCES gemm_affine.cu gemm_affine4.cu gemm_dense.cu gemm_table.cu gemm_zero_point.cu gemv.cu
-          qmm_affine.cu qmm_affine4.cu qmm_dense.cu qmm_table.cu qmm_zero_point.cu
-          attention_decode.cu attention_prefill.cu attention_wgmma.cu elementwise.cu low_rank.cu
-          recurrence_decode.cu recurrence_prefill.cu reorder.cu repack.cu routing.cu sampling.cu
-          tensor_map.cc attention.cc cuda_device.cc experts.cc fused.cc gemm.cc load_weights.cc open.cc
+  SOURCES attention/attention.cc
+          attention/decode.cu
+          attention/prefill_sm80.cu
+          attention/prefill_sm90.cu
+          deltanet/decode.cu
+          deltanet/prefill.cu
+          device/cuda_device.cc
+          device/load_weights.cc
+          device/open.cc
+          elementwise/elementwise.cu
+          fused/fused.cc
+          lora/low_rank.cu
+          matmul/gemm.cc
+          matmul/gemv/gemv.cu
+          matmul/reorder.cu
+          matmul/sm80/gemm_affine.cu
+          matmul/sm80/gemm_affine4.cu
+          matmul/sm80/gemm_dense.cu
+          matmul/sm80/gemm_table.cu
+          matmul/sm80/gemm_zero_point.cu
+          matmul/sm90/qmm_affine.cu
+          matmul/sm90/qmm_affine4.cu
+          matmul/sm90/qmm_dense.cu
+          matmul/sm90/qmm_table.cu
+          matmul/sm90/qmm_zero_point.cu
+          matmul/sm90/tensor_map.cc
+          moe/experts.cc
+          moe/routing.cu
+          sampling/sampling.cu
+          weights/repack.cu
   DEPS nibble_kernels_cuda_host)
 target_include_directories(nibble_kernels_cuda SYSTEM PUBLIC
                            ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

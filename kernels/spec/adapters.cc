@@ -29,6 +29,10 @@ size_t LowRankParams::workspace_floats() const {
   return static_cast<size_t>(tokens) * max_rank * CeilDiv(columns, kSegmentColumns);
 }
 
+absl::Status LowRankBuffers::Check(const LowRankParams& params) const {
+  return CheckLowRank(params, *this, /*parts=*/1);
+}
+
 absl::Status CheckLowRank(const LowRankParams& params, const LowRankBuffers& buffers,
                           size_t parts) {
   RETURN_IF_ERROR(CheckAligned("low rank", {{"x", buffers.x.data()}, {"y", buffers.y.data()}}));
@@ -49,5 +53,13 @@ absl::Status TakeRowsParams::Validate() const {
 }
 
 size_t TakeRowsParams::output_bytes() const { return size_t{2} * rows * units; }
+
+absl::Status TakeRowsBuffers::Check(const TakeRowsParams& params) const {
+  const size_t tokens = params.tokens, source_count = params.has_sources ? params.rows : 0;
+  return CheckBuffers(params.kName, {{"x", x.size(), params.output_bytes()},
+                                     {"adapters", adapters.size(), tokens},
+                                     {"sources", sources.size(), source_count},
+                                     {"y", y.size(), params.output_bytes()}});
+}
 
 }  // namespace nibble

@@ -36,6 +36,9 @@ struct AdapterGroup {
 // guarantees that tokens and adapters are in range, that no token is in two groups, and that no
 // rank is above `max_rank`.
 struct LowRankParams {
+  using Buffers = struct LowRankBuffers;
+  static constexpr char kName[] = "low rank";
+
   static constexpr int kSegmentColumns = 1024;  // A device may sum so many at a time.
 
   int tokens, groups, adapters;
@@ -52,11 +55,16 @@ struct LowRankBuffers {
   std::span<const LowRank> factors;      // [adapters]
   std::span<float> workspace;
   std::span<Bf16> y;  // [tokens][rows], from a multiple of 16 bytes
+
+  absl::Status Check(const LowRankParams& params) const;
 };
 
 // y[i] = x[i] for each row whose token has this adapter. Row i is token sources[i], or token i if
 // there are no sources. Rows are counted in units of two bytes, whatever they hold.
 struct TakeRowsParams {
+  using Buffers = struct TakeRowsBuffers;
+  static constexpr char kName[] = "take rows";
+
   int tokens, rows, units, adapter;
   bool has_sources = false;
 
@@ -69,6 +77,8 @@ struct TakeRowsBuffers {
   std::span<const int32_t> adapters;  // [tokens]
   std::span<const int32_t> sources;   // [rows], or empty
   std::span<std::byte> y;
+
+  absl::Status Check(const TakeRowsParams& params) const;
 };
 
 }  // namespace nibble

@@ -3,6 +3,7 @@
 #include <climits>
 #include <cmath>
 
+#include "kernels/spec/buffer_check.h"
 #include "kernels/spec/sizes.h"
 
 namespace nibble {
@@ -33,6 +34,15 @@ absl::Status CacheAppendParams::Validate() const {
 
 size_t CacheAppendParams::output_elements() const { return cache.elements(); }
 
+absl::Status CacheAppendBuffers::Check(const CacheAppendParams& params) const {
+  const size_t tokens = params.tokens;
+  const size_t count = Elements(params.tokens, params.cache.kv_heads, params.cache.head_dim);
+  return CheckBuffers(params.kName, {{"k", k.size(), count},
+                                     {"v", v.size(), count},
+                                     {"places", places.size(), tokens},
+                                     {"cache", cache.size(), params.output_elements()}});
+}
+
 absl::Status AttentionParams::Validate() const {
   RETURN_IF_ERROR(cache.Validate());
   RETURN_IF_ERROR(CheckExtents("attention", {{"rows", rows}}));
@@ -58,6 +68,16 @@ absl::Status AttentionParams::Validate() const {
 
 size_t AttentionParams::output_elements() const {
   return static_cast<size_t>(tokens) * query_heads * cache.head_dim;
+}
+
+absl::Status AttentionBuffers::Check(const AttentionParams& params) const {
+  const size_t count = params.output_elements();
+  const size_t row_count = params.rows, page_entries = params.page_entries;
+  return CheckBuffers(params.kName, {{"q", q.size(), count},
+                                     {"cache", cache.size(), params.cache.elements()},
+                                     {"rows", rows.size(), row_count},
+                                     {"pages", pages.size(), page_entries},
+                                     {"y", y.size(), count}});
 }
 
 }  // namespace nibble

@@ -24,6 +24,9 @@ struct CacheShape {
 
 // Writes each token's key and value to its place in the cache.
 struct CacheAppendParams {
+  using Buffers = struct CacheAppendBuffers;
+  static constexpr char kName[] = "cache append";
+
   int tokens;
   CacheShape cache;
 
@@ -35,6 +38,8 @@ struct CacheAppendBuffers {
   std::span<const Bf16> k, v;       // [tokens][kv_heads][head_dim]
   std::span<const int32_t> places;  // [tokens]: page * page_tokens + offset, or -1 to skip
   std::span<Bf16> cache;
+
+  absl::Status Check(const CacheAppendParams& params) const;
 };
 
 // The consecutive tokens of one sequence in a step.
@@ -49,6 +54,9 @@ struct alignas(16) AttentionRow {
 // Pages that lie wholly before the window of a row's first token are never read, nor are their
 // entries in the page table: both may hold anything.
 struct AttentionParams {
+  using Buffers = struct AttentionBuffers;
+  static constexpr char kName[] = "attention";
+
   int tokens;
   int rows;
   // Row i < decode_rows is token i alone, or padding: it takes the split-KV form. Later rows take
@@ -72,6 +80,8 @@ struct AttentionBuffers {
   std::span<const AttentionRow> rows;
   std::span<const int32_t> pages;
   std::span<Bf16> y;  // As q.
+
+  absl::Status Check(const AttentionParams& params) const;
 };
 
 }  // namespace nibble

@@ -12,6 +12,8 @@
 
 namespace nibble {
 
+inline size_t Elements(int a, int b, int c = 1) { return static_cast<size_t>(a) * b * c; }
+
 struct BufferSize {
   const char* name;
   size_t actual, expected;  // In the elements of its span.

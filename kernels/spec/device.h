@@ -8,14 +8,7 @@
 
 #include "absl/time/time.h"
 #include "base/status.h"
-#include "kernels/spec/adapters.h"
-#include "kernels/spec/attention.h"
-#include "kernels/spec/elementwise.h"
-#include "kernels/spec/experts.h"
-#include "kernels/spec/linear.h"
-#include "kernels/spec/recurrence.h"
-#include "kernels/spec/rope.h"
-#include "kernels/spec/sampling.h"
+#include "kernels/spec/operations.h"
 
 namespace nibble {
 
@@ -36,14 +29,14 @@ class Array {
   size_t size_ = 0;
 };
 
-// Work that was enqueued once and can be enqueued again: on CUDA, a graph.
+// Kernel launches that were captured once and can be replayed. On CUDA it is a CUDA graph.
 class Recording {
  public:
   virtual ~Recording() = default;
   virtual absl::Status Replay() = 0;
 };
 
-// A point in a device's queue.
+// A point in a device's queue that the host can wait for. On CUDA it is an event.
 class Fence {
  public:
   virtual ~Fence() = default;
@@ -107,63 +100,33 @@ class Device {
   // GEMV for one token, QMM for more.
   LinearPlan Compile(const LinearSpec& spec) const;
 
-  absl::Status Execute(const ConvertSpec& spec, const ConvertBuffers& buffers);
-  absl::Status Execute(const RmsNormSpec& spec, const RmsNormBuffers& buffers);
-  absl::Status Execute(const GatedActivationSpec& spec, const GatedActivationBuffers& buffers);
-  absl::Status Execute(const AddSpec& spec, const AddBuffers& buffers);
-  absl::Status Execute(const GatherSpec& spec, const GatherBuffers& buffers);
-  absl::Status Execute(const RopeSpec& spec, const RopeBuffers& buffers);
+  template <class Params>
+  absl::Status Execute(const Validated<Params>& spec, const typename Params::Buffers& buffers) {
+    if constexpr (requires { spec->cache; })
+      RETURN_IF_ERROR(CheckPageTokens(Params::kName, spec->cache));
+    RETURN_IF_ERROR(buffers.Check(*spec));
+    return Launch(Operation<Params>{*spec, buffers});
+  }
   absl::Status Execute(const LinearPlan& plan, const LinearBuffers& buffers);
-  absl::Status Execute(const EmbeddingSpec& spec, const EmbeddingBuffers& buffers);
-  absl::Status Execute(const LowRankSpec& spec, const LowRankBuffers& buffers);
-  absl::Status Execute(const TakeRowsSpec& spec, const TakeRowsBuffers& buffers);
-  absl::Status Execute(const CacheAppendSpec& spec, const CacheAppendBuffers& buffers);
-  absl::Status Execute(const AttentionSpec& spec, const AttentionBuffers& buffers);
-  absl::Status Execute(const SigmoidGateSpec& spec, const SigmoidGateBuffers& buffers);
-  absl::Status Execute(const RecurrenceSpec& spec, const RecurrenceBuffers& buffers);
-  absl::Status Execute(const SampleSpec& spec, const SampleBuffers& buffers);
-  absl::Status Execute(const ScoreSpec& spec, const ScoreBuffers& buffers);
-  absl::Status Execute(const SoftCapSpec& spec, const SoftCapBuffers& buffers);
-  absl::Status Execute(const RouterSpec& spec, const RouterBuffers& buffers);
-  absl::Status Execute(const RoutePatternSpec& spec, const RoutePatternBuffers& buffers);
-  absl::Status Execute(const ExpertSortSpec& spec, const ExpertSortBuffers& buffers);
-  absl::Status Execute(const SelectedGateUpSpec& spec, const SelectedGateUpBuffers& buffers);
-  absl::Status Execute(const SelectedReduceSpec& spec, const SelectedReduceBuffers& buffers);
-  absl::Status Execute(const GroupedLinearSpec& spec, const GroupedLinearBuffers& buffers);
-  absl::Status Execute(const ExpertCombineSpec& spec, const ExpertCombineBuffers& buffers);
 
  protected:
   virtual absl::StatusOr<std::shared_ptr<void>> AllocateBytes(size_t bytes, bool staging) = 0;
 
-  // Execute, after its checks.
-  virtual absl::Status Launch(const ConvertParams&, const ConvertBuffers&) = 0;
-  virtual absl::Status Launch(const RmsNormParams&, const RmsNormBuffers&) = 0;
-  virtual absl::Status Launch(const GatedActivationParams&, const GatedActivationBuffers&) = 0;
-  virtual absl::Status Launch(const AddParams&, const AddBuffers&) = 0;
-  virtual absl::Status Launch(const GatherParams&, const GatherBuffers&) = 0;
-  virtual absl::Status Launch(const RopeParams&, const RopeBuffers&) = 0;
-  virtual absl::Status Launch(const LinearPlan&, const LinearBuffers&) = 0;
-  virtual absl::Status Launch(const EmbeddingParams&, const EmbeddingBuffers&) = 0;
-  virtual absl::Status Launch(const LowRankParams&, const LowRankBuffers&) = 0;
-  virtual absl::Status Launch(const TakeRowsParams&, const TakeRowsBuffers&) = 0;
-  virtual absl::Status Launch(const CacheAppendParams&, const CacheAppendBuffers&) = 0;
-  virtual absl::Status Launch(const AttentionParams&, const AttentionBuffers&) = 0;
-  virtual absl::Status Launch(const SigmoidGateParams&, const SigmoidGateBuffers&) = 0;
-  virtual absl::Status Launch(const RecurrenceParams&, const RecurrenceBuffers&) = 0;
-  virtual absl::Status Launch(const SampleParams&, const SampleBuffers&) = 0;
-  virtual absl::Status Launch(const ScoreParams&, const ScoreBuffers&) = 0;
-  virtual absl::Status Launch(const SoftCapParams&, const SoftCapBuffers&) = 0;
-  virtual absl::Status Launch(const RouterParams&, const RouterBuffers&) = 0;
-  virtual absl::Status Launch(const RoutePatternParams&, const RoutePatternBuffers&) = 0;
-  virtual absl::Status Launch(const ExpertSortParams&, const ExpertSortBuffers&) = 0;
-  virtual absl::Status Launch(const SelectedGateUpParams&, const SelectedGateUpBuffers&) = 0;
-  virtual absl::Status Launch(const SelectedReduceParams&, const SelectedReduceBuffers&) = 0;
-  virtual absl::Status Launch(const GroupedLinearParams&, const GroupedLinearBuffers&) = 0;
-  virtual absl::Status Launch(const ExpertCombineParams&, const ExpertCombineBuffers&) = 0;
+  // Enqueues an operation that has passed Execute's checks.
+  virtual absl::Status Launch(const AnyOperation& operation) = 0;
 
  private:
   absl::StatusOr<std::shared_ptr<void>> AllocateElements(size_t count, size_t bytes_each,
                                                          bool staging);
+  absl::Status CheckPageTokens(const char* kernel, const CacheShape& cache) const;
 };
+
+// Validates a kernel's parameters, and enqueues it.
+template <class Params>
+absl::Status Execute(Device& device, const Params& params,
+                     const typename Params::Buffers& buffers) {
+  ASSIGN_OR_RETURN(const auto spec, Validated<Params>::Create(params));
+  return device.Execute(spec, buffers);
+}
 
 }  // namespace nibble

@@ -3,6 +3,7 @@
 #include <climits>
 #include <cmath>
 
+#include "kernels/spec/buffer_check.h"
 #include "kernels/spec/sizes.h"
 
 namespace nibble {
@@ -12,6 +13,12 @@ absl::Status ConvertParams::Validate() const {
 }
 
 size_t ConvertParams::output_bytes() const { return elements * BytesOf(to); }
+
+absl::Status ConvertBuffers::Check(const ConvertParams& params) const {
+  const size_t input_bytes = params.elements * BytesOf(params.from);
+  return CheckBuffers(params.kName,
+                      {{"x", x.size(), input_bytes}, {"y", y.size(), params.output_bytes()}});
+}
 
 absl::Status RmsNormParams::Validate() const {
   RETURN_IF_ERROR(CheckExtents("rms norm", {{"rows", rows}, {"columns", columns}}));
@@ -23,12 +30,27 @@ absl::Status RmsNormParams::Validate() const {
 
 size_t RmsNormParams::output_elements() const { return static_cast<size_t>(rows) * columns; }
 
+absl::Status RmsNormBuffers::Check(const RmsNormParams& params) const {
+  const size_t count = params.output_elements();
+  const size_t weights = params.weighted ? params.columns : 0;
+  return CheckBuffers(
+      params.kName,
+      {{"x", x.size(), count}, {"weight", weight.size(), weights}, {"y", y.size(), count}});
+}
+
 absl::Status GatedActivationParams::Validate() const {
   return CheckExtents("gated activation", {{"rows", rows}, {"columns", columns}});
 }
 
 size_t GatedActivationParams::output_elements() const {
   return static_cast<size_t>(rows) * columns;
+}
+
+absl::Status GatedActivationBuffers::Check(const GatedActivationParams& params) const {
+  const size_t count = params.output_elements();
+  return CheckBuffers(
+      params.kName,
+      {{"gate", gate.size(), count}, {"up", up.size(), count}, {"y", y.size(), count}});
 }
 
 absl::Status SigmoidGateParams::Validate() const {
@@ -52,6 +74,11 @@ size_t SigmoidGateParams::output_elements() const {
   return static_cast<size_t>(rows) * groups * columns;
 }
 
+absl::Status SigmoidGateBuffers::Check(const SigmoidGateParams& params) const {
+  return CheckBuffers(params.kName, {{"gate", gate.size(), params.gate_elements()},
+                                     {"y", y.size(), params.output_elements()}});
+}
+
 absl::Status AddParams::Validate() const {
   RETURN_IF_ERROR(CheckExtents("add", {{"rows", rows}, {"columns", columns}}));
   RETURN_IF_ERROR(CheckFinite("add", "x_scale", x_scale));
@@ -59,6 +86,11 @@ absl::Status AddParams::Validate() const {
 }
 
 size_t AddParams::output_elements() const { return static_cast<size_t>(rows) * columns; }
+
+absl::Status AddBuffers::Check(const AddParams& params) const {
+  const size_t count = params.output_elements();
+  return CheckBuffers(params.kName, {{"x", x.size(), count}, {"y", y.size(), count}});
+}
 
 absl::Status SoftCapParams::Validate() const {
   RETURN_IF_ERROR(CheckExtents("soft cap", {{"rows", rows}, {"columns", columns}}));
@@ -70,11 +102,22 @@ absl::Status SoftCapParams::Validate() const {
 
 size_t SoftCapParams::output_elements() const { return static_cast<size_t>(rows) * columns; }
 
+absl::Status SoftCapBuffers::Check(const SoftCapParams& params) const {
+  return CheckBuffers(params.kName, {{"logits", logits.size(), params.output_elements()}});
+}
+
 absl::Status GatherParams::Validate() const {
   RETURN_IF_ERROR(CheckExtents("gather", {{"input_rows", input_rows}, {"columns", columns}}));
   return CheckExtents("gather", {{"output_rows", output_rows}, {"columns", columns}});
 }
 
 size_t GatherParams::output_elements() const { return static_cast<size_t>(output_rows) * columns; }
+
+absl::Status GatherBuffers::Check(const GatherParams& params) const {
+  const size_t index_count = params.output_rows;
+  return CheckBuffers(params.kName, {{"x", x.size(), Elements(params.input_rows, params.columns)},
+                                     {"indices", indices.size(), index_count},
+                                     {"y", y.size(), params.output_elements()}});
+}
 
 }  // namespace nibble

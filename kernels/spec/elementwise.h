@@ -13,6 +13,9 @@ namespace nibble {
 
 // y = x in another floating-point type, through fp32.
 struct ConvertParams {
+  using Buffers = struct ConvertBuffers;
+  static constexpr char kName[] = "convert";
+
   int64_t elements;
   FloatType from, to;
 
@@ -23,10 +26,15 @@ using ConvertSpec = Validated<ConvertParams>;
 struct ConvertBuffers {
   std::span<const std::byte> x;
   std::span<std::byte> y;
+
+  absl::Status Check(const ConvertParams& params) const;
 };
 
 // y = x * rsqrt(mean(x^2) + eps) * weight, for each row. y may be x.
 struct RmsNormParams {
+  using Buffers = struct RmsNormBuffers;
+  static constexpr char kName[] = "rms norm";
+
   int rows, columns;
   float eps;
   bool weighted = true;  // The unit form has no weight.
@@ -39,12 +47,17 @@ struct RmsNormBuffers {
   std::span<const Bf16> x;        // [rows][columns]
   std::span<const float> weight;  // [columns], or empty for the unit form
   std::span<Bf16> y;
+
+  absl::Status Check(const RmsNormParams& params) const;
 };
 
 enum class Activation { kSilu, kGeluTanh };
 
 // y = activation(gate) * up. y may be either input.
 struct GatedActivationParams {
+  using Buffers = struct GatedActivationBuffers;
+  static constexpr char kName[] = "gated activation";
+
   int rows, columns;
   Activation activation = Activation::kSilu;
 
@@ -55,10 +68,15 @@ using GatedActivationSpec = Validated<GatedActivationParams>;
 struct GatedActivationBuffers {
   std::span<const Bf16> gate, up;  // [rows][columns]
   std::span<Bf16> y;
+
+  absl::Status Check(const GatedActivationParams& params) const;
 };
 
 // y[r][g][c] *= sigmoid(gate[r * row_stride + g * group_stride + c * column_stride]), in place.
 struct SigmoidGateParams {
+  using Buffers = struct SigmoidGateBuffers;
+  static constexpr char kName[] = "sigmoid gate";
+
   int rows, groups, columns;
   int row_stride, group_stride, column_stride;  // Each may be 0.
 
@@ -70,10 +88,15 @@ using SigmoidGateSpec = Validated<SigmoidGateParams>;
 struct SigmoidGateBuffers {
   std::span<const Bf16> gate;
   std::span<Bf16> y;  // [rows][groups][columns]
+
+  absl::Status Check(const SigmoidGateParams& params) const;
 };
 
 // y = (y + x_scale * x) * scale, in fp32 and rounded to bf16 once.
 struct AddParams {
+  using Buffers = struct AddBuffers;
+  static constexpr char kName[] = "add";
+
   int rows, columns;
   float x_scale = 1, scale = 1;
 
@@ -84,10 +107,15 @@ using AddSpec = Validated<AddParams>;
 struct AddBuffers {
   std::span<const Bf16> x;  // [rows][columns]
   std::span<Bf16> y;
+
+  absl::Status Check(const AddParams& params) const;
 };
 
 // logits = cap * tanh(logits / cap), in place. NaN stays NaN.
 struct SoftCapParams {
+  using Buffers = struct SoftCapBuffers;
+  static constexpr char kName[] = "soft cap";
+
   int rows, columns;
   float cap;
 
@@ -97,10 +125,15 @@ struct SoftCapParams {
 using SoftCapSpec = Validated<SoftCapParams>;
 struct SoftCapBuffers {
   std::span<float> logits;  // [rows][columns]
+
+  absl::Status Check(const SoftCapParams& params) const;
 };
 
 // y[i] = x[indices[i]]. The caller guarantees that the indices are in range.
 struct GatherParams {
+  using Buffers = struct GatherBuffers;
+  static constexpr char kName[] = "gather";
+
   int input_rows, output_rows, columns;
 
   absl::Status Validate() const;
@@ -111,6 +144,8 @@ struct GatherBuffers {
   std::span<const Bf16> x;           // [input_rows][columns]
   std::span<const int32_t> indices;  // [output_rows]
   std::span<Bf16> y;
+
+  absl::Status Check(const GatherParams& params) const;
 };
 
 }  // namespace nibble

@@ -88,13 +88,37 @@ absl::Status RouterParams::Validate() const { return routes.Validate(); }
 
 size_t RouterParams::output_elements() const { return routes.assignments(); }
 
+absl::Status RouterBuffers::Check(const RouterParams& params) const {
+  const Routes& routes = params.routes;
+  const size_t count = params.output_elements(), scale_count = params.scaled ? routes.experts : 0;
+  return CheckBuffers(params.kName,
+                      {{"scores", scores.size(), Elements(routes.tokens, routes.experts)},
+                       {"scales", scales.size(), scale_count},
+                       {"selected", selected.size(), count},
+                       {"routing", routing.size(), count}});
+}
+
 absl::Status RoutePatternParams::Validate() const { return routes.Validate(); }
 
 size_t RoutePatternParams::output_elements() const { return routes.assignments(); }
 
+absl::Status RoutePatternBuffers::Check(const RoutePatternParams& params) const {
+  const size_t count = params.output_elements();
+  return CheckBuffers(params.kName,
+                      {{"selected", selected.size(), count}, {"routing", routing.size(), count}});
+}
+
 absl::Status ExpertSortParams::Validate() const { return routes.Validate(); }
 
 size_t ExpertSortParams::output_elements() const { return routes.assignments(); }
+
+absl::Status ExpertSortBuffers::Check(const ExpertSortParams& params) const {
+  const size_t count = params.output_elements(), offset_count = params.routes.experts + 1;
+  return CheckBuffers(params.kName, {{"selected", selected.size(), count},
+                                     {"offsets", offsets.size(), offset_count},
+                                     {"sources", sources.size(), count},
+                                     {"places", places.size(), count}});
+}
 
 absl::Status BankProduct::Validate() const {
   RETURN_IF_ERROR(routes.Validate());
@@ -119,6 +143,15 @@ absl::Status SelectedGateUpParams::Validate() const {
 
 size_t SelectedGateUpParams::output_elements() const { return routes.assignments() * bank.rows; }
 
+absl::Status SelectedGateUpBuffers::Check(const SelectedGateUpParams& params) const {
+  RETURN_IF_ERROR(CheckBank(params.kName, bank, params.bank));
+  return CheckBuffers(params.kName,
+                      {{"x", x.size(), Elements(params.routes.tokens, params.bank.columns)},
+                       {"selected", selected.size(), params.routes.assignments()},
+                       {"workspace", workspace.size(), params.workspace_bytes()},
+                       {"y", y.size(), params.output_elements()}});
+}
+
 absl::Status SelectedReduceParams::Validate() const {
   RETURN_IF_ERROR(BankProduct::Validate());
   return bank.gated ? Invalid("selected reduce: the bank must not be gated") : absl::OkStatus();
@@ -128,10 +161,32 @@ size_t SelectedReduceParams::output_elements() const {
   return static_cast<size_t>(routes.tokens) * bank.rows;
 }
 
+absl::Status SelectedReduceBuffers::Check(const SelectedReduceParams& params) const {
+  const size_t count = params.routes.assignments();
+  RETURN_IF_ERROR(CheckBank(params.kName, bank, params.bank));
+  return CheckBuffers(params.kName, {{"x", x.size(), count * params.bank.columns},
+                                     {"selected", selected.size(), count},
+                                     {"routing", routing.size(), count},
+                                     {"workspace", workspace.size(), params.workspace_bytes()},
+                                     {"y", y.size(), params.output_elements()}});
+}
+
 absl::Status GroupedLinearParams::Validate() const { return BankProduct::Validate(); }
 
 size_t GroupedLinearParams::output_bytes() const {
   return routes.assignments() * bank.rows * (bank.gated ? sizeof(Bf16) : sizeof(float));
+}
+
+absl::Status GroupedLinearBuffers::Check(const GroupedLinearParams& params) const {
+  const BankShape& shape = params.bank;
+  const size_t count = params.routes.assignments(), offset_count = shape.experts + 1;
+  const size_t inputs = shape.gated ? params.routes.tokens : count;
+  RETURN_IF_ERROR(CheckBank(params.kName, bank, shape));
+  return CheckBuffers(params.kName, {{"x", x.size(), inputs * shape.columns},
+                                     {"offsets", offsets.size(), offset_count},
+                                     {"sources", sources.size(), shape.gated ? count : 0},
+                                     {"workspace", workspace.size(), params.workspace_bytes()},
+                                     {"y", y.size(), params.output_bytes()}});
 }
 
 absl::Status ExpertCombineParams::Validate() const {
@@ -141,6 +196,14 @@ absl::Status ExpertCombineParams::Validate() const {
 
 size_t ExpertCombineParams::output_elements() const {
   return static_cast<size_t>(routes.tokens) * columns;
+}
+
+absl::Status ExpertCombineBuffers::Check(const ExpertCombineParams& params) const {
+  const size_t count = params.routes.assignments();
+  return CheckBuffers(params.kName, {{"parts", parts.size(), count * params.columns},
+                                     {"places", places.size(), count},
+                                     {"routing", routing.size(), count},
+                                     {"y", y.size(), params.output_elements()}});
 }
 
 }  // namespace nibble

@@ -69,6 +69,9 @@ class Bank {
 // softmax. A score that is not finite ranks first and makes the token's weights NaN: the experts
 // are still distinct and valid, and the fault reaches the logits.
 struct RouterParams {
+  using Buffers = struct RouterBuffers;
+  static constexpr char kName[] = "router";
+
   Routes routes;
   bool renormalize = true;  // The softmax is over the chosen experts, and not over all.
   bool scaled = false;      // Each weight is then multiplied by its expert's scale.
@@ -82,6 +85,8 @@ struct RouterBuffers {
   std::span<const float> scales;  // [experts], or empty
   std::span<int32_t> selected;    // [tokens][top_k]
   std::span<float> routing;       // [tokens][top_k]
+
+  absl::Status Check(const RouterParams& params) const;
 };
 
 enum class RoutePattern {
@@ -91,6 +96,9 @@ enum class RoutePattern {
 
 // Synthetic routes, for tuning and benchmarks. Every weight is 1 / top_k.
 struct RoutePatternParams {
+  using Buffers = struct RoutePatternBuffers;
+  static constexpr char kName[] = "route pattern";
+
   Routes routes;
   RoutePattern pattern;
 
@@ -101,10 +109,15 @@ using RoutePatternSpec = Validated<RoutePatternParams>;
 struct RoutePatternBuffers {
   std::span<int32_t> selected;  // [tokens][top_k]
   std::span<float> routing;     // [tokens][top_k]
+
+  absl::Status Check(const RoutePatternParams& params) const;
 };
 
 // Sorts the assignments by expert, keeping their order within each.
 struct ExpertSortParams {
+  using Buffers = struct ExpertSortBuffers;
+  static constexpr char kName[] = "expert sort";
+
   Routes routes;
 
   absl::Status Validate() const;
@@ -116,6 +129,8 @@ struct ExpertSortBuffers {
   std::span<int32_t> offsets;         // [experts + 1]: where each expert's assignments start
   std::span<int32_t> sources;         // [assignments]: the token at each sorted place
   std::span<int32_t> places;          // [tokens][top_k]: the sorted place of each assignment
+
+  absl::Status Check(const ExpertSortParams& params) const;
 };
 
 // The parameters of the three kernels that read a bank. Sums are fp32, and weights may be rounded
@@ -134,6 +149,9 @@ struct BankProduct {
 
 // y[t][s] is expert selected[t][s] of a gated bank, on x[t].
 struct SelectedGateUpParams : BankProduct {
+  using Buffers = struct SelectedGateUpBuffers;
+  static constexpr char kName[] = "selected gate/up";
+
   absl::Status Validate() const;
   size_t output_elements() const;
 };
@@ -144,10 +162,15 @@ struct SelectedGateUpBuffers {
   const Bank* bank;
   std::span<std::byte> workspace;
   std::span<Bf16> y;  // [tokens][top_k][rows]
+
+  absl::Status Check(const SelectedGateUpParams& params) const;
 };
 
 // y[t] = the sum over slots s, in order, of routing[t][s] * (x[t][s] W[selected[t][s]]^T).
 struct SelectedReduceParams : BankProduct {
+  using Buffers = struct SelectedReduceBuffers;
+  static constexpr char kName[] = "selected reduce";
+
   absl::Status Validate() const;
   size_t output_elements() const;
 };
@@ -159,11 +182,16 @@ struct SelectedReduceBuffers {
   const Bank* bank;
   std::span<std::byte> workspace;
   std::span<Bf16> y;  // [tokens][rows]
+
+  absl::Status Check(const SelectedReduceParams& params) const;
 };
 
 // The grouped QMM: sorted place p, from offsets[e] to before offsets[e + 1], takes expert e. A
 // gated bank reads token sources[p] and writes bf16; any other reads x[p] and writes fp32.
 struct GroupedLinearParams : BankProduct {
+  using Buffers = struct GroupedLinearBuffers;
+  static constexpr char kName[] = "grouped linear";
+
   absl::Status Validate() const;
   size_t output_bytes() const;
 };
@@ -175,10 +203,15 @@ struct GroupedLinearBuffers {
   const Bank* bank;
   std::span<std::byte> workspace;
   std::span<std::byte> y;  // [assignments][rows]
+
+  absl::Status Check(const GroupedLinearParams& params) const;
 };
 
 // y[t] = the sum over slots s, in order, of routing[t][s] * parts[places[t][s]].
 struct ExpertCombineParams {
+  using Buffers = struct ExpertCombineBuffers;
+  static constexpr char kName[] = "expert combine";
+
   Routes routes;
   int columns;
 
@@ -191,6 +224,8 @@ struct ExpertCombineBuffers {
   std::span<const int32_t> places;  // [tokens][top_k]
   std::span<const float> routing;   // [tokens][top_k]
   std::span<Bf16> y;                // [tokens][columns]
+
+  absl::Status Check(const ExpertCombineParams& params) const;
 };
 
 }  // namespace nibble

@@ -17,6 +17,18 @@ size_t LinearParams::output_bytes() const {
   return static_cast<size_t>(tokens) * matrix.rows * BytesOf(output);
 }
 
+absl::Status LinearBuffers::Check(const LinearPlan& plan) const {
+  const LinearParams& params = *plan.spec;
+  if (plan.path == LinearPath::kGemv && params.tokens != 1) {
+    return Invalid("linear: GEMV takes one token, but there are ", params.tokens);
+  }
+  const size_t biases = params.has_bias ? params.matrix.rows : 0;
+  RETURN_IF_ERROR(CheckWeights(plan.kName, weights, params.matrix));
+  return CheckBuffers(plan.kName, {{"x", x.size(), Elements(params.tokens, params.matrix.columns)},
+                                   {"bias", bias.size(), biases},
+                                   {"y", y.size(), params.output_bytes()}});
+}
+
 absl::Status EmbeddingParams::Validate() const {
   RETURN_IF_ERROR(matrix.Validate());
   RETURN_IF_ERROR(CheckExtents("embedding", {{"tokens", tokens}, {"columns", matrix.columns}}));
@@ -28,6 +40,14 @@ absl::Status EmbeddingParams::Validate() const {
 
 size_t EmbeddingParams::output_elements() const {
   return static_cast<size_t>(tokens) * matrix.columns;
+}
+
+absl::Status EmbeddingBuffers::Check(const EmbeddingParams& params) const {
+  const size_t tokens = params.tokens, recent_count = params.recent_count;
+  RETURN_IF_ERROR(CheckWeights(params.kName, weights, params.matrix));
+  return CheckBuffers(params.kName, {{"ids", ids.size(), tokens},
+                                     {"recent", recent.size(), recent_count},
+                                     {"y", y.size(), params.output_elements()}});
 }
 
 absl::Status CheckWeights(const char* kernel, const Matrix* weights, const MatrixShape& expected) {

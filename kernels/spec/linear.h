@@ -36,17 +36,23 @@ struct LinearParams {
   size_t output_bytes() const;
 };
 using LinearSpec = Validated<LinearParams>;
+struct LinearPlan;
 struct LinearBuffers {
   std::span<const Bf16> x;  // [tokens][columns]
   const Matrix* weights;
   std::span<const float> bias;  // [rows], or empty
   std::span<std::byte> y;       // [tokens][rows] of `output`
+
+  absl::Status Check(const LinearPlan& plan) const;
 };
 
 enum class LinearPath { kGemv, kQmm };
 
 // What Device::Compile chose.
 struct LinearPlan {
+  using Buffers = LinearBuffers;
+  static constexpr char kName[] = "linear";
+
   LinearSpec spec;
   LinearPath path;
 };
@@ -55,6 +61,9 @@ struct LinearPlan {
 // a token that the device sampled and the host has not seen. The caller guarantees that both are in
 // range.
 struct EmbeddingParams {
+  using Buffers = struct EmbeddingBuffers;
+  static constexpr char kName[] = "embedding";
+
   int tokens;
   MatrixShape matrix;
   int recent_count = 0;
@@ -69,6 +78,8 @@ struct EmbeddingBuffers {
   std::span<const int32_t> recent;  // [recent_count]
   const Matrix* weights;
   std::span<Bf16> y;  // [tokens][columns]
+
+  absl::Status Check(const EmbeddingParams& params) const;
 };
 
 }  // namespace nibble

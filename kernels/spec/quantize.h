@@ -1,5 +1,9 @@
 // The arithmetic of --quantize and --random-weights, shared by both devices. Each quantizer takes
 // one group of kQuantizeGroup weights, and writes its 32 bytes of codes as its format stores them.
+//
+// Minima and maxima skip NaN, so quantizing could turn a corrupt checkpoint into one that runs and
+// is wrong. Each quantizer therefore sums weight * 0, which is NaN if any weight is not finite, and
+// adds that to its scale.
 #pragma once
 
 #include <array>
@@ -34,18 +38,14 @@ NIBBLE_HD Bf16 RandomWeight(uint64_t seed, float deviation, int64_t index) {
   return ToBf16(static_cast<float>(sum - 131070) * (deviation / 37837.0f));
 }
 
-// A group with a weight that is not finite gets a NaN scale. Minima and maxima skip NaN, so
-// quantizing would otherwise turn a corrupt checkpoint into one that runs and is wrong.
-NIBBLE_HD float ScaleOrNan(float scale, const float* weights) {
-  int finite = 0;
-  for (int i = 0; i < kQuantizeGroup; ++i) finite += fabsf(weights[i]) < INFINITY;
-  return finite == kQuantizeGroup ? scale : NAN;
-}
-
 // Returns the absmax.
 NIBBLE_HD float QuantizeNf4(const float* weights, std::byte* codes) {
-  float absmax = 0;
-  for (int i = 0; i < kQuantizeGroup; ++i) absmax = fmaxf(absmax, fabsf(weights[i]));
+  float absmax = 0, zero_or_nan = 0;
+  for (int i = 0; i < kQuantizeGroup; ++i) {
+    absmax = fmaxf(absmax, fabsf(weights[i]));
+    zero_or_nan += weights[i] * 0;
+  }
+  absmax += zero_or_nan;
   const float inverse = absmax > 0 ? 1 / absmax : 0;
   // A code counts the midpoints below its weight. With the weights innermost, a CPU takes several
   // at a time.
@@ -57,7 +57,7 @@ NIBBLE_HD float QuantizeNf4(const float* weights, std::byte* codes) {
   for (int i = 0; i < kQuantizeGroup; i += 2) {
     codes[i / 2] = static_cast<std::byte>(nearest[i] << 4 | nearest[i + 1]);
   }
-  return ScaleOrNan(absmax, weights);
+  return absmax;
 }
 
 struct AffineGroup {
@@ -66,12 +66,13 @@ struct AffineGroup {
 
 // Codes are chosen against the scale and bias as rounded, so that the rounding costs nothing.
 NIBBLE_HD AffineGroup QuantizeAffine4(const float* weights, std::byte* codes) {
-  float low = weights[0], high = weights[0];
+  float low = weights[0], high = weights[0], zero_or_nan = weights[0] * 0;
   for (int i = 1; i < kQuantizeGroup; ++i) {
     low = fminf(low, weights[i]);
     high = fmaxf(high, weights[i]);
+    zero_or_nan += weights[i] * 0;
   }
-  const AffineGroup group{ToBf16(ScaleOrNan((high - low) / 15, weights)), ToBf16(low)};
+  const AffineGroup group{ToBf16((high - low) / 15 + zero_or_nan), ToBf16(low)};
   const float scale = ToFloat(group.scale), inverse = scale > 0 ? 1 / scale : 0;
   const auto nearest = [&](float weight) {
     // NOLINTNEXTLINE(bugprone-incorrect-roundings): never negative, and lround is a slow call.

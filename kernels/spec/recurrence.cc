@@ -3,6 +3,7 @@
 #include <climits>
 #include <cmath>
 
+#include "kernels/spec/buffer_check.h"
 #include "kernels/spec/sizes.h"
 
 namespace nibble {
@@ -53,6 +54,35 @@ absl::Status RecurrenceParams::Validate() const {
 
 size_t RecurrenceParams::output_elements() const {
   return static_cast<size_t>(tokens) * heads.value_width();
+}
+
+absl::Status RecurrenceBuffers::Check(const RecurrenceParams& params) const {
+  const RecurrentHeads& heads = params.heads;
+  const auto input = [&](int pitch, int width) {
+    return Elements(params.tokens - 1, pitch) + width;
+  };
+  const size_t value_heads = heads.value_heads, row_count = params.rows,
+               entries = params.page_entries;
+  RETURN_IF_ERROR(CheckBuffers(
+      params.kName,
+      {{"qkv", qkv.size(), input(params.qkv_pitch, heads.channels())},
+       {"gate", gate.size(), input(params.gate_pitch, heads.value_width())},
+       {"decay", decay.size(), input(params.decay_pitch, heads.value_heads)},
+       {"strength", strength.size(), input(params.strength_pitch, heads.value_heads)},
+       {"convolution", convolution.size(), Elements(heads.channels(), kConvolutionWidth)},
+       {"decay_log", decay_log.size(), value_heads},
+       {"decay_bias", decay_bias.size(), value_heads},
+       {"norm_weight", norm_weight.size(), static_cast<size_t>(heads.dim)},
+       {"rows", rows.size(), row_count},
+       {"pages", pages.size(), entries},
+       {"pool", pool.size(), params.pool.bytes()},
+       {"y", y.size(), params.output_elements()}}));
+  return CheckAligned(params.kName, {{"qkv", qkv.data()},
+                                     {"gate", gate.data()},
+                                     {"convolution", convolution.data()},
+                                     {"norm_weight", norm_weight.data()},
+                                     {"pool", pool.data()},
+                                     {"y", y.data()}});
 }
 
 }  // namespace nibble

@@ -100,6 +100,9 @@ struct alignas(16) RecurrentRow {
 //   S = S + outer(sigmoid(strength) * (v - S k), k)
 //   y = RmsNorm(S q) * silu(gate)
 struct RecurrenceParams {
+  using Buffers = struct RecurrenceBuffers;
+  static constexpr char kName[] = "recurrence";
+
   int tokens;
   int rows;
   // The first rows. They take the decode form, token by token, however many they have. The others
@@ -145,6 +148,8 @@ struct RecurrenceBuffers {
   std::span<const int32_t> pages;
   std::span<std::byte> pool;
   std::span<Bf16> y;  // [tokens][value_heads][dim]
+
+  absl::Status Check(const RecurrenceParams& params) const;
 };
 
 }  // namespace nibble

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "kernels/spec/buffer_check.h"
 #include "kernels/spec/sizes.h"
 
 namespace nibble {
@@ -119,6 +120,15 @@ absl::Status RopeParams::Validate() const {
 
 size_t RopeParams::output_elements() const {
   return static_cast<size_t>(tokens) * heads * rotation.head_dim;
+}
+
+absl::Status RopeBuffers::Check(const RopeParams& params) const {
+  const size_t count = params.output_elements();
+  const size_t tokens = params.tokens, pairs = params.rotation.rotary_dim / 2;
+  return CheckBuffers(params.kName, {{"x", x.size(), count},
+                                     {"positions", positions.size(), tokens},
+                                     {"turns", turns.size(), pairs},
+                                     {"y", y.size(), count}});
 }
 
 }  // namespace nibble

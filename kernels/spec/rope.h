@@ -42,6 +42,9 @@ struct Rotation {
 };
 
 struct RopeParams {
+  using Buffers = struct RopeBuffers;
+  static constexpr char kName[] = "rope";
+
   int tokens, heads;
   Rotation rotation;
 
@@ -54,6 +57,8 @@ struct RopeBuffers {
   std::span<const int32_t> positions;  // [tokens]
   std::span<const uint64_t> turns;     // Rotation::Turns()
   std::span<Bf16> y;                   // May be x.
+
+  absl::Status Check(const RopeParams& params) const;
 };
 
 }  // namespace nibble

@@ -1,5 +1,6 @@
 #include "kernels/spec/sampling.h"
 
+#include "kernels/spec/buffer_check.h"
 #include "kernels/spec/sizes.h"
 
 namespace nibble {
@@ -16,10 +17,29 @@ absl::Status SampleParams::Validate() const {
 
 size_t SampleParams::output_elements() const { return rows; }
 
+absl::Status SampleBuffers::Check(const SampleParams& params) const {
+  const size_t row_count = params.rows, slots = params.slots;
+  const size_t whole_masks = RoundUp<size_t>(masks.size(), MaskWords(params.vocabulary));
+  return CheckBuffers(params.kName, {{"logits", logits.size(), row_count * params.vocabulary},
+                                     {"rows", rows.size(), row_count},
+                                     {"states", states.size(), slots * params.vocabulary},
+                                     {"recent", recent.size(), slots},
+                                     {"tokens", tokens.size(), params.output_elements()},
+                                     {"masks", masks.size(), whole_masks}});
+}
+
 absl::Status ScoreParams::Validate() const {
   return CheckExtents("score", {{"rows", rows}, {"vocabulary", vocabulary}});
 }
 
 size_t ScoreParams::output_elements() const { return rows; }
+
+absl::Status ScoreBuffers::Check(const ScoreParams& params) const {
+  const size_t rows = params.rows;
+  return CheckBuffers(params.kName, {{"logits", logits.size(), rows * params.vocabulary},
+                                     {"tokens", tokens.size(), rows},
+                                     {"top_counts", top_counts.size(), rows},
+                                     {"scores", scores.size(), params.output_elements()}});
+}
 
 }  // namespace nibble

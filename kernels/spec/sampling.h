@@ -101,6 +101,9 @@ inline constexpr int32_t kNonFiniteLogits = -1;
 // any sampleable logit of a row is not finite, even a masked or banned one, tokens[row] is
 // kNonFiniteLogits. Then recent[slot] is 0, so that a step already queued reads a valid token.
 struct SampleParams {
+  using Buffers = struct SampleBuffers;
+  static constexpr char kName[] = "sample";
+
   int rows;
   int vocabulary;
   int sampleable;  // Ids from here on are padding, and are never sampled.
@@ -118,6 +121,8 @@ struct SampleBuffers {
   std::span<int32_t> tokens;        // [rows]; a skipped row's entry is left as it is
   // [any number][MaskWords(vocabulary)]. Each leaves its row a sampleable token that is not banned.
   std::span<const uint32_t> masks;
+
+  absl::Status Check(const SampleParams& params) const;
 };
 
 inline constexpr int kMaxTopLogprobs = 20;
@@ -135,6 +140,9 @@ struct PositionScores {
 // The log-softmax over each whole row of logits, at the row's token and at its best ones. If any
 // logit of a row is not finite, its logprob is NaN, and its token may be kNonFiniteLogits.
 struct ScoreParams {
+  using Buffers = struct ScoreBuffers;
+  static constexpr char kName[] = "score";
+
   int rows;
   int vocabulary;
 
@@ -147,6 +155,8 @@ struct ScoreBuffers {
   std::span<const int32_t> tokens;      // [rows]
   std::span<const int32_t> top_counts;  // [rows]: at most the vocabulary; -1 skips the row
   std::span<PositionScores> scores;     // [rows]
+
+  absl::Status Check(const ScoreParams& params) const;
 };
 
 }  // namespace nibble

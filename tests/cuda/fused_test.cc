@@ -1,5 +1,5 @@
 // Each fused kernel against the composition of plain kernels that defines it.
-#include "kernels/cuda/fused.h"
+#include "kernels/cuda/fused/fused.h"
 
 #include <gtest/gtest.h>
 
@@ -8,8 +8,8 @@
 #include <tuple>
 #include <vector>
 
-#include "backend/runtime/expert_banks.h"
-#include "kernels/cuda/routing.h"
+#include "backend/runtime/blocks/expert_banks.h"
+#include "kernels/cuda/moe/routing.h"
 #include "tests/kernels/support/adapters.h"
 #include "tests/kernels/support/buffer.h"
 #include "tests/kernels/support/compare.h"

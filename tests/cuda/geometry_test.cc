@@ -5,7 +5,7 @@
 #include <map>
 #include <vector>
 
-#include "kernels/cuda/cuda_device.h"
+#include "kernels/cuda/device/cuda_device.h"
 #include "kernels/reference/linear.h"
 #include "tests/cuda/shapes.h"
 #include "tests/kernels/support/buffer.h"

@@ -1,5 +1,5 @@
 // The GPU's index maps, run on the CPU.
-#include "kernels/cuda/packing.h"
+#include "kernels/cuda/weights/packing.h"
 
 #include <gtest/gtest.h>
 

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
-#include "kernels/cuda/gemm_plan.h"
-#include "kernels/cuda/gemv_plan.h"
+#include "kernels/cuda/matmul/gemm_plan.h"
+#include "kernels/cuda/matmul/gemv/gemv_plan.h"
 #include "tests/cuda/shapes.h"
 
 namespace nibble::cuda {
@@ -24,8 +24,8 @@ TEST(GemmPlan, CoversTheProductWithinEachGpusLimits) {
           const TiledMatrix matrix{nullptr, format, rows, columns};
           const GemmPlan plan = PlanGemm(matrix, tokens, gpu);
           SCOPED_TRACE(testing::Message()
-                       << gpu.multiprocessors << " multiprocessors, " << format.bits << " bits, "
-                       << rows << " x " << columns << ", " << tokens << " tokens");
+                       << gpu.sm_count << " multiprocessors, " << format.bits << " bits, " << rows
+                       << " x " << columns << ", " << tokens << " tokens");
           const bool vector = plan.kind == GemmKind::kVector;
           EXPECT_GE(
               plan.row_blocks * (vector ? plan.row_tiles * kTileRows : plan.row_warps * kUnitRows),
@@ -89,8 +89,8 @@ TEST(GemmPlan, DecodeOnAnH100FillsEveryMultiprocessorInOneWave) {
   for (const auto [rows, columns] : test::kLlama8bProjections) {
     for (const int tokens : {1, 8, 32}) {
       const GemmPlan plan = PlanGemm({nullptr, {Rule::kTable, 4, 1}, rows, columns}, tokens, kH100);
-      EXPECT_LE(plan.grid, 2 * kH100.multiprocessors);
-      EXPECT_GE(plan.grid, kH100.multiprocessors) << rows << " x " << columns << ", " << tokens;
+      EXPECT_LE(plan.grid, 2 * kH100.sm_count);
+      EXPECT_GE(plan.grid, kH100.sm_count) << rows << " x " << columns << ", " << tokens;
       EXPECT_EQ(plan.shared_bytes, kH100.half_shared_bytes());
     }
   }

@@ -5,10 +5,10 @@
 #include <functional>
 
 #include "backend/load.h"
-#include "backend/runtime/expert_switch.h"
-#include "backend/runtime/model.h"
-#include "backend/runtime/plain_blocks.h"
-#include "backend/runtime/start.h"
+#include "backend/runtime/blocks/model.h"
+#include "backend/runtime/blocks/plain_blocks.h"
+#include "backend/runtime/startup/expert_switch.h"
+#include "backend/runtime/startup/start.h"
 #include "tests/backend/runtime/device_fixture.h"
 #include "tests/backend/runtime/queued_device.h"
 #include "tests/support/status.h"

@@ -9,8 +9,8 @@
 
 #include "absl/strings/str_replace.h"
 #include "backend/load.h"
-#include "backend/runtime/cache_layout.h"
-#include "backend/runtime/start.h"
+#include "backend/runtime/cache/cache_layout.h"
+#include "backend/runtime/startup/start.h"
 #include "tests/backend/runtime/models.h"
 #include "tests/backend/runtime/queued_device.h"
 #include "tests/backend/runtime/served.h"

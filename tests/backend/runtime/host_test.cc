@@ -3,8 +3,8 @@
 #include <gtest/gtest.h>
 
 #include "backend/load.h"
-#include "backend/runtime/start.h"
-#include "backend/runtime/step_inputs.h"
+#include "backend/runtime/startup/start.h"
+#include "backend/runtime/step/step_inputs.h"
 #include "tests/backend/runtime/models.h"
 #include "tests/backend/runtime/queued_device.h"
 #include "tests/support/files.h"

@@ -10,7 +10,7 @@
 #include <numeric>
 
 #include "absl/strings/str_split.h"
-#include "backend/runtime/cache_layout.h"
+#include "backend/runtime/cache/cache_layout.h"
 #include "base/check.h"
 #include "base/math.h"
 #include "tests/support/files.h"

@@ -52,7 +52,8 @@ class NonFinite : public OnEachDevice {
       if (outputs.ok()) {
         ExpectIdentical(*outputs, expected);
       } else {
-        EXPECT_THAT(outputs, FailsWith("finite"));
+        // The loader checks vectors, which are small, and names them.
+        EXPECT_THAT(outputs, testing::AnyOf(FailsWith("logits are not finite"), FailsWith(tensor)));
         ++failures;
       }
     }
@@ -69,8 +70,8 @@ TEST_P(NonFinite, Dense) {
 TEST_P(NonFinite, GemmaMixture) { SpoilEach("gemma4-moe-bf16", "layers.0.", Quantize::kNo); }
 
 TEST_P(NonFinite, RecurrentMixture) {
-  SpoilEach("qwen3.5-moe-bf16", "layers.0.", Quantize::kNo);
-  SpoilEach("qwen3.5-moe-bf16", "self_attn", Quantize::kNo);
+  SpoilEach("qwen3.5-moe-affine4", "layers.0.", Quantize::kNo);
+  SpoilEach("qwen3.5-moe-affine4", "self_attn", Quantize::kNo);
 }
 
 TEST_P(NonFinite, QuantizedWhileLoading) {
@@ -80,7 +81,8 @@ TEST_P(NonFinite, QuantizedWhileLoading) {
 
 TEST_P(NonFinite, AFaultOfEveryTokenFailsTheLoad) {
   Edited checkpoint("qwen3-bf16-window");
-  checkpoint.Set("model.norm.weight", WithNans(checkpoint.Get("model.norm.weight")));
+  const std::string tensor = "model.layers.1.mlp.down_proj.weight";
+  checkpoint.Set(tensor, WithNans(checkpoint.Get(tensor)));
   EXPECT_THAT(Run(checkpoint, TestModel::Named("qwen3-bf16-window"), Quantize::kNo),
               FailsWith("Download or convert"));
 }

@@ -5,7 +5,6 @@
 #include <cstring>
 #include <utility>
 
-#include "backend/runtime/execute.h"
 #include "base/check.h"
 #include "kernels/cpu/open.h"
 
@@ -160,42 +159,15 @@ void QueuedDevice::Protect(int protection) const {
   }
 }
 
-template <class Params, class Buffers>
-absl::Status QueuedDevice::LaunchLater(const Params& params, const Buffers& buffers) {
-  return EnqueueKernel([this, params, buffers] { return nibble::Execute(*cpu_, params, buffers); });
+absl::Status QueuedDevice::Launch(const AnyOperation& operation) {
+  const auto run = [this]<class Params>(const Operation<Params>& op) {
+    if constexpr (std::is_same_v<Params, LinearPlan>) {
+      return cpu_->Execute(op.params, op.buffers);
+    } else {
+      return nibble::Execute(*cpu_, op.params, op.buffers);
+    }
+  };
+  return EnqueueKernel([run, operation] { return std::visit(run, operation); });
 }
-
-absl::Status QueuedDevice::Launch(const LinearPlan& plan, const LinearBuffers& buffers) {
-  return EnqueueKernel([this, plan, buffers] { return cpu_->Execute(plan, buffers); });
-}
-
-#define NIBBLE_LAUNCH_LATER(Kernel)                                   \
-  absl::Status QueuedDevice::Launch(const Kernel##Params& params,     \
-                                    const Kernel##Buffers& buffers) { \
-    return LaunchLater(params, buffers);                              \
-  }
-NIBBLE_LAUNCH_LATER(Convert)
-NIBBLE_LAUNCH_LATER(RmsNorm)
-NIBBLE_LAUNCH_LATER(GatedActivation)
-NIBBLE_LAUNCH_LATER(Add)
-NIBBLE_LAUNCH_LATER(Gather)
-NIBBLE_LAUNCH_LATER(LowRank)
-NIBBLE_LAUNCH_LATER(TakeRows)
-NIBBLE_LAUNCH_LATER(Rope)
-NIBBLE_LAUNCH_LATER(Embedding)
-NIBBLE_LAUNCH_LATER(CacheAppend)
-NIBBLE_LAUNCH_LATER(Attention)
-NIBBLE_LAUNCH_LATER(SigmoidGate)
-NIBBLE_LAUNCH_LATER(Recurrence)
-NIBBLE_LAUNCH_LATER(Sample)
-NIBBLE_LAUNCH_LATER(Score)
-NIBBLE_LAUNCH_LATER(SoftCap)
-NIBBLE_LAUNCH_LATER(Router)
-NIBBLE_LAUNCH_LATER(RoutePattern)
-NIBBLE_LAUNCH_LATER(ExpertSort)
-NIBBLE_LAUNCH_LATER(SelectedGateUp)
-NIBBLE_LAUNCH_LATER(SelectedReduce)
-NIBBLE_LAUNCH_LATER(GroupedLinear)
-NIBBLE_LAUNCH_LATER(ExpertCombine)
 
 }  // namespace nibble::test

@@ -53,33 +53,8 @@ class QueuedDevice final : public Device {
   class QueuedRecording;
 
   absl::StatusOr<std::shared_ptr<void>> AllocateBytes(size_t bytes, bool staging) override;
-  absl::Status Launch(const ConvertParams&, const ConvertBuffers&) override;
-  absl::Status Launch(const RmsNormParams&, const RmsNormBuffers&) override;
-  absl::Status Launch(const GatedActivationParams&, const GatedActivationBuffers&) override;
-  absl::Status Launch(const AddParams&, const AddBuffers&) override;
-  absl::Status Launch(const GatherParams&, const GatherBuffers&) override;
-  absl::Status Launch(const LowRankParams&, const LowRankBuffers&) override;
-  absl::Status Launch(const TakeRowsParams&, const TakeRowsBuffers&) override;
-  absl::Status Launch(const RopeParams&, const RopeBuffers&) override;
-  absl::Status Launch(const LinearPlan&, const LinearBuffers&) override;
-  absl::Status Launch(const EmbeddingParams&, const EmbeddingBuffers&) override;
-  absl::Status Launch(const CacheAppendParams&, const CacheAppendBuffers&) override;
-  absl::Status Launch(const AttentionParams&, const AttentionBuffers&) override;
-  absl::Status Launch(const SigmoidGateParams&, const SigmoidGateBuffers&) override;
-  absl::Status Launch(const RecurrenceParams&, const RecurrenceBuffers&) override;
-  absl::Status Launch(const SampleParams&, const SampleBuffers&) override;
-  absl::Status Launch(const ScoreParams&, const ScoreBuffers&) override;
-  absl::Status Launch(const SoftCapParams&, const SoftCapBuffers&) override;
-  absl::Status Launch(const RouterParams&, const RouterBuffers&) override;
-  absl::Status Launch(const RoutePatternParams&, const RoutePatternBuffers&) override;
-  absl::Status Launch(const ExpertSortParams&, const ExpertSortBuffers&) override;
-  absl::Status Launch(const SelectedGateUpParams&, const SelectedGateUpBuffers&) override;
-  absl::Status Launch(const SelectedReduceParams&, const SelectedReduceBuffers&) override;
-  absl::Status Launch(const GroupedLinearParams&, const GroupedLinearBuffers&) override;
-  absl::Status Launch(const ExpertCombineParams&, const ExpertCombineBuffers&) override;
+  absl::Status Launch(const AnyOperation& operation) override;
 
-  template <class Params, class Buffers>
-  absl::Status LaunchLater(const Params& params, const Buffers& buffers);
   absl::Status EnqueueKernel(Work kernel);
   absl::Status Copy(std::span<const std::byte> from, std::span<std::byte> to, const void* host);
   size_t enqueued() const { return finished_ + queue_.size(); }

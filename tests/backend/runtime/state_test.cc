@@ -5,8 +5,8 @@
 #include <functional>
 
 #include "backend/load.h"
-#include "backend/runtime/own_rows.h"
-#include "backend/runtime/sizing.h"
+#include "backend/runtime/startup/own_rows.h"
+#include "backend/runtime/startup/sizing.h"
 #include "tests/backend/runtime/device_fixture.h"
 #include "tests/backend/runtime/served.h"
 #include "tests/support/status.h"

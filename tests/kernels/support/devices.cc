@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "kernels/cpu/open.h"
-#include "kernels/cuda/open.h"
+#include "kernels/cuda/device/open.h"
 
 namespace nibble::test {
 namespace {

@@ -1,0 +1,68 @@
+#include "backend/runtime/blocks/scratch.h"
+
+#include <algorithm>
+
+namespace nibble {
+
+absl::StatusOr<Scratch> Scratch::Create(Device& device, const ModelSpec& spec, int max_tokens) {
+  Allocator allocate{&device};
+  return Create(allocate, spec, max_tokens);
+}
+
+absl::StatusOr<Scratch> Scratch::Create(Allocator& allocate, const ModelSpec& spec,
+                                        int max_tokens) {
+  // The most that any layer takes for a token, and the two sizes that are not by the token.
+  size_t query = 0, kv = 0, width = 0, mixed = 0, experts = 0, top_k = 0, gated = 0;
+  size_t offsets = 0, workspace = 0;
+  const auto raise = [](size_t& most, size_t size) { most = std::max(most, size); };
+  for (const LayerSpec& layer : spec.layers) {
+    const size_t head_dim = layer.attention.head_dim;
+    raise(query, layer.attention.query_heads * head_dim);
+    raise(kv, layer.attention.kv_heads * head_dim);
+    raise(width, layer.feed_forward.width);
+    if (layer.attention.gated) raise(width, layer.attention.query.weight.rows);
+    if (layer.recurrence) {
+      raise(query, layer.recurrence->heads.channels());
+      raise(kv, layer.recurrence->heads.value_heads);
+      raise(width, layer.recurrence->heads.value_width());
+    }
+    if (!layer.mixture) continue;
+    const MixtureLayerSpec& mixture = *layer.mixture;
+    raise(mixed, spec.hidden_size);
+    raise(experts, mixture.experts);
+    raise(top_k, mixture.top_k);
+    raise(gated, static_cast<size_t>(mixture.top_k) * mixture.width);
+    raise(offsets, mixture.experts + 1);
+    for (const BankShape& bank : {mixture.gate_up.shape, mixture.down.shape}) {
+      raise(workspace,
+            BankProduct{{max_tokens, mixture.experts, mixture.top_k}, bank}.workspace_bytes());
+    }
+  }
+  const size_t inputs = spec.per_layer_inputs ? spec.per_layer_inputs->embedding.columns : 0;
+  raise(width, inputs);  // Their two terms are made apart.
+
+  Scratch scratch;
+
+  const size_t tokens = max_tokens;
+  RETURN_IF_ERROR(allocate(scratch.hidden, tokens * spec.hidden_size));
+  RETURN_IF_ERROR(allocate(scratch.query, tokens * query));
+  RETURN_IF_ERROR(allocate(scratch.attended, tokens * query));
+  RETURN_IF_ERROR(allocate(scratch.key, tokens * kv));
+  RETURN_IF_ERROR(allocate(scratch.value, tokens * kv));
+  RETURN_IF_ERROR(allocate(scratch.gate, tokens * width));
+  RETURN_IF_ERROR(allocate(scratch.up, tokens * width));
+  RETURN_IF_ERROR(allocate(scratch.layer_inputs, tokens * inputs));
+  RETURN_IF_ERROR(allocate(scratch.mixed, tokens * mixed));
+  RETURN_IF_ERROR(allocate(scratch.scores, tokens * experts));
+  RETURN_IF_ERROR(allocate(scratch.selected, tokens * top_k));
+  RETURN_IF_ERROR(allocate(scratch.routing, tokens * top_k));
+  RETURN_IF_ERROR(allocate(scratch.offsets, offsets));
+  RETURN_IF_ERROR(allocate(scratch.sources, tokens * top_k));
+  RETURN_IF_ERROR(allocate(scratch.places, tokens * top_k));
+  RETURN_IF_ERROR(allocate(scratch.gated, tokens * gated));
+  RETURN_IF_ERROR(allocate(scratch.parts, tokens * top_k * mixed));
+  RETURN_IF_ERROR(allocate(scratch.workspace, workspace));
+  return scratch;
+}
+
+}  // namespace nibble

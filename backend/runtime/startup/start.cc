@@ -1,0 +1,139 @@
+#include "backend/runtime/startup/start.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "backend/runtime/startup/expert_switch.h"
+#include "backend/runtime/startup/own_rows.h"
+#include "backend/runtime/startup/route_spread.h"
+#include "backend/runtime/startup/sizing.h"
+#include "backend/runtime/step/device_backend.h"
+#include "base/format_bytes.h"
+
+namespace nibble {
+namespace {
+
+absl::StatusOr<std::unique_ptr<Weights>> ChooseWeights(const BackendOptions& options,
+                                                       const ModelSpec& spec) {
+  if (options.random_weights) return RandomWeights(spec, options.quantize);
+  return OpenWeights(options.folder, spec, options.quantize);
+}
+
+// Runs a prompt and a decode step on a cache just big enough. With the recordings made too, the
+// device has then taken the memory that it takes on first use, and no caller waits for that.
+absl::Status WarmUp(DeviceBackend& backend, const Limits& limits, int wanted_tokens) {
+  const int tokens = std::min({wanted_tokens, limits.max_batch_tokens, limits.max_context - 1});
+  const OwnRows own(backend.capacity(), tokens, /*decode_steps=*/1);
+  RETURN_IF_ERROR(backend.SetCache(own.pages_per_slot(), tokens + 1));
+  RETURN_IF_ERROR(backend.Forward(
+      {.resets = {SlotReset{}}, .rows = {own.Prompt(0, std::vector<TokenId>(tokens))}}));
+  RETURN_IF_ERROR(backend.Forward({.rows = {own.Decode(0, 0)}}));
+  bool non_finite = false;
+  for (int step = 0; step < 2; ++step) {
+    ASSIGN_OR_RETURN(const std::optional<StepResult> result, backend.Wait(absl::InfiniteFuture()));
+    non_finite |= result.has_value() && result->rows[0].non_finite_logits;
+  }
+  if (!non_finite) return absl::OkStatus();
+  return Invalid(
+      "the model's logits are not finite, so its weights hold NaN or infinity, or overflow. "
+      "Download or convert the checkpoint again");
+}
+
+void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOptions& options) {
+  const BackendInfo& info = backend.info();
+  const Capacity& capacity = backend.capacity();
+  spdlog::info("Loaded {} of {} weights ({})", FormatBytes(info.weight_bytes), info.architecture,
+               absl::StrJoin(info.weight_formats, ", "));
+  spdlog::info("Workspaces and recordings take {}", FormatBytes(info.workspace_bytes));
+  spdlog::info("The KV cache holds {} tokens in {}; up to {} sequences run, with {} tokens a step",
+               capacity.CacheTokens(), FormatBytes(info.cache_bytes), capacity.slots,
+               capacity.max_batch_tokens);
+  if (capacity.state_pages > 0) {
+    const int64_t state_bytes = info.cache_bytes / capacity.pages * capacity.state_pages;
+    spdlog::info(
+        "A recurrent state takes {} of the cache, for each running sequence and each snapshot; "
+        "there is room for {} short sequences",
+        FormatBytes(state_bytes), capacity.pages / capacity.PagesOfSequence(1));
+  }
+  if (const std::optional<GpuMemory> memory = backend.gpu_memory()) {
+    spdlog::info("That leaves {} of the GPU's {} free; its driver is for {}",
+                 FormatBytes(memory->total_bytes - memory->used_bytes),
+                 FormatBytes(memory->total_bytes), info.driver);
+  }
+  if (capacity.max_context > capacity.CacheTokens()) {
+    spdlog::info("Sliding-window layers keep only their window, so one sequence may have {} tokens",
+                 capacity.max_context);
+  }
+  if (options.max_context == 0 && capacity.max_context < spec.max_context) {
+    spdlog::warn(
+        "The context is limited to the {} tokens that the KV cache holds, though the model allows "
+        "{}; --kv-cache-tokens sets the cache's size",
+        capacity.max_context, spec.max_context);
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> owned_device,
+                                                      const DeviceProfile& profile,
+                                                      const BackendOptions& options) {
+  // Shared, so that it outlives the arrays below whether or not the back end comes to exist.
+  const std::shared_ptr<Device> device = std::move(owned_device);
+  ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(options.folder));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights, ChooseWeights(options, spec));
+  ASSIGN_OR_RETURN(const std::vector<Adapter> adapters, OpenAdapters(options.adapters, spec));
+  for (const Adapter& adapter : adapters) {
+    if (!adapter.warning().empty()) spdlog::warn("{}", adapter.warning());
+  }
+  ASSIGN_OR_RETURN(const WeightSizes weight_sizes, MeasureWeights(spec, *weights, adapters));
+  ASSIGN_OR_RETURN(const MemoryInfo before, device->memory());
+
+  // Whatever can be known not to fit is refused before the slow part.
+  const Sizing sizing(options, profile, spec, device->name(), device->page_tokens(), before);
+  RETURN_IF_ERROR(sizing.CheckWeights(weight_sizes));
+  ASSIGN_OR_RETURN(const Limits limits, sizing.ChooseLimits(weight_sizes.bytes));
+  absl::StatusOr<Workspace> workspace = Workspace::Create(*device, spec, limits);
+  RETURN_IF_ERROR(sizing.Explain(workspace.status()));
+  const size_t workspace_bytes = Workspace::DeviceBytes(spec, limits);
+  RETURN_IF_ERROR(sizing.ChooseCache(limits, weight_sizes.bytes + workspace_bytes).status());
+
+  absl::StatusOr<Model> model =
+      LoadModel(spec, *weights, adapters, *device, limits, profile.build_layers);
+  RETURN_IF_ERROR(sizing.Explain(model.status()));
+  RETURN_IF_ERROR(sizing.Explain(ChooseExpertKernels(
+      *device, workspace->scratch, limits.max_batch_tokens, model->experts, options.grouped_from)));
+  // The back end keeps both alive.
+  const ExpertBanks* last_experts = model->experts.empty() ? nullptr : model->experts.back().get();
+  const std::span<const int32_t> last_routes = workspace->scratch.selected.span();
+  auto backend = std::make_unique<DeviceBackend>(device, *std::move(workspace), *std::move(model),
+                                                 sizing.layout(), limits, options);
+  RETURN_IF_ERROR(sizing.Explain(WarmUp(*backend, limits, profile.warm_up_tokens)));
+
+  // Only the device knows what its kernels and recordings took; but a host does not count memory
+  // that nothing has touched yet.
+  ASSIGN_OR_RETURN(const MemoryInfo after, device->memory());
+  const size_t free_without_cache =
+      after.free_bytes + backend->capacity().pages * sizing.page_bytes();
+  const size_t measured_bytes = before.free_bytes - std::min(before.free_bytes, free_without_cache);
+  const size_t counted_bytes = backend->info().weight_bytes + workspace_bytes;
+  const size_t used_bytes = std::max(measured_bytes, counted_bytes);
+  ASSIGN_OR_RETURN(const CacheSize cache, sizing.ChooseCache(limits, used_bytes));
+  RETURN_IF_ERROR(sizing.Explain(backend->SetCache(cache.pages, cache.max_context)));
+  BackendInfo& info = backend->mutable_info();
+  info.driver = profile.driver;
+  // On a host, other processes count in what was measured.
+  info.workspace_bytes =
+      static_cast<int64_t>(info.driver.empty() ? counted_bytes : used_bytes) - info.weight_bytes;
+  info.cache_bytes = static_cast<int64_t>(cache.pages * sizing.page_bytes());
+  LogSizes(*backend, spec, options);
+  if (options.random_weights && last_experts != nullptr) {
+    RETURN_IF_ERROR(
+        LogRouteSpread(*backend, *device, *last_experts, last_routes, profile.warm_up_tokens));
+  }
+  return backend;
+}
+
+}  // namespace nibble

@@ -1,0 +1,182 @@
+#include "backend/runtime/step/plan_check.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <functional>
+#include <iterator>
+
+namespace nibble {
+namespace {
+
+absl::Status CheckRange(const char* field, int64_t value, int64_t low, int64_t high) {
+  if (value >= low && value <= high) return absl::OkStatus();
+  return Invalid(field, " must be from ", low, " to ", high, ", but is ", value);
+}
+
+absl::Status CheckIds(const char* field, const std::vector<int32_t>& ids, int count) {
+  for (const int32_t id : ids) {
+    if (id < 0 || id >= count) return Invalid(field, " holds ", id, ", outside 0 to ", count - 1);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSettings(const SamplingSettings& settings) {
+  const auto check = [](const char* field, float value, bool in_range) {
+    if (in_range && std::isfinite(value)) return absl::OkStatus();
+    return Invalid("sampling.", field, " cannot be ", value);
+  };
+  const auto is_share = [](float value) { return value >= 0 && value <= 1; };
+  RETURN_IF_ERROR(check("temperature", settings.temperature, settings.temperature >= 0));
+  RETURN_IF_ERROR(check("top_k", static_cast<float>(settings.top_k), settings.top_k >= 0));
+  RETURN_IF_ERROR(check("top_p", settings.top_p, is_share(settings.top_p)));
+  RETURN_IF_ERROR(check("min_p", settings.min_p, is_share(settings.min_p)));
+  RETURN_IF_ERROR(
+      check("repetition_penalty", settings.repetition_penalty, settings.repetition_penalty > 0));
+  RETURN_IF_ERROR(check("presence_penalty", settings.presence_penalty, true));
+  return check("frequency_penalty", settings.frequency_penalty, true);
+}
+
+absl::Status InItem(const char* list, size_t index, const absl::Status& status) {
+  return status.ok() ? status : InContext(absl::StrCat(list, "[", index, "]"), status);
+}
+
+}  // namespace
+
+absl::Status CheckMasks(std::span<const RowMask> masks, size_t masked_rows, int vocabulary,
+                        int sampleable) {
+  if (masks.size() != masked_rows) {
+    return Invalid("there are ", masks.size(), " masks for ", masked_rows, " masked rows");
+  }
+  for (size_t i = 0; i < masks.size(); ++i) {
+    const RowMask mask = masks[i];
+    if (mask.empty()) continue;
+    if (mask.size() != MaskWords(vocabulary)) {
+      return Invalid("masks[", i, "] has ", mask.size(), " words, not ", MaskWords(vocabulary));
+    }
+    const auto word = std::ranges::find_if(mask, std::identity());
+    if (word == mask.end() || (word - mask.begin()) * 32 + std::countr_zero(*word) >= sampleable) {
+      return Invalid("masks[", i, "] allows no token");
+    }
+  }
+  return absl::OkStatus();
+}
+
+PlanChecker::PlanChecker(const Capacity& capacity, int vocabulary)
+    : capacity_(capacity), vocabulary_(vocabulary), stages_(capacity.slots, SlotStage::kUnused) {}
+
+absl::Status PlanChecker::Admit(const StepPlan& plan) {
+  RETURN_IF_ERROR(CheckRange("the number of rows", std::ssize(plan.rows), 1, capacity_.slots));
+  next_stages_ = stages_;
+  for (size_t i = 0; i < plan.resets.size(); ++i) {
+    RETURN_IF_ERROR(InItem("resets", i, CheckReset(plan.resets[i])));
+    next_stages_[plan.resets[i].slot] = SlotStage::kReset;
+  }
+  in_plan_.assign(capacity_.slots, false);
+  int64_t tokens = 0;
+  for (size_t i = 0; i < plan.rows.size(); ++i) {
+    const StepRow& row = plan.rows[i];
+    RETURN_IF_ERROR(InItem("rows", i, CheckRow(row)));
+    in_plan_[row.slot] = true;
+    if (row.sample) next_stages_[row.slot] = SlotStage::kSampled;
+    tokens += std::ssize(row.tokens);
+  }
+  RETURN_IF_ERROR(CheckRange("the step's token count", tokens, 1, capacity_.max_batch_tokens));
+  stages_.swap(next_stages_);
+  return absl::OkStatus();
+}
+
+absl::Status PlanChecker::CheckReset(const SlotReset& reset) const {
+  RETURN_IF_ERROR(CheckRange("slot", reset.slot, 0, capacity_.slots - 1));
+  RETURN_IF_ERROR(CheckSettings(reset.sampling));
+  for (const auto& [token, bias] : reset.logit_bias) {
+    RETURN_IF_ERROR(CheckRange("a token of logit_bias", token, 0, vocabulary_ - 1));
+    if (!std::isfinite(bias)) return Invalid("logit_bias of token ", token, " cannot be ", bias);
+  }
+  RETURN_IF_ERROR(CheckIds("stop_tokens", reset.stop_tokens, vocabulary_));
+  RETURN_IF_ERROR(CheckIds("banned_tokens", reset.banned_tokens, vocabulary_));
+  RETURN_IF_ERROR(CheckIds("banned_first_tokens", reset.banned_first_tokens, vocabulary_));
+  RETURN_IF_ERROR(CheckIds("prompt", reset.prompt, vocabulary_));
+  return CheckIds("output", reset.output, vocabulary_);
+}
+
+absl::Status PlanChecker::CheckRow(const StepRow& row) const {
+  RETURN_IF_ERROR(CheckRange("slot", row.slot, 0, capacity_.slots - 1));
+  if (in_plan_[row.slot]) return Invalid("slot ", row.slot, " is also in an earlier row");
+  const SlotStage stage = next_stages_[row.slot];
+  if (stage == SlotStage::kUnused) return Invalid("slot ", row.slot, " was never reset");
+
+  const int64_t tokens = std::ssize(row.tokens);
+  RETURN_IF_ERROR(CheckRange("the number of tokens", tokens, 1, capacity_.max_context));
+  RETURN_IF_ERROR(CheckRange("position", row.position, 0, capacity_.max_context - tokens));
+  RETURN_IF_ERROR(CheckRange("prompt_length", row.prompt_length, 0, capacity_.max_context));
+  RETURN_IF_ERROR(CheckRange("adapter", row.adapter, kNoAdapter, capacity_.adapters - 1));
+  if (capacity_.deterministic && row.position < row.prompt_length &&
+      row.position + tokens > row.prompt_length) {
+    return Invalid("tokens spans the prompt's end, at position ", row.prompt_length);
+  }
+  if (tokens > 1 || row.tokens[0] != kLastSampled) {
+    RETURN_IF_ERROR(CheckIds("tokens", row.tokens, vocabulary_));
+  } else if (stage != SlotStage::kSampled) {
+    return Invalid("tokens names the last sample of slot ", row.slot,
+                   ", which has sampled nothing since its reset");
+  }
+
+  if (row.page_tables.size() != capacity_.groups.size()) {
+    return Invalid("page_tables has ", row.page_tables.size(), " tables, but the cache has ",
+                   capacity_.groups.size(), " groups");
+  }
+  for (size_t group = 0; group < capacity_.groups.size(); ++group) {
+    RETURN_IF_ERROR(InItem("page_tables", group, CheckTable(row, group)));
+  }
+  if (capacity_.state_pages > 0) RETURN_IF_ERROR(CheckState(row));
+
+  if (row.masked && !row.sample) return Invalid("masked is set, but sample is not");
+  if (!row.targets.empty()) {
+    RETURN_IF_ERROR(CheckRange("first_scored", row.first_scored, 0, tokens - 1));
+    RETURN_IF_ERROR(
+        CheckRange("the number of targets", std::ssize(row.targets), 1, tokens - row.first_scored));
+    RETURN_IF_ERROR(CheckIds("targets", row.targets, vocabulary_));
+  }
+  return CheckRange("top_logprobs", row.top_logprobs, 0, kMaxTopLogprobs);
+}
+
+absl::Status PlanChecker::CheckTable(const StepRow& row, size_t group) const {
+  const std::vector<int32_t>& table = row.page_tables[group];
+  const int end = row.position + static_cast<int>(row.tokens.size());
+  const int needed = capacity_.EndPage(capacity_.groups[group], end) -
+                     capacity_.FirstPage(capacity_.groups[group], row.position);
+  if (std::ssize(table) < needed) {
+    return Invalid("it has ", table.size(), " pages, but the row needs ", needed);
+  }
+  return CheckIds("it", table, capacity_.pages);
+}
+
+absl::Status PlanChecker::CheckState(const StepRow& row) const {
+  const auto check_table = [&](const char* field, const std::vector<int32_t>& table) {
+    if (std::ssize(table) == capacity_.state_pages) return CheckIds(field, table, capacity_.pages);
+    return Invalid(field, " has ", table.size(), " pages, but a state has ", capacity_.state_pages);
+  };
+  const RowState& state = row.state;
+  const int64_t tokens = std::ssize(row.tokens);
+  RETURN_IF_ERROR(check_table("state.pages", state.pages));
+  if (state.repeats) {
+    if (tokens == 1 && state.from.empty() && state.snapshot.empty()) return absl::OkStatus();
+    return Invalid("state.repeats is set in a row of several tokens or states");
+  }
+  if (row.position < row.prompt_length && row.position % capacity_.CutTokens() != 0) {
+    return Invalid("position is ", row.position, ", but a prompt may be cut only at multiples of ",
+                   capacity_.CutTokens());
+  }
+  if (!state.from.empty()) RETURN_IF_ERROR(check_table("state.from", state.from));
+  if (state.snapshot.empty()) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckRange("state.snapshot_tokens", state.snapshot_tokens, 1, tokens));
+  if (const int at = row.position + state.snapshot_tokens; at % capacity_.state_chunk != 0) {
+    return Invalid("state.snapshot is at position ", at, ", which is no multiple of ",
+                   capacity_.state_chunk);
+  }
+  return check_table("state.snapshot", state.snapshot);
+}
+
+}  // namespace nibble

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "backend/backend.h"
+#include "backend/runtime/blocks/block.h"
+#include "backend/runtime/step/slot_table.h"
+#include "backend/runtime/step/step_inputs.h"
+
+namespace nibble {
+
+// The host's side of one outstanding step.
+struct Staging {
+  Array<std::byte> inputs;       // As Workspace::inputs.
+  Array<SampleRow> samples;      // Replaces StepInputs::samples once a step has its masks.
+  Array<uint32_t> masks;         // As Workspace::masks.
+  Array<int32_t> chosen;         // A copy of StepInputs::chosen.
+  Array<PositionScores> scores;  // A copy of Workspace::scores.
+  std::unique_ptr<Fence> done;
+};
+
+// All that steps use besides the weights and the cache, sized for the largest step. The queue runs
+// in order, so outstanding steps can share what is on the device.
+struct Workspace {
+  static absl::StatusOr<Workspace> Create(Device& device, const ModelSpec& spec,
+                                          const Limits& limits);
+  static size_t DeviceBytes(const ModelSpec& spec, const Limits& limits);
+
+  TableShape tables;
+  Array<std::byte> inputs;  // Holds a StepInputs.
+  Array<Bf16> residual;     // [max_batch_tokens][hidden_size]
+  Array<Bf16> gathered;     // [head_rows][hidden_size]: the residual of a gathered Pass
+  Scratch scratch;
+  Array<float> logits;           // [head_rows][vocabulary_size]
+  Array<uint32_t> masks;         // [slots][MaskWords(vocabulary_size)]
+  Array<PositionScores> scores;  // One for each output.
+  SlotTable slots;
+  std::array<Staging, Backend::kMaxOutstanding> staging;
+};
+
+}  // namespace nibble

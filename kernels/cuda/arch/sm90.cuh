@@ -1,0 +1,171 @@
+// Named wrappers for the PTX of sm_90a: transaction barriers, the tensor copy engine and wgmma.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/cuda/arch/ptx.cuh"
+
+// Kernels that use this header have a body only where it is 1.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define NIBBLE_HAS_WGMMA 1
+#else
+#define NIBBLE_HAS_WGMMA 0
+#endif
+
+namespace nibble::cuda {
+
+inline constexpr int kGroupThreads = 128;  // A warpgroup, which issues a wgmma together.
+
+template <int kCount>
+__device__ __forceinline__ void GiveUpRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+__device__ __forceinline__ void TakeRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// Between ordinary writes to shared memory and their use by the copy engine or by wgmma.
+__device__ __forceinline__ void FenceForAsyncUse() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Eight bytes of shared memory. A phase ends when all arrivals and all expected bytes have come.
+struct Barrier {
+  uint32_t address;
+
+  __device__ void Init(int arrivals) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+  __device__ void Arrive() const {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+  // One lane, in place of all 32.
+  __device__ void ArriveForWarp() const {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], 32;" ::"r"(address) : "memory");
+  }
+  __device__ void ArriveExpecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+  // Arrives once this thread's CopyAsync calls so far have landed. cp.async writes through the
+  // generic proxy and wgmma reads through the async proxy, so whoever waits on this barrier must
+  // call FenceForAsyncUse before its wgmma.
+  __device__ void ArriveAfterCopies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
+  }
+  __device__ void Wait(int parity) const {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}" ::
+            "r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+__device__ __forceinline__ void PrefetchMap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Copies the map's box with this corner to shared memory, and counts its bytes at the barrier.
+__device__ __forceinline__ void CopyBox(uint32_t to, const CUtensorMap& map, int2 corner,
+                                        Barrier barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(barrier.address)
+      : "memory");
+}
+__device__ __forceinline__ void CopyBox(uint32_t to, const CUtensorMap& map, int4 corner,
+                                        Barrier barrier, Reuse reuse) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier.address),
+      "l"(CachePolicy(reuse))
+      : "memory");
+}
+
+// The reverse of LoadMatricesTransposed.
+__device__ __forceinline__ void StoreMatricesTransposed(uint32_t address,
+                                                        const uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+__device__ __forceinline__ void BeginWgmmas() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+__device__ __forceinline__ void CommitWgmmas() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+template <int kPending>
+__device__ __forceinline__ void AwaitWgmmasBut() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// The compiler does not know when a wgmma reads or writes its registers. These keep the arithmetic
+// on them from moving across this point.
+template <int kCount>
+__device__ __forceinline__ void Pin(uint32_t* words) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(words[i])::"memory");
+}
+template <int kOctets>
+__device__ __forceinline__ void Pin(float (*sums)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kOctets; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+}
+
+// An operand in shared memory, made of lines of 128 bytes whose 16-byte chunks are swizzled by the
+// line's index. `address_16` is its address over 16. A transposed operand of more than 64 columns
+// has the next 64 `part_bytes` further on.
+__device__ __forceinline__ uint64_t SwizzledLines(uint32_t address_16, int part_bytes = 0) {
+  return uint64_t{1} << 62 | uint64_t{8 * 128 / 16} << 32 | (address_16 + (part_bytes / 16 << 16));
+}
+
+// clang-format off
+#define NIBBLE_N16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define NIBBLE_N32 NIBBLE_N16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define NIBBLE_N48 NIBBLE_N32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define NIBBLE_N64 NIBBLE_N48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define NIBBLE_N80 NIBBLE_N64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define NIBBLE_N96 NIBBLE_N80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define NIBBLE_N112 NIBBLE_N96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define NIBBLE_N128 NIBBLE_N112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define NIBBLE_N144 NIBBLE_N128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define NIBBLE_N160 NIBBLE_N144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define NIBBLE_N176 NIBBLE_N160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define NIBBLE_N192 NIBBLE_N176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define NIBBLE_N208 NIBBLE_N192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define NIBBLE_N224 NIBBLE_N208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define NIBBLE_N240 NIBBLE_N224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define NIBBLE_N256 NIBBLE_N240 ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define NIBBLE_SUMS4(i) "+f"(at(i)), "+f"(at(i + 1)), "+f"(at(i + 2)), "+f"(at(i + 3))
+#define NIBBLE_SUMS16(i) NIBBLE_SUMS4(i), NIBBLE_SUMS4(i + 4), NIBBLE_SUMS4(i + 8), NIBBLE_SUMS4(i + 12)
+#define NIBBLE_SUMS64(i) NIBBLE_SUMS16(i), NIBBLE_SUMS16(i + 16), NIBBLE_SUMS16(i + 32), NIBBLE_SUMS16(i + 48)
+#define NIBBLE_WGMMA(n)                                                                          \
+  if constexpr (8 * kOctets == n)                                                                \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %133, 0;"                                          \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" NIBBLE_N##n "},"     \
+               "{%128,%129,%130,%131}, %132, p, 1, 1, %134;}"                                    \
+               : NIBBLE_SUMS64(0), NIBBLE_SUMS64(64)                                             \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(int{kTransposed}) \
+               : "memory");
+
+// c (64 x 8 kOctets) = a (64 x 16) b, plus c if `add`. Each warp has 16 rows of a and c, laid out as
+// for Mma, and gets the same bits. A line of b is one of its columns or, if transposed, of its rows.
+template <int kOctets, bool kTransposed = false>
+__device__ __forceinline__ void Wgmma(float (*c)[4], const uint32_t (&a)[4], uint64_t b, int add) {
+  static_assert(kOctets % 2 == 0 && kOctets <= 32);
+  float unused = 0;  // Every width has the operands of the widest, so that they are numbered alike.
+  const auto at = [&](int i) -> float& { return i < 4 * kOctets ? c[i / 4][i % 4] : unused; };
+  NIBBLE_WGMMA(16) NIBBLE_WGMMA(32) NIBBLE_WGMMA(48) NIBBLE_WGMMA(64)
+  NIBBLE_WGMMA(80) NIBBLE_WGMMA(96) NIBBLE_WGMMA(112) NIBBLE_WGMMA(128)
+  NIBBLE_WGMMA(144) NIBBLE_WGMMA(160) NIBBLE_WGMMA(176) NIBBLE_WGMMA(192)
+  NIBBLE_WGMMA(208) NIBBLE_WGMMA(224) NIBBLE_WGMMA(240) NIBBLE_WGMMA(256)
+}
+// clang-format on
+
+}  // namespace nibble::cuda

@@ -1,0 +1,47 @@
+#include "kernels/cuda/attention/attention.h"
+
+#include "kernels/spec/buffer_check.h"
+
+namespace nibble::cuda {
+
+Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buffers) {
+  return {.q = const_cast<Bf16*>(buffers.q.data()),
+          .y = buffers.y.data(),
+          .cache = {const_cast<Bf16*>(buffers.cache.data()), params.cache.kv_heads,
+                    params.cache.head_dim},
+          .rows = buffers.rows.data(),
+          .pages = buffers.pages.data(),
+          .tokens = params.tokens,
+          .row_count = params.rows,
+          .decode_rows = params.decode_rows,
+          .query_heads = params.query_heads,
+          .window = params.window,
+          .scale = params.scale,
+          .chained = params.chained};
+}
+
+absl::Status CheckAlignment(const AttentionBuffers& buffers) {
+  return CheckAligned(
+      "attention",
+      {{"q", buffers.q.data()}, {"cache", buffers.cache.data()}, {"y", buffers.y.data()}});
+}
+
+cudaError_t LaunchAttention(const Queue& queue, const Attention& attention) {
+  const bool prefills = attention.row_count > attention.decode_rows;
+  Attention rest = attention;
+  // The decode kernel prepares its own heads only if it has room, and no other row needs them.
+  if (attention.preparation.qkv != nullptr &&
+      (prefills || attention.chained || !queue.limits.takes_halves())) {
+    if (const cudaError_t error = LaunchHeadPreparation(queue, attention)) return error;
+    rest.preparation = {};
+  }
+  if (attention.decode_rows > 0) {
+    if (const cudaError_t error = LaunchDecodeAttention(queue, rest)) return error;
+  }
+  if (!prefills) return cudaSuccess;
+  return queue.limits.wgmma && attention.cache.head_dim <= kMaxWgmmaDim
+             ? LaunchWgmmaAttention(queue, rest)
+             : LaunchPrefillAttention(queue, rest);
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,221 @@
+// The recurrence token by token, in fp32. A block holds a head's matrix in its registers, so it
+// reads and writes it once, and it loads it while the projection before it still runs.
+#include "kernels/cuda/deltanet/head.cuh"
+#include "kernels/cuda/launch/launch.cuh"
+
+namespace nibble::cuda {
+namespace {
+
+// A thread's part of the matrix: kQuads runs of four keys, for each of kValues values.
+template <int kDim>
+class MatrixShare {
+ public:
+  static constexpr int kThreads = 2 * kDim, kLanes = kDim < 32 ? 4 : 8;  // The latter, of a value.
+  static constexpr int kValues = kLanes / 2, kQuads = kDim / 4 / kLanes;
+
+  // Zeros from null.
+  __device__ explicit MatrixShare(const float* matrix) {
+    ForEachQuad([&](float4& quad, int at) {
+      quad = matrix != nullptr ? __ldcs(reinterpret_cast<const float4*>(matrix) + at) : float4{};
+    });
+  }
+
+  __device__ void Store(float* matrix) {
+    ForEachQuad(
+        [&](float4& quad, int at) { __stcs(reinterpret_cast<float4*>(matrix) + at, quad); });
+  }
+
+  // Takes a token's q, k and v, of which the first two are not yet of unit length.
+  __device__ void Take(const float (*parts)[kDim], float decay, float strength, float* read) {
+    const auto* queries = reinterpret_cast<const float4*>(parts[0]) + threadIdx.x % kLanes;
+    const auto* keys = reinterpret_cast<const float4*>(parts[1]) + threadIdx.x % kLanes;
+    float squares, sums[kValues];
+    Multiply(keys, squares, sums);
+    const float key_scale = rsqrtf(squares + kUnitLengthEps);
+#pragma unroll
+    for (int n = 0; n < kValues; ++n) {
+      sums[n] = strength * fmaf(-decay * key_scale, sums[n], parts[2][value(n)]) * key_scale;
+    }
+    __syncwarp();  // So that the keys are loaded again, and not kept.
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      const float4 key = keys[i * kLanes];
+#pragma unroll
+      for (int n = 0; n < kValues; ++n) {
+        float4& s = quads_[n][i];
+        s = AddWeighted({s.x * decay, s.y * decay, s.z * decay, s.w * decay}, sums[n], key);
+      }
+    }
+    Multiply(queries, squares, sums);
+    if (threadIdx.x % kLanes != 0) return;
+#pragma unroll
+    for (int n = 0; n < kValues; ++n) {
+      read[value(n)] = sums[n] * rsqrtf((squares + kUnitLengthEps) * kDim);
+    }
+  }
+
+ private:
+  __device__ static int value(int n) { return n * (kThreads / kLanes) + threadIdx.x / kLanes; }
+
+  __device__ static float Dot(float4 a, float4 b, float sum) {
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+  }
+
+  template <class Body>
+  __device__ void ForEachQuad(Body body) {
+#pragma unroll
+    for (int i = 0; i < kValues * kQuads; ++i) {
+      body(quads_[i / kQuads][i % kQuads],
+           value(i / kQuads) * (kDim / 4) + i % kQuads * kLanes + threadIdx.x % kLanes);
+    }
+  }
+
+  // The products of a vector with itself, and with this thread's rows.
+  __device__ void Multiply(const float4* vector, float& squares, float (&sums)[kValues]) const {
+    squares = 0;
+    for (float& sum : sums) sum = 0;
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      const float4 x = vector[i * kLanes];
+      squares = Dot(x, x, squares);
+#pragma unroll
+      for (int n = 0; n < kValues; ++n) sums[n] = Dot(quads_[n][i], x, sums[n]);
+    }
+    squares = LaneSum<kLanes>(squares);
+    for (float& sum : sums) sum = LaneSum<kLanes>(sum);
+  }
+
+  float4 quads_[kValues][kQuads];
+};
+
+// What a block keeps beside the matrix. Its four parts are q, k, v and the gate.
+template <int kDim>
+struct HeadNotes {
+  float4 weights[4][kDim];  // The gate's are the norm's, the decay's bias and its logarithm.
+  alignas(16) float parts[4][kDim];
+  float read[kDim];
+  float decay, strength;
+  Bf16 tail[3 * kHistory + 1][kDim];
+  float* matrices[2];  // Of `to` and of the snapshot.
+  Bf16* tails[2];
+};
+
+// Where kernels overlap, a block with more would not fit beside one of the products around it.
+#if __CUDA_ARCH__ >= 900
+constexpr int kRegisters = 112;
+#else
+constexpr int kRegisters = 128;
+#endif
+
+// A thread has a channel of q and of v, or of k and of the gate.
+template <int kDim>
+__global__ void __maxnreg__(kRegisters)
+    RecurrenceDecodeKernel(const __grid_constant__ Recurrence launch) {
+  extern __shared__ __align__(16) std::byte shared[];
+  auto& notes = *reinterpret_cast<HeadNotes<kDim>*>(shared);
+  const RecurrenceParams& p = launch.params;
+  const RecurrenceBuffers& b = launch.buffers;
+  PdlLaunchDependents();
+  const int index = blockIdx.x / p.heads.value_heads;
+  if (!p.follows_upload) PdlWait();
+  if (index >= p.decode_rows) return PdlWait();
+  const RecurrentRow row = b.rows.data()[index];
+  const RecurrentHead<kDim> head{launch, static_cast<int>(blockIdx.x % p.heads.value_heads)};
+  if (row.tokens == 0) return PdlWait();
+  if (row.repeats != 0) return head.Repeat(row);
+
+  const int first_part = threadIdx.x / kDim, channel = threadIdx.x % kDim;
+  const bool gates = first_part == 1;
+  // Calls body(line) for each line of the tail that this thread has an element of.
+  const auto for_each_line = [&](auto body) {
+#pragma unroll
+    for (int i = 0; i < 2 * kHistory; ++i) {
+      if (!gates || i <= kHistory) body((first_part + i / kHistory * 2) * kHistory + i % kHistory);
+    }
+  };
+  const float* const old_matrix = head.Matrix(row.from);
+  const Bf16* const old_tail = head.Tail(row.from);
+  if (threadIdx.x < 2) {
+    const int state = threadIdx.x == 0 ? row.to : row.snapshot;
+    notes.matrices[threadIdx.x] = head.Matrix(state);
+    notes.tails[threadIdx.x] = head.Tail(state);
+  }
+  MatrixShare<kDim> matrix(old_matrix);
+  notes.weights[first_part][channel] = head.Weights(first_part, channel);
+  notes.weights[first_part + 2][channel] =
+      gates ? float4{b.norm_weight.data()[channel], b.decay_bias.data()[head.head],
+                     b.decay_log.data()[head.head], 0}
+            : head.Weights(2, channel);
+  for_each_line([&](int line) {
+    notes.tail[line][channel] = old_tail != nullptr ? old_tail[line * kDim + channel] : Bf16{};
+  });
+  const int channels[] = {static_cast<int>(Opaque(head.FirstChannel(first_part) + channel)),
+                          static_cast<int>(Opaque(head.FirstChannel(2) + channel))};
+  const auto convolve = [&](int part, Bf16 x) {
+    Bf16(*history)[kDim] = &notes.tail[part * kHistory];
+    const Bf16 first = history[0][channel], second = history[1][channel],
+               third = history[2][channel];
+    notes.parts[part][channel] = Convolve(notes.weights[part][channel], ToFloat(first),
+                                          ToFloat(second), ToFloat(third), ToFloat(x));
+    history[0][channel] = second;
+    history[1][channel] = third;
+    history[2][channel] = x;
+  };
+  PdlWait();
+
+#pragma unroll 1
+  for (int taken = 1; taken <= row.tokens; ++taken) {
+    const int token = row.first_token + taken - 1;
+    const Bf16 first = head.Inputs(token)[channels[0]],
+               second = *(gates ? head.Gate(token) + channel : head.Inputs(token) + channels[1]);
+    const Bf16 decay = head.Decay(token), strength = head.Strength(token);
+    convolve(first_part, first);
+    if (gates) {
+      const float4 weights = notes.weights[3][channel];
+      notes.parts[3][channel] = LeanSilu(ToFloat(second)) * weights.x;
+      if (channel == 0) {
+        notes.decay = expf(LogDecay(ToFloat(decay), weights.y, weights.z));
+        notes.strength = Sigmoid(ToFloat(strength));
+      }
+    } else {
+      convolve(2, second);
+    }
+    __syncthreads();
+    matrix.Take(notes.parts, notes.decay, notes.strength, notes.read);
+    __syncthreads();
+
+    float squares = 0;
+#pragma unroll
+    for (int i = LaneIndex(); i < kDim; i += 32)
+      squares = fmaf(notes.read[i], notes.read[i], squares);
+    const float scale = InverseRms(LaneSum(squares), kDim, p.eps);
+    if (gates) {
+      head.Output(token)[channel] = notes.tail[3 * kHistory][channel] =
+          ToBf16(notes.read[channel] * scale * notes.parts[3][channel]);
+    }
+#pragma unroll 1
+    for (int target = 0; target < 2; ++target) {
+      Bf16* const tail = notes.tails[target];
+      if (tail == nullptr || taken != (target == 0 ? row.tokens : row.snapshot_tokens)) continue;
+      matrix.Store(notes.matrices[target]);
+      for_each_line([&](int line) { tail[line * kDim + channel] = notes.tail[line][channel]; });
+    }
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchRecurrenceDecode(const Queue& queue, const Recurrence& recurrence) {
+  const GpuLimits& limits = queue.limits;
+  const RecurrenceParams& p = recurrence.params;
+  return WithRecurrentDim(p.heads.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
+    Grid grid{dim3(p.decode_rows * p.heads.value_heads), 2 * kDim, sizeof(HeadNotes<kDim>)};
+    if (limits.takes_halves()) {
+      grid.blocks.x = std::max<unsigned>(grid.blocks.x, limits.sm_count);
+      grid.shared_bytes = limits.half_shared_bytes();
+    }
+    return Launch<RecurrenceDecodeKernel<kDim>>(queue, grid, recurrence);
+  });
+}
+
+}  // namespace nibble::cuda

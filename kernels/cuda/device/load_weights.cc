@@ -1,0 +1,212 @@
+// Loading matrices and banks: the stored bytes go to the GPU as they are, and are repacked there.
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <vector>
+
+#include "kernels/cuda/moe/experts.h"
+#include "kernels/cuda/weights/repack.h"
+#include "kernels/spec/quantize.h"
+
+namespace nibble::cuda {
+namespace {
+
+// Brings sources to the GPU in their stored form and repacks them there. A bank has hundreds of
+// matrices, so each reuses the memory of the one before, which the queue's order makes safe.
+class Repacker {
+ public:
+  explicit Repacker(CudaDevice& device) : device_(device) {}
+
+  // `packer` is for these sources, or for any that they could be stacked with.
+  absl::Status Pack(Packer packer, std::span<const MatrixSource> sources, std::byte* tiles) {
+    used_ = 0;
+    for (size_t i = 0; i < sources.size(); ++i) {
+      ASSIGN_OR_RETURN(packer.parts[i], Stage(sources[i]));
+    }
+    return ToStatus(LaunchPack(device_.queue(), packer, tiles), "repack a matrix");
+  }
+
+  // Kernels read weights without waiting for the kernel before them.
+  absl::Status Finish() {
+    return ToStatus(cudaStreamSynchronize(device_.queue().stream), "repack a matrix");
+  }
+
+ private:
+  absl::StatusOr<StoredMatrix> Stage(const MatrixSource& source) {
+    ASSIGN_OR_RETURN(const StoredMatrix stored, source.random ? Generate(source) : Upload(source));
+    if (source.quantize == MatrixSource::Quantize::kNo) return stored;
+
+    const MatrixShape shape = source.loaded_shape();
+    const size_t scale_bytes = shape.scale_count() * BytesOf(shape.format.type);
+    ASSIGN_OR_RETURN(std::byte* const codes, Reserve(shape.data_bytes() + 2 * scale_bytes));
+    std::byte* const scales = codes + shape.data_bytes();
+    RETURN_IF_ERROR(ToStatus(LaunchQuantize(device_.queue(), stored, source.quantize, codes, scales,
+                                            scales + scale_bytes),
+                             "quantize a matrix"));
+    return StoredMatrix{shape, codes, scales, scales + scale_bytes};
+  }
+
+  absl::StatusOr<std::byte*> Reserve(size_t bytes) {
+    if (used_ == memory_.size()) memory_.emplace_back();
+    Array<std::byte>& block = memory_[used_++];
+    if (block.size() < bytes) {
+      if (block.size() > 0) RETURN_IF_ERROR(Finish());
+      ASSIGN_OR_RETURN(block, device_.Allocate<std::byte>(bytes));
+    }
+    return block.data();
+  }
+
+  absl::StatusOr<StoredMatrix> Generate(const MatrixSource& source) {
+    const MatrixShape shape{source.shape.rows, source.shape.columns, WeightFormat::Dense()};
+    ASSIGN_OR_RETURN(std::byte* const data, Reserve(shape.data_bytes()));
+    RETURN_IF_ERROR(ToStatus(
+        LaunchRandomWeights(device_.queue(), *source.random, shape.data_bytes() / sizeof(Bf16),
+                            reinterpret_cast<Bf16*>(data)),
+        "make random weights"));
+    return StoredMatrix{shape, data};
+  }
+
+  absl::StatusOr<StoredMatrix> Upload(MatrixSource source) {
+    const std::vector<int32_t> order = source.ColumnOrder();
+    std::span<const std::byte> ordered = std::as_bytes(std::span(order));  // First, so aligned.
+    std::vector<std::span<const std::byte>*> views = {&ordered, &source.data, &source.scales,
+                                                      &source.biases, &source.zeros};
+    if (source.nested) views.insert(views.end(), {&source.nested->absmax, &source.nested->table});
+    size_t bytes = 0;
+    for (const auto* view : views) bytes += view->size();
+    ASSIGN_OR_RETURN(std::byte * next, Reserve(bytes));
+    for (auto* view : views) {
+      RETURN_IF_ERROR(device_.Upload(*view, {next, view->size()}));
+      *view = {next, view->size()};
+      next += view->size();
+    }
+    StoredMatrix stored = StoredMatrix::Of(source);
+    if (!order.empty()) stored.order = reinterpret_cast<const int32_t*>(ordered.data());
+    return stored;
+  }
+
+  CudaDevice& device_;
+  std::vector<Array<std::byte>> memory_;
+  size_t used_ = 0;
+};
+
+// One expert's matrix: a source, or its gate and its up.
+using Parts = std::vector<MatrixSource>;
+
+// [matrices][columns], or empty if none of them has a ColumnOrder.
+absl::StatusOr<Array<int32_t>> LoadOrders(CudaDevice& device, const std::vector<Parts>& matrices) {
+  std::vector<int32_t> orders;
+  bool needed = false;
+  for (const Parts& parts : matrices) {
+    std::vector<int32_t> order = parts.front().ColumnOrder();
+    needed |= !order.empty();
+    if (order.empty()) {
+      order.resize(parts.front().shape.columns);
+      std::iota(order.begin(), order.end(), 0);
+    }
+    orders.insert(orders.end(), order.begin(), order.end());
+  }
+  if (!needed) return Array<int32_t>();
+  return device.CopyOf<int32_t>(orders);
+}
+
+// As Gemm::column_order.
+absl::StatusOr<Array<int32_t>> LoadOrderAndInverse(CudaDevice& device, const MatrixSource& source) {
+  std::vector<int32_t> order = source.ColumnOrder();
+  const size_t columns = order.size();
+  if (columns == 0) return Array<int32_t>();
+  std::vector<uint16_t> inverse(columns);
+  for (size_t i = 0; i < columns; ++i) inverse[order[i]] = static_cast<uint16_t>(i);
+  order.resize(columns + (columns + 1) / 2);
+  std::memcpy(&order[columns], inverse.data(), columns * sizeof(uint16_t));
+  return device.CopyOf<int32_t>(order);
+}
+
+absl::StatusOr<std::vector<ExpertSet>> LoadSets(CudaDevice& device,
+                                                const std::vector<Parts>& experts) {
+  std::vector<std::vector<int>> members;
+  for (int expert = 0; expert < experts.size(); ++expert) {
+    auto alike = std::ranges::find_if(members, [&](const std::vector<int>& set) {
+      return DecodeAlike(experts[set.front()].front(), experts[expert].front());
+    });
+    (alike == members.end() ? members.emplace_back() : *alike).push_back(expert);
+  }
+
+  std::vector<ExpertSet> sets;
+  Repacker repacker(device);
+  for (const std::vector<int>& list : members) {
+    const Parts& first = experts[list.front()];
+    const Packer packer = PackerFor(
+        first, {first.size() > 1 ? RowOrder::Kind::kPairedParts : RowOrder::Kind::kJoined});
+    ExpertSet& set = sets.emplace_back(ExpertSet{packer.target});
+    ASSIGN_OR_RETURN(set.memory, device.Allocate<std::byte>(list.size() * set.tiles.bytes()));
+    set.tiles.data = set.memory.data();
+    std::vector<int32_t> indices(experts.size(), -1);
+    for (int i = 0; i < list.size(); ++i) {
+      indices[list[i]] = i;
+      RETURN_IF_ERROR(
+          repacker.Pack(packer, experts[list[i]], set.memory.data() + i * set.tiles.bytes()));
+    }
+    if (members.size() > 1) {
+      ASSIGN_OR_RETURN(set.indices, device.CopyOf<int32_t>(indices));
+    }
+  }
+  RETURN_IF_ERROR(repacker.Finish());
+  return sets;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Matrix>> CudaDevice::LoadStacked(
+    std::span<const MatrixSource> sources, RowOrder order, const Handover& handover) {
+  for (const MatrixSource& source : sources) RETURN_IF_ERROR(source.Validate());
+  if (!CanStack(sources)) return Invalid("matrices that differ in format cannot be stacked");
+
+  Packer packer = PackerFor(sources, order);
+  ASSIGN_OR_RETURN(Array<std::byte> tiles, Allocate<std::byte>(packer.target.bytes()));
+  packer.target.data = tiles.data();
+  Array<int32_t> part_rows, column_order;
+  if (!handover.output_order.empty()) {
+    ASSIGN_OR_RETURN(part_rows, CopyOf<int32_t>(handover.output_order));
+    packer.part_rows = part_rows.data();
+  }
+  if (!handover.input_is_ordered) {
+    ASSIGN_OR_RETURN(column_order, LoadOrderAndInverse(*this, sources.front()));
+  }
+  if (column_order.size() > 0 && reordered_.size() == 0) {
+    ASSIGN_OR_RETURN(reordered_, Allocate<Bf16>(kReorderBytes / sizeof(Bf16)));
+  }
+  Repacker repacker(*this);
+  RETURN_IF_ERROR(repacker.Pack(packer, sources, tiles.data()));
+  RETURN_IF_ERROR(repacker.Finish());
+
+  MatrixShape shape = sources.front().loaded_shape();
+  shape.rows = packer.target.rows;
+  return std::make_unique<CudaMatrix>(shape, packer.target, std::move(tiles),
+                                      std::move(column_order));
+}
+
+absl::StatusOr<std::unique_ptr<Bank>> CudaDevice::LoadBank(const BankSource& source) {
+  RETURN_IF_ERROR(source.Validate());
+  auto bank = std::make_unique<CudaBank>(source.shape());
+  std::vector<Parts> experts, ups;
+  for (size_t i = 0; i < source.experts.size(); ++i) {
+    experts.push_back({source.experts[i]});
+    if (!source.up.empty()) experts.back().push_back(source.up[i]);
+  }
+  const auto stacks = [](const Parts& parts) { return CanStack(parts); };
+  if (!source.up.empty() &&
+      (bank->shape().rows % 8 != 0 || !std::ranges::all_of(experts, stacks))) {
+    for (Parts& parts : experts) {
+      ups.push_back({parts.back()});
+      parts.pop_back();
+    }
+  }
+  ASSIGN_OR_RETURN(bank->orders, LoadOrders(*this, experts));
+  ASSIGN_OR_RETURN(bank->up_orders, LoadOrders(*this, ups));
+  ASSIGN_OR_RETURN(bank->sets, LoadSets(*this, experts));
+  ASSIGN_OR_RETURN(bank->up_sets, LoadSets(*this, ups));
+  return bank;
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,322 @@
+#include "kernels/cuda/elementwise/elementwise.h"
+#include "kernels/cuda/launch/launch.cuh"
+#include "kernels/cuda/matmul/gemm_epilogue.cuh"
+#include "kernels/spec/stored.h"
+
+namespace nibble::cuda {
+namespace {
+
+template <class Operation>
+__global__ void ItemKernel(size_t count, const __grid_constant__ Operation operation) {
+  PdlReleaseAndWait();
+  ForEachItem(count, [&](size_t i) { operation(i); });
+}
+
+template <class Operation>
+cudaError_t LaunchItems(const Queue& queue, size_t count, const Operation& operation) {
+  return Launch<ItemKernel<Operation>>(queue, GridFor(queue, count), count, operation);
+}
+
+struct Convert {
+  FloatType from, to;
+  const std::byte* x;
+  std::byte* y;
+
+  __device__ void operator()(size_t i) const {
+    const float value = FloatAt(x, from, i);
+    if (to == FloatType::kF32) {
+      memcpy(y + 4 * i, &value, 4);
+    } else {
+      const uint16_t bits = to == FloatType::kBf16 ? ToBf16(value).bits : ToF16(value).bits;
+      memcpy(y + 2 * i, &bits, 2);
+    }
+  }
+};
+
+struct Gate {
+  Activation activation;
+  const Bf16 *gate, *up;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const {
+    const float x = ToFloat(gate[i]);
+    const float activated = activation == Activation::kSilu ? Silu(x) : Gelu(x);
+    y[i] = ToBf16(activated * ToFloat(up[i]));
+  }
+};
+
+// An item is kCount neighbours, whose gates are neighbours too or all one.
+template <int kCount>
+struct SigmoidGate {
+  SigmoidGateParams p;
+  const Bf16* gate;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const {
+    using Run = Values<Bf16, kCount>;
+    const unsigned width = p.groups * p.columns / kCount;
+    const size_t row = i / width;
+    const unsigned within = (i - row * width) * kCount;
+    const Bf16* from = gate + row * p.row_stride + size_t{within / p.columns} * p.group_stride +
+                       size_t{within % p.columns} * p.column_stride;
+    Run values = reinterpret_cast<const Run*>(y)[i], gates;
+    if (p.column_stride == 0) {
+      for (Bf16& each : gates.items) each = *from;
+    } else {
+      gates = *reinterpret_cast<const Run*>(from);
+    }
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) {
+      values[j] = ToBf16(ToFloat(values[j]) * Sigmoid(ToFloat(gates[j])));
+    }
+    reinterpret_cast<Run*>(y)[i] = values;
+  }
+};
+
+struct Add {
+  float x_scale, scale;
+  const Bf16* x;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const {
+    y[i] = ToBf16(fmaf(x_scale, ToFloat(x[i]), ToFloat(y[i])) * scale);
+  }
+};
+
+struct SoftCap {
+  float cap;
+  float* logits;
+
+  __device__ void operator()(size_t i) const { logits[i] = cap * tanhf(logits[i] / cap); }
+};
+
+struct Gather {
+  size_t columns;
+  const Bf16* x;
+  const int32_t* indices;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const {
+    y[i] = x[indices[i / columns] * columns + i % columns];
+  }
+};
+
+struct TakeRows {
+  size_t units;
+  int adapter;
+  const uint16_t* x;
+  const int32_t *adapters, *sources;
+  uint16_t* y;
+
+  __device__ void operator()(size_t i) const {
+    const size_t row = i / units;
+    if (adapters[sources != nullptr ? sources[row] : row] == adapter) y[i] = x[i];
+  }
+};
+
+struct Pad {
+  int columns, padded_columns;
+  const Bf16* x;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const {
+    const int column = static_cast<int>(i % padded_columns);
+    y[i] = column < columns ? x[i / padded_columns * columns + column] : Bf16{};
+  }
+};
+
+// An item is an element. The first of a pair writes both, so that y may be x.
+struct Rope {
+  int heads, head_dim, pairs, distance;
+  float magnitude;
+  const Bf16* x;
+  const int32_t* positions;
+  const uint64_t* turns;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const {
+    const int element = static_cast<int>(i % head_dim);
+    if (element < pairs) {
+      float first = ToFloat(x[i]), second = ToFloat(x[i + distance]);
+      Rotate(first, second, CosAndSin(turns[element], positions[i / head_dim / heads]), magnitude);
+      y[i] = ToBf16(first);
+      y[i + distance] = ToBf16(second);
+    } else if (element < distance || element >= distance + pairs) {
+      y[i] = x[i];
+    }
+  }
+};
+
+struct Append {
+  CacheView cache;
+  const Bf16 *k, *v;
+  const int32_t* places;
+
+  __device__ void operator()(size_t i) const {
+    const size_t head_index = i / cache.head_dim;
+    const int place = places[head_index / cache.kv_heads];
+    if (place < 0) return;
+    Bf16* key = cache.At(place, head_index % cache.kv_heads) + i % cache.head_dim;
+    key[0] = k[i];
+    key[cache.values_offset()] = v[i];
+  }
+};
+
+struct Lookup {
+  TiledMatrix matrix;
+  float scale;
+  const int32_t *ids, *recent;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const {
+    const int id = ids[i / matrix.columns];
+    y[i] = ToBf16(ToFloat(matrix.At(id < 0 ? recent[-1 - id] : id, i % matrix.columns)) * scale);
+  }
+};
+
+// An item is a pair of elements, so eight neighbouring lanes share a sum of squares. They add it up
+// in the order of TileRows, so that its bits do not depend on which of the two wrote it.
+struct WriteNormOutput {
+  size_t columns;
+  const Bf16* h;
+  NormOutput norm;
+
+  __device__ void operator()(size_t i) const {
+    const float2 pair = Unpack(LoadPair(h + 2 * i));
+    const float* weight = norm.weight + 2 * i % columns;
+    StorePair(norm.scaled + 2 * i, pair.x * weight[0], pair.y * weight[1]);
+    float square = fmaf(pair.x, pair.x, pair.y * pair.y);
+#pragma unroll
+    for (const int step : {4, 1, 2}) square += __shfl_xor_sync(kAllLanes, square, step);
+    if (2 * i % kColumnsPerSquare == 0) norm.squares[2 * i / kColumnsPerSquare] = square;
+  }
+};
+
+// A block for each row.
+__global__ void RmsNormKernel(const Bf16* x, const float* weight, Bf16* y, int columns, float eps) {
+  __shared__ float warp_sums[32];
+  PdlLaunchDependents();
+  if (weight != nullptr) {
+    for (int i = 8 * threadIdx.x; i < columns; i += 8 * blockDim.x) PrefetchToL2(weight + i);
+  }
+  PdlWait();
+  x += size_t{blockIdx.x} * columns;
+  y += size_t{blockIdx.x} * columns;
+  float sum = 0;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < columns; i += blockDim.x) sum += ToFloat(x[i]) * ToFloat(x[i]);
+  sum = LaneSum(sum);
+  if (LaneIndex() == 0) warp_sums[threadIdx.x / 32] = sum;
+  __syncthreads();
+  sum = LaneSum(LaneIndex() < blockDim.x / 32 ? warp_sums[LaneIndex()] : 0);
+  const float scale = InverseRms(sum, columns, eps);
+  for (int i = threadIdx.x; i < columns; i += blockDim.x) {
+    y[i] = ToBf16(ToFloat(x[i]) * scale * (weight != nullptr ? weight[i] : 1));
+  }
+}
+
+constexpr int kNormThreads = 256, kNormTokens = kNormThreads / kNormLanes;
+__global__ void NormScalesKernel(const __grid_constant__ Gemm gemm, float* scales) {
+  PdlReleaseAndWait();
+  const int first = blockIdx.x * kNormTokens;
+  ComputeNormScales<1>(
+      gemm, min(kNormTokens, gemm.x_rows() - first), [&](int token) { return first + token; },
+      threadIdx.x, kNormThreads, scales + first);
+}
+
+}  // namespace
+
+cudaError_t LaunchNormScales(const Queue& queue, const Gemm& gemm) {
+  if (gemm.x_rows() > kMaxNormTokens) return cudaErrorInvalidValue;
+  return Launch<NormScalesKernel>(queue, {dim3(CeilDiv(gemm.x_rows(), kNormTokens)), kNormThreads},
+                                  gemm, queue.norm_scales);
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const ConvertParams& p, const ConvertBuffers& b) {
+  return LaunchItems(queue, p.elements, Convert{p.from, p.to, b.x.data(), b.y.data()});
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const RmsNormParams& p, const RmsNormBuffers& b) {
+  const int threads = RoundUp(CeilDiv(std::min(p.columns, 4096), 4), 32);
+  return Launch<RmsNormKernel>(queue, {dim3(p.rows), threads}, b.x.data(),
+                               p.weighted ? b.weight.data() : nullptr, b.y.data(), p.columns,
+                               p.eps);
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const GatedActivationParams& p,
+                    const GatedActivationBuffers& b) {
+  return LaunchItems(queue, b.y.size(), Gate{p.activation, b.gate.data(), b.up.data(), b.y.data()});
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const SigmoidGateParams& p, const SigmoidGateBuffers& b) {
+  const bool wide_gates = p.column_stride == 1 && p.row_stride % 8 == 0 &&
+                          p.group_stride % 8 == 0 && IsGemmInput(b.gate.data(), p.columns);
+  if (IsGemmInput(b.y.data(), p.columns) && (wide_gates || p.column_stride == 0)) {
+    return LaunchItems(queue, b.y.size() / 8, SigmoidGate<8>{p, b.gate.data(), b.y.data()});
+  }
+  return LaunchItems(queue, b.y.size(), SigmoidGate<1>{p, b.gate.data(), b.y.data()});
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const SoftCapParams& p, const SoftCapBuffers& b) {
+  return LaunchItems(queue, b.logits.size(), SoftCap{p.cap, b.logits.data()});
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const AddParams& p, const AddBuffers& b) {
+  return LaunchItems(queue, b.y.size(), Add{p.x_scale, p.scale, b.x.data(), b.y.data()});
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const GatherParams& p, const GatherBuffers& b) {
+  return LaunchItems(
+      queue, b.y.size(),
+      Gather{static_cast<size_t>(p.columns), b.x.data(), b.indices.data(), b.y.data()});
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const TakeRowsParams& p, const TakeRowsBuffers& b) {
+  return LaunchItems(queue, b.y.size() / 2,
+                     TakeRows{static_cast<size_t>(p.units), p.adapter,
+                              reinterpret_cast<const uint16_t*>(b.x.data()), b.adapters.data(),
+                              p.has_sources ? b.sources.data() : nullptr,
+                              reinterpret_cast<uint16_t*>(b.y.data())});
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const RopeParams& p, const RopeBuffers& b) {
+  const Rotation& r = p.rotation;
+  return LaunchItems(queue, b.y.size(),
+                     Rope{p.heads, r.head_dim, r.rotary_dim / 2, r.pairing_dim / 2, r.magnitude,
+                          b.x.data(), b.positions.data(), b.turns.data(), b.y.data()});
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const CacheAppendParams& p, const CacheAppendBuffers& b) {
+  const CacheView cache{b.cache.data(), p.cache.kv_heads, p.cache.head_dim};
+  return LaunchItems(queue, b.k.size(), Append{cache, b.k.data(), b.v.data(), b.places.data()});
+}
+
+cudaError_t LaunchEmbedding(const Queue& queue, const TiledMatrix& matrix, float scale,
+                            const EmbeddingBuffers& b) {
+  return LaunchItems(queue, b.y.size(),
+                     Lookup{matrix, scale, b.ids.data(), b.recent.data(), b.y.data()});
+}
+
+cudaError_t LaunchPad(const Queue& queue, const Bf16* x, int rows, int columns, Bf16* y,
+                      int padded_columns) {
+  return LaunchItems(queue, static_cast<size_t>(rows) * padded_columns,
+                     Pad{columns, padded_columns, x, y});
+}
+
+cudaError_t LaunchNormOutput(const Queue& queue, const Bf16* h, int tokens, int columns,
+                             const NormOutput& norm) {
+  const auto width = static_cast<size_t>(columns);
+  return LaunchItems(queue, tokens * width / 2, WriteNormOutput{width, h, norm});
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,10 @@
+// The wgmma products of NF4, FP4 and MXFP4 weights.
+#include "kernels/cuda/matmul/sm90/qmm_kernel.cuh"
+
+namespace nibble::cuda {
+
+NIBBLE_COMPILE_QMM(Rule::kTable, 4, 1);
+NIBBLE_COMPILE_QMM(Rule::kTable, 4, 2);
+NIBBLE_COMPILE_QMM(Rule::kTable, 4, 4);
+
+}  // namespace nibble::cuda

@@ -1,0 +1,10 @@
+// The wgmma products of weights with zero points.
+#include "kernels/cuda/matmul/sm90/qmm_kernel.cuh"
+
+namespace nibble::cuda {
+
+NIBBLE_COMPILE_QMM(Rule::kZeroPoint, 4, 1);
+NIBBLE_COMPILE_QMM(Rule::kZeroPoint, 4, 2);
+NIBBLE_COMPILE_QMM(Rule::kZeroPoint, 8, 2, false);
+
+}  // namespace nibble::cuda

@@ -1,0 +1,65 @@
+// One warp's choice of a token's experts.
+#pragma once
+
+#include "kernels/cuda/arch/formulas.cuh"
+#include "kernels/spec/sampling.h"
+
+namespace nibble::cuda {
+
+// A lane holds kEach scores, and ends up with the slot of its own index.
+template <int kEach>
+class TopExperts {
+ public:
+  // Fills the first `slots`.
+  __device__ TopExperts(const float* scores, int experts, int slots)
+      : chosen_(LaneIndex() < slots) {
+    const int lane = LaneIndex();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int expert = 32 * i + lane;
+      keys_[i] = expert < experts ? KeyOf(ScreenLogit(__ldcg(scores + expert))) : 0;
+    }
+#pragma unroll 1
+    for (int slot = 0; slot < slots; ++slot) {
+      uint32_t key = 0;
+      int expert = 0;
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (keys_[i] > key) expert = 32 * i + lane;
+        key = max(key, keys_[i]);
+      }
+      const uint32_t highest = __reduce_max_sync(kAllLanes, key);
+      expert = __reduce_min_sync(kAllLanes, key == highest ? expert : experts);
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (expert == 32 * i + lane) keys_[i] = 0;
+      }
+      if (lane == slot) {
+        expert_ = expert;
+        score_ = ValueOf(highest);
+      }
+    }
+  }
+
+  __device__ int expert() const { return expert_; }
+
+  // As RouterParams defines it.
+  __device__ float Weight(bool renormalize) const {
+    const float best = __shfl_sync(kAllLanes, score_, 0);
+    const float odds = chosen_ ? expf(score_ - best) : 0;
+    float total = odds;
+    if (!renormalize) {
+#pragma unroll
+      for (const uint32_t key : keys_) total += key != 0 ? expf(ValueOf(key) - best) : 0;
+    }
+    return odds / LaneSum(total);
+  }
+
+ private:
+  const bool chosen_;
+  uint32_t keys_[kEach];  // 0 once taken, and past the last expert.
+  int expert_ = 0;
+  float score_ = 0;
+};
+
+}  // namespace nibble::cuda

@@ -1,0 +1,240 @@
+#include "kernels/cuda/launch/launch.cuh"
+#include "kernels/cuda/matmul/gemm_epilogue.cuh"
+#include "kernels/cuda/moe/router.cuh"
+#include "kernels/cuda/moe/routing.h"
+
+namespace nibble::cuda {
+namespace {
+
+// A warp for each token.
+template <int kEach>
+__global__ void RouterKernel(const RouterParams params, const float* scores, const float* scales,
+                             int32_t* selected, float* routing) {
+  PdlReleaseAndWait();
+  const auto [tokens, experts, top_k] = params.routes;
+  const int lane = LaneIndex();
+  const size_t token = blockIdx.x * (blockDim.x / 32) + WarpIndex();
+  if (token >= tokens) return;
+  const TopExperts<kEach> top(scores + token * experts, experts, top_k);
+  const float weight = top.Weight(params.renormalize);
+  if (lane >= top_k) return;
+  selected[token * top_k + lane] = top.expert();
+  routing[token * top_k + lane] = weight * (params.scaled ? scales[top.expert()] : 1);
+}
+
+__global__ void PatternKernel(const RoutePatternParams params, size_t count, int32_t* selected,
+                              float* routing) {
+  PdlReleaseAndWait();
+  const Routes& routes = params.routes;
+  ForEachItem(count, [&](size_t i) {
+    selected[i] = i % (params.pattern == RoutePattern::kBalanced ? routes.experts : routes.top_k);
+    routing[i] = 1.0f / routes.top_k;
+  });
+}
+
+// A block for each expert, which reads all the assignments: those of lower experts give its offset,
+// and it places its own. So no block waits for another, and nothing is atomic.
+__global__ void SortKernel(const Routes routes, const int32_t* selected, int32_t* offsets,
+                           int32_t* sources, int32_t* places) {
+  __shared__ int2 of_warps[32];
+  PdlReleaseAndWait();
+  constexpr int kBatch = 8;  // Loads that travel together.
+  const int expert = blockIdx.x, lane = LaneIndex(), warp = WarpIndex(), warps = blockDim.x / 32;
+  const int count = routes.tokens * routes.top_k, length = CeilDiv(count, warps);
+  const int end = min(count, (warp + 1) * length);
+  const auto for_each = [&](auto visit) {
+    for (int first = warp * length; first < end; first += 32 * kBatch) {
+      int chosen[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int index = first + 32 * i + lane;
+        chosen[i] = index < end ? selected[index] : routes.experts;
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) visit(chosen[i], first + 32 * i + lane);
+    }
+  };
+
+  int lower = 0, own = 0;
+  for_each([&](int chosen, int) {
+    lower += chosen < expert;
+    own += chosen == expert;
+  });
+  const int2 counts = {__reduce_add_sync(kAllLanes, lower), __reduce_add_sync(kAllLanes, own)};
+  if (lane == 0) of_warps[warp] = counts;
+  __syncthreads();
+  const int offset = __reduce_add_sync(kAllLanes, lane < warps ? of_warps[lane].x : 0);
+  if (threadIdx.x == 0) {
+    offsets[expert] = offset;
+    if (expert == 0) offsets[routes.experts] = count;
+  }
+
+  int next = offset + __reduce_add_sync(kAllLanes, lane < warp ? of_warps[lane].y : 0);
+  for_each([&](int chosen, int assignment) {
+    const unsigned matches = __ballot_sync(kAllLanes, chosen == expert);
+    if (chosen == expert) {
+      const int place = next + __popc(matches & ((1u << lane) - 1));
+      sources[place] = assignment / routes.top_k;
+      places[assignment] = place;
+    }
+    next += __popc(matches);
+  });
+}
+
+// One block, with a warp for each token.
+template <int kEach>
+__global__ void __launch_bounds__(1024)
+    RouteAndSortKernel(const RouterParams params, const RouterBuffers router,
+                       const ExpertSortBuffers sort) {
+  __shared__ Values<uint32_t, kEach> tokens_of[32];  // A bit for each token that chose the expert.
+  const int experts = params.routes.experts, top_k = params.routes.top_k;
+  const int lane = LaneIndex(), token = WarpIndex(), assignment = token * top_k + lane;
+  PdlLaunchDependents();
+  if (token == 0) tokens_of[lane] = {};
+  __syncthreads();
+  PdlWait();
+  const TopExperts<kEach> top(router.scores.data() + token * experts, experts, top_k);
+  const int owner = top.expert() / kEach, within = top.expert() % kEach;
+  if (lane < top_k) atomicOr(&tokens_of[owner][within], 1u << token);
+  const float weight = top.Weight(params.renormalize);
+  __syncthreads();
+
+  int counts[kEach], count = 0;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) count += counts[i] = __popc(tokens_of[lane][i]);
+  int offset = LanePrefixSum(count) - count, place = 0;
+#pragma unroll
+  for (int i = 0; i < kEach; offset += counts[i++]) {
+    if (token == 0 && lane * kEach + i < experts) sort.offsets.data()[lane * kEach + i] = offset;
+    const int theirs = __shfl_sync(kAllLanes, offset, owner);
+    if (i == within) place = theirs;
+  }
+  if (threadIdx.x == 0) sort.offsets.data()[experts] = params.routes.tokens * top_k;
+  if (lane >= top_k) return;
+  place += __popc(tokens_of[owner][within] & ((1u << token) - 1));
+  router.selected.data()[assignment] = top.expert();
+  router.routing.data()[assignment] = weight;
+  sort.sources.data()[place] = token;
+  sort.places.data()[assignment] = place;
+}
+
+constexpr int kCombineThreads = 128;
+
+__device__ float Widened(float value) { return value; }
+__device__ float Widened(Bf16 value) { return ToFloat(value); }
+
+// A thread has TileRows<kWidth> of one token. `output` is a product that has only its epilogue and
+// routes.
+template <int kWidth, class Part>
+__global__ void __launch_bounds__(kCombineThreads)
+    CombineKernel(const __grid_constant__ Gemm output, int shares, const Part* parts,
+                  const int32_t* places) {
+  using Rows = TileRows<kWidth>;
+  using Terms = Values<Part, 2 * kWidth>;
+  constexpr int kSharesOfTile = 8 / kWidth, kBatch = sizeof(Terms) <= 32 ? 8 : 4;
+  const ExpertRoutes& routes = output.routes;
+  PdlLaunchDependents();
+  const int token = blockIdx.x, share = blockIdx.y * kCombineThreads + threadIdx.x;
+  if (!routes.are_final || share >= shares) PdlWait();
+  if (share >= shares) return;
+  const int columns = output.matrix.rows;
+  const int column = share / kSharesOfTile * kTileRows + share % kSharesOfTile * kWidth;
+  const Rows rows(output, column);
+  typename Rows::Operands operands;
+  typename Rows::Sums sums{};
+#pragma unroll 1
+  for (int first = 0; first < routes.top_k; first += kBatch) {
+    int indices[kBatch];
+    float weights[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int assignment = token * routes.top_k + min(first + i, routes.top_k - 1);
+      indices[i] = places != nullptr ? __ldcg(places + assignment) : assignment;
+      weights[i] = __ldcg(routes.weights + assignment);
+    }
+    PdlWait();
+    operands = rows.Fetch(token);
+    Terms terms[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const Part* part = parts + static_cast<size_t>(indices[i]) * columns;
+      if constexpr (kWidth == 8) {
+        terms[i] = *reinterpret_cast<const Terms*>(part + column);
+      } else if constexpr (std::is_same_v<Part, Bf16>) {
+        for (const int half : {0, 1})
+          reinterpret_cast<uint32_t*>(&terms[i])[half] = LoadPair(part + column + 8 * half);
+      } else {
+        const auto at = [&](int j) { return part[min(column + j, columns - 1)]; };
+        terms[i] = {at(0), at(1), at(8), at(9)};
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch * 2 * kWidth; ++i) {
+      const int slot = i / (2 * kWidth), j = i % (2 * kWidth);
+      if (first + slot < routes.top_k)
+        sums[j] = fmaf(weights[slot], Widened(terms[slot][j]), sums[j]);
+    }
+  }
+  rows.Finish(token, sums, 1, operands);
+}
+
+}  // namespace
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const RouterParams& p, const RouterBuffers& b) {
+  constexpr int kWarps = 4;
+  const Grid grid{dim3(CeilDiv(p.routes.tokens, kWarps)), 32 * kWarps};
+  const auto launch = [&]<int kEach>() {
+    return Launch<RouterKernel<kEach>>(queue, grid, p, b.scores.data(), b.scales.data(),
+                                       b.selected.data(), b.routing.data());
+  };
+  if (p.routes.experts <= 4 * 32) return launch.operator()<4>();
+  return p.routes.experts <= 8 * 32 ? launch.operator()<8>()
+                                    : launch.operator()<kMaxExperts / 32>();
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const RoutePatternParams& p, const RoutePatternBuffers& b) {
+  const size_t count = b.selected.size();
+  return Launch<PatternKernel>(queue, GridFor(queue, count), p, count, b.selected.data(),
+                               b.routing.data());
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const ExpertSortParams& p, const ExpertSortBuffers& b) {
+  const int warps = std::min<size_t>(32, CeilDiv<size_t>(b.selected.size(), 256));
+  return Launch<SortKernel>(queue, {dim3(p.routes.experts), 32 * warps}, p.routes,
+                            b.selected.data(), b.offsets.data(), b.sources.data(), b.places.data());
+}
+
+cudaError_t LaunchRouteAndSort(const Queue& queue, const RouterParams& p,
+                               const RouterBuffers& router, const ExpertSortBuffers& sort) {
+  const Grid grid{dim3(1), 32 * p.routes.tokens};
+  return p.routes.experts <= 4 * 32 ? Launch<RouteAndSortKernel<4>>(queue, grid, p, router, sort)
+                                    : Launch<RouteAndSortKernel<8>>(queue, grid, p, router, sort);
+}
+
+cudaError_t LaunchCombine(const Queue& queue, const ExpertCombineParams& p,
+                          const ExpertParts& parts, const float* routing,
+                          const Epilogue& epilogue) {
+  Gemm output{};
+  output.matrix.rows = p.columns;
+  output.tokens = p.routes.tokens;
+  output.epilogue = epilogue;
+  const bool wide = output.tokens > 256 && p.columns % kTileRows == 0 &&
+                    reinterpret_cast<uintptr_t>(parts.data) % 16 == 0;
+  const int shares = (wide ? 1 : 4) * CeilDiv(p.columns, kTileRows);
+  // Only a fused mixture has bf16 parts, and there a product with the same routes came before.
+  output.routes = {.top_k = p.routes.top_k,
+                   .weights = routing,
+                   .are_final = parts.kind == Epilogue::Kind::kBf16};
+  const Grid grid{dim3(output.tokens, CeilDiv(shares, kCombineThreads)), kCombineThreads};
+  const auto launch = [&]<class Part>(const Part* data) {
+    return wide ? Launch<CombineKernel<8, Part>>(queue, grid, output, shares, data, parts.places)
+                : Launch<CombineKernel<2, Part>>(queue, grid, output, shares, data, parts.places);
+  };
+  return parts.kind == Epilogue::Kind::kF32 ? launch(static_cast<const float*>(parts.data))
+                                            : launch(static_cast<const Bf16*>(parts.data));
+}
+
+}  // namespace nibble::cuda
