@@ -8,6 +8,7 @@
 #include "base/host_limits.h"
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/deltanet/recurrence.h"
+#include "kernels/cuda/device/own_memory.h"
 #include "kernels/cuda/elementwise/elementwise.h"
 #include "kernels/cuda/lora/low_rank.h"
 #include "kernels/cuda/matmul/gemv/gemv_plan.h"
@@ -101,22 +102,33 @@ absl::StatusOr<std::unique_ptr<CudaDevice>> CudaDevice::Create(int index, std::s
       ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
   device->stream_.reset(stream);
   device->queue_ = {.stream = stream, .limits = limits};
-  ASSIGN_OR_RETURN(device->scratch_, device->Allocate<std::byte>(kScratchBytes));
-  ASSIGN_OR_RETURN(device->padded_, device->Allocate<Bf16>(kPaddingBytes / sizeof(Bf16)));
-  ASSIGN_OR_RETURN(device->arrivals_,
-                   device->CopyOf<unsigned>(std::vector<unsigned>(kArrivalCounters)));
-  ASSIGN_OR_RETURN(device->norm_scales_, device->Allocate<float>(kMaxNormTokens));
-  ASSIGN_OR_RETURN(device->mailboxes_, device->Allocate<float4>(kMailboxBytes / sizeof(float4)));
-  RETURN_IF_ERROR(
-      ToStatus(cudaMemsetAsync(device->mailboxes_.data(), kEmptyMail & 0xff, kMailboxBytes, stream),
-               "fill memory"));
-  ASSIGN_OR_RETURN(device->signal_, device->Allocate<unsigned>(1));
-  device->queue_.signal = device->signal_.data();
-  device->queue_.mailboxes = device->mailboxes_.data();
-  device->queue_.norm_scales = device->norm_scales_.data();
-  device->queue_.scratch = device->scratch_.data();
-  device->queue_.arrivals = device->arrivals_.data();
+  RETURN_IF_ERROR(device->AllocateOwnMemory());
   return device;
+}
+
+absl::Status CudaDevice::AllocateOwnMemory() {
+  const auto allocate = [this]<class T>(Array<T>& array, size_t bytes) {
+    ASSIGN_OR_RETURN(array, Allocate<T>(bytes / sizeof(T)));
+    return absl::OkStatus();
+  };
+  const auto fill = [this](void* memory, int byte, size_t bytes) {
+    return ToStatus(cudaMemsetAsync(memory, byte, bytes, queue_.stream), "fill memory");
+  };
+  constexpr OwnMemory kOwn = OwnMemoryOf(/*has_column_order=*/false);
+  RETURN_IF_ERROR(allocate(scratch_, kOwn.scratch));
+  RETURN_IF_ERROR(allocate(padded_, kOwn.padded_input));
+  RETURN_IF_ERROR(allocate(arrivals_, kOwn.arrivals));
+  RETURN_IF_ERROR(allocate(norm_scales_, kOwn.norm_scales));
+  RETURN_IF_ERROR(allocate(mailboxes_, kOwn.mailboxes));
+  RETURN_IF_ERROR(allocate(signal_, kOwn.signal));
+  RETURN_IF_ERROR(fill(arrivals_.data(), 0, kOwn.arrivals));
+  RETURN_IF_ERROR(fill(mailboxes_.data(), kEmptyMail & 0xff, kOwn.mailboxes));
+  queue_.scratch = scratch_.data();
+  queue_.arrivals = arrivals_.data();
+  queue_.mailboxes = mailboxes_.data();
+  queue_.norm_scales = norm_scales_.data();
+  queue_.signal = signal_.data();
+  return absl::OkStatus();
 }
 
 CudaDevice::~CudaDevice() {

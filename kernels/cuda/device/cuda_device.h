@@ -89,6 +89,7 @@ class CudaDevice : public Device {
  private:
   CudaDevice(int index, std::string name) : index_(index), name_(std::move(name)) {}
 
+  absl::Status AllocateOwnMemory();
   absl::Status MultiplyAsItIs(const Gemm& gemm);
   absl::Status Copy(std::span<const std::byte> from, std::span<std::byte> to, cudaMemcpyKind kind);
   absl::StatusOr<std::shared_ptr<void>> AllocateBytes(size_t bytes, bool staging) override;

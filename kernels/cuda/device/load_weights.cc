@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "kernels/cuda/device/own_memory.h"
 #include "kernels/cuda/moe/experts.h"
 #include "kernels/cuda/weights/repack.h"
 #include "kernels/spec/quantize.h"
@@ -174,7 +175,8 @@ absl::StatusOr<std::unique_ptr<Matrix>> CudaDevice::LoadStacked(
     ASSIGN_OR_RETURN(column_order, LoadOrderAndInverse(*this, sources.front()));
   }
   if (column_order.size() > 0 && reordered_.size() == 0) {
-    ASSIGN_OR_RETURN(reordered_, Allocate<Bf16>(kReorderBytes / sizeof(Bf16)));
+    const size_t bytes = OwnMemoryOf(/*has_column_order=*/true).reordered_input;
+    ASSIGN_OR_RETURN(reordered_, Allocate<Bf16>(bytes / sizeof(Bf16)));
   }
   Repacker repacker(*this);
   RETURN_IF_ERROR(repacker.Pack(packer, sources, tiles.data()));
