@@ -10,7 +10,7 @@ namespace {
 // leave the two small ones in 16 bits. Empty if one of them has no fused form.
 absl::StatusOr<std::vector<ProjectionStack>> StacksOf(const RecurrenceLayerSpec& spec,
                                                       const Loader& loader) {
-  const ProjectionStack parts = {&spec.qkv, &spec.gate, &spec.decay, &spec.strength};
+  const ProjectionStack parts = {&spec.qkv, &spec.gate, &spec.decay, &spec.beta};
   std::vector<ProjectionStack> stacks;
   for (auto first = parts.begin(); first != parts.end(); first += std::ssize(stacks.back())) {
     ProjectionStack& stack = stacks.emplace_back(first, parts.end());

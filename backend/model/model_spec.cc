@@ -99,8 +99,8 @@ struct Inventory {
     AddAll(part.output, part.post_norm);
   }
   void Add(const RecurrenceLayerSpec& part) {
-    AddAll(part.norm, part.qkv, part.gate, part.decay, part.strength, part.convolution,
-           part.decay_log, part.decay_bias, part.head_norm, part.output);
+    AddAll(part.norm, part.qkv, part.gate, part.decay, part.beta, part.convolution, part.decay_log,
+           part.decay_bias, part.head_norm, part.output);
   }
   void Add(const FeedForwardLayerSpec& part) {
     AddAll(part.norm, part.gate, part.up, part.down, part.output_gate, part.post_norm);

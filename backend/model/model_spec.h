@@ -93,7 +93,7 @@ struct AttentionLayerSpec {
 struct RecurrenceLayerSpec {
   NormSpec norm;
   RecurrentHeads heads{};
-  ProjectionSpec qkv, gate, decay, strength, output;
+  ProjectionSpec qkv, gate, decay, beta, output;
   VectorSpec convolution;            // [channels][kConvolutionWidth]
   VectorSpec decay_log, decay_bias;  // [value_heads]
   NormSpec head_norm;                // Of each head, with one weight for all heads.

@@ -79,7 +79,7 @@ RecurrenceLayerSpec Recurrence(int layer, const RecurrentHeads& heads, const Nor
       .qkv = MakeProjection(prefix + "in_proj_qkv", heads.channels(), hidden),
       .gate = MakeProjection(prefix + "in_proj_z", heads.value_width(), hidden),
       .decay = MakeProjection(prefix + "in_proj_a", heads.value_heads, hidden),
-      .strength = MakeProjection(prefix + "in_proj_b", heads.value_heads, hidden),
+      .beta = MakeProjection(prefix + "in_proj_b", heads.value_heads, hidden),
       .output = MakeProjection(prefix + "out_proj", hidden, heads.value_width()),
       .convolution = {prefix + "conv1d.weight", heads.channels() * kConvolutionWidth,
                       Role::kConvolution},

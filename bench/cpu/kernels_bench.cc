@@ -73,7 +73,8 @@ void Attention(benchmark::State& state) {
   const std::vector<std::vector<Bf16>> caches(kLayers, RandomValues(shape.elements()));
   std::vector<Bf16> y(q.size());
   for (auto _ : state) {
-    for (const auto& cache : caches) Must(device->Execute(spec, {q, cache, rows, pages, y}));
+    for (const auto& cache : caches)
+      Must(device->Execute(spec, {q, std::as_bytes(std::span(cache)), rows, pages, y}));
   }
   state.counters["tokens"] = Rate(tokens);
 }

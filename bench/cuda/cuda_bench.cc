@@ -80,7 +80,7 @@ absl::Status TimeAttention(CudaDevice& device, int rows, int tokens, int context
                                                           .decode_rows = tokens == 1 ? rows : 0,
                                                           .query_heads = kQueryHeads,
                                                           .scale = 0.088f,
-                                                          .history_is_final = true}),
+                                                          .history_readable_early = true}),
                          "launch");
                    }));
   std::printf("attention %3d x %4d of %5d %8.1f us %5.0f GB/s %4.0f TFLOP/s\n", rows, tokens,

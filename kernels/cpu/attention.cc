@@ -3,6 +3,7 @@
 // while decode makes a task of each: the same arithmetic, and so the same bits.
 #include <algorithm>
 #include <cmath>
+#include <type_traits>
 #include <utility>
 
 #include "base/math.h"
@@ -18,6 +19,17 @@ constexpr int kTaskQueries = 16 * kTileTokens;  // Share the cost of widening ea
 // Up to so many queries, as in decode, it is faster to read the cache in place than to widen it.
 constexpr int kInPlaceQueries = 2 * kTileTokens;
 static_assert(kPageTokens == Strips::kStripLanes);
+
+// The cache's elements. `Byte` is std::byte, with or without const.
+template <class Byte>
+auto* ElementsOf(const CacheShape& cache, std::span<Byte> memory) {
+  using Element = std::conditional_t<std::is_const_v<Byte>, const Bf16, Bf16>;
+  switch (cache.format) {
+    case KvFormat::kBf16:
+      return reinterpret_cast<Element*>(memory.data());
+  }
+  return static_cast<Element*>(nullptr);
+}
 
 // A page holds, for each KV head, keys as [head_dim][kPageTokens] and then values as
 // [kPageTokens][head_dim]. That is how `multiply` wants each.
@@ -85,6 +97,7 @@ class Attention {
         simd_(context.simd),
         params_(params),
         buffers_(buffers),
+        cache_(ElementsOf(params.cache, buffers.cache)),
         head_dim_(params.cache.head_dim),
         width_(RoundUp(head_dim_, simd_.panel_rows)),
         group_(params.query_heads / params.cache.kv_heads),
@@ -225,7 +238,7 @@ class Attention {
     const int seen =
         std::clamp(position, FirstKey(task.first_position), task.first_position + task.tokens - 1);
     const int page = buffers_.pages[task.first_page + seen / kPageTokens];
-    return &buffers_.cache[KeysOffset(params_.cache, page, task.kv_head)];
+    return cache_ + KeysOffset(params_.cache, page, task.kv_head);
   }
 
   // The keys at positions first + begin to first + end - 1, and the pages that hold them.
@@ -325,6 +338,7 @@ class Attention {
   const Simd& simd_;
   const AttentionParams& params_;
   const AttentionBuffers& buffers_;
+  const Bf16* const cache_;
   const int head_dim_, width_;  // The width is head_dim in whole panels.
   const int group_, task_tokens_, max_queries_;
   float* partials_ = nullptr;
@@ -335,6 +349,7 @@ class Attention {
 template <>
 void Run(Context& context, const CacheAppendParams& params, const CacheAppendBuffers& buffers) {
   const CacheShape& cache = params.cache;
+  Bf16* const elements = ElementsOf(cache, buffers.cache);
   // Heads and not tokens are shared out, because the keys of a page interleave.
   context.ForEach(cache.kv_heads, int64_t{params.tokens} * cache.head_dim, [&](int64_t head, int) {
     for (int64_t token = 0; token < params.tokens; ++token) {
@@ -342,10 +357,10 @@ void Run(Context& context, const CacheAppendParams& params, const CacheAppendBuf
       const int page = buffers.places[token] / kPageTokens;
       const int offset = buffers.places[token] % kPageTokens;
       const int64_t first = (token * cache.kv_heads + head) * cache.head_dim;
-      Bf16* keys = &buffers.cache[KeysOffset(cache, page, head) + offset];
+      Bf16* keys = &elements[KeysOffset(cache, page, head) + offset];
       for (int i = 0; i < cache.head_dim; ++i) keys[i * kPageTokens] = buffers.k[first + i];
       std::copy_n(&buffers.v[first], cache.head_dim,
-                  &buffers.cache[ValuesOffset(cache, page, head) + offset * cache.head_dim]);
+                  &elements[ValuesOffset(cache, page, head) + offset * cache.head_dim]);
     }
   });
 }

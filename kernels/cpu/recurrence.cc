@@ -83,9 +83,8 @@ class Head {
     }
     const float log_decay = LogDecay(ToFloat(b_.decay[token * p_.decay_pitch + head_]),
                                      b_.decay_bias[head_], b_.decay_log[head_]);
-    const float strength = Sigmoid(ToFloat(b_.strength[token * p_.strength_pitch + head_]));
-    simd.delta_rule(parts[0], parts[1], parts[2], std::exp(log_decay), strength, dim_, matrix,
-                    read);
+    const float beta = Sigmoid(ToFloat(b_.beta[token * p_.beta_pitch + head_]));
+    simd.delta_rule(parts[0], parts[1], parts[2], std::exp(log_decay), beta, dim_, matrix, read);
 
     const float factor = 1 / std::sqrt(SumOfSquares(read, dim_) / dim + p_.eps);
     const Bf16* gates = &b_.gate[token * p_.gate_pitch + static_cast<size_t>(head_) * dim_];

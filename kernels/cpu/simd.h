@@ -76,8 +76,8 @@ struct Simd {
   void (*rotate)(const float* cos, const float* sin, int pairs, int distance, Bf16* x);
 
   // One token of the delta rule, on `state` [value][key] of dim x dim:
-  // S = decay * S + outer(strength * (v - decay * S k), k), and then y = S q.
-  void (*delta_rule)(const float* q, const float* k, const float* v, float decay, float strength,
+  // S = decay * S + outer(beta * (v - decay * S k), k), and then y = S q.
+  void (*delta_rule)(const float* q, const float* k, const float* v, float decay, float beta,
                      int dim, float* state, float* y);
 
   // Turns kKeyBlock scores into exp(scale * score - max), or 0 outside [begin, end), and updates

@@ -51,14 +51,14 @@ void RmsNorm(const Bf16* x, const float* weight_or_null, int count, float eps, B
 }
 
 // dim is a multiple of every target's lanes.
-void DeltaRule(const float* q, const float* k, const float* v, float decay, float strength, int dim,
+void DeltaRule(const float* q, const float* k, const float* v, float decay, float beta, int dim,
                float* state, float* y) {
   for (int value = 0; value < dim; ++value, state += dim) {
     Floats recalled = hn::Zero(kF32), read = hn::Zero(kF32);
     for (int i = 0; i < dim; i += kLanes) {
       recalled = hn::MulAdd(Load(state + i), Load(k + i), recalled);
     }
-    const Floats change = Splat(strength * (v[value] - decay * SumOfLanes(recalled)));
+    const Floats change = Splat(beta * (v[value] - decay * SumOfLanes(recalled)));
     for (int i = 0; i < dim; i += kLanes) {
       const Floats next = hn::MulAdd(change, Load(k + i), hn::Mul(Load(state + i), Splat(decay)));
       Store(next, state + i);

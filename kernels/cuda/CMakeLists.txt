@@ -14,7 +14,8 @@ if(NOT NIBBLE_HAS_CUDA)
 endif()
 
 nibble_library(nibble_kernels_cuda
-  SOURCES attention/attention.cc
+  SOURCES arch/probe.cu
+          attention/attention.cc
           attention/decode.cu
           attention/prefill_sm80.cu
           attention/prefill_sm90.cu

@@ -49,11 +49,11 @@ Values Recurrence(const RecurrenceParams& p, const RecurrenceBuffers& b, double 
       const double rate = std::exp(double{b.decay_log[head]});
       const double decay =
           std::pow(1 + std::exp(at(b.decay, p.decay_pitch, head) + b.decay_bias[head]), -rate);
-      const double strength = Sigmoid(at(b.strength, p.strength_pitch, head));
+      const double beta = Sigmoid(at(b.beta, p.beta_pitch, head));
       Vector read(dim), lengths(dim);
       for (int i = 0; i < dim; ++i) {
         for (double& element : state[i]) element *= decay;
-        const double added = strength * (v[i] - Dot(state[i], k));
+        const double added = beta * (v[i] - Dot(state[i], k));
         for (int j = 0; j < dim; ++j) state[i][j] += added * k[j];
         read[i] = Dot(state[i], q);
         lengths[i] = std::sqrt(Dot(state[i], state[i]));

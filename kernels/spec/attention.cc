@@ -9,7 +9,7 @@
 namespace nibble {
 
 absl::Status CacheShape::Validate() const {
-  // A place in the cache, and an offset within a token, are each an int.
+  // Kernels hold a place in the cache, and an offset within a token's heads, in an int.
   RETURN_IF_ERROR(CheckExtents("cache", {{"pages", pages}, {"page_tokens", page_tokens}}, INT_MAX));
   RETURN_IF_ERROR(CheckExtents("cache", {{"kv_heads", kv_heads}, {"head_dim", head_dim}}, INT_MAX));
   if (head_dim % 8 != 0 || head_dim > 512) {
@@ -32,15 +32,13 @@ absl::Status CacheAppendParams::Validate() const {
       {{"tokens", tokens}, {"kv_heads", cache.kv_heads}, {"head_dim", cache.head_dim}});
 }
 
-size_t CacheAppendParams::output_elements() const { return cache.elements(); }
-
 absl::Status CacheAppendBuffers::Check(const CacheAppendParams& params) const {
   const size_t tokens = params.tokens;
   const size_t count = Elements(params.tokens, params.cache.kv_heads, params.cache.head_dim);
   return CheckBuffers(params.kName, {{"k", k.size(), count},
                                      {"v", v.size(), count},
                                      {"places", places.size(), tokens},
-                                     {"cache", cache.size(), params.output_elements()}});
+                                     {"cache", cache.size(), params.output_bytes()}});
 }
 
 absl::Status AttentionParams::Validate() const {
@@ -74,7 +72,7 @@ absl::Status AttentionBuffers::Check(const AttentionParams& params) const {
   const size_t count = params.output_elements();
   const size_t row_count = params.rows, page_entries = params.page_entries;
   return CheckBuffers(params.kName, {{"q", q.size(), count},
-                                     {"cache", cache.size(), params.cache.elements()},
+                                     {"cache", cache.size(), params.cache.bytes()},
                                      {"rows", rows.size(), row_count},
                                      {"pages", pages.size(), page_entries},
                                      {"y", y.size(), count}});

@@ -1,4 +1,4 @@
-// Causal grouped-query attention over a paged cache. All spans are device memory.
+// Causal grouped-query attention (GQA) over a paged KV cache. All spans are device memory.
 #pragma once
 
 #include <cstddef>
@@ -10,16 +10,30 @@
 
 namespace nibble {
 
-// One layer's keys and values. The order within a page is the device's own. Memory that no key
-// was written to may hold anything, NaN included.
+// How the cache stores an element of a key or a value. Code that depends on it switches over it
+// with no default, so that a new format fails to compile wherever it is not handled.
+enum class KvFormat { kBf16 };
+
+constexpr size_t BytesOf(KvFormat format) {
+  switch (format) {
+    case KvFormat::kBf16:
+      return sizeof(Bf16);
+  }
+  return 0;
+}
+
+// The shape of one layer's keys and values. Each device chooses the order within a page. Memory to
+// which no key was appended may hold anything, NaN included.
 struct CacheShape {
   int pages;
-  int page_tokens;  // Device::page_tokens()
+  int page_tokens;  // It must be Device::page_tokens().
   int kv_heads;
   int head_dim;  // A multiple of 8, at most 512.
+  KvFormat format = KvFormat::kBf16;
 
   absl::Status Validate() const;
   size_t elements() const;  // pages * page_tokens * kv_heads * head_dim * 2
+  size_t bytes() const { return elements() * BytesOf(format); }
 };
 
 // Writes each token's key and value to its place in the cache.
@@ -31,22 +45,24 @@ struct CacheAppendParams {
   CacheShape cache;
 
   absl::Status Validate() const;
-  size_t output_elements() const;
+  size_t output_bytes() const { return cache.bytes(); }
 };
 using CacheAppendSpec = Validated<CacheAppendParams>;
 struct CacheAppendBuffers {
-  std::span<const Bf16> k, v;       // [tokens][kv_heads][head_dim]
-  std::span<const int32_t> places;  // [tokens]: page * page_tokens + offset, or -1 to skip
-  std::span<Bf16> cache;
+  std::span<const Bf16> k, v;  // [tokens][kv_heads][head_dim]
+  // [tokens]. This is the slot mapping: a token's place is page * page_tokens + its offset within
+  // the page, or -1 if it is not to be stored.
+  std::span<const int32_t> places;
+  std::span<std::byte> cache;  // [CacheShape::bytes()]
 
   absl::Status Check(const CacheAppendParams& params) const;
 };
 
 // The consecutive tokens of one sequence in a step.
 struct alignas(16) AttentionRow {
-  int32_t first_token;     // Index into the step's tokens.
+  int32_t first_token;     // Its index among the step's tokens.
   int32_t tokens;          // 0 marks a padding row, whose output is not written.
-  int32_t first_position;  // Unless chained, earlier ones were appended before the upload.
+  int32_t first_position;  // Unless rows are `chained`, earlier steps appended all before it.
   int32_t first_page;      // Where its page table starts in `pages`.
 };
 
@@ -59,15 +75,16 @@ struct AttentionParams {
 
   int tokens;
   int rows;
-  // Row i < decode_rows is token i alone, or padding: it takes the split-KV form. Later rows take
-  // the prefill form, whatever their length.
+  // Row i < decode_rows is token i alone, or padding, and takes the decode kernel (split-KV). Later
+  // rows take the prefill kernel, whatever their length.
   int decode_rows;
   int page_entries;  // The size of `pages`, of which the rows may use any part.
   int query_heads;   // A multiple of kv_heads.
   CacheShape cache;
   float scale;
-  int window = 0;  // 0 sees everything.
-  // Decode rows may be consecutive tokens of one sequence, so that one sees what another appended.
+  int window = 0;  // The sliding window, or 0 for full attention.
+  // Whether decode rows may be consecutive tokens of one sequence, so that one row attends to a key
+  // that this step appends for another. The cache is then not readable early (early_read.h).
   bool chained = false;
 
   absl::Status Validate() const;
@@ -75,11 +92,11 @@ struct AttentionParams {
 };
 using AttentionSpec = Validated<AttentionParams>;
 struct AttentionBuffers {
-  std::span<const Bf16> q;  // [tokens][query_heads][head_dim]
-  std::span<const Bf16> cache;
+  std::span<const Bf16> q;           // [tokens][query_heads][head_dim]
+  std::span<const std::byte> cache;  // [CacheShape::bytes()]
   std::span<const AttentionRow> rows;
   std::span<const int32_t> pages;
-  std::span<Bf16> y;  // As q.
+  std::span<Bf16> y;  // [tokens][query_heads][head_dim]
 
   absl::Status Check(const AttentionParams& params) const;
 };

@@ -16,7 +16,7 @@ inline size_t Elements(int a, int b, int c = 1) { return static_cast<size_t>(a) 
 
 struct BufferSize {
   const char* name;
-  size_t actual, expected;  // In the elements of its span.
+  size_t actual, expected;  // Both count the span's elements.
 };
 
 // CheckBuffers("add", {{"x", x.size(), count}, {"y", y.size(), count}}) names the first misfit.
@@ -34,7 +34,7 @@ struct BufferStart {
   const void* address;
 };
 
-// For kernels that move several elements at a time.
+// Refuses a buffer that is not aligned for 16-byte accesses.
 inline absl::Status CheckAligned(const char* kernel, std::initializer_list<BufferStart> buffers) {
   for (const BufferStart& buffer : buffers) {
     if (reinterpret_cast<uintptr_t>(buffer.address) % 16 == 0) continue;
@@ -45,7 +45,7 @@ inline absl::Status CheckAligned(const char* kernel, std::initializer_list<Buffe
 
 // Refuses weights that are null, or of another shape or format.
 absl::Status CheckWeights(const char* kernel, const Matrix* weights, const MatrixShape& expected);
-// For `parts` matrices with the same input, whose rows together are params.rows.
+// Checks the adapters of `parts` matrices that share an input and have params.rows rows in all.
 absl::Status CheckLowRank(const LowRankParams& params, const LowRankBuffers& buffers, size_t parts);
 // Refuses a bank that is null, or of another shape or kind.
 absl::Status CheckBank(const char* kernel, const Bank* bank, const BankShape& expected);

@@ -81,7 +81,7 @@ struct SigmoidGateParams {
   int row_stride, group_stride, column_stride;  // Each may be 0.
 
   absl::Status Validate() const;
-  size_t gate_elements() const;  // Up to the last that is read.
+  size_t gate_elements() const;  // It counts up to the last element that is read.
   size_t output_elements() const;
 };
 using SigmoidGateSpec = Validated<SigmoidGateParams>;

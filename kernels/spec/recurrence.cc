@@ -26,14 +26,14 @@ absl::Status RecurrenceParams::Validate() const {
   RETURN_IF_ERROR(CheckExtents("recurrence", {{"page_entries", page_entries}}));
   RETURN_IF_ERROR(CheckExtents(
       "recurrence",
-      {{"slabs", pool.slabs}, {"pages", pool.pages}, {"piece_bytes", pool.piece_bytes}}));
+      {{"slabs", pool.slabs}, {"pages", pool.pages}, {"slab_page_bytes", pool.slab_page_bytes}}));
   if (decode_rows < 0 || decode_rows > rows) {
     return Invalid("recurrence: decode_rows must be from 0 to rows (", rows, "), but is ",
                    decode_rows);
   }
-  if (pool.piece_bytes % 16 != 0 || pool.piece_bytes < heads.cell_bytes()) {
-    return Invalid("recurrence: piece_bytes must be a multiple of 16 and at least ",
-                   heads.cell_bytes(), ", but is ", pool.piece_bytes);
+  if (pool.slab_page_bytes % 16 != 0 || pool.slab_page_bytes < heads.cell_bytes()) {
+    return Invalid("recurrence: slab_page_bytes must be a multiple of 16 and at least ",
+                   heads.cell_bytes(), ", but is ", pool.slab_page_bytes);
   }
   if (first_cell < 0 || first_cell > INT_MAX - heads.cells()) {
     return Invalid("recurrence: first_cell cannot be ", first_cell);
@@ -42,7 +42,7 @@ absl::Status RecurrenceParams::Validate() const {
     return Invalid("recurrence: eps must be finite and not negative, but is ", eps);
   }
   if (qkv_pitch < heads.channels() || gate_pitch < heads.value_width() ||
-      decay_pitch < heads.value_heads || strength_pitch < heads.value_heads) {
+      decay_pitch < heads.value_heads || beta_pitch < heads.value_heads) {
     return Invalid("recurrence: an input's pitch is less than its width");
   }
   if (qkv_pitch % 8 != 0 || gate_pitch % 8 != 0) {
@@ -68,7 +68,7 @@ absl::Status RecurrenceBuffers::Check(const RecurrenceParams& params) const {
       {{"qkv", qkv.size(), input(params.qkv_pitch, heads.channels())},
        {"gate", gate.size(), input(params.gate_pitch, heads.value_width())},
        {"decay", decay.size(), input(params.decay_pitch, heads.value_heads)},
-       {"strength", strength.size(), input(params.strength_pitch, heads.value_heads)},
+       {"beta", beta.size(), input(params.beta_pitch, heads.value_heads)},
        {"convolution", convolution.size(), Elements(heads.channels(), kConvolutionWidth)},
        {"decay_log", decay_log.size(), value_heads},
        {"decay_bias", decay_bias.size(), value_heads},

@@ -13,30 +13,35 @@
 
 namespace nibble {
 
-// The inputs that the convolution sees: a token's own, and those of the three before it.
+// The causal convolution sees a token's own input, and those of the three tokens before it.
 inline constexpr int kConvolutionWidth = 4;
-// The prefill form takes the positions between two multiples of this together.
+// The prefill form works on chunks of this many tokens, which are aligned to absolute positions.
 inline constexpr int kRecurrenceChunk = 16;
-// Added to the sum of a query's or a key's squares.
+// The L2 normalization of a query or a key adds this to its sum of squares.
 inline constexpr float kUnitLengthEps = 1e-6F;
 
-// The logarithm of the factor by which a token shrinks a head's matrix. It stops where the factor
-// is 0 in any case, so that differences between sums of a chunk's keep their precision. NaN
-// stays NaN.
+// The logarithm of the factor by which a token decays a head's matrix. It is clamped at -80, where
+// the factor is as good as 0, because the prefill form subtracts running sums of these and a huge
+// term would destroy their precision. NaN stays NaN.
 NIBBLE_HD float LogDecay(float decay, float decay_bias, float decay_log) {
   const float x = decay + decay_bias;
   const float log_decay = -expf(decay_log) * (fmaxf(x, 0) + log1pf(expf(-fabsf(x))));
   return log_decay < -80 ? -80 : log_decay;
 }
 
-// The heads of a layer, and the cells that its state takes. First each value head has a cell for
-// its matrix, fp32 [value][key]. The other cells hold a tail for each value head, as many as fit
-// whole: in bf16, the last three inputs of its query, key and value, [3][3][dim] with the oldest
-// first, and then its last output.
+// The heads of a layer, and the layout of its state. A state is made of cells of dim * dim floats:
+//
+//   cell:    0          1         ...   value_heads            ...
+//          [ matrix 0 | matrix 1 | ... | tail 0, tail 1, ... | more tails ]
+//
+// Each value head has a matrix, in fp32 as [value][key], and a "tail" in bf16. The tail holds the
+// convolution's history and then the head's last output, [dim]. The history is the last three
+// inputs of the head's query, key and value, as [3][3][dim] with the oldest first. No tail
+// straddles cells.
 struct RecurrentHeads {
-  int key_heads;    // Also of queries. Each serves consecutive value heads.
+  int key_heads;    // There are as many query heads. Each serves consecutive value heads.
   int value_heads;  // A multiple of key_heads.
-  int dim;          // Of every head.
+  int dim;          // The size of every query, key and value head.
 
   static constexpr char kDims[] = "16, 32, 64 or 128";
   bool has_usable_dim() const { return dim == 16 || dim == 32 || dim == 64 || dim == 128; }
@@ -58,18 +63,21 @@ struct RecurrentHeads {
   }
 };
 
-// The memory that holds states: `slabs` slabs, of `pages` pieces each. A page is the same piece of
-// every slab. A state is a table of pages, whose pieces its cells fill in order, as many as fit
-// whole in each.
+// The memory that holds states, which is the KV cache's own: [slabs][pages][slab_page_bytes]. A
+// page is thus scattered, with one "slab page" in every slab. A state is a table of pages. Its
+// cells fill the slab pages of its first page, then those of its second, and no cell straddles two
+// of them.
 struct StatePool {
   int slabs, pages;
-  int piece_bytes;  // A multiple of 16, and room for at least a cell.
+  int slab_page_bytes;  // A multiple of 16, and room for at least a cell.
 
-  NIBBLE_HD size_t bytes() const { return static_cast<size_t>(slabs) * pages * piece_bytes; }
+  NIBBLE_HD size_t bytes() const { return static_cast<size_t>(slabs) * pages * slab_page_bytes; }
   NIBBLE_HD size_t Offset(const int32_t* table, int cell, int cell_bytes) const {
-    const int in_piece = piece_bytes / cell_bytes, piece = cell / in_piece;
-    return (static_cast<size_t>(piece % slabs) * pages + table[piece / slabs]) * piece_bytes +
-           static_cast<size_t>(cell % in_piece) * cell_bytes;
+    const int cells_in_slab_page = slab_page_bytes / cell_bytes,
+              slab_page = cell / cells_in_slab_page;
+    return (static_cast<size_t>(slab_page % slabs) * pages + table[slab_page / slabs]) *
+               slab_page_bytes +
+           static_cast<size_t>(cell % cells_in_slab_page) * cell_bytes;
   }
 };
 
@@ -78,14 +86,14 @@ struct StatePool {
 struct alignas(16) RecurrentRow {
   static constexpr int32_t kNoState = -1;
 
-  int32_t first_token;  // Index into the step's tokens.
+  int32_t first_token;  // Its index among the step's tokens.
   int32_t tokens;       // 0 marks a padding row, which reads and writes nothing.
   int32_t first_position;
   int32_t from;      // The state before its tokens, or kNoState for zeros.
-  int32_t to;        // Gets the state after them. It may be `from`.
+  int32_t to;        // It receives the state after them, and may be `from`.
   int32_t snapshot;  // Unless kNoState, it gets the state after the first `snapshot_tokens`.
-  // From 1 to `tokens`. In the prefill form the position after them is a multiple of
-  // kRecurrenceChunk.
+  // This is from 1 to `tokens`. In the prefill form, first_position + snapshot_tokens is a multiple
+  // of kRecurrenceChunk.
   int32_t snapshot_tokens;
   // If not 0, `from` has already taken the row's one token. The row gives the same output again,
   // and writes no state.
@@ -97,7 +105,7 @@ struct alignas(16) RecurrentRow {
 //   q, k, v = silu(the sum over i of convolution[i] * qkv[position - 3 + i]), channel by channel
 //   q = unit(q) / sqrt(dim) and k = unit(k), where unit(x) = x * rsqrt(sum(x^2) + kUnitLengthEps)
 //   S = S * exp(-exp(decay_log) * softplus(decay + decay_bias))
-//   S = S + outer(sigmoid(strength) * (v - S k), k)
+//   S = S + outer(sigmoid(beta) * (v - S k), k)
 //   y = RmsNorm(S q) * silu(gate)
 struct RecurrenceParams {
   using Buffers = struct RecurrenceBuffers;
@@ -105,21 +113,21 @@ struct RecurrenceParams {
 
   int tokens;
   int rows;
-  // The first rows. They take the decode form, token by token, however many they have. The others
-  // take the prefill form, in which a device may round the operands of products to bf16. Its bits
-  // depend on no cut between rows that is at a multiple of kRecurrenceChunk.
+  // The first decode_rows rows take the decode form, token by token, however many tokens they have.
+  // The others take the prefill form, in which a device may round the operands of products to bf16.
+  // Cutting a prompt into rows at multiples of kRecurrenceChunk does not change that form's bits.
   int decode_rows;
   int page_entries;  // The size of `pages`, of which the rows may use any part.
   RecurrentHeads heads;
   StatePool pool;
-  int first_cell;  // The layer's, within a state.
+  int first_cell;  // Where this layer's cells start within a state.
   float eps;
-  // Elements from one token to the next, which lets inputs be parts of one projection's output. The
-  // first two are multiples of 8.
-  int qkv_pitch, gate_pitch, decay_pitch, strength_pitch;
-  // The rows, the tables and the states that they start from were written before the last copy in
-  // the queue, so a device may read them early.
-  bool follows_upload = false;
+  // A pitch is the number of elements from one token to the next, so that the inputs can be parts
+  // of one projection's output. The first two are multiples of 8.
+  int qkv_pitch, gate_pitch, decay_pitch, beta_pitch;
+  // Whether no kernel since the last upload has written the rows, their page tables or the states
+  // that they start from. See early_read.h.
+  bool states_readable_early = false;
 
   absl::Status Validate() const;
   size_t output_elements() const;
@@ -135,12 +143,12 @@ struct RecurrenceParams {
   }
 };
 using RecurrenceSpec = Validated<RecurrenceParams>;
-// Each of the first four ends with its last token's elements. qkv, gate, the weights, the pool and
-// y start at a multiple of 16 bytes.
+// The four inputs end with their last token's elements, and not with a whole pitch. qkv, gate, the
+// weights, the pool and y start at a multiple of 16 bytes.
 struct RecurrenceBuffers {
   std::span<const Bf16> qkv;                     // [tokens][channels]: queries, keys, values
   std::span<const Bf16> gate;                    // [tokens][value_heads][dim]
-  std::span<const Bf16> decay, strength;         // [tokens][value_heads]
+  std::span<const Bf16> decay, beta;             // [tokens][value_heads], before activation
   std::span<const float> convolution;            // [channels][kConvolutionWidth]
   std::span<const float> decay_log, decay_bias;  // [value_heads]
   std::span<const float> norm_weight;            // [dim]

@@ -1,4 +1,4 @@
-// Rotary position embedding. All spans are device memory.
+// Rotary position embedding (RoPE). All spans are device memory.
 #pragma once
 
 #include <cstddef>
@@ -30,13 +30,13 @@ struct Rotation {
   int head_dim = 0, rotary_dim = 0, pairing_dim = 0;
   double theta = 0;
   RopeScaling scaling;
-  float magnitude = 1;  // Multiplies cos and sin: YaRN's attention factor.
+  float magnitude = 1;  // YaRN's attention factor, which multiplies cos and sin.
 
   absl::Status Validate() const;
-  // Radians a position, for each of the rotary_dim / 2 pairs.
+  // The RoPE frequency of each of the rotary_dim / 2 pairs, in radians a position.
   std::vector<double> Frequencies() const;
-  // The same in units of 2^-64 turns: a product with the position wraps around at whole turns, so
-  // the angle stays exact however long the context is.
+  // The RoPE frequencies as kernels take them, in units of 2^-64 turns a position. A product with
+  // the position wraps around at whole turns, so the angle stays exact however long the context is.
   std::vector<uint64_t> Turns() const;
   friend bool operator==(const Rotation&, const Rotation&) = default;
 };
@@ -55,8 +55,8 @@ using RopeSpec = Validated<RopeParams>;
 struct RopeBuffers {
   std::span<const Bf16> x;             // [tokens][heads][head_dim]
   std::span<const int32_t> positions;  // [tokens]
-  std::span<const uint64_t> turns;     // Rotation::Turns()
-  std::span<Bf16> y;                   // May be x.
+  std::span<const uint64_t> turns;     // The RoPE frequencies, from Rotation::Turns().
+  std::span<Bf16> y;                   // It may be x.
 
   absl::Status Check(const RopeParams& params) const;
 };

@@ -6,7 +6,7 @@
 
 namespace nibble {
 
-// From -pi to pi. `turns` is an entry of Rotation::Turns().
+// The angle of a pair at a position, from -pi to pi. `turns` is its entry of Rotation::Turns().
 NIBBLE_HD float RopeAngle(uint64_t turns, int position) {
   const auto fraction = static_cast<int32_t>(turns * static_cast<uint64_t>(position) >> 32);
   return static_cast<float>(fraction) * (3.14159265358979f * 0x1p-31f);

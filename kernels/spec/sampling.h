@@ -11,10 +11,10 @@
 
 namespace nibble {
 
-// They apply in this order: mask, bias, penalties, temperature, top_k, top_p, min_p. A token that
-// ties with the last one kept is kept too, and so is the best token always.
+// The settings apply in this order: mask, bias, penalties, temperature, top_k, top_p, min_p. A
+// token that ties with the last one kept is kept too, and so is the best token always.
 struct SamplingSettings {
-  float temperature = 0;  // Below kMinTemperature: the best token, ties to the lower id.
+  float temperature = 0;  // Below kMinTemperature it is greedy, and the lower id wins ties.
   int32_t top_k = 0;      // 0 keeps every token.
   float top_p = 1;        // Keeps the fewest best tokens that hold this share of what top_k kept.
   float min_p = 0;        // Drops tokens less likely than this times the best.
@@ -26,7 +26,7 @@ struct SamplingSettings {
 
 inline constexpr float kMinTemperature = 1e-6f;
 
-// What a slot knows about one token of the vocabulary.
+// What a batch slot's sequence has recorded about one token of the vocabulary.
 struct alignas(8) TokenState {
   static constexpr uint32_t kInPrompt = 1u << 31;
   // These mark the tokens that SampleRow::banned_marks may rule out: stop tokens before min_tokens,
@@ -40,8 +40,8 @@ struct alignas(8) TokenState {
 
 struct SampleRow {
   SamplingSettings settings;
-  int32_t slot;           // -1 skips the row.
-  int32_t position;       // Of the token to be sampled.
+  int32_t slot;           // The sequence's batch slot, or -1 to skip the row.
+  int32_t position;       // The position of the token to be sampled.
   int32_t use_state;      // If 0, the slot's states are neither read nor updated.
   uint32_t banned_marks;  // A token with any of these flags cannot be sampled. Needs use_state.
   int32_t mask = -1;      // Its row of SampleBuffers::masks, or -1 for none.
@@ -80,12 +80,14 @@ NIBBLE_HD float AdjustLogit(float logit, TokenState state, const SampleRow& row)
   return ClampLogit(logit);
 }
 
-// The sample is the kept token with the highest (logit - best) / temperature + GumbelNoise.
+// Sampling is Gumbel-max: it takes the kept token with the highest (logit - best) / temperature +
+// GumbelNoise. The noise is a pure function of the seed, the position and the token.
 NIBBLE_HD uint64_t NoiseKey(const SampleRow& row) {
   return RandomWord(Mix(row.settings.seed), row.position);
 }
-// Uniform in (0, 1). Small values give the large noise that lets a rare token win, so they keep
-// their bits. The noise is at most -log(tail).
+// A uniform number in (0, 1): the probability that Gumbel noise exceeds this token's. Drawing the
+// tail keeps full precision for the large noise that lets a rare token win. The noise is at most
+// -log(tail).
 NIBBLE_HD float NoiseTail(uint64_t key, int token) {
   const auto word = static_cast<uint32_t>(RandomWord(key, token) >> 32);
   const float tail = (static_cast<float>(word) + 0.5f) * 0x1p-32f;
@@ -117,7 +119,7 @@ struct SampleBuffers {
   std::span<const float> logits;    // [rows][vocabulary]
   std::span<const SampleRow> rows;  // No two share a slot.
   std::span<TokenState> states;     // [slots][vocabulary]
-  std::span<int32_t> recent;        // [slots]
+  std::span<int32_t> recent;        // [slots]: each one's last token, which its next step reads
   std::span<int32_t> tokens;        // [rows]; a skipped row's entry is left as it is
   // [any number][MaskWords(vocabulary)]. Each leaves its row a sampleable token that is not banned.
   std::span<const uint32_t> masks;
@@ -133,7 +135,7 @@ struct TokenScore {
 };
 
 struct PositionScores {
-  float logprob;                    // Of tokens[row].
+  float logprob;                    // The log-probability of tokens[row].
   TokenScore top[kMaxTopLogprobs];  // Best first, ties to the lower id.
 };
 

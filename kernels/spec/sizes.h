@@ -8,7 +8,7 @@
 
 namespace nibble {
 
-// More than any memory holds, and so few that their size in bits cannot overflow.
+// This many elements are more than any memory holds, yet their size in bits cannot overflow.
 inline constexpr int64_t kMaxElements = int64_t{1} << 48;
 
 struct Extent {

@@ -242,12 +242,13 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
     const size_t count = spec->output_elements();
     const Buffer<Bf16> plain(gpu(), count), fused(gpu(), count), fused_q(gpu(), count);
     Must(gpu().Execute(Must(CacheAppendSpec::Create({c_.tokens, shape})),
-                       {k, v, place_buffer, plain_cache}));
-    Must(gpu().Execute(spec, {q, plain_cache, row_buffer, pages, plain}));
+                       {k, v, place_buffer, plain_cache.bytes()}));
+    Must(gpu().Execute(spec, {q, plain_cache.bytes(), row_buffer, pages, plain}));
 
     const Stack stack =
         Load(parts, {head_norms ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves, dim});
-    const HeadTargets targets{position_buffer, place_buffer, turns, rotation, fused_q, fused_cache};
+    const HeadTargets targets{position_buffer, place_buffer, turns,
+                              rotation,        fused_q,      fused_cache.bytes()};
     const Buffer<Bf16> qkv(gpu(), Count(stack.spec->matrix.rows));
     const HeadNorms norms{qkv, query_weight, key_weight, kEps, gated};
     Must(head_norms ? ProjectNormed(gpu(), stack.spec, input.With(stack), qkv)

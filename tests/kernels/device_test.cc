@@ -176,7 +176,7 @@ TEST_P(RefusalTest, Matrices) {
 
 TEST_P(RefusalTest, Attention) {
   CacheShape shape{2, device().page_tokens(), 1, 8};
-  const std::span<Bf16> memory = Span<Bf16>(shape.elements());
+  const std::span<std::byte> memory = Span<std::byte>(shape.bytes());
   const auto append = Must(CacheAppendSpec::Create({3, shape}));
   const CacheAppendBuffers appended{Span<Bf16>(24), Span<Bf16>(24), Span<int32_t>(3), memory};
   EXPECT_CHECKED(append, appended, k);

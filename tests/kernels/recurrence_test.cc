@@ -20,7 +20,7 @@ constexpr int kNone = RecurrentRow::kNoState;
 constexpr double kDecodeRounding = 64 * reference::kF32Rounding;
 
 struct Sequence {
-  std::vector<Bf16> inputs;  // For each token: qkv, gate, decay, strength and padding.
+  std::vector<Bf16> inputs;  // For each token: qkv, gate, decay, beta and padding.
   std::vector<Bf16> outputs;
 };
 
@@ -48,8 +48,8 @@ class Layer {
                 .qkv_pitch = pitch_,
                 .gate_pitch = pitch_,
                 .decay_pitch = pitch_,
-                .strength_pitch = pitch_,
-                .follows_upload = heads.value_heads % 2 == 0},
+                .beta_pitch = pitch_,
+                .states_readable_early = heads.value_heads % 2 == 0},
         tables_(random_.Permutation(params_.page_entries)),
         convolution_(random_.Floats(size_t{1} * heads.channels() * kConvolutionWidth, 0.5F)),
         decay_bias_(random_.Floats(heads.value_heads)),
@@ -165,7 +165,7 @@ class Layer {
     buffers.qkv = next(params_.heads.channels());
     buffers.gate = next(width());
     buffers.decay = next(params_.heads.value_heads);
-    buffers.strength = next(params_.heads.value_heads);
+    buffers.beta = next(params_.heads.value_heads);
   }
 
   Device& device_;
@@ -309,7 +309,7 @@ TEST(RecurrenceSpecTest, RefusesByName) {
   EXPECT_THAT(with([](P& p) { p.heads.dim = 48; }), FailsWith("dim"));
   EXPECT_THAT(with([](P& p) { p.heads.key_heads = 3; }), FailsWith("key_heads"));
   EXPECT_THAT(with([](P& p) { p.decode_rows = 2; }), FailsWith("decode_rows"));
-  EXPECT_THAT(with([](P& p) { p.pool.piece_bytes = 1008; }), FailsWith("piece_bytes"));
+  EXPECT_THAT(with([](P& p) { p.pool.slab_page_bytes = 1008; }), FailsWith("slab_page_bytes"));
   EXPECT_THAT(with([](P& p) { p.first_cell = -1; }), FailsWith("first_cell"));
   EXPECT_THAT(with([](P& p) { p.eps = NAN; }), FailsWith("eps"));
   EXPECT_THAT(with([](P& p) { p.decay_pitch = 1; }), FailsWith("pitch"));

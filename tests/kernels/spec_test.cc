@@ -60,7 +60,7 @@ TEST(SpecTest, SizesDoNotWrapAt32Bits) {
   EXPECT_EQ((AddParams{kSide, kSide}.output_elements()), kSquare);
   EXPECT_EQ((GatherParams{1, kSide, kSide}.output_elements()), kSquare);
   EXPECT_EQ((RopeParams{kSide, 512, {.head_dim = 256}}.output_elements()), kSquare);
-  EXPECT_EQ((CacheAppendParams{1, cache}.output_elements()), kSquare * 2);
+  EXPECT_EQ((CacheAppendParams{1, cache}.output_bytes()), kSquare * 4);
   EXPECT_EQ((AttentionParams{kSide, 1, 0, 1, 512, cache}.output_elements()), kSquare);
   EXPECT_EQ((SoftCapParams{kSide, kSide}.output_elements()), kSquare);
   const BankProduct product{{kSide, 8, 2}, {8, kSide, kSide}};

@@ -32,7 +32,7 @@ struct Limits {
 // wholly before its window do not exist, so AttentionRow::first_page may be negative.
 struct LayerCache {
   CacheShape shape;
-  std::span<Bf16> data;                // [shape.elements()]
+  std::span<std::byte> data;           // [shape.bytes()]
   std::span<const int32_t> places;     // [tokens], as CacheAppendBuffers::places
   std::span<const AttentionRow> rows;  // [rows]
   std::span<const int32_t> pages;      // [Limits::page_entries]; the rows' part is valid

@@ -21,7 +21,7 @@ struct RecurrenceBlock final : Block {
     RETURN_IF_ERROR(project(qkv, scratch.query, inputs.qkv));
     RETURN_IF_ERROR(project(gate, scratch.gate, inputs.gate));
     RETURN_IF_ERROR(project(decay, scratch.key, inputs.decay));
-    RETURN_IF_ERROR(project(strength, scratch.value, inputs.strength));
+    RETURN_IF_ERROR(project(beta, scratch.value, inputs.beta));
     ASSIGN_OR_RETURN(const std::span<const Bf16> y, core.Run(pass, inputs));
     RETURN_IF_ERROR(output.Run(pass, y, hidden));
     return Add(pass, hidden, pass.residual, residual_scale);
@@ -29,7 +29,7 @@ struct RecurrenceBlock final : Block {
 
   float residual_scale = 1;
   Norm norm;
-  Projection qkv, gate, decay, strength, output;
+  Projection qkv, gate, decay, beta, output;
   RecurrenceCore core;
 };
 
@@ -55,33 +55,32 @@ absl::StatusOr<std::span<const Bf16>> RecurrenceCore::Run(const Pass& pass,
     return input.from.first(static_cast<size_t>(pass.tokens - 1) * input.pitch + width);
   };
   const std::span<Bf16> y = Take(pass.scratch.attended, pass.tokens, heads_.value_width());
-  RETURN_IF_ERROR(
-      Execute(pass.device,
-              RecurrenceParams{.tokens = pass.tokens,
-                               .rows = pass.rows,
-                               .decode_rows = pass.decode_rows,
-                               .page_entries = static_cast<int>(states.pages.size()),
-                               .heads = heads_,
-                               .pool = states.pool,
-                               .first_cell = states.first_cells[layer_],
-                               .eps = eps_,
-                               .qkv_pitch = inputs.qkv.pitch,
-                               .gate_pitch = inputs.gate.pitch,
-                               .decay_pitch = inputs.decay.pitch,
-                               .strength_pitch = inputs.strength.pitch,
-                               .follows_upload = true},
-              RecurrenceBuffers{.qkv = up_to_end(inputs.qkv, heads_.channels()),
-                                .gate = up_to_end(inputs.gate, heads_.value_width()),
-                                .decay = up_to_end(inputs.decay, heads_.value_heads),
-                                .strength = up_to_end(inputs.strength, heads_.value_heads),
-                                .convolution = convolution_.span(),
-                                .decay_log = decay_log_.span(),
-                                .decay_bias = decay_bias_.span(),
-                                .norm_weight = norm_weight_.span(),
-                                .rows = states.rows,
-                                .pages = states.pages,
-                                .pool = states.data,
-                                .y = y}));
+  RETURN_IF_ERROR(Execute(pass.device,
+                          RecurrenceParams{.tokens = pass.tokens,
+                                           .rows = pass.rows,
+                                           .decode_rows = pass.decode_rows,
+                                           .page_entries = static_cast<int>(states.pages.size()),
+                                           .heads = heads_,
+                                           .pool = states.pool,
+                                           .first_cell = states.first_cells[layer_],
+                                           .eps = eps_,
+                                           .qkv_pitch = inputs.qkv.pitch,
+                                           .gate_pitch = inputs.gate.pitch,
+                                           .decay_pitch = inputs.decay.pitch,
+                                           .beta_pitch = inputs.beta.pitch,
+                                           .states_readable_early = true},
+                          RecurrenceBuffers{.qkv = up_to_end(inputs.qkv, heads_.channels()),
+                                            .gate = up_to_end(inputs.gate, heads_.value_width()),
+                                            .decay = up_to_end(inputs.decay, heads_.value_heads),
+                                            .beta = up_to_end(inputs.beta, heads_.value_heads),
+                                            .convolution = convolution_.span(),
+                                            .decay_log = decay_log_.span(),
+                                            .decay_bias = decay_bias_.span(),
+                                            .norm_weight = norm_weight_.span(),
+                                            .rows = states.rows,
+                                            .pages = states.pages,
+                                            .pool = states.data,
+                                            .y = y}));
   return y;
 }
 
@@ -94,7 +93,7 @@ absl::StatusOr<std::unique_ptr<Block>> MakeRecurrenceBlock(const ModelSpec& spec
   ASSIGN_OR_RETURN(block->qkv, Projection::Load(recurrence.qkv, loader));
   ASSIGN_OR_RETURN(block->gate, Projection::Load(recurrence.gate, loader));
   ASSIGN_OR_RETURN(block->decay, Projection::Load(recurrence.decay, loader));
-  ASSIGN_OR_RETURN(block->strength, Projection::Load(recurrence.strength, loader));
+  ASSIGN_OR_RETURN(block->beta, Projection::Load(recurrence.beta, loader));
   ASSIGN_OR_RETURN(block->output, Projection::Load(recurrence.output, loader));
   ASSIGN_OR_RETURN(block->core, RecurrenceCore::Load(recurrence, index, loader));
   return block;

@@ -15,7 +15,7 @@ class RecurrenceCore {
     int pitch;
   };
   struct Inputs {
-    Input qkv, gate, decay, strength;
+    Input qkv, gate, decay, beta;
   };
 
   static absl::StatusOr<RecurrenceCore> Load(const RecurrenceLayerSpec& spec, int layer,

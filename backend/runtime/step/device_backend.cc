@@ -57,7 +57,8 @@ absl::Status DeviceBackend::SetCache(int pages, int max_context) {
     const CacheShape shape{pages * layout_.groups[group].page_scale, capacity_.page_tokens,
                            attention.kv_heads, attention.head_dim};
     RETURN_IF_ERROR(shape.Validate());
-    caches_[layer] = {shape, slabs_.span().subspan(slab * slab_elements, slab_elements)};
+    caches_[layer] = {
+        shape, std::as_writable_bytes(slabs_.span().subspan(slab * slab_elements, slab_elements))};
   }
   capacity_.pages = pages;
   capacity_.max_context = max_context;

@@ -1,4 +1,4 @@
-// Arithmetic that a plain kernel and its fused form share.
+// Arithmetic that a plain kernel and its fused form share, so that both round alike.
 #pragma once
 
 #include "kernels/cuda/arch/ptx.cuh"
@@ -9,7 +9,7 @@ namespace nibble::cuda {
 __device__ __forceinline__ float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 __device__ __forceinline__ float Silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
 
-// The tanh form. (1 + tanh u) / 2 is the logistic function of 2u, which loses nothing near zero.
+// GELU in its tanh form. It computes (1 + tanh u) / 2 as sigmoid(2u), which cannot cancel.
 __device__ __forceinline__ float Gelu(float x) {
   return __fdividef(x, 1 + __expf(-1.59576912f * (x + 0.044715f * x * x * x)));
 }
@@ -19,7 +19,7 @@ __device__ __forceinline__ float4 AddWeighted(float4 sum, float weight, float4 t
           fmaf(weight, term.w, sum.w)};
 }
 
-// Of four bf16 values.
+// Converts four bf16 values to fp32.
 __device__ __forceinline__ float4 Widened(uint2 words) {
   const float2 first = Unpack(words.x), second = Unpack(words.y);
   return {first.x, first.y, second.x, second.y};
@@ -29,12 +29,12 @@ __device__ __forceinline__ float4 RoundedToBf16(float4 values) {
   return Widened({Pack(values.x, values.y), Pack(values.z, values.w)});
 }
 
-// Unsigned integers in the order of the floats, with both zeros equal.
-__device__ __forceinline__ uint32_t KeyOf(float value) {
+// Maps floats to unsigned integers that compare in the same order. Both zeros get the same key.
+__device__ __forceinline__ uint32_t OrderedKey(float value) {
   const uint32_t bits = __float_as_uint(value + 0.0f);
   return bits >> 31 ? ~bits : bits | 1u << 31;
 }
-__device__ __forceinline__ float ValueOf(uint32_t key) {
+__device__ __forceinline__ float FromOrderedKey(uint32_t key) {
   return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
 }
 
@@ -42,7 +42,8 @@ __device__ __forceinline__ float InverseRms(float sum_of_squares, int count, flo
   return rsqrtf(__fdividef(sum_of_squares, static_cast<float>(count)) + eps);
 }
 
-// The fast sine and cosine err by under 1e-6 on RopeAngle's range.
+// The RoPE rotation of a pair with frequency `turns`. The fast sine and cosine err by less than
+// 1e-6 on RopeAngle's range.
 __device__ __forceinline__ float2 CosAndSin(uint64_t turns, int position) {
   float2 angle;
   __sincosf(RopeAngle(turns, position), &angle.y, &angle.x);

@@ -1,8 +1,10 @@
-// Hands floats from one block to another without a fence or a counter: the reader polls the data
-// itself. A mailbox holds kEmptyMail between uses, which is a NaN that no arithmetic produces.
+// A mailbox is a float4 in global memory through which one block hands partial sums to another. It
+// needs no fence and no counter, because the reader polls the data itself. Between uses each of its
+// words holds kEmptyMail, a NaN that no arithmetic produces.
 //
-// Whatever is posted must be collected exactly once, in the same launch. The sender must not need
-// the reader's place on the GPU: either it has a lower block index, or the whole grid fits at once.
+// Whatever is posted must be collected exactly once, in the same launch. A reader spins, so the
+// sender must be able to run while the reader occupies its SM: either the sender has a lower block
+// index, or the whole grid is resident at once.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +18,8 @@ __device__ __forceinline__ void Post(float4* box, float4 mail) {
                "f"(mail.y), "f"(mail.z), "f"(mail.w));
 }
 
-// Waits for mail(i) = *box(i), for each i that is wanted(i), and empties those boxes.
+// For each i with wanted(i), waits until *box(i) is full, reads it into mail[i] and empties it. The
+// other entries of `mail` become zero.
 template <int kMost, class Wanted, class Box>
 __device__ __forceinline__ void Collect(float4 (&mail)[kMost], Wanted wanted, Box box) {
   for (bool missing = true; missing;) {

@@ -1,4 +1,5 @@
-// Named wrappers for inline PTX, and the warp-level idioms that several kernels share.
+// Named wrappers for the PTX that every supported GPU has: shared-memory access by address,
+// cp.async, L2 hints, ldmatrix, mma.sync and packed bf16.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -6,12 +7,12 @@
 #include <cstdint>
 
 #include "base/float16.h"
+#include "kernels/cuda/arch/pdl.cuh"
+#include "kernels/cuda/arch/warp.cuh"
 
 namespace nibble::cuda {
 
-inline constexpr unsigned kAllLanes = ~0u;
-
-// An array that is loaded and stored up to 16 bytes at a time.
+// An array that is aligned so that the compiler loads and stores it up to 16 bytes at a time.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Values {
   T items[kCount];
@@ -20,43 +21,13 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Values {
   __device__ const T& operator[](int i) const { return items[i]; }
 };
 
-__device__ __forceinline__ int LaneIndex() { return threadIdx.x % 32; }
-// Tells the compiler that the value is the same throughout the warp.
-__device__ __forceinline__ int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-__device__ __forceinline__ int WarpIndex() { return Uniform(threadIdx.x / 32); }
-
-// Of whole warps. Barrier 0 is __syncthreads.
-template <int kBarrier>
-__device__ __forceinline__ void SyncThreadsAt(int threads) {
-  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
-}
-template <int kBarrier>
-__device__ __forceinline__ void ArriveAt(int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
-}
-
-// Programmatic dependent launch.
-__device__ __forceinline__ void PdlLaunchDependents() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-__device__ __forceinline__ void PdlWait() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-// For kernels that have nothing to load early.
-__device__ __forceinline__ void PdlReleaseAndWait() {
-  PdlLaunchDependents();
-  PdlWait();
-}
-
+// The 32-bit shared-memory address that the wrappers below take in place of a pointer.
 __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Keeps a value in a register, where the compiler would rather compute it later, or again.
+// Hides a value's origin from the compiler, which must then compute it here and keep it in a
+// register. Kernels use this to move address arithmetic ahead of the PDL wait.
 __device__ __forceinline__ uint32_t Opaque(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;
@@ -92,8 +63,9 @@ __device__ __forceinline__ void StoreShared(uint32_t address, uint16_t value) {
   asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(value) : "memory");
 }
 
-// A decode step streams gigabytes through L2. Marked as read once, they do not push out the
-// activations, the parameters and the code.
+// The L2 eviction policy of a load. A decode step streams gigabytes of weights and cache through
+// L2. Loading them as kNone (evict-first) keeps the activations, launch parameters and code
+// resident.
 enum class Reuse { kLikely, kNone };
 __device__ __forceinline__ uint64_t CachePolicy(Reuse reuse) {
   uint64_t policy;
@@ -105,7 +77,8 @@ __device__ __forceinline__ uint64_t CachePolicy(Reuse reuse) {
   return policy;
 }
 
-// Asynchronous copies of 16 bytes from global to shared memory, in groups.
+// cp.async: starts a copy of 16 bytes from global to shared memory. CommitCopies closes a group of
+// a thread's copies, and AwaitCopiesBut<n> waits until at most its n newest groups are in flight.
 template <Reuse kReuse = Reuse::kLikely>
 __device__ __forceinline__ void CopyAsync(uint32_t to, const void* from) {
   if constexpr (kReuse == Reuse::kNone) {
@@ -116,6 +89,7 @@ __device__ __forceinline__ void CopyAsync(uint32_t to, const void* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
   }
 }
+// Unless `copy` is set, this reads nothing and writes 16 zero bytes.
 template <Reuse kReuse = Reuse::kLikely>
 __device__ __forceinline__ void CopyAsyncOrZero(uint32_t to, const void* from, bool copy) {
   if constexpr (kReuse == Reuse::kNone) {
@@ -128,8 +102,8 @@ __device__ __forceinline__ void CopyAsyncOrZero(uint32_t to, const void* from, b
                  : "memory");
   }
 }
-// CopyAsync<Reuse::kNone>, without a branch.
-__device__ __forceinline__ void StreamIf(bool copy, uint32_t to, const void* from) {
+// A predicated CopyAsync<Reuse::kNone>, which costs no branch.
+__device__ __forceinline__ void CopyAsyncIf(bool copy, uint32_t to, const void* from) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], "
       "[%1], 16, %2;}" ::"r"(to),
@@ -155,14 +129,15 @@ __device__ __forceinline__ void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// It does nothing before Hopper. The address and the size are multiples of 16.
+// A bulk prefetch, which does nothing before Hopper. The address and the size are multiples of 16.
 __device__ __forceinline__ void PrefetchToL2(const void* address, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
 }
 
-// Four 8 x 8 matrices of 16-bit values. Lane 8m + r gives the address of row r of matrix m.
+// ldmatrix: loads four 8 x 8 matrices of 16-bit values. Lane 8m + r gives the address of row r of
+// matrix m. Lane 4g + t receives columns 2t and 2t + 1 of row g of matrix m in to[m].
 __device__ __forceinline__ void LoadMatrices(uint32_t (&to)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -176,14 +151,18 @@ __device__ __forceinline__ void LoadMatricesTransposed(uint32_t (&to)[4], uint32
                : "memory");
 }
 
-// Of an 8 x 8 matrix of 16-bit values, in which lane 4g + t has columns 2t and 2t + 1 of row g.
+// movmatrix: transposes one 8 x 8 matrix that a warp holds as LoadMatrices leaves it.
 __device__ __forceinline__ uint32_t Transposed(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
 }
 
-// c (16 x 8) += a (16 x 16) b (16 x 8). Lane 4g + t has columns 2t and 2t + 1 of c: of row g in
-// c[0] and c[1], and of row g + 8 in c[2] and c[3].
+// mma.sync.m16n8k16: c (16 x 8, fp32) += a (16 x 16, bf16) b (16 x 8, bf16). Lane 4g + t holds:
+//
+//                 a: k = 2t, 2t+1   k = 2t+8, 2t+9      c: n = 2t   n = 2t+1
+//   row g              a[0]            a[2]                 c[0]      c[1]
+//   row g + 8          a[1]            a[3]                 c[2]      c[3]
+//   column g of b      b0              b1
 __device__ __forceinline__ void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
                                     uint32_t b1) {
   asm volatile(
@@ -193,7 +172,7 @@ __device__ __forceinline__ void Mma(float (&c)[4], const uint32_t (&a)[4], uint3
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// (value & mask) | bits, in one instruction.
+// Returns (value & mask) | bits, in one LOP3 instruction.
 __device__ __forceinline__ uint32_t MaskAndSet(uint32_t value, uint32_t mask, uint32_t bits) {
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
@@ -207,7 +186,7 @@ __device__ __forceinline__ float Exp2(float x) {
   return y;
 }
 
-// Two bf16 values in a word, the first in its low half.
+// A "pair" is two bf16 values in one word, with the first in its low half.
 __device__ __forceinline__ __nv_bfloat162 AsPair(uint32_t word) {
   return reinterpret_cast<const __nv_bfloat162&>(word);
 }
@@ -225,56 +204,6 @@ __device__ __forceinline__ void StorePair(Bf16* to, float first, float second) {
 }
 __device__ __forceinline__ uint32_t LoadPair(const Bf16* from) {
   return *reinterpret_cast<const uint32_t*>(from);
-}
-
-// Over each run of kLanes lanes. Every lane of the warp must take part.
-template <int kLanes = 32, class T>
-__device__ __forceinline__ T LaneSum(T value) {
-#pragma unroll
-  for (int step = kLanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
-  return value;
-}
-template <int kLanes = 32>
-__device__ __forceinline__ float LaneMax(float value) {
-#pragma unroll
-  for (int step = kLanes / 2; step > 0; step /= 2) {
-    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
-  }
-  return value;
-}
-// Of this lane's value and those of the lanes below it.
-__device__ __forceinline__ int LanePrefixSum(int value) {
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    const int below = __shfl_up_sync(kAllLanes, value, step);
-    if (LaneIndex() >= step) value += below;
-  }
-  return value;
-}
-
-// One warp of each of `count` blocks, which must all be running, waits here for the others. What
-// they wrote before is then visible (through __ldcg). The last to leave puts the counter back to
-// zero.
-__device__ __forceinline__ void MeetBlocks(unsigned* counter, int count) {
-  if (LaneIndex() == 0) asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(counter) : "memory");
-  unsigned arrived;
-  do {
-    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(arrived) : "l"(counter) : "memory");
-  } while (__any_sync(kAllLanes, arrived < count));
-  if (LaneIndex() == 0) {
-    asm volatile("red.relaxed.gpu.inc.u32 [%0], %1;" ::"l"(counter), "r"(2 * count - 1) : "memory");
-  }
-}
-
-// Whoever sees a signal on also sees what its sender saw.
-__device__ __forceinline__ void SetSignal(unsigned* signal, bool on) {
-  asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(signal), "r"(unsigned{on}) : "memory");
-}
-__device__ __forceinline__ void AwaitSignal(const unsigned* signal) {
-  unsigned on;
-  do {
-    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(on) : "l"(signal) : "memory");
-  } while (__any_sync(kAllLanes, on == 0));
 }
 
 }  // namespace nibble::cuda

@@ -1,11 +1,11 @@
-// Named wrappers for the PTX of sm_90a: transaction barriers, the tensor copy engine and wgmma.
+// Named wrappers for the PTX of sm_90a: mbarrier, TMA, setmaxnreg and wgmma.
 #pragma once
 
 #include <cuda.h>
 
 #include "kernels/cuda/arch/ptx.cuh"
 
-// Kernels that use this header have a body only where it is 1.
+// A kernel that uses this header has an empty body where NIBBLE_HAS_WGMMA is 0.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define NIBBLE_HAS_WGMMA 1
 #else
@@ -14,8 +14,10 @@
 
 namespace nibble::cuda {
 
-inline constexpr int kGroupThreads = 128;  // A warpgroup, which issues a wgmma together.
+inline constexpr int kWarpgroupThreads = 128;  // Four warps issue a wgmma together.
 
+// setmaxnreg: a producer warpgroup lowers its registers a thread to kCount, so that the consumer
+// warpgroups can raise theirs.
 template <int kCount>
 __device__ __forceinline__ void GiveUpRegisters() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
@@ -25,13 +27,15 @@ __device__ __forceinline__ void TakeRegisters() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// Between ordinary writes to shared memory and their use by the copy engine or by wgmma.
-__device__ __forceinline__ void FenceForAsyncUse() {
+// Orders ordinary writes to shared memory before later accesses by TMA or wgmma.
+__device__ __forceinline__ void FenceProxyAsync() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Eight bytes of shared memory. A phase ends when all arrivals and all expected bytes have come.
-struct Barrier {
+// The address of an mbarrier, which takes eight bytes of shared memory. Its phase ends when all
+// arrivals and all expected TMA bytes have come. Wait(p) returns once a phase of parity p has
+// ended.
+struct Mbarrier {
   uint32_t address;
 
   __device__ void Init(int arrivals) const {
@@ -40,7 +44,7 @@ struct Barrier {
   __device__ void Arrive() const {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory");
   }
-  // One lane, in place of all 32.
+  // One lane calls this to arrive for all 32.
   __device__ void ArriveForWarp() const {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0], 32;" ::"r"(address) : "memory");
   }
@@ -50,7 +54,7 @@ struct Barrier {
   }
   // Arrives once this thread's CopyAsync calls so far have landed. cp.async writes through the
   // generic proxy and wgmma reads through the async proxy, so whoever waits on this barrier must
-  // call FenceForAsyncUse before its wgmma.
+  // call FenceProxyAsync before its wgmma.
   __device__ void ArriveAfterCopies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
   }
@@ -63,21 +67,22 @@ struct Barrier {
   }
 };
 
-__device__ __forceinline__ void PrefetchMap(const CUtensorMap& map) {
+__device__ __forceinline__ void PrefetchTensorMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Copies the map's box with this corner to shared memory, and counts its bytes at the barrier.
-__device__ __forceinline__ void CopyBox(uint32_t to, const CUtensorMap& map, int2 corner,
-                                        Barrier barrier) {
+// Starts a TMA copy to shared memory of the tensor map's box whose first element is at `corner`.
+// The copied bytes count towards the barrier's expected bytes.
+__device__ __forceinline__ void TmaLoad(uint32_t to, const CUtensorMap& map, int2 corner,
+                                        Mbarrier barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
       "l"(&map), "r"(corner.x), "r"(corner.y), "r"(barrier.address)
       : "memory");
 }
-__device__ __forceinline__ void CopyBox(uint32_t to, const CUtensorMap& map, int4 corner,
-                                        Barrier barrier, Reuse reuse) {
+__device__ __forceinline__ void TmaLoad(uint32_t to, const CUtensorMap& map, int4 corner,
+                                        Mbarrier barrier, Reuse reuse) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
@@ -86,7 +91,7 @@ __device__ __forceinline__ void CopyBox(uint32_t to, const CUtensorMap& map, int
       : "memory");
 }
 
-// The reverse of LoadMatricesTransposed.
+// stmatrix: the reverse of LoadMatricesTransposed.
 __device__ __forceinline__ void StoreMatricesTransposed(uint32_t address,
                                                         const uint32_t (&from)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
@@ -105,23 +110,24 @@ __device__ __forceinline__ void AwaitWgmmasBut() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The compiler does not know when a wgmma reads or writes its registers. These keep the arithmetic
-// on them from moving across this point.
+// The compiler does not know that a wgmma reads and writes its registers asynchronously. Pin keeps
+// other arithmetic on those registers from moving across the call.
 template <int kCount>
 __device__ __forceinline__ void Pin(uint32_t* words) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(words[i])::"memory");
 }
-template <int kOctets>
+template <int kN8Tiles>
 __device__ __forceinline__ void Pin(float (*sums)[4]) {
 #pragma unroll
-  for (int i = 0; i < 4 * kOctets; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+  for (int i = 0; i < 4 * kN8Tiles; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
-// An operand in shared memory, made of lines of 128 bytes whose 16-byte chunks are swizzled by the
-// line's index. `address_16` is its address over 16. A transposed operand of more than 64 columns
-// has the next 64 `part_bytes` further on.
-__device__ __forceinline__ uint64_t SwizzledLines(uint32_t address_16, int part_bytes = 0) {
+// The descriptor of a wgmma B operand in shared memory with the 128-byte swizzle: it consists of
+// lines of 128 bytes, and the 16-byte chunk c of line l is stored at chunk c ^ (l % 8).
+// `address_16` is its address divided by 16. In a transposed operand of more than 64 columns, each
+// further 64 columns start `part_bytes` later.
+__device__ __forceinline__ uint64_t WgmmaDescriptor(uint32_t address_16, int part_bytes = 0) {
   return uint64_t{1} << 62 | uint64_t{8 * 128 / 16} << 32 | (address_16 + (part_bytes / 16 << 16));
 }
 
@@ -146,7 +152,7 @@ __device__ __forceinline__ uint64_t SwizzledLines(uint32_t address_16, int part_
 #define NIBBLE_SUMS16(i) NIBBLE_SUMS4(i), NIBBLE_SUMS4(i + 4), NIBBLE_SUMS4(i + 8), NIBBLE_SUMS4(i + 12)
 #define NIBBLE_SUMS64(i) NIBBLE_SUMS16(i), NIBBLE_SUMS16(i + 16), NIBBLE_SUMS16(i + 32), NIBBLE_SUMS16(i + 48)
 #define NIBBLE_WGMMA(n)                                                                          \
-  if constexpr (8 * kOctets == n)                                                                \
+  if constexpr (8 * kN8Tiles == n)                                                                \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %133, 0;"                                          \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" NIBBLE_N##n "},"     \
                "{%128,%129,%130,%131}, %132, p, 1, 1, %134;}"                                    \
@@ -154,13 +160,14 @@ __device__ __forceinline__ uint64_t SwizzledLines(uint32_t address_16, int part_
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(int{kTransposed}) \
                : "memory");
 
-// c (64 x 8 kOctets) = a (64 x 16) b, plus c if `add`. Each warp has 16 rows of a and c, laid out as
-// for Mma, and gets the same bits. A line of b is one of its columns or, if transposed, of its rows.
-template <int kOctets, bool kTransposed = false>
+// wgmma.m64nNk16 with N = 8 kN8Tiles: c (64 x N) = a (64 x 16) b (16 x N), plus c if `add`. Each warp
+// holds 16 rows of a and c, laid out as for Mma with one c[i] for each 8 columns, and gets the same
+// bits as from Mma. A line of b is one of its columns or, if kTransposed, one of its rows.
+template <int kN8Tiles, bool kTransposed = false>
 __device__ __forceinline__ void Wgmma(float (*c)[4], const uint32_t (&a)[4], uint64_t b, int add) {
-  static_assert(kOctets % 2 == 0 && kOctets <= 32);
+  static_assert(kN8Tiles % 2 == 0 && kN8Tiles <= 32);
   float unused = 0;  // Every width has the operands of the widest, so that they are numbered alike.
-  const auto at = [&](int i) -> float& { return i < 4 * kOctets ? c[i / 4][i % 4] : unused; };
+  const auto at = [&](int i) -> float& { return i < 4 * kN8Tiles ? c[i / 4][i % 4] : unused; };
   NIBBLE_WGMMA(16) NIBBLE_WGMMA(32) NIBBLE_WGMMA(48) NIBBLE_WGMMA(64)
   NIBBLE_WGMMA(80) NIBBLE_WGMMA(96) NIBBLE_WGMMA(112) NIBBLE_WGMMA(128)
   NIBBLE_WGMMA(144) NIBBLE_WGMMA(160) NIBBLE_WGMMA(176) NIBBLE_WGMMA(192)

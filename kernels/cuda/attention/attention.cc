@@ -7,8 +7,7 @@ namespace nibble::cuda {
 Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buffers) {
   return {.q = const_cast<Bf16*>(buffers.q.data()),
           .y = buffers.y.data(),
-          .cache = {const_cast<Bf16*>(buffers.cache.data()), params.cache.kv_heads,
-                    params.cache.head_dim},
+          .cache = CacheView::Of(params.cache, buffers.cache),
           .rows = buffers.rows.data(),
           .pages = buffers.pages.data(),
           .tokens = params.tokens,

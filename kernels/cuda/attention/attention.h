@@ -35,7 +35,7 @@ struct Attention {
   HeadPreparation preparation;
   // `rows`, `pages` and the cache's earlier positions were written before the last copy in the
   // queue, so they may be read while the kernel before still runs.
-  bool history_is_final;
+  bool history_readable_early;
   bool chained;
 };
 
@@ -49,9 +49,6 @@ cudaError_t LaunchPrefillAttention(const Queue& queue, const Attention& attentio
 cudaError_t LaunchWgmmaAttention(const Queue& queue, const Attention& attention);
 
 cudaError_t LaunchHeadPreparation(const Queue& queue, const Attention& attention);
-
-// Whether the code that the current GPU loaded was compiled for sm_90a. Plain sm_90 has no wgmma.
-bool KernelsHaveWgmma();
 
 // Whichever of those the rows need.
 cudaError_t LaunchAttention(const Queue& queue, const Attention& attention);

@@ -336,7 +336,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     DecodeKernel(const __grid_constant__ DecodeLaunch launch) {
   extern __shared__ __align__(128) std::byte shared[];
   PdlLaunchDependents();
-  if (!launch.attention.history_is_final) PdlWait();
+  if (!launch.attention.history_readable_early) PdlWait();
   const int sets = launch.sets;
   SplitList splits(launch);
   for (int item = blockIdx.x; item < splits.size() * sets; item += gridDim.x) {

@@ -10,7 +10,7 @@
 namespace nibble::cuda {
 namespace {
 
-constexpr int kThreads = 3 * kGroupThreads;
+constexpr int kThreads = 3 * kWarpgroupThreads;
 
 // A warpgroup's 64 queries. Lane 4g + t has its warp's query g (index 0) and query g + 8 (index 1).
 template <int kDim>
@@ -34,13 +34,13 @@ class TileWorker {
   using Output = float[kDim / 8][4];
 
   __device__ void AwaitTurn() const {
-    group_ == 0 ? SyncThreadsAt<1>(2 * kGroupThreads) : SyncThreadsAt<2>(2 * kGroupThreads);
+    group_ == 0 ? SyncThreadsAt<1>(2 * kWarpgroupThreads) : SyncThreadsAt<2>(2 * kWarpgroupThreads);
   }
   __device__ void PassTurn() const {
-    group_ == 0 ? ArriveAt<2>(2 * kGroupThreads) : ArriveAt<1>(2 * kGroupThreads);
+    group_ == 0 ? ArriveAt<2>(2 * kWarpgroupThreads) : ArriveAt<1>(2 * kWarpgroupThreads);
   }
   // For a slot that only wgmma has read.
-  __device__ static void Release(Barrier slot) {
+  __device__ static void Release(Mbarrier slot) {
     if (LaneIndex() == 0) slot.ArriveForWarp();
   }
 
@@ -73,7 +73,7 @@ class TileWorker {
     {
       Scores scores;
       ring_.AwaitFull();
-      const Barrier keys = StartScores(q, scores);
+      const Mbarrier keys = StartScores(q, scores);
       AwaitWgmmasBut<0>();
       Release(keys);
       Softmax(key, scores, decay);
@@ -84,8 +84,8 @@ class TileWorker {
       Scores scores;
       ring_.AwaitFull();
       AwaitTurn();
-      const Barrier keys = StartScores(q, scores);
-      const Barrier values = StartOutput(weights, out);
+      const Mbarrier keys = StartScores(q, scores);
+      const Mbarrier values = StartOutput(weights, out);
       PassTurn();
       AwaitWgmmasBut<1>();
       Release(keys);
@@ -97,7 +97,7 @@ class TileWorker {
 #pragma unroll
       for (int i = 0; i < kDim / 2; ++i) out[i / 4][i % 4] *= decay[i / 2 % 2];
     }
-    const Barrier values = StartOutput(weights, out);
+    const Mbarrier values = StartOutput(weights, out);
     AwaitWgmmasBut<0>();
     Pin<kDim / 8>(out);
     Release(values);
@@ -105,32 +105,32 @@ class TileWorker {
   }
 
   // These two return the barrier that frees their slot.
-  __device__ __forceinline__ Barrier StartScores(const uint32_t (&q)[kDim / 16][4],
-                                                 Scores& scores) {
-    FenceForAsyncUse();  // The keys came by cp.async.
+  __device__ __forceinline__ Mbarrier StartScores(const uint32_t (&q)[kDim / 16][4],
+                                                  Scores& scores) {
+    FenceProxyAsync();  // The keys came by cp.async.
     BeginWgmmas();
 #pragma unroll
     for (int d = 0; d < kDim / 16; ++d) {
       Wgmma<kLines / 8>(scores, q[d],
-                        SwizzledLines(ring_.lines() / 16 + d / 4 * kPartBytes / 16 + d % 4 * 2),
+                        WgmmaDescriptor(ring_.lines() / 16 + d / 4 * kPartBytes / 16 + d % 4 * 2),
                         d > 0);
     }
     CommitWgmmas();
-    const Barrier slot = ring_.empty();
+    const Mbarrier slot = ring_.empty();
     ring_.Advance();
     return slot;
   }
-  __device__ __forceinline__ Barrier StartOutput(const Weights& weights, Output& out) {
+  __device__ __forceinline__ Mbarrier StartOutput(const Weights& weights, Output& out) {
     ring_.AwaitFull();
-    FenceForAsyncUse();  // The values came by cp.async.
+    FenceProxyAsync();  // The values came by cp.async.
     BeginWgmmas();
 #pragma unroll
     for (int n = 0; n < kLines / 16; ++n) {
       Wgmma<kDim / 8, true>(out, weights[n],
-                            SwizzledLines(ring_.lines() / 16 + n * 128, kPartBytes), true);
+                            WgmmaDescriptor(ring_.lines() / 16 + n * 128, kPartBytes), true);
     }
     CommitWgmmas();
-    const Barrier slot = ring_.empty();
+    const Mbarrier slot = ring_.empty();
     ring_.Advance();
     return slot;
   }
@@ -214,13 +214,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) {
     SlotRing<kDim> ring(slots);
     for (int slot = 0; slot < kSlots; ++slot, ring.Advance()) {
-      ring.full().Init(kGroupThreads + 1);
-      ring.empty().Init(2 * kGroupThreads);
+      ring.full().Init(kWarpgroupThreads + 1);
+      ring.empty().Init(2 * kWarpgroupThreads);
     }
   }
   __syncthreads();
-  if (!a.history_is_final) PdlWait();
-  if (WarpIndex() >= 2 * kGroupThreads / 32) {
+  if (!a.history_readable_early) PdlWait();
+  if (WarpIndex() >= 2 * kWarpgroupThreads / 32) {
     GiveUpRegisters<56>();
     TileLoader<kDim>(a, slots).Run(counter);
   } else {
@@ -240,14 +240,7 @@ cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
   return Launch<WgmmaAttentionKernel<kDim>>(queue, grid, a, queue.arrivals);
 }
 
-__device__ bool has_wgmma = NIBBLE_HAS_WGMMA;
-
 }  // namespace
-
-bool KernelsHaveWgmma() {
-  bool value = false;
-  return cudaMemcpyFromSymbol(&value, has_wgmma, sizeof(value)) == cudaSuccess && value;
-}
 
 cudaError_t LaunchWgmmaAttention(const Queue& queue, const Attention& a) {
   return a.cache.head_dim <= 64 ? LaunchOf<64>(queue, a) : LaunchOf<kMaxWgmmaDim>(queue, a);

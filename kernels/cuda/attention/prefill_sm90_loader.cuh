@@ -37,8 +37,8 @@ class SlotRing {
   }
   __device__ QueryTile& tile() const { return notes().tiles[slot_]; }
   __device__ uint32_t lines() const { return SharedAddress(shared_) + slot_ * kSlotBytes<kDim>; }
-  __device__ Barrier full() const { return {SharedAddress(&notes().full[slot_])}; }
-  __device__ Barrier empty() const { return {SharedAddress(&notes().empty[slot_])}; }
+  __device__ Mbarrier full() const { return {SharedAddress(&notes().full[slot_])}; }
+  __device__ Mbarrier empty() const { return {SharedAddress(&notes().empty[slot_])}; }
   __device__ void AwaitFull() const { full().Wait(parity_); }
   __device__ void AwaitEmpty() const { empty().Wait(parity_ ^ 1); }
   __device__ void Advance() {
@@ -75,14 +75,14 @@ class TileLoader {
       QueryTile& note = ring_.tile();
       const int items = Find(item, note);
       if (item == blockIdx.x) PdlWait();
-      SyncThreadsAt<kLoaderBarrier>(kGroupThreads);
+      SyncThreadsAt<kLoaderBarrier>(kWarpgroupThreads);
       if (thread() == 0) ring_.full().Arrive();
       if (item >= items) break;
       // Every item is followed by one turn of the counter, so the last leaves it at zero.
       if (thread() == 32)
         ring_.notes().next_items[turn] = gridDim.x + atomicInc(counter, items - 1);
       Load(note);
-      SyncThreadsAt<kLoaderBarrier>(kGroupThreads);
+      SyncThreadsAt<kLoaderBarrier>(kWarpgroupThreads);
       item = ring_.notes().next_items[turn];
     }
     ring_.full().ArriveAfterCopies();
@@ -92,9 +92,9 @@ class TileLoader {
  private:
   static constexpr int kLoaderBarrier = 3;
   // A thread copies one chunk of every kStride'th line.
-  static constexpr int kChunks = kDim / 8, kStride = kGroupThreads / kChunks;
+  static constexpr int kChunks = kDim / 8, kStride = kWarpgroupThreads / kChunks;
 
-  __device__ static int thread() { return threadIdx.x % kGroupThreads; }
+  __device__ static int thread() { return threadIdx.x % kWarpgroupThreads; }
   __device__ static int first_line() { return thread() / kChunks; }
   __device__ static int element() { return thread() % kChunks * 8; }
 

@@ -26,7 +26,7 @@ class MatrixShare {
   }
 
   // Takes a token's q, k and v, of which the first two are not yet of unit length.
-  __device__ void Take(const float (*parts)[kDim], float decay, float strength, float* read) {
+  __device__ void Take(const float (*parts)[kDim], float decay, float beta, float* read) {
     const auto* queries = reinterpret_cast<const float4*>(parts[0]) + threadIdx.x % kLanes;
     const auto* keys = reinterpret_cast<const float4*>(parts[1]) + threadIdx.x % kLanes;
     float squares, sums[kValues];
@@ -34,7 +34,7 @@ class MatrixShare {
     const float key_scale = rsqrtf(squares + kUnitLengthEps);
 #pragma unroll
     for (int n = 0; n < kValues; ++n) {
-      sums[n] = strength * fmaf(-decay * key_scale, sums[n], parts[2][value(n)]) * key_scale;
+      sums[n] = beta * fmaf(-decay * key_scale, sums[n], parts[2][value(n)]) * key_scale;
     }
     __syncwarp();  // So that the keys are loaded again, and not kept.
 #pragma unroll
@@ -94,7 +94,7 @@ struct HeadNotes {
   float4 weights[4][kDim];  // The gate's are the norm's, the decay's bias and its logarithm.
   alignas(16) float parts[4][kDim];
   float read[kDim];
-  float decay, strength;
+  float decay, beta;
   Bf16 tail[3 * kHistory + 1][kDim];
   float* matrices[2];  // Of `to` and of the snapshot.
   Bf16* tails[2];
@@ -117,7 +117,7 @@ __global__ void __maxnreg__(kRegisters)
   const RecurrenceBuffers& b = launch.buffers;
   PdlLaunchDependents();
   const int index = blockIdx.x / p.heads.value_heads;
-  if (!p.follows_upload) PdlWait();
+  if (!p.states_readable_early) PdlWait();
   if (index >= p.decode_rows) return PdlWait();
   const RecurrentRow row = b.rows.data()[index];
   const RecurrentHead<kDim> head{launch, static_cast<int>(blockIdx.x % p.heads.value_heads)};
@@ -168,20 +168,20 @@ __global__ void __maxnreg__(kRegisters)
     const int token = row.first_token + taken - 1;
     const Bf16 first = head.Inputs(token)[channels[0]],
                second = *(gates ? head.Gate(token) + channel : head.Inputs(token) + channels[1]);
-    const Bf16 decay = head.Decay(token), strength = head.Strength(token);
+    const Bf16 decay = head.Decay(token), beta = head.Strength(token);
     convolve(first_part, first);
     if (gates) {
       const float4 weights = notes.weights[3][channel];
       notes.parts[3][channel] = LeanSilu(ToFloat(second)) * weights.x;
       if (channel == 0) {
         notes.decay = expf(LogDecay(ToFloat(decay), weights.y, weights.z));
-        notes.strength = Sigmoid(ToFloat(strength));
+        notes.beta = Sigmoid(ToFloat(beta));
       }
     } else {
       convolve(2, second);
     }
     __syncthreads();
-    matrix.Take(notes.parts, notes.decay, notes.strength, notes.read);
+    matrix.Take(notes.parts, notes.decay, notes.beta, notes.read);
     __syncthreads();
 
     float squares = 0;

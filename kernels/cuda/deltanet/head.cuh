@@ -50,7 +50,7 @@ struct RecurrentHead {
     return b().decay.data()[token * p().decay_pitch + head];
   }
   __device__ Bf16 Strength(size_t token) const {
-    return b().strength.data()[token * p().strength_pitch + head];
+    return b().beta.data()[token * p().beta_pitch + head];
   }
   __device__ Bf16* Output(size_t token) const {
     return b().y.data() + (token * p().heads.value_heads + head) * kDim;

@@ -3,7 +3,7 @@
 // Let S be the matrix before a chunk, and d(j, i) the product of the decays of its tokens after j,
 // up to i. The rows u that the tokens add to S depend on each other, through a triangular system:
 //
-//   A[i][j] = strength[i] d(j, i) k[i].k[j]   for j < i       T = (1 + A)^-1 diag(strength)
+//   A[i][j] = beta[i] d(j, i) k[i].k[j]   for j < i       T = (1 + A)^-1 diag(beta)
 //   P[i][j] = d(j, i) q[i].k[j]               for j <= i
 //   u[i] = the sum over j of T[i][j] (v[j] - d(-1, j) S k[j])
 //   read[i] = d(-1, i) S q[i] + the sum over j of P[i][j] u[j]
@@ -31,7 +31,7 @@ struct TileMemory {
   float system[kChunks][kChunk][kChunk + 4];       // A
   // The binary logarithm of d(-1, i), d(-1, i) itself, and d(i, 15).
   float log_decay[kTile], from_start[kTile], to_end[kTile];
-  float strength[kTile];
+  float beta[kTile];
   Bf16 history[3][kHistory][kDim];
 };
 
@@ -188,8 +188,8 @@ __device__ void MakeTriangle(TileMemory<kDim>& tile, int chunk, int kind) {
     one = column <= row ? one * Exp2(log_decay[row] - log_decay[column]) : 0;
     other = column < row ? other * Exp2(log_decay[row] - log_decay[column + 1]) : 0;
     if (kind == 1) return StorePair(&triangle[row][column], one, other);
-    const float strength = tile.strength[first + row];
-    *reinterpret_cast<float2*>(&system[row][column]) = {one * strength, other * strength};
+    const float beta = tile.beta[first + row];
+    *reinterpret_cast<float2*>(&system[row][column]) = {one * beta, other * beta};
   });
   __syncwarp();
   if (kind == 1 || lane >= kChunk) return;
@@ -197,7 +197,7 @@ __device__ void MakeTriangle(TileMemory<kDim>& tile, int chunk, int kind) {
   float solved[kChunk];  // This lane's column of T, by substitution.
 #pragma unroll
   for (int row = 0; row < kChunk; ++row) {
-    solved[row] = row == lane ? tile.strength[first + lane] : 0;
+    solved[row] = row == lane ? tile.beta[first + lane] : 0;
 #pragma unroll
     for (int j = 0; j < row; ++j) solved[row] = fmaf(-system[row][j], solved[j], solved[row]);
   }
@@ -293,7 +293,7 @@ class TileEdges {
       tile_.log_decay[index] = sum;
       tile_.from_start[index] = Exp2(sum);
       tile_.to_end[index] = Exp2(__shfl_sync(kAllLanes, sum, kChunk - 1, kChunk) - sum);
-      tile_.strength[index] = has ? Sigmoid(ToFloat(strengths_[turn])) : 0;
+      tile_.beta[index] = has ? Sigmoid(ToFloat(strengths_[turn])) : 0;
     }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
@@ -374,7 +374,7 @@ __global__ void __launch_bounds__(2 * kDim, 1)
   extern __shared__ __align__(16) std::byte shared[];
   auto& tile = *reinterpret_cast<TileMemory<kDim>*>(shared);
   PdlLaunchDependents();
-  if (!launch.params.follows_upload) PdlWait();
+  if (!launch.params.states_readable_early) PdlWait();
   const RecurrentRow row = launch.buffers.rows.data()[launch.params.decode_rows + blockIdx.y];
   const RecurrentHead<kDim> head{launch, static_cast<int>(blockIdx.x)};
   if (row.tokens == 0) return PdlWait();

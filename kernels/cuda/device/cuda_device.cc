@@ -10,6 +10,7 @@
 #include "kernels/cuda/deltanet/recurrence.h"
 #include "kernels/cuda/device/own_memory.h"
 #include "kernels/cuda/elementwise/elementwise.h"
+#include "kernels/cuda/launch/kernel_set.h"
 #include "kernels/cuda/lora/low_rank.h"
 #include "kernels/cuda/matmul/gemv/gemv_plan.h"
 #include "kernels/cuda/matmul/reorder.h"
@@ -95,13 +96,15 @@ absl::StatusOr<std::unique_ptr<CudaDevice>> CudaDevice::Create(int index, std::s
   RETURN_IF_ERROR(ToStatus(
       cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
       "describe the GPU"));
-  for (const void* kernel : KernelSet()) RETURN_IF_ERROR(LoadKernel(kernel, shared_bytes));
+  for (const Kernel& kernel : KernelSet()) {
+    RETURN_IF_ERROR(LoadKernel(kernel.function, shared_bytes));
+  }
 
   cudaStream_t stream;
   RETURN_IF_ERROR(
       ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
   device->stream_.reset(stream);
-  device->queue_ = {.stream = stream, .limits = limits};
+  device->queue_ = {.stream = stream, .limits = limits, .sm_sharing = &device->sm_sharing_};
   RETURN_IF_ERROR(device->AllocateOwnMemory());
   return device;
 }

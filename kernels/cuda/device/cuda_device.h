@@ -116,6 +116,7 @@ class CudaDevice : public Device {
   Array<Bf16> padded_, reordered_;  // The first matrix that needs the latter allocates it.
   Array<unsigned> arrivals_, signal_;
   Array<float> norm_scales_;
+  SmSharing sm_sharing_;
   Queue queue_{};
   // Shared with the allocations, which may outlive the device.
   const std::shared_ptr<std::atomic<size_t>> allocated_bytes_ =

@@ -4,8 +4,9 @@
 #include <filesystem>
 #include <string>
 
-#include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/arch/probe.h"
 #include "kernels/cuda/device/cuda_device.h"
+#include "kernels/cuda/launch/kernel_set.h"
 
 namespace nibble {
 namespace {
@@ -60,7 +61,8 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaOptions& option
 
   RETURN_IF_ERROR(ToStatus(cudaSetDevice(options.index), "open the GPU"));
   cudaFuncAttributes kernel;
-  if (const cudaError_t error = cudaFuncGetAttributes(&kernel, cuda::KernelSet().front())) {
+  if (const cudaError_t error =
+          cudaFuncGetAttributes(&kernel, cuda::KernelSet().front().function)) {
     return absl::FailedPreconditionError(absl::StrCat(
         "this build's kernels do not load on ", name, ", which has ", capability, " (",
         cudaGetErrorString(error), "). Build on this host with scripts/run, or use a bundle made ",

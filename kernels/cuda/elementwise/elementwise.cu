@@ -297,7 +297,7 @@ cudaError_t Enqueue(const Queue& queue, const RopeParams& p, const RopeBuffers& 
 
 template <>
 cudaError_t Enqueue(const Queue& queue, const CacheAppendParams& p, const CacheAppendBuffers& b) {
-  const CacheView cache{b.cache.data(), p.cache.kv_heads, p.cache.head_dim};
+  const CacheView cache = CacheView::Of(p.cache, b.cache);
   return LaunchItems(queue, b.k.size(), Append{cache, b.k.data(), b.v.data(), b.places.data()});
 }
 

@@ -29,7 +29,7 @@ absl::Status CheckTargets(const char* kernel, const AttentionSpec& spec, const H
                                {"places", to.places.size(), tokens},
                                {"turns", to.turns.size(), pairs},
                                {"q", to.q.size(), spec->output_elements()},
-                               {"cache", to.cache.size(), spec->cache.elements()}});
+                               {"cache", to.cache.size(), spec->cache.bytes()}});
 }
 
 size_t OutputElements(const LinearSpec& spec) {
@@ -75,7 +75,7 @@ absl::Status Multiply(const char* kernel, CudaDevice& device, const LinearSpec& 
                    kTileColumns);
   }
   epilogue.bias = spec->has_bias ? projection.bias.data() : nullptr;
-  unsigned* x_is_written = nullptr;
+  unsigned* x_readable_signal = nullptr;
   if (projection.low_rank) {
     LowRankProduct product = *projection.low_rank;
     const TiledMatrix& tiles = CudaMatrix::TilesOf(*projection.weights);
@@ -83,7 +83,7 @@ absl::Status Multiply(const char* kernel, CudaDevice& device, const LinearSpec& 
     if (CudaMatrix::OrderOf(*projection.weights) == nullptr &&
         IsGemmInput(x.data(), tiles.columns) &&
         CanRunBesideAdapters(PlanGemm(tiles, spec->tokens, queue.limits), spec->tokens)) {
-      product.x_is_written = x_is_written = queue.signal;
+      product.x_readable_signal = x_readable_signal = queue.signal;
     }
     RETURN_IF_ERROR(EnqueueLowRank(kernel, device, spec, x, product, epilogue));
   }
@@ -94,7 +94,7 @@ absl::Status Multiply(const char* kernel, CudaDevice& device, const LinearSpec& 
                           .epilogue = epilogue,
                           .lookahead = projection.lookahead,
                           .column_order = CudaMatrix::OrderOf(*projection.weights),
-                          .x_is_written = x_is_written});
+                          .x_readable_signal = x_readable_signal});
 }
 
 absl::Status MultiplyNormed(const char* kernel, CudaDevice& device, const LinearSpec& spec,
@@ -178,7 +178,7 @@ absl::Status ProjectHeads(CudaDevice& device, const LinearSpec& spec, const Norm
                         {.kind = Epilogue::Kind::kQkv,
                          .y = targets.q.data(),
                          .query_heads = attention->query_heads,
-                         .cache = {targets.cache.data(), cache.kv_heads, cache.head_dim},
+                         .cache = CacheView::Of(cache, targets.cache),
                          .positions = targets.positions.data(),
                          .places = targets.places.data(),
                          .turns = targets.turns.data(),
@@ -250,7 +250,7 @@ absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTar
   const AttentionBuffers buffers{targets.q, targets.cache, rows, pages, y};
   RETURN_IF_ERROR(CheckAlignment(buffers));
   Attention attention = AttentionOf(*spec, buffers);
-  attention.history_is_final = !spec->chained;
+  attention.history_readable_early = !spec->chained;
   if (norms != nullptr) {
     const size_t head_dim = spec->cache.head_dim;
     const size_t heads = (norms->gated ? 2 : 1) * spec->query_heads + 2 * spec->cache.kv_heads;

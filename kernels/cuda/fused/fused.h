@@ -39,7 +39,8 @@ struct HeadTargets {
   std::span<const int32_t> positions, places;  // [tokens]
   std::span<const uint64_t> turns;             // [rotary_dim / 2]
   const Rotation& rotation;
-  std::span<Bf16> q, cache;
+  std::span<Bf16> q;
+  std::span<std::byte> cache;
 };
 
 struct HeadNorms {

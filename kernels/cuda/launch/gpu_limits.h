@@ -5,25 +5,22 @@
 
 namespace nibble::cuda {
 
-// What launches are planned against.
+// The resources and features of a GPU, against which launches are planned.
 struct GpuLimits {
   int sm_count;
-  int block_shared_bytes;  // The most that one block may have.
-  int sm_shared_bytes;     // For all its blocks; the driver takes 1 KB of it for each.
-  // A kernel may start, and load its weights, while the one before it still runs.
-  bool pdl;
-  bool wgmma = false;  // With it come the tensor copy engine and transaction barriers.
-  // A token's sums take an order that does not depend on what else a launch holds.
+  int block_shared_bytes;  // The most shared memory that one block may have.
+  int sm_shared_bytes;     // An SM's shared memory, of which the driver takes 1 KB for each block.
+  bool pdl;                // Whether kernels overlap, by programmatic dependent launch.
+  bool wgmma = false;      // Whether the kernels have wgmma, and with it TMA and mbarriers.
+  // Whether a token's sums must take an order that does not depend on the rest of the batch.
   bool deterministic = false;
-  size_t memory_bytes = SIZE_MAX;  // If less than the GPU has.
+  size_t memory_bytes = SIZE_MAX;  // A cap on allocations, for imitating a smaller GPU.
 
-  // Each kernel of a decode step asks for this much, and for at least a block on every
-  // multiprocessor. Exactly two then fit, so a block that ends makes room for one block of a later
-  // kernel, and that kernel's work spreads evenly.
+  // The two sizes of dynamic shared memory that decode kernels ask for. SmSharing explains them.
   int half_shared_bytes() const { return sm_shared_bytes / 2 - 4096; }
-  // This fits beside one of those but not beside itself, so it spreads evenly after any kernel.
   int larger_half_bytes() const { return sm_shared_bytes / 2; }
-  // False where half is too little for a useful ring. Plans, and so bits, ignore `overlap`.
+  // Whether half an SM's shared memory holds a useful ring of stages. This ignores `pdl`, so that
+  // plans, and with them the results' bits, are the same with and without overlap.
   bool takes_halves() const { return half_shared_bytes() >= 96 << 10; }
 };
 
@@ -33,12 +30,15 @@ inline constexpr GpuLimits kL4Limits{.sm_count = 58,
                                      .pdl = false,
                                      .memory_bytes = size_t{23034} << 20};
 
-// The device's scratch memory, which kernels use within one launch.
+// The sizes of the buffers that a device keeps for its kernels. Queue describes most of them.
 inline constexpr int kScratchBytes = 32 << 20, kMailboxBytes = 64 << 20;
-inline constexpr uint32_t kEmptyMail = ~0u;
-inline constexpr int kPaddingBytes = 16 << 20;   // For inputs whose columns do not fill tiles.
-inline constexpr int kReorderBytes = 128 << 20;  // For those of matrices with a column order.
 inline constexpr int kArrivalCounters = 4096;
 inline constexpr int kMaxNormTokens = 1 << 18;
+// These hold a copy of a product's input: one that is padded to whole tiles, and one that is
+// permuted into a matrix's column order.
+inline constexpr int kPaddingBytes = 16 << 20, kReorderBytes = 128 << 20;
+
+// Each word of an empty mailbox (arch/mailbox.cuh).
+inline constexpr uint32_t kEmptyMail = ~0u;
 
 }  // namespace nibble::cuda

@@ -1,57 +1,49 @@
+// The one way to launch a kernel.
 #pragma once
 
 #include <cuda_runtime.h>
 
 #include <algorithm>
 
+#include "kernels/cuda/launch/kernel_set.h"
 #include "kernels/cuda/launch/queue.h"
 
 namespace nibble::cuda {
 
-// Naming a kernel in Launch enters it in the kernel set before main runs.
+// Instantiating Launch for a kernel instantiates this, which enters the kernel in the set.
 template <auto kKernel>
-inline const bool kInKernelSet = (KernelSet().push_back(reinterpret_cast<const void*>(kKernel)),
-                                  true);
+inline Kernel& kernel_entry = KernelSet().emplace_back(reinterpret_cast<const void*>(kKernel));
 
 struct Grid {
   dim3 blocks;
   int threads;
-  int shared_bytes = 0;
-  bool lets_next_start_late = false;  // Only after its own wait.
+  int shared_bytes = 0;                   // The least dynamic shared memory that a block needs.
+  bool releases_dependents_late = false;  // See SmSharing::Request.
 };
 
-// Kernels that want half of every multiprocessor take the larger half in turns. It goes to any
-// whose predecessor would not leave it exactly one place on each.
-inline int SharedBytesFor(const Queue& queue, const Grid& grid) {
-  const GpuLimits& limits = queue.limits;
-  queue.larger_half_is_taken = !queue.larger_half_is_taken && !grid.lets_next_start_late &&
-                               grid.shared_bytes == limits.half_shared_bytes() &&
-                               grid.blocks.x == limits.sm_count && limits.pdl;
-  return queue.larger_half_is_taken ? limits.larger_half_bytes() : grid.shared_bytes;
-}
-
-// The kernel may start before the one ahead of it has ended. So it must call PdlWait
-// before it writes anything or reads what a kernel wrote, and must not read that through __ldg or
-// a `const __restrict__` pointer, which the compiler may load early.
+// Launches with PDL where the GPU has it. The kernel may then start before its predecessor has
+// ended, so it must follow the rules of kernels/spec/early_read.h.
 template <auto kKernel, class... Arguments>
 cudaError_t Launch(const Queue& queue, const Grid& grid, const Arguments&... arguments) {
-  static_cast<void>(kInKernelSet<kKernel>);
-  // So that a GPU under lower limits refuses what a smaller one would.
+  // A GPU that imitates a smaller one must refuse what the smaller one would.
   if (grid.shared_bytes > queue.limits.block_shared_bytes) return cudaErrorInvalidValue;
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  kernel_entry<kKernel>.was_launched.store(true, std::memory_order_relaxed);
+  cudaLaunchAttribute pdl{};
+  pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  pdl.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
   config.gridDim = grid.blocks;
   config.blockDim = grid.threads;
-  config.dynamicSmemBytes = SharedBytesFor(queue, grid);
+  config.dynamicSmemBytes = queue.sm_sharing->Grant(
+      queue.limits,
+      {static_cast<int>(grid.blocks.x), grid.shared_bytes, grid.releases_dependents_late});
   config.stream = queue.stream;
-  config.attrs = &overlap;
+  config.attrs = &pdl;
   config.numAttrs = queue.limits.pdl ? 1 : 0;
   return cudaLaunchKernelEx(&config, kKernel, arguments...);
 }
 
-// For kernels that loop over `count` items with ForEachItem.
+// The grid of a kernel that goes over `count` items with ForEachItem, which is a grid-stride loop.
 inline Grid GridFor(const Queue& queue, size_t count) {
   constexpr int kThreads = 256;
   const size_t blocks =

@@ -2,23 +2,23 @@
 
 #include <cuda_runtime_api.h>
 
-#include <vector>
-
 #include "kernels/cuda/launch/gpu_limits.h"
+#include "kernels/cuda/launch/sm_sharing.h"
 
 namespace nibble::cuda {
 
-// What a launch needs from its device.
+// What a launch needs from its device, which owns all of it.
 struct Queue {
   cudaStream_t stream;
   GpuLimits limits;
-  void* scratch;       // kScratchBytes
-  unsigned* arrivals;  // kArrivalCounters, which are zero between kernels
-  float4* mailboxes;   // kMailboxBytes, which are empty between kernels
-  float* norm_scales;  // kMaxNormTokens
-  unsigned* signal;    // For SetSignal.
-  // By the last kernel.
-  mutable bool larger_half_is_taken = false;
+  SmSharing* sm_sharing;  // The only host state that a launch changes. Only Launch uses it.
+
+  // The rest is device memory.
+  void* scratch;       // kScratchBytes, whose contents last for one launch.
+  unsigned* arrivals;  // kArrivalCounters counters, which each kernel leaves at zero.
+  float4* mailboxes;   // kMailboxBytes of mailboxes, which each kernel leaves empty.
+  float* norm_scales;  // The 1 / rms of up to kMaxNormTokens tokens, for the next product.
+  unsigned* signal;    // The flag of SetSignal and AwaitSignal.
 };
 
 // Launches a plain kernel that needs nothing but the queue. Each such kernel of AnyOperation
@@ -26,11 +26,5 @@ struct Queue {
 template <class Params>
 cudaError_t Enqueue(const Queue& queue, const Params& params,
                     const typename Params::Buffers& buffers);
-
-// Every kernel of the program. A device loads them all when it opens, not on their first use.
-inline std::vector<const void*>& KernelSet() {
-  static std::vector<const void*> kernels;
-  return kernels;
-}
 
 }  // namespace nibble::cuda

@@ -56,8 +56,8 @@ __global__ void __launch_bounds__(kThreads) ShrinkKernel(const __grid_constant__
   const int segment = blockIdx.x % work.segments,
             first_rank = blockIdx.x / work.segments * kRankStep;
   const int part = blockIdx.z;
-  if (product.x_is_written != nullptr && part == product.parts)
-    return Announce(product.x_is_written);
+  if (product.x_readable_signal != nullptr && part == product.parts)
+    return Announce(product.x_readable_signal);
   const int count = work.group().count;
   PdlLaunchDependents();
   const LowRank factors = work.FactorsOf(part);
@@ -258,7 +258,7 @@ cudaError_t LaunchLowRank(const Queue& queue, const LowRankProduct& product) {
   const LowRankParams& params = product.params;
   const Work work{product, CeilDiv(params.columns, LowRankParams::kSegmentColumns)};
   const dim3 shrink(work.segments * params.max_rank / kRankStep, params.groups,
-                    product.parts + (product.x_is_written != nullptr));
+                    product.parts + (product.x_readable_signal != nullptr));
   if (const cudaError_t error = Launch<ShrinkKernel>(queue, {shrink, kThreads}, work)) return error;
   int blocks = 0;
   for (int part = 0; part < product.parts; ++part)

@@ -18,7 +18,7 @@ struct LowRankProduct {
   bool adds = false;
   // A signal, or null. It is off before the next kernel starts, and on once the last one has ended.
   // The next kernel must see it on before it lets another start.
-  unsigned* x_is_written = nullptr;
+  unsigned* x_readable_signal = nullptr;
 };
 
 cudaError_t LaunchLowRank(const Queue& queue, const LowRankProduct& product);

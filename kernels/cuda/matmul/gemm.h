@@ -64,7 +64,7 @@ struct ExpertRoutes {
   const int32_t *offsets, *sources;  // kGrouped
   // The kernel before this one is a product with the same routes. It saw them written before it
   // let this one start, which can therefore load its weights early.
-  bool are_final;
+  bool readable_early;
   const float* scores;  // For kVector, in place of `selected` and `weights`: the router's.
   bool renormalize;
   int32_t* chosen;    // Where it then writes what `selected` would hold.
@@ -100,9 +100,9 @@ struct Gemm {
   // The matrix's MatrixSource::ColumnOrder and then its inverse as uint16_t, or null.
   // CudaDevice::Multiply applies it, or has the kernel for one token do so.
   const int32_t* column_order;
-  // For kVector and kNarrow, or null: LowRankProduct::x_is_written. The product then runs beside
-  // the kernels before it, and waits for them only before its epilogue.
-  const unsigned* x_is_written;
+  // For kVector and kNarrow, or null: LowRankProduct::x_readable_signal. The product then runs
+  // beside the kernels before it, and waits for them only before its epilogue.
+  const unsigned* x_readable_signal;
 
   // The same product for some of the tokens. It must have no routes.
   Gemm Part(size_t first_token, int count, size_t x_pitch) const;

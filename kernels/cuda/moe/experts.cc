@@ -26,7 +26,7 @@ class BankProducts {
               .routes = {.top_k = params.routes.top_k,
                          .experts = params.routes.experts,
                          .x_by_token = params.bank.gated,
-                         .are_final = !params.bank.gated && fusion.output.has_value(),
+                         .readable_early = !params.bank.gated && fusion.output.has_value(),
                          .rounds_parts = fusion.output.has_value()}} {}
 
   ExpertRoutes& routes() { return gemm_.routes; }
@@ -155,7 +155,7 @@ absl::Status FewTokenMixture::Enqueue(const Queue& queue, const float* scores, i
   RETURN_IF_ERROR(
       launch(gate_up, {FirstExpert(gate_up), x, tokens * top_k, fusion.norm, gate, routes}));
   routes.routed = Routed::kReduced;
-  routes.are_final = true;
+  routes.readable_early = true;
   NIBBLE_CHECK(fusion.output.has_value());
   return launch(down, {FirstExpert(down), gated, tokens, {}, *fusion.output, routes});
 }

@@ -17,7 +17,7 @@ class TopExperts {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int expert = 32 * i + lane;
-      keys_[i] = expert < experts ? KeyOf(ScreenLogit(__ldcg(scores + expert))) : 0;
+      keys_[i] = expert < experts ? OrderedKey(ScreenLogit(__ldcg(scores + expert))) : 0;
     }
 #pragma unroll 1
     for (int slot = 0; slot < slots; ++slot) {
@@ -36,7 +36,7 @@ class TopExperts {
       }
       if (lane == slot) {
         expert_ = expert;
-        score_ = ValueOf(highest);
+        score_ = FromOrderedKey(highest);
       }
     }
   }
@@ -50,7 +50,7 @@ class TopExperts {
     float total = odds;
     if (!renormalize) {
 #pragma unroll
-      for (const uint32_t key : keys_) total += key != 0 ? expf(ValueOf(key) - best) : 0;
+      for (const uint32_t key : keys_) total += key != 0 ? expf(FromOrderedKey(key) - best) : 0;
     }
     return odds / LaneSum(total);
   }

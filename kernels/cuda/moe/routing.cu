@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kCombineThreads)
   const ExpertRoutes& routes = output.routes;
   PdlLaunchDependents();
   const int token = blockIdx.x, share = blockIdx.y * kCombineThreads + threadIdx.x;
-  if (!routes.are_final || share >= shares) PdlWait();
+  if (!routes.readable_early || share >= shares) PdlWait();
   if (share >= shares) return;
   const int columns = output.matrix.rows;
   const int column = share / kSharesOfTile * kTileRows + share % kSharesOfTile * kWidth;
@@ -227,7 +227,7 @@ cudaError_t LaunchCombine(const Queue& queue, const ExpertCombineParams& p,
   // Only a fused mixture has bf16 parts, and there a product with the same routes came before.
   output.routes = {.top_k = p.routes.top_k,
                    .weights = routing,
-                   .are_final = parts.kind == Epilogue::Kind::kBf16};
+                   .readable_early = parts.kind == Epilogue::Kind::kBf16};
   const Grid grid{dim3(output.tokens, CeilDiv(shares, kCombineThreads)), kCombineThreads};
   const auto launch = [&]<class Part>(const Part* data) {
     return wide ? Launch<CombineKernel<8, Part>>(queue, grid, output, shares, data, parts.places)

@@ -18,9 +18,9 @@ constexpr int kHeld = kEach;
 // The larger of two ranks has the higher value, or else the lower token.
 using Rank = unsigned long long;
 __device__ Rank RankOf(float value, int token) {
-  return Rank{KeyOf(value)} << 32 | static_cast<uint32_t>(~token);
+  return Rank{OrderedKey(value)} << 32 | static_cast<uint32_t>(~token);
 }
-__device__ float RankValue(Rank rank) { return ValueOf(rank >> 32); }
+__device__ float RankValue(Rank rank) { return FromOrderedKey(rank >> 32); }
 __device__ int RankToken(Rank rank) { return static_cast<int>(~static_cast<uint32_t>(rank)); }
 __device__ int GreedyToken(Rank best) {
   return RankValue(best) == INFINITY ? kNonFiniteLogits : RankToken(best);
@@ -124,7 +124,7 @@ __device__ __forceinline__ float Threshold(const Candidates& candidates, Weigh w
     own_bins = {};
     __syncthreads();
     candidates.ForEach([&](float value, int) {
-      const uint32_t digit = (KeyOf(value) ^ prefix) >> shift;
+      const uint32_t digit = (OrderedKey(value) ^ prefix) >> shift;
       if (digit >> (above_bits - shift) != 0) return;
       if (const uint32_t weight = weigh(value)) atomicAdd(&bins[kBins - 1 - digit], weight);
     });
@@ -148,7 +148,7 @@ __device__ __forceinline__ float Threshold(const Candidates& candidates, Weigh w
     prefix |= found_digit << shift;
     need = found_need;
   }
-  return ValueOf(prefix);
+  return FromOrderedKey(prefix);
 }
 
 __device__ __forceinline__ int Draw(const Candidates& candidates, const SampleRow& row) {

@@ -28,7 +28,7 @@ void Extend(std::vector<Bf16>& to, const std::vector<Bf16>& from, int first, int
 struct Append {
   explicit Append(int width) : k(width, ToBf16(NAN)), v(k), places{-1} {}
 
-  void Run(Device& device, const CacheShape& shape, std::span<Bf16> cache) const {
+  void Run(Device& device, const CacheShape& shape, std::span<std::byte> cache) const {
     const Buffer<Bf16> keys(device, k), values(device, v);
     const Buffer<int32_t> where(device, places);
     const int tokens = std::ssize(places);
@@ -105,7 +105,7 @@ std::vector<std::vector<Bf16>> RunAttention(Device& device, const AttentionHeads
   // Page -1 is poison too, so that reading it spoils the output even where it does not crash.
   const size_t page_elements = params.cache.elements() / page_count;
   const Buffer<Bf16> memory(device, page_elements + params.cache.elements());
-  const std::span<Bf16> cache = memory.span().subspan(page_elements);
+  const std::span<std::byte> cache = std::as_writable_bytes(memory.span().subspan(page_elements));
   earlier.Run(device, params.cache, cache);
   const Buffer<Bf16> q(device, queries), y(device, queries.size());
   const Buffer<AttentionRow> rows(device, layout);

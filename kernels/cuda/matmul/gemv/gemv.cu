@@ -182,8 +182,8 @@ class GemvWorker {
 #pragma unroll
     for (int at = 0; at < kTileBytes; at += 512) {
       const bool inside = at + 512 <= kTileBytes || at + 16 * LaneIndex() < kTileBytes;
-      StreamIf(inside && unloaded_ > 0, to + at, next_ + at);
-      StreamIf(inside && unloaded_ > 1, to + kTileBytes + at, second + at);
+      CopyAsyncIf(inside && unloaded_ > 0, to + at, next_ + at);
+      CopyAsyncIf(inside && unloaded_ > 1, to + kTileBytes + at, second + at);
     }
     CommitCopies();
     next_ = second + plan_.segments * kStageBytes;
@@ -285,7 +285,7 @@ struct GemvRows {
 };
 
 NIBBLE_HD bool AwaitsRoutes(const ExpertRoutes& routes) {
-  return routes.routed != Routed::kNo && !routes.are_final;
+  return routes.routed != Routed::kNo && !routes.readable_early;
 }
 
 template <int kEach>
@@ -327,8 +327,8 @@ __device__ __forceinline__ GemvRows Assist(const GemvLaunch& launch, const GemvS
     }
   }
   GemvRows mine(gemm, share, 0);
-  if (gemm.x_is_written != nullptr) {
-    AwaitSignal(gemm.x_is_written);
+  if (gemm.x_readable_signal != nullptr) {
+    AwaitSignal(gemm.x_readable_signal);
     SyncThreadsAt<0>(blockDim.x);
     PdlLaunchDependents();
   }
@@ -363,7 +363,7 @@ __device__ __forceinline__ GemvRows Multiply(const GemvLaunch& launch, const Gem
   } else if (std::is_same_v<Fragment, ZeroPointFragment> && launch.gemm.column_order != nullptr) {
     worker.AwaitXInOrder(share.token);
   } else {
-    if (launch.gemm.x_is_written != nullptr) {
+    if (launch.gemm.x_readable_signal != nullptr) {
       SyncThreadsAt<0>(blockDim.x);
       PdlLaunchDependents();
     } else {
@@ -374,7 +374,7 @@ __device__ __forceinline__ GemvRows Multiply(const GemvLaunch& launch, const Gem
   }
   SyncThreadsAt<0>(blockDim.x);
   worker.Run();
-  if (launch.gemm.x_is_written != nullptr) PdlWait();
+  if (launch.gemm.x_readable_signal != nullptr) PdlWait();
   GemvRows mine(launch.gemm, share, WarpIndex() + 1);
   mine.operands = mine.rows.Fetch(share.output);
   return mine;
@@ -388,7 +388,8 @@ __global__ void __launch_bounds__((kMaxGemvWarps + 1) * 32, 2)
   const Gemm& gemm = launch.gemm;
   const bool assists = WarpIndex() == launch.plan.threads() / 32;
   const bool idles = blockIdx.x >= launch.plan.blocks();
-  if (!AwaitsRoutes(gemm.routes) && (idles || gemm.x_is_written == nullptr)) PdlLaunchDependents();
+  if (!AwaitsRoutes(gemm.routes) && (idles || gemm.x_readable_signal == nullptr))
+    PdlLaunchDependents();
   if (idles) {
     PdlWait();
     if (assists) FetchAhead(gemm.lookahead);

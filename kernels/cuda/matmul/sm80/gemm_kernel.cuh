@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, LeastBlocks(Fragment::kWidest,
   };
   // Routes say which weights to load, so the table is all that can be done while waiting for them.
   const ExpertRoutes& routes = launch.gemm.routes;
-  const bool awaits_routes = routes.routed != Routed::kNo && !routes.are_final;
+  const bool awaits_routes = routes.routed != Routed::kNo && !routes.readable_early;
   if (awaits_routes) {
     build_table();
     PdlWait();

@@ -15,16 +15,16 @@ class PieceFinisher {
                            const Piece& piece, const float* scales)
       : launch_(launch), gemm_(launch.gemm), common_(common), group_(group), piece_(piece) {
     const bool gathers = gemm_.routes.routed == Routed::kGrouped && gemm_.routes.x_by_token;
-    constexpr int kEach = 8 * kWideOctets / kGroupThreads;
+    constexpr int kEach = 8 * kWideOctets / kWarpgroupThreads;
     int rows[kEach];
 #pragma unroll
     for (int n = 0; n < kEach; ++n) {
-      const int i = thread() + n * kGroupThreads, token = piece.first_token + i;
+      const int i = thread() + n * kWarpgroupThreads, token = piece.first_token + i;
       rows[n] = gathers && i < piece.tokens ? __ldcg(gemm_.routes.sources + token) : token;
     }
 #pragma unroll
     for (int n = 0; n < kEach; ++n) {
-      const int i = thread() + n * kGroupThreads;
+      const int i = thread() + n * kWarpgroupThreads;
       if (i >= piece.tokens) break;
       RowQuartet::PrefetchOperands(gemm_, first_row(), piece.first_token + i);
       float* scale = &common.piece_scales[group][i];
@@ -87,7 +87,7 @@ class PieceFinisher {
       Sync();
 #pragma unroll
       for (int line = 0; line < 8 * min(kAtOnce, kOctets - first);
-           line += kGroupThreads / kChunks) {
+           line += kWarpgroupThreads / kChunks) {
         Values<uint32_t, 4> chunk;
         LoadShared<4>(chunk.items, lines + (first_line + line) * kPitch + thread % kChunks * 16);
         if (8 * first + line < lines_left)
@@ -140,7 +140,7 @@ class PieceFinisher {
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
       if (8 * i >= piece_.tokens) break;
-      to[i * kGroupThreads] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
+      to[i * kWarpgroupThreads] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
     }
   }
 
@@ -164,7 +164,7 @@ class PieceFinisher {
       float4 upper{}, lower{};
 #pragma unroll 4
       for (int segment = 0; segment < plan.segments; ++segment) {
-        const float4* from = Segment(segment) + octet * kGroupThreads + 2 * within;
+        const float4* from = Segment(segment) + octet * kWarpgroupThreads + 2 * within;
         upper = AddWeighted(upper, 1, __ldcg(from));
         lower = AddWeighted(lower, 1, __ldcg(from + 1));
       }
@@ -181,16 +181,16 @@ class PieceFinisher {
 
  private:
   // Read anew each time, or what derives from it would hold registers all through the products.
-  __device__ static int thread() { return Opaque(threadIdx.x) % kGroupThreads; }
+  __device__ static int thread() { return Opaque(threadIdx.x) % kWarpgroupThreads; }
   __device__ int first_row() const {
     return Opaque(piece_.first_unit) * kUnitRows + group_ * kQmmRows / 2;
   }
   __device__ void Sync() const {
-    group_ == 0 ? SyncThreadsAt<1>(kGroupThreads) : SyncThreadsAt<2>(kGroupThreads);
+    group_ == 0 ? SyncThreadsAt<1>(kWarpgroupThreads) : SyncThreadsAt<2>(kWarpgroupThreads);
   }
   __device__ void AwaitScales() const {
     if (!launch_.scales_come_late) return AwaitAllCopies();
-    Barrier{SharedAddress(&common_.scales_are_ready)}.Wait(0);
+    Mbarrier{SharedAddress(&common_.scales_are_ready)}.Wait(0);
     if (thread() < piece_.tokens) {
       common_.piece_scales[group_][thread()] = common_.launch_scales[piece_.first_token + thread()];
     }
@@ -216,7 +216,7 @@ class PieceFinisher {
   __device__ float4* Segment(int segment) const {
     const GemmPlan& plan = launch_.plan;
     const int index = (piece_.item / plan.splits * 2 + group_) * plan.segments + segment;
-    return launch_.split_sums + index * plan.octets * kGroupThreads;
+    return launch_.split_sums + index * plan.octets * kWarpgroupThreads;
   }
 
   const QmmLaunch& launch_;

@@ -47,9 +47,9 @@ class QmmWorker {
     if (gemm.norm.squares == nullptr || launch_.norm_scales != nullptr || launch_.scales_come_late)
       return nullptr;
     ComputeNormScales<kOctets == kNarrowOctets ? 2 : 4>(
-        gemm, gemm.x_rows(), [](int token) { return token; }, threadIdx.x, 2 * kGroupThreads,
+        gemm, gemm.x_rows(), [](int token) { return token; }, threadIdx.x, 2 * kWarpgroupThreads,
         common_.launch_scales);
-    SyncThreadsAt<kBothGroupsBarrier>(2 * kGroupThreads);
+    SyncThreadsAt<kBothGroupsBarrier>(2 * kWarpgroupThreads);
     return common_.launch_scales;
   }
 
@@ -87,7 +87,7 @@ class QmmWorker {
   __device__ __forceinline__ Fragment AwaitTile() const {
     ring_.AwaitFull();
     // A grouped product's tokens came by cp.async, and a dense product's by TMA.
-    if (launch_.gemm.routes.routed == Routed::kGrouped) FenceForAsyncUse();
+    if (launch_.gemm.routes.routed == Routed::kGrouped) FenceProxyAsync();
     return Fragment(ring_.weights() + tile_, format_.groups);
   }
 
@@ -108,9 +108,9 @@ class QmmWorker {
       BeginWgmmas();
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        Wgmma<kUsed>(sums, a[j], SwizzledLines(ring_.lines() / 16 + 2 * j), true);
+        Wgmma<kUsed>(sums, a[j], WgmmaDescriptor(ring_.lines() / 16 + 2 * j), true);
       CommitWgmmas();
-      const Barrier used = ring_.empty();
+      const Mbarrier used = ring_.empty();
       left -= launch_.plan.segments;
       ring_.Advance(left > 0);  // The last step loads its own tile again, which saves a branch.
       tile = AwaitTile();
@@ -139,24 +139,24 @@ __global__ void __launch_bounds__(kQmmThreads, kOctets == kNarrowOctets ? 2 : 1)
   auto& common = reinterpret_cast<QmmShared&>(qmm_shared[Fragment::kNeedsTable ? kTableBytes : 0]);
   const ExpertRoutes& routes = launch.gemm.routes;
   const bool grouped = routes.routed == Routed::kGrouped;
-  if (threadIdx.x == 2 * kGroupThreads) {
-    PrefetchMap(launch.maps.weights);
+  if (threadIdx.x == 2 * kWarpgroupThreads) {
+    PrefetchTensorMap(launch.maps.weights);
     QmmRing<Fragment, kOctets> ring(launch.plan, qmm_shared);
     for (int stage = 0; stage < launch.plan.stages; ++stage, ring.Advance()) {
       ring.full().Init(grouped ? 1 + 32 : 1);
-      ring.empty().Init(2 * kGroupThreads / 32);
+      ring.empty().Init(2 * kWarpgroupThreads / 32);
     }
-    Barrier{SharedAddress(&common.scales_are_ready)}.Init(kGroupThreads - 32);
-    FenceForAsyncUse();
+    Mbarrier{SharedAddress(&common.scales_are_ready)}.Init(kWarpgroupThreads - 32);
+    FenceProxyAsync();
   }
   if constexpr (Fragment::kNeedsTable) {
     BuildPairTable(launch.gemm.matrix.table, reinterpret_cast<uint4*>(qmm_shared));
   }
-  if (grouped && !routes.are_final) PdlWait();
+  if (grouped && !routes.readable_early) PdlWait();
   if (!RunsBesideAdapters<kOctets>(launch)) PdlLaunchDependents();
   __syncthreads();
 
-  if (WarpIndex() >= 2 * kGroupThreads / 32) {
+  if (WarpIndex() >= 2 * kWarpgroupThreads / 32) {
     GiveUpRegisters<kNarrow ? 32 : 40>();
     QmmLoader<Fragment, kOctets> loader(launch, common, qmm_shared);
     grouped ? loader.LoadGrouped() : loader.LoadDense();

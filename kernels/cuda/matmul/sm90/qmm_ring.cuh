@@ -19,10 +19,10 @@ struct QmmLaunch : GemmLaunch {
   bool stores_lines;  // Whether the epilogue is simple enough for PieceFinisher::StoreLines.
 };
 
-// See Gemm::x_is_written. A larger block would find no room beside those kernels.
+// See Gemm::x_readable_signal. A larger block would find no room beside those kernels.
 template <int kOctets>
 __device__ bool RunsBesideAdapters(const QmmLaunch& launch) {
-  return kOctets == kNarrowOctets && launch.gemm.x_is_written != nullptr;
+  return kOctets == kNarrowOctets && launch.gemm.x_readable_signal != nullptr;
 }
 
 // kQmmRows rows of some tokens, over one split's segments.
@@ -44,8 +44,8 @@ class QmmRing {
 
   __device__ uint32_t weights() const { return at_; }
   __device__ uint32_t lines() const { return at_ + kLinesAt; }
-  __device__ Barrier full() const { return {at_ + kNoteAt}; }
-  __device__ Barrier empty() const { return {at_ + kNoteAt + 8}; }
+  __device__ Mbarrier full() const { return {at_ + kNoteAt}; }
+  __device__ Mbarrier empty() const { return {at_ + kNoteAt + 8}; }
   __device__ Piece& piece() const {
     return *static_cast<Piece*>(__cvta_shared_to_generic(at_ + kNoteAt + 16));
   }
@@ -115,7 +115,7 @@ class QmmLoader {
   __device__ void LoadDense() {
     if (warp() == 1) FetchAhead(launch_.gemm.lookahead);
     if (warp() > 0) return ComputeScales();
-    if (thread() == 0) PrefetchMap(launch_.maps.x);
+    if (thread() == 0) PrefetchTensorMap(launch_.maps.x);
     const int bytes = WeightBytes() + plan_.token_lines * 128;
     Piece piece = DensePiece(min(blockIdx.x, plan_.blocks() - 1));
     int started = blockIdx.x < plan_.blocks() ? StartWeights(piece, 0, bytes) : 0;
@@ -128,7 +128,7 @@ class QmmLoader {
           ring_.AwaitEmpty();
           LoadWeights(ring_, piece, 0, walk.tile(), bytes);
         }
-        CopyBox(ring_.lines(), launch_.maps.x, int2{walk.tile() * kTileColumns, piece.first_token},
+        TmaLoad(ring_.lines(), launch_.maps.x, int2{walk.tile() * kTileColumns, piece.first_token},
                 ring_.full());
         ring_.Advance();
       }
@@ -150,7 +150,7 @@ class QmmLoader {
       } else if (current.matrix >= 0) {
         LoadRun(current, round == 1 ? plan_.stages : 0, turns_left);
       }
-      SyncThreadsAt<kLoaderBarrier>(kGroupThreads);
+      SyncThreadsAt<kLoaderBarrier>(kWarpgroupThreads);
       if (next.tokens == 0) break;
     }
     if (turns_left == 0) {
@@ -163,7 +163,7 @@ class QmmLoader {
  private:
   static constexpr int kLoaderBarrier = 4;
 
-  __device__ static int thread() { return threadIdx.x % kGroupThreads; }
+  __device__ static int thread() { return threadIdx.x % kWarpgroupThreads; }
   __device__ static int warp() { return WarpIndex() % 4; }
   __device__ int WeightBytes() const {
     return kQmmUnits * Fragment::FormatOf(launch_.gemm.matrix).unit_bytes();
@@ -183,15 +183,15 @@ class QmmLoader {
                               int bytes) const {
     ring.piece() = piece;
     ring.full().ArriveExpecting(bytes);
-    CopyBox(ring.weights(), launch_.maps.weights, int4{0, 2 * tile, piece.first_unit, matrix},
+    TmaLoad(ring.weights(), launch_.maps.weights, int4{0, 2 * tile, piece.first_unit, matrix},
             ring.full(), launch_.weights_reuse);
   }
 
   // Every warp of a dense product calls it once.
   __device__ void AwaitX() const {
     if (!RunsBesideAdapters<kOctets>(launch_)) return PdlWait();
-    AwaitSignal(launch_.gemm.x_is_written);
-    SyncThreadsAt<kLoaderBarrier>(kGroupThreads);
+    AwaitSignal(launch_.gemm.x_readable_signal);
+    SyncThreadsAt<kLoaderBarrier>(kWarpgroupThreads);
     PdlLaunchDependents();
   }
 
@@ -220,8 +220,8 @@ class QmmLoader {
     AwaitX();
     ComputeNormScales<1, 2>(
         launch_.gemm, tokens.y - tokens.x, [&](int i) { return tokens.x + i; }, thread() - 32,
-        kGroupThreads - 32, common_.launch_scales + tokens.x);
-    Barrier{SharedAddress(&common_.scales_are_ready)}.Arrive();
+        kWarpgroupThreads - 32, common_.launch_scales + tokens.x);
+    Mbarrier{SharedAddress(&common_.scales_are_ready)}.Arrive();
   }
 
   // Every item is followed by one turn of the counter, so the last leaves it at zero.
