@@ -8,7 +8,6 @@ include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/PrecompiledHeaders.cmake)
-include(cmake/XGrammar.cmake)
 
 add_subdirectory(base)
 add_subdirectory(proto)

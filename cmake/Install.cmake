@@ -11,8 +11,6 @@ install(FILES proto/nibble/v1/inference.proto ${PROJECT_BINARY_DIR}/proto/nibble
         DESTINATION ${headers}/v1)
 install(DIRECTORY docs deploy examples TYPE DOC USE_SOURCE_PERMISSIONS PATTERN __pycache__ EXCLUDE)
 install(FILES README.md TYPE DOC)
-install(FILES ${xgrammar_root}/LICENSE ${xgrammar_root}/NOTICE
-        DESTINATION ${CMAKE_INSTALL_DOCDIR}/licenses/xgrammar)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/nibble)
 configure_package_config_file(cmake/nibble-config.cmake.in nibble-config.cmake

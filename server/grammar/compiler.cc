@@ -1,197 +1,73 @@
 #include "server/grammar/compiler.h"
 
-#include <xgrammar/compiler.h>
-#include <xgrammar/matcher.h>
-
-#include <algorithm>
-#include <exception>
-#include <functional>
-#include <map>
 #include <string>
 #include <utility>
 
-#include "absl/strings/str_format.h"
 #include "server/grammar/limits.h"
-#include "server/grammar/preamble.h"
-#include "server/grammar/schema.h"
-#include "server/grammar/vocabulary.h"
-#include "server/text/utf8.h"
+#include "server/grammar/lru_cache.h"
+#include "server/grammar/match/matcher.h"
+#include "server/grammar/program.h"
+#include "server/text/tokenizer.h"
 
 namespace nibble {
 namespace {
 
-// XGrammar reports its errors by exceptions.
-template <class Call>
-auto Catching(absl::StatusCode code, Call call) -> decltype(call()) {
-  try {
-    return call();
-  } catch (const std::exception& error) {
-    return absl::Status(code, absl::StrCat("XGrammar failed: ", error.what()));
+using grammar::Program;
+
+// Writes a grammar as a text that no other grammar has. Labels are left out, since only errors
+// have them, and errors are not cached.
+struct KeyWriter {
+  void Write(int64_t number) { absl::StrAppend(&key, number, ","); }
+  void Write(std::string_view text) {
+    Write(std::ssize(text));
+    key += text;
   }
-}
-
-// XGrammar decides the syntax. This adds EOS, and keeps the text valid UTF-8, which XGrammar does
-// not: it lets encoded surrogates through.
-class ValueMatcher final : public Matcher {
- public:
-  ValueMatcher(const xgrammar::CompiledGrammar& grammar, const Vocabulary& vocabulary)
-      : vocabulary_(vocabulary), matcher_(grammar) {}
-
-  absl::StatusOr<TokenMask> NextMask() override {
-    return Catching(absl::StatusCode::kInternal, [&]() -> absl::StatusOr<TokenMask> {
-      TokenMask mask = vocabulary_.EmptyMask();
-      int64_t words = std::ssize(mask);
-      DLTensor tensor{.data = mask.data(),
-                      .device = {kDLCPU, 0},
-                      .ndim = 1,
-                      .dtype = xgrammar::GetBitmaskDLType(),
-                      .shape = &words};
-      matcher_.FillNextTokenBitmask(&tensor);
-      std::ranges::transform(mask, vocabulary_.ValidAfter(unfinished_), mask.begin(),
-                             std::bit_and());
-      if (matcher_.IsCompleted()) {
-        for (const int32_t token : vocabulary_.eos_tokens()) Allow(mask, token);
-      }
-      if (std::ranges::any_of(mask, std::identity())) return mask;
-      return Invalid("the model has no token with which the answer could go on in its format");
-    });
+  template <class Item>
+  void Write(const std::vector<Item>& items) {
+    Write(std::ssize(items));
+    for (const Item& item : items) Write(item);
+  }
+  void Write(const Grammar& grammar) {
+    Write(grammar.part.index());
+    std::visit(*this, grammar.part);
+  }
+  template <class... Fields>
+  void WriteAll(const Fields&... fields) {
+    (Write(fields), ...);
   }
 
-  absl::Status Accept(int32_t token) override {
-    unfinished_ += vocabulary_.TextOf(token);
-    unfinished_.erase(0, ValidUtf8Bytes(unfinished_));
-    return Catching(absl::StatusCode::kInternal, [&] {
-      if (matcher_.AcceptToken(token)) return absl::OkStatus();
-      return absl::InternalError(absl::StrCat("the format does not allow token ", token));
-    });
+  void operator()(const Grammar::Literal& part) { Write(part.text); }
+  void operator()(const Grammar::FreeText& part) { Write(part.without); }
+  void operator()(const Grammar::Choices& part) { Write(part.texts); }
+  void operator()(const Grammar::Regex& part) { WriteAll(part.pattern, part.except); }
+  void operator()(const Grammar::Value& part) {
+    WriteAll(part.schema, static_cast<int>(part.notation), part.is_arguments, part.lenient);
   }
+  void operator()(const Grammar::Sequence& part) { Write(part.parts); }
+  void operator()(const Grammar::AnyOf& part) { Write(part.options); }
+  void operator()(const Grammar::Repeat& part) { WriteAll(part.parts, part.least, part.most); }
 
- private:
-  const Vocabulary& vocabulary_;
-  xgrammar::GrammarMatcher matcher_;
-  std::string unfinished_;  // The bytes so far of the last character.
+  std::string key;
 };
-
-class GrammarConstraint final : public Constraint {
- public:
-  GrammarConstraint(xgrammar::CompiledGrammar grammar,
-                    std::optional<xgrammar::CompiledGrammar> escaped,
-                    std::shared_ptr<const Vocabulary> vocabulary,
-                    std::shared_ptr<const CompiledPreamble> preamble)
-      : grammar_(std::move(grammar)),
-        escaped_(std::move(escaped)),
-        vocabulary_(std::move(vocabulary)),
-        preamble_(std::move(preamble)) {}
-
-  std::unique_ptr<Matcher> NewMatcher() const override {
-    return preamble_->Before(
-        std::make_unique<ValueMatcher>(grammar_, *vocabulary_),
-        escaped_ ? std::make_unique<ValueMatcher>(*escaped_, *vocabulary_) : nullptr);
-  }
-
- private:
-  const xgrammar::CompiledGrammar grammar_;
-  const std::optional<xgrammar::CompiledGrammar> escaped_;
-  const std::shared_ptr<const Vocabulary> vocabulary_;
-  const std::shared_ptr<const CompiledPreamble> preamble_;
-};
-
-xgrammar::TokenizerInfo Index(const Vocabulary& vocabulary) {
-  std::vector<std::string> texts;
-  texts.reserve(vocabulary.size());
-  for (int32_t token = 0; token < vocabulary.size(); ++token) {
-    texts.emplace_back(vocabulary.TextOf(token));
-  }
-  const std::span<const int32_t> eos = vocabulary.eos_tokens();
-  return {texts, xgrammar::VocabType::RAW, vocabulary.size(), std::vector(eos.begin(), eos.end())};
-}
-
-absl::StatusOr<std::string> ChoicesAsEbnf(const std::vector<std::string>& choices) {
-  if (choices.empty()) return Invalid("there must be at least one choice");
-  size_t bytes = 0;
-  for (const std::string& choice : choices) bytes += choice.size();
-  if (bytes > kMaxLiteralBytes) {
-    return Invalid("the choices have ", bytes, " bytes, and the limit is ", kMaxLiteralBytes);
-  }
-  std::string ebnf = "root ::=";
-  for (size_t i = 0; i < choices.size(); ++i) {
-    if (choices[i].empty()) return Invalid("choice ", i, " is empty");
-    if (ValidUtf8Bytes(choices[i]) < choices[i].size()) {
-      return Invalid("choice ", i, " is not valid UTF-8");
-    }
-    ebnf += i == 0 ? " \"" : " | \"";
-    for (std::string_view rest = choices[i]; !rest.empty();) {
-      const Utf8Character character = FirstCharacter(rest);
-      absl::StrAppendFormat(&ebnf, "\\U%08x", static_cast<uint32_t>(character.code_point));
-      rest.remove_prefix(character.bytes);
-    }
-    ebnf += '"';
-  }
-  return ebnf;
-}
 
 }  // namespace
 
-class ConstraintCompiler::Impl {
- public:
-  explicit Impl(Vocabulary vocabulary)
-      : vocabulary_(std::make_shared<Vocabulary>(std::move(vocabulary))),
-        compiler_(Index(*vocabulary_), /*max_threads=*/1, /*cache_enabled=*/true,
-                  kGrammarCacheBytes) {}
-
-  absl::StatusOr<std::shared_ptr<const Constraint>> Compile(
-      const OutputFormat& format, const Preamble& preamble,
-      const std::optional<ToolCallFormat>& escaped) {
-    const auto compile = [&](const auto& kind) {
-      return Catching(absl::StatusCode::kInvalidArgument, [&] { return GrammarOf(kind); });
-    };
-    ASSIGN_OR_RETURN(auto grammar, std::visit(compile, format));
-    std::optional<xgrammar::CompiledGrammar> escaped_grammar;
-    if (escaped) {
-      ASSIGN_OR_RETURN(escaped_grammar, compile(*escaped));
+// What all of a model's constraints share.
+struct ConstraintCompiler::Index {
+  explicit Index(grammar::Vocabulary tokens) : vocabulary(std::move(tokens)), masks(vocabulary) {
+    // Nearly every format has a plain string, whose masks are therefore made ahead.
+    int64_t steps = 0;
+    for (const int max_length : {1, grammar::kUnlimited}) {
+      for (const auto phase : {grammar::TextCursor::kWhole, grammar::TextCursor::kBackslash}) {
+        masks.Find({.max_length = max_length}, grammar::Spelling::kJson, {.phase = phase}, "",
+                   steps);
+      }
     }
-    ASSIGN_OR_RETURN(auto compiled_preamble, Find(preamble));
-    return std::make_shared<GrammarConstraint>(std::move(grammar), std::move(escaped_grammar),
-                                               vocabulary_, std::move(compiled_preamble));
   }
 
- private:
-  using GrammarOrError = absl::StatusOr<xgrammar::CompiledGrammar>;
-
-  GrammarOrError GrammarOf(const JsonObjectFormat&) {
-    return GrammarOf(JsonSchemaFormat{R"({"type": "object"})"});
-  }
-
-  GrammarOrError GrammarOf(const ChoiceFormat& format) {
-    ASSIGN_OR_RETURN(const std::string ebnf, ChoicesAsEbnf(format.choices));
-    return compiler_.CompileGrammar(ebnf);
-  }
-
-  GrammarOrError GrammarOf(const RegexFormat&) { return Invalid("regex is not supported"); }
-
-  template <class Format>
-  GrammarOrError GrammarOf(const Format& format) {
-    ASSIGN_OR_RETURN(const std::string schema, PlainSchema(format));
-    return compiler_.CompileJSONSchema(schema, /*any_whitespace=*/true, /*indent=*/std::nullopt,
-                                       /*separators=*/std::nullopt, /*strict_mode=*/true,
-                                       /*max_whitespace_cnt=*/1);
-  }
-
-  absl::StatusOr<std::shared_ptr<const CompiledPreamble>> Find(const Preamble& preamble) {
-    const std::lock_guard lock(mutex_);
-    std::shared_ptr<const CompiledPreamble>& entry = preambles_[preamble];
-    if (!entry) {
-      ASSIGN_OR_RETURN(CompiledPreamble compiled, CompiledPreamble::Create(preamble, *vocabulary_));
-      entry = std::make_shared<CompiledPreamble>(std::move(compiled));
-    }
-    return entry;
-  }
-
-  const std::shared_ptr<const Vocabulary> vocabulary_;
-  xgrammar::GrammarCompiler compiler_;  // Thread-safe, and has the cache.
-  std::mutex mutex_;
-  // A model has only a few, since they come from its template.
-  std::map<Preamble, std::shared_ptr<const CompiledPreamble>> preambles_;
+  const grammar::Vocabulary vocabulary;
+  const grammar::TextMaskCache masks;
+  grammar::LruCache<Program> programs{grammar::kProgramCacheBytes};
 };
 
 ConstraintCompiler::ConstraintCompiler(std::shared_ptr<const Tokenizer> tokenizer,
@@ -200,20 +76,46 @@ ConstraintCompiler::ConstraintCompiler(std::shared_ptr<const Tokenizer> tokenize
       vocabulary_size_(vocabulary_size),
       eos_tokens_(std::move(eos_tokens)) {}
 
-ConstraintCompiler::~ConstraintCompiler() = default;
-
 absl::StatusOr<std::shared_ptr<const Constraint>> ConstraintCompiler::Compile(
-    const OutputFormat& format, const Preamble& preamble,
-    const std::optional<ToolCallFormat>& escaped) const {
+    const Grammar& format, const CompileOptions& options) const {
+  struct ProgramConstraint final : Constraint {
+    std::unique_ptr<Matcher> NewMatcher() const override {
+      return grammar::NewProgramMatcher(*program, index->vocabulary, index->masks, salt);
+    }
+
+    std::shared_ptr<const Index> index;
+    std::shared_ptr<const Program> program;
+    std::string salt;
+  };
+
   std::call_once(indexed_, [&] {
     // Ids beyond the tokenizer's are never sampled.
     std::vector<int32_t> eos = eos_tokens_;
     std::erase_if(eos, [&](int32_t token) { return token >= tokenizer_->size(); });
     if (eos.empty()) return;
-    impl_ = std::make_unique<Impl>(Vocabulary(tokenizer_, vocabulary_size_, std::move(eos)));
+    index_ =
+        std::make_shared<Index>(grammar::Vocabulary(tokenizer_, vocabulary_size_, std::move(eos)));
   });
-  if (!impl_) return Invalid("this model has no EOS token, with which a formatted answer ends");
-  return impl_->Compile(format, preamble, escaped);
+  if (!index_) return Invalid("this model has no EOS token, with which a formatted answer ends");
+
+  KeyWriter writer;
+  writer.WriteAll(options.cache_salt, format);
+  auto constraint = std::make_shared<ProgramConstraint>();
+  constraint->index = index_;
+  constraint->salt = options.cache_salt;
+  constraint->program = index_->programs.Find(writer.key);
+  if (constraint->program) return constraint;
+
+  grammar::Budget budget(options.quick ? grammar::kQuickCompileSteps : grammar::kMaxCompileSteps,
+                         options.cancelled);
+  const auto program = CompileProgram(format, index_->vocabulary, budget, !options.quick);
+  if (!options.quick && absl::IsResourceExhausted(program.status())) {
+    return Invalid(program.status().message());
+  }
+  RETURN_IF_ERROR(program.status());
+  constraint->program = *program;
+  index_->programs.Insert(std::move(writer.key), constraint->program, constraint->program->bytes);
+  return constraint;
 }
 
 Grammar Grammar::Of(const OutputFormat& format) {
@@ -221,11 +123,6 @@ Grammar Grammar::Of(const OutputFormat& format) {
   if (const auto* list = std::get_if<ChoiceFormat>(&format)) return Choices{list->choices};
   if (const auto* regex = std::get_if<RegexFormat>(&format)) return Regex{regex->pattern};
   return Value{R"({"type": "object"})"};
-}
-
-absl::StatusOr<std::shared_ptr<const Constraint>> ConstraintCompiler::Compile(
-    const Grammar&) const {
-  return absl::UnimplementedError("grammars are not supported");
 }
 
 }  // namespace nibble

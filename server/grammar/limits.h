@@ -1,19 +1,32 @@
-// The stated limits of docs/structured-output.md. They bound the time and memory of compiling.
+// The stated limits of docs/structured-output.md, which bound the time and memory of a format.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-namespace nibble {
+namespace nibble::grammar {
 
-inline constexpr size_t kMaxSchemaBytes = 256 << 10;  // Of all tools together.
-inline constexpr int kMaxSchemaDepth = 64;            // Of brackets in its text.
-inline constexpr int kMaxSubschemas = 2048;
-// Of each object's count of optional properties, added up: their cost grows with its square.
-inline constexpr size_t kMaxOptionalSquares = 256 * 256;
-// Of choices, or of a schema's property names and enum and const values.
-inline constexpr size_t kMaxLiteralBytes = 32 << 10;
+inline constexpr size_t kMaxSchemaBytes = 1 << 20;
+inline constexpr size_t kMaxPatternBytes = 32 << 10;
+inline constexpr size_t kMaxChoicesBytes = 256 << 10;
+// The deepest brackets in a schema's text, and the deepest groups in a pattern.
+inline constexpr int kMaxNesting = 128;
+// The longest chain of $ref, allOf and their kin that describes one value.
+inline constexpr int kMaxReferenceChain = 256;
+// The most alternatives for one value, once anyOf, oneOf and their kin are multiplied out.
+inline constexpr size_t kMaxAlternatives = 4096;
 
-inline constexpr int64_t kGrammarCacheBytes = 256 << 20;
+// The work of compiling, in the steps of budget.h.
+inline constexpr int64_t kQuickCompileSteps = 500'000;
+inline constexpr int64_t kMaxCompileSteps = 16'000'000;
 
-}  // namespace nibble
+// These limits apply while an answer is written. A step of a mask is one byte offered to one
+// thread.
+inline constexpr int kMaxAnswerDepth = 512;
+inline constexpr size_t kMaxThreads = 16'384;
+inline constexpr int64_t kMaxMaskSteps = 4'000'000;
+
+inline constexpr size_t kProgramCacheBytes = 64 << 20;
+inline constexpr size_t kMaskCacheBytes = 64 << 20;
+
+}  // namespace nibble::grammar

@@ -186,7 +186,7 @@ def schema_format(schema):
             "context_length_exceeded",
             "2048",
         ),
-        ({"response_format": schema_format({"not": {"type": "null"}})}, 400, None, "not"),
+        ({"response_format": schema_format({"$dynamicRef": "#a"})}, 400, None, "$dynamicRef"),
         ({"tool_choice": "required"}, 400, None, "no tools"),
     ],
 )

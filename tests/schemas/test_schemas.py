@@ -1,67 +1,103 @@
-"""Random walks through the server's masks must give JSON that the jsonschema package accepts."""
+"""The masks must agree with the jsonschema package in both directions: every answer of a random
+walk is valid, and every valid instance passes."""
 
+import contextlib
 import datetime
 import enum
+import itertools
 import json
 import re
-import shutil
 import subprocess
 import uuid
 from typing import Annotated, Any, Literal
 
-import jsonschema
 import pytest
 from pydantic import BaseModel, Field, TypeAdapter
+from random_instances import Instances
 from random_schemas import Schemas
 
+from schema_validator import load, validator_for
 from server_process import DEFAULT_BIN, ROOT
 
-# Why a random schema may be refused: it allows no value, or none that can be told apart.
-EXCUSES = (
-    "leave no|has no value|minItems above|which is not allowed|itself through|oneOf is supported"
-)
+# A random schema may be refused because it has no value, or for a stated limit of negation.
+NO_VALUE = "allows no value|requires itself|too few distinct"
+UNSUPPORTED = "comes back to itself|needs the negation of|second contains|contains beside a tuple"
+
+
+def add_punctuation(tokenizer):
+    """Adds tokens that span the parts of a value, which the small vocabularies lack."""
+    runs = ["".join(run) for size in (2, 3) for run in itertools.product('",:]}ab1\\', repeat=size)]
+    runs += ['a","a"', 'a":1,"a"', '"},{"a":"a"}', '"],["a"]', "true,true", '":true}', "10,10]"]
+    vocabulary = tokenizer["model"]["vocab"]
+    ids = itertools.count(
+        max(*vocabulary.values(), *(t["id"] for t in tokenizer["added_tokens"])) + 1
+    )
+    vocabulary |= {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    vocabulary |= {run: next(ids) for run in runs if run not in vocabulary}
 
 
 @pytest.fixture(scope="module", params=["qwen", "gemma"])  # Byte-level, and byte-fallback.
 def walk(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
-    shutil.copy(ROOT / "tests/data/tokenizers" / request.param / "tokenizer.json", folder)
+    source = ROOT / "tests/data/tokenizers" / request.param / "tokenizer.json"
+    tokenizer = json.loads(source.read_bytes())
+    if request.param == "qwen":
+        add_punctuation(tokenizer)
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
 
-    def run(schemas, walks):
+    def run(cases, walks):
+        """Each case is a schema, and the texts to offer to its masks."""
         command = [DEFAULT_BIN / "grammar_walk", folder, str(walks), "400"]
-        lines = subprocess.check_output(command, input="\n".join(map(json.dumps, schemas)).encode())
-        return [json.loads(line) for line in lines.splitlines()]
+        lines = "\n".join(json.dumps([json.dumps(schema), *texts]) for schema, texts in cases)
+        output = subprocess.check_output(command, input=lines.encode())
+        return [json.loads(line) for line in output.splitlines()]
 
     return run
 
 
 def check(schema, result):
     """Returns the answers' texts."""
-    draft = jsonschema.Draft202012Validator
-    validator = draft(schema, format_checker=draft.FORMAT_CHECKER)
+    validator = validator_for(json.dumps(schema))
     texts = [bytes.fromhex(answer).decode() for answer in result["answers"]]
     for text in texts:
-        value = json.loads(text)
-        json.dumps(value, ensure_ascii=False).encode()  # Fails on half of a surrogate pair.
-        assert validator.is_valid(value), f"{text!r} under {json.dumps(schema)}"
-        outside_strings = re.sub(r'"([^"\\]|\\.)*"', '""', text)
-        assert not re.search(r"^ | $|  |[^\S ]", outside_strings), text
+        assert validator.is_valid(load(text)), f"{text!r} under {json.dumps(schema)}"
+        assert text == text.strip()
     return texts
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_random_schemas(walk, seed):
-    schemas = [Schemas(1000 * seed + index).document() for index in range(300)]
+def test_every_answer_is_valid(walk, seed):
+    schemas = [Schemas(1000 * seed + i).document(exact=i % 2 == 0) for i in range(300)]
     refused, texts = 0, set()
-    for schema, result in zip(schemas, walk(schemas, 10), strict=True):
+    for schema, result in zip(schemas, walk([(s, []) for s in schemas], 10), strict=True):
         if "error" in result:
-            assert re.search(EXCUSES, result["error"]), json.dumps(schema)
+            assert re.search(f"{NO_VALUE}|{UNSUPPORTED}", result["error"]), json.dumps(schema)
             refused += 1
         else:
             texts.update(check(schema, result))
     assert refused < len(schemas) / 3
     assert len(texts) > 4 * len(schemas)
+
+
+@pytest.mark.parametrize("seed", range(3, 6))
+def test_an_instance_passes_exactly_if_it_is_valid(walk, seed):
+    dice = Instances(seed)
+    schemas = [Schemas(1000 * seed + i).document(exact=True) for i in range(300)]
+    cases = [(s, sorted({dice.spell(dice.guess(s, s)) for _ in range(25)})) for s in schemas]
+    verdicts = []
+    for (schema, texts), result in zip(cases, walk(cases, 0), strict=True):
+        if re.search(f"{UNSUPPORTED}|too few distinct", result.get("error", "")):
+            continue
+        assert "passes" in result or re.search(NO_VALUE, result["error"]), json.dumps(schema)
+        validator = validator_for(json.dumps(schema))
+        for text, passes in zip(texts, result.get("passes", [False] * len(texts)), strict=True):
+            # A schema that tests a value against itself has no meaning, and the validator loops.
+            with contextlib.suppress(RecursionError):
+                valid = validator.is_valid(load(text))
+                assert passes == valid, f"{text!r} under {json.dumps(schema)}"
+                verdicts.append(passes)
+    assert min(verdicts.count(True), verdicts.count(False)) > 4 * len(schemas)
 
 
 class Colour(enum.Enum):
@@ -100,7 +136,7 @@ class Event(BaseModel):
 @pytest.mark.parametrize("model", [Person, Event, list[Colour | None]], ids=str)
 def test_pydantic_reads_the_answers_to_its_schemas(walk, model):
     adapter = TypeAdapter(model)
-    (result,) = walk([adapter.json_schema()], 100)
+    (result,) = walk([(adapter.json_schema(), [])], 100)
     texts = check(adapter.json_schema(), result)
     assert len(set(texts)) > 20
     for text in texts:
