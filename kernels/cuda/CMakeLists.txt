@@ -17,6 +17,7 @@ nibble_library(nibble_kernels_cuda
   SOURCES arch/probe.cu
           attention/attention.cc
           attention/decode.cu
+          attention/head_preparation.cu
           attention/prefill_sm80.cu
           attention/prefill_sm90.cu
           deltanet/decode.cu
@@ -43,7 +44,8 @@ nibble_library(nibble_kernels_cuda
           matmul/sm90/tensor_map.cc
           moe/experts.cc
           moe/routing.cu
-          sampling/sampling.cu
+          sampling/sample.cu
+          sampling/score.cu
           weights/repack.cu
   DEPS nibble_kernels_cuda_host)
 target_include_directories(nibble_kernels_cuda SYSTEM PUBLIC

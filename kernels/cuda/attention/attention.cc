@@ -1,5 +1,6 @@
 #include "kernels/cuda/attention/attention.h"
 
+#include "base/check.h"
 #include "kernels/spec/buffer_check.h"
 
 namespace nibble::cuda {
@@ -26,9 +27,12 @@ absl::Status CheckAlignment(const AttentionBuffers& buffers) {
 }
 
 cudaError_t LaunchAttention(const Queue& queue, const Attention& attention) {
+  // A chained row reads keys that this step appends, so reading them early would be a race.
+  NIBBLE_CHECK(!(attention.chained && attention.history_readable_early));
   const bool prefills = attention.row_count > attention.decode_rows;
   Attention rest = attention;
-  // The decode kernel prepares its own heads only if it has room, and no other row needs them.
+  // The decode kernel prepares its own heads only if no other row needs the results, and it has
+  // shared memory for the queries beside its rings.
   if (attention.preparation.qkv != nullptr &&
       (prefills || attention.chained || !queue.limits.takes_halves())) {
     if (const cudaError_t error = LaunchHeadPreparation(queue, attention)) return error;
@@ -39,8 +43,8 @@ cudaError_t LaunchAttention(const Queue& queue, const Attention& attention) {
   }
   if (!prefills) return cudaSuccess;
   return queue.limits.wgmma && attention.cache.head_dim <= kMaxWgmmaDim
-             ? LaunchWgmmaAttention(queue, rest)
-             : LaunchPrefillAttention(queue, rest);
+             ? LaunchPrefillAttentionSm90(queue, rest)
+             : LaunchPrefillAttentionSm80(queue, rest);
 }
 
 }  // namespace nibble::cuda

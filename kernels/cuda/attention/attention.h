@@ -1,3 +1,4 @@
+// The host's side of the attention kernels.
 #pragma once
 
 #include "kernels/cuda/attention/cache_layout.h"
@@ -6,26 +7,30 @@
 
 namespace nibble::cuda {
 
+// The widest heads that a HeadPreparation, and the wgmma kernel, can take.
 inline constexpr int kMaxPreparedDim = 256, kMaxWgmmaDim = 128;
 
-// A per-head RMSNorm of queries and keys, RoPE, and the append to the cache: the
-// work that a projection's epilogue cannot do, since it never holds a whole head.
+// The work between the QKV projection and attention in a model with QK-norm: an RMSNorm of each
+// query and key head, RoPE, and the append to the cache. The projection's epilogue cannot do it,
+// because it never holds a whole head.
 struct HeadPreparation {
-  const Bf16* qkv;  // [tokens][query heads, key heads, value heads][head_dim]; null for none
-  const float *query_weight, *key_weight;
+  // [tokens][query heads, key heads, value heads][head_dim], or null if there is nothing to
+  // prepare.
+  const Bf16* qkv;
+  const float *query_weight, *key_weight;  // [head_dim]
   float eps;
-  const int32_t *positions, *places;
-  const uint64_t* turns;
+  const int32_t *positions, *places;  // [tokens]. `places` is the slot mapping.
+  const uint64_t* turns;              // The RoPE frequencies.
   float rope_magnitude;
-  // The first so many pairs turn, and partners lie that far apart. Both are even, and a head is a
-  // whole number of twice the latter.
+  // These are half of Rotation's rotary_dim and pairing_dim. Both are even, and head_dim is a
+  // multiple of 2 * pair_distance.
   int turning_pairs, pair_distance;
-  bool gated;  // In `qkv` each query head is followed by its gate, which is passed over.
+  bool gated;  // Whether each query head in `qkv` is followed by its gate, which is skipped.
 };
 
-// As AttentionParams and AttentionBuffers.
+// The kernels' arguments. AttentionParams and AttentionBuffers describe most of them.
 struct Attention {
-  Bf16* q;  // Written only by a preparation.
+  Bf16* q;  // Only a preparation writes it.
   Bf16* y;
   CacheView cache;
   const AttentionRow* rows;
@@ -33,24 +38,24 @@ struct Attention {
   int tokens, row_count, decode_rows, query_heads, window;
   float scale;
   HeadPreparation preparation;
-  // `rows`, `pages` and the cache's earlier positions were written before the last copy in the
-  // queue, so they may be read while the kernel before still runs.
+  // Whether no kernel since the last upload has written `rows`, `pages`, or the cache before each
+  // row's first position. See kernels/spec/early_read.h.
   bool history_readable_early;
   bool chained;
 };
 
 Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buffers);
-// The kernels move several elements at a time.
+// Refuses buffers that are not aligned for the kernels' 16-byte accesses.
 absl::Status CheckAlignment(const AttentionBuffers& buffers);
 
-// Of the decode rows, and of the others. Only the first can do the preparation.
-cudaError_t LaunchDecodeAttention(const Queue& queue, const Attention& attention);
-cudaError_t LaunchPrefillAttention(const Queue& queue, const Attention& attention);
-cudaError_t LaunchWgmmaAttention(const Queue& queue, const Attention& attention);
+// Launches whichever of the kernels below the rows need.
+cudaError_t LaunchAttention(const Queue& queue, const Attention& attention);
 
 cudaError_t LaunchHeadPreparation(const Queue& queue, const Attention& attention);
-
-// Whichever of those the rows need.
-cudaError_t LaunchAttention(const Queue& queue, const Attention& attention);
+// This takes the decode rows, and does their preparation if there is one.
+cudaError_t LaunchDecodeAttention(const Queue& queue, const Attention& attention);
+// These take the other rows, which must have been prepared.
+cudaError_t LaunchPrefillAttentionSm80(const Queue& queue, const Attention& attention);
+cudaError_t LaunchPrefillAttentionSm90(const Queue& queue, const Attention& attention);
 
 }  // namespace nibble::cuda

@@ -1,388 +1,333 @@
-// Attention for rows of one token. The query heads that share a KV head are the rows of the MMA,
-// so they share one read of it. Long contexts are split over blocks, which then merge
-// their parts. The grid is fixed and the splits are worked out on the device, so that a
-// graph can replay at any lengths.
-#include "kernels/cuda/arch/mailbox.cuh"
+// Decode attention, for rows of one token. It is split-KV attention (flash-decoding) in one launch.
+//
+// A row's context is cut into splits of whole pages (decode_splits.cuh). A work item is one split
+// for one HeadSet, which is the query heads that share a KV head (GQA). Those heads are the 16 rows
+// of the MMA, so they share one read of the keys and values. The grid is fixed, and its blocks
+// stride over the items, so that a CUDA graph can replay at any lengths.
+//
+// A block's four warps each take 16 of every page's 64 keys. Each warp copies them through a ring
+// of stages of its own, and keeps an online softmax of its own, so the main loop has no block
+// barrier:
+//
+//                 split 0 (a block)         split 1 (another block)
+//               page 0   page 1   page 2    page 3   page 4
+//   keys  0-15  warp 0   warp 0   warp 0    warp 0   warp 0
+//   keys 16-31  warp 1   warp 1   warp 1    warp 1   warp 1  <- the new token
+//   keys 32-47  warp 2   warp 2   warp 2    warp 2   (masked)
+//   keys 48-63  warp 3   warp 3   warp 3    warp 3   (masked)
+//
+//   shared memory:  | warp 0's ring | warp 1's | warp 2's | warp 3's | queries, if they are kept
+//   here |
+//
+// Then the warps are merged, and after them the row's splits (decode_merge.cuh).
+//
+// The previous kernel writes only the queries and the new token's key and value. So the rings are
+// filled with older keys before the PDL wait, while that kernel still runs.
+#include "kernels/cuda/attention/decode_merge.cuh"
 #include "kernels/cuda/attention/decode_splits.cuh"
-#include "kernels/cuda/attention/flash.cuh"
-#include "kernels/cuda/attention/heads.cuh"
+#include "kernels/cuda/attention/head_preparer.cuh"
+#include "kernels/cuda/attention/online_softmax.cuh"
 #include "kernels/cuda/launch/launch.cuh"
 
 namespace nibble::cuda {
 namespace {
 
-// Each warp takes its own 16 keys of every page, through a ring of its own.
-constexpr int kWarps = 4, kThreads = 32 * kWarps, kKeys = kPageTokens / kWarps, kHeadsAtOnce = 16;
+// A stage holds one warp's keys and values of one page.
+constexpr int kWarpKeys = kPageTokens / kDecodeWarps;
 template <int kDim>
-constexpr int kStageBytes = kKeyValueBytes<kDim, kKeys>;
+constexpr int kStageBytes = kKeyValueBytes<kDim, kWarpKeys>;
+// A ring has up to 24 KB, so that a block needs at most 96 KB, which every GPU allows. That is six
+// stages for heads of 64, three for 128, and one for wider heads.
 template <int kDim>
-constexpr int kStages =
-    (24 << 10) / kStageBytes<kDim>;  // 96 KB a block at most, which every GPU allows.
+constexpr int kStages = (24 << 10) / kStageBytes<kDim>;
 template <int kDim>
 constexpr int kRingBytes = kStages<kDim>* kStageBytes<kDim>;
 
-// Wide queries stay in shared memory.
+// Wide queries do not fit in registers beside the output.
 template <int kDim>
-constexpr bool kSharesQueries = kDim > 128;
+constexpr bool kSharedQueries = kDim > 128;
+// The elements from one query to the next in shared memory. The padding avoids bank conflicts.
 template <int kDim>
-constexpr int kQueryPitch = kDim + 8;  // The padding spreads the heads over the banks.
+constexpr int kQueryPitch = kDim + 8;
 
-// Four elements of a head's output over some of the keys.
-struct Partial {
-  float4 out{};
-  float best = kNoScore, total = 0;
-
-  template <int kCount>
-  __device__ static Partial Of(const Partial (&parts)[kCount]) {
-    Partial all;
-#pragma unroll
-    for (const Partial& part : parts) all.best = fmaxf(all.best, part.best);
-#pragma unroll
-    for (const Partial& part : parts) {
-      const float weight = Exp2(part.best - all.best);
-      all.out = AddWeighted(all.out, weight, part.out);
-      all.total = fmaf(part.total, weight, all.total);
-    }
-    return all;
-  }
-};
-
-// One block's work on one split of one set of heads.
+// One block's work on one item. Here a `page` is an index into the row's page table, and a
+// `page_id` is the page of the cache that the table gives for it.
 template <int kDim>
-class SplitWork {
+class WorkItem {
  public:
-  static constexpr int kSlice = kSliceDim<kDim>;
-  // A Partial takes two mailboxes.
-  static constexpr int kQuads = kSlice / 4, kHeadMailboxes = 2 * kQuads;
-
-  __device__ SplitWork(const DecodeLaunch& launch, const Split& split, int set, std::byte* shared)
+  __device__ WorkItem(const DecodeLaunch& launch, const Split& split, int set, std::byte* shared)
       : launch_(launch),
         a_(launch.attention),
         split_(split),
         row_(a_.rows[split.row]),
-        kv_head_(set / launch.head_sets),
-        shared_(shared) {
-    const int slices = SliceCount<kDim>(a_),
-              skipped = (set - kv_head_ * launch.head_sets) / slices * kHeadsAtOnce;
-    slice_ = set % slices;
-    first_head_ = kv_head_ * launch.group + skipped;
-    heads_ = min(kHeadsAtOnce, launch.group - skipped);
-  }
+        set_(launch, set),
+        shared_(shared) {}
 
-  // With `one_round`, no block has a second split.
+  // `one_round` says that no block has a second item.
   __device__ void Run(bool one_round) {
-    // Only the page of the new token depends on the kernel before, and not even that if this kernel
-    // is to add the token itself.
-    const bool prepares = kDim <= kMaxPreparedDim && a_.preparation.qkv != nullptr;
-    const int newest_page = row_.first_position / kPageTokens;
-    const int warp_first = WarpIndex() * kKeys;
-    const int early_end = newest_page + (warp_first + kKeys <= row_.first_position % kPageTokens);
-    const int early_ids = PageId(split_.first_page + min(LaneIndex(), kStages<kDim> - 1));
-    const int late_page_id = PageId(newest_page);
-    int started = 0;
-#pragma unroll 1
-    for (; started < kStages<kDim> && (prepares || split_.first_page + started < early_end);
-         ++started) {
-      Copy(split_.first_page + started, __shfl_sync(kAllLanes, early_ids, started), started,
-           !prepares);
-    }
-    Flash<kDim, kSharesQueries<kDim>> flash;
-    const uint32_t shared_q = SharedAddress(SharedQuery(LaneIndex() % 16) + LaneIndex() / 16 * 8);
-    if (prepares) {
-      Prepare(newest_page);
-      flash.UseQueriesAt(shared_q);
+    Softmax softmax;
+    // Either start fills the ring, waits for the previous kernel and loads the queries.
+    if (kDim <= kMaxPreparedDim && a_.preparation.qkv != nullptr) {
+      StartWithPreparation(softmax);
     } else {
-      const auto query = [&](int head) {
-        return head < heads_ ? a_.q + HeadOffset(head) : nullptr;
-      };
-      const Bf16 *upper = Opaque(query(LaneIndex() / 4)),
-                 *lower = Opaque(query(LaneIndex() / 4 + 8));
-      PdlWait();
-      if constexpr (!kSharesQueries<kDim>) flash.LoadQueries(upper, lower, a_.cache.head_dim);
-#pragma unroll 1
-      for (; started < kStages<kDim>; ++started) {
-        Copy(split_.first_page + started, late_page_id, started);
-      }
-      if constexpr (kSharesQueries<kDim>) {
-        FillSharedQueries(heads_);
-        __syncthreads();
-        flash.UseQueriesAt(shared_q);
-      }
+      Start(softmax);
     }
 
     const int begin = FirstVisible(a_, row_.first_position), end = row_.first_position + 1;
     for (int page = split_.first_page, stage = 0; page < split_.end_page; ++page) {
       const int next_id = PageId(page + kStages<kDim>);
-      const int key = page * kPageTokens + warp_first;
+      const int key = page * kPageTokens + warp_first_key_;
       AwaitCopiesBut<kStages<kDim> - 1>();
       __syncwarp();
-      flash.template Attend<kKeys>(StageAddress(stage), a_.scale, key < begin || key + kKeys > end,
-                                   {begin - key, begin - key}, {end - key, end - key},
-                                   kDim <= 128 && heads_ <= 8 ? 1 : 2);
+      const bool masked = key < begin || key + kWarpKeys > end;
+      softmax.template Attend<kWarpKeys>(StageAddress(stage), a_.scale, masked,
+                                         {begin - key, begin - key}, {end - key, end - key},
+                                         kDim <= 128 && set_.heads <= 8 ? 1 : 2);
       __syncwarp();
-      Copy(page + kStages<kDim>, next_id, stage);
+      CopyPage(page + kStages<kDim>, next_id, stage);
       if (++stage == kStages<kDim>) stage = 0;
     }
-    Finish(flash, one_round);
+    // Each warp's ring is now free, and serves as its scratch memory.
+    DecodeMerger<kDim>(launch_, split_, set_)
+        .Run(
+            softmax, [&](int warp) { return Ring(warp); }, one_round);
   }
 
  private:
-  __device__ size_t HeadOffset(int head) const {
-    return (static_cast<size_t>(split_.row) * a_.query_heads + first_head_ + head) *
-           a_.cache.head_dim;
+  using Softmax = OnlineSoftmax<kDim, kSharedQueries<kDim>>;
+
+  // The page that holds the new token, which is the row's last.
+  __device__ int newest_page() const { return row_.first_position / kPageTokens; }
+  __device__ int PageId(int page) const {
+    return page < split_.end_page ? a_.pages[row_.first_page + page] : 0;
   }
-  // After the rings.
-  __device__ Bf16* SharedQuery(int head) const {
-    return reinterpret_cast<Bf16*>(Ring(kWarps)) + head * kQueryPitch<kDim>;
+  // Lane s gets the id of the page that stage s starts with, so that one load fetches them all.
+  __device__ int FirstPageIds() const {
+    return PageId(split_.first_page + min(LaneIndex(), kStages<kDim> - 1));
   }
+
   __device__ float* Ring(int warp) const {
     return reinterpret_cast<float*>(shared_ + warp * kRingBytes<kDim>);
   }
   __device__ uint32_t StageAddress(int stage) const {
     return SharedAddress(Ring(threadIdx.x / 32)) + stage * kStageBytes<kDim>;
   }
-  __device__ int PageId(int page) const {
-    return page < split_.end_page ? a_.pages[row_.first_page + page] : 0;
+  __device__ Bf16* SharedQuery(int head) const {
+    return reinterpret_cast<Bf16*>(Ring(kDecodeWarps)) + head * kQueryPitch<kDim>;
+  }
+  // This lane's address for loading the shared queries with ldmatrix.
+  __device__ uint32_t SharedQueriesAddress() const {
+    return SharedAddress(SharedQuery(LaneIndex() % 16) + LaneIndex() / 16 * 8);
   }
 
-  // With so many heads of q, and otherwise zeros.
-  __device__ void FillSharedQueries(int heads) const {
-#pragma unroll
-    for (int first = 0; first < kHeadsAtOnce; first += 8 * kThreads / kDim) {
-      const int head = first + 8 * threadIdx.x / kDim, element = 8 * threadIdx.x % kDim;
-      *reinterpret_cast<uint4*>(SharedQuery(head) + element) =
-          heads > 0 && head < heads && element < a_.cache.head_dim
-              ? *reinterpret_cast<const uint4*>(a_.q + HeadOffset(head) + element)
-              : uint4{};
-    }
-  }
-
-  // Commits a group even past the last page, so that the count of groups in flight stays the same.
-  __device__ void Copy(int page, int id, int stage, bool with_newest = true) const {
+  // Starts copying this warp's part of a page. Without `with_new_token`, that token's key and value
+  // become zeros. This commits a group even past the split's last page, so that the oldest stage is
+  // always kStages groups back.
+  __device__ void CopyPage(int page, int page_id, int stage, bool with_new_token = true) const {
     if (page < split_.end_page) {
-      CopyKeysAndValues<kDim, kKeys, 32, kDim <= 128 ? Reuse::kNone : Reuse::kLikely>(
-          StageAddress(stage), a_.cache, id, kv_head_, slice_,
-          page * kPageTokens + threadIdx.x / 32 * kKeys, FirstVisible(a_, row_.first_position),
-          row_.first_position + with_newest);
+      constexpr Reuse kReuse = kDim <= 128 ? Reuse::kNone : Reuse::kLikely;
+      CopyKeysAndValues<kDim, kWarpKeys, 32, kReuse>(
+          StageAddress(stage), a_.cache, page_id, set_.kv_head, set_.slice,
+          page * kPageTokens + threadIdx.x / 32 * kWarpKeys, FirstVisible(a_, row_.first_position),
+          row_.first_position + with_new_token);
     }
     CommitCopies();
   }
 
-  // Every split of a row prepares its queries. The one that reads the new key and value appends
-  // them, and puts them into its ring if their page is there already. This waits for the kernel
-  // before.
-  __device__ void Prepare(int newest_page) const {
+  // Copies the set's first `heads` queries from q to shared memory, and fills the rest with zeros.
+  __device__ void FillSharedQueries(int heads) const {
+#pragma unroll
+    for (int first = 0; first < kMaxSetHeads; first += 8 * kDecodeThreads / kDim) {
+      const int head = first + 8 * threadIdx.x / kDim, element = 8 * threadIdx.x % kDim;
+      *reinterpret_cast<uint4*>(SharedQuery(head) + element) =
+          heads > 0 && head < heads && element < a_.cache.head_dim
+              ? *reinterpret_cast<const uint4*>(a_.q + set_.Offset(a_, split_.row, head) + element)
+              : uint4{};
+    }
+  }
+
+  // The start where the previous kernel writes q and appends the new token. Only a stage that
+  // reaches that token has to wait for it.
+  __device__ void Start(Softmax& softmax) const {
+    const bool precedes_new_token =
+        warp_first_key_ + kWarpKeys <= row_.first_position % kPageTokens;
+    const int end_of_early_pages = newest_page() + precedes_new_token;
+    const int page_ids = FirstPageIds(), newest_page_id = PageId(newest_page());
+    int stage = 0;
+#pragma unroll 1
+    for (; stage < kStages<kDim> && split_.first_page + stage < end_of_early_pages; ++stage) {
+      CopyPage(split_.first_page + stage, __shfl_sync(kAllLanes, page_ids, stage), stage);
+    }
+    const auto query = [&](int head) {
+      return head < set_.heads ? a_.q + set_.Offset(a_, split_.row, head) : nullptr;
+    };
+    const Bf16 *upper = Opaque(query(LaneIndex() / 4)), *lower = Opaque(query(LaneIndex() / 4 + 8));
+
+    PdlWait();
+    if constexpr (!kSharedQueries<kDim>) softmax.LoadQueries(upper, lower, a_.cache.head_dim);
+      // Of the stages that remain, the first is the newest page, and the others lie past the split.
+#pragma unroll 1
+    for (; stage < kStages<kDim>; ++stage)
+      CopyPage(split_.first_page + stage, newest_page_id, stage);
+    if constexpr (kSharedQueries<kDim>) {
+      FillSharedQueries(set_.heads);
+      __syncthreads();
+      softmax.UseQueriesAt(SharedQueriesAddress());
+    }
+  }
+
+  // The start where this kernel does the HeadPreparation. Nothing in the cache then depends on the
+  // previous kernel, so the whole ring is filled early, with a gap for the new token.
+  __device__ void StartWithPreparation(Softmax& softmax) const {
+    const int page_ids = FirstPageIds();
+#pragma unroll 1
+    for (int stage = 0; stage < kStages<kDim>; ++stage) {
+      CopyPage(split_.first_page + stage, __shfl_sync(kAllLanes, page_ids, stage), stage,
+               /*with_new_token=*/false);
+    }
+    const uint32_t queries = SharedQueriesAddress();
+    PrepareHeads();
+    softmax.UseQueriesAt(queries);
+  }
+
+  // Every split prepares the set's queries, into shared memory. The row's last split also prepares
+  // the new key and value, and appends them to the cache. If their page is already in the rings, it
+  // fills the gap there too. Otherwise the main loop reads them back from the cache.
+  //
+  // Job i is query i of the set, and the two jobs after the queries are the key and the value. The
+  // warps take the jobs in turn.
+  __device__ void PrepareHeads() const {
     using Preparer = HeadPreparer<kDim>;
-    constexpr int kBatch = 3;  // Heads whose loads travel together.
+    constexpr int kBatch = 3;  // A warp loads this many heads at once.
     const Preparer preparer(a_, split_.row);
-    const bool appends = split_.end_page > newest_page;
-    const int count = heads_ + (appends ? 2 : 0), stage = newest_page - split_.first_page;
-    const int key = row_.first_position % kPageTokens;
+    const int queries = set_.heads;
+    const bool appends = split_.end_page > newest_page();
+    const int jobs = queries + (appends ? 2 : 0);
     const auto head_of = [&](int i) {
-      return i < heads_ ? first_head_ + i
-                        : a_.query_heads + (i - heads_) * a_.cache.kv_heads + kv_head_;
+      return i < queries ? set_.first_head + i
+                         : a_.query_heads + (i - queries) * a_.cache.kv_heads + set_.kv_head;
     };
-    const uint32_t lines = SharedAddress(Ring(key / kKeys)) + stage * kStageBytes<kDim>;
-    const int placed = stage < kStages<kDim> ? count : heads_;
-    const auto address_of = [&](int i, unsigned element) {
-      const uint32_t query = SharedAddress(SharedQuery(i)),
-                     line = lines + (i - heads_) * kKeys * kDim * 2;
-      return (i < heads_ ? query : line) +
-             ChunkOffset<kDim>(i < heads_ ? 0 : key % kKeys, element / 8) + element % 8 * 2;
+
+    const int new_stage = newest_page() - split_.first_page;
+    const int new_key = row_.first_position % kPageTokens;
+    const bool fills_gap = new_stage < kStages<kDim>;
+    const int shared_jobs = fills_gap ? jobs : queries;  // These also write to shared memory.
+    const uint32_t gap_stage =
+        SharedAddress(Ring(new_key / kWarpKeys)) + new_stage * kStageBytes<kDim>;
+    // Queries are not swizzled, which is what ChunkOffset gives for row 0.
+    const auto shared_address_of = [&](int i, unsigned element) {
+      const uint32_t query = SharedAddress(SharedQuery(i));
+      const uint32_t keys_or_values = gap_stage + (i - queries) * kWarpKeys * kDim * 2;
+      return (i < queries ? query : keys_or_values) +
+             ChunkOffset<kDim>(i < queries ? 0 : new_key % kWarpKeys, element / 8) +
+             element % 8 * 2;
     };
+
     FillSharedQueries(0);
 #pragma unroll 1
-    for (int first = 0; first < count; first += kBatch * kWarps) {
-      // Every address is ready before the wait, since one warp takes some cycles an instruction.
+    for (int first = 0; first < jobs; first += kBatch * kDecodeWarps) {
+      // Each instruction after the PDL wait adds several cycles to the step, so every address is
+      // computed before it.
       struct {
         int head;
         const Bf16* source;
-        Bf16* target;
-        typename Preparer::SharedTarget addresses;
-        typename Preparer::Head values;
-      } jobs[kBatch];
+        Bf16* in_cache;
+        typename Preparer::SharedAddresses in_shared;
+        typename Preparer::HeadValues values;
+      } batch[kBatch];
 #pragma unroll
       for (int n = 0; n < kBatch; ++n) {
-        const int i = first + n * kWarps + threadIdx.x / 32, head = head_of(min(i, count - 1));
-        jobs[n] = {
-            head, Opaque(preparer.Source(head)),
-            Opaque(i >= heads_ && i < count ? preparer.Target(head) : nullptr),
-            preparer.Addresses(i < placed, [&](int element) { return address_of(i, element); })};
+        const int i = first + n * kDecodeWarps + threadIdx.x / 32, head = head_of(min(i, jobs - 1));
+        batch[n] = {head, Opaque(preparer.Source(head)),
+                    Opaque(i >= queries && i < jobs ? preparer.Target(head) : nullptr),
+                    preparer.Addresses(i < shared_jobs,
+                                       [&](int element) { return shared_address_of(i, element); })};
       }
-      if (stage < kStages<kDim>) AwaitCopiesBut<0>();
+      // The zeros that the copies write into the gap must land before it is filled.
+      if (fills_gap) AwaitCopiesBut<0>();
       __syncthreads();
       PdlWait();
 #pragma unroll
-      for (auto& job : jobs) job.values = preparer.Load(job.source);
+      for (auto& job : batch) job.values = preparer.Load(job.source);
 #pragma unroll
-      for (auto& job : jobs) job.values = preparer.Prepare(job.head, job.values);
+      for (auto& job : batch) job.values = preparer.Prepare(job.head, job.values);
 #pragma unroll
-      for (const auto& job : jobs) {
-        preparer.Store(job.addresses, job.values);
-        preparer.Store(job.target, job.values);
+      for (const auto& job : batch) {
+        preparer.StoreToShared(job.in_shared, job.values);
+        preparer.StoreToGlobal(job.in_cache, job.values);
       }
     }
     __syncthreads();
-  }
-
-  // A quad is four elements of a head, and they are counted over this block's heads.
-  __device__ bool HasQuad(int quad) const {
-    return quad < heads_ * kQuads && slice_ * kSlice + quad % kQuads * 4 < a_.cache.head_dim;
-  }
-  __device__ int SplitMailboxes() const {
-    return SliceCount<kDim>(a_) * a_.query_heads * kHeadMailboxes;
-  }
-  __device__ float4* Mailbox(int split, int quad) const {
-    return launch_.mailboxes +
-           ((split_.first_part + split) * SplitMailboxes() +
-            (slice_ * a_.query_heads + first_head_) * kHeadMailboxes + 2 * quad);
-  }
-
-  __device__ void Output(int quad, const Partial& all) const {
-    const float inverse = 1 / all.total;
-    Bf16* y = a_.y + HeadOffset(quad / kQuads) + slice_ * kSlice + quad % kQuads * 4;
-    StorePair(y, all.out.x * inverse, all.out.y * inverse);
-    StorePair(y + 2, all.out.z * inverse, all.out.w * inverse);
-  }
-
-  // Merges the warps through their rings, from first to last.
-  __device__ void Finish(const Flash<kDim, kSharesQueries<kDim>>& flash, bool one_round) const {
-    __shared__ float2 softmax[kWarps][kHeadsAtOnce];
-    const int lane = LaneIndex(), warp = threadIdx.x / 32;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int head = lane / 4 + 8 * i;
-      const float total = flash.Total(i);
-      if (head >= heads_) continue;
-      if (lane % 4 == 0) softmax[warp][head] = {flash.best[i], total};
-      auto* to = reinterpret_cast<float2*>(Ring(warp) + head * kSlice) + lane % 4;
-#pragma unroll
-      for (int d = 0; d < kSlice / 8; ++d)
-        to[4 * d] = {flash.out[d][2 * i], flash.out[d][2 * i + 1]};
-    }
-    __syncthreads();
-    for (int quad = threadIdx.x; quad < heads_ * kQuads; quad += kThreads) {
-      if (!HasQuad(quad)) continue;
-      Partial parts[kWarps];
-#pragma unroll
-      for (int w = 0; w < kWarps; ++w) {
-        const float2 scores = softmax[w][quad / kQuads];
-        parts[w] = {reinterpret_cast<const float4*>(Ring(w))[quad], scores.x, scores.y};
-      }
-      const Partial all = Partial::Of(parts);
-      if (split_.count == 1) {
-        Output(quad, all);
-      } else {
-        Post(Mailbox(split_.index, quad), all.out);
-        Post(Mailbox(split_.index, quad) + 1, {all.best, all.total, 0, 0});
-      }
-    }
-    // A split may wait for later ones only if they get to run, even with one block a
-    // multiprocessor.
-    const bool together = one_round && split_.count * launch_.sets <= launch_.sm_count;
-    if (split_.count > 1 && (together || split_.index == split_.count - 1)) {
-      MergeSplits(together ? split_.index : 0, together ? split_.count : 1);
-    }
-    __syncthreads();
-  }
-
-  // Of `mergers` blocks, which share the quads. Only the number of splits decides the order.
-  __device__ void MergeSplits(int merger, int mergers) const {
-    constexpr int kBatch = 5;  // Splits whose loads travel together.
-    int shift = 0;
-    while (shift < 5 && kBatch << shift < split_.count) ++shift;
-    const int lanes = 1 << shift, lane = threadIdx.x & (lanes - 1);  // For each quad.
-    const int each = CeilDiv(heads_ * kQuads, mergers);
-    for (int first = 0; first < each; first += kThreads >> shift) {
-      const int within = first + (threadIdx.x >> shift), quad = merger * each + within;
-      const bool has_quad = within < each && HasQuad(quad);
-      Partial all;
-      for (int split = lane; has_quad && split < split_.count; split += kBatch * lanes) {
-        const auto wanted = [&](int i) { return split + i / 2 * lanes < split_.count; };
-        float4* const box = Mailbox(split, quad);
-        float4 mail[2 * kBatch];
-        Collect(mail, wanted,
-                [&](int i) { return box + (i / 2 * lanes * SplitMailboxes() + i % 2); });
-        Partial parts[kBatch + 1] = {all};
-#pragma unroll
-        for (int i = 0; i < 2 * kBatch; i += 2) {
-          parts[i / 2 + 1] = {mail[i], wanted(i) ? mail[i + 1].x : kNoScore, mail[i + 1].y};
-        }
-        all = Partial::Of(parts);
-      }
-#pragma unroll 1
-      for (int step = 1; step < lanes; step *= 2) {
-        const auto take = [&](float value) { return __shfl_xor_sync(kAllLanes, value, step); };
-        const Partial other{{take(all.out.x), take(all.out.y), take(all.out.z), take(all.out.w)},
-                            take(all.best),
-                            take(all.total)};
-        all = Partial::Of({all, other});
-      }
-      if (has_quad && lane == 0) Output(quad, all);
-    }
   }
 
   const DecodeLaunch& launch_;
   const Attention& a_;
   const Split split_;
   const AttentionRow row_;
-  const int kv_head_;
+  const HeadSet<kDim> set_;
   std::byte* const shared_;
-  int first_head_, heads_, slice_;
+  const int warp_first_key_ = WarpIndex() * kWarpKeys;  // Its offset within each page.
 };
 
 template <int kDim>
-__global__ void __launch_bounds__(kThreads, 2)
-    DecodeKernel(const __grid_constant__ DecodeLaunch launch) {
+__global__ void __launch_bounds__(kDecodeThreads, 2)
+    DecodeAttentionKernel(const __grid_constant__ DecodeLaunch launch) {
   extern __shared__ __align__(128) std::byte shared[];
   PdlLaunchDependents();
   if (!launch.attention.history_readable_early) PdlWait();
   const int sets = launch.sets;
   SplitList splits(launch);
   for (int item = blockIdx.x; item < splits.size() * sets; item += gridDim.x) {
-    SplitWork<kDim>(launch, splits.At(item / sets), item % sets, shared)
-        .Run(splits.size() * sets <= gridDim.x);
+    WorkItem<kDim>(launch, splits.At(item / sets), item % sets, shared)
+        .Run(/*one_round=*/splits.size() * sets <= gridDim.x);
   }
-  PdlWait();
+  PdlWait();  // A block without an item must wait too.
+}
+
+template <int kDim>
+cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
+  const GpuLimits& limits = queue.limits;
+  const int gqa_group = a.query_heads / a.cache.kv_heads;
+  const int sets_per_kv_head = CeilDiv(gqa_group, kMaxSetHeads) * SliceCount<kDim>(a);
+  const int sets = sets_per_kv_head * a.cache.kv_heads;
+
+  constexpr int kQueryBytes = kSharedQueries<kDim> ? kMaxSetHeads * kQueryPitch<kDim> * 2 : 0;
+  const int shared_bytes = limits.takes_halves() ? limits.half_shared_bytes()
+                                                 : kDecodeWarps * kRingBytes<kDim> + kQueryBytes;
+  // With more items than SMs, each SM gets two blocks, which hide each other's gaps between items.
+  const int likely_items = a.decode_rows * sets * (limits.deterministic ? kShortSplits : 1);
+  const int blocks_per_sm = limits.takes_halves() && likely_items > limits.sm_count ? 2 : 1;
+  const Grid grid{dim3(blocks_per_sm * limits.sm_count), kDecodeThreads, shared_bytes};
+
+  // Splits of a common length post at most two results for each block, which always fit in the
+  // mailboxes. Deterministic splits grow with the rows, so those may take several launches.
+  const int most_row_bytes = kMaxFixedSplits * a.query_heads * SliceCount<kDim>(a) *
+                             DecodeMerger<kDim>::kHeadMailboxes * sizeof(float4);
+  const int rows_at_once = limits.deterministic ? kMailboxBytes / most_row_bytes : a.decode_rows;
+  if (rows_at_once == 0) return cudaErrorInvalidValue;
+  for (int row = 0; row < a.decode_rows; row += rows_at_once) {
+    const DecodeLaunch launch{.attention = a,
+                              .first_row = row,
+                              .end_row = std::min(row + rows_at_once, a.decode_rows),
+                              .deterministic = limits.deterministic,
+                              .sm_count = limits.sm_count,
+                              .sets_per_kv_head = sets_per_kv_head,
+                              .gqa_group = gqa_group,
+                              .sets = sets,
+                              .wanted_splits = std::max<int>(1, grid.blocks.x / sets),
+                              .mailboxes = queue.mailboxes};
+    if (const cudaError_t error = Launch<DecodeAttentionKernel<kDim>>(queue, grid, launch)) {
+      return error;
+    }
+  }
+  return cudaSuccess;
 }
 
 }  // namespace
 
 cudaError_t LaunchDecodeAttention(const Queue& queue, const Attention& a) {
-  const GpuLimits& limits = queue.limits;
   return WithPaddedDim(a.cache.head_dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
-    const int group = a.query_heads / a.cache.kv_heads;
-    const int head_sets = CeilDiv(group, kHeadsAtOnce) * SliceCount<kDim>(a);
-    const int shared_bytes = limits.takes_halves()
-                                 ? limits.half_shared_bytes()
-                                 : kWarps * kRingBytes<kDim> +
-                                       kSharesQueries<kDim> * kHeadsAtOnce * kQueryPitch<kDim> * 2;
-    const int sets = head_sets * a.cache.kv_heads;
-    // With several items each, two blocks hide the gaps between each other's.
-    const bool doubled =
-        limits.takes_halves() &&
-        a.decode_rows * sets * (limits.deterministic ? kShortSplits : 1) > limits.sm_count;
-    const Grid grid{dim3((doubled ? 2 : 1) * limits.sm_count), kThreads, shared_bytes};
-    // Splits of equal length leave at most two parts for each block. Fixed ones can be
-    // more than the mailboxes hold, and then take several launches.
-    const int row_bytes = kMaxFixedSplits * a.query_heads * SliceCount<kDim>(a) *
-                          SplitWork<kDim>::kHeadMailboxes * sizeof(float4);
-    const int at_once = limits.deterministic ? kMailboxBytes / row_bytes : a.decode_rows;
-    if (at_once == 0) return cudaErrorInvalidValue;
-    for (int row = 0; row < a.decode_rows; row += at_once) {
-      const DecodeLaunch launch{a,
-                                row,
-                                std::min(row + at_once, a.decode_rows),
-                                limits.deterministic,
-                                limits.sm_count,
-                                head_sets,
-                                group,
-                                sets,
-                                std::max<int>(1, grid.blocks.x / sets),
-                                queue.mailboxes};
-      if (const cudaError_t error = Launch<DecodeKernel<kDim>>(queue, grid, launch)) return error;
-    }
-    return cudaSuccess;
+    return LaunchOf<kDim>(queue, a);
   });
 }
 

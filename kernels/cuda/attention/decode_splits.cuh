@@ -1,74 +1,89 @@
-// How decode attention cuts the rows' contexts into the work of its blocks.
+// How decode attention cuts the rows' contexts into splits. Only the device knows the rows' lengths
+// when a CUDA graph replays, so every warp computes the same list from them, and nothing is stored.
+//
+// By default all splits have one length in pages, which is chosen so that the batch has about one
+// work item for each block. A row's splits, and so the order of its sums, then depend on the other
+// rows. In deterministic mode they depend on its own length alone.
 #pragma once
 
-#include "kernels/cuda/attention/flash.cuh"
+#include "kernels/cuda/arch/ptx.cuh"
+#include "kernels/cuda/attention/head_dim.cuh"
 
 namespace nibble::cuda {
 
-// In deterministic mode a row's own length decides its splits: a few short ones, so that a lone row
-// is quick, and then longer ones, so that many rows are.
-constexpr int kShortSplitPages = 5, kShortSplits = 3, kFixedSplitPages = 16, kMaxFixedSplits = 16;
+// In deterministic mode a row gets a split for each kShortSplitPages pages, up to kShortSplits, so
+// that a lone short row is still spread over some SMs. A long row gets one for each
+// kLongSplitPages, up to kMaxFixedSplits, so that a large batch has few splits to merge.
+constexpr int kShortSplitPages = 5, kShortSplits = 3, kLongSplitPages = 16, kMaxFixedSplits = 16;
 
+// The decode kernel's arguments.
 struct DecodeLaunch {
   Attention attention;
-  int first_row, end_row;
+  int first_row, end_row;  // The decode rows that this launch takes.
   bool deterministic;
   int sm_count;
-  int head_sets;    // For each KV head: its query heads, kHeadsAtOnce at a time, for each slice.
-  int group, sets;  // The query heads of a KV head, and the sets of all of them.
-  int wanted_splits;
+  int sets_per_kv_head;  // See HeadSet.
+  int gqa_group;         // The query heads that share a KV head.
+  int sets;              // The head sets of all KV heads, and so the work items of a split.
+  int wanted_splits;     // The number of splits, over all rows, that gives each block one item.
   float4* mailboxes;
 };
 
-// A range of one row's pages.
+// A range of one row's context.
 struct Split {
-  int row, index, count;
-  int first_part;  // Splits of earlier rows that have several.
-  int first_page, end_page;
+  int row;
+  int index, count;  // It is split `index` of the row's `count`.
+  // Where the row's splits start in the mailboxes. A row of one split posts nothing, and takes
+  // none.
+  int first_posted;
+  int first_page, end_page;  // These index the row's page table.
 };
 
-// Cuts the rows into about `wanted_splits` of equal length, unless the mode is deterministic. Every
-// warp works out the same list.
+// The splits of all rows, in order. A whole warp uses it together, with a lane for each of 32 rows.
 class SplitList {
  public:
   __device__ explicit SplitList(const DecodeLaunch& launch)
       : launch_(launch), a_(launch.attention), row_(launch.first_row) {
-    count_ = CountAt(length_);
+    // At one page a split, this counts the pages of all rows.
+    count_ = CountAt(split_pages_);
     if (launch.deterministic) return;
     const int wanted = launch.wanted_splits;
-    length_ = max(1, CeilDiv(count_, wanted));
-    count_ = CountAt(length_);
-    // Rounding up within each row can give a few splits too many, which would double the time.
+    split_pages_ = max(1, CeilDiv(count_, wanted));
+    count_ = CountAt(split_pages_);
+    // Each row rounds its splits up, which can give a few too many. Some blocks would then take a
+    // second item and double the kernel's time, so the splits are lengthened until they fit.
     for (int tries = 0; tries < 4 && count_ > wanted && a_.decode_rows < wanted; ++tries) {
-      length_ += CeilDiv(length_, 6);
-      count_ = CountAt(length_);
+      split_pages_ += CeilDiv(split_pages_, 6);
+      count_ = CountAt(split_pages_);
     }
   }
 
   __device__ int size() const { return count_; }
 
-  // `index` may not fall between calls.
+  // The search resumes where the last one ended, so `index` must not decrease from call to call.
   __device__ Split At(int index) {
     for (;; row_ += 32) {
       const int2 pages = PagesOf(row_ + LaneIndex());
-      const int length = LengthOf(pages, length_);
-      const int count = CeilDiv(pages.y - pages.x, length), parts = count > 1 ? count : 0;
-      const int end = split_ + LanePrefixSum(count), parts_end = part_ + LanePrefixSum(parts);
+      const int length = SplitPagesOf(pages, split_pages_);
+      const int count = CeilDiv(pages.y - pages.x, length), posted = count > 1 ? count : 0;
+      const int end = splits_before_ + LanePrefixSum(count),
+                posted_end = posted_before_ + LanePrefixSum(posted);
       if (const unsigned reached = __ballot_sync(kAllLanes, index < end)) {
         const int lane = __ffs(reached) - 1;
         const auto take = [lane](int value) { return __shfl_sync(kAllLanes, value, lane); };
         const int within = index - take(end - count), first = take(pages.x) + within * take(length);
         return {row_ + lane, within,
-                take(count), take(parts_end - parts),
+                take(count), take(posted_end - posted),
                 first,       min(take(pages.y), first + take(length))};
       }
-      split_ = __shfl_sync(kAllLanes, end, 31);
-      part_ = __shfl_sync(kAllLanes, parts_end, 31);
+      splits_before_ = __shfl_sync(kAllLanes, end, 31);
+      posted_before_ = __shfl_sync(kAllLanes, posted_end, 31);
     }
   }
 
  private:
-  // The entries of the row's page table that it attends to.
+  // The range [x, y) of a row's page table that it attends to. It is empty for a padding row, and
+  // past the last row.
   __device__ int2 PagesOf(int index) const {
     const AttentionRow row = a_.rows[min(index, launch_.end_row - 1)];
     const int first = FirstVisible(a_, row.first_position) / kPageTokens;
@@ -76,28 +91,31 @@ class SplitList {
     return {first, attends ? row.first_position / kPageTokens + 1 : first};
   }
 
-  __device__ int LengthOf(int2 pages, int common) const {
-    if (!launch_.deterministic) return common;
+  // The length of that row's splits. Its last may be shorter.
+  __device__ int SplitPagesOf(int2 pages, int common_pages) const {
+    if (!launch_.deterministic) return common_pages;
     const int count = pages.y - pages.x;
     const int splits = max(min(CeilDiv(count, kShortSplitPages), kShortSplits),
-                           min(count / kFixedSplitPages, kMaxFixedSplits));
+                           min(count / kLongSplitPages, kMaxFixedSplits));
     return max(1, CeilDiv(count, max(splits, 1)));
   }
 
+  // The number of splits of all rows, if the common length is this many pages.
   __device__ int CountAt(int length) const {
     int count = 0;
 #pragma unroll 1
     for (int row = launch_.first_row + LaneIndex(); row < launch_.end_row; row += 32) {
       const int2 pages = PagesOf(row);
-      count += CeilDiv(pages.y - pages.x, LengthOf(pages, length));
+      count += CeilDiv(pages.y - pages.x, SplitPagesOf(pages, length));
     }
     return __reduce_add_sync(kAllLanes, count);
   }
 
   const DecodeLaunch& launch_;
   const Attention& a_;
-  int length_ = 1, count_;
-  int row_, split_ = 0, part_ = 0;
+  int split_pages_ = 1, count_;
+  // At's position: the first of its current 32 rows, and the counts for the rows before them.
+  int row_, splits_before_ = 0, posted_before_ = 0;
 };
 
 }  // namespace nibble::cuda

@@ -1,20 +1,26 @@
-// Attention for rows of several tokens. A block takes 64 queries of one head through the row's
-// keys, in blocks that are aligned to absolute positions.
-#include "kernels/cuda/attention/flash.cuh"
-#include "kernels/cuda/attention/heads.cuh"
+// Prefill attention on mma.sync, in the manner of FlashAttention-2. It serves GPUs without wgmma,
+// and heads wider than 128 on any GPU.
+//
+// A block takes 64 consecutive tokens of one row for one query head, and each of its four warps
+// takes 16 of them through an OnlineSoftmax. The warps share two stages of keys and values: one is
+// copied while the other is used. Stages are aligned to absolute positions, so a token's bits do
+// not depend on how its prompt was cut into chunks.
+#include "kernels/cuda/attention/online_softmax.cuh"
 #include "kernels/cuda/launch/launch.cuh"
 
 namespace nibble::cuda {
 namespace {
 
 constexpr int kThreads = 128, kQueries = 64;
+// The keys of a stage.
 template <int kDim>
 constexpr int kKeys = kDim <= 128 ? 64 : 16;
 template <int kDim>
 constexpr int kStageBytes = kKeyValueBytes<kDim, kKeys<kDim>>;
 
-// The queries of block `index`, as a row of their own. It has no tokens if the rows need fewer
-// blocks. A row's last queries come first, since they take the longest.
+// Returns the `index`th run of up to kQueries tokens of the prefill rows, as a row of its own. The
+// result has no tokens if there are fewer runs. A row's last run comes first, since it sees the
+// most keys. Each lane examines one row at a time.
 __device__ AttentionRow FindQueries(const Attention& a, int index) {
   for (int first = a.decode_rows; first < a.row_count; first += 32) {
     const int row = first + LaneIndex();
@@ -33,7 +39,8 @@ __device__ AttentionRow FindQueries(const Attention& a, int index) {
 }
 
 template <int kDim>
-__global__ void __launch_bounds__(kThreads, 2) PrefillKernel(const __grid_constant__ Attention a) {
+__global__ void __launch_bounds__(kThreads, 2)
+    PrefillAttentionMmaKernel(const __grid_constant__ Attention a) {
   constexpr int kStep = kKeys<kDim>;
   extern __shared__ __align__(128) std::byte shared[];
   PdlReleaseAndWait();
@@ -65,79 +72,50 @@ __global__ void __launch_bounds__(kThreads, 2) PrefillKernel(const __grid_consta
   const auto query_at = [&](int query) {
     return query < row.tokens ? a.q + offset(query) : nullptr;
   };
-  Flash<kDim> flash;
-  flash.LoadQueries(query_at(queries[0]), query_at(queries[1]), a.cache.head_dim);
+  OnlineSoftmax<kDim> softmax;
+  softmax.LoadQueries(query_at(queries[0]), query_at(queries[1]), a.cache.head_dim);
 
-  const int position = row.first_position + warp_first;  // Of the warp's first query.
+  const int position = row.first_position + warp_first;  // That of the warp's first query.
   int next_page = page_of(first_key + kStep);
   for (int key = first_key; key < end; key += kStep) {
     AwaitCopiesBut<0>();
     __syncthreads();
     if (key + kStep < end) copy(key + kStep, next_page);
     next_page = page_of(key + 2 * kStep);
+    // The warp skips a stage that lies after all its queries, and masks one that any of them sees
+    // only in part.
     if (warp_first >= row.tokens || key > position + 15) continue;
     const bool masked = key + kStep - 1 > position || key < FirstVisible(a, position + 15);
     const int upper = row.first_position + queries[0], lower = upper + 8;
-    flash.template Attend<kStep>(stage(key), a.scale, masked,
-                                 {FirstVisible(a, upper) - key, FirstVisible(a, lower) - key},
-                                 {upper + 1 - key, lower + 1 - key});
+    softmax.template Attend<kStep>(stage(key), a.scale, masked,
+                                   {FirstVisible(a, upper) - key, FirstVisible(a, lower) - key},
+                                   {upper + 1 - key, lower + 1 - key});
   }
 
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const float inverse = 1 / flash.Total(i);
+    const float inverse = 1 / softmax.Total(i);
     if (queries[i] >= row.tokens) continue;
     Bf16* y = a.y + offset(queries[i]) + first_element + LaneIndex() % 4 * 2;
 #pragma unroll
     for (int d = 0; d < kSliceDim<kDim> / 8; ++d) {
       if (first_element + 8 * d >= a.cache.head_dim) continue;
-      StorePair(y + 8 * d, flash.out[d][2 * i] * inverse, flash.out[d][2 * i + 1] * inverse);
+      StorePair(y + 8 * d, softmax.out[d][2 * i] * inverse, softmax.out[d][2 * i + 1] * inverse);
     }
-  }
-}
-
-// A warp takes kPreparedAtOnce heads of one token.
-constexpr int kPreparedAtOnce = 10;
-template <int kDim>
-__global__ void PreparationKernel(const __grid_constant__ Attention a, int heads) {
-  PdlLaunchDependents();
-  const int runs = CeilDiv(heads, kPreparedAtOnce),
-            warp = blockIdx.x * (kThreads / 32) + WarpIndex();
-  if (warp / runs >= a.tokens) return PdlWait();
-  const int first = warp % runs * kPreparedAtOnce;
-  const HeadPreparer<kDim> preparer(a, warp / runs);
-  PdlWait();
-  typename HeadPreparer<kDim>::Head values[kPreparedAtOnce];
-#pragma unroll
-  for (int i = 0; i < kPreparedAtOnce; ++i)
-    values[i] = preparer.Load(preparer.Source(min(first + i, heads - 1)));
-#pragma unroll
-  for (int i = 0; i < kPreparedAtOnce; ++i) values[i] = preparer.Prepare(first + i, values[i]);
-#pragma unroll
-  for (int i = 0; i < kPreparedAtOnce; ++i) {
-    if (first + i < heads) preparer.Store(preparer.Target(first + i), values[i]);
   }
 }
 
 }  // namespace
 
-cudaError_t LaunchPrefillAttention(const Queue& queue, const Attention& a) {
+cudaError_t LaunchPrefillAttentionSm80(const Queue& queue, const Attention& a) {
+  // Only the device knows the rows' lengths. Each row leaves at most one block partly empty.
   const int most_blocks = (a.tokens - a.decode_rows) / kQueries + a.row_count - a.decode_rows;
   return WithPaddedDim(a.cache.head_dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
-    return Launch<PrefillKernel<kDim>>(
+    return Launch<PrefillAttentionMmaKernel<kDim>>(
         queue,
         {dim3(most_blocks * a.query_heads, SliceCount<kDim>(a)), kThreads, 2 * kStageBytes<kDim>},
         a);
   });
-}
-
-cudaError_t LaunchHeadPreparation(const Queue& queue, const Attention& a) {
-  const int heads = a.query_heads + 2 * a.cache.kv_heads;
-  const Grid grid{dim3(CeilDiv(CeilDiv(heads, kPreparedAtOnce) * a.tokens, kThreads / 32)),
-                  kThreads};
-  return a.cache.head_dim <= 128
-             ? Launch<PreparationKernel<128>>(queue, grid, a, heads)
-             : Launch<PreparationKernel<kMaxPreparedDim>>(queue, grid, a, heads);
 }
 
 }  // namespace nibble::cuda

@@ -1,20 +1,35 @@
-// The recurrence token by token, in fp32. A block holds a head's matrix in its registers, so it
-// reads and writes it once, and it loads it while the projection before it still runs.
+// Gated DeltaNet token by token, in fp32. A block takes one value head of one row, with 2 * kDim
+// threads, and holds the head's matrix S in its registers. So it reads and writes S once, however
+// many tokens the row has, and it loads S before the PDL wait, while the projections still run.
+//
+// A token takes three phases, with a block barrier between them:
+//
+// 1. The first kDim threads convolve a channel of q and of v. The others convolve a channel of k,
+// and
+//    activate a channel of the gate. The results go to shared memory.
+// 2. All threads apply the delta rule to their part of S, and compute S q.
+// 3. The last kDim threads normalize S q, multiply it by the gate, and write the output.
 #include "kernels/cuda/deltanet/head.cuh"
 #include "kernels/cuda/launch/launch.cuh"
 
 namespace nibble::cuda {
 namespace {
 
-// A thread's part of the matrix: kQuads runs of four keys, for each of kValues values.
+// A thread's part of S, which is [value][key]. kLanes neighbouring lanes share each row of S,
+// taking its quads of four keys in turn, so a product with a vector ends in a few shuffles. For
+// kDim = 128:
+//
+//   keys:          0-3     4-7     ...   28-31    32-35   ...
+//   value 0:     thread 0  thread 1      thread 7 thread 0        values 32, 64 and 96 likewise
+//   value 1:     thread 8  thread 9      ...
 template <int kDim>
-class MatrixShare {
+class ThreadMatrix {
  public:
-  static constexpr int kThreads = 2 * kDim, kLanes = kDim < 32 ? 4 : 8;  // The latter, of a value.
+  static constexpr int kThreads = 2 * kDim, kLanes = kDim < 32 ? 4 : 8;
   static constexpr int kValues = kLanes / 2, kQuads = kDim / 4 / kLanes;
 
-  // Zeros from null.
-  __device__ explicit MatrixShare(const float* matrix) {
+  // A null pointer gives a matrix of zeros.
+  __device__ explicit ThreadMatrix(const float* matrix) {
     ForEachQuad([&](float4& quad, int at) {
       quad = matrix != nullptr ? __ldcs(reinterpret_cast<const float4*>(matrix) + at) : float4{};
     });
@@ -25,18 +40,20 @@ class MatrixShare {
         [&](float4& quad, int at) { __stcs(reinterpret_cast<float4*>(matrix) + at, quad); });
   }
 
-  // Takes a token's q, k and v, of which the first two are not yet of unit length.
-  __device__ void Take(const float (*parts)[kDim], float decay, float beta, float* read) {
+  // Applies the delta rule for one token, and writes S q to `read`. `parts` holds its q, k and v.
+  // The first two have not been normalized, so their scales are folded into the scalars here.
+  __device__ void Update(const float (*parts)[kDim], float decay, float beta, float* read) {
     const auto* queries = reinterpret_cast<const float4*>(parts[0]) + threadIdx.x % kLanes;
     const auto* keys = reinterpret_cast<const float4*>(parts[1]) + threadIdx.x % kLanes;
     float squares, sums[kValues];
     Multiply(keys, squares, sums);
     const float key_scale = rsqrtf(squares + kUnitLengthEps);
+    // `sums` turns from S k into the factor of k in each row's update.
 #pragma unroll
     for (int n = 0; n < kValues; ++n) {
       sums[n] = beta * fmaf(-decay * key_scale, sums[n], parts[2][value(n)]) * key_scale;
     }
-    __syncwarp();  // So that the keys are loaded again, and not kept.
+    __syncwarp();  // This makes the compiler load the keys again, and not hold them in registers.
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       const float4 key = keys[i * kLanes];
@@ -70,7 +87,7 @@ class MatrixShare {
     }
   }
 
-  // The products of a vector with itself, and with this thread's rows.
+  // Computes the dot products of a vector with itself, and with each of this thread's rows.
   __device__ void Multiply(const float4* vector, float& squares, float (&sums)[kValues]) const {
     squares = 0;
     for (float& sum : sums) sum = 0;
@@ -88,31 +105,33 @@ class MatrixShare {
   float4 quads_[kValues][kQuads];
 };
 
-// What a block keeps beside the matrix. Its four parts are q, k, v and the gate.
+// A block's shared memory. Its four parts are q, k, v and the gate.
 template <int kDim>
-struct HeadNotes {
-  float4 weights[4][kDim];  // The gate's are the norm's, the decay's bias and its logarithm.
+struct HeadMemory {
+  // The convolution's weights. The gate has none, so its entries hold the norm's weight, decay_bias
+  // and decay_log.
+  float4 weights[4][kDim];
   alignas(16) float parts[4][kDim];
-  float read[kDim];
+  float read[kDim];  // S q
   float decay, beta;
-  Bf16 tail[3 * kHistory + 1][kDim];
-  float* matrices[2];  // Of `to` and of the snapshot.
+  Bf16 tail[3 * kHistory + 1][kDim];  // Its layout is that of a state's tail.
+  // Where the row's `to` state and its snapshot go, or null.
+  float* matrices[2];
   Bf16* tails[2];
 };
 
-// Where kernels overlap, a block with more would not fit beside one of the products around it.
+// Under PDL a block shares its SM with a matrix product, and with more registers it would not fit.
 #if __CUDA_ARCH__ >= 900
 constexpr int kRegisters = 112;
 #else
 constexpr int kRegisters = 128;
 #endif
 
-// A thread has a channel of q and of v, or of k and of the gate.
 template <int kDim>
 __global__ void __maxnreg__(kRegisters)
     RecurrenceDecodeKernel(const __grid_constant__ Recurrence launch) {
   extern __shared__ __align__(16) std::byte shared[];
-  auto& notes = *reinterpret_cast<HeadNotes<kDim>*>(shared);
+  auto& memory = *reinterpret_cast<HeadMemory<kDim>*>(shared);
   const RecurrenceParams& p = launch.params;
   const RecurrenceBuffers& b = launch.buffers;
   PdlLaunchDependents();
@@ -124,9 +143,11 @@ __global__ void __maxnreg__(kRegisters)
   if (row.tokens == 0) return PdlWait();
   if (row.repeats != 0) return head.Repeat(row);
 
+  // This thread works on one channel of the parts first_part and first_part + 2.
   const int first_part = threadIdx.x / kDim, channel = threadIdx.x % kDim;
   const bool gates = first_part == 1;
-  // Calls body(line) for each line of the tail that this thread has an element of.
+  // Calls body(line) for each line of the tail that belongs to this thread's parts. The gate's one
+  // line is the last output.
   const auto for_each_line = [&](auto body) {
 #pragma unroll
     for (int i = 0; i < 2 * kHistory; ++i) {
@@ -137,26 +158,26 @@ __global__ void __maxnreg__(kRegisters)
   const Bf16* const old_tail = head.Tail(row.from);
   if (threadIdx.x < 2) {
     const int state = threadIdx.x == 0 ? row.to : row.snapshot;
-    notes.matrices[threadIdx.x] = head.Matrix(state);
-    notes.tails[threadIdx.x] = head.Tail(state);
+    memory.matrices[threadIdx.x] = head.Matrix(state);
+    memory.tails[threadIdx.x] = head.Tail(state);
   }
-  MatrixShare<kDim> matrix(old_matrix);
-  notes.weights[first_part][channel] = head.Weights(first_part, channel);
-  notes.weights[first_part + 2][channel] =
+  ThreadMatrix<kDim> matrix(old_matrix);
+  memory.weights[first_part][channel] = head.Weights(first_part, channel);
+  memory.weights[first_part + 2][channel] =
       gates ? float4{b.norm_weight.data()[channel], b.decay_bias.data()[head.head],
                      b.decay_log.data()[head.head], 0}
             : head.Weights(2, channel);
   for_each_line([&](int line) {
-    notes.tail[line][channel] = old_tail != nullptr ? old_tail[line * kDim + channel] : Bf16{};
+    memory.tail[line][channel] = old_tail != nullptr ? old_tail[line * kDim + channel] : Bf16{};
   });
   const int channels[] = {static_cast<int>(Opaque(head.FirstChannel(first_part) + channel)),
                           static_cast<int>(Opaque(head.FirstChannel(2) + channel))};
   const auto convolve = [&](int part, Bf16 x) {
-    Bf16(*history)[kDim] = &notes.tail[part * kHistory];
+    Bf16(*history)[kDim] = &memory.tail[part * kHistory];
     const Bf16 first = history[0][channel], second = history[1][channel],
                third = history[2][channel];
-    notes.parts[part][channel] = Convolve(notes.weights[part][channel], ToFloat(first),
-                                          ToFloat(second), ToFloat(third), ToFloat(x));
+    memory.parts[part][channel] = Convolve(memory.weights[part][channel], ToFloat(first),
+                                           ToFloat(second), ToFloat(third), ToFloat(x));
     history[0][channel] = second;
     history[1][channel] = third;
     history[2][channel] = x;
@@ -168,37 +189,37 @@ __global__ void __maxnreg__(kRegisters)
     const int token = row.first_token + taken - 1;
     const Bf16 first = head.Inputs(token)[channels[0]],
                second = *(gates ? head.Gate(token) + channel : head.Inputs(token) + channels[1]);
-    const Bf16 decay = head.Decay(token), beta = head.Strength(token);
+    const Bf16 decay = head.Decay(token), beta = head.Beta(token);
     convolve(first_part, first);
     if (gates) {
-      const float4 weights = notes.weights[3][channel];
-      notes.parts[3][channel] = LeanSilu(ToFloat(second)) * weights.x;
+      const float4 weights = memory.weights[3][channel];
+      memory.parts[3][channel] = LeanSilu(ToFloat(second)) * weights.x;
       if (channel == 0) {
-        notes.decay = expf(LogDecay(ToFloat(decay), weights.y, weights.z));
-        notes.beta = Sigmoid(ToFloat(beta));
+        memory.decay = expf(LogDecay(ToFloat(decay), weights.y, weights.z));
+        memory.beta = Sigmoid(ToFloat(beta));
       }
     } else {
       convolve(2, second);
     }
     __syncthreads();
-    matrix.Take(notes.parts, notes.decay, notes.beta, notes.read);
+    matrix.Update(memory.parts, memory.decay, memory.beta, memory.read);
     __syncthreads();
 
     float squares = 0;
 #pragma unroll
     for (int i = LaneIndex(); i < kDim; i += 32)
-      squares = fmaf(notes.read[i], notes.read[i], squares);
+      squares = fmaf(memory.read[i], memory.read[i], squares);
     const float scale = InverseRms(LaneSum(squares), kDim, p.eps);
     if (gates) {
-      head.Output(token)[channel] = notes.tail[3 * kHistory][channel] =
-          ToBf16(notes.read[channel] * scale * notes.parts[3][channel]);
+      head.Output(token)[channel] = memory.tail[3 * kHistory][channel] =
+          ToBf16(memory.read[channel] * scale * memory.parts[3][channel]);
     }
 #pragma unroll 1
     for (int target = 0; target < 2; ++target) {
-      Bf16* const tail = notes.tails[target];
+      Bf16* const tail = memory.tails[target];
       if (tail == nullptr || taken != (target == 0 ? row.tokens : row.snapshot_tokens)) continue;
-      matrix.Store(notes.matrices[target]);
-      for_each_line([&](int line) { tail[line * kDim + channel] = notes.tail[line][channel]; });
+      matrix.Store(memory.matrices[target]);
+      for_each_line([&](int line) { tail[line * kDim + channel] = memory.tail[line][channel]; });
     }
   }
 }
@@ -209,8 +230,8 @@ cudaError_t LaunchRecurrenceDecode(const Queue& queue, const Recurrence& recurre
   const GpuLimits& limits = queue.limits;
   const RecurrenceParams& p = recurrence.params;
   return WithRecurrentDim(p.heads.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
-    Grid grid{dim3(p.decode_rows * p.heads.value_heads), 2 * kDim, sizeof(HeadNotes<kDim>)};
-    if (limits.takes_halves()) {
+    Grid grid{dim3(p.decode_rows * p.heads.value_heads), 2 * kDim, sizeof(HeadMemory<kDim>)};
+    if (limits.takes_halves()) {  // See SmSharing.
       grid.blocks.x = std::max<unsigned>(grid.blocks.x, limits.sm_count);
       grid.shared_bytes = limits.half_shared_bytes();
     }

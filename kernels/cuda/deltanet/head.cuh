@@ -1,4 +1,4 @@
-// What the two forms of the recurrence share.
+// What the decode and the prefill kernel of Gated DeltaNet share.
 #pragma once
 
 #include <type_traits>
@@ -8,8 +8,10 @@
 
 namespace nibble::cuda {
 
+// The earlier inputs that the convolution needs, and that a state therefore keeps.
 inline constexpr int kHistory = kConvolutionWidth - 1;
 
+// Calls `body` with the head size as a std::integral_constant.
 template <class Body>
 cudaError_t WithRecurrentDim(int dim, Body body) {
   if (dim == 16) return body(std::integral_constant<int, 16>());
@@ -18,19 +20,21 @@ cudaError_t WithRecurrentDim(int dim, Body body) {
   return body(std::integral_constant<int, 128>());
 }
 
-// Silu without its care for subnormals, which doubles the instructions.
+// SiLU with subnormals flushed to zero, which takes half of Silu's instructions.
 __device__ __forceinline__ float LeanSilu(float x) {
   float inverse;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + Exp2(x * -kLog2E)));
   return x * inverse;
 }
 
-// `weights` are those of the oldest input to the newest.
+// One channel of the causal convolution, with its SiLU. Inputs and weights run from oldest to
+// newest.
 __device__ __forceinline__ float Convolve(float4 weights, float a, float b, float c, float d) {
   return LeanSilu(fmaf(weights.w, d, fmaf(weights.z, c, fmaf(weights.y, b, weights.x * a))));
 }
 
-// Where one value head finds its inputs, weights, states and output.
+// Where one value head finds its inputs, weights, states and output. A `part` is 0 for its query, 1
+// for its key and 2 for its value.
 template <int kDim>
 struct RecurrentHead {
   const Recurrence& launch;
@@ -49,7 +53,7 @@ struct RecurrentHead {
   __device__ Bf16 Decay(size_t token) const {
     return b().decay.data()[token * p().decay_pitch + head];
   }
-  __device__ Bf16 Strength(size_t token) const {
+  __device__ Bf16 Beta(size_t token) const {
     return b().beta.data()[token * p().beta_pitch + head];
   }
   __device__ Bf16* Output(size_t token) const {
@@ -59,7 +63,7 @@ struct RecurrentHead {
     return reinterpret_cast<const float4*>(b().convolution.data())[FirstChannel(part) + channel];
   }
 
-  // Null for kNoState.
+  // `state` is one of a RecurrentRow's three. For kNoState these return null.
   __device__ float* Matrix(int state) const {
     if (state == RecurrentRow::kNoState) return nullptr;
     return reinterpret_cast<float*>(b().pool.data() +
@@ -70,9 +74,10 @@ struct RecurrentHead {
     return reinterpret_cast<Bf16*>(b().pool.data() +
                                    p().TailOffset(b().pages.data() + state, head));
   }
-  static constexpr int kLastOutput = 3 * kHistory * kDim;  // Within a tail.
+  static constexpr int kLastOutput = 3 * kHistory * kDim;  // Its offset within a tail.
 
-  // For a row that repeats its token. This waits for the kernel before.
+  // All that a row with `repeats` does: it waits for the previous kernel, and copies the saved
+  // output.
   __device__ void Repeat(const RecurrentRow& row) const {
     PdlWait();
     if (threadIdx.x >= kDim) return;

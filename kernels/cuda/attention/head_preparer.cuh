@@ -1,3 +1,13 @@
+// One warp's HeadPreparation: the RMSNorm and RoPE of a whole head, in registers.
+//
+// RoPE turns element i together with its partner i + pair_distance. The head's elements are
+// numbered as head_dim / 2 such pairs, including those that do not turn. In run n, lane l has the
+// pairs 64n + 2l and 64n + 2l + 1, as two words of two bf16 values. So the rotation needs no
+// shuffle:
+//
+//   head:          | e0 e1 | e2 e3 | ...  | eD eD+1 | eD+2 eD+3 | ...      with D = pair_distance
+//   words[0][0]:    lane 0  lane 1
+//   words[1][0]:                           lane 0    lane 1
 #pragma once
 
 #include "kernels/cuda/arch/formulas.cuh"
@@ -5,23 +15,24 @@
 
 namespace nibble::cuda {
 
-// One warp's HeadPreparation of a token's heads, which are counted over queries, keys and values. A
-// lane has two neighbours of each 64 of RoPE's pairs, which go on past the last that turns.
+// Prepares one token's heads. A `head` counts the query heads, then the key heads, then the value
+// heads.
 template <int kDim>
 class HeadPreparer {
   static constexpr int kRuns = kDim <= 128 ? 1 : kMaxPreparedDim / 128;
-  static constexpr uint32_t kNowhere = ~0u;  // In place of an address in shared memory.
+  static constexpr uint32_t kNowhere = ~0u;  // A shared address at which nothing is stored.
 
  public:
-  struct Head {
-    uint32_t halves[2][kRuns];
+  // This lane's share of a head.
+  struct HeadValues {
+    uint32_t words[2][kRuns];
   };
-  // Where each pair of a Head goes in shared memory.
-  struct SharedTarget {
-    uint32_t halves[2][kRuns];
+  // Where each word of a HeadValues goes in shared memory.
+  struct SharedAddresses {
+    uint32_t of_word[2][kRuns];
   };
 
-  // Reads nothing that a kernel writes.
+  // This loads the norms' weights and computes the angles. It may run before the PDL wait.
   __device__ HeadPreparer(const Attention& a, int token) : a_(a), token_(token) {
     const HeadPreparation& p = a.preparation;
     place_ = p.places[token];
@@ -40,13 +51,15 @@ class HeadPreparer {
     }
   }
 
+  // Where the projection left a head.
   __device__ const Bf16* Source(int head) const {
     const int gates = a_.preparation.gated ? a_.query_heads : 0;
     const size_t heads = a_.query_heads + gates + 2 * a_.cache.kv_heads;
     return a_.preparation.qkv + (token_ * heads + head + min(head, gates)) * a_.cache.head_dim;
   }
 
-  // In q or in the cache. It is null for the keys and values of a token without a place.
+  // Where a head goes, in q or in the cache. It is null for a key or value that is not to be
+  // stored.
   __device__ Bf16* Target(int head) const {
     if (head >= a_.query_heads) {
       return place_ < 0 ? nullptr : a_.cache.At(place_, head - a_.query_heads);
@@ -54,30 +67,30 @@ class HeadPreparer {
     return a_.q + (static_cast<size_t>(token_) * a_.query_heads + head) * a_.cache.head_dim;
   }
 
-  __device__ Head Load(const Bf16* source) const {
-    Head loaded;
-    ForEachPair([&](int h, int n) {
+  __device__ HeadValues Load(const Bf16* source) const {
+    HeadValues loaded;
+    ForEachWord([&](int h, int n) {
       const uint32_t word = LoadPair(source + element(n, h));
-      loaded.halves[h][n] = has(n) ? word : 0;
+      loaded.words[h][n] = has(n) ? word : 0;
     });
     return loaded;
   }
 
-  // The norm and RoPE, unless it is a value head.
-  __device__ Head Prepare(int head, Head values) const {
-    const bool is_value =
-        head >= a_.query_heads + a_.cache.kv_heads;  // No branch, so that heads overlap.
+  // Applies the norm and RoPE, but returns a value head unchanged. It selects the result in place
+  // of branching, so that the compiler can interleave the work on several heads.
+  __device__ HeadValues Prepare(int head, HeadValues values) const {
+    const bool is_value = head >= a_.query_heads + a_.cache.kv_heads;
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kRuns; ++i) {
-      const float2 pair = Unpack(values.halves[i % 2][i / 2]);
+      const float2 pair = Unpack(values.words[i % 2][i / 2]);
       squares = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, squares));
     }
     const HeadPreparation& p = a_.preparation;
     const float scale = InverseRms(LaneSum(squares), a_.cache.head_dim, p.eps);
 #pragma unroll
     for (int n = 0; n < kRuns; ++n) {
-      const float2 firsts = Unpack(values.halves[0][n]), seconds = Unpack(values.halves[1][n]);
+      const float2 firsts = Unpack(values.words[0][n]), seconds = Unpack(values.words[1][n]);
       float2 pairs[] = {{firsts.x, seconds.x}, {firsts.y, seconds.y}};
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
@@ -85,44 +98,46 @@ class HeadPreparer {
         pairs[j] = {pairs[j].x * scale * weights.x, pairs[j].y * scale * weights.y};
         Rotate(pairs[j].x, pairs[j].y, angles_[n][j], turns(n) ? p.rope_magnitude : 1);
       }
-      values.halves[0][n] = is_value ? values.halves[0][n] : Pack(pairs[0].x, pairs[1].x);
-      values.halves[1][n] = is_value ? values.halves[1][n] : Pack(pairs[0].y, pairs[1].y);
+      values.words[0][n] = is_value ? values.words[0][n] : Pack(pairs[0].x, pairs[1].x);
+      values.words[1][n] = is_value ? values.words[1][n] : Pack(pairs[0].y, pairs[1].y);
     }
     return values;
   }
 
-  __device__ void Store(Bf16* target, const Head& values) const {
-    ForEachPair([&](int h, int n) {
+  __device__ void StoreToGlobal(Bf16* target, const HeadValues& values) const {
+    ForEachWord([&](int h, int n) {
       if (target != nullptr && has(n))
-        *reinterpret_cast<uint32_t*>(target + element(n, h)) = values.halves[h][n];
+        *reinterpret_cast<uint32_t*>(target + element(n, h)) = values.words[h][n];
     });
   }
 
-  // From address_of(element). Nothing is stored at a target that is not wanted.
+  // Computes address_of(element) for each word. Unless `wanted`, StoreToShared will store nothing.
   template <class AddressOf>
-  __device__ SharedTarget Addresses(bool wanted, AddressOf address_of) const {
-    SharedTarget addresses;
-    ForEachPair([&](int h, int n) {
+  __device__ SharedAddresses Addresses(bool wanted, AddressOf address_of) const {
+    SharedAddresses addresses;
+    ForEachWord([&](int h, int n) {
       const uint32_t address = address_of(element(n, h));
-      addresses.halves[h][n] = Opaque(wanted && has(n) ? address : kNowhere);
+      addresses.of_word[h][n] = Opaque(wanted && has(n) ? address : kNowhere);
     });
     return addresses;
   }
 
-  __device__ static void Store(const SharedTarget& addresses, const Head& values) {
-    ForEachPair([&](int h, int n) {
-      if (addresses.halves[h][n] != kNowhere)
-        StoreShared(addresses.halves[h][n], values.halves[h][n]);
+  __device__ static void StoreToShared(const SharedAddresses& addresses, const HeadValues& values) {
+    ForEachWord([&](int h, int n) {
+      if (addresses.of_word[h][n] != kNowhere)
+        StoreShared(addresses.of_word[h][n], values.words[h][n]);
     });
   }
 
  private:
+  // Calls body(partner, run) for each word.
   template <class Body>
-  __device__ static void ForEachPair(Body body) {
+  __device__ static void ForEachWord(Body body) {
 #pragma unroll
     for (int i = 0; i < 2 * kRuns; ++i) body(i % 2, i / 2);
   }
 
+  // This lane's first pair in a run; whether the head has that pair; and whether it turns.
   __device__ static int pair(int run) { return 64 * run + 2 * LaneIndex(); }
   __device__ bool has(int run) const { return 2 * pair(run) < a_.cache.head_dim; }
   __device__ bool turns(int run) const { return pair(run) < a_.preparation.turning_pairs; }
@@ -132,7 +147,8 @@ class HeadPreparer {
 
   const Attention& a_;
   const int token_;
-  int place_, firsts_[kRuns];
+  int place_;
+  int firsts_[kRuns];  // The element at which words[0][run] starts.
   float2 query_weights_[kRuns][2], key_weights_[kRuns][2], angles_[kRuns][2];
 };
 

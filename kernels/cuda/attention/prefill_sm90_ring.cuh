@@ -1,62 +1,74 @@
-// The tiles of attention on wgmma, their ring in shared memory, and the warpgroup that fills it.
+// The ring of stages of the wgmma attention kernel, and the producer warpgroup that fills it.
+//
+// A stage holds 128 lines: queries, keys or values. It is cut into parts of 64 elements a line,
+// which is what wgmma's 128-byte swizzle spans:
+//
+//   stage:  | part 0: elements 0-63 of lines 0-127 | part 1: elements 64-127, if kDim is 128 |
+//
+// Chunk c of line l, of 16 bytes, is stored at chunk c ^ (l % 8) of that line. The producer copies
+// with cp.async and not with TMA, since it gathers pages and must zero the keys that no query sees.
 #pragma once
 
 #include "kernels/cuda/arch/sm90.cuh"
-#include "kernels/cuda/attention/flash.cuh"
+#include "kernels/cuda/attention/head_dim.cuh"
 
 namespace nibble::cuda {
 
-// Of queries in a tile, and of keys in a step. Steps are aligned to absolute positions.
-constexpr int kLines = 128, kSlots = 7;
-constexpr int kPartBytes = kLines * 128;  // Of 64 elements of each line.
+// kLines is both the queries of a tile and the keys of a step. Steps are aligned to absolute
+// positions, so a token's bits do not depend on how its prompt was cut into chunks.
+constexpr int kLines = 128, kStages = 7;
+constexpr int kPartBytes = kLines * 128;
 template <int kDim>
-constexpr int kSlotBytes = kDim / 64 * kPartBytes;
+constexpr int kStageBytes = kDim / 64 * kPartBytes;
 
-// A row's queries of one KV head are counted by token and then by head.
+// kLines queries of one row that share a KV head (GQA), and so one read of its keys and values. A
+// row's queries of a KV head are numbered as token * group size + head within the group.
 struct alignas(16) QueryTile {
-  AttentionRow row;  // Without tokens, it says that the block's work is done.
+  AttentionRow row;  // A row of no tokens tells the consumers to stop.
   int first_query, kv_head;
-  int begin, end;  // The positions that some query sees.
+  int begin, end;  // The range of positions that any of its queries sees.
 };
 
-struct SlotNotes {
-  QueryTile tiles[kSlots];
-  uint64_t full[kSlots], empty[kSlots];
-  int next_items[2];
+// This follows the stages in shared memory.
+struct RingControl {
+  QueryTile tiles[kStages];                // An entry is valid while its stage holds queries.
+  uint64_t full[kStages], empty[kStages];  // mbarriers
+  int next_items[2];  // One producer thread tells the others, through each entry in turn.
 };
 
-// A position in the ring of slots. A tile takes one for its queries, and then those of the keys and
-// values in the order K0, K1, V0, K2, V1 and so on.
+// One thread's position in the ring. A tile takes a stage for its queries, and then stages for its
+// keys and values in the order in which the consumers need them: K0, K1, V0, K2, V1 and so on.
 template <int kDim>
-class SlotRing {
+class StageRing {
  public:
-  __device__ explicit SlotRing(std::byte* shared) : shared_(shared) {}
+  __device__ explicit StageRing(std::byte* shared) : shared_(shared) {}
 
-  __device__ SlotNotes& notes() const {
-    return reinterpret_cast<SlotNotes&>(shared_[kSlots * kSlotBytes<kDim>]);
+  __device__ RingControl& control() const {
+    return reinterpret_cast<RingControl&>(shared_[kStages * kStageBytes<kDim>]);
   }
-  __device__ QueryTile& tile() const { return notes().tiles[slot_]; }
-  __device__ uint32_t lines() const { return SharedAddress(shared_) + slot_ * kSlotBytes<kDim>; }
-  __device__ Mbarrier full() const { return {SharedAddress(&notes().full[slot_])}; }
-  __device__ Mbarrier empty() const { return {SharedAddress(&notes().empty[slot_])}; }
+  __device__ QueryTile& tile() const { return control().tiles[stage_]; }
+  __device__ uint32_t lines() const { return SharedAddress(shared_) + stage_ * kStageBytes<kDim>; }
+  __device__ Mbarrier full() const { return {SharedAddress(&control().full[stage_])}; }
+  __device__ Mbarrier empty() const { return {SharedAddress(&control().empty[stage_])}; }
   __device__ void AwaitFull() const { full().Wait(parity_); }
   __device__ void AwaitEmpty() const { empty().Wait(parity_ ^ 1); }
   __device__ void Advance() {
-    const bool wraps = ++slot_ == kSlots;
-    slot_ = wraps ? 0 : slot_;
+    const bool wraps = ++stage_ == kStages;
+    stage_ = wraps ? 0 : stage_;
     parity_ ^= wraps;
   }
 
  private:
   std::byte* const shared_;
-  int slot_ = 0, parity_ = 0;
+  int stage_ = 0, parity_ = 0;
 };
 
-NIBBLE_HD int GroupOf(const Attention& a) { return a.query_heads / a.cache.kv_heads; }
+// The query heads that share a KV head.
+NIBBLE_HD int GqaGroupSize(const Attention& a) { return a.query_heads / a.cache.kv_heads; }
 
 // Where a tile's query is in q and in y, or -1 if the row ends before it.
 __device__ inline int64_t QueryOffset(const Attention& a, const QueryTile& tile, int line) {
-  const unsigned group = GroupOf(a), query = tile.first_query + line, token = query / group;
+  const unsigned group = GqaGroupSize(a), query = tile.first_query + line, token = query / group;
   if (token >= tile.row.tokens) return -1;
   const int head = tile.kv_head * group + query % group;
   return (static_cast<int64_t>(tile.row.first_token + token) * a.query_heads + head) *
@@ -64,33 +76,34 @@ __device__ inline int64_t QueryOffset(const Attention& a, const QueryTile& tile,
 }
 
 template <int kDim>
-class TileLoader {
+class TileProducer {
  public:
-  __device__ TileLoader(const Attention& a, std::byte* shared) : a_(a), ring_(shared) {}
+  __device__ TileProducer(const Attention& a, std::byte* shared) : a_(a), ring_(shared) {}
 
-  // Tiles differ in length, so a block takes its next item from a counter.
+  // An item is the index of a tile. Tiles differ in cost, so after its first a block takes each
+  // next item from a counter in global memory.
   __device__ void Run(unsigned* counter) {
     for (int item = blockIdx.x, turn = 0;; turn ^= 1) {
       ring_.AwaitEmpty();
-      QueryTile& note = ring_.tile();
-      const int items = Find(item, note);
+      QueryTile& tile = ring_.tile();
+      const int items = Find(item, tile);
       if (item == blockIdx.x) PdlWait();
-      SyncThreadsAt<kLoaderBarrier>(kWarpgroupThreads);
+      SyncThreadsAt<kProducerBarrier>(kWarpgroupThreads);
       if (thread() == 0) ring_.full().Arrive();
       if (item >= items) break;
-      // Every item is followed by one turn of the counter, so the last leaves it at zero.
+      // The counter is incremented once for each item, so the last increment wraps it to zero.
       if (thread() == 32)
-        ring_.notes().next_items[turn] = gridDim.x + atomicInc(counter, items - 1);
-      Load(note);
-      SyncThreadsAt<kLoaderBarrier>(kWarpgroupThreads);
-      item = ring_.notes().next_items[turn];
+        ring_.control().next_items[turn] = gridDim.x + atomicInc(counter, items - 1);
+      Load(tile);
+      SyncThreadsAt<kProducerBarrier>(kWarpgroupThreads);
+      item = ring_.control().next_items[turn];
     }
     ring_.full().ArriveAfterCopies();
     AwaitAllCopies();
   }
 
  private:
-  static constexpr int kLoaderBarrier = 3;
+  static constexpr int kProducerBarrier = 3;
   // A thread copies one chunk of every kStride'th line.
   static constexpr int kChunks = kDim / 8, kStride = kWarpgroupThreads / kChunks;
 
@@ -98,9 +111,10 @@ class TileLoader {
   __device__ static int first_line() { return thread() / kChunks; }
   __device__ static int element() { return thread() % kChunks * 8; }
 
-  // Returns the number of items. A row's last queries come first, since they take the longest.
+  // Describes item `item` in `tile`, and returns the number of items. A row's last queries come
+  // first, since they see the most keys.
   __device__ int Find(int item, QueryTile& tile) const {
-    const int group = GroupOf(a_), index = item / a_.cache.kv_heads;
+    const int group = GqaGroupSize(a_), index = item / a_.cache.kv_heads;
     int tiles = 0;
 #pragma unroll 1
     for (int first = a_.decode_rows + LaneIndex(); first - LaneIndex() < a_.row_count;
@@ -119,20 +133,21 @@ class TileLoader {
     return tiles * a_.cache.kv_heads;
   }
 
+  // The shared address of this thread's chunk of its first line, in the current stage.
   __device__ uint32_t Target() const {
     return ring_.lines() + element() / 64 * kPartBytes + first_line() * 128 +
            (thread() ^ first_line()) % 8 * 16;
   }
 
-  __device__ void Load(const QueryTile& note) {
-    const int32_t* pages = a_.pages + note.row.first_page;
-    const int kv_head = note.kv_head, begin = note.begin, end = note.end;
+  __device__ void Load(const QueryTile& tile) {
+    const int32_t* pages = a_.pages + tile.row.first_page;
+    const int kv_head = tile.kv_head, begin = tile.begin, end = tile.end;
     int key = begin / kLines * kLines;
     const auto page_at = [&](int position) {
       return position < end && position + kPageTokens > begin ? pages[position / kPageTokens] : 0;
     };
     int2 ids = {page_at(key), page_at(key + kPageTokens)};
-    LoadQueries(note);
+    LoadQueries(tile);
     LoadLines(ids, kv_head, 0, begin - key, end - key);
 #pragma unroll 1
     for (; key < end; key += kLines) {
@@ -145,7 +160,8 @@ class TileLoader {
   }
 
   __device__ void LoadQueries(const QueryTile& tile) {
-    const int group = GroupOf(a_), dim = a_.cache.head_dim, query = tile.first_query + first_line();
+    const int group = GqaGroupSize(a_), dim = a_.cache.head_dim,
+              query = tile.first_query + first_line();
     const int tokens = element() < dim ? tile.row.tokens : 0;
     const Bf16* first =
         a_.q +
@@ -166,7 +182,8 @@ class TileLoader {
     ring_.Advance();
   }
 
-  // Of two pages. Lines outside [begin, end) become zeros: the cache may hold NaN there.
+  // Fills a stage from two pages, with their keys or, at `offset`, their values. The lines outside
+  // [begin, end) become zeros, because the cache may hold NaN there.
   __device__ void LoadLines(int2 pages, int kv_head, int offset, int begin, int end) {
     const int dim = a_.cache.head_dim;
     const bool inside = element() < dim;
@@ -188,7 +205,7 @@ class TileLoader {
   }
 
   const Attention& a_;
-  SlotRing<kDim> ring_;
+  StageRing<kDim> ring_;
 };
 
 }  // namespace nibble::cuda

@@ -1,0 +1,194 @@
+// How decode attention turns the warps' online softmaxes into the output, in two steps:
+//
+// 1. A block merges its four warps through shared memory. If its row has one split, that is the
+// output.
+// 2. Otherwise it posts the result to mailboxes in global memory, and blocks of the same launch
+// collect
+//    and merge the row's splits. There is no second kernel.
+//
+// The unit of both steps is a quad, which is four consecutive elements of one head's output. A
+// quad's Partial takes two mailboxes, laid out as [split][slice][query head][quad][2].
+#pragma once
+
+#include "kernels/cuda/arch/formulas.cuh"
+#include "kernels/cuda/arch/mailbox.cuh"
+#include "kernels/cuda/attention/decode_splits.cuh"
+
+namespace nibble::cuda {
+
+constexpr int kDecodeWarps = 4, kDecodeThreads = 32 * kDecodeWarps;
+constexpr int kMaxSetHeads = 16;  // The rows of an MMA.
+
+// The query heads that a block computes together: up to kMaxSetHeads that share a KV head, and of a
+// wide head one slice. Most models have one set for each KV head.
+template <int kDim>
+struct HeadSet {
+  __device__ HeadSet(const DecodeLaunch& launch, int set) : kv_head(set / launch.sets_per_kv_head) {
+    const int slices = SliceCount<kDim>(launch.attention);
+    const int skipped = (set - kv_head * launch.sets_per_kv_head) / slices * kMaxSetHeads;
+    slice = set % slices;
+    first_head = kv_head * launch.gqa_group + skipped;
+    heads = min(kMaxSetHeads, launch.gqa_group - skipped);
+  }
+
+  // Where one of its heads is in q and in y. A decode row's index is also that of its token.
+  __device__ size_t Offset(const Attention& a, int row, int head) const {
+    return (static_cast<size_t>(row) * a.query_heads + first_head + head) * a.cache.head_dim;
+  }
+
+  int kv_head, first_head, heads, slice;
+};
+
+// The online softmax's state for one quad, over some of the keys.
+struct Partial {
+  float4 out{};  // It has not been divided by the total.
+  float max_score = kNoScore, total = 0;
+
+  // The state over all the parts' keys: each part is rescaled to their common maximum, and added.
+  template <int kCount>
+  __device__ static Partial Merged(const Partial (&parts)[kCount]) {
+    Partial all;
+#pragma unroll
+    for (const Partial& part : parts) all.max_score = fmaxf(all.max_score, part.max_score);
+#pragma unroll
+    for (const Partial& part : parts) {
+      const float weight = Exp2(part.max_score - all.max_score);
+      all.out = AddWeighted(all.out, weight, part.out);
+      all.total = fmaf(part.total, weight, all.total);
+    }
+    return all;
+  }
+};
+
+// Finishes one work item. All the block's threads use it together. Its quads are numbered through
+// the set's heads, as head * kQuads + quad within the head.
+template <int kDim>
+class DecodeMerger {
+ public:
+  static constexpr int kSlice = kSliceDim<kDim>, kQuads = kSlice / 4;
+  static constexpr int kHeadMailboxes = 2 * kQuads;
+
+  __device__ DecodeMerger(const DecodeLaunch& launch, const Split& split, const HeadSet<kDim>& set)
+      : launch_(launch), a_(launch.attention), split_(split), set_(set) {}
+
+  // `scratch_of(warp)` is shared memory for kMaxSetHeads * kSlice floats, which only that warp has
+  // used until now. `one_round` says that no block of the grid has a second work item.
+  template <class Softmax, class ScratchOf>
+  __device__ void Run(const Softmax& softmax, ScratchOf scratch_of, bool one_round) const {
+    MergeWarps(softmax, scratch_of);
+    // If all of the row's items are resident at once, even at one block an SM, each split merges a
+    // share of the quads. Otherwise a block must not wait for a later one, which might need its
+    // place, so the row's last split merges them all.
+    const bool together = one_round && split_.count * launch_.sets <= launch_.sm_count;
+    if (split_.count > 1 && (together || split_.index == split_.count - 1)) {
+      MergeSplits(together ? split_.index : 0, together ? split_.count : 1);
+    }
+    __syncthreads();  // The next item's copies will overwrite the scratch memory.
+  }
+
+ private:
+  // False for the quads of a head's padding.
+  __device__ bool HasQuad(int quad) const {
+    return quad < set_.heads * kQuads &&
+           set_.slice * kSlice + quad % kQuads * 4 < a_.cache.head_dim;
+  }
+  __device__ int SplitMailboxes() const {
+    return SliceCount<kDim>(a_) * a_.query_heads * kHeadMailboxes;
+  }
+  // The first of the two, for one of this row's splits.
+  __device__ float4* Mailbox(int split, int quad) const {
+    return launch_.mailboxes +
+           ((split_.first_posted + split) * SplitMailboxes() +
+            (set_.slice * a_.query_heads + set_.first_head) * kHeadMailboxes + 2 * quad);
+  }
+
+  __device__ void WriteOutput(int quad, const Partial& all) const {
+    const float inverse = 1 / all.total;
+    Bf16* y =
+        a_.y + set_.Offset(a_, split_.row, quad / kQuads) + set_.slice * kSlice + quad % kQuads * 4;
+    StorePair(y, all.out.x * inverse, all.out.y * inverse);
+    StorePair(y + 2, all.out.z * inverse, all.out.w * inverse);
+  }
+
+  // Each warp writes its state to shared memory, and then each thread merges whole quads.
+  template <class Softmax, class ScratchOf>
+  __device__ void MergeWarps(const Softmax& softmax, ScratchOf scratch_of) const {
+    __shared__ float2 max_and_total[kDecodeWarps][kMaxSetHeads];
+    const int lane = LaneIndex(), warp = threadIdx.x / 32;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int head = lane / 4 + 8 * i;
+      const float total = softmax.Total(i);
+      if (head >= set_.heads) continue;
+      if (lane % 4 == 0) max_and_total[warp][head] = {softmax.max_score[i], total};
+      auto* to = reinterpret_cast<float2*>(scratch_of(warp) + head * kSlice) + lane % 4;
+#pragma unroll
+      for (int d = 0; d < kSlice / 8; ++d) {
+        to[4 * d] = {softmax.out[d][2 * i], softmax.out[d][2 * i + 1]};
+      }
+    }
+    __syncthreads();
+    for (int quad = threadIdx.x; quad < set_.heads * kQuads; quad += kDecodeThreads) {
+      if (!HasQuad(quad)) continue;
+      Partial parts[kDecodeWarps];
+#pragma unroll
+      for (int w = 0; w < kDecodeWarps; ++w) {
+        const float2 state = max_and_total[w][quad / kQuads];
+        parts[w] = {reinterpret_cast<const float4*>(scratch_of(w))[quad], state.x, state.y};
+      }
+      const Partial all = Partial::Merged(parts);
+      if (split_.count == 1) {
+        WriteOutput(quad, all);
+      } else {
+        Post(Mailbox(split_.index, quad), all.out);
+        Post(Mailbox(split_.index, quad) + 1, {all.max_score, all.total, 0, 0});
+      }
+    }
+  }
+
+  // This block is number `merger` of the `mergers` that divide the quads among them. A power of two
+  // of lanes works on each quad. Each lane collects and merges every lanes'th split, and shuffles
+  // then merge the lanes. That order depends on the number of splits alone, and not on who merges.
+  __device__ void MergeSplits(int merger, int mergers) const {
+    constexpr int kBatch = 5;  // A lane loads this many splits at once.
+    int shift = 0;
+    while (shift < 5 && kBatch << shift < split_.count) ++shift;
+    const int lanes = 1 << shift, lane = threadIdx.x & (lanes - 1);
+    const int own_quads = CeilDiv(set_.heads * kQuads, mergers);
+    for (int first = 0; first < own_quads; first += kDecodeThreads >> shift) {
+      const int within = first + (threadIdx.x >> shift), quad = merger * own_quads + within;
+      const bool has_quad = within < own_quads && HasQuad(quad);
+      Partial all;
+      for (int split = lane; has_quad && split < split_.count; split += kBatch * lanes) {
+        // Mail i is mailbox i % 2 of the batch's split i / 2.
+        const auto wanted = [&](int i) { return split + i / 2 * lanes < split_.count; };
+        float4* const box = Mailbox(split, quad);
+        float4 mail[2 * kBatch];
+        Collect(mail, wanted,
+                [&](int i) { return box + (i / 2 * lanes * SplitMailboxes() + i % 2); });
+        Partial parts[kBatch + 1] = {all};
+#pragma unroll
+        for (int i = 0; i < 2 * kBatch; i += 2) {
+          parts[i / 2 + 1] = {mail[i], wanted(i) ? mail[i + 1].x : kNoScore, mail[i + 1].y};
+        }
+        all = Partial::Merged(parts);
+      }
+#pragma unroll 1
+      for (int step = 1; step < lanes; step *= 2) {
+        const auto take = [&](float value) { return __shfl_xor_sync(kAllLanes, value, step); };
+        const Partial other{{take(all.out.x), take(all.out.y), take(all.out.z), take(all.out.w)},
+                            take(all.max_score),
+                            take(all.total)};
+        all = Partial::Merged({all, other});
+      }
+      if (has_quad && lane == 0) WriteOutput(quad, all);
+    }
+  }
+
+  const DecodeLaunch& launch_;
+  const Attention& a_;
+  const Split& split_;
+  const HeadSet<kDim>& set_;
+};
+
+}  // namespace nibble::cuda
