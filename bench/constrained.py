@@ -59,6 +59,11 @@ SCHEMAS = {
     "Strings with `maxLength` 40 and 500": record(
         title=TEXT | {"maxLength": 40}, body=TEXT | {"maxLength": 500}
     ),
+    "Strings with a `pattern` and a `format`": record(
+        code=TEXT | {"pattern": r"^[A-Z]{3}-\d{4}$"},
+        slug=TEXT | {"pattern": "^[a-z0-9]+(-[a-z0-9]+)*$"},
+        email=TEXT | {"format": "email"},
+    ),
 }
 
 

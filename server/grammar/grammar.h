@@ -52,7 +52,8 @@ struct Grammar {
     // each member, and nothing for an empty object. Each of those line breaks is optional, and the
     // last may be any short white space. A string is raw text without "</parameter>". Any other
     // value is JSON, or True, False or None. Where a key allows both a string and another type, a
-    // text that is JSON of that type counts as that type.
+    // text that is JSON of that type counts as that type. A string may lack its closing tag: it
+    // also ends at "\n<parameter=KEY>" for a listed key, and at "\n</function>\n</tool_call>".
     kXmlParameters,
     // As Gemma 4 writes values: JSON, except that a string is raw text between two <|"|>, a key may
     // be bare, and null may be None. An object includes its braces.

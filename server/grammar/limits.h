@@ -24,7 +24,7 @@ inline constexpr int64_t kMaxCompileSteps = 16'000'000;
 // thread.
 inline constexpr int kMaxAnswerDepth = 512;
 inline constexpr size_t kMaxThreads = 16'384;
-inline constexpr int64_t kMaxMaskSteps = 4'000'000;
+inline constexpr int64_t kMaxMaskSteps = 8'000'000;
 
 inline constexpr size_t kProgramCacheBytes = 64 << 20;
 inline constexpr size_t kMaskCacheBytes = 64 << 20;

@@ -141,12 +141,15 @@ struct XmlFrame {
 
   void Step(uint8_t byte, const CallPtr& call, Stepper& stepper) const;
   void Resume(const JsonPtr& value, const CallPtr& call, Stepper& stepper) const;
-  Identity identity() const { return {&members.rule(), phase << 8 | count}; }
+  // Goes on after a string that lacks its closing tag. Only a listed key may follow such a string.
+  void ResumeUnclosed(const CallPtr& call, Stepper& stepper) const;
+  Identity identity() const { return {&members.rule(), after_unclosed << 16 | phase << 8 | count}; }
 
   Members members;
   Phase phase;
   uint8_t count = 0;  // This counts the bytes read in this phase.
   const KeyRule* keys = nullptr;
+  bool after_unclosed = false;
 };
 
 // Waits for a grammar's Value.

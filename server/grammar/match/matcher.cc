@@ -32,6 +32,44 @@ std::bitset<256> BytesTowardsExcluded(const TextFrame& text) {
   return bytes;
 }
 
+// At least the bytes that some thread survives. Asking each thread once is much cheaper than
+// offering it every byte, which matters under a wide anyOf.
+std::bitset<256> PossibleBytes(std::span<const Thread> threads) {
+  std::bitset<256> bytes;
+  const auto add = [&](std::string_view more) {
+    for (const uint8_t byte : more) bytes.set(byte);
+  };
+  bool has_gap = false, has_value = false;
+  for (const Thread& thread : threads) {
+    if (const auto* literal = std::get_if<LiteralFrame>(&thread.frame)) {
+      add(literal->rest.substr(0, 1));
+    } else if (const auto* text = std::get_if<TextFrame>(&thread.frame)) {
+      if (!text->set->dfa->is_list() || text->spelling != Spelling::kJson ||
+          text->cursor.phase != TextCursor::kWhole) {
+        return bytes.set();
+      }
+      add("\"\\");
+      for (const Dfa::Edge& edge : text->set->dfa->edges(text->cursor.state)) {
+        if (edge.last >= 0x80) return bytes.set();
+        for (char32_t c = edge.first; c <= edge.last; ++c) bytes.set(c);
+      }
+    } else if (const auto* object = std::get_if<ObjectFrame>(&thread.frame)) {
+      has_gap = true;
+      has_value |= object->phase == ObjectFrame::kBeforeValue;
+    } else if (const auto* array = std::get_if<ArrayFrame>(&thread.frame)) {
+      has_gap = true;
+      has_value |= array->phase != ArrayFrame::kAfterItem;
+    } else if (std::holds_alternative<NumberFrame>(thread.frame)) {
+      add("0123456789+-.eE");
+    } else {
+      return bytes.set();
+    }
+  }
+  if (has_gap) add(" \t\r\n,:]}\"<");
+  if (has_value) add("[{-0123456789tfnN");
+  return bytes;
+}
+
 class ProgramMatcher final : public Matcher {
  public:
   ProgramMatcher(const Program& program, const Vocabulary& vocabulary, const TextMaskCache& masks,
@@ -97,7 +135,10 @@ class ProgramMatcher final : public Matcher {
             bool special, const Overruns* only, absl::FunctionRef<void(int32_t)> visit) {
     if (depth == levels_.size()) levels_.emplace_back();
     Threads& next = levels_[depth];
+    const bool is_wide = threads.size() > 2 && node.child_count > 2;
+    const std::bitset<256> possible = is_wide ? PossibleBytes(threads) : std::bitset<256>().set();
     for (const Node& child : trie.children(node)) {
+      if (!possible[child.byte]) continue;
       if (!HasStepsLeft()) return;
       if (only) {
         const auto overrun = std::ranges::upper_bound(*only, child.first, {}, &Node::end);

@@ -53,6 +53,13 @@ void TextFrame::Step(uint8_t byte, const CallPtr& call, Stepper& stepper) const 
   }
   const bool may_end = !HasCloser(spelling) && next.cursor.phase == TextCursor::kWhole &&
                        set->dfa->accepts(next.cursor.state);
+  // A model may leave out the closing tag of a parameter, so its string may end with any line.
+  if (spelling == Spelling::kXml && byte == '\n' && next.cursor.phase == TextCursor::kCloser &&
+      set->CanEnd(next.cursor.state, next.cursor.length, {})) {
+    for (const Thread& waiting : call->waiting) {
+      std::get<XmlFrame>(waiting.frame).ResumeUnclosed(waiting.call, stepper);
+    }
+  }
   if (!next.excluded.texts.empty()) next.excluded_list = excluded_list;
   stepper.Keep(std::move(next), call);
   if (may_end) stepper.Return(call, nullptr);

@@ -28,16 +28,22 @@ void XmlFrame::Open(const ObjectRule& rule, const CallPtr& call, Stepper& steppe
 
 void XmlFrame::Step(uint8_t byte, const CallPtr& call, Stepper& stepper) const {
   const auto keep = [&](Phase next, int bytes) {
-    stepper.Keep(XmlFrame{members, next, static_cast<uint8_t>(bytes)}, call);
+    stepper.Keep(XmlFrame{members, next, static_cast<uint8_t>(bytes), nullptr, after_unclosed},
+                 call);
+  };
+  const auto next_keys = [&] {
+    auto next = members.Next(&KeyRule::bare);
+    while (after_unclosed && !next.empty() && next.back().rule->value) next.pop_back();
+    return next;
   };
   if (phase == kGap) {
-    if (byte == '<' && !members.Next(&KeyRule::bare).empty()) return keep(kOpener, 1);
+    if (byte == '<' && !next_keys().empty()) return keep(kOpener, 1);
     const bool is_space = byte == '\n' || byte == ' ' || byte == '\t' || byte == '\r';
     if (is_space && count < kMaxGap) KeepInGap(members, count + 1, call, stepper);
   } else if (phase == kOpener) {
     if (byte != kXmlOpener[count]) return;
     if (count + 1 < kXmlOpener.size()) return keep(kOpener, count + 1);
-    for (auto& [rule, excluded] : members.Next(&KeyRule::bare)) {
+    for (auto& [rule, excluded] : next_keys()) {
       stepper.AwaitText(TextFrame::Start(rule->bare, Spelling::kXmlKey, std::move(excluded)),
                         {XmlFrame{members, kInKey, 0, rule}, call}, /*contested=*/false);
     }
@@ -52,6 +58,11 @@ void XmlFrame::Step(uint8_t byte, const CallPtr& call, Stepper& stepper) const {
     if (position + 1 < kXmlCloser.size()) return keep(kCloser, position + 1);
     KeepInGap(members, 0, call, stepper);
   }
+}
+
+void XmlFrame::ResumeUnclosed(const CallPtr& call, Stepper& stepper) const {
+  stepper.Keep(XmlFrame{members, kGap, kMaxGap, nullptr, /*after_unclosed=*/true}, call);
+  if (members.CanClose()) stepper.Return(call, nullptr);
 }
 
 void XmlFrame::Resume(const JsonPtr& value, const CallPtr& call, Stepper& stepper) const {

@@ -44,11 +44,16 @@ class RuleBuilder {
   const ValueRule* RuleOf(NodeId id) {
     if (!solved_.HasValue(id)) return nullptr;
     ValueRule*& rule = by_node_[graph_.Resolve(id)];
-    if (!rule) {
-      rule = &rules_->values.emplace_back();
+    if (rule) return rule;
+    // Equal scalars share a rule, so that the options of a union wait for one value, not one each.
+    const absl::StatusOr<const Shapes*> shapes = normalizer_.ShapesOf(id);
+    const std::optional<std::string> key = shapes.ok() ? ScalarKey(**shapes) : std::nullopt;
+    ValueRule*& shared = key ? by_scalars_[*key] : rule;
+    if (!shared) {
+      shared = &rules_->values.emplace_back();
       nodes_.push_back(id);
     }
-    return rule;
+    return rule = shared;
   }
 
   void Charge(size_t bytes) {
@@ -150,19 +155,27 @@ class RuleBuilder {
 
   absl::Status PrepareXml(NodeId root) {
     absl::flat_hash_set<const ValueRule*> parameters;
+    std::set<std::string> listed;
     for (const ObjectRule& object : rules_->values[0].objects) {
       for (size_t i = 0; i < object.properties.size(); ++i) {
         const std::string& key = (*object.names)[i];
         parameters.insert(object.properties[i].value);
-        if (!object.properties[i].required || object.listed.bare.Contains(key)) continue;
+        const bool can_write = object.listed.bare.Contains(key);
+        if (can_write) listed.insert(key);
+        if (can_write || !object.properties[i].required) continue;
         return Invalid(graph_.PlaceOf(root), " requires the key \"", Printable(key),
                        "\", which this model's syntax for calls cannot write");
       }
       for (const KeyRule& keys : object.others) parameters.insert(keys.value);
     }
+    const absl::StatusOr<DfaPtr> raw_texts = XmlTexts(listed, budget_);
+    RETURN_IF_ERROR(budget_.status());
+    if (!raw_texts.ok()) {
+      return Invalid(graph_.PlaceOf(root), " has more than ", kMaxPatternBytes, " bytes of keys");
+    }
     for (ValueRule& rule : rules_->values) {
       if (!parameters.contains(&rule)) continue;
-      rule.xml_strings = XmlStrings(rule, budget_);
+      rule.xml_strings = XmlStrings(rule, *raw_texts, budget_);
       for (const TextSet& texts : rule.xml_strings) Charge(texts);
     }
     return absl::OkStatus();
@@ -189,6 +202,7 @@ class RuleBuilder {
   std::unique_ptr<SchemaRules> rules_ = std::make_unique<SchemaRules>();
   std::vector<NodeId> nodes_;  // It has the node of each of the rules' values.
   absl::flat_hash_map<NodeId, ValueRule*> by_node_;
+  absl::flat_hash_map<std::string, ValueRule*> by_scalars_;
   absl::flat_hash_set<DfaPtr> charged_;
 };
 

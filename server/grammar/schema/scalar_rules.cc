@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "server/grammar/text/regex.h"
 #include "server/grammar/text/spelling.h"
 
@@ -37,6 +38,32 @@ TextSet Without(const TextSet& texts, const DfaPtr& removed, Budget& budget) {
 }
 
 }  // namespace
+
+std::optional<std::string> ScalarKey(const Shapes& shapes) {
+  std::string key;
+  const auto add = [&](const Decimal& number, bool flag) {
+    absl::StrAppend(&key, number.is_negative(), number.digits(), "e", number.order(), ",", flag);
+  };
+  for (const Shape& shape : shapes) {
+    const auto* strings = std::get_if<StringShape>(&shape.values);
+    const auto* numbers = std::get_if<NumberSet>(&shape.values);
+    absl::StrAppend(&key, ";", shape.values.index(), shape.unenforced.empty());
+    if (const auto* constant = std::get_if<ConstantShape>(&shape.values)) {
+      absl::StrAppend(&key, constant->kind);
+    } else if (strings && !strings->words) {
+      absl::StrAppend(&key, strings->min_length, ",", strings->max_length, ",");
+      key.append(strings->dfa->digest().begin(), strings->dfa->digest().end());
+    } else if (numbers && !numbers->values && numbers->non_steps.empty()) {
+      add(numbers->low.value, numbers->low.exclusive);
+      add(numbers->high.value, numbers->high.exclusive);
+      add(numbers->step.value_or(Decimal()), false);
+      absl::StrAppend(&key, static_cast<int>(numbers->notation));
+    } else {
+      return std::nullopt;
+    }
+  }
+  return key;
+}
 
 std::vector<NumberRule> NumberRules(const std::vector<const NumberSet*>& sets, Budget& budget) {
   std::vector<NumberRule> rules;
@@ -98,7 +125,17 @@ std::vector<TextSet> StringRules(const std::vector<const StringShape*>& shapes,
   return rules;
 }
 
-std::vector<TextSet> XmlStrings(const ValueRule& rule, Budget& budget) {
+absl::StatusOr<DfaPtr> XmlTexts(const std::set<std::string>& keys, Budget& budget) {
+  std::string pattern = absl::StrCat("\n</function>\n</tool_call>|\n", Text(kXmlOpener), "([]");
+  for (const std::string& key : keys) {
+    pattern += '|';
+    for (const char c : key) pattern.append(absl::ascii_ispunct(c), '\\').push_back(c);
+  }
+  ASSIGN_OR_RETURN(const DfaPtr ends, CompileRegex(pattern + ")>", Anchoring::kAnywhere, budget));
+  return Dfa::Combine(Dfa::Operation::kDifference, Dfa::AnyText(), ends, budget);
+}
+
+std::vector<TextSet> XmlStrings(const ValueRule& rule, const DfaPtr& texts, Budget& budget) {
   // A text of another type is taken out only where that type has values that the rule forbids.
   static const auto* const patterns =
       new std::vector<DfaPtr>{BuiltInRegex(R"(\s*(true|True|false|False)\s*)"),
@@ -114,11 +151,16 @@ std::vector<TextSet> XmlStrings(const ValueRule& rule, Budget& budget) {
       !rule.numbers.empty() && std::ranges::none_of(rule.numbers, &NumberRule::has_no_constraint),
       !rule.arrays.empty() && !is_anything, !rule.objects.empty() && !is_anything};
   std::vector<TextSet> strings = rule.strings;
+  for (TextSet& set : strings) {
+    if (set.dfa->is_list()) continue;
+    set = TextSet::Of(Dfa::Combine(Dfa::Operation::kIntersection, set.dfa, texts, budget),
+                      set.min_length, set.max_length, budget);
+  }
   for (size_t type = 0; type < patterns->size(); ++type) {
     if (!is_partial[type]) continue;
-    for (TextSet& texts : strings) texts = Without(texts, (*patterns)[type], budget);
+    for (TextSet& set : strings) set = Without(set, (*patterns)[type], budget);
   }
-  std::erase_if(strings, [](const TextSet& texts) { return texts.empty(); });
+  std::erase_if(strings, [](const TextSet& set) { return set.empty(); });
   return strings;
 }
 

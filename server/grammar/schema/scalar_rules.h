@@ -1,6 +1,9 @@
 // Turns the strings and numbers of a node's shapes into as few rules as it can.
 #pragma once
 
+#include <optional>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "server/grammar/grammar.h"
@@ -8,13 +11,19 @@
 
 namespace nibble::grammar {
 
+// A text that only equal shapes have. It is missing if a shape is a container or a list of values.
+std::optional<std::string> ScalarKey(const Shapes& shapes);
+
 std::vector<NumberRule> NumberRules(const std::vector<const NumberSet*>& sets, Budget& budget);
 
 std::vector<TextSet> StringRules(const std::vector<const StringShape*>& shapes,
                                  Grammar::Notation notation, Budget& budget);
 
-// The value of ValueRule::xml_strings for a rule.
-std::vector<TextSet> XmlStrings(const ValueRule& rule, Budget& budget);
+// The texts that would not be read as the end of a parameter whose closing tag is missing. `keys`
+// are those that the arguments list.
+absl::StatusOr<DfaPtr> XmlTexts(const std::set<std::string>& keys, Budget& budget);
+// The value of ValueRule::xml_strings for a rule, given the result of XmlTexts.
+std::vector<TextSet> XmlStrings(const ValueRule& rule, const DfaPtr& texts, Budget& budget);
 
 // The keys of a set that a notation can write without quotes.
 TextSet BareKeys(const TextSet& keys, Grammar::Notation notation, Budget& budget);

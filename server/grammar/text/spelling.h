@@ -57,7 +57,7 @@ struct TextCursor {
 
   // This tells apart any two cursors that differ in more than their length.
   uint64_t Fingerprint() const {
-    return (uint64_t{bits} << 32 | state) ^ uint64_t { phase } << 24 ^ uint64_t { count } << 28;
+    return (uint64_t{bits} << 32) + (uint64_t{count} << 28) + (uint64_t{phase} << 24) + state;
   }
   bool in_utf8() const { return phase >= kUtf8Of2 && phase <= kUtf8Of4; }
 

@@ -81,6 +81,17 @@ TEST_F(Grammars, XmlParameters) {
          {Parameter("a", "1") + Parameter("a", "1")});
 }
 
+TEST_F(Grammars, AnXmlStringEndsAtAListedKeyIfItsClosingTagIsMissing) {
+  const G arguments =
+      Arguments(R"({"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}})",
+                G::Notation::kXmlParameters);
+  const std::string open = "<parameter=s>\ntext\n", end = "</function>\n</tool_call>";
+  Expect(G::Sequence{{arguments, G::Literal{end}}},
+         {open + Parameter("n", "1") + end, open + end, open + Parameter("other", "a") + end,
+          open + "</function>\n</parameter>\n" + end},
+         {}, {open + "<parameter=n>\na", open + end + " "});
+}
+
 TEST_F(Grammars, GemmaValues) {
   Expect(Arguments(
              R"({"properties": {"s": {"type": "string", "maxLength": 4}, "a b:": {"type": "null"},

@@ -112,6 +112,13 @@ TEST_F(Schemas, OneOfMeansExactlyOne) {
                {"[2,1]", "[2.5]"}, {"[]", "[2]"});
 }
 
+TEST_F(Schemas, ADiscriminatorIsAlwaysWritten) {
+  ExpectSchema(R"({"discriminator": {"propertyName": "k"},
+                   "oneOf": [{"properties": {"k": {"const": 1}}},
+                             {"properties": {"k": {"const": 2}}, "required": ["k"]}]})",
+               {R"({"k":1})", R"({"k":2})"}, {"{}"});
+}
+
 TEST_F(Schemas, NegationsAndConditions) {
   ExpectSchema(R"({"type": "string", "not": {"enum": ["a"]}})", {"\"ab\"", "\"\""}, {"\"a\""});
   std::string conditions = "{}";
