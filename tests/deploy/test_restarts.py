@@ -55,7 +55,7 @@ def test_replicas_restart_in_turn_and_no_call_fails(tmp_path):
 
         pairs = [ports[2:4], ports[4:]]
         replicas = [start(*pair) for pair in pairs]
-        stack.enter_context(running("haproxy", "-db", "-f", tmp_path / "config"))
+        stack.enter_context(running(ROOT / ".tools/bin/haproxy", "-db", "-f", tmp_path / "config"))
         with connect(addresses["50050"]) as channel:
             grpc.channel_ready_future(channel).result(60)
 
