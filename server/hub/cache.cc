@@ -1,6 +1,10 @@
 #include "server/hub/cache.h"
 
 #include <algorithm>
+#include <chrono>
+#include <functional>
+#include <map>
+#include <random>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
@@ -20,6 +24,47 @@ int64_t FileBytes(const fs::path& path) {
   std::error_code error;
   const uintmax_t bytes = fs::file_size(path, error);
   return error ? -1 : static_cast<int64_t>(bytes);
+}
+
+// A partial file that nothing has written to for this long has lost its process. It is twice the
+// longest wait for a rate limit.
+constexpr std::chrono::minutes kAbandonedAfter(10);
+
+// A name for a partial file of `path` that no other process uses, even on another host.
+fs::path PrivatePartial(fs::path path) {
+  std::random_device random;
+  return path += absl::StrCat(".", absl::Hex(random()), absl::Hex(random()), kPartialSuffix);
+}
+
+// Every process's partial files of `blob`, the longest first.
+std::vector<fs::path> PartialsOf(const fs::path& blob) {
+  std::multimap<int64_t, fs::path, std::greater<>> by_size;
+  std::error_code error;
+  for (fs::directory_iterator entry(blob.parent_path(), error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (name.starts_with(blob.filename().string()) && name.ends_with(kPartialSuffix)) {
+      by_size.emplace(FileBytes(entry->path()), entry->path());
+    }
+  }
+  std::vector<fs::path> partials;
+  for (const auto& [bytes, path] : by_size) partials.push_back(path);
+  return partials;
+}
+
+// Without a lock, two processes that appended to one file would spoil it unnoticed, since each
+// hashes only what it writes. So each resumes in a private copy of the furthest download.
+fs::path ForkPartial(const fs::path& blob) {
+  const std::vector<fs::path> others = PartialsOf(blob);
+  fs::path own = PrivatePartial(blob);
+  std::error_code ignored;  // A failure here costs only time or space.
+  if (!others.empty()) fs::copy_file(others.front(), own, ignored);
+  for (const fs::path& other : others) {
+    if (fs::last_write_time(other, ignored) < fs::file_time_type::clock::now() - kAbandonedAfter) {
+      fs::remove(other, ignored);
+    }
+  }
+  return own;
 }
 
 }  // namespace
@@ -62,10 +107,8 @@ std::optional<std::string> RepositoryCache::ReadRef(const std::string& revision)
 absl::Status RepositoryCache::WriteRef(const std::string& revision,
                                        const std::string& commit) const {
   if (ReadRef(revision) == commit) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const AppendFile lock, AppendFile::Lock(locks_ / "refs.lock"));
   // It is written outside refs/, where Python's client would take it for a branch.
-  ASSIGN_OR_RETURN(AppendFile ref, AppendFile::Open((folder_ / "ref") += kPartialSuffix));
-  RETURN_IF_ERROR(ref.Clear());
+  ASSIGN_OR_RETURN(AppendFile ref, AppendFile::Open(PrivatePartial(folder_ / "ref")));
   RETURN_IF_ERROR(ref.Append(commit));  // Python's client would not trim a newline.
   return ref.Publish(folder_ / "refs" / revision);
 }
@@ -90,23 +133,34 @@ absl::Status RepositoryCache::CheckSpace(std::span<const RemoteFile> files) cons
 
 absl::Status RepositoryCache::Add(const std::string& commit, const RemoteFile& file,
                                   absl::FunctionRef<absl::Status(PartialBlob&)> download) const {
-  ASSIGN_OR_RETURN(const AppendFile lock, AppendFile::Lock(locks_ / (file.hash + ".lock")));
+  ASSIGN_OR_RETURN(const std::optional<AppendFile> lock,
+                   AppendFile::Lock(locks_ / (file.hash + ".lock")));
   const fs::path link = Snapshot(commit) / file.name;
-  if (FileBytes(link) == file.bytes) return absl::OkStatus();  // The lock's last holder added it.
-  if (FileBytes(Blob(file)) != file.bytes) RETURN_IF_ERROR(FillBlob(file, download));
+  const auto is_whole = [&](const fs::path& path) { return FileBytes(path) == file.bytes; };
+  std::error_code error;
+  if (!is_whole(link) && !is_whole(Blob(file))) {
+    const absl::Status filled =
+        FillBlob(file, lock ? Partial(file) : ForkPartial(Blob(file)), download);
+    // Without locks, a process that finishes first removes the partial files of the others.
+    if (!is_whole(link) && !is_whole(Blob(file))) RETURN_IF_ERROR(filled);
+    for (const fs::path& partial : PartialsOf(Blob(file))) fs::remove(partial, error);
+  }
+  if (is_whole(link)) return absl::OkStatus();  // Another process has added it.
 
   RETURN_IF_ERROR(CreateParentFolders(link));
-  std::error_code error;
-  fs::remove(link, error);  // One whose blob was deleted.
-  fs::create_symlink(Blob(file).lexically_relative(link.parent_path()), link, error);
+  const fs::path target = Blob(file).lexically_relative(link.parent_path());
+  // The link is renamed into place, since a damaged one may be there already.
+  const fs::path staged = PrivatePartial(link);
+  fs::create_symlink(target, staged, error);
   // On a file system without links a snapshot holds the files themselves.
-  if (error) fs::rename(Blob(file), link, error);
-  return error ? CacheWriteError(link, error) : absl::OkStatus();
+  fs::rename(error ? Blob(file) : staged, link, error);
+  return error && !is_whole(link) ? CacheWriteError(link, error) : absl::OkStatus();
 }
 
 absl::Status RepositoryCache::FillBlob(
-    const RemoteFile& file, absl::FunctionRef<absl::Status(PartialBlob&)> download) const {
-  ASSIGN_OR_RETURN(PartialBlob blob, PartialBlob::Open(Partial(file), file));
+    const RemoteFile& file, const fs::path& partial,
+    absl::FunctionRef<absl::Status(PartialBlob&)> download) const {
+  ASSIGN_OR_RETURN(PartialBlob blob, PartialBlob::Open(partial, file));
   const auto complete = [&]() -> absl::Status {
     RETURN_IF_ERROR(download(blob));
     return blob.Publish(Blob(file));
@@ -119,7 +173,7 @@ absl::Status RepositoryCache::FillBlob(
   }
   if (!absl::IsDataLoss(status)) return status;
   std::error_code ignored;
-  fs::remove(Partial(file), ignored);
+  fs::remove(partial, ignored);
   return absl::DataLossError(absl::StrCat(
       status.message(), ". It was discarded: start again, and if this repeats check any proxy"));
 }

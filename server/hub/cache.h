@@ -20,7 +20,8 @@ namespace nibble {
 //   refs/REVISION            the commit that a branch or tag last meant
 //
 // Each appears in one atomic step, so the process may die at any moment, and several processes may
-// share the cache. Commits, revisions, names and hashes must have passed the checks of names.h.
+// share the cache. Where the file system has no locks, each of them may download the same file.
+// Commits, revisions, names and hashes must have passed the checks of names.h.
 class RepositoryCache {
  public:
   RepositoryCache(const std::filesystem::path& cache, const std::string& repository);
@@ -44,7 +45,7 @@ class RepositoryCache {
  private:
   std::filesystem::path Blob(const RemoteFile& file) const;
   std::filesystem::path Partial(const RemoteFile& file) const;
-  absl::Status FillBlob(const RemoteFile& file,
+  absl::Status FillBlob(const RemoteFile& file, const std::filesystem::path& partial,
                         absl::FunctionRef<absl::Status(PartialBlob&)> download) const;
 
   std::filesystem::path folder_;

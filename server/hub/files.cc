@@ -36,7 +36,7 @@ absl::StatusOr<AppendFile> AppendFile::Open(const fs::path& path) {
   return file;
 }
 
-absl::StatusOr<AppendFile> AppendFile::Lock(const fs::path& path) {
+absl::StatusOr<std::optional<AppendFile>> AppendFile::Lock(const fs::path& path) {
   while (true) {
     ASSIGN_OR_RETURN(AppendFile file, Open(path));
     int result = flock(file.descriptor_, LOCK_EX | LOCK_NB);
@@ -45,10 +45,15 @@ absl::StatusOr<AppendFile> AppendFile::Lock(const fs::path& path) {
       result = flock(file.descriptor_, LOCK_EX);
     }
     if (result != 0 && errno == EINTR) continue;
+    // Lustre, NFS without its lock daemon and FUSE mounts each have their own way to say so.
+    if (result != 0 &&
+        (errno == ENOSYS || errno == ENOLCK || errno == EOPNOTSUPP || errno == EINVAL)) {
+      return std::optional<AppendFile>();
+    }
     struct stat status {};
     if (result != 0 || fstat(file.descriptor_, &status) != 0) return file.LastError();
     // Some versions of Python's client delete the file as they release it.
-    if (status.st_nlink > 0) return file;
+    if (status.st_nlink > 0) return std::optional(std::move(file));
   }
 }
 

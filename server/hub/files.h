@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string_view>
 #include <system_error>
 #include <utility>
@@ -19,8 +20,8 @@ class AppendFile {
   // Creates the file and its folders if need be.
   static absl::StatusOr<AppendFile> Open(const std::filesystem::path& path);
   // Waits for the exclusive lock that Python's client also takes. It lasts until the result is
-  // destroyed or the process ends.
-  static absl::StatusOr<AppendFile> Lock(const std::filesystem::path& path);
+  // destroyed or the process ends. The result is empty on a file system that has no locks.
+  static absl::StatusOr<std::optional<AppendFile>> Lock(const std::filesystem::path& path);
 
   AppendFile(AppendFile&& other) noexcept
       : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}

@@ -101,7 +101,8 @@ absl::StatusOr<HttpReply> HttpClient::SendTo(const std::string& url, const HttpR
   // Sizes and ranges must be those of the file itself, not of a compressed form.
   const std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(
       curl_slist_append(nullptr, "Accept-Encoding: identity"), curl_slist_free_all);
-  if (!token_.empty() && absl::StartsWithIgnoreCase(url, origin_)) {
+  const bool sends_token = !token_.empty() && absl::StartsWithIgnoreCase(url, origin_);
+  if (sends_token) {
     curl_slist_append(headers.get(), absl::StrCat("Authorization: Bearer ", token_).c_str());
   }
   if (request.first_byte > 0 || request.end_byte > 0) {
@@ -111,7 +112,7 @@ absl::StatusOr<HttpReply> HttpClient::SendTo(const std::string& url, const HttpR
   }
 
   CURL* curl = curl_.get();
-  Transfer transfer{curl, request};
+  Transfer transfer{curl, request, {.token_was_sent = sends_token}};
   char detail[CURL_ERROR_SIZE] = "";
   curl_easy_reset(curl);
   curl_easy_setopt(curl, CURLOPT_URL, url.c_str());

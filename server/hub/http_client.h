@@ -19,6 +19,7 @@ struct HttpReply {
   std::string Header(const std::string& name) const;
 
   long code = 0;
+  bool token_was_sent = false;  // With the request that got this reply.
   std::map<std::string, std::string> headers;
 };
 
@@ -42,6 +43,9 @@ class HttpClient {
 
   // Follows redirects. Any status code is a reply; a network failure is UNAVAILABLE.
   absl::StatusOr<HttpReply> Send(const HttpRequest& request);
+
+  // Later requests are anonymous.
+  void ForgetToken() { token_.clear(); }
 
  private:
   absl::StatusOr<HttpReply> SendTo(const std::string& url, const HttpRequest& request);

@@ -3,12 +3,12 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/format_bytes.h"
 #include "base/json_file.h"
@@ -18,7 +18,7 @@ namespace nibble {
 namespace {
 
 constexpr size_t kMaxListingBytes = 64 << 20;
-constexpr int kMaxRetryAfterSeconds = 60;
+constexpr int64_t kMaxWaitSeconds = 300;  // The length of the Hub's rate-limit window.
 
 absl::StatusOr<Listing> ParseListing(std::string_view body, const std::string& endpoint) {
   ASSIGN_OR_RETURN(const JsonNode info, JsonNode::Parse(body, "the answer of " + endpoint));
@@ -53,6 +53,25 @@ absl::StatusOr<RemoteFile> ParseDescription(const HttpReply& reply, const std::s
     return Invalid("the server gives no size, so the file could not be checked. Check HF_ENDPOINT");
   }
   return file;
+}
+
+// How long a refusal asks the client to wait. RateLimit lists quotas, such as "api";r=0;t=55, where
+// r is the number of requests that remain and t the seconds until the quota is renewed.
+std::chrono::seconds RequestedWait(const HttpReply& reply) {
+  int64_t wait = 0;
+  if (!absl::SimpleAtoi(reply.Header("retry-after"), &wait)) wait = 0;
+  const std::string quotas = absl::StrReplaceAll(reply.Header("ratelimit"), {{" ", ""}});
+  for (const absl::string_view quota : absl::StrSplit(quotas, ',')) {
+    const std::vector<absl::string_view> parameters = absl::StrSplit(quota, ';');
+    if (std::ranges::count(parameters, "r=0") == 0) continue;
+    for (absl::string_view parameter : parameters) {
+      int64_t seconds = 0;
+      if (absl::ConsumePrefix(&parameter, "t=") && absl::SimpleAtoi(parameter, &seconds)) {
+        wait = std::max(wait, seconds);
+      }
+    }
+  }
+  return std::chrono::seconds(std::clamp<int64_t>(wait, 0, kMaxWaitSeconds));
 }
 
 // Makes the blob end where the reply's body begins.
@@ -162,13 +181,28 @@ std::string HubClient::FileUrl(const std::string& commit, const std::string& nam
 absl::StatusOr<HttpReply> HubClient::Send(const HttpRequest& request) {
   retry_after_ = {};
   absl::StatusOr<HttpReply> reply = http_.Send(request);
+  // The Hub refuses an expired token even for a public model, which needs none.
+  if (reply.ok() && reply->code == 401 && reply->token_was_sent) {
+    spdlog::warn("{} refused the token from {}; trying without it", settings_.endpoint,
+                 settings_.token_source);
+    token_refused_ = true;
+    http_.ForgetToken();
+    reply = http_.Send(request);
+  }
   if (!reply.ok() || reply->successful() || (request.is_answer && request.is_answer(*reply))) {
     return reply;
   }
-  if (int seconds = 0; absl::SimpleAtoi(reply->Header("retry-after"), &seconds)) {
-    retry_after_ = std::chrono::seconds(std::clamp(seconds, 0, kMaxRetryAfterSeconds));
-  }
+  retry_after_ = RequestedWait(*reply);
   return Refusal(*reply);
+}
+
+std::string HubClient::TokenAdvice() const {
+  if (settings_.token.empty()) return "set HF_TOKEN to a token that may read it";
+  if (token_refused_) {
+    return absl::StrCat("replace the token from ", settings_.token_source,
+                        ", which was refused and may have expired");
+  }
+  return absl::StrCat("check that the token from ", settings_.token_source, " may read it");
 }
 
 absl::Status HubClient::Refusal(const HttpReply& reply) const {
@@ -177,9 +211,7 @@ absl::Status HubClient::Refusal(const HttpReply& reply) const {
   const std::string answer =
       absl::StrCat(settings_.endpoint, " answered ", reply.code, detail.empty() ? "" : ": ",
                    absl::Utf8SafeCHexEscape(detail));
-  const char* token_advice = settings_.token.empty()
-                                 ? "set HF_TOKEN to a token that may read it"
-                                 : "check that your token (HF_TOKEN) is valid and may read it";
+  const std::string token_advice = TokenAdvice();
   if (kind == "GatedRepo") {
     return absl::PermissionDeniedError(absl::StrCat("the model is gated. Ask for access at ",
                                                     settings_.endpoint, "/", id_.repository,
@@ -228,7 +260,7 @@ absl::Status HubClient::Retry(absl::FunctionRef<absl::Status()> attempt,
     const auto wait = std::max<std::chrono::milliseconds>(
         settings_.first_retry_wait * (1 << (failures - 1)), retry_after_);
     spdlog::warn("{}; trying again in {:.0f} s", std::string(status.message()), wait.count() / 1e3);
-    std::this_thread::sleep_for(wait);
+    settings_.sleep(wait);
   }
 }
 

@@ -40,6 +40,7 @@ class HubClient {
   // Turns a refusal into an error that says what to do.
   absl::StatusOr<HttpReply> Send(const HttpRequest& request);
   absl::Status Refusal(const HttpReply& reply) const;
+  std::string TokenAdvice() const;
 
   // `progress` is a count that grows as attempts achieve something; those are not held against it.
   absl::Status Retry(
@@ -52,7 +53,8 @@ class HubClient {
   HubSettings settings_;
   ModelId id_;
   HttpClient http_;
-  bool listed_ = false;  // So the model exists, and a refusal is about one of its files.
+  bool listed_ = false;         // So the model exists, and a refusal is about one of its files.
+  bool token_refused_ = false;  // A 401 answered the token, which is no longer sent.
   std::chrono::seconds retry_after_{0};  // As the last reply asked.
 };
 

@@ -13,7 +13,7 @@
 namespace nibble {
 
 // A file on its way into the cache, hashed as it grows. What it holds outlives the process, for the
-// next run to resume. The caller holds the blob's lock.
+// next run to resume. No other process may write to its path.
 class PartialBlob {
  public:
   // Takes up whatever an earlier run left at `path`.

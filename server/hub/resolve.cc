@@ -25,6 +25,10 @@ using Names = std::vector<std::string>;
 
 constexpr char kConfigFile[] = "config.json";
 constexpr char kTokenizerFile[] = "tokenizer.json";
+// Other clients may not have fetched these. They repeat what other files say, or their absence gets
+// a refusal of its own.
+constexpr std::string_view kDispensableFiles[] = {kWeightIndexFile, "added_tokens.json",
+                                                  "chat_template.json"};
 
 bool Contains(const Names& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
@@ -62,11 +66,17 @@ class Fetcher {
 
     const absl::StatusOr<Listing> listing = hub_.List(/*retry=*/!cached.ok());
     absl::StatusOr<fs::path> fetched = listing.ok() ? Fetch(*listing) : listing.status();
-    if (fetched.ok() || !cached.ok()) return fetched;
-    // A newer commit that cannot be had is an error unless the fault may pass. If the cached commit
-    // is the newest, it lacks only optional files, perhaps because the cache is read-only.
-    const bool outdated = listing.ok() && *cached != cache_.Snapshot(listing->commit);
-    if (outdated && !absl::IsUnavailable(fetched.status())) return fetched;
+    if (fetched.ok() || !cached.ok() || lacks_files_) return fetched;
+    if (listing.ok() && *cached == cache_.Snapshot(listing->commit)) {
+      // The cached commit is the newest, but lacks small files, perhaps in a read-only cache.
+      for (const std::string& name : Missing(listing->commit, SmallFiles(*listing))) {
+        if (std::ranges::count(kDispensableFiles, name) > 0) continue;
+        return InContext(absl::StrCat("the cached copy lacks ", name, ", which may change answers"),
+                         fetched.status());
+      }
+    } else if (listing.ok() && !absl::IsUnavailable(fetched.status())) {
+      return fetched;  // A newer commit that cannot be had is an error unless the fault may pass.
+    }
     spdlog::warn("Using the cached copy of {}, which could not be updated: {}", id_.repository,
                  std::string(fetched.status().message()));
     return cached;
@@ -86,20 +96,27 @@ class Fetcher {
     return cache_.Snapshot(*commit);
   }
 
+  // The repository's configs, tokenizer files and templates, as far as the options want them.
+  Names SmallFiles(const Listing& listing) const {
+    const bool adapter = IsAdapter(listing), headers_only = !options_.headers_folder.empty();
+    Names names = {adapter ? kAdapterConfigFile : kConfigFile};
+    if (!adapter && (!options_.config_only || headers_only)) names.emplace_back(kGptqConfigFile);
+    if (!adapter && !options_.config_only) names.emplace_back(kWeightIndexFile);
+    if (!options_.config_only && !headers_only) {
+      names.insert(
+          names.end(),
+          {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
+           "added_tokens.json", kTokenizerFile, "chat_template.jinja", "chat_template.json",
+           "additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"});
+    }
+    std::erase_if(names, [&](const auto& name) { return !Contains(listing.files, name); });
+    return names;
+  }
+
   absl::StatusOr<fs::path> Fetch(const Listing& listing) {
     const fs::path snapshot = cache_.Snapshot(listing.commit);
     const bool adapter = IsAdapter(listing), headers_only = !options_.headers_folder.empty();
-    Names small_files = {adapter ? kAdapterConfigFile : kConfigFile};
-    if (!adapter && !options_.config_only)
-      small_files.insert(small_files.end(), {kGptqConfigFile, kWeightIndexFile});
-    if (!options_.config_only && !headers_only) {
-      small_files.insert(
-          small_files.end(),
-          {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-           kTokenizerFile, "chat_template.jinja", "chat_template.json",
-           "additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"});
-    }
-    std::erase_if(small_files, [&](const auto& name) { return !Contains(listing.files, name); });
+    const Names small_files = SmallFiles(listing);
     RETURN_IF_ERROR(Download(listing.commit, Missing(listing.commit, small_files)));
 
     const absl::StatusOr<Names> needed = NeededWeights(listing);

@@ -46,15 +46,20 @@ std::chrono::seconds SecondsOr(const char* name, std::chrono::seconds fallback) 
   return std::chrono::seconds(std::lround(std::clamp(seconds, 1.0, kDay)));
 }
 
-std::string ReadToken(const fs::path& home) {
-  if (IsOn("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return "";
-  std::string token = Variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
-  if (token.empty()) {
-    token = ReadWholeFile(PathOr({"HF_TOKEN_PATH"}, Under(home, "token"))).value_or("");
+void ReadToken(const fs::path& home, HubSettings& settings) {
+  if (IsOn("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return;
+  for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}) {
+    if (!settings.token.empty()) break;
+    settings.token = Variable({name});
+    settings.token_source = name;
+  }
+  if (settings.token.empty()) {
+    const fs::path file = PathOr({"HF_TOKEN_PATH"}, Under(home, "token"));
+    settings.token = ReadWholeFile(file).value_or("");
+    settings.token_source = "the file " + file.string();
   }
   // A token is printable ASCII. Line ends and byte-order marks come from how it was saved.
-  std::erase_if(token, [](char byte) { return !absl::ascii_isgraph(byte); });
-  return token;
+  std::erase_if(settings.token, [](char byte) { return !absl::ascii_isgraph(byte); });
 }
 
 }  // namespace
@@ -68,7 +73,7 @@ HubSettings HubSettings::FromEnvironment() {
   std::string endpoint = Variable({"HF_ENDPOINT"});
   while (endpoint.ends_with('/')) endpoint.pop_back();
   if (!endpoint.empty()) settings.endpoint = endpoint;
-  settings.token = ReadToken(home);
+  ReadToken(home, settings);
   settings.offline = IsOn("HF_HUB_OFFLINE") || IsOn("TRANSFORMERS_OFFLINE");
   settings.ca_file = Variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"});
   settings.metadata_timeout = SecondsOr("HF_HUB_ETAG_TIMEOUT", settings.metadata_timeout);

@@ -2,7 +2,9 @@
 
 #include <chrono>
 #include <filesystem>
+#include <functional>
 #include <string>
+#include <thread>
 
 namespace nibble {
 
@@ -14,6 +16,7 @@ struct HubSettings {
   std::filesystem::path cache;  // Empty when the environment names no home of any kind.
   std::string endpoint = "https://huggingface.co";
   std::string token;
+  std::string token_source;  // The variable or the file that held the token, for messages.
   bool offline = false;
   std::string ca_file;  // Empty means the system's certificates.
 
@@ -23,6 +26,9 @@ struct HubSettings {
   // Tries in a row that may fail without progress. The wait between them doubles.
   int attempts = 5;
   std::chrono::milliseconds first_retry_wait{1000};
+  std::function<void(std::chrono::milliseconds)> sleep = [](std::chrono::milliseconds time) {
+    std::this_thread::sleep_for(time);
+  };
 };
 
 }  // namespace nibble

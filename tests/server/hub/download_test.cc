@@ -2,12 +2,26 @@
 #include <pty.h>
 #include <signal.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <cerrno>
 #include <thread>
 
 #include "tests/server/hub/fixture.h"
+
+namespace {
+std::atomic<int> flock_error = 0;
+}  // namespace
+
+// This replaces the C library's flock, so that a test can act as a file system without locks.
+extern "C" int flock(int descriptor, int operation) noexcept {
+  if (flock_error == 0) return static_cast<int>(syscall(SYS_flock, descriptor, operation));
+  errno = flock_error;
+  return -1;
+}
 
 namespace nibble::test {
 namespace {
@@ -85,6 +99,26 @@ TEST_F(DownloadTest, RetriesEveryKindOfRequest) {
         if (count == 2) reply = {502, {}, "Bad gateway"};
       });
   ExpectWholeModel();
+}
+
+TEST_F(DownloadTest, WaitsAsLongAsTheRateLimitSays) {
+  const std::pair<std::map<std::string, std::string>, int> cases[] = {
+      {{{"RateLimit", R"("api";r=0;t=55)"}}, 55},
+      {{{"RateLimit", R"("api"; r=9; t=200, "resolvers"; r=0; t=70)"}, {"Retry-After", "5"}}, 70},
+      {{{"RateLimit", R"("api";r=0;t=86400)"}}, 300},
+      {{{"RateLimit", R"("api";r=0;t=soon)"}}, 0},
+      {{{"Retry-After", "120"}}, 120}};
+  for (const auto& [headers, seconds] : cases) {
+    fs::remove_all(Repository());
+    std::vector<std::chrono::milliseconds> waits;
+    options_.hub.sleep = [&](std::chrono::milliseconds wait) { waits.push_back(wait); };
+    hub_.SetTamper(
+        [refusal = Reply{429, headers}, first = true](const Request&, Reply& reply) mutable {
+          if (std::exchange(first, false)) reply = refusal;
+        });
+    ExpectWholeModel();
+    EXPECT_THAT(waits, ElementsAre(std::chrono::seconds(seconds)));
+  }
 }
 
 TEST_F(DownloadTest, StartsOverWhenTheServerWillNotResume) {
@@ -216,6 +250,42 @@ TEST_F(DownloadTest, ServersThatStartTogetherDownloadOnce) {
     for (int i = 0; i < 4; ++i) servers.emplace_back([this] { ExpectWholeModel(); });
   }
   EXPECT_THAT(TakeWeightRanges(), SizeIs(1));
+}
+
+class WithoutLocks : public DownloadTest {
+ protected:
+  WithoutLocks() { flock_error = ENOSYS; }
+  ~WithoutLocks() override { flock_error = 0; }
+
+  size_t BlobCount() const {
+    return std::distance(fs::directory_iterator(Repository() / "blobs"), {});
+  }
+};
+
+TEST_F(WithoutLocks, ADownloadWorksAndResumes) {
+  for (const int error : {ENOSYS, ENOLCK, EOPNOTSUPP}) {
+    flock_error = error;
+    fs::remove_all(Repository());
+    SpoilWeights([](const Request& request, Reply& reply) {
+      reply.cut_after = request.range.empty() ? 7 : 0;
+    });
+    EXPECT_THAT(Resolve(), FailsWith("downloads resume"));
+    hub_.SetTamper(nullptr);
+    hub_.TakeRequests();
+    ExpectWholeModel();
+    EXPECT_THAT(TakeWeightRanges(), ElementsAre("7-"));
+    EXPECT_EQ(ReadFile(Repository() / "refs/main"), commit_);
+    EXPECT_EQ(BlobCount(), files_.size());
+  }
+}
+
+TEST_F(WithoutLocks, ServersThatStartTogetherSpoilNothing) {
+  SpoilWeights([](const Request&, Reply& reply) { reply.cut_after = 5'000; });
+  {
+    std::vector<std::jthread> servers;
+    for (int i = 0; i < 4; ++i) servers.emplace_back([this] { ExpectWholeModel(); });
+  }
+  EXPECT_EQ(BlobCount(), files_.size());
 }
 
 }  // namespace

@@ -164,15 +164,18 @@ TEST_F(HubTest, KeepsTheOldSnapshotUntilTheNewOneIsWhole) {
   ExpectWholeModel();
 }
 
-TEST_F(HubTest, AnOptionalFileIsFetchedIfItCanBeAndSparedIfNot) {
+TEST_F(HubTest, ACachedCopyServesOnlyIfWhatItLacksChangesNoAnswer) {
   files_["generation_config.json"] = "defaults";
+  files_["chat_template.json"] = "template";
   hub_.Commit(files_);
-  const fs::path optional = Resolve().value() / "generation_config.json";
-  fs::remove(optional);
+  const fs::path folder = Resolve().value();
   hub_.SetTamper([](const Request& request, Reply& reply) {
     if (!request.IsListing()) reply = {403};
   });
+  fs::remove(folder / "chat_template.json");
   EXPECT_OK(Resolve());
+  fs::remove(folder / "generation_config.json");
+  EXPECT_THAT(Resolve(), FailsWith("the cached copy lacks generation_config.json"));
   hub_.SetTamper(nullptr);
   ExpectWholeModel();
 }
@@ -194,6 +197,34 @@ TEST_F(HubTest, TheTokenGoesToTheHubAlone) {
   for (const Request& request : requests) {
     EXPECT_EQ(request.authorization, request.to_storage ? "" : "Bearer hf_secret") << request.path;
   }
+}
+
+TEST_F(HubTest, AnExpiredTokenIsTriedOnceAndAPublicModelStillComes) {
+  options_.hub.token = "hf_expired";
+  hub_.SetTamper([](const Request& request, Reply& reply) {
+    if (!request.authorization.empty()) reply = {401};
+  });
+  ExpectWholeModel();
+  EXPECT_EQ(std::ranges::count(hub_.TakeRequests(), "Bearer hf_expired", &Request::authorization),
+            1);
+}
+
+TEST_F(HubTest, ARefusalSaysWhereTheTokenCameFrom) {
+  options_.hub.token = "hf_expired";
+  options_.hub.token_source = "the file /home/token";
+  const auto names_the_file = FailsWith("replace the token from the file /home/token");
+  EXPECT_THAT(Resolve("owner/private"), names_the_file);
+  EXPECT_THAT(hub_.TakeRequests(), SizeIs(2));
+  hub_.SetTamper([](const Request& request, Reply& reply) {
+    if (!request.IsListing()) reply = {401, {{"X-Error-Code", "GatedRepo"}}};
+  });
+  EXPECT_THAT(Resolve(), names_the_file);
+  EXPECT_THAT(Resolve(), ::testing::Not(FailsWith("hf_expired")));
+  // A 401 from storage, which never sees the token, says nothing about it.
+  hub_.SetTamper([](const Request& request, Reply& reply) {
+    if (request.to_storage) reply = {401};
+  });
+  EXPECT_THAT(Resolve(), FailsWith("check that the token from the file /home/token"));
 }
 
 TEST_F(HubTest, FollowsARenamedModel) {

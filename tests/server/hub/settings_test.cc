@@ -55,10 +55,13 @@ TEST_F(SettingsTest, EachTokenSourceOutranksTheLast) {
   EXPECT_EQ(With("HF_HOME", home_.path()).token, "");
   WriteFile(home_.path() / "token", "\xEF\xBB\xBFhf_saved\r\n");
   EXPECT_EQ(HubSettings::FromEnvironment().token, "hf_saved");
+  EXPECT_EQ(HubSettings::FromEnvironment().token_source,
+            "the file " + (home_.path() / "token").string());
   WriteFile(home_.path() / "other", "hf_other");
   EXPECT_EQ(With("HF_TOKEN_PATH", home_.path() / "other").token, "hf_other");
   EXPECT_EQ(With("HUGGING_FACE_HUB_TOKEN", "hf_old").token, "hf_old");
   EXPECT_EQ(With("HF_TOKEN", " hf_new\n").token, "hf_new");
+  EXPECT_EQ(HubSettings::FromEnvironment().token_source, "HF_TOKEN");
   EXPECT_EQ(With("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1").token, "");
 }
 
