@@ -42,6 +42,8 @@ absl::StatusOr<ModelSpec> CheckConfigs(const BackendOptions& options) {
 
 absl::StatusOr<Survey> SurveyModel(const BackendOptions& options, bool headers_only) {
   ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(options.folder));
+  // Random weights would run whatever the format, but the verdict is about the checkpoint.
+  RETURN_IF_ERROR(LoadConventions(options.folder).status());
   ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights,
                    options.random_weights
                        ? RandomWeights(spec, options.quantize)

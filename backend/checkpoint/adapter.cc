@@ -8,6 +8,7 @@
 #include "absl/strings/strip.h"
 #include "backend/checkpoint/adapter_config.h"
 #include "backend/checkpoint/tensor_checks.h"
+#include "backend/checkpoint/unused_tensors.h"
 #include "base/math.h"
 #include "kernels/spec/adapters.h"
 
@@ -19,18 +20,6 @@ using Role = MatrixSpec::Role;
 constexpr char kPeftPrefix[] = "base_model.model.";
 constexpr char kFirstFactor[] = ".lora_A.weight", kSecondFactor[] = ".lora_B.weight";
 constexpr size_t kMaxNameBytes = 512;  // Regular expressions recurse over a name.
-// The parts of multimodal models that text does not pass through.
-constexpr const char* kTowers[] = {"vision_",      "audio_",      "visual.",
-                                   "embed_vision", "embed_audio", "multi_modal_projector"};
-
-// A tensor's name without PEFT's prefix and those of the models that wrap the decoder.
-std::string InnerName(absl::string_view name) {
-  constexpr const char* kWrappers[] = {"base_model.", "model.", "language_model.", "_orig_mod."};
-  while (std::ranges::any_of(kWrappers,
-                             [&](const char* start) { return absl::ConsumePrefix(&name, start); }))
-    continue;
-  return std::string(name);
-}
 
 absl::StatusOr<MatrixSource> ReadDense(const Tensor& tensor, int rows, int columns) {
   ASSIGN_OR_RETURN(const FloatType type, FloatTypeOf(tensor));
@@ -47,25 +36,17 @@ absl::StatusOr<MatrixSource> ReadDense(const Tensor& tensor, int rows, int colum
 class Adapter::Reader {
  public:
   Reader(Adapter& adapter, const AdapterConfig& config, const ModelSpec& model)
-      : adapter_(adapter), config_(config) {
+      : adapter_(adapter), config_(config), idle_(model) {
     for (const MatrixSpec& matrix : model.Matrices()) matrices_[InnerName(matrix.name)] = matrix;
-    for (const LayerSpec& layer : model.layers) {
-      if (!layer.attention.cache_layer) continue;
-      const std::string query = InnerName(layer.attention.query.weight.name);
-      for (const char* part : {"k_proj.", "v_proj."})
-        idle_.push_back(query.substr(0, query.rfind("q_proj")) + part);
-    }
   }
 
   absl::Status Read() {
     std::vector<const Tensor*> skipped;
     for (const auto& [name, tensor] : adapter_.tensors_.all()) {
-      const std::string inner = InnerName(name);
-      if (std::ranges::any_of(idle_,
-                              [&](const std::string& start) { return inner.starts_with(start); })) {
+      if (idle_.Hold(tensor)) {
         skipped.push_back(&tensor);
       } else {
-        RETURN_IF_ERROR(ReadTensor(tensor, inner));
+        RETURN_IF_ERROR(ReadTensor(tensor, InnerName(name)));
       }
     }
     if (!skipped.empty()) {
@@ -140,8 +121,7 @@ class Adapter::Reader {
   Adapter& adapter_;
   const AdapterConfig& config_;
   std::map<std::string, MatrixSpec> matrices_;  // By InnerName.
-  // The towers, and the projections of layers that use another's keys and values.
-  std::vector<std::string> idle_{std::begin(kTowers), std::end(kTowers)};
+  const IdleModules idle_;
   std::set<std::string> seen_;
 };
 

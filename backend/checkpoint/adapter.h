@@ -34,6 +34,9 @@ class Adapter {
   const std::string& file() const { return tensors_.all().begin()->second.file; }
   const std::string& warning() const { return warning_; }  // For the log, unless it is empty.
 
+  // Fails if the file changed while it was being read. Call it once the views have been copied.
+  absl::Status CheckUnchanged() const { return tensors_.CheckUnchanged(); }
+
   int max_rank() const;  // Padded, as devices keep it.
   size_t device_bytes() const;
 

@@ -1,5 +1,6 @@
 #include "backend/checkpoint/quantization_config.h"
 
+#include <algorithm>
 #include <string>
 
 #include "absl/strings/ascii.h"
@@ -27,11 +28,33 @@ absl::Status Expect(const JsonNode& node, const char* usual) {
   return value == usual ? absl::OkStatus() : Refuse(node, value);
 }
 
-absl::Status CheckBitsandbytesOrMlx(const JsonNode& settings) {
-  ASSIGN_OR_RETURN(const bool eight_bits, settings["load_in_8bit"].GetOr(false));
-  if (eight_bits) return settings["load_in_8bit"].Error("means 8-bit bitsandbytes", kUseEightBits);
+// Absent keys pass. A group of -1 is a whole row.
+absl::Status CheckBitsAndGroup(const JsonNode& bits, std::initializer_list<int> supported_bits,
+                               const JsonNode& group) {
+  ASSIGN_OR_RETURN(const int width, bits.GetOr(4));
+  if (std::ranges::count(supported_bits, width) == 0) return bits.Error("is ", width, kUseAnother);
+  ASSIGN_OR_RETURN(const int size, group.GetOr(-1));
+  return size <= 0 || size % 32 == 0 ? absl::OkStatus() : group.Error("is ", size, kUseAnother);
+}
+
+absl::Status CheckMlxFormat(const JsonNode& settings) {
   ASSIGN_OR_RETURN(const std::string mode, Word(settings["mode"], "affine"));
-  return mode == "affine" || mode == "mxfp4" ? absl::OkStatus() : Refuse(settings["mode"], mode);
+  if (mode != "affine" && mode != "mxfp4") return Refuse(settings["mode"], mode);
+  return CheckBitsAndGroup(settings["bits"], {2, 3, 4, 5, 6, 8}, settings["group_size"]);
+}
+
+absl::Status CheckBitsandbytesOrMlx(const JsonNode& settings) {
+  for (const char* key : {"load_in_8bit", "_load_in_8bit"}) {
+    ASSIGN_OR_RETURN(const bool eight_bits, settings[key].GetOr(false));
+    if (eight_bits) return settings[key].Error("means 8-bit bitsandbytes", kUseEightBits);
+  }
+  RETURN_IF_ERROR(CheckMlxFormat(settings));
+  // MLX gives a module a format of its own under that module's name.
+  ASSIGN_OR_RETURN(const auto members, settings.Members());
+  for (const auto& [name, member] : members) {
+    if (member.is_object()) RETURN_IF_ERROR(CheckMlxFormat(member));
+  }
+  return absl::OkStatus();
 }
 
 // Keys whose values would change what the tensors mean.
@@ -47,6 +70,7 @@ absl::Status ExpectNone(const JsonNode& settings, std::initializer_list<const ch
 absl::Status CheckAwq(const JsonNode& settings) {
   for (const char* key : {"version", "format", "checkpoint_format"})
     RETURN_IF_ERROR(Expect(settings[key], "gemm"));
+  RETURN_IF_ERROR(CheckBitsAndGroup(settings["bits"], {4}, settings["group_size"]));
   return ExpectNone(settings, {"activation", "adapter", "rotation"});
 }
 
@@ -56,6 +80,7 @@ absl::Status ReadGptq(const JsonNode& settings, Conventions& conventions) {
     if (format != "gptq" && format != "gptq_v2") return Refuse(settings[key], format);
     conventions.gptq_v2 |= format == "gptq_v2";
   }
+  RETURN_IF_ERROR(CheckBitsAndGroup(settings["bits"], {4, 8}, settings["group_size"]));
   return ExpectNone(settings, {"activation", "adapter", "rotation"});
 }
 
@@ -66,7 +91,11 @@ absl::Status CheckCompressed(const JsonNode& settings) {
   ASSIGN_OR_RETURN(const auto groups, settings["config_groups"].Members());
   for (const auto& [name, group] : groups) {
     RETURN_IF_ERROR(Expect(group["format"], kPacked));
-    RETURN_IF_ERROR(Expect(group["weights"]["type"], "int"));
+    const JsonNode weights = group["weights"];
+    RETURN_IF_ERROR(Expect(weights["type"], "int"));
+    RETURN_IF_ERROR(CheckBitsAndGroup(weights["num_bits"], {4, 8}, weights["group_size"]));
+    ASSIGN_OR_RETURN(const std::string strategy, Word(weights["strategy"], "group"));
+    if (strategy != "group" && strategy != "channel") return Refuse(weights["strategy"], strategy);
     RETURN_IF_ERROR(ExpectNone(group, {"input_activations", "output_activations"}));
   }
   RETURN_IF_ERROR(Expect(settings["sparsity_config"]["format"], "dense"));
@@ -92,6 +121,11 @@ absl::StatusOr<Conventions> ReadConventions(const JsonNode& config, const JsonNo
   for (const JsonNode& level : {config, config["text_config"]}) {
     // MLX names no method, and old versions of transformers named none for bitsandbytes.
     RETURN_IF_ERROR(Read(level["quantization_config"], "bitsandbytes", conventions));
+    // MLX itself reads the first of these keys, and early compressed-tensors wrote the second.
+    if (level["quantization"].is_object()) {
+      RETURN_IF_ERROR(Read(level["quantization"], "bitsandbytes", conventions));
+    }
+    RETURN_IF_ERROR(Read(level["compression_config"], "compressed-tensors", conventions));
   }
   if (gptq_config.present()) RETURN_IF_ERROR(Read(gptq_config, "gptq", conventions));
   return conventions;

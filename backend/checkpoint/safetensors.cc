@@ -94,7 +94,11 @@ absl::StatusOr<TensorTable> TensorTable::Open(const std::filesystem::path& folde
                                               std::span<const std::string> files) {
   TensorTable table;
   table.place_ = files.size() == 1 ? folder / files[0] : folder;
-  for (const std::string& file : files) RETURN_IF_ERROR(table.AddFile(folder / file));
+  for (const std::string& file : files) {
+    const absl::Status added = table.AddFile(folder / file);
+    RETURN_IF_ERROR(table.CheckUnchanged());
+    RETURN_IF_ERROR(added);
+  }
   return table;
 }
 
@@ -124,7 +128,9 @@ absl::Status TensorTable::AddFile(const std::filesystem::path& path) {
 
 const Tensor* TensorTable::Find(const std::string& name) const {
   const auto found = tensors_.find(name);
-  return found == tensors_.end() ? nullptr : &found->second;
+  if (found == tensors_.end()) return nullptr;
+  if (found_ != nullptr) found_->insert(&found->second);
+  return &found->second;
 }
 
 absl::StatusOr<const Tensor*> TensorTable::Require(const std::string& name) const {
@@ -137,6 +143,26 @@ absl::StatusOr<const Tensor*> TensorTable::Require(const std::string& name) cons
 bool TensorTable::HasPrefix(const std::string& prefix) const {
   const auto next = tensors_.lower_bound(prefix);
   return next != tensors_.end() && next->first.starts_with(prefix);
+}
+
+absl::StatusOr<std::vector<const Tensor*>> TensorTable::UnusedBy(
+    absl::FunctionRef<absl::Status()> read) {
+  std::set<const Tensor*> found;
+  found_ = &found;
+  const absl::Status status = read();
+  found_ = nullptr;
+  RETURN_IF_ERROR(CheckUnchanged());
+  RETURN_IF_ERROR(status);
+  std::vector<const Tensor*> unused;
+  for (const auto& [name, tensor] : tensors_) {
+    if (!found.contains(&tensor)) unused.push_back(&tensor);
+  }
+  return unused;
+}
+
+absl::Status TensorTable::CheckUnchanged() const {
+  for (const MappedFile& file : files_) RETURN_IF_ERROR(file.CheckUnchanged());
+  return absl::OkStatus();
 }
 
 void TensorTable::Evict(std::span<const std::byte> range) const {

@@ -4,10 +4,12 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "backend/checkpoint/mapped_file.h"
 #include "base/json_file.h"
 #include "base/status.h"
@@ -46,8 +48,13 @@ class TensorTable {
   absl::StatusOr<const Tensor*> Require(const std::string& name) const;
   bool HasPrefix(const std::string& prefix) const;  // Whether any name starts with it.
 
-  // See MappedFile::Evict.
+  // Runs `read`, which must stay on this thread, and returns the tensors that it never found with
+  // Find or Require, in the order of their names.
+  absl::StatusOr<std::vector<const Tensor*>> UnusedBy(absl::FunctionRef<absl::Status()> read);
+
+  // These two apply MappedFile's methods to every file.
   void Evict(std::span<const std::byte> range) const;
+  absl::Status CheckUnchanged() const;
 
  private:
   TensorTable() = default;
@@ -57,6 +64,7 @@ class TensorTable {
   std::string place_;  // The one file, or the folder of the shards.
   std::vector<MappedFile> files_;
   Map tensors_;
+  std::set<const Tensor*>* found_ = nullptr;  // Set only while UnusedBy runs.
 };
 
 // A JSON list of integers that are not negative, such as a shape.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <utility>
 
@@ -12,6 +11,7 @@
 #include "backend/checkpoint/quantize_rule.h"
 #include "backend/checkpoint/safetensors.h"
 #include "backend/checkpoint/tensor_names.h"
+#include "backend/checkpoint/unused_tensors.h"
 #include "backend/checkpoint/weight_files.h"
 #include "backend/checkpoint/weights.h"
 #include "backend/model/config.h"
@@ -43,7 +43,7 @@ class StoredWeights final : public Weights {
     });
   }
 
-  // Checks every tensor of `model`, keeps its banks, and warns of what has no effect.
+  // Checks every tensor of `model`, keeps its banks, and refuses tensors that it has no place for.
   absl::Status Open(const ModelSpec& model);
 
   absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const override {
@@ -79,10 +79,12 @@ class StoredWeights final : public Weights {
       tensors_.Evict(range);
   }
 
+  absl::Status CheckUnchanged() const override { return tensors_.CheckUnchanged(); }
+
   bool head_is_embedding() const override { return shared_name_.has_value(); }
 
  private:
-  void WarnOfUnusedTensors(const ModelSpec& model, const std::set<const std::byte*>& used) const;
+  absl::Status ReadAll(const ModelSpec& model);
 
   TensorTable tensors_;
   TensorNames names_;
@@ -96,10 +98,14 @@ class StoredWeights final : public Weights {
 };
 
 absl::Status StoredWeights::Open(const ModelSpec& model) {
-  std::set<const std::byte*> used;  // Where the tensors that were read start.
+  ASSIGN_OR_RETURN(const std::vector<const Tensor*> unused,
+                   tensors_.UnusedBy([&] { return ReadAll(model); }));
+  return CheckUnusedTensors(unused, tensors_, names_, model);
+}
+
+absl::Status StoredWeights::ReadAll(const ModelSpec& model) {
   bool quantizes = false;
   const auto note = [&](const MatrixSource& source) {
-    used.insert(source.data.data());
     quantizes |= source.quantize != MatrixSource::Quantize::kNo;
   };
   for (const MatrixSpec& spec : model.Matrices()) {
@@ -116,12 +122,8 @@ absl::Status StoredWeights::Open(const ModelSpec& model) {
       }
     }
   }
-  for (const VectorSpec& spec : model.Vectors()) {
-    RETURN_IF_ERROR(Vector(spec).status());
-    used.insert(tensors_.Find(names_.Stored(spec.name))->bytes.data());
-  }
+  for (const VectorSpec& spec : model.Vectors()) RETURN_IF_ERROR(Vector(spec).status());
 
-  WarnOfUnusedTensors(model, used);
   if (quantize_ != MatrixSource::Quantize::kNo && !quantizes) {
     spdlog::warn(
         "--quantize has no effect: the matrices are quantized already, or their columns are not a "
@@ -129,30 +131,6 @@ absl::Status StoredWeights::Open(const ModelSpec& model) {
         kQuantizeGroup);
   }
   return absl::OkStatus();
-}
-
-// Weights that the model has no place for may mean a config.json with too few layers, or without
-// its biases. transformers loads those too, with a warning.
-void StoredWeights::WarnOfUnusedTensors(const ModelSpec& model,
-                                        const std::set<const std::byte*>& used) const {
-  // Layers that share another's cache are published with key and value weights of their own.
-  std::vector<std::string> spare_modules;
-  for (const LayerSpec& layer : model.layers) {
-    if (!layer.attention.cache_layer) continue;
-    const std::string query = names_.Stored(layer.attention.query.weight.name);
-    spare_modules.push_back(query.substr(0, query.rfind("q_proj")));
-  }
-  for (const auto& entry : tensors_.all()) {
-    const Tensor& tensor = entry.second;
-    const auto holds = [&](const std::string& module) { return tensor.name.starts_with(module); };
-    if ((tensor.name.ends_with(".weight") || tensor.name.ends_with(".bias")) &&
-        !used.contains(tensor.bytes.data()) && names_.InDecoder(tensor.name) &&
-        std::ranges::none_of(spare_modules, holds)) {
-      spdlog::warn("{}: ignoring tensor {} and any others that config.json does not call for",
-                   tensor.file, tensor.name);
-      return;
-    }
-  }
 }
 
 absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder) {

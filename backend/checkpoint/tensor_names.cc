@@ -1,10 +1,12 @@
 #include "backend/checkpoint/tensor_names.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "backend/checkpoint/formats.h"
 
 namespace nibble {
@@ -21,7 +23,19 @@ constexpr std::pair<const char*, const char*> kRenames[] = {
     {".router.layer.", ".router."},
 };
 
+// These belong to the decoder under any prefix. "score." is the head of a classifier.
+constexpr const char* kDecoderModules[] = {"embed_tokens.", "layers.", "norm.", "lm_head.",
+                                           "score."};
+
 }  // namespace
+
+std::string InnerName(absl::string_view name) {
+  constexpr const char* kWrappers[] = {"base_model.", "model.", "language_model.", "_orig_mod."};
+  while (std::ranges::any_of(kWrappers,
+                             [&](const char* start) { return absl::ConsumePrefix(&name, start); }))
+    continue;
+  return std::string(name);
+}
 
 TensorNames::TensorNames(const TensorTable& tensors) : tensors_(tensors), prefix_(kPlainPrefix) {
   for (const std::string prefix : kWrapperPrefixes) {
@@ -46,8 +60,11 @@ std::string TensorNames::Stored(const std::string& name) const {
   return names[0];
 }
 
-bool TensorNames::InDecoder(const std::string& stored) const {
-  return prefix_ == kPlainPrefix ? !stored.starts_with("mtp.") : stored.starts_with(prefix_);
+bool TensorNames::IsBesideDecoder(const std::string& stored) const {
+  if (prefix_ == kPlainPrefix || stored.starts_with(prefix_)) return false;
+  const std::string inner = InnerName(stored);
+  return std::ranges::none_of(kDecoderModules,
+                              [&](const char* module) { return inner.starts_with(module); });
 }
 
 }  // namespace nibble

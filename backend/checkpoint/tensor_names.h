@@ -8,6 +8,10 @@
 
 namespace nibble {
 
+// A tensor's name without the prefixes that PEFT, torch.compile and multimodal wrappers add, such
+// as "layers.0.mlp.up_proj.weight".
+std::string InnerName(absl::string_view name);
+
 class TensorNames {
  public:
   // `tensors` must outlive it.
@@ -19,8 +23,9 @@ class TensorNames {
   // The spelling that is stored, or else the first.
   std::string Stored(const std::string& name) const;
 
-  // False for the other parts of a multimodal model, and for layers that draft further tokens.
-  bool InDecoder(const std::string& stored) const;
+  // Whether the checkpoint is a multimodal one, and this tensor is in neither its text decoder nor
+  // that decoder's head.
+  bool IsBesideDecoder(const std::string& stored) const;
 
  private:
   const TensorTable& tensors_;

@@ -1,6 +1,7 @@
 #include "backend/checkpoint/weight_files.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -98,48 +99,64 @@ absl::Status NoWeights(const Names& files) {
       absl::StrCat("found neither ", kSingleFile, " nor its shards: ", advice));
 }
 
+absl::Status TwoSets(const std::string& first, const std::string& second) {
+  return Invalid("there are two sets of weights, one with ", first, " and one with ", second,
+                 ", and nothing tells which is current; remove the set that is out of date");
+}
+
+// Chooses among files that no index names. `index_fault` says why there is none to follow.
+absl::StatusOr<WeightFiles> ChooseByName(const Names& present, const std::string& index_fault) {
+  std::map<ShardSet, std::string> sets;  // Each has the name of its first file that is present.
+  for (const std::string& name : present) {
+    if (std::optional<ShardSet> set = ShardSetOf(name)) sets.emplace(*std::move(set), name);
+  }
+  if (present.contains(kSingleFile)) {
+    if (sets.empty()) return WeightFiles{.names = {kSingleFile}};
+    return TwoSets(kSingleFile, sets.begin()->second);
+  }
+  // An incomplete set counts too, since it may be a newer one that has not all arrived.
+  if (sets.size() > 1) return TwoSets(sets.begin()->second, sets.rbegin()->second);
+  if (sets.size() == 1) {
+    const Names shards = sets.begin()->first.All();
+    if (const std::string missing = Missing(shards, present); !missing.empty()) {
+      return MissingShards(missing);
+    }
+    return WeightFiles{.names = {shards.begin(), shards.end()},
+                       .warning = absl::StrCat(kWeightIndexFile, " ", index_fault,
+                                               "; using the shards from ", *shards.begin(), " on")};
+  }
+  const auto is_auto_gptq = [](const std::string& name) {
+    return name.starts_with("gptq_model-") && name.ends_with(kExtension);
+  };
+  if (std::ranges::count_if(present, is_auto_gptq) != 1) return NoWeights(present);
+  return WeightFiles{.names = {*std::ranges::find_if(present, is_auto_gptq)}};
+}
+
 }  // namespace
 
 absl::StatusOr<WeightFiles> ChooseWeightFiles(std::span<const std::string> files,
                                               std::optional<std::string_view> index) {
   const Names present(files.begin(), files.end());
-  if (present.contains(kSingleFile)) return WeightFiles{.names = {kSingleFile}};
+  const auto is_safetensors = [](const std::string& name) { return name.ends_with(kExtension); };
+  const bool single_file_alone =
+      present.contains(kSingleFile) && std::ranges::count_if(present, is_safetensors) == 1;
+  if (!index || single_file_alone) return ChooseByName(present, "is missing");
 
-  std::string missing;
-  if (index) {
-    ASSIGN_OR_RETURN(const Names shards, ShardsInIndex(*index));
-    missing = Missing(shards, present);
-    if (missing.empty()) return WeightFiles{.names = {shards.begin(), shards.end()}};
+  ASSIGN_OR_RETURN(const Names shards, ShardsInIndex(*index));
+  const std::string missing = Missing(shards, present);
+  const auto first =
+      std::ranges::find_if(shards, [&](const std::string& name) { return present.contains(name); });
+  if (first == shards.end()) {
+    // Converters often copy the index of the checkpoint that they started from.
+    absl::StatusOr<WeightFiles> chosen =
+        ChooseByName(present, absl::StrCat("names missing files (", missing, ")"));
+    return absl::IsNotFound(chosen.status()) ? MissingShards(missing) : chosen;
   }
-  const std::string index_fault =
-      absl::StrCat(kWeightIndexFile,
-                   index ? absl::StrCat(" names missing files (", missing, ")") : " is missing");
-
-  std::set<ShardSet> sets;
-  for (const std::string& name : present) {
-    if (std::optional<ShardSet> set = ShardSetOf(name)) sets.insert(*std::move(set));
+  if (present.contains(kSingleFile) && !shards.contains(kSingleFile)) {
+    return TwoSets(kSingleFile, *first);
   }
-  std::vector<Names> complete;
-  for (const ShardSet& set : sets) {
-    Names shards = set.All();
-    const std::string lacking = Missing(shards, present);
-    if (lacking.empty()) complete.push_back(std::move(shards));
-    if (missing.empty()) missing = lacking;
-  }
-  if (complete.size() > 1) {
-    return Invalid(index_fault, ", and both ", *complete[0].begin(), " and ", *complete[1].begin(),
-                   " start a complete set of shards; remove the set that is out of date");
-  }
-  const auto is_auto_gptq = [](const std::string& name) {
-    return name.starts_with("gptq_model-") && name.ends_with(kExtension);
-  };
-  if (missing.empty() && complete.empty() && std::ranges::count_if(present, is_auto_gptq) == 1) {
-    return WeightFiles{.names = {*std::ranges::find_if(present, is_auto_gptq)}};
-  }
-  if (complete.empty()) return missing.empty() ? NoWeights(present) : MissingShards(missing);
-  return WeightFiles{.names = {complete[0].begin(), complete[0].end()},
-                     .warning = absl::StrCat(index_fault, "; using the shards from ",
-                                             *complete[0].begin(), " on")};
+  if (!missing.empty()) return MissingShards(missing);
+  return WeightFiles{.names = {shards.begin(), shards.end()}};
 }
 
 }  // namespace nibble

@@ -18,9 +18,10 @@ struct WeightFiles {
   std::string warning;             // For the log, unless it is empty.
 };
 
-// Takes model.safetensors; else the shards that the index names, if all are there; else, with a
-// warning, the one complete k-of-n set at the top level. An error names the missing files, or the
-// unsupported kind of weights that it found instead; the caller adds where it looked.
+// Follows the index if it names any file that is there. Otherwise it takes model.safetensors, or
+// with a warning a k-of-n set at the top level. It refuses whenever the result might be an older
+// set of weights than the folder's owner meant. An error names the missing files, the two sets, or
+// the unsupported kind of weights that it found instead; the caller adds where it looked.
 //
 // `files` are relative paths, and `index` is the text of kWeightIndexFile if that is among them.
 absl::StatusOr<WeightFiles> ChooseWeightFiles(std::span<const std::string> files,

@@ -30,6 +30,10 @@ class Weights {
   // Gives back the memory that reading `source` made resident. Its views stay valid.
   virtual void Release(const MatrixSource& source) const = 0;
 
+  // Fails if a file was truncated or rewritten since it was opened, in which case the views may
+  // have held zeros or another model's bytes. Call it once the weights are loaded.
+  virtual absl::Status CheckUnchanged() const { return absl::OkStatus(); }
+
   // If true, load the embedding and use it as the head too. It is false for a tied model that
   // stores a head of its own.
   virtual bool head_is_embedding() const = 0;
@@ -40,8 +44,9 @@ class Weights {
 // either.
 
 // Maps the safetensors files of `folder`, and checks every tensor that `model` names, so that a
-// faulty checkpoint fails here, before anything is loaded. With `headers_only` the files may lack
-// their data, and the result tells only formats and sizes.
+// faulty checkpoint fails here, before anything is loaded. So does a decoder tensor that `model`
+// does not name. With `headers_only` the files may lack their data, and the result tells only
+// formats and sizes.
 absl::StatusOr<std::unique_ptr<Weights>> OpenWeights(const std::filesystem::path& folder,
                                                      const ModelSpec& model,
                                                      MatrixSource::Quantize quantize,

@@ -105,7 +105,6 @@ def test_a_checkpoint_laid_out_as_qwen_publishes_it(serve, bin_folder, tmp_path)
     expected = read_expected(name)
     with serve(folder) as server:
         answers = [server.generate(**greedy_request(case)) for case in expected["cases"]]
-        assert "ignoring tensor" not in server.log()
     assert_answers_match(answers, expected["cases"], expected, prompts_scored=False)
 
 

@@ -102,6 +102,8 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
 
   absl::StatusOr<Model> model =
       LoadModel(spec, *weights, adapters, *device, limits, profile.build_layers);
+  RETURN_IF_ERROR(weights->CheckUnchanged());
+  for (const Adapter& adapter : adapters) RETURN_IF_ERROR(adapter.CheckUnchanged());
   RETURN_IF_ERROR(sizing.Explain(model.status()));
   RETURN_IF_ERROR(sizing.Explain(ChooseExpertKernels(
       *device, workspace->scratch, limits.max_batch_tokens, model->experts, options.grouped_from)));

@@ -84,10 +84,27 @@ absl::StatusOr<WeightFiles> Choose(const std::vector<std::string>& files,
   return ChooseWeightFiles(files, R"({"weight_map": {)" + entries + "}}");
 }
 
-TEST(WeightFiles, ASingleFileComesFirst) {
-  ASSERT_OK_AND_ASSIGN(const WeightFiles chosen,
-                       Choose({kFirst, kSecond, "model.safetensors"}, {kFirst, kSecond}));
-  EXPECT_THAT(chosen.names, ElementsAre("model.safetensors"));
+constexpr char kSingle[] = "model.safetensors";
+
+TEST(WeightFiles, ASingleFileServesUnlessThereAreShardsToo) {
+  EXPECT_THAT(Choose({kSingle, "consolidated.safetensors"})->names, ElementsAre(kSingle));
+  EXPECT_THAT(Choose({kSingle, "consolidated.safetensors"}, {kSingle})->names,
+              ElementsAre(kSingle));
+  EXPECT_THAT(Choose({kSingle, "extra.safetensors"}, {kFirst, kSecond})->names,
+              ElementsAre(kSingle));
+  EXPECT_THAT(ChooseWeightFiles({{kSingle}}, "not JSON")->names, ElementsAre(kSingle));
+  const auto names_both = AllOf(FailsWith("one with model.safetensors"), FailsWith(kFirst));
+  EXPECT_THAT(Choose({kFirst, kSecond, kSingle}, {kFirst, kSecond}), names_both);
+  EXPECT_THAT(Choose({kFirst, kSingle}, {kFirst, kSecond}), names_both);
+  EXPECT_THAT(Choose({kFirst, kSecond, kSingle}), names_both);
+  EXPECT_THAT(Choose({kFirst, kSingle}), names_both);
+}
+
+TEST(WeightFiles, AnOlderSetNeverStandsInForAMissingShard) {
+  const std::string older = "model-00001-of-00001.safetensors";
+  EXPECT_THAT(Choose({kFirst, older}, {kFirst, kSecond}),
+              FailsWith(std::string("lacks ") + kSecond));
+  EXPECT_THAT(Choose({kFirst, older}), AllOf(FailsWith(kFirst), FailsWith(older)));
 }
 
 TEST(WeightFiles, AutoGptqsNameServesIfItIsTheOnlyOne) {
@@ -114,7 +131,7 @@ TEST(WeightFiles, ACompleteSetStandsInForAStaleOrMissingIndex) {
 
   const std::string odd = "model.safetensors-00001-of-00001.safetensors";
   ASSERT_OK_AND_ASSIGN(const WeightFiles missing,
-                       Choose({odd, kFirst, "models/model-00001-of-00001.safetensors",
+                       Choose({odd, "models/model-00001-of-00001.safetensors",
                                "consolidated-00001-of-00001.safetensors"}));
   EXPECT_THAT(missing.names, ElementsAre(odd));
   EXPECT_THAT(missing.warning, HasSubstr("index.json is missing"));

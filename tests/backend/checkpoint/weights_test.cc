@@ -1,7 +1,9 @@
 // The checkpoints of tests/data/models, as they are and with one thing changed.
 #include "backend/checkpoint/weights.h"
 
+#include <chrono>
 #include <cmath>
+#include <csignal>
 #include <fstream>
 #include <map>
 #include <set>
@@ -149,6 +151,47 @@ TEST(Weights, ADecoderLoadsUnderEveryWrappersPrefix) {
   }
 }
 
+TEST(Weights, AConfigThatLeavesTensorsUnusedIsRefused) {
+  for (const char* name : {"llama-f16", "llama-nf4", "llama-affine4", "llama-awq", "llama-w4a16"}) {
+    EXPECT_THAT(
+        Edited(name).InConfig(R"("num_hidden_layers": 2)", R"("num_hidden_layers": 1)").Open(),
+        FailsWith("tensor model.layers.1.input_layernorm.weight has no place"))
+        << name;
+  }
+  EXPECT_THAT(Edited("llama-f16")
+                  .InConfig(R"("attention_bias": true)", R"("attention_bias": false)")
+                  .Open(),
+              FailsWith("tensor model.layers.0.self_attn.k_proj.bias has no place"));
+  EXPECT_THAT(Edited("qwen2-nf4").InConfig(R"("qwen2")", R"("llama")").Open(),
+              FailsWith("tensor model.layers.0.self_attn.k_proj.bias has no place"));
+  EXPECT_THAT(Edited("qwen3-affine4").InConfig(R"("qwen3")", R"("llama")").Open(),
+              FailsWith("tensor model.layers.0.self_attn.k_norm.weight has no place"));
+}
+
+TEST(Weights, AnyStrayTensorOfTheDecoderIsRefused) {
+  const Edited::Entry one{"F16", {1}, "ab"};
+  for (const std::string& name :
+       {kKey + ".scales", kKey + ".lora_A.weight", std::string("model.layers.0.self_attn.sinks"),
+        std::string("lm_head.bias"), std::string("score.weight")}) {
+    EXPECT_THAT(Edited("llama-f16").Set(name, one).Open(), FailsWith(name + " has no place"));
+    EXPECT_THAT(
+        Edited("llama-f16").InNames("model.", "model.language_model.").Set(name, one).Open(),
+        FailsWith(name + " has no place"));
+  }
+  EXPECT_THAT(Edited("llama-awq").Set(kKey + ".weight", one).Open(), FailsWith("has no place"));
+  EXPECT_THAT(Edited("llama-gptq").Set(kKey + ".bias", one).Open(), FailsWith("has no place"));
+}
+
+TEST(Weights, HarmlessTensorsAreSkipped) {
+  for (const char* name :
+       {"model.layers.0.self_attn.rotary_emb.inv_freq", "model.layers.0.self_attn.k_scale",
+        "mtp.layers.0.mlp.up_proj.weight", "model.visual.merger.norm.weight",
+        "vision_tower.head.probe", "v_head.summary.weight"}) {
+    EXPECT_OK(Edited("llama-f16").Set(name, {"F16", {1}, "ab"}).Open()) << name;
+  }
+  EXPECT_OK(Edited("llama-gptq").Set(kKey + ".bias", {"F16", {2}, std::string(4, 0)}).Open());
+}
+
 TEST(Weights, AConvolutionHasOneOfTwoShapes) {
   const std::string name = "model.layers.0.linear_attn.conv1d.weight";
   Edited checkpoint("qwen3.5-bf16");
@@ -291,6 +334,46 @@ int ResidentKilobytes(const void* address) {
   int kilobytes = -1;
   maps >> kilobytes;
   return kilobytes;
+}
+
+class MappedFileChanges : public testing::Test {
+ protected:
+  MappedFile Map() const {
+    test::WriteFile(path_, std::string(1 << 20, 'x'));
+    fs::last_write_time(path_, fs::last_write_time(path_) - std::chrono::hours(1));
+    return MappedFile::Open(path_).value();
+  }
+
+  const test::TempFolder folder_;
+  const fs::path path_ = folder_.path() / "file";
+};
+
+TEST_F(MappedFileChanges, TruncationIsAnErrorAndNoSignal) {
+  const MappedFile file = Map();
+  fs::resize_file(path_, 100);
+  EXPECT_EQ(file.bytes().back(), std::byte{0});
+  EXPECT_THAT(file.CheckUnchanged(), FailsWith(path_.string() + " was truncated during the load"));
+  fs::remove(path_);
+  EXPECT_THAT(file.CheckUnchanged(), FailsWith("was truncated"));
+}
+
+TEST_F(MappedFileChanges, SoIsOverwritingItInPlace) {
+  const MappedFile file = Map();
+  test::WriteFile(path_, std::string(1 << 20, 'y'));
+  EXPECT_THAT(file.CheckUnchanged(), FailsWith("was written to"));
+}
+
+TEST_F(MappedFileChanges, ReplacingItLeavesTheMappingWhole) {
+  const MappedFile file = Map();
+  fs::remove(path_);
+  test::WriteFile(path_, "y");
+  EXPECT_EQ(file.bytes().back(), std::byte{'x'});
+  EXPECT_OK(file.CheckUnchanged());
+}
+
+TEST_F(MappedFileChanges, AnyOtherSigbusStillEndsTheProcess) {
+  const MappedFile file = Map();
+  EXPECT_DEATH(raise(SIGBUS), "");
 }
 
 TEST(MappedFile, EvictGivesPagesBack) {

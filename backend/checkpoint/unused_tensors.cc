@@ -1,0 +1,71 @@
+#include "backend/checkpoint/unused_tensors.h"
+
+#include <algorithm>
+
+#include "absl/strings/strip.h"
+
+namespace nibble {
+namespace {
+
+constexpr const char* kOtherParts[] = {
+    "vision_", "audio_", "visual.", "embed_vision", "embed_audio", "multi_modal_projector", "mtp.",
+    "v_head.",  // The value head that TRL adds for PPO.
+};
+
+// The ends of the names of buffers that hold nothing which the forward pass needs.
+constexpr const char* kHarmlessBuffers[] = {
+    // Old versions of transformers saved these, and now compute them from the config.
+    "inv_freq", ".cos_cached", ".sin_cached", ".position_ids",
+    // These scale a quantized KV cache, and ours is bf16.
+    ".k_scale", ".v_scale", ".kv_scale", ".q_scale",
+    // compressed-tensors repeats a matrix's shape, and Transformer Engine keeps training state.
+    ".weight_shape", "._extra_state"};
+
+// AutoGPTQ gave every quantized projection a bias, of zeros where the model has none.
+bool IsPlaceholderBias(const Tensor& tensor, const TensorTable& tensors) {
+  absl::string_view module = tensor.name;
+  return absl::ConsumeSuffix(&module, ".bias") &&
+         tensors.Find(absl::StrCat(module, ".qweight")) != nullptr &&
+         std::ranges::all_of(tensor.bytes, [](std::byte byte) { return byte == std::byte{0}; });
+}
+
+}  // namespace
+
+IdleModules::IdleModules(const ModelSpec& model)
+    : prefixes_(std::begin(kOtherParts), std::end(kOtherParts)) {
+  for (const LayerSpec& layer : model.layers) {
+    if (!layer.attention.cache_layer) continue;
+    const std::string query = InnerName(layer.attention.query.weight.name);
+    for (const char* module : {"k_proj.", "v_proj.", "k_norm.", "v_norm."}) {
+      prefixes_.push_back(query.substr(0, query.rfind("q_proj")) + module);
+    }
+  }
+}
+
+bool IdleModules::Hold(const Tensor& tensor) const {
+  const std::string inner = InnerName(tensor.name);
+  return std::ranges::any_of(prefixes_,
+                             [&](const std::string& prefix) { return inner.starts_with(prefix); });
+}
+
+absl::Status CheckUnusedTensors(std::span<const Tensor* const> unused, const TensorTable& tensors,
+                                const TensorNames& names, const ModelSpec& model) {
+  const IdleModules idle(model);
+  std::vector<const Tensor*> refused;
+  for (const Tensor* tensor : unused) {
+    const bool is_buffer = std::ranges::any_of(
+        kHarmlessBuffers, [&](const char* end) { return tensor->name.ends_with(end); });
+    if (is_buffer || idle.Hold(*tensor) || names.IsBesideDecoder(tensor->name) ||
+        IsPlaceholderBias(*tensor, tensors)) {
+      continue;
+    }
+    refused.push_back(tensor);
+  }
+  if (refused.empty()) return absl::OkStatus();
+  return refused.front()->Error(
+      "has no place in the model that config.json describes",
+      refused.size() > 1 ? absl::StrCat(", and nor have ", refused.size() - 1, " more") : "",
+      "; check that its model_type, num_hidden_layers and biases belong to these weights");
+}
+
+}  // namespace nibble
