@@ -11,7 +11,7 @@
 #include "backend/survey.h"
 #include "base/format_bytes.h"
 #include "server/find_checkpoints.h"
-#include "server/text/tokenizer.h"
+#include "server/load_model.h"
 
 namespace nibble {
 namespace {
@@ -81,8 +81,10 @@ absl::StatusOr<std::string> CheckModel(const Flags& flags) {
   const bool headers_only = found.base.parent_path() == scratch;
   const absl::StatusOr<Survey> survey = SurveyModel(options, headers_only);
   RETURN_IF_ERROR(AsVerdict(survey.status()));
-  if (!headers_only && !options.random_weights)
-    RETURN_IF_ERROR(AsVerdict(Tokenizer::Load(found.base).status()));
+  if (!headers_only) {
+    ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(found.base));
+    RETURN_IF_ERROR(AsVerdict(ReadServedModels(flags, found, spec).status()));
+  }
   return Report(*survey, found.adapters.size());
 }
 

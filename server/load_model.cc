@@ -16,6 +16,7 @@
 #include "server/find_checkpoints.h"
 #include "server/log/log.h"
 #include "server/text/added_tokens.h"
+#include "server/text/tokenizer_files.h"
 
 namespace nibble {
 namespace {
@@ -51,6 +52,33 @@ void SuppressOthersTokens(int sampleable_tokens, ServedModel& model) {
   }
 }
 
+// `model_folder` has the config.json, which an adapter's `folder` lacks.
+absl::StatusOr<std::unique_ptr<Tokenizer>> ReadTokenizer(const fs::path& folder,
+                                                         const fs::path& model_folder) {
+  ASSIGN_OR_RETURN(const TokenizerFiles files,
+                   TokenizerFiles::Read(folder, model_folder / "config.json"));
+  ASSIGN_OR_RETURN(std::unique_ptr<Tokenizer> tokenizer, Tokenizer::Load(files));
+  RETURN_IF_ERROR(InContext(folder.string(), tokenizer->CheckRoundTrip()));
+  return tokenizer;
+}
+
+// Without an end-of-text id that can be sampled, every chat answer would run on to max_tokens.
+absl::Status CheckAnswersCanEnd(const ServedModel& model, const ModelSpec& spec) {
+  if (!model.chat_template.ok()) return absl::OkStatus();
+  std::vector<int32_t> ids = model.config.eos_tokens;
+  if (const auto eos = model.tokenizer->eos_token_id()) ids.push_back(*eos);
+  const int sampleable = std::min(model.tokenizer->size(), spec.vocabulary_size);
+  const auto is_usable = [&](int32_t id) {
+    return id < sampleable && std::ranges::count(model.config.suppress_tokens, id) == 0;
+  };
+  if (std::ranges::any_of(ids, is_usable)) return absl::OkStatus();
+  return Invalid(Quoted(model.names.front()),
+                 " has a chat template but no usable end-of-text id, so no answer would end; set "
+                 "eos_token in tokenizer_config.json, or eos_token_id in generation_config.json to "
+                 "an id below ",
+                 sampleable, " that is not in suppress_tokens");
+}
+
 // All but the names and the back end.
 absl::StatusOr<ServedModel> ReadBase(const fs::path& folder, const ModelSpec& spec, bool has_text,
                                      const std::optional<TemplateSource>& chat_template) {
@@ -62,7 +90,7 @@ absl::StatusOr<ServedModel> ReadBase(const fs::path& folder, const ModelSpec& sp
                  spec.vocabulary_size - 1);
   }
   if (!has_text) return model;
-  ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(folder));
+  ASSIGN_OR_RETURN(model.tokenizer, ReadTokenizer(folder, folder));
   model.chat_template = ChatTemplate::Load(folder, chat_template, model.tokenizer);
   WarnOfTemplate(model);
   return model;
@@ -85,7 +113,7 @@ absl::StatusOr<ServedModel> ReadAdapted(const fs::path& folder, const fs::path& 
 
   if (const auto eos = base.tokenizer->eos_token_id()) model.config.eos_tokens.push_back(*eos);
   if (Exists(folder / "tokenizer.json")) {
-    ASSIGN_OR_RETURN(std::unique_ptr<Tokenizer> own, Tokenizer::Load(folder));
+    ASSIGN_OR_RETURN(std::unique_ptr<Tokenizer> own, ReadTokenizer(folder, base_folder));
     if (!HasSameTokens(*own, *base.tokenizer)) model.tokenizer = std::move(own);
   }
   ASSIGN_OR_RETURN(const auto named_tokens, ReadNamedTokens(folder));
@@ -109,19 +137,42 @@ absl::StatusOr<ServedModel> ReadAdapted(const fs::path& folder, const fs::path& 
   return model;
 }
 
+absl::StatusOr<std::optional<TemplateSource>> ReadTemplateFlag(const Flags& flags) {
+  if (flags.chat_template.empty()) return std::optional<TemplateSource>();
+  absl::StatusOr<TemplateSource> source = ReadTemplateFile(flags.chat_template);
+  RETURN_IF_ERROR(InContext("--chat-template", source.status()));
+  return std::optional(*std::move(source));
+}
+
 }  // namespace
+
+absl::StatusOr<std::vector<ServedModel>> ReadServedModels(const Flags& flags,
+                                                          const Checkpoints& found,
+                                                          const ModelSpec& spec) {
+  ASSIGN_OR_RETURN(const std::optional<TemplateSource> chat_template, ReadTemplateFlag(flags));
+  ASSIGN_OR_RETURN(const ServedModel base,
+                   ReadBase(found.base, spec, !flags.backend.random_weights, chat_template));
+  std::vector<ServedModel> models;
+  for (const auto& [names, adapter] : found.variants) {
+    // --chat-template belongs to --model, which is the first.
+    ASSIGN_OR_RETURN(ServedModel model,
+                     adapter == kNoAdapter
+                         ? base
+                         : ReadAdapted(found.adapters[adapter], found.base, base,
+                                       models.empty() ? chat_template : std::nullopt));
+    model.names = names;
+    model.adapter = adapter;
+    RETURN_IF_ERROR(CheckAnswersCanEnd(model, spec));
+    models.push_back(std::move(model));
+  }
+  return models;
+}
 
 absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
   BackendOptions backend = flags.backend;
   // A GPU's driver starts while the tokenizer is read.
   const auto device = std::async(std::launch::async, CheckDevice, backend).share();
-
-  std::optional<TemplateSource> chat_template;
-  if (!flags.chat_template.empty()) {
-    absl::StatusOr<TemplateSource> source = ReadTemplateFile(flags.chat_template);
-    RETURN_IF_ERROR(InContext("--chat-template", source.status()));
-    chat_template = *std::move(source);
-  }
+  RETURN_IF_ERROR(ReadTemplateFlag(flags).status());  // Before anything is downloaded.
 
   // All but the weights, so that what is not supported fails before they are downloaded.
   std::vector<ServedModel> models;
@@ -129,20 +180,8 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
     backend.folder = found.base;
     backend.adapters = found.adapters;
     ASSIGN_OR_RETURN(const ModelSpec spec, CheckConfigs(backend));
-    ASSIGN_OR_RETURN(const ServedModel base,
-                     ReadBase(found.base, spec, !backend.random_weights, chat_template));
-    models.clear();
-    for (const auto& [names, adapter] : found.variants) {
-      // --chat-template belongs to --model.
-      ASSIGN_OR_RETURN(
-          models.emplace_back(),
-          adapter == kNoAdapter
-              ? base
-              : ReadAdapted(found.adapters[adapter], found.base, base,
-                            &names == &found.variants[0].names ? chat_template : std::nullopt));
-      ServedModel& model = models.back();
-      model.names = names;
-      model.adapter = adapter;
+    ASSIGN_OR_RETURN(models, ReadServedModels(flags, found, spec));
+    for (const ServedModel& model : models) {
       if (!model.tokenizer) continue;
       backend.sampleable_tokens = std::max(backend.sampleable_tokens,
                                            std::min(model.tokenizer->size(), spec.vocabulary_size));

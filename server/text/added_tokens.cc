@@ -46,42 +46,7 @@ size_t SkipSpace(std::string_view text, size_t at) {
   return at;
 }
 
-absl::StatusOr<AddedToken> ReadAddedToken(const JsonNode& node, const Normalizer& normalizer) {
-  AddedToken token;
-  ASSIGN_OR_RETURN(token.content, node["content"].Get<std::string>());
-  ASSIGN_OR_RETURN(token.special, node["special"].GetOr(false));
-  ASSIGN_OR_RETURN(token.normalized, node["normalized"].GetOr(!token.special));
-  ASSIGN_OR_RETURN(token.single_word, node["single_word"].GetOr(false));
-  ASSIGN_OR_RETURN(token.lstrip, node["lstrip"].GetOr(false));
-  ASSIGN_OR_RETURN(token.rstrip, node["rstrip"].GetOr(false));
-  token.pattern = token.normalized ? normalizer.Apply(token.content) : token.content;
-  return token;
-}
-
 }  // namespace
-
-absl::StatusOr<std::vector<AddedToken>> ReadAddedTokens(const JsonNode& list, const Bpe& bpe,
-                                                        const Normalizer& normalizer) {
-  ASSIGN_OR_RETURN(const std::vector<JsonNode> nodes, list.Items());
-  std::vector<AddedToken> tokens;
-  absl::flat_hash_map<std::string, size_t> index_of_content;
-  // `tokenizers` disregards the ids in the file, and numbers new tokens on from the vocabulary.
-  int32_t next_id = bpe.vocabulary().size();
-  for (const JsonNode& node : nodes) {
-    ASSIGN_OR_RETURN(AddedToken token, ReadAddedToken(node, normalizer));
-    if (token.content.empty()) continue;
-    const auto [entry, is_new] = index_of_content.emplace(token.content, tokens.size());
-    if (is_new) {
-      token.id = bpe.Find(token.content).value_or(next_id);
-      next_id = std::max(next_id, token.id + 1);
-      tokens.push_back(std::move(token));
-    } else {
-      token.id = tokens[entry->second].id;
-      tokens[entry->second] = std::move(token);
-    }
-  }
-  return tokens;
-}
 
 void AddedTokenMatcher::Add(const AddedToken& token) {
   if (token.pattern.empty()) return;

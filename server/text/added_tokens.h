@@ -28,9 +28,6 @@ struct AddedToken {
   bool rstrip = false;       // Swallows the white space after it.
 };
 
-absl::StatusOr<std::vector<AddedToken>> ReadAddedTokens(const JsonNode& list, const Bpe& bpe,
-                                                        const Normalizer& normalizer);
-
 // Finds added tokens in text: the leftmost first, and of those the longest.
 class AddedTokenMatcher {
  public:

@@ -8,11 +8,14 @@
 #include "base/json_file.h"
 #include "server/text/added_tokens.h"
 #include "server/text/bpe.h"
+#include "server/text/declared_tokens.h"
 #include "server/text/decoder.h"
 #include "server/text/normalizer.h"
+#include "server/text/pipeline.h"
 #include "server/text/post_processor.h"
 #include "server/text/pre_tokenizer.h"
 #include "server/text/token_bound.h"
+#include "server/text/tokenizer_files.h"
 #include "server/text/utf8.h"
 
 namespace nibble {
@@ -53,12 +56,9 @@ std::vector<Decoder::Token> SpellingsById(const Bpe& bpe, std::span<const AddedT
   return tokens;
 }
 
-absl::StatusOr<std::optional<int32_t>> ReadEosTokenId(const std::filesystem::path& folder,
-                                                      const Bpe& bpe,
+absl::StatusOr<std::optional<int32_t>> ReadEosTokenId(const TokenizerFiles& files, const Bpe& bpe,
                                                       std::span<const AddedToken> added) {
-  for (const char* file : {"tokenizer_config.json", "special_tokens_map.json"}) {
-    ASSIGN_OR_RETURN(const JsonNode config, JsonNode::ReadIfExists(folder / file));
-    const JsonNode eos = config["eos_token"];
+  for (const JsonNode& eos : {files.config["eos_token"], files.special_tokens_map["eos_token"]}) {
     if (!eos.present()) continue;
     ASSIGN_OR_RETURN(const std::string name,
                      (eos.is_object() ? eos["content"] : eos).Get<std::string>());
@@ -66,19 +66,12 @@ absl::StatusOr<std::optional<int32_t>> ReadEosTokenId(const std::filesystem::pat
       if (token.content == name) return std::optional(token.id);
     }
     if (const std::optional<int32_t> id = bpe.Find(name)) return id;
-    spdlog::warn("{}: eos_token \"{}\" ends no answer, since tokenizer.json has no such token",
-                 (folder / file).string(), absl::Utf8SafeCEscape(name));
+    const absl::Status unknown =
+        eos.Error("\"", absl::Utf8SafeCEscape(name),
+                  "\" ends no answer, since the tokenizer has no such token");
+    spdlog::warn("{}", std::string(unknown.message()));
   }
   return std::optional<int32_t>();
-}
-
-absl::StatusOr<JsonNode> ReadTokenizerFile(const std::filesystem::path& folder) {
-  absl::StatusOr<JsonNode> file = JsonNode::Read(folder / "tokenizer.json");
-  if (!absl::IsNotFound(file.status())) return file;
-  return absl::NotFoundError(absl::StrCat(
-      (folder / "tokenizer.json").string(),
-      " is missing. Copy it from the model that this one derives from, or write it with "
-      "transformers: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"));
 }
 
 // Encodes one text.
@@ -151,22 +144,29 @@ class Encoder {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(const TokenizerFiles files,
+                   TokenizerFiles::Read(folder, folder / "config.json"));
+  return Load(files);
+}
+
+absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const TokenizerFiles& files) {
   // `truncation` and `padding` are left over from training; transformers also disregards them.
-  ASSIGN_OR_RETURN(const JsonNode file, ReadTokenizerFile(folder));
+  const JsonNode& file = files.tokenizer;
   auto parts = std::make_unique<TokenizerParts>();
   ASSIGN_OR_RETURN(parts->bpe, Bpe::Read(file["model"]));
-  ASSIGN_OR_RETURN(parts->normalizer, Normalizer::Read(file["normalizer"]));
-  ASSIGN_OR_RETURN(parts->pre_tokenizer, PreTokenizer::Read(file["pre_tokenizer"]));
+  ASSIGN_OR_RETURN(const JsonNode pipeline, ChoosePipeline(files, parts->bpe));
+  ASSIGN_OR_RETURN(parts->normalizer, Normalizer::Read(pipeline["normalizer"]));
+  ASSIGN_OR_RETURN(parts->pre_tokenizer, PreTokenizer::Read(pipeline["pre_tokenizer"]));
   ASSIGN_OR_RETURN(const std::vector<AddedToken> added,
-                   ReadAddedTokens(file["added_tokens"], parts->bpe, parts->normalizer));
+                   ReadAddedTokens(files, parts->bpe, parts->normalizer));
   for (const AddedToken& token : added) {
     (token.normalized ? parts->normalized_tokens : parts->raw_tokens).Add(token);
   }
   ASSIGN_OR_RETURN(parts->decoder,
-                   Decoder::Read(file["decoder"], SpellingsById(parts->bpe, added)));
+                   Decoder::Read(pipeline["decoder"], SpellingsById(parts->bpe, added)));
   ASSIGN_OR_RETURN(parts->post_processor,
                    PostProcessor::Read(file["post_processor"], parts->decoder.size()));
-  ASSIGN_OR_RETURN(parts->eos_token_id, ReadEosTokenId(folder, parts->bpe, added));
+  ASSIGN_OR_RETURN(parts->eos_token_id, ReadEosTokenId(files, parts->bpe, added));
   parts->bound = TokenBound(parts->normalizer, parts->pre_tokenizer, parts->bpe, added);
   parts->added = added;
   return std::unique_ptr<Tokenizer>(new Tokenizer(std::move(parts)));
@@ -196,6 +196,21 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(const MarkedText& marked,
     return Invalid("the text is not valid UTF-8 at byte ", valid);
   }
   return Encoder(*parts_, controls).Encode(marked);
+}
+
+absl::Status Tokenizer::CheckRoundTrip() const {
+  // Vocabularies lack the rare character, so it shows whether byte tokens are decoded.
+  for (const std::string text :
+       {"a b\n", parts_->bpe.has_full_byte_fallback() ? "\U0002A6A5" : ""}) {
+    ASSIGN_OR_RETURN(const std::vector<int32_t> ids, Encode(text, /*add_special_tokens=*/false));
+    const std::string decoded = Decode(ids);
+    if (decoded == text || decoded == " " + text) continue;  // Some tokenizers add that space.
+    return Invalid("tokenizer.json turns \"", absl::Utf8SafeCEscape(text), "\" into \"",
+                   absl::Utf8SafeCEscape(decoded),
+                   "\": its pre_tokenizer or decoder does not suit its vocabulary. Copy the file "
+                   "from the model that this one derives from");
+  }
+  return absl::OkStatus();
 }
 
 int64_t Tokenizer::MinTokens(std::string_view text) const { return parts_->bound.MinTokens(text); }

@@ -17,18 +17,20 @@ namespace nibble {
 
 class Decoder;
 struct AddedToken;
+struct TokenizerFiles;
 struct TokenizerParts;
 
-// The BPE tokenizer that a tokenizer.json describes. It gives the ids and the text that Hugging
-// Face's `tokenizers` library gives. It never changes after Load, so any number of threads may use
-// it at once.
+// The BPE tokenizer that a tokenizer.json describes. It gives the ids that transformers'
+// AutoTokenizer gives, with the exceptions in docs/models.md. It never changes after Load, so any
+// number of threads may use it at once.
 //
 // Which characters are letters or digits is up to the installed Oniguruma. Version 6.9.8 knows
 // Unicode 14, and may cut words differently around characters that were added later.
 class Tokenizer {
  public:
-  // Reads the folder's tokenizer.json, and tokenizer_config.json and special_tokens_map.json where
-  // they exist. A part that is not supported is refused by name.
+  // A part that is not supported is refused by name.
+  static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const TokenizerFiles& files);
+  // Reads those files from a model's folder.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& folder);
 
   ~Tokenizer();
@@ -42,6 +44,11 @@ class Tokenizer {
   using ControlTokens = absl::flat_hash_set<int32_t>;
   absl::StatusOr<std::vector<int32_t>> Encode(const MarkedText& text,
                                               const ControlTokens& controls) const;
+
+  // Fails if plain text does not survive Encode and Decode, as when a byte-level vocabulary has
+  // been saved under a Metaspace pre-tokenizer. Such a tokenizer would garble every prompt or
+  // answer.
+  absl::Status CheckRoundTrip() const;
 
   // Encode gives at least this many ids. It is one pass over the bytes, a fraction of Encode's
   // cost, and so lets a caller refuse a huge prompt without tokenizing it. The bound is loose.

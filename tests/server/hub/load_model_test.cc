@@ -1,6 +1,13 @@
 #include "server/load_model.h"
 
+#include <sys/stat.h>
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <thread>
+
 #include "absl/strings/str_replace.h"
+#include "backend/load.h"
 #include "server/check_model.h"
 #include "tests/server/hub/fixture.h"
 #include "tests/support/environment.h"
@@ -141,6 +148,115 @@ TEST_F(HubModel, ADeviceThatCannotBeHadIsFoundBeforeTheWeights) {
   flags.backend.device = "cpu";
   EXPECT_THAT(LoadModel(flags).status(), FailsWith(kWeights));  // The mock's are only digits.
   EXPECT_THAT(TakeWeightRanges(), SizeIs(1));
+}
+
+TEST_F(HubModel, CheckRefusesAnUnusedTensorFromItsHeader) {
+  Publish("models/qwen2-nf4");
+  absl::StrReplaceAll({{R"("qwen2")", R"("llama")"}}, &files_["config.json"]);
+  hub_.Commit(files_);
+  EXPECT_THAT(CheckModel({.model = "owner/model"}), FailsWith("k_proj.bias has no place"));
+}
+
+TEST_F(HubModel, CheckWithRandomWeightsStillJudgesTheQuantization) {
+  Publish("models/llama-bf16");
+  const std::string config = files_["config.json"].substr(1);
+  const Flags flags{.model = "owner/model", .backend = {.random_weights = true}};
+  EXPECT_OK(CheckModel(flags));
+  for (const auto& [settings, cause] : std::vector<std::pair<std::string, std::string>>{
+           {R"("quantization_config": {"quant_method": "fp8"})", "fp8"},
+           {R"("quantization_config": {"quant_method": "gptq", "bits": 3})", "bits is 3"},
+           {R"("quantization_config": {"quant_method": "awq", "group_size": 16})", "size is 16"},
+           {R"("quantization_config": {"_load_in_8bit": true})", "8-bit bitsandbytes"},
+           {R"("quantization": {"mode": "nvfp4"})", "nvfp4"},
+           {R"("quantization": {"bits": 4, "lm_head": {"mode": "mxfp8"}})", "mxfp8"},
+           {R"("compression_config": {"config_groups": {"a": {"weights": {"num_bits": 2}}}})",
+            "num_bits is 2"}}) {
+    hub_.Commit({{"config.json", absl::StrCat("{", settings, ",", config)}});
+    const absl::Status verdict = CheckModel(flags).status();
+    EXPECT_THAT(verdict, FailsWith(cause));
+    EXPECT_EQ(FailedCheckReport(verdict), "supported       no\n");
+  }
+  hub_.Commit({{"config.json", "{" + config}, {"quantize_config.json", R"({"bits": 2})"}});
+  EXPECT_THAT(CheckModel(flags), FailsWith("quantize_config.json: bits is 2"));
+}
+
+// A copy of a tiny model, to spoil.
+class LocalModel : public ::testing::Test {
+ protected:
+  LocalModel() { std::filesystem::copy(DataPath("models/llama-nf4"), folder_.path()); }
+
+  void Write(const char* name, std::string_view content) {
+    WriteFile(folder_.path() / name, content);
+  }
+  void Edit(const char* name, const char* from, const char* to) {
+    std::string text = ReadFile(folder_.path() / name);
+    ASSERT_GT(absl::StrReplaceAll({{from, to}}, &text), 0);
+    Write(name, text);
+  }
+  void ExpectRefusedAtStartAndByCheck(const std::string& cause) const {
+    EXPECT_THAT(LoadModel(flags_).status(), FailsWith(cause));
+    const absl::Status verdict = CheckModel(flags_).status();
+    EXPECT_THAT(verdict, FailsWith(cause));
+    EXPECT_EQ(FailedCheckReport(verdict), "supported       no\n");
+  }
+
+  const TempFolder folder_;
+  Flags flags_{.model = folder_.path(), .backend = {.device = "cpu", .threads = 2}};
+};
+
+TEST_F(LocalModel, TooFewLayersAreRefused) {
+  Edit("config.json", R"("num_hidden_layers": 2)", R"("num_hidden_layers": 1)");
+  ExpectRefusedAtStartAndByCheck("model.layers.1.input_layernorm.weight has no place");
+}
+
+TEST_F(LocalModel, ASecondSetOfWeightsIsRefused) {
+  Write("model-1-of-1.safetensors", ReadFile(folder_.path() / "model.safetensors"));
+  Write("model.safetensors.index.json", R"({"weight_map": {"a": "model-1-of-1.safetensors"}})");
+  ExpectRefusedAtStartAndByCheck("two sets of weights");
+}
+
+TEST_F(LocalModel, ATokenizerThatLosesTextIsRefused) {
+  const auto original =
+      nlohmann::json::parse(ReadFile(DataPath("tokenizers/llama3/tokenizer.json")));
+  for (const char* stage : {"pre_tokenizer", "decoder"}) {
+    nlohmann::json spoiled = original;
+    spoiled[stage] = {{"type", "Metaspace"}, {"replacement", "\u2581"}};
+    Write("tokenizer.json", spoiled.dump());
+    ExpectRefusedAtStartAndByCheck(R"(tokenizer.json turns "a b\n" into)");
+  }
+}
+
+TEST_F(LocalModel, AChatModelNeedsAnEndOfTextIdThatItCanSample) {
+  Edit("config.json", R"("eos_token_id": 2)", R"("eos_token_id": null)");
+  Write("generation_config.json", R"({"eos_token_id": 384})");
+  Write("tokenizer_config.json", R"({"eos_token": "</s> "})");
+  EXPECT_OK(LoadModel(flags_).status());  // A base model may run to max_tokens.
+  Write("chat_template.jinja", "{{ messages[0].content }}");
+  ExpectRefusedAtStartAndByCheck("no usable end-of-text id");
+  Write("tokenizer_config.json", R"({"eos_token": "</s>"})");
+  EXPECT_OK(LoadModel(flags_).status());
+  Write("generation_config.json", R"({"suppress_tokens": [2]})");
+  ExpectRefusedAtStartAndByCheck("no usable end-of-text id");
+}
+
+// An adapter's config is read after the weights are opened and before they are loaded. Here it is a
+// pipe, whose writer truncates the weights first.
+TEST_F(LocalModel, WeightsThatAreTruncatedDuringTheLoadAreNamed) {
+  const TempFolder adapter;
+  std::filesystem::copy(DataPath("adapters/llama-nf4-all"), adapter.path());
+  const std::filesystem::path pipe = adapter.path() / "adapter_config.json";
+  const std::string config = ReadFile(pipe);
+  std::filesystem::remove(pipe);
+  ASSERT_EQ(mkfifo(pipe.c_str(), 0600), 0);
+  const std::jthread writer([&] {
+    std::ofstream stream(pipe);
+    std::filesystem::resize_file(folder_.path() / "model.safetensors", 100);
+    stream << config;
+  });
+  flags_.backend.folder = folder_.path();
+  flags_.backend.adapters = {adapter.path()};
+  EXPECT_THAT(LoadBackend(flags_.backend).status(),
+              FailsWith("model.safetensors was truncated during the load"));
 }
 
 TEST(LoadModel, WarnsOfAnEosIdPastTheVocabulary) {
