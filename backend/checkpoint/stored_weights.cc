@@ -49,10 +49,10 @@ class StoredWeights final : public Weights {
   absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const override {
     const bool shared = shared_name_ && (spec.role == MatrixSpec::Role::kEmbedding ||
                                          spec.role == MatrixSpec::Role::kHead);
-    ASSIGN_OR_RETURN(
-        const MatrixSource source,
-        ReadMatrix(tensors_, conventions_, names_.Stored(shared ? *shared_name_ : spec.name),
-                   {spec.rows, spec.columns}));
+    ASSIGN_OR_RETURN(const MatrixSource source,
+                     Explain(ReadMatrix(tensors_, conventions_,
+                                        names_.Stored(shared ? *shared_name_ : spec.name),
+                                        {spec.rows, spec.columns})));
     const bool looked_up =
         spec.role == MatrixSpec::Role::kEmbedding || spec.role == MatrixSpec::Role::kLayerEmbedding;
     if (looked_up && !source.ColumnOrder().empty()) {
@@ -71,7 +71,7 @@ class StoredWeights final : public Weights {
     VectorSpec stored = spec;
     stored.name = names_.Stored(spec.name);
     if (offsets_added_) stored.offset = 0;
-    return ReadVector(tensors_, stored);
+    return Explain(ReadVector(tensors_, stored));
   }
 
   void Release(const MatrixSource& source) const override {
@@ -85,6 +85,13 @@ class StoredWeights final : public Weights {
 
  private:
   absl::Status ReadAll(const ModelSpec& model);
+
+  // If a file has changed since it was opened, that is the cause of any error in reading it.
+  template <class T>
+  absl::StatusOr<T> Explain(absl::StatusOr<T> result) const {
+    if (!result.ok()) RETURN_IF_ERROR(CheckUnchanged());
+    return result;
+  }
 
   TensorTable tensors_;
   TensorNames names_;

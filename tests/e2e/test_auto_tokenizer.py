@@ -52,7 +52,7 @@ def cases():
     return {
         "declared": ("qwen3", base, QWEN | {"added_tokens_decoder": declared}),
         "declared-generic": ("llama", base, GENERIC | {"added_tokens_decoder": declared}),
-        "declared-flags": ("qwen3", read("qwen"), QWEN | {"added_tokens_decoder": stripping}),
+        "declared-flags": ("llama", read("qwen"), GENERIC | {"added_tokens_decoder": stripping}),
         "added_tokens.json": ("llama", base, GENERIC, old_list),
         "only-named": ("llama", read("llama3") | {"added_tokens": []}, GENERIC),
         "qwen3.5-resaved": ("qwen3_5", resaved, QWEN),

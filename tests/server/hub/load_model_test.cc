@@ -241,22 +241,29 @@ TEST_F(LocalModel, AChatModelNeedsAnEndOfTextIdThatItCanSample) {
 
 // An adapter's config is read after the weights are opened and before they are loaded. Here it is a
 // pipe, whose writer truncates the weights first.
-TEST_F(LocalModel, WeightsThatAreTruncatedDuringTheLoadAreNamed) {
-  const TempFolder adapter;
-  std::filesystem::copy(DataPath("adapters/llama-nf4-all"), adapter.path());
+void ExpectTruncationToBeNamed(const std::string& model, const std::string& adapter_name) {
+  const TempFolder folder, adapter;
+  std::filesystem::copy(DataPath("models") / model, folder.path());
+  std::filesystem::copy(DataPath("adapters") / adapter_name, adapter.path());
   const std::filesystem::path pipe = adapter.path() / "adapter_config.json";
   const std::string config = ReadFile(pipe);
   std::filesystem::remove(pipe);
   ASSERT_EQ(mkfifo(pipe.c_str(), 0600), 0);
   const std::jthread writer([&] {
     std::ofstream stream(pipe);
-    std::filesystem::resize_file(folder_.path() / "model.safetensors", 100);
+    std::filesystem::resize_file(folder.path() / "model.safetensors", 100);
     stream << config;
   });
-  flags_.backend.folder = folder_.path();
-  flags_.backend.adapters = {adapter.path()};
-  EXPECT_THAT(LoadBackend(flags_.backend).status(),
+  const BackendOptions options{
+      .folder = folder.path(), .adapters = {adapter.path()}, .device = "cpu", .threads = 2};
+  EXPECT_THAT(LoadBackend(options).status(),
               FailsWith("model.safetensors was truncated during the load"));
+}
+
+TEST(LoadModel, NamesWeightsThatAreTruncatedDuringTheLoad) {
+  ExpectTruncationToBeNamed("llama-nf4", "llama-nf4-all");
+  ExpectTruncationToBeNamed("llama-gptq", "llama-gptq-all");
+  ExpectTruncationToBeNamed("qwen3.5-nf4", "qwen3.5-all");
 }
 
 TEST(LoadModel, WarnsOfAnEosIdPastTheVocabulary) {
