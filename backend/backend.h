@@ -17,9 +17,9 @@ struct BackendInfo {
   std::string architecture;  // config.json's model_type
   std::string device;
   std::vector<std::string> weight_formats;  // Sorted.
-  int vocabulary_size = 0;                  // Rows of the head.
+  int vocabulary_size = 0;                  // The rows of the LM head.
   int64_t weight_bytes = 0;
-  int64_t workspace_bytes = 0;  // With the recordings, and what the driver took for the kernels.
+  int64_t workspace_bytes = 0;  // It includes the CUDA graphs, and the driver's memory for kernels.
   int64_t cache_bytes = 0;
   std::string driver;  // Such as "CUDA 13.0". Empty on a CPU.
 };
@@ -38,7 +38,7 @@ class Backend {
 
   virtual const Capacity& capacity() const = 0;
   virtual const BackendInfo& info() const = 0;
-  // Nothing without a GPU that answers. Any thread may ask.
+  // Returns nothing if there is no GPU, or it does not answer. Any thread may call it.
   virtual std::optional<GpuMemory> gpu_memory() const { return std::nullopt; }
 
   // Validates the plan and starts it. A GPU returns at once; the CPU returns when it is done.

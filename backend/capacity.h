@@ -14,7 +14,7 @@ namespace nibble {
 struct CacheGroup {
   int window = 0;      // Position p sees p - window + 1 to p; 0 sees everything.
   int page_scale = 1;  // Its pages hold this many times Capacity::page_tokens.
-  // Its part of Capacity::attended_position_cost.
+  // The group's share of Capacity::attended_position_cost.
   double attention_share = 1;
 
   int FirstVisible(int position) const {
@@ -29,14 +29,16 @@ struct Capacity {
   int slots = 0;
   int max_context = 0;  // Positions in a sequence: the model's limit, the flag's or the cache's.
   int max_batch_tokens = 0;  // Tokens in a step; at least `slots`.
-  // Estimated work, where a token's pass through the layers costs 1: of one token attending to one
-  // position in every layer, and of one position going through the head.
+  // Estimates of work, in units of one token's pass through the layers. The first is for one token
+  // attending to one position in every layer, and the second for one position going through the
+  // head.
   double attended_position_cost = 0;
   double scored_position_cost = 0;
-  double token_operations = 0;  // What that 1 is in floating-point operations.
+  double token_operations = 0;  // The floating-point operations in that unit.
   std::vector<CacheGroup> groups = {CacheGroup{}};
-  // A position's form of attention then depends on the prompt's length alone. So no row may span a
-  // prompt's end, and each generated token of a row takes decode attention by itself.
+  // In deterministic mode, a position's attention kernel depends on the prompt's length alone. So
+  // no row may span a prompt's end, and each generated token of a row takes decode attention by
+  // itself.
   bool deterministic = false;
   int adapters = 0;
   // The pages of one state of the recurrent layers, which a running sequence holds besides those of
@@ -55,18 +57,18 @@ struct Capacity {
 
   // A prompt may be cut into rows only at the multiples of this.
   int CutTokens() const { return deterministic ? state_chunk : 1; }
-  // At the multiples of this a page of every group ends and a state may have a snapshot, so a
-  // sequence can resume from the cache.
+  // A sequence can resume from the prefix cache only at multiples of this. There a page of every
+  // group ends, and a recurrent state may have a snapshot.
   int ResumeTokens() const;
-  // The most pages of a group that one sequence holds: with a window, those that it would need to
-  // resume, and those of the rows of two outstanding steps.
+  // The most pages of a group that one sequence holds. With a sliding window, they are the window
+  // at the last point of resumption, and the rows of two outstanding steps.
   int MostPages(const CacheGroup& group) const;
   // The most pages in all that a sequence of up to `length` tokens holds.
   int64_t PagesOfSequence(int length) const;
   // The pages that hold every layer's keys and values of that many tokens, and their state.
   int64_t PagesOfTokens(int tokens) const;
 
-  // The inverses of those two, for `pages`. The first is at most max_context.
+  // These invert PagesOfSequence and PagesOfTokens for `pages`. The first is at most max_context.
   int LongestSequence() const;
   int CacheTokens() const;
 };

@@ -1,4 +1,4 @@
-// What crosses the seam between the scheduler and a device: complete, plain values.
+// The values that pass between the scheduler and a back end: a step's plan and its result.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,8 @@ using TokenId = int32_t;
 // Stands for the token that the row's slot sampled last, which the host may not have seen yet.
 inline constexpr TokenId kLastSampled = -1;
 
-// Gives a slot to a sequence, when it is admitted and again after a preemption.
+// Gives a batch slot to a sequence, when it is admitted and again after a preemption. A slot holds
+// a running sequence's sampler state on the device.
 struct SlotReset {
   int slot = 0;
   SamplingSettings sampling;
@@ -26,7 +27,7 @@ struct SlotReset {
   // None of these is sampled at a position below `first_stop_position`.
   std::vector<TokenId> stop_tokens;
   int first_stop_position = 0;
-  // What the penalties count. Both may be left empty if there are no penalties.
+  // The tokens that the penalties count. Both may be left empty if there are no penalties.
   std::vector<TokenId> prompt, output;
   // The first list is never sampled, and the second is not sampled at `first_output_position`.
   std::vector<TokenId> banned_tokens, banned_first_tokens;
@@ -36,35 +37,40 @@ struct SlotReset {
 // What a row does with the state of the recurrent layers. Each table is empty, or has
 // Capacity::state_pages pages. No page that one row writes is in another table of the step.
 struct RowState {
-  std::vector<int32_t> pages;  // Get the state after the row's tokens.
-  // The state before them. Without it that is in `pages`, or at position 0 is all zeros.
+  std::vector<int32_t> pages;  // These pages get the state after the row's tokens.
+  // The state before the row's tokens. If this is empty, that state is in `pages`, or is all zeros
+  // at position 0.
   std::vector<int32_t> from;
-  // Gets the state after the first `snapshot_tokens`, at a multiple of Capacity::state_chunk.
+  // These pages get the state after the first `snapshot_tokens` tokens, whose position is a
+  // multiple of Capacity::state_chunk.
   std::vector<int32_t> snapshot;
   int snapshot_tokens = 0;
-  // `pages` has already taken the row's one token, and stays as it is. The other two are empty.
+  // If true, the state in `pages` has already absorbed the row's one token, and stays as it is.
+  // `from` and `snapshot` are then empty.
   bool repeats = false;
 };
 
-// Consecutive tokens of one sequence.
+// A row is the consecutive tokens of one sequence in a step: a chunk of a prompt, or a decoded
+// token.
 struct StepRow {
   int slot = 0;
-  int position = 0;  // Of tokens[0]. The cache holds every earlier position that it sees.
-  // Tokens from here on were generated. A row of one such token takes decode's attention, and with
-  // Capacity::deterministic so does a row of several.
+  // The position of tokens[0]. The cache holds every earlier position that it attends to.
+  int position = 0;
+  // Tokens from this position on were generated. A row of one such token takes the decode attention
+  // kernel, and with Capacity::deterministic so does a row of several.
   int prompt_length = 0;
   int adapter = kNoAdapter;
   std::vector<TokenId> tokens;  // Only a row of one token may hold kLastSampled.
-  // For each of Capacity::groups, its pages from that of the first position which tokens[0] sees,
-  // through that of the last of `tokens`.
+  // A page table for each of Capacity::groups. It runs from the page of the first position that
+  // tokens[0] attends to, through the page of the row's last token.
   std::vector<std::vector<int32_t>> page_tables;
   RowState state;  // Empty without recurrent layers.
 
   // Known tokens to score: targets[i] is the one that follows tokens[first_scored + i].
   int first_scored = 0;
   std::vector<TokenId> targets;
-  bool sample = false;        // Sample the token that follows the last of `tokens`.
-  bool score_sample = false;  // And score it.
+  bool sample = false;        // Whether to sample the token that follows the row.
+  bool score_sample = false;  // Whether to return that token's log-probability.
   int top_logprobs = 0;       // Alternatives at each scored position.
   bool masked = false;        // The sample needs a mask, which Backend::Sample brings.
 };
@@ -79,7 +85,7 @@ struct StepPlan {
 
 struct ScoredToken {
   TokenId token = 0;
-  float logprob = 0;  // If it was scored.
+  float logprob = 0;  // It is 0 unless the token was scored.
   std::vector<TokenScore> top;
 };
 

@@ -37,8 +37,8 @@ class StoredWeights final : public Weights {
     }
     // mlx-lm adds the norms' offsets when it transposes the convolutions, and leaves no other sign.
     offsets_added_ = std::ranges::any_of(model.layers, [&](const LayerSpec& layer) {
-      if (!layer.recurrence) return false;
-      const Tensor* tensor = tensors_.Find(names_.Stored(layer.recurrence->convolution.name));
+      if (!layer.has_recurrence()) return false;
+      const Tensor* tensor = tensors_.Find(names_.Stored(layer.recurrence().convolution.name));
       return tensor != nullptr && IsMlxConvolution(*tensor);
     });
   }

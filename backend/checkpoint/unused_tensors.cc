@@ -34,8 +34,8 @@ bool IsPlaceholderBias(const Tensor& tensor, const TensorTable& tensors) {
 IdleModules::IdleModules(const ModelSpec& model)
     : prefixes_(std::begin(kOtherParts), std::end(kOtherParts)) {
   for (const LayerSpec& layer : model.layers) {
-    if (!layer.attention.cache_layer) continue;
-    const std::string query = InnerName(layer.attention.query.weight.name);
+    if (!layer.has_attention() || !layer.attention().cache_layer) continue;
+    const std::string query = InnerName(layer.attention().query.weight.name);
     for (const char* module : {"k_proj.", "v_proj.", "k_norm.", "v_norm."}) {
       prefixes_.push_back(query.substr(0, query.rfind("q_proj")) + module);
     }

@@ -63,6 +63,7 @@ absl::StatusOr<MatrixSource> Read(const Tensor& codes, int bits, Layout layout,
   if (const std::string name = wanted.module + suffixes.column_groups; tensors.Find(name)) {
     ASSIGN_OR_RETURN(const Tensor* column_groups, RequireOfType(tensors, name, "I32"));
     RETURN_IF_ERROR(CheckShape(*column_groups, column_groups->shape, {wanted.columns}));
+    source.has_unread_column_groups = wanted.conventions.headers_only;
     if (!wanted.conventions.headers_only) source.column_groups = column_groups->bytes;
   }
   return source;

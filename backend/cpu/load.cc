@@ -7,14 +7,17 @@
 
 namespace nibble {
 
+// On a CPU a step's time grows with its tokens from the first few on, so large steps would only
+// stall the streams. The host has other work too, so the cache takes a small part of its free
+// memory.
+DeviceProfile CpuProfile() {
+  return {
+      .slots = 8, .max_batch_tokens = 128, .cache_share = 0.25, .max_cache_bytes = size_t{4} << 30};
+}
+
 absl::StatusOr<std::unique_ptr<Backend>> LoadCpuBackend(const BackendOptions& options) {
   ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenCpuDevice(options.threads));
-  // The host has other work too, so the cache takes a small part of its free memory.
-  const DeviceProfile profile{.slots = kCpuSlots,
-                              .max_batch_tokens = kCpuBatchTokens,
-                              .cache_share = 0.25,
-                              .max_cache_bytes = size_t{4} << 30};
-  return StartBackend(std::move(device), profile, options);
+  return StartBackend(std::move(device), CpuProfile(), options);
 }
 
 }  // namespace nibble

@@ -4,8 +4,11 @@
 
 #include "backend/backend.h"
 #include "backend/options.h"
+#include "backend/runtime/startup/device_profile.h"
 
 namespace nibble {
+
+DeviceProfile CpuProfile();
 
 absl::StatusOr<std::unique_ptr<Backend>> LoadCpuBackend(const BackendOptions& options);
 

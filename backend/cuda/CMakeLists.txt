@@ -4,4 +4,5 @@ if(NIBBLE_HAS_CUDA)
 else()
   set(sources absent.cc)
 endif()
-nibble_library(nibble_backend_cuda SOURCES ${sources} DEPS nibble_runtime nibble_kernels_cuda)
+nibble_library(nibble_backend_cuda SOURCES fusable.cc profile.cc ${sources}
+               DEPS nibble_runtime nibble_kernels_cuda nibble_kernels_cuda_host)

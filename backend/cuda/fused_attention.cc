@@ -2,7 +2,6 @@
 
 #include "backend/cuda/fused_block.h"
 #include "backend/runtime/blocks/block_parts.h"
-#include "backend/runtime/blocks/plain_blocks.h"
 
 namespace nibble {
 namespace {
@@ -78,11 +77,11 @@ class FusedAttention : public FusedBlock {
 
 MaybeFused MakeFusedAttention(const LayerSpec& layer, int index, const FusedScratch& scratch,
                               Loader& loader) {
-  const AttentionLayerSpec& spec = layer.attention;
+  const AttentionLayerSpec& spec = layer.attention();
   const bool norms = spec.query_norm.has_value();
-  if (!IsSimpleAttention(layer) || !cuda::CanFuse(spec.rotation, norms) ||
-      spec.output.weight.columns % cuda::kTileColumns != 0 || norms != spec.key_norm.has_value() ||
-      (norms ? spec.query_norm->eps != spec.key_norm->eps : spec.gated)) {
+  // The gates are read from the projection's output, which only the form with head norms keeps.
+  if (!cuda::CanFuse(spec.rotation, norms) ||
+      spec.output.weight.columns % cuda::kTileColumns != 0 || (spec.gated && !norms)) {
     return nullptr;
   }
   ASSIGN_OR_RETURN(const bool stacks,

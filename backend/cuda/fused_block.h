@@ -89,7 +89,8 @@ class FusedBlock : public Block {
   bool norm_is_prepared_ = false;
 };
 
-// Null if the layer has no fused form.
+// These take a layer whose features all are in the lists of fusable.cc. They return null if its
+// shapes or weight formats do not suit the fused kernels.
 using MaybeFused = absl::StatusOr<std::unique_ptr<FusedBlock>>;
 
 MaybeFused MakeFusedAttention(const LayerSpec& layer, int index, const FusedScratch& scratch,

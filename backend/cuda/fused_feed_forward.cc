@@ -4,7 +4,6 @@
 
 #include "backend/cuda/fused_block.h"
 #include "backend/runtime/blocks/block_parts.h"
-#include "backend/runtime/blocks/plain_blocks.h"
 #include "kernels/cuda/moe/routing.h"
 
 namespace nibble {
@@ -46,7 +45,7 @@ class OutputGate {
 class DenseNetwork {
  public:
   static absl::StatusOr<bool> CanLoad(const FeedForwardLayerSpec& spec, const Loader& loader) {
-    if (spec.activation != Activation::kSilu || spec.width % cuda::kTileColumns != 0) return false;
+    if (spec.width % cuda::kTileColumns != 0) return false;
     if (spec.output_gate && spec.down.bias) return false;  // The factor goes before `down`.
     return StackedProjection::CanLoad({&spec.gate, &spec.up}, loader);
   }
@@ -109,8 +108,8 @@ class FusedMixture : public FusedBlock {
   static MaybeFused Make(const LayerSpec& layer, const FusedScratch& scratch, Loader& loader) {
     const MixtureLayerSpec& spec = *layer.mixture;
     auto block = std::make_unique<FusedMixture>();
-    if (layer.has_feed_forward()) {
-      RETURN_IF_ERROR(block->shared_.emplace().Load(layer.feed_forward, loader));
+    if (layer.feed_forward) {
+      RETURN_IF_ERROR(block->shared_.emplace().Load(*layer.feed_forward, loader));
     }
     block->renormalize_ = spec.renormalize;
     const ProjectionSpec router{spec.router};
@@ -174,14 +173,12 @@ class FusedMixture : public FusedBlock {
 
 MaybeFused MakeFusedFeedForward(const LayerSpec& layer, const FusedScratch& scratch,
                                 Loader& loader) {
-  if (layer.has_feed_forward()) {
-    ASSIGN_OR_RETURN(const bool loads, DenseNetwork::CanLoad(layer.feed_forward, loader));
+  if (layer.feed_forward) {
+    ASSIGN_OR_RETURN(const bool loads, DenseNetwork::CanLoad(*layer.feed_forward, loader));
     if (!loads) return nullptr;
   }
-  if (IsSimpleMixture(layer)) return FusedMixture::Make(layer, scratch, loader);
-  if (IsSimpleFeedForward(layer))
-    return FusedFeedForward::Make(layer.feed_forward, scratch, loader);
-  return nullptr;
+  return layer.mixture ? FusedMixture::Make(layer, scratch, loader)
+                       : FusedFeedForward::Make(*layer.feed_forward, scratch, loader);
 }
 
 }  // namespace nibble

@@ -75,10 +75,8 @@ class FusedRecurrence : public FusedBlock {
 
 MaybeFused MakeFusedRecurrence(const LayerSpec& layer, int index, const FusedScratch& scratch,
                                Loader& loader) {
-  const RecurrenceLayerSpec& spec = *layer.recurrence;
-  if (layer.residual_scale != 1 || spec.heads.value_width() % cuda::kTileColumns != 0) {
-    return nullptr;
-  }
+  const RecurrenceLayerSpec& spec = layer.recurrence();
+  if (spec.heads.value_width() % cuda::kTileColumns != 0) return nullptr;
   ASSIGN_OR_RETURN(const std::vector<ProjectionStack> stacks, StacksOf(spec, loader));
   if (stacks.empty()) return nullptr;
   auto block = std::make_unique<FusedRecurrence>();

@@ -4,24 +4,33 @@
 
 #include "backend/runtime/blocks/allocator.h"
 #include "backend/runtime/blocks/block.h"
+#include "base/overloaded.h"
 #include "kernels/cuda/weights/tiles.h"
 
 namespace nibble {
 
 // Scratch that only fused blocks need.
 struct FusedScratch {
+  // Whether the model can have fused blocks at all.
+  static bool Suits(const ModelSpec& spec) { return spec.hidden_size % cuda::kTileColumns == 0; }
+
   absl::Status Allocate(Allocator& allocate, const ModelSpec& spec, const Limits& limits) {
     const size_t tokens = limits.max_batch_tokens;
     size_t qkv_width = 0, widest = spec.hidden_size;
+    const Overloaded make_room{
+        [&](const AttentionLayerSpec& a) {
+          const size_t width = a.query.weight.rows + size_t{2} * a.kv_heads * a.head_dim;
+          if (a.query_norm) qkv_width = std::max(qkv_width, width);
+          widest = std::max(widest, width);
+        },
+        [&](const RecurrenceLayerSpec& r) {
+          const size_t width = r.heads.channels() + r.heads.value_width() + 2 * r.heads.value_heads;
+          qkv_width = std::max(qkv_width, width);
+          widest = std::max(widest, width);
+        }};
     for (const LayerSpec& layer : spec.layers) {
-      const AttentionLayerSpec& a = layer.attention;
-      size_t heads = a.query.weight.rows + size_t{2} * a.kv_heads * a.head_dim;
-      if (layer.recurrence) {
-        const RecurrentHeads& r = layer.recurrence->heads;
-        heads = r.channels() + r.value_width() + 2 * r.value_heads;
-      }
-      if (a.query_norm || layer.recurrence) qkv_width = std::max(qkv_width, heads);
-      widest = std::max({widest, heads, size_t{2} * layer.feed_forward.width});
+      std::visit(make_room, layer.mixer);
+      if (layer.feed_forward) widest = std::max(widest, size_t{2} * layer.feed_forward->width);
     }
     RETURN_IF_ERROR(allocate(scaled, tokens * spec.hidden_size));
     RETURN_IF_ERROR(allocate(squares, tokens * spec.hidden_size / cuda::kTileRows));

@@ -161,9 +161,9 @@ absl::StatusOr<ModelSpec> ReadDecoder(const JsonNode& config, const DecoderOptio
     model.max_context = std::min(model.max_context, rope.max_context);
 
     LayerSpec& layer = model.layers.emplace_back();
-    layer.attention = Attention(index, geometry, heads, options);
-    layer.attention.rotation = rope.rotation;
-    layer.attention.window = slides[index] ? geometry.window : 0;
+    layer.mixer = Attention(index, geometry, heads, options);
+    layer.attention().rotation = rope.rotation;
+    layer.attention().window = slides[index] ? geometry.window : 0;
     layer.feed_forward = FeedForward(index, geometry, options);
   }
   model.final_norm = MakeNorm("model.norm", geometry.hidden, geometry.eps);

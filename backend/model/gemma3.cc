@@ -48,9 +48,9 @@ absl::StatusOr<ModelSpec> ReadGemmaDecoder(const JsonNode& config, DecoderOption
   }
   for (int index = 0; index < std::ssize(model.layers); ++index) {
     LayerSpec& layer = model.layers[index];
-    layer.attention.post_norm = GemmaNorm(model, index, "post_attention_layernorm");
-    layer.feed_forward.norm = GemmaNorm(model, index, "pre_feedforward_layernorm");
-    layer.feed_forward.post_norm = GemmaNorm(model, index, "post_feedforward_layernorm");
+    layer.attention().post_norm = GemmaNorm(model, index, "post_attention_layernorm");
+    layer.feed_forward->norm = GemmaNorm(model, index, "pre_feedforward_layernorm");
+    layer.feed_forward->post_norm = GemmaNorm(model, index, "post_feedforward_layernorm");
   }
   return model;
 }
@@ -66,11 +66,11 @@ absl::StatusOr<ModelSpec> ReadGemma3(const JsonNode& config) {
   ASSIGN_OR_RETURN(const float query_scalar, ReadScale(config["query_pre_attn_scalar"], 256));
   model.final_norm.weight.offset = 1;  // Every norm multiplies by 1 + w.
   for (LayerSpec& layer : model.layers) {
-    AttentionLayerSpec& attention = layer.attention;
+    AttentionLayerSpec& attention = layer.attention();
     attention.scale = 1 / std::sqrt(query_scalar);
     for (NormSpec* norm :
          {&attention.norm, &*attention.query_norm, &*attention.key_norm, &*attention.post_norm,
-          &layer.feed_forward.norm, &*layer.feed_forward.post_norm}) {
+          &layer.feed_forward->norm, &*layer.feed_forward->post_norm}) {
       norm->weight.offset = 1;
     }
   }

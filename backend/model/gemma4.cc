@@ -53,11 +53,11 @@ absl::Status ShareCaches(const JsonNode& config, ModelSpec& model) {
     return count.Error("must be from 0 to ", layers - 1, ", but is ", shared);
   }
   for (int index = layers - shared; index < layers; ++index) {
-    AttentionLayerSpec& attention = model.layers[index].attention;
+    AttentionLayerSpec& attention = model.layers[index].attention();
     int source = layers - shared - 1;
-    while (source >= 0 && model.layers[source].attention.window != attention.window) --source;
-    if (source < 0 || model.layers[source].attention.kv_heads != attention.kv_heads ||
-        model.layers[source].attention.head_dim != attention.head_dim) {
+    while (source >= 0 && model.layers[source].attention().window != attention.window) --source;
+    if (source < 0 || model.layers[source].attention().kv_heads != attention.kv_heads ||
+        model.layers[source].attention().head_dim != attention.head_dim) {
       return count.Error("(", shared, ") leaves layer ", index,
                          " no earlier layer of its type and heads to share a cache with");
     }
@@ -67,7 +67,7 @@ absl::Status ShareCaches(const JsonNode& config, ModelSpec& model) {
     attention.value_norm_eps.reset();
     attention.value_from_key = false;
     if (double_wide) {
-      FeedForwardLayerSpec& mlp = model.layers[index].feed_forward;
+      FeedForwardLayerSpec& mlp = *model.layers[index].feed_forward;
       mlp.width *= 2;
       mlp.gate.weight.rows = mlp.up.weight.rows = mlp.down.weight.columns = mlp.width;
     }
@@ -82,7 +82,7 @@ absl::Status AddMixtures(const JsonNode& config, ModelSpec& model) {
                    ReadCount(config["moe_intermediate_size"], std::nullopt, kMaxWidth));
   for (int index = 0; index < std::ssize(model.layers); ++index) {
     LayerSpec& layer = model.layers[index];
-    ASSIGN_OR_RETURN(layer.mixture, ReadMixture(config, options, index, layer.feed_forward));
+    ASSIGN_OR_RETURN(layer.mixture, ReadMixture(config, options, index, *layer.feed_forward));
     MixtureLayerSpec& mixture = *layer.mixture;
     mixture.norm = GemmaNorm(model, index, "pre_feedforward_layernorm_2");
     mixture.post_norm = GemmaNorm(model, index, "post_feedforward_layernorm_2");
@@ -92,8 +92,8 @@ absl::Status AddMixtures(const JsonNode& config, ModelSpec& model) {
                            mixture.norm.eps};
     mixture.expert_scales = {LayerModule(index, "router.per_expert_scale"), mixture.experts,
                              VectorSpec::Role::kScale};
-    layer.joint_norm = layer.feed_forward.post_norm;
-    layer.feed_forward.post_norm = GemmaNorm(model, index, "post_feedforward_layernorm_1");
+    layer.joint_norm = layer.feed_forward->post_norm;
+    layer.feed_forward->post_norm = GemmaNorm(model, index, "post_feedforward_layernorm_1");
   }
   return absl::OkStatus();
 }
@@ -126,7 +126,7 @@ absl::Status AddPerLayerInputs(const JsonNode& config, int default_size, ModelSp
   model.per_layer_inputs->norm.weight.factor = 1 / std::numbers::sqrt2_v<float>;
   for (int index = 0; index < layers; ++index) {
     model.layers[index].input = {
-        .activation = model.layers[index].feed_forward.activation,
+        .activation = model.layers[index].feed_forward->activation,
         .gate = MakeProjection(LayerModule(index, "per_layer_input_gate"), size, hidden),
         .output = MakeProjection(LayerModule(index, "per_layer_projection"), hidden, size),
         .post_norm = GemmaNorm(model, index, "post_per_layer_input_norm"),
@@ -150,11 +150,11 @@ absl::StatusOr<ModelSpec> Read(const JsonNode& config, DecoderOptions options,
 
   for (int index = 0; index < std::ssize(model.layers); ++index) {
     LayerSpec& layer = model.layers[index];
-    layer.attention.scale = 1;
-    layer.attention.value_norm_eps = model.final_norm.eps;
-    if (value_from_key && layer.attention.window == 0) {
-      layer.attention.value_from_key = true;
-      layer.attention.value = {};
+    layer.attention().scale = 1;
+    layer.attention().value_norm_eps = model.final_norm.eps;
+    if (value_from_key && layer.attention().window == 0) {
+      layer.attention().value_from_key = true;
+      layer.attention().value = {};
     }
     layer.output_scale = {LayerModule(index, "layer_scalar"), 1, VectorSpec::Role::kScale};
   }

@@ -26,7 +26,7 @@ absl::StatusOr<ModelSpec> ReadGraniteMoe(const JsonNode& config) {
   ASSIGN_OR_RETURN(const float logit_divisor, ReadScale(config["logits_scaling"], 1));
   model.final_norm.weight.factor = 1 / logit_divisor;
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
-    model.layers[layer].attention.scale = attention_scale;
+    model.layers[layer].attention().scale = attention_scale;
     model.layers[layer].residual_scale = residual_scale;
     RETURN_IF_ERROR(ReplaceWithMixture(config, mixture, layer, model));
   }

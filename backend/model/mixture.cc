@@ -36,8 +36,8 @@ absl::StatusOr<MixtureLayerSpec> ReadMixture(const JsonNode& config, const Mixtu
 absl::Status ReplaceWithMixture(const JsonNode& config, const MixtureOptions& options, int layer,
                                 ModelSpec& model) {
   LayerSpec& spec = model.layers[layer];
-  ASSIGN_OR_RETURN(spec.mixture, ReadMixture(config, options, layer, spec.feed_forward));
-  spec.feed_forward = {};
+  ASSIGN_OR_RETURN(spec.mixture, ReadMixture(config, options, layer, *spec.feed_forward));
+  spec.feed_forward.reset();
   return absl::OkStatus();
 }
 

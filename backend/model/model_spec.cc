@@ -79,10 +79,8 @@ struct Inventory {
   explicit Inventory(const ModelSpec& model) {
     AddAll(model.embedding, model.per_layer_inputs);
     for (const LayerSpec& layer : model.layers) {
-      if (!layer.recurrence) Add(layer.attention);
-      Add(layer.recurrence);
-      if (layer.has_feed_forward()) Add(layer.feed_forward);
-      AddAll(layer.mixture, layer.joint_norm, layer.input, layer.output_scale);
+      std::visit([this](const auto& mixer) { Add(mixer); }, layer.mixer);
+      AddAll(layer.feed_forward, layer.mixture, layer.joint_norm, layer.input, layer.output_scale);
     }
     AddAll(model.final_norm, model.head);
   }

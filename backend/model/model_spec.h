@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "base/status.h"
@@ -139,21 +140,28 @@ struct LayerInputSpec {
 
 // With a = residual_scale, and leaving out the parts that are absent:
 //
-//   x += a * attention(x), or a * recurrence(x)
+//   x += a * mixer(x)
 //   x += a * joint_norm(feed_forward(x) + mixture(x))
 //   x += a * input(x)
 //   x *= output_scale
 struct LayerSpec {
-  AttentionLayerSpec attention;  // Empty in a layer that has a recurrence. Not all layers do.
-  std::optional<RecurrenceLayerSpec> recurrence;
-  FeedForwardLayerSpec feed_forward;  // Empty in a layer that has only a mixture.
+  // The token mixer: the part of a layer that looks at earlier tokens.
+  std::variant<AttentionLayerSpec, RecurrenceLayerSpec> mixer;
+  // A layer has a dense MLP, a mixture of experts (MoE), or both.
+  std::optional<FeedForwardLayerSpec> feed_forward;
   std::optional<MixtureLayerSpec> mixture;
   std::optional<NormSpec> joint_norm;   // Set only where there are both.
   std::optional<LayerInputSpec> input;  // In every layer, or in none.
   float residual_scale = 1;
   std::optional<VectorSpec> output_scale;  // One element.
 
-  bool has_feed_forward() const { return feed_forward.width > 0; }
+  bool has_attention() const { return std::holds_alternative<AttentionLayerSpec>(mixer); }
+  bool has_recurrence() const { return std::holds_alternative<RecurrenceLayerSpec>(mixer); }
+  // These are for a layer whose kind of mixer is known. Code that serves every kind visits `mixer`,
+  // so that a new kind fails to compile there.
+  AttentionLayerSpec& attention() { return std::get<AttentionLayerSpec>(mixer); }
+  const AttentionLayerSpec& attention() const { return std::get<AttentionLayerSpec>(mixer); }
+  const RecurrenceLayerSpec& recurrence() const { return std::get<RecurrenceLayerSpec>(mixer); }
 };
 
 // A token's inputs, [layers][size], are made once, from the x that enters the first layer:

@@ -93,21 +93,19 @@ absl::StatusOr<ModelSpec> ReadHybrid(const JsonNode& config, DecoderOptions opti
   RETURN_IF_ERROR(ReadAttentionBias(config, options));
   ASSIGN_OR_RETURN(ModelSpec model, ReadDecoder(config, options));
   ASSIGN_OR_RETURN(const RecurrentHeads heads, ReadRecurrentHeads(config));
-  RETURN_IF_ERROR(CheckConvolution(config, model.layers[0].feed_forward.activation));
+  RETURN_IF_ERROR(CheckConvolution(config, model.layers[0].feed_forward->activation));
   ASSIGN_OR_RETURN(const std::vector<bool> recurrent,
                    ReadRecurrentLayers(config, static_cast<int>(model.layers.size())));
 
   model.final_norm.weight.offset = 1;  // Every norm but a recurrent head's multiplies by 1 + w.
   for (int index = 0; index < std::ssize(model.layers); ++index) {
     LayerSpec& layer = model.layers[index];
-    AttentionLayerSpec& attention = layer.attention;
+    AttentionLayerSpec& attention = layer.attention();
     for (NormSpec* norm : {&attention.norm, &*attention.query_norm, &*attention.key_norm,
-                           &layer.feed_forward.norm}) {
+                           &layer.feed_forward->norm}) {
       norm->weight.offset = 1;
     }
-    if (!recurrent[index]) continue;
-    layer.recurrence = Recurrence(index, heads, attention.norm);
-    attention = {};
+    if (recurrent[index]) layer.mixer = Recurrence(index, heads, attention.norm);
   }
   return model;
 }
@@ -134,9 +132,9 @@ absl::StatusOr<ModelSpec> ReadQwen35Moe(const JsonNode& config) {
   ASSIGN_OR_RETURN(mixture.width, ReadCount(config["moe_intermediate_size"], 512, kMaxWidth));
   for (int index = 0; index < std::ssize(model.layers); ++index) {
     LayerSpec& layer = model.layers[index];
-    layer.feed_forward.output_gate =
+    layer.feed_forward->output_gate =
         MakeProjection(LayerModule(index, "mlp.shared_expert_gate"), 1, model.hidden_size);
-    ASSIGN_OR_RETURN(layer.mixture, ReadMixture(config, mixture, index, layer.feed_forward));
+    ASSIGN_OR_RETURN(layer.mixture, ReadMixture(config, mixture, index, *layer.feed_forward));
   }
   return model;
 }

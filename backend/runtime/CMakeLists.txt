@@ -12,12 +12,16 @@ nibble_library(nibble_runtime
           blocks/recurrence_block.cc
           blocks/scratch.cc
           cache/cache_layout.cc
+          cache/kv_cache.cc
           startup/expert_switch.cc
           startup/own_rows.cc
           startup/route_spread.cc
           startup/sizing.cc
           startup/start.cc
+          startup/weight_sizes.cc
+          step/decode_graphs.cc
           step/device_backend.cc
+          step/forward_pass.cc
           step/plan_check.cc
           step/slot_table.cc
           step/step_inputs.cc

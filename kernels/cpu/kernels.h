@@ -8,12 +8,11 @@
 
 #include "base/thread_pool.h"
 #include "kernels/cpu/memory.h"
+#include "kernels/cpu/open.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/spec/device.h"
 
 namespace nibble::cpu {
-
-inline constexpr int kPageTokens = 16;
 
 // What the kernels of one device share.
 struct Context {

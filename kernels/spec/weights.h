@@ -98,6 +98,7 @@ struct MatrixSource {
   // With zero points, an int32 for each column: the group that it is in. Empty if groups are runs
   // of columns.
   std::span<const std::byte> column_groups;
+  bool has_unread_column_groups = false;  // The file has them, but only its header was fetched.
 
   // Checks the shape, the size of each view by name, and that every group has its share of columns.
   absl::Status Validate() const;

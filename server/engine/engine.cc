@@ -166,8 +166,8 @@ class Engine::Loop {
     return scheduler_.owes_masks() ? absl::OkStatus() : FinishStepIfDone();
   }
 
-  // One move towards the sampler of the newest step, whose layers run meanwhile. A mask is late if
-  // waiting for it would leave the device idle.
+  // Makes one move towards sampling the newest step, whose layers run meanwhile. A mask counts as
+  // late if waiting for it would leave the device idle.
   absl::Status PursueMasks() {
     if (!scheduler_.HasAllMasks()) {
       // Masks follow from the tokens of the step before.

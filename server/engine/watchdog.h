@@ -28,7 +28,8 @@ class Watchdog {
 
   mutable std::mutex mutex_;
   std::deque<std::vector<RequestId>> steps_;
-  // It counts its own looks, since a process that was suspended has not hung.
+  // The watchdog counts its own checks rather than elapsed time, so a suspended process does not
+  // seem to hang.
   int looks_ = 0;
   bool hung_ = false;
   Periodic thread_;

@@ -42,7 +42,8 @@ void PagePool::Release(PageId page) {
 void PagePool::Publish(PageId page, const PrefixKey& key) {
   if (const auto twin = by_key_.find(key); twin != by_key_.end()) {
     if (IsHeld(twin->second)) return;
-    // The twin would be evicted before the pages that follow this one, and cut them off.
+    // The older page with this key gives way. If it stayed, it would be evicted before the pages
+    // that follow the new one, and no hit could reach them.
     Evict(twin->second);
   }
   by_key_.emplace(key, page);

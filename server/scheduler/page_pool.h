@@ -16,8 +16,8 @@ using PageId = int32_t;
 
 // What a snapshot remembers of the request that left it. It affects only the order of eviction.
 struct SnapshotOrigin {
-  int tokens = 0;      // How much of its prompt a later round of its tool loop repeats,
-  size_t hash = 0;     // and their hash.
+  int tokens = 0;      // The length of the prompt that a later round of its tool loop repeats.
+  size_t hash = 0;     // The hash of those tokens.
   int loop_start = 0;  // The position of that loop's first snapshot, or 0.
 };
 
@@ -49,7 +49,8 @@ class PagePool {
   // written again.
   void Withdraw(PageId page);
   std::optional<PageId> Find(const PrefixKey& key) const;
-  // Make the page with that key the last, or the first, to be evicted, if it is evictable.
+  // If the page with that key is evictable, Refresh makes it the last to be evicted and Demote the
+  // first.
   void Refresh(const PrefixKey& key);
   void Demote(const PrefixKey& key);
 
@@ -62,7 +63,7 @@ class PagePool {
   struct Page {
     int holders = 0;
     std::optional<PrefixKey> key;
-    PageId older = kNone, newer = kNone;  // Its neighbours while it is evictable.
+    PageId older = kNone, newer = kNone;  // Its neighbours in the LRU list, while it is evictable.
     std::vector<PageId>
         bundle;  // In a bundle's first page, all of them. The others are held by it.
 

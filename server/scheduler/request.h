@@ -64,7 +64,7 @@ enum class FinishReason {
   kAborted,  // The engine has stopped, or the request has a RequestUpdate::failure.
 };
 
-// What one step brought for one request. Steps that bring nothing have no update.
+// The results of one step for one request. A step without results for it gives no update.
 struct RequestUpdate {
   RequestId id = 0;
   // Over all updates, one for each prompt token after the first: in order, and each once.

@@ -9,9 +9,6 @@
 namespace nibble {
 namespace {
 
-// How many long prompts the search for short ones passes over in one step.
-constexpr int kMaxPassedOver = 32;
-
 // Whether a running sequence must give up its place to a waiting one.
 bool YieldsTo(const Sequence& sequence, const Sequence& newcomer) {
   return sequence.paused || sequence.request.priority > newcomer.request.priority;
@@ -116,7 +113,8 @@ void Scheduler::End(Sequence& sequence) {
   sequences_.erase(sequences_.find(sequence.request.id));
 }
 
-// Rows in flight may still use them. That is safe, since their next user comes in a later step.
+// Rows in flight may still use the slot and the pages. That is safe, because steps run in order and
+// their next user comes in a later step.
 void Scheduler::ReleaseSlotAndPages(Sequence& sequence) {
   running_.erase(std::ranges::find(running_, &sequence));
   free_slots_.push_back(std::exchange(sequence.slot, Sequence::kNoSlot));
@@ -134,8 +132,8 @@ int Scheduler::PagesToGrow(int steps) const {
   return pages;
 }
 
-// Of those that yield to the newcomer, or of all if there is none: first one that needs its pages
-// no more, then a paused one, then the last in rank.
+// Chooses whom to preempt, among the sequences that yield to `newcomer`, or among all if it is
+// null. It prefers one whose last row is already planned, then a paused one, then the last in rank.
 Sequence* Scheduler::NextVictim(const Sequence* newcomer) const {
   const auto idleness = [](const Sequence* s) { return std::pair(s->last_row_planned, s->paused); };
   Sequence* victim = nullptr;
@@ -166,12 +164,12 @@ bool Scheduler::PreemptToAdmit() {
   const Sequence& head = **queue_.begin();
   if (head.rows_in_flight > 0 || !NextVictim(&head)) return false;
   const auto pages_short = [&](int steps) {
-    return Appraise(head).pages + PagesToGrow(steps) - pool_.available();
+    return PlanAdmission(head).pages + PagesToGrow(steps) - pool_.available();
   };
   const int missing = pages_short(1);
   if (missing <= 0 && !free_slots_.empty()) return false;
 
-  // Victims that could not make enough room may as well run on.
+  // Nobody is preempted if even all who yield could not make enough room.
   int yielded = 0;
   for (const Sequence* sequence : running_) {
     if (!YieldsTo(*sequence, head)) continue;
@@ -190,12 +188,13 @@ bool Scheduler::PreemptToAdmit() {
 
 // Admission.
 
-Scheduler::Admission Scheduler::Appraise(const Sequence& sequence) const {
+Scheduler::AdmissionPlan Scheduler::PlanAdmission(const Sequence& sequence) const {
   const std::span<const PrefixKey> keys = sequence.ReusableKeys(capacity_.page_tokens);
-  Admission admission{SequencePages::Find(capacity_, pool_, keys)};
+  AdmissionPlan admission{SequencePages::Find(capacity_, pool_, keys)};
   SequencePages& hit = admission.hit;
   if (capacity_.state_pages > 0 && !sequence.keys.empty()) {
-    // The snapshots and the groups take turns to shorten the hit, until they agree.
+    // A hit must end at a snapshot, and every cache group must be able to resume there. Each
+    // condition shortens the hit in turn, until both hold.
     const int shared = hit.committed();
     while (true) {
       const int position = LastSnapshot(capacity_, pool_, keys, hit.committed());
@@ -210,7 +209,7 @@ Scheduler::Admission Scheduler::Appraise(const Sequence& sequence) const {
   return admission;
 }
 
-void Scheduler::Admit(Sequence& sequence, Admission admission, SteadyTime now) {
+void Scheduler::Admit(Sequence& sequence, AdmissionPlan admission, SteadyTime now) {
   queue_.erase(&sequence);
   running_.insert(std::ranges::upper_bound(running_, &sequence, ByRank()), &sequence);
   sequence.slot = free_slots_.back();
@@ -270,8 +269,9 @@ void Scheduler::PlanRow(Sequence& sequence, int tokens) {
   planned_rows_.push_back({sequence.shared_from_this(), sequence.planned});
 }
 
-// Last in a step, so that snapshots take only pages that nothing else needs, and no row resumes
-// from one that this step writes. They are evictable again before the next step is planned.
+// Plans the recurrent states' reads, writes and snapshots. It comes last in a step, so that
+// snapshots take only pages that nothing else needs, and so that no row resumes from a snapshot
+// that this step writes.
 void Scheduler::PlanStates() {
   for (size_t i = 0; i < planned_rows_.size(); ++i) {
     Sequence& sequence = *planned_rows_[i].sequence;
@@ -284,7 +284,8 @@ void Scheduler::PlanStates() {
   for (const RowInFlight& row : planned_rows_) row.sequence->state.FinishStep(pool_);
 }
 
-// Decoding takes a page at a time. A long prompt replaces the pages that have left its windows.
+// Gives each running sequence the pages for its next row. A decoding sequence takes one page at a
+// time, and a long prompt replaces the pages that have left its sliding windows.
 void Scheduler::Grow() {
   for (Sequence* sequence : running_) {
     if (sequence->wants_rows()) sequence->pages.Grow(sequence->WantedEnd(1), pool_);
@@ -295,84 +296,6 @@ void Scheduler::PlanDecodeRows() {
   for (Sequence* sequence : running_) {
     if (sequence->wants_rows() && sequence->decoding()) PlanRow(*sequence, 1);
   }
-}
-
-// The most that one row may take of a sequence's known tokens. In deterministic mode a row stops at
-// the prompt's end.
-Chunk Scheduler::NextChunk(const Sequence& sequence, int position,
-                           const SnapshotPlaces& snapshots) const {
-  Chunk chunk = sequence.Rest(position);
-  chunk.of_long_prompt = position + chunk.tokens > capacity_.max_batch_tokens;
-  chunk.tokens = std::min(chunk.tokens, snapshots.MostTokens(position));
-  if (capacity_.deterministic && position < sequence.prompt_length) {
-    chunk.tokens = std::min(chunk.tokens, sequence.prompt_length - position);
-    chunk.grain = capacity_.CutTokens();
-  }
-  return chunk;
-}
-
-// Prompts, begun or waiting, take the budget in order of rank. The first that does not fit whole is
-// the one to be cut, and gets all that is left. But if it would not fit a step of its own either,
-// prompts behind it that can finish now get up to half of that.
-void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
-  const StepBudget whole_step(capacity_, planned_rows_.size());
-  StepBudget budget = whole_step;
-  Sequence* cut = nullptr;
-  Chunk cut_rest;
-  std::optional<StepBudget> share;  // Set along with `cut`.
-  // Waiting sequences that are passed over keep their claim to a slot and pages.
-  int passed_over = 0, claimed_pages = 0;
-
-  std::vector<Sequence*> begun;
-  for (Sequence* sequence : running_) {
-    if (sequence->wants_rows() && !sequence->decoding()) begun.push_back(sequence);
-  }
-  auto next_begun = begun.begin();
-  auto next_waiting = admit ? queue_.begin() : queue_.end();
-  const auto next_in_rank = [&]() -> Sequence* {
-    if (next_waiting == queue_.end()) return next_begun == begun.end() ? nullptr : *next_begun++;
-    const bool take_begun = next_begun != begun.end() && ByRank()(*next_begun, *next_waiting);
-    return take_begun ? *next_begun++ : *next_waiting++;
-  };
-
-  while (!share.value_or(budget).spent() && passed_over < kMaxPassedOver) {
-    Sequence* sequence = next_in_rank();
-    if (!sequence || (cut && sequence->request.priority > cut->request.priority)) break;
-
-    Admission admission;
-    const bool waiting = !sequence->running();
-    if (waiting) {
-      // A victim cannot resume before the host has seen its last token.
-      const bool ready = sequence->rows_in_flight == 0 && std::ssize(free_slots_) > passed_over;
-      if (ready) admission = Appraise(*sequence);
-      if (!ready || claimed_pages + admission.pages > pool_.available()) {
-        next_waiting = queue_.end();  // It holds back the rest.
-        continue;
-      }
-    }
-    const int position = waiting ? admission.hit.committed() : sequence->planned;
-    const Chunk rest =
-        NextChunk(*sequence, position, waiting ? admission.snapshots : sequence->state.places());
-    if (share && !share->Covers(rest)) {
-      passed_over += waiting;
-      claimed_pages += admission.pages;
-      continue;
-    }
-    if (!budget.HasTokensToBegin(rest)) break;
-
-    if (waiting) Admit(*sequence, std::move(admission), now);
-    if (budget.Covers(rest)) {
-      PlanRow(*sequence, rest.tokens);
-      budget.Spend(rest);
-      if (share) share->Spend(rest);
-    } else {
-      cut = sequence;
-      cut_rest = rest;
-      share = budget.Half(rest);
-      if (whole_step.Covers(rest)) break;
-    }
-  }
-  if (cut) PlanRow(*cut, budget.Cut(cut_rest).tokens);
 }
 
 // Results.
@@ -394,7 +317,8 @@ std::vector<RequestUpdate> Scheduler::Commit(StepResult result) {
       updates.push_back(AbortForNonFiniteLogits(sequence));
       continue;
     }
-    // A victim's pages may be another's by now, but its results are good.
+    // The pages of a sequence that was preempted meanwhile may belong to another by now, so they
+    // are not cached. Its results are still good.
     const int end = rows[i].end;
     if (sequence.running()) sequence.pages.Commit(end, sequence.KeysUpTo(end, capacity_), pool_);
     RequestUpdate update = sequence.Accept(std::move(result.rows[i]), end);

@@ -15,8 +15,9 @@
 
 namespace nibble {
 
-// Decides what each step computes, and owns the pages and slots; docs/scheduling.md has the rules.
-// It has no threads, clock or I/O, so the same calls always give the same plans.
+// Continuous batching: decides what each step computes, and owns the KV cache's pages and the
+// batch's slots. docs/scheduling.md has the rules. It has no threads, clock or I/O, so the same
+// calls always give the same plans.
 class Scheduler {
  public:
   Scheduler(const Capacity& capacity, bool prefix_cache);
@@ -36,20 +37,21 @@ class Scheduler {
   // Null if nothing can run until the next Commit, Add, Cancel, Pause, Resume or MaskMade. `now`
   // is only recorded, as RequestUpdate::scheduled_at.
   const StepPlan* Plan(SteadyTime now);
-  // Those of the last plan, until its Commit.
+  // The requests that have a row in the last plan. Call it before that plan's Commit.
   std::vector<RequestId> PlannedRequests() const;
   // Takes in the result of the oldest step in flight.
   std::vector<RequestUpdate> Commit(StepResult result);
 
-  // The tasks that Plan and Commit have made due. Run each, on any thread, and then call MaskMade.
+  // Returns the tasks whose next mask can be made now. Run each, on any thread, and then call
+  // MaskMade.
   std::vector<std::shared_ptr<MaskTask>> TakeMaskTasks();
   // If the task failed, this ends the request and returns its last update.
   std::optional<RequestUpdate> MaskMade(RequestId id);
   // If the last plan has masked rows, TakeMasks must come before its Commit and the next Plan.
   bool owes_masks() const { return !masked_rows_.empty(); }
   bool HasAllMasks() const;
-  // The argument of Backend::Sample, valid until that step's Commit. A row whose mask is not ready
-  // gets none, and repeats its last position once it is.
+  // Returns the argument of Backend::Sample, which is valid until that step's Commit. A row whose
+  // mask is not ready gets none, and computes its last position again once the mask is ready.
   std::vector<RowMask> TakeMasks();
 
   SchedulerLoad load() const;
@@ -64,11 +66,23 @@ class Scheduler {
     int end;  // The position after its last token.
   };
   // What it would take to admit a waiting sequence now.
-  struct Admission {
-    SequencePages hit;  // From the prefix cache.
+  struct AdmissionPlan {
+    SequencePages hit;  // The pages that the prefix cache has for it.
     SnapshotPlaces snapshots;
-    int pages = 0;  // How many fewer would be available.
+    int pages = 0;  // How many of the pool's available pages it would take.
   };
+  // A sequence that could get a row of known tokens in this step.
+  struct Prompt {
+    Sequence* sequence;
+    Chunk chunk;                             // The most that the row could take.
+    std::optional<AdmissionPlan> admission;  // Set if the sequence is waiting.
+  };
+  // What waiting sequences that were passed over will need. Those behind them may not take it.
+  struct Reserved {
+    int slots = 0, pages = 0;
+  };
+  class PromptOrder;
+  using Queue = std::set<Sequence*, ByRank>;
 
   Sequence* Find(RequestId id);
   void QueueIfItWantsRows(Sequence& sequence);
@@ -83,15 +97,20 @@ class Scheduler {
   void Preempt(Sequence& sequence);
   void ReleaseSlotAndPages(Sequence& sequence);
 
-  Admission Appraise(const Sequence& sequence) const;
-  void Admit(Sequence& sequence, Admission admission, SteadyTime now);
+  AdmissionPlan PlanAdmission(const Sequence& sequence) const;
+  void Admit(Sequence& sequence, AdmissionPlan admission, SteadyTime now);
 
   void Grow();
   void PlanDecodeRows();
-  Chunk NextChunk(const Sequence& sequence, int position, const SnapshotPlaces& snapshots) const;
-  void PlanPrompts(bool admit, SteadyTime now);
   void PlanRow(Sequence& sequence, int tokens);
   void PlanStates();
+
+  void PlanPrompts(bool admit, SteadyTime now);
+  void LetShortPromptsOvertake(const Prompt& long_prompt, PromptOrder& order, StepBudget& budget,
+                               SteadyTime now);
+  std::optional<Prompt> NextPrompt(PromptOrder& order, Reserved reserved) const;
+  Chunk NextChunk(const Sequence& sequence, int position, const SnapshotPlaces& snapshots) const;
+  void AdmitIfWaiting(Prompt& prompt, SteadyTime now);
 
   const Capacity capacity_;
   const int longest_sequence_;
@@ -100,14 +119,14 @@ class Scheduler {
   std::vector<int> free_slots_;
 
   std::map<RequestId, std::shared_ptr<Sequence>> sequences_;
-  std::vector<Sequence*> running_;     // By rank.
-  std::set<Sequence*, ByRank> queue_;  // Those that have no slot and want rows.
+  std::vector<Sequence*> running_;  // By rank.
+  Queue queue_;                     // The sequences that want rows and have no slot.
   int64_t arrivals_ = 0;
 
   StepPlan plan_;  // Kept from step to step, so that its rows need not allocate.
-  std::vector<RowInFlight> planned_rows_;  // Of the step being planned.
+  std::vector<RowInFlight> planned_rows_;  // The rows of the step being planned.
   std::deque<std::vector<RowInFlight>> steps_in_flight_;
-  std::vector<size_t> masked_rows_;  // Of the newest step, until TakeMasks.
+  std::vector<size_t> masked_rows_;  // The newest step's masked rows, until TakeMasks.
   std::vector<std::shared_ptr<MaskTask>> mask_tasks_;
   SchedulerCounts counts_;
 };

@@ -11,7 +11,8 @@ bool Contains(const std::vector<TokenId>& tokens, TokenId token) {
   return std::ranges::find(tokens, token) != tokens.end();
 }
 
-// The positions below this one are scored. The prompt's last has no known token after it.
+// Returns the position up to which the prompt is scored. The prompt's last position is left out,
+// because no known token follows it.
 int ScoredEnd(const Sequence& sequence) {
   return sequence.request.prompt_logprobs ? sequence.prompt_length - 1 : 0;
 }
@@ -51,7 +52,8 @@ Chunk Sequence::Rest(int position) const {
 
 SlotReset Sequence::MakeReset() const {
   SlotReset reset{.slot = slot, .sampling = request.sampling, .logit_bias = request.logit_bias};
-  // What has no effect is left out, which lets the device skip the slot's state altogether.
+  // Settings that have no effect are left out, which lets the device skip the slot's per-token
+  // state.
   if (std::ssize(tokens) - prompt_length < request.min_tokens) {
     reset.stop_tokens = request.stop_tokens;
     for (TokenId token : request.eos_tokens) reset.stop_tokens.push_back(token);
@@ -102,7 +104,8 @@ void Sequence::PlanRow(int count, StepRow& row) {
   ++rows_in_flight;
 }
 
-// A snapshot is of no use without the pages before it, and of more than those after it.
+// The order of release is the order of eviction. Evict a snapshot after the pages that follow it
+// and before the pages that precede it, because a hit needs all earlier pages.
 void Sequence::Release(PagePool& pool) {
   for (const SequenceState::Snapshot& snapshot : state.kept()) {
     if (snapshot.position == 0) continue;

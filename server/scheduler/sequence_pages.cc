@@ -8,16 +8,17 @@
 
 namespace nibble {
 
-// The groups' pages of the same tokens differ. With the group folded in, two keys are still equal
-// only by a near collision of the hash.
+// Each cache group has its own page for the same tokens, so the group's index is folded into the
+// key. Two keys are then equal only by a near collision of the hash.
 PrefixKey SequencePages::KeyOf(size_t group, int page, std::span<const PrefixKey> keys) const {
   PrefixKey key = keys[(page + 1) * capacity_->groups[group].page_scale - 1];
   for (size_t byte = 0; group != 0; group >>= 8) key[byte++] ^= static_cast<uint8_t>(group);
   return key;
 }
 
-// A page that is missing rules out every longer prefix that is left, since none of their windows
-// starts later than the one just tried. So the groups take turns to shorten it, until all agree.
+// Finds the longest prefix that every group can resume from. A missing page rules out every longer
+// prefix too, because none of their windows starts later than the one just tried. So each group
+// shortens the candidate in turn, until all accept it.
 SequencePages SequencePages::Find(const Capacity& capacity, const PagePool& pool,
                                   std::span<const PrefixKey> keys) {
   SequencePages hit;
@@ -97,8 +98,8 @@ void SequencePages::Commit(int end, std::span<const PrefixKey> keys, PagePool& p
   if (begin / capacity_->page_tokens == end / capacity_->page_tokens) return;
   const int named = std::min(end, static_cast<int>(keys.size()) * capacity_->page_tokens);
 
-  // The window is kept as of the last point from which the sequence could resume, so that it can
-  // after a preemption, and so can a conversation's next turn.
+  // A sliding window is kept back to the last position at which the sequence could resume. A
+  // preempted sequence, or a conversation's next turn, then finds that whole window.
   const int resume = end - end % capacity_->ResumeTokens();
   for (size_t group = 0; group < tables_.size(); ++group) {
     const CacheGroup& kind = capacity_->groups[group];
@@ -114,8 +115,8 @@ void SequencePages::Commit(int end, std::span<const PrefixKey> keys, PagePool& p
   }
 }
 
-// From the last position back, over all groups, since that is the order of eviction: later pages
-// are useless without the earlier ones.
+// Releases pages from the last position backwards, across all groups. That is the order of
+// eviction, because later pages are useless without the earlier ones.
 void SequencePages::ReleaseAfter(int position, PagePool& pool) {
   for (int left = size(); left > 0; --left) {
     const auto last_position = [&](size_t group) {

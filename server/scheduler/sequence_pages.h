@@ -20,7 +20,7 @@ class SequencePages {
     int end() const { return first + static_cast<int>(pages.size()); }
   };
 
-  // No tables: what a sequence has while it is not running.
+  // A sequence that is not running has no tables.
   SequencePages() = default;
 
   // The pages of the longest prefix from which every group can resume: all of that prefix's, or in
@@ -28,7 +28,7 @@ class SequencePages {
   // stands for the first (i + 1) * page_tokens tokens. The capacity must outlive the result.
   static SequencePages Find(const Capacity& capacity, const PagePool& pool,
                             std::span<const PrefixKey> keys);
-  // How many fewer pages Share would leave available.
+  // Counts the pages that nobody holds yet, which Share would take out of the available ones.
   int CountUnheld(const PagePool& pool) const;
   void Share(PagePool& pool) const;
 
@@ -50,13 +50,13 @@ class SequencePages {
   // Sets StepRow::page_tables for the tokens from `position` up to `end`.
   void CopyTables(int position, int end, std::vector<std::vector<int32_t>>& tables) const;
 
-  int committed() const { return committed_; }  // Positions: found, or computed since.
+  int committed() const { return committed_; }  // The positions that were hit or are computed.
   int size() const;
   const std::vector<Table>& tables() const { return tables_; }
 
  private:
-  // Makes a table that of a sequence which resumes at `position`, as far as the cache has its
-  // pages. Returns the position that it reaches.
+  // Fills a group's table for a sequence that resumes at `position`, as far as the cache has its
+  // pages. Returns the position that the table reaches.
   int FindTable(size_t group, int position, const PagePool& pool, std::span<const PrefixKey> keys);
   int Shortfall(size_t group, int end) const;
   PrefixKey KeyOf(size_t group, int page, std::span<const PrefixKey> keys) const;

@@ -11,13 +11,14 @@ namespace {
 
 size_t Hash(std::span<const TokenId> tokens) { return absl::HashOf(absl::MakeConstSpan(tokens)); }
 
-// Without the last token, which may merge with the text that follows it.
+// The origin leaves out the prompt's last token, which may merge with the text that follows it.
 SnapshotOrigin OriginOf(std::span<const TokenId> prompt, int loop_start) {
   const auto repeated = prompt.first(prompt.size() - 1);
   return {static_cast<int>(repeated.size()), Hash(repeated), loop_start};
 }
 
-// A round of a tool loop repeats the prompt before it. A new turn drops that one's opening.
+// Each round of a tool loop repeats the whole prompt of the round before. A new turn of the user
+// does not, because the template drops the loop's reasoning.
 bool IsRoundAfter(const SnapshotOrigin& origin, std::span<const TokenId> prompt) {
   return origin.tokens < std::ssize(prompt) && Hash(prompt.first(origin.tokens)) == origin.hash;
 }
@@ -47,7 +48,8 @@ SequenceState::SequenceState(const Capacity& capacity, const SnapshotPlaces& pla
     }
     if (new_turn == 0) earlier = origin_;
   }
-  // Had another row of the step held the snapshot, sharing it would have taken no room.
+  // If the pool has no room for a second state, the sequence takes the snapshot's pages over. No
+  // other row reads them, since sharing a held snapshot would have needed no room.
   if (pool.available() >= reserved + capacity.state_pages) {
     own_ = pool.AllocateBundle(capacity.state_pages);
   } else {
@@ -68,7 +70,8 @@ int SequenceState::PlanRow(StepRow& row, const PagePool& pool) {
   return state.repeats ? 0 : WantedSnapshot(row.position, position_);
 }
 
-// One at `end` is left to the next row: by then the host knows the tokens that name it.
+// Returns the position in [begin, end) at which to take a snapshot, or 0. One at `end` is left to
+// the next row, because only then does the host know the tokens of its key.
 int SequenceState::WantedSnapshot(int begin, int end) const {
   for (const int place : {places_.fork, places_.turn}) {
     if (place > 0 && begin <= place && place < end) return place;
@@ -85,7 +88,8 @@ bool SequenceState::TakeSnapshot(int position, std::span<const PrefixKey> keys, 
   const Snapshot snapshot{position, SnapshotKey(*capacity_, keys, position)};
   const bool is_progress = position != places_.fork && position != places_.turn;
   const bool is_spare = position == places_.turn && places_.turn_is_spare;
-  // One of progress must not evict those of later turns, which are more likely to be used.
+  // A progress snapshot needs room for the turn's and the tool loop's snapshots too. It must not
+  // evict them, since they are more likely to be used.
   const bool in_loop = loop_start_.position < turn_.position && pool.Find(loop_start_.key);
   const int states = is_progress ? 1 + (turn_.position > 0) + in_loop : 1;
   const int room = is_spare ? pool.free_count() : pool.available();
@@ -122,7 +126,7 @@ void SequenceState::FinishStep(PagePool& pool) {
   if (read_) pool.Release(*std::exchange(read_, std::nullopt));
   if (written_) pool.Release(*std::exchange(written_, std::nullopt));
   if (spare_) pool.Demote(*std::exchange(spare_, std::nullopt));
-  // However long the answer takes, they count as recently used.
+  // The sequence's snapshots stay recently used, however long its answer takes.
   if (position_ - refreshed_at_ >= capacity_->page_tokens) {
     refreshed_at_ = position_;
     Refresh(pool);

@@ -21,7 +21,8 @@ class SequenceState {
     PrefixKey key{};
   };
 
-  // What a sequence has while it is not running, and in a model without recurrent layers.
+  // A sequence has this empty state while it is not running, and in a model without recurrent
+  // layers.
   SequenceState() = default;
   // Takes a state, which starts from the snapshot at places.hit unless that is 0, and leaves
   // `reserved` pages available. If the pool has no room for both, the snapshot becomes that state.
@@ -32,7 +33,8 @@ class SequenceState {
 
   // Sets row.state. Returns the position at which the row should take a snapshot, or 0.
   int PlanRow(StepRow& row, const PagePool& pool);
-  // Makes the row take it. False if the pool has it already, or has no room.
+  // Makes the row write a snapshot at `position`. Returns false if the pool has that snapshot
+  // already, or has no room.
   bool TakeSnapshot(int position, std::span<const PrefixKey> keys, StepRow& row, PagePool& pool);
   // Lets go of the snapshots that its row reads and writes. No other row of the step may take pages
   // after this.
@@ -40,11 +42,12 @@ class SequenceState {
   void Release(PagePool& pool);
 
   std::optional<PageId> bundle() const { return own_; }
-  // The tokens that it has taken, once the rows in flight have run.
+  // How many tokens the state has absorbed, once the rows in flight have run.
   int position() const { return position_; }
   const SnapshotPlaces& places() const { return places_; }
-  // What it would resume from after a preemption, what the turn after its tool loop will, and what
-  // its next turn or round will: the first to be evicted first. Any may have been evicted.
+  // The snapshots that the sequence keeps recently used, in the order in which they should be
+  // evicted: its progress snapshot, its tool loop's first, and its turn's. Any may have been
+  // evicted already.
   std::array<Snapshot, 3> kept() const { return {progress_, loop_start_, turn_}; }
   int turn_position() const { return turn_.position; }
 
@@ -55,12 +58,14 @@ class SequenceState {
   const Capacity* capacity_ = nullptr;
   SnapshotPlaces places_;
   std::optional<PageId> own_;
-  std::optional<PageId> read_, written_;  // By its row of the step being planned.
+  // The snapshots that its row of the step being planned reads and writes.
+  std::optional<PageId> read_, written_;
   int position_ = 0;
   int refreshed_at_ = 0;
   Snapshot progress_, loop_start_, turn_;
-  std::optional<PrefixKey> spare_;  // Of written_, if that is to be the first to be evicted.
-  SnapshotOrigin origin_;           // For the snapshots that it leaves.
+  // The key of `written_`, if that snapshot is to be evicted first.
+  std::optional<PrefixKey> spare_;
+  SnapshotOrigin origin_;  // Each snapshot that the sequence writes gets this origin.
 };
 
 }  // namespace nibble

@@ -5,7 +5,8 @@
 
 namespace nibble {
 
-// The keys of the groups' pages differ from the sequence's in their first bytes.
+// A snapshot's key differs from its page's in the last byte. The cache groups' keys differ in the
+// first bytes, so none can collide.
 PrefixKey SnapshotKey(const Capacity& capacity, std::span<const PrefixKey> keys, int position) {
   PrefixKey key = keys[position / capacity.page_tokens - 1];
   key.back() ^= 1;

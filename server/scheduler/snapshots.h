@@ -19,19 +19,24 @@ int LastSnapshot(const Capacity& capacity, const PagePool& pool, std::span<const
 
 // The positions at which one run of a sequence wants snapshots. By default there are none.
 struct SnapshotPlaces {
-  // A snapshot must save this many tokens, or as many as its pages would hold if those are fewer.
+  // A snapshot is worth taking only if it saves this many tokens of prefill, or as many as its
+  // pages could hold as keys and values if those are fewer.
   static constexpr int kLeastGain = 256;
-  // The next turn may compute this many tokens again, so a prompt up to this long can do without.
+  // A turn may compute this many tokens of the last one again, so a prompt of up to this length can
+  // do without a snapshot.
   static constexpr int kShortPrompt = 512;
-  // The end of a prompt that the next turn may not repeat: a template's opening of the answer.
+  // The next turn may not repeat a prompt's last tokens, which hold the template's opening of the
+  // answer.
   static constexpr int kOpeningTokens = 16;
-  // Snapshots of progress are this many times the least gain apart.
+  // Progress snapshots are this many times the least gain apart.
   static constexpr int kSpacingGains = 4;
 
-  // For a sequence that resumes at `hit`, though the pages of its groups reached `shared`.
+  // Chooses the places for a sequence that resumes at position `hit`, although the cache had its
+  // keys and values as far as `shared`.
   static SnapshotPlaces Choose(const Capacity& capacity, int prompt_length, int hit, int shared);
 
-  // A row takes one snapshot, so one that starts at `position` must end before the second.
+  // The most tokens of a row that starts at `position`. A row writes at most one snapshot, so one
+  // that passes `fork` must end before `turn`.
   int MostTokens(int position) const {
     return fork > 0 && turn > 0 && position <= fork ? turn - position : INT_MAX;
   }
@@ -39,7 +44,7 @@ struct SnapshotPlaces {
   int hit = 0;
   int fork = 0;  // Where the prompt parts from an earlier one, or 0.
   int turn = 0;  // From where the conversation's next turn will resume, or 0. It is after `fork`.
-  bool turn_is_spare = false;  // It saves little for its size, and must displace nothing.
+  bool turn_is_spare = false;  // Whether that snapshot saves so little that it may evict nothing.
   int opening = 0;             // The next turn may differ after this position.
   int spacing = 0;             // The tokens between snapshots of progress, or 0 for none.
 };

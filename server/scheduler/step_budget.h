@@ -11,23 +11,26 @@ struct Chunk {
   int position = 0;
   int tokens = 0;
   int scored_from = 0, scored_to = 0;  // The prompt's positions that are yet to be scored.
-  bool of_long_prompt = false;         // One that has more tokens than a step.
+  bool of_long_prompt = false;         // Whether the prompt has more tokens than a step.
   int grain = 1;                       // It may be cut only after a multiple of so many tokens.
 
   int least_tokens() const { return std::min(tokens, grain); }
 };
 
-// What is left of a step for prompts: in tokens, and in the estimated cost of backend/backend.h.
+// What a step has left for prompt chunks: in tokens, and in the estimated cost that
+// backend/capacity.h defines.
 class StepBudget {
  public:
-  // A step may cost this many times its tokens' passes through the layers. So steps are full until
-  // attention and scoring are a third of the work, and take about the same time from there on.
+  // A step may cost this many times what its tokens cost without attention and scoring. Steps are
+  // therefore full until those two are a third of the work, and take about the same time from there
+  // on.
   static constexpr double kCostPerToken = 1.5;
   // A step that is cut short by its cost is cut to whole tiles of the GPU's matrix kernels.
   static constexpr int kTileTokens = 128;
 
-  // Beside requests that are generating, a long prompt takes no more of a step than this: about 60
-  // ms of an H100. The least cost keeps the steps of a large model efficient.
+  // While other requests decode, a long prompt gets at most kPacedOperations of a step, which is
+  // about 60 ms on an H100. It always gets the cost of kLeastPacedCost tokens, which keeps a large
+  // model's steps efficient.
   static constexpr double kPacedOperations = 32e12, kLeastPacedCost = 512;
 
   // The capacity must outlive the budget.
@@ -36,10 +39,11 @@ class StepBudget {
   bool spent() const { return tokens_ <= 0 || cost_ <= 0; }
   bool Covers(const Chunk& chunk) const { return chunk.tokens <= tokens_ && Cost(chunk) <= cost_; }
   bool HasTokensToBegin(const Chunk& chunk) const { return chunk.least_tokens() <= tokens_; }
-  // As much of the chunk's start as the budget covers, but no less than its least.
+  // Returns as much of the chunk's start as the budget covers, but at least Chunk::least_tokens.
   Chunk Cut(Chunk chunk) const;
   void Spend(const Chunk& chunk);
-  // What others may take before `cut` is cut: no more than leaves it its least.
+  // Returns the half of the budget that other prompts may take, less whatever `cut` needs for its
+  // least tokens.
   StepBudget Half(const Chunk& cut) const;
 
  private:

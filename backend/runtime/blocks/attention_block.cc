@@ -51,7 +51,8 @@ struct AttentionBlock final : Block {
 
     RETURN_IF_ERROR(key.Run(pass, normed, k));
     if (spec.value_from_key && value_norm) {
-      RETURN_IF_ERROR(value_norm->Run(device, k, v));  // Its copy saves a projection.
+      // The norm's output is V, so K is projected only once.
+      RETURN_IF_ERROR(value_norm->Run(device, k, v));
     } else {
       RETURN_IF_ERROR((spec.value_from_key ? key : value).Run(pass, normed, v));
       RETURN_IF_ERROR(Normalize(device, value_norm, v));
@@ -75,14 +76,14 @@ struct AttentionBlock final : Block {
   Projection query, key, value, output;
   std::optional<Norm> query_norm, key_norm, value_norm, post_norm;
   Array<uint64_t> turns;
-  Array<int32_t> even_rows;  // Those of the queries, among their gates.
+  Array<int32_t> even_rows;  // The indices of the query heads, which alternate with their gates.
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Block>> MakeAttentionBlock(const ModelSpec& spec, int index,
                                                           Loader& loader) {
-  const AttentionLayerSpec& attention = spec.layers[index].attention;
+  const AttentionLayerSpec& attention = spec.layers[index].attention();
   auto block = std::make_unique<AttentionBlock>();
   block->spec = attention;
   block->index = index;
@@ -107,12 +108,6 @@ absl::StatusOr<std::unique_ptr<Block>> MakeAttentionBlock(const ModelSpec& spec,
     ASSIGN_OR_RETURN(block->even_rows, loader.LoadEveryNth(0, 2, attention.query_heads));
   }
   return block;
-}
-
-bool IsSimpleAttention(const LayerSpec& layer) {
-  const AttentionLayerSpec& attention = layer.attention;
-  return !attention.value_norm_eps && !attention.value_from_key && !attention.cache_layer &&
-         !attention.post_norm && layer.residual_scale == 1;
 }
 
 }  // namespace nibble

@@ -16,12 +16,12 @@
 
 namespace nibble {
 
-// Bounds on every pass, fixed before any block is built.
+// The upper bounds of every pass, which are fixed before any block is built.
 struct Limits {
-  int slots = 0;             // On rows.
-  int max_batch_tokens = 0;  // On tokens, padding included. At least `slots`.
-  int max_context = 0;       // On positions. The cache may turn out to allow fewer.
-  int head_rows = 0;         // On the rows of one HeadSlice. From `slots` to `max_batch_tokens`.
+  int slots = 0;             // The sequences in a step.
+  int max_batch_tokens = 0;  // The tokens in a step, with padding. It is at least `slots`.
+  int max_context = 0;       // The positions of a sequence. The cache may allow fewer.
+  int head_rows = 0;         // The rows of one HeadSlice, from `slots` to `max_batch_tokens`.
   int cache_groups = 0;      // Page tables in a row.
   int page_entries = 0;      // The size of LayerCache::pages, in every pass.
   int adapters = 0;
@@ -50,9 +50,9 @@ struct States {
 
 // One step's geometry. The spans are device memory, which the host must not read.
 //
-// Decode rows come first: row i < decode_rows is token i. In a recorded step all rows are decode
-// rows, and the last may be padding: a valid id, position 0, place -1 and an AttentionRow of no
-// tokens. A padding token's activations may hold anything, NaN included.
+// Decode rows come first: row i < decode_rows is token i. In a CUDA graph all rows are decode rows,
+// and the last may be padding: a valid id, position 0, place -1 and an AttentionRow of no tokens. A
+// padding token's activations may hold anything, NaN included.
 struct Pass {
   Device& device;
   int tokens, rows, decode_rows;
@@ -63,8 +63,8 @@ struct Pass {
 
   std::span<Bf16> residual;  // [tokens][hidden_size]
   const Scratch& scratch;
-  // By layer; one that uses an earlier layer's keys and values has that layer's entry. A block must
-  // keep nothing of it from one Run to the next.
+  // One entry for each layer. A layer that shares an earlier layer's KV cache has that layer's
+  // entry. A block must keep nothing of it from one Run to the next.
   std::span<const LayerCache> caches;
   States states;         // Empty without recurrent layers, whose entries in `caches` are empty too.
   bool chained = false;  // As AttentionParams::chained.
@@ -73,12 +73,12 @@ struct Pass {
   std::span<const AdapterGroup> adapter_groups;
   std::span<const int32_t> adapters;  // [tokens]
 
-  // The residual stream is a copy of only those tokens whose logits are wanted, so nothing that an
-  // earlier block left applies to it. Such a pass has no rows.
+  // If true, the residual stream is a copy of only those tokens whose logits are wanted, so nothing
+  // that an earlier block prepared applies to it. Such a pass has no attention rows.
   bool gathered = false;
 };
 
-// Owns its weights, and must not outlive their device.
+// Half of a layer, or the embedding. A block owns its weights, and must not outlive their device.
 class Block {
  public:
   virtual ~Block() = default;
@@ -96,8 +96,8 @@ struct HeadSlice {
   std::span<float> logits;           // [rows][vocabulary_size]
 };
 
-// What follows the blocks. It leaves pass.residual alone, and runs once for each slice, or not at
-// all.
+// The final norm and the LM head. It leaves pass.residual alone, and runs once for each slice, or
+// not at all.
 class Head {
  public:
   virtual ~Head() = default;

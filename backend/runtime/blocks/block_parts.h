@@ -1,4 +1,5 @@
-// What the plain blocks are made of. Rows are as many as the spans hold.
+// The parts that plain blocks are made of. Each takes its number of rows from the size of its
+// spans.
 #pragma once
 
 #include <memory>
@@ -31,9 +32,9 @@ class Norm {
   Array<float> weight_;
 };
 
-// Nothing without a spec.
+// Returns nothing if there is no spec.
 absl::StatusOr<std::optional<Norm>> LoadNorm(const std::optional<NormSpec>& spec, Loader& loader);
-// In place. An absent norm changes nothing.
+// Normalizes x in place. An absent norm changes nothing.
 absl::Status Normalize(Device& device, const std::optional<Norm>& norm, std::span<Bf16> x);
 
 class Projection {
@@ -43,9 +44,9 @@ class Projection {
   static absl::StatusOr<Projection> Load(const ProjectionSpec& spec, Loader& loader);
 
   int rows() const { return matrix_->shape().rows; }
-  // With a row for each of the pass's tokens, and the terms of their adapters.
+  // Projects each of the pass's tokens, and adds the LoRA term of its adapter.
   absl::Status Run(const Pass& pass, std::span<const Bf16> x, std::span<Bf16> y) const;
-  // For a router or the head, which have no such terms.
+  // This form is for a router or the head, which adapters do not change.
   absl::Status Run(Device& device, std::span<const Bf16> x, std::span<float> y) const;
 
  private:

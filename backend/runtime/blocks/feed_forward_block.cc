@@ -49,7 +49,7 @@ struct DenseBranch {
   std::optional<Norm> post_norm;
 };
 
-// It leaves the dense branch's result alone.
+// The MoE branch uses its own scratch, so the dense branch's result survives it.
 struct MixtureBranch {
   absl::Status Load(const MixtureLayerSpec& spec, Loader& loader) {
     renormalize = spec.renormalize;
@@ -150,20 +150,14 @@ struct FeedForwardBlock final : Block {
   float residual_scale = 1, output_scale = 1;
 };
 
-// Whether the layer ends by adding its branches as they are.
-bool HasSimpleEnd(const LayerSpec& layer) {
-  return !layer.joint_norm && !layer.feed_forward.post_norm && !layer.input &&
-         layer.residual_scale == 1 && !layer.output_scale;
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Block>> MakeFeedForwardBlock(const ModelSpec& spec, int index,
                                                             Loader& loader) {
   const LayerSpec& layer = spec.layers[index];
   auto block = std::make_unique<FeedForwardBlock>();
-  if (layer.has_feed_forward()) {
-    RETURN_IF_ERROR(block->dense.emplace().Load(layer.feed_forward, loader));
+  if (layer.feed_forward) {
+    RETURN_IF_ERROR(block->dense.emplace().Load(*layer.feed_forward, loader));
   }
   if (layer.mixture) RETURN_IF_ERROR(block->mixture.emplace().Load(*layer.mixture, loader));
   ASSIGN_OR_RETURN(block->joint_norm, LoadNorm(layer.joint_norm, loader));
@@ -176,16 +170,6 @@ absl::StatusOr<std::unique_ptr<Block>> MakeFeedForwardBlock(const ModelSpec& spe
     block->output_scale = scale[0];
   }
   return block;
-}
-
-bool IsSimpleFeedForward(const LayerSpec& layer) { return HasSimpleEnd(layer) && !layer.mixture; }
-
-bool IsSimpleMixture(const LayerSpec& layer) {
-  const std::optional<MixtureLayerSpec>& mixture = layer.mixture;
-  if (!HasSimpleEnd(layer) || !mixture) return false;
-  const bool one_norm =
-      !layer.has_feed_forward() || layer.feed_forward.norm.weight.name == mixture->norm.weight.name;
-  return one_norm && !mixture->router_norm && !mixture->expert_scales && !mixture->post_norm;
 }
 
 }  // namespace nibble

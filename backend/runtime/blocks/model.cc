@@ -2,18 +2,10 @@
 
 #include <utility>
 
-#include "backend/checkpoint/quantize_rule.h"
 #include "backend/runtime/blocks/plain_blocks.h"
+#include "base/overloaded.h"
 
 namespace nibble {
-
-size_t LeastBytes(const MatrixShape& shape) {
-  if (shape.format.kind == WeightFormat::Kind::kDense) {
-    return static_cast<size_t>(shape.rows) * shape.columns * sizeof(Bf16);
-  }
-  const size_t values_per_group = shape.format.kind == WeightFormat::Kind::kTable ? 1 : 2;
-  return shape.data_bytes() + shape.scale_count() * values_per_group * sizeof(Bf16);
-}
 
 absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights,
                                 std::span<const Adapter> adapters, Device& device,
@@ -32,9 +24,11 @@ absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights,
   ASSIGN_OR_RETURN(model.head, MakeHead(spec, matrix, loader, limits));
   model.experts = loader.experts();
 
-  const LayerSpec& layer = spec.layers[0];
-  const ProjectionSpec& first = layer.recurrence ? layer.recurrence->qkv : layer.attention.query;
-  ASSIGN_OR_RETURN(const MatrixSource source, weights.Matrix(first.weight));
+  const MatrixSpec first =
+      std::visit(Overloaded{[](const AttentionLayerSpec& mixer) { return mixer.query.weight; },
+                            [](const RecurrenceLayerSpec& mixer) { return mixer.qkv.weight; }},
+                 spec.layers[0].mixer);
+  ASSIGN_OR_RETURN(const MatrixSource source, weights.Matrix(first));
   model.projection = source.loaded_shape();
   model.info = {.architecture = spec.architecture,
                 .device = device.name(),
@@ -42,32 +36,6 @@ absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights,
                 .vocabulary_size = spec.vocabulary_size,
                 .weight_bytes = loader.weight_bytes()};
   return model;
-}
-
-absl::StatusOr<WeightSizes> MeasureWeights(const ModelSpec& spec, const Weights& weights,
-                                           std::span<const Adapter> adapters,
-                                           size_t (*bytes_of)(const MatrixShape&)) {
-  WeightSizes sizes;
-  for (const Adapter& adapter : adapters)
-    sizes.quantized_bytes = sizes.bytes += adapter.device_bytes();
-  const auto add = [&](MatrixSource source, MatrixSpec::Role role) {
-    sizes.bytes += bytes_of(source.loaded_shape());
-    sizes.formats.insert(source.format_name());
-    source.quantize = MatrixSource::Quantize::kNo;
-    sizes.quantized_bytes +=
-        bytes_of(WithQuantize(source, role, MatrixSource::Quantize::kAffine4).loaded_shape());
-  };
-  for (const MatrixSpec& matrix : spec.Matrices()) {
-    if (matrix.role == MatrixSpec::Role::kHead && weights.head_is_embedding()) continue;
-    ASSIGN_OR_RETURN(const MatrixSource source, weights.Matrix(matrix));
-    add(source, matrix.role);
-  }
-  for (const BankSpec& bank : spec.Banks()) {
-    ASSIGN_OR_RETURN(const BankSource source, weights.Bank(bank));
-    for (const MatrixSource& expert : source.experts) add(expert, MatrixSpec::Role::kProjection);
-    for (const MatrixSource& expert : source.up) add(expert, MatrixSpec::Role::kProjection);
-  }
-  return sizes;
 }
 
 void EstimateCosts(const ModelSpec& spec, Capacity& capacity) {
@@ -81,7 +49,9 @@ void EstimateCosts(const ModelSpec& spec, Capacity& capacity) {
     }
   }
   for (const LayerSpec& layer : spec.layers) {
-    attended += 2.0 * layer.attention.query_heads * layer.attention.head_dim;  // A key and a value.
+    // Attention multiplies by a key and by a value.
+    if (layer.has_attention())
+      attended += 2.0 * layer.attention().query_heads * layer.attention().head_dim;
     // Gate, up and down, of the chosen experts alone.
     if (layer.mixture) {
       token += 3.0 * layer.mixture->top_k * layer.mixture->width * spec.hidden_size;

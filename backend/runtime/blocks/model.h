@@ -1,9 +1,6 @@
 #pragma once
 
-#include <cstddef>
 #include <memory>
-#include <set>
-#include <string>
 #include <vector>
 
 #include "backend/backend.h"
@@ -18,7 +15,7 @@ struct Model {
   Blocks blocks;  // The embedding, then the layers.
   std::unique_ptr<Head> head;
   std::vector<std::shared_ptr<ExpertBanks>> experts;  // Those of the blocks, layer by layer.
-  MatrixShape projection;  // The first layer's first, which stands for all in StepResult::path.
+  MatrixShape projection;  // The first layer's first matrix, which decides StepResult::path.
   BackendInfo info;
 };
 
@@ -26,22 +23,7 @@ absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights,
                                 std::span<const Adapter> adapters, Device& device,
                                 const Limits& limits, const LayerBuilder& build_layers);
 
-// The least device memory that the matrices and banks take; a device's padding may add a little.
-struct WeightSizes {
-  size_t bytes = 0;
-  size_t quantized_bytes = 0;  // What they would take with --quantize affine4.
-  std::set<std::string> formats;
-};
-
-// Devices keep dense weights, scales, biases and zero points in at least 16 bits each.
-size_t LeastBytes(const MatrixShape& shape);
-
-// Asks for every matrix and bank, and loads none.
-absl::StatusOr<WeightSizes> MeasureWeights(const ModelSpec& spec, const Weights& weights,
-                                           std::span<const Adapter> adapters = {},
-                                           size_t (*bytes_of)(const MatrixShape&) = LeastBytes);
-
-// Sets the two costs, as ratios of multiplications.
+// Sets the costs with which the scheduler budgets a step, by counting multiplications.
 void EstimateCosts(const ModelSpec& spec, Capacity& capacity);
 
 }  // namespace nibble

@@ -86,7 +86,7 @@ absl::StatusOr<std::span<const Bf16>> RecurrenceCore::Run(const Pass& pass,
 
 absl::StatusOr<std::unique_ptr<Block>> MakeRecurrenceBlock(const ModelSpec& spec, int index,
                                                            Loader& loader) {
-  const RecurrenceLayerSpec& recurrence = *spec.layers[index].recurrence;
+  const RecurrenceLayerSpec& recurrence = spec.layers[index].recurrence();
   auto block = std::make_unique<RecurrenceBlock>();
   block->residual_scale = spec.layers[index].residual_scale;
   ASSIGN_OR_RETURN(block->norm, Norm::Load(recurrence.norm, loader));

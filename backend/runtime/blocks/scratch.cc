@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/overloaded.h"
+
 namespace nibble {
 
 absl::StatusOr<Scratch> Scratch::Create(Device& device, const ModelSpec& spec, int max_tokens) {
@@ -11,21 +13,25 @@ absl::StatusOr<Scratch> Scratch::Create(Device& device, const ModelSpec& spec, i
 
 absl::StatusOr<Scratch> Scratch::Create(Allocator& allocate, const ModelSpec& spec,
                                         int max_tokens) {
-  // The most that any layer takes for a token, and the two sizes that are not by the token.
+  // The first seven are the most elements that any layer needs for one token. The last two are
+  // whole sizes.
   size_t query = 0, kv = 0, width = 0, mixed = 0, experts = 0, top_k = 0, gated = 0;
   size_t offsets = 0, workspace = 0;
   const auto raise = [](size_t& most, size_t size) { most = std::max(most, size); };
+  const Overloaded make_room{[&](const AttentionLayerSpec& attention) {
+                               const size_t head_dim = attention.head_dim;
+                               raise(query, attention.query_heads * head_dim);
+                               raise(kv, attention.kv_heads * head_dim);
+                               if (attention.gated) raise(width, attention.query.weight.rows);
+                             },
+                             [&](const RecurrenceLayerSpec& recurrence) {
+                               raise(query, recurrence.heads.channels());
+                               raise(kv, recurrence.heads.value_heads);
+                               raise(width, recurrence.heads.value_width());
+                             }};
   for (const LayerSpec& layer : spec.layers) {
-    const size_t head_dim = layer.attention.head_dim;
-    raise(query, layer.attention.query_heads * head_dim);
-    raise(kv, layer.attention.kv_heads * head_dim);
-    raise(width, layer.feed_forward.width);
-    if (layer.attention.gated) raise(width, layer.attention.query.weight.rows);
-    if (layer.recurrence) {
-      raise(query, layer.recurrence->heads.channels());
-      raise(kv, layer.recurrence->heads.value_heads);
-      raise(width, layer.recurrence->heads.value_width());
-    }
+    std::visit(make_room, layer.mixer);
+    if (layer.feed_forward) raise(width, layer.feed_forward->width);
     if (!layer.mixture) continue;
     const MixtureLayerSpec& mixture = *layer.mixture;
     raise(mixed, spec.hidden_size);
@@ -39,7 +45,7 @@ absl::StatusOr<Scratch> Scratch::Create(Allocator& allocate, const ModelSpec& sp
     }
   }
   const size_t inputs = spec.per_layer_inputs ? spec.per_layer_inputs->embedding.columns : 0;
-  raise(width, inputs);  // Their two terms are made apart.
+  raise(width, inputs);  // The projection of the per-layer inputs goes through `gate`.
 
   Scratch scratch;
 

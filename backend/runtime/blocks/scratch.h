@@ -23,12 +23,12 @@ struct Scratch {
   Array<Bf16> gate, up;         // [tokens][width]
   Array<Bf16> layer_inputs;     // [tokens][layers][size], from the embedding to the last layer
 
-  // A mixture's. After a pass, `selected` holds the routes of the last one.
+  // These are for a MoE layer. After a pass, `selected` holds the last such layer's routes.
   Array<Bf16> mixed;        // [tokens][hidden_size]
   Array<float> scores;      // [tokens][experts]
   Array<int32_t> selected;  // [tokens][top_k]
   Array<float> routing;     // [tokens][top_k]
-  // Its experts'.
+  // These are for its expert kernels.
   Array<int32_t> offsets;          // [experts + 1]
   Array<int32_t> sources, places;  // [tokens][top_k]
   Array<Bf16> gated;               // [tokens][top_k][width]

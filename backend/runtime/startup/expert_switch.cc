@@ -17,11 +17,13 @@ using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 using Layers = std::vector<ExpertBanks*>;
 
-// The sizes of recorded decode steps. One token has nothing to group.
+// The batch sizes to time, which are those of the CUDA graphs. One token has nothing to group.
 constexpr int kTokenCounts[] = {2, 4, 8, 16, 24, kMaxSelectedTokens};
-// No replay starts later. One takes less than all those before it, so the whole stays within 2 s.
+// No replay starts after this much time. One replay takes less than all those before it, so the
+// whole stays within 2 s.
 constexpr Seconds kBudget(1);
-// Well above a GPU's cache. In a real step, an expert's weights come from memory.
+// A timing reads this many bytes, well above a GPU's L2, because in a real step an expert's weights
+// come from memory.
 constexpr size_t kRotatedBytes = size_t{128} << 20;
 // The first replay may load kernels, and the fastest of several is the least disturbed.
 constexpr int kMinReplays = 2, kMaxReplays = 5;
@@ -41,7 +43,7 @@ std::vector<Layers> GroupByKind(std::span<const std::shared_ptr<ExpertBanks>> la
   return kinds;
 }
 
-// As many of the layers as it takes for even one token to read kRotatedBytes.
+// Keeps as many of the layers as it takes for even one token to read kRotatedBytes.
 Layers EnoughOf(Layers layers) {
   const ExpertBanks& first = *layers[0];
   const size_t bytes_per_token =
@@ -105,7 +107,7 @@ class Timer {
                           std::as_writable_bytes(scratch_.hidden.first(ones.size())));
   }
 
-  // Of one layer; nothing if the deadline came first.
+  // Returns the time of one layer, or nothing if the deadline came first.
   absl::StatusOr<std::optional<Seconds>> Time(int tokens, decltype(&ExpertBanks::Run) kernels) {
     const auto work = [&]() -> absl::Status {
       for (const ExpertBanks* layer : layers_) {

@@ -1,5 +1,6 @@
-// The switch: the token count at which a mixture's grouped kernels take over from the selected
-// ones. Both give the same bits wherever the switch can be, so timing them changes no result.
+// Chooses the token count at which a MoE layer changes from the selected kernels (a product for
+// each token and expert) to the grouped GEMM. Both give the same bits at every count where that
+// switch can fall, so timing them changes no result.
 #pragma once
 
 #include <array>
@@ -18,8 +19,9 @@ struct ExpertTiming {
   std::array<double, kRoutePatterns.size()> selected_seconds{}, grouped_seconds{};
 };
 
-// The switch whose worst slowdown, against the faster kernels at each count and pattern, is least:
-// one of the counts, which ascend, or one more than the last. It is 2 without any.
+// Returns the switch that minimizes the worst slowdown against the faster kernels, over all token
+// counts and route patterns. It is one of the counts, which ascend, or one more than the last.
+// Without timings it is 2.
 int ChooseGroupedFrom(std::span<const ExpertTiming> timings);
 
 // Sets every layer's grouped_from to `forced`, or if that is 0, times each kind of layer and logs

@@ -26,7 +26,7 @@ StepRow OwnRows::Row(int slot, int position, std::vector<TokenId> tokens) const 
               .tokens = std::move(tokens),
               .sample = true,
               .score_sample = true};
-  int taken = slot * pages_per_slot_;  // By the slots and the groups before.
+  int taken = slot * pages_per_slot_;  // The pages that earlier slots and groups have taken.
   for (const CacheGroup& group : capacity_.groups) {
     std::vector<int32_t>& table = row.page_tables.emplace_back();
     for (int page = capacity_.FirstPage(group, position); page < capacity_.EndPage(group, end);

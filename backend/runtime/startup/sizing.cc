@@ -4,6 +4,7 @@
 #include <climits>
 #include <cstdint>
 
+#include "backend/runtime/step/workspace.h"
 #include "base/format_bytes.h"
 #include "base/math.h"
 #include "base/setting_limits.h"
@@ -14,9 +15,10 @@ namespace {
 constexpr int64_t kMaxPageEntries = 1 << 28;  // So that their indices fit an int.
 // With few slots, the head still takes enough rows at once to be worth reading its weights.
 constexpr int kMinHeadRows = 32;
-// Left free for the rounding of allocations, and for what a driver takes later.
+// This share of memory stays free, for the rounding of allocations and for what a driver takes
+// later.
 constexpr double kHeadroom = 0.02;
-// What a default cache has room for, if it can: a sequence's own state, and two snapshots.
+// If it can, a default cache has room for each sequence's recurrent state and two snapshots.
 constexpr int kStatesPerSlot = 3;
 
 size_t ShareOf(size_t bytes, double share) {
@@ -76,8 +78,28 @@ Sizing::Sizing(const BackendOptions& options, const DeviceProfile& profile, cons
       budget_bytes_(std::min(usable_bytes_, ShareOf(memory.total_bytes, profile.memory_fraction))) {
 }
 
-size_t Sizing::SequenceBytes(const Limits& limits) const {
-  return CapacityOf(limits).PagesOfSequence(limits.max_context) * page_bytes_;
+absl::StatusOr<MemoryPlan> Sizing::PlanMemory(const Weights& weights,
+                                              std::span<const Adapter> adapters) const {
+  MemoryPlan plan;
+  ASSIGN_OR_RETURN(plan.weights, MeasureWeights(spec_, weights, adapters, profile_.matrix_bytes));
+  RETURN_IF_ERROR(CheckWeights(plan.weights));
+  ASSIGN_OR_RETURN(plan.limits, ChooseLimits(plan.weights.bytes));
+  plan.workspace_bytes = WorkspaceBytes(plan.limits, adapters);
+  plan.device_scratch_bytes = profile_.scratch_bytes(spec_, plan.weights, plan.limits);
+  plan.sequence_bytes =
+      CapacityOf(plan.limits).PagesOfSequence(plan.limits.max_context) * page_bytes_;
+  RETURN_IF_ERROR(ChooseCache(plan.limits, plan.weights.bytes + plan.workspace_bytes).status());
+  return plan;
+}
+
+size_t Sizing::WorkspaceBytes(const Limits& limits, std::span<const Adapter> adapters) const {
+  const auto has_head = [](const Adapter& adapter) {
+    return adapter.Saved(MatrixSpec::Role::kHead).has_value();
+  };
+  size_t floats = LowRanks::WorkspaceFloats(adapters, limits.max_batch_tokens);
+  if (std::ranges::any_of(adapters, has_head))
+    floats += size_t{1} * limits.head_rows * spec_.vocabulary_size;
+  return Workspace::DeviceBytes(spec_, limits) + floats * sizeof(float);
 }
 
 absl::Status Sizing::CheckWeights(const WeightSizes& weights) const {

@@ -5,15 +5,23 @@
 #include <string>
 
 #include "backend/options.h"
-#include "backend/runtime/blocks/model.h"
 #include "backend/runtime/cache/cache_layout.h"
-#include "backend/runtime/startup/start.h"
+#include "backend/runtime/startup/device_profile.h"
 
 namespace nibble {
 
 struct CacheSize {
   int pages;
   int max_context;
+};
+
+// What a model takes on a device, apart from what the driver takes for kernels and graphs.
+struct MemoryPlan {
+  Limits limits;
+  WeightSizes weights;
+  size_t workspace_bytes = 0;       // The runtime's: activations, logits and sampler state.
+  size_t device_scratch_bytes = 0;  // DeviceProfile::scratch_bytes
+  size_t sequence_bytes = 0;        // The cache of one sequence of limits.max_context tokens.
 };
 
 // Every error names the flag to change. It refers to the arguments of its constructor.
@@ -26,17 +34,21 @@ class Sizing {
   const CacheLayout& layout() const { return layout_; }
   size_t page_bytes() const { return page_bytes_; }
 
-  size_t SequenceBytes(const Limits& limits) const;  // The cache of one of the longest.
-
-  absl::Status CheckWeights(const WeightSizes& weights) const;
   // These two take the memory that is, or will be, in use for other things than the cache.
   absl::StatusOr<Limits> ChooseLimits(size_t used_bytes) const;
   absl::StatusOr<CacheSize> ChooseCache(const Limits& limits, size_t used_bytes) const;
+
+  // The one account of a model's memory, for the real start and for --check. It fails if the
+  // weights, the workspaces and a minimal cache do not fit.
+  absl::StatusOr<MemoryPlan> PlanMemory(const Weights& weights,
+                                        std::span<const Adapter> adapters) const;
 
   // Adds advice to a device's RESOURCE_EXHAUSTED, and passes any other status on.
   absl::Status Explain(const absl::Status& status) const;
 
  private:
+  absl::Status CheckWeights(const WeightSizes& weights) const;
+  size_t WorkspaceBytes(const Limits& limits, std::span<const Adapter> adapters) const;
   // Without pages.
   Capacity CapacityOf(const Limits& limits) const;
   std::string Budget() const;

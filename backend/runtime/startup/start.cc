@@ -22,8 +22,9 @@ absl::StatusOr<std::unique_ptr<Weights>> ChooseWeights(const BackendOptions& opt
   return OpenWeights(options.folder, spec, options.quantize);
 }
 
-// Runs a prompt and a decode step on a cache just big enough. With the recordings made too, the
-// device has then taken the memory that it takes on first use, and no caller waits for that.
+// Runs a prompt and a decode step on a cache that is just big enough, and captures the graphs. The
+// driver has then allocated what it allocates on first use, so the real cache can take the rest. It
+// also catches weights that spoil every token.
 absl::Status WarmUp(DeviceBackend& backend, const Limits& limits, int wanted_tokens) {
   const int tokens = std::min({wanted_tokens, limits.max_batch_tokens, limits.max_context - 1});
   const OwnRows own(backend.capacity(), tokens, /*decode_steps=*/1);
@@ -47,7 +48,7 @@ void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOption
   const Capacity& capacity = backend.capacity();
   spdlog::info("Loaded {} of {} weights ({})", FormatBytes(info.weight_bytes), info.architecture,
                absl::StrJoin(info.weight_formats, ", "));
-  spdlog::info("Workspaces and recordings take {}", FormatBytes(info.workspace_bytes));
+  spdlog::info("Workspaces and graphs take {}", FormatBytes(info.workspace_bytes));
   spdlog::info("The KV cache holds {} tokens in {}; up to {} sequences run, with {} tokens a step",
                capacity.CacheTokens(), FormatBytes(info.cache_bytes), capacity.slots,
                capacity.max_batch_tokens);
@@ -88,17 +89,14 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
   for (const Adapter& adapter : adapters) {
     if (!adapter.warning().empty()) spdlog::warn("{}", adapter.warning());
   }
-  ASSIGN_OR_RETURN(const WeightSizes weight_sizes, MeasureWeights(spec, *weights, adapters));
   ASSIGN_OR_RETURN(const MemoryInfo before, device->memory());
 
   // Whatever can be known not to fit is refused before the slow part.
   const Sizing sizing(options, profile, spec, device->name(), device->page_tokens(), before);
-  RETURN_IF_ERROR(sizing.CheckWeights(weight_sizes));
-  ASSIGN_OR_RETURN(const Limits limits, sizing.ChooseLimits(weight_sizes.bytes));
+  ASSIGN_OR_RETURN(const MemoryPlan plan, sizing.PlanMemory(*weights, adapters));
+  const Limits& limits = plan.limits;
   absl::StatusOr<Workspace> workspace = Workspace::Create(*device, spec, limits);
   RETURN_IF_ERROR(sizing.Explain(workspace.status()));
-  const size_t workspace_bytes = Workspace::DeviceBytes(spec, limits);
-  RETURN_IF_ERROR(sizing.ChooseCache(limits, weight_sizes.bytes + workspace_bytes).status());
 
   absl::StatusOr<Model> model =
       LoadModel(spec, *weights, adapters, *device, limits, profile.build_layers);
@@ -114,13 +112,14 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
                                                  sizing.layout(), limits, options);
   RETURN_IF_ERROR(sizing.Explain(WarmUp(*backend, limits, profile.warm_up_tokens)));
 
-  // Only the device knows what its kernels and recordings took; but a host does not count memory
-  // that nothing has touched yet.
+  // The cache gets what is left after the larger of two figures. Only a measurement shows what a
+  // GPU's driver took for kernels and graphs. Only the plan counts host memory that is still
+  // untouched.
   ASSIGN_OR_RETURN(const MemoryInfo after, device->memory());
   const size_t free_without_cache =
       after.free_bytes + backend->capacity().pages * sizing.page_bytes();
   const size_t measured_bytes = before.free_bytes - std::min(before.free_bytes, free_without_cache);
-  const size_t counted_bytes = backend->info().weight_bytes + workspace_bytes;
+  const size_t counted_bytes = backend->info().weight_bytes + plan.workspace_bytes;
   const size_t used_bytes = std::max(measured_bytes, counted_bytes);
   ASSIGN_OR_RETURN(const CacheSize cache, sizing.ChooseCache(limits, used_bytes));
   RETURN_IF_ERROR(sizing.Explain(backend->SetCache(cache.pages, cache.max_context)));

@@ -19,6 +19,11 @@ absl::Status Upload(Device& device, std::span<T> from, std::span<T> to) {
   return device.Upload(std::as_bytes(from), std::as_writable_bytes(to.first(from.size())));
 }
 
+int SampleableTokens(const BackendOptions& options, const ModelSpec& spec) {
+  return options.sampleable_tokens > 0 ? std::min(options.sampleable_tokens, spec.vocabulary_size)
+                                       : spec.vocabulary_size;
+}
+
 }  // namespace
 
 DeviceBackend::DeviceBackend(std::shared_ptr<Device> device, Workspace workspace, Model model,
@@ -27,13 +32,12 @@ DeviceBackend::DeviceBackend(std::shared_ptr<Device> device, Workspace workspace
     : device_(std::move(device)),
       workspace_(std::move(workspace)),
       model_(std::move(model)),
-      layout_(std::move(layout)),
       limits_(limits),
-      sampleable_tokens_(options.sampleable_tokens > 0
-                             ? std::min(options.sampleable_tokens, model_.spec.vocabulary_size)
-                             : model_.spec.vocabulary_size),
-      record_(options.graphs),
-      capacity_(layout_.ToCapacity(limits, options.deterministic)) {
+      captures_graphs_(options.graphs),
+      cache_(std::move(layout)),
+      capacity_(cache_.layout().ToCapacity(limits, options.deterministic)),
+      forward_(*device_, model_, workspace_, cache_, limits_),
+      sampler_(*device_, workspace_, SampleableTokens(options, model_.spec), limits.slots) {
   EstimateCosts(model_.spec, capacity_);
 }
 
@@ -45,39 +49,19 @@ DeviceBackend::~DeviceBackend() {
 
 absl::Status DeviceBackend::SetCache(int pages, int max_context) {
   NIBBLE_CHECK(outstanding_ == 0 && max_context <= limits_.max_context);
-  buckets_.clear();
-  caches_.assign(layout_.layers.size(), {});
-  slabs_ = {};  // The old and the new need not fit together.
-  const size_t slab_elements = layout_.token_elements * capacity_.page_tokens * pages;
-  ASSIGN_OR_RETURN(slabs_, device_->Allocate<Bf16>(slab_elements * layout_.slabs));
-  for (size_t layer = 0; layer < layout_.layers.size(); ++layer) {
-    if (!layout_.layers[layer]) continue;
-    const AttentionLayerSpec& attention = model_.spec.layers[layer].attention;
-    const auto [group, slab] = *layout_.layers[layer];
-    const CacheShape shape{pages * layout_.groups[group].page_scale, capacity_.page_tokens,
-                           attention.kv_heads, attention.head_dim};
-    RETURN_IF_ERROR(shape.Validate());
-    caches_[layer] = {
-        shape, std::as_writable_bytes(slabs_.span().subspan(slab * slab_elements, slab_elements))};
-  }
+  graphs_ = {};
+  RETURN_IF_ERROR(cache_.Allocate(*device_, model_.spec, pages));
   capacity_.pages = pages;
   capacity_.max_context = max_context;
   checker_ = PlanChecker(capacity_, model_.spec.vocabulary_size);
 
-  if (!record_) return absl::OkStatus();
-  const auto record = [this](const StepShape& shape) {
-    return device_->Record([this, shape] {
-      RETURN_IF_ERROR(RunToLogits(shape));
-      return RunFromLogits(shape, /*scored=*/false);
-    });
+  if (!captures_graphs_) return absl::OkStatus();
+  const auto launches = [this](const StepShape& shape) {
+    RETURN_IF_ERROR(forward_.Run(shape));
+    return SampleAndScore(shape, /*scored=*/false);
   };
-  for (const int rows : DecodeBuckets(limits_.slots)) {
-    const StepShape shape = StepShape::DecodeOnly(rows);
-    Bucket& bucket = buckets_.emplace_back(Bucket{rows});
-    ASSIGN_OR_RETURN(bucket.recording, record(shape));
-    if (limits_.adapters == 0) continue;
-    ASSIGN_OR_RETURN(bucket.with_adapters, record(shape.WithAdapters(limits_.adapters)));
-  }
+  ASSIGN_OR_RETURN(graphs_,
+                   DecodeGraphs::Capture(*device_, limits_.slots, limits_.adapters, launches));
   return absl::OkStatus();
 }
 
@@ -109,7 +93,7 @@ absl::Status DeviceBackend::Sample(std::span<const RowMask> masks) {
   if (!awaits_masks_) return Invalid("no step awaits masks");
   const int index = *awaits_masks_;
   RETURN_IF_ERROR(CheckMasks(masks, steps_[index].packing.masked_rows(),
-                             model_.spec.vocabulary_size, sampleable_tokens_));
+                             model_.spec.vocabulary_size, sampler_.sampleable()));
   awaits_masks_.reset();
   const absl::Status enqueued = EnqueueMasked(masks, steps_[index], workspace_.staging[index]);
   return enqueued.ok() ? enqueued : Fail(enqueued);
@@ -141,17 +125,12 @@ absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Stag
   for (const SlotReset& reset : plan.resets) workspace_.slots.Reset(reset);
 
   StepShape& shape = step.shape = StepShape::Of(plan, capacity_);
-  Recording* recording = nullptr;
-  if (shape.decode_only && record_) {
-    const Bucket& bucket = *std::ranges::lower_bound(buckets_, shape.rows, {}, &Bucket::rows);
-    const bool adapted = shape.adapter_groups > 0;
-    shape = StepShape::DecodeOnly(bucket.rows).WithAdapters(adapted ? limits_.adapters : 0);
-    recording = (adapted ? bucket.with_adapters : bucket.recording).get();
-  }
+  const DecodeGraphs::Graph* graph = graphs_.Find(shape);
+  if (graph != nullptr) shape = graph->shape;
   ASSIGN_OR_RETURN(const auto projection, LinearSpec::Create({shape.tokens, model_.projection}));
   step.path = device_->Compile(projection).path;
 
-  const StepInputs staged = InputsIn(staging.inputs, shape);
+  const StepInputs staged = StepInputs::In(staging.inputs.span(), shape, workspace_.tables);
   TableShape used = workspace_.tables;
   ASSIGN_OR_RETURN(used.page_entries,
                    step.packing.Pack(plan, shape, capacity_, model_.spec.vocabulary_size,
@@ -164,12 +143,12 @@ absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Stag
   const size_t bytes = StepInputs::Bytes(shape, used);
   RETURN_IF_ERROR(device_->Upload(staging.inputs.first(bytes), workspace_.inputs.first(bytes)));
 
-  RETURN_IF_ERROR(recording ? recording->Replay() : RunToLogits(shape));
+  RETURN_IF_ERROR(graph != nullptr ? graph->recording->Replay() : forward_.Run(shape));
   if (masked) return staging.done->Place();
-  if (recording == nullptr) {
-    RETURN_IF_ERROR(RunFromLogits(shape, step.packing.scored()));
+  if (graph == nullptr) {
+    RETURN_IF_ERROR(SampleAndScore(shape, step.packing.scored()));
   } else if (step.packing.scored()) {
-    RETURN_IF_ERROR(Score(InputsIn(workspace_.inputs, shape), 0, shape.outputs));
+    RETURN_IF_ERROR(sampler_.Score(shape, 0, shape.outputs));
   }
   return EnqueueResults(step, staging);
 }
@@ -178,14 +157,14 @@ absl::Status DeviceBackend::EnqueueMasked(std::span<const RowMask> masks, Step& 
                                           const Staging& staging) {
   const std::span<SampleRow> samples = staging.samples.first(step.shape.sampled);
   const std::span<uint32_t> words = step.packing.PackMasks(masks, samples, staging.masks.span());
-  RETURN_IF_ERROR(Upload(*device_, samples, InputsIn(workspace_.inputs, step.shape).samples));
+  RETURN_IF_ERROR(Upload(*device_, samples, workspace_.Inputs(step.shape).samples));
   RETURN_IF_ERROR(Upload(*device_, words, workspace_.masks.span()));
-  RETURN_IF_ERROR(RunFromLogits(step.shape, step.packing.scored()));
+  RETURN_IF_ERROR(SampleAndScore(step.shape, step.packing.scored()));
   return EnqueueResults(step, staging);
 }
 
 absl::Status DeviceBackend::EnqueueResults(const Step& step, const Staging& staging) {
-  const std::span<int32_t> chosen = InputsIn(workspace_.inputs, step.shape).chosen;
+  const std::span<int32_t> chosen = workspace_.Inputs(step.shape).chosen;
   if (!chosen.empty()) RETURN_IF_ERROR(Download(*device_, chosen, staging.chosen));
   if (step.packing.scored()) {
     RETURN_IF_ERROR(Download(*device_, workspace_.scores.first(chosen.size()), staging.scores));
@@ -193,119 +172,18 @@ absl::Status DeviceBackend::EnqueueResults(const Step& step, const Staging& stag
   return staging.done->Place();
 }
 
-absl::Status DeviceBackend::RunToLogits(const StepShape& shape) {
-  const Pass pass = PassOf(shape);
-  for (const std::unique_ptr<Block>& block :
-       std::span(model_.blocks).first(model_.blocks.size() - 1)) {
-    RETURN_IF_ERROR(block->Run(pass));
-  }
-  if (shape.outputs == 0) return absl::OkStatus();
-  if (EndsGathered(shape)) return RunGathered(shape, pass);
-  RETURN_IF_ERROR(model_.blocks.back()->Run(pass));
-  return RunHead(shape, 0);
-}
-
-// A layer's own inputs are listed by the tokens' places in the whole step.
-bool DeviceBackend::EndsGathered(const StepShape& shape) const {
-  return shape.outputs < shape.tokens && shape.outputs <= limits_.head_rows &&
-         !model_.spec.layers.back().input;
-}
-
-absl::Status DeviceBackend::RunGathered(const StepShape& shape, const Pass& whole) {
-  const int width = model_.spec.hidden_size;
-  const StepInputs inputs = InputsIn(workspace_.inputs, shape);
-  const Pass pass{.device = *device_,
-                  .tokens = shape.outputs,
-                  .residual = workspace_.gathered.first(static_cast<size_t>(shape.outputs) * width),
-                  .scratch = workspace_.scratch,
-                  .adapter_groups = inputs.output_groups,
-                  .adapters = inputs.output_adapters,
-                  .gathered = true};
-  RETURN_IF_ERROR(Execute(*device_, GatherParams{shape.tokens, shape.outputs, width},
-                          GatherBuffers{whole.residual, inputs.sources, pass.residual}));
-  RETURN_IF_ERROR(model_.blocks.back()->Run(pass));
-  return model_.head->Run(pass, {.rows = shape.outputs, .logits = Logits(shape.outputs)});
-}
-
-absl::Status DeviceBackend::RunFromLogits(const StepShape& shape, bool scored) {
-  const StepInputs inputs = InputsIn(workspace_.inputs, shape);
-  if (shape.sampled > 0) RETURN_IF_ERROR(RunSampler(inputs));
-  // Samples are the first outputs and at most one a slot, so other slices hold only targets.
+absl::Status DeviceBackend::SampleAndScore(const StepShape& shape, bool scored) {
+  RETURN_IF_ERROR(sampler_.Sample(shape));
   for (int first = 0; scored && first < shape.outputs; first += limits_.head_rows) {
-    if (first > 0) RETURN_IF_ERROR(RunHead(shape, first));
-    RETURN_IF_ERROR(Score(inputs, first, std::min(limits_.head_rows, shape.outputs - first)));
+    if (first > 0) RETURN_IF_ERROR(forward_.RunHead(shape, first));
+    RETURN_IF_ERROR(
+        sampler_.Score(shape, first, std::min(limits_.head_rows, shape.outputs - first)));
   }
   return absl::OkStatus();
 }
 
-Pass DeviceBackend::PassOf(const StepShape& shape) {
-  const StepInputs inputs = InputsIn(workspace_.inputs, shape);
-  for (size_t layer = 0; layer < caches_.size(); ++layer) {
-    if (!layout_.layers[layer]) continue;
-    LayerCache& cache = caches_[layer];
-    const size_t group = layout_.layers[layer]->group;
-    cache.places = inputs.places.subspan(group * shape.tokens, shape.tokens);
-    cache.rows = inputs.rows.subspan(group * shape.rows, shape.rows);
-    cache.pages = inputs.pages;
-  }
-  States states;
-  if (capacity_.state_pages > 0) {
-    states = {.pool = {layout_.slabs, capacity_.pages, static_cast<int>(layout_.PieceBytes())},
-              .data = std::as_writable_bytes(slabs_.span()),
-              .rows = inputs.state_rows,
-              .pages = inputs.pages,
-              .first_cells = layout_.first_cells};
-  }
-  const size_t residual_elements = static_cast<size_t>(shape.tokens) * model_.spec.hidden_size;
-  return {.device = *device_,
-          .tokens = shape.tokens,
-          .rows = shape.rows,
-          .decode_rows = shape.decode_rows,
-          .ids = inputs.ids,
-          .recent = workspace_.slots.recent(),
-          .positions = inputs.positions,
-          .residual = workspace_.residual.first(residual_elements),
-          .scratch = workspace_.scratch,
-          .caches = caches_,
-          .states = states,
-          .chained = shape.chained,
-          .adapter_groups = inputs.adapter_groups,
-          .adapters = inputs.adapters};
-}
-
-absl::Status DeviceBackend::RunHead(const StepShape& shape, int first) {
-  const int rows = std::min(limits_.head_rows, shape.outputs - first);
-  HeadSlice slice{.rows = rows, .logits = Logits(rows)};
-  if (!shape.decode_only) {
-    slice.sources = InputsIn(workspace_.inputs, shape).sources.subspan(first, rows);
-  }
-  return model_.head->Run(PassOf(shape), slice);
-}
-
-absl::Status DeviceBackend::RunSampler(const StepInputs& inputs) {
-  const auto rows = static_cast<int>(inputs.samples.size());
-  return Execute(
-      *device_, SampleParams{rows, model_.spec.vocabulary_size, sampleable_tokens_, limits_.slots},
-      SampleBuffers{Logits(rows), inputs.samples, workspace_.slots.states(),
-                    workspace_.slots.recent(), inputs.chosen.first(rows), workspace_.masks.span()});
-}
-
-absl::Status DeviceBackend::Score(const StepInputs& inputs, int first, int count) {
-  return Execute(*device_, ScoreParams{count, model_.spec.vocabulary_size},
-                 ScoreBuffers{Logits(count), inputs.chosen.subspan(first, count),
-                              inputs.top_counts.subspan(first, count),
-                              workspace_.scores.span().subspan(first, count)});
-}
-
-StepInputs DeviceBackend::InputsIn(const Array<std::byte>& block, const StepShape& shape) const {
-  return StepInputs::In(block.span(), shape, workspace_.tables);
-}
-
-std::span<float> DeviceBackend::Logits(int rows) const {
-  return workspace_.logits.first(static_cast<size_t>(rows) * model_.spec.vocabulary_size);
-}
-
-// Part of a step may have run, so even a kernel's refusal must not pass for a refused plan.
+// Marks the back end as failed for good. Part of a step may have run, so even a kernel's
+// INVALID_ARGUMENT becomes INTERNAL: callers take the former for a plan that was refused whole.
 absl::Status DeviceBackend::Fail(const absl::Status& cause) {
   failure_ = absl::IsInvalidArgument(cause) ? absl::InternalError(cause.message()) : cause;
   return failure_;

@@ -8,20 +8,21 @@
 #include "backend/backend.h"
 #include "backend/options.h"
 #include "backend/runtime/blocks/model.h"
-#include "backend/runtime/cache/cache_layout.h"
+#include "backend/runtime/cache/kv_cache.h"
+#include "backend/runtime/step/decode_graphs.h"
+#include "backend/runtime/step/forward_pass.h"
 #include "backend/runtime/step/plan_check.h"
-#include "backend/runtime/step/step_inputs.h"
+#include "backend/runtime/step/sampler.h"
 #include "backend/runtime/step/workspace.h"
 
 namespace nibble {
 
-// The Backend of every device. A step is one upload of its inputs, the blocks, the head and the
-// sampler, one download of the tokens (and one of the scores, if any are wanted) and a fence. Steps
-// of decode rows alone are padded to a bucket, and replay that bucket's recording: one for steps
-// with adapters, and one that spends nothing on them.
+// The Backend of every device. Its job is the protocol of the device's queue. A step is one upload
+// of its inputs, the forward pass, the sampler, one download of the tokens (and one of the scores,
+// if any are wanted) and a fence. A decode-only step replays a CUDA graph of the middle two.
 //
-// A step with masked rows replays the same recording with every row of the sampler skipped, and
-// Sample launches the sampler again.
+// A step with masked rows replays the same graph with every row of the sampler skipped. Sample then
+// uploads the masks and launches the sampler again.
 class DeviceBackend final : public Backend {
  public:
   // The workspace and the model are `device`'s. Call SetCache before anything else.
@@ -29,7 +30,7 @@ class DeviceBackend final : public Backend {
                 CacheLayout layout, const Limits& limits, const BackendOptions& options);
   ~DeviceBackend() override;
 
-  // Replaces the cache, and the recordings that refer to it. Slots become unused. No step may be
+  // Replaces the cache, and the graphs that refer to it. Slots become unused. No step may be
   // outstanding, and `max_context` is within the limits.
   absl::Status SetCache(int pages, int max_context);
 
@@ -43,11 +44,6 @@ class DeviceBackend final : public Backend {
   absl::StatusOr<std::optional<StepResult>> Wait(absl::Time deadline) override;
 
  private:
-  struct Bucket {
-    int rows;
-    std::unique_ptr<Recording> recording;
-    std::unique_ptr<Recording> with_adapters;  // Null if the model has none.
-  };
   // What Sample and Wait need to know of a step. It goes with the Staging of the same index.
   struct Step {
     StepShape shape;
@@ -58,41 +54,26 @@ class DeviceBackend final : public Backend {
   absl::Status Enqueue(const StepPlan& plan, Step& step, const Staging& staging);
   absl::Status EnqueueMasked(std::span<const RowMask> masks, Step& step, const Staging& staging);
   absl::Status EnqueueResults(const Step& step, const Staging& staging);
-  // From the embedding to the first slice of logits, which holds those of every sample.
-  absl::Status RunToLogits(const StepShape& shape);
-  // Whether the last block can leave out the tokens whose logits nobody wants.
-  bool EndsGathered(const StepShape& shape) const;
-  // The last block and the head, for such a step.
-  absl::Status RunGathered(const StepShape& shape, const Pass& whole);
-  // The sampler and the other slices, with the scores if `scored`.
-  absl::Status RunFromLogits(const StepShape& shape, bool scored);
-  Pass PassOf(const StepShape& shape);
-  // The slice that begins at output `first`.
-  absl::Status RunHead(const StepShape& shape, int first);
-  absl::Status RunSampler(const StepInputs& inputs);
-  // Scores `count` outputs from `first` on, whose logits are in the workspace.
-  absl::Status Score(const StepInputs& inputs, int first, int count);
-  StepInputs InputsIn(const Array<std::byte>& block, const StepShape& shape) const;
-  std::span<float> Logits(int rows) const;
+  // Samples from the first slice of logits and, if `scored`, scores every slice.
+  absl::Status SampleAndScore(const StepShape& shape, bool scored);
   absl::Status Fail(const absl::Status& cause);
 
   std::shared_ptr<Device> device_;  // First, since all that follows holds its memory.
   Workspace workspace_;
   Model model_;
-  const CacheLayout layout_;
   const Limits limits_;
-  const int sampleable_tokens_;
-  const bool record_;
+  const bool captures_graphs_;
 
+  KvCache cache_;
   Capacity capacity_;
   PlanChecker checker_;
-  Array<Bf16> slabs_;               // One after the other.
-  std::vector<LayerCache> caches_;  // By layer. PassOf sets what depends on the step.
-  std::vector<Bucket> buckets_;     // Ascending; empty unless `record_`.
+  ForwardPass forward_;
+  Sampler sampler_;
+  DecodeGraphs graphs_;  // Last, since they refer to all of the above.
 
   std::array<Step, kMaxOutstanding> steps_;
   int oldest_ = 0, outstanding_ = 0;
-  std::optional<int> awaits_masks_;  // The index of the step that does.
+  std::optional<int> awaits_masks_;  // The index of the step that is waiting for Sample.
   absl::Status failure_;
 };
 

@@ -11,14 +11,14 @@ namespace nibble {
 // How far a slot has come since the back end started.
 enum class SlotStage { kUnused, kReset, kSampled };
 
-// Refuses every plan that would make a kernel read or write out of range. Nothing later can: a
-// recorded step checks no buffer, and no kernel checks the indices that it is given.
+// Refuses every plan that would make a kernel read or write out of range. This is the last chance,
+// because a CUDA graph checks no buffer, and no kernel checks the indices that it is given.
 class PlanChecker {
  public:
   PlanChecker() = default;
   PlanChecker(const Capacity& capacity, int vocabulary);
 
-  // INVALID_ARGUMENT names the field. A plan that passes is taken to run.
+  // An INVALID_ARGUMENT names the field. The checker assumes that a plan which passes is then run.
   absl::Status Admit(const StepPlan& plan);
 
  private:
@@ -35,7 +35,7 @@ class PlanChecker {
   std::vector<bool> in_plan_;
 };
 
-// The same for the argument of Backend::Sample.
+// Checks the argument of Backend::Sample in the same way.
 absl::Status CheckMasks(std::span<const RowMask> masks, size_t masked_rows, int vocabulary,
                         int sampleable);
 

@@ -126,7 +126,7 @@ int WriteTables(const StepRow& row, int index, int first_token, int next_page,
   return next_page;
 }
 
-// The same for the row's states and its RecurrentRow.
+// Writes the row's state tables and its RecurrentRow in the same way.
 int WriteState(const StepRow& row, int index, int first_token, int next_page,
                const StepInputs& inputs) {
   const auto write = [&](const std::vector<int32_t>& table) {
@@ -173,21 +173,13 @@ StepShape StepShape::Of(const StepPlan& plan, const Capacity& capacity) {
 StepShape StepShape::WithAdapters(int adapters) const {
   StepShape shape = *this;
   const auto most_groups = [&](int count) {
-    const int single = std::min(count, 1 + adapters);  // As many as possible have one token.
+    // Groups are most numerous when as many as possible have one token.
+    const int single = std::min(count, 1 + adapters);
     return adapters == 0 ? 0 : single + (count - single) / AdapterGroup::kMaxTokens;
   };
   shape.adapter_groups = most_groups(tokens);
   shape.output_groups = decode_only ? 0 : most_groups(outputs);
   return shape;
-}
-
-std::vector<int> DecodeBuckets(int slots) {
-  std::vector<int> buckets;
-  for (int rows = 1; rows < slots; rows += rows < 8 ? rows : rows < 32 ? 8 : rows < 64 ? 16 : 32) {
-    buckets.push_back(rows);
-  }
-  buckets.push_back(slots);
-  return buckets;
 }
 
 size_t StepInputs::Bytes(const StepShape& shape, const TableShape& tables) {

@@ -18,25 +18,24 @@ namespace nibble {
 // The sizes of a step, padding included. They alone decide the launches and where each input lies.
 struct StepShape {
   int tokens = 0;
-  int rows = 0;         // Of attention. Each token that takes decode's form is one.
-  int decode_rows = 0;  // The first rows, and the first tokens.
+  int rows = 0;  // The attention rows. Each token that takes the decode kernel is a row of its own.
+  int decode_rows = 0;  // These come first, both among the rows and among the tokens.
   int outputs = 0;      // Positions that go through the head.
-  int sampled = 0;      // The first outputs. The rest are targets.
-  // Every row is a decode row, and output i is token i: the form of step that is recorded.
+  // The outputs that are sampled. They come first, and the rest are scored prompt tokens.
+  int sampled = 0;
+  // Whether every row is a decode row, and output i is token i. Only such a step replays a CUDA
+  // graph.
   bool decode_only = false;
-  bool chained = false;    // Several decode rows come from one row of the plan.
-  int adapter_groups = 0;  // None unless a row has an adapter.
-  int output_groups = 0;   // The same of the outputs alone. None if decode_only.
+  bool chained = false;    // Whether several decode rows are consecutive tokens of one sequence.
+  int adapter_groups = 0;  // The AdapterGroups of the tokens. It is 0 unless a row has an adapter.
+  int output_groups = 0;   // The AdapterGroups of the outputs. It is 0 if decode_only.
 
   static StepShape DecodeOnly(int rows) { return {rows, rows, rows, rows, rows, true}; }
-  // With room for the groups of any mix of so many adapters and none.
+  // Returns this shape with room for any mix of that many adapters and the base model.
   StepShape WithAdapters(int adapters) const;
-  // Without padding.
+  // Returns the plan's shape, without padding.
   static StepShape Of(const StepPlan& plan, const Capacity& capacity);
 };
-
-// The row counts that decode-only steps are padded to, ascending. The last is `slots`.
-std::vector<int> DecodeBuckets(int slots);
 
 // The sizes of a step's inputs that the cache decides.
 struct TableShape {
@@ -45,7 +44,7 @@ struct TableShape {
   int page_entries = 0;
 };
 
-// Views of a block, in staging memory or on the device.
+// The arrays within a step's block of inputs, in staging memory or on the device.
 struct StepInputs {
   std::span<SampleRow> samples;        // [sampled]
   std::span<AttentionRow> rows;        // [groups][rows]

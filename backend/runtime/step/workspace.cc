@@ -20,8 +20,9 @@ absl::Status AllocateArrays(Workspace& workspace, Allocator& allocate, const Mod
                             const Limits& limits) {
   const StepShape largest = LargestStep(limits);
   const size_t tokens = largest.tokens, vocabulary = spec.vocabulary_size, slots = limits.slots;
-  const auto recurs = [](const LayerSpec& layer) { return layer.recurrence.has_value(); };
-  workspace.tables = {limits.cache_groups, std::ranges::any_of(spec.layers, recurs),
+  workspace.vocabulary = spec.vocabulary_size;
+  workspace.tables = {limits.cache_groups,
+                      std::ranges::any_of(spec.layers, &LayerSpec::has_recurrence),
                       limits.page_entries};
   RETURN_IF_ERROR(allocate(workspace.inputs, StepInputs::Bytes(largest, workspace.tables)));
   RETURN_IF_ERROR(allocate(workspace.residual, tokens * spec.hidden_size));

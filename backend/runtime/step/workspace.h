@@ -12,7 +12,7 @@
 
 namespace nibble {
 
-// The host's side of one outstanding step.
+// The pinned host memory of one outstanding step.
 struct Staging {
   Array<std::byte> inputs;       // As Workspace::inputs.
   Array<SampleRow> samples;      // Replaces StepInputs::samples once a step has its masks.
@@ -22,13 +22,21 @@ struct Staging {
   std::unique_ptr<Fence> done;
 };
 
-// All that steps use besides the weights and the cache, sized for the largest step. The queue runs
-// in order, so outstanding steps can share what is on the device.
+// All the memory that steps use besides the weights and the cache, sized for the largest step. The
+// queue runs in order, so outstanding steps can share its device arrays.
 struct Workspace {
   static absl::StatusOr<Workspace> Create(Device& device, const ModelSpec& spec,
                                           const Limits& limits);
   static size_t DeviceBytes(const ModelSpec& spec, const Limits& limits);
 
+  StepInputs Inputs(const StepShape& shape) const {
+    return StepInputs::In(inputs.span(), shape, tables);
+  }
+  std::span<float> Logits(int rows) const {
+    return logits.first(static_cast<size_t>(rows) * vocabulary);
+  }
+
+  int vocabulary = 0;
   TableShape tables;
   Array<std::byte> inputs;  // Holds a StepInputs.
   Array<Bf16> residual;     // [max_batch_tokens][hidden_size]

@@ -172,7 +172,7 @@ TEST(RandomWeights, GemmasScalesNeitherDrownTheEmbeddingNorSaturateTheLogits) {
   double added_variance = 0;
   for (const LayerSpec& layer : model.layers) {
     for (const NormSpec& norm :
-         {*layer.attention.post_norm, *layer.feed_forward.post_norm, layer.input->post_norm}) {
+         {*layer.attention().post_norm, *layer.feed_forward->post_norm, layer.input->post_norm}) {
       added_variance += std::pow(weights->Vector(norm.weight).value()[0], 2);
     }
   }

@@ -25,12 +25,12 @@ std::vector<int> Windows(const std::string& type, const std::string& keys) {
   const absl::StatusOr<ModelSpec> model = Load(type, R"(, "num_hidden_layers": 3)" + keys);
   EXPECT_OK(model);
   std::vector<int> windows;
-  for (const LayerSpec& layer : model.value().layers) windows.push_back(layer.attention.window);
+  for (const LayerSpec& layer : model.value().layers) windows.push_back(layer.attention().window);
   return windows;
 }
 
 Rotation RotationOf(const std::string& keys) {
-  return Load("llama", keys).value().layers[0].attention.rotation;
+  return Load("llama", keys).value().layers[0].attention().rotation;
 }
 
 TEST(ModelSpec, MissingKeysTakeTheFamilysDefaults) {
@@ -53,8 +53,8 @@ TEST(ModelSpec, MissingKeysTakeTheFamilysDefaults) {
     EXPECT_EQ(model.max_context, family.context);
     EXPECT_FALSE(model.tied_head);
     ASSERT_EQ(model.layers.size(), 32);
-    const AttentionLayerSpec& attention = model.layers[31].attention;
-    EXPECT_EQ(model.layers[31].feed_forward.width, family.width);
+    const AttentionLayerSpec& attention = model.layers[31].attention();
+    EXPECT_EQ(model.layers[31].feed_forward->width, family.width);
     EXPECT_EQ(attention.kv_heads, family.kv_heads);
     EXPECT_EQ(attention.window, family.window);
     EXPECT_EQ(attention.key.bias.has_value(), family.qkv_bias);
@@ -70,24 +70,24 @@ TEST(ModelSpec, HeadSizeNeedNotFollowFromTheHiddenSize) {
   const std::string sizes = R"(, "hidden_size": 1024, "num_attention_heads": 16,
                                "num_key_value_heads": 8)";
   ASSERT_OK_AND_ASSIGN(const ModelSpec qwen3, Load("qwen3", sizes));
-  const AttentionLayerSpec& attention = qwen3.layers[1].attention;
+  const AttentionLayerSpec& attention = qwen3.layers[1].attention();
   EXPECT_EQ(attention.query.weight.name, "model.layers.1.self_attn.q_proj.weight");
   EXPECT_EQ(attention.query.weight.rows, 2048);
   EXPECT_EQ(attention.value.weight.rows, 1024);
   EXPECT_EQ(attention.output.weight.columns, 2048);
   EXPECT_EQ(attention.query_norm->weight.size, 128);
   ASSERT_OK_AND_ASSIGN(const ModelSpec mistral, Load("mistral", sizes + R"(, "head_dim": null)"));
-  EXPECT_EQ(mistral.layers[0].attention.head_dim, 64);
+  EXPECT_EQ(mistral.layers[0].attention().head_dim, 64);
 }
 
 TEST(ModelSpec, NullKvHeadsAreAsManyAsQueryHeads) {
   ASSERT_OK_AND_ASSIGN(const ModelSpec model, Load("mistral", R"(, "num_key_value_heads": null)"));
-  EXPECT_EQ(model.layers[0].attention.kv_heads, 32);
+  EXPECT_EQ(model.layers[0].attention().kv_heads, 32);
 }
 
 TEST(ModelSpec, Activation) {
   const auto activation = [](const char* keys) {
-    return Load("llama", keys).value().layers[0].feed_forward.activation;
+    return Load("llama", keys).value().layers[0].feed_forward->activation;
   };
   EXPECT_EQ(activation(""), Activation::kSilu);
   EXPECT_EQ(activation(R"(, "hidden_act": "gelu_pytorch_tanh")"), Activation::kGeluTanh);

@@ -22,7 +22,7 @@ auto ByLayer(const ModelSpec& model, Read read) {
   return values;
 }
 
-int WindowOf(const LayerSpec& layer) { return layer.attention.window; }
+int WindowOf(const LayerSpec& layer) { return layer.attention().window; }
 
 TEST(Families, MissingKeysTakeTheClassDefaults) {
   const struct {
@@ -51,15 +51,15 @@ TEST(Families, MissingKeysTakeTheClassDefaults) {
     EXPECT_EQ(model.final_norm.eps, family.eps);
     EXPECT_EQ(model.per_layer_inputs.has_value(), model.architecture == "gemma4");
     const LayerSpec& layer = model.layers[0];
-    EXPECT_EQ(layer.attention.kv_heads, family.kv_heads);
-    EXPECT_EQ(layer.attention.head_dim, family.head_dim);
-    EXPECT_EQ(layer.attention.window, family.window);
-    EXPECT_EQ(layer.attention.rotation.theta, family.theta);
-    EXPECT_EQ(layer.has_feed_forward(), family.experts == 0);
+    EXPECT_EQ(layer.attention().kv_heads, family.kv_heads);
+    EXPECT_EQ(layer.attention().head_dim, family.head_dim);
+    EXPECT_EQ(layer.attention().window, family.window);
+    EXPECT_EQ(layer.attention().rotation.theta, family.theta);
+    EXPECT_EQ(layer.feed_forward.has_value(), family.experts == 0);
     const MixtureLayerSpec mixture = layer.mixture.value_or(MixtureLayerSpec());
     EXPECT_EQ(mixture.experts, family.experts);
     EXPECT_EQ(mixture.top_k, family.top_k);
-    EXPECT_EQ(mixture.width + layer.feed_forward.width, family.width);
+    EXPECT_EQ(mixture.width + (layer.feed_forward ? layer.feed_forward->width : 0), family.width);
     EXPECT_EQ(mixture.renormalize, model.architecture != "qwen3_moe");
   }
 }
@@ -69,7 +69,7 @@ TEST(Qwen3Moe, TwoKeysChooseTheDenseLayers) {
       "decoder_sparse_step": 2, "mlp_only_layers": [3, 99], "num_local_experts": 16)"));
   const auto experts = [](const LayerSpec& l) { return l.mixture ? l.mixture->experts : 0; };
   EXPECT_THAT(ByLayer(model, experts), ElementsAre(0, 16, 0, 0, 0, 16));
-  EXPECT_EQ(model.layers[3].feed_forward.width, 6144);
+  EXPECT_EQ(model.layers[3].feed_forward->width, 6144);
   EXPECT_EQ(model.Banks().size(), 4);
 }
 
@@ -92,8 +92,8 @@ TEST(Gemma3, BothSpellingsAgree) {
     ASSERT_OK_AND_ASSIGN(const ModelSpec model,
                          Load("gemma3_text", R"(, "num_hidden_layers": 3, )" + keys));
     EXPECT_THAT(ByLayer(model, WindowOf), ElementsAre(4096, 0, 4096));
-    EXPECT_EQ(model.layers[0].attention.rotation, (Rotation{256, 256, 256, 500}));
-    EXPECT_EQ(model.layers[1].attention.rotation,
+    EXPECT_EQ(model.layers[0].attention().rotation, (Rotation{256, 256, 256, 500}));
+    EXPECT_EQ(model.layers[1].attention().rotation,
               (Rotation{256, 256, 256, 5e5, {RopeScaling::Kind::kLinear, 8}}));
     EXPECT_EQ(model.max_context, 131072);  // The factor is in it already.
     for (const VectorSpec& norm : model.Vectors()) EXPECT_EQ(norm.offset, 1) << norm.name;
@@ -111,7 +111,7 @@ TEST(Gemma4, BothSpellingsOfTheFullLayersAgree) {
     // The last layer is always full.
     EXPECT_THAT(ByLayer(model, WindowOf), ElementsAre(512, 512, 512, 512, 512, 0, 512, 0));
     for (const LayerSpec& layer : model.layers) {
-      const AttentionLayerSpec& attention = layer.attention;
+      const AttentionLayerSpec& attention = layer.attention();
       const bool full = attention.window == 0;
       EXPECT_EQ(attention.kv_heads, full ? 2 : 4);
       EXPECT_EQ(attention.value_from_key, full);
@@ -124,20 +124,20 @@ TEST(Gemma4, BothSpellingsOfTheFullLayersAgree) {
 TEST(Gemma4, GlobalKvHeadsCountOnlyWhereValuesAreKeys) {
   ASSERT_OK_AND_ASSIGN(const ModelSpec model,
                        Load("gemma4_text", R"(, "num_global_key_value_heads": 2)"));
-  EXPECT_EQ(model.layers[5].attention.kv_heads, 4);
-  EXPECT_EQ(model.layers[5].attention.head_dim, 512);
+  EXPECT_EQ(model.layers[5].attention().kv_heads, 4);
+  EXPECT_EQ(model.layers[5].attention().head_dim, 512);
 }
 
 TEST(Gemma4, TheLastLayersShareTheLastCacheOfTheirType) {
   ASSERT_OK_AND_ASSIGN(const ModelSpec model, Load("gemma4_text", R"(, "num_hidden_layers": 9,
       "num_kv_shared_layers": 2, "use_double_wide_mlp": true, "intermediate_size": 64)"));
-  const auto source = [](const LayerSpec& l) { return l.attention.cache_layer.value_or(-1); };
+  const auto source = [](const LayerSpec& l) { return l.attention().cache_layer.value_or(-1); };
   EXPECT_THAT(ByLayer(model, source), ElementsAre(-1, -1, -1, -1, -1, -1, -1, 6, 5));
-  EXPECT_EQ(model.layers[6].feed_forward.width, 64);
-  EXPECT_EQ(model.layers[7].feed_forward.width, 128);
+  EXPECT_EQ(model.layers[6].feed_forward->width, 64);
+  EXPECT_EQ(model.layers[7].feed_forward->width, 128);
 }
 
-bool IsRecurrent(const LayerSpec& layer) { return layer.recurrence.has_value(); }
+bool IsRecurrent(const LayerSpec& layer) { return layer.has_recurrence(); }
 
 TEST(Qwen35, MissingKeysTakeTheClassDefaults) {
   for (const bool moe : {false, true}) {
@@ -148,14 +148,14 @@ TEST(Qwen35, MissingKeysTakeTheClassDefaults) {
     EXPECT_EQ(model.max_context, 32768);
     EXPECT_FALSE(model.tied_head);
 
-    const RecurrentHeads heads = model.layers[2].recurrence.value().heads;
+    const RecurrentHeads heads = model.layers[2].recurrence().heads;
     EXPECT_THAT(heads, testing::FieldsAre(16, 32, 128));
     const LayerSpec& layer = model.layers[3];
-    EXPECT_EQ(layer.attention.kv_heads, moe ? 2 : 4);
-    EXPECT_EQ(layer.attention.query.weight.rows, 2 * 16 * 256);
-    EXPECT_EQ(layer.attention.rotation, (Rotation{256, 64, 64, 1e4}));
-    EXPECT_EQ(layer.feed_forward.width, moe ? 512 : 12288);
-    EXPECT_EQ(layer.feed_forward.output_gate.has_value(), moe);
+    EXPECT_EQ(layer.attention().kv_heads, moe ? 2 : 4);
+    EXPECT_EQ(layer.attention().query.weight.rows, 2 * 16 * 256);
+    EXPECT_EQ(layer.attention().rotation, (Rotation{256, 64, 64, 1e4}));
+    EXPECT_EQ(layer.feed_forward->width, moe ? 512 : 12288);
+    EXPECT_EQ(layer.feed_forward->output_gate.has_value(), moe);
     const MixtureLayerSpec mixture = layer.mixture.value_or(MixtureLayerSpec());
     EXPECT_EQ(mixture.experts, moe ? 256 : 0);
     EXPECT_EQ(mixture.top_k, moe ? 8 : 0);
@@ -177,7 +177,7 @@ TEST(Qwen35, AnAddedScalingKeepsTheThetaAndTheFraction) {
   ASSERT_OK_AND_ASSIGN(const ModelSpec model, Load("qwen3_5_text", R"(,
       "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.5},
       "rope_scaling": {"rope_type": "linear", "factor": 4})"));
-  EXPECT_EQ(model.layers[3].attention.rotation,
+  EXPECT_EQ(model.layers[3].attention().rotation,
             (Rotation{256, 128, 128, 1e7, {RopeScaling::Kind::kLinear, 4}}));
 }
 

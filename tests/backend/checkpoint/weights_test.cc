@@ -99,7 +99,7 @@ TEST(Weights, ScalesMayBeInAnotherShard) {
   for (const char* name : {"llama-nf4", "llama-affine4"}) {
     ASSERT_OK_AND_ASSIGN(const auto single, Edited(name).Open());
     ASSERT_OK_AND_ASSIGN(const auto sharded, Edited(name).Open(3));
-    const MatrixSpec spec = LoadModelSpec(ModelFolder(name))->layers[0].feed_forward.up.weight;
+    const MatrixSpec spec = LoadModelSpec(ModelFolder(name))->layers[0].feed_forward->up.weight;
     EXPECT_EQ(Decode(sharded->Matrix(spec).value()), Decode(single->Matrix(spec).value()));
   }
 }
@@ -142,7 +142,7 @@ TEST(Weights, ADecoderLoadsUnderEveryWrappersPrefix) {
       checkpoint.InNames("model.", prefix).Remove(kHead).Set(head, stored_head);
       checkpoint.Set("vision_tower.layers.0.weight", {"F8_E4M3", {1}, "a"});
       ASSERT_OK_AND_ASSIGN(const auto wrapped, checkpoint.Open());
-      for (const MatrixSpec& spec : {model.head, model.layers[1].attention.key.weight}) {
+      for (const MatrixSpec& spec : {model.head, model.layers[1].attention().key.weight}) {
         EXPECT_EQ(Decode(wrapped->Matrix(spec).value()), Decode(plain->Matrix(spec).value()));
       }
       EXPECT_THAT(checkpoint.Remove(prefix + "norm.weight").Open(),
@@ -256,10 +256,10 @@ std::vector<std::string> Formats(const std::string& name, Quantize quantize, boo
   const ModelSpec model = LoadModelSpec(ModelFolder(name)).value();
   const auto weights = random ? RandomWeights(model, quantize)
                               : OpenWeights(ModelFolder(name), model, quantize).value();
-  const AttentionLayerSpec& attention = model.layers[0].attention;
+  const AttentionLayerSpec& attention = model.layers[0].attention();
   std::vector<std::string> formats;
   for (const MatrixSpec& spec : {model.embedding, attention.query.weight, attention.key.weight,
-                                 model.layers[0].feed_forward.down.weight, model.head}) {
+                                 model.layers[0].feed_forward->down.weight, model.head}) {
     formats.push_back(weights->Matrix(spec).value().format_name());
   }
   return formats;
@@ -280,15 +280,15 @@ TEST(Weights, QuantizeLeavesTheGateOfASharedExpert) {
   ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(folder));
   ASSERT_OK_AND_ASSIGN(const auto weights, OpenWeights(folder, model, Quantize::kNf4));
   const LayerSpec& layer = model.layers[0];
-  EXPECT_EQ(weights->Matrix(layer.feed_forward.output_gate->weight)->format_name(), "bf16");
-  EXPECT_EQ(weights->Matrix(layer.feed_forward.up.weight)->format_name(), "nf4");
-  EXPECT_EQ(weights->Matrix(layer.recurrence->decay.weight)->format_name(), "nf4");
+  EXPECT_EQ(weights->Matrix(layer.feed_forward->output_gate->weight)->format_name(), "bf16");
+  EXPECT_EQ(weights->Matrix(layer.feed_forward->up.weight)->format_name(), "nf4");
+  EXPECT_EQ(weights->Matrix(layer.recurrence().decay.weight)->format_name(), "nf4");
 }
 
 TEST(RandomWeights, RecurrentHeadsRememberForUnlikeTimes) {
   ASSERT_OK_AND_ASSIGN(const ModelSpec model, test::Load("qwen3_5"));
   const auto weights = RandomWeights(model, Quantize::kNo);
-  const RecurrenceLayerSpec& recurrence = model.layers[0].recurrence.value();
+  const RecurrenceLayerSpec& recurrence = model.layers[0].recurrence();
   const std::vector<float> logs = weights->Vector(recurrence.decay_log).value();
   const std::vector<float> biases = weights->Vector(recurrence.decay_bias).value();
   std::set<float> tokens;
@@ -320,8 +320,8 @@ TEST(RandomWeights, DifferByTensorAndLetTheEmbeddingDominate) {
       EXPECT_LT(random.deviation * std::sqrt(spec.columns), 1.001);
     }
   }
-  EXPECT_THAT(weights->Vector(model.layers[0].attention.norm.weight).value(), Each(1));
-  EXPECT_THAT(weights->Vector(*model.layers[0].attention.key.bias).value(), Each(0));
+  EXPECT_THAT(weights->Vector(model.layers[0].attention().norm.weight).value(), Each(1));
+  EXPECT_THAT(weights->Vector(*model.layers[0].attention().key.bias).value(), Each(0));
 }
 
 // Of the mapping that starts at `address`.

@@ -4,11 +4,13 @@
 
 #include <functional>
 
+#include "backend/cuda/fusable.h"
 #include "backend/load.h"
 #include "backend/runtime/blocks/model.h"
 #include "backend/runtime/blocks/plain_blocks.h"
 #include "backend/runtime/startup/expert_switch.h"
 #include "backend/runtime/startup/start.h"
+#include "backend/runtime/startup/weight_sizes.h"
 #include "tests/backend/runtime/device_fixture.h"
 #include "tests/backend/runtime/queued_device.h"
 #include "tests/support/status.h"
@@ -141,43 +143,50 @@ TEST_F(BenchmarkShape, ATokenCostsOnlyItsOwnExperts) {
   EXPECT_DOUBLE_EQ(capacity.scored_position_cost, kHead / (48 * kLayer));
 }
 
-TEST_F(BenchmarkShape, AnyQuirkKeepsItsBlockPlain) {
-  const LayerSpec dense = Read("llama-3.1-8b").layers[0], mixture = qwen_.layers[0];
-  EXPECT_TRUE(IsSimpleAttention(dense) && IsSimpleAttention(mixture));
-  EXPECT_TRUE(IsSimpleFeedForward(dense) && !IsSimpleFeedForward(mixture));
-  EXPECT_TRUE(IsSimpleMixture(mixture) && !IsSimpleMixture(dense));
-  const LayerSpec with_shared_expert = Read("qwen3.5-35b-a3b").layers[0];
-  EXPECT_TRUE(IsSimpleMixture(with_shared_expert) && !IsSimpleFeedForward(with_shared_expert));
+// The features that keep a layer's two blocks from their fused forms on CUDA.
+std::string Unfused(const LayerSpec& layer) {
+  return absl::StrCat(FeatureNames(UnfusableMixerFeatures(layer)), "; ",
+                      FeatureNames(UnfusableFeedForwardFeatures(layer)));
+}
 
-  using Quirk = std::function<void(LayerSpec&)>;
-  const auto with = [](LayerSpec layer, const Quirk& quirk) {
-    quirk(layer);
-    return layer;
+TEST_F(BenchmarkShape, AFeatureThatNoFusedBlockListsKeepsItsBlockPlain) {
+  const LayerSpec dense = Read("llama-3.1-8b").layers[0], mixture = qwen_.layers[0];
+  for (const LayerSpec& layer : Read("qwen3.5-35b-a3b").layers) EXPECT_EQ(Unfused(layer), "; ");
+  EXPECT_EQ(Unfused(dense), "; ");
+  EXPECT_EQ(Unfused(mixture), "; ");
+
+  using Change = std::function<void(LayerSpec&)>;
+  const auto with = [](LayerSpec layer, const Change& change) {
+    change(layer);
+    return Unfused(layer);
   };
-  const Quirk scaled = [](LayerSpec& l) { l.residual_scale = 0.5; };
-  for (const Quirk& quirk : {scaled, Quirk([](LayerSpec& l) { l.attention.value_norm_eps = 0; }),
-                             Quirk([](LayerSpec& l) { l.attention.value_from_key = true; }),
-                             Quirk([](LayerSpec& l) { l.attention.cache_layer = 0; }),
-                             Quirk([](LayerSpec& l) { l.attention.post_norm.emplace(); })}) {
-    EXPECT_FALSE(IsSimpleAttention(with(dense, quirk)));
+  const std::pair<Change, const char*> of_both[] = {
+      {[](LayerSpec& l) { l.residual_scale = 0.5; }, "residual scale; residual scale"},
+      {[](LayerSpec& l) { l.attention().value_norm_eps = 0; }, "value norm; "},
+      {[](LayerSpec& l) { l.attention().value_from_key = true; }, "value from key; "},
+      {[](LayerSpec& l) { l.attention().cache_layer = 0; }, "shared KV cache; "},
+      {[](LayerSpec& l) { l.attention().post_norm.emplace(); }, "post-norm; "},
+      {[](LayerSpec& l) { l.attention().key_norm.emplace(); }, "uneven QK norms; "},
+      {[](LayerSpec& l) { l.joint_norm.emplace(); }, "; post-norm"},
+      {[](LayerSpec& l) { l.input.emplace(); }, "; per-layer input"},
+      {[](LayerSpec& l) { l.output_scale.emplace(); }, "; output scale"},
+      {[&](LayerSpec& l) {
+         l.feed_forward = dense.feed_forward;
+         l.mixture = mixture.mixture;
+         l.mixture->norm.weight.name = "another";
+       },
+       "; separate norms for MLP and MoE"}};
+  for (const auto& [change, unfused] : of_both) {
+    EXPECT_EQ(with(dense, change), unfused);
+    EXPECT_EQ(with(mixture, change), unfused);
   }
-  for (const Quirk& quirk :
-       {scaled, Quirk([](LayerSpec& l) { l.input.emplace(); }),
-        Quirk([](LayerSpec& l) { l.output_scale.emplace(); }), Quirk([&](LayerSpec& l) {
-          l.feed_forward = dense.feed_forward;
-          l.mixture = mixture.mixture;
-          l.mixture->norm.weight.name = "another";
-        })}) {
-    EXPECT_FALSE(IsSimpleFeedForward(with(dense, quirk)));
-    EXPECT_FALSE(IsSimpleMixture(with(mixture, quirk)));
-  }
-  EXPECT_FALSE(
-      IsSimpleFeedForward(with(dense, [](LayerSpec& l) { l.feed_forward.post_norm.emplace(); })));
-  for (const Quirk& quirk : {Quirk([](LayerSpec& l) { l.mixture->router_norm.emplace(); }),
-                             Quirk([](LayerSpec& l) { l.mixture->expert_scales.emplace(); }),
-                             Quirk([](LayerSpec& l) { l.mixture->post_norm.emplace(); })}) {
-    EXPECT_FALSE(IsSimpleMixture(with(mixture, quirk)));
-  }
+  EXPECT_EQ(with(dense, [](LayerSpec& l) { l.feed_forward->post_norm.emplace(); }), "; post-norm");
+  EXPECT_EQ(with(dense, [](LayerSpec& l) { l.feed_forward->activation = Activation::kGeluTanh; }),
+            "; GELU in the MLP");
+  EXPECT_EQ(with(mixture, [](LayerSpec& l) { l.mixture->router_norm.emplace(); }), "; router norm");
+  EXPECT_EQ(with(mixture, [](LayerSpec& l) { l.mixture->expert_scales.emplace(); }),
+            "; expert scales");
+  EXPECT_EQ(with(mixture, [](LayerSpec& l) { l.mixture->post_norm.emplace(); }), "; post-norm");
 }
 
 }  // namespace

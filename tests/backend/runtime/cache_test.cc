@@ -42,11 +42,11 @@ std::vector<std::string> Groups(const ModelSpec& spec, int max_context = kLongCo
   const CacheLayout layout = CacheLayout::Of(spec, max_context, 64);
   std::vector<std::set<int>> slabs(layout.groups.size());
   for (size_t i = 0; i < spec.layers.size(); ++i) {
-    const AttentionLayerSpec& attention = spec.layers[i].attention;
+    const AttentionLayerSpec& attention = spec.layers[i].attention();
     const auto [group, slab] = layout.layers.at(i).value();
     EXPECT_LT(slab, layout.slabs);
     EXPECT_EQ(2 * attention.kv_heads * attention.head_dim * layout.groups.at(group).page_scale,
-              layout.token_elements);
+              layout.token_bytes / sizeof(Bf16));
     if (attention.cache_layer) {
       EXPECT_EQ(layout.layers[i], layout.layers[*attention.cache_layer]);
     } else {
@@ -104,7 +104,7 @@ TEST(CacheLayout, GroupsStayFew) {
 
 TEST(CacheLayout, ALayerThatUsesAnothersCacheTakesNoRoom) {
   ModelSpec spec = Alternating(9, 3, Attention(1, 256, 512), Attention(1, 512));
-  for (int i = 6; i < 9; ++i) spec.layers[i].attention.cache_layer = i == 8 ? 5 : 4;
+  for (int i = 6; i < 9; ++i) spec.layers[i].attention().cache_layer = i == 8 ? 5 : 4;
   EXPECT_THAT(Groups(spec), ElementsAre("512/2*2", "512/2*2", "0/1*2"));
 }
 
@@ -140,7 +140,9 @@ std::vector<std::string> WindowedModels() {
   std::vector<std::string> names;
   for (const std::filesystem::path& folder : ModelFolders()) {
     const absl::StatusOr<ModelSpec> spec = LoadModelSpec(folder);
-    const auto slides = [](const LayerSpec& layer) { return layer.attention.window > 0; };
+    const auto slides = [](const LayerSpec& layer) {
+      return layer.has_attention() && layer.attention().window > 0;
+    };
     const bool is_tiny = folder.parent_path() == DataPath("models");
     if (is_tiny && spec.ok() && std::ranges::any_of(spec->layers, slides)) {
       names.push_back(folder.filename());

@@ -4,7 +4,7 @@
 
 #include "backend/load.h"
 #include "backend/runtime/startup/start.h"
-#include "backend/runtime/step/step_inputs.h"
+#include "backend/runtime/step/decode_graphs.h"
 #include "tests/backend/runtime/models.h"
 #include "tests/backend/runtime/queued_device.h"
 #include "tests/support/files.h"

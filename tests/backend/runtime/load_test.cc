@@ -7,6 +7,7 @@
 #include <cmath>
 #include <functional>
 
+#include "backend/survey.h"
 #include "tests/backend/runtime/device_fixture.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
@@ -37,6 +38,26 @@ TEST_P(Load, TheToleranceCatchesAWrongTheta) {
 
 TEST_P(Load, TheToleranceCatchesAWrongEps) {
   ExpectCaught(TestModel::Named("llama-f32-eps"), R"({"rms_norm_eps": 1e-4})");
+}
+
+// The start adds the vectors to the weights, and on a GPU measures its workspaces.
+TEST_P(Load, TheEstimateIsWhatTheStartTakes) {
+  options_.max_context = 512;
+  options_.kv_cache_tokens = 512;
+  ASSERT_OK_AND_ASSIGN(const Survey estimate, SurveyModel(options_, /*headers_only=*/false));
+  ASSERT_OK_AND_ASSIGN(const auto backend, LoadBackend(options_));
+  constexpr size_t kVectorBytes = 5 * 64 * sizeof(float);
+  EXPECT_EQ(estimate.weight_bytes + kVectorBytes, backend->info().weight_bytes);
+  EXPECT_EQ(estimate.cache_bytes, backend->info().cache_bytes);
+  if (estimate.on_gpu) return;
+  EXPECT_EQ(estimate.workspace_bytes, backend->info().workspace_bytes);
+}
+
+TEST(Estimate, CountsTheGpusBufferForActivationOrder) {
+  const auto workspace_bytes = [](const char* name) {
+    return SurveyModel(TestModel::Named(name).Options("cuda"), false).value().workspace_bytes;
+  };
+  EXPECT_NEAR(workspace_bytes("llama-gptq") - workspace_bytes("llama-awq"), 128 << 20, 4 << 20);
 }
 
 TEST_P(Load, ReportsTheModelAndTheLimits) {

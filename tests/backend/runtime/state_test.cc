@@ -4,6 +4,8 @@
 
 #include <functional>
 
+#include "backend/cpu/load.h"
+#include "backend/cuda/profile.h"
 #include "backend/load.h"
 #include "backend/runtime/startup/own_rows.h"
 #include "backend/runtime/startup/sizing.h"
@@ -21,9 +23,10 @@ ModelSpec Hybrid(int layers, int kv_heads, int value_heads) {
   ModelSpec spec{.max_context = 262144, .layers = std::vector<LayerSpec>(layers)};
   for (int i = 0; i < layers; ++i) {
     if (i % 4 == 3) {
-      spec.layers[i].attention = {.query_heads = 16, .kv_heads = kv_heads, .head_dim = 256};
+      spec.layers[i].mixer =
+          AttentionLayerSpec{.query_heads = 16, .kv_heads = kv_heads, .head_dim = 256};
     } else {
-      spec.layers[i].recurrence = {.heads = {16, value_heads, 128}};
+      spec.layers[i].mixer = RecurrenceLayerSpec{.heads = {16, value_heads, 128}};
     }
   }
   return spec;
@@ -39,7 +42,7 @@ TEST(StateLayout, AStateIsAFixedNumberOfPages) {
 
 TEST(StateLayout, PagesGrowUntilAPieceHoldsACell) {
   const CacheLayout layout = CacheLayout::Of(Hybrid(40, 2, 32), 32768, /*page_tokens=*/16);
-  EXPECT_EQ(layout.PieceBytes(), 128 * 128 * sizeof(float));
+  EXPECT_EQ(layout.SlabPageBytes(), 128 * 128 * sizeof(float));
   EXPECT_EQ(layout.groups.at(0).page_scale, 2);
 }
 
@@ -56,7 +59,7 @@ absl::StatusOr<Capacity> Sized(const BackendOptions& options, const DeviceProfil
 }
 
 TEST(StateSizes, TheFlagCountsTokensBesidesOneState) {
-  const DeviceProfile gpu{kGpuSlots, kGpuBatchTokens};
+  const DeviceProfile gpu = GpuProfile({.gpu_memory_fraction = 1});
   ASSERT_OK_AND_ASSIGN(const Capacity capacity,
                        Sized({.max_context = 4096, .kv_cache_tokens = 4096}, gpu, kGiB, 0));
   EXPECT_EQ(capacity.pages, 64 + capacity.state_pages);
@@ -65,13 +68,13 @@ TEST(StateSizes, TheFlagCountsTokensBesidesOneState) {
 }
 
 TEST(StateSizes, AShareOfAHostHasStatesOnTop) {
-  const DeviceProfile cpu{kCpuSlots, kCpuBatchTokens, 1, nullptr, 0.25, 4 * kGiB};
+  const DeviceProfile cpu = CpuProfile();
   ASSERT_OK_AND_ASSIGN(const Capacity capacity, Sized({}, cpu, 64 * kGiB, 16 * kGiB));
-  EXPECT_EQ(capacity.pages, 1024 + 3 * kCpuSlots * capacity.state_pages);
+  EXPECT_EQ(capacity.pages, 1024 + 3 * cpu.slots * capacity.state_pages);
 }
 
 TEST(StateSizes, ADeterministicStepHoldsAChunk) {
-  const DeviceProfile gpu{kGpuSlots, kGpuBatchTokens};
+  const DeviceProfile gpu = GpuProfile({.gpu_memory_fraction = 1});
   EXPECT_OK(Sized({.max_batch_tokens = 15}, gpu, kGiB, 0));
   EXPECT_OK(Sized({.max_batch_tokens = 16, .deterministic = true}, gpu, kGiB, 0));
   EXPECT_THAT(Sized({.max_batch_tokens = 15, .deterministic = true}, gpu, kGiB, 0),

@@ -1,0 +1,38 @@
+#include "backend/cuda/fusable.h"
+
+#include <span>
+#include <variant>
+
+#include "base/overloaded.h"
+
+namespace nibble {
+namespace {
+
+using enum Feature;
+using Supported = std::span<const Feature>;
+
+constexpr Feature kFusedAttention[] = {kBias,        kQkNorms,       kSlidingWindow,
+                                       kPartialRope, kRopeMagnitude, kAttentionGate};
+constexpr Feature kFusedRecurrence[] = {kBias};
+// An MLP beside a MoE is its shared expert.
+constexpr Feature kFusedFeedForward[] = {kBias, kMlpOutputGate, kExpertGelu, kUnnormalizedRouting};
+
+Features Without(Features features, Supported supported) {
+  for (const Feature feature : supported) features.erase(feature);
+  return features;
+}
+
+}  // namespace
+
+Features UnfusableMixerFeatures(const LayerSpec& layer) {
+  const Overloaded supported{
+      [](const AttentionLayerSpec&) { return Supported(kFusedAttention); },
+      [](const RecurrenceLayerSpec&) { return Supported(kFusedRecurrence); }};
+  return Without(MixerFeatures(layer), std::visit(supported, layer.mixer));
+}
+
+Features UnfusableFeedForwardFeatures(const LayerSpec& layer) {
+  return Without(FeedForwardFeatures(layer), kFusedFeedForward);
+}
+
+}  // namespace nibble

@@ -1,0 +1,80 @@
+#include "backend/runtime/step/forward_pass.h"
+
+#include <algorithm>
+
+namespace nibble {
+
+absl::Status ForwardPass::Run(const StepShape& shape) {
+  const Pass pass = PassOf(shape);
+  for (const auto& block : std::span(model_.blocks).first(model_.blocks.size() - 1)) {
+    RETURN_IF_ERROR(block->Run(pass));
+  }
+  if (shape.outputs == 0) return absl::OkStatus();
+  if (CanGatherBeforeLastBlock(shape)) return RunLastBlockGathered(shape, pass);
+  RETURN_IF_ERROR(model_.blocks.back()->Run(pass));
+  return RunHead(shape, 0);
+}
+
+absl::Status ForwardPass::RunHead(const StepShape& shape, int first) {
+  const int rows = std::min(limits_.head_rows, shape.outputs - first);
+  HeadSlice slice{.rows = rows, .logits = workspace_.Logits(rows)};
+  if (!shape.decode_only) slice.sources = workspace_.Inputs(shape).sources.subspan(first, rows);
+  return model_.head->Run(PassOf(shape), slice);
+}
+
+Pass ForwardPass::PassOf(const StepShape& shape) {
+  const StepInputs inputs = workspace_.Inputs(shape);
+  layer_caches_ = cache_.layers();
+  for (size_t layer = 0; layer < layer_caches_.size(); ++layer) {
+    const std::optional<CacheLayout::Place>& place = cache_.layout().layers[layer];
+    if (!place) continue;
+    const size_t group = place->group;
+    LayerCache& cache = layer_caches_[layer];
+    cache.places = inputs.places.subspan(group * shape.tokens, shape.tokens);
+    cache.rows = inputs.rows.subspan(group * shape.rows, shape.rows);
+    cache.pages = inputs.pages;
+  }
+  States states = cache_.states();
+  states.rows = inputs.state_rows;
+  states.pages = inputs.pages;
+  const size_t residual_elements = static_cast<size_t>(shape.tokens) * model_.spec.hidden_size;
+  return {.device = device_,
+          .tokens = shape.tokens,
+          .rows = shape.rows,
+          .decode_rows = shape.decode_rows,
+          .ids = inputs.ids,
+          .recent = workspace_.slots.recent(),
+          .positions = inputs.positions,
+          .residual = workspace_.residual.first(residual_elements),
+          .scratch = workspace_.scratch,
+          .caches = layer_caches_,
+          .states = states,
+          .chained = shape.chained,
+          .adapter_groups = inputs.adapter_groups,
+          .adapters = inputs.adapters};
+}
+
+// Per-layer inputs are indexed by a token's place in the whole step, so they rule a gather out.
+bool ForwardPass::CanGatherBeforeLastBlock(const StepShape& shape) const {
+  return shape.outputs < shape.tokens && shape.outputs <= limits_.head_rows &&
+         !model_.spec.layers.back().input;
+}
+
+absl::Status ForwardPass::RunLastBlockGathered(const StepShape& shape, const Pass& whole) {
+  const int width = model_.spec.hidden_size;
+  const StepInputs inputs = workspace_.Inputs(shape);
+  const Pass pass{.device = device_,
+                  .tokens = shape.outputs,
+                  .residual = workspace_.gathered.first(static_cast<size_t>(shape.outputs) * width),
+                  .scratch = workspace_.scratch,
+                  .adapter_groups = inputs.output_groups,
+                  .adapters = inputs.output_adapters,
+                  .gathered = true};
+  RETURN_IF_ERROR(Execute(device_, GatherParams{shape.tokens, shape.outputs, width},
+                          GatherBuffers{whole.residual, inputs.sources, pass.residual}));
+  RETURN_IF_ERROR(model_.blocks.back()->Run(pass));
+  return model_.head->Run(pass,
+                          {.rows = shape.outputs, .logits = workspace_.Logits(shape.outputs)});
+}
+
+}  // namespace nibble

@@ -1,0 +1,126 @@
+// Chunked prefill: which prompts get the tokens that a step has left after its decode rows. See "A
+// step" in docs/scheduling.md.
+#include <algorithm>
+#include <utility>
+
+#include "server/scheduler/scheduler.h"
+
+namespace nibble {
+namespace {
+
+// The search for short prompts passes over at most this many waiting ones in a step.
+constexpr int kMaxPassedOver = 32;
+
+}  // namespace
+
+// The sequences that have known tokens to compute, running and waiting together, in order of rank.
+class Scheduler::PromptOrder {
+ public:
+  PromptOrder(const Scheduler& scheduler, bool admit)
+      : waiting_end_(scheduler.queue_.end()),
+        next_waiting_(admit ? scheduler.queue_.begin() : waiting_end_) {
+    for (Sequence* sequence : scheduler.running_) {
+      if (sequence->wants_rows() && !sequence->decoding()) running_.push_back(sequence);
+    }
+  }
+
+  // Returns null at the end. The caller may take the result out of the queue.
+  Sequence* Next() {
+    const bool has_running = next_running_ < running_.size();
+    if (next_waiting_ != waiting_end_ &&
+        !(has_running && ByRank()(running_[next_running_], *next_waiting_))) {
+      return *next_waiting_++;
+    }
+    return has_running ? running_[next_running_++] : nullptr;
+  }
+
+  void SkipAllWaiting() { next_waiting_ = waiting_end_; }
+
+ private:
+  std::vector<Sequence*> running_;
+  size_t next_running_ = 0;
+  const Queue::const_iterator waiting_end_;
+  Queue::const_iterator next_waiting_;
+};
+
+// Prompts take the budget whole, in order of rank, until one does not fit. That one is cut to what
+// is left, and ends the step.
+void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
+  const StepBudget whole_step(capacity_, planned_rows_.size());
+  StepBudget budget = whole_step;
+  PromptOrder order(*this, admit);
+  while (!budget.spent()) {
+    std::optional<Prompt> prompt = NextPrompt(order, /*reserved=*/{});
+    if (!prompt || !budget.HasTokensToBegin(prompt->chunk)) return;
+    AdmitIfWaiting(*prompt, now);
+    if (!budget.Covers(prompt->chunk)) {
+      if (!whole_step.Covers(prompt->chunk)) LetShortPromptsOvertake(*prompt, order, budget, now);
+      return PlanRow(*prompt->sequence, budget.Cut(prompt->chunk).tokens);
+    }
+    PlanRow(*prompt->sequence, prompt->chunk.tokens);
+    budget.Spend(prompt->chunk);
+  }
+}
+
+// A prompt that is longer than a step would hold up all behind it for several steps. So those of
+// its priority that can finish now get up to half of the budget.
+void Scheduler::LetShortPromptsOvertake(const Prompt& long_prompt, PromptOrder& order,
+                                        StepBudget& budget, SteadyTime now) {
+  StepBudget half = budget.Half(long_prompt.chunk);
+  Reserved reserved;
+  while (!half.spent() && reserved.slots < kMaxPassedOver) {
+    std::optional<Prompt> prompt = NextPrompt(order, reserved);
+    if (!prompt || prompt->sequence->request.priority > long_prompt.sequence->request.priority)
+      return;
+    if (half.Covers(prompt->chunk)) {
+      AdmitIfWaiting(*prompt, now);
+      PlanRow(*prompt->sequence, prompt->chunk.tokens);
+      budget.Spend(prompt->chunk);
+      half.Spend(prompt->chunk);
+    } else if (prompt->admission) {
+      ++reserved.slots;
+      reserved.pages += prompt->admission->pages;
+    }
+  }
+}
+
+// The next sequence that is running or can be admitted. A waiting one that cannot holds back all
+// that wait behind it.
+std::optional<Scheduler::Prompt> Scheduler::NextPrompt(PromptOrder& order,
+                                                       Reserved reserved) const {
+  while (Sequence* sequence = order.Next()) {
+    if (sequence->running()) {
+      return Prompt{sequence, NextChunk(*sequence, sequence->planned, sequence->state.places())};
+    }
+    // A preempted sequence cannot resume before the host has seen its last token.
+    if (sequence->rows_in_flight == 0 && std::ssize(free_slots_) > reserved.slots) {
+      AdmissionPlan admission = PlanAdmission(*sequence);
+      if (reserved.pages + admission.pages <= pool_.available()) {
+        const Chunk chunk = NextChunk(*sequence, admission.hit.committed(), admission.snapshots);
+        return Prompt{sequence, chunk, std::move(admission)};
+      }
+    }
+    order.SkipAllWaiting();
+  }
+  return std::nullopt;
+}
+
+// The most that one row may take of a sequence's known tokens. In deterministic mode a row stops at
+// the prompt's end.
+Chunk Scheduler::NextChunk(const Sequence& sequence, int position,
+                           const SnapshotPlaces& snapshots) const {
+  Chunk chunk = sequence.Rest(position);
+  chunk.of_long_prompt = position + chunk.tokens > capacity_.max_batch_tokens;
+  chunk.tokens = std::min(chunk.tokens, snapshots.MostTokens(position));
+  if (capacity_.deterministic && position < sequence.prompt_length) {
+    chunk.tokens = std::min(chunk.tokens, sequence.prompt_length - position);
+    chunk.grain = capacity_.CutTokens();
+  }
+  return chunk;
+}
+
+void Scheduler::AdmitIfWaiting(Prompt& prompt, SteadyTime now) {
+  if (prompt.admission) Admit(*prompt.sequence, *std::move(prompt.admission), now);
+}
+
+}  // namespace nibble
