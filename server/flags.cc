@@ -11,6 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "base/setting_limits.h"
 #include "server/log/log.h"
+#include "server/parse/dialect.h"
 #include "server/text/utf8.h"
 
 namespace nibble {
@@ -210,6 +211,9 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
               flags.served_names);
   set.AddText("--chat-template", "FILE", "A Jinja chat template, in place of the model's own.",
               flags.chat_template);
+  set.AddChoice("--chat-dialect", DialectNames(),
+                "How the model writes tool calls. Default: as its template does.",
+                flags.chat_dialect);
   set.AddList("--lora", "NAME=FOLDER|ID",
               "A PEFT LoRA adapter, which requests choose by name; repeatable.", adapters);
   set.AddSwitch(

@@ -23,6 +23,7 @@ struct Flags {
   bool check = false;
   std::vector<std::string> served_names;  // Empty for the model's own name.
   std::string chat_template;              // A file, or empty for the model's own.
+  std::string chat_dialect;               // One of DialectNames, or empty for the template's.
   std::string log_level = "info";
   std::string log_format = "text";
   BackendOptions backend;  // Without folder, adapters and sampleable_tokens.

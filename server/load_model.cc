@@ -162,6 +162,9 @@ absl::StatusOr<std::vector<ServedModel>> ReadServedModels(const Flags& flags,
                                        models.empty() ? chat_template : std::nullopt));
     model.names = names;
     model.adapter = adapter;
+    if (model.chat_template.ok()) {
+      model.chat_template = (*model.chat_template)->WithDialect(flags.chat_dialect);
+    }
     RETURN_IF_ERROR(CheckAnswersCanEnd(model, spec));
     models.push_back(std::move(model));
   }

@@ -165,6 +165,12 @@ void AddRequestOptions(CLI::App& command, v1::GenerateRequest& request) {
   repeated("--stop-token-id", add_stop_token, "End at this token; repeatable")->type_name("ID");
   command.add_flag_callback(
       "--ignore-eos", [&request] { request.set_ignore_eos(true); }, "Go on past end-of-text");
+  command
+      .add_option_function<std::string>(
+          "--regex",
+          [&request](const std::string& text) { request.mutable_output_format()->set_regex(text); },
+          "The whole answer matches this regular expression")
+      ->type_name("PATTERN");
 }
 
 void AddGenerateOptions(CLI::App& command, Flags& flags) {
@@ -216,6 +222,7 @@ void AddBenchOptions(CLI::App& command, Flags& flags) {
 absl::Status CheckTexts(const Flags& flags) {
   RETURN_IF_ERROR(CheckUtf8("the prompt", flags.prompt.value_or("")));
   for (const std::string& stop : flags.request.stop()) RETURN_IF_ERROR(CheckUtf8("--stop", stop));
+  RETURN_IF_ERROR(CheckUtf8("--regex", flags.request.output_format().regex()));
   RETURN_IF_ERROR(CheckUtf8("--model", flags.request.model()));
   RETURN_IF_ERROR(CheckUtf8("--system", flags.system.value_or("")));
   return CheckUtf8("--template-arguments", flags.template_arguments);

@@ -19,13 +19,13 @@ void Backlog::AddPromptScore(ScoredToken score) {
   delta.prompt_logprobs.push_back(std::move(score));
 }
 
-void Backlog::AddToken(int choice, ScoredToken token, bool scored, AnswerParts parts) {
+void Backlog::AddToken(int choice, ScoredToken token, bool scored, ReleasedParts parts) {
   Delta& delta = Extend(choice, kTokenIdBytes + (scored ? ScoreBytes(token) : 0), std::move(parts));
   delta.token_ids.push_back(token.token);
   if (scored) delta.logprobs.push_back(std::move(token));
 }
 
-void Backlog::AddCompletion(int choice, const Completion& completion, AnswerParts last_parts) {
+void Backlog::AddCompletion(int choice, const Completion& completion, ReleasedParts last_parts) {
   Extend(choice, 0, std::move(last_parts)).completion = completion;
 }
 
@@ -52,11 +52,16 @@ int64_t Backlog::ScoreBytes(const ScoredToken& score) const {
   return bytes;
 }
 
-Delta& Backlog::Extend(int choice, int64_t bytes, AnswerParts parts) {
+Delta& Backlog::Extend(int choice, int64_t bytes, ReleasedParts parts) {
   bytes += std::ssize(parts.text) + std::ssize(parts.reasoning);
   for (const ToolCall& call : parts.tool_calls) {
     bytes += kCallBytes + std::ssize(call.id) + std::ssize(call.name) + std::ssize(call.arguments);
   }
+  for (const ToolCallPiece& piece : parts.call_pieces) {
+    bytes +=
+        kCallBytes + std::ssize(piece.id) + std::ssize(piece.name) + std::ssize(piece.arguments);
+  }
+  for (const ScoredToken& score : parts.text_scores) bytes += ScoreBytes(score);
   int64_t& last = last_entry_[choice];
   if (last < taken_ || entries_[last - taken_].bytes + bytes > kMaxDeltaBytes) {
     last = taken_ + std::ssize(entries_);
@@ -68,6 +73,9 @@ Delta& Backlog::Extend(int choice, int64_t bytes, AnswerParts parts) {
   entry.delta.text += parts.text;
   entry.delta.reasoning += parts.reasoning;
   for (ToolCall& call : parts.tool_calls) entry.delta.tool_calls.push_back(std::move(call));
+  for (ToolCallPiece& piece : parts.call_pieces)
+    AddPiece(std::move(piece), entry.delta.call_pieces);
+  for (ScoredToken& score : parts.text_scores) entry.delta.logprobs.push_back(std::move(score));
   return entry.delta;
 }
 

@@ -11,7 +11,7 @@
 #include "backend/step.h"
 #include "server/generation/served_model.h"
 #include "server/metrics/endings.h"
-#include "server/parse/answer_parser.h"
+#include "server/parse/answer_form.h"
 #include "server/template/conversation.h"
 
 namespace nibble {
@@ -44,14 +44,22 @@ struct Delta {
   int index = 0;  // Of the choice, below the request's `n`.
   std::string text;
   std::string reasoning;
-  std::vector<ToolCall> tool_calls;  // Each is whole, and has an id.
+  std::vector<ToolCall> tool_calls;        // Each is whole, and has an id.
+  std::vector<ToolCallPiece> call_pieces;  // With `stream_calls`, the same calls as they grow.
   std::vector<TokenId> token_ids;
-  std::vector<ScoredToken> logprobs;  // One for each of token_ids, if the request asked.
+  // If the request asked, one for each of `token_ids`, or with `logprobs_of_text` for each token of
+  // `text`.
+  std::vector<ScoredToken> logprobs;
   // The prompt is told once, as part of choice 0 and before any choice's tokens. With `echo` the
   // first delta has all its ids. The scores are those of each token after the first.
   std::vector<TokenId> prompt_ids;
   std::vector<ScoredToken> prompt_logprobs;
   std::optional<Completion> completion;  // Set in each choice's last delta.
+};
+
+// What one token, or the end of a choice, makes certain.
+struct ReleasedParts : AnswerParts {
+  std::vector<ScoredToken> text_scores;  // Of the tokens of `text`, with `logprobs_of_text`.
 };
 
 // The part of an answer that its reader has not taken yet. What is added to a choice merges into as
@@ -62,8 +70,8 @@ class Backlog {
 
   void AddPromptScore(ScoredToken score);
   // `parts` are what the token released, and stay in one delta with it.
-  void AddToken(int choice, ScoredToken token, bool scored, AnswerParts parts);
-  void AddCompletion(int choice, const Completion& completion, AnswerParts last_parts);
+  void AddToken(int choice, ScoredToken token, bool scored, ReleasedParts parts);
+  void AddCompletion(int choice, const Completion& completion, ReleasedParts last_parts);
   // Makes no delta of its own, since the request may yet be refused.
   void SetPromptIds(std::vector<TokenId> ids) { prompt_ids_ = std::move(ids); }
 
@@ -81,7 +89,7 @@ class Backlog {
 
   int64_t ScoreBytes(const ScoredToken& score) const;
   // The choice's delta that takes `parts` and this many more bytes.
-  Delta& Extend(int choice, int64_t bytes, AnswerParts parts);
+  Delta& Extend(int choice, int64_t bytes, ReleasedParts parts);
 
   const ServedModel& model_;
   std::deque<Entry> entries_;

@@ -3,7 +3,6 @@
 #include <span>
 #include <string>
 
-#include "server/generation/random.h"
 #include "server/text/decoder.h"
 
 namespace nibble {
@@ -12,7 +11,8 @@ namespace {
 // A conversation's answer is a text of its own, which does not start with a space. A grammar counts
 // that space, though, so there it stays.
 std::span<const TokenId> TextBefore(const ValidRequest& request, const AnswerForm& form) {
-  if (request.chat && !request.chat->continue_final_message && !form.exact) return {};
+  const bool is_free = form.kind == AnswerForm::Kind::kFree;
+  if (request.chat && !request.chat->continue_final_message && is_free) return {};
   return request.tokens.prompt;
 }
 
@@ -21,44 +21,54 @@ std::span<const TokenId> TextBefore(const ValidRequest& request, const AnswerFor
 AnswerText::AnswerText(const Tokenizer& tokenizer, const ValidRequest& request,
                        const AnswerForm& form)
     : tokenizer_(tokenizer),
-      one_call_(!request.demands.parallel_tool_calls),
+      streams_calls_(request.stream_calls),
       detokenizer_(tokenizer, TextBefore(request, form)),
       stop_strings_(request.stop) {
-  if (!form.plain()) parser_.emplace(form);
+  const bool scores_text = request.tokens.logprobs && request.logprobs_of_text;
+  if (scores_text) scores_.emplace();
+  if (scores_text || !form.plain()) parser_.emplace(form);
 }
 
-AnswerParts AnswerText::Push(TokenId token) {
-  if (!parser_) return {.text = stop_strings_.Push(detokenizer_.Push(token))};
-  AnswerParts parts;
-  if (tokenizer_.decoder().token(token).kind == Decoder::Kind::kSkipped) {
-    parser_->PushControl(tokenizer_.Piece(token), parts);
+ReleasedParts AnswerText::Push(const ScoredToken& token) {
+  ReleasedParts parts;
+  if (parser_ && tokenizer_.decoder().token(token.token).kind == Decoder::Kind::kSkipped) {
+    const std::string_view spelling = tokenizer_.Piece(token.token);
+    if (scores_) scores_->AddInput(spelling.size());
+    parser_->PushControl(spelling, parts);
   } else {
-    parser_->Push(detokenizer_.Push(token), parts);
+    if (scores_) scores_->AddToken(token);
+    Parse(detokenizer_.Push(token.token), parts);
   }
-  Release(parts);
+  Release(parts, /*flush=*/false);
   return parts;
 }
 
-AnswerParts AnswerText::Finish(bool cut_off) {
-  AnswerParts parts;
-  if (over()) return {.text = stop_strings_.Flush()};
+ReleasedParts AnswerText::Finish(bool cut_off) {
+  ReleasedParts parts;
+  if (!over()) {
+    Parse(detokenizer_.Flush(), parts);
+    if (parser_) parser_->Finish(parts, cut_off);
+  }
+  Release(parts, /*flush=*/true);
+  return parts;
+}
+
+void AnswerText::Parse(const std::string& text, AnswerParts& parts) {
+  if (scores_) scores_->AddInput(text.size());
   if (parser_) {
-    parser_->Push(detokenizer_.Flush(), parts);
-    parser_->Finish(parts, cut_off);
+    parser_->Push(text, parts);
   } else {
-    parts.text = detokenizer_.Flush();
+    parts.text = text;
   }
-  Release(parts);
-  parts.text += stop_strings_.Flush();
-  return parts;
 }
 
-void AnswerText::Release(AnswerParts& parts) {
+void AnswerText::Release(ReleasedParts& parts, bool flush) {
   parts.text = stop_strings_.Push(parts.text);
-  if (parts.tool_calls.empty()) return;
-  has_calls_ = true;
-  if (one_call_) parts.tool_calls.resize(1);
-  for (ToolCall& call : parts.tool_calls) call.id = NewCallId();
+  if (flush) parts.text += stop_strings_.Flush();
+  if (!streams_calls_) parts.call_pieces.clear();
+  if (!scores_) return;
+  scores_->AddText(parts.text_sources);
+  parts.text_scores = scores_->Release(parts.text.size());
 }
 
 }  // namespace nibble

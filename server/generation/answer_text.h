@@ -1,8 +1,11 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
+#include "server/generation/answer.h"
 #include "server/generation/request.h"
+#include "server/generation/text_scores.h"
 #include "server/parse/answer_parser.h"
 #include "server/text/detokenizer.h"
 #include "server/text/stop_strings.h"
@@ -18,24 +21,26 @@ class AnswerText {
   AnswerText(const Tokenizer& tokenizer, const ValidRequest& request, const AnswerForm& form);
 
   // What the token releases.
-  AnswerParts Push(TokenId token);
+  ReleasedParts Push(const ScoredToken& token);
   // What was held back, when no more tokens come. `cut_off` if the model did not end the answer.
-  AnswerParts Finish(bool cut_off);
+  ReleasedParts Finish(bool cut_off);
 
   bool stopped() const { return stop_strings_.stopped(); }
-  bool has_calls() const { return has_calls_; }
+  bool has_calls() const { return parser_ && parser_->has_calls(); }
   // Whether the answer must end here: at a stop string, or after the one call that it may have.
-  bool over() const { return stopped() || (has_calls_ && one_call_); }
+  bool over() const { return stopped() || (parser_ && parser_->over()); }
 
  private:
-  void Release(AnswerParts& parts);
+  void Parse(const std::string& text, AnswerParts& parts);
+  // Passes the parts' text through the stop strings, and with `flush` holds none of it back.
+  void Release(ReleasedParts& parts, bool flush);
 
   const Tokenizer& tokenizer_;
-  const bool one_call_;
+  const bool streams_calls_;
   Detokenizer detokenizer_;
   std::optional<AnswerParser> parser_;
   StopStrings stop_strings_;
-  bool has_calls_ = false;
+  std::optional<TextScores> scores_;
 };
 
 }  // namespace nibble

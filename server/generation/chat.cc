@@ -3,81 +3,134 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/ascii.h"
+#include "server/generation/random.h"
 #include "server/log/log.h"
+#include "server/parse/call_grammar.h"
 
 namespace nibble {
 namespace {
 
+using G = Grammar;
+using Kind = AnswerForm::Kind;
 using Mode = ToolChoice::Mode;
 
-absl::StatusOr<ToolCallFormat> ForceCall(const AnswerDemands& demands, const Tools& tools) {
-  const ToolChoice& choice = demands.tool_choice;
-  if (tools.empty()) return Invalid("tool_choice demands a call, but there are no tools");
-  const bool several = choice.mode == Mode::kRequired && demands.parallel_tool_calls;
-  ToolCallFormat format{.alone = !several, .several = several};
-  for (const auto& [name, tool] : tools) {
-    if (choice.mode == Mode::kRequired || name == choice.name) {
-      format.tools.push_back({name, tool.parameters});
+constexpr int kMaxGapBytes = 2;
+
+// Keeps the tools that may be called, and marks those whose calls a grammar holds to their schemas.
+absl::Status ChooseTools(const ToolChoice& choice, AnswerForm& form) {
+  if (choice.mode == Mode::kNone) {
+    form.tools.clear();
+    return absl::OkStatus();
+  }
+  const bool forced = choice.mode != Mode::kAuto;
+  if (forced && form.tools.empty()) {
+    return Invalid("tool_choice demands a call, but there are no tools");
+  }
+  if (!choice.names.empty()) {
+    Tools allowed;
+    for (const std::string& name : choice.names) {
+      allowed.insert(form.tools.extract(name));
+      if (allowed.contains(name)) continue;
+      return Invalid("tool_choice names ", Quoted(name), ", which is not among the tools");
     }
+    form.tools = std::move(allowed);
+    form.takes_unlisted = false;
   }
-  if (format.tools.empty()) {
-    return Invalid("tool_choice names ", Quoted(choice.name), ", which is not among the tools");
-  }
-  return format;
+  for (auto& [name, tool] : form.tools) tool.held = tool.strict || forced;
+  return absl::OkStatus();
 }
 
-// Calls that are sure to parse, since one that did not would be text without the format.
-ToolCallFormat AnyCalls(const Tools& tools) {
-  ToolCallFormat format{.alone = true, .several = true};
-  for (const auto& [name, tool] : tools) format.tools.push_back({name, R"({"type": "object"})"});
-  return format;
+// It errs towards true: any escape or negated class that could match a line break counts.
+bool MayStartWithLineBreak(const OutputFormat& format) {
+  if (const auto* list = std::get_if<ChoiceFormat>(&format)) {
+    return std::ranges::any_of(list->choices, [](auto& text) { return text.starts_with('\n'); });
+  }
+  const auto* regex = std::get_if<RegexFormat>(&format);
+  if (regex == nullptr) return false;
+  const auto may_break = [](char first, char second) {
+    if (first == '\\') return absl::ascii_isalnum(second) && second != 'd' && second != 'w';
+    return first == '[' && second == '^';
+  };
+  return std::ranges::adjacent_find(regex->pattern, may_break) != regex->pattern.end() ||
+         std::ranges::any_of(regex->pattern, absl::ascii_iscntrl);
 }
 
-bool HasChoiceAfterLineBreak(const OutputFormat& format) {
-  const auto* list = std::get_if<ChoiceFormat>(&format);
-  const auto breaks = [](const std::string& choice) { return choice.starts_with('\n'); };
-  return list != nullptr && std::ranges::any_of(list->choices, breaks);
+// The reasoning that may or must come first, up to its closing marker.
+G Thought(const AnswerForm& form) {
+  const ReasoningSyntax& syntax = form.dialect.reasoning;
+  const std::string close(syntax.close);
+  return G::Sequence{{G::Literal{std::string(form.in_reasoning ? "" : syntax.open)},
+                      G::FreeText{{close}}, G::Literal{close}}};
+}
+
+// Free text needs no reasoning before it, but a call that is only thought about is not held.
+G FreeAnswer(const AnswerForm& form) {
+  if (form.dialect.reasoning.open.empty()) return TextWithCalls(form);
+  return G::Sequence{{G::Optional(Thought(form)), TextWithCalls(form)}};
+}
+
+// The reasoning, and then a value or calls. It sets the gap between them in `form`.
+G FixedAnswer(const std::optional<OutputFormat>& format, AnswerForm& form) {
+  const bool has_value = form.kind == Kind::kValue;
+  G::AnyOf body;
+  if (has_value) body.options.push_back(G::Of(*format));
+  if (!form.tools.empty()) body.options.push_back(OnlyCalls(form));
+  const ReasoningSyntax& syntax = form.dialect.reasoning;
+  if (syntax.open.empty()) return body;
+
+  // A gap of any length could not be told from the value's own line breaks.
+  const bool exact = has_value && MayStartWithLineBreak(*format);
+  form.gap_bytes = exact ? static_cast<int>(syntax.gap.size()) : kMaxGapBytes;
+  const G gap = G::Repeat{{G::Literal{"\n"}}, exact ? form.gap_bytes : 0, form.gap_bytes};
+  const G thought = G::Sequence{{Thought(form), gap}};
+  return G::Sequence{{form.in_reasoning ? thought : G::Optional(thought), std::move(body)}};
 }
 
 }  // namespace
 
-absl::StatusOr<AnswerPlan> PlanAnswer(AnswerDemands demands, const Conversation& conversation,
-                                      std::string_view template_source, std::string_view prompt) {
-  AnswerPlan plan{.format = std::move(demands.format)};
-  AnswerForm& form = plan.form;
-  form.syntax = SyntaxOf(template_source);
-  ReasoningSyntax& reasoning = form.syntax.reasoning;
-  form.in_reasoning = OpensReasoning(prompt, reasoning);
-  ASSIGN_OR_RETURN(form.tools, ReadTools(conversation.tools));
+AnswerPlan PlanAnswer(const AnswerDemands& demands) {
+  if (!demands.format) return {};
+  return {.grammar = G::Of(*demands.format)};
+}
 
+absl::StatusOr<AnswerPlan> PlanAnswer(const AnswerDemands& demands,
+                                      const Conversation& conversation, const ChatDialect& dialect,
+                                      std::string_view prompt) {
   const Mode mode = demands.tool_choice.mode;
-  if (mode == Mode::kNone) form.tools.clear();
+  AnswerPlan plan{.form = {.dialect = dialect,
+                           .in_reasoning = OpensReasoning(prompt, dialect.reasoning),
+                           .one_call = !demands.parallel_tool_calls || mode == Mode::kNamed,
+                           .new_call_id = NewCallId}};
+  AnswerForm& form = plan.form;
+  ASSIGN_OR_RETURN(form.tools, ReadTools(conversation.tools));
+  RETURN_IF_ERROR(ChooseTools(demands.tool_choice, form));
+
+  // A forced call wins over a format, which is for an answer in words.
   if (mode == Mode::kRequired || mode == Mode::kNamed) {
-    // The format is for an answer in words, which this turn does not have.
-    ASSIGN_OR_RETURN(plan.format, ForceCall(demands, form.tools));
-    form.syntax.calls = kBareCalls;
-  } else if (plan.format) {
-    form.syntax.calls.bare = {};  // A value that looks like a call is a value still.
-    const CallSyntax& calls = form.syntax.calls;
-    if (!form.tools.empty() && !calls.open.empty()) {
-      plan.preamble.escape = calls.token.empty() ? calls.open : calls.token;
-      plan.escaped = AnyCalls(form.tools);
-    }
+    form.kind = Kind::kCalls;
+  } else if (demands.format) {
+    form.kind = Kind::kValue;
   }
-  if (!plan.format) return plan;
+
+  if (form.kind == Kind::kFree) {
+    if (mode == Mode::kNone) {
+      form.hides_markers = true;
+      plan.banned_markers = {dialect.open, dialect.other_open, dialect.close};
+    }
+    const auto is_held = [](const auto& entry) { return entry.second.held; };
+    if (!form.takes_unlisted || std::ranges::any_of(form.tools, is_held)) {
+      plan.grammar = FreeAnswer(form);
+    }
+    return plan;
+  }
 
   if (conversation.continue_final_message) {
     return Invalid("continue_final_message cannot go with an output format or a forced tool call, ",
                    "which start a value of their own");
   }
-
-  form.exact = true;
-  if (ClosesReasoning(prompt, reasoning)) reasoning = {};
-  if (!reasoning.close.empty() && HasChoiceAfterLineBreak(*plan.format)) {
-    return Invalid("no choice may start with a line break, since this model's reasoning ends so");
-  }
-  if (!form.in_reasoning) plan.preamble.reasoning_start = reasoning.open;
-  plan.preamble.reasoning_end = reasoning.close;
+  if (ClosesReasoning(prompt, dialect.reasoning)) form.dialect.reasoning = {};
+  plan.grammar = FixedAnswer(demands.format, form);
   return plan;
 }
 

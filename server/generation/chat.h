@@ -1,12 +1,15 @@
-// The part of preparing a request that concerns conversations, tools and formats.
+// Plans an answer: what its grammar allows, and what its parser looks for.
 #pragma once
 
 #include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "base/status.h"
+#include "server/grammar/grammar.h"
 #include "server/grammar/output_format.h"
-#include "server/parse/answer_parser.h"
+#include "server/parse/answer_form.h"
 #include "server/template/conversation.h"
 
 namespace nibble {
@@ -14,13 +17,14 @@ namespace nibble {
 struct ToolChoice {
   enum class Mode {
     kAuto,      // The model decides.
-    kNone,      // The template sees the tools, but the answer is not searched for calls.
-    kRequired,  // The answer is calls, of any of the tools.
-    kNamed,     // The answer is one call, of the tool `name`.
+    kNone,      // The template sees the tools, but the answer has no calls.
+    kRequired,  // The answer is calls.
+    kNamed,     // The answer is one call.
   };
 
   Mode mode = Mode::kAuto;
-  std::string name;
+  // The only tools that may be called, or empty for any. kNamed has exactly one.
+  std::vector<std::string> names;
 };
 
 // What the caller wants of an answer.
@@ -30,17 +34,18 @@ struct AnswerDemands {
   std::optional<OutputFormat> format;
 };
 
-// How to get it: what to compile, and what to parse.
+// How to get that answer.
 struct AnswerPlan {
-  std::optional<OutputFormat> format;
-  Preamble preamble;
-  std::optional<ToolCallFormat>
-      escaped;  // The calls that may stand in place of the format's value.
   AnswerForm form;
+  std::optional<Grammar> grammar;
+  std::vector<std::string_view> banned_markers;  // Their tokens must not be sampled.
 };
 
+// For a plain prompt, whose answer is all text.
+AnswerPlan PlanAnswer(const AnswerDemands& demands);
 // `prompt` is what the template made of the conversation.
-absl::StatusOr<AnswerPlan> PlanAnswer(AnswerDemands demands, const Conversation& conversation,
-                                      std::string_view template_source, std::string_view prompt);
+absl::StatusOr<AnswerPlan> PlanAnswer(const AnswerDemands& demands,
+                                      const Conversation& conversation, const ChatDialect& dialect,
+                                      std::string_view prompt);
 
 }  // namespace nibble

@@ -17,7 +17,7 @@ Generation::Generation(const Context& context, ValidRequest request, Admission::
       first_id_(request.tokens.id),
       request_id_(request.request_id),
       caller_(std::move(request.caller)),
-      logprobs_(request.tokens.logprobs),
+      scores_each_token_(request.tokens.logprobs && !request.logprobs_of_text),
       arrived_at_(std::chrono::steady_clock::now()),
       wake_(std::move(wake)),
       ticket_(std::move(ticket)),
@@ -72,7 +72,7 @@ void Generation::Post(TaskPool& pool, Stage stage) {
 
 absl::Status Generation::PreparePrompt(ValidRequest& request) {
   RETURN_IF_ERROR(Prepare(request, context_.prefix_cache));
-  if (!request.plan.format) return SubmitFirst(request);
+  if (!request.plan.grammar) return SubmitFirst(request);
   const std::lock_guard lock(mutex_);
   if (result_) return *result_;
   request_ = std::move(request);
@@ -81,11 +81,11 @@ absl::Status Generation::PreparePrompt(ValidRequest& request) {
 }
 
 absl::Status Generation::CompileFormat(ValidRequest& request) {
-  const OutputFormat format = *std::exchange(request.plan.format, std::nullopt);
-  auto constraint = model_.compiler->Compile(format, request.plan.preamble, request.plan.escaped);
-  RETURN_IF_ERROR(
-      InContext(std::holds_alternative<ToolCallFormat>(format) ? "tools" : "the output format",
-                constraint.status()));
+  auto constraint = model_.compiler->Compile(*std::exchange(request.plan.grammar, std::nullopt));
+  // An error in a tool's schema names that tool itself.
+  const bool has_tools = !request.plan.form.tools.empty();
+  RETURN_IF_ERROR(has_tools ? constraint.status()
+                            : InContext("the output format", constraint.status()));
   request.tokens.constraint = *std::move(constraint);
   return SubmitFirst(request);
 }
@@ -206,15 +206,14 @@ void Generation::AddToken(Choice& choice, ScoredToken token, bool has_text, Stea
   choice.last_token_at = now;
   context_.metrics.CountGeneratedTokens(1);
 
-  const TokenId id = token.token;
-  backlog_.AddToken(choice.index, std::move(token), logprobs_,
-                    has_text && choice.text ? choice.text->Push(id) : AnswerParts());
+  ReleasedParts parts = has_text && choice.text ? choice.text->Push(token) : ReleasedParts();
+  backlog_.AddToken(choice.index, std::move(token), scores_each_token_, std::move(parts));
 }
 
 void Generation::Complete(Choice& choice, Completion::Reason reason, SteadyTime now) {
   using Reason = Completion::Reason;
   Withdraw(choice);
-  AnswerParts held;
+  ReleasedParts held;
   if (choice.text) {
     held = choice.text->Finish(/*cut_off=*/reason == Reason::kLength);
     if (choice.text->stopped()) reason = Reason::kStop;

@@ -110,7 +110,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   const RequestId first_id_;
   const std::string request_id_;
   const Caller caller_;
-  const bool logprobs_;
+  const bool scores_each_token_;
   const SteadyTime arrived_at_;
   const Wake wake_;
   bool wake_is_due_ = false;  // The text stage's own.

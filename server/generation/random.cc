@@ -1,24 +1,30 @@
 #include "server/generation/random.h"
 
+#include <sys/random.h>
+
 #include <random>
 #include <string_view>
 
+#include "base/check.h"
+
 namespace nibble {
 
+// Callers see these bits, so they must not be able to predict another caller's from their own.
 uint64_t RandomBits() {
-  thread_local std::mt19937_64 bits = [] {
-    std::random_device device;
-    std::seed_seq seed{device(), device(), device(), device()};
-    return std::mt19937_64(seed);
-  }();
-  return bits();
+  uint64_t bits = 0;
+  NIBBLE_CHECK(getrandom(&bits, sizeof bits, 0) == sizeof bits);
+  return bits;
 }
 
 std::string NewCallId() {
   constexpr std::string_view kAlphabet =
       "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
   std::string id(9, ' ');
-  for (char& character : id) character = kAlphabet[RandomBits() % kAlphabet.size()];
+  uint64_t bits = RandomBits();
+  for (char& character : id) {
+    character = kAlphabet[bits % kAlphabet.size()];
+    bits /= kAlphabet.size();
+  }
   return id;
 }
 

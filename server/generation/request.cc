@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "server/generation/limits.h"
 #include "server/generation/random.h"
+#include "server/generation/refusal.h"
 #include "server/scheduler/prefix_key.h"
 
 namespace nibble {
@@ -34,8 +35,10 @@ absl::Status CheckPromptFits(std::string_view field, const char* qualifier, int6
                              int max_tokens, const ServedModel& model) {
   const int max_context = model.backend->capacity().max_context;
   if (tokens + std::min(max_tokens, 1) <= max_context) return absl::OkStatus();
-  return Invalid(Text(field), " has ", qualifier, tokens, " tokens, but the context holds ",
-                 max_context, " for the prompt and the output together; shorten it");
+  return WithCause(
+      RefusalCause::kContextLength,
+      Invalid(Text(field), " has ", qualifier, tokens, " tokens, but the context holds ",
+              max_context, " for the prompt and the output together; shorten it"));
 }
 
 absl::Status CheckPrompt(const GenerationRequest& request, int max_tokens,
@@ -154,12 +157,17 @@ absl::Status SetPrompt(std::string_view field, std::string_view text, Encode enc
 absl::Status PrepareChat(const Conversation& chat, ValidRequest& request,
                          const ServedModel& model) {
   const ChatTemplate& chat_template = **model.chat_template;
+  RETURN_IF_ERROR(chat_template.CheckRoles(chat));
   ASSIGN_OR_RETURN(const MarkedText prompt, chat_template.Render(chat));
-  // The caller could not send such an answer back.
+  // Such a model is not trained to make several calls at once.
   if (!chat_template.takes_several_calls()) request.demands.parallel_tool_calls = false;
   ASSIGN_OR_RETURN(
       request.plan,
-      PlanAnswer(request.demands, chat, chat_template.source(!chat.tools.empty()), prompt.text));
+      PlanAnswer(request.demands, chat, chat_template.dialect(!chat.tools.empty()), prompt.text));
+  for (const std::string_view marker : request.plan.banned_markers) {
+    if (const auto token = model.MarkerToken(marker))
+      request.tokens.banned_tokens.push_back(*token);
+  }
   const auto encode = [&] { return chat_template.Encode(prompt); };
   return SetPrompt("the conversation", prompt.text, encode, request.tokens, model);
 }
@@ -204,6 +212,8 @@ absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedMod
                                   .format = std::move(request.output_format)},
                       .n = request.n,
                       .echo = request.echo,
+                      .stream_calls = request.stream_calls,
+                      .logprobs_of_text = request.logprobs_of_text,
                       .stop = std::move(request.stop),
                       .cache_salt = std::move(request.cache_salt),
                       .tokens = std::move(tokens)};
@@ -215,16 +225,16 @@ absl::Status Prepare(ValidRequest& request, bool prefix_cache) {
   if (request.chat) {
     RETURN_IF_ERROR(PrepareChat(*request.chat, request, model));
   } else {
-    request.plan.format = request.demands.format;
+    request.plan = PlanAnswer(request.demands);
   }
   if (!request.prompt.empty()) {
     const auto encode = [&] { return model.Tokenize(request.prompt); };
     RETURN_IF_ERROR(SetPrompt("prompt", request.prompt, encode, tokens, model));
   }
-  if (request.plan.format) {
-    // Either could cut the value short.
-    request.stop.clear();
-    tokens.stop_tokens.clear();
+  // The grammar decides when the answer may end.
+  if (request.plan.grammar && (tokens.ignore_eos || tokens.min_tokens > 0)) {
+    return Invalid(tokens.ignore_eos ? "ignore_eos" : "min_tokens", " cannot be used with ",
+                   request.demands.format ? "an output format" : "a strict tool or tool_choice");
   }
   if (prefix_cache) {
     tokens.prefix_keys = MakePrefixKeys(tokens.prompt, request.cache_salt,

@@ -31,7 +31,8 @@ struct GenerationRequest {
   std::optional<OutputFormat> output_format;
   // How many answers, or choices, to give. The first takes `seed`, and the others derive theirs.
   int n = 1;
-  bool echo = false;  // Asks for Delta::prompt_ids.
+  bool echo = false;          // Asks for Delta::prompt_ids.
+  bool stream_calls = false;  // Asks for Delta::call_pieces.
 
   std::optional<float> temperature;
   std::optional<int> top_k;
@@ -50,6 +51,7 @@ struct GenerationRequest {
   bool ignore_eos = false;
 
   bool logprobs = false;
+  bool logprobs_of_text = false;  // With `logprobs`, only the tokens of the text are scored.
   bool prompt_logprobs = false;
   int top_logprobs = 0;
 
@@ -68,6 +70,8 @@ struct ValidRequest {
   AnswerDemands demands;
   int n = 1;
   bool echo = false;
+  bool stream_calls = false;
+  bool logprobs_of_text = false;
   std::vector<std::string> stop;
   std::string cache_salt;
   TokenRequest tokens;
@@ -78,7 +82,7 @@ struct ValidRequest {
 absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& served);
 
 // The part that takes time: renders and tokenizes the prompt, checks that it fits, makes its cache
-// keys, and plans the answer. The plan's format is still to be compiled.
+// keys, and plans the answer. The plan's grammar is still to be compiled.
 absl::Status Prepare(ValidRequest& request, bool prefix_cache);
 
 }  // namespace nibble

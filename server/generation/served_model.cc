@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "server/generation/limits.h"
 #include "server/log/log.h"
+#include "server/text/added_tokens.h"
 
 namespace nibble {
 
@@ -29,7 +30,19 @@ std::vector<std::string> ServedModel::AllNames() const {
 std::vector<TokenId> ServedModel::EosTokens() const {
   std::set<TokenId> tokens(config.eos_tokens.begin(), config.eos_tokens.end());
   if (tokenizer && tokenizer->eos_token_id()) tokens.insert(*tokenizer->eos_token_id());
+  if (chat_template.ok()) {
+    const auto end = MarkerToken((*chat_template)->dialect(/*with_tools=*/true).end_of_turn);
+    if (end) tokens.insert(*end);
+  }
   return {tokens.begin(), tokens.lower_bound(backend->info().vocabulary_size)};
+}
+
+std::optional<TokenId> ServedModel::MarkerToken(std::string_view marker) const {
+  if (!tokenizer || marker.empty()) return std::nullopt;
+  const std::vector<AddedToken>& added = tokenizer->added_tokens();
+  const auto found = std::ranges::find(added, marker, &AddedToken::content);
+  if (found == added.end() || found->id >= backend->info().vocabulary_size) return std::nullopt;
+  return found->id;
 }
 
 absl::Status ServedModel::CheckTokens(std::string_view field,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -36,8 +37,11 @@ struct ServedModel {
   absl::StatusOr<const ServedModel*> Find(std::string_view name) const;
   std::vector<std::string> AllNames() const;  // Its own first.
 
-  // Those of the configuration and the tokenizer that the model can produce, sorted.
+  // Those of the configuration, the tokenizer and the chat dialect that the model can produce,
+  // sorted.
   std::vector<TokenId> EosTokens() const;
+  // The added token that is spelled `marker`, if the model has one.
+  std::optional<TokenId> MarkerToken(std::string_view marker) const;
 
   absl::Status CheckTokens(std::string_view field, std::span<const TokenId> tokens) const;
   absl::Status CheckHasTokenizer(std::string_view field) const;

@@ -4,7 +4,6 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -43,9 +42,6 @@ class ConstraintCompiler {
   // thread that requests without a constraint do not wait for.
   absl::StatusOr<std::shared_ptr<const Constraint>> Compile(
       const Grammar& grammar, const CompileOptions& options = {}) const;
-  absl::StatusOr<std::shared_ptr<const Constraint>> Compile(
-      const OutputFormat& format, const Preamble& preamble = {},
-      const std::optional<ToolCallFormat>& escaped = {}) const;
 
  private:
   struct Index;

@@ -3,9 +3,7 @@
 #include <ctime>
 #include <utility>
 
-#include "absl/strings/str_format.h"
-#include "server/openai/json.h"
-#include "server/parse/json_text.h"
+#include "server/openai/json_writer.h"
 
 namespace nibble::openai {
 namespace {
@@ -14,17 +12,19 @@ std::string Identity(const Request& request, const ServedModel& model, std::stri
   const bool chat = request.route == Route::kChat;
   const char* chat_object = request.stream ? "chat.completion.chunk" : "chat.completion";
   const std::string& name = request.settings.model;
-  return absl::StrFormat(R"("id":%s,"object":"%s","created":%d,"model":%s)",
-                         AsJsonString(absl::StrCat(chat ? "chatcmpl-" : "cmpl-", Text(id))),
-                         chat ? chat_object : "text_completion", std::time(nullptr),
-                         AsJsonString(name.empty() ? model.names.front() : name));
+  JsonWriter json;
+  json.Key("id").String(absl::StrCat(chat ? "chatcmpl-" : "cmpl-", Text(id)));
+  json.Key("object").String(chat ? chat_object : "text_completion");
+  json.Key("created").Int(std::time(nullptr));
+  return json.Key("model").String(name.empty() ? model.names.front() : name).Take();
 }
 
-std::string UsageJson(const Usage& usage) {
-  return absl::StrFormat(R"({"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d,)"
-                         R"("prompt_tokens_details":{"cached_tokens":%d}})",
-                         usage.prompt_tokens, usage.generated_tokens,
-                         usage.prompt_tokens + usage.generated_tokens, usage.cached_tokens);
+void WriteUsage(const Usage& usage, JsonWriter& json) {
+  json.BeginObject().Key("prompt_tokens").Int(usage.prompt_tokens);
+  json.Key("completion_tokens").Int(usage.generated_tokens);
+  json.Key("total_tokens").Int(usage.prompt_tokens + usage.generated_tokens);
+  json.Key("prompt_tokens_details").BeginObject().Key("cached_tokens").Int(usage.cached_tokens);
+  json.EndObject().EndObject();
 }
 
 }  // namespace
@@ -69,14 +69,21 @@ std::string AnswerWriter::Finish() {
   if (request_.stream) {
     return (request_.include_usage ? Event(Object("", /*usage=*/true)) : "") + Event("[DONE]");
   }
-  std::string choices;
-  for (const auto& choice : choices_) AppendItems(choices, choice->Take());
-  return Object(choices, /*usage=*/true);
+  JsonWriter choices;
+  for (const auto& choice : choices_) choices.Raw(choice->Take());
+  return Object(choices.Take(), /*usage=*/true);
 }
 
 std::string AnswerWriter::Object(std::string_view choices, bool usage) const {
-  return absl::StrCat("{", identity_, R"(,"choices":[)", Text(choices), R"(],"usage":)",
-                      usage ? UsageJson(usage_) : "null", "}");
+  JsonWriter json;
+  json.BeginObject().Raw(identity_).Key("choices").BeginArray().Raw(choices).EndArray();
+  json.Key("usage");
+  if (usage) {
+    WriteUsage(usage_, json);
+  } else {
+    json.Null();
+  }
+  return json.EndObject().Take();
 }
 
 }  // namespace nibble::openai

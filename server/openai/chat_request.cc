@@ -1,15 +1,86 @@
 #include "server/openai/chat_request.h"
 
+#include <algorithm>
+#include <array>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "server/log/log.h"
 #include "server/openai/json.h"
-#include "server/parse/json_text.h"
 
 namespace nibble::openai {
 namespace {
+
+// The keys of a message that are read, and those under which clients keep notes of their own.
+constexpr auto kMessageKeys = std::to_array<std::string_view>({"role",
+                                                               "content",
+                                                               "name",
+                                                               "reasoning",
+                                                               "reasoning_content",
+                                                               "refusal",
+                                                               "tool_calls",
+                                                               "tool_call_id",
+                                                               "annotations",
+                                                               "cache_control",
+                                                               "id",
+                                                               "metadata",
+                                                               "model",
+                                                               "status",
+                                                               "provider_specific_fields",
+                                                               "reasoning_details",
+                                                               "thinking_blocks",
+                                                               "timestamp",
+                                                               "tool_name",
+                                                               "type"});
+
+// Refuses by name a key of `node` that `is_suspect` of holding what belongs under `proper`.
+template <class Predicate>
+absl::Status RefuseMistyped(const JsonNode& node, const char* proper, Predicate is_suspect) {
+  ASSIGN_OR_RETURN(const auto members, node.Members());
+  for (const auto& [key, value] : members) {
+    const bool has_data = value.is_string()
+                              ? !Equals(value, R"("")")
+                              : (value.is_array() || value.is_object()) && value.size() > 0;
+    if (!has_data || !is_suspect(key)) continue;
+    return node.Error("has no ", proper, ", but has the unknown key ", Quoted(key),
+                      "; send that as ", proper, ", or leave it out");
+  }
+  return absl::OkStatus();
+}
+
+// In lower case and without separators, so that toolCalls and tool_calls are alike.
+std::string Letters(std::string key) {
+  std::erase_if(key, [](char byte) { return !absl::ascii_isalpha(byte); });
+  return absl::AsciiStrToLower(key);
+}
+
+bool HasText(const ChatMessage& message) {
+  if (const auto* text = std::get_if<std::string>(&message.content)) return !text->empty();
+  const auto* parts = std::get_if<ChatMessage::Parts>(&message.content);
+  return parts != nullptr && !std::ranges::all_of(*parts, &std::string::empty);
+}
+
+// Unknown keys usually pass, since clients send our own messages back with notes of theirs. They do
+// not where the message would otherwise be answered without its text or its calls.
+absl::Status RefuseMistypedKeys(const JsonNode& node, const ChatMessage& message) {
+  if (message.tool_calls.empty()) {
+    RETURN_IF_ERROR(RefuseMistyped(node, "tool_calls", [](const std::string& key) {
+      return Letters(key) == "toolcalls" || Letters(key) == "toolcall";
+    }));
+  }
+  if (HasText(message)) return absl::OkStatus();
+  // An answer may well be empty, or be nothing but reasoning or calls.
+  const bool may_be_empty = message.role == "assistant";
+  return RefuseMistyped(node, "content", [&](const std::string& key) {
+    if (std::ranges::count(kMessageKeys, key) > 0) return false;
+    constexpr auto kTextKeys = std::to_array<std::string_view>(
+        {"content", "contents", "text", "parts", "message", "value"});
+    return std::ranges::count(kTextKeys, Letters(key)) > 0 || !may_be_empty ||
+           (!node.Has("content") && message.tool_calls.empty() && message.reasoning.empty());
+  });
+}
 
 // The `function` of a tool call or a tool choice.
 absl::StatusOr<JsonNode> FunctionOf(const JsonNode& node) {
@@ -43,15 +114,18 @@ absl::StatusOr<ToolCall> ReadToolCall(const JsonNode& node) {
   ASSIGN_OR_RETURN(const JsonNode function, FunctionOf(node));
   ASSIGN_OR_RETURN(call.name, function["name"].Get<std::string>());
   ASSIGN_OR_RETURN(call.arguments, JsonText(function["arguments"], "a string or an object"));
+  if (call.arguments.empty()) {
+    RETURN_IF_ERROR(RefuseMistyped(function, "arguments", [](auto& key) { return key != "name"; }));
+  }
   return call;
 }
 
-// Keys that it does not know pass: clients send back our own messages with notes of theirs.
 absl::StatusOr<ChatMessage> ReadMessage(const JsonNode& node) {
   ChatMessage message;
   ASSIGN_OR_RETURN(message.role, node["role"].Get<std::string>());
   if (message.role == "developer") message.role = "system";
   RETURN_IF_ERROR(ReadContent(node["content"], message));
+  if (!HasText(message)) RETURN_IF_ERROR(ReadContent(node["refusal"], message));
   for (const char* key : {"reasoning_content", "reasoning"}) {
     ASSIGN_OR_RETURN(message.reasoning, node[key].GetOr(message.reasoning));
   }
@@ -65,15 +139,43 @@ absl::StatusOr<ChatMessage> ReadMessage(const JsonNode& node) {
   if (const JsonNode call = node["function_call"]; call.present()) {
     return Unsupported(call, "is not supported");
   }
+  RETURN_IF_ERROR(RefuseMistypedKeys(node, message));
   return message;
+}
+
+// Chat Completions has the name inside `function`, and clients of the Responses API beside it.
+absl::StatusOr<std::string> ReadToolName(const JsonNode& node) {
+  ASSIGN_OR_RETURN(const JsonNode function, FunctionOf(node));
+  return (function.present() || !node.Has("name") ? function : node)["name"].Get<std::string>();
+}
+
+absl::StatusOr<ToolChoice> ReadAllowedTools(const JsonNode& node) {
+  using enum ToolChoice::Mode;
+  ASSIGN_OR_RETURN(const std::string mode, node["mode"].GetOr<std::string>("auto"));
+  if (mode != "auto" && mode != "required") {
+    return node["mode"].Error("must be auto or required, but is ", Quoted(mode));
+  }
+  // ParseBody has made this list a string, as it does with every list of tools.
+  ASSIGN_OR_RETURN(const std::string text, JsonText(node["tools"], "a list"));
+  if (!node["tools"].present()) return node["tools"].Error("is missing; it must be a list");
+  ASSIGN_OR_RETURN(const JsonNode list, ParseBody(absl::StrCat(R"({"allowed_tools":)", text, "}")));
+  ASSIGN_OR_RETURN(const std::vector<JsonNode> tools, list["allowed_tools"].Items());
+  if (tools.empty() && mode == "required") return node["tools"].Error("must not be empty");
+  ToolChoice choice{tools.empty() ? kNone : mode == "auto" ? kAuto : kRequired};
+  for (const JsonNode& tool : tools) {
+    ASSIGN_OR_RETURN(choice.names.emplace_back(), ReadToolName(tool));
+  }
+  return choice;
 }
 
 absl::StatusOr<ToolChoice> ReadToolChoice(const JsonNode& node) {
   using enum ToolChoice::Mode;
   if (node.is_object()) {
-    ASSIGN_OR_RETURN(const JsonNode function, FunctionOf(node));
-    ASSIGN_OR_RETURN(std::string name, function["name"].Get<std::string>());
-    return ToolChoice{kNamed, std::move(name)};
+    if (Equals(node["type"], R"("allowed_tools")")) {
+      return ReadAllowedTools(node.Has("allowed_tools") ? node["allowed_tools"] : node);
+    }
+    ASSIGN_OR_RETURN(std::string name, ReadToolName(node));
+    return ToolChoice{kNamed, {std::move(name)}};
   }
   std::string mode = "auto";
   if (node.present()) RETURN_IF_ERROR(Fields::Assign(node, mode));
@@ -83,24 +185,26 @@ absl::StatusOr<ToolChoice> ReadToolChoice(const JsonNode& node) {
   return node.Error("must be auto, none, required or a function, but is ", Quoted(mode));
 }
 
-absl::StatusOr<std::string> ReadTemplateArguments(Fields& fields) {
+absl::Status ReadTemplateArguments(Fields& fields, Conversation& chat) {
   const JsonNode node = fields.Take("chat_template_kwargs");
-  ASSIGN_OR_RETURN(std::string given, JsonText(node, "an object"));
-  if (given.empty()) given = "{}";
-  if (!given.starts_with('{')) return node.Error("must be an object");
-
-  std::string effort;
-  fields.Read("reasoning_effort", effort);
-  if (effort.empty()) return given;
-  // Templates know it by one name or the other. The caller's own arguments come last, and so win.
-  return absl::StrCat(R"({"reasoning_effort":)", AsJsonString(effort), R"(,"enable_thinking":)",
-                      effort == "none" ? "false" : "true", given == "{}" ? "" : ",",
-                      given.substr(1));
+  ASSIGN_OR_RETURN(chat.template_arguments, JsonText(node, "an object"));
+  if (!chat.template_arguments.empty() && !chat.template_arguments.starts_with('{')) {
+    return node.Error("must be an object");
+  }
+  // Ollama's field is a switch or a level.
+  if (fields.Take("think").is_string()) {
+    fields.Read("think", chat.reasoning_effort);
+  } else {
+    fields.Read("think", chat.thinking);
+  }
+  fields.Read("reasoning_effort", chat.reasoning_effort);
+  return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::Status ReadChat(Fields& fields, GenerationRequest& settings) {
+absl::Status ReadChat(Fields& fields, Request& request) {
+  GenerationRequest& settings = request.settings;
   Conversation& chat = settings.chat.emplace();
   const JsonNode messages = fields.Take("messages");
   ASSIGN_OR_RETURN(const std::vector<JsonNode> items, messages.Items());
@@ -110,7 +214,7 @@ absl::Status ReadChat(Fields& fields, GenerationRequest& settings) {
   }
   ASSIGN_OR_RETURN(chat.tools, JsonText(fields.Take("tools"), "a list"));
   if (chat.tools == "[]") chat.tools.clear();
-  ASSIGN_OR_RETURN(chat.template_arguments, ReadTemplateArguments(fields));
+  RETURN_IF_ERROR(ReadTemplateArguments(fields, chat));
   fields.Read("continue_final_message", chat.continue_final_message);
   chat.add_generation_prompt = !chat.continue_final_message;
   fields.Read("add_generation_prompt", chat.add_generation_prompt);
@@ -119,6 +223,9 @@ absl::Status ReadChat(Fields& fields, GenerationRequest& settings) {
   fields.Read("parallel_tool_calls", settings.parallel_tool_calls);
   fields.Read("logprobs", settings.logprobs);
   fields.Read("top_logprobs", settings.top_logprobs);
+  fields.Read("include_reasoning", request.include_reasoning);
+  settings.logprobs_of_text = true;
+  settings.stream_calls = request.stream;
   return absl::OkStatus();
 }
 

@@ -1,7 +1,6 @@
 #include "server/openai/choice.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <optional>
 #include <span>
@@ -9,8 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "server/openai/json.h"
-#include "server/parse/json_text.h"
+#include "server/openai/json_writer.h"
 #include "server/text/decoder.h"
 #include "server/text/detokenizer.h"
 #include "server/text/utf8.h"
@@ -18,27 +16,24 @@
 namespace nibble::openai {
 namespace {
 
-const char* FinishReasonOf(const Delta& delta) {
-  if (!delta.completion) return "null";
-  if (delta.completion->reason == Completion::Reason::kLength) return R"("length")";
-  if (delta.completion->reason == Completion::Reason::kToolCalls) return R"("tool_calls")";
-  return R"("stop")";
+// Empty until the choice's last delta.
+std::string_view FinishReasonOf(const Delta& delta) {
+  if (!delta.completion) return "";
+  if (delta.completion->reason == Completion::Reason::kLength) return "length";
+  return delta.completion->reason == Completion::Reason::kToolCalls ? "tool_calls" : "stop";
 }
 
-std::string LogprobJson(float logprob) {
-  if (!std::isfinite(logprob)) return "-9999.0";  // OpenAI's stand-in: JSON has no infinity.
-  char digits[32];
-  return {digits, std::to_chars(digits, std::end(digits), logprob).ptr};
-}
+// JSON has no infinity, for which OpenAI writes -9999.
+float Finite(float logprob) { return std::isfinite(logprob) ? logprob : -9999; }
 
 // Names are also keys, so a part of a character is spelled out instead of replaced.
-std::string TokenJson(TokenId token, const ServedModel& model) {
+std::string TokenName(TokenId token, const ServedModel& model) {
   const std::string_view piece = model.Piece(token);
-  if (piece.empty()) return absl::StrCat(R"("token_id:)", token, R"(")");
-  if (ValidUtf8Bytes(piece) == piece.size()) return AsJsonString(piece);
+  if (piece.empty()) return absl::StrCat("token_id:", token);
+  if (ValidUtf8Bytes(piece) == piece.size()) return std::string(piece);
   std::string name = "bytes:";
   for (const unsigned char byte : piece) absl::StrAppendFormat(&name, R"(\x%02x)", byte);
-  return AsJsonString(name);
+  return name;
 }
 
 int64_t CountCharacters(std::string_view text) {
@@ -52,28 +47,28 @@ class ChatChoice final : public Choice {
 
   void Add(const Delta& delta) override {
     part_.content += delta.text;
-    part_.reasoning += delta.reasoning;
-    for (const ToolCall& call : delta.tool_calls) AppendItems(part_.calls, CallJson(call));
-    for (const ScoredToken& score : delta.logprobs) AppendItems(part_.scores, ScoreJson(score));
+    if (request_.include_reasoning) part_.reasoning += delta.reasoning;
+    if (request_.stream) {
+      for (const ToolCallPiece& piece : delta.call_pieces) AddPiece(piece);
+    } else {
+      for (const ToolCall& call : delta.tool_calls) AddCall(call);
+    }
+    for (const ScoredToken& score : delta.logprobs) AddScore(score);
     finish_reason_ = FinishReasonOf(delta);
   }
 
   std::string Take() override {
     const Part part = std::exchange(part_, {});
-    std::string message = std::exchange(has_role_, true) ? "" : R"("role":"assistant",)";
-    const bool has_content =
-        !part.content.empty() || (part.reasoning.empty() && part.calls.empty());
-    absl::StrAppend(&message, R"("content":)", has_content ? AsJsonString(part.content) : "null");
-    if (!part.reasoning.empty()) {  // Clients differ in which name they read.
-      const std::string text = AsJsonString(part.reasoning);
-      absl::StrAppend(&message, R"(,"reasoning":)", text, R"(,"reasoning_content":)", text);
+    JsonWriter json;
+    json.BeginObject().Key("index").Int(index_).Key(request_.stream ? "delta" : "message");
+    WriteMessage(part, json);
+    json.Key("logprobs");
+    if (request_.settings.logprobs) {
+      json.BeginObject().Key("content").ArrayOf(part.scores).Key("refusal").Null().EndObject();
+    } else {
+      json.Null();
     }
-    if (!part.calls.empty()) absl::StrAppend(&message, R"(,"tool_calls":[)", part.calls, "]");
-    return absl::StrFormat(
-        R"({"index":%d,"%s":{%s},"logprobs":%s,"finish_reason":%s})", index_,
-        request_.stream ? "delta" : "message", message,
-        request_.settings.logprobs ? absl::StrCat(R"({"content":[)", part.scores, "]}") : "null",
-        finish_reason_);
+    return json.Key("finish_reason").StringOrNull(finish_reason_).EndObject().Take();
   }
 
   int64_t bytes() const override {
@@ -84,39 +79,62 @@ class ChatChoice final : public Choice {
  private:
   struct Part {
     std::string content, reasoning;
-    std::string calls, scores;  // Items of JSON lists.
+    JsonWriter calls, scores;  // Items of lists.
   };
 
-  std::string CallJson(const ToolCall& call) {
-    return absl::StrFormat(R"({%s"id":%s,"type":"function","function":{"name":%s,"arguments":%s}})",
-                           request_.stream ? absl::StrCat(R"("index":)", calls_++, ",") : "",
-                           AsJsonString(call.id), AsJsonString(call.name),
-                           AsJsonString(call.arguments));
-  }
-
-  std::string ScoreMembers(TokenId token, float logprob) const {
-    std::string bytes;
-    for (const unsigned char byte : model_.Piece(token)) AppendItems(bytes, absl::StrCat(+byte));
-    return absl::StrFormat(R"("token":%s,"logprob":%s,"bytes":[%s])", TokenJson(token, model_),
-                           LogprobJson(logprob), bytes);
-  }
-
-  std::string ScoreJson(const ScoredToken& score) const {
-    std::string top;
-    for (const TokenScore& other : score.top) {
-      AppendItems(top, absl::StrCat("{", ScoreMembers(other.token, other.logprob), "}"));
+  void WriteMessage(const Part& part, JsonWriter& json) {
+    json.BeginObject();
+    if (!std::exchange(has_role_, true)) json.Key("role").String("assistant").Key("refusal").Null();
+    if (part.reasoning.empty() && part.calls.empty()) {
+      json.Key("content").String(part.content);
+    } else {
+      json.Key("content").StringOrNull(part.content);
     }
-    return absl::StrFormat(R"({%s,"top_logprobs":[%s]})", ScoreMembers(score.token, score.logprob),
-                           top);
+    if (!part.reasoning.empty()) {  // Clients differ in which name they read.
+      json.Key("reasoning").String(part.reasoning).Key("reasoning_content").String(part.reasoning);
+    }
+    if (!part.calls.empty()) json.Key("tool_calls").ArrayOf(part.calls);
+    json.EndObject();
+  }
+
+  void AddCall(const ToolCall& call) {
+    JsonWriter& json = part_.calls;
+    json.BeginObject().Key("id").String(call.id).Key("type").String("function");
+    json.Key("function").BeginObject().Key("name").String(call.name);
+    json.Key("arguments").String(call.arguments).EndObject().EndObject();
+  }
+
+  // Clients join every string of a call's pieces, so only the first has the id and the name.
+  void AddPiece(const ToolCallPiece& piece) {
+    JsonWriter& json = part_.calls;
+    const bool is_first = !piece.name.empty();
+    json.BeginObject().Key("index").Int(piece.index);
+    if (is_first) json.Key("id").String(piece.id).Key("type").String("function");
+    json.Key("function").BeginObject();
+    if (is_first) json.Key("name").String(piece.name);
+    json.Key("arguments").String(piece.arguments).EndObject().EndObject();
+  }
+
+  void AddScore(const ScoredToken& score) {
+    BeginScore(score.token, score.logprob).Key("top_logprobs").BeginArray();
+    for (const TokenScore& other : score.top) BeginScore(other.token, other.logprob).EndObject();
+    part_.scores.EndArray().EndObject();
+  }
+
+  JsonWriter& BeginScore(TokenId token, float logprob) {
+    JsonWriter& json = part_.scores;
+    json.BeginObject().Key("token").String(TokenName(token, model_));
+    json.Key("logprob").Float(Finite(logprob)).Key("bytes").BeginArray();
+    for (const unsigned char byte : model_.Piece(token)) json.Int(byte);
+    return json.EndArray();
   }
 
   const Request& request_;
   const ServedModel& model_;
   const int index_;
   Part part_;
-  const char* finish_reason_ = "null";
+  std::string_view finish_reason_;
   bool has_role_ = false;
-  int calls_ = 0;
 };
 
 class TextChoice final : public Choice {
@@ -134,12 +152,16 @@ class TextChoice final : public Choice {
 
   std::string Take() override {
     const Part part = std::exchange(part_, {});
-    const std::string logprobs = absl::StrFormat(
-        R"({"tokens":[%s],"token_logprobs":[%s],"top_logprobs":[%s],"text_offset":[%s]})",
-        part.tokens, part.logprobs, part.tops, part.offsets);
-    return absl::StrFormat(R"({"index":%d,"text":%s,"logprobs":%s,"finish_reason":%s})", index_,
-                           AsJsonString(part.text), request_.settings.logprobs ? logprobs : "null",
-                           finish_reason_);
+    JsonWriter json;
+    json.BeginObject().Key("index").Int(index_).Key("text").String(part.text).Key("logprobs");
+    if (request_.settings.logprobs) {
+      json.BeginObject().Key("tokens").ArrayOf(part.tokens);
+      json.Key("token_logprobs").ArrayOf(part.logprobs).Key("top_logprobs").ArrayOf(part.tops);
+      json.Key("text_offset").ArrayOf(part.offsets).EndObject();
+    } else {
+      json.Null();
+    }
+    return json.Key("finish_reason").StringOrNull(finish_reason_).EndObject().Take();
   }
 
   int64_t bytes() const override {
@@ -150,7 +172,7 @@ class TextChoice final : public Choice {
  private:
   struct Part {
     std::string text;
-    std::string tokens, logprobs, tops, offsets;  // Items of JSON lists.
+    JsonWriter tokens, logprobs, tops, offsets;  // Items of lists.
   };
   // Where the next token of the prompt, or of the output, starts in the choice's text.
   struct Cursor {
@@ -168,29 +190,32 @@ class TextChoice final : public Choice {
     part_.text = prompt_.rest = request_.prompts[index_ / request_.settings.n].text;
     if (part_.text.empty() && model_.tokenizer) part_.text = model_.tokenizer->Decode(ids);
     output_.characters = CountCharacters(part_.text);
-    if (request_.settings.logprobs) AddToken(ids.front(), "null", "null", prompt_);
+    if (!request_.settings.logprobs) return;
+    part_.logprobs.Null();
+    part_.tops.Null();
+    AddToken(ids.front(), prompt_);
   }
 
   // The alternatives include the token itself. Of those with one name the best stays.
   void AddScore(const ScoredToken& score, Cursor& cursor) {
     std::vector<std::string> names;
-    std::string top;
     const auto add = [&](TokenId token, float logprob) {
-      std::string name = TokenJson(token, model_);
+      std::string name = TokenName(token, model_);
       if (std::ranges::count(names, name) > 0) return;
-      AppendItems(top, absl::StrCat(name, ":", LogprobJson(logprob)));
+      part_.tops.Key(name).Float(Finite(logprob));
       names.push_back(std::move(name));
     };
+    part_.tops.BeginObject();
     for (const TokenScore& other : score.top) add(other.token, other.logprob);
     add(score.token, score.logprob);
-    AddToken(score.token, LogprobJson(score.logprob), absl::StrCat("{", top, "}"), cursor);
+    part_.tops.EndObject();
+    part_.logprobs.Float(Finite(score.logprob));
+    AddToken(score.token, cursor);
   }
 
-  void AddToken(TokenId token, std::string_view logprob, std::string_view top, Cursor& cursor) {
-    AppendItems(part_.tokens, TokenJson(token, model_));
-    AppendItems(part_.logprobs, logprob);
-    AppendItems(part_.tops, top);
-    AppendItems(part_.offsets, absl::StrCat(cursor.characters));
+  void AddToken(TokenId token, Cursor& cursor) {
+    part_.tokens.String(TokenName(token, model_));
+    part_.offsets.Int(cursor.characters);
     if (cursor.detokenizer) Pass(token, cursor);
   }
 
@@ -210,7 +235,7 @@ class TextChoice final : public Choice {
   const int index_;
   Part part_;
   Cursor prompt_, output_;
-  const char* finish_reason_ = "null";
+  std::string_view finish_reason_;
 };
 
 }  // namespace

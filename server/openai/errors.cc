@@ -2,9 +2,8 @@
 
 #include <utility>
 
-#include "absl/strings/match.h"
-#include "server/openai/json.h"
-#include "server/parse/json_text.h"
+#include "server/generation/refusal.h"
+#include "server/openai/json_writer.h"
 
 namespace nibble::openai {
 
@@ -16,10 +15,11 @@ HttpResponse ErrorResponse(int status, std::string_view message, std::string_vie
   const char* type = status >= 500   ? "server_error"
                      : status == 429 ? "rate_limit_error"
                                      : "invalid_request_error";
-  HttpResponse response = JsonResponse(
-      absl::StrCat(R"({"error":{"message":)", AsJsonString(message), R"(,"type":")", type,
-                   R"(","param":null,"code":)", code.empty() ? "null" : AsJsonString(code), "}}"),
-      status);
+  JsonWriter json;
+  json.BeginObject().Key("error").BeginObject();
+  json.Key("message").String(message).Key("type").String(type);
+  json.Key("param").Null().Key("code").StringOrNull(code);
+  HttpResponse response = JsonResponse(json.EndObject().EndObject().Take(), status);
   if (status == 401) response.headers.emplace("WWW-Authenticate", "Bearer");
   if (status == 429) response.headers.emplace("Retry-After", "1");
   return response;
@@ -29,8 +29,7 @@ HttpResponse ErrorResponse(const absl::Status& error) {
   const std::string message(error.message());
   switch (error.code()) {
     case absl::StatusCode::kInvalidArgument: {
-      // On this code an agent shortens its history and tries again.
-      const bool too_long = absl::StrContains(message, " tokens, but the context holds ");
+      const bool too_long = CauseOf(error) == RefusalCause::kContextLength;
       return ErrorResponse(400, message, too_long ? "context_length_exceeded" : "");
     }
     case absl::StatusCode::kUnimplemented:

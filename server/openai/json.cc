@@ -100,7 +100,7 @@ class Respeller final : public json::json_sax_t {
 }  // namespace
 
 absl::StatusOr<JsonNode> ParseBody(std::string_view body) {
-  ASSIGN_OR_RETURN(const std::string text, Respeller().Run(body));
+  ASSIGN_OR_RETURN(const std::string text, Respeller().Run(WithoutLoneSurrogates(body)));
   return JsonNode::Parse(text, "request");
 }
 
@@ -112,10 +112,5 @@ absl::StatusOr<std::string> JsonText(const JsonNode& node, const char* expected)
 std::string Dump(const JsonNode& node) { return node.raw().dump(); }
 
 bool Equals(const JsonNode& node, std::string_view text) { return node.raw() == json::parse(text); }
-
-void AppendItems(std::string& items, std::string_view more) {
-  if (!items.empty() && !more.empty()) items += ',';
-  items += more;
-}
 
 }  // namespace nibble::openai

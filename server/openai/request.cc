@@ -79,17 +79,19 @@ absl::Status ReadResponseFormat(const JsonNode& node, std::optional<OutputFormat
   return absl::OkStatus();
 }
 
-// vLLM's field, which has the list of choices that OpenAI's lacks.
+// vLLM's field, which has the choices and the regular expression that OpenAI's lacks.
 absl::Status ReadStructuredOutputs(const JsonNode& node, std::optional<OutputFormat>& format) {
   ASSIGN_OR_RETURN(const auto members, node.Members());
   for (const auto& [name, value] : members) {
     if (!value.present()) continue;
-    if (name != "json" && name != "choice") {
-      return Unsupported(node, "takes json or choice, but has ", Quoted(name));
+    if (name != "json" && name != "choice" && name != "regex") {
+      return Unsupported(node, "takes json, choice or regex, but has ", Quoted(name));
     }
     if (format) return value.Error("cannot be given with another output format");
     if (name == "json") {
       ASSIGN_OR_RETURN(format, SchemaFormat(value));
+    } else if (name == "regex") {
+      RETURN_IF_ERROR(Fields::Assign(value, format.emplace().emplace<RegexFormat>().pattern));
     } else {
       RETURN_IF_ERROR(Fields::Assign(value, format.emplace().emplace<ChoiceFormat>().choices));
     }
@@ -176,10 +178,14 @@ absl::StatusOr<Request> ParseRequest(Route route, std::string_view body) {
   RETURN_IF_ERROR(ReadResponseFormat(fields.Take("response_format"), settings.output_format));
   RETURN_IF_ERROR(ReadStructuredOutputs(fields.Take("structured_outputs"), settings.output_format));
   if (route == Route::kChat) {
-    RETURN_IF_ERROR(ReadChat(fields, settings));
+    RETURN_IF_ERROR(ReadChat(fields, request));
     request.prompts.emplace_back();
   } else {
     RETURN_IF_ERROR(ReadCompletions(fields, request));
+  }
+  // A chat's template writes the special tokens, and a plain prompt gets the tokenizer's.
+  if (Equals(root["add_special_tokens"], route == Route::kChat ? "false" : "true")) {
+    fields.Take("add_special_tokens");
   }
   // The best n of n are all of them.
   if (Equals(root["best_of"], absl::StrCat(settings.n))) fields.Take("best_of");

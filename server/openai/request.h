@@ -28,6 +28,7 @@ struct Request {
   std::vector<Prompt> prompts;  // One generation for each. A chat has one, without text or ids.
   bool echo = false;
   bool stream = false;
+  bool include_reasoning = true;
   bool include_usage = false;
   bool continuous_usage = false;
 };

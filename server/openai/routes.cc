@@ -4,12 +4,10 @@
 #include <ctime>
 #include <string>
 
-#include "absl/strings/str_format.h"
 #include "server/log/log.h"
 #include "server/openai/call.h"
 #include "server/openai/errors.h"
-#include "server/openai/json.h"
-#include "server/parse/json_text.h"
+#include "server/openai/json_writer.h"
 
 namespace nibble::openai {
 namespace {
@@ -19,17 +17,19 @@ absl::StatusOr<std::string> DescribeModels(const Generator& generator, std::stri
                                            std::time_t created) {
   ASSIGN_OR_RETURN(const ServedModel* model, generator.model());
   const auto describe = [&](std::string_view id) {
-    return absl::StrFormat(
-        R"({"id":%s,"object":"model","created":%d,"owned_by":"nibble","max_model_len":%d})",
-        AsJsonString(id), created, model->backend->capacity().max_context);
+    JsonWriter json;
+    json.BeginObject().Key("id").String(id).Key("object").String("model");
+    json.Key("created").Int(created).Key("owned_by").String("nibble");
+    return json.Key("max_model_len").Int(model->backend->capacity().max_context).EndObject().Take();
   };
   if (!name.empty()) {
     if (model->Find(name).ok()) return describe(name);
     return absl::NotFoundError(absl::StrCat("/v1/models does not list ", Quoted(name)));
   }
-  std::string items;
-  for (const std::string& id : model->AllNames()) AppendItems(items, describe(id));
-  return absl::StrCat(R"({"object":"list","data":[)", items, "]}");
+  JsonWriter list;
+  list.BeginObject().Key("object").String("list").Key("data").BeginArray();
+  for (const std::string& id : model->AllNames()) list.Raw(describe(id));
+  return list.EndArray().EndObject().Take();
 }
 
 }  // namespace

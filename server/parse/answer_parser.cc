@@ -1,221 +1,248 @@
 #include "server/parse/answer_parser.h"
 
 #include <algorithm>
-#include <iterator>
 #include <utility>
 
-#include "absl/strings/ascii.h"
-#include "server/parse/calls.h"
+#include "server/parse/json_text.h"
 
 namespace nibble {
+namespace {
+
+void AddRange(ByteRange range, std::vector<ByteRange>& ranges) {
+  if (!ranges.empty() && ranges.back().end == range.begin) {
+    ranges.back().end = range.end;
+  } else if (range.begin < range.end) {
+    ranges.push_back(range);
+  }
+}
+
+}  // namespace
 
 AnswerParser::AnswerParser(const AnswerForm& form)
     : form_(form),
-      calls_(form.tools.empty() ? CallSyntax() : form.syntax.calls),
-      state_(form.in_reasoning                    ? State::kReasoning
-             : form.syntax.reasoning.open.empty() ? State::kText
-                                                  : State::kStart),
-      drops_spaces_(form.in_reasoning) {}
+      dialect_(form.dialect),
+      is_value_(form.kind == AnswerForm::Kind::kValue),
+      state_(form.in_reasoning                 ? State::kReasoning
+             : dialect_.reasoning.open.empty() ? State::kText
+                                               : State::kStart),
+      calls_(form) {}
 
 void AnswerParser::Push(std::string_view text, AnswerParts& out) {
-  if (state_ == State::kText && form_.tools.empty() && has_text_ && spaces_.empty()) {
-    out.text += text;
-    return;
-  }
-  for (const char byte : text) PushByte(byte, out);
+  input_ += text;
+  Run(out);
 }
 
 void AnswerParser::PushControl(std::string_view spelling, AnswerParts& out) {
-  if (!calls_.token.empty() && spelling == calls_.token) spelling = calls_.open;
-  const bool counts = state_ == State::kCall || spelling == Marker() ||
-                      (state_ == State::kStart && spelling == calls_.open) ||
-                      (state_ == State::kLabel && spelling == form_.syntax.reasoning.close);
-  if (counts) Push(spelling, out);
+  if (!spelling.empty()) controls_.push_back({input_.size(), input_.size() + spelling.size()});
+  Push(spelling, out);
 }
 
 void AnswerParser::Finish(AnswerParts& out, bool cut_off) {
-  while (matched_ > 0) GiveUpMarker(out);
-  if (!draft_.empty()) cut_off ? ReleaseDraft(out) : FinishDraft(out);
-  // Models often leave out the last marker.
-  if (state_ == State::kCall && !EndUnfinishedArray(out)) EndCall(0, out);
-  if (state_ != State::kReasoning && !has_calls_) Write("", out);
+  ending_ = cut_off ? Scanner::Ending::kCutOff : Scanner::Ending::kByModel;
+  Run(out);
+  // Qwen3.5 at times makes its calls without closing its reasoning first.
+  if (draft_ && !cut_off && DraftIsOnlyCalls()) {
+    position_ = *std::exchange(draft_, std::nullopt);
+    state_ = State::kText;
+    Run(out);
+  }
+  ReleaseDraft(input_.size(), out);
+  if (!has_calls()) WriteText({}, out);
 }
 
-std::string_view AnswerParser::Marker() const {
-  switch (state_) {
-    case State::kStart:
-      return form_.syntax.reasoning.open;
-    case State::kLabel:
-      return form_.syntax.reasoning.label;
-    case State::kReasoning:
-      return form_.syntax.reasoning.close;
-    case State::kText:
-      // A string of a formatted value may spell the marker.
-      return form_.exact && has_text_ && !has_calls_ ? "" : calls_.open;
-    default:
-      return calls_.close;
-  }
-}
-
-void AnswerParser::PushByte(char byte, AnswerParts& out) {
-  if (state_ == State::kCall) return PushToCall(byte, out);
-  const std::string_view marker = Marker();
-  if (!marker.empty() && byte == marker[matched_]) {
-    if (++matched_ == marker.size()) PassMarker(out);
-    return;
-  }
-
-  const bool is_space = absl::ascii_isspace(byte);
-  const bool may_pad = state_ == State::kStart && is_space && !form_.exact;
-  if (matched_ > 0 || state_ == State::kLabel || (state_ == State::kStart && !may_pad)) {
-    GiveUpMarker(out);
-    return PushByte(byte, out);
-  }
-  if (state_ == State::kText && !calls_.bare.empty() && !has_text_) {
-    if (byte == ';' && has_calls_) return;  // Llama 3 puts it between calls.
-    if (calls_.bare.find(byte) != std::string_view::npos) {
-      StartCall("");
-      return PushToCall(byte, out);
+void AnswerParser::Run(AnswerParts& out) {
+  const auto in_call = [this] { return state_ == State::kOpenedCall || state_ == State::kCall; };
+  bool starved = false;
+  while (!over() && (position_ < input_.size() || in_call())) {
+    Scanner in(input_, position_, ending_, starved);
+    if (state_ == State::kStart) {
+      AtStart(in);
+    } else if (state_ == State::kLabel) {
+      AtLabel(in);
+    } else if (state_ == State::kReasoning) {
+      InReasoning(in, out);
+    } else if (state_ == State::kText) {
+      InText(in, out);
+    } else {
+      InCall(in, out);
     }
+    if (starved) break;
+    position_ = in.position();
   }
-  if (is_space && MayDrop(byte)) {
-    spaces_ += byte;
-  } else {
-    Write({&byte, 1}, out);
-  }
+  calls_.Flush(out);
 }
 
-bool AnswerParser::MayDrop(char space) const {
-  if (state_ != State::kText || has_calls_) return true;
-  // A grammar allows only line breaks between the reasoning and its value.
-  if (form_.exact) return drops_spaces_ && space == '\n';
-  return drops_spaces_ || !form_.tools.empty();
+void AnswerParser::AtStart(Scanner& in) {
+  Scanner ahead = in;
+  if (!is_value_) ahead.SkipSpace();
+  const bool reasons = ahead.Skip(dialect_.reasoning.open);
+  if (in.starved()) return;
+  if (reasons) in = ahead;
+  state_ = reasons ? State::kLabel : State::kText;
 }
 
-void AnswerParser::PushToCall(char byte, AnswerParts& out) {
-  call_ += byte;
-  if (body_first_ == 0 && !absl::ascii_isspace(byte)) body_first_ = byte;
-  if (calls_.close.empty() || body_first_ == '{' || body_first_ == '[') nesting_.Push(byte);
-  if (body_first_ == '[' && byte == '}' && !nesting_.in_string() && nesting_.depth() == 1) {
-    items_end_ = call_.size();
-  }
-  if (calls_.close.empty()) {
-    // The brackets of Mistral's f[ARGS]{...} end nothing.
-    const char last = body_first_ == '[' ? ']' : '}';
-    if (byte == last && !nesting_.in_string() && nesting_.depth() <= 0) EndCall(0, out);
+void AnswerParser::AtLabel(Scanner& in) {
+  in.Skip(dialect_.reasoning.label);
+  if (!in.starved()) state_ = State::kReasoning;
+}
+
+void AnswerParser::InReasoning(Scanner& in, AnswerParts& out) {
+  const size_t start = in.position();
+  const bool closes = in.Skip(dialect_.reasoning.close);
+  const bool drafts = !closes && !draft_ && !form_.tools.empty() &&
+                      form_.kind == AnswerForm::Kind::kFree && in.Sees(dialect_.open);
+  if (in.starved()) return;
+  if (closes) {
+    ReleaseDraft(start, out);
+    reasoning_spaces_.clear();
+    thought_has_begun_ = false;
+    drops_spaces_ = !has_text_;
+    gap_left_ = form_.gap_bytes;
+    state_ = State::kText;
     return;
   }
-
-  const std::string_view body = std::string_view(call_).substr(body_start_);
-  if (body_first_ == '<' && body.ends_with("<parameter=")) in_xml_value_ = true;
-  if (body.ends_with("</parameter>") || body.ends_with("</function>")) in_xml_value_ = false;
-  if (nesting_.in_string() || in_xml_value_) return;
-  if (body.ends_with(calls_.close)) EndCall(calls_.close.size(), out);
-}
-
-void AnswerParser::PassMarker(AnswerParts& out) {
-  matched_ = 0;
-  if (state_ == State::kText) return StartCall(calls_.open);
-  ReleaseDraft(out);
-  spaces_.clear();
-  drops_spaces_ = true;
-  if (state_ == State::kStart) {
-    state_ = State::kLabel;
-  } else {
-    state_ = state_ == State::kLabel ? State::kReasoning : State::kText;
+  if (drafts) draft_ = start;
+  if (draft_) {
+    in.Take();
+  } else if (Scanner::IsSpace(in.Peek())) {
+    reasoning_spaces_ += in.Take();
+  } else if (!SkipControl(in)) {
+    WriteReasoning(in.Take(), out);
   }
 }
 
-void AnswerParser::GiveUpMarker(AnswerParts& out) {
-  const std::string_view held = Marker().substr(0, std::exchange(matched_, 0));
-  if (state_ != State::kStart && state_ != State::kLabel) return Write(held, out);
-  state_ = state_ == State::kStart ? State::kText : State::kReasoning;
-  Push(held, out);  // It may begin the next state's marker.
+void AnswerParser::InText(Scanner& in, AnswerParts& out) {
+  const size_t start = in.position();
+  if (TryOpenCall(in) || in.starved()) return;
+  if ((follows_call_ || form_.hides_markers) && in.Skip(dialect_.close)) {
+    // The white space inside the markers is no text.
+    if (!spaces_.empty() && spaces_.back().end == start) spaces_.pop_back();
+    return;
+  }
+  if (form_.hides_markers && SkipOpeningMarker(in)) return;
+  const bool ends_broken_call = in_broken_call_ && in.Skip(dialect_.close);
+  const bool reasons = !ends_broken_call && dialect_.reasoning.recurs && !is_value_ &&
+                       in.Skip(dialect_.reasoning.open);
+  if (in.starved()) return;
+  if (reasons) {
+    state_ = State::kLabel;
+    return;
+  }
+  if (ends_broken_call) {
+    in_broken_call_ = false;
+    return WriteText({start, in.position()}, out);
+  }
+  if (!in_broken_call_ && SkipControl(in)) return;
+
+  const char byte = in.Take()[0];
+  if (is_value_ && !has_calls()) {
+    if (byte == '\n' && !has_text_ && gap_left_-- > 0) return;
+  } else if (Scanner::IsSpace(byte)) {
+    if (drops_spaces_) return;
+    // White space before a call is dropped, unless more text follows.
+    if (!form_.tools.empty()) return AddRange({start, in.position()}, spaces_);
+  }
+  WriteText({start, in.position()}, out);
 }
 
-void AnswerParser::StartCall(std::string_view marker) {
-  state_ = State::kCall;
-  call_ = marker;
-  body_start_ = marker.size();
-  body_first_ = 0;
-  items_end_ = 0;
-  nesting_ = {};
-  in_xml_value_ = false;
-}
-
-void AnswerParser::EndCall(size_t close_bytes, AnswerParts& out) {
-  state_ = State::kText;
-  const size_t body_bytes = call_.size() - body_start_ - close_bytes;
-  std::vector<ToolCall> calls =
-      ReadCalls(std::string_view(call_).substr(body_start_, body_bytes), form_.tools);
-  calls.empty() ? Write(call_, out) : AddCalls(std::move(calls), out);
-}
-
-bool AnswerParser::EndUnfinishedArray(AnswerParts& out) {
-  if (items_end_ == 0 || nesting_.depth() <= 0) return false;
-  std::vector<ToolCall> calls =
-      ReadCalls(call_.substr(body_start_, items_end_ - body_start_) + "]", form_.tools);
-  if (calls.empty()) return false;
-  state_ = State::kText;
-  AddCalls(std::move(calls), out);
-  const size_t rest = call_.find_first_not_of(", \n", items_end_);
-  if (rest != std::string::npos) Write(std::string_view(call_).substr(rest), out);
+bool AnswerParser::TryOpenCall(Scanner& in) {
+  // A string inside a formatted value may spell the marker.
+  if (form_.tools.empty() || (is_value_ && has_text_)) return false;
+  const size_t start = in.position();
+  const auto sees = [&in](std::string_view text) { return in.Sees(text); };
+  const bool marked = SkipOpeningMarker(in);
+  const bool unmarked = !marked && !is_value_ && !in_broken_call_ &&
+                        (sees(dialect_.inner_open) ||
+                         (!has_text_ && std::ranges::any_of(dialect_.unmarked_starts, sees)));
+  if (in.starved() || !(marked || unmarked)) return false;
+  calls_.Open(marked);
+  call_start_ = start;
+  in_broken_call_ = false;
+  state_ = State::kOpenedCall;
   return true;
 }
 
-void AnswerParser::AddCalls(std::vector<ToolCall> calls, AnswerParts& out) {
-  std::ranges::move(calls, std::back_inserter(out.tool_calls));
-  has_calls_ = true;
-  if (!has_text_) drops_spaces_ = true;
+void AnswerParser::InCall(Scanner& in, AnswerParts& out) {
+  if (state_ == State::kOpenedCall) {
+    in.SkipSpace();
+    if (SkipOpeningMarker(in)) return;  // The marker is doubled.
+    const char first = in.Peek();
+    if (in.starved()) return;
+    reader_ = dialect_.new_reader(first, calls_);
+    state_ = State::kCall;
+    return;
+  }
+
+  const Scanner before = in;
+  const int calls_before = calls_.whole_calls();
+  const Progress progress = reader_->Step(in);
+  if (in.starved()) return;
+  if (calls_.whole_calls() > calls_before) {
+    call_start_ = in.position();
+    follows_call_ = true;
+    if (!has_text_) {
+      spaces_.clear();
+      drops_spaces_ = true;
+    }
+    // The white space after a call separates the text before it from any text after it.
+    const size_t end = in.passed().find_last_not_of(" \n\t\r") + 1;
+    if (has_text_ && progress == Progress::kDone) AddRange({end, in.position()}, spaces_);
+  }
+  if (progress == Progress::kGoesOn) return;
+  state_ = State::kText;
+  if (progress == Progress::kDone) return;
+
+  // What was read is not searched again, since a call inside a broken call's value is not meant.
+  // At least one byte is passed, so that the same call is not tried for ever.
+  in = before;
+  if (in.position() == call_start_) in.Take();
+  WriteText({call_start_, in.position()}, out);
+  in_broken_call_ = calls_.marked() && !dialect_.close.empty();
 }
 
-void AnswerParser::Write(std::string_view text, AnswerParts& out) {
-  if (std::exchange(drops_spaces_, false)) spaces_.clear();
-  if (state_ == State::kReasoning) {
-    WriteReasoning(text, out);
-  } else {
-    out.text.append(spaces_).append(text);
-    has_text_ = true;
+bool AnswerParser::SkipOpeningMarker(Scanner& in) const {
+  return in.Skip(dialect_.open) || in.Skip(dialect_.other_open);
+}
+
+bool AnswerParser::SkipControl(Scanner& in) {
+  while (!controls_.empty() && controls_.front().begin < in.position()) controls_.pop_front();
+  if (controls_.empty() || controls_.front().begin != in.position()) return false;
+  while (in.position() < controls_.front().end) in.Take();
+  return true;
+}
+
+void AnswerParser::WriteText(ByteRange range, AnswerParts& out) {
+  AddRange(range, spaces_);
+  for (const ByteRange& part : spaces_) {
+    out.text.append(input_, part.begin, part.end - part.begin);
+    AddRange(part, out.text_sources);
   }
   spaces_.clear();
+  has_text_ = true;
+  drops_spaces_ = follows_call_ = false;
 }
 
 void AnswerParser::WriteReasoning(std::string_view text, AnswerParts& out) {
-  const std::string_view open = form_.exact ? "" : calls_.open;
-  if (!draft_.empty()) {
-    const bool goes_on = draft_.size() >= open.size() ||
-                         (spaces_.empty() && open.substr(draft_.size()).starts_with(text));
-    if (goes_on) {
-      draft_.append(spaces_).append(text);
-      return;
-    }
-    ReleaseDraft(out);
-  }
-  if (!text.empty() && open.starts_with(text)) {
-    draft_gap_ = spaces_;
-    draft_ = text;
-  } else {
-    out.reasoning.append(spaces_).append(text);
-  }
+  if (!std::exchange(thought_has_begun_, true))
+    reasoning_spaces_.assign(has_reasoning_ ? 1 : 0, '\n');
+  out.reasoning.append(reasoning_spaces_).append(text);
+  reasoning_spaces_.clear();
+  has_reasoning_ = true;
 }
 
-void AnswerParser::ReleaseDraft(AnswerParts& out) {
-  out.reasoning.append(draft_gap_).append(draft_);
-  draft_gap_.clear();
-  draft_.clear();
+void AnswerParser::ReleaseDraft(size_t end, AnswerParts& out) {
+  if (!draft_) return;
+  WriteReasoning(Trimmed(std::string_view(input_).substr(*draft_, end - *draft_)), out);
+  draft_.reset();
 }
 
-// Qwen3.5 at times makes its calls without closing its reasoning first.
-void AnswerParser::FinishDraft(AnswerParts& out) {
-  AnswerParser parser(form_);
-  parser.state_ = State::kText;
+bool AnswerParser::DraftIsOnlyCalls() const {
+  AnswerParser trial(form_);
+  trial.state_ = State::kText;
+  trial.ending_ = ending_;
   AnswerParts parts;
-  parser.Push(draft_, parts);
-  parser.Finish(parts);
-  if (!parts.text.empty()) return ReleaseDraft(out);
-  draft_gap_.clear();
-  draft_.clear();
-  AddCalls(std::move(parts.tool_calls), out);
+  trial.Push(std::string_view(input_).substr(*draft_), parts);
+  return trial.has_calls() && parts.text.empty() && trial.state_ == State::kText;
 }
 
 }  // namespace nibble

@@ -1,94 +1,89 @@
 #pragma once
 
 #include <cstddef>
+#include <deque>
+#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "server/parse/json_text.h"
-#include "server/parse/syntax.h"
-#include "server/parse/tools.h"
-#include "server/template/conversation.h"
+#include "server/parse/answer_form.h"
+#include "server/parse/call_reader.h"
+#include "server/parse/call_writer.h"
+#include "server/parse/scanner.h"
 
 namespace nibble {
 
-struct AnswerParts {
-  std::string text;
-  std::string reasoning;
-  std::vector<ToolCall> tool_calls;
-};
-
-// What to look for in an answer.
-struct AnswerForm {
-  AnswerSyntax syntax;
-  Tools tools;                // Without any, nothing is a call.
-  bool in_reasoning = false;  // The prompt has opened it.
-  bool exact = false;         // A grammar made the text, which is passed on as it is.
-
-  // Whether all of an answer is text, and needs no parser.
-  bool plain() const { return syntax.reasoning.open.empty() && tools.empty(); }
-};
-
-// Sorts a streamed answer into reasoning, which can only come first, text and tool calls. The white
-// space around reasoning and calls is dropped. A call that cannot be read is text, markers and all.
-// Calls within the reasoning count only if the model ends the answer with them, and never closed
-// it.
+// Sorts a streamed answer into reasoning, text and tool calls. The white space around reasoning and
+// calls is dropped. A call that cannot be read is text, markers and all. Calls within the reasoning
+// count only if the model ends the answer with them, and never closed the reasoning.
 //
-// It goes byte by byte, so it takes linear time, and how the answer is split changes nothing. Given
-// whole characters it gives whole characters. Not thread-safe.
+// It takes linear time, and how the answer is split changes nothing. Given whole characters it
+// gives whole characters. Not thread-safe.
 class AnswerParser {
  public:
   // `form` must outlive the parser.
   explicit AnswerParser(const AnswerForm& form);
+  AnswerParser(const AnswerParser&) = delete;
 
   // Each appends to `out` what is now certain.
   void Push(std::string_view text, AnswerParts& out);
   // For the spelling of a special token, which counts only as a marker or within a call.
   void PushControl(std::string_view spelling, AnswerParts& out);
-  // `cut_off` if a limit ended the answer, and not the model.
+  // `cut_off` says that a limit ended the answer, and not the model.
   void Finish(AnswerParts& out, bool cut_off = false);
 
- private:
-  enum class State { kStart, kLabel, kReasoning, kText, kCall };
+  bool has_calls() const { return calls_.whole_calls() > 0; }
+  // Whether the answer has had the one call that it may have. Further input is ignored.
+  bool over() const { return form_.one_call && has_calls(); }
 
-  // The marker that would end the present state.
-  std::string_view Marker() const;
-  void PushByte(char byte, AnswerParts& out);
-  bool MayDrop(char space) const;
-  void PushToCall(char byte, AnswerParts& out);
-  void PassMarker(AnswerParts& out);
-  // Hands on the bytes that looked like the start of a marker.
-  void GiveUpMarker(AnswerParts& out);
-  void StartCall(std::string_view marker);
-  // Gives the whole calls of an array that was cut short, and the rest as text.
-  bool EndUnfinishedArray(AnswerParts& out);
-  void AddCalls(std::vector<ToolCall> calls, AnswerParts& out);
-  void EndCall(size_t close_bytes, AnswerParts& out);
-  void Write(std::string_view text, AnswerParts& out);
+ private:
+  enum class State { kStart, kLabel, kReasoning, kText, kOpenedCall, kCall };
+
+  // Takes steps, by the rules in scanner.h, until the input is used up.
+  void Run(AnswerParts& out);
+  void AtStart(Scanner& in);
+  void AtLabel(Scanner& in);
+  void InReasoning(Scanner& in, AnswerParts& out);
+  void InText(Scanner& in, AnswerParts& out);
+  void InCall(Scanner& in, AnswerParts& out);
+
+  bool TryOpenCall(Scanner& in);
+  bool SkipOpeningMarker(Scanner& in) const;
+  // Skips a special token that is no marker here.
+  bool SkipControl(Scanner& in);
+  void WriteText(ByteRange range, AnswerParts& out);
   void WriteReasoning(std::string_view text, AnswerParts& out);
-  // Hands on the draft as reasoning.
-  void ReleaseDraft(AnswerParts& out);
-  // The same, unless it is nothing but calls.
-  void FinishDraft(AnswerParts& out);
+  // Hands on the draft, up to `end`, as reasoning.
+  void ReleaseDraft(size_t end, AnswerParts& out);
+  bool DraftIsOnlyCalls() const;
 
   const AnswerForm& form_;
-  const CallSyntax calls_;  // Nothing if there are no tools.
+  const ChatDialect& dialect_;
+  const bool is_value_;
+
+  std::string input_;
+  std::deque<ByteRange> controls_;  // The special tokens in `input_` that are not yet passed.
+  size_t position_ = 0;
+  Scanner::Ending ending_ = Scanner::Ending::kNotYet;
   State state_;
-  size_t matched_ = 0;  // Bytes of Marker().
-  std::string spaces_;  // Held until it is known what follows them.
-  bool drops_spaces_;   // They would be the first of the reasoning or the text.
+
+  bool has_reasoning_ = false;
+  bool thought_has_begun_ = false;  // The present block of reasoning has more than white space.
+  std::string reasoning_spaces_;    // Held until it is known what follows them.
+  std::optional<size_t> draft_;     // Where the reasoning's first call marker stands.
+
   bool has_text_ = false;
-  bool has_calls_ = false;
+  bool drops_spaces_ = false;      // White space would be the first of the text.
+  int gap_left_ = 0;               // The line breaks that may still precede a value.
+  std::vector<ByteRange> spaces_;  // Held until it is known what follows them.
 
-  std::string call_;  // With its markers.
-  size_t body_start_ = 0;
-  char body_first_ = 0;   // The first byte of the body that is no white space.
-  size_t items_end_ = 0;  // After the last whole item, if the body is an array.
-  JsonNesting nesting_;
-  bool in_xml_value_ = false;
-
-  std::string draft_;      // The reasoning from a call's marker on, or the start of that marker.
-  std::string draft_gap_;  // The white space before it.
+  CallWriter calls_;
+  std::unique_ptr<CallReader> reader_;
+  size_t call_start_ = 0;        // Of what becomes text if the call cannot be read.
+  bool follows_call_ = false;    // No text has come since the last call.
+  bool in_broken_call_ = false;  // An unreadable call has not reached its closing marker.
 };
 
 }  // namespace nibble

@@ -1,5 +1,7 @@
 #include "server/parse/json_text.h"
 
+#include <charconv>
+#include <cstdint>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -12,12 +14,15 @@ namespace {
 // An array's items, or an object's keys and values in turn.
 std::vector<std::string_view> Split(std::string_view value) {
   std::vector<std::string_view> parts;
-  JsonNesting nesting;
+  int depth = 0;
+  bool in_string = false;
   for (size_t start = 1, at = 0; at < value.size(); ++at) {
-    nesting.Push(value[at]);
-    const bool separates =
-        nesting.depth() == 1 && !nesting.in_string() && (value[at] == ',' || value[at] == ':');
-    if (!separates && nesting.depth() > 0) continue;
+    const char byte = value[at];
+    if (byte == '\\') ++at;
+    if (byte == '"') in_string = !in_string;
+    if (in_string) continue;
+    depth += (byte == '{' || byte == '[') - (byte == '}' || byte == ']');
+    if (depth > 1 || (depth == 1 && byte != ',' && byte != ':')) continue;
     const std::string_view part = Trimmed(value.substr(start, at - start));
     if (!part.empty()) parts.push_back(part);
     start = at + 1;
@@ -25,21 +30,16 @@ std::vector<std::string_view> Split(std::string_view value) {
   return parts;
 }
 
-}  // namespace
-
-void JsonNesting::Push(char byte) {
-  if (in_string_) {
-    // No string holds a line break, so a quote that is missing misleads only up to there.
-    if (byte == '\n' || (byte == '"' && !escaped_)) in_string_ = false;
-    escaped_ = byte == '\\' && !escaped_;
-  } else if (byte == '"') {
-    in_string_ = true;
-  } else if (byte == '{' || byte == '[') {
-    ++depth_;
-  } else if (byte == '}' || byte == ']') {
-    --depth_;
+// The UTF-16 code unit of the \u escape at the start of `text`, or 0 if there is none.
+uint32_t EscapedUnit(std::string_view text) {
+  uint32_t unit = 0;
+  if (text.size() >= 6 && text.starts_with("\\u")) {
+    std::from_chars(text.data() + 2, text.data() + 6, unit, 16);
   }
+  return unit;
 }
+
+}  // namespace
 
 std::string_view Trimmed(std::string_view text) {
   const absl::string_view trimmed = absl::StripAsciiWhitespace(Text(text));
@@ -57,6 +57,31 @@ bool IsJsonObject(std::string_view text) { return Trimmed(text).starts_with('{')
 std::string AsJsonString(std::string_view text) {
   return nlohmann::json(text).dump(-1, ' ', /*ensure_ascii=*/false,
                                    nlohmann::json::error_handler_t::replace);
+}
+
+void AppendJsonEscaped(std::string_view bytes, std::string& json) {
+  for (const char byte : bytes) {
+    if (byte == '"' || byte == '\\' || static_cast<unsigned char>(byte) < ' ') {
+      const std::string quoted = AsJsonString({&byte, 1});
+      json.append(quoted, 1, quoted.size() - 2);
+    } else {
+      json += byte;
+    }
+  }
+}
+
+std::string WithoutLoneSurrogates(std::string_view json) {
+  constexpr uint32_t kHalfMask = 0xFC00, kHigh = 0xD800, kLow = 0xDC00;
+  std::string mended(json);
+  for (size_t at = json.find('\\'); at != json.npos; at = json.find('\\', at + 2)) {
+    const uint32_t half = EscapedUnit(json.substr(at)) & kHalfMask;
+    if (half == kHigh && (EscapedUnit(json.substr(at + 6)) & kHalfMask) == kLow) {
+      at += 6;
+    } else if (half == kHigh || half == kLow) {
+      mended.replace(at + 2, 4, "fffd");
+    }
+  }
+  return mended;
 }
 
 std::vector<std::string_view> JsonItems(std::string_view value) {

@@ -9,25 +9,16 @@
 
 namespace nibble {
 
-// Follows the strings and brackets of JSON that arrives byte by byte, and need not be valid.
-class JsonNesting {
- public:
-  void Push(char byte);
-
-  bool in_string() const { return in_string_; }
-  int depth() const { return depth_; }
-
- private:
-  bool in_string_ = false;
-  bool escaped_ = false;
-  int depth_ = 0;
-};
-
 std::string_view Trimmed(std::string_view text);
 bool IsJson(std::string_view text);
 bool IsJsonObject(std::string_view text);
 // In quotes, with U+FFFD for what is not UTF-8.
 std::string AsJsonString(std::string_view text);
+// Appends `bytes` as they stand inside a JSON string. They may begin or end within a character.
+void AppendJsonEscaped(std::string_view bytes, std::string& json);
+// Replaces each \u escape of half a surrogate pair by that of U+FFFD. JavaScript and Python write
+// such a half when they cut a text inside an emoji.
+std::string WithoutLoneSurrogates(std::string_view json);
 
 // These take a valid value without white space around it, or nothing, and give the same.
 

@@ -24,6 +24,7 @@ void Join(v1::GenerateResponse part, v1::GenerateResponse& choice) {
   choice.mutable_reasoning()->append(part.reasoning());
   part.clear_text();
   part.clear_reasoning();
+  part.clear_tool_call_deltas();  // Only a stream has them.
   choice.MergeFrom(part);
 }
 

@@ -36,6 +36,7 @@ absl::StatusOr<std::string> ToolsAsJson(const v1::Chat& chat) {
       }
       absl::StrAppend(&json, R"(,"parameters":)", schema);
     }
+    if (tool.strict()) json += R"(,"strict":true)";
     json += i + 1 < chat.tools_size() ? "}}" : "}}]";
   }
   return json;
@@ -48,22 +49,29 @@ absl::StatusOr<ToolChoice> FromMessage(const v1::ToolChoice& message) {
     return absl::UnimplementedError(
         absl::StrCat("chat.tool_choice.mode ", int{mode}, " is unknown to this release"));
   }
+  const auto& allowed = message.allowed_names();
   if (mode == v1::ToolChoice::MODE_NONE) {
-    if (message.name().empty()) return ToolChoice{kNone};
+    if (message.name().empty() && allowed.empty()) return ToolChoice{kNone};
     return Invalid("chat.tool_choice must not have a name with MODE_NONE");
   }
-  if (!message.name().empty()) return ToolChoice{kNamed, message.name()};
-  return ToolChoice{mode == v1::ToolChoice::MODE_REQUIRED ? kRequired : kAuto};
+  if (message.name().empty()) {
+    return ToolChoice{mode == v1::ToolChoice::MODE_REQUIRED ? kRequired : kAuto,
+                      {allowed.begin(), allowed.end()}};
+  }
+  if (!allowed.empty())
+    return Invalid("chat.tool_choice must not have both name and allowed_names");
+  return ToolChoice{kNamed, {message.name()}};
 }
 
 absl::StatusOr<OutputFormat> FromMessage(const v1::OutputFormat& message) {
-  const int given =
-      !message.json_schema().empty() + message.json_object() + !message.choices().empty();
+  const int given = !message.json_schema().empty() + message.json_object() +
+                    !message.choices().empty() + !message.regex().empty();
   if (given != 1) {
-    return Invalid("output_format must have exactly one of json_schema, json_object and choices, ",
-                   "but has ", given);
+    return Invalid("output_format must have exactly one of json_schema, json_object, choices and ",
+                   "regex, but has ", given);
   }
   if (message.json_object()) return JsonObjectFormat{};
+  if (!message.regex().empty()) return RegexFormat{message.regex()};
   if (message.choices().empty()) return JsonSchemaFormat{message.json_schema()};
   return ChoiceFormat{{message.choices().begin(), message.choices().end()}};
 }
@@ -108,6 +116,7 @@ void SetCompletion(const Completion& completion, v1::GenerateResponse& out) {
 
 absl::StatusOr<Conversation> FromMessage(const v1::Chat& chat) {
   Conversation conversation{.template_arguments = chat.template_arguments_json(),
+                            .reasoning_effort = chat.reasoning_effort(),
                             .add_generation_prompt = chat.has_add_generation_prompt()
                                                          ? chat.add_generation_prompt()
                                                          : !chat.continue_final_message(),
@@ -130,6 +139,7 @@ absl::StatusOr<GenerationRequest> FromMessage(const v1::GenerateRequest& message
     ASSIGN_OR_RETURN(request.chat, FromMessage(chat));
     ASSIGN_OR_RETURN(request.tool_choice, FromMessage(chat.tool_choice()));
     if (chat.has_parallel_tool_calls()) request.parallel_tool_calls = chat.parallel_tool_calls();
+    request.stream_calls = chat.stream_tool_calls();
   }
   if (message.has_output_format()) {
     ASSIGN_OR_RETURN(request.output_format, FromMessage(message.output_format()));
@@ -170,6 +180,13 @@ v1::GenerateResponse ToMessage(const Delta& delta, const ServedModel& model) {
     out.set_id(call.id);
     out.set_name(call.name);
     out.set_arguments_json(call.arguments);
+  }
+  for (const ToolCallPiece& piece : delta.call_pieces) {
+    v1::ToolCallDelta& out = *message.add_tool_call_deltas();
+    out.set_index(piece.index);
+    out.set_id(piece.id);
+    out.set_name(piece.name);
+    out.set_arguments_json(piece.arguments);
   }
   message.mutable_token_ids()->Add(delta.token_ids.begin(), delta.token_ids.end());
   AddScores(delta.logprobs, model, *message.mutable_logprobs());

@@ -1,102 +1,42 @@
 #include "server/template/chat_template.h"
 
 #include <algorithm>
-#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 
 #include "server/jinja/characters.h"
-#include "server/jinja/template.h"
 #include "server/log/log.h"
-#include "server/template/template_files.h"
-#include "server/template/variables.h"
+#include "server/template/renderer.h"
+#include "server/template/repairs.h"
 #include "server/text/added_tokens.h"
 
 namespace nibble {
 namespace {
 
-using NamedTokens = std::map<std::string, std::string>;
-
 // Marks where the last message ends. Its space shows whether the template trims.
 constexpr std::string_view kEnding = "NIBBLE_GOES_ON_HERE ";
 
-constexpr char kCallId[] = "123456789";  // Of the length that Mistral's templates demand.
+constexpr size_t kMaxOtherRoles = 16;  // Each costs a rendering.
 
-// One template, and what it makes of content.
-class Renderer {
- public:
-  static absl::StatusOr<Renderer> Create(TemplateSource source, NamedTokens tokens) {
-    absl::StatusOr<jinja::Template> parsed = jinja::Template::Parse(source.text);
-    RETURN_IF_ERROR(InContext(source.origin, parsed.status()));
-    Renderer renderer(std::move(source.text), *std::move(parsed), std::move(tokens));
-    for (const std::string_view role : kUsualRoles) {
-      if (renderer.TakesParts(std::string(role))) renderer.roles_with_parts_.emplace(role);
-    }
-    renderer.takes_several_calls_ = renderer.TakesCalls(2) || !renderer.TakesCalls(1);
-    return renderer;
+// Repairs only what the template refuses, so a conversation that it takes gets transformers'
+// prompt.
+absl::StatusOr<MarkedText> RenderRepaired(const Conversation& given, std::string_view ending,
+                                          const Renderer& renderer, const ChatDialect& dialect) {
+  const RepairContext context{renderer.traits(), dialect};
+  std::optional<Conversation> chat = WithNothingHidden(given, context);
+  absl::StatusOr<MarkedText> prompt = renderer.Render(chat ? *chat : given, ending);
+  // The caller gets the words that are about its own messages.
+  const absl::Status first = prompt.status();
+  for (const Repair repair : Repairs()) {
+    if (!absl::IsInvalidArgument(prompt.status())) break;
+    if (!chat) chat = given;
+    if (repair(*chat, context)) prompt = renderer.Render(*chat, ending);
   }
-
-  const std::string& source() const { return source_; }
-  bool takes_several_calls() const { return takes_several_calls_; }
-  bool Spells(std::string_view text) const { return template_.Spells(text); }
-
-  absl::StatusOr<MarkedText> Render(const Conversation& chat, std::string_view ending) const {
-    ContentForm form{.roles_with_parts = roles_with_parts_, .ending = ending};
-    absl::StatusOr<MarkedText> prompt = Render(chat, form);
-    const auto lacks_content = [](const ChatMessage& message) {
-      return std::holds_alternative<std::monostate>(message.content);
-    };
-    if (prompt.ok() || std::ranges::none_of(chat.messages, lacks_content)) return prompt;
-    form.none_is_empty = true;
-    return Render(chat, form);
-  }
-
- private:
-  Renderer(std::string source, jinja::Template parsed, NamedTokens tokens)
-      : source_(std::move(source)), template_(std::move(parsed)), tokens_(std::move(tokens)) {}
-
-  absl::StatusOr<MarkedText> Render(const Conversation& chat, const ContentForm& form) const {
-    jinja::Dict variables;
-    for (const auto& [name, spelling] : tokens_) variables.Set(name, jinja::Value(spelling));
-    RETURN_IF_ERROR(AddVariables(chat, form, variables));
-    absl::StatusOr<MarkedText> prompt = template_.Render(variables);
-    if (prompt.ok()) return prompt;
-    return InvalidInPrivate(absl::IsFailedPrecondition(prompt.status())
-                                ? "the chat template refuses this conversation"
-                                : "the chat template fails on this conversation",
-                            std::string(prompt.status().message()));
-  }
-
-  bool TakesCalls(size_t count) const {
-    const std::vector<ToolCall> calls(count, {.id = kCallId, .name = "f"});
-    const ChatMessage answer{.role = "assistant", .content = "", .tool_calls = calls};
-    return Render({.messages = {{"user", "Hello"}, answer}}, ContentForm{}).ok();
-  }
-
-  // Whether a message's text gives the same prompt whole and as a part.
-  bool TakesParts(const std::string& role) const {
-    const std::string text = "Hello";
-    Conversation chat{.messages = {{"system", text}, {"user", text}}};
-    if (role != "system") chat.messages.erase(chat.messages.begin());
-    if (role == "assistant") chat.messages.push_back({role, text});
-    if (role == "tool") {
-      const ToolCall call{.id = kCallId, .name = "f"};
-      chat.messages.push_back({.role = "assistant", .content = "", .tool_calls = {call}});
-      chat.messages.push_back({.role = role, .content = text, .tool_call_id = call.id});
-    }
-    const absl::StatusOr<MarkedText> whole = Render(chat, ContentForm{});
-    std::ranges::find(chat.messages, role, &ChatMessage::role)->content = ChatMessage::Parts{text};
-    const absl::StatusOr<MarkedText> parts = Render(chat, ContentForm{.roles_with_parts = {role}});
-    return parts.ok() && (!whole.ok() || whole->text == parts->text);
-  }
-
-  std::string source_;
-  jinja::Template template_;
-  NamedTokens tokens_;
-  decltype(ContentForm::roles_with_parts) roles_with_parts_;
-  bool takes_several_calls_ = true;
-};
+  if (prompt.ok()) return prompt;
+  return Invalid(first.message());
+}
 
 absl::StatusOr<MarkedText> BeforeEnding(const MarkedText& prompt) {
   const std::string_view text = prompt.text;
@@ -145,28 +85,51 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(
     if (parts->IsControl(token, tokens)) parts->control_tokens.insert(token.id);
   }
   parts->tokenizer = std::move(tokenizer);
-  return std::unique_ptr<ChatTemplate>(new ChatTemplate(std::move(parts)));
+  return std::unique_ptr<ChatTemplate>(new ChatTemplate(std::move(parts), ""));
 }
 
-ChatTemplate::ChatTemplate(std::unique_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+ChatTemplate::ChatTemplate(std::shared_ptr<const Parts> parts, std::string_view dialect_name)
+    : parts_(std::move(parts)),
+      dialects_{ChooseDialect(parts_->For(false).source(), dialect_name),
+                ChooseDialect(parts_->For(true).source(), dialect_name)} {}
 
-ChatTemplate::~ChatTemplate() = default;
-
-std::string_view ChatTemplate::source(bool with_tools) const {
-  return parts_->For(with_tools).source();
+std::unique_ptr<ChatTemplate> ChatTemplate::WithDialect(std::string_view name) const {
+  return std::unique_ptr<ChatTemplate>(new ChatTemplate(parts_, name));
 }
 
-bool ChatTemplate::takes_several_calls() const { return parts_->For(true).takes_several_calls(); }
+bool ChatTemplate::takes_several_calls() const {
+  return parts_->For(true).traits().takes_several_calls;
+}
 
 absl::StatusOr<MarkedText> ChatTemplate::Render(const Conversation& conversation) const {
   if (conversation.messages.empty()) return Invalid("messages must have at least 1 message");
-  const Renderer& renderer = parts_->For(!conversation.tools.empty());
-  if (!conversation.continue_final_message) return renderer.Render(conversation, "");
-  if (conversation.add_generation_prompt) {
+  const bool continues = conversation.continue_final_message;
+  if (continues && conversation.add_generation_prompt) {
     return Invalid("continue_final_message and add_generation_prompt cannot both be set");
   }
-  ASSIGN_OR_RETURN(const MarkedText prompt, renderer.Render(conversation, kEnding));
-  return BeforeEnding(prompt);
+  const bool has_tools = !conversation.tools.empty();
+  ASSIGN_OR_RETURN(MarkedText prompt, RenderRepaired(conversation, continues ? kEnding : "",
+                                                     parts_->For(has_tools), dialect(has_tools)));
+  if (continues) return BeforeEnding(prompt);
+  return prompt;
+}
+
+absl::Status ChatTemplate::CheckRoles(const Conversation& conversation) const {
+  std::set<std::string_view> others;
+  for (size_t index = 0; index < conversation.messages.size(); ++index) {
+    const std::string& role = conversation.messages[index].role;
+    if (role == "developer" || std::ranges::count(kUsualRoles, role) > 0) continue;
+    if (!others.insert(role).second) continue;
+    if (others.size() > kMaxOtherRoles) {
+      return Invalid("messages may have at most ", kMaxOtherRoles, " roles beside the usual ones");
+    }
+    if (parts_->For(!conversation.tools.empty()).Drops(role)) {
+      return Invalid(
+          "messages[", index, "].role is ", Quoted(role),
+          ", which the chat template would leave out; use system, user, assistant or tool");
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<int32_t>> ChatTemplate::Encode(const MarkedText& prompt) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/parse/dialect.h"
 #include "server/template/conversation.h"
 #include "server/template/template_files.h"
 #include "server/text/marked_text.h"
@@ -26,17 +28,22 @@ class ChatTemplate {
       const std::filesystem::path& folder, std::optional<TemplateSource> replacement,
       std::shared_ptr<const Tokenizer> tokenizer);
 
-  ~ChatTemplate();
+  // The same template, for a model that answers in another of DialectNames.
+  std::unique_ptr<ChatTemplate> WithDialect(std::string_view name) const;
 
-  // The Jinja text that Render uses. A checkpoint may have a second one for use with tools.
-  std::string_view source(bool with_tools) const;
+  // How the model answers. A checkpoint may have a second template for use with tools.
+  const ChatDialect& dialect(bool with_tools) const { return dialects_[with_tools]; }
 
   // False if it refuses a message with more than one tool call, as Llama 3's does.
   bool takes_several_calls() const;
 
-  // INVALID_ARGUMENT if a field is malformed, if the template refuses the conversation (with its
-  // words) or fails on it, or if rendering passes one of its limits.
+  // Makes the repairs of repairs.h where they are needed. INVALID_ARGUMENT if a field is malformed,
+  // if the template still refuses the conversation (with its words) or fails on it, or if rendering
+  // passes one of its limits.
   absl::StatusOr<MarkedText> Render(const Conversation& conversation) const;
+
+  // Refuses by name a message that Render would leave out for its role, such as "User".
+  absl::Status CheckRoles(const Conversation& conversation) const;
 
   // The ids of what Render gave. Nothing is added, since the template writes BOS itself, and a
   // control token that is spelled with any of the caller's text is encoded as ordinary text.
@@ -45,9 +52,10 @@ class ChatTemplate {
  private:
   struct Parts;
 
-  explicit ChatTemplate(std::unique_ptr<const Parts> parts);
+  ChatTemplate(std::shared_ptr<const Parts> parts, std::string_view dialect_name);
 
-  std::unique_ptr<const Parts> parts_;
+  std::shared_ptr<const Parts> parts_;
+  std::array<ChatDialect, 2> dialects_;
 };
 
 }  // namespace nibble

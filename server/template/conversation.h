@@ -2,6 +2,7 @@
 // so never becomes a control token.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -11,7 +12,7 @@ namespace nibble {
 struct ToolCall {
   std::string id;  // Templates see no id if it is empty.
   std::string name;
-  std::string arguments;  // The text of a JSON object. Empty means {}.
+  std::string arguments;  // The text of a JSON object. In a request it may be any text.
 
   bool operator==(const ToolCall&) const = default;
 };
@@ -37,6 +38,10 @@ struct Conversation {
   std::string tools;
   // The text of a JSON object of further variables, such as {"enable_thinking": false}, or empty.
   std::string template_arguments;
+  // How hard to think, such as "low" or "none", and whether to. Either may be unset, and
+  // `template_arguments` win over both.
+  std::string reasoning_effort;
+  std::optional<bool> thinking;
   // Ends the prompt with the start of the assistant's turn.
   bool add_generation_prompt = true;
   // Ends the prompt inside the last message, for the model to go on with. The two exclude each

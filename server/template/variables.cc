@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "server/jinja/from_json.h"
+#include "server/template/tool_text.h"
 
 namespace nibble {
 namespace {
@@ -32,7 +33,7 @@ absl::StatusOr<Value> ParseAs(Kind kind, std::string_view json, const std::strin
 absl::StatusOr<Value> CallValue(const ToolCall& call, const std::string& field) {
   Dict function, whole;
   function.Set("name", CallersText(call.name));
-  const std::string_view json = call.arguments.empty() ? std::string_view("{}") : call.arguments;
+  const std::string json = ArgumentsAsObject(call.arguments);
   ASSIGN_OR_RETURN(Value arguments, ParseAs(Kind::kDict, json, field + "'s arguments"));
   function.Set("arguments", std::move(arguments));
   SetUnlessEmpty(whole, "id", call.id);
@@ -52,7 +53,7 @@ Value PartsValue(const ChatMessage::Parts& texts, std::string_view ending) {
   return Value(std::move(parts));
 }
 
-void SetContent(Dict& dict, const ChatMessage& message, const ContentForm& form,
+void SetContent(Dict& dict, const ChatMessage& message, const VariableForm& form,
                 std::string_view ending) {
   std::string text;
   if (const auto* parts = std::get_if<ChatMessage::Parts>(&message.content)) {
@@ -69,7 +70,7 @@ void SetContent(Dict& dict, const ChatMessage& message, const ContentForm& form,
 }
 
 absl::StatusOr<Value> MessageValue(const Conversation& conversation, size_t index,
-                                   const ContentForm& form) {
+                                   const VariableForm& form) {
   const ChatMessage& message = conversation.messages[index];
   const std::string field = absl::StrCat("messages[", index, "]");
   if (message.role.empty()) return Invalid(field, ".role must not be empty");
@@ -105,9 +106,32 @@ absl::Status AddArguments(std::string_view json, Dict& variables) {
   return absl::OkStatus();
 }
 
+// Templates know it by one name or the other.
+void AddEffort(const Conversation& conversation, Dict& variables) {
+  const std::string& effort = conversation.reasoning_effort;
+  SetUnlessEmpty(variables, "reasoning_effort", effort);
+  if (effort.empty() && !conversation.thinking) return;
+  variables.Set("enable_thinking", Value::Bool(conversation.thinking.value_or(effort != "none")));
+}
+
+// Of two levels that are equally near, the higher wins.
+void ReplaceRefusedEffort(const VariableForm& form, Dict& variables) {
+  const Value* effort = variables.Find("reasoning_effort");
+  if (effort == nullptr || !effort->is(Kind::kString)) return;
+  const int count = std::size(kEffortLevels);
+  const int wanted = std::ranges::find(kEffortLevels, effort->view()) - kEffortLevels;
+  if (wanted == count || !form.refused_efforts[wanted]) return;
+  for (int distance = 1; distance < count; ++distance) {
+    for (const int level : {wanted + distance, wanted - distance}) {
+      if (level < 0 || level >= count || form.refused_efforts[level]) continue;
+      return variables.Set("reasoning_effort", Value(kEffortLevels[level]));
+    }
+  }
+}
+
 }  // namespace
 
-absl::Status AddVariables(const Conversation& conversation, const ContentForm& form,
+absl::Status AddVariables(const Conversation& conversation, const VariableForm& form,
                           Dict& variables) {
   std::vector<Value> messages;
   for (size_t index = 0; index < conversation.messages.size(); ++index) {
@@ -122,7 +146,10 @@ absl::Status AddVariables(const Conversation& conversation, const ContentForm& f
   variables.Set("tools", std::move(tools));
   variables.Set("documents", Value::None());
   variables.Set("add_generation_prompt", Value::Bool(conversation.add_generation_prompt));
-  return AddArguments(conversation.template_arguments, variables);
+  AddEffort(conversation, variables);
+  RETURN_IF_ERROR(AddArguments(conversation.template_arguments, variables));
+  ReplaceRefusedEffort(form, variables);
+  return absl::OkStatus();
 }
 
 }  // namespace nibble

@@ -5,6 +5,8 @@
 #include "server/jinja/from_json.h"
 #include "server/jinja/template.h"
 #include "server/parse/answer_parser.h"
+#include "server/parse/json_text.h"
+#include "server/template/tool_text.h"
 #include "server/text/detokenizer.h"
 #include "server/text/utf8.h"
 #include "tests/fuzz/targets.h"
@@ -109,10 +111,14 @@ std::vector<std::string> AnswerSeeds() {
       R"([THINK]a[/THINK][TOOL_CALLS][{"name": "f", "arguments": {"n": [1.5]}}])",
       R"([TOOL_CALLS]f[ARGS]{"s": "\"x"})",
       R"({"name": "f", "parameters": {"n": null}})",
-      R"(<|channel>thought a<channel|><|tool_call>call:f{s:<|"|>x<|"|>,n:[1,{a:true}]}<tool_call|>)"};
+      R"(<|channel>thought a<channel|><|tool_call>call:f{s:<|"|>x<|"|>,n:[1,{a:true}]}<tool_call|>)",
+      "<function=f>\n<parameter=t>\n<parameter=x>\n</parameter>\n<parameter=n\n[True]\n</function>",
+      R"(<|tool_call>call:f(t=a, b<|"|>, s=<|"|>p(<|"|>q<|"|>)<|"|>)<tool_call|>)",
+      R"(<tool_call>{'name': 'f', "arguments": {"t": "a "b" \d",}, "n": None</tool_call>)"};
   for (std::string& seed : seeds) {
     seed = Join(R"([{"type": "function", "function": {"name": "f", "parameters": {"properties":)"
-                R"( {"s": {"$ref": "#/properties/n"}, "n": {"anyOf": [{"type": "integer"}]}}}}}])",
+                R"( {"t": {"type": "string"},)"
+                R"( "s": {"$ref": "#/properties/n"}, "n": {"anyOf": [{"type": "integer"}]}}}}}])",
                 seed);
   }
   return seeds;
@@ -132,17 +138,25 @@ bool RunAnswers(std::string_view input) {
   const auto [tools_text, answer] = Split(input);
   const absl::StatusOr<Tools> tools = ReadTools(tools_text);
   if (!tools.ok() || !IsUtf8(answer)) return false;
-  for (const char* source : {"<think> <tool_call>", "Environment: ipython", "[THINK] [TOOL_CALLS]",
-                             "<|channel> <|tool_call>", "<|tool_call|>"}) {
-    const AnswerForm form{.syntax = SyntaxOf(source), .tools = *tools};
+  NIBBLE_CHECK(IsJsonObject(ArgumentsAsObject(answer)));
+  for (const std::string& name : DialectNames()) {
+    AnswerForm form{.dialect = ChooseDialect("", name), .tools = *tools};
+    for (auto& [unused, tool] : form.tools) tool.held = answer.size() % 4 == 0;
     const AnswerParts whole = ParseInPieces(form, answer, answer.size());
-    const AnswerParts split = ParseInPieces(form, answer, 3);
+    const AnswerParts split = ParseInPieces(form, answer, 1);
     NIBBLE_CHECK(whole.text == split.text && whole.reasoning == split.reasoning);
     NIBBLE_CHECK(whole.tool_calls == split.tool_calls);
     NIBBLE_CHECK(IsUtf8(whole.text) && IsUtf8(whole.reasoning));
-    for (const ToolCall& call : whole.tool_calls) {
-      NIBBLE_CHECK(IsUtf8(call.name) && nlohmann::json::accept(call.arguments));
+    std::string sourced;
+    for (const auto [begin, end] : split.text_sources) sourced += answer.substr(begin, end - begin);
+    NIBBLE_CHECK(sourced == whole.text);
+    // The streamed calls that join to valid JSON are exactly the whole ones.
+    std::vector<ToolCall> streamed;
+    for (const ToolCallPiece& call : split.call_pieces) {
+      NIBBLE_CHECK(IsUtf8(call.name) && IsUtf8(call.arguments) && call.arguments.starts_with('{'));
+      if (IsJson(call.arguments)) streamed.push_back({call.id, call.name, call.arguments});
     }
+    NIBBLE_CHECK(streamed == whole.tool_calls);
   }
   return true;
 }

@@ -4,6 +4,8 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
+from conversations import FOLDER
+from scripted import ScriptedChat
 
 from api import Server
 from recorded import MODELS
@@ -18,7 +20,7 @@ def serve_template(tmp_path):
     """Serves a tiny model with a template, and a tokenizer that has the template's tags."""
 
     @contextmanager
-    def start(template, kind="llama3"):
+    def start(template, *more_flags, kind="llama3", **keywords):
         for path in (MODELS / "llama-bf16").glob("*"):
             shutil.copy(path, tmp_path)
         tokenizer = json.loads((ROOT / f"tests/data/tokenizers/{kind}/tokenizer.json").read_bytes())
@@ -34,7 +36,22 @@ def serve_template(tmp_path):
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
         (tmp_path / "chat_template.jinja").write_text(template)
         flags = ("--model", tmp_path, "--device", "cpu", "--threads", 1)
-        with Server(DEFAULT_BIN, *flags) as server:
+        with Server(DEFAULT_BIN, *flags, *more_flags, **keywords) as server:
             yield server, tmp_path
+
+    return start
+
+
+@pytest.fixture
+def scripted_chat(serve_template, tmp_path):
+    """Serves a model that says what it is told to, under the published template of this name."""
+
+    @contextmanager
+    def start(name, *flags):
+        template = (FOLDER / f"{name}.jinja").read_text()
+        script_file = tmp_path / "script"
+        program = {"name": "scripted_server", "environment": {"SCRIPT_FILE": str(script_file)}}
+        with serve_template(template, *flags, **program) as (server, folder):
+            yield ScriptedChat(server, folder, script_file)
 
     return start

@@ -7,6 +7,13 @@ from pathlib import Path
 
 # The published templates that the trl package collects.
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+# The families that nibble serves, and the models that borrow their architectures.
+PREFIXES = ("deepseek_r1", "gemma", "llama", "mistral", "phi", "qwen", "smollm")
+NAMES_OF_TEMPLATES = sorted(
+    path.stem
+    for path in FOLDER.glob("*.jinja")
+    if path.stem.startswith(PREFIXES) and not path.stem.endswith("_training")
+)
 WORDS = (
     *("Hello", "the", "weather", "42", "-1.5", "Grüße", "日本語", "🙂", "e\u0301", "{{ 1 }}"),
     *("{% raw %}", '"quoted"', "it's", "back\\slash", "a<b&c>d", "{", "}", "None", "%s", "\x01"),

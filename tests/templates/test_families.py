@@ -8,16 +8,8 @@ import collections
 import grpc
 import jinja2
 import pytest
-from conversations import FOLDER, Conversations, as_chat
+from conversations import FOLDER, NAMES_OF_TEMPLATES, Conversations, as_chat
 from transformers import PreTrainedTokenizerFast
-
-# The families that nibble serves, and the models that borrow their architectures.
-PREFIXES = ("deepseek_r1", "gemma", "llama", "mistral", "phi", "qwen", "smollm")
-NAMES = sorted(
-    path.stem
-    for path in FOLDER.glob("*.jinja")
-    if path.stem.startswith(PREFIXES) and not path.stem.endswith("_training")
-)
 
 
 def ids_or_error(server, case):
@@ -28,28 +20,39 @@ def ids_or_error(server, case):
         return error.details()
 
 
+def hides_tools(reference):
+    """Whether the template has no place for the tools, which the server then describes itself."""
+    question = [{"role": "user", "content": "Hello"}]
+    tools = [Conversations(0).tool("look_up")]
+    return "look_up" not in reference.apply_chat_template(question, tools=tools, tokenize=False)
+
+
 def test_every_family_is_there():
     wanted = {"gemma3", "gemma4", "llama3_1", "mistral_v2", "qwen2_5", "qwen3", "qwen3_coder"}
     wanted |= {"qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"}
-    assert wanted <= set(NAMES)
+    assert wanted <= set(NAMES_OF_TEMPLATES)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES_OF_TEMPLATES)
 def test_random_conversations(serve_template, name):
     with serve_template((FOLDER / f"{name}.jinja").read_text()) as (server, folder):
         reference = PreTrainedTokenizerFast.from_pretrained(folder)
         rendered = 0
-        for seed in range(60):
+        hides = hides_tools(reference)
+        for seed in range(120 if hides else 60):
             case = Conversations(seed).make()
             actual = ids_or_error(server, case)
             try:
                 expected = reference.apply_chat_template(**case, return_dict=False)
             except (jinja2.TemplateError, TypeError, ValueError) as error:
-                assert isinstance(actual, str), f"seed {seed}: {error}"
-                if type(error) is jinja2.TemplateError:  # From raise_exception.
+                # The server repairs what it can, and passes on the words of raise_exception.
+                if isinstance(actual, str) and type(error) is jinja2.TemplateError:
                     assert str(error) in actual
                 continue
             assert not isinstance(actual, str), f"seed {seed}: {actual}"
+            if hides and case["tools"]:
+                assert '"look_up"' in reference.decode(actual), f"seed {seed}"
+                continue
             assert reference.decode(actual) == reference.decode(expected), f"seed {seed}"
             assert actual == expected, f"seed {seed}"
             rendered += 1
@@ -71,14 +74,20 @@ def test_no_field_can_spell_a_control_token(serve_template, name):
         # Gemma's template looks for these two, and drops the text between them.
         tags = [tag for tag in controls.values() if "channel" not in tag]
         rendered = 0
+        hides = hides_tools(reference)
         for seed in range(60):
             case = Conversations(seed, tags).make()
             actual = ids_or_error(server, case)
+            try:
+                text = reference.apply_chat_template(**case, tokenize=False)
+            except (jinja2.TemplateError, TypeError, ValueError):
+                text = None  # The server may have repaired it.
             if isinstance(actual, str):
                 continue
-            assert reference.decode(actual) == reference.apply_chat_template(**case, tokenize=False)
+            if text is not None and not (hides and case["tools"]):
+                assert reference.decode(actual) == text
             harmless = Conversations(seed, [f"tag{index}" for index in range(len(tags))]).make()
-            expected = reference.apply_chat_template(**harmless, return_dict=False)
+            expected = ids_or_error(server, harmless)
             counts = [collections.Counter(map(controls.get, ids)) for ids in (actual, expected)]
             for count in counts:
                 del count[None]

@@ -5,58 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "tests/support/status.h"
+#include "tests/server/parse/parse.h"
 
 namespace nibble::test {
 namespace {
-
-constexpr char kTools[] = R"([
-  {"type": "function", "function": {"name": "now"}},
-  {"type": "function", "function": {"name": "f", "parameters": {
-    "$defs": {"Loop": {"$ref": "#/$defs/Loop"}, "Code": {"enum": ["1", "2"]}},
-    "properties": {"s": {"type": "string"}, "n": {"type": "integer"}, "b": {"type": "boolean"},
-                   "list": {"type": "array"}, "code": {"$ref": "#/$defs/Code"},
-                   "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-                   "loop": {"$ref": "#/$defs/Loop"}}}}}])";
-
-// What gives each family's template away.
-constexpr char kQwen[] = "<think> <tool_call>";
-constexpr char kLlama[] = "Environment: ipython";
-constexpr char kMistral[] = "[THINK] [TOOL_CALLS]";
-constexpr char kGemma[] = "<|channel> <|tool_call>";
-constexpr char kGranite[] = "<|tool_call|>";
-
-AnswerForm Form(const char* source) {
-  return {.syntax = SyntaxOf(source), .tools = ReadTools(kTools).value()};
-}
-
-// As "(reasoning)text<name arguments>".
-std::string Show(const AnswerParts& parts) {
-  std::string shown = parts.reasoning.empty() ? "" : "(" + parts.reasoning + ")";
-  shown += parts.text;
-  for (const ToolCall& call : parts.tool_calls) {
-    absl::StrAppend(&shown, "<", call.name, " ", call.arguments, ">");
-  }
-  return shown;
-}
-
-std::string ParseInPieces(const AnswerForm& form, std::string_view answer, size_t piece_bytes) {
-  AnswerParser parser(form);
-  AnswerParts parts;
-  for (size_t at = 0; at < answer.size(); at += piece_bytes) {
-    parser.Push(answer.substr(at, piece_bytes), parts);
-  }
-  parser.Finish(parts);
-  return Show(parts);
-}
-
-std::string Parse(const AnswerForm& form, std::string_view answer) {
-  const std::string whole = ParseInPieces(form, answer, answer.size());
-  for (const size_t piece_bytes : {1, 2, 3, 7}) {
-    EXPECT_EQ(ParseInPieces(form, answer, piece_bytes), whole) << answer;
-  }
-  return whole;
-}
 
 TEST(Reasoning, ComesFirstAndLosesTheSpaceAroundIt) {
   const AnswerForm form = Form(kQwen);
@@ -73,12 +25,12 @@ TEST(Reasoning, ComesFirstAndLosesTheSpaceAroundIt) {
 
 TEST(Reasoning, MayBeOpenedOrClosedByThePrompt) {
   AnswerForm form = Form(kQwen);
-  const ReasoningSyntax gemma = SyntaxOf(kGemma).reasoning;
-  EXPECT_TRUE(OpensReasoning("assistant\n<think>\n", form.syntax.reasoning));
+  const ReasoningSyntax gemma = ChooseDialect(kGemma).reasoning;
+  EXPECT_TRUE(OpensReasoning("assistant\n<think>\n", form.dialect.reasoning));
   EXPECT_TRUE(OpensReasoning("model\n<|channel>thought\n", gemma));
   EXPECT_FALSE(OpensReasoning("model\n<|channel>thought\n<channel|>", gemma));
   EXPECT_FALSE(OpensReasoning("assistant\n", {}));
-  EXPECT_TRUE(ClosesReasoning("<think>\n\n</think>\n\n", form.syntax.reasoning));
+  EXPECT_TRUE(ClosesReasoning("<think>\n\n</think>\n\n", form.dialect.reasoning));
   form.in_reasoning = true;
   EXPECT_EQ(Parse(form, "Hm.\n</think>\n\nYes."), "(Hm.)Yes.");
 }
@@ -186,6 +138,7 @@ TEST(Calls, GraniteWithItsTokenOrItsSpelling) {
   AnswerParts parts;
   parser.PushControl("<|tool_call|>", parts);
   parser.Push(calls, parts);
+  parser.Finish(parts);
   EXPECT_EQ(Show(parts), "<now {}>");
 }
 
@@ -205,22 +158,18 @@ TEST(Calls, Gemma4) {
 TEST(Calls, OneThatCannotBeReadIsText) {
   const std::pair<const char*, const char*> cases[] = {
       {kQwen, R"(A <tool_call>{"name": "f", "arguments": {"n": }}</tool_call> B)"},
-      {kQwen, R"(<tool_call>{"name": "unknown"}</tool_call>)"},
       {kQwen, R"(<tool_call>{"name": "f", "arguments": [1]}</tool_call>)"},
       {kQwen, R"(<tool_call>{"name": "f", "arguments": {"n": 1e999}}</tool_call>)"},
       {kQwen, R"(<tool_call>{"name": "f", "argu)"},
       {kQwen, "<tool_call></tool_call> <tool_c"},
-      {kQwen, "<tool_call><function=f><parameter=n>1</function></tool_call>"},
       {kMistral, "[TOOL_CALLS][]"},
-      {kMistral, R"([TOOL_CALLS][{"name": "now"}, 1])"},
-      {kGemma, R"(<|tool_call>call:f{s:<|"|>open}<tool_call|>)"},
-      {kGemma, "<|tool_call>call:f{s:bare}<tool_call|>"}};
+      {kGemma, R"(<|tool_call>call:f{s:<|"|>open)"}};
   for (const auto& [family, answer] : cases) EXPECT_EQ(Parse(Form(family), answer), answer);
 }
 
 TEST(Calls, NeedTools) {
   const char* answer = R"(<tool_call>{"name": "now"}</tool_call>)";
-  EXPECT_EQ(Parse({.syntax = SyntaxOf(kQwen)}, answer), answer);
+  EXPECT_EQ(Parse({.dialect = ChooseDialect(kQwen)}, answer), answer);
 }
 
 TEST(AnswerParser, HoldsBackOnlyWhatMayBeAMarker) {
@@ -238,9 +187,59 @@ TEST(AnswerParser, HoldsBackOnlyWhatMayBeAMarker) {
   EXPECT_EQ(push("</tool_call>"), "(Hm)A <toolbox><now {}>");
 }
 
+TEST(AnswerParser, StreamsACallAsItBecomesCertain) {
+  const auto streamed = [](const char* family, std::string_view start) {
+    const AnswerForm form = Form(family);
+    AnswerParser parser(form);
+    AnswerParts parts;
+    for (const char byte : start) parser.Push({&byte, 1}, parts);
+    EXPECT_EQ(Show(parts), "");
+    return parts.call_pieces.empty() ? ""
+                                     : parts.call_pieces[0].name + parts.call_pieces[0].arguments;
+  };
+  const std::string xml = "<tool_call>\n<function=f>\n";
+  EXPECT_EQ(streamed(kXml, "<tool_call>\n<function=f"), "");
+  EXPECT_EQ(streamed(kXml, xml), "f{");
+  EXPECT_EQ(streamed(kXml, xml + "<parameter=s>\n\"a\"\nb\n</para"), R"(f{"s": "\"a\"\nb)");
+  EXPECT_EQ(streamed(kXml, xml + "<parameter=maybe>\nnu"), R"(f{"maybe": )");
+  EXPECT_EQ(streamed(kXml, xml + "<parameter=maybe>\nnut"), R"(f{"maybe": "nut)");
+  EXPECT_EQ(streamed(kQwen, R"(<tool_call>{"name": "f", "arguments": {"s": "ab)"), R"(f{"s": "ab)");
+  EXPECT_EQ(streamed(kGemma, R"(<|tool_call>call:f{s:<|"|>ab<|)"), R"(f{"s": "ab)");
+  EXPECT_EQ(streamed(kMistral, R"([TOOL_CALLS]f[ARGS]{"n": 1, "s": "a)"), R"(f{"n": 1, "s": "a)");
+  EXPECT_EQ(streamed(kLlama, R"({"name": "f", "parameters": {"s": "a)"), R"(f{"s": "a)");
+  EXPECT_EQ(streamed(kLlama, R"({"name": "f", "descr)"), "");
+}
+
+TEST(AnswerParser, TakesALaterThoughtOnlyWhereTheDialectHasThem) {
+  EXPECT_EQ(
+      Parse(Form(kGemma), "<|channel>thought\nA<channel|>So. <|channel>thought\nB<channel|>Yes."),
+      "(A\nB)So. Yes.");
+  EXPECT_EQ(Parse(Form(kQwen), "So. <think>B</think>"), "So. <think>B</think>");
+}
+
+TEST(AnswerParser, HidesMarkersThatAreSpelledOut) {
+  const AnswerForm form{.dialect = ChooseDialect(kQwen), .hides_markers = true};
+  EXPECT_EQ(Parse(form, "A <tool_call>{}</tool_call> <tool>"), "A {} <tool>");
+}
+
+TEST(AnswerParser, TakesNoCallOfAHeldToolThatItsGrammarDidNotSee) {
+  const std::pair<const char*, const char*> cases[] = {
+      {kQwen, R"({"name": "f", "arguments": {}}</tool_call>)"},
+      {kGemma, "call:f{}<tool_call|>"},
+      {kLlama, R"({"name" : "f", "parameters": {}})"},
+      {kLlama, R"({"parameters": {"n": "x"}, "name": "f"})"}};
+  for (const auto& [family, answer] : cases) {
+    AnswerForm form = Form(family);
+    EXPECT_NE(Parse(form, answer), answer);
+    form.tools["f"].held = true;
+    EXPECT_EQ(Parse(form, answer), answer);
+  }
+}
+
 TEST(AnswerParser, LeavesAFormattedValueAsItIs) {
   AnswerForm form = Form(kQwen);
-  form.exact = true;
+  form.kind = AnswerForm::Kind::kValue;
+  form.gap_bytes = 2;
   const std::string value = R"({"s": "<tool_call>{\"name\": \"now\"}</tool_call>"})";
   EXPECT_EQ(Parse(form, "<think>Hm</think>\n\n" + value), "(Hm)" + value);
   EXPECT_EQ(Parse(form, "<think>Hm</think>\n yes "), "(Hm) yes ");
@@ -275,12 +274,14 @@ TEST(AnswerParser, LosesNothingOfRandomAnswersWithoutCallsOrReasoning) {
                                            "1",
                                            "é"};
   std::mt19937 random(1);
-  for (const char* family : {kQwen, kLlama, kMistral, kGemma, ""}) {
+  for (const char* family : {kQwen, kXml, kLlama, kMistral, kGemma, kGranite, ""}) {
     const AnswerForm form = Form(family);
     for (int round = 0; round < 2000; ++round) {
       std::string answer;
       for (int i = 1 + random() % 12; i > 0; --i) answer += pieces[random() % pieces.size()];
-      ASSERT_EQ(Parse(form, answer), answer) << family;
+      if (ParseInPieces(form, answer, 1).tool_calls.empty()) {
+        ASSERT_EQ(Parse(form, answer), answer) << family;
+      }
       if (family != kQwen) continue;
       ASSERT_EQ(Parse(form, "<think>A" + answer + "."), "(A" + answer + ".)");
     }
@@ -290,8 +291,8 @@ TEST(AnswerParser, LosesNothingOfRandomAnswersWithoutCallsOrReasoning) {
 TEST(AnswerParser, TakesAnyDepth) {
   const std::string deep =
       R"({"list": )" + std::string(50'000, '[') + std::string(50'000, ']') + "}";
-  EXPECT_TRUE(ParseInPieces(Form(kLlama), R"({"name": "f", "parameters": )" + deep + "}", 5) ==
-              "<f " + deep + ">");
+  EXPECT_TRUE(Show(ParseInPieces(Form(kLlama), R"({"name": "f", "parameters": )" + deep + "}",
+                                 5)) == "<f " + deep + ">");
 }
 
 TEST(Tools, AreChecked) {
@@ -301,6 +302,19 @@ TEST(Tools, AreChecked) {
               FailsWith("the parameters of tools[0]"));
   EXPECT_THAT(ReadTools(R"([{"function": {"name": "f"}}, {"function": {"name": "f"}}])"),
               FailsWith("tools[1] has the name of an earlier tool"));
+  EXPECT_THAT(ReadTools(R"([{"function": {"name": "f", "input_schema": {}}}])"),
+              FailsWith("tools[0].function has input_schema"));
+  EXPECT_THAT(ReadTools(R"([{"function": {"name": "f", "strict": "yes"}}])"),
+              FailsWith("strict of tools[0]"));
+}
+
+TEST(Dialects, FollowTheTemplateUnlessOneIsNamed) {
+  EXPECT_EQ(ChooseDialect(kXml).name, "qwen-xml");
+  EXPECT_EQ(ChooseDialect("[TOOL_CALLS] [ARGS]").name, "mistral-args");
+  EXPECT_EQ(ChooseDialect("<tool_call>").reasoning.open, "");
+  for (const std::string& name : DialectNames()) EXPECT_EQ(ChooseDialect(kXml, name).name, name);
+  EXPECT_EQ(ChooseDialect(kXml, "llama3").reasoning.open, "<think>");
+  EXPECT_EQ(ChooseDialect("", "gemma4").reasoning.open, "<|channel>");
 }
 
 }  // namespace

@@ -133,8 +133,9 @@ TEST_F(Chat, WithoutThinkingAnXmlCallStreamsAfterTheText) {
     const JsonNode choice = At(event, "choices.0"), delta = choice["delta"];
     EXPECT_FALSE(delta["reasoning"].present());
     text += delta["content"].GetOr<std::string>("").value();
-    if (delta["tool_calls"].present())
+    if (delta["tool_calls"].present()) {
       arguments += TextAt(delta, "tool_calls.0.function.arguments");
+    }
     finish += choice["finish_reason"].GetOr<std::string>("").value();
   }
   EXPECT_EQ(text, "Sure.");
@@ -158,7 +159,8 @@ TEST_F(Chat, ToolChoiceHoldsWhetherThePromptOpensOrClosesTheReasoning) {
       EXPECT_EQ(answer.tool_calls(0).name(), "f");
     }
   }
-  EXPECT_EQ(Ask(absl::StrCat(kTool, "tool_choice {mode: MODE_NONE}")).text(), kXmlCall);
+  EXPECT_EQ(Ask(absl::StrCat(kTool, "tool_choice {mode: MODE_NONE}")).text(),
+            "<function=f>\n<parameter=n>\nTrue\n</parameter>\n</function>\n");
 }
 
 TEST_F(Chat, MediaAreRefusedByNameOnEveryRoute) {
@@ -228,7 +230,7 @@ TEST_F(Chat, ACallThatDoesNotParseOrIsNotWantedIsText) {
   EXPECT_EQ(Ask(kTool).text(), broken);
   const std::string whole = R"(<tool_call>{"name": "f"}</tool_call>)";
   Say(whole);
-  EXPECT_EQ(Ask(absl::StrCat(kTool, "tool_choice {mode: MODE_NONE}")).text(), whole);
+  EXPECT_EQ(Ask(absl::StrCat(kTool, "tool_choice {mode: MODE_NONE}")).text(), R"({"name": "f"})");
 }
 
 TEST_F(Chat, AFormatHoldsOnlyAfterTheReasoning) {
@@ -245,12 +247,81 @@ TEST_F(Chat, WithAFormatAndToolsAnAnswerIsAValueOrCalls) {
   chat_template_ = "{# <tool_call> #}{{ messages[0].content }}";
   Start();
   const std::string format = R"(output_format {choices: "yes"})";
-  Say(R"(<tool_call>{"name":"f","arguments":{}})");
+  Say(R"(<tool_call>{"name":"f","arguments":{}}</tool_call>)");
   EXPECT_EQ(Ask(kTool, format).tool_calls_size(), 1);
   Say("yes");
   EXPECT_EQ(Ask(kTool, format).text(), "yes");
   const std::string resumed = absl::StrCat("chat {", kQuestion, "continue_final_message: true}");
   EXPECT_THAT(Generate(Request(resumed + format)).status, FailsWith("cannot go with"));
+}
+
+TEST_F(Chat, GrpcStreamsACallInPiecesOnlyIfAsked) {
+  Start();
+  const std::string start = R"(<tool_call>{"name": "f", "arguments": {"s": "a)";
+  Say(start + R"(b"}}</tool_call>)");
+  const auto request = [](const char* more) {
+    return Request(absl::StrCat("chat {", kQuestion, kTool, more, "}"));
+  };
+  const v1::GenerateResponse whole = GenerateStream(request("")).answer;
+  EXPECT_EQ(whole.tool_calls_size(), 1);
+  EXPECT_EQ(whole.tool_call_deltas_size(), 0);
+  EXPECT_EQ(Generate(request("stream_tool_calls: true")).answer.tool_call_deltas_size(), 0);
+
+  const auto joined = [](const v1::GenerateResponse& answer) {
+    std::string text;
+    for (const auto& piece : answer.tool_call_deltas()) {
+      absl::StrAppend(&text, piece.id(), piece.name(), piece.arguments_json());
+    }
+    return text;
+  };
+  v1::GenerateRequest streamed = request("stream_tool_calls: true");
+  const v1::GenerateResponse pieces = GenerateStream(streamed).answer;
+  ASSERT_EQ(pieces.tool_calls_size(), 1);
+  EXPECT_EQ(joined(pieces), pieces.tool_calls(0).id() + R"(f{"s": "ab"})");
+
+  streamed.set_max_tokens(start.size());
+  const v1::GenerateResponse cut = GenerateStream(streamed).answer;
+  EXPECT_THAT(joined(cut), ::testing::EndsWith(R"(f{"s": "a)"));
+  EXPECT_EQ(cut.tool_calls_size(), 0);
+  EXPECT_EQ(cut.text(), start);
+}
+
+TEST_F(Chat, ARegexAndStopsHoldTogether) {
+  chat_template_ = kThinkingTemplate;
+  Start();
+  Say("Hm.</think>\n\n12-34");
+  const std::string format = R"(output_format {regex: "\\d\\d-\\d\\d"})";
+  EXPECT_EQ(Ask("", format).text(), "12-34");
+  for (const std::string& stop :
+       {std::string(" stop: '-'"), absl::StrCat(" stop_token_ids: ", Byte('-'))}) {
+    const v1::GenerateResponse answer = Ask("", format + stop);
+    EXPECT_EQ(answer.text(), "12");
+    EXPECT_EQ(answer.finish_reason(), v1::FINISH_REASON_STOP);
+  }
+  Say("Hm.</think>\n\n\na");
+  EXPECT_EQ(Ask("", R"(output_format {regex: "\\sa"})").text(), "\na");
+  EXPECT_EQ(Ask("", R"(output_format {choices: "\na"})").text(), "\na");
+}
+
+TEST_F(Chat, LogprobsCoverTheContentAlone) {
+  Start();
+  Say(absl::StrCat("<think>Hm.</think>\n\u00e9\n", kXmlCall, "!STOP"));
+  const std::string fields = R"("messages": [{"role": "user", "content": "Hi"}], "stop": "STOP",
+      "tools": [{"function": {"name": "f"}}], "logprobs": true, "include_reasoning": false)";
+  const auto bytes_of = [](const std::vector<JsonNode>& answers) {
+    std::string bytes;
+    for (const JsonNode& answer : answers) {
+      const std::vector<JsonNode> scores = At(answer, "choices.0.logprobs.content").Items().value();
+      for (const JsonNode& score : scores) bytes += At(score, "bytes.0").Get<int>().value();
+    }
+    return bytes;
+  };
+  const JsonNode whole = Whole(kChat, fields), message = At(whole, "choices.0.message");
+  EXPECT_EQ(TextAt(message, "content"), "\u00e9\n!");
+  EXPECT_EQ(bytes_of({whole}), "\u00e9\n!");
+  EXPECT_EQ(bytes_of(Events(kChat, fields)), "\u00e9\n!");
+  EXPECT_TRUE(message.Has("refusal"));
+  EXPECT_FALSE(message.Has("reasoning"));
 }
 
 TEST_F(Chat, AnAnswerHasOneCallIfTheTemplateTakesNoMore) {
@@ -270,7 +341,7 @@ TEST_F(Chat, ANamedToolIsCalledWhateverTheTemplateKnows) {
   ASSERT_EQ(answer.tool_calls_size(), 1);
   EXPECT_EQ(answer.tool_calls(0).name(), "f");
   std::string arguments = answer.tool_calls(0).arguments_json();
-  std::erase(arguments, ' ');
+  std::erase_if(arguments, ::isspace);
   EXPECT_THAT(arguments, ::testing::AnyOf(R"({"n":true})", R"({"n":false})"));
 }
 

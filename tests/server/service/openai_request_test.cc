@@ -103,10 +103,15 @@ TEST(OpenAiRequest, CarriesToolsAndFormatsWithTheirKeysInOrder) {
   const GenerationRequest named = Settings(Chat(R"("tools": )" + tools + R"(,
       "tool_choice": {"type": "function", "function": {"name": "f"}}, "parallel_tool_calls": false)"));
   EXPECT_EQ(named.chat->tools, tools);
-  EXPECT_THAT(named.tool_choice, FieldsAre(kNamed, "f"));
+  EXPECT_THAT(named.tool_choice, FieldsAre(kNamed, ElementsAre("f")));
   EXPECT_FALSE(named.parallel_tool_calls);
   EXPECT_EQ(Settings(Chat(R"("tool_choice": "required")")).tool_choice.mode, kRequired);
   EXPECT_EQ(Settings(Chat(R"("tool_choice": "none")")).tool_choice.mode, kNone);
+  EXPECT_THAT(Settings(Chat(R"("tool_choice": {"type": "allowed_tools", "allowed_tools": {
+      "mode": "required", "tools": [{"type": "function", "function": {"name": "f"}},
+                                    {"type": "function", "name": "g"}]}})"))
+                  .tool_choice,
+              FieldsAre(kRequired, ElementsAre("f", "g")));
   EXPECT_EQ(Settings(Chat(R"("tools": [])")).chat->tools, "");
 
   const auto format = [](const std::string& field) { return Settings(Chat(field)).output_format; };
@@ -119,6 +124,8 @@ TEST(OpenAiRequest, CarriesToolsAndFormatsWithTheirKeysInOrder) {
   EXPECT_THAT(format(R"("structured_outputs": {"json": )" + schema + "}").value(), is_schema);
   EXPECT_THAT(format(R"("structured_outputs": {"choice": ["a", "b"]})").value(),
               VariantWith<ChoiceFormat>(FieldsAre(ElementsAre("a", "b"))));
+  EXPECT_THAT(format(R"("structured_outputs": {"regex": "a+"})").value(),
+              VariantWith<RegexFormat>(FieldsAre("a+")));
   EXPECT_TRUE(std::holds_alternative<JsonObjectFormat>(
       format(R"("response_format": {"type": "json_object"})").value()));
   EXPECT_FALSE(format(R"("response_format": {"type": "text"})").has_value());
@@ -130,10 +137,42 @@ TEST(OpenAiRequest, CarriesTemplateArguments) {
   };
   EXPECT_EQ(arguments(R"("chat_template_kwargs": {"enable_thinking": false})"),
             R"({"enable_thinking":false})");
-  EXPECT_EQ(arguments(R"("reasoning_effort": "none")"),
-            R"({"reasoning_effort":"none","enable_thinking":false})");
-  EXPECT_EQ(arguments(R"("reasoning_effort": "low", "chat_template_kwargs": {"a": 1})"),
-            R"({"reasoning_effort":"low","enable_thinking":true,"a":1})");
+  EXPECT_EQ(Settings(Chat(R"("reasoning_effort": "low")")).chat->reasoning_effort, "low");
+  EXPECT_EQ(Settings(Chat(R"("think": "low")")).chat->reasoning_effort, "low");
+  EXPECT_EQ(Settings(Chat(R"("think": false)")).chat->thinking, false);
+}
+
+TEST(OpenAiRequest, TakesFieldsThatCannotChangeTheAnswer) {
+  EXPECT_OK(Chat(R"("prompt_cache_options": {"mode": "implicit"}, "cache_prompt": false,
+      "verbosity": "low", "include_reasoning": true, "add_special_tokens": false, "mirostat": 0,
+      "mirostat_tau": 5, "repeat_penalty": 1.0, "n_predict": -1, "keep_alive": "5m", "chat_id": "c",
+      "options": {"num_ctx": 8192}, "features": {"web_search": false}, "tool_ids": [])"));
+}
+
+TEST(OpenAiRequest, TakesHalfAnEmoji) {
+  EXPECT_THAT(Settings(Chat(R"("stop": ["\ud83c.", "\udf0a\ud83c\udf0a", "\\ud83c"])")).stop,
+              ElementsAre("\uFFFD.", "\uFFFD\U0001F30A", "\\ud83c"));
+}
+
+TEST(OpenAiRequest, RefusesTextOrCallsUnderAMistypedKey) {
+  const auto message = [](const std::string& role, const std::string& members) {
+    return Chat(R"("messages": [{"role": ")" + role + "\", " + members + "}]");
+  };
+  for (const char* role : {"system", "developer", "user", "assistant", "tool"}) {
+    EXPECT_THAT(message(role, R"("Content": "a")"), FailsWith(R"(unknown key "Content")"));
+    EXPECT_THAT(message(role, R"("contnet": "a")"), FailsWith(R"(unknown key "contnet")"));
+    EXPECT_THAT(message(role, R"("content": "", "text": "a")"), FailsWith(R"(key "text")"));
+    EXPECT_THAT(message(role, R"("content": null, "parts": [{"text": "a"}])"), FailsWith("parts"));
+    EXPECT_OK(message(role, R"("content": "a", "text": "a", "note": "b")"));
+    EXPECT_OK(message(role, R"("content": "", "id": "m1", "done": true)"));
+  }
+  EXPECT_OK(message("assistant", R"("content": "", "note": "b")"));
+  EXPECT_THAT(message("assistant", R"("content": "a", "toolCalls": [{}])"), FailsWith("toolCalls"));
+  EXPECT_THAT(
+      message("assistant", R"("tool_calls": [{"function": {"name": "f", "args": {"a": 1}}}])"),
+      FailsWith(R"(has no arguments, but has the unknown key "args")"));
+  EXPECT_THAT(Settings(message("assistant", R"("refusal": "No.")")).chat->messages[0].content,
+              VariantWith<std::string>("No."));
 }
 
 TEST(OpenAiRequest, RefusesByName) {
@@ -157,7 +196,10 @@ TEST(OpenAiRequest, RefusesByName) {
            {R"("chat_template_kwargs": [])", "chat_template_kwargs must be an object"},
            {R"("response_format": {"type": "yaml"})", "response_format.type must be"},
            {R"("response_format": {"type": "json_schema"})", "json_schema.schema is missing"},
-           {R"("structured_outputs": {"regex": "a"})", R"(but has "regex")"},
+           {R"("structured_outputs": {"grammar": "a"})", R"(but has "grammar")"},
+           {R"("mirostat": 2)", "mirostat is not supported"},
+           {R"("options": {"temperature": 1})", R"(options: the field "temperature")"},
+           {R"("features": {"web_search": true})", "web_search"},
            {R"("structured_outputs": {"json": {}, "choice": []})", "another output format"},
            {R"("best_of": 2)", "best_of is not supported"},
            {R"("echo": true)", "echo is not supported"},

@@ -113,8 +113,6 @@ TEST_F(ChatTemplateTest, RefusesAMalformedConversationByField) {
     return Conversation{.messages = hello_.messages, .template_arguments = arguments};
   };
   EXPECT_OK(Render(calling("")));
-  EXPECT_THAT(Render(calling("{")), FailsWith("messages[1].tool_calls[0]'s arguments is not"));
-  EXPECT_THAT(Render(calling("[]")), FailsWith("must be a JSON object"));
   EXPECT_THAT(Render({}), FailsWith("at least 1 message"));
   EXPECT_THAT(Render({.messages = {{"", "a"}}}), FailsWith("messages[0].role"));
   EXPECT_THAT(Render(with(R"({"messages": []})")), FailsWith("must not set messages"));
@@ -123,6 +121,52 @@ TEST_F(ChatTemplateTest, RefusesAMalformedConversationByField) {
   EXPECT_THAT(Render(chat), FailsWith("cannot both be set"));
   chat.add_generation_prompt = false;
   EXPECT_THAT(Render(chat), FailsWith("leaves that message out"));
+}
+
+TEST_F(ChatTemplateTest, EarlierArgumentsBecomeAnObjectWhateverTheyAre) {
+  Write("chat_template.jinja", "{{ messages[0].tool_calls[0].function.arguments | tojson }}");
+  for (const auto& [given, shown] : {
+           std::pair{R"({"a": [1, {"b": "cu)", R"({"a": [1, {"b": "cu"}]})"},
+           {R"({"a": 1, "b)", R"({"a": 1})"},
+           {R"({"a": "\ud83c"})", "{\"a\": \"\uFFFD\"}"},
+           {R"("{\"a\": 1}")", R"({"a": 1})"},
+           {"{'a': True}", R"({"a": true})"},
+           {"{", "{}"},
+           {"null", "{}"},
+           {"[1]", R"({"invalid_arguments": "[1]"})"},
+           {R"({"a": 1}{"b": 2})", R"({"invalid_arguments": "{\"a\": 1}{\"b\": 2}"})"},
+       }) {
+    const ToolCall call{.name = "f", .arguments = given};
+    EXPECT_EQ(Text({.messages = {{.role = "assistant", .tool_calls = {call}}}}), shown);
+  }
+}
+
+TEST_F(ChatTemplateTest, AnEffortThatIsRefusedBecomesTheNearestLevel) {
+  Write("chat_template.jinja",
+        R"({% if enable_thinking and reasoning_effort not in ['low', 'medium', 'xhigh'] %}
+{{ raise_exception('No such effort') }}{% endif %}{{ reasoning_effort }} {{ enable_thinking }})");
+  const auto with = [&](const char* effort, const char* arguments = "") {
+    return Text(
+        {.messages = hello_.messages, .template_arguments = arguments, .reasoning_effort = effort});
+  };
+  EXPECT_EQ(with("high"), "xhigh True");
+  EXPECT_EQ(with("max"), "xhigh True");
+  EXPECT_EQ(with("minimal"), "low True");
+  EXPECT_EQ(with("medium"), "medium True");
+  EXPECT_EQ(with("none"), "none False");
+  EXPECT_EQ(with("low", R"({"reasoning_effort": "high"})"), "xhigh True");
+  EXPECT_THAT(with("hihg"), ::testing::HasSubstr("No such effort"));
+}
+
+TEST_F(ChatTemplateTest, NoMessageIsLeftOutForItsRole) {
+  Write("chat_template.jinja",
+        "{% for m in messages if m.role in ['system', 'user', 'document'] %}"
+        "{{ m.role }}:{{ m.content }} {% endfor %}");
+  EXPECT_EQ(Text({.messages = {{"developer", "a"}, {"user", "b"}}}), "system:a user:b ");
+  const auto loaded = Load().value();
+  EXPECT_OK(loaded->CheckRoles({.messages = {{"document", "a"}}}));
+  EXPECT_THAT(loaded->CheckRoles({.messages = {{"user", "a"}, {"User", "b"}}}),
+              FailsWith(R"(messages[1].role is "User")"));
 }
 
 TEST_F(ChatTemplateTest, ARefusalOrALimitIsTheCallersFault) {

@@ -1,0 +1,38 @@
+// The grammars that write calls in each dialect's own syntax. Whatever they allow, the dialect's
+// reader reads as the same calls.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "server/grammar/grammar.h"
+#include "server/parse/answer_form.h"
+
+namespace nibble {
+
+// The calls that a grammar allows. A held tool's arguments fit its schema, and others' are free.
+struct CallRules {
+  const Tools& tools;
+  bool takes_unlisted = false;
+  bool several = false;
+  AnswerForm::Kind kind = AnswerForm::Kind::kFree;
+};
+
+// These are the values of ChatDialect::call_grammar.
+Grammar HermesCallGrammar(const ChatDialect& dialect, const CallRules& rules);
+Grammar JsonArrayCallGrammar(const ChatDialect& dialect, const CallRules& rules);
+Grammar LlamaCallGrammar(const ChatDialect& dialect, const CallRules& rules);
+Grammar PlainJsonCallGrammar(const ChatDialect& dialect, const CallRules& rules);
+Grammar MistralArgsCallGrammar(const ChatDialect& dialect, const CallRules& rules);
+Grammar XmlCallGrammar(const ChatDialect& dialect, const CallRules& rules);
+Grammar GemmaCallGrammar(const ChatDialect& dialect, const CallRules& rules);
+
+// One or more calls of the form's tools, and nothing else.
+Grammar OnlyCalls(const AnswerForm& form);
+// Free text, in which each call that the model opens keeps to the form.
+Grammar TextWithCalls(const AnswerForm& form);
+
+// The spellings of "name": NAME. Where calls have no marker, these open a strict tool's call.
+std::array<std::string, 2> NameMembers(const std::string& name);
+
+}  // namespace nibble

@@ -1,0 +1,282 @@
+// Calls in Qwen's XML. Nothing in a value is escaped, so a tag inside one counts only if the call
+// goes on after it, and if no tag in the value itself pairs with it.
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <string>
+#include <utility>
+
+#include "server/parse/call_reader.h"
+#include "server/parse/json_text.h"
+#include "server/parse/value_reader.h"
+
+namespace nibble {
+namespace {
+
+using enum Progress;
+
+constexpr std::string_view kCloseParameter = "</parameter>";
+constexpr std::string_view kCloseFunction = "</function>";
+constexpr int kMaxRepeatedTags = 4;
+constexpr size_t kMaxScalarBytes = 64;
+
+// Skips <TAG=NAME> and returns the name, or nothing if the tag does not come next. It also takes
+// <TAG NAME> and <TAG name="NAME">, and a tag that lacks one of its angle brackets.
+std::string_view SkipOpeningTag(Scanner& in, std::string_view tag) {
+  in.Skip("<");
+  if (!in.Skip(tag) || !(in.Skip("=") || in.Skip(" name=") || in.Skip(" ") || in.Skip(":"))) {
+    return {};
+  }
+  std::string_view name = Trimmed(in.TakeUntilOneOf("<>\n"));
+  if (name.size() > 2 && name.front() == name.back() && (name[0] == '"' || name[0] == '\'')) {
+    name = name.substr(1, name.size() - 2);
+  }
+  // Without its bracket, a name of several words may hold the start of the value.
+  return in.Skip(">") || (in.Peek() == '\n' && IsPlausibleToolName(name)) ? name : "";
+}
+
+// Skips white space and a few repeats of a closing tag. Returns whether there was a repeat.
+bool SkipRepeats(Scanner& in, std::string_view tag) {
+  int repeats = 0;
+  for (in.SkipSpace(); repeats < kMaxRepeatedTags && in.Skip(tag); in.SkipSpace()) ++repeats;
+  return repeats > 0;
+}
+
+unsigned TypeOf(std::string_view json) {
+  if (json[0] == '"') return kJsonString;
+  if (json[0] == '{') return kJsonObject;
+  if (json[0] == '[') return kJsonArray;
+  if (json[0] == 'n') return kJsonNull;
+  if (json[0] == 't' || json[0] == 'f') return kJsonBoolean;
+  return json.find_first_of(".eE") == json.npos ? kJsonInteger : kJsonFraction;
+}
+
+// XML has only text, so the schema's `types` say whether 42 is a number.
+std::string TypedValue(std::string_view text, unsigned types, const ChatDialect& dialect) {
+  std::string json(FromPython(Trimmed(text)));
+  if ((types & kJsonString) == 0) {
+    // Where no string is allowed, the nearest type is a better reading than a string.
+    types |= kJsonNull | ((types & kJsonNumber) != 0 ? unsigned{kJsonNumber} : 0u);
+    std::string mended;
+    ValueReader reader(ValueReader::Notation::kJson, dialect, nullptr, mended);
+    if ((json[0] == '{' || json[0] == '[') && reader.ReadAll(json)) json = mended;
+  }
+  return IsJson(json) && (TypeOf(json) & types & ~kJsonString) != 0 ? json : AsJsonString(text);
+}
+
+// Whether a value that starts with `text` will be a string, whatever follows.
+bool MustBeString(std::string_view text, unsigned types) {
+  if ((types & ~kJsonString) == 0) return true;
+  const std::string_view start = Trimmed(text);
+  const auto begins = [&](std::string_view word) { return word.starts_with(start); };
+  constexpr std::string_view kLiterals[] = {"true", "false", "null", "True", "False", "None"};
+  if (std::ranges::any_of(kLiterals, begins)) return false;
+  if (start[0] == '{' || start[0] == '[') return (types & TypeOf(start)) == 0;
+  return start.find_first_not_of("0123456789+-.eE") != start.npos;
+}
+
+class XmlCallReader final : public CallReader {
+ public:
+  explicit XmlCallReader(CallWriter& writer) : writer_(writer), dialect_(writer.dialect()) {}
+
+  Progress Step(Scanner& in) override {
+    if (!writer_.has_name()) return AtFunction(in);
+    return in_value_ ? InValue(in) : BetweenParameters(in);
+  }
+
+ private:
+  // The parameter that is being read.
+  struct Value {
+    std::string key;
+    unsigned types = kAnyJson;
+    bool on_own_lines = false;  // A line break followed its opening tag.
+    std::string text;
+    bool is_streamed = false;  // It is known to be a string, and `sent_bytes` of it are written.
+    size_t sent_bytes = 0;
+    // The tags that the value itself has opened.
+    int open_parameters = 0;
+    int open_functions = 0;
+    bool has_key_as_tag = false;
+  };
+
+  Progress AtFunction(Scanner& in) {
+    const std::string_view name = SkipOpeningTag(in, "function");
+    // Only the dialect's own grammar reacts to this tag without the marker.
+    const bool seen_by_grammar = !dialect_.inner_open.empty() || (writer_.marked() && is_first_);
+    if (in.starved() || !writer_.SetName(name, seen_by_grammar)) return kUnreadable;
+    if (writer_.marked()) writer_.Announce();
+    given_.clear();
+    is_first_ = false;
+    return kGoesOn;
+  }
+
+  Progress BetweenParameters(Scanner& in) {
+    in.SkipSpace();
+    if (in.Skip(kCloseParameter)) return kGoesOn;
+    const bool closes = in.Skip(kCloseFunction) || in.Skip("</function");
+    if (closes || SeesEndOfCall(in)) {
+      SkipRepeats(in, kCloseFunction);
+      // A parameter after the closing tag means that the tag came too early.
+      const bool has_more = in.Sees("<parameter=");
+      const bool has_next = in.Sees("<function=");
+      // Prose may mention a tag, so a call with neither marker nor closing tag needs arguments.
+      const bool is_call = closes || writer_.marked() || !given_.empty();
+      if (in.starved() || has_more || !is_call) return kUnreadable;
+      writer_.End();
+      return has_next ? kGoesOn : kDone;
+    }
+    const std::string_view key = SkipOpeningTag(in, "parameter");
+    const bool on_own_lines = in.Skip("\n");
+    if (in.starved() || key.empty()) return kUnreadable;
+    if (writer_.is_listed()) writer_.Announce();
+    value_ = {std::string(key), writer_.tool().TypesOf(key), on_own_lines};
+    in_value_ = true;
+    if (!given_.contains(key)) writer_.AddKey(key);
+    return kGoesOn;
+  }
+
+  // Whether the call ends here although its </function> is missing.
+  bool SeesEndOfCall(const Scanner& in) const {
+    return in.AtModelsEnd() || in.Sees(dialect_.close) || in.Sees(dialect_.open) ||
+           in.Sees("<function=");
+  }
+
+  Progress InValue(Scanner& in) {
+    if (in.AtEnd()) return kUnreadable;
+    if (in.Peek() == '<') {
+      Scanner after = in;
+      const bool ends = writer_.tool().held ? SkipEndOfHeldValue(after) : SkipEndOfValue(after);
+      if (in.starved()) return kGoesOn;
+      if (ends) {
+        in = after;
+        return EndValue();
+      }
+      if (!CountTag(in)) return kGoesOn;
+    }
+    value_.text += in.Take();
+    Stream();
+    return kGoesOn;
+  }
+
+  // A grammar has checked the value, so it must end exactly where Grammar::Notation says.
+  bool SkipEndOfHeldValue(Scanner& in) const {
+    if (in.Skip(kCloseParameter)) return true;
+    if (value_.text.empty() ? !value_.on_own_lines : !value_.text.ends_with('\n')) return false;
+    Scanner ahead = in;
+    if (ahead.Skip("<parameter=")) return IsNewKey(ahead.TakeUntilOneOf(">\n")) && ahead.Sees(">");
+    if (!ahead.Skip(kCloseFunction)) return false;
+    ahead.SkipSpace();
+    return ahead.Sees(dialect_.close);
+  }
+
+  // Whether the value ends at this "<". If so, it skips the value's closing tag, if there is one.
+  bool SkipEndOfValue(Scanner& in) const {
+    if (value_.open_functions > 0 && value_.open_parameters > 0) return false;
+    const bool starts_line = value_.text.empty() || value_.text.ends_with('\n');
+    const bool is_placed_as_tag = starts_line || !value_.on_own_lines;
+    if (in.Skip(kCloseParameter)) {
+      Scanner ahead = in;
+      const bool repeats = SkipRepeats(ahead, kCloseParameter);
+      if (repeats && (value_.open_parameters > 0 || !is_placed_as_tag)) return false;
+      return GoesOnAfterValue(ahead);
+    }
+    if (Scanner ahead = in; SkipMisspeltClosingTag(ahead)) {
+      in = ahead;
+      return GoesOnAfterValue(ahead);
+    }
+
+    // The closing tag may be missing.
+    if (value_.open_functions > 0) return false;
+    Scanner ahead = in;
+    if (ahead.Sees("<parameter=")) {
+      return IsNewKey(SkipOpeningTag(ahead, "parameter")) &&
+             (is_placed_as_tag || ahead.Peek() == '\n');
+    }
+    if (!ahead.Skip(kCloseFunction)) return is_placed_as_tag && SeesLastMarker(ahead, dialect_);
+    ahead.SkipSpace();
+    return ahead.AtModelsEnd() || SeesLastMarker(ahead, dialect_);
+  }
+
+  bool SkipMisspeltClosingTag(Scanner& in) const {
+    if (!value_.has_key_as_tag && value_.key != "function" && in.Skip("</" + value_.key + ">")) {
+      return true;
+    }
+    if (value_.open_parameters > 0 || !in.Skip("</parameter")) return false;
+    return in.Skip("=" + value_.key + ">") || in.Skip("s>") || in.Peek() == '\n';
+  }
+
+  bool GoesOnAfterValue(Scanner in) const {
+    in.SkipSpace();
+    if (in.Sees("</function") || in.AtModelsEnd() || in.Sees(dialect_.close)) return true;
+    if (value_.open_parameters > 0) return IsNewKey(SkipOpeningTag(in, "parameter"));
+    if (SeesEndOfCall(in)) return true;
+    // A tag that cannot be read still ends the value, or it would become a part of it.
+    if (in.Sees("<parameter")) return true;
+    Scanner ahead = in;
+    if (!SkipOpeningTag(ahead, "parameter").empty()) return true;
+    in.Skip("<");
+    return IsNewKey(in.TakeUntilOneOf("<>=\n")) && in.SeesOneOf(">=");
+  }
+
+  bool IsNewKey(std::string_view key) const {
+    return writer_.tool().Owns(key) && key != value_.key && !given_.contains(key);
+  }
+
+  // Notes a tag that is part of the value. Returns false if it is starved.
+  bool CountTag(const Scanner& in) {
+    const bool opens_parameter =
+        in.Sees("<parameter=") || in.Sees("<parameter>") || in.Sees("<parameter ");
+    const int parameters = opens_parameter - in.Sees(kCloseParameter);
+    const int functions = in.Sees("<function=") - in.Sees(kCloseFunction);
+    const bool is_key = in.Sees("<" + value_.key);
+    if (in.starved()) return false;
+    value_.open_parameters = std::max(value_.open_parameters + parameters, 0);
+    value_.open_functions = std::max(value_.open_functions + functions, 0);
+    value_.has_key_as_tag |= is_key;
+    return true;
+  }
+
+  // The value so far, less the line break that may belong to its closing tag.
+  std::string_view CertainText() const {
+    return std::string_view(value_.text)
+        .substr(0, value_.text.size() - value_.text.ends_with('\n'));
+  }
+
+  void Stream() {
+    if (!value_.is_streamed) {
+      if (value_.text.size() > kMaxScalarBytes || given_.contains(value_.key) ||
+          !MustBeString(value_.text, value_.types)) {
+        return;
+      }
+      value_.is_streamed = true;
+      writer_.arguments() += '"';
+    }
+    AppendJsonEscaped(CertainText().substr(value_.sent_bytes), writer_.arguments());
+    value_.sent_bytes = CertainText().size();
+  }
+
+  Progress EndValue() {
+    in_value_ = false;
+    const auto [earlier, is_new] = given_.emplace(value_.key, CertainText());
+    // A key that comes twice has one reading only if both values are the same.
+    if (!is_new) return earlier->second == CertainText() ? kGoesOn : kUnreadable;
+    writer_.arguments() +=
+        value_.is_streamed ? "\"" : TypedValue(CertainText(), value_.types, dialect_);
+    return kGoesOn;
+  }
+
+  CallWriter& writer_;
+  const ChatDialect& dialect_;
+  bool is_first_ = true;  // No call has been read under this marker yet.
+  bool in_value_ = false;
+  Value value_;
+  std::map<std::string, std::string, std::less<>> given_;  // The text of each whole parameter.
+};
+
+}  // namespace
+
+std::unique_ptr<CallReader> NewXmlReader(CallWriter& writer) {
+  return std::make_unique<XmlCallReader>(writer);
+}
+
+}  // namespace nibble

@@ -1,0 +1,247 @@
+#include "server/template/repairs.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <deque>
+#include <iterator>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "server/parse/json_text.h"
+#include "server/template/tool_text.h"
+
+namespace nibble {
+namespace {
+
+using Messages = std::vector<ChatMessage>;
+
+// Makes the message's content one string, and returns it.
+std::string& TextOf(ChatMessage& message) {
+  if (const auto* parts = std::get_if<ChatMessage::Parts>(&message.content)) {
+    message.content = absl::StrJoin(*parts, "\n");
+  } else if (!std::holds_alternative<std::string>(message.content)) {
+    message.content = "";
+  }
+  return std::get<std::string>(message.content);
+}
+
+void AddParagraph(std::string_view more, std::string& text) {
+  if (!text.empty() && !more.empty()) text += "\n\n";
+  text += more;
+}
+
+// Joins each message to the one before it wherever `joins` says so. Returns whether any were.
+template <class Predicate>
+bool JoinNeighbours(Messages& messages, Predicate joins) {
+  Messages joined;
+  for (ChatMessage& message : messages) {
+    if (joined.empty() || joined.back().role != message.role || !joins(joined)) {
+      joined.push_back(std::move(message));
+      continue;
+    }
+    AddParagraph(TextOf(message), TextOf(joined.back()));
+    AddParagraph(message.reasoning, joined.back().reasoning);
+    std::ranges::move(message.tool_calls, std::back_inserter(joined.back().tool_calls));
+  }
+  const bool changed = joined.size() < messages.size();
+  messages = std::move(joined);
+  return changed;
+}
+
+bool RenameDeveloper(Conversation& chat, const RepairContext&) {
+  bool changed = false;
+  for (ChatMessage& message : chat.messages) {
+    if (message.role != "developer") continue;
+    message.role = "system";
+    changed = true;
+  }
+  return changed;
+}
+
+// Nine letters and digits that depend on `id` alone, so that a later turn finds this one's prompt
+// in the prefix cache.
+std::string ShortId(std::string_view id) {
+  constexpr size_t kLength = 9;
+  if (id.size() == kLength && std::ranges::all_of(id, absl::ascii_isalnum)) return std::string(id);
+  std::string short_id(kLength, ' ');
+  uint64_t hash = std::hash<std::string_view>()(id);
+  for (char& character : short_id) {
+    character = "0123456789abcdefghijklmnopqrstuvwxyz"[hash % 36];
+    hash /= 36;
+  }
+  return short_id;
+}
+
+// Mistral's templates take no other ids. Calls and results without any are paired in order.
+bool ShortenCallIds(Conversation& chat, const RepairContext&) {
+  bool changed = false;
+  int calls = 0;
+  std::deque<std::string> unanswered;
+  const auto replace = [&](std::string& id, const std::string& fallback) {
+    const std::string old = std::exchange(id, ShortId(id.empty() ? fallback : id));
+    changed |= old != id;
+  };
+  for (ChatMessage& message : chat.messages) {
+    if (!message.tool_calls.empty()) unanswered.clear();
+    for (ToolCall& call : message.tool_calls) {
+      replace(call.id, std::to_string(calls++));
+      unanswered.push_back(call.id);
+    }
+    if (message.role != "tool") continue;
+    replace(message.tool_call_id, unanswered.empty() ? "" : unanswered.front());
+    if (!unanswered.empty()) unanswered.pop_front();
+  }
+  return changed;
+}
+
+// The leading system messages become one. A later one becomes a user's message and keeps its place,
+// so that the prompt before it stays in the prefix cache.
+bool KeepOneSystemMessage(Conversation& chat, const RepairContext& context) {
+  Messages& messages = chat.messages;
+  bool changed = JoinNeighbours(messages, [](const Messages& before) {
+    return before.size() == 1 && before[0].role == "system";
+  });
+  const auto is_result = [](const ChatMessage& message) { return message.role == "tool"; };
+  const auto in_results = [&](const ChatMessage& message) {
+    return is_result(message) || message.role == "system";
+  };
+  // Nothing may stand between a call and its results.
+  for (auto call = messages.begin(); call != messages.end(); ++call) {
+    if (call->tool_calls.empty() || call->role != "assistant") continue;
+    std::stable_partition(call + 1, std::find_if_not(call + 1, messages.end(), in_results),
+                          is_result);
+  }
+  for (size_t index = context.traits.shows_system ? 1 : 0; index < messages.size(); ++index) {
+    if (messages[index].role != "system") continue;
+    messages[index].role = "user";
+    changed = true;
+  }
+  return changed;
+}
+
+// For Llama 3, each call gets a message of its own, followed by its result.
+bool SplitCalls(Conversation& chat, const RepairContext& context) {
+  if (context.traits.takes_several_calls) return false;
+  Messages split;
+  for (auto next = chat.messages.begin(); next != chat.messages.end();) {
+    ChatMessage message = std::move(*next++);
+    if (message.tool_calls.size() < 2) {
+      split.push_back(std::move(message));
+      continue;
+    }
+    std::multimap<std::string, ChatMessage> results;
+    for (; next != chat.messages.end() && next->role == "tool"; ++next) {
+      std::string id = next->tool_call_id;
+      results.emplace(std::move(id), std::move(*next));
+    }
+    for (const ToolCall& call : std::exchange(message.tool_calls, {})) {
+      split.push_back(std::exchange(message, {.role = "assistant", .content = ""}));
+      split.back().tool_calls = {call};
+      const auto result = results.lower_bound(call.id);
+      if (result == results.end() || result->first != call.id) continue;
+      split.push_back(std::move(results.extract(result).mapped()));
+    }
+    for (auto& [id, result] : results) split.push_back(std::move(result));
+  }
+  const bool changed = split.size() > chat.messages.size();
+  chat.messages = std::move(split);
+  return changed;
+}
+
+// Calls become the assistant's text, and their results the user's.
+bool WriteCallsAsText(Conversation& chat, const RepairContext& context) {
+  if (context.traits.shows_calls) return false;
+  bool changed = false;
+  for (ChatMessage& message : chat.messages) {
+    for (const ToolCall& call : std::exchange(message.tool_calls, {})) {
+      AddParagraph(CallAsText(call, context.dialect), TextOf(message));
+      changed = true;
+    }
+    if (message.role != "tool") continue;
+    message = {.role = "user", .content = ResultAsText(TextOf(message))};
+    changed = true;
+  }
+  return changed;
+}
+
+// Many templates demand that the user speaks first, and that the two then take turns.
+bool AlternateTurns(Conversation& chat, const RepairContext&) {
+  Messages& messages = chat.messages;
+  const bool joined = JoinNeighbours(messages, [](const Messages& before) {
+    const ChatMessage& last = before.back();
+    return (last.role == "user" || last.role == "assistant") && last.tool_calls.empty();
+  });
+  // Some templates refuse an empty message.
+  const std::string blank = " ";
+  Messages turns;
+  for (ChatMessage& message : messages) {
+    const std::string last_role = turns.empty() ? "system" : turns.back().role;
+    if (last_role == "system" && message.role == "assistant") turns.push_back({"user", blank});
+    if (last_role == "tool" && message.role == "user") turns.push_back({"assistant", blank});
+    turns.push_back(std::move(message));
+  }
+  if (turns.back().role == "system" && chat.add_generation_prompt) turns.push_back({"user", blank});
+  const bool changed = joined || turns.size() > messages.size();
+  messages = std::move(turns);
+  return changed;
+}
+
+// An answer that was stopped, or that was all reasoning, comes back without text.
+bool FillEmptyMessages(Conversation& chat, const RepairContext&) {
+  bool changed = false;
+  for (ChatMessage& message : chat.messages) {
+    const bool is_continued = chat.continue_final_message && &message == &chat.messages.back();
+    if (is_continued || !message.tool_calls.empty() || !TextOf(message).empty()) continue;
+    message.content = " ";
+    changed = true;
+  }
+  return changed;
+}
+
+void DescribeToolsInText(Conversation& chat, const RepairContext& context) {
+  std::string description = DescribeTools(chat.tools, context.dialect);
+  Messages& messages = chat.messages;
+  const bool is_continued = chat.continue_final_message && messages.size() == 1;
+  if (messages[0].role == "system" && !is_continued) {
+    AddParagraph(description, TextOf(messages[0]));
+  } else if (context.traits.shows_system) {
+    messages.insert(messages.begin(), {"system", std::move(description)});
+  } else {
+    AddParagraph(TextOf(messages[0]), description);
+    messages[0].content = std::move(description);
+  }
+}
+
+}  // namespace
+
+std::optional<Conversation> WithNothingHidden(const Conversation& chat,
+                                              const RepairContext& context) {
+  const bool hides_developer =
+      context.traits.drops_developer &&
+      std::ranges::count(chat.messages, "developer", &ChatMessage::role) > 0;
+  const bool hides_tools =
+      !context.traits.shows_tools && IsJson(chat.tools) && !JsonItems(Trimmed(chat.tools)).empty();
+  const auto has_calls = [](const ChatMessage& message) { return !message.tool_calls.empty(); };
+  const bool hides_calls = !context.traits.shows_tools && !context.traits.shows_calls &&
+                           std::ranges::any_of(chat.messages, has_calls);
+  if (!hides_developer && !hides_tools && !hides_calls) return std::nullopt;
+  Conversation shown = chat;
+  RenameDeveloper(shown, context);
+  if (context.traits.drops_system) KeepOneSystemMessage(shown, context);
+  if (hides_tools || hides_calls) WriteCallsAsText(shown, context);
+  if (hides_tools) DescribeToolsInText(shown, context);
+  return shown;
+}
+
+std::span<const Repair> Repairs() {
+  static constexpr Repair kRepairs[] = {RenameDeveloper, KeepOneSystemMessage, ShortenCallIds,
+                                        SplitCalls,      WriteCallsAsText,     FillEmptyMessages,
+                                        AlternateTurns};
+  return kRepairs;
+}
+
+}  // namespace nibble

@@ -1,0 +1,22 @@
+// Tools and calls as text, for a template that has no place for them.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "server/parse/dialect.h"
+#include "server/template/conversation.h"
+
+namespace nibble {
+
+// Lists Conversation::tools, which must be a JSON array, and says how to call them.
+std::string DescribeTools(std::string_view tools, const ChatDialect& dialect);
+// A call as that description asks for it.
+std::string CallAsText(const ToolCall& call, const ChatDialect& dialect);
+std::string ResultAsText(std::string_view result);
+
+// An earlier call's arguments as the JSON object that templates need. Agents send back whatever a
+// model wrote, so arguments that were cut off are closed, and any other text is kept under a key.
+std::string ArgumentsAsObject(std::string_view arguments);
+
+}  // namespace nibble

@@ -1,0 +1,2 @@
+nibble_program(scripted_server SOURCES scripted_server.cc DEPS nibble_run nibble_fake_backend)
+add_dependencies(tests scripted_server)
