@@ -15,8 +15,8 @@ inline constexpr size_t kMixtureLookaheadBytes = 8 << 20;
 // Of a dense one's it is around the output projection, of this format. With a table, the one-token
 // kernel is hardly faster than the memory, so it could not make use of much.
 inline size_t DenseLookaheadBytes(cuda::TileFormat format, int tokens) {
-  if (tokens > 1 || !IsCommon(format)) return 6 << 20;
-  return format.rule == cuda::Rule::kTable ? 3 << 20 : 14 << 20;
+  if (tokens > 1 || !HasFastKernels(format)) return 6 << 20;
+  return format.uses_table() ? 3 << 20 : 14 << 20;
 }
 inline constexpr int kMaxLookaheadTokens = 256;
 
@@ -58,7 +58,7 @@ class FusedBlock : public Block {
     }
     absl::Status AddProjected(std::span<const Bf16> x, const StackedProjection& projection) const {
       ASSIGN_OR_RETURN(const LinearSpec spec, projection.SpecFor(pass.tokens));
-      cuda::Projection buffers = projection.buffers(pass, terms);
+      cuda::ProjectionOperands buffers = projection.buffers(pass, terms);
       if (pass.tokens <= kMaxLookaheadTokens) {
         const cuda::TileFormat format = cuda::CudaMatrix::TilesOf(projection.matrix()).format;
         buffers.lookahead =

@@ -152,15 +152,17 @@ class FusedMixture : public FusedBlock {
     ASSIGN_OR_RETURN(const RouterSpec choice, RouterSpec::Create(mixture.router));
     const RouterBuffers buffers{scores, /*scales=*/{}, scratch.selected.first(routes.assignments()),
                                 scratch.routing.first(routes.assignments())};
-    const bool sorts = experts_->grouped(routes.tokens) && cuda::CanRouteAndSort(*choice);
-    RETURN_IF_ERROR(sorts ? RouteAndSort(call.device, choice, buffers,
-                                         experts_->SortBuffers(scratch, routes.tokens))
-                          : call.device.Execute(choice, buffers));
-    const auto run = sorts ? &ExpertBanks::RunSorted : &ExpertBanks::Run;
-    return MixIntoResidual(
-        call.device, call.norm, call.pass.residual, call.next_norm_weight, call.state, [&] {
-          return ((*experts_).*run)(call.device, scratch, call.state.scaled, call.pass.residual);
-        });
+    const bool grouped = experts_->grouped(routes.tokens);
+    const ExpertSortBuffers sort = experts_->SortBuffers(scratch, routes.tokens);
+    if (grouped && cuda::CanRouteAndSort(*choice)) {
+      RETURN_IF_ERROR(RouteAndSort(call.device, choice, buffers, sort));
+    } else {
+      RETURN_IF_ERROR(call.device.Execute(choice, buffers));
+      if (grouped) RETURN_IF_ERROR(Execute(call.device, ExpertSortParams{routes}, sort));
+    }
+    return MixIntoResidual(call.device, call.norm, call.pass.residual, call.next_norm_weight,
+                           call.state,
+                           experts_->Operations(scratch, call.state.scaled, call.pass.residual));
   }
 
   std::optional<DenseNetwork> shared_;

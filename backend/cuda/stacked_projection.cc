@@ -14,7 +14,7 @@ absl::StatusOr<std::vector<MatrixSource>> SourcesOf(const ProjectionStack& parts
   return sources;
 }
 
-// Empty if no part has a bias.
+// Returns the parts' biases in the stacked matrix's row order, or nothing if no part has one.
 absl::StatusOr<std::vector<float>> BiasOf(const ProjectionStack& parts, cuda::RowOrder order,
                                           const Weights& weights) {
   if (std::ranges::none_of(parts,
@@ -70,9 +70,10 @@ absl::StatusOr<StackedProjection> StackedProjection::Load(const ProjectionStack&
   return projection;
 }
 
-cuda::Projection StackedProjection::buffers(const Pass& pass, const Array<Bf16>& terms) const {
+cuda::ProjectionOperands StackedProjection::buffers(const Pass& pass,
+                                                    const Array<Bf16>& terms) const {
   static_assert(cuda::kMaxParts <= kMaxLowRankParts);
-  cuda::Projection buffers{matrix_.get(), bias_.span()};
+  cuda::ProjectionOperands buffers{matrix_.get(), bias_.span()};
   if (low_ranks_.empty() || pass.adapter_groups.empty()) return buffers;
   const LowRankParams params = low_ranks_.Params(pass.tokens, pass.adapter_groups);
   buffers.low_rank = {.params = params,

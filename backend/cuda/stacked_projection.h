@@ -13,8 +13,8 @@ using ProjectionStack = std::vector<const ProjectionSpec*>;
 // Projections of one input, loaded as one matrix and one bias.
 class StackedProjection {
  public:
-  // False if their formats or the orders of their columns differ, or if they have adapters and
-  // ragged rows.
+  // Returns false if their formats or column orders differ, or if they have adapters and their rows
+  // do not fill whole tiles.
   static absl::StatusOr<bool> CanLoad(const ProjectionStack& parts, const Loader& loader);
   static absl::StatusOr<StackedProjection> Load(const ProjectionStack& parts, cuda::RowOrder order,
                                                 Loader& loader,
@@ -25,7 +25,7 @@ class StackedProjection {
   }
   const Matrix& matrix() const { return *matrix_; }
   // `terms` is scratch, with room for the output. Only a pass with adapters needs it.
-  cuda::Projection buffers(const Pass& pass, const Array<Bf16>& terms) const;
+  cuda::ProjectionOperands buffers(const Pass& pass, const Array<Bf16>& terms) const;
 
  private:
   std::unique_ptr<Matrix> matrix_;

@@ -1,5 +1,5 @@
 // Times the kernels of a Llama-3.1-8B layer and of a Qwen3-30B-A3B mixture. With --sweep it also
-// times every launch geometry of each product, which is what gemm_plan.cc is fitted to.
+// times every launch geometry of each product, which is what EstimatedClocks is fitted to.
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cstdio>

@@ -48,33 +48,33 @@ class Mixture {
   absl::Status TimeProduct(const Options& options, const std::string& format, const Banks& banks,
                            bool grouped) {
     const bool gated = banks[0]->shape().gated;
-    const Routed routed = grouped ? Routed::kGrouped : gated ? Routed::kSelected : Routed::kReduced;
-    using Kind = Epilogue::Kind;
-    Gemm gemm{.x = x_.data(),
-              .tokens = routes_.tokens * (routed == Routed::kReduced ? 1 : kTopK),
-              .epilogue = {gated     ? Kind::kGated
-                           : grouped ? Kind::kF32
-                                     : Kind::kBf16,
-                           parts_.data()},
-              .routes = {routed, kTopK, kExperts, gated, nullptr, selected_.data(), routing_.data(),
-                         offsets_.data(), sources_.data()}};
+    const ExpertRoutes routes =
+        grouped ? ExpertRoutes::Grouped(routes_, offsets_.data(), sources_.data())
+        : gated ? ExpertRoutes::Selected(routes_, selected_.data())
+                : ExpertRoutes::Reduced(routes_, selected_.data(), routing_.data());
+    auto* const y = reinterpret_cast<Bf16*>(parts_.data());
+    const Epilogue epilogue = gated     ? Epilogue::Gated(y, Activation::kSilu)
+                              : grouped ? Epilogue::Store(parts_.data())
+                                        : Epilogue::Store(y);
     const auto tiles = [&](int i) { return static_cast<const CudaBank&>(*banks[i]).sets[0].tiles; };
-    const ExpertWork work{routed, routes_.tokens, kTopK, kExperts,
+    const ExpertWork work{routes.routed, routes_.tokens, kTopK, kExperts,
                           routes_.tokens <= kMaxSelectedTokens};
     const GpuLimits& limits = device_.queue().limits;
     const int touched =
         pattern_ == RoutePattern::kHotSet ? kTopK : std::min(kExperts, routes_.tokens * kTopK);
-    return TimePlans(device_, options,
-                     {.label = Label(format, absl::StrCat(grouped ? "grouped " : "selected ",
-                                                          gated ? "gate/up" : "down")),
-                      .bytes = static_cast<double>(tiles(0).bytes()) * touched,
-                      .operations = 2.0 * routes_.tokens * kTopK * tiles(0).rows * tiles(0).columns,
-                      .launches = routes_.tokens > 512 ? 2 : kLayers},
-                     *PlanExperts(tiles(0), work, limits), ExpertCandidates(tiles(0), work, limits),
-                     [&](const GemmPlan& plan, int i) {
-                       gemm.matrix = tiles(i);
-                       return ToStatus(LaunchGemm(device_.queue(), gemm, plan), "launch");
-                     });
+    return TimePlans(
+        device_, options,
+        {.label = Label(
+             format, absl::StrCat(grouped ? "grouped " : "selected ", gated ? "gate/up" : "down")),
+         .bytes = static_cast<double>(tiles(0).bytes()) * touched,
+         .operations = 2.0 * routes_.tokens * kTopK * tiles(0).rows * tiles(0).columns,
+         .launches = routes_.tokens > 512 ? 2 : kLayers},
+        *PlanExperts(tiles(0), work, limits), ExpertCandidates(tiles(0), work, limits),
+        [&](const GemmPlan& plan, int i) {
+          Gemm gemm = Gemm::OfExperts(tiles(i), x_.data(), routes_.tokens, routes, epilogue);
+          gemm.routes.x_by_token = gated;
+          return ToStatus(LaunchGemm(device_.queue(), gemm, plan), "launch");
+        });
   }
 
   // The router goes last, since it overwrites the routes.

@@ -38,16 +38,24 @@ struct LayerBuffers {
   }
 
   Gemm GemmOf(const Product& product, const TiledMatrix& matrix, int tokens) const {
-    Gemm gemm{.matrix = matrix,
-              .x = x.data(),
-              .tokens = tokens,
-              .epilogue = {product.epilogue, y.data()}};
-    if (product.epilogue == Epilogue::Kind::kResidual) {
-      gemm.epilogue.next_norm = {weight.data(), scaled.data(), squares.data()};
-    } else {
-      gemm.norm = {squares.data(), 1e-5f};
-    }
+    Gemm gemm = Gemm::Of(matrix, x.data(), tokens, EpilogueOf(product));
+    if (product.epilogue != Epilogue::Kind::kResidual) gemm.norm = {squares.data(), 1e-5f};
     return gemm;
+  }
+
+  Epilogue EpilogueOf(const Product& product) const {
+    switch (product.epilogue) {
+      case Epilogue::Kind::kResidual:
+        return Epilogue::Residual(y.data(), {weight.data(), scaled.data(), squares.data()});
+      case Epilogue::Kind::kGated:
+        return Epilogue::Gated(y.data(), Activation::kSilu);
+      case Epilogue::Kind::kF32:
+        return Epilogue::Store(reinterpret_cast<float*>(y.data()));
+      case Epilogue::Kind::kBf16:
+      case Epilogue::Kind::kQkv:  // These buffers have no cache, so no product here asks for it.
+        break;
+    }
+    return Epilogue::Store(y.data());
   }
 
   Array<Bf16> x, y, scaled;

@@ -7,7 +7,7 @@
 namespace nibble::cuda {
 namespace {
 
-constexpr int kThreads = 256, kSteps = 4096, kOctets = 32, kOperandBytes = 32 << 10;
+constexpr int kThreads = 256, kSteps = 4096, kTokenTiles = 32, kOperandBytes = 32 << 10;
 
 // The stores to `sink` keep the compiler from dropping the work.
 __global__ void ReadKernel(const uint4* data, size_t count, uint32_t* sink) {
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads) ProductKernel(const uint4* operands,
   uint32_t a[4][4];
 #pragma unroll
   for (int j = 0; j < 4; ++j) reinterpret_cast<uint4&>(a[j]) = operands[4 * threadIdx.x + j];
-  float sums[kOctets][4] = {};
+  float sums[kTokenTiles][4] = {};
 #if NIBBLE_HAS_WGMMA
   FenceForAsyncUse();
   __syncthreads();
@@ -41,21 +41,21 @@ __global__ void __launch_bounds__(kThreads) ProductKernel(const uint4* operands,
     BeginWgmmas();
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      Wgmma<kOctets>(sums, a[j], SwizzledLines(SharedAddress(lines) / 16 + 2 * j), true);
+      Wgmma<kTokenTiles>(sums, a[j], SwizzledLines(SharedAddress(lines) / 16 + 2 * j), true);
     }
     CommitWgmmas();
     AwaitWgmmasBut<0>();
-    Pin<kOctets>(sums);
+    Pin<kTokenTiles>(sums);
 #else
 #pragma unroll
-    for (int i = 0; i < 4 * kOctets; ++i) {
-      Mma(sums[i % kOctets], a[i / kOctets], a[i % 4][i / 4 % 4], a[i / 4 % 4][i % 4]);
+    for (int i = 0; i < 4 * kTokenTiles; ++i) {
+      Mma(sums[i % kTokenTiles], a[i / kTokenTiles], a[i % 4][i / 4 % 4], a[i / 4 % 4][i % 4]);
     }
 #endif
   }
   float total = 0;
 #pragma unroll
-  for (int i = 0; i < 4 * kOctets; ++i) total += sums[i / 4][i % 4];
+  for (int i = 0; i < 4 * kTokenTiles; ++i) total += sums[i / 4][i % 4];
   if (total == 1) *sink = total;
 }
 
@@ -70,7 +70,7 @@ cudaError_t LaunchRead(const Queue& queue, const void* data, size_t bytes) {
 
 cudaError_t LaunchProducts(const Queue& queue, const void* operands, double& operations) {
   const int blocks = queue.limits.sm_count;
-  operations = 2.0 * blocks * (kThreads / 32 * 16) * (8 * kOctets) * 64 * kSteps;
+  operations = 2.0 * blocks * (kThreads / 32 * 16) * (8 * kTokenTiles) * 64 * kSteps;
   return Launch<ProductKernel>(queue, {dim3(blocks), kThreads, kOperandBytes},
                                static_cast<const uint4*>(operands),
                                static_cast<float*>(queue.scratch));

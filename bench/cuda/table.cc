@@ -18,12 +18,12 @@ struct NamedFormat {
   TileFormat format;
 };
 constexpr NamedFormat kFormats[] = {
-    {"affine4", {Rule::kAffine, 4, 1}},  {"nf4, fp4", {Rule::kTable, 4, 1}},
-    {"affine2", {Rule::kAffine, 2, 1}},  {"affine3", {Rule::kAffine, 3, 1}},
-    {"affine5", {Rule::kAffine, 5, 1}},  {"affine6", {Rule::kAffine, 6, 1}},
-    {"affine8", {Rule::kAffine, 8, 1}},  {"AWQ, GPTQ, W4A16", {Rule::kZeroPoint, 4, 1}},
-    {"W8A16", {Rule::kZeroPoint, 8, 1}}, {"MXFP4", {Rule::kTable, 4, 2}},
-    {"16-bit", {Rule::kDense, 16, 0}}};
+    {"affine4", {Scheme::kAffine, 4, 1}},  {"nf4, fp4", {Scheme::kTable, 4, 1}},
+    {"affine2", {Scheme::kAffine, 2, 1}},  {"affine3", {Scheme::kAffine, 3, 1}},
+    {"affine5", {Scheme::kAffine, 5, 1}},  {"affine6", {Scheme::kAffine, 6, 1}},
+    {"affine8", {Scheme::kAffine, 8, 1}},  {"AWQ, GPTQ, W4A16", {Scheme::kZeroPoint, 4, 1}},
+    {"W8A16", {Scheme::kZeroPoint, 8, 1}}, {"MXFP4", {Scheme::kTable, 4, 2}},
+    {"16-bit", {Scheme::kDense, 16, 0}}};
 
 // The products of several layers, laid over memory that is full of random bf16 values. Those are
 // valid codes and scales of every format.

@@ -8,6 +8,16 @@
 #include "kernels/cuda/weights/repack.h"
 
 namespace nibble::cuda {
+namespace {
+
+// A sweep leaves out blocks of fewer than four warps.
+bool HasFewWarps(const GemmPlan& plan) {
+  if (const auto* gemv = std::get_if<GemvPlan>(&plan)) return gemv->worker_threads() < 128;
+  const auto* mma = std::get_if<MmaPlan>(&plan);
+  return mma != nullptr && mma->threads() < 128;
+}
+
+}  // namespace
 
 MatrixSource::Quantize QuantizeOf(const std::string& format) {
   using Quantize = MatrixSource::Quantize;
@@ -60,7 +70,7 @@ absl::Status TimePlans(CudaDevice& device, const Options& options, const Work& w
 
   std::vector<Row> rows;
   for (const GemmPlan& plan : candidates) {
-    if (plan.threads() < 128 || (plan.kind != chosen.kind && work.launches <= 2)) continue;
+    if (HasFewWarps(plan) || (plan.index() != chosen.index() && work.launches <= 2)) continue;
     ASSIGN_OR_RETURN(rows.emplace_back(), time(plan));
   }
   std::ranges::sort(rows);

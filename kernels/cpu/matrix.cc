@@ -38,7 +38,7 @@ class PanelMatrix::RowWriter {
     PutCodes(0, stored_.data + first_ * format.bits / 8, columns_ * format.bits / 32);
     for (int64_t group = 0; group < columns_ / format.group; ++group) {
       const int64_t index = first_ + group * format.group;
-      if (format.kind == Kind::kTable) {
+      if (!format.has_offsets()) {
         Put(scales_, group, stored_.Scale(index));
       } else if (format.type == FloatType::kF32) {
         CopyScaleAndBias<uint32_t>(group, index / format.group);
@@ -69,7 +69,7 @@ class PanelMatrix::RowWriter {
 
   void PutCodes(int64_t first_word, const std::byte* stored, int64_t words) const {
     const bool high_nibble_first =
-        matrix_.format_.kind == Kind::kTable && source_.layout == Layout::kUsual;
+        matrix_.format_.kind == Kind::kTable && source_.layout == Layout::kBitsandbytesOrMlx;
     for (int64_t i = 0; i < words; ++i) {
       auto word = Get<uint32_t>(stored, i);
       if (high_nibble_first) word = (word & 0x0f0f0f0f) << 4 | (word >> 4 & 0x0f0f0f0f);

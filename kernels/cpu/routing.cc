@@ -24,10 +24,10 @@ void Run(Context& context, const RouterParams& params, const RouterBuffers& buff
     const auto share = [&](int rank) { return std::exp(scores[order[rank]] - scores[order[0]]); };
     double total = 0;
     for (int rank = 0; rank < (params.renormalize ? top_k : experts); ++rank) total += share(rank);
-    for (int slot = 0; slot < top_k; ++slot) {
-      const float scale = params.scaled ? buffers.scales[order[slot]] : 1;
-      buffers.selected[token * top_k + slot] = order[slot];
-      buffers.routing[token * top_k + slot] = static_cast<float>(share(slot) / total * scale);
+    for (int pick = 0; pick < top_k; ++pick) {
+      const float scale = params.scaled ? buffers.scales[order[pick]] : 1;
+      buffers.selected[token * top_k + pick] = order[pick];
+      buffers.routing[token * top_k + pick] = static_cast<float>(share(pick) / total * scale);
     }
   });
 }

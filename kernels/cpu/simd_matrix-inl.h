@@ -103,8 +103,15 @@ HWY_NOINLINE void Decode(const Panel& panel, int begin, int end, Sink sink) {
 template <class Sink>
 HWY_INLINE void DecodeAnyFormat(const Panel& panel, int begin, int end, Sink sink) {
   const int bits = panel.format.bits;
-  if (panel.format.kind == Kind::kDense) return Decode<Kind::kDense, 16>(panel, begin, end, sink);
-  if (panel.format.kind == Kind::kTable) return Decode<Kind::kTable, 4>(panel, begin, end, sink);
+  switch (panel.format.kind) {
+    case Kind::kDense:
+      return Decode<Kind::kDense, 16>(panel, begin, end, sink);
+    case Kind::kTable:
+      return Decode<Kind::kTable, 4>(panel, begin, end, sink);
+    case Kind::kAffine:
+    case Kind::kZeroPoint:  // PanelMatrix has turned its zero points into biases.
+      break;
+  }
   if (bits == 2) return Decode<Kind::kAffine, 2>(panel, begin, end, sink);
   if (bits == 3) return Decode<Kind::kAffine, 3>(panel, begin, end, sink);
   if (bits == 4) return Decode<Kind::kAffine, 4>(panel, begin, end, sink);

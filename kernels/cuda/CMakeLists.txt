@@ -1,8 +1,10 @@
 # Layouts and launch plans are plain C++, and are tested without a CUDA compiler too.
 nibble_library(nibble_kernels_cuda_host
-  SOURCES matmul/gemm_plan.cc
-          matmul/gemv/gemv_plan.cc
-          matmul/sm90/qmm_plan.cc
+  SOURCES matmul/epilogue.cc
+          matmul/gemv/plan.cc
+          matmul/plan.cc
+          matmul/sm80/plan.cc
+          matmul/sm90/plan.cc
           weights/packing.cc
   DEPS nibble_kernels_spec)
 
@@ -12,6 +14,18 @@ if(NOT NIBBLE_HAS_CUDA)
   DEPS nibble_kernels_spec)
   return()
 endif()
+
+# Each QMM kernel is compiled in several translation units, which share out the weight formats.
+set(shards 5)
+set(folders sm80 sm90)
+set(plans MmaPlan WgmmaPlan)
+foreach(folder plan IN ZIP_LISTS folders plans)
+  foreach(number RANGE 1 ${shards})
+    math(EXPR shard "${number} - 1")
+    configure_file(matmul/shard.cu.in ${folder}_shard${shard}.cu @ONLY)
+    list(APPEND shard_sources ${CMAKE_CURRENT_BINARY_DIR}/${folder}_shard${shard}.cu)
+  endforeach()
+endforeach()
 
 nibble_library(nibble_kernels_cuda
   SOURCES arch/probe.cu
@@ -23,30 +37,29 @@ nibble_library(nibble_kernels_cuda
           deltanet/decode.cu
           deltanet/prefill.cu
           device/cuda_device.cc
+          device/fence_and_graph.cc
           device/load_weights.cc
           device/open.cc
+          device/operations.cc
           elementwise/elementwise.cu
-          fused/fused.cc
+          fused/attention.cc
+          fused/mixture.cc
+          fused/projection.cc
+          fused/residual.cc
           lora/low_rank.cu
+          matmul/copy_input.cu
           matmul/gemm.cc
-          matmul/gemv/gemv.cu
-          matmul/reorder.cu
-          matmul/sm80/gemm_affine.cu
-          matmul/sm80/gemm_affine4.cu
-          matmul/sm80/gemm_dense.cu
-          matmul/sm80/gemm_table.cu
-          matmul/sm80/gemm_zero_point.cu
-          matmul/sm90/qmm_affine.cu
-          matmul/sm90/qmm_affine4.cu
-          matmul/sm90/qmm_dense.cu
-          matmul/sm90/qmm_table.cu
-          matmul/sm90/qmm_zero_point.cu
-          matmul/sm90/tensor_map.cc
+          matmul/gemv/kernel.cu
+          matmul/norm_kernels.cu
+          matmul/sm90/launch.cc
+          moe/combine.cu
           moe/experts.cc
+          moe/few_tokens.cc
           moe/routing.cu
           sampling/sample.cu
           sampling/score.cu
           weights/repack.cu
+          ${shard_sources}
   DEPS nibble_kernels_cuda_host)
 target_include_directories(nibble_kernels_cuda SYSTEM PUBLIC
                            ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -51,10 +51,10 @@ Values Weigh(const Routes& routes, size_t columns, const Values& parts,
 
 }  // namespace
 
-Choice Router(const RouterParams& params, std::span<const float> scores,
-              std::span<const float> scales) {
+Routing Router(const RouterParams& params, std::span<const float> scores,
+               std::span<const float> scales) {
   const Routes& routes = params.routes;
-  Choice choice;
+  Routing routing;
   for (size_t first = 0; first < scores.size(); first += routes.experts) {
     const auto score = [&](int expert) { return Screened(scores[first + expert]); };
     std::vector<int32_t> ranked(routes.experts);
@@ -66,25 +66,25 @@ Choice Router(const RouterParams& params, std::span<const float> scores,
     for (const int expert : std::span(ranked).first(routes.top_k)) {
       const double share = std::exp(score(expert) - score(ranked[0])) / mass;
       const double weight = params.scaled ? share * scales[expert] : share;
-      choice.selected.push_back(expert);
+      routing.selected.push_back(expert);
       // Shares too small to matter may be dropped.
-      choice.routing.push_back({weight, kSoftmaxError * std::fabs(weight) + 1e-25});
+      routing.routing.push_back({weight, kSoftmaxError * std::fabs(weight) + 1e-25});
     }
   }
-  return choice;
+  return routing;
 }
 
-Choice Pattern(const RoutePatternParams& params) {
+Routing Pattern(const RoutePatternParams& params) {
   const auto [tokens, experts, top_k] = params.routes;
-  Choice choice;
+  Routing routing;
   for (int token = 0; token < tokens; ++token) {
-    for (int slot = 0; slot < top_k; ++slot) {
+    for (int pick = 0; pick < top_k; ++pick) {
       const bool balanced = params.pattern == RoutePattern::kBalanced;
-      choice.selected.push_back(balanced ? (token * top_k + slot) % experts : slot);
-      choice.routing.push_back({1.0 / top_k, 4 * kF32Rounding / top_k});
+      routing.selected.push_back(balanced ? (token * top_k + pick) % experts : pick);
+      routing.routing.push_back({1.0 / top_k, 4 * kF32Rounding / top_k});
     }
   }
-  return choice;
+  return routing;
 }
 
 SortedRoutes ExpertSort(const Routes& routes, std::span<const int32_t> selected) {

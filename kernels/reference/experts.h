@@ -9,15 +9,15 @@
 
 namespace nibble::reference {
 
-struct Choice {
+struct Routing {
   std::vector<int32_t> selected;  // [tokens][top_k], exact
   Values routing;
 };
 
 // `scales` is empty unless the weights are scaled.
-Choice Router(const RouterParams& params, std::span<const float> scores,
-              std::span<const float> scales);
-Choice Pattern(const RoutePatternParams& params);
+Routing Router(const RouterParams& params, std::span<const float> scores,
+               std::span<const float> scales);
+Routing Pattern(const RoutePatternParams& params);
 
 struct SortedRoutes {
   std::vector<int32_t> offsets, sources, places;

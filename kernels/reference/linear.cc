@@ -90,23 +90,24 @@ Expected ZeroPointWeight(const MatrixSource& source, size_t row, size_t column) 
 
 Expected StoredWeight(const MatrixSource& source, size_t index) {
   const WeightFormat& format = source.shape.format;
-  if (format.kind == WeightFormat::Kind::kDense) {
-    return {Round(DenseWeight(source, index), FloatType::kBf16)};
+  const size_t group = format.group > 0 ? index / format.group : 0;
+  switch (format.kind) {
+    case WeightFormat::Kind::kDense:
+      break;
+    case WeightFormat::Kind::kTable:
+      if (source.layout == Layout::kMxfp4) {
+        return {source.table[FieldAt(source.data, 4, index)] *
+                std::exp2(FieldAt(source.scales, 8, group) - 127.0)};
+      }
+      return TableWeight(source.table[TableCode(source.data, index)], Absmax(source, group));
+    case WeightFormat::Kind::kAffine:
+      return AffineWeight(format.bits, FieldAt(source.data, format.bits, index),
+                          NumberAt(source.scales, format.type, group),
+                          NumberAt(source.biases, format.type, group));
+    case WeightFormat::Kind::kZeroPoint:
+      return ZeroPointWeight(source, index / source.shape.columns, index % source.shape.columns);
   }
-  if (format.kind == WeightFormat::Kind::kZeroPoint) {
-    return ZeroPointWeight(source, index / source.shape.columns, index % source.shape.columns);
-  }
-  const size_t group = index / format.group;
-  if (source.layout == Layout::kMxfp4) {
-    return {source.table[FieldAt(source.data, 4, index)] *
-            std::exp2(FieldAt(source.scales, 8, group) - 127.0)};
-  }
-  if (format.kind == WeightFormat::Kind::kTable) {
-    return TableWeight(source.table[TableCode(source.data, index)], Absmax(source, group));
-  }
-  return AffineWeight(format.bits, FieldAt(source.data, format.bits, index),
-                      NumberAt(source.scales, format.type, group),
-                      NumberAt(source.biases, format.type, group));
+  return {Round(DenseWeight(source, index), FloatType::kBf16)};
 }
 
 // quantize.h defines which codes are chosen; only their meaning is worked out here.

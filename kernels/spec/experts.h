@@ -1,6 +1,7 @@
-// The kernels of a mixture of experts. All spans are device memory.
+// The kernels of a mixture of experts (MoE). All spans are device memory.
 //
-// Each token has top_k slots, and assignment t * top_k + s is slot s of token t. There are two ways
+// The router gives each token top_k picks: its experts, best first. Assignment t * top_k + s is
+// pick s of token t. A bank is one projection's weights for all the experts. There are two ways
 // from the routes to the result:
 //
 //   selected:  SelectedGateUp, SelectedReduce                     one product for each assignment
@@ -35,7 +36,7 @@ struct Routes {
 
 struct BankShape {
   int experts = 0;
-  int rows = 0, columns = 0;  // Of one expert's matrix.
+  int rows = 0, columns = 0;  // These are the sizes of one expert's matrix.
   bool gated = false;         // Each expert has two such matrices: gate and up.
 
   absl::Status Validate() const;
@@ -56,7 +57,7 @@ class Bank {
  public:
   virtual ~Bank() = default;
   const BankShape& shape() const { return shape_; }
-  virtual size_t bytes() const = 0;  // Of device memory.
+  virtual size_t bytes() const = 0;  // The device memory that it takes.
 
  protected:
   explicit Bank(const BankShape& shape) : shape_(shape) {}
@@ -142,8 +143,8 @@ struct BankProduct {
   Activation activation = Activation::kSilu;
 
   absl::Status Validate() const;
-  // Of the `workspace` of each of these kernels, which may be overwritten:
-  // assignments * (4 * rows + 2 * RoundUp(columns, 64)) + 256. It starts at a multiple of 16.
+  // The size of the `workspace` of each of these kernels, which they overwrite. It is assignments *
+  // (4 * rows + 2 * RoundUp(columns, 64)) + 256, and must start at a multiple of 16.
   size_t workspace_bytes() const;
 };
 
@@ -166,7 +167,7 @@ struct SelectedGateUpBuffers {
   absl::Status Check(const SelectedGateUpParams& params) const;
 };
 
-// y[t] = the sum over slots s, in order, of routing[t][s] * (x[t][s] W[selected[t][s]]^T).
+// y[t] = the sum over picks s, in order, of routing[t][s] * (x[t][s] W[selected[t][s]]^T).
 struct SelectedReduceParams : BankProduct {
   using Buffers = struct SelectedReduceBuffers;
   static constexpr char kName[] = "selected reduce";
@@ -207,7 +208,7 @@ struct GroupedLinearBuffers {
   absl::Status Check(const GroupedLinearParams& params) const;
 };
 
-// y[t] = the sum over slots s, in order, of routing[t][s] * parts[places[t][s]].
+// y[t] = the sum over picks s, in order, of routing[t][s] * parts[places[t][s]].
 struct ExpertCombineParams {
   using Buffers = struct ExpertCombineBuffers;
   static constexpr char kName[] = "expert combine";

@@ -28,7 +28,7 @@ struct StoredMatrix {
   const std::byte *data = nullptr, *scales = nullptr, *biases = nullptr;
   const std::byte *nested_absmax = nullptr, *nested_table = nullptr;  // Null unless nested.
   float nested_offset = 0;
-  Layout layout = Layout::kUsual;
+  Layout layout = Layout::kBitsandbytesOrMlx;
   const std::byte* zeros = nullptr;
   const int32_t* order = nullptr;  // MatrixSource::ColumnOrder(), which the caller sets and keeps.
 
@@ -54,7 +54,7 @@ struct StoredMatrix {
       return ZeroPointCode(index / shape.columns, index % shape.columns);
     }
     const auto byte = [&](int64_t at) { return static_cast<uint32_t>(data[at]); };
-    if (shape.format.kind == WeightFormat::Kind::kTable && layout == Layout::kUsual) {
+    if (shape.format.kind == WeightFormat::Kind::kTable && layout == Layout::kBitsandbytesOrMlx) {
       return index % 2 ? byte(index / 2) & 15 : byte(index / 2) >> 4;
     }
     const int bits = shape.format.bits;

@@ -59,7 +59,7 @@ absl::Status CheckZeroPoint(const WeightFormat& format, int columns) {
 
 absl::Status CheckLayout(const MatrixSource& source) {
   const WeightFormat& format = source.shape.format;
-  const bool fits = source.layout == Layout::kUsual ? format.kind != Kind::kZeroPoint
+  const bool fits = source.layout == Layout::kBitsandbytesOrMlx ? format.kind != Kind::kZeroPoint
                     : source.layout == Layout::kMxfp4
                         ? format.kind == Kind::kTable && !source.nested
                         : format.kind == Kind::kZeroPoint;
@@ -101,9 +101,16 @@ bool IsNf4(const std::array<float, 16>& table) {
 
 absl::Status MatrixShape::Validate() const {
   RETURN_IF_ERROR(CheckExtents("matrix", {{"rows", rows}, {"columns", columns}}));
-  if (format.kind == Kind::kTable) return CheckTable(format, columns);
-  if (format.kind == Kind::kAffine) return CheckAffine(format, columns);
-  if (format.kind == Kind::kZeroPoint) return CheckZeroPoint(format, columns);
+  switch (format.kind) {
+    case Kind::kDense:
+      break;
+    case Kind::kTable:
+      return CheckTable(format, columns);
+    case Kind::kAffine:
+      return CheckAffine(format, columns);
+    case Kind::kZeroPoint:
+      return CheckZeroPoint(format, columns);
+  }
   return absl::OkStatus();
 }
 
@@ -181,12 +188,16 @@ std::string MatrixSource::format_name() const {
   const WeightFormat format = loaded_shape().format;
   if (layout == Layout::kMxfp4) return "mxfp4";
   if (layout == Layout::kCompressed) return absl::StrCat("w", format.bits, "a16-g", format.group);
-  if (format.kind == Kind::kZeroPoint) {
-    return absl::StrCat(layout == Layout::kAwq ? "awq" : "gptq", format.bits, "-g", format.group);
+  switch (format.kind) {
+    case Kind::kDense:
+      break;
+    case Kind::kTable:
+      return quantize == Quantize::kNf4 || IsNf4(table) ? "nf4" : "fp4";
+    case Kind::kAffine:
+      return absl::StrCat("affine", format.bits, "-g", format.group);
+    case Kind::kZeroPoint:
+      return absl::StrCat(layout == Layout::kAwq ? "awq" : "gptq", format.bits, "-g", format.group);
   }
-  if (format.kind == Kind::kTable)
-    return quantize == Quantize::kNf4 || IsNf4(table) ? "nf4" : "fp4";
-  if (format.kind == Kind::kAffine) return absl::StrCat("affine", format.bits, "-g", format.group);
   if (format.type == FloatType::kBf16) return "bf16";
   return format.type == FloatType::kF16 ? "f16" : "f32";
 }

@@ -26,9 +26,9 @@ struct WeightFormat {
   };
 
   Kind kind = Kind::kDense;
-  FloatType type = FloatType::kBf16;  // Of the dense weights, or of the scales and biases.
-  int bits = 0;                       // Of a code.
-  int group = 0;                      // Weights that share a scale.
+  FloatType type = FloatType::kBf16;  // The type of the dense weights, or of the scales.
+  int bits = 0;                       // The width of a code.
+  int group = 0;                      // The number of weights that share a scale.
 
   static constexpr WeightFormat Dense(FloatType type = FloatType::kBf16) {
     return {Kind::kDense, type, 0, 0};
@@ -44,6 +44,9 @@ struct WeightFormat {
                                           FloatType type = FloatType::kF16) {
     return {Kind::kZeroPoint, type, bits, group};
   }
+
+  // Whether each group has a bias or a zero point beside its scale.
+  constexpr bool has_offsets() const { return kind == Kind::kAffine || kind == Kind::kZeroPoint; }
   friend bool operator==(const WeightFormat&, const WeightFormat&) = default;
 };
 
@@ -53,19 +56,20 @@ struct MatrixShape {
   WeightFormat format;
 
   absl::Status Validate() const;
-  size_t data_bytes() const;   // Of the dense weights or the codes, as stored.
-  size_t scale_count() const;  // Blocks or groups; 0 if dense.
+  size_t data_bytes() const;   // The stored size of the dense weights or the codes.
+  size_t scale_count() const;  // The number of blocks or groups, or 0 if dense.
   friend bool operator==(const MatrixShape&, const MatrixShape&) = default;
 };
 
-// Whose layout the bytes have, where a kind has several. stored.h reads each of them.
+// How the producer of a checkpoint arranged the bytes. stored.h reads each layout.
 enum class Layout {
-  kUsual,  // That of bitsandbytes for a table, and of MLX for affine weights.
-  kMxfp4,  // A table whose scales are powers of two, of one byte each.
-  kAwq,    // This and the rest have zero points.
-  kGptq,   // It stores them less one.
+  kBitsandbytesOrMlx,  // The first for a table, and the second for affine weights. Dense ones too.
+  kMxfp4,              // A table whose scales are powers of two, of one byte each.
+  // The rest have zero points.
+  kAwq,
+  kGptq,  // Each zero point is stored less one.
   kGptqV2,
-  kCompressed,  // Without any, they are the middle code.
+  kCompressed,  // compressed-tensors. If it stores no zero points, they are the middle code.
 };
 
 // A matrix to load: views of host memory at any alignment, which outlive only the load.
@@ -93,7 +97,7 @@ struct MatrixSource {
   std::optional<Random> random;
   Quantize quantize = Quantize::kNo;  // Needs a dense format, and columns a multiple of 64.
 
-  Layout layout = Layout::kUsual;
+  Layout layout = Layout::kBitsandbytesOrMlx;
   std::span<const std::byte> zeros;
   // With zero points, an int32 for each column: the group that it is in. Empty if groups are runs
   // of columns.
@@ -106,10 +110,10 @@ struct MatrixSource {
   MatrixShape loaded_shape() const;
   // Such as "bf16", "nf4", "affine4-g64" or "awq4-g128", after `quantize`.
   std::string format_name() const;
-  // The columns, sorted by group: devices keep them so, and reorder their inputs to match. Empty
-  // if that is their order already.
+  // Returns the columns sorted by group, for GPTQ's activation order (act-order). Devices keep them
+  // so, and reorder their inputs to match. It is empty if the columns are in that order already.
   std::vector<int32_t> ColumnOrder() const;
-  size_t zero_bytes() const;  // Of the zero points, where they are stored.
+  size_t zero_bytes() const;  // The size of the zero points, where they are stored.
 };
 
 }  // namespace nibble

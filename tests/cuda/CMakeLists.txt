@@ -1,4 +1,4 @@
-set(sources packing_test.cc plan_test.cc)
+set(sources epilogue_test.cc packing_test.cc plan_test.cc)
 if(NIBBLE_HAS_CUDA)
   list(APPEND sources fused_test.cc geometry_test.cc)
 endif()

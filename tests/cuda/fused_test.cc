@@ -68,7 +68,7 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
     Buffer<float> bias;
     LinearSpec spec;
     std::optional<LowRankProduct> low_rank;
-    Projection projection() const { return {matrix.get(), bias, {}, low_rank}; }
+    ProjectionOperands projection() const { return {matrix.get(), bias, {}, low_rank}; }
   };
   // A residual stream, its plain norm, and its state for a fused one.
   struct Normed {
@@ -341,9 +341,12 @@ TEST_P(Fused, MixtureAddsToTheResidualAlikeOnBothPaths) {
     banks.grouped_from = grouped_from;
     const Buffer<Bf16> fused(gpu(), before);
     const Normed input = Normalize(fused, weight);
+    if (banks.grouped(c_.tokens)) {
+      Must(Execute(gpu(), ExpertSortParams{routes}, banks.SortBuffers(scratch, c_.tokens)));
+    }
     Must(MixIntoResidual(gpu(), Must(RmsNormSpec::Create({c_.tokens, c_.hidden, kEps})), fused,
                          next_weight, input.state(),
-                         [&] { return banks.Run(gpu(), scratch, input.scaled, fused); }));
+                         banks.Operations(scratch, input.scaled, fused)));
     EXPECT_TRUE(Agrees(fused.Read(), plain.Read()));
     EXPECT_TRUE(input.scaled.Read() == Normalize(fused, next_weight).scaled.Read());
     results.emplace_back(fused.Read(), input.scaled.Read(), input.squares.Read());

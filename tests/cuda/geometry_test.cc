@@ -7,6 +7,7 @@
 
 #include "kernels/cuda/device/cuda_device.h"
 #include "kernels/reference/linear.h"
+#include "tests/cuda/plans.h"
 #include "tests/cuda/shapes.h"
 #include "tests/kernels/support/buffer.h"
 #include "tests/kernels/support/compare.h"
@@ -48,8 +49,8 @@ class Geometry : public test::GpuTest {
                    << storage.name() << ", " << tokens << " tokens, " << Describe(plan));
       const std::vector<float> y = Multiply(tiles, x, tokens, plan);
       ASSERT_TRUE(test::Matches(y, wanted, shape.rows));
-      if (plan.column_warps > 1 && plan.splits > 1) continue;
-      ASSERT_TRUE(by_segments.try_emplace(plan.segments, y).first->second == y);
+      if (!test::SumsLeftToRight(plan)) continue;
+      ASSERT_TRUE(by_segments.try_emplace(test::SegmentsOf(plan), y).first->second == y);
     }
   }
 
@@ -100,7 +101,7 @@ class Geometry : public test::GpuTest {
   std::vector<float> Multiply(const TiledMatrix& tiles, const Buffer<Bf16>& x, int tokens,
                               const GemmPlan& plan) {
     const Buffer<float> y(gpu(), static_cast<size_t>(tokens) * tiles.rows);
-    const Gemm gemm{tiles, x.span().data(), tokens, {}, {Epilogue::Kind::kF32, y.span().data()}};
+    const Gemm gemm = Gemm::Of(tiles, x.span().data(), tokens, Epilogue::Store(y.span().data()));
     Must(ToStatus(LaunchGemm(gpu().queue(), gemm, plan), "launch"));
     return y.Read();
   }

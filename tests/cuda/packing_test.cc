@@ -51,6 +51,17 @@ TEST(Packing, KeepsEveryWeightOfEveryFormatAndPadsWithZeros) {
   }
 }
 
+TEST(Packing, EveryFormatHasExactlyOneRowOfKernels) {
+  for (const Storage& storage : test::AllStorages()) {
+    for (const int least_columns : {80, 96, 128}) {
+      const TileFormat format =
+          TileFormatFor({16, storage.FitColumns(least_columns), storage.format});
+      const auto takes = [&](const KernelFormat& row) { return row.Takes(format); };
+      EXPECT_EQ(std::ranges::count_if(kKernelFormats, takes), 1) << storage.name();
+    }
+  }
+}
+
 TEST(Packing, StacksPartsInTheGivenOrder) {
   Random random;
   const Storage storage{WeightFormat::Affine()};

@@ -225,7 +225,7 @@ TEST_P(ExpertsTest, NanStaysInItsToken) {
   ForEachBank({{}, {WeightFormat::Table()}, {WeightFormat::Affine(4, 32)}}, 3, 20, 75, checks);
 }
 
-// All slots have one product. The second is lost in the first, and the third takes that away again.
+// All picks have one product. The second is lost in the first, and the third takes that away again.
 TEST_P(ExpertsTest, ReduceAddsInSlotOrder) {
   constexpr int kRows = 20, kColumns = 64;
   Random random;
@@ -233,10 +233,10 @@ TEST_P(ExpertsTest, ReduceAddsInSlotOrder) {
   const auto bank = Must(device().LoadBank({std::vector(4, matrix.source())}));
   const auto spec = Must(SelectedReduceSpec::Create({{{1, 4, 4}, bank->shape()}}));
   const std::vector<Bf16> token = random.Bf16s(kColumns);
-  std::vector<Bf16> slots;
-  for (int slot = 0; slot < 4; ++slot) slots.insert(slots.end(), token.begin(), token.end());
+  std::vector<Bf16> picks;
+  for (int pick = 0; pick < 4; ++pick) picks.insert(picks.end(), token.begin(), token.end());
 
-  const Buffer<Bf16> x(device(), slots), y(device(), kRows);
+  const Buffer<Bf16> x(device(), picks), y(device(), kRows);
   const Buffer<int32_t> selected(device(), std::vector{2, 3, 1, 0});
   const Buffer<float> routing(device(), std::vector<float>{0x1p30f, 3, -0x1p30f, 1});
   const GuardedBytes workspace = MakeWorkspace(device(), spec->workspace_bytes());

@@ -49,7 +49,7 @@ class RouterTest : public DeviceTest {
         const RouterParams params{routes, renormalize, scaled};
         const std::vector<float> scales = random_.Floats(scaled ? routes.experts : 0);
         const Result got = Route(params, scores, scales);
-        const reference::Choice wanted = reference::Router(params, scores, scales);
+        const reference::Routing wanted = reference::Router(params, scores, scales);
         EXPECT_TRUE(SameIndices(got.selected, wanted.selected));
         EXPECT_TRUE(Matches(got.routing, wanted.routing, routes.top_k));
       }
@@ -130,7 +130,7 @@ TEST_P(RouterTest, NanAndInfinitySelectDistinctExpertsWithNanWeights) {
     for (float& score : scores) score = values[random_.Below(std::ssize(values))];
     for (const bool renormalize : {true, false}) {
       const Result got = Route({routes, renormalize}, scores);
-      const reference::Choice wanted = reference::Router({routes, renormalize}, scores, {});
+      const reference::Routing wanted = reference::Router({routes, renormalize}, scores, {});
       EXPECT_TRUE(SameIndices(got.selected, wanted.selected));
       for (size_t i = 0; i < got.routing.size(); ++i) {
         ASSERT_EQ(std::isnan(got.routing[i]), std::isnan(wanted.routing[i].value)) << i;
@@ -223,7 +223,7 @@ TEST_P(RoutesTest, Patterns) {
       const Buffer<int32_t> selected(device(), spec->output_elements(), Alignment::kElement);
       const Buffer<float> routing(device(), spec->output_elements(), Alignment::kElement);
       Must(device().Execute(spec, {selected, routing}));
-      const reference::Choice wanted = reference::Pattern(*spec);
+      const reference::Routing wanted = reference::Pattern(*spec);
       EXPECT_TRUE(SameIndices(selected.Read(), wanted.selected));
       EXPECT_TRUE(Matches(routing.Read(), wanted.routing, routes.top_k));
     }
@@ -273,7 +273,7 @@ TEST_P(RoutesTest, Combine) {
 
 TEST_P(RoutesTest, LargeCombine) { CheckCombine({70'000, 8, 2}, 8, Alignment::kWide); }
 
-// The second slot is lost in the first, and the third takes that away again.
+// The second pick is lost in the first, and the third takes that away again.
 TEST_P(RoutesTest, CombineAddsInSlotOrder) {
   EXPECT_THAT(Combine({{1, 4, 4}, 1}, {5, -0x1p30f, 0x1p30f, 3}, {2, 3, 1, 0}, {1, 1, 1, 1}),
               ElementsAre(ToBf16(5)));

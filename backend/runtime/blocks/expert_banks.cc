@@ -23,31 +23,56 @@ struct Products {
   std::span<std::byte> gate_up_workspace, down_workspace;
 };
 
+SelectedOperations Selected(const ExpertBanks& banks, const Scratch& scratch,
+                            std::span<const Bf16> x, std::span<Bf16> y) {
+  const Products p(banks, scratch, x.size());
+  return {{{p.gate_up}, {x, p.selected, banks.gate_up.get(), p.gate_up_workspace, p.gated}},
+          {{p.down}, {p.gated, p.selected, p.routing, banks.down.get(), p.down_workspace, y}}};
+}
+
+GroupedOperations Grouped(const ExpertBanks& banks, const Scratch& scratch, std::span<const Bf16> x,
+                          std::span<Bf16> y) {
+  const Products p(banks, scratch, x.size());
+  const auto [selected, offsets, sources, places] = banks.SortBuffers(scratch, p.routes.tokens);
+  const std::span<float> parts = scratch.parts.first(p.routes.assignments() * p.down.bank.rows);
+  return {{{p.gate_up},
+           {x, offsets, sources, banks.gate_up.get(), p.gate_up_workspace,
+            std::as_writable_bytes(p.gated)}},
+          {{p.down},
+           {p.gated, offsets, /*sources=*/{}, banks.down.get(), p.down_workspace,
+            std::as_writable_bytes(parts)}},
+          {{p.routes, p.down.bank.rows}, {parts, places, p.routing, y}}};
+}
+
+absl::Status ExecuteAll(Device& device, const MixtureOperations& operations) {
+  return ForEachOperation(operations, [&](const auto& operation) {
+    return Execute(device, operation.params, operation.buffers);
+  });
+}
+
+int TokensOf(const ExpertBanks& banks, std::span<const Bf16> x) {
+  return static_cast<int>(x.size() / banks.gate_up->shape().columns);
+}
+
 }  // namespace
 
 absl::Status ExpertBanks::Run(Device& device, const Scratch& scratch, std::span<const Bf16> x,
                               std::span<Bf16> y) const {
-  const auto tokens = static_cast<int>(x.size() / gate_up->shape().columns);
-  return grouped(tokens) ? RunGrouped(device, scratch, x, y) : RunSelected(device, scratch, x, y);
+  return grouped(TokensOf(*this, x)) ? RunGrouped(device, scratch, x, y)
+                                     : RunSelected(device, scratch, x, y);
 }
 
 absl::Status ExpertBanks::RunSelected(Device& device, const Scratch& scratch,
                                       std::span<const Bf16> x, std::span<Bf16> y) const {
-  const Products p(*this, scratch, x.size());
-  RETURN_IF_ERROR(
-      Execute(device, SelectedGateUpParams{p.gate_up},
-              SelectedGateUpBuffers{x, p.selected, gate_up.get(), p.gate_up_workspace, p.gated}));
-  return Execute(
-      device, SelectedReduceParams{p.down},
-      SelectedReduceBuffers{p.gated, p.selected, p.routing, down.get(), p.down_workspace, y});
+  return ExecuteAll(device, Selected(*this, scratch, x, y));
 }
 
 absl::Status ExpertBanks::RunGrouped(Device& device, const Scratch& scratch,
                                      std::span<const Bf16> x, std::span<Bf16> y) const {
-  const auto tokens = static_cast<int>(x.size() / gate_up->shape().columns);
+  const int tokens = TokensOf(*this, x);
   RETURN_IF_ERROR(
       Execute(device, ExpertSortParams{RoutesOf(tokens)}, SortBuffers(scratch, tokens)));
-  return RunSorted(device, scratch, x, y);
+  return ExecuteAll(device, Grouped(*this, scratch, x, y));
 }
 
 ExpertSortBuffers ExpertBanks::SortBuffers(const Scratch& scratch, int tokens) const {
@@ -57,20 +82,10 @@ ExpertSortBuffers ExpertBanks::SortBuffers(const Scratch& scratch, int tokens) c
           scratch.sources.first(assignments), scratch.places.first(assignments)};
 }
 
-absl::Status ExpertBanks::RunSorted(Device& device, const Scratch& scratch, std::span<const Bf16> x,
-                                    std::span<Bf16> y) const {
-  const Products p(*this, scratch, x.size());
-  const auto [selected, offsets, sources, places] = SortBuffers(scratch, p.routes.tokens);
-  const std::span<float> parts = scratch.parts.first(p.routes.assignments() * p.down.bank.rows);
-  RETURN_IF_ERROR(
-      Execute(device, GroupedLinearParams{p.gate_up},
-              GroupedLinearBuffers{x, offsets, sources, gate_up.get(), p.gate_up_workspace,
-                                   std::as_writable_bytes(p.gated)}));
-  RETURN_IF_ERROR(Execute(device, GroupedLinearParams{p.down},
-                          GroupedLinearBuffers{p.gated, offsets, /*sources=*/{}, down.get(),
-                                               p.down_workspace, std::as_writable_bytes(parts)}));
-  return Execute(device, ExpertCombineParams{p.routes, p.down.bank.rows},
-                 ExpertCombineBuffers{parts, places, p.routing, y});
+MixtureOperations ExpertBanks::Operations(const Scratch& scratch, std::span<const Bf16> x,
+                                          std::span<Bf16> y) const {
+  if (grouped(TokensOf(*this, x))) return Grouped(*this, scratch, x, y);
+  return Selected(*this, scratch, x, y);
 }
 
 }  // namespace nibble

@@ -8,7 +8,7 @@ size_t LeastBytes(const MatrixShape& shape) {
   if (shape.format.kind == WeightFormat::Kind::kDense) {
     return static_cast<size_t>(shape.rows) * shape.columns * sizeof(Bf16);
   }
-  const size_t values_per_group = shape.format.kind == WeightFormat::Kind::kTable ? 1 : 2;
+  const size_t values_per_group = shape.format.has_offsets() ? 2 : 1;
   return shape.data_bytes() + shape.scale_count() * values_per_group * sizeof(Bf16);
 }
 

@@ -1,11 +1,12 @@
-// Loading matrices and banks: the stored bytes go to the GPU as they are, and are repacked there.
+// Loads matrices and banks. The stored bytes go to the GPU as they are, and are repacked there.
 #include <algorithm>
 #include <cstring>
 #include <numeric>
 #include <vector>
 
+#include "kernels/cuda/device/cuda_device.h"
 #include "kernels/cuda/device/own_memory.h"
-#include "kernels/cuda/moe/experts.h"
+#include "kernels/cuda/moe/cuda_bank.h"
 #include "kernels/cuda/weights/repack.h"
 #include "kernels/spec/quantize.h"
 
@@ -27,7 +28,8 @@ class Repacker {
     return ToStatus(LaunchPack(device_.queue(), packer, tiles), "repack a matrix");
   }
 
-  // Kernels read weights without waiting for the kernel before them.
+  // Products read their weights before their PDL wait, so the repacking must have ended before any
+  // is launched.
   absl::Status Finish() {
     return ToStatus(cudaStreamSynchronize(device_.queue().stream), "repack a matrix");
   }
@@ -69,7 +71,8 @@ class Repacker {
 
   absl::StatusOr<StoredMatrix> Upload(MatrixSource source) {
     const std::vector<int32_t> order = source.ColumnOrder();
-    std::span<const std::byte> ordered = std::as_bytes(std::span(order));  // First, so aligned.
+    // It goes first, so that it is aligned.
+    std::span<const std::byte> ordered = std::as_bytes(std::span(order));
     std::vector<std::span<const std::byte>*> views = {&ordered, &source.data, &source.scales,
                                                       &source.biases, &source.zeros};
     if (source.nested) views.insert(views.end(), {&source.nested->absmax, &source.nested->table});
@@ -94,7 +97,7 @@ class Repacker {
 // One expert's matrix: a source, or its gate and its up.
 using Parts = std::vector<MatrixSource>;
 
-// [matrices][columns], or empty if none of them has a ColumnOrder.
+// Loads the column orders as [matrices][columns]. The array is empty if no matrix has one.
 absl::StatusOr<Array<int32_t>> LoadOrders(CudaDevice& device, const std::vector<Parts>& matrices) {
   std::vector<int32_t> orders;
   bool needed = false;
@@ -111,7 +114,7 @@ absl::StatusOr<Array<int32_t>> LoadOrders(CudaDevice& device, const std::vector<
   return device.CopyOf<int32_t>(orders);
 }
 
-// As Gemm::column_order.
+// Loads what Gemm::column_order points at.
 absl::StatusOr<Array<int32_t>> LoadOrderAndInverse(CudaDevice& device, const MatrixSource& source) {
   std::vector<int32_t> order = source.ColumnOrder();
   const size_t columns = order.size();

@@ -68,7 +68,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaOptions& option
         cudaGetErrorString(error), "). Build on this host with scripts/run, or use a bundle made ",
         "by scripts/bundle with an up-to-date driver"));
   }
-  // Kernels compiled for an older GPU do not wait for each other, even when they run on a newer
+  // Kernels that were compiled for an older GPU have no PDL wait, even when they run on a newer
   // one.
   cuda::GpuLimits limits{.sm_count = gpu.multiProcessorCount,
                          .block_shared_bytes = static_cast<int>(gpu.sharedMemPerBlockOptin),

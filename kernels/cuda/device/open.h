@@ -9,13 +9,13 @@ namespace nibble {
 
 struct CudaOptions {
   int index = 0;
-  bool overlap_kernels = true;  // Programmatic dependent launch, where the GPU has it.
-  bool deterministic = false;   // A token's sums do not depend on what else a launch holds.
-  bool l4_limits = false;       // No more multiprocessors, memory or instructions than an L4 has.
+  bool overlap_kernels = true;  // Whether to use PDL, where the GPU has it.
+  bool deterministic = false;   // Whether a token's sums must not depend on the batch.
+  bool l4_limits = false;       // Whether to use only the SMs, memory and instructions of an L4.
 };
 
-// NOT_FOUND if there is no GPU, or if this build has no CUDA. A GPU that is there but unusable
-// gives FAILED_PRECONDITION, with the fix.
+// Returns NOT_FOUND if there is no GPU, or if this build has no CUDA. A GPU that is there but
+// unusable gives FAILED_PRECONDITION, with the fix.
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaOptions& options);
 
 }  // namespace nibble

@@ -1,6 +1,7 @@
+#include "kernels/cuda/arch/formulas.cuh"
+#include "kernels/cuda/attention/cache_layout.h"
 #include "kernels/cuda/elementwise/elementwise.h"
 #include "kernels/cuda/launch/launch.cuh"
-#include "kernels/cuda/matmul/gemm_epilogue.cuh"
 #include "kernels/spec/stored.h"
 
 namespace nibble::cuda {
@@ -114,17 +115,6 @@ struct TakeRows {
   }
 };
 
-struct Pad {
-  int columns, padded_columns;
-  const Bf16* x;
-  Bf16* y;
-
-  __device__ void operator()(size_t i) const {
-    const int column = static_cast<int>(i % padded_columns);
-    y[i] = column < columns ? x[i / padded_columns * columns + column] : Bf16{};
-  }
-};
-
 // An item is an element. The first of a pair writes both, so that y may be x.
 struct Rope {
   int heads, head_dim, pairs, distance;
@@ -174,24 +164,6 @@ struct Lookup {
   }
 };
 
-// An item is a pair of elements, so eight neighbouring lanes share a sum of squares. They add it up
-// in the order of TileRows, so that its bits do not depend on which of the two wrote it.
-struct WriteNormOutput {
-  size_t columns;
-  const Bf16* h;
-  NormOutput norm;
-
-  __device__ void operator()(size_t i) const {
-    const float2 pair = Unpack(LoadPair(h + 2 * i));
-    const float* weight = norm.weight + 2 * i % columns;
-    StorePair(norm.scaled + 2 * i, pair.x * weight[0], pair.y * weight[1]);
-    float square = fmaf(pair.x, pair.x, pair.y * pair.y);
-#pragma unroll
-    for (const int step : {4, 1, 2}) square += __shfl_xor_sync(kAllLanes, square, step);
-    if (2 * i % kColumnsPerSquare == 0) norm.squares[2 * i / kColumnsPerSquare] = square;
-  }
-};
-
 // A block for each row.
 __global__ void RmsNormKernel(const Bf16* x, const float* weight, Bf16* y, int columns, float eps) {
   __shared__ float warp_sums[32];
@@ -215,22 +187,7 @@ __global__ void RmsNormKernel(const Bf16* x, const float* weight, Bf16* y, int c
   }
 }
 
-constexpr int kNormThreads = 256, kNormTokens = kNormThreads / kNormLanes;
-__global__ void NormScalesKernel(const __grid_constant__ Gemm gemm, float* scales) {
-  PdlReleaseAndWait();
-  const int first = blockIdx.x * kNormTokens;
-  ComputeNormScales<1>(
-      gemm, min(kNormTokens, gemm.x_rows() - first), [&](int token) { return first + token; },
-      threadIdx.x, kNormThreads, scales + first);
-}
-
 }  // namespace
-
-cudaError_t LaunchNormScales(const Queue& queue, const Gemm& gemm) {
-  if (gemm.x_rows() > kMaxNormTokens) return cudaErrorInvalidValue;
-  return Launch<NormScalesKernel>(queue, {dim3(CeilDiv(gemm.x_rows(), kNormTokens)), kNormThreads},
-                                  gemm, queue.norm_scales);
-}
 
 template <>
 cudaError_t Enqueue(const Queue& queue, const ConvertParams& p, const ConvertBuffers& b) {
@@ -253,9 +210,12 @@ cudaError_t Enqueue(const Queue& queue, const GatedActivationParams& p,
 
 template <>
 cudaError_t Enqueue(const Queue& queue, const SigmoidGateParams& p, const SigmoidGateBuffers& b) {
+  const auto is_aligned = [&](const Bf16* values) {
+    return p.columns % 64 == 0 && reinterpret_cast<uintptr_t>(values) % 16 == 0;
+  };
   const bool wide_gates = p.column_stride == 1 && p.row_stride % 8 == 0 &&
-                          p.group_stride % 8 == 0 && IsGemmInput(b.gate.data(), p.columns);
-  if (IsGemmInput(b.y.data(), p.columns) && (wide_gates || p.column_stride == 0)) {
+                          p.group_stride % 8 == 0 && is_aligned(b.gate.data());
+  if (is_aligned(b.y.data()) && (wide_gates || p.column_stride == 0)) {
     return LaunchItems(queue, b.y.size() / 8, SigmoidGate<8>{p, b.gate.data(), b.y.data()});
   }
   return LaunchItems(queue, b.y.size(), SigmoidGate<1>{p, b.gate.data(), b.y.data()});
@@ -305,18 +265,6 @@ cudaError_t LaunchEmbedding(const Queue& queue, const TiledMatrix& matrix, float
                             const EmbeddingBuffers& b) {
   return LaunchItems(queue, b.y.size(),
                      Lookup{matrix, scale, b.ids.data(), b.recent.data(), b.y.data()});
-}
-
-cudaError_t LaunchPad(const Queue& queue, const Bf16* x, int rows, int columns, Bf16* y,
-                      int padded_columns) {
-  return LaunchItems(queue, static_cast<size_t>(rows) * padded_columns,
-                     Pad{columns, padded_columns, x, y});
-}
-
-cudaError_t LaunchNormOutput(const Queue& queue, const Bf16* h, int tokens, int columns,
-                             const NormOutput& norm) {
-  const auto width = static_cast<size_t>(columns);
-  return LaunchItems(queue, tokens * width / 2, WriteNormOutput{width, h, norm});
 }
 
 }  // namespace nibble::cuda

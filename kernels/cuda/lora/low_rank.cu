@@ -1,6 +1,12 @@
-// Two launches: `a` shrinks each token to its rank, and `b` expands it again. Both load their
-// weights straight into registers, while the kernel before them runs. The tensor cores take any
-// order of columns that both operands agree on, so a lane takes neighbours, in one load.
+// LoRA's term, scale * B (A x), for tokens with any mix of adapters, in two launches on mma.sync.
+// blockIdx.y is a group of up to 32 tokens with one adapter.
+//
+// 1. ShrinkKernel multiplies by A. It splits K into segments of 1,024 columns, and leaves each
+//    segment's fp32 sums in the workspace, as [token][part][segment][rank].
+// 2. ExpandKernel adds up the segments in order, and multiplies by B.
+//
+// Both load their weights straight into registers, before the PDL wait. The tensor cores accept any
+// order along K that both operands agree on, so a lane takes neighbouring columns, in one load.
 #include "kernels/cuda/arch/ptx.cuh"
 #include "kernels/cuda/launch/launch.cuh"
 #include "kernels/cuda/lora/low_rank.h"
@@ -10,7 +16,7 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kTokens = AdapterGroup::kMaxTokens;
-constexpr int kChunkColumns = 32;  // A load of each of four lanes.
+constexpr int kChunkColumns = 32;  // Four lanes load 8 columns each.
 constexpr int kWarpChunks = LowRankParams::kSegmentColumns / kWarps / kChunkColumns;
 constexpr int kRunRows = 32, kWarpRuns = 2, kBlockRows = kWarps * kWarpRuns * kRunRows;
 
@@ -24,7 +30,7 @@ struct Work {
     if (adapter == kNoAdapter) return {};
     return product.buffers.factors.data()[adapter * product.parts + part];
   }
-  // [segments][max_rank]
+  // Returns one token's sums for one part, as [segments][max_rank].
   __device__ float* SumsOf(int token, int part) const {
     return product.buffers.workspace.data() +
            (static_cast<size_t>(token) * product.parts + part) * segments * product.params.max_rank;
@@ -36,7 +42,8 @@ __device__ Words LoadIf(bool wanted, const Bf16* from) {
   return wanted ? __ldcg(reinterpret_cast<const Words*>(from)) : Words{};
 }
 
-// For the blocks of one more part.
+// With a signal, the grid has one more part, whose first block drives the signal. It turns the
+// signal off before any later kernel can start, and on after its own PDL wait.
 __device__ void Announce(unsigned* signal) {
   if (blockIdx.x + blockIdx.y > 0) return;
   if (threadIdx.x == 0) {
@@ -72,7 +79,7 @@ __global__ void __launch_bounds__(kThreads) ShrinkKernel(const __grid_constant__
     a[i / 2][i % 2] = LoadIf<uint4>(column < columns, factors.a + rank * columns + column);
   }
   const int own_token = work.group().tokens[min(lane, count - 1)];
-  // The blocks of a part have L2 fetch its `b` between them.
+  // The blocks of a part prefetch its `b` into L2 between them.
   const int blocks = work.segments * factors.rank / kRankStep;
   for (int at = 32 * (blockIdx.x * kThreads + threadIdx.x);
        at < product.part_rows[part] * factors.rank; at += 32 * blocks * kThreads) {
@@ -132,7 +139,8 @@ class Expansion {
 
   __device__ int rank() const { return factors_.rank; }
 
-  // Product j of a run has, in its columns 2t and 2t + 1, the rows 8t + 2j and 8t + 2j + 1.
+  // The tokens are mma's A operand here, and `b` its B operand. Columns 2t and 2t + 1 of a run's
+  // mma j are rows 8t + 2j and 8t + 2j + 1, so a lane ends up with 8 neighbouring rows.
   __device__ void LoadWeights(uint2 (&b)[4], int run, int first_rank) const {
     const int column = LaneIndex() / 4;
 #pragma unroll
@@ -143,8 +151,8 @@ class Expansion {
     }
   }
 
-  // Adds up the segments of the first launch. The sums become two bf16 each: so few terms make up a
-  // result that their roundings would not cancel.
+  // Adds up the segments of the first launch. Each sum becomes two bf16 values, a high and a low
+  // one, because so few terms make up a result that their rounding errors would not cancel.
   template <int kPitch>
   __device__ void Gather(const int* tokens, int count, Bf16 (*shrunk)[kTokens][kPitch]) const {
     for (int i = threadIdx.x; i < count * rank(); i += kThreads) {
@@ -166,7 +174,8 @@ class Expansion {
     }
   }
 
-  // `half` 1 is the lower of a lane's two tokens.
+  // A lane has sums for two tokens, g and g + 8 of the mma, and `half` says which of them `token`
+  // is.
   __device__ void Store(int run, int token, int half, const float (&sums)[4][4]) const {
     const int row = OwnRow(run), all_rows = product_.params.rows;
     if (row >= rows()) return;
@@ -201,7 +210,7 @@ class Expansion {
   const Work& work_;
   const LowRankProduct& product_;
   int part_ = 0, rows_before_ = 0, first_row_;
-  unsigned targets_[kWarpRuns];  // Where those rows go.
+  unsigned targets_[kWarpRuns];  // Where each run's OwnRow goes in the stacked matrix's RowOrder.
   LowRank factors_;
 };
 

@@ -1,72 +1,86 @@
 #include "kernels/cuda/matmul/gemm.h"
 
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "kernels/cuda/launch/errors.h"
+#include "kernels/cuda/matmul/copy_input.h"
+#include "kernels/cuda/matmul/dispatch.h"
+
 namespace nibble::cuda {
 namespace {
 
-using Launcher = cudaError_t (*)(const Queue&, const Gemm&, const GemmPlan&);
-
-template <Rule kRule, int kBits, int kMaxGroups, bool kFixedGroups = true>
-cudaError_t LaunchOf(const Queue& queue, const Gemm& gemm, const GemmPlan& plan) {
-  return plan.kind == GemmKind::kMma
-             ? LaunchGemmOf<kRule, kBits, kMaxGroups, kFixedGroups>(queue, gemm, plan)
-             : LaunchQmmOf<kRule, kBits, kMaxGroups, kFixedGroups>(queue, gemm, plan);
+cudaError_t LaunchPlan(const Queue& queue, const Gemm& gemm, const GemvPlan& plan) {
+  return LaunchGemv(queue, gemm, plan);
 }
 
-Launcher LauncherFor(TileFormat format) {
-  if (format.rule == Rule::kDense) return LaunchOf<Rule::kDense, 16, 0>;
-  if (format.rule == Rule::kTable) {
-    if (format.groups == 4) return LaunchOf<Rule::kTable, 4, 4>;
-    return format.groups == 1 ? LaunchOf<Rule::kTable, 4, 1> : LaunchOf<Rule::kTable, 4, 2>;
+template <class Plan>
+cudaError_t LaunchPlan(const Queue& queue, const Gemm& gemm, const Plan& plan) {
+  static constexpr auto kLaunchers = []<int... kShard>(std::integer_sequence<int, kShard...>) {
+    return std::array{&LaunchShard<kShard, Plan>...};
   }
-  if (format.rule == Rule::kZeroPoint) {
-    if (format.bits == 8) return LaunchOf<Rule::kZeroPoint, 8, 2, false>;
-    return format.groups == 1 ? LaunchOf<Rule::kZeroPoint, 4, 1> : LaunchOf<Rule::kZeroPoint, 4, 2>;
+  (std::make_integer_sequence<int, kShards>());
+  return kLaunchers[KernelFormatIndex(gemm.matrix.format) % kShards](queue, gemm, plan);
+}
+
+// Returns the same unrouted product for `count` of its tokens. Its x has no padding.
+Gemm PartOf(const Gemm& gemm, size_t first_token, int count) {
+  const size_t columns = gemm.matrix.columns;
+  Gemm part = gemm;
+  part.tokens = count;
+  part.x += first_token * columns;
+  if (part.norm.squares != nullptr)
+    part.norm.squares += first_token * (columns / kColumnsPerSquare);
+  part.epilogue = gemm.epilogue.FromToken(first_token, gemm.matrix.rows);
+  return part;
+}
+
+absl::Status PlanAndLaunch(const Queue& queue, Gemm gemm) {
+  const GemmPlan plan = PlanGemm(gemm.matrix, gemm.tokens, queue.limits);
+  // Few blocks share a small matrix, so their rings hold only part of it during the PDL wait. They
+  // prefetch the rest.
+  if (std::holds_alternative<MmaPlan>(plan) && gemm.lookahead.chunks == 0 &&
+      gemm.matrix.bytes() <= kSmallMatrixBytes) {
+    gemm.lookahead = Lookahead::Of({gemm.matrix.data, gemm.matrix.bytes()}, kSmallMatrixBytes);
   }
-  switch (format.bits) {
-    case 2:
-      return LaunchOf<Rule::kAffine, 2, 2, false>;
-    case 3:
-      return LaunchOf<Rule::kAffine, 3, 2, false>;
-    case 4:
-      return format.groups == 1 ? LaunchOf<Rule::kAffine, 4, 1> : LaunchOf<Rule::kAffine, 4, 2>;
-    case 5:
-      return LaunchOf<Rule::kAffine, 5, 2, false>;
-    case 6:
-      return LaunchOf<Rule::kAffine, 6, 2, false>;
-    default:
-      return LaunchOf<Rule::kAffine, 8, 2, false>;
-  }
+  if (!queue.limits.pdl) gemm.lookahead = {};
+  return ToStatus(LaunchGemm(queue, gemm, plan), "launch a matrix product");
+}
+
+bool KernelReorders(const Gemm& gemm, const GpuLimits& limits) {
+  const GemmPlan plan = PlanGemm(gemm.matrix, gemm.tokens, limits);
+  const auto* gemv = std::get_if<GemvPlan>(&plan);
+  return gemv != nullptr && gemv->CanReorderInput(gemm.matrix);
 }
 
 }  // namespace
 
-Gemm Gemm::Part(size_t first_token, int count, size_t x_pitch) const {
-  Gemm part = *this;
-  part.tokens = count;
-  const auto skip = [first_token](auto*& array, size_t width) {
-    if (array != nullptr) array += first_token * width;
-  };
-  Epilogue& e = part.epilogue;
-  size_t y_width = matrix.rows;
-  if (e.kind == Epilogue::Kind::kGated) y_width /= 2;
-  if (e.kind == Epilogue::Kind::kQkv)
-    y_width = static_cast<size_t>(e.query_heads) * e.cache.head_dim;
-  auto* y = static_cast<std::byte*>(e.y);
-  skip(y, y_width * (e.kind == Epilogue::Kind::kF32 ? sizeof(float) : sizeof(Bf16)));
-  e.y = y;
-  skip(part.x, x_pitch);
-  skip(part.norm.squares, matrix.columns / kColumnsPerSquare);
-  skip(e.next_norm.scaled, matrix.rows);
-  skip(e.next_norm.squares, matrix.rows / kColumnsPerSquare);
-  skip(e.positions, 1);
-  skip(e.places, 1);
-  skip(e.addend, matrix.rows);
-  return part;
+cudaError_t LaunchGemm(const Queue& queue, const Gemm& gemm, const GemmPlan& plan) {
+  return std::visit([&](const auto& typed) { return LaunchPlan(queue, gemm, typed); }, plan);
 }
 
-cudaError_t LaunchGemm(const Queue& queue, const Gemm& gemm, const GemmPlan& plan) {
-  if (plan.kind == GemmKind::kVector) return LaunchGemv(queue, gemm, plan);
-  return LauncherFor(gemm.matrix.format)(queue, gemm, plan);
+absl::Status Multiply(const Queue& queue, const Gemm& gemm, const InputCopies& copies) {
+  const int columns = gemm.matrix.columns, pitch = gemm.x_pitch();
+  const int32_t* order = gemm.column_order;
+  if (IsGemmInput(gemm.x, columns) && (order == nullptr || KernelReorders(gemm, queue.limits))) {
+    return PlanAndLaunch(queue, gemm);
+  }
+
+  const std::span<Bf16> copy = order != nullptr ? copies.reordered : copies.padded;
+  const auto at_once = static_cast<int>(copy.size() / pitch);
+  if (at_once == 0) return Invalid("linear: ", columns, " columns are too many to pad");
+  for (int first = 0; first < gemm.tokens; first += at_once) {
+    Gemm part = PartOf(gemm, first, std::min(at_once, gemm.tokens - first));
+    RETURN_IF_ERROR(ToStatus(order != nullptr
+                                 ? LaunchReorder(queue, part, part.tokens, order, copy.data())
+                                 : LaunchPad(queue, part.x, part.tokens, columns, copy.data()),
+                             "prepare an input"));
+    part.x = copy.data();
+    part.column_order = nullptr;
+    RETURN_IF_ERROR(PlanAndLaunch(queue, part));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace nibble::cuda

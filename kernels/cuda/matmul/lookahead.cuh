@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/cuda/arch/ptx.cuh"
-#include "kernels/cuda/matmul/gemm.h"
+#include "kernels/cuda/matmul/lookahead.h"
 
 namespace nibble::cuda {
 

@@ -1,47 +1,31 @@
-// The products of a mixture of experts: what Device and the fused mixture both run.
+// The matrix products of an MoE layer, which the plain kernels and the fused layer both run.
 #pragma once
 
-#include <vector>
+#include <optional>
 
-#include "kernels/cuda/device/cuda_device.h"
+#include "kernels/cuda/matmul/gemm.h"
+#include "kernels/cuda/moe/cuda_bank.h"
 
 namespace nibble::cuda {
 
-// The experts of a bank that have one format, one after another in memory.
-struct ExpertSet {
-  TiledMatrix tiles;  // Of the first.
-  Array<std::byte> memory;
-  Array<int32_t> indices;  // As ExpertRoutes::indices. Empty if the set has every expert.
+// What a fused MoE layer folds into its expert kernels. With one, the kernels must follow each
+// other directly, in their usual order, because the later ones read the routes before their PDL
+// wait. The picks' products then wait for their sum as bf16, like any activation, which moves half
+// the bytes.
+struct ExpertFusion {
+  NormInput norm;   // The deferred norm of the gate/up product's input.
+  Epilogue output;  // It takes the weighted sum, in place of the last kernel's y.
 };
 
-class CudaBank : public Bank {
- public:
-  explicit CudaBank(const BankShape& shape) : Bank(shape) {}
-  size_t bytes() const override;
-
-  // Gate and up are one matrix, in kPairedParts order, if they can be in every expert. Otherwise
-  // `sets` has the gates, and `up_sets` the rest.
-  std::vector<ExpertSet> sets, up_sets;
-  // [experts][columns] for each of the two, if any of its experts has a ColumnOrder.
-  Array<int32_t> orders, up_orders;
-};
-
-// A mixture on a few tokens in two launches, from the router's scores to `fusion.output`.
-struct FewTokenMixture {
-  RouterParams router;
-  Activation activation;
-  const Bank *gate_up, *down;
-
-  bool CanRun(const GpuLimits& limits) const;
-  absl::Status Enqueue(const Queue& queue, const float* scores, int32_t* selected, const Bf16* x,
-                       Bf16* gated, const ExpertFusion& fusion) const;
-};
-
-absl::Status Enqueue(const Queue& queue, const SelectedGateUpParams&, const SelectedGateUpBuffers&,
-                     const ExpertFusion& fusion);
-absl::Status Enqueue(const Queue& queue, const SelectedReduceParams&, const SelectedReduceBuffers&,
-                     const ExpertFusion& fusion);
-absl::Status Enqueue(const Queue& queue, const GroupedLinearParams&, const GroupedLinearBuffers&,
-                     const ExpertFusion& fusion);
+// Each of these launches one operation of kernels/spec/experts.h. `fusion` is null for the plain
+// one.
+absl::Status EnqueueExperts(const Queue&, const SelectedGateUpParams&, const SelectedGateUpBuffers&,
+                            const ExpertFusion* fusion);
+absl::Status EnqueueExperts(const Queue&, const SelectedReduceParams&, const SelectedReduceBuffers&,
+                            const ExpertFusion* fusion);
+absl::Status EnqueueExperts(const Queue&, const GroupedLinearParams&, const GroupedLinearBuffers&,
+                            const ExpertFusion* fusion);
+absl::Status EnqueueExperts(const Queue&, const ExpertCombineParams&, const ExpertCombineBuffers&,
+                            const ExpertFusion* fusion);
 
 }  // namespace nibble::cuda

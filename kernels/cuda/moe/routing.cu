@@ -1,12 +1,13 @@
+// The kernels that turn an MoE router's scores into routes: the top-k, and the counting sort of the
+// assignments by expert. The sort is stable, so its result does not depend on timing.
 #include "kernels/cuda/launch/launch.cuh"
-#include "kernels/cuda/matmul/gemm_epilogue.cuh"
-#include "kernels/cuda/moe/router.cuh"
+#include "kernels/cuda/matmul/top_experts.cuh"
 #include "kernels/cuda/moe/routing.h"
 
 namespace nibble::cuda {
 namespace {
 
-// A warp for each token.
+// Each warp takes one token.
 template <int kEach>
 __global__ void RouterKernel(const RouterParams params, const float* scores, const float* scales,
                              int32_t* selected, float* routing) {
@@ -32,13 +33,14 @@ __global__ void PatternKernel(const RoutePatternParams params, size_t count, int
   });
 }
 
-// A block for each expert, which reads all the assignments: those of lower experts give its offset,
-// and it places its own. So no block waits for another, and nothing is atomic.
+// Each block takes one expert, and reads all the assignments twice, with a slice for each warp. The
+// first pass counts those of lower experts, which gives the expert's offset, and the second places
+// its own. So no block waits for another, and nothing is atomic.
 __global__ void SortKernel(const Routes routes, const int32_t* selected, int32_t* offsets,
                            int32_t* sources, int32_t* places) {
   __shared__ int2 of_warps[32];
   PdlReleaseAndWait();
-  constexpr int kBatch = 8;  // Loads that travel together.
+  constexpr int kBatch = 8;  // This many loads are in flight together.
   const int expert = blockIdx.x, lane = LaneIndex(), warp = WarpIndex(), warps = blockDim.x / 32;
   const int count = routes.tokens * routes.top_k, length = CeilDiv(count, warps);
   const int end = min(count, (warp + 1) * length);
@@ -81,12 +83,15 @@ __global__ void SortKernel(const Routes routes, const int32_t* selected, int32_t
   });
 }
 
-// One block, with a warp for each token.
+// Does the top-k and the sort of up to 32 tokens in one block, with a warp for each token. Each
+// expert gets a mask of the tokens that picked it. A prefix sum over the masks' counts gives the
+// offsets, and the bits below a token's own give its place after the offset.
 template <int kEach>
 __global__ void __launch_bounds__(1024)
     RouteAndSortKernel(const RouterParams params, const RouterBuffers router,
                        const ExpertSortBuffers sort) {
-  __shared__ Values<uint32_t, kEach> tokens_of[32];  // A bit for each token that chose the expert.
+  // Lane l reads the masks of the experts from l * kEach on.
+  __shared__ Values<uint32_t, kEach> tokens_of[32];
   const int experts = params.routes.experts, top_k = params.routes.top_k;
   const int lane = LaneIndex(), token = WarpIndex(), assignment = token * top_k + lane;
   PdlLaunchDependents();
@@ -116,66 +121,6 @@ __global__ void __launch_bounds__(1024)
   router.routing.data()[assignment] = weight;
   sort.sources.data()[place] = token;
   sort.places.data()[assignment] = place;
-}
-
-constexpr int kCombineThreads = 128;
-
-__device__ float Widened(float value) { return value; }
-__device__ float Widened(Bf16 value) { return ToFloat(value); }
-
-// A thread has TileRows<kWidth> of one token. `output` is a product that has only its epilogue and
-// routes.
-template <int kWidth, class Part>
-__global__ void __launch_bounds__(kCombineThreads)
-    CombineKernel(const __grid_constant__ Gemm output, int shares, const Part* parts,
-                  const int32_t* places) {
-  using Rows = TileRows<kWidth>;
-  using Terms = Values<Part, 2 * kWidth>;
-  constexpr int kSharesOfTile = 8 / kWidth, kBatch = sizeof(Terms) <= 32 ? 8 : 4;
-  const ExpertRoutes& routes = output.routes;
-  PdlLaunchDependents();
-  const int token = blockIdx.x, share = blockIdx.y * kCombineThreads + threadIdx.x;
-  if (!routes.readable_early || share >= shares) PdlWait();
-  if (share >= shares) return;
-  const int columns = output.matrix.rows;
-  const int column = share / kSharesOfTile * kTileRows + share % kSharesOfTile * kWidth;
-  const Rows rows(output, column);
-  typename Rows::Operands operands;
-  typename Rows::Sums sums{};
-#pragma unroll 1
-  for (int first = 0; first < routes.top_k; first += kBatch) {
-    int indices[kBatch];
-    float weights[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int assignment = token * routes.top_k + min(first + i, routes.top_k - 1);
-      indices[i] = places != nullptr ? __ldcg(places + assignment) : assignment;
-      weights[i] = __ldcg(routes.weights + assignment);
-    }
-    PdlWait();
-    operands = rows.Fetch(token);
-    Terms terms[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const Part* part = parts + static_cast<size_t>(indices[i]) * columns;
-      if constexpr (kWidth == 8) {
-        terms[i] = *reinterpret_cast<const Terms*>(part + column);
-      } else if constexpr (std::is_same_v<Part, Bf16>) {
-        for (const int half : {0, 1})
-          reinterpret_cast<uint32_t*>(&terms[i])[half] = LoadPair(part + column + 8 * half);
-      } else {
-        const auto at = [&](int j) { return part[min(column + j, columns - 1)]; };
-        terms[i] = {at(0), at(1), at(8), at(9)};
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch * 2 * kWidth; ++i) {
-      const int slot = i / (2 * kWidth), j = i % (2 * kWidth);
-      if (first + slot < routes.top_k)
-        sums[j] = fmaf(weights[slot], Widened(terms[slot][j]), sums[j]);
-    }
-  }
-  rows.Finish(token, sums, 1, operands);
 }
 
 }  // namespace
@@ -212,29 +157,6 @@ cudaError_t LaunchRouteAndSort(const Queue& queue, const RouterParams& p,
   const Grid grid{dim3(1), 32 * p.routes.tokens};
   return p.routes.experts <= 4 * 32 ? Launch<RouteAndSortKernel<4>>(queue, grid, p, router, sort)
                                     : Launch<RouteAndSortKernel<8>>(queue, grid, p, router, sort);
-}
-
-cudaError_t LaunchCombine(const Queue& queue, const ExpertCombineParams& p,
-                          const ExpertParts& parts, const float* routing,
-                          const Epilogue& epilogue) {
-  Gemm output{};
-  output.matrix.rows = p.columns;
-  output.tokens = p.routes.tokens;
-  output.epilogue = epilogue;
-  const bool wide = output.tokens > 256 && p.columns % kTileRows == 0 &&
-                    reinterpret_cast<uintptr_t>(parts.data) % 16 == 0;
-  const int shares = (wide ? 1 : 4) * CeilDiv(p.columns, kTileRows);
-  // Only a fused mixture has bf16 parts, and there a product with the same routes came before.
-  output.routes = {.top_k = p.routes.top_k,
-                   .weights = routing,
-                   .readable_early = parts.kind == Epilogue::Kind::kBf16};
-  const Grid grid{dim3(output.tokens, CeilDiv(shares, kCombineThreads)), kCombineThreads};
-  const auto launch = [&]<class Part>(const Part* data) {
-    return wide ? Launch<CombineKernel<8, Part>>(queue, grid, output, shares, data, parts.places)
-                : Launch<CombineKernel<2, Part>>(queue, grid, output, shares, data, parts.places);
-  };
-  return parts.kind == Epilogue::Kind::kF32 ? launch(static_cast<const float*>(parts.data))
-                                            : launch(static_cast<const Bf16*>(parts.data));
 }
 
 }  // namespace nibble::cuda

@@ -1,7 +1,7 @@
-// The kernels of a mixture that read no weights.
+// An MoE router's top-k and the sort by expert in one launch.
 #pragma once
 
-#include "kernels/cuda/matmul/gemm.h"
+#include "kernels/cuda/launch/queue.h"
 #include "kernels/spec/experts.h"
 
 namespace nibble::cuda {
@@ -11,15 +11,5 @@ inline bool CanRouteAndSort(const RouterParams& params) {
 }
 cudaError_t LaunchRouteAndSort(const Queue& queue, const RouterParams&, const RouterBuffers&,
                                const ExpertSortBuffers&);
-
-struct ExpertParts {
-  Epilogue::Kind kind;  // kF32, or kBf16 in whole tiles.
-  const void* data;
-  const int32_t* places;  // Null if the parts are in the order of the assignments.
-};
-
-// ExpertCombine, ending in a product's epilogue so that its bits are those of a kReduced product.
-cudaError_t LaunchCombine(const Queue& queue, const ExpertCombineParams& params,
-                          const ExpertParts& parts, const float* routing, const Epilogue& epilogue);
 
 }  // namespace nibble::cuda

@@ -20,13 +20,10 @@ std::array<float, 16> LoadedTable(const MatrixSource& source) {
 
 TileFormat TileFormatFor(const MatrixShape& shape) {
   const WeightFormat& format = shape.format;
-  if (format.kind == WeightFormat::Kind::kDense) return {Rule::kDense, 16, 0};
+  if (format.kind == WeightFormat::Kind::kDense) return {Scheme::kDense, 16, 0};
   // A table's blocks may straddle rows, but begin at multiples of 16 columns.
   const int run = std::gcd(std::gcd(format.group, shape.columns), kTileColumns);
-  const Rule rule = format.kind == WeightFormat::Kind::kTable    ? Rule::kTable
-                    : format.kind == WeightFormat::Kind::kAffine ? Rule::kAffine
-                                                                 : Rule::kZeroPoint;
-  return {rule, format.bits, kTileColumns / run};
+  return {SchemeFor(format.kind), format.bits, kTileColumns / run};
 }
 
 RoundedTable RoundTable(const std::array<float, 16>& table) {
@@ -53,7 +50,7 @@ bool DecodeAlike(const MatrixSource& first, const MatrixSource& second) {
   const TileFormat format = TileFormatFor(first.loaded_shape());
   return second.shape.columns == first.shape.columns &&
          TileFormatFor(second.loaded_shape()) == format &&
-         (format.rule != Rule::kTable || LoadedTable(second) == LoadedTable(first));
+         (!format.uses_table() || LoadedTable(second) == LoadedTable(first));
 }
 
 bool CanStack(std::span<const MatrixSource> parts) {
@@ -70,7 +67,7 @@ Packer PackerFor(std::span<const MatrixSource> sources, RowOrder order) {
   packer.target.format = TileFormatFor(first.loaded_shape());
   packer.target.columns = first.shape.columns;
   for (const MatrixSource& source : sources) packer.target.rows += source.shape.rows;
-  if (packer.target.format.rule == Rule::kTable) {
+  if (packer.target.format.uses_table()) {
     const RoundedTable table = RoundTable(LoadedTable(first));
     std::ranges::copy(table.values, packer.target.table);
     packer.table_factor = table.factor;

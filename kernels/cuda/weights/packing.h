@@ -1,4 +1,5 @@
-// From the formats of checkpoints to the tiles of tiles.h. Plain C++, which a kernel calls.
+// Repacks weights from the layouts of checkpoints into the tiles of tiles.h. This is plain C++,
+// which a kernel calls for each word of its output.
 #pragma once
 
 #include <array>
@@ -11,8 +12,8 @@ namespace nibble::cuda {
 
 TileFormat TileFormatFor(const MatrixShape& shape);
 
-// A table rounded to bf16 errs the same way in every weight. So it is multiplied first by the
-// factor under which it rounds best, and the scales are divided by that.
+// Rounding a table to bf16 biases every weight the same way. So the table is first multiplied by
+// the factor under which it rounds best, and the scales are divided by that factor.
 struct RoundedTable {
   std::array<Bf16, 16> values;
   float factor;
@@ -23,20 +24,22 @@ RoundedTable RoundTable(const std::array<float, 16>& table);
 // one thread, so the paired orders put there the two values that an epilogue combines.
 struct RowOrder {
   enum class Kind {
-    kJoined,        // One part after another.
-    kPairedParts,   // Row i of the first part with row i of the second: gate and up.
-    kPairedHalves,  // Joined, with element i of each head beside i + head_dim / 2: RoPE's partners.
+    kJoined,       // The parts follow each other.
+    kPairedParts,  // Row i of the first part is paired with row i of the second: gate and up.
+    // The parts are joined, and element i of each head is paired with element i + head_dim / 2, its
+    // partner in RoPE.
+    kPairedHalves,
   };
   Kind kind = Kind::kJoined;
   int head_dim = 0;
 
-  // The row, among the parts joined, that becomes `row` of `rows`.
+  // Returns the row of the joined parts that becomes `row` of the result, which has `rows`.
   NIBBLE_HD int Source(int row, int rows) const {
     if (kind == Kind::kJoined) return row;
     const int span = kind == Kind::kPairedParts ? rows : head_dim, within = row % span;
     return row - within + within / 8 % 2 * (span / 2) + within / kTileRows * 8 + within % 8;
   }
-  // The inverse.
+  // This is the inverse of Source.
   NIBBLE_HD int Target(int source, int rows) const {
     if (kind == Kind::kJoined) return source;
     const int span = kind == Kind::kPairedParts ? rows : head_dim, within = source % span;
@@ -47,6 +50,7 @@ struct RowOrder {
 
 inline constexpr int kMaxParts = 4;
 
+// Computes the words of a TiledMatrix from up to kMaxParts stored matrices.
 struct Packer {
   StoredMatrix parts[kMaxParts];
   RowOrder order;
@@ -54,7 +58,7 @@ struct Packer {
   float table_factor;
   const int32_t* part_rows = nullptr;  // If set, row i of each part is its stored row part_rows[i].
 
-  // Word `index` of the target's data.
+  // Returns word `index` of the target's data.
   NIBBLE_HD uint32_t Word(size_t index) const {
     const TileFormat format = target.format;
     const size_t tile = index / (format.tile_bytes() / 4);
@@ -71,7 +75,7 @@ struct Packer {
 
  private:
   struct Weight {
-    const StoredMatrix* part;  // Null in the padding.
+    const StoredMatrix* part;  // It is null in the padding.
     int64_t index;
   };
 
@@ -84,7 +88,7 @@ struct Packer {
   }
 
   NIBBLE_HD uint32_t PlaneWord(int row, int column, int index, int width, int first_bit) const {
-    const Rule rule = target.format.rule;
+    const TileFormat format = target.format;
     const int run = RunWords(width), lane = index / run % 32;
     const int word = index / run / 32 * run + index % run;
     uint32_t packed = 0;
@@ -93,10 +97,11 @@ struct Packer {
         const Weight weight =
             Find(row + lane / 4 + pair % 2 * 8, column + pair / 2 * 8 + lane % 4 * 2 + element);
         if (weight.part == nullptr) continue;
-        const uint32_t code = rule == Rule::kDense ? ToBf16(weight.part->Dense(weight.index)).bits
-                                                   : weight.part->Code(weight.index);
+        const uint32_t code = format.scheme == Scheme::kDense
+                                  ? ToBf16(weight.part->Dense(weight.index)).bits
+                                  : weight.part->Code(weight.index);
         packed |= (code >> first_bit & ((1u << width) - 1))
-                  << PlaceInPlane(rule, width, pair, element).shift;
+                  << PlaceInPlane(format.uses_table(), width, pair, element).shift;
       }
     }
     return packed;
@@ -110,28 +115,25 @@ struct Packer {
       const Weight weight =
           Find(row + entry % 8 + lower * 8, column + entry / 8 * kTileColumns / format.groups);
       if (weight.part == nullptr) continue;
-      float value = weight.part->Scale(weight.index);
-      if (format.rule == Rule::kTable) {
-        value /= table_factor;
-      } else if (index % 2 == 1 && format.rule == Rule::kZeroPoint) {
-        value = static_cast<float>(static_cast<int>(weight.part->Zero(weight.index)) +
-                                   format.zero_offset());
-      } else if (index % 2 == 1) {
-        // The bias of the middle code is near zero, so rounding it to bf16 loses almost nothing.
-        value = fmaf(value, 1 << (format.bits - 1), weight.part->Bias(weight.index));
-      }
+      const auto offset = [&](auto scheme) {
+        return scheme.Offset(*weight.part, weight.index, format.bits);
+      };
+      float value = index % format.scale_words() == 1 ? VisitScheme(format.scheme, offset)
+                                                      : weight.part->Scale(weight.index);
+      if (format.uses_table()) value /= table_factor;
       packed |= uint32_t{ToBf16(value).bits} << 16 * lower;
     }
     return packed;
   }
 };
 
-// Whether one kernel can multiply both.
+// Whether one launch can multiply both: they have the same columns, tile format and table.
 bool DecodeAlike(const MatrixSource& first, const MatrixSource& second);
-// Whether the sources can be the parts of one matrix: they also need one ColumnOrder.
+// Whether the sources can be the parts of one matrix: they must DecodeAlike, and have the same
+// ColumnOrder.
 bool CanStack(std::span<const MatrixSource> parts);
 
-// Everything but `parts` and the target's data, for sources that CanStack.
+// Returns a Packer for sources that CanStack. The caller sets `parts` and the target's data.
 Packer PackerFor(std::span<const MatrixSource> sources, RowOrder order);
 
 }  // namespace nibble::cuda

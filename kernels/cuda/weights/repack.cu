@@ -1,3 +1,4 @@
+// Each of these kernels is a grid-stride loop over plain C++ that the CPU runs too.
 #include "kernels/cuda/arch/ptx.cuh"
 #include "kernels/cuda/launch/launch.cuh"
 #include "kernels/cuda/weights/repack.h"

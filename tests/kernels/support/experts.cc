@@ -68,8 +68,8 @@ std::vector<int32_t> MakeSelected(const Routes& routes, Spread spread, Random& r
     const bool crowds = spread == Spread::kSkewed && random.Below(8) > 0;
     const int choices = crowds ? std::min(routes.experts, routes.top_k + 1) : routes.experts;
     const std::vector<int32_t> order = random.Permutation(choices);
-    for (int slot = 0; slot < routes.top_k; ++slot) {
-      selected.push_back(routes.experts - 1 - order[slot]);
+    for (int pick = 0; pick < routes.top_k; ++pick) {
+      selected.push_back(routes.experts - 1 - order[pick]);
     }
   }
   return selected;
@@ -172,7 +172,7 @@ void TestBank::Check(const BankCall& call) const {
           ? reference::SelectedGateUp(params, call.x, call.selected, weights_)
           : reference::SelectedReduce(params, call.x, call.selected, call.routing, weights_);
   EXPECT_TRUE(Matches(selected.y, wanted, shape().rows)) << "selected";
-  EXPECT_TRUE(Matches(grouped.y, wanted, shape().rows)) << "grouped, in the order of the slots";
+  EXPECT_TRUE(Matches(grouped.y, wanted, shape().rows)) << "grouped, in the order of the picks";
   if (!shape().gated) {
     const reference::SortedRoutes sorted = reference::ExpertSort(params.routes, call.selected);
     const reference::Values parts = reference::GroupedLinear(

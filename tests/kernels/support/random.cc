@@ -60,7 +60,7 @@ std::vector<int32_t> Random::Permutation(int count) {
 }
 
 std::string Storage::name() const {
-  if (layout != Layout::kUsual) {
+  if (layout != Layout::kBitsandbytesOrMlx) {
     return absl::StrCat(MatrixSource{.shape = {.format = format}, .layout = layout}.format_name(),
                         layout == Layout::kGptqV2 ? ", v2" : "", symmetric ? ", symmetric" : "",
                         columns == Columns::kInOrder ? "" : ", shuffled");
@@ -78,8 +78,9 @@ std::string Storage::name() const {
 int Storage::FitColumns(int least) const {
   if (quantize != Quantize::kNo) return RoundUp(least, kQuantizeGroup);
   if (format.kind == Kind::kDense) return least;
-  return RoundUp(least,
-                 format.kind == Kind::kTable && layout == Layout::kUsual ? 16 : format.group);
+  return RoundUp(least, format.kind == Kind::kTable && layout == Layout::kBitsandbytesOrMlx
+                            ? 16
+                            : format.group);
 }
 
 std::vector<Storage> DenseStorages() {

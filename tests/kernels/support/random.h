@@ -33,7 +33,7 @@ struct Storage {
   bool generated = false;            // MatrixSource::random
   MatrixSource::Quantize quantize = MatrixSource::Quantize::kNo;
 
-  Layout layout = Layout::kUsual;
+  Layout layout = Layout::kBitsandbytesOrMlx;
   bool symmetric = false;  // Without stored zero points.
   enum class Columns { kInOrder, kShuffled, kShuffledAlike } columns = Columns::kInOrder;
 

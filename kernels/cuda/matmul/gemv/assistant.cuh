@@ -1,0 +1,73 @@
+// The last warp of a GEMV block, which does all that needs no weights: the top-k, the norm scale,
+// the epilogue's loads and the prefetch into L2.
+#pragma once
+
+#include "kernels/cuda/matmul/gemv/sums.cuh"
+#include "kernels/cuda/matmul/lookahead.cuh"
+#include "kernels/cuda/matmul/norm_scales.cuh"
+#include "kernels/cuda/matmul/top_experts.cuh"
+
+namespace nibble::cuda {
+
+// Runs the router's top-k for the block's token, only as far as the block needs it. Every block
+// does this for itself, which saves a launch.
+template <int kEach>
+__device__ __forceinline__ void FindRoutes(const GemvLaunch& launch, const GemvShare& share,
+                                           GemvNotes& notes) {
+  const ExpertRoutes& routes = launch.gemm.routes;
+  const int lane = LaneIndex();
+  const bool reduces = routes.routed == Routed::kReduced;
+  const TopExperts<kEach> top(routes.scores + share.token * routes.experts, routes.experts,
+                              reduces ? routes.top_k : share.pick + 1);
+  if (lane >= share.pick && lane - share.pick < kMaxGemvWorkers)
+    notes.experts[lane - share.pick] = top.expert();
+  SyncThreadsAt<0>(blockDim.x);  // The routes are known.
+  if (reduces) {
+    const float weight =
+        __shfl_sync(kAllLanes, top.Weight(routes.renormalize), lane / launch.plan.segments);
+    if (lane < kMaxGemvWorkers) notes.weights[lane] = weight;
+  } else if (share.first_tile == 0 && lane == share.pick) {
+    routes.chosen[share.output] = top.expert();
+  }
+}
+
+// The assistant's whole life up to the sums. It joins every barrier, though it needs no x, because
+// compute-sanitizer's racecheck loses track of a warp that passes one by.
+__device__ __forceinline__ GemvRows Assist(const GemvLaunch& launch, const GemvShare& share,
+                                           GemvNotes& notes) {
+  const Gemm& gemm = launch.gemm;
+  const ExpertRoutes& routes = gemm.routes;
+  const int lane = LaneIndex();
+  if (routes.need_pdl_wait()) {
+    PdlWait();
+    PdlLaunchDependents();
+  }
+  if (routes.routed != Routed::kNo) {
+    if (routes.experts <= 128) {
+      FindRoutes<4>(launch, share, notes);
+    } else {
+      FindRoutes<kMaxGemvExperts / 32>(launch, share, notes);
+    }
+  }
+  GemvRows mine(gemm, share, 0);
+  if (gemm.x_readable_signal != nullptr) {
+    AwaitSignal(gemm.x_readable_signal);
+    SyncThreadsAt<0>(blockDim.x);  // The signal has come.
+    PdlLaunchDependents();
+  }
+  SyncThreadsAt<0>(blockDim.x);  // x has arrived.
+  PdlWait();
+  mine.operands = mine.rows.Fetch(share.output);
+  if (gemm.norm.squares != nullptr) {
+    ComputeNormScales<1>(
+        gemm, 1, [&](int) { return share.token; }, lane, 32, &notes.norm_scale);
+  } else if (lane == 0) {
+    notes.norm_scale = 1;
+  }
+  // Any sooner, the prefetch would hold up the loads that this kernel and the previous one are
+  // waiting for.
+  FetchAhead(gemm.lookahead);
+  return mine;
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,134 @@
+// The GEMV: y = x W^T for one token, or for a few that each read their own experts.
+//
+// The grid has one block on each SM. A block owns some row tiles over all the columns, so no block
+// needs another. Its warps are up to 16 workers (worker.cuh) and one assistant (assistant.cuh).
+// With 2 row warps and 4 segments, the workers share the block's tiles like this:
+//
+//     column tile    0  1  2  3  4  5  6  7 ...
+//     row tile 0     0  1  2  3  0  1  2  3
+//     row tile 1     4  5  6  7  4  5  6  7
+//     row tile 2     0  1  2  3  0  1  2  3
+//
+// 1. Before the PDL wait, each worker fills a ring of its own with its first tiles, by cp.async.
+// 2. After the wait, the workers copy x to shared memory, and the block meets at a barrier.
+// 3. Each worker streams its tiles through its ring, dequantizes them in registers, and multiplies
+//    them with mma.m16n8k16. The instruction has room for eight tokens and gets only one, but it
+//    rounds as the QMM kernels do. No warp waits for another. Meanwhile the assistant works out the
+//    norm scale and fetches the epilogue's operands.
+// 4. The block meets again. One thread for each row adds up that row's segments from left to right
+//    (sums.cuh), and then the epilogue runs.
+//
+// Beside the time to read the weights, the kernel's cost is the latency after the wait, so whatever
+// can be done before the wait is done there. There are two exceptions to the order above. An MoE
+// gate/up product must wait first, since its assistant has to find the top-k before anyone knows
+// which weights to load. A product beside LoRA adapters waits for their signal in step 2, and does
+// its PDL wait after step 3.
+#include "kernels/cuda/launch/launch.cuh"
+#include "kernels/cuda/matmul/dispatch.h"
+#include "kernels/cuda/matmul/fragment.cuh"
+#include "kernels/cuda/matmul/gemv/assistant.cuh"
+#include "kernels/cuda/matmul/gemv/sums.cuh"
+#include "kernels/cuda/matmul/gemv/worker.cuh"
+
+namespace nibble::cuda {
+namespace {
+
+// A worker's whole life up to the sums. Its barriers match those of Assist.
+template <class Fragment, int kDepth>
+__device__ __forceinline__ GemvRows Work(const GemvLaunch& launch, const GemvShare& share,
+                                         const GemvNotes& notes, const GemvMemory& memory) {
+  const ExpertRoutes& routes = launch.gemm.routes;
+  GemvWorker<Fragment, kDepth> worker(launch, share, memory);
+  if (routes.need_pdl_wait()) {
+    PdlWait();
+    PdlLaunchDependents();
+    worker.StartX(share.token);
+  }
+  if (routes.routed != Routed::kNo) SyncThreadsAt<0>(blockDim.x);  // The routes are known.
+  worker.StartWeights(routes.routed != Routed::kNo ? notes.experts[worker.pick()] : 0);
+  if (routes.need_pdl_wait()) {
+    AwaitCopiesBut<kDepth>();  // The group of x is older than those of the weights.
+  } else if (Fragment::kWidest.gemv_reorders() && launch.gemm.column_order != nullptr) {
+    worker.AwaitXInOrder(share.token);
+  } else {
+    if (launch.gemm.x_readable_signal != nullptr) {
+      SyncThreadsAt<0>(blockDim.x);  // The assistant has seen the signal.
+      PdlLaunchDependents();
+    } else {
+      PdlWait();
+    }
+    worker.StartX(share.token);
+    AwaitCopiesBut<0>();
+  }
+  SyncThreadsAt<0>(blockDim.x);  // x has arrived.
+  worker.Run();
+  if (launch.gemm.x_readable_signal != nullptr) PdlWait();
+  GemvRows mine(launch.gemm, share, WarpIndex() + 1);
+  mine.operands = mine.rows.Fetch(share.output);
+  return mine;
+}
+
+template <class Fragment, int kDepth>
+__global__ void __launch_bounds__((kMaxGemvWorkers + 1) * 32, 2)
+    GemvKernel(const __grid_constant__ GemvLaunch launch) {
+  extern __shared__ __align__(128) std::byte shared[];
+  __shared__ GemvNotes notes;
+  const Gemm& gemm = launch.gemm;
+  const bool assists = WarpIndex() == launch.plan.worker_threads() / 32;
+  const bool idles = blockIdx.x >= launch.plan.blocks();
+  // A block that waits for routes or for the signal lets the next kernel start only after that.
+  if (!gemm.routes.need_pdl_wait() && (idles || gemm.x_readable_signal == nullptr))
+    PdlLaunchDependents();
+  if (idles) {
+    PdlWait();
+    if (assists) FetchAhead(gemm.lookahead);
+    return;
+  }
+  if constexpr (Fragment::kNeedsTable) {
+    BuildPairTable(gemm.matrix.table, reinterpret_cast<uint4*>(shared));
+    __syncthreads();
+  }
+  const GemvShare share(launch);
+  const GemvMemory memory(launch.bytes, SharedAddress(shared), Fragment::kTableBytes);
+  const GemvRows mine =
+      assists ? Assist(launch, share, notes) : Work<Fragment, kDepth>(launch, share, notes, memory);
+  const GemvSums sums(launch, memory.sums);
+  const uint32_t own = sums.At(min(mine.tile, share.tiles - 1), LaneIndex() % 4 * 2);
+  const bool finishes = Uniform(mine.tile) < share.tiles;
+  sums.AddUp(share.tiles, notes);
+  if (!finishes) return;
+  FourRowEpilogue::Sums totals;
+  for (const int half : {0, 1})
+    LoadShared<2>(reinterpret_cast<uint32_t*>(&totals[2 * half]), own + 8 * half * sizeof(float));
+  mine.rows.FinishIf(true, share.output, totals, notes.norm_scale, mine.operands);
+}
+
+}  // namespace
+
+template <>
+struct Launcher<GemvPlan> {
+  template <int kIndex>
+  static cudaError_t Run(const Queue& queue, const Gemm& gemm, const GemvPlan& plan) {
+    if constexpr (kKernelFormats[kIndex].tier == KernelTier::kFast) {
+      using Tile = FragmentOf<kIndex>;
+      const GemvLaunch launch{gemm, plan, {plan, gemm.matrix}};
+      const Grid grid{dim3(plan.grid), plan.worker_threads() + 32, plan.shared_bytes,
+                      gemm.routes.need_pdl_wait()};
+      switch (plan.stages) {
+        case kGemvStages[0]:
+          return Launch<GemvKernel<Tile, kGemvStages[0]>>(queue, grid, launch);
+        case kGemvStages[1]:
+          return Launch<GemvKernel<Tile, kGemvStages[1]>>(queue, grid, launch);
+        case kGemvStages[2]:
+          return Launch<GemvKernel<Tile, kGemvStages[2]>>(queue, grid, launch);
+      }
+    }
+    return cudaErrorInvalidValue;
+  }
+};
+
+cudaError_t LaunchGemv(const Queue& queue, const Gemm& gemm, const GemvPlan& plan) {
+  return LaunchRow<0, 1>(KernelFormatIndex(gemm.matrix.format), queue, gemm, plan);
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,95 @@
+// The end of a GEMV block: from the workers' sums to the epilogue.
+#pragma once
+
+#include "kernels/cuda/matmul/epilogue.cuh"
+#include "kernels/cuda/matmul/gemv/block.cuh"
+
+namespace nibble::cuda {
+
+// The workers leave their sums as [row tile][part][row], where a part is a segment or, for
+// kReduced, a segment of one pick. A thread adds up one row's parts from left to right, and stores
+// the total in the place of the first.
+class GemvSums {
+ public:
+  __device__ GemvSums(const GemvLaunch& launch, uint32_t address)
+      : launch_(launch), plan_(launch.plan), address_(address) {}
+
+  __device__ uint32_t At(int tile, int row) const {
+    return Opaque(address_ + tile * plan_.column_warps * kPartBytes + row * sizeof(float));
+  }
+
+  // The whole block calls this, once the workers have multiplied.
+  __device__ __forceinline__ void AddUp(int tiles, const GemvNotes& notes) const {
+    uint32_t row = At(threadIdx.x / kTileRows, threadIdx.x % kTileRows);
+    const uint32_t end = At(tiles, 0), step = At(blockDim.x / kTileRows, 0) - address_;
+    __syncthreads();
+#pragma unroll 1
+    for (; row < end; row += step) {
+      StoreShared(row, launch_.gemm.routes.routed == Routed::kReduced ? OfPicks(row, notes)
+                                                                      : OfSegments(row));
+    }
+    __syncthreads();
+  }
+
+ private:
+  static constexpr int kPartBytes = kTileRows * sizeof(float);
+
+  __device__ static float Part(uint32_t row, int part, bool exists) {
+    uint32_t bits = 0;
+    if (exists) LoadShared<1>(&bits, row + part * kPartBytes);
+    return __uint_as_float(bits);
+  }
+
+  // The number of segments is a power of two, so one test serves all that lie between two powers.
+  __device__ float OfSegments(uint32_t row) const {
+    float total = Part(row, 0, true);
+#pragma unroll
+    for (int first = 1; first < kMaxGemvWorkers; first *= 2) {
+#pragma unroll
+      for (int i = 0; i < kMaxGemvWorkers / 2; ++i) {
+        if (i < first) total += Part(row, first + i, first < plan_.segments);
+      }
+    }
+    return total;
+  }
+
+  // Adds up each pick's segments, rounds that to bf16, and adds it to the total with the pick's
+  // weight.
+  __device__ float OfPicks(uint32_t row, const GemvNotes& notes) const {
+    constexpr int kBatch = 8;  // This many loads are in flight together.
+    float sum = 0, total = 0;
+#pragma unroll 1
+    for (int first = 0; first < plan_.column_warps; first += kBatch) {
+      const auto weights = reinterpret_cast<const Values<float, kBatch>&>(notes.weights[first]);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        sum += Part(row, first + i, i < plan_.column_warps - first);
+        const bool ends_pick = ((first + i + 1) & (plan_.segments - 1)) == 0;
+        const float with_pick = fmaf(weights[i], RoundedToBf16(sum), total);
+        total = ends_pick ? with_pick : total;
+        sum = ends_pick ? 0 : sum;
+      }
+    }
+    return total;
+  }
+
+  const GemvLaunch& launch_;
+  const GemvPlan& plan_;
+  const uint32_t address_;
+};
+
+// A thread's rows in the epilogue. Four lanes finish a row tile, so a warp finishes
+// kGemvFinishedTiles in its one turn. The assistant has turn 0, because it can fetch its operands
+// while the workers multiply, and most blocks need no other turn.
+struct GemvRows {
+  int tile;
+  FourRowEpilogue rows;
+  FourRowEpilogue::Operands operands;
+
+  __device__ GemvRows(const Gemm& gemm, const GemvShare& share, int turn)
+      : tile(turn * kGemvFinishedTiles + LaneIndex() / 4),
+        rows(gemm, tile < share.tiles ? (share.first_tile + tile) * kTileRows + LaneIndex() % 4 * 2
+                                      : gemm.matrix.rows) {}
+};
+
+}  // namespace nibble::cuda

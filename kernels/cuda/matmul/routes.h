@@ -1,0 +1,96 @@
+// How a matrix product of an MoE layer finds its tokens and their experts. kernels/spec/experts.h
+// defines picks, assignments and banks.
+#pragma once
+
+#include <cstdint>
+
+#include "base/host_device.h"
+#include "kernels/spec/experts.h"
+
+namespace nibble::cuda {
+
+enum class Routed {
+  kNo,        // The product has one matrix for all tokens.
+  kSelected,  // Each assignment is a product of its own, and a row of the output.
+  kReduced,   // Likewise, but a token's picks are weighted and added up into one row.
+  kGrouped,   // The assignments are sorted by expert, and each expert multiplies all of its own.
+};
+
+// The sizes that a routed product is planned for.
+struct ExpertWork {
+  Routed routed;
+  int tokens, top_k, experts;
+  // If this is set, all three kinds of routing sum in the same order, and so give the same bits.
+  bool few_tokens;
+};
+
+// The routes in device memory. The default value is that of an unrouted product.
+struct ExpertRoutes {
+  ExpertRoutes() = default;
+
+  // `selected` and `weights` are [tokens][top_k], as the router wrote them.
+  static ExpertRoutes Selected(const Routes& sizes, const int32_t* selected) {
+    ExpertRoutes routes(Routed::kSelected, sizes);
+    routes.selected = selected;
+    return routes;
+  }
+  static ExpertRoutes Reduced(const Routes& sizes, const int32_t* selected, const float* weights) {
+    ExpertRoutes routes(Routed::kReduced, sizes);
+    routes.selected = selected;
+    routes.weights = weights;
+    return routes;
+  }
+  // `offsets` and `sources` are as ExpertSort wrote them.
+  static ExpertRoutes Grouped(const Routes& sizes, const int32_t* offsets, const int32_t* sources) {
+    ExpertRoutes routes(Routed::kGrouped, sizes);
+    routes.offsets = offsets;
+    routes.sources = sources;
+    return routes;
+  }
+
+  // These two are for the GEMV, and the only routes that it takes. It finds the top-k itself from
+  // the router's `scores`, which are [tokens][experts]. The first writes its picks to `chosen`.
+  static ExpertRoutes SelectedByScores(const RouterParams& router, const float* scores,
+                                       int32_t* chosen) {
+    ExpertRoutes routes = ReducedByScores(router, scores);
+    routes.routed = Routed::kSelected;
+    routes.chosen = chosen;
+    return routes;
+  }
+  static ExpertRoutes ReducedByScores(const RouterParams& router, const float* scores) {
+    ExpertRoutes routes(Routed::kReduced, router.routes);
+    routes.scores = scores;
+    routes.renormalize = router.renormalize;
+    return routes;
+  }
+
+  // Whether a kernel must pass its PDL wait before it knows which weights to load.
+  NIBBLE_HD bool need_pdl_wait() const { return routed != Routed::kNo && !readable_early; }
+
+  Routed routed = Routed::kNo;
+  int top_k = 0, experts = 0;
+  // Whether x has a row for each token, as a gate/up product's has, and not for each assignment.
+  // The GEMV ignores this: its x is by token for kSelected, and by assignment for kReduced.
+  bool x_by_token = false;
+  // If the launch has only some of the experts, this gives each expert's index among its matrices,
+  // or -1 to skip it.
+  const int32_t* indices = nullptr;
+  const int32_t* selected = nullptr;
+  const float* weights = nullptr;
+  const int32_t *offsets = nullptr, *sources = nullptr;
+  // Whether the routes, and so the weights, may be read before the PDL wait
+  // (kernels/spec/early_read.h). They may if the previous kernel is a product with the same routes.
+  bool readable_early = false;
+  const float* scores = nullptr;
+  bool renormalize = false;
+  int32_t* chosen = nullptr;
+  // Whether kReduced rounds each pick's product to bf16 before it is weighted. The GEMV always
+  // does.
+  bool rounds_parts = false;
+
+ private:
+  ExpertRoutes(Routed kind, const Routes& sizes)
+      : routed(kind), top_k(sizes.top_k), experts(sizes.experts) {}
+};
+
+}  // namespace nibble::cuda

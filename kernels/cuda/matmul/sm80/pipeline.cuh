@@ -1,0 +1,166 @@
+// The inner loop of the mma.sync kernel: a cp.async pipeline through a ring of stages in shared
+// memory. A stage holds one step of every warp:
+//
+//     activations   [column warp][token][128 bytes]    a line is one token's 64 columns
+//     weights       [warp][supertile]
+//
+// The 16-byte chunk c of line l lies at position c ^ (l mod 8), so that ldmatrix has no bank
+// conflicts.
+#pragma once
+
+#include "kernels/cuda/arch/ptx.cuh"
+#include "kernels/cuda/matmul/sm80/share.cuh"
+
+namespace nibble::cuda {
+
+// One warp's view of the ring. A warp loads its own weights, and shares the activations with the
+// other row warps of its segment.
+template <class Fragment, int kTokenTiles>
+class WarpPipeline {
+ public:
+  using Sums = float[2][kTokenTiles][4];
+
+  __device__ WarpPipeline(const MmaLaunch& launch, const BlockShare& share, const int* x_rows,
+                          std::byte* shared)
+      : plan_(launch.plan),
+        format_(Fragment::FormatOf(launch.gemm.matrix)),
+        x_pitch_(launch.x_pitch),
+        table_(Opaque(SharedAddress(shared) + 4 * LaneIndex())) {
+    const TiledMatrix& matrix = launch.gemm.matrix;
+    const int warp = WarpIndex(), lane = LaneIndex();
+    const int row_warp = warp % plan_.row_warps, column_warp = warp / plan_.row_warps;
+
+    const int first_tile = share.first_segment + column_warp;
+    steps_ = CeilDiv(matrix.column_tiles() - first_tile, plan_.segments);
+    idles_last_ = share.first_segment + steps_ * plan_.segments < matrix.column_tiles();
+    // A warp past the last row repeats that row, and the epilogue ignores it.
+    const int supertile = min(share.first_supertile + row_warp, matrix.row_supertiles() - 1);
+    next_weights_ = matrix.data + share.matrix * matrix.bytes() +
+                    matrix.supertile_offset(supertile, first_tile) + 16 * lane;
+    const int token = 8 * row_warp + lane / 8;
+    tokens_left_ = share.tokens - token;
+    next_x_ = launch.gemm.x + first_tile * kTileColumns + lane % 8 * 8;
+    x_rows_ = x_rows + token;
+    if (token < 8 * kTokenTiles) first_x_rows_ = {x_rows_[0], x_rows_[4]};
+
+    const uint32_t ring = SharedAddress(shared) + Fragment::kTableBytes;
+    const uint32_t lines = ring + column_warp * plan_.token_lines * 128;
+    const int line = kTokenTiles == 1 ? min(lane % 8, share.tokens - 1) : lane / 16 * 8 + lane % 8;
+    const int chunk = kTokenTiles == 1 ? lane / 8 : lane / 8 % 2;
+    x_store_ = Opaque(lines + token * 128 + ((lane ^ token) & 7) * 16);
+    x_load_ = Opaque(lines + line * 128 + (chunk ^ line % 8) * 16);
+    supertile_ = Opaque(ring + plan_.column_warps * plan_.token_lines * 128 +
+                        warp * format_.supertile_bytes());
+  }
+
+  // These two fill all stages but one. The first may run before the PDL wait.
+  __device__ void StartWeights() {
+#pragma unroll 1
+    for (int step = 0; step < min(kStages - 1, steps_); ++step)
+      LoadWeights(step * plan_.stage_bytes);
+  }
+  __device__ void StartActivations() {
+#pragma unroll
+    for (int step = 0; step < kStages - 1; ++step) {
+      if (step < steps_) LoadActivations(step * plan_.stage_bytes);
+      CommitCopies();
+    }
+  }
+
+  __device__ void Run(Sums& sums) {
+    const int last_stage = (kStages - 1) * plan_.stage_bytes;
+    int stage = 0, free_stage = last_stage;
+#pragma unroll 1
+    for (int left = steps_; left > 0 || idles_last_; --left) {
+      AwaitCopiesBut<kStages - 2>();
+      if (plan_.row_warps == 1) {
+        __syncwarp();
+      } else {
+        __syncthreads();
+      }
+      if (left == 0) break;
+      const Fragment tiles[2] = {{supertile_ + stage, format_.groups},
+                                 {supertile_ + stage + format_.tile_bytes(), format_.groups}};
+      if (left >= kStages) {
+        LoadWeights(free_stage);
+        LoadActivations(free_stage);
+      }
+      CommitCopies();
+      Multiply(tiles, stage, sums);
+      free_stage = stage;
+      stage = stage == last_stage ? 0 : stage + plan_.stage_bytes;
+    }
+  }
+
+ private:
+  static constexpr int kStages = StagesFor(Fragment::kWidest);
+
+  __device__ void LoadWeights(int stage) {
+    const uint32_t to = supertile_ + stage + 16 * LaneIndex();
+#pragma unroll
+    for (int at = 0; at < Fragment::kMaxSupertileBytes; at += 512) {
+      if (at + 512 <= format_.supertile_bytes() ||
+          at + 16 * LaneIndex() < format_.supertile_bytes()) {
+        CopyAsync<kTokenTiles <= 4 ? Reuse::kNone : Reuse::kLikely>(to + at, next_weights_ + at);
+      }
+    }
+    next_weights_ += plan_.segments * format_.supertile_bytes();
+  }
+
+  // The row warps take the token tiles in turn. A lane copies one 16-byte chunk of each of two
+  // tokens, which are four apart.
+  __device__ void LoadActivations(int stage) {
+    const auto copy = [&](int skipped, int2 rows) {
+      const uint32_t to = x_store_ + stage + skipped * 128;
+      if (skipped < tokens_left_) CopyAsync(to, next_x_ + int64_t{rows.x} * x_pitch_);
+      if (skipped + 4 < tokens_left_) {
+        CopyAsync((to ^ 64) + 4 * 128, next_x_ + int64_t{rows.y} * x_pitch_);
+      }
+    };
+    copy(0, first_x_rows_);
+    if constexpr (kTokenTiles > 1) {
+#pragma unroll 1
+      for (int i = 8 * plan_.row_warps; i < tokens_left_; i += 8 * plan_.row_warps) {
+        copy(i, {x_rows_[i], x_rows_[i + 4]});
+      }
+    }
+    next_x_ += plan_.segments * kTileColumns;
+  }
+
+  // Lines past the last token hold anything, which reaches only sums that nobody reads.
+  __device__ void Multiply(const Fragment (&tiles)[2], int stage, Sums& sums) const {
+    uint32_t b[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      uint32_t a[2][4];
+      tiles[0].Dequantize(a[0], j, table_);
+      tiles[1].Dequantize(a[1], j, table_);
+#pragma unroll
+      for (int token_tile = 0; token_tile < kTokenTiles; ++token_tile) {
+        // One ldmatrix brings the operands of two token tiles or, if there is only one, of two
+        // values of j.
+        const int second = (kTokenTiles == 1 ? j : token_tile) % 2;
+        if (!second) LoadMatrices(b, ((x_load_ + stage) ^ 32 * j) + token_tile * 8 * 128);
+        Mma(sums[0][token_tile], a[0], b[2 * second], b[2 * second + 1]);
+        Mma(sums[1][token_tile], a[1], b[2 * second], b[2 * second + 1]);
+      }
+    }
+  }
+
+  const MmaPlan& plan_;
+  const TileFormat format_;
+  const int x_pitch_;
+  const uint32_t table_;
+  int steps_;
+  // Whether the first column warp has one more step, whose barrier this warp must join.
+  bool idles_last_;
+  // These count from the first token that this lane copies.
+  int tokens_left_;
+  const int* x_rows_;
+  int2 first_x_rows_{};
+  const std::byte* next_weights_;
+  const Bf16* next_x_;
+  uint32_t x_store_, x_load_, supertile_;  // These are addresses in stage 0.
+};
+
+}  // namespace nibble::cuda

@@ -1,0 +1,136 @@
+// A consumer warpgroup of the wgmma kernel, which multiplies 64 rows of each work tile.
+#pragma once
+
+#include "kernels/cuda/matmul/norm_scales.cuh"
+#include "kernels/cuda/matmul/sm90/finish.cuh"
+
+namespace nibble::cuda {
+
+template <class Fragment, int kTokenTiles>
+class Consumer {
+ public:
+  __device__ Consumer(const WgmmaLaunch& launch, WgmmaShared<kTokenTiles>& common,
+                      std::byte* shared, int warp)
+      : launch_(launch),
+        common_(common),
+        ring_(launch.plan, shared),
+        format_(Fragment::FormatOf(launch.gemm.matrix)),
+        group_(warp / 4),
+        tile_(warp * format_.tile_bytes()),
+        table_(SharedAddress(shared) + 4 * LaneIndex()) {}
+
+  __device__ __forceinline__ void Run() {
+    if (launch_.norm_scales == NormScales::kByConsumers) ComputeScales();
+    while (true) {
+      ring_.AwaitFull();
+      const WorkTile posted = ring_.work();
+      const WorkTile work{Uniform(posted.first_supertile), Uniform(posted.first_token),
+                          Uniform(posted.tokens), Uniform(posted.item)};
+      const int token_tiles = CeilDiv(work.tokens, 8);
+      if (token_tiles == 0) return;
+      const Finisher finisher(launch_, common_, group_, work);
+      RunWork<kStep>(token_tiles, SegmentRange(launch_.plan, work.item), finisher);
+      if (launch_.plan.splits > 1) finisher.Merge();
+    }
+  }
+
+ private:
+  using Finisher = WorkFinisher<kTokenTiles>;
+
+  static constexpr int kConsumersBarrier = 3;
+  static constexpr int kStep = TokenTileStep(kTokenTiles);
+  // This is the width of the RowEpilogue, as far as the registers allow.
+  static constexpr int kRowsEach = kTokenTiles == kHalfSmTokenTiles ? 2 : 4;
+
+  __device__ void ComputeScales() const {
+    const Gemm& gemm = launch_.gemm;
+    ComputeNormScales<kTokenTiles == kHalfSmTokenTiles ? 2 : 4>(
+        gemm, gemm.x_rows(), [](int token) { return token; }, threadIdx.x, 2 * kWarpgroupThreads,
+        common_.launch_scales);
+    SyncThreadsAt<kConsumersBarrier>(2 * kWarpgroupThreads);
+  }
+
+  // Sums an item's segments, with the narrowest wgmma that holds its tokens. Each width has its own
+  // accumulators from start to end, because ptxas serializes wgmmas of several widths that share
+  // registers.
+  template <int kUsed>
+  __device__ __forceinline__ void RunWork(int token_tiles, int2 segments,
+                                          const Finisher& finisher) {
+    if constexpr (kUsed < kTokenTiles) {
+      if (token_tiles > kUsed) return RunWork<kUsed + kStep>(token_tiles, segments, finisher);
+    }
+    if constexpr (kUsed > kSegmentedTokenTiles) {
+      // A plan that is this wide has only one segment.
+      float sums[kUsed][4] = {};
+      SumSegment(0, sums);
+      finisher.template Finish<kRowsEach>(sums);
+    } else {
+      const bool split = launch_.plan.splits > 1;
+      float totals[kUsed][4] = {};
+#pragma unroll 1
+      do {
+        float sums[kUsed][4] = {};
+        SumSegment(segments.x, sums);
+        if (RunsBesideAdapters<kTokenTiles>(launch_)) PdlWait();
+        if (split) {
+          finisher.StoreSegment(segments.x, sums);
+        } else {
+#pragma unroll
+          for (int i = 0; i < 4 * kUsed; ++i) totals[i / 4][i % 4] += sums[i / 4][i % 4];
+        }
+      } while (++segments.x < segments.y);
+      if (!split) finisher.template Finish<kRowsEach>(totals);
+    }
+  }
+
+  // Waits for the current stage, and loads this warp's tile from it.
+  __device__ __forceinline__ Fragment AwaitTile() const {
+    ring_.AwaitFull();
+    // A grouped product's tokens came by cp.async, which needs a proxy fence before wgmma reads
+    // them. An unrouted product's came by TMA, which does not.
+    if (launch_.gemm.routes.routed == Routed::kGrouped) FenceProxyAsync();
+    return Fragment(ring_.weights() + tile_, format_.groups);
+  }
+
+  // The inner loop. A step dequantizes a tile, issues its four wgmmas, and loads the next tile's
+  // codes while they run. It then waits for them and frees their stage. So one consumer dequantizes
+  // while the tensor cores work for the other. No wgmma is in flight at the end of a step, or ptxas
+  // would set registers aside for it throughout the kernel.
+  template <int kUsed>
+  __device__ __forceinline__ void SumSegment(int segment, float (&sums)[kUsed][4]) {
+    Fragment tile = AwaitTile();
+    int left = launch_.gemm.matrix.column_tiles() - segment;
+#pragma unroll 1
+    do {
+      uint32_t a[4][4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        tile.Dequantize(a[j], j, table_);
+        Pin<4>(a[j]);
+      }
+      BeginWgmmas();
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        Wgmma<kUsed>(sums, a[j], WgmmaDescriptor(ring_.lines() / 16 + 2 * j), true);
+      CommitWgmmas();
+      const Mbarrier used = ring_.empty();
+      left -= launch_.plan.segments;
+      ring_.Advance(left > 0);  // The last step loads its own tile again, which saves a branch.
+      tile = AwaitTile();
+      AwaitWgmmasBut<0>();
+      if (LaneIndex() == 0) used.Arrive();
+    } while (left > 0);
+    ring_.Advance();
+    Pin<kUsed>(sums);
+  }
+
+  const WgmmaLaunch& launch_;
+  WgmmaShared<kTokenTiles>& common_;
+  StageRing<Fragment, kTokenTiles> ring_;
+  const TileFormat format_;
+  const int group_;      // This consumer is warpgroup 0 or 1.
+  const uint32_t tile_;  // The offset of this warp's tile within a stage.
+  const uint32_t table_;
+};
+
+}  // namespace nibble::cuda

@@ -1,0 +1,92 @@
+// The QMM on Hopper's wgmma, for unrouted and grouped products. It is persistent and
+// warp-specialized: a block stays on its SM, and goes through work tiles of 128 rows by up to 256
+// tokens.
+//
+//     producer warpgroup            ring of stages           consumer warpgroups
+//                                  +----------------+
+//     weights, by TMA  ----------> | 8 tiles        | --> registers --> wgmma's A   0: rows 0-63
+//     x, by TMA or cp.async  ----> | token lines    | ----------------> wgmma's B   1: rows 64-127
+//                                  +----------------+
+//
+// 1. The producer (producer.cuh) chooses the block's next work tile. For each of its column tiles,
+//    segment after segment, it waits for an empty stage and fills it (ring.cuh). It requests the
+//    first weights before the PDL wait, and runs ahead into the next work tile during an epilogue.
+// 2. Each consumer warp (consumer.cuh) takes one tile of the stage and dequantizes it in registers.
+//    The weights are wgmma's 64-row operand, so they never return to shared memory. The tokens are
+//    its N, and each work tile uses only the width that it needs.
+// 3. Each segment is summed from zero. The block adds them to a running total or, under split-K,
+//    leaves them in scratch memory for the splits to add up. Then the epilogue runs (finish.cuh).
+//
+// The producer gives most of its registers to the consumers, with setmaxnreg. Each format has a
+// whole-SM kernel, and may have a half-SM one: see BlockSize. The inner loop is fragile, and
+// docs/matmul.md says what to check after a change.
+#pragma once
+
+#include "kernels/cuda/launch/launch.cuh"
+#include "kernels/cuda/matmul/dispatch.h"
+#include "kernels/cuda/matmul/fragment.cuh"
+#include "kernels/cuda/matmul/sm90/consumer.cuh"
+#include "kernels/cuda/matmul/sm90/producer.cuh"
+
+namespace nibble::cuda {
+
+template <class Fragment, int kTokenTiles>
+__global__ void __launch_bounds__(kWgmmaThreads, kTokenTiles == kHalfSmTokenTiles ? 2 : 1)
+    WgmmaKernel(const __grid_constant__ WgmmaLaunch launch) {
+#if NIBBLE_HAS_WGMMA
+  extern __shared__ __align__(1024) std::byte wgmma_shared[];
+  constexpr bool kHalfSm = kTokenTiles == kHalfSmTokenTiles;
+  auto& common = reinterpret_cast<WgmmaShared<kTokenTiles>&>(wgmma_shared[Fragment::kTableBytes]);
+  const ExpertRoutes& routes = launch.gemm.routes;
+  const bool grouped = routes.routed == Routed::kGrouped;
+  if (threadIdx.x == 2 * kWarpgroupThreads) {
+    PrefetchTensorMap(launch.weights_map);
+    StageRing<Fragment, kTokenTiles> ring(launch.plan, wgmma_shared);
+    for (int stage = 0; stage < launch.plan.stages; ++stage, ring.Advance()) {
+      // One thread arrives with the TMA's byte count. In a grouped product, so does each lane of
+      // the warp that copies the tokens.
+      ring.full().Init(grouped ? 1 + 32 : 1);
+      ring.empty().Init(2 * kWarpgroupThreads / 32);
+    }
+    Mbarrier{SharedAddress(&common.scales_are_ready)}.Init(kWarpgroupThreads - 32);
+    FenceProxyAsync();
+  }
+  if constexpr (Fragment::kNeedsTable) {
+    BuildPairTable(launch.gemm.matrix.table, reinterpret_cast<uint4*>(wgmma_shared));
+  }
+  if (grouped && !routes.readable_early) PdlWait();
+  if (!RunsBesideAdapters<kTokenTiles>(launch)) PdlLaunchDependents();
+  __syncthreads();
+
+  if (WarpIndex() >= 2 * kWarpgroupThreads / 32) {
+    GiveUpRegisters<kHalfSm ? 32 : 40>();
+    Producer<Fragment, kTokenTiles> producer(launch, common, wgmma_shared);
+    grouped ? producer.LoadGrouped() : producer.LoadUnrouted();
+  } else {
+    TakeRegisters<kHalfSm ? 104 : 232>();
+    if (!RunsBesideAdapters<kTokenTiles>(launch)) PdlWait();
+    Consumer<Fragment, kTokenTiles>(launch, common, wgmma_shared, WarpIndex()).Run();
+  }
+#endif
+}
+
+template <>
+struct Launcher<WgmmaPlan> {
+  template <int kIndex>
+  static cudaError_t Run(const Queue& queue, const Gemm& gemm, const WgmmaPlan& plan) {
+    using Tile = FragmentOf<kIndex>;
+    WgmmaLaunch launch{gemm, plan};
+    if (const cudaError_t error = PrepareWgmmaLaunch(queue, launch)) return error;
+    const Grid grid{dim3(plan.grid), kWgmmaThreads, plan.shared_bytes};
+    if (plan.size == BlockSize::kWholeSm) {
+      return Launch<WgmmaKernel<Tile, kWholeSmTokenTiles>>(queue, grid, launch);
+    }
+    if constexpr (kKernelFormats[kIndex].tier == KernelTier::kFast) {
+      return Launch<WgmmaKernel<Tile, kHalfSmTokenTiles>>(queue, grid, launch);
+    } else {
+      return cudaErrorInvalidValue;
+    }
+  }
+};
+
+}  // namespace nibble::cuda

@@ -1,0 +1,94 @@
+#include "kernels/cuda/matmul/sm90/launch.h"
+
+#include <array>
+
+#include "kernels/cuda/matmul/norm_kernels.h"
+#include "kernels/cuda/matmul/sm90/layout.h"
+
+namespace nibble::cuda {
+namespace {
+
+template <size_t kRank>
+struct Tensor {
+  const void* data;
+  CUtensorMapDataType type;
+  std::array<uint64_t, kRank> sizes;
+  std::array<uint64_t, kRank - 1> stride_bytes;
+  std::array<uint32_t, kRank> box;
+  CUtensorMapSwizzle swizzle;
+};
+
+template <size_t kRank>
+cudaError_t Encode(const Tensor<kRank>& tensor, CUtensorMap& map) {
+  // The driver's function is found through the runtime, so that the program starts on a host
+  // without the driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  if (encode == nullptr) return cudaErrorSymbolNotFound;
+  std::array<uint32_t, kRank> steps;
+  steps.fill(1);
+  const CUresult result = encode(
+      &map, tensor.type, kRank, const_cast<void*>(tensor.data), tensor.sizes.data(),
+      tensor.stride_bytes.data(), tensor.box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      tensor.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t EncodeWeights(const Gemm& gemm, CUtensorMap& map) {
+  const TiledMatrix& matrix = gemm.matrix;
+  const uint32_t tile_bytes = matrix.format.tile_bytes(), words = tile_bytes / sizeof(uint64_t);
+  const uint64_t tiles = 2 * matrix.column_tiles(), supertile_rows = matrix.row_supertiles();
+  const uint64_t matrices = gemm.routes.routed == Routed::kGrouped ? gemm.routes.experts : 1;
+  return Encode<4>({matrix.data,
+                    CU_TENSOR_MAP_DATA_TYPE_UINT64,
+                    {words, tiles, supertile_rows, matrices},
+                    {tile_bytes, matrix.supertile_offset(1, 0), matrix.bytes()},
+                    {words, 2, kWorkSupertiles, 1},
+                    CU_TENSOR_MAP_SWIZZLE_NONE},
+                   map);
+}
+
+cudaError_t EncodeX(const Gemm& gemm, uint32_t lines, CUtensorMap& map) {
+  const uint64_t columns = gemm.x_pitch(), rows = gemm.tokens;
+  return Encode<2>({gemm.x,
+                    CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                    {columns, rows},
+                    {columns * sizeof(Bf16)},
+                    {kTileColumns, lines},
+                    CU_TENSOR_MAP_SWIZZLE_128B},
+                   map);
+}
+
+NormScales NormScalesOf(const Gemm& gemm) {
+  if (gemm.norm.squares == nullptr) return NormScales::kNone;
+  if (gemm.x_rows() > kOwnNormTokens) return NormScales::kByEarlierKernel;
+  return gemm.routes.routed == Routed::kNo ? NormScales::kByProducer : NormScales::kByConsumers;
+}
+
+}  // namespace
+
+cudaError_t PrepareWgmmaLaunch(const Queue& queue, WgmmaLaunch& launch) {
+  const Gemm& gemm = launch.gemm;
+  const WgmmaPlan& plan = launch.plan;
+  const bool grouped = gemm.routes.routed == Routed::kGrouped;
+  launch.x_pitch = gemm.x_pitch();
+  launch.split_sums = static_cast<float4*>(queue.scratch);
+  launch.arrivals = queue.arrivals;
+  launch.earlier_scales = queue.norm_scales;
+  launch.norm_scales = NormScalesOf(gemm);
+  // Up to four token blocks of an unrouted product read a weight together, which counts as once.
+  launch.rereads_weights =
+      grouped ? gemm.tokens / gemm.routes.experts * 2 > plan.token_lines : plan.token_blocks > 4;
+  launch.stores_lines = CanStoreLines(gemm.epilogue, gemm.matrix.rows);
+  if (const cudaError_t error = EncodeWeights(gemm, launch.weights_map)) return error;
+  if (!grouped) {
+    if (const cudaError_t error = EncodeX(gemm, plan.token_lines, launch.x_map)) return error;
+  }
+  return launch.norm_scales == NormScales::kByEarlierKernel ? LaunchNormScales(queue, gemm)
+                                                            : cudaSuccess;
+}
+
+}  // namespace nibble::cuda

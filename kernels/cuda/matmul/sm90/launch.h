@@ -1,0 +1,41 @@
+// The parameters of the wgmma kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/cuda/matmul/gemm.h"
+
+namespace nibble::cuda {
+
+// Who works out the norm scales of a deferred norm.
+enum class NormScales {
+  kNone,
+  kByEarlierKernel,  // There are more than kOwnNormTokens.
+  kByProducer,       // The producer of an unrouted product has three idle warps.
+  kByConsumers,      // That of a grouped product has none, so the consumers do it first.
+};
+
+struct WgmmaLaunch {
+  Gemm gemm;
+  WgmmaPlan plan;
+  int x_pitch;
+  float4* split_sums;  // Scratch memory for the segments of split work tiles.
+  // Counters at which splits meet. In a grouped product, the first one hands out the items.
+  unsigned* arrivals;
+  // The TMA's view of the weights, as [matrix][row of supertiles][tile][word]. A box is the weights
+  // of one stage.
+  CUtensorMap weights_map;
+  // Its view of an unrouted product's x. A box is the lines of one stage, with zeros past the last
+  // token.
+  CUtensorMap x_map;
+  const float* earlier_scales;  // For NormScales::kByEarlierKernel, by row of x.
+  NormScales norm_scales;
+  bool rereads_weights;  // If it is false, the weights are marked for early eviction from L2.
+  bool stores_lines;     // This is CanStoreLines.
+};
+
+// Fills in the rest of `launch` from its `gemm` and `plan`. It also launches the kernel for the
+// norm scales, if one is needed.
+cudaError_t PrepareWgmmaLaunch(const Queue& queue, WgmmaLaunch& launch);
+
+}  // namespace nibble::cuda

@@ -1,0 +1,81 @@
+// The blocks of the wgmma kernel and their shared memory, on which the kernel and its planner must
+// agree.
+//
+//     pair table     if the scheme has one
+//     WgmmaShared
+//     stage 0        at RingAt(), a multiple of 1,024, since the TMA's swizzle repeats at that
+//     distance
+//       weights        kWorkSupertiles supertiles: one tile for each consumer warp
+//       header         the `full` and `empty` mbarriers, and a WorkTile
+//       activations    at StageLinesAt(): a swizzled line of 128 bytes for each token
+//     stage 1 ...
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/weights/tiles.h"
+
+namespace nibble::cuda {
+
+// Two consumer warpgroups multiply 64 rows each, and one producer warpgroup loads.
+inline constexpr int kWorkSupertiles = 4, kWorkRows = kWorkSupertiles * kSupertileRows;
+inline constexpr int kWgmmaThreads = 384;
+
+inline constexpr int kMaxSegments = 8;
+
+// The most token tiles of a work tile, in each of the two kernels.
+inline constexpr int kHalfSmTokenTiles = 8, kWholeSmTokenTiles = 32;
+// The most with several segments, whose running total takes as many registers again as the sums.
+inline constexpr int kSegmentedTokenTiles = 20;
+
+// A kernel for up to `most` token tiles has an inner loop for each multiple of this step.
+constexpr int TokenTileStep(int most) { return most == kHalfSmTokenTiles ? 2 : 4; }
+
+// Up to this many rows of x, each block works out the norm scales. With more, a launch before it
+// does.
+inline constexpr int kOwnNormTokens = 128;
+
+// The epilogue transposes the sums of this many tokens at a time, with this pitch in floats.
+inline constexpr int kTransposedTokens = 32, kTransposedPitch = 76;
+
+// What the producer tells the consumers to compute: kWorkRows rows of some tokens.
+struct alignas(16) WorkTile {
+  int first_supertile, first_token;
+  int tokens;  // If this is 0, the block has no more work.
+  // The item is work tile index * splits + split. A grouped product has no splits, and leaves it 0.
+  int item;
+};
+
+// What the producer of a grouped product needs for one work tile.
+template <int kTokenTiles>
+struct GroupedItem {
+  WorkTile work;
+  alignas(16) int x_rows[4][2 * kTokenTiles + 4];  // The row of x for line i + 4j is at [i][j].
+  int matrix;  // It is negative for an expert that another launch has.
+};
+
+template <int kTokenTiles>
+struct WgmmaShared {
+  float transposed[2][kTransposedTokens * kTransposedPitch];  // Each consumer has a buffer.
+  float work_scales[2][8 * kWholeSmTokenTiles];  // Each consumer's norm scales for its work tile.
+  float
+      launch_scales[kOwnNormTokens];  // The norm scales by row of x, if this block works them out.
+  uint64_t scales_are_ready;          // An mbarrier, for NormScales::kByProducer.
+  GroupedItem<kTokenTiles> items[2];  // The producer loads one while it looks for the other.
+};
+
+inline constexpr int kStageHeaderBytes = 64;
+
+// `widest` is that of the format's KernelFormat.
+NIBBLE_HD constexpr int StageLinesAt(TileFormat widest) {
+  return RoundUp(kWorkSupertiles * widest.supertile_bytes() + kStageHeaderBytes, 1024);
+}
+
+NIBBLE_HD constexpr int RingAt(TileFormat format, int most_token_tiles) {
+  const int shared_bytes = most_token_tiles == kHalfSmTokenTiles
+                               ? sizeof(WgmmaShared<kHalfSmTokenTiles>)
+                               : sizeof(WgmmaShared<kWholeSmTokenTiles>);
+  return RoundUp(format.table_bytes() + shared_bytes, 1024);
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,156 @@
+#include "kernels/cuda/matmul/sm90/plan.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "kernels/cuda/matmul/sm90/layout.h"
+
+namespace nibble::cuda {
+namespace {
+
+constexpr int kMinStages = 3, kMaxStages = 16;
+constexpr int kBandTokens = 2048;
+constexpr int kMaxHalfSmLoad = 40;  // This counts the tokens of the average expert.
+
+int MostTokenTiles(BlockSize size, int segments = 1) {
+  return size == BlockSize::kHalfSm ? kHalfSmTokenTiles
+         : segments > 1             ? kSegmentedTokenTiles
+                                    : kWholeSmTokenTiles;
+}
+
+int TokenTilesFor(BlockSize size, int tokens) {
+  return RoundUp(CeilDiv(tokens, 8), TokenTileStep(MostTokenTiles(size)));
+}
+
+// Fills in the ring and the grid. There is no plan if the GPU cannot hold it.
+std::optional<WgmmaPlan> Complete(BlockSize size, int token_tiles, int splits, int segments,
+                                  int token_blocks, const TiledMatrix& matrix,
+                                  const GpuLimits& limits) {
+  const bool half_sm = size == BlockSize::kHalfSm;
+  if (half_sm && !HasFastKernels(matrix.format)) return std::nullopt;
+  WgmmaPlan plan{.token_tiles = token_tiles, .splits = splits, .segments = segments, .size = size};
+  plan.row_blocks = CeilDiv(matrix.row_supertiles(), kWorkSupertiles);
+  plan.token_blocks = token_blocks;
+  plan.token_lines = 8 * token_tiles;
+  plan.band = CeilDiv(token_blocks, CeilDiv(token_blocks * plan.token_lines, kBandTokens));
+  plan.shared_bytes = half_sm ? limits.half_shared_bytes() : limits.block_shared_bytes;
+  const TileFormat widest = kKernelFormats[KernelFormatIndex(matrix.format)].widest;
+  plan.stage_bytes = StageLinesAt(widest) + plan.token_lines * 128;
+  plan.stages =
+      std::min(kMaxStages, (plan.shared_bytes - RingAt(matrix.format, MostTokenTiles(size))) /
+                               plan.stage_bytes);
+  // Splits wait for each other, so they must all be running.
+  const int room = (half_sm ? 2 : 1) * limits.sm_count;
+  const int64_t scratch =
+      int64_t{plan.items()} / splits * segments * kWorkRows * plan.token_lines * 4;
+  if (plan.stages < kMinStages ||
+      (splits > 1 && (plan.items() > room || scratch > kScratchBytes))) {
+    return std::nullopt;
+  }
+  plan.grid = std::clamp(plan.items(), limits.sm_count, room);
+  return plan;
+}
+
+std::optional<WgmmaPlan> Grouped(BlockSize size, int token_tiles, int segments,
+                                 const TiledMatrix& matrix, const ExpertWork& work,
+                                 const GpuLimits& limits) {
+  // Only the device knows the offsets, so this is a bound: each expert leaves at most one work tile
+  // partly empty.
+  const int assignments = work.tokens * work.top_k;
+  const int token_blocks = std::min(assignments, assignments / (8 * token_tiles) + work.experts);
+  const std::optional<WgmmaPlan> plan =
+      Complete(size, token_tiles, 1, segments, token_blocks, matrix, limits);
+  // The producer's four warps fill the stages in turn. With fewer stages than that, a warp could
+  // mistake an mbarrier's phase for a later one.
+  return plan && plan->stages >= 4 ? plan : std::nullopt;
+}
+
+}  // namespace
+
+std::vector<WgmmaPlan> WgmmaCandidates(const TiledMatrix& matrix, int tokens, int segments,
+                                       const GpuLimits& limits) {
+  std::vector<WgmmaPlan> plans;
+  if (!limits.wgmma) return plans;
+  const int most_splits = std::min(segments > 0 ? segments : kMaxSegments, matrix.column_tiles());
+  for (const BlockSize size : {BlockSize::kHalfSm, BlockSize::kWholeSm}) {
+    for (int splits = 1; splits <= most_splits; ++splits) {
+      if (segments % splits != 0) continue;
+      const int parts = std::max(segments, splits);
+      const int most = std::min(MostTokenTiles(size, parts), TokenTilesFor(size, tokens));
+      for (int token_tiles = most; token_tiles >= std::min(most, 4); --token_tiles) {
+        const int token_blocks = CeilDiv(tokens, 8 * token_tiles);
+        if (TokenTilesFor(size, CeilDiv(tokens, token_blocks)) != token_tiles) continue;
+        const auto plan = Complete(size, token_tiles, splits, parts, token_blocks, matrix, limits);
+        if (plan) plans.push_back(*plan);
+      }
+    }
+  }
+  return plans;
+}
+
+double EstimatedClocks(const WgmmaPlan& plan, const TiledMatrix& matrix, const GpuLimits& limits) {
+  const bool half_sm = plan.size == BlockSize::kHalfSm;
+  const int rounds = CeilDiv(plan.items(), limits.sm_count);
+  const double lines = plan.token_lines;
+  const double step =
+      std::max(3.5 * lines + 190, 4.0 * kWorkSupertiles * matrix.format.supertile_bytes() /
+                                      (half_sm && rounds > 1 ? 60 : 56) / plan.token_blocks);
+  const double finish =
+      plan.splits > 1 ? 3000 + 10 * lines * plan.segments / plan.splits : 12 * lines;
+  const double steps = CeilDiv(matrix.column_tiles(), plan.splits);
+  return rounds * (steps * step + finish) + (half_sm ? 0 : 3000);
+}
+
+std::vector<WgmmaPlan> GroupedWgmmaCandidates(const TiledMatrix& matrix, const ExpertWork& work,
+                                              const GpuLimits& limits) {
+  std::vector<WgmmaPlan> plans;
+  if (!limits.wgmma) return plans;
+  for (const int token_tiles : {2, 4, 8, 12, 20, 32}) {
+    const BlockSize size =
+        token_tiles <= kHalfSmTokenTiles ? BlockSize::kHalfSm : BlockSize::kWholeSm;
+    if (const auto plan = Grouped(size, token_tiles, 1, matrix, work, limits))
+      plans.push_back(*plan);
+  }
+  return plans;
+}
+
+WgmmaPlan PlanGroupedWgmma(const TiledMatrix& matrix, const ExpertWork& work, int segments,
+                           const GpuLimits& limits) {
+  // Real routes are uneven, so a work tile has room for four times the mean. A shorter run costs
+  // only what it needs.
+  const int mean_load = CeilDiv(work.tokens * work.top_k, work.experts);
+  const auto token_tiles = [&](BlockSize size) {
+    return std::min(TokenTilesFor(size, std::min(work.tokens, 4 * mean_load)),
+                    MostTokenTiles(size, segments));
+  };
+  if (mean_load <= kMaxHalfSmLoad) {
+    const auto plan = Grouped(BlockSize::kHalfSm, token_tiles(BlockSize::kHalfSm), segments, matrix,
+                              work, limits);
+    if (plan) return *plan;
+  }
+  return Grouped(BlockSize::kWholeSm, token_tiles(BlockSize::kWholeSm), segments, matrix, work,
+                 limits)
+      .value();
+}
+
+bool CanStoreLines(const Epilogue& epilogue, int rows) {
+  // Every field is named here, so that a new one does not compile until it has been considered.
+  // next_norm belongs to kResidual, and the six from query_heads on belong to kQkv.
+  const auto& [kind, y, bias, next_norm, gelu, query_heads, cache, positions, places, turns,
+               rope_magnitude, addend] = epilogue;
+  if (bias != nullptr || addend != nullptr) return false;
+  if (rows % kTileRows != 0 || reinterpret_cast<uintptr_t>(y) % 16 != 0) return false;
+  switch (kind) {
+    case Epilogue::Kind::kBf16:
+      return true;
+    case Epilogue::Kind::kGated:
+      return !gelu;
+    case Epilogue::Kind::kF32:
+    case Epilogue::Kind::kResidual:
+    case Epilogue::Kind::kQkv:
+      break;
+  }
+  return false;
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,51 @@
+// The launch plans of the wgmma kernel. A GPU without wgmma has none.
+#pragma once
+
+#include <vector>
+
+#include "kernels/cuda/launch/gpu_limits.h"
+#include "kernels/cuda/matmul/epilogue.h"
+#include "kernels/cuda/matmul/routes.h"
+#include "kernels/cuda/weights/tiles.h"
+
+namespace nibble::cuda {
+
+enum class BlockSize {
+  // A block takes half an SM's registers and shared memory, so that under PDL it overlaps with the
+  // kernels around it. It has up to 64 tokens.
+  kHalfSm,
+  kWholeSm,  // A block has up to 256 tokens.
+};
+
+// A work tile is kWorkRows rows by up to `token_tiles` tiles of 8 tokens. It is shared by `splits`
+// items, each of which sums segments / splits of its segments. The `grid` blocks go through all the
+// items.
+struct WgmmaPlan {
+  int token_tiles;
+  int grid;
+  int shared_bytes;
+  int splits, segments;
+  BlockSize size;
+  int row_blocks, token_blocks;  // The work tiles along each side of the output.
+  int token_lines;               // The lines of activations in a stage, which is 8 * token_tiles.
+  int stage_bytes, stages;
+  int band;  // The token blocks that are worked on together, so that their x stays in L2.
+
+  NIBBLE_HD int items() const { return row_blocks * token_blocks * splits; }
+};
+
+// Returns the unrouted plans with this many segments, or with any number if `segments` is 0.
+std::vector<WgmmaPlan> WgmmaCandidates(const TiledMatrix& matrix, int tokens, int segments,
+                                       const GpuLimits& limits);
+// Estimates the clocks on the busiest SM, only well enough to rank plans.
+double EstimatedClocks(const WgmmaPlan& plan, const TiledMatrix& matrix, const GpuLimits& limits);
+
+std::vector<WgmmaPlan> GroupedWgmmaCandidates(const TiledMatrix& matrix, const ExpertWork& work,
+                                              const GpuLimits& limits);
+WgmmaPlan PlanGroupedWgmma(const TiledMatrix& matrix, const ExpertWork& work, int segments,
+                           const GpuLimits& limits);
+
+// Whether WorkFinisher::StoreLines, the fast form of the epilogue, does all that this one asks.
+bool CanStoreLines(const Epilogue& epilogue, int rows);
+
+}  // namespace nibble::cuda

@@ -1,0 +1,76 @@
+// The ring of stages between the wgmma kernel's producer and its consumers. A stage holds one
+// column tile of a work tile, as layout.h draws it, and has two mbarriers:
+//
+// - `full` completes when the producer has arrived and the stage's bytes have landed.
+// - `empty` completes when each of the eight consumer warps has finished with the stage.
+//
+// Every stage also carries its WorkTile. The consumers read it from the first stage of each item,
+// so only the producer has to know how the work is divided.
+#pragma once
+
+#include "kernels/cuda/arch/sm90.cuh"
+#include "kernels/cuda/matmul/sm90/launch.h"
+#include "kernels/cuda/matmul/sm90/layout.h"
+
+namespace nibble::cuda {
+
+// See Gemm::x_readable_signal. Only the half-SM kernel has the code for it.
+template <int kTokenTiles>
+__device__ bool RunsBesideAdapters(const WgmmaLaunch& launch) {
+  return kTokenTiles == kHalfSmTokenTiles && launch.gemm.x_readable_signal != nullptr;
+}
+
+// A position in the ring, of which each thread keeps its own. `parity_` is the phase of the
+// mbarriers on the current lap.
+template <class Fragment, int kTokenTiles>
+class StageRing {
+ public:
+  __device__ StageRing(const WgmmaPlan& plan, std::byte* shared)
+      : plan_(plan),
+        first_(SharedAddress(shared) + RingAt(Fragment::kWidest, kTokenTiles)),
+        end_(first_ + plan.stages * plan.stage_bytes),
+        at_(first_) {}
+
+  __device__ uint32_t weights() const { return at_; }
+  __device__ uint32_t lines() const { return at_ + kLinesAt; }
+  __device__ Mbarrier full() const { return {at_ + kHeaderAt}; }
+  __device__ Mbarrier empty() const { return {at_ + kHeaderAt + 8}; }
+  __device__ WorkTile& work() const {
+    return *static_cast<WorkTile*>(__cvta_shared_to_generic(at_ + kHeaderAt + 16));
+  }
+
+  __device__ void AwaitFull() const { full().Wait(parity_); }
+  // On the first lap this returns at once, since it waits for the phase before an mbarrier's first.
+  __device__ void AwaitEmpty() const { empty().Wait(parity_ ^ 1); }
+  __device__ void Advance(bool moves = true) {
+    at_ += moves ? plan_.stage_bytes : 0;
+    const bool wraps = at_ == end_;
+    at_ = wraps ? first_ : at_;
+    parity_ ^= wraps;
+  }
+
+ private:
+  static constexpr int kLinesAt = StageLinesAt(Fragment::kWidest);
+  static constexpr int kHeaderAt = kLinesAt - kStageHeaderBytes;
+
+  const WgmmaPlan& plan_;
+  const uint32_t first_, end_;
+  uint32_t at_;
+  int parity_ = 0;
+};
+
+// Returns the first segment that an item sums, and the one after its last.
+__device__ inline int2 SegmentRange(const WgmmaPlan& plan, int item) {
+  const int each = plan.segments / plan.splits, first = item % plan.splits * each;
+  return {first, first + each};
+}
+
+// The splits of a work tile share its epilogue by tokens. Returns the range of token tiles that
+// this split finishes.
+__device__ inline int2 TokenTilesToFinish(const WgmmaPlan& plan, const WorkTile& work) {
+  const int token_tiles = CeilDiv(work.tokens, 8), each = CeilDiv(token_tiles, plan.splits);
+  const int first = work.item % plan.splits * each;
+  return {first, min(token_tiles, first + each)};
+}
+
+}  // namespace nibble::cuda

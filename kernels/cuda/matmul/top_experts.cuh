@@ -1,0 +1,70 @@
+// An MoE router's top-k for one token, by one warp. The router kernels use it, and so does the
+// GEMV, which routes for itself.
+//
+// Lane l holds the scores of experts l, l + 32 and so on, as integer keys. Each round finds the
+// highest key with a warp reduction, gives a tie to the lower expert, and strikes that key out.
+// Lane p keeps the result of round p, which is pick p.
+#pragma once
+
+#include "kernels/cuda/arch/formulas.cuh"
+#include "kernels/spec/sampling.h"
+
+namespace nibble::cuda {
+
+// A lane holds kEach scores.
+template <int kEach>
+class TopExperts {
+ public:
+  // Finds the first `picks` experts.
+  __device__ TopExperts(const float* scores, int experts, int picks)
+      : chosen_(LaneIndex() < picks) {
+    const int lane = LaneIndex();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int expert = 32 * i + lane;
+      keys_[i] = expert < experts ? OrderedKey(ScreenLogit(__ldcg(scores + expert))) : 0;
+    }
+#pragma unroll 1
+    for (int pick = 0; pick < picks; ++pick) {
+      uint32_t key = 0;
+      int expert = 0;
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (keys_[i] > key) expert = 32 * i + lane;
+        key = max(key, keys_[i]);
+      }
+      const uint32_t highest = __reduce_max_sync(kAllLanes, key);
+      expert = __reduce_min_sync(kAllLanes, key == highest ? expert : experts);
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (expert == 32 * i + lane) keys_[i] = 0;
+      }
+      if (lane == pick) {
+        expert_ = expert;
+        score_ = FromOrderedKey(highest);
+      }
+    }
+  }
+
+  __device__ int expert() const { return expert_; }
+
+  // Returns the routing weight of this lane's pick, as RouterParams defines it.
+  __device__ float Weight(bool renormalize) const {
+    const float best = __shfl_sync(kAllLanes, score_, 0);
+    const float odds = chosen_ ? expf(score_ - best) : 0;
+    float total = odds;
+    if (!renormalize) {
+#pragma unroll
+      for (const uint32_t key : keys_) total += key != 0 ? expf(FromOrderedKey(key) - best) : 0;
+    }
+    return odds / LaneSum(total);
+  }
+
+ private:
+  const bool chosen_;
+  uint32_t keys_[kEach];  // A key is 0 once it is taken, and past the last expert.
+  int expert_ = 0;
+  float score_ = 0;
+};
+
+}  // namespace nibble::cuda
