@@ -7,7 +7,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -41,7 +41,10 @@ class ServerProcess:
         *flags: object,
         environment: Mapping[str, str] | None = None,
         name: str = "nibble-server",
+        stderr: int = subprocess.STDOUT,
+        launcher: Sequence[str] = (),
     ) -> None:
+        """`launcher` is a command that execs the server, such as prlimit with its options."""
         self.bin_folder = bin_folder
         self.grpc_address, self.http_address = free_addresses(2)
         program = bin_folder / name
@@ -51,10 +54,10 @@ class ServerProcess:
         ports = {"NIBBLE_GRPC_LISTEN": self.grpc_address, "NIBBLE_HTTP_LISTEN": self.http_address}
         self._log = tempfile.NamedTemporaryFile(prefix="nibble-server-")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [program, *map(str, flags)],
+            [*launcher, program, *map(str, flags)],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
-            stderr=subprocess.STDOUT,
+            stderr=stderr,
             env={**os.environ, **ports, **(environment or {})},
         )
 

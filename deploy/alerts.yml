@@ -32,11 +32,23 @@ groups:
         expr: nibble:errors:increase5m > 0
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.instance }} failed requests that it had accepted"}
+      - alert: NibbleNonFiniteLogits
+        expr: increase(nibble_non_finite_logits_total[5m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} computes logits that are not finite"}
       - alert: NibbleQueueFull
         expr: nibble:queue_full:ratio5m > 0.01
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} refuses over 1% of requests for lack of room"}
+      - alert: NibbleOutOfDescriptors
+        expr: increase(nibble_refused_connections_total[5m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} refuses gRPC connections"}
+      - alert: NibbleLosingLogs
+        expr: increase(nibble_dropped_log_lines_total[5m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} drops log lines"}
       - alert: NibbleSlowFirstToken
         expr: nibble:first_token:p95_5m > 5
         for: 10m

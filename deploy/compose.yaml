@@ -15,8 +15,9 @@ services:
       NIBBLE_DEVICE: cuda
       # Passed on if they are set.
       NIBBLE_QUANTIZE:
+      NIBBLE_API_KEY:
       HF_TOKEN:
-    # It asks for no key, so only this host reaches it.
+    # It has no TLS, and by default no key, so only this host reaches it.
     ports:
       - 127.0.0.1:50051:50051
       - 127.0.0.1:8000:8000

@@ -4,6 +4,7 @@
 #   deploy/smoke.sh [HOST:PORT [TEXT]]
 #
 # With TEXT, the completion of the prompt below must contain it: a real model says Paris.
+# NIBBLE_API_KEY, if it is set, is sent as the key.
 set -euo pipefail
 address=${1:-127.0.0.1:50051}
 expected_text=${2:-}
@@ -20,7 +21,11 @@ check() {
   echo "ok: $1"
 }
 
-call() { grpcurl -plaintext -connect-timeout 5 -max-time 120 -d "$1" "$address" "$2" 2>&1; }
+options=(-plaintext -connect-timeout 5 -max-time 120)
+# grpcurl expands the variable itself, which keeps the key out of the process list.
+# shellcheck disable=SC2016
+[[ -z ${NIBBLE_API_KEY:-} ]] || options+=(-expand-headers -H 'authorization: Bearer ${NIBBLE_API_KEY}')
+call() { grpcurl "${options[@]}" -d "$1" "$address" "$2" 2>&1; }
 
 command -v grpcurl >/dev/null || fail "grpcurl is not on the PATH"
 service=nibble.v1.Inference

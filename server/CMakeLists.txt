@@ -1,5 +1,6 @@
 add_subdirectory(text)
 add_subdirectory(log)
+add_subdirectory(net)
 add_subdirectory(guard)
 add_subdirectory(grammar)
 add_subdirectory(hub)
@@ -15,7 +16,7 @@ add_subdirectory(openai)
 add_subdirectory(rpc)
 
 nibble_library(nibble_server
-  SOURCES flags.cc listen_address.cc server.cc
+  SOURCES flags.cc server.cc variables.cc
   DEPS nibble_rpc nibble_openai CLI11::CLI11)
 target_compile_definitions(nibble_server PUBLIC NIBBLE_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(flags.cc PROPERTIES

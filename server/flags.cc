@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <limits>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -13,6 +14,7 @@
 #include "server/log/log.h"
 #include "server/parse/dialect.h"
 #include "server/text/utf8.h"
+#include "server/variables.h"
 
 namespace nibble {
 namespace {
@@ -24,6 +26,7 @@ class FlagSet {
   explicit FlagSet(CLI::App& app) : app_(app) {}
 
   void StartGroup(const char* name) { group_ = name; }
+  const std::set<std::string>& variables() const { return variables_; }
 
   // `set` parses and stores the value. Its error gets the flag's name.
   CLI::Option* Add(const std::string& name, const char* type, const std::string& help,
@@ -108,11 +111,13 @@ class FlagSet {
   }
 
   CLI::Option* Finish(const std::string& name, CLI::Option* option) {
+    variables_.insert(Variable(name));
     return option->envname(Variable(name))->group(group_);
   }
 
   CLI::App& app_;
   std::string group_;
+  std::set<std::string> variables_;
 };
 
 void AddGuard(FlagSet& set, GuardOptions& guard) {
@@ -124,7 +129,9 @@ void AddGuard(FlagSet& set, GuardOptions& guard) {
       return text.empty() ? Invalid("must name a file, but is empty") : absl::OkStatus();
     });
   };
-  add("--api-key-file", "The keys that callers may send, one a line.", guard.api_key_file);
+  add("--api-key-file",
+      "The keys that callers may send, one a line. NIBBLE_API_KEY gives a key without a file.",
+      guard.api_key_file);
   add("--tls-cert", "The certificate and its chain, in PEM, for both ports.", guard.tls_cert);
   add("--tls-key", "Its private key.", guard.tls_key);
   add("--tls-client-ca", "Callers need a certificate from one of these authorities.",
@@ -135,8 +142,11 @@ void AddOperation(FlagSet& set, Flags& flags) {
   ServerOptions& server = flags.server;
   set.StartGroup("Operation");
   set.AddChoice("--log-level", {"debug", "info", "warning", "error"},
-                "Default: info, which writes a line for each request.", flags.log_level);
-  set.AddChoice("--log-format", {"text", "json"}, "Default: text.", flags.log_format);
+                "Default: info, which writes a line for each request.", flags.log.level);
+  set.AddChoice("--log-format", {"text", "json"}, "Default: text.", flags.log.format);
+  set.AddSwitch("--log-error-messages",
+                "Log the whole message of a request's error, which may quote its text.",
+                flags.log.error_messages);
   set.AddSwitch("--vllm-metrics", "Also export the vllm: series that gateways read.",
                 server.vllm_metrics);
   set.AddSeconds("--max-connection-age", "Ask older connections to reconnect; 0 for never.", 0,
@@ -171,6 +181,10 @@ void AddLimits(FlagSet& set, Flags& flags) {
       "--max-waiting",
       absl::StrCat("Requests accepted beyond those; more are refused. Default: ", max_waiting), 0,
       kAny, max_waiting);
+  int& answer_mib = flags.server.generator.limits.answer_mib;
+  set.AddCount("--answer-memory-mib",
+               absl::StrCat("Memory for answers that are not yet read. Default: ", answer_mib),
+               kMinAnswerMib, kAny, answer_mib);
   set.AddCount("--max-batch-tokens", "Tokens in one step.", 1, kMaxBatchTokens,
                backend.max_batch_tokens);
   set.AddCount("--threads", "Threads that compute on the CPU.", 1, kMaxThreads, backend.threads);
@@ -232,6 +246,10 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   set.AddAddress("--http-listen", "For /v1, /metrics, /health and /live.", flags.server.http);
   set.AddSwitch("--no-prefix-cache", "Never reuse the work done for an earlier prompt.",
                 no_prefix_cache);
+  set.AddSwitch("--shared-prefix-cache",
+                "Share the prefix cache among keys and certificates, whose callers can then "
+                "confirm guesses at each other's prompts.",
+                flags.server.generator.shared_prefix_cache);
   set.AddSwitch("--deterministic", "Give a request the same answer, bit for bit, under any load.",
                 flags.backend.deterministic);
   AddGuard(set, flags.server.guard);
@@ -239,7 +257,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   AddLimits(set, flags);
 
   try {
-    std::ranges::reverse(arguments);  // As CLI11 wants them.
+    std::ranges::reverse(arguments);  // CLI11 takes them in reverse order.
     app.parse(arguments);
   } catch (const CLI::CallForHelp&) {
     return Flags{.message = app.help()};
@@ -255,6 +273,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   if (quantize == "nf4") flags.backend.quantize = MatrixSource::Quantize::kNf4;
   if (quantize == "affine4") flags.backend.quantize = MatrixSource::Quantize::kAffine4;
   flags.server.generator.prefix_cache = !no_prefix_cache;
+  ASSIGN_OR_RETURN(flags.warnings, ReadVariables(set.variables(), flags.server));
   return flags;
 }
 

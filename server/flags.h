@@ -5,6 +5,7 @@
 
 #include "backend/options.h"
 #include "base/status.h"
+#include "server/log/log.h"
 #include "server/server.h"
 
 namespace nibble {
@@ -24,10 +25,10 @@ struct Flags {
   std::vector<std::string> served_names;  // Empty for the model's own name.
   std::string chat_template;              // A file, or empty for the model's own.
   std::string chat_dialect;               // One of DialectNames, or empty for the template's.
-  std::string log_level = "info";
-  std::string log_format = "text";
-  BackendOptions backend;  // Without folder, adapters and sampleable_tokens.
-  ServerOptions server;    // Without model_name.
+  LogOptions log;
+  std::vector<std::string> warnings;  // For the log, once it is set up.
+  BackendOptions backend;             // Without folder, adapters and sampleable_tokens.
+  ServerOptions server;               // Without model_name.
 };
 
 // `arguments` does not hold the program's name. An error names the flag.

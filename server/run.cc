@@ -14,12 +14,14 @@
 #include "server/check_model.h"
 #include "server/hub/resolve.h"
 #include "server/log/log.h"
+#include "server/log/log_queue.h"
 #include "server/server.h"
 
 namespace nibble {
 namespace {
 
-// For the ports to close. A step that hangs, or the compiling of a format, cannot be interrupted.
+// How long the destructors may take. They can hang, since neither a step nor the compiling of a
+// format can be interrupted.
 constexpr std::chrono::seconds kExitPatience(3);
 
 // Why the server stops. The first reason wins.
@@ -42,21 +44,40 @@ class StopRequest {
   std::future<absl::Status> future_ = reason_.get_future();
 };
 
-// Call before any other thread starts, so that all of them leave the signals to this one.
-void WatchSignals(std::shared_ptr<StopRequest> stop) {
+// Ends the process without running destructors.
+[[noreturn]] void ExitNow(int status) {
+  FlushLog();
+  std::_Exit(status);
+}
+
+// Call before any other thread starts, so that every thread inherits the mask.
+sigset_t BlockSignals() {
   signal(SIGPIPE, SIG_IGN);
   sigset_t signals;
   sigemptyset(&signals);
-  sigaddset(&signals, SIGTERM);
-  sigaddset(&signals, SIGINT);
+  for (const int number : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&signals, number);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  std::thread([signals, stop = std::move(stop)] {
+  return signals;
+}
+
+void WatchSignals(const sigset_t& signals, std::shared_ptr<StopRequest> stop,
+                  const GuardOptions& guard) {
+  std::thread([signals, stop = std::move(stop), reload_request = guard.reload_request] {
     for (int received = 0; sigwait(&signals, &received) == 0;) {
+      if (received == SIGHUP) {
+        spdlog::info("SIGHUP: reloading the keys and certificates, if there are any");
+        *reload_request = true;
+        continue;
+      }
       // Neither a download nor a load can be interrupted, and neither has anything to save.
-      if (!stop->serving.exchange(false)) std::_Exit(stop->failed ? 1 : 0);
+      if (!stop->serving.exchange(false)) ExitNow(stop->failed ? 1 : 0);
       stop->Set(absl::OkStatus());
     }
   }).detach();
+}
+
+void LogWarnings(const Flags& flags) {
+  for (const std::string& warning : flags.warnings) spdlog::warn("{}", warning);
 }
 
 void AnnouncePorts(const Server& server, const GuardOptions& guard) {
@@ -64,6 +85,7 @@ void AnnouncePorts(const Server& server, const GuardOptions& guard) {
       .Word("grpc", server.grpc_address().ToString())
       .Word("http", server.http_address().ToString())
       .Write(LogEvent::kInfo);
+  if (!guard.api_key.empty()) spdlog::info("Callers need an API key, and NIBBLE_API_KEY is one");
   for (const ListenAddress& address : {server.grpc_address(), server.http_address()}) {
     if (address.IsLoopback() || guard.authenticates()) continue;
     spdlog::warn("Anyone who can reach {} can use the model; --api-key-file would ask for a key",
@@ -74,18 +96,21 @@ void AnnouncePorts(const Server& server, const GuardOptions& guard) {
 void ExitSoon(int status) {
   std::thread([status] {
     std::this_thread::sleep_for(kExitPatience);
-    std::_Exit(status);
+    ExitNow(status);
   }).detach();
 }
 
 // The exit status, or why the server could not start.
 absl::StatusOr<int> Run(Flags flags, const ModelLoader& load_model) {
   const auto started_at = std::chrono::steady_clock::now();
-  SetUpLogging(flags.log_level, flags.log_format == "json");
-  setenv("GRPC_VERBOSITY", "NONE", /*overwrite=*/0);  // We report its failures ourselves, once.
+  // gRPC would write to standard error by itself, which can block. The server reports its failures.
+  setenv("GRPC_VERBOSITY", "NONE", /*overwrite=*/0);
+  const sigset_t signals = BlockSignals();
+  SetUpLogging(flags.log);
   LogEvent("starting").Word("version", NIBBLE_VERSION).Write(LogEvent::kInfo);
+  LogWarnings(flags);
   const auto stop = std::make_shared<StopRequest>();
-  WatchSignals(stop);
+  WatchSignals(signals, stop, flags.server.guard);
 
   if (flags.served_names.empty()) {
     flags.served_names.push_back(DefaultModelName(flags.model));
@@ -124,12 +149,22 @@ absl::StatusOr<int> Run(Flags flags, const ModelLoader& load_model) {
 }
 
 int Check(const Flags& flags) {
-  SetUpLogging(flags.log_level, flags.log_format == "json");
+  SetUpLogging(flags.log);
+  LogWarnings(flags);
   const absl::StatusOr<std::string> report = CheckModel(flags);
+  if (!report.ok()) spdlog::error("{}", std::string(report.status().message()));
+  FlushLog();  // On a terminal, the log's lines must not land inside the report.
   if (report.ok()) return std::fputs(report->c_str(), stdout) < 0;
-  spdlog::error("{}", std::string(report.status().message()));
   std::fputs(FailedCheckReport(report.status()).c_str(), stdout);
   return 1;
+}
+
+// Returns `status` once the log has been written. If standard error is blocked it ends the process
+// instead, because exit() would wait for that stream's lock.
+int AfterTheLog(int status) {
+  if (FlushLog()) return status;
+  std::fflush(stdout);
+  std::_Exit(status);
 }
 
 }  // namespace
@@ -145,10 +180,10 @@ int RunServer(int argc, char** argv, const ModelLoader& load_model) {
     std::fputs(flags->message.c_str(), stdout);
     return 0;
   }
-  if (flags->check) return Check(*flags);
+  if (flags->check) return AfterTheLog(Check(*flags));
   const absl::StatusOr<int> status = Run(*std::move(flags), load_model);
   if (!status.ok()) spdlog::error("{}", std::string(status.status().message()));
-  return status.value_or(1);
+  return AfterTheLog(status.value_or(1));
 }
 
 }  // namespace nibble

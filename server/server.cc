@@ -3,6 +3,8 @@
 #include <thread>
 #include <utility>
 
+#include "server/log/log_queue.h"
+#include "server/net/descriptors.h"
 #include "server/openai/routes.h"
 
 namespace nibble {
@@ -17,9 +19,10 @@ absl::Status CannotListen(const ListenAddress& address, const char* flag,
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Open(const ServerOptions& options) {
+  RaiseDescriptorLimit();
   ASSIGN_OR_RETURN(std::unique_ptr<Guard> guard, Guard::Open(options.guard));
   std::unique_ptr<Server> server(new Server(options, std::move(guard)));
-  auto rpc = RpcServer::Start(options.grpc.ToString(), server->generator_, *server->guard_,
+  auto rpc = RpcServer::Start(options.grpc, server->generator_, *server->guard_, server->metrics_,
                               options.max_connection_age);
   if (!rpc.ok()) return CannotListen(options.grpc, "--grpc-listen", rpc.status());
   server->rpc_ = *std::move(rpc);
@@ -69,6 +72,7 @@ HttpSite Server::Site() {
   };
   site.routes["/live"] = [](std::string_view) { return HttpResponse{200, "live\n"}; };
   site.routes["/metrics"] = [this](std::string_view) {
+    metrics_.RecordDroppedLogLines(DroppedLogLines());
     return HttpResponse{200, metrics_.Serialize(), Metrics::kContentType};
   };
   return site;

@@ -10,8 +10,8 @@
 #include "server/generation/generator.h"
 #include "server/guard/guard.h"
 #include "server/http/http_server.h"
-#include "server/listen_address.h"
 #include "server/metrics/metrics.h"
+#include "server/net/listen_address.h"
 #include "server/rpc/rpc_server.h"
 
 namespace nibble {

@@ -18,9 +18,13 @@ class Admission {
   Admission(int64_t max_requests, int64_t max_bytes)
       : max_requests_(max_requests), max_bytes_(max_bytes) {}
 
-  // RESOURCE_EXHAUSTED if there is no room. It never waits. A request of several choices counts as
-  // that many, and is INVALID_ARGUMENT if they could never fit.
+  // Returns RESOURCE_EXHAUSTED if there is no room now, and INVALID_ARGUMENT if there would be none
+  // even on an idle server. It never waits. A request of several choices counts as that many.
   absl::StatusOr<Ticket> Admit(int64_t bytes, int choices = 1);
+
+  // Returns INVALID_ARGUMENT if a list of prompts, of `bytes` together and with `choices` for each,
+  // would not fit even on an idle server.
+  absl::Status CheckListFits(int64_t prompts, int64_t bytes, int choices) const;
 
   bool IsIdle();
 

@@ -7,6 +7,7 @@
 #include "absl/time/time.h"
 #include "server/generation/random.h"
 #include "server/generation/request_log.h"
+#include "server/log/log.h"
 
 namespace nibble {
 
@@ -176,8 +177,8 @@ void Generation::CheckReader(SteadyTime now) {
     if (result_ || !(paused_ || incomplete_choices_ == 0)) return;
     if (!sending_since_ || now - *sending_since_ < timeout) return;
   }
-  End(absl::CancelledError(absl::StrCat("the caller has not read its stream for ",
-                                        absl::FormatDuration(absl::FromChrono(timeout)))))
+  End(LoggableError(absl::StatusCode::kCancelled, "the caller has not read its stream",
+                    " for " + absl::FormatDuration(absl::FromChrono(timeout))))
       .IgnoreError();
 }
 

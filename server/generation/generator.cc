@@ -13,7 +13,9 @@
 #include "base/task_pool.h"
 #include "server/generation/admission.h"
 #include "server/generation/request_log.h"
+#include "server/generation/request_memory.h"
 #include "server/generation/text_stage.h"
+#include "server/log/log.h"
 
 namespace nibble {
 
@@ -22,7 +24,12 @@ namespace {
 constexpr std::chrono::seconds kMemoryPause(5);
 constexpr std::chrono::milliseconds kDrainPause(10);
 
-// Each indexes the whole vocabulary, so those that can share one do.
+absl::Status Unavailable(LiteralText reason, std::string_view detail = "") {
+  return LoggableError(absl::StatusCode::kUnavailable, reason, detail);
+}
+
+// Gives the model and each of its adapters a compiler of output formats. A compiler indexes the
+// whole vocabulary, so those with the same tokenizer and EOS ids share one.
 ServedModel WithCompilers(ServedModel model) {
   std::map<std::pair<const Tokenizer*, std::vector<TokenId>>, std::shared_ptr<ConstraintCompiler>>
       made;
@@ -67,8 +74,12 @@ struct Generator::Pipeline {
     return int64_t{model.backend->capacity().slots} + options.limits.max_waiting;
   }
 
-  TaskPool& PoolFor(int64_t wire_bytes) {
-    return wire_bytes <= kMaxShortTextBytes ? short_texts : long_texts;
+  int64_t PeakBytesOf(int64_t parsed_bytes) const {
+    return PeakBytes(parsed_bytes, model.backend->capacity().max_context);
+  }
+
+  TaskPool& PoolFor(int64_t bytes) {
+    return bytes <= kMaxShortTextBytes ? short_texts : long_texts;
   }
 
   ServedModel model;
@@ -86,14 +97,18 @@ struct Generator::Pipeline {
 
 Generator::Generator(const GeneratorOptions& options, Metrics& metrics,
                      std::function<void(const absl::Status&)> on_failure)
-    : options_(options), metrics_(metrics), on_failure_(std::move(on_failure)) {}
+    : options_(options),
+      metrics_(metrics),
+      on_failure_(std::move(on_failure)),
+      answer_budget_(int64_t{options.limits.answer_mib} << 20),
+      status_(Unavailable("the model is loading", "; try again later")) {}
 
 Generator::~Generator() { Stop(); }
 
 void Generator::Serve(ServedModel model) {
   const auto fail = [this](const absl::Status& failure) {
     const absl::Status reason =
-        absl::UnavailableError(absl::StrCat("the device failed: ", failure.message()));
+        Unavailable("the device failed", absl::StrCat(": ", failure.message()));
     Close(reason);
     on_failure_(reason);
   };
@@ -107,7 +122,7 @@ bool Generator::Drain(std::chrono::milliseconds patience) {
   {
     const std::lock_guard lock(mutex_);
     if (!status_.ok()) return true;
-    status_ = absl::UnavailableError("the server is shutting down; try another");
+    status_ = Unavailable("the server is shutting down", "; try another");
   }
   const SteadyTime deadline = std::chrono::steady_clock::now() + patience;
   while (!pipeline_->text_stage.IsIdle() || !pipeline_->text_tasks.IsIdle()) {
@@ -118,7 +133,7 @@ bool Generator::Drain(std::chrono::milliseconds patience) {
 }
 
 void Generator::Stop() {
-  Close(absl::UnavailableError("the server is shutting down"));
+  Close(Unavailable("the server is shutting down"));
   if (!pipeline_) return;
   pipeline_->engine.Stop();
   pipeline_->text_stage.Stop();
@@ -148,18 +163,23 @@ absl::StatusOr<std::shared_ptr<Generation>> Generator::Start(GenerationRequest r
                                                              Generation::Wake wake) {
   const std::string request_id = request.request_id;
   const Caller caller = request.caller;
-  auto generation = Admit(std::move(request), wire_bytes, std::move(wake));
+  const int64_t parsed_bytes = ParsedBytes(request, wire_bytes);
+  auto generation = Admit(std::move(request), parsed_bytes, std::move(wake));
   if (!generation.ok()) return Refuse(caller, request_id, generation.status());
-  (*generation)->Start(pipeline_->PoolFor(wire_bytes));
+  (*generation)->Start(pipeline_->PoolFor(parsed_bytes));
   return generation;
 }
 
 absl::StatusOr<std::shared_ptr<Generation>> Generator::Admit(GenerationRequest request,
-                                                             int64_t wire_bytes,
+                                                             int64_t parsed_bytes,
                                                              Generation::Wake wake) {
   ASSIGN_OR_RETURN(const ServedModel* served, model());
   ASSIGN_OR_RETURN(ValidRequest valid, Validate(std::move(request), *served));
-  ASSIGN_OR_RETURN(Admission::Ticket ticket, pipeline_->generations.Admit(wire_bytes, valid.n));
+  ASSIGN_OR_RETURN(Admission::Ticket ticket,
+                   pipeline_->generations.Admit(pipeline_->PeakBytesOf(parsed_bytes), valid.n));
+  // A cache hit shows in cached_tokens and in the timings, so it would confirm a guess at another
+  // caller's prompt. Every cache of callers' text is keyed by this salt.
+  if (!options_.shared_prefix_cache) valid.cache_salt.insert(0, valid.caller.Identity() + "\n");
 
   // Under the lock, so that Close either refuses this request or finds it.
   const std::lock_guard lock(mutex_);
@@ -170,6 +190,24 @@ absl::StatusOr<std::shared_ptr<Generation>> Generator::Admit(GenerationRequest r
                                                  std::move(ticket), std::move(wake));
   while (next_id_ < end) pipeline_->text_stage.Add(next_id_++, generation);
   return generation;
+}
+
+absl::StatusOr<Admission::Ticket> Generator::ReserveForParsing(int64_t bytes) {
+  RETURN_IF_ERROR(status());
+  return pipeline_->generations.Admit(bytes);
+}
+
+absl::Status Generator::CheckListFits(const GenerationRequest& settings,
+                                      std::span<const int64_t> wire_bytes) {
+  // Start gives the better message in these cases.
+  if (!status().ok() || wire_bytes.size() < 2 || settings.n < 1 || settings.n > kMaxChoices) {
+    return absl::OkStatus();
+  }
+  int64_t bytes = 0;
+  for (const int64_t one : wire_bytes) bytes += pipeline_->PeakBytesOf(ParsedBytes(settings, one));
+  const absl::Status fits =
+      pipeline_->generations.CheckListFits(std::ssize(wire_bytes), bytes, settings.n);
+  return fits.ok() ? fits : Refuse(settings.caller, settings.request_id, fits);
 }
 
 absl::Status Generator::Refuse(const Caller& caller, std::string_view request_id,

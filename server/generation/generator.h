@@ -4,9 +4,11 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string_view>
 
 #include "base/status.h"
+#include "server/generation/answer_budget.h"
 #include "server/generation/generation.h"
 #include "server/generation/limits.h"
 #include "server/generation/request.h"
@@ -18,6 +20,8 @@ namespace nibble {
 struct GeneratorOptions {
   OverloadLimits limits;
   bool prefix_cache = true;
+  // Whether callers with different keys or certificates may hit each other's cache entries.
+  bool shared_prefix_cache = false;
   std::chrono::milliseconds step_timeout = EngineOptions().step_timeout;
   int tokenizer_threads = 4;  // For short texts. Long ones share one more.
 };
@@ -49,9 +53,20 @@ class Generator {
   // this returns. A refusal has been counted and logged.
   absl::StatusOr<std::shared_ptr<Generation>> Start(GenerationRequest request, int64_t wire_bytes,
                                                     Generation::Wake wake);
+  // Takes `bytes` of the queue's memory for a request that is about to be parsed. Give them back
+  // before Start.
+  absl::StatusOr<Admission::Ticket> ReserveForParsing(int64_t bytes);
+  // Refuses a list of prompts that could never be in flight together, before any is started. Each
+  // prompt has its `wire_bytes`, and a copy of `settings`. A refusal has been counted and logged.
+  absl::Status CheckListFits(const GenerationRequest& settings,
+                             std::span<const int64_t> wire_bytes);
   // Counts and logs a request that a transport refused by itself. Returns `status`.
   absl::Status Refuse(const Caller& caller, std::string_view request_id,
                       const absl::Status& status);
+
+  // Transports charge the answers that they hold to this budget.
+  AnswerBudget& answer_budget() { return answer_budget_; }
+  const OverloadLimits& limits() const { return options_.limits; }
 
   // Queues work with the tokenizer that is not a generation. If this succeeds, `task` runs once on
   // a tokenizing thread, and gets the model unless the generator has stopped by then.
@@ -61,7 +76,7 @@ class Generator {
  private:
   struct Pipeline;
 
-  absl::StatusOr<std::shared_ptr<Generation>> Admit(GenerationRequest request, int64_t wire_bytes,
+  absl::StatusOr<std::shared_ptr<Generation>> Admit(GenerationRequest request, int64_t parsed_bytes,
                                                     Generation::Wake wake);
   // Refuses new requests and ends those in flight. The first reason stays.
   void Close(const absl::Status& reason);
@@ -69,9 +84,10 @@ class Generator {
   const GeneratorOptions options_;
   Metrics& metrics_;
   const std::function<void(const absl::Status&)> on_failure_;
+  AnswerBudget answer_budget_;
 
   mutable std::mutex mutex_;
-  absl::Status status_ = absl::UnavailableError("the model is loading; try again later");
+  absl::Status status_;
   bool closed_ = false;
   RequestId next_id_ = 1;
   std::unique_ptr<Pipeline> pipeline_;  // Set once, before status_ is first OK.

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "server/generation/answer_budget.h"
 #include "server/log/log.h"
 
 namespace nibble {
@@ -18,7 +19,8 @@ std::optional<Refusal> RefusalOf(const RequestRecord& record) {
     case absl::StatusCode::kUnimplemented:
       return Refusal::kUnsupported;
     case absl::StatusCode::kResourceExhausted:
-      return record.admitted ? Refusal::kTooLarge : Refusal::kQueueFull;
+      return record.admitted && !IsAnswerBudgetFull(record.status) ? Refusal::kTooLarge
+                                                                   : Refusal::kQueueFull;
     default:
       return record.admitted ? std::nullopt : std::optional(Refusal::kUnavailable);
   }
@@ -51,8 +53,8 @@ void RecordEnd(Metrics& metrics, const RequestRecord& record) {
       .Quote("model", record.model)
       .Word("protocol", caller.protocol)
       .Quote("caller", caller.address)
-      .Quote("certificate", caller.certificate.value_or(""));
-  if (caller.key_line > 0) event.Count("key_line", caller.key_line);
+      .Quote("certificate", caller.certificate ? caller.certificate->common_name : "");
+  if (caller.key) event.Count("key_line", caller.key->line);
   event.Quote("x_request_id", caller.x_request_id)
       .Quote("traceparent", caller.traceparent)
       .Quote("status", ForTheLog(record.status))

@@ -1,22 +1,22 @@
 #include "server/guard/api_keys.h"
 
 #include <openssl/crypto.h>
-#include <openssl/sha.h>
 
 #include <algorithm>
+#include <map>
+#include <string>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "server/guard/digest.h"
+#include "server/log/log.h"
 
 namespace nibble {
 namespace {
 
-std::array<unsigned char, SHA256_DIGEST_LENGTH> Digest(absl::string_view key) {
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest;
-  SHA256(reinterpret_cast<const unsigned char*>(key.data()), key.size(), digest.data());
-  return digest;
-}
+std::string Digest(absl::string_view key) { return HexDigest({key.data(), key.size()}); }
 
 }  // namespace
 
@@ -30,26 +30,52 @@ absl::StatusOr<ApiKeys> ApiKeys::Parse(std::string_view text) {
     if (!std::ranges::all_of(key, absl::ascii_isgraph)) {
       return Invalid("line ", line, " must be one key, in ASCII and without spaces");
     }
-    keys.keys_.push_back({Digest(key), line});
+    keys.keys_.push_back({line, Digest(key)});
   }
   return keys;
 }
 
-absl::StatusOr<int> ApiKeys::Find(std::string_view authorization) const {
+ApiKeys ApiKeys::WithVariable(const ApiKeys& variable) const {
+  ApiKeys all = *this;
+  for (const AcceptedKey& key : variable.keys_) all.keys_.push_back({0, key.digest});
+  return all;
+}
+
+ApiKeys ApiKeys::StillIn(std::string_view text) const {
+  std::map<std::string, int> line_of_word;
+  int line = 0;
+  for (const absl::string_view words : absl::StrSplit(Text(text), '\n')) {
+    ++line;
+    for (const absl::string_view word :
+         absl::StrSplit(words, absl::ByAnyChar(" \t\r"), absl::SkipEmpty())) {
+      if (word.front() == '#') break;
+      line_of_word[Digest(word)] = line;
+    }
+  }
+  ApiKeys kept;
+  for (const AcceptedKey& key : keys_) {
+    const auto found = line_of_word.find(key.digest);
+    if (found != line_of_word.end()) kept.keys_.push_back({found->second, key.digest});
+  }
+  return kept;
+}
+
+absl::StatusOr<AcceptedKey> ApiKeys::Find(std::string_view authorization) const {
   constexpr std::string_view kScheme = "Bearer ";
   if (!absl::StartsWithIgnoreCase(Text(authorization), Text(kScheme))) {
-    return absl::UnauthenticatedError(
-        "this server needs an API key: send the header 'authorization: Bearer KEY'");
+    return LoggableError(absl::StatusCode::kUnauthenticated, "this server needs an API key",
+                         ": send the header 'authorization: Bearer KEY'");
   }
-  const auto digest =
+  std::string digest =
       Digest(absl::StripAsciiWhitespace(Text(authorization.substr(kScheme.size()))));
-  int line = 0;
-  for (const Key& key : keys_) {
+  int line = -1;
+  for (const AcceptedKey& key : keys_) {
     const int matches = CRYPTO_memcmp(key.digest.data(), digest.data(), digest.size()) == 0;
-    line = std::max(line, matches * key.line);
+    line = std::max(line, matches * (key.line + 1) - 1);
   }
-  if (line > 0) return line;
-  return absl::UnauthenticatedError("the API key is not one of this server's");
+  if (line >= 0) return AcceptedKey{line, std::move(digest)};
+  return LoggableError(absl::StatusCode::kUnauthenticated,
+                       "the API key is not one of this server's");
 }
 
 }  // namespace nibble

@@ -1,32 +1,34 @@
 #pragma once
 
-#include <array>
 #include <string_view>
 #include <vector>
 
 #include "base/status.h"
+#include "server/guard/caller.h"
 
 namespace nibble {
 
-// The keys of --api-key-file. It keeps only their digests, and no error of it holds a key.
+// A set of API keys. It keeps only their digests, and none of its errors holds a key.
 class ApiKeys {
  public:
-  // A key a line. Blank lines, those that start with #, and the space around a key are ignored.
+  // `text` has a key a line. Blank lines, those that start with #, and the space around a key are
+  // ignored.
   static absl::StatusOr<ApiKeys> Parse(std::string_view text);
 
   bool empty() const { return keys_.empty(); }
 
-  // The line of the key in an Authorization header, or UNAUTHENTICATED. The time that it takes
-  // says nothing about any key.
-  absl::StatusOr<int> Find(std::string_view authorization) const;
+  // These keys and those of NIBBLE_API_KEY, which count as line 0.
+  ApiKeys WithVariable(const ApiKeys& variable) const;
+  // Those of these keys that are still a word of `text`, outside its comments. This lets a key be
+  // revoked by a file that Parse refuses.
+  ApiKeys StillIn(std::string_view text) const;
+
+  // The key of an Authorization header, or UNAUTHENTICATED. The time that the search takes says
+  // nothing about any key.
+  absl::StatusOr<AcceptedKey> Find(std::string_view authorization) const;
 
  private:
-  struct Key {
-    std::array<unsigned char, 32> digest;
-    int line;
-  };
-
-  std::vector<Key> keys_;
+  std::vector<AcceptedKey> keys_;
 };
 
 }  // namespace nibble

@@ -18,13 +18,15 @@
 #include "base/periodic.h"
 #include "server/guard/api_keys.h"
 #include "server/guard/tls_settings.h"
+#include "server/log/log.h"
 
 namespace nibble {
 namespace {
 
 constexpr std::chrono::milliseconds kReloadPause(500);
 
-// Files that change together. Their contents are compared, since a secret's volume swaps links.
+// Files that change together. It compares their contents and not their times, because a Kubernetes
+// secret volume updates them by swapping symbolic links.
 class WatchedFiles {
  public:
   struct File {
@@ -42,15 +44,16 @@ class WatchedFiles {
     return tried_.ok() ? apply_(*tried_) : tried_.status();
   }
 
-  // A change counts once it has been seen twice, so that a file may be half written.
-  void Reload() {
+  // Unless `forced`, it applies a change only once it has read the same contents twice, so that it
+  // does not take a file that is half written.
+  void Reload(bool forced) {
     // Reading a pipe again would give nothing, or wait for ever.
     for (const File& file : files_) {
       std::error_code ignored;
       if (std::filesystem::is_other(file.path, ignored)) return;
     }
     const absl::StatusOr<Texts> before = std::exchange(seen_, Read());
-    if (seen_ != before || seen_ == tried_) return;
+    if (!forced && (seen_ != before || seen_ == tried_)) return;
     tried_ = seen_;
     const absl::Status status = tried_.ok() ? apply_(*tried_) : tried_.status();
     if (status.ok()) return spdlog::info("Reloaded the {}", name_);
@@ -74,7 +77,7 @@ class WatchedFiles {
   absl::StatusOr<Texts> seen_, tried_;
 };
 
-// A file without a name on any disk, whose whole content changes at once.
+// A memfd whose whole content is replaced atomically, under a path that stays the same.
 class MemoryFile {
  public:
   MemoryFile() = default;
@@ -111,6 +114,13 @@ class FileGuard final : public Guard {
   explicit FileGuard(GuardOptions options) : options_(std::move(options)) {}
 
   absl::Status Start() {
+    absl::StatusOr<ApiKeys> variable = ApiKeys::Parse(options_.api_key);
+    RETURN_IF_ERROR(InContext("NIBBLE_API_KEY", variable.status()));
+    if (!options_.api_key.empty() && variable->empty()) {
+      return Invalid("NIBBLE_API_KEY holds no key: it is blank, or starts with #");
+    }
+    variable_keys_ = *std::move(variable);
+    PublishKeys({});
     if (!options_.api_key_file.empty()) {
       watched_.emplace_back(
           "API keys", std::vector{WatchedFiles::File{"--api-key-file", options_.api_key_file}},
@@ -125,23 +135,27 @@ class FileGuard final : public Guard {
       watched_.emplace_back("TLS files", files, std::bind_front(&FileGuard::SetTls, this));
     }
     for (WatchedFiles& files : watched_) RETURN_IF_ERROR(files.Load());
-    if (keys_ && keys_->empty()) return Invalid("--api-key-file holds no key");
+    if (!options_.api_key_file.empty() && file_keys_.empty()) {
+      return Invalid("--api-key-file holds no key");
+    }
     if (watched_.empty()) return absl::OkStatus();
     reloader_.emplace(kReloadPause, [this] {
-      for (WatchedFiles& files : watched_) files.Reload();
+      const bool forced = options_.reload_request->exchange(false);
+      for (WatchedFiles& files : watched_) files.Reload(forced);
     });
     return absl::OkStatus();
   }
 
   absl::Status Check(Caller& caller, std::string_view authorization) const override {
     if (!options_.tls_cert.empty() && !caller.encrypted) {
-      return absl::UnauthenticatedError("this server needs TLS: use https");
+      return LoggableError(absl::StatusCode::kUnauthenticated, "this server needs TLS: use https");
     }
     if (!options_.tls_client_ca.empty() && !caller.certificate) {
-      return absl::UnauthenticatedError("this server needs a client certificate");
+      return LoggableError(absl::StatusCode::kUnauthenticated,
+                           "this server needs a client certificate");
     }
-    if (options_.api_key_file.empty()) return absl::OkStatus();
-    ASSIGN_OR_RETURN(caller.key_line, Get(keys_)->Find(authorization));
+    if (!options_.needs_key()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(caller.key, Get(keys_)->Find(authorization));
     return absl::OkStatus();
   }
 
@@ -157,12 +171,25 @@ class FileGuard final : public Guard {
 
   absl::Status SetKeys(const WatchedFiles::Texts& texts) {
     absl::StatusOr<ApiKeys> keys = ApiKeys::Parse(texts[0]);
-    RETURN_IF_ERROR(InContext("--api-key-file", keys.status()));
-    const std::lock_guard lock(mutex_);
-    if (keys_ && keys->empty())
-      spdlog::warn("--api-key-file holds no key, so every call is refused");
-    keys_ = std::make_shared<ApiKeys>(*std::move(keys));
+    if (!keys.ok()) {
+      PublishKeys(file_keys_.StillIn(texts[0]));
+      return Invalid("--api-key-file: ", keys.status().message(),
+                     ". Earlier keys that the file no longer holds are revoked");
+    }
+    const bool was_emptied = std::exchange(has_read_keys_, true) && keys->empty();
+    PublishKeys(*std::move(keys));
+    if (was_emptied) {
+      spdlog::warn("--api-key-file holds no key, so every call is refused{}",
+                   variable_keys_.empty() ? "" : " unless it has NIBBLE_API_KEY");
+    }
     return absl::OkStatus();
+  }
+
+  void PublishKeys(ApiKeys file_keys) {
+    file_keys_ = std::move(file_keys);
+    auto all = std::make_shared<ApiKeys>(file_keys_.WithVariable(variable_keys_));
+    const std::lock_guard lock(mutex_);
+    keys_ = std::move(all);
   }
 
   absl::Status SetTls(const WatchedFiles::Texts& texts) {
@@ -180,8 +207,10 @@ class FileGuard final : public Guard {
 
   const GuardOptions options_;
   MemoryFile identity_, client_authorities_;
+  ApiKeys variable_keys_, file_keys_;
+  bool has_read_keys_ = false;
   mutable std::mutex mutex_;
-  std::shared_ptr<const ApiKeys> keys_;
+  std::shared_ptr<const ApiKeys> keys_;  // Those of the variable and of the file.
   std::shared_ptr<SSL_CTX> tls_context_;
   std::vector<WatchedFiles> watched_;
   std::optional<Periodic> reloader_;

@@ -6,6 +6,9 @@
 
 #include <vector>
 
+#include "base/check.h"
+#include "server/guard/digest.h"
+
 namespace nibble {
 namespace {
 
@@ -15,7 +18,7 @@ std::shared_ptr<BIO> Reader(const std::string& text) {
   return {BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free};
 }
 
-// In place of OpenSSL's, which would ask at the terminal.
+// Replaces OpenSSL's password callback, which would prompt at the terminal.
 int NoPassword(char*, int, int, void*) { return -1; }
 
 absl::Status Unfit(const char* flag, const char* fault) {
@@ -64,7 +67,7 @@ absl::StatusOr<std::shared_ptr<SSL_CTX>> MakeTlsContext(const TlsTexts& texts) {
   const std::shared_ptr<SSL_CTX> context(SSL_CTX_new(TLS_server_method()), SSL_CTX_free);
   SSL_CTX_set_min_proto_version(context.get(), TLS1_2_VERSION);
   SSL_CTX_set_options(context.get(), SSL_OP_NO_RENEGOTIATION);
-  // Without one, OpenSSL fails a client that resumes a session.
+  // Without a session id context, OpenSSL fails a verified client that resumes its session.
   constexpr unsigned char kSessionContext[] = "nibble";
   SSL_CTX_set_session_id_context(context.get(), kSessionContext, sizeof kSessionContext);
   RETURN_IF_ERROR(SetIdentity(context.get(), texts));
@@ -82,12 +85,17 @@ absl::StatusOr<std::shared_ptr<SSL_CTX>> MakeTlsContext(const TlsTexts& texts) {
   return context;
 }
 
-std::optional<std::string> PeerName(const SSL& connection) {
+std::optional<ClientCertificate> PeerCertificate(const SSL& connection) {
   const X509* certificate = SSL_get0_peer_certificate(&connection);
   if (certificate == nullptr) return std::nullopt;
   char name[256] = "";
   X509_NAME_get_text_by_NID(X509_get_subject_name(certificate), NID_commonName, name, sizeof name);
-  return name;
+  // The digest is of the PEM text because gRPC offers a peer's certificate in that form alone.
+  const std::shared_ptr<BIO> writer(BIO_new(BIO_s_mem()), BIO_free);
+  NIBBLE_CHECK(writer && PEM_write_bio_X509(writer.get(), certificate) == 1);
+  char* pem = nullptr;
+  const size_t bytes = BIO_get_mem_data(writer.get(), &pem);
+  return ClientCertificate{.common_name = name, .digest = HexDigest({pem, bytes})};
 }
 
 }  // namespace nibble

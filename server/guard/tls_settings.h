@@ -7,6 +7,7 @@
 #include <string>
 
 #include "base/status.h"
+#include "server/guard/caller.h"
 
 namespace nibble {
 
@@ -21,7 +22,7 @@ struct TlsTexts {
 // whose text is unfit.
 absl::StatusOr<std::shared_ptr<SSL_CTX>> MakeTlsContext(const TlsTexts& texts);
 
-// The common name of the peer's certificate, if it sent one.
-std::optional<std::string> PeerName(const SSL& connection);
+// The peer's certificate, if it sent one.
+std::optional<ClientCertificate> PeerCertificate(const SSL& connection);
 
 }  // namespace nibble

@@ -19,6 +19,7 @@
 
 #include "server/guard/tls_settings.h"
 #include "server/http/session.h"
+#include "server/net/descriptors.h"
 
 namespace nibble {
 namespace {
@@ -78,7 +79,11 @@ class Connection final : public Session, public std::enable_shared_from_this<Con
     return {.protocol = "http",
             .address = address.str(),
             .encrypted = tls_.has_value(),
-            .certificate = tls_ ? PeerName(*tls_->native_handle()) : std::nullopt};
+            .certificate = tls_ ? PeerCertificate(*tls_->native_handle()) : std::nullopt};
+  }
+
+  bool MayHoldCall() override {
+    return IsWithinShare(socket_.native_handle(), DescriptorUse::kHttpCall);
   }
 
   void StartRead() override {
@@ -197,14 +202,17 @@ class AsioServer final : public HttpServer {
  private:
   void Accept() {
     acceptor_.async_accept([this](error_code error, Socket socket) {
-      if (error) {  // Out of descriptors, most likely: trying again at once would spin.
+      // Idle callers must not be able to lock out a health probe, so the quietest one makes room.
+      const bool is_full =
+          error ? error == asio::error::no_descriptors
+                : !IsWithinShare(socket.native_handle(), DescriptorUse::kHttpConnection) ||
+                      std::ssize(shared_.idle) + std::ssize(shared_.busy) >=
+                          shared_.site.limits.connections;
+      if (is_full && !shared_.idle.empty()) shared_.idle.front()->Close();
+      if (error) {  // Descriptors or memory are short, so trying again at once would spin.
         retry_.expires_after(std::chrono::milliseconds(100));
         retry_.async_wait([this](error_code) { Accept(); });
         return;
-      }
-      // Idle callers must not be able to lock out a health probe.
-      if (std::ssize(shared_.idle) + std::ssize(shared_.busy) >= shared_.site.limits.connections) {
-        shared_.idle.front()->Close();
       }
       socket.set_option(tcp::no_delay(true), error);
       std::make_shared<Connection>(std::move(socket), shared_, workers_)->Start();
@@ -226,7 +234,7 @@ class AsioServer final : public HttpServer {
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string& host, int port,
                                                               HttpSite site) {
-  // The rest are for files, and for gRPC, which does not recover from running out.
+  // Idle HTTP connections must leave descriptors for gRPC.
   const int64_t descriptors = sysconf(_SC_OPEN_MAX) / 2;
   if (descriptors < site.limits.connections) site.limits.connections = descriptors;
   auto server = std::make_unique<AsioServer>(std::move(site));

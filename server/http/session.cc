@@ -24,7 +24,7 @@ void Session::Greet(Caller peer) {
 void Session::AwaitRequest() {
   state_ = State::kReading;
   writer_ = {};
-  caller_.key_line = 0;
+  caller_.key.reset();
   caller_.x_request_id = caller_.traceparent = "";
   RestartTimer();
   Parse();
@@ -165,6 +165,10 @@ void Session::Dispatch() {
   if (std::ssize(port_.busy) >= max_calls) {
     return OnPart(
         OverLimit(429, absl::StrCat(max_calls, " HTTP requests are in flight; try again later")));
+  }
+  if (!MayHoldCall()) {
+    writer_.CloseAfterwards();
+    return OnPart(OverLimit(429, "the server is short of file descriptors; try again later"));
   }
   StartCall(std::get<HttpPostHandler>(route_->second), std::move(body));
 }

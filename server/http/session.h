@@ -40,6 +40,8 @@ class Session {
   void Dismiss();
 
  protected:
+  // False if the connection's descriptor is one of those that are kept for probes.
+  virtual bool MayHoldCall() = 0;
   // At most one read and one write are outstanding. Each ends in its namesake below, or in Close.
   virtual void StartRead() = 0;
   virtual void StartWrite(std::string bytes) = 0;

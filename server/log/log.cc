@@ -1,7 +1,6 @@
 #include "server/log/log.h"
 
 #include <spdlog/pattern_formatter.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 
 #include <memory>
@@ -9,25 +8,28 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
+#include "server/log/log_queue.h"
 #include "server/text/utf8.h"
 
 namespace nibble {
 namespace {
 
 constexpr size_t kMaxTextBytes = 256;
-constexpr char kSummaryKey[] = "nibble/summary";
-// A message with this as its source's function is JSON's members already.
+constexpr char kReasonKey[] = "nibble/log-reason";
+// LogEvent passes this as the source function of a message that is already a list of JSON members.
 constexpr char kMembers[] = "members";
 
 bool writes_json = false;
+bool writes_error_messages = false;
 
-// Beyond ASCII, and neither a control character nor one at which log readers break lines.
+// Whether a character beyond ASCII needs no escape: it is neither a control character nor one at
+// which log readers break lines.
 bool IsPlain(const Utf8Character& character) {
   return character.state == Utf8Character::kValid && character.code_point >= 0xA0 &&
          character.code_point != 0x2028 && character.code_point != 0x2029;
 }
 
-// In ASCII, so that no reader finds a line break in it.
+// The result is in ASCII, so that no reader finds a line break in it.
 std::string JsonString(std::string_view text) {
   return nlohmann::json(text).dump(-1, ' ', /*ensure_ascii=*/true,
                                    nlohmann::json::error_handler_t::replace);
@@ -52,15 +54,16 @@ class MembersFormatter final : public spdlog::custom_flag_formatter {
 
 }  // namespace
 
-void SetUpLogging(const std::string& level, bool json) {
-  writes_json = json;
-  spdlog::set_default_logger(spdlog::stderr_color_mt("nibble"));
+void SetUpLogging(const LogOptions& options) {
+  writes_json = options.format == "json";
+  writes_error_messages = options.error_messages;
+  StartLogQueue();
   auto formatter = std::make_unique<spdlog::pattern_formatter>(spdlog::pattern_time_type::utc);
   formatter->add_flag<MembersFormatter>('*').set_pattern(
-      json ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%*})"
-           : "%Y-%m-%dT%H:%M:%S.%eZ %^%l%$ %v");
+      writes_json ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%*})"
+                  : "%Y-%m-%dT%H:%M:%S.%eZ %^%l%$ %v");
   spdlog::set_formatter(std::move(formatter));
-  spdlog::set_level(spdlog::level::from_str(level));
+  spdlog::set_level(spdlog::level::from_str(options.level));
 }
 
 std::string Quoted(std::string_view text) {
@@ -76,15 +79,17 @@ std::string Quoted(std::string_view text) {
   return quoted + (was_cut ? "\"..." : "\"");
 }
 
-absl::Status InvalidInPrivate(std::string_view summary, std::string_view detail) {
-  absl::Status status = Invalid(Text(summary), ": ", Text(detail));
-  status.SetPayload(kSummaryKey, absl::Cord(Text(summary)));
+absl::Status LoggableError(absl::StatusCode code, LiteralText reason, std::string_view detail) {
+  absl::Status status(code, absl::StrCat(reason.text, Text(detail)));
+  status.SetPayload(kReasonKey, absl::Cord(reason.text));
   return status;
 }
 
 std::string ForTheLog(const absl::Status& status) {
-  const auto summary = status.GetPayload(kSummaryKey);
-  return (summary ? absl::Status(status.code(), std::string(*summary)) : status).ToString();
+  const std::string reason =
+      writes_error_messages ? std::string(status.message())
+                            : std::string(status.GetPayload(kReasonKey).value_or(absl::Cord()));
+  return absl::StrCat(absl::StatusCodeToString(status.code()), reason.empty() ? "" : ": ", reason);
 }
 
 LogEvent::LogEvent(std::string_view name)

@@ -1,4 +1,5 @@
-// The log, as lines of text or of JSON. Plain messages go through spdlog's own functions.
+// The log, as lines of text or of JSON. Plain messages go through spdlog's own functions, and must
+// not hold a caller's text or the message of a request's status.
 #pragma once
 
 #include <cstdint>
@@ -10,16 +11,30 @@
 
 namespace nibble {
 
-// Call once, before other threads start. `level` is one of spdlog's names.
-void SetUpLogging(const std::string& level, bool json);
+struct LogOptions {
+  std::string level = "info";   // One of spdlog's names.
+  std::string format = "text";  // Or "json".
+  bool error_messages = false;  // Whether ForTheLog gives whole messages.
+};
+
+// Starts the log's thread. Call it once, before any thread that logs has started.
+void SetUpLogging(const LogOptions& options);
 
 // A caller's text as it may appear in a log line or a status: in quotes, with quotes, control
 // characters and what is not UTF-8 escaped, and cut short if it is long.
 std::string Quoted(std::string_view text);
 
-// An INVALID_ARGUMENT whose detail may hold a prompt's text, and so is for its caller alone.
-absl::Status InvalidInPrivate(std::string_view summary, std::string_view detail);
-// The code and the message, without such a detail.
+// Text that is known at compile time, and so cannot be a caller's.
+struct LiteralText {
+  consteval LiteralText(const char* literal) : text(literal) {}  // NOLINT(*-explicit-*)
+  const char* text;
+};
+
+// An error whose message is `reason` followed by `detail`. The log gets the reason alone.
+absl::Status LoggableError(absl::StatusCode code, LiteralText reason, std::string_view detail = "");
+
+// What the log may say of a request's status: its code, and its reason if LoggableError made it.
+// Any other message may quote a prompt, a schema or a tool, and so goes to the caller alone.
 std::string ForTheLog(const absl::Status& status);
 
 // A line with fields: `name key=value...`, or an object whose "message" is the name.

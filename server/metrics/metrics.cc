@@ -163,6 +163,12 @@ struct Metrics::Series {
                                             "Times that a constrained request repeated a step.");
   Counter& snapshots = registry.AddCounter("nibble_state_snapshots_total",
                                            "Recurrent states saved in the prefix cache.");
+  Counter& non_finite = registry.AddCounter("nibble_non_finite_logits_total",
+                                            "Requests that failed on logits of NaN or infinity.");
+  Counter& dropped_log_lines = registry.AddCounter("nibble_dropped_log_lines_total",
+                                                   "Log lines that standard error did not take.");
+  Counter& refused_connections = registry.AddCounter(
+      "nibble_refused_connections_total", "gRPC connections closed for lack of file descriptors.");
   Histogram& first_token =
       registry.AddHistogram("nibble_time_to_first_token_seconds",
                             "Time from a request's arrival to its first token.", RequestBuckets());
@@ -207,6 +213,7 @@ void Metrics::Record(const EngineReport& report) {
   RaiseTo(series_->preemptions, report.counts.preemptions);
   RaiseTo(series_->late_masks, report.counts.late_masks);
   RaiseTo(series_->snapshots, report.counts.snapshots);
+  RaiseTo(series_->non_finite, report.counts.non_finite_requests);
   if (report.step) {
     PathSeries& path = report.step->path == LinearPath::kGemv ? series_->gemv : series_->qmm;
     path.steps.Increment();
@@ -218,6 +225,9 @@ void Metrics::Record(const EngineReport& report) {
   series_->waiting.Set(report.load.waiting);
   series_->cache_usage.Set(report.load.cache_usage);
 }
+
+void Metrics::RecordDroppedLogLines(int64_t total) { RaiseTo(series_->dropped_log_lines, total); }
+void Metrics::CountRefusedConnection() { series_->refused_connections.Increment(); }
 
 void Metrics::CountRequest(Outcome outcome) {
   series_->requests[static_cast<int>(outcome)]->Increment();

@@ -29,9 +29,13 @@ class Metrics {
   // Takes the reports of one engine, in order and from one thread.
   void Record(const EngineReport& report);
 
+  // Takes the total so far, from one thread.
+  void RecordDroppedLogLines(int64_t total);
+
   void CountRequest(Outcome outcome);
   void CountRefusal(Refusal refusal);
   void CountFinish(Ending finish);
+  void CountRefusedConnection();
   void CountGeneratedTokens(int64_t tokens);
   void ObserveQueue(double seconds);
   void ObserveFirstToken(double seconds);

@@ -5,28 +5,29 @@
 #include <utility>
 #include <vector>
 
+#include "server/log/log.h"
 #include "server/openai/answer_writer.h"
 #include "server/openai/errors.h"
 
 namespace nibble::openai {
 namespace {
 
-// For the log: a string in the wrong place is often the prompt.
-absl::Status WithoutValue(const absl::Status& error) {
-  return {error.code(), error.message().substr(0, error.message().find(R"(, but is ")"))};
+absl::Status Cancelled(LiteralText reason) {
+  return LoggableError(absl::StatusCode::kCancelled, reason);
 }
 
 class Call final : public HttpCall {
  public:
   Call(Generator& generator, Route route, std::string_view body, const Caller& caller,
-       const Wake& wake) {
+       const Wake& wake)
+      : charge_(generator.answer_budget()) {
     if (const absl::Status status = Start(generator, route, body, caller, wake); !status.ok()) {
       refusal_ = ErrorResponse(status);
-      EndAll(absl::CancelledError("another prompt of the request was refused"));
+      EndAll(Cancelled("another prompt of the request was refused"));
     }
   }
 
-  ~Call() override { EndAll(absl::CancelledError("the caller went away")); }
+  ~Call() override { EndAll(Cancelled("the caller went away")); }
 
   // Nothing is sent before the first delta, so that any refusal has its own status line.
   std::optional<HttpResponse> Next() override {
@@ -41,6 +42,8 @@ class Call final : public HttpCall {
     }
     const bool more = finished_runs_ < runs_.size();
     if (!more) output += writer_->Finish();
+    // The server asks for the next part, or destroys the call, only when this one has been written.
+    charge_.Set(more ? HeldBytes(output) : std::ssize(output));
     if (output.empty()) return std::nullopt;
     return request_.stream ? Events(std::move(output), more) : JsonResponse(std::move(output));
   }
@@ -57,12 +60,13 @@ class Call final : public HttpCall {
   absl::Status Start(Generator& generator, Route route, std::string_view body, const Caller& caller,
                      const Wake& wake) {
     absl::StatusOr<Request> parsed = ParseRequest(route, body);
-    if (!parsed.ok()) {
-      generator.Refuse(caller, "", WithoutValue(parsed.status())).IgnoreError();
-      return parsed.status();
-    }
+    if (!parsed.ok()) return generator.Refuse(caller, "", parsed.status());
     request_ = *std::move(parsed);
     request_.settings.caller = caller;
+    std::vector<int64_t> wire_bytes;
+    for (const Prompt& prompt : request_.prompts) wire_bytes.push_back(prompt.wire_bytes);
+    RETURN_IF_ERROR(generator.CheckListFits(request_.settings, wire_bytes));
+
     std::optional<Conversation> chat = std::exchange(request_.settings.chat, std::nullopt);
     for (Prompt& prompt : request_.prompts) {
       GenerationRequest one = request_.settings;
@@ -73,6 +77,7 @@ class Call final : public HttpCall {
       runs_.push_back({std::move(generation), request_.settings.n});
       request_.settings.request_id = runs_.front().generation->request_id();
     }
+    request_.settings.logit_bias.clear();  // The queue does not count this copy.
     writer_.emplace(request_, runs_.front().generation->model(), request_.settings.request_id);
     return absl::OkStatus();
   }
@@ -89,12 +94,17 @@ class Call final : public HttpCall {
             absl::StrCat("an answer may have at most ", kMaxWholeAnswerBytes,
                          " bytes; set stream, or ask for fewer choices or log-probabilities"));
       }
+      RETURN_IF_ERROR(charge_.TrySet(HeldBytes(output)));
       if (delta->completion && --run.open_choices == 0) {
         RETURN_IF_ERROR(run.generation->End(absl::OkStatus()));
         ++finished_runs_;
       }
     }
     return absl::OkStatus();
+  }
+
+  int64_t HeldBytes(const std::string& output) const {
+    return writer_->held_bytes() + std::ssize(output);
   }
 
   std::optional<Delta> Take(Run& run) const {
@@ -109,8 +119,12 @@ class Call final : public HttpCall {
 
   HttpResponse Fail(const absl::Status& error, std::string events) {
     EndAll(error);
-    // Once admitted, a request can only be too large, and trying again would not help.
-    HttpResponse response = absl::IsResourceExhausted(error)
+    writer_.reset();
+    // The budget had no room for these events. The stream ends in an error, with or without them.
+    if (IsAnswerBudgetFull(error)) std::string().swap(events);
+    charge_.Set(std::ssize(events));
+    // An answer that is too large in itself gets 413, because trying again would not help.
+    HttpResponse response = absl::IsResourceExhausted(error) && !IsAnswerBudgetFull(error)
                                 ? ErrorResponse(413, std::string(error.message()))
                                 : ErrorResponse(error);
     if (!streaming_) return response;
@@ -131,6 +145,7 @@ class Call final : public HttpCall {
     for (const Run& run : runs_) run.generation->End(status).IgnoreError();
   }
 
+  AnswerBudget::Charge charge_;
   Request request_;
   std::optional<HttpResponse> refusal_;
   std::optional<AnswerWriter> writer_;

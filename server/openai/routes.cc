@@ -58,7 +58,10 @@ HttpSite MakeSite(Generator& generator, const Guard& guard) {
     if (status != 413 && status != 429) return;
     const auto code =
         status == 429 ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInvalidArgument;
-    generator.Refuse(caller, "", {code, std::string(message)}).IgnoreError();
+    generator
+        .Refuse(caller, "",
+                LoggableError(code, "a limit of the HTTP port", ": " + std::string(message)))
+        .IgnoreError();
   };
   return {.routes = {{"/v1/chat/completions", generate(Route::kChat)},
                      {"/v1/completions", generate(Route::kCompletions)},

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "absl/strings/str_replace.h"
+#include "server/guard/digest.h"
 
 namespace nibble {
 namespace {
@@ -20,7 +21,12 @@ std::string Header(const grpc::CallbackServerContext& context, const char* name)
   return {found->second.data(), found->second.size()};
 }
 
-// From such as ipv6:%5B::1%5D:80.
+std::string Property(const grpc::AuthContext& security, const char* name) {
+  const auto values = security.FindPropertyValues(name);
+  return values.empty() ? "" : std::string(values[0].data(), values[0].size());
+}
+
+// Turns gRPC's name for a peer, such as ipv6:%5B::1%5D:80, into HOST:PORT.
 std::string Address(const std::string& peer) {
   return absl::StrReplaceAll(peer.substr(peer.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}});
 }
@@ -48,10 +54,12 @@ absl::Status Identify(const Guard& guard, const grpc::CallbackServerContext& con
             .encrypted = guard.tls_context() != nullptr,
             .x_request_id = Header(context, "x-request-id"),
             .traceparent = Header(context, "traceparent")};
-  const auto security = caller.encrypted ? context.auth_context() : nullptr;
-  if (security && !security->FindPropertyValues(GRPC_X509_PEM_CERT_PROPERTY_NAME).empty()) {
-    const auto names = security->FindPropertyValues(GRPC_X509_CN_PROPERTY_NAME);
-    caller.certificate = names.empty() ? "" : std::string(names[0].data(), names[0].size());
+  if (const auto security = caller.encrypted ? context.auth_context() : nullptr) {
+    const std::string pem = Property(*security, GRPC_X509_PEM_CERT_PROPERTY_NAME);
+    if (!pem.empty()) {
+      caller.certificate = {.common_name = Property(*security, GRPC_X509_CN_PROPERTY_NAME),
+                            .digest = HexDigest(pem)};
+    }
   }
   return guard.Check(caller, Header(context, "authorization"));
 }

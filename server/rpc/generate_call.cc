@@ -7,25 +7,19 @@
 #include <utility>
 
 #include "server/generation/limits.h"
+#include "server/log/log.h"
 #include "server/rpc/callers.h"
 #include "server/rpc/messages.h"
+#include "server/rpc/read_deadline.h"
+#include "server/rpc/whole_answer.h"
 #include "server/rpc/wire.h"
 
 namespace nibble {
 namespace {
 
 absl::Status CallerLeft() {
-  return absl::CancelledError("the caller cancelled, went away or ran out of time");
-}
-
-void Join(v1::GenerateResponse part, v1::GenerateResponse& choice) {
-  // Merging would replace these.
-  choice.mutable_text()->append(part.text());
-  choice.mutable_reasoning()->append(part.reasoning());
-  part.clear_text();
-  part.clear_reasoning();
-  part.clear_tool_call_deltas();  // Only a stream has them.
-  choice.MergeFrom(part);
+  return LoggableError(absl::StatusCode::kCancelled,
+                       "the caller cancelled, went away or ran out of time");
 }
 
 // What both calls share. Events come from gRPC's threads, the text stage and the tokenizing pool.
@@ -49,7 +43,7 @@ class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> 
     Wake();
   }
 
-  void OnDone() final { const auto last_owner = std::move(self_); }
+  void OnDone() override { const auto last_owner = std::move(self_); }
 
  protected:
   // Does whatever the call can do now. It is not called after FinishCall.
@@ -77,8 +71,14 @@ class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> 
     if (const absl::Status verdict = Identify(guard, context, caller); !verdict.ok()) {
       return generator.Refuse(caller, "", verdict);
     }
+    // Each of gRPC's threads may be parsing at once, so a large parse is charged to the queue too.
+    Admission::Ticket parsing;
+    const auto reserve = [&](int64_t memory_bytes) -> absl::Status {
+      ASSIGN_OR_RETURN(parsing, generator.ReserveForParsing(memory_bytes));
+      return absl::OkStatus();
+    };
     v1::GenerateRequest message;
-    if (const absl::Status parsed = Parse(bytes, message); !parsed.ok()) {
+    if (const absl::Status parsed = Parse(bytes, message, reserve); !parsed.ok()) {
       // Without bytes there was no request to count: the call ended before its message arrived.
       return bytes.Valid() ? generator.Refuse(caller, "", parsed) : parsed;
     }
@@ -86,6 +86,7 @@ class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> 
     if (!request.ok()) return generator.Refuse(caller, message.request_id(), request.status());
     request->caller = std::move(caller);
     open_choices_ = request->n;
+    parsing.reset();
     return generator.Start(*std::move(request), static_cast<int64_t>(bytes.Length()),
                            [weak = this->weak_from_this()] {
                              if (const auto call = weak.lock()) call->Wake();
@@ -111,40 +112,54 @@ class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> 
 
 class UnaryCall final : public Call<grpc::ServerUnaryReactor> {
  public:
-  explicit UnaryCall(grpc::ByteBuffer& response) : response_(response) {}
+  UnaryCall(Generator& generator, grpc::CallbackServerContext& context, grpc::ByteBuffer& response)
+      : context_(context),
+        response_(response),
+        read_timeout_(generator.limits().stall_timeout),
+        charge_(generator.answer_budget()) {}
+
+  void OnDone() override {
+    read_deadline_.reset();
+    Call::OnDone();
+  }
 
  private:
   void Advance() override {
-    if (cancelled()) return FinishCall(generation().End(CallerLeft()));
+    if (cancelled()) return Fail(CallerLeft());
     while (const std::optional<Delta> delta = generation().Take()) {
-      if (const absl::Status fits = Append(*delta); !fits.ok()) {
-        return FinishCall(generation().End(fits));
-      }
+      if (const absl::Status fits = Append(*delta); !fits.ok()) return Fail(fits);
       if (EndsAnswer(*delta)) {
-        response_ = Serialize(answer_);
+        response_ = Serialize(answer_.Take());
+        read_deadline_.emplace(context_, read_timeout_);
         return FinishCall(generation().End(absl::OkStatus()));
       }
     }
-    if (const auto result = generation().result()) FinishCall(*result);
+    if (const auto result = generation().result()) Fail(*result);
   }
 
   absl::Status Append(const Delta& delta) {
     v1::GenerateResponse part = ToMessage(delta, generation().model());
     if (delta.completion) part.set_request_id(generation().request_id());
-    // Measuring the whole answer at each step would take quadratic time. The sum of the parts is a
-    // little more, so the answer itself is measured only when that sum passes the limit.
-    answer_bytes_ += part.ByteSizeLong();
-    while (answer_.other_choices_size() < delta.index) answer_.add_other_choices();
-    Join(std::move(part),
-         delta.index == 0 ? answer_ : *answer_.mutable_other_choices(delta.index - 1));
-    if (answer_bytes_ > kMaxAnswerBytes) answer_bytes_ = answer_.ByteSizeLong();
-    return CheckAnswerSize(answer_bytes_,
-                           "call GenerateStream, or ask for fewer choices or top_logprobs");
+    answer_.Add(std::move(part));
+    // Measuring the answer at every step would take quadratic time.
+    if (answer_.bytes() > kMaxAnswerBytes) answer_.Measure();
+    RETURN_IF_ERROR(CheckAnswerSize(
+        answer_.bytes(), "call GenerateStream, or ask for fewer choices or top_logprobs"));
+    return charge_.TrySet(answer_.bytes());
   }
 
+  void Fail(const absl::Status& status) {
+    answer_ = {};
+    charge_.Set(0);
+    FinishCall(generation().End(status));
+  }
+
+  grpc::CallbackServerContext& context_;
   grpc::ByteBuffer& response_;
-  v1::GenerateResponse answer_;
-  size_t answer_bytes_ = 0;
+  const std::chrono::milliseconds read_timeout_;
+  AnswerBudget::Charge charge_;  // It lasts until the answer has been sent.
+  WholeAnswer answer_;
+  std::optional<ReadDeadline> read_deadline_;
 };
 
 class StreamCall final : public Call<grpc::ServerWriteReactor<grpc::ByteBuffer>> {
@@ -201,7 +216,7 @@ grpc::ServerUnaryReactor* StartGenerate(Generator& generator, const Guard& guard
                                         grpc::CallbackServerContext& context,
                                         const grpc::ByteBuffer& request,
                                         grpc::ByteBuffer& response) {
-  const auto call = std::make_shared<UnaryCall>(response);
+  const auto call = std::make_shared<UnaryCall>(generator, context, response);
   call->Start(generator, guard, context, request);
   return call.get();
 }

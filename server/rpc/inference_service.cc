@@ -1,11 +1,13 @@
 #include "server/rpc/inference_service.h"
 
+#include <optional>
 #include <utility>
 
 #include "nibble/v1/inference.grpc.pb.h"
 #include "server/rpc/callers.h"
 #include "server/rpc/generate_call.h"
 #include "server/rpc/messages.h"
+#include "server/rpc/read_deadline.h"
 #include "server/rpc/wire.h"
 
 namespace nibble {
@@ -65,6 +67,39 @@ absl::Status Respond(Answer answer, const absl::StatusOr<const ServedModel*>& mo
   return absl::OkStatus();
 }
 
+// A call of Tokenize or Detokenize, whose answer counts against the budget until it has been sent.
+// It frees itself.
+class TextCall final : public ServerUnaryReactor {
+ public:
+  TextCall(Generator& generator, CallbackServerContext& context, ByteBuffer& response)
+      : context_(context),
+        response_(response),
+        read_timeout_(generator.limits().stall_timeout),
+        charge_(generator.answer_budget()) {}
+
+  void Run(Answer answer, const absl::StatusOr<const ServedModel*>& model,
+           const ByteBuffer& request) {
+    if (context_.IsCancelled()) return Finish(grpc::Status::CANCELLED);
+    absl::Status status = Respond(answer, model, request, response_);
+    if (status.ok()) status = charge_.TrySet(static_cast<int64_t>(response_.Length()));
+    if (status.ok()) {
+      read_deadline_.emplace(context_, read_timeout_);
+    } else {
+      response_.Clear();
+    }
+    Finish(ToGrpc(status));
+  }
+
+  void OnDone() override { delete this; }
+
+ private:
+  CallbackServerContext& context_;
+  ByteBuffer& response_;
+  const std::chrono::milliseconds read_timeout_;
+  AnswerBudget::Charge charge_;
+  std::optional<ReadDeadline> read_deadline_;
+};
+
 // The methods take bytes. gRPC's own parsing answers a malformed message, or a string that is not
 // UTF-8, with an UNIMPLEMENTED that gives no reason and that we could not count.
 using RawService = v1::Inference::WithRawCallbackMethod_Generate<
@@ -116,15 +151,13 @@ class InferenceService final : public RawService {
 
   ServerUnaryReactor* RespondFromPool(Answer answer, CallbackServerContext* context,
                                       const ByteBuffer* request, ByteBuffer* response) {
-    ServerUnaryReactor* reactor = context->DefaultReactor();
+    auto* reactor = new TextCall(generator_, *context, *response);
     if (Refuses(*context, *reactor)) return reactor;
-    const absl::Status queued = generator_.PostTextTask(
-        static_cast<int64_t>(request->Length()),
-        [=](const absl::StatusOr<const ServedModel*>& model) {
-          reactor->Finish(context->IsCancelled()
-                              ? grpc::Status::CANCELLED
-                              : ToGrpc(Respond(answer, model, *request, *response)));
-        });
+    const absl::Status queued =
+        generator_.PostTextTask(static_cast<int64_t>(request->Length()),
+                                [=](const absl::StatusOr<const ServedModel*>& model) {
+                                  reactor->Run(answer, model, *request);
+                                });
     if (!queued.ok()) reactor->Finish(ToGrpc(queued));
     return reactor;
   }

@@ -7,7 +7,6 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
-#include <sys/resource.h>
 
 #include <chrono>
 #include <future>
@@ -16,6 +15,7 @@
 #include "server/rpc/callers.h"
 #include "server/rpc/health_service.h"
 #include "server/rpc/inference_service.h"
+#include "server/rpc/listener.h"
 
 namespace nibble {
 namespace {
@@ -29,22 +29,11 @@ constexpr int kMaxReflectionThreads = 32;  // Only reflection takes a thread for
 constexpr int kKeepaliveMilliseconds = 60'000;
 constexpr auto kShutdownGrace = std::chrono::milliseconds(500);
 
-// The usual soft limit, 1,024, is below the callers that admission takes. Once gRPC 1.51 has failed
-// to accept a connection for want of a descriptor, it never accepts another.
-void AllowMostOpenFiles() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 void Configure(grpc::ServerBuilder& builder) {
   grpc::ResourceQuota quota;
   builder.SetResourceQuota(quota.Resize(kMemoryQuotaBytes).SetMaxThreads(kMaxReflectionThreads));
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxStreamsPerConnection);
-  // Otherwise a second server would start on a port in use, and take some of its calls.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // A call can be silent for minutes, and its client may ping as often as it likes meanwhile.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
@@ -59,36 +48,45 @@ struct RpcServer::Parts {
   std::unique_ptr<HealthService> health;
   std::unique_ptr<grpc::Service> inference;
   std::unique_ptr<grpc::Server> server;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
+  std::unique_ptr<RpcListener> listener;  // Null once callers have been sent away.
   int port = 0;
   std::future<void> shutdown;
 };
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
-    const std::string& address, Generator& generator, const Guard& guard,
+    const ListenAddress& address, Generator& generator, const Guard& guard, Metrics& metrics,
     std::chrono::seconds max_connection_age) {
-  AllowMostOpenFiles();
+  auto parts = std::make_unique<Parts>();
+  ASSIGN_OR_RETURN(parts->listener, RpcListener::Bind(address));
+  parts->port = parts->listener->port();
 #if GOOGLE_PROTOBUF_VERSION < 4022000
-  // It would write a line of its own form for each request that is not UTF-8.
+  // Protocol Buffers would write to standard error for each request that is not UTF-8.
   google::protobuf::SetLogHandler(nullptr);
 #endif
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Configure(builder);
   if (const std::chrono::milliseconds age = max_connection_age; age.count() > 0) {
-    // Its calls may go on for as long as they take.
+    // No grace period is set, so the calls on an old connection may go on for as long as they take.
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS, static_cast<int>(age.count()));
   }
-  auto parts = std::make_unique<Parts>();
   parts->health = HealthService::Make();
   parts->inference = MakeInferenceService(generator, guard);
   builder.RegisterService(&parts->health->service());
   builder.RegisterService(parts->inference.get());
-  builder.AddListeningPort(address, CredentialsOf(guard), &parts->port);
+  parts->acceptor = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      CredentialsOf(guard));
   parts->server = builder.BuildAndStart();
-  if (!parts->server) {
-    return absl::FailedPreconditionError(
-        "the port is in use or not permitted, or the address is not this host's");
-  }
+  if (!parts->server) return absl::InternalError("gRPC could not start");
+  parts->listener->Start(
+      [&acceptor = *parts->acceptor](int listener, int connection) {
+        grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters{
+            .listener_fd = listener, .fd = connection};
+        acceptor.HandleNewConnection(&parameters);
+      },
+      metrics);
   return std::unique_ptr<RpcServer>(new RpcServer(std::move(parts)));
 }
 
@@ -105,6 +103,7 @@ RpcServer::~RpcServer() {
 
 void RpcServer::SendCallersAway() {
   if (parts_->shutdown.valid()) return;
+  parts_->listener.reset();
   // Only Shutdown sends GOAWAY, and it returns when the last call has ended.
   parts_->shutdown = std::async(std::launch::async, [this] { parts_->server->Shutdown(); });
 }

@@ -2,11 +2,12 @@
 
 #include <chrono>
 #include <memory>
-#include <string>
 
 #include "base/status.h"
 #include "server/generation/generator.h"
 #include "server/guard/guard.h"
+#include "server/metrics/metrics.h"
+#include "server/net/listen_address.h"
 
 namespace nibble {
 
@@ -16,10 +17,10 @@ inline constexpr int kMaxRequestBytes = 8 << 20;
 // destroyed, which gives the calls that are still open a moment to end and then cancels them.
 class RpcServer {
  public:
-  // `address` is HOST:PORT, and port 0 takes any free one. The generator and the guard must
-  // outlive the server. It raises the process's limit on open files as far as it may.
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const std::string& address,
+  // The generator, the guard and the metrics must outlive the server.
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const ListenAddress& address,
                                                           Generator& generator, const Guard& guard,
+                                                          Metrics& metrics,
                                                           std::chrono::seconds max_connection_age);
   ~RpcServer();
 

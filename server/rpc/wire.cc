@@ -27,6 +27,11 @@ constexpr size_t kMaxStatusBytes = 2048;
 constexpr int kMaxListItems = 1 << 16;
 constexpr int kMaxMapEntries = 1 << 19;  // Above the size of any vocabulary.
 
+// The memory of an item while it is parsed, as a message and as the request's copy together.
+constexpr int64_t kListItemBytes = 400;
+constexpr int64_t kMapEntryBytes = 100;
+constexpr int64_t kUnreservedBytes = 1 << 20;
+
 std::string NameOf(const Descriptor& type) { return std::string(type.full_name()); }
 
 bool HasWireType(const FieldDescriptor& field, Wire::WireType type) {
@@ -72,6 +77,14 @@ class Survey {
     return absl::OkStatus();
   }
 
+  int64_t ItemBytes() const {
+    int64_t bytes = 0;
+    for (const auto& [field, count] : items_) {
+      bytes += count * (field->is_map() ? kMapEntryBytes : kListItemBytes);
+    }
+    return bytes;
+  }
+
  private:
   bool WalkInto(const Descriptor& type) {
     int size = 0;
@@ -96,12 +109,15 @@ grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), message};
 }
 
-absl::Status Parse(const grpc::ByteBuffer& bytes, Message& message) {
+absl::Status Parse(const grpc::ByteBuffer& bytes, Message& message, const ReserveMemory& reserve) {
   const Descriptor& type = *message.GetDescriptor();
   grpc::Slice whole;
   if (!bytes.DumpToSingleSlice(&whole).ok()) return Invalid("the call has no ", NameOf(type));
   if (Survey survey(whole); survey.Walk(type)) {
     RETURN_IF_ERROR(survey.Verdict());
+    if (reserve && survey.ItemBytes() > kUnreservedBytes) {
+      RETURN_IF_ERROR(reserve(survey.ItemBytes()));
+    }
     if (message.ParseFromArray(whole.begin(), static_cast<int>(whole.size()))) {
       return absl::OkStatus();
     }

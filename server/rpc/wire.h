@@ -5,6 +5,9 @@
 #include <grpcpp/support/byte_buffer.h>
 #include <grpcpp/support/status.h>
 
+#include <cstdint>
+#include <functional>
+
 #include "base/status.h"
 
 namespace nibble {
@@ -14,7 +17,12 @@ grpc::Status ToGrpc(const absl::Status& status);
 
 // INVALID_ARGUMENT if the bytes are no such message or a list is too long, and UNIMPLEMENTED if it
 // has a field, at any depth, that this release does not know.
-absl::Status Parse(const grpc::ByteBuffer& bytes, google::protobuf::Message& message);
+//
+// Before it builds a message of many list items it passes their estimated memory to `reserve`, if
+// that is set, and returns its error.
+using ReserveMemory = std::function<absl::Status(int64_t bytes)>;
+absl::Status Parse(const grpc::ByteBuffer& bytes, google::protobuf::Message& message,
+                   const ReserveMemory& reserve = nullptr);
 grpc::ByteBuffer Serialize(const google::protobuf::Message& message);
 
 // RESOURCE_EXHAUSTED, ending in `advice`, if an answer of this size cannot be sent whole.

@@ -3,4 +3,4 @@ nibble_library(nibble_scheduler
           scheduler_masks.cc
           scheduler_prompts.cc sequence.cc sequence_pages.cc sequence_state.cc
           snapshots.cc step_budget.cc
-  DEPS nibble_base nibble_capacity absl::flat_hash_map absl::hash absl::span OpenSSL::Crypto)
+  DEPS nibble_log nibble_base nibble_capacity absl::flat_hash_map absl::hash absl::span OpenSSL::Crypto)

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/check.h"
+#include "server/log/log.h"
 
 namespace nibble {
 namespace {
@@ -99,8 +100,9 @@ RequestUpdate Scheduler::Abort(Sequence& sequence, absl::Status failure) {
 RequestUpdate Scheduler::AbortForNonFiniteLogits(Sequence& sequence) {
   ++counts_.non_finite_requests;
   sequence.pages.Withdraw(pool_);
-  return Abort(sequence, absl::InternalError("the model's logits are not finite: its weights or "
-                                             "the adapter's hold NaN or infinity, or overflow"));
+  return Abort(sequence,
+               LoggableError(absl::StatusCode::kInternal, "the model's logits are not finite",
+                             ": its weights or the adapter's hold NaN or infinity, or overflow"));
 }
 
 void Scheduler::End(Sequence& sequence) {

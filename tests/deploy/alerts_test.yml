@@ -43,6 +43,17 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'nibble_non_finite_logits_total{instance="bad"}', values: 0 0 3x4}
+      - {series: 'nibble_non_finite_logits_total{instance="good"}', values: 3x6}
+    alert_rule_test:
+      - alertname: NibbleNonFiniteLogits
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations: {summary: "bad computes logits that are not finite"}
+
+  - interval: 1m
+    input_series:
       - {series: 'nibble_refusals_total{instance="bad",reason="queue_full"}', values: 0+50x12}
       - {series: 'nibble_requests_total{instance="bad",outcome="ok"}', values: 0+1000x12}
       - {series: 'nibble_refusals_total{instance="good",reason="queue_full"}', values: 0+1x12}
@@ -53,6 +64,28 @@ tests:
         exp_alerts:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations: {summary: "bad refuses over 1% of requests for lack of room"}
+
+  - interval: 1m
+    input_series:
+      - {series: 'nibble_refused_connections_total{instance="bad"}', values: 0 0 3x4}
+      - {series: 'nibble_refused_connections_total{instance="good"}', values: 3x6}
+    alert_rule_test:
+      - alertname: NibbleOutOfDescriptors
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations: {summary: "bad refuses gRPC connections"}
+
+  - interval: 1m
+    input_series:
+      - {series: 'nibble_dropped_log_lines_total{instance="bad"}', values: 0 0 3x4}
+      - {series: 'nibble_dropped_log_lines_total{instance="good"}', values: 3x6}
+    alert_rule_test:
+      - alertname: NibbleLosingLogs
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations: {summary: "bad drops log lines"}
 
   - interval: 1m
     input_series:

@@ -87,10 +87,15 @@ class Server(ServerProcess):
             response = connection.getresponse()
             return response.status, json.load(response)
 
-    def events(self, name):
-        """The lines of this name in a log of JSON."""
-        lines = map(json.loads, self.log().splitlines())
-        return [line for line in lines if line["message"] == name]
+    def events(self, name, at_least=0):
+        """The lines of this name in a log of JSON. It waits for `at_least` to be written."""
+
+        def written():
+            lines = map(json.loads, self.log().split("\n")[:-1])
+            return [line for line in lines if line["message"] == name]
+
+        eventually(lambda: len(written()) >= at_least)
+        return written()
 
     def generate(self, **fields):
         return self.call("Generate", **fields)

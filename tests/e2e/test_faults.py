@@ -111,7 +111,7 @@ def test_a_body_beyond_the_limit_is_counted(serve):
         http.request("POST", "/v1/completions", headers={"Content-Length": str(1 << 30)})
         assert http.getresponse().status == 413
         assert server.metric("nibble_refusals_total", "invalid") == 1
-        assert [line["outcome"] for line in server.events("request")] == ["refused"]
+        assert [line["outcome"] for line in server.events("request", 1)] == ["refused"]
 
 
 def test_calls_are_taken_for_a_while_after_readiness_ends(held):
@@ -174,7 +174,7 @@ def test_a_request_has_one_line_without_its_prompt(serve, tmp_path, form):
         server.post(request, headers)
         with pytest.raises(grpc.RpcError, match="Private"):
             server.generate(chat={"messages": [{"role": "user", "content": "Private"}]})
-        log = server.log()
+    log = server.log()
     assert "Private" not in log
     assert "starting" in log.splitlines()[0] and "version" in log.splitlines()[0]
     lines = [line for line in log.splitlines() if "outcome" in line]

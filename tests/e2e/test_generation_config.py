@@ -50,4 +50,5 @@ def test_a_nan_embedding_fails_only_the_requests_that_meet_it(serve, tmp_path):
         assert failure.value.code() == grpc.StatusCode.INTERNAL
         assert server.post({"prompt": [A], "max_tokens": 1})[0] == 500
         assert server.generate(token_ids=prefix, **settings).logprobs == before.logprobs
-        assert server.log().count("logits are not finite") == 2
+        assert server.metric("nibble_non_finite_logits_total") == 2
+    assert server.log().count("logits are not finite") == 2

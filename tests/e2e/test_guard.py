@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import ssl
 import subprocess
 import threading
@@ -48,17 +49,22 @@ def authorities(tmp_path_factory):
     return [Authority(tmp_path_factory.mktemp(name), name) for name in ("first", "second")]
 
 
+def credentials_of(key=None, trusted=None, identity=()):
+    """The headers, gRPC's credentials and the TLS context of a caller."""
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    if not trusted:
+        return headers, None, None
+    pems = (path.read_bytes() for path in (trusted.cert, *reversed(identity)))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(trusted.cert)
+    if identity:
+        context.load_cert_chain(*identity)
+    return headers, grpc.ssl_channel_credentials(*pems), context
+
+
 def verdicts(server, key=None, trusted=None, identity=()):
     """The gRPC code and the HTTP status of a new connection to each port; 0 if there is none."""
-    headers = {"authorization": f"Bearer {key}"} if key else {}
-    credentials = context = None
-    if trusted:
-        pems = (path.read_bytes() for path in (trusted.cert, *reversed(identity)))
-        credentials = grpc.ssl_channel_credentials(*pems)
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.load_verify_locations(trusted.cert)
-        if identity:
-            context.load_cert_chain(*identity)
+    headers, credentials, context = credentials_of(key, trusted, identity)
     with connect(server.grpc_address, credentials) as channel:
         try:
             call(channel, "Generate", list(headers.items()), **REQUEST)
@@ -94,18 +100,26 @@ def test_keys(serve, tmp_path):
         assert server.nibble("health") == "SERVING\n"
         assert "llama" in server.nibble("info", "--api-key-file", keys)
         assert server.metric("nibble_refusals_total", "unauthenticated") == 12
-        assert [line.get("key_line") for line in server.events("request")][:5] == [1, 1, 4, 4, None]
+        assert [line.get("key_line") for line in server.events("request", 5)][:5] == [
+            1,
+            1,
+            4,
+            4,
+            None,
+        ]
 
-        keys.write_text("secret-three\n")
+        keys.write_text("secret-three\nsecret-four\n")
         eventually(lambda: verdicts(server, "secret-three") == TAKEN)
         assert verdicts(server, "secret-one") == REFUSED
-        keys.write_text("secret with spaces\n")
+        # A mistake in the file locks nobody out, lets nobody in, and does not undo a revocation.
+        keys.write_text("secret-three # Ann\n# secret-four\nsecret with spaces\n")
         eventually(lambda: "Keeping the earlier API keys" in server.log())
         assert verdicts(server, "secret-three") == TAKEN
+        assert [verdicts(server, key) for key in ("secret-four", "secret")] == [REFUSED] * 2
         keys.write_text("")
         eventually(lambda: verdicts(server, "secret-three") == REFUSED)
         assert verdicts(server) == REFUSED
-        assert "holds no key, so every call is refused" in server.log()
+        eventually(lambda: "holds no key, so every call is refused" in server.log())
         assert "secret" not in server.log()
 
 
@@ -136,7 +150,7 @@ def test_mutual_tls_and_a_new_authority(serve, authorities, tmp_path):
     flags = ("--tls-cert", cert, "--tls-key", key, "--tls-client-ca", clients)
     with serve(MODEL, *flags, "--log-format=json") as server:
         assert verdicts(server, trusted=first, identity=known) == TAKEN
-        assert [line["certificate"] for line in server.events("request")] == ["client-a"] * 2
+        assert [line["certificate"] for line in server.events("request", 2)] == ["client-a"] * 2
         assert verdicts(server, trusted=first) == (CODE.UNAVAILABLE, 401)
         assert verdicts(server, trusted=first, identity=unknown) == NO_CONNECTION
         assert_probes_are_open(server)
@@ -200,4 +214,104 @@ def test_an_open_port_without_a_key_gets_a_warning(serve, tmp_path):
     wide = ("--grpc-listen", "0.0.0.0:0")
     for flags, warnings in [((), 0), (wide, 1), ((*wide, "--api-key-file", keys), 0)]:
         with serve(MODEL, *flags) as server:
-            assert server.log().count("warning Anyone who can reach 0.0.0.0:") == warnings
+            pass
+        assert server.log().count("warning Anyone who can reach 0.0.0.0:") == warnings
+
+
+def test_the_variable_is_a_key_beside_those_of_the_file(serve, tmp_path):
+    environment = {"NIBBLE_API_KEY": "secret-variable\r\n"}
+    with serve(MODEL, environment=environment) as server:
+        assert [verdicts(server, key) for key in (None, "secret")] == [REFUSED] * 2
+        assert verdicts(server, "secret-variable") == TAKEN
+        assert_probes_are_open(server)
+    assert "secret" not in server.log()
+
+    (keys := tmp_path / "keys").write_text("secret-file\n")
+    with serve(MODEL, "--api-key-file", keys, environment=environment) as server:
+        assert [verdicts(server, key) for key in ("secret-file", "secret-variable")] == [TAKEN] * 2
+        keys.write_text("")
+        eventually(lambda: verdicts(server, "secret-file") == REFUSED)
+        assert verdicts(server, "secret-variable") == TAKEN
+
+    for value in (" ", "#secret", "secret and more"):
+        with (
+            pytest.raises(ServerError, match="NIBBLE_API_KEY") as refusal,
+            serve(MODEL, environment={"NIBBLE_API_KEY": value}),
+        ):
+            pass
+        assert "secret" not in str(refusal.value)
+
+
+def test_an_unknown_variable_is_logged_without_its_value(serve):
+    with serve(MODEL, environment={"NIBBLE_APIKEY": "secret"}) as server:
+        pass
+    assert 'warning Ignoring the unknown variable "NIBBLE_APIKEY"' in server.log()
+    assert "secret" not in server.log()
+
+
+def test_sighup_reloads_the_files_and_the_server_goes_on(serve, authorities, tmp_path):
+    first, _ = authorities
+    cert, key = first.issue("server")
+    (keys := tmp_path / "keys").write_text("secret\n")
+    with serve(MODEL, "--api-key-file", keys, "--tls-cert", cert, "--tls-key", key) as server:
+        # The files have not changed, so only the signal can cause these lines.
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: "Reloaded the API keys" in server.log())
+        eventually(lambda: "Reloaded the TLS files" in server.log())
+        assert verdicts(server, "secret", trusted=first) == TAKEN
+    with serve(MODEL) as server:
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: "SIGHUP" in server.log())
+        assert verdicts(server) == TAKEN
+
+
+LONG_PROMPT = [5 + i % 200 for i in range(400)]
+
+
+def hits_over_grpc(server, salt="", **caller):
+    headers, credentials, _ = credentials_of(**caller)
+    with connect(server.grpc_address, credentials) as channel:
+        fields = {"token_ids": LONG_PROMPT, "max_tokens": 1, "cache_salt": salt}
+        return call(channel, "Generate", list(headers.items()), **fields).usage.cached_tokens
+
+
+def hits_over_http(server, **caller):
+    headers, _, context = credentials_of(**caller)
+    _, answer = server.post({"prompt": LONG_PROMPT, "max_tokens": 1}, headers, context)
+    return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize("model", [MODEL, "qwen3.5-bf16"])  # The second has state snapshots.
+def test_each_key_has_a_prefix_cache_of_its_own(serve, tmp_path, model):
+    (keys := tmp_path / "keys").write_text("a\nb\nc\n")
+    with serve(model, "--api-key-file", keys, environment={"NIBBLE_API_KEY": "v"}) as server:
+        assert hits_over_grpc(server, key="a") == 0
+        assert hits_over_http(server, key="a") > 0
+        assert hits_over_grpc(server, key="a", salt="other") == 0
+        assert hits_over_grpc(server, key="b") == hits_over_http(server, key="c") == 0
+        assert hits_over_http(server, key="v") == 0
+
+        # The cache follows the key, and not its line.
+        keys.write_text("new\na\n")
+        eventually(lambda: verdicts(server, "new") == TAKEN)
+        assert hits_over_grpc(server, key="new") == 0
+        assert hits_over_grpc(server, key="a") > 0
+
+    with serve(model, "--api-key-file", keys, "--shared-prefix-cache") as server:
+        assert hits_over_grpc(server, key="a") == 0
+        assert hits_over_http(server, key="new") > 0
+        assert hits_over_grpc(server, key="new", salt="other") == 0
+
+
+def test_each_certificate_has_a_prefix_cache_of_its_own(serve, authorities, tmp_path):
+    first, second = authorities
+    cert, key = first.issue("server")
+    (clients := tmp_path / "clients").write_text(first.cert.read_text() + second.cert.read_text())
+    ann, namesake, bob = (
+        {"trusted": first, "identity": authority.issue(name)}
+        for authority, name in [(first, "ann"), (second, "ann"), (first, "bob")]
+    )
+    with serve(MODEL, "--tls-cert", cert, "--tls-key", key, "--tls-client-ca", clients) as server:
+        assert hits_over_grpc(server, **ann) == 0
+        assert hits_over_http(server, **ann) > 0
+        assert hits_over_grpc(server, **namesake) == hits_over_http(server, **bob) == 0

@@ -1,12 +1,13 @@
 """Starting, failing to start, and stopping."""
 
 import shutil
+import signal
 import socket
 
 import grpc
 import pytest
 
-from api import TIMEOUT_SECONDS, Server
+from api import TIMEOUT_SECONDS, Server, eventually
 from recorded import MODELS
 
 MODEL = "llama-nf4"
@@ -94,6 +95,12 @@ def test_the_ports_answer_while_loading(loading_server):
     assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
     # The refusal was the server's, and not a closed port's.
     assert loading_server.metric("nibble_requests_total", 'outcome="refused"') == 1
+
+
+def test_sighup_while_loading_does_not_stop_the_server(loading_server):
+    loading_server.process.send_signal(signal.SIGHUP)
+    eventually(lambda: "SIGHUP" in loading_server.log())
+    assert loading_server.get("/live")[0] == 200
 
 
 def test_sigterm_while_loading_exits_0(loading_server):

@@ -23,6 +23,7 @@ TEST(Flags, Defaults) {
   EXPECT_EQ(flags.server.grpc.ToString(), "127.0.0.1:50051");
   EXPECT_EQ(flags.server.http.ToString(), "127.0.0.1:8000");
   EXPECT_TRUE(flags.server.generator.prefix_cache);
+  EXPECT_FALSE(flags.server.generator.shared_prefix_cache);
 }
 
 TEST(Flags, EachReachesItsOption) {
@@ -48,7 +49,7 @@ TEST(Flags, EachReachesItsOption) {
   EXPECT_EQ(flags.backend.max_batch_tokens, 5);
   EXPECT_EQ(flags.backend.threads, 6);
   EXPECT_FALSE(flags.server.generator.prefix_cache);
-  EXPECT_EQ(flags.log_level, "error");
+  EXPECT_EQ(flags.log.level, "error");
 }
 
 TEST(Flags, AdaptersHaveANameAndAPlace) {
@@ -75,6 +76,42 @@ TEST(Flags, VariablesApplyAndFlagsWin) {
   EXPECT_FALSE(flags.server.generator.prefix_cache);
   EXPECT_FALSE(flags.backend.random_weights);
   EXPECT_EQ(flags.backend.quantize, MatrixSource::Quantize::kNo);
+}
+
+TEST(Flags, UnknownVariablesGetAWarningButThoseOfKubernetesAndTheClientDoNot) {
+  const ScopedVariable variables[] = {{"NIBBLE_MAX_CONTXT", "64"},
+                                      {"NIBBLE_PORT", "9000"},
+                                      {"NIBBLE_MAX_CONTEXT", "64"},
+                                      {"NIBBLE_API_KEY", "secret"},
+                                      {"NIBBLE_ADDRESS", "host:1"},
+                                      {"NIBBLE_SERVICE_HOST", "10.0.0.1"},
+                                      {"NIBBLE_SERVICE_PORT", "8000"},
+                                      {"NIBBLE_SERVICE_PORT_GRPC", "50051"},
+                                      {"NIBBLE_CHAT_PORT", "tcp://10.0.0.1:8000"},
+                                      {"NIBBLE_PORT_8000_TCP", "tcp://10.0.0.1:8000"},
+                                      {"NIBBLE_PORT_8000_TCP_PORT", "8000"},
+                                      {"NIBBLE_CHAT_PORT_8000_TCP_PROTO", "tcp"}};
+  ASSERT_OK_AND_ASSIGN(Flags flags, ParseFlags({"--model=m"}));
+  // The test's own environment may have this one.
+  std::erase_if(flags.warnings, [](const std::string& warning) {
+    return warning.find("NIBBLE_REQUIRE_GPU") != warning.npos;
+  });
+  EXPECT_THAT(flags.warnings,
+              ElementsAre(HasSubstr(R"("NIBBLE_MAX_CONTXT")"), HasSubstr(R"("NIBBLE_PORT")")));
+  EXPECT_EQ(flags.server.guard.api_key, "secret");
+}
+
+TEST(Flags, AnEmptyVariableDoesNotOpenTheServerToTheNetwork) {
+  for (const std::string name : {"NIBBLE_API_KEY", "NIBBLE_API_KEY_FILE", "NIBBLE_TLS_CERT",
+                                 "NIBBLE_TLS_KEY", "NIBBLE_TLS_CLIENT_CA"}) {
+    const ScopedVariable variable(name.c_str(), "");
+    for (const char* wide : {"--grpc-listen=0.0.0.0:0", "--http-listen=0.0.0.0:0"}) {
+      EXPECT_THAT(ParseFlags({"--model=m", wide}), FailsWith(name + " is empty"));
+      EXPECT_OK(ParseFlags({"--model=m", wide, "--api-key-file=k", "--tls-cert=c", "--tls-key=k"}));
+    }
+    EXPECT_THAT(ParseFlags({"--model=m"}).value().warnings,
+                ::testing::Contains(StartsWith(name + " is empty")));
+  }
 }
 
 TEST(Flags, ABadValueIsNamedWithItsFlag) {

@@ -216,8 +216,8 @@ TEST_F(OpenAiLoad, AMisplacedPromptStaysOutOfTheLog) {
   EXPECT_THAT(Post(kChat, R"({"messages": ["secret"]})").body, HasSubstr("secret"));
   EXPECT_EQ(Post(kCompletions, R"({"prompt": "secret)").status, 400);
   spdlog::set_default_logger(original);
-  EXPECT_THAT(log.str(), AllOf(HasSubstr("messages[0] must be an object"), HasSubstr("JSON"),
-                               Not(HasSubstr("secret"))));
+  EXPECT_THAT(log.str(),
+              AllOf(HasSubstr(R"(status="INVALID_ARGUMENT")"), Not(HasSubstr("secret"))));
 }
 
 }  // namespace

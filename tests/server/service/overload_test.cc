@@ -195,7 +195,7 @@ TEST_F(Overload, AFullQueueRefusesAtOnceAndFinishesWhatItTook) {
 }
 
 TEST_F(Overload, AdmissionCountsBytes) {
-  options_.generator.limits.max_admitted_bytes = 1000;
+  options_.generator.limits.max_admitted_bytes = 6000;  // A token takes 6 bytes.
   Start();
   backend_->CloseGate();
   const v1::GenerateRequest large =
@@ -203,7 +203,7 @@ TEST_F(Overload, AdmissionCountsBytes) {
   Stream first(*stub_, large);
   ASSERT_TRUE(AwaitMetric("nibble_requests_running", 1));
   EXPECT_THAT(Generate(large).status,
-              AllOf(HasCode(StatusCode::kResourceExhausted), FailsWith("at most 1000 bytes")));
+              AllOf(HasCode(StatusCode::kResourceExhausted), FailsWith("at most 6000 bytes")));
   backend_->OpenGate();
   EXPECT_OK(first.Finish().status);
   EXPECT_OK(Generate(large).status);
@@ -253,8 +253,13 @@ TEST_F(Overload, ALongPromptNeedsNoThreadOfTheShortOnes) {
 
 // gRPC retries a call only if it has seen no response header.
 TEST_F(Overload, ARefusalCanBeRetried) {
-  options_.generator.limits.max_admitted_bytes = 0;
+  options_.generator.limits.max_waiting = 0;
+  capacity_.slots = 1;
   Start();
+  backend_->CloseGate();
+  const auto other_stub = v1::Inference::NewStub(Connect());
+  const Stream only_place(*other_stub, Counting(1, 1, 1));
+  ASSERT_TRUE(AwaitMetric("nibble_requests_running", 1));
   grpc::ChannelArguments arguments;
   arguments.SetServiceConfigJSON(R"({"methodConfig": [{
       "name": [{"service": "nibble.v1.Inference"}],

@@ -209,6 +209,16 @@ TEST_F(Refusals, WithoutATokenizerOnlyTokenIdsWork) {
   EXPECT_THAT(CallRaw(Method("Detokenize"), "\x08\x01"), needs_tokenizer);
 }
 
+TEST(ForTheLog, GivesTheCodeAndOnlyAReasonThatIsALiteral) {
+  EXPECT_EQ(ForTheLog(absl::OkStatus()), "OK");
+  EXPECT_EQ(ForTheLog(Invalid("no property ", "secret")), "INVALID_ARGUMENT");
+  EXPECT_EQ(ForTheLog(absl::InternalError("secret")), "INTERNAL");
+  const absl::Status error = LoggableError(StatusCode::kUnavailable, "it is late", ": secret");
+  EXPECT_EQ(error.message(), "it is late: secret");
+  EXPECT_EQ(ForTheLog(error), "UNAVAILABLE: it is late");
+  EXPECT_EQ(ForTheLog(InContext("secret", error)), "UNAVAILABLE");
+}
+
 TEST(Quoted, KeepsACallersTextOnOneLineAndWhole) {
   EXPECT_EQ(Quoted("a\" outcome=ok\r\n\x1b[2J é"), R"("a\" outcome=ok\r\n\033[2J é")");
   EXPECT_EQ(Quoted("\u0085\u009b\u2028 \xff!\xc3"), R"("\302\205\302\233\342\200\250 \377!\303")");

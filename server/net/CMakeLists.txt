@@ -1,0 +1,1 @@
+nibble_library(nibble_net SOURCES descriptors.cc listen_address.cc DEPS nibble_log)
