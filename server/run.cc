@@ -22,7 +22,7 @@ namespace {
 
 // How long the destructors may take. They can hang, since neither a step nor the compiling of a
 // format can be interrupted.
-constexpr std::chrono::seconds kExitPatience(3);
+constexpr std::chrono::seconds kExitTimeout(3);
 
 // Why the server stops. The first reason wins.
 class StopRequest {
@@ -32,7 +32,7 @@ class StopRequest {
   }
   absl::Status Wait() { return future_.get(); }
 
-  // Also set by a fault that comes after a signal.
+  // Whether the device failed, even if that came after a signal.
   std::atomic<bool> failed = false;
 
   // Whether there are calls to end in good order. If not, a signal ends the process on the spot.
@@ -95,7 +95,7 @@ void AnnouncePorts(const Server& server, const GuardOptions& guard) {
 
 void ExitSoon(int status) {
   std::thread([status] {
-    std::this_thread::sleep_for(kExitPatience);
+    std::this_thread::sleep_for(kExitTimeout);
     ExitNow(status);
   }).detach();
 }

@@ -11,7 +11,7 @@ namespace nibble {
 
 using ModelLoader = std::function<absl::StatusOr<ServedModel>(const Flags&)>;
 
-// All of main. It takes the process's signals, and may end the process itself.
+// The body of main. It handles the process's signals, and may end the process itself.
 int RunServer(int argc, char** argv, const ModelLoader& load_model);
 
 }  // namespace nibble

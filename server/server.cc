@@ -26,7 +26,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Open(const ServerOptions& option
                               options.max_connection_age);
   if (!rpc.ok()) return CannotListen(options.grpc, "--grpc-listen", rpc.status());
   server->rpc_ = *std::move(rpc);
-  auto http = HttpServer::Start(options.http.host, options.http.port, server->Site());
+  auto http = HttpServer::Start(options.http.host, options.http.port, server->MakeHttpService());
   if (!http.ok()) return CannotListen(options.http, "--http-listen", http.status());
   server->http_ = *std::move(http);
   return server;
@@ -52,30 +52,30 @@ void Server::Serve(ServedModel model) {
 }
 
 bool Server::Drain() {
-  leaving_ = true;
+  draining_ = true;
   rpc_->ReportStopped();
   std::this_thread::sleep_for(options_.unready_time);
-  rpc_->SendCallersAway();
-  http_->SendCallersAway();
+  rpc_->StartDraining();
+  http_->StartDraining();
   return generator_.Drain(options_.drain_time);
 }
 
-HttpSite Server::Site() {
-  HttpSite site = openai::MakeSite(generator_, *guard_);
-  site.limits.max_age = options_.max_connection_age;
-  if (guard_->tls_context()) site.tls_context = [this] { return guard_->tls_context(); };
-  site.routes["/health"] = [this](std::string_view) -> HttpResponse {
+HttpService Server::MakeHttpService() {
+  HttpService service = openai::MakeService(generator_, *guard_);
+  service.limits.max_age = options_.max_connection_age;
+  if (guard_->tls_context()) service.tls_context = [this] { return guard_->tls_context(); };
+  service.routes["/health"] = [this](std::string_view) -> HttpResponse {
     const absl::Status status = generator_.status();
-    if (status.ok() && leaving_) return {503, "the server is about to shut down\n"};
+    if (status.ok() && draining_) return {503, "the server is about to shut down\n"};
     if (status.ok()) return {200, "ready\n"};
     return {503, absl::StrCat(status.message(), "\n")};
   };
-  site.routes["/live"] = [](std::string_view) { return HttpResponse{200, "live\n"}; };
-  site.routes["/metrics"] = [this](std::string_view) {
+  service.routes["/live"] = [](std::string_view) { return HttpResponse{200, "live\n"}; };
+  service.routes["/metrics"] = [this](std::string_view) {
     metrics_.RecordDroppedLogLines(DroppedLogLines());
     return HttpResponse{200, metrics_.Serialize(), Metrics::kContentType};
   };
-  return site;
+  return service;
 }
 
 }  // namespace nibble

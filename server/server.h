@@ -24,7 +24,7 @@ struct ServerOptions {
   GuardOptions guard;
   bool vllm_metrics = false;
   std::chrono::seconds max_connection_age{0};  // 0 for no limit.
-  // The two parts of Drain.
+  // How long Drain goes on taking calls, and how long it then waits for those in flight.
   std::chrono::seconds unready_time{0};
   std::chrono::seconds drain_time{30};
   // Runs on another thread if the device fails. The server then answers UNAVAILABLE.
@@ -43,20 +43,20 @@ class Server {
   void Serve(ServedModel model);
 
   // Turns readiness off, and goes on taking calls for a while. It then refuses new ones, and waits
-  // for the others. False if they took too long.
+  // for the others. Returns false if they took too long.
   bool Drain();
 
-  // With the ports that were bound.
+  // These have the ports that were bound, where port 0 was asked for.
   ListenAddress grpc_address() const { return {options_.grpc.host, rpc_->port()}; }
   ListenAddress http_address() const { return {options_.http.host, http_->port()}; }
 
  private:
   Server(const ServerOptions& options, std::unique_ptr<Guard> guard);
-  HttpSite Site();
+  HttpService MakeHttpService();
 
   const ServerOptions options_;
   const std::unique_ptr<Guard> guard_;
-  std::atomic<bool> leaving_ = false;
+  std::atomic<bool> draining_ = false;
   Metrics metrics_;
   Generator generator_;
   std::unique_ptr<HttpServer> http_;

@@ -11,7 +11,7 @@
 
 namespace nibble {
 
-Generation::Generation(const Context& context, ValidRequest request, Admission::Ticket ticket,
+Generation::Generation(const Context& context, ValidRequest request, InFlightLimiter::Permit permit,
                        Wake wake)
     : context_(context),
       model_(*request.model),
@@ -21,7 +21,7 @@ Generation::Generation(const Context& context, ValidRequest request, Admission::
       scores_each_token_(request.tokens.logprobs && !request.logprobs_of_text),
       arrived_at_(std::chrono::steady_clock::now()),
       wake_(std::move(wake)),
-      ticket_(std::move(ticket)),
+      permit_(std::move(permit)),
       choices_(request.n),
       incomplete_choices_(request.n),
       backlog_(model_, request.n),
@@ -188,10 +188,10 @@ bool Generation::EndLocked(const absl::Status& status) {
   for (Choice& choice : choices_) Withdraw(choice);
   request_.reset();
   backlog_.Clear();
-  ticket_.reset();
+  permit_.reset();
   const Timings timings{queue_seconds_.value_or(0), choices_[0].first_token_seconds,
                         SecondsAt(std::chrono::steady_clock::now())};
-  RecordEnd(context_.metrics, {request_id_, caller_, status, /*admitted=*/true, usage_, timings,
+  RecordEnd(context_.metrics, {request_id_, caller_, status, /*accepted=*/true, usage_, timings,
                                model_.names.front()});
   return true;
 }

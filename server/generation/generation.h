@@ -10,9 +10,9 @@
 #include "base/status.h"
 #include "base/task_pool.h"
 #include "server/engine/engine.h"
-#include "server/generation/admission.h"
 #include "server/generation/answer.h"
 #include "server/generation/answer_text.h"
+#include "server/generation/in_flight_limiter.h"
 #include "server/generation/limits.h"
 #include "server/generation/request.h"
 #include "server/grammar/compiler.h"
@@ -20,7 +20,7 @@
 
 namespace nibble {
 
-// One admitted request, shared by its transport and the text stage. It alone ends the request, and
+// One accepted request, shared by its transport and the text stage. It alone ends the request, and
 // does so once: the first End wins, and gives back all that the request holds. Thread-safe.
 //
 // The transport takes deltas whenever it can send one. It calls End with OK once it has sent each
@@ -45,7 +45,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
     bool prefix_cache;
   };
 
-  Generation(const Context& context, ValidRequest request, Admission::Ticket ticket, Wake wake);
+  Generation(const Context& context, ValidRequest request, InFlightLimiter::Permit permit,
+             Wake wake);
 
   const std::string& request_id() const { return request_id_; }
   const ServedModel& model() const { return model_; }
@@ -117,7 +118,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
   mutable std::mutex mutex_;
   std::optional<ValidRequest> request_;  // While it waits for a stage.
-  Admission::Ticket ticket_;
+  InFlightLimiter::Permit permit_;
   AnswerForm form_;
   std::vector<Choice> choices_;
   int incomplete_choices_;

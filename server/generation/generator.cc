@@ -11,7 +11,7 @@
 #include "base/check.h"
 #include "base/periodic.h"
 #include "base/task_pool.h"
-#include "server/generation/admission.h"
+#include "server/generation/in_flight_limiter.h"
 #include "server/generation/request_log.h"
 #include "server/generation/request_memory.h"
 #include "server/generation/text_stage.h"
@@ -21,8 +21,8 @@ namespace nibble {
 
 namespace {
 
-constexpr std::chrono::seconds kMemoryPause(5);
-constexpr std::chrono::milliseconds kDrainPause(10);
+constexpr std::chrono::seconds kGpuMemoryPeriod(5);
+constexpr std::chrono::milliseconds kDrainPollPeriod(10);
 
 absl::Status Unavailable(LiteralText reason, std::string_view detail = "") {
   return LoggableError(absl::StatusCode::kUnavailable, reason, detail);
@@ -49,13 +49,13 @@ ServedModel WithCompilers(ServedModel model) {
 
 }  // namespace
 
-// All that exists only once there is a model. Each member may use those above it.
+// The parts that exist only once a model is loaded. Each member may use those above it.
 struct Generator::Pipeline {
   Pipeline(ServedModel served, const GeneratorOptions& options, Metrics& metrics,
            std::function<void(const absl::Status&)> on_failure)
       : model(WithCompilers(std::move(served))),
-        generations(max_requests(options), options.limits.max_admitted_bytes),
-        text_tasks(max_requests(options), options.limits.max_admitted_bytes),
+        generations(max_requests(options), options.limits.max_in_flight_bytes),
+        text_tasks(max_requests(options), options.limits.max_in_flight_bytes),
         text_stage(metrics, options.limits.stall_timeout / 10, std::move(on_failure)),
         engine(*model.backend,
                {.prefix_cache = options.prefix_cache, .step_timeout = options.step_timeout},
@@ -67,7 +67,7 @@ struct Generator::Pipeline {
       if (const auto memory = model.backend->gpu_memory()) metrics.SetGpuMemory(*memory);
     };
     measure();
-    memory_reader.emplace(kMemoryPause, measure);
+    memory_reader.emplace(kGpuMemoryPeriod, measure);
   }
 
   int64_t max_requests(const GeneratorOptions& options) const {
@@ -83,16 +83,16 @@ struct Generator::Pipeline {
   }
 
   ServedModel model;
-  Admission generations;
-  Admission text_tasks;  // Apart, so that neither kind can take the other's places.
+  InFlightLimiter generations;
+  InFlightLimiter text_tasks;  // Tokenize and Detokenize, which must not crowd out generations.
   TextStage text_stage;
   Engine engine;
 
   Generation::Context context;
-  TaskPool formats{2};  // Compiling one can take seconds, and must hold up no plain request.
+  TaskPool formats{2};  // Compiles output formats, which can take seconds.
   TaskPool short_texts;
-  TaskPool long_texts{1};                 // One at a time, which bounds their memory.
-  std::optional<Periodic> memory_reader;  // So that a scrape never waits for the driver.
+  TaskPool long_texts{1};                 // One thread, which bounds their memory.
+  std::optional<Periodic> memory_reader;  // Polls the driver, so that a scrape never waits for it.
 };
 
 Generator::Generator(const GeneratorOptions& options, Metrics& metrics,
@@ -118,16 +118,16 @@ void Generator::Serve(ServedModel model) {
   status_ = absl::OkStatus();
 }
 
-bool Generator::Drain(std::chrono::milliseconds patience) {
+bool Generator::Drain(std::chrono::milliseconds timeout) {
   {
     const std::lock_guard lock(mutex_);
     if (!status_.ok()) return true;
     status_ = Unavailable("the server is shutting down", "; try another");
   }
-  const SteadyTime deadline = std::chrono::steady_clock::now() + patience;
+  const SteadyTime deadline = std::chrono::steady_clock::now() + timeout;
   while (!pipeline_->text_stage.IsIdle() || !pipeline_->text_tasks.IsIdle()) {
     if (std::chrono::steady_clock::now() >= deadline) return false;
-    std::this_thread::sleep_for(kDrainPause);
+    std::this_thread::sleep_for(kDrainPollPeriod);
   }
   return true;
 }
@@ -164,37 +164,38 @@ absl::StatusOr<std::shared_ptr<Generation>> Generator::Start(GenerationRequest r
   const std::string request_id = request.request_id;
   const Caller caller = request.caller;
   const int64_t parsed_bytes = ParsedBytes(request, wire_bytes);
-  auto generation = Admit(std::move(request), parsed_bytes, std::move(wake));
+  auto generation = Accept(std::move(request), parsed_bytes, std::move(wake));
   if (!generation.ok()) return Refuse(caller, request_id, generation.status());
   (*generation)->Start(pipeline_->PoolFor(parsed_bytes));
   return generation;
 }
 
-absl::StatusOr<std::shared_ptr<Generation>> Generator::Admit(GenerationRequest request,
-                                                             int64_t parsed_bytes,
-                                                             Generation::Wake wake) {
+absl::StatusOr<std::shared_ptr<Generation>> Generator::Accept(GenerationRequest request,
+                                                              int64_t parsed_bytes,
+                                                              Generation::Wake wake) {
   ASSIGN_OR_RETURN(const ServedModel* served, model());
   ASSIGN_OR_RETURN(ValidRequest valid, Validate(std::move(request), *served));
-  ASSIGN_OR_RETURN(Admission::Ticket ticket,
-                   pipeline_->generations.Admit(pipeline_->PeakBytesOf(parsed_bytes), valid.n));
+  ASSIGN_OR_RETURN(
+      InFlightLimiter::Permit permit,
+      pipeline_->generations.TryAcquire(pipeline_->PeakBytesOf(parsed_bytes), valid.n));
   // A cache hit shows in cached_tokens and in the timings, so it would confirm a guess at another
   // caller's prompt. Every cache of callers' text is keyed by this salt.
   if (!options_.shared_prefix_cache) valid.cache_salt.insert(0, valid.caller.Identity() + "\n");
 
-  // Under the lock, so that Close either refuses this request or finds it.
+  // Register the request under the lock, so that Close either refuses it or finds it.
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(status_);
   valid.tokens.id = next_id_;
   const RequestId end = next_id_ + valid.n;
   auto generation = std::make_shared<Generation>(pipeline_->context, std::move(valid),
-                                                 std::move(ticket), std::move(wake));
+                                                 std::move(permit), std::move(wake));
   while (next_id_ < end) pipeline_->text_stage.Add(next_id_++, generation);
   return generation;
 }
 
-absl::StatusOr<Admission::Ticket> Generator::ReserveForParsing(int64_t bytes) {
+absl::StatusOr<InFlightLimiter::Permit> Generator::ReserveForParsing(int64_t bytes) {
   RETURN_IF_ERROR(status());
-  return pipeline_->generations.Admit(bytes);
+  return pipeline_->generations.TryAcquire(bytes);
 }
 
 absl::Status Generator::CheckListFits(const GenerationRequest& settings,
@@ -218,8 +219,8 @@ absl::Status Generator::Refuse(const Caller& caller, std::string_view request_id
 
 absl::Status Generator::PostTextTask(int64_t wire_bytes, TextTask task) {
   RETURN_IF_ERROR(status());
-  ASSIGN_OR_RETURN(Admission::Ticket ticket, pipeline_->text_tasks.Admit(wire_bytes));
-  pipeline_->PoolFor(wire_bytes).Post([this, ticket = std::move(ticket), task = std::move(task)] {
+  ASSIGN_OR_RETURN(InFlightLimiter::Permit permit, pipeline_->text_tasks.TryAcquire(wire_bytes));
+  pipeline_->PoolFor(wire_bytes).Post([this, permit = std::move(permit), task = std::move(task)] {
     std::unique_lock lock(mutex_);
     const absl::Status status = closed_ ? status_ : absl::OkStatus();
     lock.unlock();

@@ -23,12 +23,12 @@ struct GeneratorOptions {
   // Whether callers with different keys or certificates may hit each other's cache entries.
   bool shared_prefix_cache = false;
   std::chrono::milliseconds step_timeout = EngineOptions().step_timeout;
-  int tokenizer_threads = 4;  // For short texts. Long ones share one more.
+  int tokenizer_threads = 4;  // For short texts. Long texts share one further thread.
 };
 
-// What every protocol talks to: it admits requests and runs them. It is loading until Serve, ready
-// from then on, and unavailable for good after Drain, Stop or a failure of the back end.
-// Thread-safe.
+// The entry point of every protocol: it validates requests, limits how many are in flight, and runs
+// them. It is loading until Serve, ready from then on, and permanently unavailable after Drain,
+// Stop or a failure of the back end. Thread-safe.
 class Generator {
  public:
   // `on_failure` runs at most once, on another thread, after status() has changed. The generator
@@ -39,8 +39,9 @@ class Generator {
 
   // Call at most once, and not after Stop.
   void Serve(ServedModel model);
-  // Refuses new requests, and waits until those in flight are over. False if they are not in time.
-  bool Drain(std::chrono::milliseconds patience);
+  // Refuses new requests, and waits until those in flight are over. Returns false if they outlast
+  // `timeout`.
+  bool Drain(std::chrono::milliseconds timeout);
   // Ends every request with UNAVAILABLE, and waits for the steps under way.
   void Stop();
 
@@ -49,13 +50,13 @@ class Generator {
   // Fails as status() does. The model lives as long as the generator.
   absl::StatusOr<const ServedModel*> model() const;
 
-  // Validates and admits a request that took `wire_bytes`, and never waits. `wake` may run before
+  // Validates and starts a request that took `wire_bytes`, and never waits. `wake` may run before
   // this returns. A refusal has been counted and logged.
   absl::StatusOr<std::shared_ptr<Generation>> Start(GenerationRequest request, int64_t wire_bytes,
                                                     Generation::Wake wake);
   // Takes `bytes` of the queue's memory for a request that is about to be parsed. Give them back
   // before Start.
-  absl::StatusOr<Admission::Ticket> ReserveForParsing(int64_t bytes);
+  absl::StatusOr<InFlightLimiter::Permit> ReserveForParsing(int64_t bytes);
   // Refuses a list of prompts that could never be in flight together, before any is started. Each
   // prompt has its `wire_bytes`, and a copy of `settings`. A refusal has been counted and logged.
   absl::Status CheckListFits(const GenerationRequest& settings,
@@ -76,8 +77,8 @@ class Generator {
  private:
   struct Pipeline;
 
-  absl::StatusOr<std::shared_ptr<Generation>> Admit(GenerationRequest request, int64_t parsed_bytes,
-                                                    Generation::Wake wake);
+  absl::StatusOr<std::shared_ptr<Generation>> Accept(GenerationRequest request,
+                                                     int64_t parsed_bytes, Generation::Wake wake);
   // Refuses new requests and ends those in flight. The first reason stays.
   void Close(const absl::Status& reason);
 

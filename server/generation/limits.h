@@ -24,10 +24,10 @@ inline constexpr int64_t kMaxDeltaBytes = 512 << 10;
 inline constexpr int kMinAnswerMib = 32;
 
 struct OverloadLimits {
-  int max_waiting = 1024;                  // Choices in flight, beyond one for each slot.
-  int64_t max_admitted_bytes = 256 << 20;  // Their memory together: see request_memory.h.
-  int64_t max_backlog_bytes = 1 << 20;     // More unread output than this pauses a request.
-  int answer_mib = 256;                    // The size of the AnswerBudget.
+  int max_waiting = 1024;                   // Choices in flight, beyond one for each slot.
+  int64_t max_in_flight_bytes = 256 << 20;  // Their memory together: see request_memory.h.
+  int64_t max_backlog_bytes = 1 << 20;      // More unread output than this pauses a request.
+  int answer_mib = 256;                     // The size of the AnswerBudget.
   // How long a reader may take over one delta, once its request is paused or complete, or over a
   // whole gRPC answer.
   std::chrono::milliseconds stall_timeout = std::chrono::seconds(30);

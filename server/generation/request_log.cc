@@ -19,10 +19,10 @@ std::optional<Refusal> RefusalOf(const RequestRecord& record) {
     case absl::StatusCode::kUnimplemented:
       return Refusal::kUnsupported;
     case absl::StatusCode::kResourceExhausted:
-      return record.admitted && !IsAnswerBudgetFull(record.status) ? Refusal::kTooLarge
+      return record.accepted && !IsAnswerBudgetFull(record.status) ? Refusal::kTooLarge
                                                                    : Refusal::kQueueFull;
     default:
-      return record.admitted ? std::nullopt : std::optional(Refusal::kUnavailable);
+      return record.accepted ? std::nullopt : std::optional(Refusal::kUnavailable);
   }
 }
 

@@ -13,10 +13,10 @@ struct RequestRecord {
   std::string_view request_id;
   const Caller& caller;
   absl::Status status;
-  bool admitted = false;
+  bool accepted = false;
   Usage usage;
   Timings timings;
-  std::string_view model;  // Once admitted.
+  std::string_view model;  // Empty unless the request was accepted.
 };
 
 // Counts a request and writes its one log line, which holds neither prompt nor output.

@@ -12,7 +12,8 @@ namespace nibble {
 int64_t ParsedBytes(const GenerationRequest& request, int64_t wire_bytes);
 
 // The most memory that a request of `parsed_bytes` holds at any time, before or after its text is
-// replaced by tokens. Admission comes before tokenizing, so this assumes a token for each byte.
+// replaced by tokens. A request is charged before it is tokenized, so this assumes a token for each
+// byte.
 int64_t PeakBytes(int64_t parsed_bytes, int max_context);
 
 }  // namespace nibble

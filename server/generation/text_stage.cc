@@ -63,7 +63,8 @@ void TextStage::Deliver(std::vector<EngineReport>& reports) {
   const SteadyTime now = Clock::now();
   std::vector<std::shared_ptr<Generation>> updated;
   for (EngineReport& report : reports) {
-    // First, so that a caller who has its answer finds it in the metrics too.
+    // Record the step before delivering it, so that a caller who has an answer finds it in the
+    // metrics.
     metrics_.Record(report);
     if (!report.failure.ok() && !std::exchange(has_failed_, true)) {
       LogFailure(report);

@@ -16,10 +16,10 @@
 
 namespace nibble {
 
-// The thread between the engine and the transports. It gives each step's tokens to their
-// generations, records the step, and looks out for stalled readers. When it falls behind it takes
-// several steps at once and wakes each transport once for all of them, so it catches up by writing
-// less. Thread-safe.
+// The detokenizing thread, between the engine and the transports. It hands each step's tokens to
+// their generations, records the step's metrics, and checks for stalled readers. When it falls
+// behind it takes several steps at once and wakes each transport once for all of them, so it
+// catches up by writing less. Thread-safe.
 class TextStage {
  public:
   // `on_failure` runs once on the stage's thread if the back end fails.
@@ -42,14 +42,14 @@ class TextStage {
   void LogFailure(const EngineReport& report);
   void Deliver(std::vector<EngineReport>& reports);
   std::shared_ptr<Generation> Find(RequestId id);
-  // The generations that still exist. The others are forgotten.
+  // Returns the generations that still exist, and forgets the others.
   std::vector<std::shared_ptr<Generation>> Sweep();
 
   Metrics& metrics_;
   const std::chrono::milliseconds reader_check_period_;
   const std::function<void(const absl::Status&)> on_failure_;
 
-  bool has_failed_ = false;  // The thread's own.
+  bool has_failed_ = false;  // Only the stage's thread touches it.
 
   std::mutex mutex_;
   std::condition_variable_any changed_;

@@ -21,7 +21,7 @@ std::shared_ptr<BIO> Reader(const std::string& text) {
 // Replaces OpenSSL's password callback, which would prompt at the terminal.
 int NoPassword(char*, int, int, void*) { return -1; }
 
-absl::Status Unfit(const char* flag, const char* fault) {
+absl::Status OpenSslError(const char* flag, const char* fault) {
   const char* reason = ERR_reason_error_string(ERR_peek_last_error());
   ERR_clear_error();
   return Invalid(flag, " ", fault, reason ? absl::StrCat(" (", reason, ")") : "");
@@ -34,7 +34,7 @@ absl::StatusOr<Certificates> ReadCertificates(const char* flag, const std::strin
     certificates.emplace_back(next, X509_free);
   }
   if (certificates.empty() || ERR_GET_REASON(ERR_peek_last_error()) != PEM_R_NO_START_LINE) {
-    return Unfit(flag, "must hold certificates in PEM");
+    return OpenSslError(flag, "must hold certificates in PEM");
   }
   ERR_clear_error();
   return certificates;
@@ -49,14 +49,14 @@ absl::Status SetIdentity(SSL_CTX* context, const TlsTexts& texts) {
     const bool taken = certificate == chain.front()
                            ? SSL_CTX_use_certificate(context, certificate.get()) == 1
                            : SSL_CTX_add1_chain_cert(context, certificate.get()) == 1;
-    if (!taken) return Unfit("--tls-cert", "cannot be used");
+    if (!taken) return OpenSslError("--tls-cert", "cannot be used");
   }
   const std::shared_ptr<EVP_PKEY> key(
       PEM_read_bio_PrivateKey(Reader(texts.key).get(), nullptr, NoPassword, nullptr),
       EVP_PKEY_free);
-  if (!key) return Unfit("--tls-key", "must hold a private key in PEM, without a password");
+  if (!key) return OpenSslError("--tls-key", "must hold a private key in PEM, without a password");
   if (SSL_CTX_use_PrivateKey(context, key.get()) != 1 || SSL_CTX_check_private_key(context) != 1) {
-    return Unfit("--tls-key", "is not the key of the first certificate in --tls-cert");
+    return OpenSslError("--tls-key", "is not the key of the first certificate in --tls-cert");
   }
   return absl::OkStatus();
 }

@@ -19,7 +19,7 @@ struct TlsTexts {
 };
 
 // A server's context, which verifies a client's certificate if it gets one. An error names the flag
-// whose text is unfit.
+// whose text cannot be used.
 absl::StatusOr<std::shared_ptr<SSL_CTX>> MakeTlsContext(const TlsTexts& texts);
 
 // The peer's certificate, if it sent one.

@@ -65,7 +65,7 @@ void CallRunner::Run() {
     lock.unlock();
     sink_(*std::move(part));
   } else if (woken_) {
-    ScheduleLocked();  // At the back of the queue, so that no call keeps a worker to itself.
+    ScheduleLocked();  // Requeue instead of looping, so that no call keeps a worker to itself.
   }
 }
 

@@ -35,38 +35,41 @@ using Acceptor = asio::basic_socket_acceptor<tcp, Executor>;
 using Clock = std::chrono::steady_clock;
 using Timer = asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Executor>;
 
-constexpr char kTlsHandshake = 0x16;  // The first byte of one, which no HTTP method has.
+// The first byte of a TLS handshake. No HTTP method starts with it.
+constexpr char kTlsHandshake = 0x16;
 constexpr auto kShutdownGrace = std::chrono::milliseconds(500);
 
-// A session over a socket. Kept alive by its pending read or write.
+// A Session over a TCP or TLS socket. Its pending read or write keeps it alive.
 class Connection final : public Session, public std::enable_shared_from_this<Connection> {
  public:
-  Connection(Socket socket, HttpPort& port, HttpWorkers& workers)
-      : Session(port, workers),
+  Connection(Socket socket, HttpServerState& server, HttpWorkers& workers)
+      : Session(server, workers),
         socket_(std::move(socket)),
         timer_(socket_.get_executor()),
-        site_(port.site) {}
+        service_(server.service) {}
 
   void Start() {
-    AwaitGreeting();
-    if (!site_.tls_context) return Greet(Peer());
+    AwaitHandshake();
+    if (!service_.tls_context) return OnHandshake(Peer());
     socket_.async_receive(asio::buffer(input_, 1), Socket::message_peek,
                           [self = shared_from_this()](error_code error, size_t) {
                             if (error) return self->Close();
-                            if (self->input_[0] != kTlsHandshake) return self->Greet(self->Peer());
-                            self->ShakeHands();
+                            if (self->input_[0] != kTlsHandshake) {
+                              return self->OnHandshake(self->Peer());
+                            }
+                            self->StartTlsHandshake();
                           });
   }
 
  private:
-  void ShakeHands() {
-    const std::shared_ptr<SSL_CTX> shared = site_.tls_context();
-    SSL_CTX_up_ref(shared.get());  // For Asio's wrapper, which gives a reference back.
+  void StartTlsHandshake() {
+    const std::shared_ptr<SSL_CTX> shared = service_.tls_context();
+    SSL_CTX_up_ref(shared.get());  // Asio's wrapper releases one reference when it is destroyed.
     asio::ssl::context wrapper(shared.get());
     tls_.emplace(socket_, wrapper);
     tls_->async_handshake(asio::ssl::stream_base::server,
                           [self = shared_from_this()](error_code error) {
-                            if (!error) return self->Greet(self->Peer());
+                            if (!error) return self->OnHandshake(self->Peer());
                             spdlog::debug("A TLS handshake failed: {}", error.message());
                             self->Close();
                           });
@@ -105,10 +108,10 @@ class Connection final : public Session, public std::enable_shared_from_this<Con
     asio::async_write(socket_, asio::buffer(output_), std::move(done));
   }
 
-  // A stream does this twice for each event, so only the deadline moves. It never moves back, and
-  // the timer catches up when it fires.
+  // A stream restarts and stops the timer for every event, so these calls only store a deadline.
+  // The deadline never moves earlier, and the timer rearms itself if it fires before it.
   void RestartTimer() override {
-    deadline_ = Clock::now() + site_.limits.timeout;
+    deadline_ = Clock::now() + service_.limits.timeout;
     if (!std::exchange(timer_set_, true)) AwaitDeadline();
   }
 
@@ -144,7 +147,7 @@ class Connection final : public Session, public std::enable_shared_from_this<Con
 
   Socket socket_;
   Timer timer_;
-  const HttpSite& site_;
+  const HttpService& service_;
 
   std::optional<asio::ssl::stream<Socket&>> tls_;
   std::optional<Clock::time_point> deadline_;
@@ -155,7 +158,7 @@ class Connection final : public Session, public std::enable_shared_from_this<Con
 
 class AsioServer final : public HttpServer {
  public:
-  explicit AsioServer(HttpSite site) : shared_{std::move(site)} {}
+  explicit AsioServer(HttpService service) : state_{std::move(service)} {}
 
   ~AsioServer() override {
     io_.stop();
@@ -165,9 +168,9 @@ class AsioServer final : public HttpServer {
 
     io_.restart();
     const auto deadline = Clock::now() + kShutdownGrace;
-    while (!shared_.busy.empty() && io_.run_one_until(deadline) > 0) continue;
-    while (!shared_.busy.empty()) shared_.busy.front()->Close();
-    while (!shared_.idle.empty()) shared_.idle.front()->Close();
+    while (!state_.busy.empty() && io_.run_one_until(deadline) > 0) continue;
+    while (!state_.busy.empty()) state_.busy.front()->Close();
+    while (!state_.idle.empty()) state_.idle.front()->Close();
   }
 
   absl::Status Listen(const std::string& host, int port) {
@@ -191,11 +194,11 @@ class AsioServer final : public HttpServer {
 
   int port() const override { return port_; }
 
-  void SendCallersAway() override {
+  void StartDraining() override {
     asio::post(io_, [this] {
-      shared_.leaving = true;
-      for (Session* session : shared_.busy) session->Dismiss();
-      for (auto next = shared_.idle.begin(); next != shared_.idle.end();) (*next++)->Dismiss();
+      state_.draining = true;
+      for (Session* session : state_.busy) session->CloseWhenIdle();
+      for (auto next = state_.idle.begin(); next != state_.idle.end();) (*next++)->CloseWhenIdle();
     });
   }
 
@@ -206,22 +209,22 @@ class AsioServer final : public HttpServer {
       const bool is_full =
           error ? error == asio::error::no_descriptors
                 : !IsWithinShare(socket.native_handle(), DescriptorUse::kHttpConnection) ||
-                      std::ssize(shared_.idle) + std::ssize(shared_.busy) >=
-                          shared_.site.limits.connections;
-      if (is_full && !shared_.idle.empty()) shared_.idle.front()->Close();
+                      std::ssize(state_.idle) + std::ssize(state_.busy) >=
+                          state_.service.limits.connections;
+      if (is_full && !state_.idle.empty()) state_.idle.front()->Close();
       if (error) {  // Descriptors or memory are short, so trying again at once would spin.
         retry_.expires_after(std::chrono::milliseconds(100));
         retry_.async_wait([this](error_code) { Accept(); });
         return;
       }
       socket.set_option(tcp::no_delay(true), error);
-      std::make_shared<Connection>(std::move(socket), shared_, workers_)->Start();
+      std::make_shared<Connection>(std::move(socket), state_, workers_)->Start();
       Accept();
     });
   }
 
   // Each member may use those above it.
-  HttpPort shared_;
+  HttpServerState state_;
   asio::io_context io_;
   HttpWorkers workers_;
   Acceptor acceptor_{io_.get_executor()};
@@ -233,11 +236,11 @@ class AsioServer final : public HttpServer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string& host, int port,
-                                                              HttpSite site) {
+                                                              HttpService service) {
   // Idle HTTP connections must leave descriptors for gRPC.
   const int64_t descriptors = sysconf(_SC_OPEN_MAX) / 2;
-  if (descriptors < site.limits.connections) site.limits.connections = descriptors;
-  auto server = std::make_unique<AsioServer>(std::move(site));
+  if (descriptors < service.limits.connections) service.limits.connections = descriptors;
+  auto server = std::make_unique<AsioServer>(std::move(service));
   RETURN_IF_ERROR(server->Listen(host, port));
   return server;
 }

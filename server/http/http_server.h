@@ -4,7 +4,7 @@
 #include <string>
 
 #include "base/status.h"
-#include "server/http/site.h"
+#include "server/http/service.h"
 
 namespace nibble {
 
@@ -15,12 +15,12 @@ class HttpServer {
  public:
   // `host` is a name or an address without brackets. Port 0 takes any free port.
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const std::string& host, int port,
-                                                           HttpSite site);
+                                                           HttpService service);
   virtual ~HttpServer() = default;
 
   virtual int port() const = 0;
-  // From now on no connection is kept alive, so a caller's next request can go elsewhere.
-  virtual void SendCallersAway() = 0;
+  // Closes idle connections and turns keep-alive off, so a caller's next request can go elsewhere.
+  virtual void StartDraining() = 0;
 };
 
 }  // namespace nibble

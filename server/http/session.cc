@@ -8,14 +8,14 @@
 
 namespace nibble {
 
-Session::Session(HttpPort& port, HttpWorkers& workers)
-    : port_(port),
+Session::Session(HttpServerState& server, HttpWorkers& workers)
+    : server_(server),
       workers_(workers),
-      list_(&port.idle),
-      entry_(port.idle.insert(port.idle.end(), this)),
-      reader_(port.site.limits) {}
+      list_(&server.idle),
+      entry_(server.idle.insert(server.idle.end(), this)),
+      reader_(server.service.limits) {}
 
-void Session::Greet(Caller peer) {
+void Session::OnHandshake(Caller peer) {
   if (state_ == State::kClosed) return;
   caller_ = std::move(peer);
   AwaitRequest();
@@ -34,12 +34,12 @@ void Session::Close() {
   if (state_ == State::kClosed) return;
   state_ = State::kClosed;
   EndCall();
-  port_.buffered_bytes -= counted_bytes_;
+  server_.buffered_bytes -= counted_bytes_;
   list_->erase(entry_);
   CloseSocket();
 }
 
-void Session::Dismiss() { between_requests_ ? Close() : writer_.CloseAfterwards(); }
+void Session::CloseWhenIdle() { between_requests_ ? Close() : writer_.CloseAfterwards(); }
 
 void Session::OnRead(std::string_view bytes) {
   reading_ = between_requests_ = false;
@@ -53,8 +53,9 @@ void Session::OnRead(std::string_view bytes) {
   reader_.Append(bytes);
   if (state_ == State::kReading) return Parse();
   if (!call_) return;
-  // Only a read shows that the caller has left, so it goes on however much is pipelined.
-  if (std::cmp_greater(reader_.unread_bytes(), port_.site.limits.header_bytes)) {
+  // Only a read reveals that the caller has left, so reading continues during a call. If too much
+  // is pipelined, the rest is discarded and the connection closes after this answer.
+  if (std::cmp_greater(reader_.unread_bytes(), server_.service.limits.header_bytes)) {
     writer_.CloseAfterwards();
   }
   Read();
@@ -95,12 +96,12 @@ void Session::Read() {
 }
 
 void Session::Parse() {
-  const HttpSite& site = port_.site;
+  const HttpService& service = server_.service;
   while (state_ == State::kReading) {
     const RequestReader::Event event = reader_.Read();
     if (!CountBody()) {
       const std::string message =
-          absl::StrCat("the server already holds ", site.limits.buffered_bytes,
+          absl::StrCat("the server already holds ", service.limits.buffered_bytes,
                        " bytes of request bodies; try again later");
       return RefuseEarly(OverLimit(429, message));
     }
@@ -120,33 +121,34 @@ void Session::Parse() {
 }
 
 void Session::Route() {
-  const HttpSite& site = port_.site;
+  const HttpService& service = server_.service;
   const RequestHead& head = reader_.head();
   writer_ = ResponseWriter(head);
-  const auto max_age = site.limits.max_age;
-  if (port_.leaving ||
+  const auto max_age = service.limits.max_age;
+  if (server_.draining ||
       (max_age.count() > 0 && std::chrono::steady_clock::now() - opened_at_ > max_age)) {
     writer_.CloseAfterwards();
   }
-  route_ = std::ranges::find_if(site.routes, [&](const auto& route) {
+  route_ = std::ranges::find_if(service.routes, [&](const auto& route) {
     return route.first.ends_with('/') ? head.path.starts_with(route.first)
                                       : head.path == route.first;
   });
-  if (route_ == site.routes.end()) {
+  if (route_ == service.routes.end()) {
     std::string message = Quoted(head.path) + " is not found; this port serves";
-    for (const auto& [path, handler] : site.routes) absl::StrAppend(&message, " ", path);
-    return RefuseEarly(site.refusal(404, message));
+    for (const auto& [path, handler] : service.routes) absl::StrAppend(&message, " ", path);
+    return RefuseEarly(service.format_error(404, message));
   }
   const bool post = std::holds_alternative<HttpPostHandler>(route_->second);
   if (post ? head.method != "POST" : head.method != "GET" && head.method != "HEAD") {
-    HttpResponse response = site.refusal(405, post ? "use POST" : "use GET or HEAD");
+    HttpResponse response = service.format_error(405, post ? "use POST" : "use GET or HEAD");
     response.headers["Allow"] = post ? "POST" : "GET, HEAD";
     return RefuseEarly(response);
   }
   caller_.x_request_id = head.x_request_id;
   caller_.traceparent = head.traceparent;
-  if (site.screen) {
-    const std::optional<HttpResponse> refusal = site.screen(head.path, head.authorization, caller_);
+  if (service.authorize) {
+    const std::optional<HttpResponse> refusal =
+        service.authorize(head.path, head.authorization, caller_);
     if (refusal) return RefuseEarly(*refusal);
   }
   if (head.expects_continue) {
@@ -161,8 +163,8 @@ void Session::Dispatch() {
   if (const auto* get = std::get_if<HttpGetHandler>(&route_->second)) {
     return OnPart((*get)(std::string_view(reader_.head().path).substr(route_->first.size())));
   }
-  const int max_calls = port_.site.limits.connections * 7 / 8;
-  if (std::ssize(port_.busy) >= max_calls) {
+  const int max_calls = server_.service.limits.connections * 7 / 8;
+  if (std::ssize(server_.busy) >= max_calls) {
     return OnPart(
         OverLimit(429, absl::StrCat(max_calls, " HTTP requests are in flight; try again later")));
   }
@@ -176,10 +178,10 @@ void Session::Dispatch() {
 void Session::StartCall(const HttpPostHandler& handler, std::string body) {
   state_ = State::kAnswering;
   StopTimer();
-  MoveTo(port_.busy);
-  port_.buffered_bytes += std::ssize(body);
-  const auto uncount = [&port = port_](const std::string* counted) {
-    port.buffered_bytes -= std::ssize(*counted);
+  MoveTo(server_.busy);
+  server_.buffered_bytes += std::ssize(body);
+  const auto uncount = [&server = server_](const std::string* counted) {
+    server.buffered_bytes -= std::ssize(*counted);
     delete counted;
   };
   call_ = std::make_shared<CallRunner>(workers_, MakeSink());
@@ -190,13 +192,13 @@ void Session::StartCall(const HttpPostHandler& handler, std::string body) {
 void Session::EndCall() {
   if (!call_) return;
   std::exchange(call_, nullptr)->Close();
-  MoveTo(port_.idle);
+  MoveTo(server_.idle);
 }
 
 bool Session::CountBody() {
   const int64_t bytes = reader_.body_bytes();
   const int64_t growth = bytes - std::exchange(counted_bytes_, bytes);
-  return (port_.buffered_bytes += growth) <= port_.site.limits.buffered_bytes || growth <= 0;
+  return (server_.buffered_bytes += growth) <= server_.service.limits.buffered_bytes || growth <= 0;
 }
 
 void Session::RefuseEarly(const HttpResponse& response) {
@@ -207,8 +209,8 @@ void Session::RefuseEarly(const HttpResponse& response) {
 }
 
 HttpResponse Session::OverLimit(int status, std::string_view message) const {
-  if (port_.site.on_refusal) port_.site.on_refusal(caller_, status, message);
-  return port_.site.refusal(status, message);
+  if (server_.service.on_refusal) server_.service.on_refusal(caller_, status, message);
+  return server_.service.format_error(status, message);
 }
 
 void Session::MoveTo(std::list<Session*>& list) {

@@ -8,52 +8,54 @@
 #include <string_view>
 
 #include "server/http/call_runner.h"
-#include "server/http/site.h"
+#include "server/http/service.h"
 #include "server/http/wire.h"
 
 namespace nibble {
 
 class Session;
 
-// What the sessions of one port share. Only the sockets' thread touches the lists.
-struct HttpPort {
-  const HttpSite site;
-  std::list<Session*> idle;  // Without a call. The one that has been quiet for longest comes first.
+// The state that one server's sessions share. Only the sockets' thread touches the lists.
+struct HttpServerState {
+  const HttpService service;
+  std::list<Session*> idle;  // Sessions without a call, least recently active first.
   std::list<Session*> busy;
   std::atomic<int64_t> buffered_bytes = 0;
-  bool leaving = false;
+  bool draining = false;
 };
 
-// The requests and responses of one connection, in turn. A subclass moves the bytes. All of it runs
-// on the sockets' thread.
+// The HTTP/1.1 state machine of one connection, which answers its requests in order. A subclass
+// does the I/O. All of it runs on the sockets' thread.
 class Session {
  public:
-  Session(HttpPort& port, HttpWorkers& workers);
+  Session(HttpServerState& server, HttpWorkers& workers);
   virtual ~Session() = default;
 
-  // Gives the caller the site's timeout to show who it is. It is over with Greet.
-  void AwaitGreeting() { RestartTimer(); }
-  void Greet(Caller peer);
-  // Cancels the call, if there is one. It must happen before destruction, and may happen again.
+  // Starts the timeout for the TLS handshake, if there is to be one. The subclass calls OnHandshake
+  // when it knows the peer, on a plain connection too.
+  void AwaitHandshake() { RestartTimer(); }
+  void OnHandshake(Caller peer);
+  // Cancels the call, if there is one. It must be called before destruction, and is idempotent.
   void Close();
   // Closes the connection now if it is between requests, or else after its answer.
-  void Dismiss();
+  void CloseWhenIdle();
 
  protected:
   // False if the connection's descriptor is one of those that are kept for probes.
   virtual bool MayHoldCall() = 0;
-  // At most one read and one write are outstanding. Each ends in its namesake below, or in Close.
+  // At most one read and one write are outstanding. They end in OnRead and OnWritten, or in Close.
   virtual void StartRead() = 0;
   virtual void StartWrite(std::string bytes) = 0;
-  // Calls Close once the site's timeout has passed.
+  // Calls Close once the service's timeout has passed.
   virtual void RestartTimer() = 0;
   virtual void StopTimer() = 0;
   virtual void EndOutput() = 0;
   virtual void CloseSocket() = 0;
-  // A function for any thread, which has OnPart called if the session still exists.
+  // Returns a thread-safe function that posts OnPart to the sockets' thread, if the session still
+  // exists.
   virtual CallRunner::Sink MakeSink() = 0;
 
-  // No bytes mean that the caller has closed its side.
+  // Empty `bytes` mean that the caller has closed its side.
   void OnRead(std::string_view bytes);
   void OnWritten();
   void OnPart(const HttpResponse& part);
@@ -68,16 +70,16 @@ class Session {
   void Dispatch();
   void StartCall(const HttpPostHandler& handler, std::string body);
   void EndCall();
-  // Brings the port's count of buffered bytes up to date. False if they grew beyond the limit.
+  // Updates the server's count of buffered bytes. Returns false if they grew beyond the limit.
   bool CountBody();
   // Answers before the request has been read to its end.
   void RefuseEarly(const HttpResponse& response);
   HttpResponse OverLimit(int status, std::string_view message) const;
   void MoveTo(std::list<Session*>& list);
 
-  HttpPort& port_;
+  HttpServerState& server_;
   HttpWorkers& workers_;
-  std::list<Session*>* list_;  // The one that holds `entry_`, until the session is closed.
+  std::list<Session*>* list_;  // The list that holds `entry_`, until the session is closed.
   const std::list<Session*>::iterator entry_;
 
   const std::chrono::steady_clock::time_point opened_at_ = std::chrono::steady_clock::now();

@@ -84,7 +84,7 @@ RequestReader::Event RequestReader::Read() {
                                       "); gRPC has a port of its own"));
     }
     if (in_head) {
-      // Its body would otherwise be taken for the next request.
+      // With any other transfer coding, Beast would parse the body as the next request.
       if (parser_->get().count(http::field::transfer_encoding) > 0 && !parser_->chunked()) {
         return Refuse(400, "Transfer-Encoding must be chunked");
       }

@@ -1,4 +1,4 @@
-// HTTP/1.1 as bytes, without any I/O.
+// Parses HTTP/1.1 requests and frames responses. It does no I/O.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "server/http/site.h"
+#include "server/http/service.h"
 
 namespace nibble {
 
@@ -22,7 +22,7 @@ struct RequestHead {
   bool expects_continue = false;
 };
 
-// Reads the requests of one connection from its bytes, however they are cut.
+// Reads the requests of one connection from its bytes, which may arrive in pieces of any size.
 class RequestReader {
  public:
   enum class Event { kNeedsMore, kHead, kComplete, kRefused };
@@ -42,8 +42,8 @@ class RequestReader {
   // Goes on to the next request. Returns the body of this one.
   std::string Finish();
 
-  const RequestHead& head() const { return head_; }  // From kHead until the next one.
-  int64_t body_bytes() const;                        // So far.
+  const RequestHead& head() const { return head_; }  // Valid from kHead to the next kHead.
+  int64_t body_bytes() const;                        // Of the body that has arrived so far.
   const Refusal& refusal() const { return refusal_; }
 
  private:

@@ -46,7 +46,7 @@ class LogEvent {
 
   explicit LogEvent(std::string_view name);
 
-  LogEvent& Word(std::string_view key, std::string_view ours);   // Without spaces or quotes.
+  LogEvent& Word(std::string_view key, std::string_view ours);   // `ours` has no spaces or quotes.
   LogEvent& Quote(std::string_view key, std::string_view text);  // Left out if it is empty.
   LogEvent& QuoteEach(std::string_view key, const std::vector<std::string>& texts);
   LogEvent& Count(std::string_view key, int64_t count);

@@ -4,7 +4,7 @@
 namespace nibble {
 
 enum class Outcome { kOk, kCancelled, kRefused, kError };
-// Of one choice.
+// Why one choice of a successful request ended.
 enum class Ending { kEos, kStop, kLength, kToolCalls };
 enum class Refusal {
   kInvalid,

@@ -23,14 +23,14 @@ using prometheus::Histogram;
 using Labels = std::map<std::string, std::string>;
 using Buckets = Histogram::BucketBoundaries;
 
-// In the order of their enums.
+// These label values are in the order of the enums of endings.h.
 constexpr const char* kOutcomes[] = {"ok", "cancelled", "refused", "error"};
 constexpr const char* kFinishes[] = {"eos", "stop", "length", "tool_calls"};
 constexpr const char* kRefusals[] = {"invalid",     "unauthenticated", "unknown_model",
                                      "unsupported", "queue_full",      "too_large",
                                      "unavailable"};
 
-// Finest where a GPU's steps lie, and long enough for a CPU's.
+// The buckets are finest around a GPU's step times, and reach far enough for a CPU's.
 Buckets StepBuckets() {
   return {0.0005, 0.00075, 0.001, 0.0015, 0.002, 0.003, 0.004, 0.005, 0.0075, 0.01, 0.015,
           0.02,   0.03,    0.05,  0.075,  0.1,   0.25,  0.5,   1,     2.5,    5,    10};
@@ -56,7 +56,7 @@ class ModelRegistry {
   Gauge& AddGauge(const char* name, const char* help, const Labels& labels = {}) {
     return AddGauges(name, help).Add(labels);
   }
-  // One for each value of a label.
+  // Adds one counter for each value of a label.
   std::vector<Counter*> AddCounters(const char* name, const char* help, const char* label,
                                     std::span<const char* const> values) {
     std::vector<Counter*> counters;

@@ -22,7 +22,7 @@ class Metrics {
   Metrics(const std::string& model_name, const std::string& version, bool for_vllm);
   ~Metrics();
 
-  // Once the model is loaded.
+  // Fills in the info and memory series. Call it once the model is loaded.
   void Describe(const BackendInfo& info, const Capacity& capacity);
   void SetGpuMemory(const GpuMemory& memory);
 

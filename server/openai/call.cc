@@ -16,10 +16,10 @@ absl::Status Cancelled(LiteralText reason) {
   return LoggableError(absl::StatusCode::kCancelled, reason);
 }
 
-class Call final : public HttpCall {
+class CompletionCall final : public HttpCall {
  public:
-  Call(Generator& generator, Route route, std::string_view body, const Caller& caller,
-       const Wake& wake)
+  CompletionCall(Generator& generator, Route route, std::string_view body, const Caller& caller,
+                 const Wake& wake)
       : charge_(generator.answer_budget()) {
     if (const absl::Status status = Start(generator, route, body, caller, wake); !status.ok()) {
       refusal_ = ErrorResponse(status);
@@ -27,7 +27,7 @@ class Call final : public HttpCall {
     }
   }
 
-  ~Call() override { EndAll(Cancelled("the caller went away")); }
+  ~CompletionCall() override { EndAll(Cancelled("the caller went away")); }
 
   // Nothing is sent before the first delta, so that any refusal has its own status line.
   std::optional<HttpResponse> Next() override {
@@ -35,12 +35,12 @@ class Call final : public HttpCall {
     std::string output;
     // A write has at most one delta of each prompt. What is left stays in the backlogs, and a
     // generation learns that its delta was read when the next is taken.
-    for (size_t passed = 0; passed < runs_.size() && output.size() < kMaxDeltaBytes; ++passed) {
-      const absl::Status status = Advance(turn_, output);
+    for (size_t passed = 0; passed < prompts_.size() && output.size() < kMaxDeltaBytes; ++passed) {
+      const absl::Status status = Advance(next_prompt_, output);
       if (!status.ok()) return Fail(status, std::move(output));
-      turn_ = (turn_ + 1) % runs_.size();
+      next_prompt_ = (next_prompt_ + 1) % prompts_.size();
     }
-    const bool more = finished_runs_ < runs_.size();
+    const bool more = finished_prompts_ < prompts_.size();
     if (!more) output += writer_->Finish();
     // The server asks for the next part, or destroys the call, only when this one has been written.
     charge_.Set(more ? HeldBytes(output) : std::ssize(output));
@@ -50,11 +50,12 @@ class Call final : public HttpCall {
 
  private:
   // One prompt's generation.
-  struct Run {
+  struct PromptState {
     std::shared_ptr<Generation> generation;
     int open_choices = 0;
-    // What a delta told choice 0 of the prompt, for the choices from `index` on, which lack it.
-    std::optional<Delta> retold;
+    // A generation reports the prompt's ids and scores for choice 0 alone, but OpenAI's API echoes
+    // them in every choice. This copy is replayed for the choices after its `index`.
+    std::optional<Delta> prompt_echo;
   };
 
   absl::Status Start(Generator& generator, Route route, std::string_view body, const Caller& caller,
@@ -74,30 +75,30 @@ class Call final : public HttpCall {
       one.prompt = request_.echo ? prompt.text : std::move(prompt.text);
       one.token_ids = std::move(prompt.token_ids);
       ASSIGN_OR_RETURN(auto generation, generator.Start(std::move(one), prompt.wire_bytes, wake));
-      runs_.push_back({std::move(generation), request_.settings.n});
-      request_.settings.request_id = runs_.front().generation->request_id();
+      prompts_.push_back({std::move(generation), request_.settings.n});
+      request_.settings.request_id = prompts_.front().generation->request_id();
     }
     request_.settings.logit_bias.clear();  // The queue does not count this copy.
-    writer_.emplace(request_, runs_.front().generation->model(), request_.settings.request_id);
+    writer_.emplace(request_, prompts_.front().generation->model(), request_.settings.request_id);
     return absl::OkStatus();
   }
 
   // Takes the prompt's deltas until one adds to `output`, or none is left.
   absl::Status Advance(size_t prompt, std::string& output) {
-    Run& run = runs_[prompt];
-    for (const size_t size = output.size(); run.open_choices > 0 && output.size() == size;) {
-      const std::optional<Delta> delta = Take(run);
-      if (!delta) return run.generation->result().value_or(absl::OkStatus());
-      output += writer_->Add(static_cast<int>(prompt), *delta, run.generation->usage());
+    PromptState& state = prompts_[prompt];
+    for (const size_t size = output.size(); state.open_choices > 0 && output.size() == size;) {
+      const std::optional<Delta> delta = Take(state);
+      if (!delta) return state.generation->result().value_or(absl::OkStatus());
+      output += writer_->Add(static_cast<int>(prompt), *delta, state.generation->usage());
       if (writer_->held_bytes() > kMaxWholeAnswerBytes) {
         return absl::ResourceExhaustedError(
             absl::StrCat("an answer may have at most ", kMaxWholeAnswerBytes,
                          " bytes; set stream, or ask for fewer choices or log-probabilities"));
       }
       RETURN_IF_ERROR(charge_.TrySet(HeldBytes(output)));
-      if (delta->completion && --run.open_choices == 0) {
-        RETURN_IF_ERROR(run.generation->End(absl::OkStatus()));
-        ++finished_runs_;
+      if (delta->completion && --state.open_choices == 0) {
+        RETURN_IF_ERROR(state.generation->End(absl::OkStatus()));
+        ++finished_prompts_;
       }
     }
     return absl::OkStatus();
@@ -107,12 +108,15 @@ class Call final : public HttpCall {
     return writer_->held_bytes() + std::ssize(output);
   }
 
-  std::optional<Delta> Take(Run& run) const {
-    if (run.retold && ++run.retold->index < request_.settings.n) return run.retold;
-    run.retold.reset();
-    std::optional<Delta> delta = run.generation->Take();
+  std::optional<Delta> Take(PromptState& state) const {
+    if (state.prompt_echo && ++state.prompt_echo->index < request_.settings.n) {
+      return state.prompt_echo;
+    }
+    state.prompt_echo.reset();
+    std::optional<Delta> delta = state.generation->Take();
     if (delta && !(delta->prompt_ids.empty() && delta->prompt_logprobs.empty())) {
-      run.retold = {.prompt_ids = delta->prompt_ids, .prompt_logprobs = delta->prompt_logprobs};
+      state.prompt_echo = {.prompt_ids = delta->prompt_ids,
+                           .prompt_logprobs = delta->prompt_logprobs};
     }
     return delta;
   }
@@ -142,16 +146,16 @@ class Call final : public HttpCall {
   }
 
   void EndAll(const absl::Status& status) {
-    for (const Run& run : runs_) run.generation->End(status).IgnoreError();
+    for (const PromptState& state : prompts_) state.generation->End(status).IgnoreError();
   }
 
   AnswerBudget::Charge charge_;
   Request request_;
   std::optional<HttpResponse> refusal_;
   std::optional<AnswerWriter> writer_;
-  std::vector<Run> runs_;
-  size_t turn_ = 0;
-  size_t finished_runs_ = 0;
+  std::vector<PromptState> prompts_;
+  size_t next_prompt_ = 0;
+  size_t finished_prompts_ = 0;
   bool streaming_ = false;  // The headers have been sent.
 };
 
@@ -159,7 +163,7 @@ class Call final : public HttpCall {
 
 std::unique_ptr<HttpCall> StartCall(Generator& generator, Route route, std::string_view body,
                                     const Caller& caller, const HttpCall::Wake& wake) {
-  return std::make_unique<Call>(generator, route, body, caller, wake);
+  return std::make_unique<CompletionCall>(generator, route, body, caller, wake);
 }
 
 }  // namespace nibble::openai

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "server/generation/generator.h"
-#include "server/http/site.h"
+#include "server/http/service.h"
 #include "server/openai/request.h"
 
 namespace nibble::openai {

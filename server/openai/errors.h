@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "base/status.h"
-#include "server/http/site.h"
+#include "server/http/service.h"
 
 namespace nibble::openai {
 

@@ -12,7 +12,7 @@
 namespace nibble::openai {
 namespace {
 
-// The list if `name` is empty, else that model.
+// Describes the model `name`, or lists all models if it is empty.
 absl::StatusOr<std::string> DescribeModels(const Generator& generator, std::string_view name,
                                            std::time_t created) {
   ASSIGN_OR_RETURN(const ServedModel* model, generator.model());
@@ -34,7 +34,7 @@ absl::StatusOr<std::string> DescribeModels(const Generator& generator, std::stri
 
 }  // namespace
 
-HttpSite MakeSite(Generator& generator, const Guard& guard) {
+HttpService MakeService(Generator& generator, const Guard& guard) {
   const HttpGetHandler models = [&generator, created = std::time(nullptr)](std::string_view name) {
     const absl::StatusOr<std::string> json = DescribeModels(generator, name, created);
     return json.ok() ? JsonResponse(*json) : ErrorResponse(json.status());
@@ -45,8 +45,8 @@ HttpSite MakeSite(Generator& generator, const Guard& guard) {
       return StartCall(generator, route, body, caller, wake);
     };
   };
-  const auto screen = [&generator, &guard](std::string_view path, std::string_view authorization,
-                                           Caller& caller) -> std::optional<HttpResponse> {
+  const auto authorize = [&generator, &guard](std::string_view path, std::string_view authorization,
+                                              Caller& caller) -> std::optional<HttpResponse> {
     if (!path.starts_with("/v1/")) return std::nullopt;
     const absl::Status verdict = guard.Check(caller, authorization);
     if (verdict.ok()) return std::nullopt;
@@ -54,7 +54,8 @@ HttpSite MakeSite(Generator& generator, const Guard& guard) {
                                                         : generator.Refuse(caller, "", verdict));
   };
   const auto count = [&generator](const Caller& caller, int status, std::string_view message) {
-    // The other statuses are for bytes that need not have been meant as a generation.
+    // Only these statuses count as refused generations. The others answer input that may not even
+    // be HTTP.
     if (status != 413 && status != 429) return;
     const auto code =
         status == 429 ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInvalidArgument;
@@ -63,13 +64,14 @@ HttpSite MakeSite(Generator& generator, const Guard& guard) {
                 LoggableError(code, "a limit of the HTTP port", ": " + std::string(message)))
         .IgnoreError();
   };
-  return {.routes = {{"/v1/chat/completions", generate(Route::kChat)},
-                     {"/v1/completions", generate(Route::kCompletions)},
-                     {"/v1/models", models},
-                     {"/v1/models/", models}},
-          .refusal = [](int status, std::string_view text) { return ErrorResponse(status, text); },
-          .on_refusal = count,
-          .screen = screen};
+  return {
+      .routes = {{"/v1/chat/completions", generate(Route::kChat)},
+                 {"/v1/completions", generate(Route::kCompletions)},
+                 {"/v1/models", models},
+                 {"/v1/models/", models}},
+      .format_error = [](int status, std::string_view text) { return ErrorResponse(status, text); },
+      .on_refusal = count,
+      .authorize = authorize};
 }
 
 }  // namespace nibble::openai

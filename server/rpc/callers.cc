@@ -47,8 +47,8 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const Guard& guard) {
   return tls::TlsServerCredentials(options);
 }
 
-absl::Status Identify(const Guard& guard, const grpc::CallbackServerContext& context,
-                      Caller& caller) {
+absl::Status Authenticate(const Guard& guard, const grpc::CallbackServerContext& context,
+                          Caller& caller) {
   caller = {.protocol = "grpc",
             .address = Address(context.peer()),
             .encrypted = guard.tls_context() != nullptr,

@@ -9,11 +9,11 @@
 
 namespace nibble {
 
-// The port's credentials, which follow the guard's files.
+// The gRPC port's credentials, which reload whenever the guard's TLS files change.
 std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const Guard& guard);
 
-// Fills in `caller`, and gives the guard's verdict.
-absl::Status Identify(const Guard& guard, const grpc::CallbackServerContext& context,
-                      Caller& caller);
+// Fills in `caller` from the call's metadata and TLS session, and returns Guard::Check's result.
+absl::Status Authenticate(const Guard& guard, const grpc::CallbackServerContext& context,
+                          Caller& caller);
 
 }  // namespace nibble

@@ -22,20 +22,21 @@ absl::Status CallerLeft() {
                        "the caller cancelled, went away or ran out of time");
 }
 
-// What both calls share. Events come from gRPC's threads, the text stage and the tokenizing pool.
-// Each only asks for Advance to run, which one thread at a time does and no lock is held for: so a
-// call's state needs no lock, and gRPC is never entered with one.
+// The base of the unary and the streaming call. Events come from gRPC's threads, the text stage and
+// the tokenizing pool, and each only calls Wake. Wake acts as a strand: one thread at a time runs
+// Advance, and no lock is held. So a call's state needs no lock, and gRPC is never entered with
+// one.
 template <class Reactor>
-class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> {
+class GenerateCall : public Reactor, public std::enable_shared_from_this<GenerateCall<Reactor>> {
  public:
   void Start(Generator& generator, const Guard& guard, const grpc::CallbackServerContext& context,
              const grpc::ByteBuffer& bytes) {
     self_ = this->shared_from_this();
-    auto generation = Admit(generator, guard, context, bytes);
-    // Nothing has been written, so a refusal is a response of trailers alone, which may be retried.
+    auto generation = StartGeneration(generator, guard, context, bytes);
+    // Nothing has been written, so a refusal is a Trailers-Only response, which clients may retry.
     if (!generation.ok()) return FinishCall(generation.status());
     generation_ = *std::move(generation);
-    Drain();
+    AdvanceUntilIdle();
   }
 
   void OnCancel() final {
@@ -50,7 +51,7 @@ class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> 
   virtual void Advance() = 0;
 
   void Wake() {
-    if (wakes_.fetch_add(1) == 0) Drain();
+    if (wakes_.fetch_add(1) == 0) AdvanceUntilIdle();
   }
 
   void FinishCall(const absl::Status& status) {
@@ -60,19 +61,19 @@ class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> 
 
   Generation& generation() { return *generation_; }
   bool cancelled() const { return cancelled_; }
-  // Call once for each delta. True for the last one of the last choice.
+  // GenerateReturns whether this is the last delta of the last choice. Call it once for each delta.
   bool EndsAnswer(const Delta& delta) { return delta.completion && --open_choices_ == 0; }
 
  private:
-  absl::StatusOr<std::shared_ptr<Generation>> Admit(Generator& generator, const Guard& guard,
-                                                    const grpc::CallbackServerContext& context,
-                                                    const grpc::ByteBuffer& bytes) {
+  absl::StatusOr<std::shared_ptr<Generation>> StartGeneration(
+      Generator& generator, const Guard& guard, const grpc::CallbackServerContext& context,
+      const grpc::ByteBuffer& bytes) {
     Caller caller;
-    if (const absl::Status verdict = Identify(guard, context, caller); !verdict.ok()) {
+    if (const absl::Status verdict = Authenticate(guard, context, caller); !verdict.ok()) {
       return generator.Refuse(caller, "", verdict);
     }
     // Each of gRPC's threads may be parsing at once, so a large parse is charged to the queue too.
-    Admission::Ticket parsing;
+    InFlightLimiter::Permit parsing;
     const auto reserve = [&](int64_t memory_bytes) -> absl::Status {
       ASSIGN_OR_RETURN(parsing, generator.ReserveForParsing(memory_bytes));
       return absl::OkStatus();
@@ -93,8 +94,8 @@ class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> 
                            });
   }
 
-  // Advances until no event has come in meanwhile.
-  void Drain() {
+  // Runs Advance again and again, until no Wake has arrived during a run.
+  void AdvanceUntilIdle() {
     int wakes = wakes_.load();
     do {
       if (!finished_) Advance();
@@ -102,15 +103,15 @@ class Call : public Reactor, public std::enable_shared_from_this<Call<Reactor>> 
     } while (wakes > 0);
   }
 
-  std::shared_ptr<Call> self_;  // gRPC's share, until OnDone.
+  std::shared_ptr<GenerateCall> self_;  // Keeps the call alive for gRPC, until OnDone.
   std::shared_ptr<Generation> generation_;
-  std::atomic<int> wakes_ = 1;  // Not yet answered by an Advance. Start holds the first.
+  std::atomic<int> wakes_ = 1;  // Wakes that still need an Advance. Start counts as one.
   std::atomic<bool> cancelled_ = false;
   int open_choices_ = 0;
   bool finished_ = false;
 };
 
-class UnaryCall final : public Call<grpc::ServerUnaryReactor> {
+class UnaryCall final : public GenerateCall<grpc::ServerUnaryReactor> {
  public:
   UnaryCall(Generator& generator, grpc::CallbackServerContext& context, grpc::ByteBuffer& response)
       : context_(context),
@@ -120,7 +121,7 @@ class UnaryCall final : public Call<grpc::ServerUnaryReactor> {
 
   void OnDone() override {
     read_deadline_.reset();
-    Call::OnDone();
+    GenerateCall::OnDone();
   }
 
  private:
@@ -162,7 +163,7 @@ class UnaryCall final : public Call<grpc::ServerUnaryReactor> {
   std::optional<ReadDeadline> read_deadline_;
 };
 
-class StreamCall final : public Call<grpc::ServerWriteReactor<grpc::ByteBuffer>> {
+class StreamCall final : public GenerateCall<grpc::ServerWriteReactor<grpc::ByteBuffer>> {
  public:
   explicit StreamCall(grpc::CallbackServerContext& context) : context_(context) {}
 
@@ -178,7 +179,7 @@ class StreamCall final : public Call<grpc::ServerWriteReactor<grpc::ByteBuffer>>
     const Write write = write_;
     if (write == Write::kOutstanding) return AdvanceDuringWrite();
     if (write == Write::kFailed) return FinishCall(generation().End(CallerLeft()));
-    // Before the cancellation: a caller may well hang up as soon as it has the last delta.
+    // Check for the end before cancellation, since a caller may hang up once it has the last delta.
     if (wrote_last_) return FinishCall(generation().End(absl::OkStatus()));
     if (cancelled()) return FinishCall(generation().End(CallerLeft()));
 
@@ -199,7 +200,8 @@ class StreamCall final : public Call<grpc::ServerWriteReactor<grpc::ByteBuffer>>
       if (!wrote_last_) generation().End(CallerLeft()).IgnoreError();
       return;
     }
-    // The reader has stalled. A status cannot pass the blocked write, but a reset can.
+    // If the generation was cancelled for a stalled reader, reset the stream. A status would queue
+    // behind the blocked write, but RST_STREAM does not.
     const std::optional<absl::Status> result = generation().result();
     if (result && absl::IsCancelled(*result)) context_.TryCancel();
   }

@@ -38,7 +38,7 @@ class Watcher final : public grpc::ServerWriteReactor<Response> {
     Advance();
   }
 
-  // Needs the lock.
+  // Sends the status if it has changed, or ends the call. The caller holds the health mutex.
   void Advance() {
     if (writing_ || finished_) return;
     const Response::ServingStatus status = known_ ? health_.status() : Response::SERVICE_UNKNOWN;

@@ -7,7 +7,7 @@
 namespace nibble {
 
 // grpc.health.v1.Health, for the whole server ("") and for nibble.v1.Inference. It starts as
-// NOT_SERVING, which is why gRPC's own will not do: that one is SERVING when the port opens.
+// NOT_SERVING, unlike gRPC's built-in health service, which is SERVING as soon as the port opens.
 // Thread-safe.
 class HealthService {
  public:
@@ -17,7 +17,8 @@ class HealthService {
   virtual grpc::Service& service() = 0;
 
   virtual void SetServing() = 0;
-  // NOT_SERVING for good. Watchers are told, and their calls then end with UNAVAILABLE.
+  // Makes the status NOT_SERVING permanently. Watchers are told, and their calls then end with
+  // UNAVAILABLE.
   virtual void Close() = 0;
 };
 

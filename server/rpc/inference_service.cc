@@ -17,7 +17,7 @@ using grpc::ByteBuffer;
 using grpc::CallbackServerContext;
 using grpc::ServerUnaryReactor;
 
-absl::StatusOr<ByteBuffer> Whole(const google::protobuf::Message& answer) {
+absl::StatusOr<ByteBuffer> SerializeIfItFits(const google::protobuf::Message& answer) {
   RETURN_IF_ERROR(CheckAnswerSize(answer.ByteSizeLong(), "send the request in parts"));
   return Serialize(answer);
 }
@@ -32,38 +32,38 @@ absl::StatusOr<std::vector<TokenId>> TokensOf(const v1::TokenizeRequest& request
   return model.Tokenize(chat);
 }
 
-absl::StatusOr<ByteBuffer> AnswerTokenize(const ByteBuffer& bytes, const ServedModel& model) {
+absl::StatusOr<ByteBuffer> HandleTokenize(const ByteBuffer& bytes, const ServedModel& model) {
   v1::TokenizeRequest request;
   RETURN_IF_ERROR(Parse(bytes, request));
   ASSIGN_OR_RETURN(const ServedModel* named, model.Find(request.model()));
   ASSIGN_OR_RETURN(const std::vector<TokenId> tokens, TokensOf(request, *named));
   v1::TokenizeResponse response;
   response.mutable_token_ids()->Add(tokens.begin(), tokens.end());
-  return Whole(response);
+  return SerializeIfItFits(response);
 }
 
-absl::StatusOr<ByteBuffer> AnswerDetokenize(const ByteBuffer& bytes, const ServedModel& model) {
+absl::StatusOr<ByteBuffer> HandleDetokenize(const ByteBuffer& bytes, const ServedModel& model) {
   v1::DetokenizeRequest request;
   RETURN_IF_ERROR(Parse(bytes, request));
   v1::DetokenizeResponse response;
   const std::span tokens(request.token_ids().data(), request.token_ids().size());
   ASSIGN_OR_RETURN(const ServedModel* named, model.Find(request.model()));
   ASSIGN_OR_RETURN(*response.mutable_text(), named->Detokenize(tokens));
-  return Whole(response);
+  return SerializeIfItFits(response);
 }
 
-absl::StatusOr<ByteBuffer> AnswerModelInfo(const ByteBuffer& bytes, const ServedModel& model) {
+absl::StatusOr<ByteBuffer> HandleModelInfo(const ByteBuffer& bytes, const ServedModel& model) {
   v1::GetModelInfoRequest request;
   RETURN_IF_ERROR(Parse(bytes, request));
   return Serialize(Describe(model));
 }
 
-using Answer = absl::StatusOr<ByteBuffer> (*)(const ByteBuffer&, const ServedModel&);
+using Handler = absl::StatusOr<ByteBuffer> (*)(const ByteBuffer&, const ServedModel&);
 
-absl::Status Respond(Answer answer, const absl::StatusOr<const ServedModel*>& model,
+absl::Status Respond(Handler handler, const absl::StatusOr<const ServedModel*>& model,
                      const ByteBuffer& request, ByteBuffer& response) {
   RETURN_IF_ERROR(model.status());
-  ASSIGN_OR_RETURN(response, answer(request, **model));
+  ASSIGN_OR_RETURN(response, handler(request, **model));
   return absl::OkStatus();
 }
 
@@ -77,10 +77,10 @@ class TextCall final : public ServerUnaryReactor {
         read_timeout_(generator.limits().stall_timeout),
         charge_(generator.answer_budget()) {}
 
-  void Run(Answer answer, const absl::StatusOr<const ServedModel*>& model,
+  void Run(Handler handler, const absl::StatusOr<const ServedModel*>& model,
            const ByteBuffer& request) {
     if (context_.IsCancelled()) return Finish(grpc::Status::CANCELLED);
-    absl::Status status = Respond(answer, model, request, response_);
+    absl::Status status = Respond(handler, model, request, response_);
     if (status.ok()) status = charge_.TrySet(static_cast<int64_t>(response_.Length()));
     if (status.ok()) {
       read_deadline_.emplace(context_, read_timeout_);
@@ -125,38 +125,39 @@ class InferenceService final : public RawService {
 
   ServerUnaryReactor* Tokenize(CallbackServerContext* context, const ByteBuffer* request,
                                ByteBuffer* response) override {
-    return RespondFromPool(AnswerTokenize, context, request, response);
+    return RespondFromPool(HandleTokenize, context, request, response);
   }
 
   ServerUnaryReactor* Detokenize(CallbackServerContext* context, const ByteBuffer* request,
                                  ByteBuffer* response) override {
-    return RespondFromPool(AnswerDetokenize, context, request, response);
+    return RespondFromPool(HandleDetokenize, context, request, response);
   }
 
   ServerUnaryReactor* GetModelInfo(CallbackServerContext* context, const ByteBuffer* request,
                                    ByteBuffer* response) override {
     ServerUnaryReactor* reactor = context->DefaultReactor();
-    if (Refuses(*context, *reactor)) return reactor;
-    reactor->Finish(ToGrpc(Respond(AnswerModelInfo, generator_.model(), *request, *response)));
+    if (FinishIfUnauthenticated(*context, *reactor)) return reactor;
+    reactor->Finish(ToGrpc(Respond(HandleModelInfo, generator_.model(), *request, *response)));
     return reactor;
   }
 
  private:
-  bool Refuses(const CallbackServerContext& context, ServerUnaryReactor& reactor) const {
+  bool FinishIfUnauthenticated(const CallbackServerContext& context,
+                               ServerUnaryReactor& reactor) const {
     Caller caller;
-    const absl::Status verdict = Identify(guard_, context, caller);
+    const absl::Status verdict = Authenticate(guard_, context, caller);
     if (!verdict.ok()) reactor.Finish(ToGrpc(verdict));
     return !verdict.ok();
   }
 
-  ServerUnaryReactor* RespondFromPool(Answer answer, CallbackServerContext* context,
+  ServerUnaryReactor* RespondFromPool(Handler handler, CallbackServerContext* context,
                                       const ByteBuffer* request, ByteBuffer* response) {
     auto* reactor = new TextCall(generator_, *context, *response);
-    if (Refuses(*context, *reactor)) return reactor;
+    if (FinishIfUnauthenticated(*context, *reactor)) return reactor;
     const absl::Status queued =
         generator_.PostTextTask(static_cast<int64_t>(request->Length()),
                                 [=](const absl::StatusOr<const ServedModel*>& model) {
-                                  reactor->Run(answer, model, *request);
+                                  reactor->Run(handler, model, *request);
                                 });
     if (!queued.ok()) reactor->Finish(ToGrpc(queued));
     return reactor;

@@ -20,8 +20,9 @@
 namespace nibble {
 namespace {
 
-// These bound what arrives before admission sees it. They lie well above admission's own limits, so
-// that an overloaded server refuses calls instead of holding them back or resetting them.
+// These limits bound what arrives before the InFlightLimiter sees it. They lie well above its
+// limits, so that an overloaded server refuses calls instead of holding them back or resetting
+// them.
 constexpr size_t kMemoryQuotaBytes = size_t{1} << 30;
 constexpr int kMaxStreamsPerConnection = 4096;
 constexpr int kMaxReflectionThreads = 32;  // Only reflection takes a thread for each call.
@@ -37,19 +38,19 @@ void Configure(grpc::ServerBuilder& builder) {
   // A call can be silent for minutes, and its client may ping as often as it likes meanwhile.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
-  // Our own pings find a caller that vanished without closing its connection.
+  // The server's keepalive pings find a caller that vanished without closing its connection.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
 }
 
 }  // namespace
 
-struct RpcServer::Parts {
+struct RpcServer::Impl {
   std::unique_ptr<HealthService> health;
   std::unique_ptr<grpc::Service> inference;
   std::unique_ptr<grpc::Server> server;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
-  std::unique_ptr<RpcListener> listener;  // Null once callers have been sent away.
+  std::unique_ptr<RpcListener> listener;  // Null after StartDraining.
   int port = 0;
   std::future<void> shutdown;
 };
@@ -57,9 +58,9 @@ struct RpcServer::Parts {
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
     const ListenAddress& address, Generator& generator, const Guard& guard, Metrics& metrics,
     std::chrono::seconds max_connection_age) {
-  auto parts = std::make_unique<Parts>();
-  ASSIGN_OR_RETURN(parts->listener, RpcListener::Bind(address));
-  parts->port = parts->listener->port();
+  auto impl = std::make_unique<Impl>();
+  ASSIGN_OR_RETURN(impl->listener, RpcListener::Bind(address));
+  impl->port = impl->listener->port();
 #if GOOGLE_PROTOBUF_VERSION < 4022000
   // Protocol Buffers would write to standard error for each request that is not UTF-8.
   google::protobuf::SetLogHandler(nullptr);
@@ -71,45 +72,45 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
     // No grace period is set, so the calls on an old connection may go on for as long as they take.
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS, static_cast<int>(age.count()));
   }
-  parts->health = HealthService::Make();
-  parts->inference = MakeInferenceService(generator, guard);
-  builder.RegisterService(&parts->health->service());
-  builder.RegisterService(parts->inference.get());
-  parts->acceptor = builder.experimental().AddExternalConnectionAcceptor(
+  impl->health = HealthService::Make();
+  impl->inference = MakeInferenceService(generator, guard);
+  builder.RegisterService(&impl->health->service());
+  builder.RegisterService(impl->inference.get());
+  impl->acceptor = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
       CredentialsOf(guard));
-  parts->server = builder.BuildAndStart();
-  if (!parts->server) return absl::InternalError("gRPC could not start");
-  parts->listener->Start(
-      [&acceptor = *parts->acceptor](int listener, int connection) {
+  impl->server = builder.BuildAndStart();
+  if (!impl->server) return absl::InternalError("gRPC could not start");
+  impl->listener->Start(
+      [&acceptor = *impl->acceptor](int listener, int connection) {
         grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters{
             .listener_fd = listener, .fd = connection};
         acceptor.HandleNewConnection(&parameters);
       },
       metrics);
-  return std::unique_ptr<RpcServer>(new RpcServer(std::move(parts)));
+  return std::unique_ptr<RpcServer>(new RpcServer(std::move(impl)));
 }
 
-RpcServer::RpcServer(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
+RpcServer::RpcServer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
 RpcServer::~RpcServer() {
   ReportStopped();
-  SendCallersAway();
-  if (parts_->shutdown.wait_for(kShutdownGrace) == std::future_status::timeout) {
-    grpc_server_cancel_all_calls(parts_->server->c_server());
+  StartDraining();
+  if (impl_->shutdown.wait_for(kShutdownGrace) == std::future_status::timeout) {
+    grpc_server_cancel_all_calls(impl_->server->c_server());
   }
-  parts_->shutdown.wait();
+  impl_->shutdown.wait();
 }
 
-void RpcServer::SendCallersAway() {
-  if (parts_->shutdown.valid()) return;
-  parts_->listener.reset();
+void RpcServer::StartDraining() {
+  if (impl_->shutdown.valid()) return;
+  impl_->listener.reset();
   // Only Shutdown sends GOAWAY, and it returns when the last call has ended.
-  parts_->shutdown = std::async(std::launch::async, [this] { parts_->server->Shutdown(); });
+  impl_->shutdown = std::async(std::launch::async, [this] { impl_->server->Shutdown(); });
 }
 
-int RpcServer::port() const { return parts_->port; }
-void RpcServer::ReportServing() { parts_->health->SetServing(); }
-void RpcServer::ReportStopped() { parts_->health->Close(); }
+int RpcServer::port() const { return impl_->port; }
+void RpcServer::ReportServing() { impl_->health->SetServing(); }
+void RpcServer::ReportStopped() { impl_->health->Close(); }
 
 }  // namespace nibble

@@ -26,17 +26,18 @@ class RpcServer {
 
   int port() const;
 
-  // Health is NOT_SERVING before the first of these, and for good after the second. Thread-safe.
+  // The health service says NOT_SERVING before ReportServing, and permanently after ReportStopped.
+  // Both are thread-safe.
   void ReportServing();
   void ReportStopped();
-  // Stops listening, and has each caller take its next calls elsewhere. Open calls go on.
-  void SendCallersAway();
+  // Closes the port and sends GOAWAY, so that clients take new calls elsewhere. Open calls go on.
+  void StartDraining();
 
  private:
-  struct Parts;
-  explicit RpcServer(std::unique_ptr<Parts> parts);
+  struct Impl;
+  explicit RpcServer(std::unique_ptr<Impl> impl);
 
-  std::unique_ptr<Parts> parts_;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace nibble

@@ -2,7 +2,6 @@
 
 #include <google/protobuf/descriptor.h>
 #include <google/protobuf/io/coded_stream.h>
-#include <google/protobuf/wire_format_lite.h>
 #include <grpcpp/support/slice.h>
 
 #include <map>
@@ -19,9 +18,13 @@ using google::protobuf::Descriptor;
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 using google::protobuf::io::CodedInputStream;
-using Wire = google::protobuf::internal::WireFormatLite;
 
-// Clients take 8 KiB of headers, and escaping can make three bytes of one.
+// The low three bits of a field's tag: see https://protobuf.dev/programming-guides/encoding/.
+// Types 3 and 4 are proto2's groups, which a proto3 message never has.
+enum WireType : uint32_t { kVarint = 0, kFixed64 = 1, kLengthDelimited = 2, kFixed32 = 5 };
+constexpr int kWireTypeBits = 3;
+
+// Clients accept 8 KiB of headers, and percent-encoding can triple a status message's size.
 constexpr size_t kMaxStatusBytes = 2048;
 
 constexpr int kMaxListItems = 1 << 16;
@@ -34,24 +37,45 @@ constexpr int64_t kUnreservedBytes = 1 << 20;
 
 std::string NameOf(const Descriptor& type) { return std::string(type.full_name()); }
 
-bool HasWireType(const FieldDescriptor& field, Wire::WireType type) {
-  return type == Wire::WireTypeForFieldType(static_cast<Wire::FieldType>(field.type())) ||
-         (field.is_packable() && type == Wire::WIRETYPE_LENGTH_DELIMITED);
+WireType WireTypeOf(const FieldDescriptor& field) {
+  switch (field.type()) {
+    case FieldDescriptor::TYPE_STRING:
+    case FieldDescriptor::TYPE_BYTES:
+    case FieldDescriptor::TYPE_MESSAGE:
+      return kLengthDelimited;
+    case FieldDescriptor::TYPE_FLOAT:
+    case FieldDescriptor::TYPE_FIXED32:
+    case FieldDescriptor::TYPE_SFIXED32:
+      return kFixed32;
+    case FieldDescriptor::TYPE_DOUBLE:
+    case FieldDescriptor::TYPE_FIXED64:
+    case FieldDescriptor::TYPE_SFIXED64:
+      return kFixed64;
+    default:
+      return kVarint;
+  }
 }
 
-// Looks through a message before it is parsed. Two bytes on the wire, such as an empty string in a
-// list, can take a hundred in memory.
-class Survey {
+bool HasWireType(const FieldDescriptor& field, WireType type) {
+  return type == WireTypeOf(field) || (field.is_packable() && type == kLengthDelimited);
+}
+
+// Finds a message's unknown fields and counts the items of its lists, without building it. Parsing
+// must wait for that count, because an item of two bytes on the wire can take a hundred in memory.
+class WireScanner {
  public:
-  explicit Survey(const grpc::Slice& bytes)
+  explicit WireScanner(const grpc::Slice& bytes)
       : input_(bytes.begin(), static_cast<int>(bytes.size())) {}
 
-  // False if the bytes are no message. No request type contains itself, which bounds the depth.
-  bool Walk(const Descriptor& type) {
+  // Returns false if the bytes are not a message. No request type contains itself, which bounds the
+  // depth of the recursion.
+  bool Scan(const Descriptor& type) {
     while (const uint32_t tag = input_.ReadTag()) {
-      const int number = Wire::GetTagFieldNumber(tag);
+      const int number = static_cast<int>(tag >> kWireTypeBits);
+      if (number == 0) return false;
+      const auto wire_type = static_cast<WireType>(tag & ((1 << kWireTypeBits) - 1));
       const FieldDescriptor* field = type.FindFieldByNumber(number);
-      if (field && !HasWireType(*field, Wire::GetTagWireType(tag))) field = nullptr;
+      if (field && !HasWireType(*field, wire_type)) field = nullptr;
       if (!field && unknown_.ok()) {
         unknown_ = absl::UnimplementedError(
             absl::StrCat("field number ", number, " of ", NameOf(type),
@@ -59,12 +83,12 @@ class Survey {
       }
       if (field && field->is_repeated() && !field->is_packable()) ++items_[field];
       const Descriptor* inner = field ? field->message_type() : nullptr;
-      if (!(inner ? WalkInto(*inner) : Wire::SkipField(&input_, tag))) return false;
+      if (!(inner ? ScanNested(*inner) : SkipValue(wire_type))) return false;
     }
     return input_.ConsumedEntireMessage();
   }
 
-  absl::Status Verdict() const {
+  absl::Status status() const {
     RETURN_IF_ERROR(unknown_);
     for (const auto& [field, count] : items_) {
       const std::string name(field->name());
@@ -86,16 +110,32 @@ class Survey {
   }
 
  private:
-  bool WalkInto(const Descriptor& type) {
+  bool SkipValue(WireType type) {
+    uint64_t varint = 0;
+    int size = 0;
+    switch (type) {
+      case kVarint:
+        return input_.ReadVarint64(&varint);
+      case kFixed64:
+        return input_.Skip(8);
+      case kLengthDelimited:
+        return input_.ReadVarintSizeAsInt(&size) && input_.Skip(size);
+      case kFixed32:
+        return input_.Skip(4);
+    }
+    return false;
+  }
+
+  bool ScanNested(const Descriptor& type) {
     int size = 0;
     if (!input_.ReadVarintSizeAsInt(&size)) return false;
     const CodedInputStream::Limit outer = input_.PushLimit(size);
-    return Walk(type) && input_.CheckEntireMessageConsumedAndPopLimit(outer);
+    return Scan(type) && input_.CheckEntireMessageConsumedAndPopLimit(outer);
   }
 
   CodedInputStream input_;
   absl::Status unknown_;
-  std::map<const FieldDescriptor*, int> items_;  // Over the whole request.
+  std::map<const FieldDescriptor*, int> items_;  // Summed over the whole request.
 };
 
 }  // namespace
@@ -113,10 +153,10 @@ absl::Status Parse(const grpc::ByteBuffer& bytes, Message& message, const Reserv
   const Descriptor& type = *message.GetDescriptor();
   grpc::Slice whole;
   if (!bytes.DumpToSingleSlice(&whole).ok()) return Invalid("the call has no ", NameOf(type));
-  if (Survey survey(whole); survey.Walk(type)) {
-    RETURN_IF_ERROR(survey.Verdict());
-    if (reserve && survey.ItemBytes() > kUnreservedBytes) {
-      RETURN_IF_ERROR(reserve(survey.ItemBytes()));
+  if (WireScanner scanner(whole); scanner.Scan(type)) {
+    RETURN_IF_ERROR(scanner.status());
+    if (reserve && scanner.ItemBytes() > kUnreservedBytes) {
+      RETURN_IF_ERROR(reserve(scanner.ItemBytes()));
     }
     if (message.ParseFromArray(whole.begin(), static_cast<int>(whole.size()))) {
       return absl::OkStatus();

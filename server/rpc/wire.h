@@ -1,4 +1,4 @@
-// Between gRPC's bytes and statuses, and messages and ours.
+// Converts between gRPC's byte buffers and messages, and from absl::Status to grpc::Status.
 #pragma once
 
 #include <google/protobuf/message.h>
@@ -15,8 +15,8 @@ namespace nibble {
 // A long message is cut, since it travels in a header.
 grpc::Status ToGrpc(const absl::Status& status);
 
-// INVALID_ARGUMENT if the bytes are no such message or a list is too long, and UNIMPLEMENTED if it
-// has a field, at any depth, that this release does not know.
+// Returns INVALID_ARGUMENT if the bytes are not such a message or a list is too long, and
+// UNIMPLEMENTED if it has a field, at any depth, that this release does not know.
 //
 // Before it builds a message of many list items it passes their estimated memory to `reserve`, if
 // that is set, and returns its error.
@@ -25,7 +25,7 @@ absl::Status Parse(const grpc::ByteBuffer& bytes, google::protobuf::Message& mes
                    const ReserveMemory& reserve = nullptr);
 grpc::ByteBuffer Serialize(const google::protobuf::Message& message);
 
-// RESOURCE_EXHAUSTED, ending in `advice`, if an answer of this size cannot be sent whole.
+// Returns RESOURCE_EXHAUSTED, ending in `advice`, if an answer of this size cannot be sent whole.
 absl::Status CheckAnswerSize(size_t bytes, const char* advice);
 
 }  // namespace nibble

@@ -53,12 +53,12 @@ using QueueMemory = OpenAiTest;
 
 TEST_F(QueueMemory, EmptyMessagesAreChargedWhatTheyTakeOnceParsed) {
   constexpr int kMessages = 600;
-  options_.generator.limits.max_admitted_bytes = kMessages * sizeof(ChatMessage) * 3 / 2;
+  options_.generator.limits.max_in_flight_bytes = kMessages * sizeof(ChatMessage) * 3 / 2;
   chat_template_ = "Hello";
   Start();
   v1::GenerateRequest request = Request("max_tokens: 1");
   for (int i = 0; i < kMessages; ++i) request.mutable_chat()->add_messages()->set_role("user");
-  ASSERT_LT(request.ByteSizeLong() * 10, options_.generator.limits.max_admitted_bytes);
+  ASSERT_LT(request.ByteSizeLong() * 10, options_.generator.limits.max_in_flight_bytes);
 
   backend_->CloseGate();
   Stream first(*stub_, request);
@@ -87,7 +87,7 @@ TEST_F(QueueMemory, ManyItemsAreNotEvenParsedWhileTheQueueIsFull) {
 
 TEST_F(QueueMemory, AListThatCanNeverFitIsInvalidAndStartsNothing) {
   capacity_.slots = 2;
-  options_.generator.limits = {.max_waiting = 4, .max_admitted_bytes = 15'000};
+  options_.generator.limits = {.max_waiting = 4, .max_in_flight_bytes = 15'000};
   Start();
   const auto post = [&](int prompts, int n, int prompt_bytes = 1) {
     const std::string list = JsonList('"' + std::string(prompt_bytes, 'x') + '"', prompts);

@@ -24,29 +24,29 @@ class Http : public ::testing::Test {
  protected:
   // The POST routes give the body back: whole, byte by byte, over and over, or never to its end.
   void Start(const HttpLimits& limits = {}) {
-    HttpSite site{.limits = limits};
-    site.refusal = [](int status, std::string_view text) {
+    HttpService service{.limits = limits};
+    service.format_error = [](int status, std::string_view text) {
       return HttpResponse{status, std::string(text)};
     };
-    site.routes["/hello"] = [](std::string_view) { return HttpResponse{200, "hi"}; };
-    site.routes["/below/"] = [](std::string_view rest) {
+    service.routes["/hello"] = [](std::string_view) { return HttpResponse{200, "hi"}; };
+    service.routes["/below/"] = [](std::string_view rest) {
       return HttpResponse{200, std::string(rest)};
     };
-    site.routes["/whole"] = Route([](std::string& body) { return HttpResponse{200, body}; });
-    site.routes["/bytes"] = Route([](std::string& body) {
+    service.routes["/whole"] = Route([](std::string& body) { return HttpResponse{200, body}; });
+    service.routes["/bytes"] = Route([](std::string& body) {
       HttpResponse part{.body = body.substr(0, 1), .more = !body.empty()};
       body.erase(0, 1);
       return part;
     });
-    site.routes["/endless"] = Route([this](std::string& body) {
+    service.routes["/endless"] = Route([this](std::string& body) {
       ++parts_;
       return HttpResponse{.body = body, .more = true};
     });
-    site.routes["/open"] = Route([](std::string& body) -> std::optional<HttpResponse> {
+    service.routes["/open"] = Route([](std::string& body) -> std::optional<HttpResponse> {
       if (body.empty()) return std::nullopt;
       return HttpResponse{.body = std::exchange(body, ""), .more = true};
     });
-    server_ = HttpServer::Start("127.0.0.1", 0, std::move(site)).value();
+    server_ = HttpServer::Start("127.0.0.1", 0, std::move(service)).value();
     port_ = server_->port();
   }
 

@@ -195,7 +195,7 @@ TEST_F(Overload, AFullQueueRefusesAtOnceAndFinishesWhatItTook) {
 }
 
 TEST_F(Overload, AdmissionCountsBytes) {
-  options_.generator.limits.max_admitted_bytes = 6000;  // A token takes 6 bytes.
+  options_.generator.limits.max_in_flight_bytes = 6000;  // A token takes 6 bytes.
   Start();
   backend_->CloseGate();
   const v1::GenerateRequest large =

@@ -1,4 +1,4 @@
-#include "server/generation/admission.h"
+#include "server/generation/in_flight_limiter.h"
 
 #include <algorithm>
 
@@ -13,7 +13,7 @@ absl::Status QueueIsFull(const std::string& detail) {
 
 }  // namespace
 
-absl::StatusOr<Admission::Ticket> Admission::Admit(int64_t bytes, int choices) {
+absl::StatusOr<InFlightLimiter::Permit> InFlightLimiter::TryAcquire(int64_t bytes, int choices) {
   if (bytes > max_bytes_) {
     return Invalid("a request may take at most ", max_bytes_,
                    " bytes of memory, but this one would take ", bytes);
@@ -37,14 +37,14 @@ absl::StatusOr<Admission::Ticket> Admission::Admit(int64_t bytes, int choices) {
     requests_ += choices;
     bytes_ += bytes;
   }
-  return Ticket(this, [bytes, choices](Admission* admission) {
-    const std::lock_guard lock(admission->mutex_);
-    admission->requests_ -= choices;
-    admission->bytes_ -= bytes;
+  return Permit(this, [bytes, choices](InFlightLimiter* limiter) {
+    const std::lock_guard lock(limiter->mutex_);
+    limiter->requests_ -= choices;
+    limiter->bytes_ -= bytes;
   });
 }
 
-absl::Status Admission::CheckListFits(int64_t prompts, int64_t bytes, int choices) const {
+absl::Status InFlightLimiter::CheckListFits(int64_t prompts, int64_t bytes, int choices) const {
   if (prompts * choices > max_requests_) {
     return Invalid("prompt may have at most ", max_requests_ / choices, " prompts when n is ",
                    choices, ", but has ", prompts, ", since this server's queue holds ",
@@ -58,7 +58,7 @@ absl::Status Admission::CheckListFits(int64_t prompts, int64_t bytes, int choice
   return absl::OkStatus();
 }
 
-bool Admission::IsIdle() {
+bool InFlightLimiter::IsIdle() {
   const std::lock_guard lock(mutex_);
   return requests_ == 0;
 }

@@ -1,4 +1,4 @@
-// What an HTTP server serves, and within which limits.
+// HttpService: the routes that an HttpServer serves, with their handlers and limits.
 #pragma once
 
 #include <openssl/types.h>
@@ -22,7 +22,7 @@ struct HttpResponse {
   std::string body;
   std::string content_type = "text/plain; charset=utf-8";
   std::map<std::string, std::string> headers;
-  bool more = false;  // From a call only: the body goes on in the next part.
+  bool more = false;  // Whether the body continues in another part. Only a call may set it.
 };
 
 // A POST whose answer takes time. It is made and called on the server's workers, by one at a time.
@@ -34,9 +34,9 @@ class HttpCall {
 
   virtual ~HttpCall() = default;
 
-  // The next part of the response, or nothing for now. Of later parts only `body` and `more` count.
-  // It is called at the start, after each part has been written, and after a wake, but never during
-  // a write: so a slow reader holds the call back.
+  // Returns the next part of the response, or nothing if none is ready. After the first part, only
+  // `body` and `more` are used. It is called at the start, after each part has been written, and
+  // after a wake, but never during a write: so a slow reader holds the call back.
   virtual std::optional<HttpResponse> Next() = 0;
 };
 
@@ -51,29 +51,30 @@ using HttpHandler = std::variant<HttpGetHandler, HttpPostHandler>;
 using HttpRoutes = std::map<std::string, HttpHandler>;
 
 struct HttpLimits {
-  // At most half of the process's descriptors. One more closes the quietest that has no call. Calls
-  // may have seven eighths, so that a probe always finds one to close.
+  // The server lowers this to half of the process's descriptors. A connection beyond the limit
+  // evicts the one that has been idle for longest. Calls may hold only seven eighths of the
+  // connections, so that a probe always finds an idle one to evict.
   int connections = 8192;
   int header_bytes = 16 << 10;
   int body_bytes = 8 << 20;
   int64_t buffered_bytes = 256 << 20;  // The bodies that are arriving or wait for a worker.
-  // For a request to arrive whole, idle time included, and again for each write.
+  // The time that a request has to arrive, idle time before it included. Each write has as long.
   std::chrono::milliseconds timeout = std::chrono::seconds(75);
   // An older connection closes after its next answer. 0 for no limit.
   std::chrono::milliseconds max_age{0};
 };
 
-struct HttpSite {
+struct HttpService {
   HttpRoutes routes;
-  // Words the server's own refusals.
-  std::function<HttpResponse(int status, std::string_view message)> refusal;
-  // If set, it hears of each request that is malformed or beyond the limits.
+  // Builds the response for an error that the server itself finds, such as an unknown path.
+  std::function<HttpResponse(int status, std::string_view message)> format_error;
+  // If set, it is called for each request that is malformed or beyond the limits.
   std::function<void(const Caller& caller, int status, std::string_view message)> on_refusal;
   HttpLimits limits;
-  // If set, it sees each request for a route before its body is read, and may refuse it.
+  // If set, it is called for each routed request before the body is read, and may return a refusal.
   std::function<std::optional<HttpResponse>(std::string_view path, std::string_view authorization,
                                             Caller& caller)>
-      screen;
+      authorize;
   // If set, a connection that starts with a TLS handshake gets this context. Others stay plain.
   std::function<std::shared_ptr<SSL_CTX>()> tls_context;
 };
