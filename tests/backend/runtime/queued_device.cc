@@ -75,6 +75,7 @@ absl::StatusOr<std::shared_ptr<void>> QueuedDevice::AllocateBytes(size_t bytes, 
   return std::shared_ptr<void>(memory, [this, bytes, device_bytes](void* freed) {
     NIBBLE_CHECK(queue_.empty() || !fault.ok());
     munmap(freed, bytes);
+    early_reads_.Freed(static_cast<std::byte*>(freed));
     regions_.erase(static_cast<std::byte*>(freed));
     used_bytes -= device_bytes;
   });
@@ -94,8 +95,12 @@ absl::Status QueuedDevice::Download(std::span<const std::byte> device, std::span
 absl::Status QueuedDevice::Copy(std::span<const std::byte> from, std::span<std::byte> to,
                                 const void* host) {
   NIBBLE_CHECK(capture_ == nullptr && from.size() == to.size());
-  queue_.push_back([from, to] {
+  queue_.push_back([this, from, to, host] {
     std::memcpy(to.data(), from.data(), from.size());
+    if (host == from.data() && !to.empty()) {
+      const auto& [start, region] = *std::prev(regions_.upper_bound(to.data()));
+      early_reads_.Uploaded({start, region.bytes});
+    }
     return absl::OkStatus();
   });
   for (const auto& [start, region] : regions_) {
@@ -167,7 +172,10 @@ absl::Status QueuedDevice::Launch(const AnyOperation& operation) {
       return nibble::Execute(*cpu_, op.params, op.buffers);
     }
   };
-  return EnqueueKernel([run, operation] { return std::visit(run, operation); });
+  return EnqueueKernel([this, run, operation] {
+    RETURN_IF_ERROR(early_reads_.Check(operation));
+    return std::visit(run, operation);
+  });
 }
 
 }  // namespace nibble::test

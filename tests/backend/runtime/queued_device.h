@@ -8,12 +8,14 @@
 #include <vector>
 
 #include "kernels/spec/device.h"
+#include "tests/backend/runtime/early_read_check.h"
 
 namespace nibble::test {
 
 // The CPU's kernels behind a GPU's manners, to find the host's faults without a GPU. Work runs as
 // late as the contract allows, when a fence behind it is waited for. A recording keeps the
-// arguments that it saw when it was made. Touching device memory from the host crashes.
+// arguments that it saw when it was made. Touching device memory from the host crashes, and a
+// kernel fails if a GPU could not have read its inputs early.
 class QueuedDevice final : public Device {
  public:
   static constexpr size_t kRecordingBytes = 1 << 20;
@@ -64,6 +66,7 @@ class QueuedDevice final : public Device {
   const std::unique_ptr<Device> cpu_;
   const size_t total_bytes_;
   std::map<std::byte*, Region, std::less<>> regions_;
+  EarlyReadCheck early_reads_;
   std::deque<Work> queue_;
   size_t finished_ = 0;
   std::vector<Work>* capture_ = nullptr;
