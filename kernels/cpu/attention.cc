@@ -1,6 +1,7 @@
-// Keys are cut into splits, and splits into blocks, both by absolute position. A split is an online
-// softmax over its blocks, and splits merge from left to right. Prefill folds them within a task,
-// while decode makes a task of each: the same arithmetic, and so the same bits.
+// Split-KV attention on the CPU. Keys are cut into splits, and splits into blocks, both by absolute
+// position. Each split runs an online softmax over its blocks, and the splits are merged from left
+// to right. In prefill one task takes all the splits of its queries. In decode each split is a
+// task, so that one row can use every thread. The arithmetic is the same, and so are the bits.
 #include <algorithm>
 #include <cmath>
 #include <type_traits>
@@ -13,9 +14,9 @@ namespace nibble::cpu {
 namespace {
 
 constexpr int kSplitKeys = 8 * kKeyBlock;
-// Pages lie anywhere, so the processor cannot guess which comes next.
+// Pages lie anywhere, so the hardware cannot prefetch them, and the code does so this far ahead.
 constexpr int kPrefetchKeys = kKeyBlock;
-constexpr int kTaskQueries = 16 * kTileTokens;  // Share the cost of widening each block.
+constexpr int kTaskQueries = 16 * kTileTokens;  // They share a block's conversion to fp32.
 // Up to so many queries, as in decode, it is faster to read the cache in place than to widen it.
 constexpr int kInPlaceQueries = 2 * kTileTokens;
 static_assert(kPageTokens == Strips::kStripLanes);
@@ -32,7 +33,7 @@ auto* ElementsOf(const CacheShape& cache, std::span<Byte> memory) {
 }
 
 // A page holds, for each KV head, keys as [head_dim][kPageTokens] and then values as
-// [kPageTokens][head_dim]. That is how `multiply` wants each.
+// [kPageTokens][head_dim]. Simd::multiply can then take each as its weights.
 size_t KeysOffset(const CacheShape& cache, size_t page, int head) {
   return (page * cache.kv_heads + head) * 2 * kPageTokens * cache.head_dim;
 }
@@ -40,7 +41,8 @@ size_t ValuesOffset(const CacheShape& cache, size_t page, int head) {
   return KeysOffset(cache, page, head) + kPageTokens * cache.head_dim;
 }
 
-// Consecutive tokens of a row, with the query heads of one KV head, over some of their splits.
+// One thread's work: consecutive tokens of a row, with the query heads that share a KV head (GQA),
+// over some of their splits.
 struct Task {
   int first_token, tokens, first_position, first_page, kv_head;
   int first_split, splits;
@@ -232,8 +234,8 @@ class Attention {
     }
   }
 
-  // The task's keys, and behind them its values, in the page that holds a position. For one that
-  // the task does not see, it takes the nearest that it does: other pages may not exist.
+  // Returns the task's keys, which its values follow, in the page that holds a position. A position
+  // that the task does not see is clamped to one that it does, since other pages may not exist.
   const Bf16* PageAt(const Task& task, int position) const {
     const int seen =
         std::clamp(position, FirstKey(task.first_position), task.first_position + task.tokens - 1);
@@ -350,7 +352,7 @@ template <>
 void Run(Context& context, const CacheAppendParams& params, const CacheAppendBuffers& buffers) {
   const CacheShape& cache = params.cache;
   Bf16* const elements = ElementsOf(cache, buffers.cache);
-  // Heads and not tokens are shared out, because the keys of a page interleave.
+  // The threads divide the heads and not the tokens, because a page's keys share cache lines.
   context.ForEach(cache.kv_heads, int64_t{params.tokens} * cache.head_dim, [&](int64_t head, int) {
     for (int64_t token = 0; token < params.tokens; ++token) {
       if (buffers.places[token] < 0) continue;

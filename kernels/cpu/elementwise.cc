@@ -1,3 +1,5 @@
+// The elementwise and row-wise kernels on the CPU. They divide the work among threads, and simd.h
+// has their inner loops.
 #include <algorithm>
 #include <cmath>
 #include <cstring>

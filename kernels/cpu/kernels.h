@@ -18,7 +18,7 @@ namespace nibble::cpu {
 struct Context {
   const Simd& simd;
   std::unique_ptr<ThreadPool> pool;
-  Scratch shared, tasks;     // Sized before a parallel loop.
+  Scratch shared, tasks;     // A kernel sizes these before its parallel loop.
   std::vector<Scratch> own;  // One for each thread.
 
   // Gives each thread's scratch room for `count` values, whichever threads the next loop will use.
@@ -27,7 +27,7 @@ struct Context {
     for (Scratch& scratch : own) scratch.Get<T>(count);
   }
 
-  // ThreadPool::Run, unless the loop touches too few elements to repay the hand-over.
+  // Runs a loop on the pool, or on this thread if it is too small to repay waking the others.
   void ForEach(int64_t count, int64_t elements_each, ThreadPool::Task task) {
     if (count * elements_each >= 32768) return pool->Run(count, task);
     for (int64_t index = 0; index < count; ++index) task(index, 0);

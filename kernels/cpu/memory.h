@@ -15,14 +15,14 @@ struct AlignedDelete {
   void operator()(void* memory) const { operator delete(memory, kAlignment); }
 };
 
-// Uninitialized, so that the system commits each page only when it is touched.
-// RESOURCE_EXHAUSTED above `room_bytes`, since the system itself would promise far more.
+// The memory is uninitialized, so that the system commits each page only when it is touched. A size
+// above `room_bytes` gets RESOURCE_EXHAUSTED, since the system itself would overcommit.
 absl::StatusOr<std::shared_ptr<void>> AllocateHost(size_t bytes, size_t room_bytes);
 
 // Working memory that only grows, so that a steady load allocates nothing.
 class Scratch {
  public:
-  // Ends the life of what it returned before. New memory is zero.
+  // This invalidates the pointer that it returned before. Memory that it adds is zero.
   template <class T>
   T* Get(size_t count) {
     static_assert(std::is_trivially_copyable_v<T>);

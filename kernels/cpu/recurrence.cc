@@ -1,4 +1,5 @@
-// Both forms go token by token, so their bits are the same, wherever a sequence is cut.
+// Gated DeltaNet on the CPU. Decode and prefill both go token by token, so the bits do not depend
+// on where a sequence is cut.
 #include <algorithm>
 #include <cmath>
 
@@ -17,7 +18,7 @@ float SumOfSquares(const float* x, int count) {
   return sum;
 }
 
-// One value head of one row. It works in place, in the state that the row leaves.
+// The work on one value head of one row. It updates the row's `to` state in place.
 class Head {
  public:
   Head(const RecurrenceParams& params, const RecurrenceBuffers& buffers, int head)
@@ -57,7 +58,7 @@ class Head {
     if (Tail(from) != Tail(to)) std::copy_n(Tail(from), p_.heads.tail_elements(), Tail(to));
   }
 
-  // Also moves the history on by this token.
+  // This also appends the token's input to the convolution's history.
   void Convolve(size_t token, int part, Bf16* tail, float* y) const {
     const size_t first = p_.heads.FirstChannel(head_, part);
     const Bf16* x = &b_.qkv[token * p_.qkv_pitch + first];

@@ -1,3 +1,5 @@
+// Sampling and scoring on the CPU, with one thread for each row. Top-k and top-p find their cut-off
+// by selection and not by sorting, and the draw is Gumbel-max, as on CUDA.
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -42,7 +44,8 @@ float LowestKept(const SamplingSettings& settings, const Distribution& row, doub
       *end++ = {row.logits[i], row.weights[i]};
     }
   }
-  // Halves the range that holds the last token kept, which takes linear time in all.
+  // Each round halves the range that holds the last token kept, so the whole search takes linear
+  // time.
   double missing = settings.top_p * mass;
   while (end - begin > 1) {
     Candidate* middle = begin + (end - begin) / 2;

@@ -43,7 +43,7 @@ struct Strips {
   size_t stride;                  // Elements from one row of a strip to the next.
 };
 
-// Of an online softmax: the highest score so far, and the sum of exp(score - max).
+// The state of an online softmax: the highest score so far, and the sum of exp(score - max).
 struct SoftmaxState {
   float max, sum;
 };
@@ -58,7 +58,7 @@ struct Simd {
   // sums[t][r] (+)= the sum over c < depth of x[t][c] * weights[c][r], for r < panel_rows.
   void (*multiply)(Strided<const float> x, int tokens, Strided<const float> weights, int depth,
                    Strided<float> sums, bool accumulate);
-  // The same bits as widening the weights and then multiplying, and faster for few tokens.
+  // This gives the same bits as `widen` and then `multiply`, and is faster for a few tokens.
   void (*multiply_strips)(Strided<const float> x, int tokens, const Strips& weights, int depth,
                           Strided<float> sums, bool accumulate);
 
@@ -92,7 +92,7 @@ struct Simd {
   double (*exponentials)(const float* x, int count, float offset, float factor, float* y);
 };
 
-// For the best instruction set that this processor has.
+// Returns the loops for the best instruction set that this processor has.
 const Simd& ChooseSimd();
 
 }  // namespace nibble::cpu

@@ -21,7 +21,7 @@ void Attend(std::span<const Bf16> query, const Bf16* keys, const Bf16* values, s
   double mass = 0;
   for (const double score : scores) mass += std::exp(score - best);
 
-  // Of each probability, and so also of the sum that they are divided by.
+  // This bounds the relative error of each probability, and so also of their sum.
   const double relative_error = kBf16Rounding + score_error;
   std::vector<Sum> sums(query.size());
   for (size_t key = 0; key < count; ++key) {

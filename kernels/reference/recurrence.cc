@@ -59,7 +59,7 @@ Values Recurrence(const RecurrenceParams& p, const RecurrenceBuffers& b, double 
         lengths[i] = std::sqrt(Dot(state[i], state[i]));
       }
 
-      // Each of a row's elements is off by a few roundings of the typical one, in its own
+      // Each element of a row of S is off by a few roundings of the typical element, in its own
       // direction. What tokens added to the row is off as a whole, even where it cancels. Both move
       // the norm.
       const double typical = std::sqrt(Dot(lengths, lengths) / dim);

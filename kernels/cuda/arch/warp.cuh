@@ -36,7 +36,7 @@ __device__ __forceinline__ int LanePrefixSum(int value) {
   return value;
 }
 
-// Named barriers, for `threads` threads in whole warps. Mbarrier 0 belongs to __syncthreads.
+// Named barriers, for `threads` threads in whole warps. Barrier 0 belongs to __syncthreads.
 // ArriveAt counts the caller without making it wait.
 template <int kBarrier>
 __device__ __forceinline__ void SyncThreadsAt(int threads) {

@@ -1,3 +1,7 @@
+// The kernels that work element by element, and RMSNorm. Each of the former is a functor that
+// computes one "item" of the output, which is one element unless its comment says otherwise.
+// ItemKernel runs it in a grid-stride loop. Fusion keeps most of them off the hot path, so they are
+// plain and not tuned.
 #include "kernels/cuda/arch/formulas.cuh"
 #include "kernels/cuda/attention/cache_layout.h"
 #include "kernels/cuda/elementwise/elementwise.h"
@@ -7,15 +11,15 @@
 namespace nibble::cuda {
 namespace {
 
-template <class Operation>
-__global__ void ItemKernel(size_t count, const __grid_constant__ Operation operation) {
+template <class Functor>
+__global__ void ItemKernel(size_t count, const __grid_constant__ Functor functor) {
   PdlReleaseAndWait();
-  ForEachItem(count, [&](size_t i) { operation(i); });
+  ForEachItem(count, [&](size_t i) { functor(i); });
 }
 
-template <class Operation>
-cudaError_t LaunchItems(const Queue& queue, size_t count, const Operation& operation) {
-  return Launch<ItemKernel<Operation>>(queue, GridFor(queue, count), count, operation);
+template <class Functor>
+cudaError_t LaunchItems(const Queue& queue, size_t count, const Functor& functor) {
+  return Launch<ItemKernel<Functor>>(queue, GridFor(queue, count), count, functor);
 }
 
 struct Convert {
@@ -46,7 +50,8 @@ struct Gate {
   }
 };
 
-// An item is kCount neighbours, whose gates are neighbours too or all one.
+// An item is kCount consecutive elements. Their gates are either consecutive too, or a single
+// value.
 template <int kCount>
 struct SigmoidGate {
   SigmoidGateParams p;
@@ -102,6 +107,7 @@ struct Gather {
   }
 };
 
+// An item is 16 bits, whatever the type of the rows.
 struct TakeRows {
   size_t units;
   int adapter;
@@ -115,7 +121,7 @@ struct TakeRows {
   }
 };
 
-// An item is an element. The first of a pair writes both, so that y may be x.
+// The item of a pair's first element writes both, so that y may be x.
 struct Rope {
   int heads, head_dim, pairs, distance;
   float magnitude;
@@ -152,6 +158,7 @@ struct Append {
   }
 };
 
+// The embedding. A negative id stands for the token that batch slot -1 - id has just sampled.
 struct Lookup {
   TiledMatrix matrix;
   float scale;
@@ -164,7 +171,7 @@ struct Lookup {
   }
 };
 
-// A block for each row.
+// A block takes one row. It adds up the squares in one pass, and scales the row in a second.
 __global__ void RmsNormKernel(const Bf16* x, const float* weight, Bf16* y, int columns, float eps) {
   __shared__ float warp_sums[32];
   PdlLaunchDependents();

@@ -1,4 +1,5 @@
-// The launches of the kernels that have one form only.
+// The elementwise kernels are specializations of Enqueue, but for this one, which reads tiled
+// weights.
 #pragma once
 
 #include "kernels/cuda/launch/queue.h"
