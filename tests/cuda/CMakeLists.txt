@@ -1,6 +1,7 @@
 set(sources epilogue_test.cc packing_test.cc plan_test.cc)
 if(NIBBLE_HAS_CUDA)
-  list(APPEND sources fused_test.cc geometry_test.cc)
+  list(APPEND sources every_kernel_test.cc fused_test.cc geometry_test.cc
+                      ../kernels/support/kernel_log.cc)
 endif()
 nibble_test(cuda_test SOURCES ${sources}
   DEPS nibble_runtime nibble_kernels_test_support nibble_kernels_cuda_host)

@@ -418,6 +418,7 @@ constexpr Case kCases[] = {
     {"TwelveHeadsShare", Quantize::kAffine4, 2, 128, 128, 24, 2, 128},
     {"TwentyHeadsShare", Quantize::kAffine4, 3, 128, 128, 20, 1, 64},
     {"DecodeAndPrompt", Quantize::kAffine4, 150, 128, 128, 2, 1, 256},
+    {"Prompt", Quantize::kAffine4, 260, 64, 64, 2, 1, 64},
     {"AdaptedToken", Quantize::kNf4, 1, 192, 320, 6, 2, 32, 32},
     {"AdaptedTokens", Quantize::kAffine4, 7, 128, 192, 7, 1, 64, 128},
     {"AdaptedBatch", Quantize::kAffine4, 40, 512, 512, 4, 2, 128, 16},

@@ -13,6 +13,7 @@ REAL_MODELS = {
     SMOLLM2: ("--smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     GRANITE: ("--granite", "ibm-granite/granite-3.1-1b-a400m-instruct"),
 }
+MODEL_PARAMETERS = ("model", "name", "base", "shape", "weight_format")
 
 
 def pytest_addoption(parser):
@@ -44,6 +45,26 @@ def pytest_generate_tests(metafunc):
         extra = metafunc.config.getoption("model")
         ids = [SMOLLM2, *(f"extra{index}" for index in range(len(extra)))]
         metafunc.parametrize("real_model", [SMOLLM2, *extra], ids=ids)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Groups the tests for pytest-xdist, which runs each group in one worker.
+
+    The tests of one file and model stay together, since they share servers. The large ones go into
+    so few groups that those which run at once fit on the GPU.
+    """
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0))
+    if not workers:
+        return
+    large_groups, large = max(1, 3 * workers // 8), {}
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        models = [str(params[key]) for key in MODEL_PARAMETERS if key in params]
+        group = "-".join([item.path.stem, *models])
+        if item.get_closest_marker("large"):
+            group = f"large{large.setdefault(group, len(large) % large_groups)}"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

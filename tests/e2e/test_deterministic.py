@@ -77,7 +77,9 @@ def make_requests(prompt_lengths, max_tokens, vocabulary_size, models):
     ]
 
 
-@pytest.fixture(scope="module", params=[*TINY, *CUTS])
+@pytest.fixture(
+    scope="module", params=[*TINY, *(pytest.param(cut, marks=pytest.mark.large) for cut in CUTS)]
+)
 def model(request, serve, device, tmp_path_factory):
     """Servers of one model, and its answers to requests that ran alone."""
     cut = request.param in CUTS

@@ -53,6 +53,7 @@ def make_requests(vocabulary_size, long_prompt):
     return request(long_prompt, 64), [request(long_prompt, 96), *short]
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("weight_format", ["bf16", "nf4", "affine4"])
 @pytest.mark.parametrize(("shape", "long_prompt"), LONG_PROMPTS.items(), ids=LONG_PROMPTS)
 def test_full_width(serve, device, shape, long_prompt, weight_format):

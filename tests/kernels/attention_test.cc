@@ -59,6 +59,12 @@ TEST_P(AttentionTest, HeadSizes) {
   }
 }
 
+// A step for each padded head size, small enough for compute-sanitizer. The contexts have several
+// splits, and take the rings of stages past their first round.
+TEST_P(AttentionTest, EachKernel) {
+  for (const int head_dim : {24, 128, 256, 320}) Check({1, 3, head_dim}, {3, 600}, {{400, 20}});
+}
+
 TEST_P(AttentionTest, GroupSizes) {
   for (const int group : {1, 3, 4, 7, 8, 9, 20, 100}) {
     Check({group < 20 ? 3 : 1, group, group % 2 ? 64 : 128}, {5, 200}, {{0, 19}, {70, 5}});

@@ -148,6 +148,11 @@ TEST_P(LinearTest, ImportedFormatsAndShuffledColumnsInEveryKernel) {
   }
 }
 
+// On CUDA, another kernel first pads or reorders these inputs.
+TEST_P(LinearTest, RaggedAndShuffledColumnsAsGemvAndQmm) {
+  CheckGemvAndQmm({{WeightFormat::Dense()}, ShuffledStorages().back()}, 37, 100);
+}
+
 TEST_P(LinearTest, QuantizedAtLoadAsGemvAndQmm) {
   CheckGemvAndQmm(QuantizedAtLoadStorages(), 70, 192);
 }

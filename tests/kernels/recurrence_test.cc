@@ -25,7 +25,7 @@ struct Sequence {
 };
 
 // Some tokens of a sequence. States go by their number.
-struct Piece {
+struct RowOfStep {
   Sequence* sequence;
   int position, tokens;
   int from, to;
@@ -39,10 +39,10 @@ class Layer {
   Layer(Device& device, RecurrentHeads heads, int states)
       : device_(device),
         pitch_(RoundUp(heads.channels() + heads.value_width() + 2 * heads.value_heads, 8) + 8),
-        table_pages_(CeilDiv(kFirstCell + heads.cells(), kSlabs * kCellsInPiece)),
+        table_pages_(CeilDiv(kFirstCell + heads.cells(), kSlabs * kCellsInSlabPage)),
         params_{.page_entries = states * table_pages_,
                 .heads = heads,
-                .pool = {kSlabs, states * table_pages_, kCellsInPiece * heads.cell_bytes() + 48},
+                .pool = {kSlabs, states * table_pages_, kCellsInSlabPage * heads.cell_bytes() + 48},
                 .first_cell = kFirstCell,
                 .eps = 1e-5F,
                 .qkv_pitch = pitch_,
@@ -74,22 +74,22 @@ class Layer {
   }
   Sequence* CopyOf(const Sequence* sequence) { return &sequences_.emplace_back(*sequence); }
 
-  // A piece of no tokens is a padding row, which has a token that nothing may touch.
-  void Step(const std::vector<Piece>& pieces, int decode_rows) {
+  // A row of no tokens is a padding row, which has a token that nothing may touch.
+  void Step(const std::vector<RowOfStep>& step, int decode_rows) {
     std::vector<RecurrentRow> rows;
     std::vector<Bf16> inputs;
     const auto table = [&](int state) { return state == kNone ? kNone : state * table_pages_; };
-    for (const Piece& piece : pieces) {
-      rows.push_back({static_cast<int>(inputs.size() / pitch_), piece.tokens, piece.position,
-                      table(piece.from), table(piece.to), table(piece.snapshot),
-                      piece.snapshot_tokens, piece.repeats});
-      if (piece.tokens == 0) {
+    for (const RowOfStep& row : step) {
+      rows.push_back({static_cast<int>(inputs.size() / pitch_), row.tokens, row.position,
+                      table(row.from), table(row.to), table(row.snapshot), row.snapshot_tokens,
+                      row.repeats});
+      if (row.tokens == 0) {
         inputs.resize(inputs.size() + pitch_, ToBf16(NAN));
         continue;
       }
-      std::copy_n(&piece.sequence->inputs[size_t{1} * piece.position * pitch_],
-                  piece.tokens * pitch_, std::back_inserter(inputs));
-      if (!piece.repeats) written_.insert({table(piece.to), table(piece.snapshot)});
+      std::copy_n(&row.sequence->inputs[size_t{1} * row.position * pitch_], row.tokens * pitch_,
+                  std::back_inserter(inputs));
+      if (!row.repeats) written_.insert({table(row.to), table(row.snapshot)});
     }
     RecurrenceParams params = params_;
     params.tokens = static_cast<int>(inputs.size() / pitch_);
@@ -106,14 +106,14 @@ class Layer {
     Must(device_.Execute(Must(RecurrenceSpec::Create(params)), buffers));
 
     const std::vector<Bf16> outputs = y.Read();
-    for (size_t i = 0; i < pieces.size(); ++i) {
+    for (size_t i = 0; i < step.size(); ++i) {
       const Bf16* first = &outputs[size_t{1} * rows[i].first_token * width()];
-      if (pieces[i].tokens == 0) {
+      if (step[i].tokens == 0) {
         EXPECT_TRUE(IsPoison(std::as_bytes(std::span(first, width()))));
         continue;
       }
-      std::copy_n(first, pieces[i].tokens * width(),
-                  &pieces[i].sequence->outputs[size_t{1} * pieces[i].position * width()]);
+      std::copy_n(first, step[i].tokens * width(),
+                  &step[i].sequence->outputs[size_t{1} * step[i].position * width()]);
     }
   }
 
@@ -155,7 +155,7 @@ class Layer {
   int width() const { return params_.heads.value_width(); }
 
  private:
-  static constexpr int kSlabs = 3, kCellsInPiece = 2, kFirstCell = 5;
+  static constexpr int kSlabs = 3, kCellsInSlabPage = 2, kFirstCell = 5;
 
   void SetInputs(std::span<const Bf16> all, RecurrenceBuffers& buffers) const {
     size_t first = 0;
@@ -273,7 +273,7 @@ TEST_P(RecurrenceTest, RepeatsATokenWithoutTakingItAgain) {
 TEST_P(RecurrenceTest, LargeHeadsAndBatches) {
   if (GetParam().starts_with("cpu_")) GTEST_SKIP() << "the small cases cover each instruction set";
   Layer layer(device(), {16, 48, 128}, 8);
-  std::vector<Piece> prompts, tokens;
+  std::vector<RowOfStep> prompts, tokens;
   for (int state = 0; state < 8; ++state) {
     const int length = state == 0 ? 200 : 3 + state;
     Sequence* sequence = layer.NewSequence(length + 1);
@@ -282,8 +282,8 @@ TEST_P(RecurrenceTest, LargeHeadsAndBatches) {
   }
   layer.Step(prompts, 0);
   layer.Step(tokens, 8);
-  for (const Piece& piece : tokens) {
-    EXPECT_TRUE(layer.IsRight(piece.sequence, reference::kBf16Rounding));
+  for (const RowOfStep& row : tokens) {
+    EXPECT_TRUE(layer.IsRight(row.sequence, reference::kBf16Rounding));
   }
   EXPECT_TRUE(layer.KeptToItsCells());
 }

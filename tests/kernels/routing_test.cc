@@ -94,6 +94,10 @@ TEST_P(RouterTest, ExpertCounts) {
   }
 }
 
+TEST_P(RouterTest, EachWidth) {
+  for (const int experts : {100, 200, 600}) CheckRandom({5, experts, 8});
+}
+
 TEST_P(RouterTest, TokenCounts) {
   for (const int tokens : {1, 4, 5, 32, 33, 300}) CheckRandom({tokens, 128, 8});
 }

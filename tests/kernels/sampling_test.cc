@@ -143,7 +143,16 @@ TEST_P(SampleTest, LargeBatchesMixGreedyAndOtherRows) {
   EXPECT_EQ(Sample(draws, 3)[2], 6);
 }
 
-TEST_P(SampleTest, LargeVocabularyBeyondWhatATeamOfBlocksHolds) {
+TEST_P(SampleTest, EachKindOfRowOverSeveralBlocks) {
+  constexpr int kSize = 17000;
+  Sample({{.logits = random_.Floats(kSize, 3)},
+          {{.temperature = 1, .top_k = 40, .top_p = 0.9f},
+           random_.Floats(kSize, 3),
+           std::vector<TokenState>(kSize)},
+          RandomDraw(kSize)});
+}
+
+TEST_P(SampleTest, LargeVocabularyBeyondWhatAGroupOfBlocksHolds) {
   Draw draw{.settings = {.temperature = 1, .top_k = 5, .top_p = 0.9f},
             .logits = random_.Floats(600'000)};
   draw.logits.back() = 40;
@@ -365,6 +374,8 @@ class ScoreTest : public DeviceTest {
 TEST_P(ScoreTest, OddSizes) {
   for (const int size : {1, 2, 19, 20, 21, 1023, 1025, 9001}) Check(random_.Floats(size, 4));
 }
+
+TEST_P(ScoreTest, SeveralBlocks) { Check(random_.Floats(17000, 3)); }
 
 TEST_P(ScoreTest, TiesGoToTheLowerId) {
   Check(std::vector<float>(3000, -7));

@@ -1,0 +1,134 @@
+// Runs every instantiation of the three matrix kernels on one small product, with and without
+// split-K. This is their case for compute-sanitizer, under which the other tests of products take
+// too long.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "kernels/cuda/device/cuda_device.h"
+#include "kernels/cuda/matmul/plan.h"
+#include "kernels/reference/linear.h"
+#include "tests/kernels/support/buffer.h"
+#include "tests/kernels/support/compare.h"
+#include "tests/kernels/support/devices.h"
+#include "tests/kernels/support/random.h"
+
+namespace nibble::cuda {
+namespace {
+
+using test::Buffer;
+using test::Must;
+
+// The rows end inside a tile, and without split-K the columns take each ring past its first round.
+constexpr int kRows = 150, kColumns = 19 * kTileColumns;
+// These select 16, 8, 4, 2 and 1 token tiles.
+constexpr int kTokenCounts[] = {70, 40, 20, 12, 1};
+
+struct Format {
+  const char* name;
+  test::Storage storage;
+  int columns = kColumns;
+};
+
+struct Product {
+  int tokens;
+  GemmPlan plan;
+};
+
+// Plans with the same key run the same code. A key is empty if the plan has a single warp along the
+// rows, since such a block has few races to find.
+std::string KeyOf(const GemvPlan& plan) {
+  if (plan.row_warps == 1) return "";
+  return absl::StrCat("gemv ", plan.stages, plan.column_warps > 1 ? " warps" : "");
+}
+std::string KeyOf(const MmaPlan& plan) {
+  if (plan.row_warps == 1) return "";
+  const char* split_k = plan.splits > 1 ? " blocks" : plan.column_warps > 1 ? " warps" : "";
+  return absl::StrCat("mma ", plan.token_tiles, split_k);
+}
+std::string KeyOf(const WgmmaPlan& plan) {
+  return absl::StrCat("wgmma ", static_cast<int>(plan.size), plan.splits > 1 ? " blocks" : "");
+}
+
+std::map<std::string, Product> OneProductForEachKey(const TiledMatrix& matrix, GpuLimits limits) {
+  // With few SMs, a block has several tiles of a small matrix, and blocks that wait for each other
+  // are all resident even when a sanitizer has enlarged them.
+  limits.sm_count = 4;
+  std::map<std::string, Product> products;
+  const auto add = [&](int tokens, const GemmPlan& plan) {
+    products.try_emplace(std::visit([](const auto& typed) { return KeyOf(typed); }, plan),
+                         Product{tokens, plan});
+  };
+  for (const int tokens : kTokenCounts) {
+    for (const GemmPlan& plan : GemmCandidates(matrix, tokens, limits)) add(tokens, plan);
+  }
+  // A GEMV's plan has the deepest ring that fits, and only long rows leave it a shallow one.
+  for (GemvPlan plan : GemvCandidates(matrix, {Routed::kNo, 1}, 0, limits)) {
+    for (const int stages : kGemvStages) {
+      plan.stages = std::min(plan.stages, stages);
+      add(1, plan);
+    }
+  }
+  products.erase("");
+  return products;
+}
+
+class EveryMatrixKernel : public test::GpuTest, public testing::WithParamInterface<Format> {};
+
+TEST_P(EveryMatrixKernel, MatchesTheReference) {
+  auto& gpu = static_cast<CudaDevice&>(device());
+  const int columns = GetParam().columns, most_tokens = std::ranges::max(kTokenCounts);
+  test::Random random;
+  const test::RandomMatrix stored(GetParam().storage, kRows, columns, random);
+  const auto matrix = Must(gpu.Load(stored.source()));
+  const std::vector<Bf16> input = random.Bf16s(static_cast<size_t>(most_tokens) * columns);
+  const reference::Values wanted =
+      reference::Linear({most_tokens, matrix->shape(), false, FloatType::kF32}, input,
+                        reference::Weights(stored.source()), {});
+
+  const TiledMatrix& tiles = CudaMatrix::TilesOf(*matrix);
+  const auto products = OneProductForEachKey(tiles, gpu.queue().limits);
+  ASSERT_FALSE(products.empty());
+  for (const auto& [key, product] : products) {
+    const size_t tokens = product.tokens;
+    std::vector<Bf16> padded(tokens * kColumns);
+    for (size_t token = 0; token < tokens; ++token) {
+      std::copy_n(&input[token * columns], columns, &padded[token * kColumns]);
+    }
+    const Buffer<Bf16> x(gpu, padded);
+    const Buffer<float> y(gpu, tokens * kRows);
+    const Gemm gemm =
+        Gemm::Of(tiles, x.span().data(), product.tokens, Epilogue::Store(y.span().data()));
+    Must(ToStatus(LaunchGemm(gpu.queue(), gemm, product.plan), "launch"));
+    const reference::Values of_tokens(wanted.data(), wanted.data() + tokens * kRows);
+    EXPECT_TRUE(test::Matches(y.Read(), of_tokens, kRows))
+        << tokens << " tokens, " << Describe(product.plan);
+  }
+}
+
+// There is one for each row of kKernelFormats.
+const Format kFormats[] = {
+    {"Dense", {WeightFormat::Dense()}},
+    {"Table64", {WeightFormat::Table(64)}},
+    {"Table32", {WeightFormat::Table(32)}},
+    {"TableAcrossRows", {WeightFormat::Table(64)}, kColumns - 16},
+    {"Affine4Of64", {WeightFormat::Affine(4, 64)}},
+    {"Affine4Of32", {WeightFormat::Affine(4, 32)}},
+    {"Affine2", {WeightFormat::Affine(2, 64)}},
+    {"Affine3", {WeightFormat::Affine(3, 32)}},
+    {"Affine5", {WeightFormat::Affine(5, 64)}},
+    {"Affine6", {WeightFormat::Affine(6, 32)}},
+    {"Affine8", {WeightFormat::Affine(8, 64)}},
+    {"ZeroPoint4Of64", {.format = WeightFormat::ZeroPoint(4, 64), .layout = Layout::kCompressed}},
+    {"ZeroPoint4Of32", {.format = WeightFormat::ZeroPoint(4, 32), .layout = Layout::kCompressed}},
+    {"ZeroPoint8", {.format = WeightFormat::ZeroPoint(8, 32), .layout = Layout::kCompressed}},
+};
+INSTANTIATE_TEST_SUITE_P(, EveryMatrixKernel, testing::ValuesIn(kFormats),
+                         [](const auto& test) { return test.param.name; });
+
+}  // namespace
+}  // namespace nibble::cuda
