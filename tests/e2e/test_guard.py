@@ -11,7 +11,7 @@ import grpc
 import pytest
 
 from api import call, connect, eventually
-from server_process import ServerError
+from server_process import ROOT, ServerError
 
 MODEL = "llama-bf16"
 REQUEST = {"prompt": "Hello", "max_tokens": 2}
@@ -224,6 +224,8 @@ def test_the_variable_is_a_key_beside_those_of_the_file(serve, tmp_path):
         assert [verdicts(server, key) for key in (None, "secret")] == [REFUSED] * 2
         assert verdicts(server, "secret-variable") == TAKEN
         assert_probes_are_open(server)
+        smoke = [ROOT / "deploy/smoke.sh", server.grpc_address]
+        subprocess.run(smoke, env=os.environ | {"NIBBLE_API_KEY": "secret-variable"}, check=True)
     assert "secret" not in server.log()
 
     (keys := tmp_path / "keys").write_text("secret-file\n")
