@@ -162,6 +162,12 @@ TEST(Command, RefusesBadUsageBeforeSendingAnything) {
   EXPECT_THAT(server.requests(), IsEmpty());
 }
 
+TEST(Command, SendsARegexAsTheOutputFormat) {
+  const ScriptedServer server;
+  Nibble(server.address(), {"generate", "--regex", "[a-c]+, d", "Hi"});
+  EXPECT_EQ(server.requests().at(0).output_format().regex(), "[a-c]+, d");
+}
+
 TEST(Command, ReadsLeadingZerosAsDecimal) {
   const ScriptedServer server;
   Nibble(server.address(), {"generate", "--seed=010", "--top-k=08", "--stop-token-id=011", "Hi"});

@@ -58,10 +58,8 @@ def test_chat_whole_and_streamed(client):
     (choice,) = whole.choices
     assert "Paris" in choice.message.content
     scores = choice.logprobs.content
-    assert len(scores) == whole.usage.completion_tokens
-    assert bytes(b for score in scores for b in score.bytes).startswith(
-        choice.message.content.encode()
-    )
+    assert len(scores) == whole.usage.completion_tokens - 1  # The end of the turn is no content.
+    assert bytes(b for score in scores for b in score.bytes) == choice.message.content.encode()
     for score in scores:
         best, second = score.top_logprobs
         assert (score.token, score.logprob) == (best.token, best.logprob)

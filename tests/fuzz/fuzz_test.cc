@@ -1,4 +1,5 @@
 // The fuzz targets without libFuzzer: their seeds, and seeded mutations of those.
+// --gtest_random_seed=N gives other mutations.
 #include <google/protobuf/stubs/logging.h>
 #include <gtest/gtest.h>
 
@@ -41,7 +42,7 @@ TEST_P(Fuzz, SeedsAreAccepted) {
 TEST_P(Fuzz, MutationsKeepTheProperties) {
   const google::protobuf::LogSilencer silencer;
   const std::vector<std::string> seeds = GetParam()->seeds();
-  std::minstd_rand dice(1);
+  std::minstd_rand dice(1 + GTEST_FLAG_GET(random_seed));
   int accepted = 0;
   for (int i = 0; i < kMutations; ++i) {
     const std::string& other = seeds[dice() % seeds.size()];
