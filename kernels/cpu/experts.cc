@@ -12,14 +12,14 @@
 namespace nibble::cpu {
 namespace {
 
-// So many tokens are widened at a time, to stay in the second-level cache.
+// This many tokens are converted to fp32 at a time, so that they stay in the L2 cache.
 constexpr int kBandTokens = 22 * kTileTokens;
-// Decoding a panel costs about as much as multiplying it with so many tokens.
+// Dequantizing a panel costs about as much as multiplying it by this many tokens.
 constexpr int kDecodeTokens = 6;
-// Enough that no thread waits long for the last one.
+// With this many, no thread waits long for the last one.
 constexpr int kTasksPerThread = 16;
 
-// For each sorted place, the row of an array. Empty stands for the place itself.
+// Maps each sorted place to a row of an array. An empty map gives the place itself.
 using RowsOfPlaces = std::span<const int32_t>;
 
 size_t RowOf(RowsOfPlaces rows, int place) { return rows.empty() ? place : rows[place]; }
@@ -63,10 +63,10 @@ class GroupedProduct {
   }
 
  private:
-  // Consecutive places of one expert.
+  // A band is some consecutive sorted places of one expert.
   struct Band {
     int expert, first_place, places;
-    int64_t first_cost;  // Of all earlier bands.
+    int64_t first_cost;  // This is the cost of all earlier bands.
   };
 
   static int64_t PanelCost(const Band& band) { return band.places + kDecodeTokens; }

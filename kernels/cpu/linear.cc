@@ -101,7 +101,8 @@ void Run(Context& context, const EmbeddingParams& params, const EmbeddingBuffers
   context.ForEach(params.tokens, int64_t{columns} * panel_rows, [&](int64_t token, int) {
     const int32_t given = buffers.ids[token];
     const int32_t id = given < 0 ? buffers.recent[-1 - given] : given;
-    // A row shares its cache lines with its panel, so decoding all of that costs little more.
+    // A row shares its cache lines with its panel, so dequantizing the whole panel costs little
+    // more.
     alignas(64) float weights[kBlockColumns * kMaxPanelRows];
     for (int begin = 0; begin < columns; begin += kBlockColumns) {
       const int count = std::min(kBlockColumns, columns - begin);

@@ -11,11 +11,11 @@
 
 namespace nibble::cpu {
 
-// So many columns of a panel are dequantized at a time, to stay in the first-level cache.
+// This many columns of a panel are dequantized at a time, so that they stay in the L1 cache.
 inline constexpr int kBlockColumns = 96;
 
-// From one widened token to the next. The extra cache line keeps the rows of a tile out of each
-// other's cache sets.
+// Returns the floats from one widened token to the next. The extra cache line keeps the rows of a
+// tile out of each other's cache sets.
 inline size_t WideStride(int columns) { return RoundUp<size_t>(columns, 16) + 16; }
 
 inline void WidenToken(const Simd& simd, const PanelMatrix& matrix, const Bf16* x, float* wide) {
@@ -26,7 +26,7 @@ inline void WidenToken(const Simd& simd, const PanelMatrix& matrix, const Bf16* 
     std::ranges::transform(matrix.order(), wide,
                            [x](int32_t column) { return ToFloat(x[column]); });
   }
-  wide[columns] = 0;  // Meets the padding of a dense row.
+  wide[columns] = 0;  // This zero meets the padding of a dense row.
 }
 
 // sums[t][r] = x[t] . row r of the panel, for tokens from WidenToken. A token's sums have the same

@@ -1,4 +1,4 @@
-// The kernels that let the tokens of one step use different adapters. All spans are device memory.
+// The kernels that let a step's tokens use different LoRA adapters. All spans are device memory.
 #pragma once
 
 #include <cstddef>
@@ -39,7 +39,7 @@ struct LowRankParams {
   using Buffers = struct LowRankBuffers;
   static constexpr char kName[] = "low rank";
 
-  static constexpr int kSegmentColumns = 1024;  // A device may sum so many at a time.
+  static constexpr int kSegmentColumns = 1024;  // A device may split K at this many columns.
 
   int tokens, groups, adapters;
   int rows, columns, max_rank;

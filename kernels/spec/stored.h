@@ -32,7 +32,7 @@ struct StoredMatrix {
   const std::byte* zeros = nullptr;
   const int32_t* order = nullptr;  // MatrixSource::ColumnOrder(), which the caller sets and keeps.
 
-  // Of a source that is neither random nor still to be quantized.
+  // The source must be neither random nor still to be quantized.
   static StoredMatrix Of(const MatrixSource& source) {
     StoredMatrix stored{source.shape, source.data.data(), source.scales.data(),
                         source.biases.data()};
@@ -93,7 +93,7 @@ struct StoredMatrix {
     const int64_t row = index / shape.columns, group = index % shape.columns / shape.format.group;
     const int64_t run = row >> LogFields();
     uint32_t word = Word(zeros, transposed() ? group * RowWords() + run : run * groups() + group);
-    // Its writer subtracts from whole words, so a zero point of 0 has borrowed from its neighbour.
+    // GPTQ subtracts 1 from whole words, so a zero point of 0 has borrowed from its neighbour.
     if (layout == Layout::kGptq) word += shape.format.bits == 4 ? 0x11111111 : 0x01010101;
     return Field(word, row);
   }
@@ -104,7 +104,7 @@ struct StoredMatrix {
     return layout == Layout::kAwq || layout == Layout::kGptq || layout == Layout::kGptqV2;
   }
   NIBBLE_HD int groups() const { return shape.columns / shape.format.group; }
-  NIBBLE_HD int LogFields() const { return shape.format.bits == 4 ? 3 : 2; }  // Of a word.
+  NIBBLE_HD int LogFields() const { return shape.format.bits == 4 ? 3 : 2; }  // log2(codes/word)
   NIBBLE_HD int64_t RowWords() const { return ((shape.rows - 1) >> LogFields()) + 1; }
 
   NIBBLE_HD static uint32_t Word(const std::byte* words, int64_t index) {

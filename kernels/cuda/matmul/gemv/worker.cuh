@@ -13,7 +13,7 @@ namespace nibble::cuda {
 template <class Fragment, int kDepth>
 class GemvWorker {
  public:
-  // The constructor works out every address, since it runs before the PDL wait.
+  // The constructor works out every address, so that none is left for after the PDL wait.
   __device__ GemvWorker(const GemvLaunch& launch, const GemvShare& share, const GemvMemory& memory)
       : launch_(launch), plan_(launch.plan), table_(memory.table + 4 * LaneIndex()) {
     const TiledMatrix& matrix = launch.gemm.matrix;
