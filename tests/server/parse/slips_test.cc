@@ -55,6 +55,15 @@ TEST(Slips, AreNotSeenInAnXmlValueThatHoldsTags) {
   }
 }
 
+TEST(Slips, AHeldXmlValueEndsWhereItsGrammarEndsIt) {
+  AnswerForm form = Form(kXml);
+  form.tools["f"].held = true;
+  EXPECT_EQ(Parse(form,
+                  "<tool_call>\n<function=f>\n<parameter=s>\na<parameter=n>\n</s>\n"
+                  "<parameter=t>\nb\n</function>\nc\n</function>\n</tool_call>"),
+            R"(<f {"s": "a<parameter=n>\n</s>", "t": "b\n</function>\nc"}>)");
+}
+
 TEST(Slips, OfTheTagsAroundAnXmlCall) {
   const char* one = R"({"n": 1})";
   Check(
