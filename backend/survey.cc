@@ -1,6 +1,6 @@
 #include "backend/survey.h"
 
-#include "backend/checkpoint/quantization_config.h"
+#include "backend/checkpoint/checkpoint.h"
 #include "backend/cpu/load.h"
 #include "backend/cuda/profile.h"
 #include "backend/runtime/startup/sizing.h"
@@ -10,20 +10,21 @@
 namespace nibble {
 
 absl::StatusOr<ModelSpec> CheckConfigs(const BackendOptions& options) {
-  ASSIGN_OR_RETURN(ModelSpec spec, LoadModelSpec(options.folder));
-  if (!options.random_weights) RETURN_IF_ERROR(LoadConventions(options.folder).status());
+  const std::unique_ptr<Checkpoint> checkpoint = OpenCheckpoint(options.folder);
+  ASSIGN_OR_RETURN(ModelSpec spec, LoadModelSpec(*checkpoint));
+  if (!options.random_weights) RETURN_IF_ERROR(checkpoint->CheckQuantization());
   RETURN_IF_ERROR(OpenAdapters(options.adapters, spec).status());
   return spec;
 }
 
 absl::StatusOr<Survey> SurveyModel(const BackendOptions& options, bool headers_only) {
-  ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(options.folder));
+  const std::unique_ptr<Checkpoint> checkpoint = OpenCheckpoint(options.folder, headers_only);
+  ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*checkpoint));
   // Random weights would run whatever the format, but the verdict is about the checkpoint.
-  RETURN_IF_ERROR(LoadConventions(options.folder).status());
+  RETURN_IF_ERROR(checkpoint->CheckQuantization());
   ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights,
-                   options.random_weights
-                       ? RandomWeights(spec, options.quantize)
-                       : OpenWeights(options.folder, spec, options.quantize, headers_only));
+                   options.random_weights ? RandomWeights(spec, options.quantize)
+                                          : checkpoint->OpenWeights(spec, options.quantize));
   ASSIGN_OR_RETURN(const std::vector<Adapter> adapters, OpenAdapters(options.adapters, spec));
   const bool on_gpu = options.device != "cpu";
 

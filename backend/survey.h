@@ -22,7 +22,7 @@ struct Survey {
   size_t cache_bytes = 0;  // For one sequence of `context` tokens.
 };
 
-// Checks every tensor too, and opens no device. With `headers_only`, as OpenWeights takes it.
+// Checks every tensor too, and opens no device. For `headers_only`, see OpenCheckpoint.
 absl::StatusOr<Survey> SurveyModel(const BackendOptions& options, bool headers_only);
 
 }  // namespace nibble

@@ -8,6 +8,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "backend/checkpoint/checkpoint.h"
 #include "backend/survey.h"
 #include "base/format_bytes.h"
 #include "server/find_checkpoints.h"
@@ -71,18 +72,18 @@ absl::StatusOr<std::string> CheckModel(const Flags& flags) {
   const absl::Cleanup remove = [&] { fs::remove_all(scratch, ignored); };
 
   BackendOptions options = flags.backend;
-  const auto check_configs = [&](const Checkpoints& found) {
+  const auto check_configs = [&](const CheckpointPaths& found) {
     options.folder = found.base;
     options.adapters = found.adapters;
     return AsVerdict(CheckConfigs(options).status());
   };
-  ASSIGN_OR_RETURN(const Checkpoints found, FindCheckpoints(flags, check_configs, scratch));
+  ASSIGN_OR_RETURN(const CheckpointPaths found, FindCheckpoints(flags, check_configs, scratch));
   options.folder = found.base;
   const bool headers_only = found.base.parent_path() == scratch;
   const absl::StatusOr<Survey> survey = SurveyModel(options, headers_only);
   RETURN_IF_ERROR(AsVerdict(survey.status()));
   if (!headers_only) {
-    ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(found.base));
+    ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*OpenCheckpoint(found.base)));
     RETURN_IF_ERROR(AsVerdict(ReadServedModels(flags, found, spec).status()));
   }
   return Report(*survey, found.adapters.size());

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "backend/checkpoint/adapter_config.h"
-#include "backend/model/config.h"
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "server/hub/resolve.h"
 #include "server/log/log.h"
 #include "server/text/utf8.h"
@@ -13,9 +13,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-absl::Status CheckNames(const Checkpoints& found) {
+absl::Status CheckNames(const CheckpointPaths& found) {
   std::set<std::string> taken;
-  for (const Checkpoints::Variant& variant : found.variants) {
+  for (const CheckpointPaths::Variant& variant : found.variants) {
     for (const std::string& name : std::set(variant.names.begin(), variant.names.end())) {
       if (taken.insert(name).second) continue;
       return Invalid("two models have the name ", Quoted(name),
@@ -27,10 +27,10 @@ absl::Status CheckNames(const Checkpoints& found) {
 
 }  // namespace
 
-absl::StatusOr<Checkpoints> FindCheckpoints(
-    const Flags& flags, const std::function<absl::Status(const Checkpoints&)>& check,
+absl::StatusOr<CheckpointPaths> FindCheckpoints(
+    const Flags& flags, const std::function<absl::Status(const CheckpointPaths&)>& check,
     const fs::path& headers_folder) {
-  Checkpoints found{.variants = {{flags.served_names, kNoAdapter}}};
+  CheckpointPaths found{.variants = {{flags.served_names, kNoAdapter}}};
   if (flags.served_names.empty()) found.variants[0].names = {DefaultModelName(flags.model)};
   const auto check_base = [&](const fs::path& folder) {
     found.base = folder;

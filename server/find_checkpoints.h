@@ -10,7 +10,7 @@
 namespace nibble {
 
 // The folders that --model and --lora stand for.
-struct Checkpoints {
+struct CheckpointPaths {
   struct Variant {
     std::vector<std::string> names;
     int adapter;  // Among `adapters`, or kNoAdapter.
@@ -21,10 +21,10 @@ struct Checkpoints {
   std::vector<Variant> variants;  // The first is that of --model.
 };
 
-// Downloads what is missing. `check` runs once, as soon as it can: before the base's weights come.
-// A `headers_folder` is as ResolveOptions has it.
-absl::StatusOr<Checkpoints> FindCheckpoints(
-    const Flags& flags, const std::function<absl::Status(const Checkpoints&)>& check,
+// Downloads what is missing. `check` runs once, before the base's weights are downloaded. For
+// `headers_folder`, see ResolveOptions.
+absl::StatusOr<CheckpointPaths> FindCheckpoints(
+    const Flags& flags, const std::function<absl::Status(const CheckpointPaths&)>& check,
     const std::filesystem::path& headers_folder = {});
 
 }  // namespace nibble

@@ -3,12 +3,12 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <future>
 #include <optional>
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "backend/checkpoint/checkpoint.h"
 #include "backend/checkpoint/generation_config.h"
 #include "backend/load.h"
 #include "backend/model/model_spec.h"
@@ -16,17 +16,9 @@
 #include "server/find_checkpoints.h"
 #include "server/log/log.h"
 #include "server/text/added_tokens.h"
-#include "server/text/tokenizer_files.h"
 
 namespace nibble {
 namespace {
-
-namespace fs = std::filesystem;
-
-bool Exists(const fs::path& file) {
-  std::error_code ignored;
-  return fs::exists(file, ignored);
-}
 
 void WarnOfTemplate(const ServedModel& model) {
   if (model.chat_template.ok()) return;
@@ -52,13 +44,10 @@ void SuppressOthersTokens(int sampleable_tokens, ServedModel& model) {
   }
 }
 
-// `model_folder` has the config.json, which an adapter's `folder` lacks.
-absl::StatusOr<std::unique_ptr<Tokenizer>> ReadTokenizer(const fs::path& folder,
-                                                         const fs::path& model_folder) {
-  ASSIGN_OR_RETURN(const TokenizerFiles files,
-                   TokenizerFiles::Read(folder, model_folder / "config.json"));
-  ASSIGN_OR_RETURN(std::unique_ptr<Tokenizer> tokenizer, Tokenizer::Load(files));
-  RETURN_IF_ERROR(InContext(folder.string(), tokenizer->CheckRoundTrip()));
+absl::StatusOr<std::unique_ptr<Tokenizer>> ReadTokenizer(const Checkpoint& checkpoint,
+                                                         const Checkpoint* base = nullptr) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Tokenizer> tokenizer, Tokenizer::Load(checkpoint, base));
+  RETURN_IF_ERROR(InContext(checkpoint.name(), tokenizer->CheckRoundTrip()));
   return tokenizer;
 }
 
@@ -79,19 +68,20 @@ absl::Status CheckAnswersCanEnd(const ServedModel& model, const ModelSpec& spec)
                  sampleable, " that is not in suppress_tokens");
 }
 
-// All but the names and the back end.
-absl::StatusOr<ServedModel> ReadBase(const fs::path& folder, const ModelSpec& spec, bool has_text,
+// Reads the base model's small files. The caller sets the names and the back end.
+absl::StatusOr<ServedModel> ReadBase(const Checkpoint& checkpoint, const ModelSpec& spec,
+                                     bool has_text,
                                      const std::optional<TemplateSource>& chat_template) {
   ServedModel model;
-  ASSIGN_OR_RETURN(model.config, LoadGenerationConfig(folder));
+  ASSIGN_OR_RETURN(model.config, LoadGenerationConfig(checkpoint));
   for (const int token : model.config.eos_tokens) {
     if (token < spec.vocabulary_size) continue;
     spdlog::warn("eos_token_id {} ends no answer, since the model's last token is {}", token,
                  spec.vocabulary_size - 1);
   }
   if (!has_text) return model;
-  ASSIGN_OR_RETURN(model.tokenizer, ReadTokenizer(folder, folder));
-  model.chat_template = ChatTemplate::Load(folder, chat_template, model.tokenizer);
+  ASSIGN_OR_RETURN(model.tokenizer, ReadTokenizer(checkpoint));
+  model.chat_template = ChatTemplate::Load(checkpoint, chat_template, model.tokenizer);
   WarnOfTemplate(model);
   return model;
 }
@@ -103,35 +93,36 @@ bool HasSameTokens(const Tokenizer& first, const Tokenizer& second) {
                             &AddedToken::content);
 }
 
-// The base, with whatever the adapter's folder has of its own.
-absl::StatusOr<ServedModel> ReadAdapted(const fs::path& folder, const fs::path& base_folder,
-                                        const ServedModel& base,
+// Returns the base, with the generation config, tokenizer and template that the adapter has of its
+// own.
+absl::StatusOr<ServedModel> ReadAdapted(const Checkpoint& adapter,
+                                        const Checkpoint& base_checkpoint, const ServedModel& base,
                                         const std::optional<TemplateSource>& chat_template) {
   ServedModel model = base;
-  ASSIGN_OR_RETURN(model.config, LoadGenerationConfig(folder, base.config));
+  ASSIGN_OR_RETURN(model.config, LoadGenerationConfig(adapter, base.config));
   if (!base.tokenizer) return model;
 
   if (const auto eos = base.tokenizer->eos_token_id()) model.config.eos_tokens.push_back(*eos);
-  if (Exists(folder / "tokenizer.json")) {
-    ASSIGN_OR_RETURN(std::unique_ptr<Tokenizer> own, ReadTokenizer(folder, base_folder));
+  if (auto read = ReadTokenizer(adapter, &base_checkpoint); !absl::IsNotFound(read.status())) {
+    ASSIGN_OR_RETURN(std::unique_ptr<Tokenizer> own, std::move(read));
     if (!HasSameTokens(*own, *base.tokenizer)) model.tokenizer = std::move(own);
   }
-  ASSIGN_OR_RETURN(const auto named_tokens, ReadNamedTokens(folder));
+  ASSIGN_OR_RETURN(const auto named_tokens, adapter.SpecialTokens());
   if (const auto eos = named_tokens.find("eos_token"); eos != named_tokens.end()) {
     ASSIGN_OR_RETURN(const std::vector<TokenId> ids, model.tokenizer->Encode(eos->second, false));
     if (ids.size() != 1)
-      return Invalid(folder.string(), ": its eos_token ", Quoted(eos->second),
+      return Invalid(adapter.name(), ": its eos_token ", Quoted(eos->second),
                      " is no token of the model");
     model.config.eos_tokens.push_back(ids[0]);
   }
 
-  const absl::StatusOr<TemplateSources> sources = ReadTemplates(folder);
+  const absl::StatusOr<TemplateSources> sources = adapter.Templates();
   if (chat_template || !absl::IsNotFound(sources.status())) {
     // Without names for the special tokens it takes the base's.
     const bool borrows = named_tokens.empty() && (chat_template || sources.ok());
     model.chat_template = ChatTemplate::Load(
-        borrows ? base_folder : folder, borrows && !chat_template ? sources->usual : chat_template,
-        model.tokenizer);
+        borrows ? base_checkpoint : adapter,
+        borrows && !chat_template ? sources->usual : chat_template, model.tokenizer);
     WarnOfTemplate(model);
   }
   return model;
@@ -147,18 +138,19 @@ absl::StatusOr<std::optional<TemplateSource>> ReadTemplateFlag(const Flags& flag
 }  // namespace
 
 absl::StatusOr<std::vector<ServedModel>> ReadServedModels(const Flags& flags,
-                                                          const Checkpoints& found,
+                                                          const CheckpointPaths& found,
                                                           const ModelSpec& spec) {
   ASSIGN_OR_RETURN(const std::optional<TemplateSource> chat_template, ReadTemplateFlag(flags));
+  const std::unique_ptr<Checkpoint> checkpoint = OpenCheckpoint(found.base);
   ASSIGN_OR_RETURN(const ServedModel base,
-                   ReadBase(found.base, spec, !flags.backend.random_weights, chat_template));
+                   ReadBase(*checkpoint, spec, !flags.backend.random_weights, chat_template));
   std::vector<ServedModel> models;
   for (const auto& [names, adapter] : found.variants) {
     // --chat-template belongs to --model, which is the first.
     ASSIGN_OR_RETURN(ServedModel model,
                      adapter == kNoAdapter
                          ? base
-                         : ReadAdapted(found.adapters[adapter], found.base, base,
+                         : ReadAdapted(*OpenCheckpoint(found.adapters[adapter]), *checkpoint, base,
                                        models.empty() ? chat_template : std::nullopt));
     model.names = names;
     model.adapter = adapter;
@@ -177,9 +169,10 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
   const auto device = std::async(std::launch::async, CheckDevice, backend).share();
   RETURN_IF_ERROR(ReadTemplateFlag(flags).status());  // Before anything is downloaded.
 
-  // All but the weights, so that what is not supported fails before they are downloaded.
+  // This reads everything but the weights, so that an unsupported model fails before they are
+  // downloaded.
   std::vector<ServedModel> models;
-  const auto load_small_files = [&](const Checkpoints& found) -> absl::Status {
+  const auto load_small_files = [&](const CheckpointPaths& found) -> absl::Status {
     backend.folder = found.base;
     backend.adapters = found.adapters;
     ASSIGN_OR_RETURN(const ModelSpec spec, CheckConfigs(backend));
@@ -191,7 +184,7 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
     }
     return device.get();
   };
-  ASSIGN_OR_RETURN(const Checkpoints found, FindCheckpoints(flags, load_small_files));
+  ASSIGN_OR_RETURN(const CheckpointPaths found, FindCheckpoints(flags, load_small_files));
   if (backend.folder != found.base) RETURN_IF_ERROR(load_small_files(found));
   const bool is_snapshot = found.base.parent_path().filename() == "snapshots";
   LogEvent("loading")

@@ -13,7 +13,7 @@ namespace nibble {
 // Reads the generation config, the tokenizer and the chat template of each of `found.variants`, and
 // refuses those that cannot be served. The results have no back end yet.
 absl::StatusOr<std::vector<ServedModel>> ReadServedModels(const Flags& flags,
-                                                          const Checkpoints& found,
+                                                          const CheckpointPaths& found,
                                                           const ModelSpec& spec);
 
 // Finds or downloads the model and loads it. `flags.served_names` must not be empty. It cannot be

@@ -1,5 +1,6 @@
 nibble_library(nibble_checkpoint
-  SOURCES adapter.cc adapter_config.cc banks.cc formats.cc generation_config.cc mapped_file.cc
-          quantization_config.cc random_weights.cc safetensors.cc sigbus_guard.cc stored_weights.cc
-          tensor_checks.cc tensor_names.cc unused_tensors.cc weight_files.cc zero_point_formats.cc
-  DEPS nibble_model absl::cleanup absl::function_ref spdlog::spdlog)
+  SOURCES adapter.cc adapter_config.cc banks.cc checkpoint.cc folder_checkpoint.cc formats.cc
+          generation_config.cc mapped_file.cc quantization_config.cc random_weights.cc
+          safetensors.cc sigbus_guard.cc stored_weights.cc template_files.cc tensor_checks.cc
+          tensor_names.cc unused_tensors.cc weight_files.cc zero_point_formats.cc
+  DEPS nibble_json nibble_model absl::cleanup absl::function_ref spdlog::spdlog)

@@ -19,7 +19,8 @@ using Role = MatrixSpec::Role;
 
 constexpr char kPeftPrefix[] = "base_model.model.";
 constexpr char kFirstFactor[] = ".lora_A.weight", kSecondFactor[] = ".lora_B.weight";
-constexpr size_t kMaxNameBytes = 512;  // Regular expressions recurse over a name.
+// The limit protects the stack, since std::regex recurses once for each byte of a name.
+constexpr size_t kMaxNameBytes = 512;
 
 absl::StatusOr<MatrixSource> ReadDense(const Tensor& tensor, int rows, int columns) {
   ASSIGN_OR_RETURN(const FloatType type, FloatTypeOf(tensor));
@@ -76,7 +77,8 @@ class Adapter::Reader {
                        ReadDense(tensor, matrix->rows, matrix->columns));
       return absl::OkStatus();
     }
-    // PEFT may write a saved module's two copies beside its weight, and does not load them either.
+    // PEFT may store the trained and the original copy of a saved module beside its weight. It
+    // ignores both when it loads, and so do we.
     for (const char* copy : {".modules_to_save.weight", ".original_module.weight"}) {
       const std::string module(absl::StripSuffix(tensor.name, copy));
       if (module != tensor.name && adapter_.tensors_.Find(module + ".weight"))
@@ -120,7 +122,7 @@ class Adapter::Reader {
 
   Adapter& adapter_;
   const AdapterConfig& config_;
-  std::map<std::string, MatrixSpec> matrices_;  // By InnerName.
+  std::map<std::string, MatrixSpec> matrices_;  // Keyed by InnerName.
   const IdleModules idle_;
   std::set<std::string> seen_;
 };

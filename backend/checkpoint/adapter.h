@@ -13,9 +13,9 @@
 
 namespace nibble {
 
-// Adds scale * b a to a matrix.
+// One LoRA update, which adds scale * B * A to a weight matrix.
 struct LowRankSource {
-  MatrixSource a, b;  // Dense: [rank][columns] and [rows][rank].
+  MatrixSource a, b;  // Both are dense: A is [rank][columns], and B is [rows][rank].
   float scale = 0;
 };
 
@@ -25,19 +25,21 @@ class Adapter {
   // names the file, and the tensor or the key.
   static absl::StatusOr<Adapter> Open(const std::filesystem::path& folder, const ModelSpec& model);
 
-  // By MatrixSpec::name. The views live as long as the adapter.
+  // The updates, keyed by the MatrixSpec::name of the matrix that each adapts. The views live as
+  // long as the adapter.
   const std::map<std::string, LowRankSource>& low_ranks() const { return low_ranks_; }
-  // What it has in place of the model's embedding or head, if anything.
+  // The adapter's replacement for the embedding or the head (PEFT's modules_to_save), if it has
+  // one.
   const std::optional<MatrixSource>& Saved(MatrixSpec::Role role) const {
     return role == MatrixSpec::Role::kHead ? head_ : embedding_;
   }
   const std::string& file() const { return tensors_.all().begin()->second.file; }
-  const std::string& warning() const { return warning_; }  // For the log, unless it is empty.
+  const std::string& warning() const { return warning_; }  // Empty if there is nothing to log.
 
   // Fails if the file changed while it was being read. Call it once the views have been copied.
   absl::Status CheckUnchanged() const { return tensors_.CheckUnchanged(); }
 
-  int max_rank() const;  // Padded, as devices keep it.
+  int max_rank() const;  // The largest rank, rounded up to the devices' padding.
   size_t device_bytes() const;
 
  private:

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "backend/model/config.h"
 
 namespace nibble {
@@ -30,7 +31,7 @@ constexpr std::pair<const char*, const char*> kVariants[] = {
     {"target_parameters", "adapters on experts"},
     {"trainable_token_indices", "single trained tokens"},
 };
-// PEFT takes a part out of the base's weights for these, again at every load.
+// With these initializations PEFT modifies the base's weights each time it loads the adapter.
 constexpr const char* kChangeTheBase[] = {"pissa", "olora", "corda", "astra", "loftq", "lora_ga"};
 
 bool Contains(std::span<const std::string> files, std::string_view name) {
@@ -55,7 +56,8 @@ absl::Status CheckPlainLora(const JsonNode& file) {
 
 }  // namespace
 
-// A value, and others for the modules whose paths end in a pattern. The first that matches counts.
+// A default rank or alpha, with overrides for the modules whose paths end in a pattern. The first
+// pattern that matches wins.
 struct AdapterConfig::Patterns {
   template <class ReadValue>
   static absl::StatusOr<std::shared_ptr<const Patterns>> Read(
@@ -115,7 +117,7 @@ absl::StatusOr<AdapterConfig> AdapterConfig::Parse(std::string_view text,
                                                    const std::string& source) {
   ASSIGN_OR_RETURN(const JsonNode file, JsonNode::Parse(text, source));
   RETURN_IF_ERROR(CheckPlainLora(file));
-  // Nodes sort their keys.
+  // The order of the patterns matters and JsonNode sorts keys, so the text is parsed a second time.
   auto in_order = nlohmann::ordered_json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (in_order.is_discarded()) return file.Error("has a number that is not finite");
   const auto read_rank = [](const JsonNode& node) {
@@ -143,7 +145,7 @@ absl::StatusOr<std::string> AdapterConfig::Base() const {
   ASSIGN_OR_RETURN(const std::string base, file_["base_model_name_or_path"].Get<std::string>());
   ASSIGN_OR_RETURN(const std::string revision, file_["revision"].GetOr<std::string>(""));
   std::error_code ignored;
-  // Some versions of Unsloth left their name there.
+  // Some versions of Unsloth wrote "unsloth" as the revision.
   return revision.empty() || revision == "unsloth" || std::filesystem::exists(base, ignored)
              ? base
              : base + "@" + revision;

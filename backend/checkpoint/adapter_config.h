@@ -12,7 +12,7 @@ namespace nibble {
 
 inline constexpr char kAdapterConfigFile[] = "adapter_config.json";
 inline constexpr char kAdapterWeightsFile[] = "adapter_model.safetensors";
-// What follows the name of something that adapters may not have.
+// The end of an error message that names an unsupported feature of an adapter.
 inline constexpr char kMergeInstead[] =
     ", which is not supported; merge the adapter into a 16-bit copy of its base (PEFT's "
     "merge_and_unload), and serve that with --quantize";
@@ -28,7 +28,7 @@ class AdapterConfig {
   static absl::StatusOr<AdapterConfig> Parse(std::string_view text, const std::string& source);
   static absl::StatusOr<AdapterConfig> Load(const std::filesystem::path& folder);
 
-  // A folder, or a Hub id with its revision.
+  // The base model that the adapter names: a folder, or a Hub id with its revision.
   absl::StatusOr<std::string> Base() const;
 
   struct Module {

@@ -30,14 +30,15 @@ constexpr BankLayout kLayouts[] = {
      "experts.switch_glu.down_proj.weight"},
 };
 
-// A layout's whole names.
+// The full tensor names of gate, up and down in one layout.
 using Names = std::array<std::string, 3>;
 
 std::string NameOfExpert(const std::string& name, int expert) {
   return absl::StrReplaceAll(name, {{"#", absl::StrCat(expert)}});
 }
 
-// Any one tensor tells the layout, so that an error can name another that is missing.
+// Finds the layout from any one tensor of it, so that a later error can name the tensor that is
+// missing.
 Names FindLayout(const TensorTable& tensors, const TensorNames& names, const BankSpec& spec) {
   const size_t end = spec.name.rfind("experts.");
   NIBBLE_CHECK(end != std::string::npos);
@@ -58,7 +59,7 @@ Names FindLayout(const TensorTable& tensors, const TensorNames& names, const Ban
   return names_of(modules[0], kLayouts[0]);
 }
 
-// Matrix `index` of those with `rows` rows that lie one after another in `stack`.
+// Cuts `stack` into matrices of `rows` rows, and returns the one at `index`.
 MatrixSource Slice(const MatrixSource& stack, int rows, size_t index) {
   MatrixSource slice = stack;
   slice.shape.rows = rows;
@@ -73,7 +74,7 @@ MatrixSource Slice(const MatrixSource& stack, int rows, size_t index) {
   return slice;
 }
 
-// `stack` with plain scales in place of its nested ones.
+// Returns `stack` with float scales in place of its double-quantized (nested) ones.
 MatrixSource WithDecodedScales(MatrixSource stack, DecodedScales& decoded) {
   const StoredMatrix stored = StoredMatrix::Of(stack);
   std::vector<float>& scales = decoded.emplace_back(stack.shape.scale_count());
@@ -85,7 +86,7 @@ MatrixSource WithDecodedScales(MatrixSource stack, DecodedScales& decoded) {
   return stack;
 }
 
-// The matrices of a tensor that holds `parts` of them for each expert.
+// Splits a stacked tensor into `parts` matrices for each expert.
 absl::StatusOr<std::vector<MatrixSource>> ReadStacked(const TensorTable& tensors,
                                                       const Conventions& conventions,
                                                       const std::string& name,
@@ -111,7 +112,8 @@ absl::StatusOr<std::vector<MatrixSource>> ReadStacked(const TensorTable& tensors
   return matrices;
 }
 
-// One matrix for each expert.
+// Reads the gate, up or down matrix of every expert, from one stacked tensor or from one tensor
+// each.
 absl::StatusOr<std::vector<MatrixSource>> ReadPart(const TensorTable& tensors,
                                                    const Conventions& conventions,
                                                    const std::string& name, const BankShape& shape,

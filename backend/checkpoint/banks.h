@@ -1,4 +1,5 @@
-// Reads a bank of experts in whichever layout its producer chose.
+// Reads a bank, which is one projection's weights for all the experts of an MoE layer, in whichever
+// layout its producer chose.
 #pragma once
 
 #include <list>
@@ -12,10 +13,12 @@
 
 namespace nibble {
 
-// Block scales that had to be decoded, because a bitsandbytes group of them spans two experts.
+// Storage for bitsandbytes' double-quantized block scales, which are decoded to floats when one
+// group of them spans two experts.
 using DecodedScales = std::list<std::vector<float>>;
 
-// A validated source that views `tensors`, and what the call adds to `decoded`.
+// Returns a validated source. It points into `tensors`, and into any scales that the call appends
+// to `decoded`.
 absl::StatusOr<BankSource> ReadBank(const TensorTable& tensors, const Conventions& conventions,
                                     const TensorNames& names, const BankSpec& spec,
                                     DecodedScales& decoded);

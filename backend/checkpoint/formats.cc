@@ -16,7 +16,7 @@
 namespace nibble {
 namespace {
 
-// Tensors beside a module's weight, or in its place, that only other formats have.
+// Tensors whose presence in a module reveals a format that is not supported.
 struct ForeignTensor {
   const char *suffix, *format, *advice;
 };
@@ -51,7 +51,8 @@ absl::StatusOr<MatrixSource::Nested> ReadNestedScales(const TensorTable& tensors
   return nested;
 }
 
-// What the state would most likely say, by the sizes of the tensors.
+// Infers bitsandbytes' quant_state from the sizes of the tensors, for when only the headers are at
+// hand.
 absl::StatusOr<std::string> GuessState(const WantedMatrix& wanted) {
   ASSIGN_OR_RETURN(const Tensor* absmax, wanted.tensors.Require(wanted.name + ".absmax"));
   const bool nested = absmax->dtype == "U8";
@@ -114,7 +115,7 @@ absl::StatusOr<MatrixSource> ReadMlxFloats(const Tensor& codes, const Tensor& sc
                       .layout = Layout::kMxfp4};
 }
 
-// Width and group follow from the shapes, since the number of columns is known.
+// The bit width and the group size follow from the shapes, since the number of columns is known.
 absl::StatusOr<MatrixSource> ReadMlx(const TensorTable& tensors, const Tensor& codes,
                                      const std::string& module, const WantedMatrix& wanted) {
   ASSIGN_OR_RETURN(const Tensor* scales, tensors.Require(module + ".scales"));

@@ -1,5 +1,5 @@
-// Tells the format of each tensor from the tensors beside it. Configs are not asked, because their
-// lists of what was left unquantized are often wrong.
+// Tells the format of each tensor from the tensors beside it. The configs' lists of unquantized
+// modules are not used, because they are often wrong.
 #pragma once
 
 #include <cstdint>

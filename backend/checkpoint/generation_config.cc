@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "backend/model/config.h"
+#include "backend/checkpoint/checkpoint.h"
 #include "base/json_file.h"
 
 namespace nibble {
@@ -32,8 +32,6 @@ absl::StatusOr<std::optional<float>> ReadSetting(const JsonNode& node, float lea
   }
   return std::optional(static_cast<float>(*value));
 }
-
-constexpr char kFile[] = "generation_config.json";
 
 // `known` and the ids at `node` together, sorted.
 absl::StatusOr<std::vector<int32_t>> WithTokens(const std::vector<int32_t>& known,
@@ -119,9 +117,9 @@ absl::StatusOr<GenerationConfig> Read(const JsonNode& file, const GenerationConf
 
 }  // namespace
 
-absl::StatusOr<GenerationConfig> LoadGenerationConfig(const std::filesystem::path& folder) {
-  ASSIGN_OR_RETURN(const JsonNode model, ReadModelConfig(folder));
-  ASSIGN_OR_RETURN(const JsonNode file, JsonNode::ReadIfExists(folder / kFile));
+absl::StatusOr<GenerationConfig> LoadGenerationConfig(const Checkpoint& checkpoint) {
+  ASSIGN_OR_RETURN(const JsonNode model, checkpoint.Config());
+  ASSIGN_OR_RETURN(const JsonNode file, checkpoint.GenerationDefaults());
   std::set<int32_t> eos_tokens;
   for (const JsonNode& source : {model, model["text_config"]}) {
     RETURN_IF_ERROR(AddTokens(source["eos_token_id"], eos_tokens));
@@ -129,9 +127,9 @@ absl::StatusOr<GenerationConfig> LoadGenerationConfig(const std::filesystem::pat
   return Read(file, {.eos_tokens = {eos_tokens.begin(), eos_tokens.end()}});
 }
 
-absl::StatusOr<GenerationConfig> LoadGenerationConfig(const std::filesystem::path& adapter,
+absl::StatusOr<GenerationConfig> LoadGenerationConfig(const Checkpoint& adapter,
                                                       const GenerationConfig& base) {
-  ASSIGN_OR_RETURN(const JsonNode file, JsonNode::ReadIfExists(adapter / kFile));
+  ASSIGN_OR_RETURN(const JsonNode file, adapter.GenerationDefaults());
   if (!file.present()) return base;
   return Read(file, base);
 }

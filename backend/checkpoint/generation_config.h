@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,6 +8,8 @@
 #include "base/status.h"
 
 namespace nibble {
+
+class Checkpoint;
 
 // How a checkpoint's authors want it to generate.
 struct GenerationConfig {
@@ -32,11 +33,11 @@ struct GenerationConfig {
   std::vector<std::string> ignored_keys;
 };
 
-// Reads config.json in `folder`, and generation_config.json if it is there.
-absl::StatusOr<GenerationConfig> LoadGenerationConfig(const std::filesystem::path& folder);
+// Reads the checkpoint's generation defaults, and the EOS tokens of its config.
+absl::StatusOr<GenerationConfig> LoadGenerationConfig(const Checkpoint& checkpoint);
 // An adapter's generation_config.json adds to its base's EOS and suppressed tokens, and replaces
 // the rest.
-absl::StatusOr<GenerationConfig> LoadGenerationConfig(const std::filesystem::path& adapter,
+absl::StatusOr<GenerationConfig> LoadGenerationConfig(const Checkpoint& adapter,
                                                       const GenerationConfig& base);
 
 }  // namespace nibble

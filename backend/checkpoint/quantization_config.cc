@@ -5,7 +5,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "backend/model/config.h"
 
 namespace nibble {
 namespace {
@@ -22,13 +21,14 @@ absl::Status Refuse(const JsonNode& node, const std::string& value) {
                     eight_bits ? kUseEightBits : kUseAnother);
 }
 
-// `usual` is also what an absent key means.
+// Refuses any value but `usual`, which is also the default of an absent key.
 absl::Status Expect(const JsonNode& node, const char* usual) {
   ASSIGN_OR_RETURN(const std::string value, Word(node, usual));
   return value == usual ? absl::OkStatus() : Refuse(node, value);
 }
 
-// Absent keys pass. A group of -1 is a whole row.
+// Refuses a bit width or a group size that the kernels lack. Absent keys pass. A group of -1 is a
+// whole row.
 absl::Status CheckBitsAndGroup(const JsonNode& bits, std::initializer_list<int> supported_bits,
                                const JsonNode& group) {
   ASSIGN_OR_RETURN(const int width, bits.GetOr(4));
@@ -57,7 +57,7 @@ absl::Status CheckBitsandbytesOrMlx(const JsonNode& settings) {
   return absl::OkStatus();
 }
 
-// Keys whose values would change what the tensors mean.
+// Refuses any of `keys` that is set, because its value would change what the tensors mean.
 absl::Status ExpectNone(const JsonNode& settings, std::initializer_list<const char*> keys) {
   for (const char* key : keys) {
     const JsonNode node = settings[key];
@@ -129,12 +129,6 @@ absl::StatusOr<Conventions> ReadConventions(const JsonNode& config, const JsonNo
   }
   if (gptq_config.present()) RETURN_IF_ERROR(Read(gptq_config, "gptq", conventions));
   return conventions;
-}
-
-absl::StatusOr<Conventions> LoadConventions(const std::filesystem::path& folder) {
-  ASSIGN_OR_RETURN(const JsonNode config, ReadModelConfig(folder));
-  ASSIGN_OR_RETURN(const JsonNode gptq_config, JsonNode::ReadIfExists(folder / kGptqConfigFile));
-  return ReadConventions(config, gptq_config);
 }
 
 }  // namespace nibble

@@ -1,7 +1,5 @@
-// What only a checkpoint's configs can tell about its formats.
+// Reads the facts about a checkpoint's quantization that its tensors do not reveal.
 #pragma once
-
-#include <filesystem>
 
 #include "base/json_file.h"
 
@@ -9,7 +7,7 @@ namespace nibble {
 
 inline constexpr char kGptqConfigFile[] = "quantize_config.json";
 
-// What follows the name of a format that is not supported.
+// The ends of the error messages that name an unsupported format.
 inline constexpr char kUseAnother[] =
     ", which is not supported; use a 4-bit AWQ, GPTQ, compressed-tensors, bitsandbytes or MLX "
     "checkpoint of the model, or its 16-bit one with --quantize";
@@ -25,9 +23,9 @@ struct Conventions {
   bool headers_only = false;
 };
 
-// Refuses a format that is not supported: some store tensors that would pass for a supported one.
-// `gptq_config` is kGptqConfigFile, or absent.
+// Refuses a format that is not supported. The tensors alone cannot decide that, because some such
+// formats have the names and shapes of a supported one. `gptq_config` is kGptqConfigFile, or
+// absent.
 absl::StatusOr<Conventions> ReadConventions(const JsonNode& config, const JsonNode& gptq_config);
-absl::StatusOr<Conventions> LoadConventions(const std::filesystem::path& folder);
 
 }  // namespace nibble

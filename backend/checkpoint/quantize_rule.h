@@ -12,8 +12,8 @@ inline MatrixSource WithQuantize(MatrixSource source, MatrixSpec::Role role,
   const bool packable = source.shape.format.kind == WeightFormat::Kind::kDense &&
                         source.shape.columns % kQuantizeGroup == 0;
   const bool exempt =
-      role == MatrixSpec::Role::kRouter ||  // Small, and an error in it changes the routes.
-      source.shape.rows == 1 ||             // The same for a shared expert's gate.
+      role == MatrixSpec::Role::kRouter ||  // It is small, and errors change the routing.
+      source.shape.rows == 1 ||             // So is a shared expert's gate.
       (quantize == MatrixSource::Quantize::kNf4 && role != MatrixSpec::Role::kProjection);
   if (packable && !exempt) source.quantize = quantize;
   return source;

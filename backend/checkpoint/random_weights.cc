@@ -1,6 +1,7 @@
-// Routes spread over the experts as they would for unrelated tokens only while a token's embedding
-// dominates its residual stream, down to the last layer. So the embedding has a deviation of 1 as
-// it enters, and all layers together add a few percent of that variance.
+// Random weights for benchmarks. An MoE benchmark is realistic only if different tokens choose
+// different experts in every layer, which needs each token's embedding to dominate its residual
+// stream. So the scaled embedding has a standard deviation of 1, and all layers together add a few
+// percent of that variance.
 #include <cmath>
 #include <string>
 
@@ -24,7 +25,7 @@ class RandomlyDrawn final : public Weights {
         tied_(model.tied_head),
         final_norm_(model.final_norm.weight.name),
         embedding_deviation_(1 / model.embedding_scale),
-        // Two blocks a layer, which together add 4% at most.
+        // Each layer has two blocks, and all blocks add at most 4% to the variance.
         block_gain_(0.2f / std::sqrt(2 * static_cast<float>(model.layers.size()))) {}
 
   absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const override {
@@ -61,7 +62,7 @@ class RandomlyDrawn final : public Weights {
   bool head_is_embedding() const override { return tied_; }
 
  private:
-  // `uniform` is from 0 to 1. The decays are those that such a recurrence starts its training with:
+  // `uniform` is from 0 to 1. The decays are those with which Gated DeltaNet is initialized:
   // a head remembers between one token and a thousand.
   float ValueOf(VectorSpec::Role role, float uniform) const {
     switch (role) {
@@ -90,8 +91,9 @@ class RandomlyDrawn final : public Weights {
     return gain / std::sqrt(static_cast<float>(spec.columns));
   }
 
-  // It gives logits a deviation of 1, since a soft cap would make larger ones tie, and every caller
-  // would get the same token. Its signs vary, or each token would be followed by itself.
+  // The final norm of a model with a tied head. It gives the logits a standard deviation of 1,
+  // since a soft cap would make larger ones tie, and every caller would get the same token. Its
+  // signs vary, or each token would be followed by itself.
   std::vector<float> TiedFinalNorm(const VectorSpec& spec) const {
     const float size = 1 / (embedding_deviation_ * std::sqrt(static_cast<float>(spec.size)));
     const uint64_t seed = SeedOf(spec.name);

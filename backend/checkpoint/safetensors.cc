@@ -16,7 +16,8 @@ static_assert(std::endian::native == std::endian::little);
 constexpr size_t kMaxDimensions = 32;
 constexpr char kDownloadAgain[] = "; download the file again";
 
-// Nothing for a type that no supported format uses: such a tensor is a fault only if it is needed.
+// The size of an element, or nothing for a dtype that no supported format uses. A tensor of such a
+// dtype is an error only if the model needs it.
 std::optional<int> BytesOfDtype(const std::string& dtype) {
   static constexpr std::pair<const char*, int> kSizes[] = {
       {"U8", 1},   {"I8", 1},  {"U16", 2}, {"I16", 2}, {"F16", 2},

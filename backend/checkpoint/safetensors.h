@@ -27,7 +27,7 @@ struct Tensor {
   // Such as "BF16 [64, 128]".
   std::string Describe() const;
 
-  // INVALID_ARGUMENT, after the names of the file and the tensor.
+  // An INVALID_ARGUMENT whose message starts with the names of the file and the tensor.
   template <class... Pieces>
   absl::Status Error(const Pieces&... pieces) const {
     return Invalid(file, ": tensor ", name, " ", pieces...);

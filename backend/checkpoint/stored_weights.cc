@@ -1,3 +1,5 @@
+#include "backend/checkpoint/stored_weights.h"
+
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -12,9 +14,6 @@
 #include "backend/checkpoint/safetensors.h"
 #include "backend/checkpoint/tensor_names.h"
 #include "backend/checkpoint/unused_tensors.h"
-#include "backend/checkpoint/weight_files.h"
-#include "backend/checkpoint/weights.h"
-#include "backend/model/config.h"
 #include "base/check.h"
 
 namespace nibble {
@@ -28,14 +27,16 @@ class StoredWeights final : public Weights {
         names_(tensors_),
         conventions_(conventions),
         quantize_(quantize) {
-    // Writers keep either name of a tied pair. A head that is stored as well may differ, and wins.
+    // A tied embedding and head may be stored under either name. If both are stored they may
+    // differ, and then each is used.
     const bool has_head = FindWeights(tensors_, names_.Stored(model.head.name)) != nullptr;
     const bool has_embedding =
         FindWeights(tensors_, names_.Stored(model.embedding.name)) != nullptr;
     if (model.tied_head && !(has_head && has_embedding)) {
       shared_name_ = has_head ? model.head.name : model.embedding.name;
     }
-    // mlx-lm adds the norms' offsets when it transposes the convolutions, and leaves no other sign.
+    // mlx-lm stores 1 + w for the norms of the models whose convolutions it transposes. The
+    // convolutions' shape is the only sign of that.
     offsets_added_ = std::ranges::any_of(model.layers, [&](const LayerSpec& layer) {
       if (!layer.has_recurrence()) return false;
       const Tensor* tensor = tensors_.Find(names_.Stored(layer.recurrence().convolution.name));
@@ -97,9 +98,9 @@ class StoredWeights final : public Weights {
   TensorNames names_;
   Conventions conventions_;
   MatrixSource::Quantize quantize_;
-  std::optional<std::string> shared_name_;  // Of the tensor that is both embedding and head.
+  std::optional<std::string> shared_name_;  // The tensor that is both embedding and head.
   bool offsets_added_ = false;  // The stored vectors have their VectorSpec::offset in them.
-  // Read once, since a large mixture has tens of thousands of matrices.
+  // The banks are read once, since a large mixture has tens of thousands of matrices.
   std::map<std::string, BankSource> banks_;
   DecodedScales decoded_scales_;
 };
@@ -140,27 +141,12 @@ absl::Status StoredWeights::ReadAll(const ModelSpec& model) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
-  std::optional<std::string> index;
-  if (std::ranges::count(names, kWeightIndexFile) > 0) {
-    ASSIGN_OR_RETURN(index, ReadWholeFile(folder / kWeightIndexFile));
-  }
-  const absl::StatusOr<WeightFiles> files = ChooseWeightFiles(names, index);
-  RETURN_IF_ERROR(InContext(folder.string(), files.status()));
-  if (!files->warning.empty()) spdlog::warn("{}: {}", folder.string(), files->warning);
-  return TensorTable::Open(folder, files->names);
-}
-
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Weights>> OpenWeights(const std::filesystem::path& folder,
-                                                     const ModelSpec& model,
-                                                     MatrixSource::Quantize quantize,
-                                                     bool headers_only) {
-  ASSIGN_OR_RETURN(Conventions conventions, LoadConventions(folder));
-  conventions.headers_only = headers_only;
-  ASSIGN_OR_RETURN(TensorTable tensors, OpenTensors(folder));
+absl::StatusOr<std::unique_ptr<Weights>> OpenStoredWeights(TensorTable tensors,
+                                                           const Conventions& conventions,
+                                                           const ModelSpec& model,
+                                                           MatrixSource::Quantize quantize) {
   auto weights = std::make_unique<StoredWeights>(std::move(tensors), conventions, model, quantize);
   RETURN_IF_ERROR(weights->Open(model));
   return std::unique_ptr<Weights>(std::move(weights));

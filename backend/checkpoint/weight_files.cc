@@ -9,7 +9,6 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "backend/model/config.h"
 #include "base/json_file.h"
 
 namespace nibble {
@@ -64,7 +63,8 @@ absl::StatusOr<Names> ShardsInIndex(std::string_view text) {
   return shards;
 }
 
-// Such as "a, b, c and 4 more", or empty if all of `wanted` are there.
+// Lists the files of `wanted` that are not present, as in "a, b, c and 4 more". The result is empty
+// if there are none.
 std::string Missing(const Names& wanted, const Names& present) {
   constexpr size_t kListed = 3;
   std::vector<std::string> missing;

@@ -13,6 +13,10 @@ namespace nibble {
 
 inline constexpr char kWeightIndexFile[] = "model.safetensors.index.json";
 
+// The end of an error message that names a GGUF file.
+inline constexpr char kGgufAdvice[] =
+    "is GGUF, which is not supported; use the model's safetensors checkpoint";
+
 struct WeightFiles {
   std::vector<std::string> names;  // Sorted, and all among the files given.
   std::string warning;             // For the log, unless it is empty.

@@ -1,7 +1,6 @@
 // Where a model's tensors come from: safetensors files, or a random generator.
 #pragma once
 
-#include <filesystem>
 #include <memory>
 #include <vector>
 
@@ -12,6 +11,10 @@
 
 namespace nibble {
 
+// The `quantize` that it was made with applies to the dense matrices whose columns are a multiple
+// of 64, experts included. kAffine4 packs all but routers and single rows, and kNf4 also leaves the
+// embeddings and the head alone.
+//
 // Every method is safe to call from several threads. Errors name the file and the tensor.
 class Weights {
  public:
@@ -24,7 +27,7 @@ class Weights {
   // The same for one of the model's banks, however the checkpoint lays its experts out. Their
   // formats may differ. Release each of its matrices once it is loaded.
   virtual absl::StatusOr<BankSource> Bank(const BankSpec& spec) const = 0;
-  // With the spec's offset and factor applied.
+  // Returns the vector as floats, with the spec's offset and factor applied.
   virtual absl::StatusOr<std::vector<float>> Vector(const VectorSpec& spec) const = 0;
 
   // Gives back the memory that reading `source` made resident. Its views stay valid.
@@ -38,19 +41,6 @@ class Weights {
   // stores a head of its own.
   virtual bool head_is_embedding() const = 0;
 };
-
-// Both functions apply `quantize` to the dense matrices whose columns are a multiple of 64, experts
-// included: kAffine4 to all but routers and single rows, and kNf4 not to embeddings and the head
-// either.
-
-// Maps the safetensors files of `folder`, and checks every tensor that `model` names, so that a
-// faulty checkpoint fails here, before anything is loaded. So does a decoder tensor that `model`
-// does not name. With `headers_only` the files may lack their data, and the result tells only
-// formats and sizes.
-absl::StatusOr<std::unique_ptr<Weights>> OpenWeights(const std::filesystem::path& folder,
-                                                     const ModelSpec& model,
-                                                     MatrixSource::Quantize quantize,
-                                                     bool headers_only = false);
 
 // Weights for benchmarks, the same in every run. Embeddings dominate the residual stream.
 std::unique_ptr<Weights> RandomWeights(const ModelSpec& model, MatrixSource::Quantize quantize);

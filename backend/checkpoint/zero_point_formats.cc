@@ -12,8 +12,8 @@ absl::Status Misfit(const Tensor& tensor, const WantedMatrix& wanted) {
                       "]; check that config.json belongs to these weights");
 }
 
-// The size of a tensor with two axes along one of them, if it has the matrix's rows along the
-// other.
+// Returns the size of a 2-D tensor along `axis`, and fails unless its other axis has the matrix's
+// number of rows.
 absl::StatusOr<int> SizeAcrossRows(const Tensor& tensor, int axis, const WantedMatrix& wanted) {
   const bool fits = wanted.shape.size() == 2 && tensor.shape.size() == 2 &&
                     tensor.shape[1 - axis] == wanted.rows && tensor.shape[axis] > 0 &&
@@ -73,7 +73,7 @@ absl::StatusOr<MatrixSource> Read(const Tensor& codes, int bits, Layout layout,
 
 absl::StatusOr<MatrixSource> ReadAwqOrGptq(const Tensor& codes, const WantedMatrix& wanted) {
   constexpr Suffixes kSuffixes{".scales", ".qzeros", ".g_idx"};
-  // AWQ packs rows into words, and GPTQ columns.
+  // In a 32-bit word, AWQ packs consecutive rows and GPTQ consecutive columns.
   if (codes.shape == std::vector<int64_t>{wanted.columns, CeilDiv(wanted.rows, 8)}) {
     return Read(codes, 4, Layout::kAwq, kSuffixes, wanted);
   }

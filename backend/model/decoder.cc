@@ -15,7 +15,7 @@ constexpr int kMaxHeadDim = 512;
 // What all layers have in common.
 struct Geometry {
   int layers = 0, hidden = 0, width = 0, max_positions = 0;
-  int window = 0;  // Of the layers that slide.
+  int window = 0;  // The size of the sliding window, in the layers that have one.
   Heads heads;
   float eps = 0;
   Activation activation = Activation::kSilu;
@@ -34,7 +34,7 @@ absl::StatusOr<Heads> ReadCommonHeads(const JsonNode& config, const DecoderOptio
                                       int hidden) {
   ASSIGN_OR_RETURN(const int query,
                    ReadCount(config["num_attention_heads"], options.default_heads, kMaxHeads));
-  // To transformers, null is as many as query heads, whatever the family's default.
+  // transformers reads a null num_key_value_heads as no GQA, whatever the family's default.
   const int kv =
       config.Has("num_key_value_heads") ? query : options.default_kv_heads.value_or(query);
   return ReadHeads(config["num_key_value_heads"], config["head_dim"],
@@ -70,7 +70,7 @@ absl::StatusOr<Geometry> ReadGeometry(const JsonNode& config, const DecoderOptio
   return geometry;
 }
 
-// Whether each layer slides.
+// Returns whether each layer has sliding-window attention.
 absl::StatusOr<std::vector<bool>> ReadSlidingLayers(const JsonNode& config,
                                                     const DecoderOptions& options,
                                                     const Geometry& geometry) {

@@ -12,7 +12,8 @@
 
 namespace nibble {
 
-// Far above any real model, and low enough that no product of two overflows.
+// These limits are far above any real model's sizes, and low enough that no product of two
+// overflows.
 inline constexpr int kMaxLayers = 4096, kMaxHeads = 4096;
 inline constexpr int kMaxWidth = 1 << 18, kMaxVocabulary = 1 << 24;
 
@@ -20,7 +21,8 @@ struct Heads {
   int query = 0, kv = 0, dim = 0;
 };
 
-// `heads` with the values of these two keys, where they are present.
+// Returns `heads` with its number of KV heads and its head size overridden by these keys, where
+// they are present.
 absl::StatusOr<Heads> ReadHeads(const JsonNode& kv_heads, const JsonNode& head_dim, Heads heads);
 
 // How a family differs from the others.
@@ -64,7 +66,8 @@ absl::StatusOr<std::vector<bool>> ReadLayerTypes(const JsonNode& config, int lay
 // Sets the biases of all four attention projections from attention_bias.
 absl::Status ReadAttentionBias(const JsonNode& config, DecoderOptions& options);
 
-// For what a family adds to the decoder. A `module` is a tensor's name without ".weight".
+// Helpers for the modules that a family adds to the decoder. A `module` is a tensor's name without
+// ".weight".
 std::string LayerModule(int layer, const std::string& module);
 ProjectionSpec MakeProjection(const std::string& module, int rows, int columns, bool bias = false);
 NormSpec MakeNorm(const std::string& module, int size, float eps);

@@ -31,7 +31,8 @@ NormSpec GemmaNorm(const ModelSpec& model, int layer, const std::string& module)
 }
 
 absl::StatusOr<ModelSpec> ReadGemmaDecoder(const JsonNode& config, DecoderOptions options) {
-  // Gemma 4 says "vision" where only the tokens of an image see ahead.
+  // Gemma 4's value "vision" means that only image tokens attend bidirectionally, so text is still
+  // causal.
   const JsonNode direction = config["use_bidirectional_attention"];
   ASSIGN_OR_RETURN(const bool sees_ahead, direction.is_string()
                                               ? *direction.Get<std::string>() != "vision"

@@ -43,7 +43,8 @@ absl::Status ReadLayerHeads(const JsonNode& config, bool value_from_key, Decoder
   return absl::OkStatus();
 }
 
-// The last layers read the cache of the last layer of their type that has one.
+// Each of the last num_kv_shared_layers layers reads the KV cache of the last earlier layer that
+// has its type of attention and a cache of its own.
 absl::Status ShareCaches(const JsonNode& config, ModelSpec& model) {
   const JsonNode count = config["num_kv_shared_layers"];
   ASSIGN_OR_RETURN(const int shared, count.GetOr(0));
@@ -100,7 +101,8 @@ absl::Status AddMixtures(const JsonNode& config, ModelSpec& model) {
 
 absl::Status AddPerLayerInputs(const JsonNode& config, int default_size, ModelSpec& model) {
   const JsonNode size_node = config["hidden_size_per_layer_input"];
-  const bool stated = config.Has("hidden_size_per_layer_input");  // null is none.
+  // A null means no per-layer inputs.
+  const bool stated = config.Has("hidden_size_per_layer_input");
   ASSIGN_OR_RETURN(const int size, size_node.GetOr(stated ? 0 : default_size));
   if (size == 0) return absl::OkStatus();
   RETURN_IF_ERROR(ReadCount(size_node, size, kMaxWidth).status());
@@ -111,8 +113,8 @@ absl::Status AddPerLayerInputs(const JsonNode& config, int default_size, ModelSp
                            ")");
   }
 
-  // The producer has (norm(projection(x) / sqrt(hidden)) + sqrt(size) * embedding) / sqrt(2). A
-  // divisor before a norm is the same as a larger eps.
+  // transformers computes (norm(projection(x) / sqrt(hidden)) + sqrt(size) * embedding) / sqrt(2).
+  // A divisor before a norm is the same as a larger eps.
   const int hidden = model.hidden_size, layers = static_cast<int>(model.layers.size());
   model.per_layer_inputs = {
       .size = size,
@@ -141,7 +143,8 @@ absl::StatusOr<ModelSpec> Read(const JsonNode& config, DecoderOptions options,
   options.default_layers = 30;
   options.default_rope.full_fraction = 0.25;
   options.last_layer_is_full = true;
-  if (config.Has("sliding_window")) {  // Layer types are told by their windows below.
+  // ShareCaches tells layer types by their windows, so null is refused.
+  if (config.Has("sliding_window")) {
     RETURN_IF_ERROR(config["sliding_window"].Get<int>().status());
   }
   ASSIGN_OR_RETURN(const bool value_from_key, config["attention_k_eq_v"].GetOr(false));

@@ -10,12 +10,13 @@
 namespace nibble {
 
 struct MixtureOptions {
-  // Within a layer. The banks are `experts`.gate_up_proj and `experts`.down_proj.
+  // The names of these modules within a layer. The expert weights are `experts`.gate_up_proj and
+  // `experts`.down_proj.
   std::string router, experts;
   // Without a default, the key is required.
   std::optional<int> default_experts, default_top_k;
   const char* top_k_key = "num_experts_per_tok";
-  std::optional<int> width;  // Else that of the dense MLP.
+  std::optional<int> width;  // An expert's width; by default that of the dense MLP.
   bool renormalize = true;
 };
 

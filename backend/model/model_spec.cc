@@ -126,8 +126,7 @@ std::vector<MatrixSpec> ModelSpec::Matrices() const { return Inventory(*this).ma
 std::vector<VectorSpec> ModelSpec::Vectors() const { return Inventory(*this).vectors; }
 std::vector<BankSpec> ModelSpec::Banks() const { return Inventory(*this).banks; }
 
-absl::StatusOr<ModelSpec> LoadModelSpec(const std::filesystem::path& folder) {
-  ASSIGN_OR_RETURN(const JsonNode config, ReadModelConfig(folder));
+absl::StatusOr<ModelSpec> ReadModelSpec(const JsonNode& config) {
   ASSIGN_OR_RETURN(const std::string type, config["model_type"].Get<std::string>());
   ASSIGN_OR_RETURN(ModelSpec model, ReadFamilyOrWrapper(config, type));
   model.architecture = type;

@@ -1,7 +1,6 @@
 // A model as plain data. Nothing that reads it needs to know which family it came from.
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <variant>
@@ -14,6 +13,8 @@
 #include "kernels/spec/rope.h"
 
 namespace nibble {
+
+class JsonNode;
 
 // Rows are outputs and columns inputs.
 struct MatrixSpec {
@@ -42,7 +43,8 @@ struct VectorSpec {
   float offset = 0, factor = 1;
 };
 
-// One matrix for each expert, or two if the shape is gated.
+// A bank is one projection's weights for all the experts of an MoE layer: one matrix for each
+// expert, or two (gate and up) if the shape is gated.
 struct BankSpec {
   std::string name;  // Such as "model.layers.0.mlp.experts.gate_up_proj".
   BankShape shape;
@@ -89,8 +91,9 @@ struct AttentionLayerSpec {
   bool gated = false;
 };
 
-// output(y), where y is what RecurrenceParams makes of the four projections of h = norm(x). All the
-// recurrent layers of a model have the same heads.
+// A Gated DeltaNet layer: output(y), where y is what RecurrenceParams makes of the four projections
+// of h = norm(x). `gate`, `decay` and `strength` give the paper's z, a and beta. All the recurrent
+// layers of a model have the same heads.
 struct RecurrenceLayerSpec {
   NormSpec norm;
   RecurrentHeads heads{};
@@ -190,7 +193,8 @@ struct ModelSpec {
   std::vector<LayerSpec> layers;
   NormSpec final_norm;
   MatrixSpec head;
-  // What the config says. Weights::head_is_embedding() has the last word.
+  // The config's tie_word_embeddings. Weights::head_is_embedding() decides, since a tied model may
+  // store both.
   bool tied_head = false;
   // If set to c, soft_cap(z) = c * tanh(z / c).
   std::optional<float> logit_cap;
@@ -201,8 +205,8 @@ struct ModelSpec {
   std::vector<BankSpec> Banks() const;
 };
 
-// Reads and validates config.json in `folder`: sizes are positive and agree with each other, and
+// Reads and validates a config.json: sizes are positive and agree with each other, and
 // heads and rotations are ones that the kernels take. An error names the file and the key.
-absl::StatusOr<ModelSpec> LoadModelSpec(const std::filesystem::path& folder);
+absl::StatusOr<ModelSpec> ReadModelSpec(const JsonNode& config);
 
 }  // namespace nibble

@@ -17,7 +17,7 @@ absl::StatusOr<DecoderOptions> ReadQwenOptions(const JsonNode& config) {
 
 absl::StatusOr<ModelSpec> ReadQwen2(const JsonNode& config) {
   ASSIGN_OR_RETURN(DecoderOptions options, ReadQwenOptions(config));
-  options.qkv_bias = true;  // No key says so.
+  options.qkv_bias = true;  // Qwen2 always has these biases, and its config has no key for them.
   return ReadDecoder(config, options);
 }
 

@@ -1,4 +1,5 @@
-// Qwen3.5 and its successors, dense and mixture: most layers have a recurrence for attention.
+// Qwen3.5 and its successors, dense and mixture: most layers have Gated DeltaNet in place of
+// attention.
 #include <algorithm>
 
 #include "backend/model/config.h"

@@ -42,7 +42,7 @@ absl::StatusOr<double> ReadYarnMagnitude(const JsonNode& rope, double factor) {
   return ReadPositive(rope["attention_factor"], ratio ? term(mscale) / term(all_dim) : term(1));
 }
 
-// Where a config keeps one layer's rotation.
+// The nodes of a config that hold one layer's RoPE settings.
 struct RopeKeys {
   JsonNode rope, theta;
   double default_theta = 0;
@@ -81,7 +81,8 @@ absl::StatusOr<int> ReadRotaryDim(const JsonNode& config, const RopeKeys& keys,
                                   int head_dim) {
   constexpr char kKey[] = "partial_rotary_factor";
   JsonNode node = FirstPresent(keys.rope[kKey], config[kKey]);
-  // An added rope_scaling must not lose it, as with the theta.
+  // As with the theta, adding a rope_scaling must not hide the partial_rotary_factor in
+  // rope_parameters.
   if (leading_fraction) node = FirstPresent(node, config["rope_parameters"][kKey]);
   ASSIGN_OR_RETURN(const double fraction,
                    node.GetOr(keys.default_fraction.value_or(leading_fraction.value_or(1))));

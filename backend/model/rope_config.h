@@ -12,15 +12,15 @@ struct RopeConfig {
   int max_context = 0;  // `max_positions`, or more where the scaling extends it.
 };
 
-// Those of a family's config class.
+// The RoPE defaults of a family's config class in transformers.
 struct RopeDefaults {
   double theta = 10000;
   // If set, the sliding layers have a rotation of their own, and `theta` is that of the full ones.
   std::optional<double> sliding_theta;
   // If set, full layers whose rotation the config leaves out have a proportional one.
   std::optional<double> full_fraction;
-  // If set, any type of rotation may take only a head's first elements, which pair among
-  // themselves.
+  // If set, the family has partial RoPE with this default partial_rotary_factor: only the first
+  // elements of a head rotate, and they pair among themselves.
   std::optional<double> leading_fraction;
 };
 

@@ -15,6 +15,7 @@
 #include <unordered_map>
 
 #include "absl/strings/escaping.h"
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "kernels/spec/sampling.h"
 #include "server/grammar/compiler.h"
 #include "server/text/tokenizer.h"
@@ -115,7 +116,8 @@ class Walker {
 };
 
 absl::Status Main(const char* folder, int walks, int max_tokens) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer, Tokenizer::Load(folder));
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer,
+                   Tokenizer::Load(FolderCheckpoint(folder)));
   if (!tokenizer->eos_token_id()) return Invalid("tokenizer_config.json names no eos_token");
   Walker walker(tokenizer, *tokenizer->eos_token_id());
   for (std::string line; std::getline(std::cin, line);) {

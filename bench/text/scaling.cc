@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <functional>
 
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "base/check.h"
 #include "base/status.h"
 #include "server/template/chat_template.h"
@@ -29,8 +30,10 @@ void PrintRow(const char* name, const std::function<double(int scale)>& millisec
 }
 
 absl::Status Measure(const char* folder) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer, Tokenizer::Load(folder));
-  ASSIGN_OR_RETURN(const auto chat, ChatTemplate::Load(folder, std::nullopt, tokenizer));
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Tokenizer> tokenizer,
+                   Tokenizer::Load(FolderCheckpoint(folder)));
+  ASSIGN_OR_RETURN(const auto chat,
+                   ChatTemplate::Load(FolderCheckpoint(folder), std::nullopt, tokenizer));
   std::printf("%s\n", folder);
   constexpr std::pair<const char*, const char*> kTexts[] = {
       {"prose, 100 kB and 1 MB", "It's 42 caf\u00e9s down the road, isn't it?\n"},

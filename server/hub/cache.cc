@@ -114,7 +114,8 @@ absl::Status RepositoryCache::WriteRef(const std::string& revision,
 }
 
 absl::Status RepositoryCache::CheckSpace(std::span<const RemoteFile> files) const {
-  double needed_bytes = 0;  // The sizes are the server's word, and might overflow an integer.
+  // The sizes come from the server, and their sum might overflow an integer.
+  double needed_bytes = 0;
   for (const RemoteFile& file : files) {
     if (FileBytes(Blob(file)) == file.bytes) continue;
     needed_bytes += file.bytes - std::clamp<int64_t>(FileBytes(Partial(file)), 0, file.bytes);

@@ -30,7 +30,8 @@ class RepositoryCache {
   // The names of the files that a snapshot holds.
   std::vector<std::string> Files(const std::string& commit) const;
 
-  // A commit stands for itself.
+  // Returns the commit that a branch or tag last meant. A revision that is a commit is returned as
+  // it is.
   std::optional<std::string> ReadRef(const std::string& revision) const;
   absl::Status WriteRef(const std::string& revision, const std::string& commit) const;
 

@@ -25,7 +25,7 @@ struct HttpReply {
 
 struct HttpRequest {
   std::string url;
-  std::chrono::seconds timeout;  // Of silence, not of the whole transfer.
+  std::chrono::seconds timeout;  // The longest silence; the whole transfer has no limit.
   int64_t first_byte = 0;        // Asks for a range if positive.
   // Takes a successful reply's body, piece by piece; an error ends the transfer. Without it the
   // request is a HEAD.

@@ -24,7 +24,8 @@ class HubClient {
  public:
   HubClient(HubSettings settings, ModelId id);
 
-  // One request. Without `retry`, no second one follows a failure.
+  // Gets the revision's commit and the names of its files. Without `retry`, a failure is not tried
+  // again.
   absl::StatusOr<Listing> List(bool retry);
 
   absl::StatusOr<RemoteFile> Describe(const std::string& commit, const std::string& name);
@@ -33,7 +34,7 @@ class HubClient {
   absl::StatusOr<std::string> ReadStart(const std::string& commit, const std::string& name,
                                         int64_t count);
 
-  // Appends what the blob lacks.
+  // Downloads the rest of the file into `blob`.
   absl::Status Download(const std::string& commit, PartialBlob& blob);
 
  private:
@@ -42,7 +43,8 @@ class HubClient {
   absl::Status Refusal(const HttpReply& reply) const;
   std::string TokenAdvice() const;
 
-  // `progress` is a count that grows as attempts achieve something; those are not held against it.
+  // Repeats `attempt` while it is UNAVAILABLE, with exponential backoff. The count of failures
+  // starts again whenever `progress` grows.
   absl::Status Retry(
       absl::FunctionRef<absl::Status()> attempt,
       absl::FunctionRef<int64_t()> progress = [] { return 0; });
@@ -53,9 +55,10 @@ class HubClient {
   HubSettings settings_;
   ModelId id_;
   HttpClient http_;
-  bool listed_ = false;         // So the model exists, and a refusal is about one of its files.
-  bool token_refused_ = false;  // A 401 answered the token, which is no longer sent.
-  std::chrono::seconds retry_after_{0};  // As the last reply asked.
+  // Once List has succeeded, a refusal is about a file and not the model.
+  bool listed_ = false;
+  bool token_refused_ = false;           // A 401 answered the token, which is no longer sent.
+  std::chrono::seconds retry_after_{0};  // The wait that the last reply asked for.
 };
 
 }  // namespace nibble

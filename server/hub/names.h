@@ -22,7 +22,7 @@ struct RemoteFile {
   int64_t bytes = 0;
 };
 
-// Both in lower-case hexadecimal.
+// Both accept only lower-case hexadecimal.
 bool IsSha1(std::string_view text);
 bool IsSha256(std::string_view text);
 

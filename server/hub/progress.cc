@@ -59,7 +59,7 @@ void Progress::Update(int64_t done_bytes) {
 void Progress::DrawBar(double fraction, const std::string& figures) const {
   std::string bar(static_cast<size_t>(fraction * kBarColumns), '#');
   bar.resize(kBarColumns, '.');
-  // A line that wrapped could not be drawn over.
+  // The bar is cut to the terminal's width, because a line that wrapped could not be redrawn.
   const std::string line = absl::StrFormat("[%s] %s", bar, figures);
   absl::FPrintF(stderr, "%s%s", kEraseLine, line.substr(0, TerminalColumns() - 1));
 }

@@ -84,7 +84,7 @@ class Fetcher {
 
   // Whether the error of Run is that of the caller's own check.
   bool rejected_by_caller() const { return rejected_by_caller_; }
-  // Or whether it is that the repository's files do not make a model.
+  // Whether the error of Run is that the repository's files do not make a model.
   bool lacks_files() const { return lacks_files_; }
 
  private:
@@ -232,7 +232,8 @@ absl::StatusOr<fs::path> ResolveModel(std::string_view model, const ResolveOptio
   if (folder.ok() || fetcher.rejected_by_caller()) return folder;
   const absl::Status failure = InContext(model, folder.status());
   if (fetcher.lacks_files()) return Invalid(failure.message());
-  // What else is invalid is the endpoint or its answer.
+  // Any other INVALID_ARGUMENT is about the endpoint or its answer, and must not read as a verdict
+  // on the model.
   return absl::IsInvalidArgument(failure) ? absl::UnknownError(failure.message()) : failure;
 }
 

@@ -1,3 +1,3 @@
 nibble_library(nibble_template
-  SOURCES chat_template.cc renderer.cc repairs.cc template_files.cc tool_text.cc variables.cc
-  DEPS nibble_jinja nibble_log nibble_parse nibble_text)
+  SOURCES chat_template.cc renderer.cc repairs.cc tool_text.cc variables.cc
+  DEPS nibble_checkpoint nibble_jinja nibble_log nibble_parse nibble_text)

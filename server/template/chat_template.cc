@@ -6,6 +6,8 @@
 #include <string>
 #include <utility>
 
+#include "backend/checkpoint/checkpoint.h"
+#include "backend/checkpoint/template_files.h"
 #include "server/jinja/characters.h"
 #include "server/log/log.h"
 #include "server/template/renderer.h"
@@ -71,11 +73,11 @@ struct ChatTemplate::Parts {
 };
 
 absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(
-    const std::filesystem::path& folder, std::optional<TemplateSource> replacement,
+    const Checkpoint& checkpoint, std::optional<TemplateSource> replacement,
     std::shared_ptr<const Tokenizer> tokenizer) {
   ASSIGN_OR_RETURN(TemplateSources sources,
-                   replacement ? TemplateSources{*std::move(replacement)} : ReadTemplates(folder));
-  ASSIGN_OR_RETURN(const NamedTokens tokens, ReadNamedTokens(folder));
+                   replacement ? TemplateSources{*std::move(replacement)} : checkpoint.Templates());
+  ASSIGN_OR_RETURN(const NamedTokens tokens, checkpoint.SpecialTokens());
   ASSIGN_OR_RETURN(Renderer usual, Renderer::Create(std::move(sources.usual), tokens));
   auto parts = std::make_unique<Parts>(Parts{.usual = std::move(usual)});
   if (sources.with_tools) {

@@ -2,30 +2,31 @@
 
 #include <array>
 #include <cstdint>
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "backend/checkpoint/template_files.h"
 #include "server/parse/dialect.h"
 #include "server/template/conversation.h"
-#include "server/template/template_files.h"
 #include "server/text/marked_text.h"
 #include "server/text/tokenizer.h"
 
 namespace nibble {
 
+class Checkpoint;
+
 // A checkpoint's chat template, which turns a conversation into the prompt that transformers'
 // apply_chat_template gives. It never changes after Load, so any number of threads may use it.
 class ChatTemplate {
  public:
-  // Reads the templates and the names of the special tokens in `folder`. A `replacement` is used
-  // in place of the folder's templates. NOT_FOUND only if the checkpoint has no
-  // template. One that cannot be parsed is INVALID_ARGUMENT, with its file and line.
+  // Reads the templates and the names of the special tokens in `checkpoint`. A `replacement` is
+  // used in place of its templates. NOT_FOUND only if the checkpoint has no template. One that
+  // cannot be parsed is INVALID_ARGUMENT, with its file and line.
   static absl::StatusOr<std::unique_ptr<ChatTemplate>> Load(
-      const std::filesystem::path& folder, std::optional<TemplateSource> replacement,
+      const Checkpoint& checkpoint, std::optional<TemplateSource> replacement,
       std::shared_ptr<const Tokenizer> tokenizer);
 
   // The same template, for a model that answers in another of DialectNames.

@@ -4,10 +4,10 @@
 #include <string>
 #include <string_view>
 
+#include "backend/checkpoint/template_files.h"
 #include "base/status.h"
 #include "server/jinja/template.h"
 #include "server/template/conversation.h"
-#include "server/template/template_files.h"
 #include "server/template/variables.h"
 
 namespace nibble {

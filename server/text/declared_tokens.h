@@ -3,10 +3,10 @@
 
 #include <vector>
 
+#include "backend/checkpoint/tokenizer_files.h"
 #include "server/text/added_tokens.h"
 #include "server/text/bpe.h"
 #include "server/text/normalizer.h"
-#include "server/text/tokenizer_files.h"
 
 namespace nibble {
 

@@ -15,12 +15,13 @@ struct ByteRange {
 
 // A prompt that a template made, and which of its bytes came from the caller.
 struct MarkedText {
-  // Each is about the bytes from `begin` to before `end`.
+  // Both methods take the byte range [begin, end).
   bool HasCallersText(size_t begin, size_t end) const;
   MarkedText Part(size_t begin, size_t end) const;
 
   std::string text;
-  std::vector<ByteRange> from_caller;  // In order, not empty, apart, and of whole characters.
+  // The ranges are sorted, non-empty, disjoint, and of whole characters.
+  std::vector<ByteRange> from_caller;
 };
 
 }  // namespace nibble

@@ -40,7 +40,9 @@ std::string Normalizer::Apply(std::string_view text) const {
 MarkedText Normalizer::Apply(const MarkedText& text) const {
   const std::string_view whole = text.text;
   MarkedText normalized{Apply(whole)};
-  // Piece by piece. A tab joins with nothing, and takes what is prepended.
+  // The marks are moved by normalizing each range apart and adding up the lengths. A tab is put
+  // before each range, because it composes with nothing and absorbs any prefix that the normalizer
+  // adds.
   const size_t tab = Apply("\t").size();
   size_t read = 0, written = tab - 1;
   const auto advance = [&](size_t to) {
@@ -52,7 +54,8 @@ MarkedText Normalizer::Apply(const MarkedText& text) const {
     const size_t begin = advance(range.begin);
     normalized.from_caller.push_back({begin, advance(range.end)});
   }
-  // What was gained or lost at the seams could have moved any mark.
+  // If characters composed across ranges, the offsets are uncertain, so everything from the first
+  // mark on counts as the caller's.
   const size_t size = normalized.text.size(), pieces = advance(whole.size());
   const size_t slack = std::max(size, pieces) - std::min(size, pieces);
   if (slack > 0 && !text.from_caller.empty()) {

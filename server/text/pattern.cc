@@ -23,8 +23,8 @@ std::string ErrorText(int code, OnigErrorInfo* info) {
 void InitializeOniguruma() {
   static const bool initialized = [] {
     OnigEncoding encodings[] = {ONIG_ENCODING_UTF8};
-    // The default limit would refuse a long run of spaces, which the usual patterns back out of
-    // once, in linear time.
+    // Oniguruma's default backtracking limit would refuse a long run of spaces, although the usual
+    // patterns backtrack over it only once, in linear time.
     return onig_initialize(encodings, 1) == ONIG_NORMAL &&
            onig_set_retry_limit_in_match(1'000'000'000) == ONIG_NORMAL;
   }();

@@ -33,11 +33,11 @@ constexpr char kByteLevelSpace[] = "\u0120";  // GPT-2's.
 
 // What the choice depends on.
 struct Evidence {
-  static absl::StatusOr<Evidence> Read(const TokenizerFiles& files, const Bpe& bpe) {
+  static absl::StatusOr<Evidence> Read(const TokenizerFiles& files, const JsonNode& model_config,
+                                       const Bpe& bpe) {
     Evidence evidence;
-    ASSIGN_OR_RETURN(evidence.model_type, files.model_config["model_type"].GetOr<std::string>(""));
-    ASSIGN_OR_RETURN(std::string name,
-                     files.model_config["tokenizer_class"].GetOr<std::string>(""));
+    ASSIGN_OR_RETURN(evidence.model_type, model_config["model_type"].GetOr<std::string>(""));
+    ASSIGN_OR_RETURN(std::string name, model_config["tokenizer_class"].GetOr<std::string>(""));
     ASSIGN_OR_RETURN(name, files.config["tokenizer_class"].GetOr(name));
     evidence.tokenizer_class = std::string(absl::StripSuffix(name, "Fast"));
     evidence.byte_level_vocabulary = bpe.Find(kByteLevelSpace) && !bpe.has_full_byte_fallback();
@@ -122,8 +122,9 @@ absl::StatusOr<json> LlamaPipeline(const JsonNode& config) {
 
 }  // namespace
 
-absl::StatusOr<JsonNode> ChoosePipeline(const TokenizerFiles& files, const Bpe& bpe) {
-  ASSIGN_OR_RETURN(const Evidence evidence, Evidence::Read(files, bpe));
+absl::StatusOr<JsonNode> ChoosePipeline(const TokenizerFiles& files, const JsonNode& model_config,
+                                        const Bpe& bpe) {
+  ASSIGN_OR_RETURN(const Evidence evidence, Evidence::Read(files, model_config, bpe));
   json pipeline;
   if (const char* regex = QwenRegex(evidence)) {
     ASSIGN_OR_RETURN(const bool add_prefix_space, files.config["add_prefix_space"].GetOr(false));

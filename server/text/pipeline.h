@@ -3,14 +3,15 @@
 // and compared with that tokenizer, so the file's own stages may never have been used.
 #pragma once
 
+#include "backend/checkpoint/tokenizer_files.h"
 #include "base/json_file.h"
 #include "server/text/bpe.h"
-#include "server/text/tokenizer_files.h"
 
 namespace nibble {
 
 // An object with a `normalizer`, a `pre_tokenizer` and a `decoder`, as tokenizer.json spells them.
 // It is that file itself unless docs/models.md lists a repair for it.
-absl::StatusOr<JsonNode> ChoosePipeline(const TokenizerFiles& files, const Bpe& bpe);
+absl::StatusOr<JsonNode> ChoosePipeline(const TokenizerFiles& files, const JsonNode& model_config,
+                                        const Bpe& bpe);
 
 }  // namespace nibble

@@ -12,8 +12,8 @@
 
 namespace nibble {
 
-// A lower bound on the tokens in a text: the bytes that are sure to end up inside some token, over
-// the bytes of the longest token.
+// A lower bound on the number of tokens in a text. It counts the bytes that are sure to end up
+// inside some token, and divides by the length of the longest token.
 class TokenBound {
  public:
   TokenBound() = default;  // Always 0.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/escaping.h"
+#include "backend/checkpoint/checkpoint.h"
 #include "base/json_file.h"
 #include "server/text/added_tokens.h"
 #include "server/text/bpe.h"
@@ -15,12 +16,11 @@
 #include "server/text/post_processor.h"
 #include "server/text/pre_tokenizer.h"
 #include "server/text/token_bound.h"
-#include "server/text/tokenizer_files.h"
 #include "server/text/utf8.h"
 
 namespace nibble {
 
-// In the order in which text meets them.
+// The tokenizer's stages, in the order in which text passes through them.
 struct TokenizerParts {
   std::vector<AddedToken> added;
   TokenBound bound;
@@ -93,14 +93,16 @@ class Encoder {
   }
 
  private:
-  // What a normalizer put before the token's content is no part of its spelling.
+  // Whether the caller wrote any byte of the token that ends at `end`. A prefix that the normalizer
+  // added to the token does not count.
   static bool IsCallers(const AddedToken& token, const MarkedText& text, size_t end) {
     return text.HasCallersText(end - std::min(token.content.size(), token.pattern.size()), end);
   }
 
   absl::Status EncodeBetweenRawTokens(std::string_view raw, const MarkedText& whole, size_t begin) {
     const std::string normalized = parts_.normalizer.Apply(raw);
-    std::optional<MarkedText> marked;  // Few tokenizers normalize a control token.
+    // It is made only if needed, since few control tokens are normalized.
+    std::optional<MarkedText> marked;
     const auto counts = [&](const AddedToken& token, size_t end) {
       if (!controls_.contains(token.id)) return true;
       if (!marked) marked = parts_.normalizer.Apply(whole.Part(begin, begin + raw.size()));
@@ -115,8 +117,8 @@ class Encoder {
     return absl::OkStatus();
   }
 
-  // A control token may be in the vocabulary too, where merges can reach it. Its characters then
-  // stay apart.
+  // A control token may be in the BPE vocabulary too, so merges could build it from a caller's
+  // text. Such a token is encoded character by character instead.
   void EncodeWord(std::string_view word) {
     if (controls_.empty()) return parts_.bpe.Encode(word, scratch_, ids_);
     word_ids_.clear();
@@ -143,18 +145,17 @@ class Encoder {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const std::filesystem::path& folder) {
-  ASSIGN_OR_RETURN(const TokenizerFiles files,
-                   TokenizerFiles::Read(folder, folder / "config.json"));
-  return Load(files);
-}
-
-absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const TokenizerFiles& files) {
+absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const Checkpoint& checkpoint,
+                                                           const Checkpoint* base) {
+  ASSIGN_OR_RETURN(const TokenizerFiles files, checkpoint.TokenizerDocuments());
+  const absl::StatusOr<JsonNode> model_config = (base != nullptr ? *base : checkpoint).Config();
+  if (!absl::IsNotFound(model_config.status())) RETURN_IF_ERROR(model_config.status());
   // `truncation` and `padding` are left over from training; transformers also disregards them.
   const JsonNode& file = files.tokenizer;
   auto parts = std::make_unique<TokenizerParts>();
   ASSIGN_OR_RETURN(parts->bpe, Bpe::Read(file["model"]));
-  ASSIGN_OR_RETURN(const JsonNode pipeline, ChoosePipeline(files, parts->bpe));
+  ASSIGN_OR_RETURN(const JsonNode pipeline,
+                   ChoosePipeline(files, model_config.value_or(JsonNode()), parts->bpe));
   ASSIGN_OR_RETURN(parts->normalizer, Normalizer::Read(pipeline["normalizer"]));
   ASSIGN_OR_RETURN(parts->pre_tokenizer, PreTokenizer::Read(pipeline["pre_tokenizer"]));
   ASSIGN_OR_RETURN(const std::vector<AddedToken> added,

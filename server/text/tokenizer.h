@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <span>
@@ -15,9 +14,9 @@
 
 namespace nibble {
 
+class Checkpoint;
 class Decoder;
 struct AddedToken;
-struct TokenizerFiles;
 struct TokenizerParts;
 
 // The BPE tokenizer that a tokenizer.json describes. It gives the ids that transformers'
@@ -28,10 +27,10 @@ struct TokenizerParts;
 // Unicode 14, and may cut words differently around characters that were added later.
 class Tokenizer {
  public:
-  // A part that is not supported is refused by name.
-  static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const TokenizerFiles& files);
-  // Reads those files from a model's folder.
-  static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& folder);
+  // A part that is not supported is refused by name. The model's type decides some repairs, so for
+  // an adapter's tokenizer give its `base`.
+  static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const Checkpoint& checkpoint,
+                                                         const Checkpoint* base = nullptr);
 
   ~Tokenizer();
 
@@ -40,7 +39,8 @@ class Tokenizer {
   // INVALID_ARGUMENT.
   absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text, bool add_special_tokens) const;
 
-  // Adds nothing. A control token that is spelled with any of the caller's bytes is ordinary text.
+  // Encodes a rendered chat prompt, and adds no special tokens. A control token that is spelled
+  // with any of the caller's bytes is ordinary text.
   using ControlTokens = absl::flat_hash_set<int32_t>;
   absl::StatusOr<std::vector<int32_t>> Encode(const MarkedText& text,
                                               const ControlTokens& controls) const;

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "backend/checkpoint/adapter_config.h"
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "backend/checkpoint/formats.h"
 #include "backend/checkpoint/generation_config.h"
 #include "backend/checkpoint/weight_files.h"
@@ -110,7 +111,8 @@ bool RunConfigs(std::string_view input) {
   if (const auto chosen = ChooseWeightFiles(files, other); chosen.ok()) {
     for (const std::string& name : chosen->names) NIBBLE_CHECK(std::ranges::count(files, name) > 0);
   }
-  if (const auto generation = LoadGenerationConfig(folder.path()); generation.ok()) {
+  if (const auto generation = LoadGenerationConfig(FolderCheckpoint(folder.path()));
+      generation.ok()) {
     NIBBLE_CHECK(std::isfinite(generation->temperature.value_or(0)));
     NIBBLE_CHECK(generation->top_p.value_or(1) > 0 && generation->top_p.value_or(1) <= 1);
     NIBBLE_CHECK(generation->repetition_penalty.value_or(1) > 0);
@@ -120,7 +122,7 @@ bool RunConfigs(std::string_view input) {
   }
   const absl::StatusOr<AdapterConfig> adapter = AdapterConfig::Parse(other, kAdapterConfigFile);
   NIBBLE_CHECK(!adapter.ok() || std::isfinite(adapter->Of("a.q_proj").scale));
-  const absl::StatusOr<ModelSpec> spec = LoadModelSpec(folder.path());
+  const absl::StatusOr<ModelSpec> spec = LoadModelSpec(FolderCheckpoint(folder.path()));
   NIBBLE_CHECK(!spec.ok() || (spec->vocabulary_size > 0 && !spec->layers.empty()));
   return spec.ok();
 }

@@ -1,6 +1,7 @@
 // Requests of each protocol, from their bytes to the tokens of their prompts.
 #include <google/protobuf/text_format.h>
 
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "base/check.h"
 #include "server/http/wire.h"
 #include "server/openai/request.h"
@@ -56,7 +57,7 @@ const ServedModel& Model() {
         .backend = std::make_unique<test::FakeBackend>(test::FakeBackend::kDefaultCapacity,
                                                        tokenizer->size()),
         .tokenizer = tokenizer,
-        .chat_template = ChatTemplate::Load(test::FamilyFolder("qwen"),
+        .chat_template = ChatTemplate::Load(FolderCheckpoint(test::FamilyFolder("qwen")),
                                             TemplateSource{"template", kTemplate}, tokenizer)};
   }();
   return model;

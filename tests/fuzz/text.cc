@@ -1,6 +1,7 @@
 // Tokenizers and their text, templates, and what models answer.
 #include <nlohmann/json.hpp>
 
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "base/check.h"
 #include "server/jinja/from_json.h"
 #include "server/jinja/template.h"
@@ -54,7 +55,7 @@ bool RunTokenizer(std::string_view input) {
   }
   static const test::TempFolder folder;
   test::WriteFile(folder.path() / "tokenizer.json", file);
-  const auto tokenizer = Tokenizer::Load(folder.path());
+  const auto tokenizer = Tokenizer::Load(FolderCheckpoint(folder.path()));
   return tokenizer.ok() && Encodes(**tokenizer, text);
 }
 

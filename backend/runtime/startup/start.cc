@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "backend/checkpoint/checkpoint.h"
 #include "backend/runtime/startup/expert_switch.h"
 #include "backend/runtime/startup/own_rows.h"
 #include "backend/runtime/startup/route_spread.h"
@@ -16,10 +17,11 @@
 namespace nibble {
 namespace {
 
-absl::StatusOr<std::unique_ptr<Weights>> ChooseWeights(const BackendOptions& options,
+absl::StatusOr<std::unique_ptr<Weights>> ChooseWeights(const Checkpoint& checkpoint,
+                                                       const BackendOptions& options,
                                                        const ModelSpec& spec) {
   if (options.random_weights) return RandomWeights(spec, options.quantize);
-  return OpenWeights(options.folder, spec, options.quantize);
+  return checkpoint.OpenWeights(spec, options.quantize);
 }
 
 // Runs a prompt and a decode step on a cache that is just big enough, and captures the graphs. The
@@ -83,8 +85,10 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
                                                       const BackendOptions& options) {
   // Shared, so that it outlives the arrays below whether or not the back end comes to exist.
   const std::shared_ptr<Device> device = std::move(owned_device);
-  ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(options.folder));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights, ChooseWeights(options, spec));
+  const std::unique_ptr<Checkpoint> checkpoint = OpenCheckpoint(options.folder);
+  ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*checkpoint));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights,
+                   ChooseWeights(*checkpoint, options, spec));
   ASSIGN_OR_RETURN(const std::vector<Adapter> adapters, OpenAdapters(options.adapters, spec));
   for (const Adapter& adapter : adapters) {
     if (!adapter.warning().empty()) spdlog::warn("{}", adapter.warning());

@@ -2,6 +2,7 @@
 #include "backend/checkpoint/adapter.h"
 
 #include "backend/checkpoint/adapter_config.h"
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "tests/backend/checkpoint/edited.h"
 #include "tests/support/status.h"
 
@@ -18,7 +19,7 @@ Edited All() { return Edited::Adapter("llama-nf4-all"); }
 absl::StatusOr<Adapter> Open(const Edited& adapter, const std::string& base = "llama-nf4") {
   const TempFolder folder;
   adapter.Write(folder);
-  return Adapter::Open(folder.path(), LoadModelSpec(ModelFolder(base)).value());
+  return Adapter::Open(folder.path(), LoadModelSpec(FolderCheckpoint(ModelFolder(base))).value());
 }
 
 absl::StatusOr<AdapterConfig> ConfigOf(const std::string& keys) {

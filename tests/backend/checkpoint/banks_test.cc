@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "backend/checkpoint/weights.h"
 #include "tests/backend/checkpoint/edited.h"
 #include "tests/backend/checkpoint/load_config.h"
@@ -126,7 +127,8 @@ TEST(Banks, BlocksThatSpanExpertsAreRefused) {
 }
 
 TEST(Banks, OneLayersExpertsMayDifferInFormat) {
-  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(ModelFolder("mixtral-nf4-mixed")));
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model,
+                       LoadModelSpec(FolderCheckpoint(ModelFolder("mixtral-nf4-mixed"))));
   ASSERT_OK_AND_ASSIGN(const auto weights, Edited("mixtral-nf4-mixed").Open(/*shards=*/3));
   EXPECT_THAT(Formats(weights->Bank(model.layers[0].mixture->down).value()),
               ElementsAre("bf16", "fp4", "nf4"));
@@ -134,12 +136,12 @@ TEST(Banks, OneLayersExpertsMayDifferInFormat) {
 
 TEST(Banks, QuantizePacksExpertsLeftInSixteenBitsButNoRouter) {
   const std::filesystem::path folder = ModelFolder("granite-moe-nf4");
-  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(folder));
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(FolderCheckpoint(folder)));
   for (const auto& [quantize, format] : {std::pair(Quantize::kNo, "bf16"),
                                          {Quantize::kNf4, "nf4"},
                                          {Quantize::kAffine4, "affine4-g64"}}) {
-    for (const auto& weights :
-         {OpenWeights(folder, model, quantize).value(), RandomWeights(model, quantize)}) {
+    for (const auto& weights : {FolderCheckpoint(folder).OpenWeights(model, quantize).value(),
+                                RandomWeights(model, quantize)}) {
       for (const BankSpec& bank : model.Banks()) {
         EXPECT_THAT(Formats(weights->Bank(bank).value()), ElementsAre(format));
       }

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "backend/checkpoint/generation_config.h"
 #include "backend/model/model_spec.h"
 #include "tests/backend/checkpoint/load_config.h"
@@ -191,15 +192,18 @@ TEST(ModelSpec, AFaultNamesTheFileAndTheKey) {
 
 TEST(ModelSpec, AFolderWithoutAConfigSaysWhatItHolds) {
   const TempFolder folder;
-  EXPECT_THAT(LoadModelSpec(folder.path() / "typo"), FailsWith("typo: No such file"));
-  EXPECT_THAT(LoadModelSpec(folder.path()), FailsWith("has no config.json"));
+  EXPECT_THAT(LoadModelSpec(FolderCheckpoint(folder.path() / "typo")),
+              FailsWith("typo: No such file"));
+  EXPECT_THAT(LoadModelSpec(FolderCheckpoint(folder.path())), FailsWith("has no config.json"));
   WriteFile(folder.path() / "q4.gguf", "GGUF");
-  EXPECT_THAT(LoadModelSpec(folder.path()), FailsWith("q4.gguf is GGUF"));
-  EXPECT_THAT(LoadModelSpec(folder.path() / "q4.gguf"), FailsWith("q4.gguf is GGUF"));
+  EXPECT_THAT(LoadModelSpec(FolderCheckpoint(folder.path())), FailsWith("q4.gguf is GGUF"));
+  EXPECT_THAT(LoadModelSpec(FolderCheckpoint(folder.path() / "q4.gguf")),
+              FailsWith("q4.gguf is GGUF"));
   WriteFile(folder.path() / "lora/adapter_config.json", "{}");
-  EXPECT_THAT(LoadModelSpec(folder.path() / "lora"), FailsWith("it holds an adapter"));
+  EXPECT_THAT(LoadModelSpec(FolderCheckpoint(folder.path() / "lora")),
+              FailsWith("it holds an adapter"));
   WriteFile(folder.path() / "config.json", "{}");
-  EXPECT_THAT(LoadModelSpec(folder.path() / "config.json"),
+  EXPECT_THAT(LoadModelSpec(FolderCheckpoint(folder.path() / "config.json")),
               FailsWith("is a file; give the folder"));
 }
 
@@ -207,7 +211,7 @@ absl::StatusOr<GenerationConfig> LoadGeneration(const char* generation, const ch
   const TempFolder folder;
   WriteFile(folder.path() / "config.json", model);
   if (generation != nullptr) WriteFile(folder.path() / "generation_config.json", generation);
-  return LoadGenerationConfig(folder.path());
+  return LoadGenerationConfig(FolderCheckpoint(folder.path()));
 }
 
 TEST(GenerationConfig, EosTokensAreTheUnion) {

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "backend/checkpoint/safetensors.h"
 #include "backend/checkpoint/weights.h"
 #include "base/check.h"
@@ -107,8 +108,8 @@ class Edited {
   absl::StatusOr<std::unique_ptr<Weights>> Open(int shards = 1) const {
     const TempFolder folder;
     Write(folder, shards);
-    ASSIGN_OR_RETURN(const ModelSpec model, LoadModelSpec(folder.path()));
-    return OpenWeights(folder.path(), model, MatrixSource::Quantize::kNo);
+    ASSIGN_OR_RETURN(const ModelSpec model, LoadModelSpec(FolderCheckpoint(folder.path())));
+    return FolderCheckpoint(folder.path()).OpenWeights(model, MatrixSource::Quantize::kNo);
   }
 
   // The tensors go to the shards in turn, so that a weight is apart from its scales.

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "backend/model/model_spec.h"
 #include "tests/support/files.h"
 
@@ -11,7 +12,7 @@ namespace nibble::test {
 inline absl::StatusOr<ModelSpec> Load(const std::string& type, const std::string& keys = "") {
   const TempFolder folder;
   WriteFile(folder.path() / "config.json", R"({"model_type": ")" + type + '"' + keys + "}");
-  return LoadModelSpec(folder.path());
+  return LoadModelSpec(FolderCheckpoint(folder.path()));
 }
 
 }  // namespace nibble::test

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "backend/checkpoint/safetensors.h"
 #include "base/json_file.h"
 #include "tests/backend/checkpoint/edited.h"
@@ -41,8 +42,9 @@ double Fingerprint(const std::vector<float>& weights) {
 }
 
 void ExpectProducersWeights(const fs::path& folder) {
-  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(folder));
-  ASSERT_OK_AND_ASSIGN(const auto weights, OpenWeights(folder, model, Quantize::kNo));
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(FolderCheckpoint(folder)));
+  ASSERT_OK_AND_ASSIGN(const auto weights,
+                       FolderCheckpoint(folder).OpenWeights(model, Quantize::kNo));
   ASSERT_OK_AND_ASSIGN(const JsonNode expected, JsonNode::Read(folder / "expected.json"));
   std::map<std::string, double> fingerprints;
   std::set<std::string> formats;
@@ -99,13 +101,15 @@ TEST(Weights, ScalesMayBeInAnotherShard) {
   for (const char* name : {"llama-nf4", "llama-affine4"}) {
     ASSERT_OK_AND_ASSIGN(const auto single, Edited(name).Open());
     ASSERT_OK_AND_ASSIGN(const auto sharded, Edited(name).Open(3));
-    const MatrixSpec spec = LoadModelSpec(ModelFolder(name))->layers[0].feed_forward->up.weight;
+    const MatrixSpec spec =
+        LoadModelSpec(FolderCheckpoint(ModelFolder(name)))->layers[0].feed_forward->up.weight;
     EXPECT_EQ(Decode(sharded->Matrix(spec).value()), Decode(single->Matrix(spec).value()));
   }
 }
 
 TEST(Weights, ATiedHeadIsTheEmbeddingUnlessBothAreStored) {
-  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(ModelFolder("qwen2-nf4")));
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model,
+                       LoadModelSpec(FolderCheckpoint(ModelFolder("qwen2-nf4"))));
   Edited checkpoint("qwen2-nf4");
   ASSERT_OK_AND_ASSIGN(const auto tied, checkpoint.Open());
   EXPECT_TRUE(tied->head_is_embedding());
@@ -132,7 +136,8 @@ TEST(Weights, VectorsTakeTheirOffsetAndFactor) {
 }
 
 TEST(Weights, ADecoderLoadsUnderEveryWrappersPrefix) {
-  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(ModelFolder("llama-nf4")));
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model,
+                       LoadModelSpec(FolderCheckpoint(ModelFolder("llama-nf4"))));
   ASSERT_OK_AND_ASSIGN(const auto plain, Edited("llama-nf4").Open());
   for (const std::string prefix :
        {"model.language_model.", "language_model.model.", "language_model."}) {
@@ -253,9 +258,10 @@ TEST(Weights, FaultySideTensorsAreRefused) {
 
 // Of the embedding, the first layer's query, key and down projections, and the head.
 std::vector<std::string> Formats(const std::string& name, Quantize quantize, bool random = false) {
-  const ModelSpec model = LoadModelSpec(ModelFolder(name)).value();
-  const auto weights = random ? RandomWeights(model, quantize)
-                              : OpenWeights(ModelFolder(name), model, quantize).value();
+  const ModelSpec model = LoadModelSpec(FolderCheckpoint(ModelFolder(name))).value();
+  const auto weights =
+      random ? RandomWeights(model, quantize)
+             : FolderCheckpoint(ModelFolder(name)).OpenWeights(model, quantize).value();
   const AttentionLayerSpec& attention = model.layers[0].attention();
   std::vector<std::string> formats;
   for (const MatrixSpec& spec : {model.embedding, attention.query.weight, attention.key.weight,
@@ -277,8 +283,9 @@ TEST(Weights, QuantizePacksOnlyDenseMatricesThatFit) {
 
 TEST(Weights, QuantizeLeavesTheGateOfASharedExpert) {
   const fs::path folder = ModelFolder("qwen3.5-moe-bf16");
-  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(folder));
-  ASSERT_OK_AND_ASSIGN(const auto weights, OpenWeights(folder, model, Quantize::kNf4));
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(FolderCheckpoint(folder)));
+  ASSERT_OK_AND_ASSIGN(const auto weights,
+                       FolderCheckpoint(folder).OpenWeights(model, Quantize::kNf4));
   const LayerSpec& layer = model.layers[0];
   EXPECT_EQ(weights->Matrix(layer.feed_forward->output_gate->weight)->format_name(), "bf16");
   EXPECT_EQ(weights->Matrix(layer.feed_forward->up.weight)->format_name(), "nf4");
@@ -307,7 +314,8 @@ TEST(RandomWeights, TakeTheirFormatFromTheFlagAlone) {
 }
 
 TEST(RandomWeights, DifferByTensorAndLetTheEmbeddingDominate) {
-  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(ModelFolder("qwen2-nf4")));
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model,
+                       LoadModelSpec(FolderCheckpoint(ModelFolder("qwen2-nf4"))));
   const auto weights = RandomWeights(model, Quantize::kNo);
   EXPECT_TRUE(weights->head_is_embedding());
   std::set<uint64_t> seeds;

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "backend/cuda/fusable.h"
 #include "backend/load.h"
 #include "backend/runtime/blocks/model.h"
@@ -116,7 +117,7 @@ TEST(Blocks, GiveTheSameBitsWhenWorkRunsLate) {
 class BenchmarkShape : public testing::Test {
  protected:
   static ModelSpec Read(const std::string& name) {
-    return LoadModelSpec("bench/shapes/" + name).value();
+    return LoadModelSpec(FolderCheckpoint("bench/shapes/" + name)).value();
   }
 
   const ModelSpec qwen_ = Read("qwen3-30b-a3b");

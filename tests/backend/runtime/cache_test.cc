@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "absl/strings/str_replace.h"
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "backend/load.h"
 #include "backend/runtime/cache/cache_layout.h"
 #include "backend/runtime/startup/start.h"
@@ -139,7 +140,7 @@ TEST(WindowSizes, ADecodeStepUploadsOnlyTheWindow) {
 std::vector<std::string> WindowedModels() {
   std::vector<std::string> names;
   for (const std::filesystem::path& folder : ModelFolders()) {
-    const absl::StatusOr<ModelSpec> spec = LoadModelSpec(folder);
+    const absl::StatusOr<ModelSpec> spec = LoadModelSpec(FolderCheckpoint(folder));
     const auto slides = [](const LayerSpec& layer) {
       return layer.has_attention() && layer.attention().window > 0;
     };

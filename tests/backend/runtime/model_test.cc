@@ -6,6 +6,7 @@
 #include <cctype>
 #include <tuple>
 
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "backend/load.h"
 #include "backend/model/model_spec.h"
 #include "tests/backend/runtime/models.h"
@@ -156,7 +157,7 @@ auto On(const std::vector<std::string>& devices,
 std::vector<std::filesystem::path> MixtureFolders() {
   std::vector<std::filesystem::path> folders = ModelFolders();
   std::erase_if(folders, [](const std::filesystem::path& folder) {
-    const absl::StatusOr<ModelSpec> spec = LoadModelSpec(folder);
+    const absl::StatusOr<ModelSpec> spec = LoadModelSpec(FolderCheckpoint(folder));
     return spec.ok() && spec->Banks().empty();
   });
   return folders;

@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "absl/strings/str_split.h"
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "backend/runtime/cache/cache_layout.h"
 #include "base/check.h"
 #include "base/math.h"
@@ -62,7 +63,7 @@ TestModel TestModel::Named(const std::string& name) { return Read(DataPath("mode
 
 BackendOptions TestModel::Options(const std::string& device) const {
   constexpr int kSlots = 16;
-  const ModelSpec spec = LoadModelSpec(folder).value();
+  const ModelSpec spec = LoadModelSpec(FolderCheckpoint(folder)).value();
   // With the GPU's pages, which are the longest.
   const Capacity pages = CacheLayout::Of(spec, spec.max_context, 64).ToCapacity({}, false);
   const int most_page_tokens = pages.ResumeTokens();

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "absl/strings/str_format.h"
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "tests/server/service/http_client.h"
 #include "tests/support/files.h"
 
@@ -51,7 +52,7 @@ std::shared_ptr<const Tokenizer> LoadTokenizer() {
       "vocab": {"<unk>": 0, "<s>": 1, "</s>": 2, "<end>": 3, )" +
                                                   bytes + R"(
         "▁": 260, "▁Hello": 261, "▁world": 262, "▁the▁end.": 263}}})");
-  return Tokenizer::Load(folder.path()).value();
+  return Tokenizer::Load(FolderCheckpoint(folder.path())).value();
 }
 
 // All that must not depend on the kind of call.
@@ -169,8 +170,8 @@ void ServiceTest::Serve() {
                     .tokenizer = has_tokenizer_ ? tokenizer : nullptr,
                     .config = config_};
   if (!chat_template_.empty()) {
-    model.chat_template =
-        ChatTemplate::Load(TempFolder().path(), TemplateSource{.text = chat_template_}, tokenizer);
+    model.chat_template = ChatTemplate::Load(FolderCheckpoint(TempFolder().path()),
+                                             TemplateSource{.text = chat_template_}, tokenizer);
   }
   server_->Serve(std::move(model));
 }

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "tests/server/text/families.h"
 #include "tests/support/status.h"
 
@@ -21,7 +22,7 @@ class ChatTemplateTest : public ::testing::Test {
   }
 
   absl::StatusOr<std::unique_ptr<ChatTemplate>> Load() const {
-    return ChatTemplate::Load(folder_.path(), replacement_, tokenizer_);
+    return ChatTemplate::Load(FolderCheckpoint(folder_.path()), replacement_, tokenizer_);
   }
 
   absl::StatusOr<std::string> Render(const Conversation& chat) const {

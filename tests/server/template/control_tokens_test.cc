@@ -2,6 +2,7 @@
 #include <string>
 
 #include "absl/strings/str_format.h"
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "server/template/chat_template.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
@@ -34,9 +35,11 @@ std::string Tokens(const std::string& source, const std::string& role, const std
                 "model": {"type": "BPE", "byte_fallback": true, "vocab": {%s},
                           "merges": ["s >", "< s>"]}})",
                             added, normalized ? kPrependAndNfc : "null", vocabulary));
-  const std::shared_ptr<const Tokenizer> tokenizer = Tokenizer::Load(folder.path()).value();
-  const auto loaded = ChatTemplate::Load(
-      folder.path(), TemplateSource{.text = "{% set m = messages[0] %}" + source}, tokenizer);
+  const std::shared_ptr<const Tokenizer> tokenizer =
+      Tokenizer::Load(FolderCheckpoint(folder.path())).value();
+  const auto loaded =
+      ChatTemplate::Load(FolderCheckpoint(folder.path()),
+                         TemplateSource{.text = "{% set m = messages[0] %}" + source}, tokenizer);
   const MarkedText prompt = loaded.value()->Render({.messages = {{role, content}}}).value();
   const std::vector<int32_t> ids = loaded.value()->Encode(prompt).value();
   std::string tokens;

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "server/text/tokenizer.h"
 #include "tests/support/files.h"
 
@@ -28,7 +29,7 @@ inline std::filesystem::path FamilyFolder(const std::string& family) {
 }
 
 inline std::unique_ptr<Tokenizer> LoadFamily(const std::string& family) {
-  return Tokenizer::Load(FamilyFolder(family)).value();
+  return Tokenizer::Load(FolderCheckpoint(FamilyFolder(family))).value();
 }
 
 inline Ids PlainIds(const Tokenizer& tokenizer, std::string_view text) {

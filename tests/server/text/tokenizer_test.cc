@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include "backend/checkpoint/folder_checkpoint.h"
 #include "tests/server/text/families.h"
 #include "tests/support/status.h"
 
@@ -137,7 +138,9 @@ class LoadTest : public ::testing::Test {
   void Write(const char* name, std::string_view content) {
     WriteFile(folder_.path() / name, content);
   }
-  absl::StatusOr<std::unique_ptr<Tokenizer>> Load() { return Tokenizer::Load(folder_.path()); }
+  absl::StatusOr<std::unique_ptr<Tokenizer>> Load() {
+    return Tokenizer::Load(FolderCheckpoint(folder_.path()));
+  }
   absl::StatusOr<std::unique_ptr<Tokenizer>> LoadWith(const char* pointer, const char* value) {
     json edited = original_;
     edited[json::json_pointer(pointer)] = json::parse(value);

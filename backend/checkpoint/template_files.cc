@@ -1,4 +1,4 @@
-#include "server/template/template_files.h"
+#include "backend/checkpoint/template_files.h"
 
 #include <utility>
 #include <vector>

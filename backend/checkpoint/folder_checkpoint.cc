@@ -1,0 +1,106 @@
+#include "backend/checkpoint/folder_checkpoint.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <optional>
+#include <system_error>
+
+#include "backend/checkpoint/stored_weights.h"
+#include "backend/checkpoint/weight_files.h"
+
+namespace nibble {
+namespace {
+
+constexpr char kGiveFolder[] = "give the folder that holds config.json and the safetensors files";
+
+absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
+  std::optional<std::string> index;
+  if (std::ranges::count(names, kWeightIndexFile) > 0) {
+    ASSIGN_OR_RETURN(index, ReadWholeFile(folder / kWeightIndexFile));
+  }
+  const absl::StatusOr<WeightFiles> files = ChooseWeightFiles(names, index);
+  RETURN_IF_ERROR(InContext(folder.string(), files.status()));
+  if (!files->warning.empty()) spdlog::warn("{}: {}", folder.string(), files->warning);
+  return TensorTable::Open(folder, files->names);
+}
+
+}  // namespace
+
+absl::StatusOr<JsonNode> FolderCheckpoint::Config() const {
+  if (std::error_code ignored; std::filesystem::is_regular_file(folder_, ignored)) {
+    if (folder_.extension() == ".gguf") return Invalid(folder_.string(), " ", kGgufAdvice);
+    return Invalid(folder_.string(), " is a file; ", kGiveFolder);
+  }
+  absl::StatusOr<JsonNode> config = JsonNode::Read(folder_ / "config.json");
+  if (!absl::IsNotFound(config.status())) return config;
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder_));
+  std::string advice = kGiveFolder;
+  for (const std::string& name : names) {
+    if (name.ends_with(".gguf")) {
+      advice = name + " " + kGgufAdvice;
+    } else if (name == "adapter_config.json") {
+      advice = "it holds an adapter, which cannot be another adapter's base";
+    }
+  }
+  return absl::NotFoundError(absl::StrCat(folder_.string(), " has no config.json: ", advice));
+}
+
+absl::StatusOr<JsonNode> FolderCheckpoint::GenerationDefaults() const {
+  return JsonNode::ReadIfExists(folder_ / "generation_config.json");
+}
+
+absl::StatusOr<Conventions> FolderCheckpoint::LoadConventions() const {
+  ASSIGN_OR_RETURN(const JsonNode config, Config());
+  ASSIGN_OR_RETURN(const JsonNode gptq_config, JsonNode::ReadIfExists(folder_ / kGptqConfigFile));
+  return ReadConventions(config, gptq_config);
+}
+
+absl::Status FolderCheckpoint::CheckQuantization() const { return LoadConventions().status(); }
+
+absl::StatusOr<std::unique_ptr<Weights>> FolderCheckpoint::OpenWeights(
+    const ModelSpec& model, MatrixSource::Quantize quantize) const {
+  ASSIGN_OR_RETURN(Conventions conventions, LoadConventions());
+  conventions.headers_only = headers_only_;
+  ASSIGN_OR_RETURN(TensorTable tensors, OpenTensors(folder_));
+  return OpenStoredWeights(std::move(tensors), conventions, model, quantize);
+}
+
+absl::StatusOr<TokenizerFiles> FolderCheckpoint::TokenizerDocuments() const {
+  absl::StatusOr<JsonNode> tokenizer = JsonNode::Read(folder_ / "tokenizer.json");
+  if (absl::IsNotFound(tokenizer.status())) {
+    return absl::NotFoundError(absl::StrCat(
+        (folder_ / "tokenizer.json").string(),
+        " is missing. Copy it from the model that this one derives from, or write it with "
+        "transformers: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"));
+  }
+  TokenizerFiles files;
+  ASSIGN_OR_RETURN(files.tokenizer, std::move(tokenizer));
+  ASSIGN_OR_RETURN(files.config, JsonNode::ReadIfExists(folder_ / "tokenizer_config.json"));
+  ASSIGN_OR_RETURN(files.special_tokens_map,
+                   JsonNode::ReadIfExists(folder_ / "special_tokens_map.json"));
+  ASSIGN_OR_RETURN(files.added_tokens, JsonNode::ReadIfExists(folder_ / "added_tokens.json"));
+  return files;
+}
+
+absl::StatusOr<TemplateSources> FolderCheckpoint::Templates() const {
+  return ReadTemplates(folder_);
+}
+
+absl::StatusOr<std::map<std::string, std::string>> FolderCheckpoint::SpecialTokens() const {
+  return ReadNamedTokens(folder_);
+}
+
+absl::StatusOr<std::vector<std::string>> ListFolder(const std::filesystem::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error, ignored;
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    if (entry->exists(ignored)) names.push_back(entry->path().filename());
+  }
+  if (error) return Invalid("cannot read the folder ", folder.string(), ": ", error.message());
+  return names;
+}
+
+}  // namespace nibble
