@@ -74,15 +74,32 @@ void Generation::Post(TaskPool& pool, Stage stage) {
 absl::Status Generation::PreparePrompt(ValidRequest& request) {
   RETURN_IF_ERROR(Prepare(request, context_.prefix_cache));
   if (!request.plan.grammar) return SubmitFirst(request);
+  return Defer(request, context_.compiler_pool, &Generation::CompileFormat);
+}
+
+absl::Status Generation::Defer(ValidRequest& request, TaskPool& pool, Stage stage) {
   const std::lock_guard lock(mutex_);
   if (result_) return *result_;
   request_ = std::move(request);
-  Post(context_.compiler_pool, &Generation::CompileFormat);
+  Post(pool, stage);
   return absl::OkStatus();
 }
 
 absl::Status Generation::CompileFormat(ValidRequest& request) {
-  auto constraint = model_.compiler->Compile(*std::exchange(request.plan.grammar, std::nullopt));
+  return Compile(request, /*quick=*/true);
+}
+
+absl::Status Generation::CompileLargeFormat(ValidRequest& request) {
+  return Compile(request, /*quick=*/false);
+}
+
+absl::Status Generation::Compile(ValidRequest& request, bool quick) {
+  const CompileOptions options{quick, request.cache_salt, [this] { return result().has_value(); }};
+  auto constraint = model_.compiler->Compile(*request.plan.grammar, options);
+  if (quick && absl::IsResourceExhausted(constraint.status())) {
+    return Defer(request, context_.large_compiler_pool, &Generation::CompileLargeFormat);
+  }
+  request.plan.grammar.reset();
   // An error in a tool's schema names that tool itself.
   const bool has_tools = !request.plan.form.tools.empty();
   RETURN_IF_ERROR(has_tools ? constraint.status()

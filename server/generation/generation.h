@@ -40,6 +40,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     Metrics& metrics;
 
     TaskPool& compiler_pool;
+    TaskPool& large_compiler_pool;
     TaskPool& short_texts;
     OverloadLimits limits;
     bool prefix_cache;
@@ -93,6 +94,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void Post(TaskPool& pool, Stage stage);
   absl::Status PreparePrompt(ValidRequest& request);
   absl::Status CompileFormat(ValidRequest& request);
+  absl::Status CompileLargeFormat(ValidRequest& request);
+  absl::Status Compile(ValidRequest& request, bool quick);
+  // Hands the request on to a stage that runs on another pool.
+  absl::Status Defer(ValidRequest& request, TaskPool& pool, Stage stage);
   absl::Status SubmitFirst(ValidRequest& request);
   absl::Status SubmitOthers(ValidRequest& request);
 

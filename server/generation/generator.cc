@@ -60,7 +60,13 @@ struct Generator::Pipeline {
         engine(*model.backend,
                {.prefix_cache = options.prefix_cache, .step_timeout = options.step_timeout},
                [this](EngineReport report) { text_stage.Post(std::move(report)); }),
-        context{engine, metrics, formats, short_texts, options.limits, options.prefix_cache},
+        context{engine,
+                metrics,
+                formats,
+                large_formats,
+                short_texts,
+                options.limits,
+                options.prefix_cache},
         short_texts(options.tokenizer_threads) {
     metrics.Describe(model.backend->info(), model.backend->capacity());
     const auto measure = [this, &metrics] {
@@ -89,7 +95,10 @@ struct Generator::Pipeline {
   Engine engine;
 
   Generation::Context context;
-  TaskPool formats{2};  // Compiles output formats, which can take seconds.
+  // Output formats are compiled in `formats`. One that takes more than a moment moves to
+  // `large_formats`, where it holds up only other large ones.
+  TaskPool large_formats{1};
+  TaskPool formats{2};
   TaskPool short_texts;
   TaskPool long_texts{1};                 // One thread, which bounds their memory.
   std::optional<Periodic> memory_reader;  // Polls the driver, so that a scrape never waits for it.

@@ -92,7 +92,7 @@ class Determinizer {
     absl::flat_hash_map<std::pair<Threads, Before>, int> closures;
     const auto number = [&](const Threads& moved, Before last) {
       if (moved.empty()) return Table::kFailed;
-      budget_.Spend(2 + moved.size() / 2);
+      budget_.Spend(4 + moved.size());
       const auto [closure, is_new] = closures.try_emplace({moved, last});
       if (is_new) {
         const auto [entry, added] = numbers.emplace(Closure(moved, last), subsets.size());
@@ -203,7 +203,7 @@ class Determinizer {
   Threads Closure(Threads pending, Before before) {
     Threads closed;
     absl::flat_hash_set<Thread> seen;
-    while (!pending.empty() && budget_.Spend(3)) {
+    while (!pending.empty() && budget_.Spend(6)) {
       const auto [index, owed] = pending.back();
       pending.pop_back();
       if (index == kAnyRest && owed == 0) return {{kAnyRest, 0}};
