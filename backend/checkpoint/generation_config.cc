@@ -1,6 +1,5 @@
 #include "backend/checkpoint/generation_config.h"
 
-#include <cfloat>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -24,13 +23,19 @@ absl::Status AddTokens(const JsonNode& node, std::set<int32_t>& tokens) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<float>> ReadSetting(const JsonNode& node, float least, float most) {
-  ASSIGN_OR_RETURN(const std::optional<double> value, node.GetOptional<double>());
-  if (!value) return std::optional<float>();
-  if (!(*value >= least && *value <= most)) {
-    return node.Error("must be from ", least, " to ", most, ", but is ", *value);
+template <class T>
+absl::Status ReadSetting(const JsonNode& node, const SamplingField<T>& field,
+                         std::optional<T>& setting) {
+  // A float is read as a double, so that a value which no float can hold is refused.
+  using Read = std::conditional_t<std::is_integral_v<T>, T, double>;
+  ASSIGN_OR_RETURN(std::optional<Read> value, node.GetOptional<Read>());
+  if (!value) return absl::OkStatus();
+  if (field.name == "top_p" && value == 0) value = field.least;  // Both keep the best token alone.
+  if (!(*value >= field.least && *value <= field.most)) {
+    return node.Error("must be from ", field.least, " to ", field.most, ", but is ", *value);
   }
-  return std::optional(static_cast<float>(*value));
+  setting = static_cast<T>(*value);
+  return absl::OkStatus();
 }
 
 // `known` and the ids at `node` together, sorted.
@@ -44,33 +49,17 @@ absl::StatusOr<std::vector<int32_t>> WithTokens(const std::vector<int32_t>& know
 // A key is ignored unless nibble applies it, it cannot change an answer, or it has the value that
 // turns it off. Old releases of transformers saved every key, with those values.
 absl::StatusOr<std::vector<std::string>> IgnoredKeys(const JsonNode& file) {
-  static const std::set<std::string_view> kAppliedOrHarmless = {"begin_suppress_tokens",
-                                                                "bos_token_id",
-                                                                "cache_config",
-                                                                "cache_implementation",
-                                                                "compile_config",
-                                                                "decoder_start_token_id",
-                                                                "disable_compile",
-                                                                "do_sample",
-                                                                "early_stopping",
-                                                                "eos_token_id",
-                                                                "frequency_penalty",
-                                                                "length_penalty",
-                                                                "low_memory",
-                                                                "min_p",
-                                                                "num_return_sequences",
-                                                                "pad_token_id",
-                                                                "prefill_chunk_size",
-                                                                "presence_penalty",
-                                                                "repetition_penalty",
-                                                                "return_dict_in_generate",
-                                                                "suppress_tokens",
-                                                                "temperature",
-                                                                "top_k",
-                                                                "top_p",
-                                                                "transformers_version",
-                                                                "trust_remote_code",
-                                                                "use_cache"};
+  static const std::set<std::string_view> kAppliedOrHarmless = {
+      "begin_suppress_tokens", "bos_token_id",
+      "cache_config",          "cache_implementation",
+      "compile_config",        "decoder_start_token_id",
+      "disable_compile",       "do_sample",
+      "early_stopping",        "eos_token_id",
+      "length_penalty",        "low_memory",
+      "num_return_sequences",  "pad_token_id",
+      "prefill_chunk_size",    "return_dict_in_generate",
+      "suppress_tokens",       "transformers_version",
+      "trust_remote_code",     "use_cache"};
   static const std::set<std::string_view> kOffAtOne = {
       "encoder_repetition_penalty", "guidance_scale", "num_beam_groups", "num_beams", "typical_p"};
   ASSIGN_OR_RETURN(const auto members, file.Members());
@@ -97,21 +86,15 @@ absl::StatusOr<GenerationConfig> Read(const JsonNode& file, const GenerationConf
   ASSIGN_OR_RETURN(config.begin_suppress_tokens,
                    WithTokens(base.begin_suppress_tokens, file["begin_suppress_tokens"]));
   ASSIGN_OR_RETURN(config.ignored_keys, IgnoredKeys(file));
-  ASSIGN_OR_RETURN(config.presence_penalty, ReadSetting(file["presence_penalty"], -2, 2));
-  ASSIGN_OR_RETURN(config.frequency_penalty, ReadSetting(file["frequency_penalty"], -2, 2));
-  ASSIGN_OR_RETURN(config.temperature, ReadSetting(file["temperature"], 0, FLT_MAX));
-  ASSIGN_OR_RETURN(config.top_p, ReadSetting(file["top_p"], 0, 1));
-  ASSIGN_OR_RETURN(config.min_p, ReadSetting(file["min_p"], 0, 1));
-  ASSIGN_OR_RETURN(config.repetition_penalty,
-                   ReadSetting(file["repetition_penalty"], FLT_MIN, FLT_MAX));
-  ASSIGN_OR_RETURN(config.top_k, file["top_k"].GetOptional<int>());
-  if (config.top_k == -1) config.top_k = 0;
-  if (config.top_k.value_or(0) < 0) {
-    return file["top_k"].Error("must be at least 0, but is ", *config.top_k);
-  }
-  if (config.top_p == 0.0f) config.top_p = FLT_MIN;  // Both keep the likeliest token alone.
+  absl::Status status;
+  ForEachSamplingField([&](const auto& field, auto member) {
+    status.Update(ReadSetting(file[field.name], field, member(config.sampling)));
+    std::erase(config.ignored_keys, field.name);
+  });
+  RETURN_IF_ERROR(status);
+  if (config.sampling.top_k == -1) config.sampling.top_k = 0;
   ASSIGN_OR_RETURN(const bool sample, file["do_sample"].GetOr(true));
-  if (!sample) config.temperature = 0;
+  if (!sample) config.sampling.temperature = 0;
   return config;
 }
 

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
+#include "base/sampling_fields.h"
 #include "base/status.h"
 
 namespace nibble {
@@ -17,13 +17,8 @@ struct GenerationConfig {
   // more. They are not negative, but are not checked against the vocabulary.
   std::vector<int32_t> eos_tokens;
 
-  // Defaults for what a request leaves unset; empty where the checkpoint has none.
-  std::optional<float> temperature;                          // At least 0; 0 if do_sample is false.
-  std::optional<int> top_k;                                  // At least 0, which is no limit.
-  std::optional<float> top_p;                                // Above 0, at most 1.
-  std::optional<float> min_p;                                // From 0 to 1.
-  std::optional<float> repetition_penalty;                   // Above 0.
-  std::optional<float> presence_penalty, frequency_penalty;  // From -2 to 2.
+  // Defaults for what a request leaves unset. The temperature is 0 if do_sample is false.
+  SamplingOverrides sampling;
 
   // The first list is never generated, and the second never begins an answer. The ids are not
   // negative, but are not checked against the vocabulary.

@@ -1,4 +1,6 @@
 #include "client/command/command.h"
+#include "absl/strings/str_replace.h"
+#include "base/sampling_fields.h"
 
 #include <CLI/CLI.hpp>
 #include <cstdlib>
@@ -56,7 +58,7 @@ struct Flags {
 
 // CLI11's own conversions take 010 for 8, nothing for 0, and -1 for the largest unsigned number.
 template <class T>
-T ParseNumber(const char* option, const std::string& text) {
+T ParseNumber(const std::string& option, const std::string& text) {
   T value{};
   if constexpr (std::is_integral_v<T>) {
     if (absl::SimpleAtoi(text, &value)) return value;
@@ -70,7 +72,7 @@ T ParseNumber(const char* option, const std::string& text) {
 }
 
 template <class T>
-CLI::Option* AddNumber(CLI::App& command, const char* name, const char* help,
+CLI::Option* AddNumber(CLI::App& command, const std::string& name, const char* help,
                        std::function<void(T)> set) {
   const auto parse = [name, set](const std::string& text) { set(ParseNumber<T>(name, text)); };
   return command.add_option_function<std::string>(name, parse, help)
@@ -130,7 +132,8 @@ void AddLogitBias(const std::string& text, v1::GenerateRequest& request) {
 // An option sets its field only when given, and the server alone judges the value.
 void AddRequestOptions(CLI::App& command, v1::GenerateRequest& request) {
   using Request = v1::GenerateRequest;
-  const auto field = [&]<class T>(const char* name, void (Request::*set)(T), const char* help) {
+  const auto field = [&]<class T>(const std::string& name, void (Request::*set)(T),
+                                  const char* help) {
     AddNumber<T>(command, name, help, std::bind_front(set, &request));
   };
   const auto repeated = [&](const char* name, const std::function<void(const std::string&)>& add,
@@ -152,13 +155,10 @@ void AddRequestOptions(CLI::App& command, v1::GenerateRequest& request) {
       ->type_name("NAME");
   field("--max-tokens", &Request::set_max_tokens, "The most tokens to generate");
   field("--min-tokens", &Request::set_min_tokens, "Do not end before this many tokens");
-  field("--temperature", &Request::set_temperature, "0 is greedy");
-  field("--top-k", &Request::set_top_k, "Keep the k likeliest tokens");
-  field("--top-p", &Request::set_top_p, "Keep the likeliest tokens up to this probability");
-  field("--min-p", &Request::set_min_p, "Drop tokens below this share of the likeliest");
-  field("--repetition-penalty", &Request::set_repetition_penalty, "1 has no effect");
-  field("--presence-penalty", &Request::set_presence_penalty, "-2 to 2");
-  field("--frequency-penalty", &Request::set_frequency_penalty, "-2 to 2");
+#define NIBBLE_ADD_FLAG(type, name, least, most, range, help) \
+  field(absl::StrReplaceAll("--" #name, {{"_", "-"}}), &Request::set_##name, help);
+  NIBBLE_SAMPLING_FIELDS(NIBBLE_ADD_FLAG)
+#undef NIBBLE_ADD_FLAG
   field("--seed", &Request::set_seed, "Repeats an answer");
   repeated("--logit-bias", add_bias, "Add to a token's logit; repeatable")->type_name("ID=BIAS");
   repeated("--stop", add_stop, "End before this text; repeatable");

@@ -22,6 +22,11 @@ struct SamplingSettings {
   float presence_penalty = 0;
   float frequency_penalty = 0;
   uint64_t seed = 0;
+
+  // Whether the sampler needs to know the tokens of the prompt and the output.
+  bool has_penalties() const {
+    return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
+  }
 };
 
 inline constexpr float kMinTemperature = 1e-6f;

@@ -66,32 +66,18 @@ absl::Status CheckDemands(const GenerationRequest& request, const ServedModel& m
 
 absl::StatusOr<SamplingSettings> ResolveSampling(const GenerationRequest& request,
                                                  const GenerationConfig& defaults) {
-  const float temperature = request.temperature.value_or(defaults.temperature.value_or(1));
-  const int top_k = request.top_k.value_or(defaults.top_k.value_or(0));
-  const float top_p = request.top_p.value_or(defaults.top_p.value_or(1));
-  const float min_p = request.min_p.value_or(defaults.min_p.value_or(0));
-  const float repetition =
-      request.repetition_penalty.value_or(defaults.repetition_penalty.value_or(1));
-  const float presence = request.presence_penalty.value_or(defaults.presence_penalty.value_or(0));
-  const float frequency =
-      request.frequency_penalty.value_or(defaults.frequency_penalty.value_or(0));
-
-  RETURN_IF_ERROR(Require(temperature >= 0, "temperature", "finite and at least 0", temperature));
-  RETURN_IF_ERROR(Require(top_k >= -1, "top_k", "at least -1", top_k));
-  RETURN_IF_ERROR(Require(top_p > 0 && top_p <= 1, "top_p", "above 0 and at most 1", top_p));
-  RETURN_IF_ERROR(Require(min_p >= 0 && min_p <= 1, "min_p", "from 0 to 1", min_p));
-  RETURN_IF_ERROR(Require(repetition > 0, "repetition_penalty", "finite and above 0", repetition));
-  RETURN_IF_ERROR(Require(std::abs(presence) <= 2, "presence_penalty", "from -2 to 2", presence));
-  RETURN_IF_ERROR(
-      Require(std::abs(frequency) <= 2, "frequency_penalty", "from -2 to 2", frequency));
-  return SamplingSettings{.temperature = temperature,
-                          .top_k = std::max(top_k, 0),
-                          .top_p = top_p,
-                          .min_p = min_p,
-                          .repetition_penalty = repetition,
-                          .presence_penalty = presence,
-                          .frequency_penalty = frequency,
-                          .seed = request.seed ? *request.seed : RandomBits()};
+  SamplingSettings settings{.temperature = 1, .seed = request.seed ? *request.seed : RandomBits()};
+  absl::Status status;
+  ForEachSamplingField([&](const auto& field, auto member) {
+    const auto value = member(member(request.sampling) ? request.sampling : defaults.sampling);
+    if (!value) return;
+    status.Update(
+        Require(*value >= field.least && *value <= field.most, field.name, field.range, *value));
+    member(settings) = *value;
+  });
+  RETURN_IF_ERROR(status);
+  settings.top_k = std::max(settings.top_k, 0);
+  return settings;
 }
 
 // An id past the model's vocabulary is never sampled in any case.

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/sampling_fields.h"
 #include "base/status.h"
 #include "server/generation/chat.h"
 #include "server/generation/served_model.h"
@@ -34,13 +35,7 @@ struct GenerationRequest {
   bool echo = false;          // Asks for Delta::prompt_ids.
   bool stream_calls = false;  // Asks for Delta::call_pieces.
 
-  std::optional<float> temperature;
-  std::optional<int> top_k;
-  std::optional<float> top_p;
-  std::optional<float> min_p;
-  std::optional<float> repetition_penalty;
-  std::optional<float> presence_penalty;
-  std::optional<float> frequency_penalty;
+  SamplingOverrides sampling;
   std::map<TokenId, float> logit_bias;
   std::optional<uint64_t> seed;
 

@@ -16,15 +16,10 @@ namespace {
 constexpr int kDefaultCompletionTokens = 16;  // OpenAI's, for /v1/completions alone.
 
 absl::Status ReadSampling(Fields& fields, GenerationRequest& settings) {
-  fields.Read("temperature", settings.temperature);
-  fields.Read("top_k", settings.top_k);
-  fields.Read("top_p", settings.top_p);
-  fields.Read("min_p", settings.min_p);
-  fields.Read("repetition_penalty", settings.repetition_penalty);
-  fields.Read("presence_penalty", settings.presence_penalty);
-  fields.Read("frequency_penalty", settings.frequency_penalty);
+  ForEachSamplingField(
+      [&](const auto& field, auto member) { fields.Read(field.name, member(settings.sampling)); });
   // OpenAI takes 0, which keeps the best token alone.
-  if (settings.top_p == 0) settings.top_p = std::numeric_limits<float>::min();
+  if (settings.sampling.top_p == 0) settings.sampling.top_p = std::numeric_limits<float>::min();
 
   if (const JsonNode seed = fields.Take("seed"); seed.present()) {
     // OpenAI's seeds are signed, and those that gRPC returns are not.

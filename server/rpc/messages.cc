@@ -146,13 +146,10 @@ absl::StatusOr<GenerationRequest> FromMessage(const v1::GenerateRequest& message
   }
   if (message.has_n()) request.n = message.n();
 
-  if (message.has_temperature()) request.temperature = message.temperature();
-  if (message.has_top_k()) request.top_k = message.top_k();
-  if (message.has_top_p()) request.top_p = message.top_p();
-  if (message.has_min_p()) request.min_p = message.min_p();
-  if (message.has_repetition_penalty()) request.repetition_penalty = message.repetition_penalty();
-  if (message.has_presence_penalty()) request.presence_penalty = message.presence_penalty();
-  if (message.has_frequency_penalty()) request.frequency_penalty = message.frequency_penalty();
+#define NIBBLE_COPY(type, name, ...) \
+  if (message.has_##name()) request.sampling.name = message.name();
+  NIBBLE_SAMPLING_FIELDS(NIBBLE_COPY)
+#undef NIBBLE_COPY
   for (const auto& entry : message.logit_bias()) request.logit_bias[entry.first] = entry.second;
   if (message.has_seed()) request.seed = message.seed();
 

@@ -65,9 +65,7 @@ SlotReset Sequence::MakeReset() const {
     reset.banned_first_tokens = request.banned_first_tokens;
     reset.first_output_position = prompt_length;
   }
-  const SamplingSettings& sampling = request.sampling;
-  if (sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 ||
-      sampling.frequency_penalty != 0) {
+  if (request.sampling.has_penalties()) {
     reset.prompt.assign(tokens.begin(), tokens.begin() + prompt_length);
     reset.output.assign(tokens.begin() + prompt_length, tokens.end());
   }

@@ -7,6 +7,8 @@
 #include <functional>
 #include <iterator>
 
+#include "base/sampling_fields.h"
+
 namespace nibble {
 namespace {
 
@@ -22,20 +24,21 @@ absl::Status CheckIds(const char* field, const std::vector<int32_t>& ids, int co
   return absl::OkStatus();
 }
 
+// The kernels take wider ranges than the API does.
 absl::Status CheckSettings(const SamplingSettings& settings) {
-  const auto check = [](const char* field, float value, bool in_range) {
-    if (in_range && std::isfinite(value)) return absl::OkStatus();
-    return Invalid("sampling.", field, " cannot be ", value);
+  absl::Status status;
+  const auto check = [&status](std::string_view field, double value, bool is_valid) {
+    if (!is_valid) status.Update(Invalid("sampling.", Text(field), " cannot be ", value));
   };
-  const auto is_share = [](float value) { return value >= 0 && value <= 1; };
-  RETURN_IF_ERROR(check("temperature", settings.temperature, settings.temperature >= 0));
-  RETURN_IF_ERROR(check("top_k", static_cast<float>(settings.top_k), settings.top_k >= 0));
-  RETURN_IF_ERROR(check("top_p", settings.top_p, is_share(settings.top_p)));
-  RETURN_IF_ERROR(check("min_p", settings.min_p, is_share(settings.min_p)));
-  RETURN_IF_ERROR(
-      check("repetition_penalty", settings.repetition_penalty, settings.repetition_penalty > 0));
-  RETURN_IF_ERROR(check("presence_penalty", settings.presence_penalty, true));
-  return check("frequency_penalty", settings.frequency_penalty, true);
+  ForEachSamplingField([&](const auto& field, auto member) {
+    check(field.name, member(settings), std::isfinite(member(settings)));
+  });
+  check("temperature", settings.temperature, settings.temperature >= 0);
+  check("top_k", settings.top_k, settings.top_k >= 0);
+  check("top_p", settings.top_p, settings.top_p >= 0 && settings.top_p <= 1);
+  check("min_p", settings.min_p, settings.min_p >= 0 && settings.min_p <= 1);
+  check("repetition_penalty", settings.repetition_penalty, settings.repetition_penalty > 0);
+  return status;
 }
 
 absl::Status InItem(const char* list, size_t index, const absl::Status& status) {

@@ -8,9 +8,7 @@ namespace {
 constexpr int kStagingRows = 8;
 
 bool AdjustsLogits(const SlotReset& reset) {
-  const SamplingSettings& settings = reset.sampling;
-  return settings.repetition_penalty != 1 || settings.presence_penalty != 0 ||
-         settings.frequency_penalty != 0 || !reset.logit_bias.empty();
+  return reset.sampling.has_penalties() || !reset.logit_bias.empty();
 }
 
 uint32_t BannedMarks(const SlotReset& reset, int position) {

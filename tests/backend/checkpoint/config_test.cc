@@ -226,26 +226,26 @@ TEST(GenerationConfig, TheFileIsOptional) {
   ASSERT_OK_AND_ASSIGN(const GenerationConfig config,
                        LoadGeneration(nullptr, R"({"eos_token_id": 7})"));
   EXPECT_THAT(config.eos_tokens, ElementsAre(7));
-  EXPECT_FALSE(config.temperature || config.top_k || config.top_p || config.min_p ||
-               config.repetition_penalty);
+  EXPECT_FALSE(config.sampling.temperature || config.sampling.top_k || config.sampling.top_p ||
+               config.sampling.min_p || config.sampling.repetition_penalty);
 }
 
 TEST(GenerationConfig, SamplingDefaults) {
   ASSERT_OK_AND_ASSIGN(const GenerationConfig config,
                        LoadGeneration(R"({"temperature": 0.7, "top_k": 20, "top_p": 0.8,
                                           "min_p": 0.05, "repetition_penalty": 1.1})"));
-  EXPECT_EQ(config.temperature, 0.7f);
-  EXPECT_EQ(config.top_k, 20);
-  EXPECT_EQ(config.top_p, 0.8f);
-  EXPECT_EQ(config.min_p, 0.05f);
-  EXPECT_EQ(config.repetition_penalty, 1.1f);
+  EXPECT_EQ(config.sampling.temperature, 0.7f);
+  EXPECT_EQ(config.sampling.top_k, 20);
+  EXPECT_EQ(config.sampling.top_p, 0.8f);
+  EXPECT_EQ(config.sampling.min_p, 0.05f);
+  EXPECT_EQ(config.sampling.repetition_penalty, 1.1f);
 
   ASSERT_OK_AND_ASSIGN(
       const GenerationConfig greedy,
       LoadGeneration(R"({"do_sample": false, "temperature": 0.7, "top_k": -1, "top_p": 0})"));
-  EXPECT_EQ(greedy.temperature, 0.0f);
-  EXPECT_EQ(greedy.top_k, 0);
-  EXPECT_GT(greedy.top_p, 0.0f);
+  EXPECT_EQ(greedy.sampling.temperature, 0.0f);
+  EXPECT_EQ(greedy.sampling.top_k, 0);
+  EXPECT_GT(greedy.sampling.top_p, 0.0f);
 }
 
 TEST(GenerationConfig, SuppressedTokensAndPenalties) {
@@ -254,8 +254,8 @@ TEST(GenerationConfig, SuppressedTokensAndPenalties) {
                                           "presence_penalty": 1.5, "frequency_penalty": -0.5})"));
   EXPECT_THAT(config.suppress_tokens, ElementsAre(3, 9));
   EXPECT_THAT(config.begin_suppress_tokens, ElementsAre(4));
-  EXPECT_EQ(config.presence_penalty, 1.5f);
-  EXPECT_EQ(config.frequency_penalty, -0.5f);
+  EXPECT_EQ(config.sampling.presence_penalty, 1.5f);
+  EXPECT_EQ(config.sampling.frequency_penalty, -0.5f);
   EXPECT_THAT(config.ignored_keys, ElementsAre());
   EXPECT_THAT(LoadGeneration(R"({"presence_penalty": 3})"), FailsWith("presence_penalty must"));
   EXPECT_THAT(LoadGeneration(R"({"suppress_tokens": ["a"]})"), FailsWith("suppress_tokens[0]"));
@@ -283,7 +283,7 @@ TEST(GenerationConfig, AFaultNamesTheFileAndTheKey) {
   EXPECT_THAT(LoadGeneration(R"({"temperature": Infinity})"),
               FailsWith("must be from 0 to 3.40282e+38, but is inf"));
   EXPECT_THAT(LoadGeneration(R"({"repetition_penalty": 1e-50})"),
-              FailsWith("must be from 1.17549e-38 to 3.40282e+38, but is 1e-50"));
+              FailsWith("must be from 1.4013e-45 to 3.40282e+38, but is 1e-50"));
   EXPECT_THAT(LoadGeneration(R"({"eos_token_id": ["</s>"]})"), FailsWith("eos_token_id[0]"));
 }
 

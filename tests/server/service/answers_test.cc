@@ -175,7 +175,7 @@ TEST_F(Answers, UnsetSamplingFieldsHaveNoEffectWithoutDefaults) {
 }
 
 TEST_F(Answers, ZeroIsAValueAndNotTheDefault) {
-  config_ = {
+  config_.sampling = {
       .temperature = 0.5, .top_k = 20, .top_p = 0.75, .min_p = 0.25, .repetition_penalty = 2};
   Start();
   const auto settings = [&](const std::string& fields) {

@@ -43,9 +43,11 @@ TEST(OpenAiRequest, CarriesEverySetting) {
   for (const GenerationRequest& got : {Settings(Completions(fields)), Settings(Chat(fields))}) {
     EXPECT_THAT(std::tie(got.model, got.request_id, got.n, got.cache_salt, got.priority),
                 FieldsAre("m", "r", 3, "s", -6));
-    EXPECT_THAT(std::tie(got.temperature, got.top_k, got.top_p, got.min_p, got.seed),
+    EXPECT_THAT(std::tie(got.sampling.temperature, got.sampling.top_k, got.sampling.top_p,
+                         got.sampling.min_p, got.seed),
                 FieldsAre(0, 4, 0.5, 0.25, UINT64_MAX));
-    EXPECT_THAT(std::tie(got.repetition_penalty, got.presence_penalty, got.frequency_penalty),
+    EXPECT_THAT(std::tie(got.sampling.repetition_penalty, got.sampling.presence_penalty,
+                         got.sampling.frequency_penalty),
                 FieldsAre(1.5, -1, 2));
     EXPECT_THAT(got.logit_bias, ElementsAre(Pair(7, -100), Pair(12, 0.5)));
     EXPECT_THAT(
@@ -60,12 +62,12 @@ TEST(OpenAiRequest, TakesWhatClientsSend) {
       "user": "u", "metadata": {"a": "b"}, "best_of": 1, "suffix": "", "use_beam_search": false)";
   EXPECT_EQ(Settings(Completions(unset)).max_tokens, 16);
   EXPECT_EQ(Settings(Chat(unset)).max_tokens, std::nullopt);
-  EXPECT_EQ(Settings(Chat(unset)).temperature, std::nullopt);
+  EXPECT_EQ(Settings(Chat(unset)).sampling.temperature, std::nullopt);
   EXPECT_EQ(Settings(Chat(R"("max_completion_tokens": 5.0, "max_tokens": 6)")).max_tokens, 5);
   EXPECT_THAT(Settings(Chat(R"("stop": "\n")")).stop, ElementsAre("\n"));
   EXPECT_THAT(Settings(Chat(R"("stop": "")")).stop, IsEmpty());
   EXPECT_EQ(Settings(Chat(R"("seed": -1)")).seed, UINT64_MAX);
-  EXPECT_GT(Settings(Chat(R"("top_p": 0)")).top_p, 0);
+  EXPECT_GT(Settings(Chat(R"("top_p": 0)")).sampling.top_p, 0);
   EXPECT_OK(Completions(R"("n": 2, "best_of": 2)"));
   EXPECT_OK(openai::ParseRequest(Route::kCompletions, "\xEF\xBB\xBF{\"prompt\":\r\n\"x\"}\r\n"));
 }
