@@ -1,10 +1,11 @@
-nibble_library(nibble_capacity SOURCES capacity.cc DEPS nibble_base)
+# The seam between the scheduler and a device.
+nibble_library(nibble_seam
+  SOURCES capacity.cc
+  DEPS nibble_base nibble_kernels_spec)
 
 add_subdirectory(checkpoint)
 add_subdirectory(model)
 add_subdirectory(runtime)
 add_subdirectory(cpu)
 add_subdirectory(cuda)
-
-nibble_library(nibble_backend SOURCES load.cc survey.cc
-               DEPS nibble_backend_cpu nibble_backend_cuda nibble_kernels_cuda_host)
+add_subdirectory(open)

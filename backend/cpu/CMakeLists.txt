@@ -1,1 +1,3 @@
-nibble_library(nibble_backend_cpu SOURCES load.cc DEPS nibble_runtime nibble_kernels_cpu)
+nibble_library(nibble_backend_cpu
+  SOURCES load.cc
+  DEPS nibble_kernels_cpu nibble_runtime nibble_seam)

@@ -4,5 +4,7 @@ if(NIBBLE_HAS_CUDA)
 else()
   set(sources absent.cc)
 endif()
-nibble_library(nibble_backend_cuda SOURCES fusable.cc profile.cc ${sources}
-               DEPS nibble_runtime nibble_kernels_cuda nibble_kernels_cuda_host)
+nibble_library(nibble_backend_cuda
+  SOURCES fusable.cc profile.cc ${sources}
+  DEPS nibble_base nibble_kernels_cuda nibble_kernels_cuda_host nibble_kernels_spec nibble_model
+       nibble_runtime nibble_seam spdlog::spdlog)

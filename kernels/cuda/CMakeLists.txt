@@ -6,12 +6,10 @@ nibble_library(nibble_kernels_cuda_host
           matmul/sm80/plan.cc
           matmul/sm90/plan.cc
           weights/packing.cc
-  DEPS nibble_kernels_spec)
+  DEPS nibble_base nibble_kernels_spec)
 
 if(NOT NIBBLE_HAS_CUDA)
-  nibble_library(nibble_kernels_cuda
-  SOURCES device/absent.cc
-  DEPS nibble_kernels_spec)
+  nibble_library(nibble_kernels_cuda SOURCES device/absent.cc DEPS nibble_base nibble_kernels_spec)
   return()
 endif()
 
@@ -60,7 +58,7 @@ nibble_library(nibble_kernels_cuda
           sampling/score.cu
           weights/repack.cu
           ${shard_sources}
-  DEPS nibble_kernels_cuda_host)
+  DEPS nibble_base nibble_kernels_cuda_host nibble_kernels_spec)
 target_include_directories(nibble_kernels_cuda SYSTEM PUBLIC
                            ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 # A spill is a warning, and so an error in CI. Without --fmad, a formula rounds alike in every kernel.

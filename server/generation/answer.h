@@ -12,7 +12,7 @@
 #include "server/generation/served_model.h"
 #include "server/metrics/endings.h"
 #include "server/parse/answer_form.h"
-#include "server/template/conversation.h"
+#include "server/parse/conversation.h"
 
 namespace nibble {
 

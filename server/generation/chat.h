@@ -10,7 +10,7 @@
 #include "server/grammar/grammar.h"
 #include "server/grammar/output_format.h"
 #include "server/parse/answer_form.h"
-#include "server/template/conversation.h"
+#include "server/parse/conversation.h"
 
 namespace nibble {
 

@@ -12,8 +12,8 @@
 #include "server/generation/served_model.h"
 #include "server/grammar/output_format.h"
 #include "server/guard/caller.h"
+#include "server/parse/conversation.h"
 #include "server/scheduler/request.h"
-#include "server/template/conversation.h"
 
 namespace nibble {
 

@@ -1,1 +1,3 @@
-nibble_library(nibble_net SOURCES descriptors.cc listen_address.cc DEPS nibble_log)
+nibble_library(nibble_net
+  SOURCES descriptors.cc listen_address.cc
+  DEPS nibble_base nibble_log)

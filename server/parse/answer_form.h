@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "server/parse/conversation.h"
 #include "server/parse/dialect.h"
 #include "server/parse/tools.h"
-#include "server/template/conversation.h"
 #include "server/text/marked_text.h"
 
 namespace nibble {

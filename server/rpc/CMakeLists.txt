@@ -1,7 +1,7 @@
 find_library(NIBBLE_GRPC_REFLECTION grpc++_reflection HINTS ${GRPC_LIBRARY_DIRS} REQUIRED)
 
 nibble_library(nibble_rpc
-  SOURCES callers.cc generate_call.cc health_service.cc inference_service.cc listener.cc
-          messages.cc read_deadline.cc rpc_server.cc whole_answer.cc wire.cc
-  DEPS nibble_generation nibble_guard nibble_net nibble_proto nibble_health_proto
-       ${NIBBLE_GRPC_REFLECTION})
+  SOURCES callers.cc generate_call.cc health_service.cc inference_service.cc listener.cc messages.cc
+          read_deadline.cc rpc_server.cc whole_answer.cc wire.cc
+  DEPS nibble_base nibble_generation nibble_guard nibble_health_proto nibble_log nibble_metrics
+       nibble_net nibble_parse nibble_proto nibble_text ${NIBBLE_GRPC_REFLECTION} spdlog::spdlog)

@@ -9,8 +9,8 @@
 
 #include "absl/status/statusor.h"
 #include "backend/checkpoint/template_files.h"
+#include "server/parse/conversation.h"
 #include "server/parse/dialect.h"
-#include "server/template/conversation.h"
 #include "server/text/marked_text.h"
 #include "server/text/tokenizer.h"
 

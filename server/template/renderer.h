@@ -7,7 +7,7 @@
 #include "backend/checkpoint/template_files.h"
 #include "base/status.h"
 #include "server/jinja/template.h"
-#include "server/template/conversation.h"
+#include "server/parse/conversation.h"
 #include "server/template/variables.h"
 
 namespace nibble {

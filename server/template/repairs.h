@@ -5,8 +5,8 @@
 #include <optional>
 #include <span>
 
+#include "server/parse/conversation.h"
 #include "server/parse/dialect.h"
-#include "server/template/conversation.h"
 #include "server/template/renderer.h"
 
 namespace nibble {

@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "server/parse/conversation.h"
 #include "server/parse/dialect.h"
-#include "server/template/conversation.h"
 
 namespace nibble {
 

@@ -9,7 +9,7 @@
 
 #include "base/status.h"
 #include "server/jinja/value.h"
-#include "server/template/conversation.h"
+#include "server/parse/conversation.h"
 
 namespace nibble {
 

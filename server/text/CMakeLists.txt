@@ -3,4 +3,4 @@ nibble_library(nibble_text
           normalizer.cc pattern.cc pipeline.cc post_processor.cc pre_tokenizer.cc spelling.cc
           steps.cc stop_strings.cc token_bound.cc tokenizer.cc utf8.cc
   DEPS nibble_checkpoint nibble_json absl::flat_hash_map absl::flat_hash_set absl::function_ref
-       PkgConfig::ONIGURUMA PkgConfig::UTF8PROC spdlog::spdlog)
+       nlohmann_json::nlohmann_json PkgConfig::ONIGURUMA PkgConfig::UTF8PROC spdlog::spdlog)

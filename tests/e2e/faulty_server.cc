@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "absl/time/clock.h"
-#include "server/load_model.h"
-#include "server/run.h"
+#include "server/app/load_model.h"
+#include "server/app/run.h"
 
 namespace nibble {
 namespace {

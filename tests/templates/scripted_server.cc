@@ -5,8 +5,8 @@
 #include <iterator>
 #include <memory>
 
-#include "server/load_model.h"
-#include "server/run.h"
+#include "server/app/load_model.h"
+#include "server/app/run.h"
 #include "tests/server/engine/fake_backend.h"
 
 namespace nibble {

@@ -6,7 +6,7 @@
 
 #include "backend/checkpoint/folder_checkpoint.h"
 #include "backend/cuda/fusable.h"
-#include "backend/load.h"
+#include "backend/open/load.h"
 #include "backend/runtime/blocks/model.h"
 #include "backend/runtime/blocks/plain_blocks.h"
 #include "backend/runtime/startup/expert_switch.h"

@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "backend/checkpoint/folder_checkpoint.h"
-#include "backend/load.h"
+#include "backend/open/load.h"
 #include "backend/runtime/cache/cache_layout.h"
 #include "backend/runtime/startup/start.h"
 #include "tests/backend/runtime/models.h"

@@ -2,7 +2,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "backend/load.h"
+#include "backend/open/load.h"
 #include "backend/runtime/startup/start.h"
 #include "backend/runtime/step/decode_graphs.h"
 #include "tests/backend/runtime/models.h"

@@ -1,5 +1,5 @@
 // LoadBackend's options and errors.
-#include "backend/load.h"
+#include "backend/open/load.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -7,7 +7,7 @@
 #include <cmath>
 #include <functional>
 
-#include "backend/survey.h"
+#include "backend/open/estimate.h"
 #include "tests/backend/runtime/device_fixture.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
@@ -44,7 +44,8 @@ TEST_P(Load, TheToleranceCatchesAWrongEps) {
 TEST_P(Load, TheEstimateIsWhatTheStartTakes) {
   options_.max_context = 512;
   options_.kv_cache_tokens = 512;
-  ASSERT_OK_AND_ASSIGN(const Survey estimate, SurveyModel(options_, /*headers_only=*/false));
+  ASSERT_OK_AND_ASSIGN(const ModelEstimate estimate,
+                       EstimateModel(options_, /*headers_only=*/false));
   ASSERT_OK_AND_ASSIGN(const auto backend, LoadBackend(options_));
   constexpr size_t kVectorBytes = 5 * 64 * sizeof(float);
   EXPECT_EQ(estimate.weight_bytes + kVectorBytes, backend->info().weight_bytes);
@@ -55,7 +56,7 @@ TEST_P(Load, TheEstimateIsWhatTheStartTakes) {
 
 TEST(Estimate, CountsTheGpusBufferForActivationOrder) {
   const auto workspace_bytes = [](const char* name) {
-    return SurveyModel(TestModel::Named(name).Options("cuda"), false).value().workspace_bytes;
+    return EstimateModel(TestModel::Named(name).Options("cuda"), false).value().workspace_bytes;
   };
   EXPECT_NEAR(workspace_bytes("llama-gptq") - workspace_bytes("llama-awq"), 128 << 20, 4 << 20);
 }

@@ -7,8 +7,8 @@
 #include <tuple>
 
 #include "backend/checkpoint/folder_checkpoint.h"
-#include "backend/load.h"
 #include "backend/model/model_spec.h"
+#include "backend/open/load.h"
 #include "tests/backend/runtime/models.h"
 #include "tests/kernels/support/devices.h"
 #include "tests/support/status.h"

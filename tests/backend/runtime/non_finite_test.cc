@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "backend/load.h"
+#include "backend/open/load.h"
 #include "tests/backend/checkpoint/edited.h"
 #include "tests/backend/runtime/device_fixture.h"
 #include "tests/support/status.h"

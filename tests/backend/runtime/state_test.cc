@@ -6,7 +6,7 @@
 
 #include "backend/cpu/load.h"
 #include "backend/cuda/profile.h"
-#include "backend/load.h"
+#include "backend/open/load.h"
 #include "backend/runtime/startup/own_rows.h"
 #include "backend/runtime/startup/sizing.h"
 #include "tests/backend/runtime/device_fixture.h"

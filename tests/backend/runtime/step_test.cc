@@ -6,7 +6,7 @@
 #include <functional>
 #include <numeric>
 
-#include "backend/load.h"
+#include "backend/open/load.h"
 #include "tests/backend/runtime/device_fixture.h"
 #include "tests/support/status.h"
 

@@ -1,4 +1,4 @@
-#include "server/load_model.h"
+#include "server/app/load_model.h"
 
 #include <sys/stat.h>
 
@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "absl/strings/str_replace.h"
-#include "backend/load.h"
-#include "server/check_model.h"
+#include "backend/open/load.h"
+#include "server/app/check_model.h"
 #include "tests/server/hub/fixture.h"
 #include "tests/support/environment.h"
 

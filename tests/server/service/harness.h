@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "nibble/v1/inference.grpc.pb.h"
-#include "server/server.h"
+#include "server/app/server.h"
 #include "tests/server/engine/fake_backend.h"
 #include "tests/support/status.h"
 

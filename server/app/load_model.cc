@@ -1,4 +1,4 @@
-#include "server/load_model.h"
+#include "server/app/load_model.h"
 
 #include <spdlog/spdlog.h>
 
@@ -10,10 +10,10 @@
 #include "absl/strings/str_join.h"
 #include "backend/checkpoint/checkpoint.h"
 #include "backend/checkpoint/generation_config.h"
-#include "backend/load.h"
 #include "backend/model/model_spec.h"
-#include "backend/survey.h"
-#include "server/find_checkpoints.h"
+#include "backend/open/estimate.h"
+#include "backend/open/load.h"
+#include "server/app/find_checkpoints.h"
 #include "server/log/log.h"
 #include "server/text/added_tokens.h"
 

@@ -1,4 +1,4 @@
-#include "server/load_model.h"
-#include "server/run.h"
+#include "server/app/load_model.h"
+#include "server/app/run.h"
 
 int main(int argc, char** argv) { return nibble::RunServer(argc, argv, nibble::LoadModel); }

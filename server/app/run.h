@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "server/flags.h"
+#include "server/app/flags.h"
 #include "server/generation/served_model.h"
 
 namespace nibble {

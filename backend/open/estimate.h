@@ -13,7 +13,7 @@ namespace nibble {
 // Fails as LoadBackend would on a config, or on an adapter. It needs none of the base's weights.
 absl::StatusOr<ModelSpec> CheckConfigs(const BackendOptions& options);
 
-struct Survey {
+struct ModelEstimate {
   std::string architecture;
   std::set<std::string> weight_formats;
   bool on_gpu = false;  // What the sizes are for.
@@ -23,6 +23,6 @@ struct Survey {
 };
 
 // Checks every tensor too, and opens no device. For `headers_only`, see OpenCheckpoint.
-absl::StatusOr<Survey> SurveyModel(const BackendOptions& options, bool headers_only);
+absl::StatusOr<ModelEstimate> EstimateModel(const BackendOptions& options, bool headers_only);
 
 }  // namespace nibble

@@ -1,4 +1,4 @@
-#include "server/run.h"
+#include "server/app/run.h"
 
 #include <signal.h>
 #include <spdlog/spdlog.h>
@@ -11,11 +11,11 @@
 #include <mutex>
 #include <thread>
 
-#include "server/check_model.h"
+#include "server/app/check_model.h"
+#include "server/app/server.h"
 #include "server/hub/resolve.h"
 #include "server/log/log.h"
 #include "server/log/log_queue.h"
-#include "server/server.h"
 
 namespace nibble {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/flags.h"
+#include "server/app/flags.h"
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
@@ -11,10 +11,10 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "base/setting_limits.h"
+#include "server/app/variables.h"
 #include "server/log/log.h"
 #include "server/parse/dialect.h"
 #include "server/text/utf8.h"
-#include "server/variables.h"
 
 namespace nibble {
 namespace {

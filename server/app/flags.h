@@ -5,8 +5,8 @@
 
 #include "backend/options.h"
 #include "base/status.h"
+#include "server/app/server.h"
 #include "server/log/log.h"
-#include "server/server.h"
 
 namespace nibble {
 

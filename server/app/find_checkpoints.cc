@@ -1,4 +1,4 @@
-#include "server/find_checkpoints.h"
+#include "server/app/find_checkpoints.h"
 
 #include <set>
 

@@ -1,4 +1,4 @@
-#include "server/variables.h"
+#include "server/app/variables.h"
 
 #include <unistd.h>
 

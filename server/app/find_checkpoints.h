@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "server/flags.h"
+#include "server/app/flags.h"
 
 namespace nibble {
 

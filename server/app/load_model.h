@@ -4,8 +4,8 @@
 
 #include "backend/model/model_spec.h"
 #include "base/status.h"
-#include "server/find_checkpoints.h"
-#include "server/flags.h"
+#include "server/app/find_checkpoints.h"
+#include "server/app/flags.h"
 #include "server/generation/served_model.h"
 
 namespace nibble {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "server/flags.h"
+#include "server/app/flags.h"
 
 namespace nibble {
 

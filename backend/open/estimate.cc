@@ -1,4 +1,4 @@
-#include "backend/survey.h"
+#include "backend/open/estimate.h"
 
 #include "backend/checkpoint/checkpoint.h"
 #include "backend/cpu/load.h"
@@ -17,7 +17,7 @@ absl::StatusOr<ModelSpec> CheckConfigs(const BackendOptions& options) {
   return spec;
 }
 
-absl::StatusOr<Survey> SurveyModel(const BackendOptions& options, bool headers_only) {
+absl::StatusOr<ModelEstimate> EstimateModel(const BackendOptions& options, bool headers_only) {
   const std::unique_ptr<Checkpoint> checkpoint = OpenCheckpoint(options.folder, headers_only);
   ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*checkpoint));
   // Random weights would run whatever the format, but the verdict is about the checkpoint.
@@ -35,13 +35,13 @@ absl::StatusOr<Survey> SurveyModel(const BackendOptions& options, bool headers_o
   const Sizing sizing(options, profile, spec, "the device",
                       on_gpu ? cuda::kPageTokens : cpu::kPageTokens, {kAmple, kAmple});
   ASSIGN_OR_RETURN(const MemoryPlan plan, sizing.PlanMemory(*weights, adapters));
-  return Survey{.architecture = spec.architecture,
-                .weight_formats = plan.weights.formats,
-                .on_gpu = on_gpu,
-                .context = plan.limits.max_context,
-                .weight_bytes = plan.weights.bytes,
-                .workspace_bytes = plan.workspace_bytes + plan.device_scratch_bytes,
-                .cache_bytes = plan.sequence_bytes};
+  return ModelEstimate{.architecture = spec.architecture,
+                       .weight_formats = plan.weights.formats,
+                       .on_gpu = on_gpu,
+                       .context = plan.limits.max_context,
+                       .weight_bytes = plan.weights.bytes,
+                       .workspace_bytes = plan.workspace_bytes + plan.device_scratch_bytes,
+                       .cache_bytes = plan.sequence_bytes};
 }
 
 }  // namespace nibble

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/status.h"
-#include "server/server.h"
+#include "server/app/server.h"
 
 namespace nibble {
 

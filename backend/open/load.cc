@@ -1,4 +1,4 @@
-#include "backend/load.h"
+#include "backend/open/load.h"
 
 #include <spdlog/spdlog.h>
 

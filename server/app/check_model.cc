@@ -1,4 +1,4 @@
-#include "server/check_model.h"
+#include "server/app/check_model.h"
 
 #include <cerrno>
 #include <cstdlib>
@@ -9,10 +9,10 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "backend/checkpoint/checkpoint.h"
-#include "backend/survey.h"
+#include "backend/open/estimate.h"
 #include "base/format_bytes.h"
-#include "server/find_checkpoints.h"
-#include "server/load_model.h"
+#include "server/app/find_checkpoints.h"
+#include "server/app/load_model.h"
 
 namespace nibble {
 namespace {
@@ -24,21 +24,22 @@ std::string Line(const char* name, const Pieces&... pieces) {
   return absl::StrCat(absl::StrFormat("%-16s", name), pieces..., "\n");
 }
 
-std::string Report(const Survey& survey, size_t adapters) {
+std::string Report(const ModelEstimate& estimate, size_t adapters) {
   std::string report;
   const auto line = [&](const char* name, const auto&... pieces) {
     report += Line(name, pieces...);
   };
   line("supported", "yes");
-  line("architecture", survey.architecture);
-  line("weight_formats", absl::StrJoin(survey.weight_formats, ", "));
+  line("architecture", estimate.architecture);
+  line("weight_formats", absl::StrJoin(estimate.weight_formats, ", "));
   if (adapters > 0) line("adapters", adapters);
-  line("weights", FormatBytes(survey.weight_bytes));
-  line("workspaces", FormatBytes(survey.workspace_bytes));
-  line("kv_cache", FormatBytes(survey.cache_bytes), " for one request of ", survey.context,
+  line("weights", FormatBytes(estimate.weight_bytes));
+  line("workspaces", FormatBytes(estimate.workspace_bytes));
+  line("kv_cache", FormatBytes(estimate.cache_bytes), " for one request of ", estimate.context,
        " tokens");
-  line("memory", FormatBytes(survey.weight_bytes + survey.workspace_bytes + survey.cache_bytes),
-       survey.on_gpu ? " on a GPU, beside what CUDA itself takes" : " on the CPU");
+  line("memory",
+       FormatBytes(estimate.weight_bytes + estimate.workspace_bytes + estimate.cache_bytes),
+       estimate.on_gpu ? " on a GPU, beside what CUDA itself takes" : " on the CPU");
   return report;
 }
 
@@ -80,13 +81,13 @@ absl::StatusOr<std::string> CheckModel(const Flags& flags) {
   ASSIGN_OR_RETURN(const CheckpointPaths found, FindCheckpoints(flags, check_configs, scratch));
   options.folder = found.base;
   const bool headers_only = found.base.parent_path() == scratch;
-  const absl::StatusOr<Survey> survey = SurveyModel(options, headers_only);
-  RETURN_IF_ERROR(AsVerdict(survey.status()));
+  const absl::StatusOr<ModelEstimate> estimate = EstimateModel(options, headers_only);
+  RETURN_IF_ERROR(AsVerdict(estimate.status()));
   if (!headers_only) {
     ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*OpenCheckpoint(found.base)));
     RETURN_IF_ERROR(AsVerdict(ReadServedModels(flags, found, spec).status()));
   }
-  return Report(*survey, found.adapters.size());
+  return Report(*estimate, found.adapters.size());
 }
 
 std::string FailedCheckReport(const absl::Status& failure) {
