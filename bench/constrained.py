@@ -108,12 +108,12 @@ def time_masks(bin_folder: Path, tokenizer: Path) -> None:
     lines = "\n".join(map(json.dumps, [{"type": "null"}, *SCHEMAS.values()]))
     command = [str(bin_folder / "grammar_walk"), str(tokenizer), "50", "300"]
     first, *results = map(
-        json.loads, subprocess.check_output(command, input=lines, text=True).split()
+        json.loads, subprocess.check_output(command, input=lines, text=True).splitlines()
     )
     print("| Schema | Compiling, ms | Median mask, µs | 99th percentile |\n|---|---:|---:|---:|")
     for name, result in zip(SCHEMAS, results, strict=True):
         cuts = statistics.quantiles(result["mask_us"], n=100)
-        print(f"| {name} | {result['compile_ms']:,.0f} | {cuts[49]:,.0f} | {cuts[98]:,.0f} |")
+        print(f"| {name} | {result['compile_ms']:,.1f} | {cuts[49]:,.0f} | {cuts[98]:,.0f} |")
     print(f"\nIndexing the vocabulary, once: {first['compile_ms']:,.0f} ms.\n", flush=True)
 
 

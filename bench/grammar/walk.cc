@@ -7,7 +7,7 @@
 // "mask_us" (each token's time to be accepted and to get the next mask) and "answers" (in
 // hexadecimal, those that ended in time). A line may also be an array of a schema's text and other
 // texts. "passes" then tells which of those the masks allow.
-#include <chrono>
+#include <ctime>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -23,10 +23,11 @@
 namespace nibble {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-double MicrosecondsSince(Clock::time_point start) {
-  return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
+// The thread's own CPU time, which other work on the machine does not lengthen.
+double Microseconds() {
+  timespec time;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return time.tv_sec * 1e6 + time.tv_nsec / 1e3;
 }
 
 class Walker {
@@ -47,9 +48,9 @@ class Walker {
   absl::StatusOr<nlohmann::json> Run(const std::string& line, int walks, int max_tokens) {
     std::vector<std::string> texts = {line};
     if (line.starts_with('[')) texts = nlohmann::json::parse(line);
-    const Clock::time_point start = Clock::now();
+    const double start = Microseconds();
     ASSIGN_OR_RETURN(const auto constraint, compiler_.Compile(Grammar::Value{texts[0]}));
-    const double compile_ms = MicrosecondsSince(start) / 1000;
+    const double compile_ms = (Microseconds() - start) / 1000;
     std::vector<double> mask_us;
     std::vector<std::string> answers;
     for (int walk = 0; walk < walks; ++walk) {
@@ -87,10 +88,10 @@ class Walker {
       const int32_t token = Pick(mask);
       if (token == eos_) return text;
       text += tokenizer_->Piece(token);
-      const Clock::time_point start = Clock::now();
+      const double start = Microseconds();
       RETURN_IF_ERROR(matcher.Accept(token));
       ASSIGN_OR_RETURN(mask, matcher.NextMask());
-      mask_us.push_back(MicrosecondsSince(start));
+      mask_us.push_back(Microseconds() - start);
     }
     return std::nullopt;
   }

@@ -9,7 +9,7 @@ namespace nibble {
 
 // JSON that validates against a schema.
 struct JsonSchemaFormat {
-  std::string schema;  // JSON text. Properties are generated in its order.
+  std::string schema;  // JSON text.
 };
 
 // Any JSON object.

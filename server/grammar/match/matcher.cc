@@ -133,6 +133,13 @@ class ProgramMatcher final : public Matcher {
   // keeps to the paths through those nodes.
   void Walk(const TokenTrie& trie, const Node& node, std::span<const Thread> threads, size_t depth,
             bool special, const Overruns* only, absl::FunctionRef<void(int32_t)> visit) {
+    const auto* text = threads.size() == 1 ? std::get_if<TextFrame>(&threads[0].frame) : nullptr;
+    if (text && text->spelling == Spelling::kJson && !text->set->dfa->is_list() && !special &&
+        !only) {
+      TextFrame borrowed = *text;
+      borrowed.excluded_list = nullptr;  // The thread keeps the list alive during the walk.
+      return WalkString(trie, node, borrowed, threads[0].call, depth, visit);
+    }
     if (depth == levels_.size()) levels_.emplace_back();
     Threads& next = levels_[depth];
     const bool is_wide = threads.size() > 2 && node.child_count > 2;
@@ -148,6 +155,31 @@ class ProgramMatcher final : public Matcher {
       if (next.empty()) continue;
       for (const int32_t value : trie.values(child)) visit(value);
       if (child.child_count > 0) Walk(trie, child, next, depth + 1, special, only, visit);
+    }
+  }
+
+  // Does the same for one thread in a JSON string. Many tokens open a string and go on inside it,
+  // and this spares the stepper until the string closes.
+  void WalkString(const TokenTrie& trie, const Node& node, const TextFrame& text,
+                  const CallPtr& call, size_t depth, absl::FunctionRef<void(int32_t)> visit) {
+    if (depth == levels_.size()) levels_.emplace_back();
+    stepper_.Spend(2 * node.child_count);
+    for (const Node& child : trie.children(node)) {
+      TextFrame next = text;
+      const Progress progress = next.Read(child.byte, call->records && child.child_count > 0);
+      if (progress == Progress::kRefused) continue;
+      if (progress == Progress::kClosed) {
+        const Thread thread{text, call};
+        stepper_.Step({&thread, 1}, child.byte, /*special=*/false, levels_[depth]);
+        if (levels_[depth].empty()) continue;
+      }
+      for (const int32_t value : trie.values(child)) visit(value);
+      if (child.child_count == 0) continue;
+      if (progress == Progress::kOpen) {
+        WalkString(trie, child, next, call, depth, visit);
+      } else {
+        Walk(trie, child, levels_[depth], depth + 1, /*special=*/false, nullptr, visit);
+      }
     }
   }
 

@@ -61,6 +61,11 @@ bool TextSet::CanFinish(int32_t state, int length, const Excluded& excluded) con
 
 bool TextSet::CanFinishWith(CharRange range, int32_t state, int length,
                             const Excluded& excluded) const {
+  if (excluded.texts.empty()) {
+    return std::ranges::any_of(dfa->edges(state, range), [&](const Dfa::Edge& edge) {
+      return CanFinish(edge.to, length + 1, {});
+    });
+  }
   // The search follows excluded texts only, and ends with the first character that leaves them.
   struct Place {
     int32_t state;
