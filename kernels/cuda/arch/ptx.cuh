@@ -27,7 +27,8 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
 }
 
 // Hides a value's origin from the compiler, which must then compute it here and keep it in a
-// register. Kernels use this to move address arithmetic ahead of the PDL wait.
+// register. Kernels use this to move address arithmetic ahead of the PDL wait. On an input such as
+// the thread index, it keeps what derives from that input from being hoisted out of a loop.
 __device__ __forceinline__ uint32_t Opaque(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;

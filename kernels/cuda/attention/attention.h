@@ -41,7 +41,7 @@ struct Attention {
   // Whether no kernel since the last upload has written `rows`, `pages`, or the cache before each
   // row's first position. See kernels/spec/early_read.h.
   bool history_readable_early;
-  bool chained;
+  bool chained;  // Whether several decode rows may be of one sequence. See AttentionParams.
 };
 
 Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buffers);

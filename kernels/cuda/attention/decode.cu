@@ -16,13 +16,16 @@
 //   keys 32-47  warp 2   warp 2   warp 2    warp 2   (masked)
 //   keys 48-63  warp 3   warp 3   warp 3    warp 3   (masked)
 //
-//   shared memory:  | warp 0's ring | warp 1's | warp 2's | warp 3's | queries, if they are kept
-//   here |
+//   shared memory:  | warp 0's ring | warp 1's | warp 2's | warp 3's | queries |
+//
+// The queries are in shared memory for heads wider than 128, and where this kernel prepares them.
+// Within a warp, lane 4g + t works on heads g and g + 8 of the set (online_softmax.cuh).
 //
 // Then the warps are merged, and after them the row's splits (decode_merge.cuh).
 //
-// The previous kernel writes only the queries and the new token's key and value. So the rings are
-// filled with older keys before the PDL wait, while that kernel still runs.
+// With Attention::history_readable_early, this step's earlier kernels write only the queries and
+// the new token's key and value. A block then finds its first item and fills its rings with older
+// keys before the PDL wait, while the previous kernel still runs. Without that flag it waits first.
 #include "kernels/cuda/attention/decode_merge.cuh"
 #include "kernels/cuda/attention/decode_splits.cuh"
 #include "kernels/cuda/attention/head_preparer.cuh"
@@ -36,8 +39,8 @@ namespace {
 constexpr int kWarpKeys = kPageTokens / kDecodeWarps;
 template <int kDim>
 constexpr int kStageBytes = kKeyValueBytes<kDim, kWarpKeys>;
-// A ring has up to 24 KB, so that a block needs at most 96 KB, which every GPU allows. That is six
-// stages for heads of 64, three for 128, and one for wider heads.
+// A ring has up to 24 KB, so that a block's rings need at most 96 KB, which every GPU allows. That
+// is six stages for heads of 64, three for 128, and one for wider heads.
 template <int kDim>
 constexpr int kStages = (24 << 10) / kStageBytes<kDim>;
 template <int kDim>
@@ -80,6 +83,8 @@ class WorkItem {
       AwaitCopiesBut<kStages<kDim> - 1>();
       __syncwarp();
       const bool masked = key < begin || key + kWarpKeys > end;
+      // Every head sees the same keys. The last argument is 1 to skip the softmax of MMA rows 8 to
+      // 15, which a set of up to 8 heads leaves empty.
       softmax.template Attend<kWarpKeys>(StageAddress(stage), a_.scale, masked,
                                          {begin - key, begin - key}, {end - key, end - key},
                                          kDim <= 128 && set_.heads <= 8 ? 1 : 2);
@@ -146,8 +151,8 @@ class WorkItem {
     }
   }
 
-  // The start where the previous kernel writes q and appends the new token. Only a stage that
-  // reaches that token has to wait for it.
+  // Starts an item whose queries and new token an earlier kernel writes. A warp copies a stage
+  // before the PDL wait if all of its 16 keys precede the new token.
   __device__ void Start(Softmax& softmax) const {
     const bool precedes_new_token =
         warp_first_key_ + kWarpKeys <= row_.first_position % kPageTokens;
@@ -176,8 +181,9 @@ class WorkItem {
     }
   }
 
-  // The start where this kernel does the HeadPreparation. Nothing in the cache then depends on the
-  // previous kernel, so the whole ring is filled early, with a gap for the new token.
+  // Starts an item for which this kernel does the HeadPreparation. Nothing in the cache then
+  // depends on the previous kernel, so the whole ring is filled early, with a gap of zeros for the
+  // new token.
   __device__ void StartWithPreparation(Softmax& softmax) const {
     const int page_ids = FirstPageIds();
 #pragma unroll 1

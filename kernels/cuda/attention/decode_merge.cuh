@@ -1,13 +1,14 @@
 // How decode attention turns the warps' online softmaxes into the output, in two steps:
 //
 // 1. A block merges its four warps through shared memory. If its row has one split, that is the
-// output.
+//    output.
 // 2. Otherwise it posts the result to mailboxes in global memory, and blocks of the same launch
-// collect
-//    and merge the row's splits. There is no second kernel.
+//    collect and merge the row's splits. There is no second kernel.
 //
 // The unit of both steps is a quad, which is four consecutive elements of one head's output. A
-// quad's Partial takes two mailboxes, laid out as [split][slice][query head][quad][2].
+// quad's Partial takes two mailboxes: one for its output, and one for its maximum and total. They
+// are laid out as [split][slice][query head][quad][2]. Only a head wider than 256 has several
+// slices (head_dim.cuh).
 #pragma once
 
 #include "kernels/cuda/arch/formulas.cuh"
@@ -77,8 +78,8 @@ class DecodeMerger {
   __device__ void Run(const Softmax& softmax, ScratchOf scratch_of, bool one_round) const {
     MergeWarps(softmax, scratch_of);
     // If all of the row's items are resident at once, even at one block an SM, each split merges a
-    // share of the quads. Otherwise a block must not wait for a later one, which might need its
-    // place, so the row's last split merges them all.
+    // share of the quads. Otherwise an item must not wait for a later one, which might need its
+    // block or its SM, so the row's last split merges them all.
     const bool together = one_round && split_.count * launch_.sets <= launch_.sm_count;
     if (split_.count > 1 && (together || split_.index == split_.count - 1)) {
       MergeSplits(together ? split_.index : 0, together ? split_.count : 1);
@@ -95,7 +96,7 @@ class DecodeMerger {
   __device__ int SplitMailboxes() const {
     return SliceCount<kDim>(a_) * a_.query_heads * kHeadMailboxes;
   }
-  // The first of the two, for one of this row's splits.
+  // Returns the first of a quad's two mailboxes, for one of this row's splits.
   __device__ float4* Mailbox(int split, int quad) const {
     return launch_.mailboxes +
            ((split_.first_posted + split) * SplitMailboxes() +
@@ -146,9 +147,11 @@ class DecodeMerger {
     }
   }
 
-  // This block is number `merger` of the `mergers` that divide the quads among them. A power of two
-  // of lanes works on each quad. Each lane collects and merges every lanes'th split, and shuffles
-  // then merge the lanes. That order depends on the number of splits alone, and not on who merges.
+  // Merges the row's splits and writes the output. This block is number `merger` of the `mergers`
+  // that divide the quads among them. Each quad gets a team of `lanes` lanes, which is a power of
+  // two. Lane l collects and merges splits l, l + lanes and so on, kBatch at a time, and a
+  // butterfly of shuffles then merges the team. That order depends on the number of splits alone,
+  // and not on which block merges.
   __device__ void MergeSplits(int merger, int mergers) const {
     constexpr int kBatch = 5;  // A lane loads this many splits at once.
     int shift = 0;

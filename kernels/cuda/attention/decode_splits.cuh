@@ -33,8 +33,8 @@ struct DecodeLaunch {
 struct Split {
   int row;
   int index, count;  // It is split `index` of the row's `count`.
-  // Where the row's splits start in the mailboxes. A row of one split posts nothing, and takes
-  // none.
+  // The earlier rows post this many splits, so this row's come next in the mailboxes. A row of one
+  // split posts nothing.
   int first_posted;
   int first_page, end_page;  // These index the row's page table.
 };
@@ -44,7 +44,8 @@ class SplitList {
  public:
   __device__ explicit SplitList(const DecodeLaunch& launch)
       : launch_(launch), a_(launch.attention), row_(launch.first_row) {
-    // At one page a split, this counts the pages of all rows.
+    // split_pages_ starts at 1, so this counts the pages of all rows. In deterministic mode CountAt
+    // ignores its argument, and this is already the number of splits.
     count_ = CountAt(split_pages_);
     if (launch.deterministic) return;
     const int wanted = launch.wanted_splits;

@@ -48,7 +48,8 @@ struct Gemm {
   const int32_t* column_order = nullptr;
   // LowRankProduct::x_readable_signal, for a plan that CanRunBesideAdapters. The product then waits
   // for this signal in place of its first PDL wait, so it runs beside the adapters' two kernels,
-  // and waits for them only before its epilogue.
+  // and waits for them only before its epilogue or, on wgmma, after its first segment. It must not
+  // be set with a column_order, since the GEMV has no path for both and its barriers would differ.
   const unsigned* x_readable_signal = nullptr;
 
  private:

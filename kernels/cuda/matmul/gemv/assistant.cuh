@@ -10,7 +10,7 @@
 namespace nibble::cuda {
 
 // Runs the router's top-k for the block's token, only as far as the block needs it. Every block
-// does this for itself, which saves a launch.
+// does this for itself, which saves a launch. A lane holds the scores of kEach experts.
 template <int kEach>
 __device__ __forceinline__ void FindRoutes(const GemvLaunch& launch, const GemvShare& share,
                                            GemvNotes& notes) {
@@ -31,8 +31,9 @@ __device__ __forceinline__ void FindRoutes(const GemvLaunch& launch, const GemvS
   }
 }
 
-// The assistant's whole life up to the sums. It joins every barrier, though it needs no x, because
-// compute-sanitizer's racecheck loses track of a warp that passes one by.
+// Does the assistant's work, which ends before GemvSums::AddUp, and returns this thread's rows for
+// the epilogue. The assistant joins every barrier, though it needs no x, because
+// compute-sanitizer's racecheck loses track of a warp that skips one.
 __device__ __forceinline__ GemvRows Assist(const GemvLaunch& launch, const GemvShare& share,
                                            GemvNotes& notes) {
   const Gemm& gemm = launch.gemm;
@@ -49,6 +50,7 @@ __device__ __forceinline__ GemvRows Assist(const GemvLaunch& launch, const GemvS
       FindRoutes<kMaxGemvExperts / 32>(launch, share, notes);
     }
   }
+  // This loads the epilogue's constants, which no kernel writes, so it may precede the PDL wait.
   GemvRows mine(gemm, share, 0);
   if (gemm.x_readable_signal != nullptr) {
     AwaitSignal(gemm.x_readable_signal);

@@ -30,8 +30,9 @@ struct GemvNotes {
   float norm_scale;
 };
 
-// The block's share of the product: some row tiles of one row of the output. `pick` is that row's
-// for kSelected, and otherwise 0.
+// The block's share of the product is `tiles` row tiles of the matrix, from `first_tile` on, for
+// row `output` of y. That row belongs to `token` and, for kSelected, to its pick `pick`, which is
+// otherwise 0.
 struct GemvShare {
   int output, token, pick;
   int first_tile, tiles;

@@ -2,7 +2,7 @@
 //
 // The grid has one block on each SM. A block owns some row tiles over all the columns, so no block
 // needs another. Its warps are up to 16 workers (worker.cuh) and one assistant (assistant.cuh).
-// With 2 row warps and 4 segments, the workers share the block's tiles like this:
+// With 2 row warps and 4 segments, each of the block's tiles goes to the worker with this number:
 //
 //     column tile    0  1  2  3  4  5  6  7 ...
 //     row tile 0     0  1  2  3  0  1  2  3
@@ -18,11 +18,16 @@
 // 4. The block meets again. One thread for each row adds up that row's segments from left to right
 //    (sums.cuh), and then the epilogue runs.
 //
-// Beside the time to read the weights, the kernel's cost is the latency after the wait, so whatever
-// can be done before the wait is done there. There are two exceptions to the order above. An MoE
-// gate/up product must wait first, since its assistant has to find the top-k before anyone knows
-// which weights to load. A product beside LoRA adapters waits for their signal in step 2, and does
-// its PDL wait after step 3.
+// Apart from the time to read the weights, the kernel's cost is the latency after the wait, so
+// whatever can be done before the wait is done there. Three kinds of product change the order
+// above:
+//
+// - An MoE gate/up product waits first, since its assistant needs the router's scores to find the
+//   top-k, and only then do the workers know which weights to load.
+// - An MoE down product finds the top-k again before step 1. It need not wait for the scores,
+//   because the gate/up product did so before it released this kernel.
+// - A product beside LoRA adapters waits for their signal in step 2, and does its PDL wait after
+//   step 3.
 #include "kernels/cuda/launch/launch.cuh"
 #include "kernels/cuda/matmul/dispatch.h"
 #include "kernels/cuda/matmul/fragment.cuh"
@@ -33,7 +38,8 @@
 namespace nibble::cuda {
 namespace {
 
-// A worker's whole life up to the sums. Its barriers match those of Assist.
+// Runs steps 1 to 3 for a worker warp, and returns this thread's rows for the epilogue. Its
+// barriers must match those of Assist, one for one.
 template <class Fragment, int kDepth>
 __device__ __forceinline__ GemvRows Work(const GemvLaunch& launch, const GemvShare& share,
                                          const GemvNotes& notes, const GemvMemory& memory) {
@@ -58,6 +64,7 @@ __device__ __forceinline__ GemvRows Work(const GemvLaunch& launch, const GemvSha
       PdlWait();
     }
     worker.StartX(share.token);
+    // The group of x is the youngest, so this waits for the ring's first weights too.
     AwaitCopiesBut<0>();
   }
   SyncThreadsAt<0>(blockDim.x);  // x has arrived.
@@ -93,6 +100,7 @@ __global__ void __launch_bounds__((kMaxGemvWorkers + 1) * 32, 2)
   const GemvRows mine =
       assists ? Assist(launch, share, notes) : Work<Fragment, kDepth>(launch, share, notes, memory);
   const GemvSums sums(launch, memory.sums);
+  // `own` is the address of the totals of lane 4g + t, for rows 2t, 2t + 1, 2t + 8 and 2t + 9.
   const uint32_t own = sums.At(min(mine.tile, share.tiles - 1), LaneIndex() % 4 * 2);
   const bool finishes = Uniform(mine.tile) < share.tiles;
   sums.AddUp(share.tiles, notes);

@@ -11,9 +11,10 @@
 namespace nibble::cuda {
 
 inline constexpr int kMaxGemvWorkers = 16;  // A block has these warps and one more, its assistant.
-inline constexpr int kGemvFinishedTiles =
-    8;                                      // Each warp runs the epilogue for this many row tiles.
-inline constexpr int kGemvOrderedRuns = 4;  // A worker thread reorders this many runs of 8 values.
+// Each warp runs the epilogue for up to this many row tiles, with four lanes for each.
+inline constexpr int kGemvFinishedTiles = 8;
+// For a matrix with a column order, a worker thread permutes up to this many 16-byte pieces of x.
+inline constexpr int kGemvOrderedRuns = 4;
 
 // The limits for an MoE layer. Each token reads its experts for itself, and L2 serves those that
 // tokens share.
@@ -24,13 +25,14 @@ inline constexpr int kGemvStages[] = {5, 3, 2};
 
 // A block computes `row_tiles` tiles of rows, over all the columns, for one row of the output. Its
 // workers form a grid. The `row_warps` take the row tiles in turn. Each of the `column_warps` sums
-// one part of a row: a segment or, for Routed::kReduced, a segment of one pick.
+// one part of a row: a segment or, for Routed::kReduced, a segment of one pick. The number of
+// segments is a power of two, and each output takes `row_blocks` blocks.
 struct GemvPlan {
   int row_warps, column_warps, segments;
   int stages;
   int row_tiles;
   int row_blocks, outputs;  // An output is a token or, for Routed::kSelected, an assignment.
-  int grid;                 // Blocks beyond blocks() only hold their SM's place: see SmSharing.
+  int grid;  // This is the SM count (see SmSharing). Blocks past blocks() only prefetch.
   int shared_bytes;
 
   NIBBLE_HD int blocks() const { return row_blocks * outputs; }

@@ -40,7 +40,9 @@ class GemvSums {
     return __uint_as_float(bits);
   }
 
-  // The number of segments is a power of two, so one test serves all that lie between two powers.
+  // Adds up a row's segments from left to right. Their number is a power of two, so segments
+  // `first` to 2 * `first` - 1 all exist if the first of them does, and one predicate serves them
+  // all.
   __device__ float OfSegments(uint32_t row) const {
     float total = Part(row, 0, true);
 #pragma unroll
@@ -78,9 +80,11 @@ class GemvSums {
   const uint32_t address_;
 };
 
-// A thread's rows in the epilogue. Four lanes finish a row tile, so a warp finishes
-// kGemvFinishedTiles in its one turn. The assistant has turn 0, because it can fetch its operands
-// while the workers multiply, and most blocks need no other turn.
+// These are the rows that a thread finishes in the epilogue. Four lanes take a row tile, so a warp
+// takes kGemvFinishedTiles of them, and `turn` says which such group is the warp's. Worker w has
+// group w + 1. The assistant has group 0, because it can fetch its operands while the workers
+// multiply, and most blocks have no other group. A thread without a tile gets a row past the
+// matrix, which the epilogue ignores.
 struct GemvRows {
   int tile;
   FourRowEpilogue rows;

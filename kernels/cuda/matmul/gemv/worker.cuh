@@ -6,10 +6,11 @@
 
 namespace nibble::cuda {
 
-// A warp that multiplies. It sums one segment of every row_warps'th row tile of the block. Loading
-// runs kDepth stages ahead of multiplying, and goes on from one row tile into the next. A stage has
-// two tiles, which halves the loop's overhead: the loop has hardly more issue slots than it needs
-// to keep up with the memory.
+// A worker is a warp that multiplies. It sums one segment of the block's row tiles r, r + row_warps
+// and so on, where r is its row in the grid of workers. Loading runs kDepth stages ahead of
+// multiplying, and goes on from one row tile into the next. A stage has two consecutive tiles of
+// the segment, which halves the loop's overhead: the loop has hardly more issue slots than it needs
+// to keep up with the memory. weights/tiles.h draws which weights of a tile each lane owns.
 template <class Fragment, int kDepth>
 class GemvWorker {
  public:
@@ -28,7 +29,7 @@ class GemvWorker {
     weights_ = matrix.data + segment * 2 * kTileBytes + 16 * LaneIndex();
     all_x_ = memory.x;
     // All eight rows of each ldmatrix matrix get the same address, so the mma's eight columns all
-    // hold this token.
+    // hold this token. A column tile of x is 128 bytes.
     x_ = all_x_ + (pick_ * tiles + segment) * 128 + LaneIndex() / 8 * 16;
     ring_ = memory.rings + warp * kDepth * kStageBytes;
     sums_ = memory.sums + (warp * kTileRows + LaneIndex() / 4) * sizeof(float);
@@ -95,6 +96,8 @@ class GemvWorker {
       uint32_t x = x_;
 #pragma unroll 1
       for (int left = steps_; left > 0; left -= 2, x += 2 * x_step) {
+        // A lane reads bytes that other lanes copied, so the warp meets before it reads a stage and
+        // again before it refills it.
         AwaitCopiesBut<kDepth - 1>();
         __syncwarp();
         const Fragment first(stage, Fragment::kWidest.groups),
@@ -109,7 +112,7 @@ class GemvWorker {
         LoadStage(stage);
         stage = stage == ring_ + (kDepth - 1) * kStageBytes ? ring_ : stage + kStageBytes;
       }
-      // Lane 4g has column 0 of rows g and g + 8.
+      // The mma's eight columns are equal. Lane 4g stores the first, for rows g and g + 8.
       if (LaneIndex() % 4 == 0) {
         StoreShared(sums_, sums[0]);
         StoreShared(sums_ + 8 * sizeof(float), sums[2]);
@@ -144,6 +147,7 @@ class GemvWorker {
   // so that the number of groups in flight stays the same.
   __device__ __forceinline__ void LoadStage(uint32_t stage) {
     const uint32_t to = stage + 16 * LaneIndex();
+    // kStageBytes is also the size of a supertile, and so the stride between column tiles.
     const std::byte* second = next_ + plan_.segments * kStageBytes;
 #pragma unroll
     for (int at = 0; at < kTileBytes; at += 512) {

@@ -39,7 +39,7 @@ class Consumer {
 
   static constexpr int kConsumersBarrier = 3;
   static constexpr int kStep = TokenTileStep(kTokenTiles);
-  // This is the width of the RowEpilogue, as far as the registers allow.
+  // This is the kWidth of the RowEpilogue. The half-SM kernel has registers only for the narrower.
   static constexpr int kRowsEach = kTokenTiles == kHalfSmTokenTiles ? 2 : 4;
 
   __device__ void ComputeScales() const {
@@ -99,6 +99,7 @@ class Consumer {
   template <int kUsed>
   __device__ __forceinline__ void SumSegment(int segment, float (&sums)[kUsed][4]) {
     Fragment tile = AwaitTile();
+    // `left` counts the matrix's column tiles from the current one on, in all segments.
     int left = launch_.gemm.matrix.column_tiles() - segment;
 #pragma unroll 1
     do {
@@ -108,6 +109,7 @@ class Consumer {
         tile.Dequantize(a[j], j, table_);
         Pin<4>(a[j]);
       }
+      // A descriptor counts in units of 16 bytes, so the 16 columns of operand j start at 2 * j.
       BeginWgmmas();
 #pragma unroll
       for (int j = 0; j < 4; ++j)

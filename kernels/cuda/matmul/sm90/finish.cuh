@@ -172,6 +172,7 @@ class WorkFinisher {
     const FourRowEpilogue rows(gemm_, first_row() + within / 16 * kTileRows + within % 4 * 2);
     unsigned* counter = launch_.arrivals + work_.item / plan.splits * 2 + group_;
     Sync();
+    // Uniform gives every lane the value of lane 0, so the consumer's whole first warp goes in.
     if (Uniform(thread()) == 0) MeetBlocks(counter, plan.splits);
     AwaitScales();
     Sync();
@@ -180,6 +181,7 @@ class WorkFinisher {
       const int token = 8 * token_tile + token_in_tile;
       const FourRowEpilogue::Operands operands[] = {rows.Fetch(work_.first_token + token),
                                                     rows.Fetch(work_.first_token + token + 1)};
+      // `upper` is sums[n] of an even row g, as this file's opening draws it, and `lower` of g + 1.
       float4 upper{}, lower{};
 #pragma unroll 4
       for (int segment = 0; segment < plan.segments; ++segment) {
@@ -236,6 +238,7 @@ class WorkFinisher {
       }
     }
   }
+  // Returns where this consumer's sums of one segment of the work tile lie in scratch memory.
   __device__ float4* Segment(int segment) const {
     const WgmmaPlan& plan = launch_.plan;
     const int index = (work_.item / plan.splits * 2 + group_) * plan.segments + segment;

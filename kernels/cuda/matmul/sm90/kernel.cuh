@@ -17,6 +17,15 @@
 // 3. Each segment is summed from zero. The block adds them to a running total or, under split-K,
 //    leaves them in scratch memory for the splits to add up. Then the epilogue runs (finish.cuh).
 //
+// Warps 0 to 7 are the two consumers, and warps 8 to 11 the producer. The block's unit of work is
+// an item, which is a work tile or, under split-K, one split's segments of it. Named barriers 1 and
+// 2 belong to one consumer each, 3 to both, and 4 to the producer.
+//
+// The consumers do their PDL wait before their first item, with two exceptions. If a grouped
+// product's routes are not readable early, the whole block waits before any weights are requested.
+// Beside LoRA adapters the producer waits for their signal instead, and the consumers do their PDL
+// wait after their first segment.
+//
 // The producer gives most of its registers to the consumers, with setmaxnreg. Each format has a
 // whole-SM kernel, and may have a half-SM one: see BlockSize. The inner loop is fragile, and
 // docs/matmul.md says what to check after a change.

@@ -10,9 +10,9 @@ namespace nibble::cuda {
 // Who works out the norm scales of a deferred norm.
 enum class NormScales {
   kNone,
-  kByEarlierKernel,  // There are more than kOwnNormTokens.
+  kByEarlierKernel,  // The input x has more than kOwnNormTokens rows.
   kByProducer,       // The producer of an unrouted product has three idle warps.
-  kByConsumers,      // That of a grouped product has none, so the consumers do it first.
+  kByConsumers,      // A grouped product's producer has no idle warps, so the consumers do it.
 };
 
 struct WgmmaLaunch {

@@ -3,12 +3,14 @@
 //
 //     pair table     if the scheme has one
 //     WgmmaShared
-//     stage 0        at RingAt(), a multiple of 1,024, since the TMA's swizzle repeats at that
-//     distance
+//     stage 0        at RingAt(), a multiple of 1,024 bytes, the period of the TMA's swizzle
 //       weights        kWorkSupertiles supertiles: one tile for each consumer warp
 //       header         the `full` and `empty` mbarriers, and a WorkTile
-//       activations    at StageLinesAt(): a swizzled line of 128 bytes for each token
+//       activations    at StageLinesAt(): a line for each token
 //     stage 1 ...
+//
+// A line is one token's 64 columns of x, which are 128 bytes, swizzled as wgmma expects them. A
+// token tile is 8 tokens, which is the step of wgmma's N.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +23,7 @@ namespace nibble::cuda {
 inline constexpr int kWorkSupertiles = 4, kWorkRows = kWorkSupertiles * kSupertileRows;
 inline constexpr int kWgmmaThreads = 384;
 
+// The planner tries up to this many segments, unless its caller fixes their number.
 inline constexpr int kMaxSegments = 8;
 
 // The most token tiles of a work tile, in each of the two kernels.
@@ -58,19 +61,21 @@ template <int kTokenTiles>
 struct WgmmaShared {
   float transposed[2][kTransposedTokens * kTransposedPitch];  // Each consumer has a buffer.
   float work_scales[2][8 * kWholeSmTokenTiles];  // Each consumer's norm scales for its work tile.
-  float
-      launch_scales[kOwnNormTokens];  // The norm scales by row of x, if this block works them out.
+  // These are the norm scales by row of x, if this block works them out.
+  float launch_scales[kOwnNormTokens];
   uint64_t scales_are_ready;          // An mbarrier, for NormScales::kByProducer.
   GroupedItem<kTokenTiles> items[2];  // The producer loads one while it looks for the other.
 };
 
 inline constexpr int kStageHeaderBytes = 64;
 
-// `widest` is that of the format's KernelFormat.
+// Returns the offset of the lines within a stage. `widest` is the KernelFormat::widest of the
+// matrix's format, so that the offset is a constant of the kernel.
 NIBBLE_HD constexpr int StageLinesAt(TileFormat widest) {
   return RoundUp(kWorkSupertiles * widest.supertile_bytes() + kStageHeaderBytes, 1024);
 }
 
+// Returns the offset of the first stage within the block's dynamic shared memory.
 NIBBLE_HD constexpr int RingAt(TileFormat format, int most_token_tiles) {
   const int shared_bytes = most_token_tiles == kHalfSmTokenTiles
                                ? sizeof(WgmmaShared<kHalfSmTokenTiles>)

@@ -92,6 +92,8 @@ double EstimatedClocks(const WgmmaPlan& plan, const TiledMatrix& matrix, const G
   const bool half_sm = plan.size == BlockSize::kHalfSm;
   const int rounds = CeilDiv(plan.items(), limits.sm_count);
   const double lines = plan.token_lines;
+  // A step is one stage, and takes the longer of its multiplication and the read of its weights,
+  // which the token blocks share. `finish` is the epilogue, with the merge under split-K.
   const double step =
       std::max(3.5 * lines + 190, 4.0 * kWorkSupertiles * matrix.format.supertile_bytes() /
                                       (half_sm && rounds > 1 ? 60 : 56) / plan.token_blocks);

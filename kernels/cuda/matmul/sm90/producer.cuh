@@ -25,7 +25,7 @@ class TileWalk {
 
  private:
   const WgmmaLaunch& launch_;
-  int2 left_;
+  int2 left_;  // The segments [x, y) are still to be walked, and x is the current one.
   int tile_ = left_.x;
 };
 
@@ -70,7 +70,7 @@ class Producer {
   // gather rows, so the four warps take the stages in turn and copy each token by cp.async. Finding
   // an item takes about as long as the ring lasts, so the last warp looks for the next one while
   // the others start on the current one. `turns_left` counts the stages before this warp's next
-  // turn.
+  // turn. Round r finds the block's item r, and loads item r - 1.
   __device__ void LoadGrouped() {
     int items = 0, turns_left = warp();
     for (int round = 0;; ++round) {
@@ -101,8 +101,10 @@ class Producer {
     return kWorkSupertiles * Fragment::FormatOf(launch_.gemm.matrix).supertile_bytes();
   }
 
-  // Within a band, token blocks vary fastest, so blocks that run together read the same weights.
-  // All the rows of a band come before the next band, so its x stays in L2.
+  // Returns an item's work tile. A token block is the tokens of one work tile, and a band is
+  // plan.band consecutive token blocks. Within a band, token blocks vary fastest, so thread blocks
+  // that run together read the same weights. All the rows of a band come before the next band, so
+  // its x stays in L2.
   __device__ WorkTile UnroutedWork(int item) const {
     const int index = item / plan_.splits, band_tiles = plan_.row_blocks * plan_.band;
     const int first = index / band_tiles * plan_.band, within = index % band_tiles;
@@ -160,8 +162,9 @@ class Producer {
     Mbarrier{SharedAddress(&common_.scales_are_ready)}.Arrive();
   }
 
-  // Each item is followed by one increment of the counter, which wraps at `items`. So the launch
-  // leaves it at zero.
+  // Returns the block's next item. The first gridDim.x items go to the blocks by index, and the
+  // counter hands out the rest. A block increments it once after each item, and it wraps at
+  // `items`, so the launch leaves it at zero.
   __device__ int TakeItem(int items) const {
     return gridDim.x + Uniform(LaneIndex() == 0 ? atomicInc(launch_.arrivals, items - 1) : 0);
   }
@@ -198,6 +201,8 @@ class Producer {
     const WorkTile work = item.work;
     const int line = Opaque(LaneIndex()) / 8, chunk = Opaque(LaneIndex()) % 8;
     const int lines = work.tokens - line, pitch_bytes = launch_.x_pitch * sizeof(Bf16);
+    // The swizzle puts chunk c of line l at chunk c ^ (l % 8). Four lines later l % 8 differs in
+    // bit 2, so every other copy below flips 64 bytes of this offset.
     const uint32_t offset = line * 128 + (chunk ^ line) * 16;
     for (TileWalk walk(launch_, {0, plan_.segments}); !walk.done();
          walk.Advance(), ring_.Advance(), --started) {
