@@ -1,9 +1,8 @@
 #!/usr/bin/env python3
 """Times nibble and llama.cpp on this host's CPU, in turns, and prints a Markdown table.
 
-  micromamba create -y -p /opt/llama -c conda-forge 'llama.cpp=*=cpu*'
   pip install gguf
-  bench/cpu_peer.py --llama /opt/llama/bin
+  bench/cpu_peer.py --llama llama.cpp/build/bin    a build for this host: packaged ones may lack AVX
 
 Both sides have random weights of one shape at 4.5 bits, affine4 and Q4_0, and the same number of
 threads. In each turn a side reads one random prompt, which is prefill, and then makes tokens after
