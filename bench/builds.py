@@ -37,7 +37,14 @@ def scores(server: ServerProcess, seed: int, prompt_tokens: int) -> list[object]
     request = {"token_ids": prompt, "seed": seed, "temperature": seed % 2, "max_tokens": 48}
     request |= {"ignore_eos": True, "logprobs": True, "prompt_logprobs": True, "top_logprobs": 2}
     grpcurl = shutil.which("grpcurl", path=f"{DEFAULT_BIN}:{ROOT}/.tools/bin") or "grpcurl"
-    command = [grpcurl, "-plaintext", "-d", "@", server.grpc_address, "nibble.v1.Inference/Generate"]
+    command = [
+        grpcurl,
+        "-plaintext",
+        "-d",
+        "@",
+        server.grpc_address,
+        "nibble.v1.Inference/Generate",
+    ]
     answer = json.loads(subprocess.check_output(command, input=json.dumps(request), text=True))
     return [*answer.get("promptLogprobs", []), *answer["logprobs"]]
 

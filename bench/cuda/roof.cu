@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads) ProductKernel(const uint4* operands,
   for (int j = 0; j < 4; ++j) reinterpret_cast<uint4&>(a[j]) = operands[4 * threadIdx.x + j];
   float sums[kTokenTiles][4] = {};
 #if NIBBLE_HAS_WGMMA
-  FenceForAsyncUse();
+  FenceProxyAsync();
   __syncthreads();
 #endif
 #pragma unroll 1
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads) ProductKernel(const uint4* operands,
     BeginWgmmas();
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      Wgmma<kTokenTiles>(sums, a[j], SwizzledLines(SharedAddress(lines) / 16 + 2 * j), true);
+      Wgmma<kTokenTiles>(sums, a[j], WgmmaDescriptor(SharedAddress(lines) / 16 + 2 * j), true);
     }
     CommitWgmmas();
     AwaitWgmmasBut<0>();

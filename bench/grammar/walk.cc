@@ -17,7 +17,7 @@
 #include "absl/strings/escaping.h"
 #include "backend/checkpoint/folder_checkpoint.h"
 #include "kernels/spec/sampling.h"
-#include "server/grammar/compiler.h"
+#include "server/grammar/compile/compiler.h"
 #include "server/text/tokenizer.h"
 
 namespace nibble {

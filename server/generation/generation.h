@@ -15,7 +15,7 @@
 #include "server/generation/in_flight_limiter.h"
 #include "server/generation/limits.h"
 #include "server/generation/request.h"
-#include "server/grammar/compiler.h"
+#include "server/grammar/compile/compiler.h"
 #include "server/metrics/metrics.h"
 
 namespace nibble {

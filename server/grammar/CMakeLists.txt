@@ -1,5 +1,6 @@
 nibble_library(nibble_grammar
-  SOURCES compiler.cc program.cc match/container_frames.cc match/matcher.cc match/members.cc
+  SOURCES compile/compiler.cc match/program.cc
+          match/container_frames.cc match/matcher.cc match/members.cc
           match/number_frame.cc match/stepper.cc match/text_frames.cc match/text_mask.cc
           match/token_trie.cc match/vocabulary.cc match/xml_frame.cc schema/compile_schema.cc
           schema/counting.cc schema/decimal.cc schema/formats.cc schema/graph.cc

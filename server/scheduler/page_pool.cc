@@ -51,7 +51,7 @@ void PagePool::Publish(PageId page, const PrefixKey& key) {
 }
 
 void PagePool::Withdraw(PageId page) {
-  if (pages_[page].key) by_key_.erase(*pages_[page].key);
+  by_key_.erase(*pages_[page].key);
   pages_[page].key.reset();
 }
 
@@ -59,6 +59,10 @@ std::optional<PageId> PagePool::Find(const PrefixKey& key) const {
   const auto entry = by_key_.find(key);
   if (entry == by_key_.end()) return std::nullopt;
   return entry->second;
+}
+
+void PagePool::Forget(const PrefixKey& key) {
+  if (const std::optional<PageId> page = Find(key)) IsHeld(*page) ? Withdraw(*page) : Evict(*page);
 }
 
 void PagePool::Refresh(const PrefixKey& key) {

@@ -45,9 +45,10 @@ class PagePool {
 
   // Enters a held, full page into the prefix cache, unless another held page has its key.
   void Publish(PageId page, const PrefixKey& key);
-  // Takes a held page out of the prefix cache, if it is there. With one holder it may then be
-  // written again.
+  // Takes a page that has one holder out of the prefix cache, so that it may be written again.
   void Withdraw(PageId page);
+  // Takes the page with that key out of the prefix cache, if it is there, whoever holds it.
+  void Forget(const PrefixKey& key);
   std::optional<PageId> Find(const PrefixKey& key) const;
   // If the page with that key is evictable, Refresh makes it the last to be evicted and Demote the
   // first.

@@ -96,10 +96,14 @@ RequestUpdate Scheduler::Abort(Sequence& sequence, absl::Status failure) {
 }
 
 // Attention multiplies a masked value by zero, so a NaN can spread to the earlier tokens of its
-// chunk. Their pages must not serve another request that shares only those tokens.
+// chunk. Their pages and snapshots must not serve another request that shares only those tokens.
 RequestUpdate Scheduler::AbortForNonFiniteLogits(Sequence& sequence) {
   ++counts_.non_finite_requests;
-  sequence.pages.Withdraw(pool_);
+  const std::span<const PrefixKey> keys = sequence.KeysUpTo(0, capacity_);
+  SequencePages::Forget(capacity_, pool_, keys);
+  for (int pages = 1; pages <= std::ssize(keys); ++pages) {
+    pool_.Forget(SnapshotKey(capacity_, keys, pages * capacity_.page_tokens));
+  }
   return Abort(sequence,
                LoggableError(absl::StatusCode::kInternal, "the model's logits are not finite",
                              ": its weights or the adapter's hold NaN or infinity, or overflow"));

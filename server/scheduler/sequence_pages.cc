@@ -65,9 +65,14 @@ void SequencePages::Share(PagePool& pool) const {
   }
 }
 
-void SequencePages::Withdraw(PagePool& pool) const {
-  for (const Table& table : tables_) {
-    for (const PageId page : table.pages) pool.Withdraw(page);
+void SequencePages::Forget(const Capacity& capacity, PagePool& pool,
+                           std::span<const PrefixKey> keys) {
+  SequencePages pages;
+  pages.capacity_ = &capacity;
+  for (size_t group = 0; group < capacity.groups.size(); ++group) {
+    for (int page = 0; page < std::ssize(keys) / capacity.groups[group].page_scale; ++page) {
+      pool.Forget(pages.KeyOf(group, page, keys));
+    }
   }
 }
 

@@ -28,6 +28,8 @@ class SequencePages {
   // stands for the first (i + 1) * page_tokens tokens. The capacity must outlive the result.
   static SequencePages Find(const Capacity& capacity, const PagePool& pool,
                             std::span<const PrefixKey> keys);
+  // Takes every group's pages of that prefix out of the prefix cache.
+  static void Forget(const Capacity& capacity, PagePool& pool, std::span<const PrefixKey> keys);
   // Counts the pages that nobody holds yet, which Share would take out of the available ones.
   int CountUnheld(const PagePool& pool) const;
   void Share(PagePool& pool) const;
@@ -40,8 +42,6 @@ class SequencePages {
   // The positions up to `end` have been computed: enters the pages that they fill into the prefix
   // cache, as far as `keys` goes, and then lets go of the pages that have left their window.
   void Commit(int end, std::span<const PrefixKey> keys, PagePool& pool);
-  // Takes its pages out of the prefix cache.
-  void Withdraw(PagePool& pool) const;
   // Lets go of the pages that end after `position`. Nothing but Release may follow.
   void ReleaseAfter(int position, PagePool& pool);
   // Lets go of all.

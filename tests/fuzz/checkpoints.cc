@@ -113,9 +113,10 @@ bool RunConfigs(std::string_view input) {
   }
   if (const auto generation = LoadGenerationConfig(FolderCheckpoint(folder.path()));
       generation.ok()) {
-    NIBBLE_CHECK(std::isfinite(generation->temperature.value_or(0)));
-    NIBBLE_CHECK(generation->top_p.value_or(1) > 0 && generation->top_p.value_or(1) <= 1);
-    NIBBLE_CHECK(generation->repetition_penalty.value_or(1) > 0);
+    NIBBLE_CHECK(std::isfinite(generation->sampling.temperature.value_or(0)));
+    NIBBLE_CHECK(generation->sampling.top_p.value_or(1) > 0 &&
+                 generation->sampling.top_p.value_or(1) <= 1);
+    NIBBLE_CHECK(generation->sampling.repetition_penalty.value_or(1) > 0);
   }
   if (const auto node = JsonNode::Parse(config, "config.json"); node.ok()) {
     ReadConventions(*node, *node).IgnoreError();

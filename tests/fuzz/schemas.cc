@@ -4,7 +4,7 @@
 
 #include "base/check.h"
 #include "kernels/spec/sampling.h"
-#include "server/grammar/compiler.h"
+#include "server/grammar/compile/compiler.h"
 #include "tests/fuzz/targets.h"
 #include "tests/server/text/families.h"
 

@@ -4,9 +4,9 @@
 #include <string_view>
 
 #include "server/grammar/constraint.h"
+#include "server/grammar/match/program.h"
 #include "server/grammar/match/text_mask.h"
 #include "server/grammar/match/vocabulary.h"
-#include "server/grammar/program.h"
 
 namespace nibble::grammar {
 

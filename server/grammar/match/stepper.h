@@ -8,7 +8,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "server/grammar/match/frames.h"
-#include "server/grammar/program.h"
+#include "server/grammar/match/program.h"
 
 namespace nibble::grammar {
 

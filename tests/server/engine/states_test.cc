@@ -55,6 +55,22 @@ TEST(States, AdmissionCountsOne) {
   }
 }
 
+TEST(States, LogitsThatAreNotFiniteLeaveNoSnapshot) {
+  FakeBackend backend(With(200));
+  Scheduler scheduler(backend.capacity(), /*prefix_cache=*/true);
+  backend.SpoilLogitsAt(1000);
+  for (const RequestId id : {1, 2}) {
+    const Tokens prompt = Prompt(1000, 1);
+    scheduler.Add({.id = id, .prompt = prompt, .prefix_keys = MakePrefixKeys(prompt, "", 64)});
+    ASSERT_OK(backend.Forward(*scheduler.Plan(SteadyTime())));
+    const auto updates = scheduler.Commit(**backend.Wait(absl::InfiniteFuture()));
+    EXPECT_EQ(updates.at(0).finish, FinishReason::kAborted);
+    EXPECT_EQ(scheduler.counts().snapshots,
+              id);  // A snapshot that the pool has is not taken again.
+    ASSERT_OK(scheduler.Audit());
+  }
+}
+
 TEST(States, ALateMaskRepeatsAPositionWithoutAdvancing) {
   Rig rig(With(200, /*deterministic=*/true));
   TokenRequest request = Request(1, 10, 3);

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "kernels/spec/sampling.h"
-#include "server/grammar/compiler.h"
+#include "server/grammar/compile/compiler.h"
 #include "tests/server/text/families.h"
 #include "tests/support/status.h"
 

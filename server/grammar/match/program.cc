@@ -1,4 +1,4 @@
-#include "server/grammar/program.h"
+#include "server/grammar/match/program.h"
 
 #include <algorithm>
 #include <limits>

@@ -1,4 +1,4 @@
-#include "server/grammar/compiler.h"
+#include "server/grammar/compile/compiler.h"
 
 #include <string>
 #include <utility>
@@ -6,7 +6,7 @@
 #include "server/grammar/limits.h"
 #include "server/grammar/lru_cache.h"
 #include "server/grammar/match/matcher.h"
-#include "server/grammar/program.h"
+#include "server/grammar/match/program.h"
 #include "server/text/tokenizer.h"
 
 namespace nibble {
