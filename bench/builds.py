@@ -46,7 +46,7 @@ def scores(server: ServerProcess, seed: int, prompt_tokens: int) -> list[object]
         "nibble.v1.Inference/Generate",
     ]
     answer = json.loads(subprocess.check_output(command, input=json.dumps(request), text=True))
-    return [*answer.get("promptLogprobs", []), *answer["logprobs"]]
+    return [*answer.get("prompt_logprobs", []), *answer["logprobs"]]
 
 
 def all_scores(server: ServerProcess, lengths: list[int]) -> list[object]:

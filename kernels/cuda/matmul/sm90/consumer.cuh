@@ -23,7 +23,9 @@ class Consumer {
     if (launch_.norm_scales == NormScales::kByConsumers) ComputeScales();
     while (true) {
       ring_.AwaitFull();
-      const WorkTile posted = ring_.work();
+      // Only lane 0 will arrive at the empty mbarrier, so only its read is ordered before the
+      // producer's next write.
+      const WorkTile posted = LaneIndex() == 0 ? ring_.work() : WorkTile{};
       const WorkTile work{Uniform(posted.first_supertile), Uniform(posted.first_token),
                           Uniform(posted.tokens), Uniform(posted.item)};
       const int token_tiles = CeilDiv(work.tokens, 8);
