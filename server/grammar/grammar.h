@@ -50,10 +50,12 @@ struct Grammar {
     kJson,
     // An object as Qwen3.5 writes a call's arguments: "<parameter=KEY>\nVALUE\n</parameter>\n" for
     // each member, and nothing for an empty object. Each of those line breaks is optional, and the
-    // last may be any short white space. A string is raw text without "</parameter>". Any other
-    // value is JSON, or True, False or None. Where a key allows both a string and another type, a
-    // text that is JSON of that type counts as that type. A string may lack its closing tag: it
-    // also ends at "\n<parameter=KEY>" for a listed key, and at "\n</function>\n</tool_call>".
+    // last may be any short white space. A string is raw text up to "</parameter>". If it began on
+    // its own line, that tag in the middle of a line ends it only before "<parameter=" or
+    // "</function>". Any other value is JSON, or True, False or None. Where a key allows both a
+    // string and another type, a text that is JSON of that type counts as that type, unless an enum
+    // lists it as a string. A string may lack its closing tag: it also ends at "\n<parameter=KEY>"
+    // for a listed key, and at "\n</function>\n</tool_call>".
     kXmlParameters,
     // As Gemma 4 writes values: JSON, except that a string is raw text between two <|"|>, a key may
     // be bare, and null may be None. An object includes its braces.

@@ -1,8 +1,11 @@
 #include "server/parse/call_grammar.h"
 
+#include <algorithm>
+#include <optional>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "server/parse/json_text.h"
 
@@ -38,6 +41,9 @@ struct CallShape {
   G::Notation notation = G::Notation::kJson;
   G between;  // What stands between the name and the arguments.
   G after;    // What follows the arguments.
+  // Among free text, this ends the name of a tool that is not held, and the rest of its call is
+  // left to that text. A list of calls has none, since its next call would escape the grammar.
+  std::optional<G> before_free_text = {};
 };
 
 // A tool's name and all that follows it in its call.
@@ -59,25 +65,26 @@ G NamedCall(const CallShape& shape, const CallRules& rules) {
   if (rules.takes_unlisted) free_names.options.push_back(G::Regex{kPlausibleToolName, listed});
   if (free_names.options.empty()) return calls;
 
-  G::Sequence free_call{{std::move(free_names), shape.between}};
-  // Raw strings cannot hold every text, so among free text such arguments are left to that text.
-  // JSON can, and there the next call of a list would otherwise escape the grammar.
-  if (is_json || rules.kind != Kind::kFree) {
-    free_call.parts.push_back(G::Value{R"({"type": "object"})", shape.notation, true});
-    free_call.parts.push_back(shape.after);
-  } else if (shape.notation == G::Notation::kGemma) {
-    free_call.parts.push_back(Spaced("[{(]"));
+  const bool is_left_free = rules.kind == Kind::kFree && shape.before_free_text;
+  G::AnyOf endings;
+  if (is_left_free) endings.options.push_back(*shape.before_free_text);
+  // Unlike free text, a JSON string may spell the opening marker.
+  if (is_json || !is_left_free) {
+    endings.options.push_back(G::Sequence{
+        {shape.between, G::Value{R"({"type": "object"})", shape.notation, true}, shape.after}});
   }
-  calls.options.push_back(std::move(free_call));
+  calls.options.push_back(G::Sequence{{std::move(free_names), std::move(endings)}});
   return calls;
 }
 
-// The patterns are those of the members before the name, of the arguments' key, and of the members
-// after the arguments.
-G JsonCall(const CallRules& rules, const std::string& before = "",
-           const std::string& key = "arguments", const std::string& after = "") {
-  const CallShape shape{.between = Spaced(R"("~,~")" + key + R"("~:~)"),
-                        .after = Spaced(after + R"(~\})")};
+// The patterns are those of the arguments' key, and of the members after the arguments.
+CallShape JsonShape(const std::string& key = "arguments", const std::string& after = "") {
+  return {.between = Spaced(R"("~,~")" + key + R"("~:~)"), .after = Spaced(after + R"(~\})")};
+}
+
+// `before` is the pattern of the members before the name.
+G JsonCall(const CallRules& rules, const CallShape& shape = JsonShape(),
+           const std::string& before = "") {
   return G::Sequence{{Spaced(R"(\{~)" + before + R"("name"~:~")"), NamedCall(shape, rules)}};
 }
 
@@ -85,6 +92,45 @@ G JsonCall(const CallRules& rules, const std::string& before = "",
 G JsonList(G call, const CallRules& rules) {
   if (!rules.several) return call;
   return G::Repeat{{std::move(call), Spaced("(,~)?")}, 1};
+}
+
+// Free text in which "name": TOOL and then the arguments' key begin a held tool's arguments.
+G TextWithUnmarkedCalls(const Tools& tools) {
+  G::FreeText text;
+  G::AnyOf calls, names;
+  for (const auto& [name, tool] : tools) {
+    if (!tool.held) continue;
+    const auto [spaced, compact] = NameMembers(name);
+    text.without.insert(text.without.end(), {spaced, compact});
+    const G member = G::AnyOf{{Literal(spaced), Literal(compact)}};
+    names.options.push_back(member);
+    calls.options.push_back(
+        G::Sequence{{member, Spaced(R"x(~,~"(arguments|parameters)"~:~)x"),
+                     HeldArguments(tool, G::Notation::kJson), Spaced(R"(~\})")}});
+  }
+  if (calls.options.empty()) return text;
+  // An object that ends after the name, or goes on with another key, is data.
+  calls.options.push_back(
+      G::Sequence{{std::move(names),
+                   Spaced(R"x(~(\}|,~"(?!["']|(arguments|parameters|name)\W)[^"{}\n]*"))x")}});
+  return G::Sequence{{text, G::Repeat{{std::move(calls), text}}}};
+}
+
+// Once an answer has begun in words, the parser opens no call before a marker. So those words are
+// free, and `rest` applies from the marker on, or to an answer that begins in another way.
+G WordsOr(G rest, const ChatDialect& dialect) {
+  G::AnyOf markers;
+  std::string pattern;
+  for (const std::string_view marker : {dialect.open, dialect.reasoning.close}) {
+    if (marker.empty()) continue;
+    markers.options.push_back(Literal(marker));
+    pattern += "(?![^]*";
+    for (const char c : marker) pattern.append(absl::ascii_ispunct(c), '\\').push_back(c);
+    pattern += ')';
+  }
+  const G words = G::Regex{pattern + R"(\s*[^\s{[<`][^]*)"};
+  return G::AnyOf{{words, G::Sequence{{G::Optional(G::Sequence{{words, std::move(markers)}}),
+                                       std::move(rest)}}}};
 }
 
 }  // namespace
@@ -98,11 +144,20 @@ Grammar HermesCallGrammar(const ChatDialect& dialect, const CallRules& rules) {
     open = G::Optional(std::move(open));
     close = G::Optional(std::move(close));
   }
-  return G::Sequence{{std::move(open), JsonCall(rules), std::move(close)}};
+  CallShape shape = JsonShape();
+  shape.after = G::Sequence{{std::move(shape.after), std::move(close)}};
+  shape.before_free_text = Literal("\"");
+  G::AnyOf call{{JsonCall(rules, shape)}};
+  // The parser takes arguments before the name only for a tool that is not held.
+  const auto is_free = [](const auto& entry) { return !entry.second.held; };
+  if (rules.kind == Kind::kFree && std::ranges::any_of(rules.tools, is_free)) {
+    call.options.push_back(Spaced(R"x(\{~"(arguments|parameters)")x"));
+  }
+  return G::Sequence{{std::move(open), std::move(call)}};
 }
 
 Grammar JsonArrayCallGrammar(const ChatDialect& dialect, const CallRules& rules) {
-  G call = JsonCall(rules, "", "arguments", R"((,~"id"~:~"[A-Za-z0-9]{9}")?)");
+  G call = JsonCall(rules, JsonShape("arguments", R"((,~"id"~:~"[A-Za-z0-9]{9}")?)"));
   return G::Sequence{{OpeningMarker(dialect), Spaced(R"(~\[~)"), JsonList(std::move(call), rules),
                       Spaced(R"(~\])")}};
 }
@@ -110,9 +165,10 @@ Grammar JsonArrayCallGrammar(const ChatDialect& dialect, const CallRules& rules)
 Grammar LlamaCallGrammar(const ChatDialect& dialect, const CallRules& rules) {
   // Beside a format only the marker tells a call from a value.
   G open = rules.kind == Kind::kValue ? Literal(dialect.open) : G::Optional(Literal(dialect.open));
-  return G::Sequence{{std::move(open),
-                      JsonCall(rules, R"(("type"~:~"function"~,~)?)", "(parameters|arguments)"),
-                      rules.several ? Spaced(";?") : Literal("")}};
+  return G::Sequence{
+      {std::move(open),
+       JsonCall(rules, JsonShape("(parameters|arguments)"), R"(("type"~:~"function"~,~)?)"),
+       rules.several ? Spaced(";?") : Literal("")}};
 }
 
 Grammar PlainJsonCallGrammar(const ChatDialect& dialect, const CallRules& rules) {
@@ -123,8 +179,8 @@ Grammar PlainJsonCallGrammar(const ChatDialect& dialect, const CallRules& rules)
 
 Grammar MistralArgsCallGrammar(const ChatDialect& dialect, const CallRules& rules) {
   const G id = G::Sequence{{Literal("[CALL_ID]"), G::Regex{"[A-Za-z0-9]{9}"}}};
-  const CallShape shape{.between = G::Sequence{{G::Optional(id), Literal("[ARGS]")}},
-                        .after = Literal("")};
+  const G between = G::Sequence{{G::Optional(id), Literal("[ARGS]")}};
+  const CallShape shape{G::Notation::kJson, between, Literal(""), between};
   return G::Sequence{{Literal(dialect.open), NamedCall(shape, rules)}};
 }
 
@@ -132,12 +188,13 @@ Grammar XmlCallGrammar(const ChatDialect& dialect, const CallRules& rules) {
   G open = G::Sequence{{Literal(dialect.open), Spaced("~")}};
   if (rules.kind == Kind::kFree) open = G::Optional(std::move(open));
   const CallShape shape{G::Notation::kXmlParameters, Spaced(">~"),
-                        G::Sequence{{Literal("</function>"), Spaced("~"), Literal(dialect.close)}}};
+                        G::Sequence{{Literal("</function>"), Spaced("~"), Literal(dialect.close)}},
+                        Literal(">")};
   return G::Sequence{{std::move(open), Literal(dialect.inner_open), NamedCall(shape, rules)}};
 }
 
 Grammar GemmaCallGrammar(const ChatDialect& dialect, const CallRules& rules) {
-  const CallShape shape{G::Notation::kGemma, Literal(""), Literal(dialect.close)};
+  const CallShape shape{G::Notation::kGemma, Literal(""), Literal(dialect.close), Spaced("[{(]")};
   return G::Sequence{{Literal(dialect.open), Literal("call:"), NamedCall(shape, rules)}};
 }
 
@@ -150,26 +207,13 @@ Grammar OnlyCalls(const AnswerForm& form) {
 
 Grammar TextWithCalls(const AnswerForm& form) {
   const ChatDialect& dialect = form.dialect;
+  if (dialect.markers_are_optional) return WordsOr(TextWithUnmarkedCalls(form.tools), dialect);
   G::FreeText text;
-  G::AnyOf calls;
-  if (dialect.markers_are_optional) {
-    for (const auto& [name, tool] : form.tools) {
-      if (!tool.held) continue;
-      const auto [spaced, compact] = NameMembers(name);
-      text.without.insert(text.without.end(), {spaced, compact});
-      calls.options.push_back(
-          G::Sequence{{G::AnyOf{{Literal(spaced), Literal(compact)}},
-                       Spaced(R"x(~,~"(arguments|parameters)"~:~)x"),
-                       HeldArguments(tool, G::Notation::kJson), Spaced(R"(~\})")}});
-    }
-    if (calls.options.empty()) return text;
-  } else {
-    for (const std::string_view marker : {dialect.open, dialect.other_open, dialect.inner_open}) {
-      if (!marker.empty()) text.without.emplace_back(marker);
-    }
-    calls.options.push_back(dialect.call_grammar(
-        dialect, {form.tools, form.takes_unlisted, /*several=*/!form.one_call, form.kind}));
+  for (const std::string_view marker : {dialect.open, dialect.other_open, dialect.inner_open}) {
+    if (!marker.empty()) text.without.emplace_back(marker);
   }
+  G calls = dialect.call_grammar(
+      dialect, {form.tools, form.takes_unlisted, /*several=*/!form.one_call, form.kind});
   return G::Sequence{{text, G::Repeat{{std::move(calls), text}}}};
 }
 

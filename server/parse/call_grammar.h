@@ -1,5 +1,5 @@
 // The grammars that write calls in each dialect's own syntax. Whatever they allow, the dialect's
-// reader reads as the same calls.
+// reader reads as the same calls, or as text where there are several readings.
 #pragma once
 
 #include <array>

@@ -47,6 +47,8 @@ class JsonCallReader final : public CallReader {
     Member member = Member::kOther;
     std::string key;
     bool has_arguments = false;
+    // No marker opens the call, so the grammar holds it only if its arguments come next.
+    bool awaits_held_arguments = false;
     std::set<std::string> stray_keys, other_keys;
   };
 
@@ -96,6 +98,10 @@ class JsonCallReader final : public CallReader {
         key == "arguments" || key == "parameters" ||
         ((key == "args" || key == "input" || key == "params") && !tool.Owns(key) && certain());
     call_.key = key;
+    if (std::exchange(call_.awaits_held_arguments, false) && key != "arguments" &&
+        key != "parameters") {
+      return false;
+    }
     if (!writer_.has_name() && (key == "name" || (key == "function" && first == '"'))) {
       call_.member = Member::kName;
     } else if (is_arguments) {
@@ -123,6 +129,8 @@ class JsonCallReader final : public CallReader {
     switch (call_.member) {
       case Member::kName:
         if (!string || !writer_.SetName(*string, SeenByGrammar(in, *string))) return false;
+        call_.awaits_held_arguments = writer_.tool().held && dialect_.markers_are_optional &&
+                                      writer_.form().kind == AnswerForm::Kind::kFree;
         if (certain()) writer_.Announce();
         return true;
       case Member::kArguments:
@@ -142,9 +150,12 @@ class JsonCallReader final : public CallReader {
   }
 
   bool SeenByGrammar(const Scanner& in, const std::string& name) const {
-    if (!dialect_.markers_are_optional) return writer_.marked();
+    if (call_.has_arguments) return false;
+    if (!dialect_.markers_are_optional) {
+      return writer_.marked() && (is_first_ || dialect_.call_grammar == JsonArrayCallGrammar);
+    }
     const auto was_written = [&](const std::string& text) { return in.passed().ends_with(text); };
-    return !call_.has_arguments && std::ranges::any_of(NameMembers(name), was_written);
+    return std::ranges::any_of(NameMembers(name), was_written);
   }
 
   // Whether the call is complete, with no member ignored that may be meant as an argument.
@@ -155,6 +166,7 @@ class JsonCallReader final : public CallReader {
       if (is_usual) return !call_.has_arguments && tool.Owns(key);
       return !call_.has_arguments || tool.Owns(key) || tool.types.empty();
     };
+    if (call_.awaits_held_arguments) return false;
     // An answer such as {"name": "Ada"} is data.
     if (!certain() && !writer_.is_listed() && !call_.has_arguments) return false;
     return writer_.has_name() && std::ranges::none_of(call_.other_keys, may_be_argument);
@@ -177,6 +189,7 @@ class JsonCallReader final : public CallReader {
 
     writer_.End();
     if (!has_next) return kDone;
+    is_first_ = false;
     call_ = {};
     arguments_.reset();
     state_ = State::kStart;
@@ -186,7 +199,8 @@ class JsonCallReader final : public CallReader {
   CallWriter& writer_;
   const ChatDialect& dialect_;
   State state_ = State::kStart;
-  bool fenced_ = false;  // The calls stand in a Markdown code block.
+  bool fenced_ = false;   // The calls stand in a Markdown code block.
+  bool is_first_ = true;  // No call has been read under this marker yet.
   Call call_;
   std::optional<ValueReader> arguments_;  // Writes into the call.
   std::optional<ValueReader> value_;      // Writes any other member's value into `text_`.

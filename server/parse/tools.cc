@@ -3,21 +3,28 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "server/parse/json_text.h"
+#include "server/parse/value_reader.h"
 
 namespace nibble {
 namespace {
 
 using Json = nlohmann::json;
 
-// These bound the work for one property, however its schema refers to itself.
-constexpr int kMaxVisits = 64;
+// These bound the work for one tool, however its schema refers to itself.
+constexpr int kMaxDepth = 64;
+constexpr size_t kMaxObjectParts = 64;
 constexpr size_t kMaxReferenceBytes = 256;
+// Each schema is read once, so only joining the strings of enums can take more than linear time. A
+// request may copy this many bytes of them.
+constexpr size_t kMaxJoinedBytes = 4 << 20;
 
-unsigned TypeNamed(const Json& name) {
+unsigned TypeNamed(std::string_view name) {
   if (name == "string") return kJsonString;
   if (name == "integer") return kJsonInteger;
   if (name == "number") return kJsonNumber;
@@ -33,79 +40,125 @@ const Json* Referent(const Json& schema, const Json& root) {
   const auto* text = reference == schema.end() ? nullptr : reference->get_ptr<const std::string*>();
   if (!text || !text->starts_with('#') || text->size() > kMaxReferenceBytes) return nullptr;
   try {
-    return &root.at(Json::json_pointer(text->substr(1)));
+    const Json::json_pointer pointer(text->substr(1));
+    return root.contains(pointer) ? &root.at(pointer) : nullptr;
   } catch (const Json::exception&) {
     return nullptr;
   }
 }
 
-// Finds the types that a schema allows. Whatever it does not understand allows all.
+// Finds the types that the parts of one schema allow. Whatever it does not understand allows all.
 class TypeFinder {
  public:
-  explicit TypeFinder(const Json& root) : root_(root) {}
+  // `bytes_left` is the request's budget for joining strings.
+  TypeFinder(const Json& root, size_t& bytes_left) : root_(root), bytes_left_(bytes_left) {}
 
-  unsigned Of(const Json& schema) {
-    if (++visits_ > kMaxVisits || !schema.is_object()) return kAnyJson;
-    const auto of_value = [](const Json& value) { return TypeNamed(value.type_name()); };
-    const auto of_schema = [this](const Json& part) { return Of(part); };
-    const auto excluded_by = [this](const Json& part) { return ~Of(part); };
-    unsigned types = kAnyJson;
-    if (schema.contains("type")) types &= Union(schema["type"], TypeNamed);
-    if (schema.contains("const")) types &= of_value(schema["const"]);
-    if (schema.contains("enum")) types &= Union(schema["enum"], of_value);
-    if (const Json* referent = Referent(schema, root_)) types &= Of(*referent);
-    if (schema.contains("anyOf")) types &= Union(schema["anyOf"], of_schema);
-    if (schema.contains("oneOf")) types &= Union(schema["oneOf"], of_schema);
-    if (schema.contains("allOf")) types &= ~Union(schema["allOf"], excluded_by);
-    if (schema.contains("nullable") && schema["nullable"] == true) types |= kJsonNull;
+  ValueTypes Of(const Json& schema, int depth = 0) {
+    if (depth > kMaxDepth || !schema.is_object()) return {};
+    // A schema that refers to itself finds this entry, which still allows all.
+    const auto [known, is_new] = known_.try_emplace(&schema);
+    if (!is_new) return known->second;
+
+    // A single value iterates as a list of itself.
+    const auto each = [&](const char* keyword, const auto& types_of) {
+      std::vector<ValueTypes> found;
+      for (const Json& item : schema[keyword]) found.push_back(types_of(item));
+      return found;
+    };
+    const auto of_schema = [&](const Json& part) { return Of(part, depth + 1); };
+    std::vector<ValueTypes> parts;
+    if (schema.contains("allOf")) parts = each("allOf", of_schema);
+    if (schema.contains("type")) parts.push_back(AnyOf(each("type", OfName)));
+    if (schema.contains("const")) parts.push_back(OfValue(schema["const"]));
+    if (schema.contains("enum")) parts.push_back(AnyOf(each("enum", OfValue)));
+    if (const Json* referent = Referent(schema, root_)) parts.push_back(of_schema(*referent));
+    for (const char* keyword : {"anyOf", "oneOf"}) {
+      if (schema.contains(keyword)) parts.push_back(AnyOf(each(keyword, of_schema)));
+    }
+    ValueTypes types{.strings = JoinStrings(parts)};
+    for (const ValueTypes& part : parts) types.json &= part.json;
+    if (schema.contains("nullable") && schema["nullable"] == true) types.json |= kJsonNull;
+    return known_[&schema] = types;
+  }
+
+  ValueTypes AnyOf(const std::vector<ValueTypes>& options) {
+    ValueTypes types{0, JoinStrings(options)};
+    for (const ValueTypes& option : options) types.json |= option.json;
     return types;
   }
 
  private:
-  // Over the first and the last items of a list, since a long enum may end with null. A single
-  // value iterates as a list of itself.
-  static unsigned Union(const Json& list, const std::function<unsigned(const Json&)>& types_of) {
-    unsigned types = 0;
-    int items = 0;
-    for (auto item = list.begin(); item != list.end() && items++ < kMaxVisits; ++item) {
-      types |= types_of(*item);
+  using Strings = ValueTypes::Strings;
+
+  static ValueTypes OfName(const Json& name) {
+    return {name.is_string() ? TypeNamed(name.get_ref<const std::string&>()) : kAnyJson};
+  }
+
+  static ValueTypes OfValue(const Json& value) {
+    const auto* text = value.get_ptr<const std::string*>();
+    if (!text || !IsJson(FromPython(Trimmed(*text)))) return {TypeNamed(value.type_name())};
+    return {kJsonString, std::make_shared<const Strings>(Strings{*text})};
+  }
+
+  // One part's strings are shared rather than copied.
+  std::shared_ptr<const Strings> JoinStrings(const std::vector<ValueTypes>& parts) {
+    std::shared_ptr<const Strings> first;
+    Strings joined;
+    const auto copy = [&](const Strings& strings) {
+      for (auto text = strings.begin(); text != strings.end() && bytes_left_ > 0; ++text) {
+        bytes_left_ -= std::min(bytes_left_, sizeof *text + text->size());
+        joined.insert(*text);
+      }
+    };
+    for (const ValueTypes& part : parts) {
+      if (!first) first = part.strings;
+      if (part.strings && part.strings != first) copy(*part.strings);
     }
-    return items > kMaxVisits ? types | types_of(list.back()) : types;
+    if (joined.empty()) return first;
+    copy(*first);
+    return std::make_shared<const Strings>(std::move(joined));
   }
 
   const Json& root_;
-  int visits_ = 0;
+  size_t& bytes_left_;
+  std::unordered_map<const Json*, ValueTypes> known_;
 };
 
 // Adds the properties of `schema`, and those of the schemas that it is made of.
-void AddProperties(const Json& schema, const Json& root, std::set<const Json*>& seen, Tool& tool) {
-  if (!schema.is_object() || seen.size() >= kMaxVisits || !seen.insert(&schema).second) return;
+void AddProperties(const Json& schema, const Json& root, TypeFinder& finder,
+                   std::set<const Json*>& seen, Tool& tool) {
+  if (!schema.is_object() || seen.size() >= kMaxObjectParts || !seen.insert(&schema).second) return;
   if (const auto listed = schema.find("properties");
       listed != schema.end() && listed->is_object()) {
     for (const auto& property : listed->items()) {
-      tool.types[property.key()] |= TypeFinder(root).Of(property.value());
+      const ValueTypes types = finder.Of(property.value());
+      const auto [entry, is_new] = tool.types.emplace(property.key(), types);
+      if (!is_new) entry->second = finder.AnyOf({entry->second, types});
     }
   }
-  if (const Json* referent = Referent(schema, root)) AddProperties(*referent, root, seen, tool);
+  if (const Json* referent = Referent(schema, root)) {
+    AddProperties(*referent, root, finder, seen, tool);
+  }
   for (const char* keyword : {"allOf", "anyOf", "oneOf"}) {
     if (!schema.contains(keyword)) continue;
-    for (const Json& part : schema[keyword]) AddProperties(part, root, seen, tool);
+    for (const Json& part : schema[keyword]) AddProperties(part, root, finder, seen, tool);
   }
 }
 
-void FindTypes(Tool& tool) {
+void FindTypes(Tool& tool, size_t& bytes_left) {
   const Json schema = Json::parse(tool.parameters);
+  TypeFinder finder(schema, bytes_left);
   std::set<const Json*> seen;
-  AddProperties(schema, schema, seen, tool);
-  unsigned others = 0;
+  AddProperties(schema, schema, finder, seen, tool);
+  std::vector<ValueTypes> others;
   if (const auto rest = schema.find("additionalProperties");
       rest != schema.end() && *rest != false) {
-    others = TypeFinder(schema).Of(*rest);
+    others.push_back(finder.Of(*rest));
   }
   if (const auto patterns = schema.find("patternProperties"); patterns != schema.end()) {
-    for (const Json& part : *patterns) others |= TypeFinder(schema).Of(part);
+    for (const Json& part : *patterns) others.push_back(finder.Of(part));
   }
-  if (others != 0) tool.other_types = others;
+  if (const ValueTypes types = finder.AnyOf(others); types.json != 0) tool.other_types = types;
 }
 
 absl::StatusOr<Tool> ReadTool(std::string_view item, std::string_view function, int index) {
@@ -117,10 +170,7 @@ absl::StatusOr<Tool> ReadTool(std::string_view item, std::string_view function, 
     }
     tool.strict |= strict == "true";
   }
-  if (tool.parameters.starts_with('{')) {
-    FindTypes(tool);
-    return tool;
-  }
+  if (tool.parameters.starts_with('{')) return tool;
   if (!tool.parameters.empty()) {
     return Invalid("the parameters of tools[", index,
                    "] must be a JSON Schema, which is an object");
@@ -143,12 +193,14 @@ absl::StatusOr<Tools> ReadTools(std::string_view text) {
   if (!Trimmed(text).starts_with('[') || !IsJson(text)) {
     return Invalid("tools must be a JSON array");
   }
+  size_t bytes_left = kMaxJoinedBytes;
   for (const std::string_view item : JsonItems(Trimmed(text))) {
     const int index = static_cast<int>(tools.size());
     const std::string_view function = JsonMember(item, "function");
     std::string name = JsonString(JsonMember(function, "name")).value_or("");
     if (name.empty()) return Invalid("tools[", index, "] must be a function with a name");
     ASSIGN_OR_RETURN(Tool tool, ReadTool(item, function, index));
+    if (!tool.parameters.empty()) FindTypes(tool, bytes_left);
     if (!tools.emplace(std::move(name), std::move(tool)).second) {
       return Invalid("tools[", index, "] has the name of an earlier tool");
     }

@@ -2,6 +2,8 @@
 
 #include <functional>
 #include <map>
+#include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -22,10 +24,23 @@ enum JsonTypes : unsigned {
   kAnyJson = 127,
 };
 
+// What a schema says about the type of a value.
+struct ValueTypes {
+  using Strings = std::set<std::string, std::less<>>;
+
+  bool ListsString(std::string_view text) const {
+    return (json & kJsonString) != 0 && strings && strings->contains(text);
+  }
+
+  unsigned json = kAnyJson;  // JsonTypes.
+  // The strings of its enums that also spell another type, such as "1" and "None". It may be null.
+  std::shared_ptr<const Strings> strings = {};
+};
+
 // What reading and constraining a call need to know of a tool.
 struct Tool {
   bool Owns(std::string_view key) const { return types.contains(key); }
-  unsigned TypesOf(std::string_view key) const {
+  const ValueTypes& TypesOf(std::string_view key) const {
     const auto found = types.find(key);
     return found == types.end() ? other_types : found->second;
   }
@@ -34,8 +49,8 @@ struct Tool {
   std::string parameters;  // A JSON Schema, or empty.
   bool strict = false;     // The caller wants every call to fit `parameters`.
   bool held = false;       // In this answer, a grammar holds its calls to `parameters`.
-  std::map<std::string, unsigned, std::less<>> types;  // The JsonTypes of each property.
-  unsigned other_types = kAnyJson;                     // Those of keys that are not listed.
+  std::map<std::string, ValueTypes, std::less<>> types;  // Those of each property.
+  ValueTypes other_types;                                // Those of keys that are not listed.
 };
 
 using Tools = std::map<std::string, Tool, std::less<>>;  // By name.

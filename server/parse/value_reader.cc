@@ -49,14 +49,14 @@ bool ValueReader::ReadAll(std::string_view text) {
 }
 
 bool ValueReader::CloseCutOff() {
-  if (!ran_out_ || open_.empty()) return false;
+  if (!ran_out_ || open_.empty() || has_conflicting_keys_) return false;
   if (state_ == State::kString && !string_.is_key) {
     json_ += '"';
   } else {
     json_.resize(whole_bytes_);
   }
   gap_.clear();
-  while (CloseOne() != kDone) continue;
+  while (!open_.empty()) CloseOne();
   return true;
 }
 
@@ -70,6 +70,7 @@ Progress ValueReader::AtValue(Scanner& in) {
     WriteGap();
     open_ += in.Take();
     if (!starts_arguments) json_ += open_.back();
+    if (!in_array()) objects_.emplace_back();
     whole_bytes_ = json_.size();
     state_ = in_array() ? State::kValue : State::kKey;
     return kGoesOn;
@@ -135,14 +136,15 @@ Progress ValueReader::AtCloser(Scanner& in) {
 
 Progress ValueReader::CloseAll() {
   if (MayHaveMisplacedKey()) return kUnreadable;
-  while (CloseOne() != kDone) continue;
-  return kDone;
+  while (!open_.empty()) CloseOne();
+  return has_conflicting_keys_ ? kUnreadable : kDone;
 }
 
 Progress ValueReader::CloseOne() {
   if (has_comma_) gap_.clear();
   WriteGap();
   if (!in_arguments()) json_ += in_array() ? ']' : '}';
+  if (!in_array()) objects_.pop_back();
   open_.pop_back();
   return EndValue();
 }
@@ -150,14 +152,28 @@ Progress ValueReader::CloseOne() {
 Progress ValueReader::EndValue() {
   whole_bytes_ = json_.size();
   state_ = State::kAfterValue;
+  if (!open_.empty() && !in_array()) EndMember();
+  if (has_conflicting_keys_) return kUnreadable;
   return open_.empty() ? kDone : kGoesOn;
+}
+
+// A key that comes twice has one reading only if both values are the same.
+void ValueReader::EndMember() {
+  Object& object = objects_.back();
+  const std::string_view json = json_;
+  const size_t start = json.find_first_not_of(": \t\r\n", object.key_end);
+  const auto [entry, is_new] = object.values.try_emplace(object.key, start, json.size() - start);
+  const auto [earlier, size] = entry->second;
+  has_conflicting_keys_ |= !is_new && json.substr(earlier, size) != json.substr(start);
 }
 
 void ValueReader::EndKey(std::string key) {
   state_ = State::kColon;
+  objects_.back().key = key;
+  objects_.back().key_end = json_.size();
   if (tool_ == nullptr) return;
   if (in_arguments()) {
-    types_ = tool_->TypesOf(key);
+    types_ = tool_->TypesOf(key).json;
     keys_.insert(std::move(key));
   } else if (tool_->Owns(key)) {
     nested_keys_.insert(std::move(key));

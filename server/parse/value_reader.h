@@ -2,10 +2,13 @@
 
 #include <cstddef>
 #include <functional>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "server/parse/dialect.h"
 #include "server/parse/scanner.h"
@@ -43,6 +46,8 @@ class ValueReader {
   // Whether one of the tool's keys occurs only in a nested object. If a brace is missing, it may
   // then be missing before that key as well as at the end.
   bool MayHaveMisplacedKey() const;
+  // Whether an object has one key twice with different values, which makes the value unreadable.
+  bool has_conflicting_keys() const { return has_conflicting_keys_; }
 
  private:
   enum class State { kValue, kKey, kColon, kAfterValue, kString, kBare };
@@ -59,6 +64,13 @@ class ValueReader {
     bool has_key = false;  // It holds a comma and what looks like a key.
   };
 
+  // An object that is open. Positions are in `json_`.
+  struct Object {
+    std::string key;  // That of the member which is being read.
+    size_t key_end = 0;
+    std::map<std::string, std::pair<size_t, size_t>> values;  // Each one's position and size.
+  };
+
   Progress AtValue(Scanner& in);
   Progress AtKey(Scanner& in);
   Progress AfterValue(Scanner& in);
@@ -66,6 +78,7 @@ class ValueReader {
   Progress CloseAll();
   Progress CloseOne();
   Progress EndValue();
+  void EndMember();
   void EndKey(std::string key);
   void WriteGap();
 
@@ -102,6 +115,8 @@ class ValueReader {
   bool ran_out_ = false;       // ReadAll failed at the end of its text.
   unsigned types_ = kAnyJson;  // Those that the tool allows under the last outermost key.
   std::set<std::string, std::less<>> keys_, nested_keys_;
+  std::vector<Object> objects_;  // The outermost comes first.
+  bool has_conflicting_keys_ = false;
 
   String string_;
   std::string bare_;  // The value without quotes that is being read.

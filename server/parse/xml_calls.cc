@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -51,17 +52,32 @@ unsigned TypeOf(std::string_view json) {
   return json.find_first_of(".eE") == json.npos ? kJsonInteger : kJsonFraction;
 }
 
-// XML has only text, so the schema's `types` say whether 42 is a number.
-std::string TypedValue(std::string_view text, unsigned types, const ChatDialect& dialect) {
+// XML has only text, so the schema says whether 42 is a number. Returns nothing if the text has
+// several readings.
+std::optional<std::string> TypedValue(std::string_view text, const ValueTypes& allowed,
+                                      const ChatDialect& dialect) {
+  if (allowed.ListsString(text)) return AsJsonString(text);
+  unsigned types = allowed.json;
   std::string json(FromPython(Trimmed(text)));
-  if ((types & kJsonString) == 0) {
-    // Where no string is allowed, the nearest type is a better reading than a string.
+  const bool may_be_string = (types & kJsonString) != 0;
+  // Where no string is allowed, the nearest type is a better reading than a string.
+  if (!may_be_string)
     types |= kJsonNull | ((types & kJsonNumber) != 0 ? unsigned{kJsonNumber} : 0u);
+  if ((json[0] == '{' || json[0] == '[') && (TypeOf(json) & types) != 0) {
     std::string mended;
     ValueReader reader(ValueReader::Notation::kJson, dialect, nullptr, mended);
-    if ((json[0] == '{' || json[0] == '[') && reader.ReadAll(json)) json = mended;
+    if (reader.ReadAll(json) && !may_be_string) json = mended;
+    if (reader.has_conflicting_keys()) return std::nullopt;
   }
   return IsJson(json) && (TypeOf(json) & types & ~kJsonString) != 0 ? json : AsJsonString(text);
+}
+
+// Whether the last line of `text` is a closing tag that nothing before it opens.
+bool EndsWithStrayTag(std::string_view text) {
+  const std::string_view line = text.substr(text.rfind('\n') + 1);
+  if (!line.starts_with("</") || line.find('>') != line.size() - 1) return false;
+  return line.size() <= kMaxScalarBytes &&
+         text.find("<" + std::string(line.substr(2, line.size() - 3))) == text.npos;
 }
 
 // Whether a value that starts with `text` will be a string, whatever follows.
@@ -88,14 +104,17 @@ class XmlCallReader final : public CallReader {
   // The parameter that is being read.
   struct Value {
     std::string key;
-    unsigned types = kAnyJson;
+    ValueTypes types;
     bool on_own_lines = false;  // A line break followed its opening tag.
     std::string text;
     bool is_streamed = false;  // It is known to be a string, and `sent_bytes` of it are written.
     size_t sent_bytes = 0;
-    // The tags that the value itself has opened.
+    // The tags that the value itself has opened and not closed. A parameter's tag in the middle of
+    // prose is only a mention, which does not claim a closing tag that starts a line.
     int open_parameters = 0;
+    int mentioned_parameters = 0;
     int open_functions = 0;
+    bool has_closing_tag = false;  // It holds one of the tags that close a parameter or a call.
     bool has_key_as_tag = false;
   };
 
@@ -148,6 +167,8 @@ class XmlCallReader final : public CallReader {
       const bool ends = writer_.tool().held ? SkipEndOfHeldValue(after) : SkipEndOfValue(after);
       if (in.starved()) return kGoesOn;
       if (ends) {
+        const bool is_closed = after.position() > in.position() && in.Sees(kCloseParameter);
+        if (in.starved() || MayHoldItsOwnEnd(is_closed)) return kUnreadable;
         in = after;
         return EndValue();
       }
@@ -160,9 +181,16 @@ class XmlCallReader final : public CallReader {
 
   // A grammar has checked the value, so it must end exactly where Grammar::Notation says.
   bool SkipEndOfHeldValue(Scanner& in) const {
-    if (in.Skip(kCloseParameter)) return true;
-    if (value_.text.empty() ? !value_.on_own_lines : !value_.text.ends_with('\n')) return false;
+    const bool starts_line =
+        value_.text.empty() ? value_.on_own_lines : value_.text.ends_with('\n');
+    const bool closes = in.Skip(kCloseParameter);
     Scanner ahead = in;
+    if (closes) {
+      if (starts_line || !value_.on_own_lines) return true;
+      ahead.SkipSpace();
+      return ahead.Sees("<parameter=") || ahead.Sees(kCloseFunction);
+    }
+    if (!starts_line) return false;
     if (ahead.Skip("<parameter=")) return IsNewKey(ahead.TakeUntilOneOf(">\n")) && ahead.Sees(">");
     if (!ahead.Skip(kCloseFunction)) return false;
     ahead.SkipSpace();
@@ -171,13 +199,16 @@ class XmlCallReader final : public CallReader {
 
   // Whether the value ends at this "<". If so, it skips the value's closing tag, if there is one.
   bool SkipEndOfValue(Scanner& in) const {
-    if (value_.open_functions > 0 && value_.open_parameters > 0) return false;
-    const bool starts_line = value_.text.empty() || value_.text.ends_with('\n');
+    const bool starts_line = StartsLine();
+    const int unclosed = value_.open_parameters + value_.mentioned_parameters;
+    if (value_.open_functions > 0 && (starts_line ? value_.open_parameters : unclosed) > 0) {
+      return false;
+    }
     const bool is_placed_as_tag = starts_line || !value_.on_own_lines;
     if (in.Skip(kCloseParameter)) {
       Scanner ahead = in;
       const bool repeats = SkipRepeats(ahead, kCloseParameter);
-      if (repeats && (value_.open_parameters > 0 || !is_placed_as_tag)) return false;
+      if (repeats && (unclosed > 0 || !is_placed_as_tag)) return false;
       return GoesOnAfterValue(ahead);
     }
     if (Scanner ahead = in; SkipMisspeltClosingTag(ahead)) {
@@ -196,6 +227,17 @@ class XmlCallReader final : public CallReader {
     ahead.SkipSpace();
     return ahead.AtModelsEnd() || SeesLastMarker(ahead, dialect_);
   }
+
+  // Whether the value, which ends here, may really have ended at a tag inside it. `is_closed` says
+  // whether a well-formed closing tag follows it.
+  bool MayHoldItsOwnEnd(bool is_closed) const {
+    if (is_closed) return value_.has_closing_tag && value_.open_parameters > 0;
+    if (value_.open_parameters > 0) return true;
+    // A grammar would have ended a held value at any closing tag that was meant as one.
+    return !writer_.tool().held && (value_.has_closing_tag || EndsWithStrayTag(CertainText()));
+  }
+
+  bool StartsLine() const { return value_.text.empty() || value_.text.ends_with('\n'); }
 
   bool SkipMisspeltClosingTag(Scanner& in) const {
     if (!value_.has_key_as_tag && value_.key != "function" && in.Skip("</" + value_.key + ">")) {
@@ -224,13 +266,21 @@ class XmlCallReader final : public CallReader {
 
   // Notes a tag that is part of the value. Returns false if it is starved.
   bool CountTag(const Scanner& in) {
+    Scanner tag = in;
     const bool opens_parameter =
-        in.Sees("<parameter=") || in.Sees("<parameter>") || in.Sees("<parameter ");
-    const int parameters = opens_parameter - in.Sees(kCloseParameter);
+        tag.Skip("<parameter") && tag.SeesOneOf("=> ") && !tag.TakeUntilOneOf("<>").ends_with('/');
+    const bool closes_parameter = in.Sees(kCloseParameter);
     const int functions = in.Sees("<function=") - in.Sees(kCloseFunction);
+    const bool is_closing_tag = in.Sees("</parameter") || in.Sees("</function");
     const bool is_key = in.Sees("<" + value_.key);
     if (in.starved()) return false;
-    value_.open_parameters = std::max(value_.open_parameters + parameters, 0);
+    int& open = value_.open_parameters;
+    int& mentioned = value_.mentioned_parameters;
+    if (opens_parameter) ++(StartsLine() || value_.text.ends_with('>') ? open : mentioned);
+    if (closes_parameter && open + mentioned > 0) {
+      --(mentioned == 0 || (open > 0 && StartsLine()) ? open : mentioned);
+    }
+    value_.has_closing_tag |= is_closing_tag;
     value_.open_functions = std::max(value_.open_functions + functions, 0);
     value_.has_key_as_tag |= is_key;
     return true;
@@ -245,7 +295,7 @@ class XmlCallReader final : public CallReader {
   void Stream() {
     if (!value_.is_streamed) {
       if (value_.text.size() > kMaxScalarBytes || given_.contains(value_.key) ||
-          !MustBeString(value_.text, value_.types)) {
+          !MustBeString(value_.text, value_.types.json)) {
         return;
       }
       value_.is_streamed = true;
@@ -260,8 +310,10 @@ class XmlCallReader final : public CallReader {
     const auto [earlier, is_new] = given_.emplace(value_.key, CertainText());
     // A key that comes twice has one reading only if both values are the same.
     if (!is_new) return earlier->second == CertainText() ? kGoesOn : kUnreadable;
-    writer_.arguments() +=
+    const std::optional<std::string> json =
         value_.is_streamed ? "\"" : TypedValue(CertainText(), value_.types, dialect_);
+    if (!json) return kUnreadable;
+    writer_.arguments() += *json;
     return kGoesOn;
   }
 

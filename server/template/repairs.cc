@@ -154,7 +154,6 @@ bool SplitCalls(Conversation& chat, const RepairContext& context) {
 
 // Calls become the assistant's text, and their results the user's.
 bool WriteCallsAsText(Conversation& chat, const RepairContext& context) {
-  if (context.traits.shows_calls) return false;
   bool changed = false;
   for (ChatMessage& message : chat.messages) {
     for (const ToolCall& call : std::exchange(message.tool_calls, {})) {
@@ -166,6 +165,10 @@ bool WriteCallsAsText(Conversation& chat, const RepairContext& context) {
     changed = true;
   }
   return changed;
+}
+
+bool WriteHiddenCallsAsText(Conversation& chat, const RepairContext& context) {
+  return !context.traits.shows_calls && WriteCallsAsText(chat, context);
 }
 
 // Many templates demand that the user speaks first, and that the two then take turns.
@@ -232,15 +235,17 @@ std::optional<Conversation> WithNothingHidden(const Conversation& chat,
   Conversation shown = chat;
   RenameDeveloper(shown, context);
   if (context.traits.drops_system) KeepOneSystemMessage(shown, context);
-  if (hides_tools || hides_calls) WriteCallsAsText(shown, context);
+  if (hides_tools || hides_calls) WriteHiddenCallsAsText(shown, context);
   if (hides_tools) DescribeToolsInText(shown, context);
   return shown;
 }
 
 std::span<const Repair> Repairs() {
-  static constexpr Repair kRepairs[] = {RenameDeveloper, KeepOneSystemMessage, ShortenCallIds,
-                                        SplitCalls,      WriteCallsAsText,     FillEmptyMessages,
-                                        AlternateTurns};
+  // The last two are for templates that show calls, but refuse a call without its result or a
+  // result without its call.
+  static constexpr Repair kRepairs[] = {RenameDeveloper, KeepOneSystemMessage,   ShortenCallIds,
+                                        SplitCalls,      WriteHiddenCallsAsText, FillEmptyMessages,
+                                        AlternateTurns,  WriteCallsAsText,       AlternateTurns};
   return kRepairs;
 }
 

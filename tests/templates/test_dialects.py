@@ -132,6 +132,9 @@ HISTORIES = [
         said("tool", "word5", tool_call_id="toolu_01-x"),
         said("user", "word6"),
     ],
+    [said("user", "word1"), calling(("abcdefghi", '{"city": "word2"}')), said("user", "word3")],
+    [said("user", "word1"), said("tool", "word2", tool_call_id="abcdefghi")],
+    [said("system", "word1"), said("tool", "word2", tool_call_id="a"), said("user", "word3")],
 ]
 # These render a late system message or an earlier call as nothing, as they do in transformers.
 TAKE_MORE_THAN_THEY_SHOW = ("qwen3_vl", "smollm3", "smollm3_v2")
@@ -143,7 +146,9 @@ def test_an_agents_history_is_answered(scripted_chat, name):
         for messages in HISTORIES:
             request = {"messages": messages, "tools": [tool("weather", WEATHER)]}
             chat.post(request | {"reasoning_effort": "high", "max_tokens": 1})
-            if name in TAKE_MORE_THAN_THEY_SHOW:
+            # Gemma 4 renders a result without a call as nothing, as it does in transformers.
+            is_orphan = "tool_call_id" in str(messages) and "tool_calls" not in str(messages)
+            if name in TAKE_MORE_THAN_THEY_SHOW or (is_orphan and name.startswith("gemma4")):
                 continue
             prompt = chat.prompt(request)
             words = [f"word{index}" for index in range(7) if f"word{index}" in str(messages)]
@@ -158,3 +163,64 @@ def test_a_strict_xml_call_may_lack_closing_tags(scripted_chat):
         chat.say(f"<tool_call>\n{call}\n</tool_call>")
         answer = chat.whole({"messages": QUESTION, "tools": tools})
     assert answer["calls"] == [["save", {"path": "a", "text": "b\n</function>\nc"}]]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_xml_value_comes_back_as_written(scripted_chat, strict):
+    properties = {"text": {"type": "string"}, "level": {"enum": ["1", "None", 3, None]}}
+    request = {
+        "messages": QUESTION,
+        "tools": [tool("f", {"properties": properties}, strict=strict)],
+    }
+    texts = ["<cfg><parameter>1</parameter></cfg>", 'x = "</parameter>";', "End with </parameter>"]
+    cases = [("text", text, text) for text in [*texts, "Use <function=F> and <parameter=K> tags"]]
+    cases += [("level", "1", "1"), ("level", "None", "None"), ("level", "3", 3)]
+    with scripted_chat("qwen3_coder") as chat:
+
+        def calls(parameters, choice):
+            chat.say(f"<tool_call>\n<function=f>\n{parameters}\n</function>\n</tool_call>")
+            return chat.whole(request | {"tool_choice": choice})["calls"]
+
+        for choice in ("auto", "required"):
+            for key, text, value in cases:
+                written = f"<parameter={key}>\n{text}\n</parameter>"
+                assert calls(written, choice) == [["f", {key: value}]]
+            written = "<parameter=text>\na</parameter>\n<parameter=level>\n3</parameter>"
+            assert calls(written, choice) == [["f", {"text": "a", "level": 3}]]
+
+
+def test_a_strict_tool_leaves_the_others_calls_alone(scripted_chat):
+    tools = [tool("weather", WEATHER, strict=True), tool("save", {"type": "object"})]
+    with scripted_chat("qwen2_5") as chat:
+        for call, arguments in [
+            ('{"arguments": {"path": "a"}, "name": "save"}', {"path": "a"}),
+            ('{"name": "save", "arguments": {"path": "a\nb"}}', {"path": "a\nb"}),
+            ('{"name": "save", "arguments": {"path": "<tool_call>a"}}', {"path": "<tool_call>a"}),
+            ('{"name": "save"}', {}),
+        ]:
+            chat.say(f"<tool_call>\n{call}\n</tool_call>")
+            answer = chat.whole({"messages": QUESTION, "tools": tools})
+            assert answer["calls"] == [["save", arguments]]
+
+
+@pytest.mark.parametrize(
+    ("template", "marker"), [("llama3_1", "<|python_tag|>"), ("gemma3", "<tool_call>")]
+)
+def test_a_strict_tool_leaves_text_alone_where_calls_have_no_marker(
+    scripted_chat, template, marker
+):
+    request = {"messages": QUESTION, "tools": [tool("weather", WEATHER, strict=True)]}
+    invalid = JSON.replace("NAME", "weather").replace("DAYS", "7")
+    with scripted_chat(template) as chat:
+        for text in [
+            'User: {"name": "weather", "age": 3}',
+            '{"name": "weather", "age": 3}',
+            '{"parameters": {"days": 7}, "name": "weather"}',
+            f"Never write {invalid}.",
+        ]:
+            chat.say(text)
+            answer = chat.whole(request)
+            assert (answer["content"], answer["calls"]) == (text, [])
+        chat.say(f"I will look. {marker}{invalid}")
+        ((_, arguments),) = chat.whole(request | {"parallel_tool_calls": False})["calls"]
+        jsonschema.validate(arguments, WEATHER)

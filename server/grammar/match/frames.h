@@ -72,11 +72,14 @@ struct TextFrame {
   void Step(uint8_t byte, const CallPtr& call, Stepper& stepper) const;
   // Reads a byte of the text itself, and updates this frame.
   Progress Read(uint8_t byte, bool records);
+  // Goes on as if the closing tag that this frame's next byte completes were part of the text.
+  void KeepClosingTagAsText(const CallPtr& call, Stepper& stepper) const;
   Identity identity() const { return {set, cursor.Fingerprint() ^ uint64_t{opener} << 20}; }
 
   const TextSet* set;
   Spelling spelling;
-  uint8_t opener = 0;  // This many bytes of kGemmaQuote have yet to open the text.
+  uint8_t opener = 0;         // This many bytes of kGemmaQuote have yet to open the text.
+  bool on_own_lines = false;  // A line break came before this XML string.
   TextCursor cursor = {};
   SortedTexts excluded_list = {};
   Excluded excluded = {};

@@ -225,6 +225,13 @@ class ProgramMatcher final : public Matcher {
     static const auto* const unequal =
         new JsonPtr(std::make_shared<Json>(Json{Json::kString, "\xFF"}));
     const auto& text = std::get<TextFrame>(thread.frame);
+    // An XML string may also go on after this closing tag, so each token is tried alone.
+    if (text.on_own_lines && text.cursor.phase != TextCursor::kCloser) {
+      for (const TextMask::Exit& exit : cached.exits) {
+        if (!Read({&thread, 1}, exit.token).empty()) Allow(mask, exit.token);
+      }
+      return;
+    }
     const Call& call = *thread.call;
     Threads closed;
     stepper_.Finish(thread.call, call.records ? *unequal : nullptr, closed);

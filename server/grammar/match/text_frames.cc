@@ -30,6 +30,16 @@ Progress TextFrame::Read(uint8_t byte, bool records) {
   return fits ? progress : Progress::kRefused;
 }
 
+void TextFrame::KeepClosingTagAsText(const CallPtr& call, Stepper& stepper) const {
+  TextFrame next = *this;
+  next.cursor = {cursor.state, cursor.length};
+  for (const char character : kXmlCloser.substr(1)) {
+    next.cursor = {set->dfa->Next(next.cursor.state, character), next.cursor.length + 1};
+    if (next.cursor.state == Dfa::kDead) return;
+  }
+  if (next.cursor.CanFinish(spelling, *set, excluded)) stepper.Keep(std::move(next), call);
+}
+
 void TextFrame::Step(uint8_t byte, const CallPtr& call, Stepper& stepper) const {
   if (opener > 0) {
     if (byte != kGemmaQuote[kGemmaQuote.size() - opener]) return;
@@ -47,7 +57,13 @@ void TextFrame::Step(uint8_t byte, const CallPtr& call, Stepper& stepper) const 
     if (!in_closer || spelling == Spelling::kJson) return;
   }
   next.text.insert(0, text);
+  next.on_own_lines = on_own_lines || (cursor.phase == TextCursor::kStart && byte == '\n');
   if (progress == Progress::kClosed) {
+    // What follows a closing tag in the middle of a line decides whether it ends the string.
+    if (on_own_lines && cursor.phase == TextCursor::kShortCloser && cursor.length > 0 &&
+        !set->dfa->is_list() && !stepper.special()) {
+      KeepClosingTagAsText(call, stepper);
+    }
     if (!call->records) return stepper.Return(call, nullptr);
     return stepper.Return(call, std::make_shared<Json>(Json{Json::kString, std::move(next.text)}));
   }

@@ -87,8 +87,9 @@ std::string Uuid(const std::string& version, const std::string& variant) {
                 "{12}");
 }
 
-// Regular expressions are not a regular language, so this allows groups three deep, and ranges
-// only within the digits or one case of letters.
+// Regular expressions are not a regular language, so this allows groups three deep but none in a
+// lookbehind, and ranges only within the digits or one case of letters. It does not check that the
+// groups and properties which a pattern names exist, or that their names differ.
 std::string RegularExpression() {
   std::string range;
   for (const std::string_view ends : {"09", "az", "AZ"}) {
@@ -96,16 +97,20 @@ std::string RegularExpression() {
       range += {first, '-', '[', first, '-', ends[1], ']', '|'};
     }
   }
-  const std::string escape = R"(\\[-dDwWsSfnrtv^$\\.*+?()[\]{}|/])";
-  const std::string member = StrCat("(", range, R"([^-^\\[\]]|)", escape, ")");
+  const std::string name = R"(<[A-Za-z_$][\w$]*>)";
+  const std::string escape = StrCat(R"(\\([dDwWsSfnrtv0 -/:-@[-`{-~]|c[A-Za-z]|x)", kHex, "{2}|u",
+                                    kHex, R"({4}|[pP]\{\w+(=\w+)?\}))");
+  const std::string member = StrCat("(", range, R"([^-\\\]]|\\b|)", escape, ")");
   const std::string set = StrCat(R"(\[\^?(-)", member, "*|", member, R"(+)-?\])");
   std::string counts = R"(\d{1,3},?|\d,[1-9]\d{1,2})";
   for (int least = 0; least <= 9; ++least) absl::StrAppend(&counts, "|", least, ",[", least, "-9]");
-  std::string pattern;
+  std::string pattern, lookbehind;
   for (int depth = 0; depth <= 3; ++depth) {
-    const std::string group = depth == 0 ? "" : StrCat(R"(|\((\?[:=!])?)", pattern, R"(\))");
-    pattern = StrCat(R"(([|^$]|\\[bB]|([^|^$\\*+?()[\]{}]|)", escape, "|", set, group,
-                     R"()(([*+?]|\{()", counts, R"()\})\??)?)*)");
+    const std::string group =
+        depth == 0 ? "" : StrCat(R"(|\((\?([:=!]|)", name, "))?", pattern, R"(\))");
+    pattern = StrCat(R"(([|^$]|\\[bB]|)", lookbehind, R"(([^|^$\\*+?()[\]{}]|\\[1-9]|\\k)", name,
+                     "|", escape, "|", set, group, R"()(([*+?]|\{()", counts, R"()\})\??)?)*)");
+    if (depth == 0) lookbehind = StrCat(R"(\(\?<[=!])", pattern, R"(\)|)");
   }
   return pattern;
 }

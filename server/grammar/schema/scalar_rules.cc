@@ -126,7 +126,9 @@ std::vector<TextSet> StringRules(const std::vector<const StringShape*>& shapes,
 }
 
 absl::StatusOr<DfaPtr> XmlTexts(const std::set<std::string>& keys, Budget& budget) {
-  std::string pattern = absl::StrCat("\n</function>\n</tool_call>|\n", Text(kXmlOpener), "([]");
+  std::string pattern =
+      absl::StrCat("</parameter>[ \t\r\n]*(<parameter=|</function>|</tool_call>)|",
+                   "\n</function>\n</tool_call>|\n", Text(kXmlOpener), "([]");
   for (const std::string& key : keys) {
     pattern += '|';
     for (const char c : key) pattern.append(absl::ascii_ispunct(c), '\\').push_back(c);
@@ -158,7 +160,10 @@ std::vector<TextSet> XmlStrings(const ValueRule& rule, const DfaPtr& texts, Budg
   }
   for (size_t type = 0; type < patterns->size(); ++type) {
     if (!is_partial[type]) continue;
-    for (TextSet& set : strings) set = Without(set, (*patterns)[type], budget);
+    for (TextSet& set : strings) {
+      // The parser reads an enum's own string as that string.
+      if (!set.dfa->is_list()) set = Without(set, (*patterns)[type], budget);
+    }
   }
   std::erase_if(strings, [](const TextSet& set) { return set.empty(); });
   return strings;

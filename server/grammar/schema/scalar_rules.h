@@ -19,8 +19,8 @@ std::vector<NumberRule> NumberRules(const std::vector<const NumberSet*>& sets, B
 std::vector<TextSet> StringRules(const std::vector<const StringShape*>& shapes,
                                  Grammar::Notation notation, Budget& budget);
 
-// The texts that would not be read as the end of a parameter whose closing tag is missing. `keys`
-// are those that the arguments list.
+// The texts in which a parameter would not end early, at a closing tag or at the tag that follows
+// a missing one. `keys` are those that the arguments list.
 absl::StatusOr<DfaPtr> XmlTexts(const std::set<std::string>& keys, Budget& budget);
 // The value of ValueRule::xml_strings for a rule, given the result of XmlTexts.
 std::vector<TextSet> XmlStrings(const ValueRule& rule, const DfaPtr& texts, Budget& budget);

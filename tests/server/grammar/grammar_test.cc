@@ -72,10 +72,15 @@ TEST_F(Grammars, XmlParameters) {
   Expect(grammar,
          {Parameter("s", "\"<a>\\\n</b>\n"), Parameter("n", "12") + s + Parameter("b", "True"),
           "<parameter=s>a</parameter><parameter=l>[\"a\", true]</parameter>",
-          s + Parameter("e", "x"), s + Parameter("u", "7"), s + Parameter("u", "3 cats")},
+          s + Parameter("e", "x"), s + Parameter("u", "7"), s + Parameter("u", "3 cats"),
+          Parameter("s", "a</parameter>b"), Parameter("s", "<c><parameter>1</parameter></c>"),
+          Parameter("s", "a</parameter>"), "<parameter=s>\na</parameter>\n" + Parameter("n", "1")},
          {"", Parameter("n", "1"), Parameter("s", ""), s + s, s + Parameter("n", "a"),
           s + Parameter("e", "x\n"), s + Parameter("u", "3"), s + Parameter("other", "1"),
-          Parameter("s", "a</parameter>b")});
+          Parameter("s", "a\n</parameter>b"), "<parameter=s>a</parameter>b</parameter>",
+          "<parameter=s>\na</parameter>\n" + Parameter("other", "1")});
+  Expect(Arguments(R"({"properties": {"e": {"enum": ["1", 3]}}})", G::Notation::kXmlParameters),
+         {Parameter("e", "1"), Parameter("e", "3")}, {Parameter("e", "2")});
   Expect(Arguments(R"({"additionalProperties": true})", G::Notation::kXmlParameters),
          {"", Parameter("a", "1") + Parameter("ab", "[1") + Parameter("c", "{}")},
          {Parameter("a", "1") + Parameter("a", "1")});

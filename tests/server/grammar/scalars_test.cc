@@ -68,6 +68,8 @@ TEST_F(Strings, FormatsHold) {
          {"123e4567-e89b-12d3-a456-426614174000"});
   expect("json-pointer", {"", "/a~1b/0"}, {"a", "/~2"});
   expect("regex", {R"(^(a|[b-d_]+)*\\d{2,3}$)"}, {"(a", "*a", "[z-a]", "a{3,2}"});
+  expect("regex", {R"((?<a>b)\\k<a>\\1)", "(?<=a)b(?<!c|d)", R"(\\p{L}+[\\P{Lu}^]\\x41\\u00e9\\:)"},
+         {"(?<a)", "(?<1>a)", "(?<=a)*", R"(\\p{L)", R"(\\x4)"});
   expect("a-format-of-ours", {"anything"}, {});
 }
 

@@ -308,6 +308,19 @@ TEST(Tools, AreChecked) {
               FailsWith("strict of tools[0]"));
 }
 
+TEST(Tools, ShareTheTypesOfOneDefinition) {
+  // The type comes last, where a search that gave up would not find it.
+  std::string options;
+  for (int i = 0; i < 200; ++i) options += R"({"$ref": "#/one"}, )";
+  ASSERT_OK_AND_ASSIGN(const Tools tools, ReadTools(R"([{"function": {"name": "f", "parameters": {
+      "properties": {"a": {"$ref": "#/d"}, "b": {"$ref": "#/d"}}, "one": {"const": "1"},
+      "d": {"$ref": "#/d", "anyOf": [)" + options + R"({"enum": ["2", null]}]}}}}])"));
+  const Tool& tool = tools.at("f");
+  EXPECT_EQ(tool.TypesOf("a").json, kJsonString | kJsonNull);
+  EXPECT_TRUE(tool.TypesOf("a").ListsString("1") && tool.TypesOf("a").ListsString("2"));
+  EXPECT_EQ(tool.TypesOf("a").strings, tool.TypesOf("b").strings);
+}
+
 TEST(Dialects, FollowTheTemplateUnlessOneIsNamed) {
   EXPECT_EQ(ChooseDialect(kXml).name, "qwen-xml");
   EXPECT_EQ(ChooseDialect("[TOOL_CALLS] [ARGS]").name, "mistral-args");

@@ -46,12 +46,67 @@ TEST(Slips, AreNotSeenInAnXmlValueThatHoldsTags) {
   for (const std::string text :
        {"<parameter=x>\n1", "<parameter=s>\n1", "Use <parameter=n> here.",
         "<parameter>1</parameter>", "End with </parameter>", "</parameter>\nmore",
-        "</function>\nmore", "<s>1</s>",
+        "</function>\nmore", "<s>1</s>", "Use <function=NAME> and <parameter=KEY> tags",
+        "As in <function=f><parameter=n>1</parameter></function>.", "<parameter name=\"x\"/>",
+        "As in <function=f> <parameter=n>1</parameter></function>.",
+        "<tool_call><function=f>\n<parameter=n>\n1\n</parameter>\n</function>",
         "<parameter=x>\n1\n</parameter>\n<parameter=y>\n2\n</parameter>",
         "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>"}) {
     const std::string call = "<tool_call>\n<function=f>\n<parameter=s>\n" + text +
                              "\n</parameter>\n</function>\n</tool_call>";
     EXPECT_EQ(Parse(Form(kXml), call), R"(<f {"s": )" + nlohmann::json(text).dump() + "}>");
+  }
+}
+
+TEST(Slips, AMentionOfTagsSwallowsNoLaterParameter) {
+  Check(kXml, "<tool_call>\n<function=f>\n<parameter=s>\n",
+        "\n</parameter>\n<parameter=x>\n1\n</parameter>\n</function>\n</tool_call>",
+        {{"Use <function=F> and <parameter=K>",
+          R"({"s": "Use <function=F> and <parameter=K>", "x": 1})"},
+         {"<parameter a='1'/>", R"({"s": "<parameter a='1'/>", "x": 1})"},
+         {"<function=F>\n<parameter=K>", nullptr}});
+}
+
+TEST(Slips, AnXmlValueThatMayHoldItsOwnEndIsText) {
+  Check(kXml, "<tool_call>\n<function=f>\n<parameter=s>\na", "\n</function>\n</tool_call>",
+        {{"\n</parameter>,\n<parameter=t>\nb\n</parameter>", nullptr},
+         {"</parameter>,\n<parameter=t>\nb\n</parameter>", nullptr},
+         {"\n</parameter>>\n<parameter=t>\nb\n</parameter>", nullptr},
+         {"\n</parameter>,\n<parameter=x>\nb\n</parameter>", nullptr},
+         {"\n</parameter>\n</invoke>", nullptr},
+         {"\n</invoke>", nullptr},
+         {"\n<parameter>\n<parameter=t>\nb\n</parameter>", nullptr},
+         {"\n</function>\n<function=f>\n<parameter=s>\nb\n</parameter>", nullptr},
+         {"\n</function>\n</tool_call>\nAnd next:\n<tool_call>\n<function=f>\n<parameter=s>\nb\n"
+          "</parameter>",
+          nullptr}});
+}
+
+TEST(Slips, AKeyThatComesTwiceNeedsTheSameValue) {
+  Check(kQwen, R"(<tool_call>{"name": "f", "arguments": )", "}</tool_call>",
+        {{R"({"s": "a", "s": "b"})", nullptr},
+         {R"({"list": [{"x": [1], "x": [2]}]})", nullptr},
+         {R"({"s": "a", "s":"a"})", R"({"s": "a", "s":"a"})"},
+         {R"({"x": {"x": 1}, "list": [{"x": 2}, {"x": 3}]})",
+          R"({"x": {"x": 1}, "list": [{"x": 2}, {"x": 3}]})"}});
+  Check(kGemma, "<|tool_call>call:f", "<tool_call|>",
+        {{"{s:`a`,n:1,s:`b`}", nullptr}, {"{list:[1],list:[2}", nullptr}});
+  Check(kXml, "<tool_call><function=f><parameter=list>", "</parameter></function></tool_call>",
+        {{R"([{"x": 1, "x": 2}])", nullptr}});
+}
+
+TEST(Slips, AHeldJsonCallThatItsGrammarDidNotSeeIsText) {
+  const std::pair<const char*, const char*> cases[] = {
+      {kQwen, R"(<tool_call>{"arguments": {"n": "a"}, "name": "f"}</tool_call>)"},
+      {kQwen, R"(<tool_call>{"name": "now"}, {"name": "f", "arguments": {}}</tool_call>)"},
+      {kLlama, R"({"parameters": {"n": "a"}, "name": "f"})"},
+      {kLlama, R"({"name": "f", "id": "1", "parameters": {"n": "a"}})"},
+      {kLlama, R"({"name": "f"})"}};
+  for (const auto& [family, answer] : cases) {
+    AnswerForm form = Form(family);
+    EXPECT_NE(Parse(form, answer).find("<f "), std::string::npos) << answer;
+    form.tools["f"].held = true;
+    EXPECT_EQ(Parse(form, answer).find("<f "), std::string::npos) << answer;
   }
 }
 
@@ -62,6 +117,16 @@ TEST(Slips, AHeldXmlValueEndsWhereItsGrammarEndsIt) {
                   "<tool_call>\n<function=f>\n<parameter=s>\na<parameter=n>\n</s>\n"
                   "<parameter=t>\nb\n</function>\nc\n</function>\n</tool_call>"),
             R"(<f {"s": "a<parameter=n>\n</s>", "t": "b\n</function>\nc"}>)");
+  EXPECT_EQ(Parse(form,
+                  "<tool_call>\n<function=f>\n<parameter=s>\na</parameter>b</parameter>\n"
+                  "<parameter=t>\nc</parameter>\n</parameter>\n</function>\n</tool_call>"),
+            R"(<f {"s": "a</parameter>b", "t": "c</parameter>"}>)");
+  for (const std::string slip :
+       {"<parameter>\n<parameter=t>", "</function>\n<function=f>\n<parameter=x>"}) {
+    const std::string answer = "<tool_call>\n<function=f>\n<parameter=s>\na\n" + slip +
+                               "\nb\n</parameter>\n</function>\n</tool_call>";
+    EXPECT_EQ(Parse(form, answer), answer);
+  }
 }
 
 TEST(Slips, OfTheTagsAroundAnXmlCall) {
