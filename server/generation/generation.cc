@@ -10,6 +10,12 @@
 #include "server/log/log.h"
 
 namespace nibble {
+namespace {
+
+// A throttled request pauses at this backlog, which a reader that keeps up seldom has.
+constexpr int64_t kThrottledBacklogBytes = 4 << 10;
+
+}  // namespace
 
 Generation::Generation(const Context& context, ValidRequest request, InFlightLimiter::Permit permit,
                        Wake wake)
@@ -25,14 +31,20 @@ Generation::Generation(const Context& context, ValidRequest request, InFlightLim
       choices_(request.n),
       incomplete_choices_(request.n),
       backlog_(model_, request.n),
-      others_wait_(request.n > 1) {
+      backlog_charge_(context.answer_budget),
+      others_wait_(request.n > 1),
+      scores_prompt_(request.tokens.prompt_logprobs),
+      throttled_(context.answer_budget.pressure() != AnswerBudget::Pressure::kNone) {
   for (int index = 0; index < request.n; ++index) choices_[index].index = index;
   request_ = std::move(request);
 }
 
 std::optional<Delta> Generation::Take() {
   const std::lock_guard lock(mutex_);
+  const int64_t bytes_before = backlog_.bytes();
   std::optional<Delta> delta = backlog_.Take();
+  sending_bytes_ = bytes_before - backlog_.bytes();
+  backlog_charge_.Set(backlog_.bytes());
   sending_since_ = delta ? std::optional(std::chrono::steady_clock::now()) : std::nullopt;
   PauseIfLagging();
   return delta;
@@ -110,6 +122,13 @@ absl::Status Generation::Compile(ValidRequest& request, bool quick) {
 
 absl::Status Generation::SubmitFirst(ValidRequest& request) {
   const std::lock_guard lock(mutex_);
+  if (result_) return *result_;
+  // Submitting and then pausing would let an idle engine run a step in between.
+  if (throttled_ && scores_prompt_) {
+    request_ = std::move(request);
+    awaits_room_ = true;
+    return absl::OkStatus();
+  }
   form_ = std::move(request.plan.form);
   usage_.prompt_tokens = static_cast<int>(request.tokens.prompt.size());
   if (request.echo) backlog_.SetPromptIds(request.tokens.prompt);
@@ -149,6 +168,8 @@ bool Generation::Update(RequestUpdate update, SteadyTime now) {
   if (result_ || choice.complete) return false;
   const bool ran_prompt = !update.tokens.empty() || update.finish;
   Apply(choice, std::move(update), now);
+  backlog_charge_.Set(backlog_.bytes());
+  if (ran_prompt) scores_prompt_ = false;
   if (ran_prompt && std::exchange(others_wait_, false)) {
     Post(context_.short_texts, &Generation::SubmitOthers);
   }
@@ -199,12 +220,26 @@ void Generation::CheckReader(SteadyTime now) {
       .IgnoreError();
 }
 
+int64_t Generation::unread_bytes() const {
+  const std::lock_guard lock(mutex_);
+  return backlog_.bytes() + sending_bytes_;
+}
+
+void Generation::SetThrottled(bool throttled) {
+  const std::lock_guard lock(mutex_);
+  if (result_ || std::exchange(throttled_, throttled) == throttled) return;
+  PauseIfLagging();
+  if (std::exchange(awaits_room_, false)) Post(context_.short_texts, &Generation::SubmitFirst);
+}
+
 bool Generation::EndLocked(const absl::Status& status) {
   if (result_) return false;
   result_ = status;
   for (Choice& choice : choices_) Withdraw(choice);
   request_.reset();
   backlog_.Clear();
+  backlog_charge_.Set(0);
+  sending_bytes_ = 0;
   permit_.reset();
   const Timings timings{queue_seconds_.value_or(0), choices_[0].first_token_seconds,
                         SecondsAt(std::chrono::steady_clock::now())};
@@ -250,7 +285,9 @@ void Generation::Withdraw(Choice& choice) {
 }
 
 void Generation::PauseIfLagging() {
-  const bool lagging = backlog_.bytes() > context_.limits.max_backlog_bytes;
+  const bool lagging =
+      backlog_.bytes() > context_.limits.max_backlog_bytes ||
+      (throttled_ && (scores_prompt_ || backlog_.bytes() > kThrottledBacklogBytes));
   if (std::exchange(paused_, lagging) == lagging) return;
   for (const Choice& choice : choices_) {
     if (!choice.in_engine) continue;

@@ -11,6 +11,7 @@
 #include "base/task_pool.h"
 #include "server/engine/engine.h"
 #include "server/generation/answer.h"
+#include "server/generation/answer_budget.h"
 #include "server/generation/answer_text.h"
 #include "server/generation/in_flight_limiter.h"
 #include "server/generation/limits.h"
@@ -38,6 +39,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   struct Context {
     Engine& engine;
     Metrics& metrics;
+    AnswerBudget& answer_budget;
 
     TaskPool& compiler_pool;
     TaskPool& large_compiler_pool;
@@ -50,6 +52,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
              Wake wake);
 
   const std::string& request_id() const { return request_id_; }
+  const Caller& caller() const { return caller_; }
   const ServedModel& model() const { return model_; }
 
   // For the transport.
@@ -75,6 +78,11 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void WakeTransport();
   // Ends the request with CANCELLED if its reader has stalled.
   void CheckReader(SteadyTime now);
+  // The size of the backlog, and of the delta that is being sent.
+  int64_t unread_bytes() const;
+  // A throttled request pauses as soon as its reader lags at all. It does not go on scoring its
+  // prompt even for a reader that keeps up, since one step of that can make megabytes.
+  void SetThrottled(bool throttled);
 
  private:
   struct Choice {
@@ -128,10 +136,15 @@ class Generation : public std::enable_shared_from_this<Generation> {
   std::vector<Choice> choices_;
   int incomplete_choices_;
   Backlog backlog_;
+  AnswerBudget::StreamCharge backlog_charge_;
+  int64_t sending_bytes_ = 0;  // Of the delta that the transport is busy with, and charges itself.
   Usage usage_;
   std::optional<double> queue_seconds_;      // From the first update on.
   std::optional<SteadyTime> sending_since_;  // While the transport is busy with a delta.
   bool others_wait_;                         // For the first choice to run the prompt.
+  bool scores_prompt_;                       // Until the first choice has run the prompt.
+  bool throttled_;
+  bool awaits_room_ = false;  // The request is kept from the engine until it is not throttled.
   bool paused_ = false;
   std::optional<absl::Status> result_;
 };

@@ -52,21 +52,17 @@ ServedModel WithCompilers(ServedModel model) {
 // The parts that exist only once a model is loaded. Each member may use those above it.
 struct Generator::Pipeline {
   Pipeline(ServedModel served, const GeneratorOptions& options, Metrics& metrics,
-           std::function<void(const absl::Status&)> on_failure)
+           AnswerBudget& answer_budget, std::function<void(const absl::Status&)> on_failure)
       : model(WithCompilers(std::move(served))),
         generations(max_requests(options), options.limits.max_in_flight_bytes),
         text_tasks(max_requests(options), options.limits.max_in_flight_bytes),
-        text_stage(metrics, options.limits.stall_timeout / 10, std::move(on_failure)),
+        text_stage(metrics, answer_budget, options.limits.stall_timeout / 10,
+                   std::move(on_failure)),
         engine(*model.backend,
                {.prefix_cache = options.prefix_cache, .step_timeout = options.step_timeout},
                [this](EngineReport report) { text_stage.Post(std::move(report)); }),
-        context{engine,
-                metrics,
-                formats,
-                large_formats,
-                short_texts,
-                options.limits,
-                options.prefix_cache},
+        context{engine,        metrics,     answer_budget,  formats,
+                large_formats, short_texts, options.limits, options.prefix_cache},
         short_texts(options.tokenizer_threads) {
     metrics.Describe(model.backend->info(), model.backend->capacity());
     const auto measure = [this, &metrics] {
@@ -123,7 +119,8 @@ void Generator::Serve(ServedModel model) {
   };
   const std::lock_guard lock(mutex_);
   NIBBLE_CHECK(!pipeline_);
-  pipeline_ = std::make_unique<Pipeline>(std::move(model), options_, metrics_, fail);
+  pipeline_ =
+      std::make_unique<Pipeline>(std::move(model), options_, metrics_, answer_budget_, fail);
   status_ = absl::OkStatus();
 }
 

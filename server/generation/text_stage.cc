@@ -1,16 +1,28 @@
 #include "server/generation/text_stage.h"
 
+#include <algorithm>
+#include <map>
+#include <string_view>
 #include <utility>
 
 #include "server/log/log.h"
 
 namespace nibble {
 
+namespace {
+
 using Clock = std::chrono::steady_clock;
 
-TextStage::TextStage(Metrics& metrics, std::chrono::milliseconds reader_check_period,
+// Nothing wakes the stage when a reader catches up, so it polls while requests may be throttled.
+constexpr std::chrono::milliseconds kThrottlePeriod(20);
+
+}  // namespace
+
+TextStage::TextStage(Metrics& metrics, const AnswerBudget& answer_budget,
+                     std::chrono::milliseconds reader_check_period,
                      std::function<void(const absl::Status&)> on_failure)
     : metrics_(metrics),
+      answer_budget_(answer_budget),
       reader_check_period_(reader_check_period),
       on_failure_(std::move(on_failure)),
       thread_([this](const std::stop_token& stop) { Run(stop); }) {}
@@ -41,18 +53,27 @@ void TextStage::Stop() {
 void TextStage::Run(const std::stop_token& stop) {
   SteadyTime next_check = Clock::now();
   std::vector<EngineReport> reports;
+  bool under_pressure = false;
   while (true) {
     {
       std::unique_lock lock(mutex_);
       // An idle server has no readers to check, and sleeps without a timer.
       changed_.wait(lock, stop, [this] { return !reports_.empty() || !generations_.empty(); });
-      changed_.wait_until(lock, stop, next_check, [this] { return !reports_.empty(); });
+      const SteadyTime deadline =
+          under_pressure ? std::min(next_check, Clock::now() + kThrottlePeriod) : next_check;
+      changed_.wait_until(lock, stop, deadline, [this] { return !reports_.empty(); });
       if (reports_.empty() && stop.stop_requested()) return;
       reports.swap(reports_);
     }
     Deliver(reports);
     reports.clear();
-    if (const SteadyTime now = Clock::now(); now >= next_check) {
+    const SteadyTime now = Clock::now();
+    const AnswerBudget::Pressure pressure = answer_budget_.pressure();
+    const bool was_under_pressure =
+        std::exchange(under_pressure, pressure != AnswerBudget::Pressure::kNone);
+    // The periodic pass frees a request that arrived during pressure which this thread never saw.
+    if (under_pressure || was_under_pressure || now >= next_check) Throttle(pressure);
+    if (now >= next_check) {
       for (const auto& generation : Sweep()) generation->CheckReader(now);
       next_check = now + reader_check_period_;
     }
@@ -80,6 +101,21 @@ void TextStage::Deliver(std::vector<EngineReport>& reports) {
   for (const auto& generation : updated) generation->WakeTransport();
 }
 
+void TextStage::Throttle(AnswerBudget::Pressure pressure) {
+  using Pressure = AnswerBudget::Pressure;
+  const std::vector<std::shared_ptr<Generation>> generations = Sweep();
+  std::map<std::string_view, int64_t> unread_bytes;  // By connection.
+  if (pressure == Pressure::kLaggingConnections) {
+    for (const auto& generation : generations) {
+      unread_bytes[generation->caller().address] += generation->unread_bytes();
+    }
+  }
+  for (const auto& generation : generations) {
+    const bool lags = unread_bytes[generation->caller().address] > AnswerBudget::kSmallAnswerBytes;
+    generation->SetThrottled(pressure == Pressure::kEveryone || lags);
+  }
+}
+
 void TextStage::LogFailure(const EngineReport& report) {
   std::vector<std::string> ids;
   for (const RequestId id : report.failed_requests) {
@@ -104,6 +140,8 @@ std::vector<std::shared_ptr<Generation>> TextStage::Sweep() {
   for (const auto& [id, weak] : generations_) {
     if (auto generation = weak.lock()) alive.push_back(std::move(generation));
   }
+  // A generation's choices have consecutive ids.
+  alive.erase(std::unique(alive.begin(), alive.end()), alive.end());
   return alive;
 }
 

@@ -3,11 +3,11 @@
 #include <chrono>
 #include <condition_variable>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <stop_token>
 #include <thread>
-#include <unordered_map>
 #include <vector>
 
 #include "server/engine/engine.h"
@@ -17,13 +17,14 @@
 namespace nibble {
 
 // The detokenizing thread, between the engine and the transports. It hands each step's tokens to
-// their generations, records the step's metrics, and checks for stalled readers. When it falls
-// behind it takes several steps at once and wakes each transport once for all of them, so it
-// catches up by writing less. Thread-safe.
+// their generations, records the step's metrics, and checks for lagging and stalled readers. When
+// it falls behind it takes several steps at once and wakes each transport once for all of them, so
+// it catches up by writing less. Thread-safe.
 class TextStage {
  public:
   // `on_failure` runs once on the stage's thread if the back end fails.
-  TextStage(Metrics& metrics, std::chrono::milliseconds reader_check_period,
+  TextStage(Metrics& metrics, const AnswerBudget& answer_budget,
+            std::chrono::milliseconds reader_check_period,
             std::function<void(const absl::Status&)> on_failure);
 
   // Call for each choice before the engine gets it. The stage does not keep the generation alive.
@@ -39,13 +40,16 @@ class TextStage {
 
  private:
   void Run(const std::stop_token& stop);
+  // Tells each generation whether it is throttled under this pressure.
+  void Throttle(AnswerBudget::Pressure pressure);
   void LogFailure(const EngineReport& report);
   void Deliver(std::vector<EngineReport>& reports);
   std::shared_ptr<Generation> Find(RequestId id);
-  // Returns the generations that still exist, and forgets the others.
+  // Returns the generations that still exist, oldest first, and forgets the others.
   std::vector<std::shared_ptr<Generation>> Sweep();
 
   Metrics& metrics_;
+  const AnswerBudget& answer_budget_;
   const std::chrono::milliseconds reader_check_period_;
   const std::function<void(const absl::Status&)> on_failure_;
 
@@ -54,7 +58,7 @@ class TextStage {
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::vector<EngineReport> reports_;
-  std::unordered_map<RequestId, std::weak_ptr<Generation>> generations_;
+  std::map<RequestId, std::weak_ptr<Generation>> generations_;
   std::jthread thread_;
 };
 

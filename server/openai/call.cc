@@ -16,11 +16,19 @@ absl::Status Cancelled(LiteralText reason) {
   return LoggableError(absl::StatusCode::kCancelled, reason);
 }
 
+int64_t EchoBytes(const Delta& echo) {
+  size_t bytes = echo.prompt_ids.size() * sizeof(TokenId);
+  for (const ScoredToken& score : echo.prompt_logprobs) {
+    bytes += sizeof(ScoredToken) + score.top.size() * sizeof(TokenScore);
+  }
+  return static_cast<int64_t>(bytes);
+}
+
 class CompletionCall final : public HttpCall {
  public:
   CompletionCall(Generator& generator, Route route, std::string_view body, const Caller& caller,
                  const Wake& wake)
-      : charge_(generator.answer_budget()) {
+      : whole_charge_(generator.answer_budget()), stream_charge_(generator.answer_budget()) {
     if (const absl::Status status = Start(generator, route, body, caller, wake); !status.ok()) {
       refusal_ = ErrorResponse(status);
       EndAll(Cancelled("another prompt of the request was refused"));
@@ -43,7 +51,7 @@ class CompletionCall final : public HttpCall {
     const bool more = finished_prompts_ < prompts_.size();
     if (!more) output += writer_->Finish();
     // The server asks for the next part, or destroys the call, only when this one has been written.
-    charge_.Set(more ? HeldBytes(output) : std::ssize(output));
+    SetCharge(more ? HeldBytes(output) : std::ssize(output));
     if (output.empty()) return std::nullopt;
     return request_.stream ? Events(std::move(output), more) : JsonResponse(std::move(output));
   }
@@ -95,7 +103,7 @@ class CompletionCall final : public HttpCall {
             absl::StrCat("an answer may have at most ", kMaxWholeAnswerBytes,
                          " bytes; set stream, or ask for fewer choices or log-probabilities"));
       }
-      RETURN_IF_ERROR(charge_.TrySet(HeldBytes(output)));
+      if (!request_.stream) RETURN_IF_ERROR(whole_charge_.TrySet(HeldBytes(output)));
       if (delta->completion && --state.open_choices == 0) {
         RETURN_IF_ERROR(state.generation->End(absl::OkStatus()));
         ++finished_prompts_;
@@ -105,18 +113,25 @@ class CompletionCall final : public HttpCall {
   }
 
   int64_t HeldBytes(const std::string& output) const {
-    return writer_->held_bytes() + std::ssize(output);
+    return writer_->held_bytes() + echo_bytes_ + std::ssize(output);
   }
 
-  std::optional<Delta> Take(PromptState& state) const {
+  void SetCharge(int64_t bytes) {
+    request_.stream ? stream_charge_.Set(bytes) : whole_charge_.Set(bytes);
+  }
+
+  std::optional<Delta> Take(PromptState& state) {
     if (state.prompt_echo && ++state.prompt_echo->index < request_.settings.n) {
       return state.prompt_echo;
     }
+    if (state.prompt_echo) echo_bytes_ -= EchoBytes(*state.prompt_echo);
     state.prompt_echo.reset();
     std::optional<Delta> delta = state.generation->Take();
-    if (delta && !(delta->prompt_ids.empty() && delta->prompt_logprobs.empty())) {
+    if (delta && request_.settings.n > 1 &&
+        !(delta->prompt_ids.empty() && delta->prompt_logprobs.empty())) {
       state.prompt_echo = {.prompt_ids = delta->prompt_ids,
                            .prompt_logprobs = delta->prompt_logprobs};
+      echo_bytes_ += EchoBytes(*state.prompt_echo);
     }
     return delta;
   }
@@ -124,9 +139,8 @@ class CompletionCall final : public HttpCall {
   HttpResponse Fail(const absl::Status& error, std::string events) {
     EndAll(error);
     writer_.reset();
-    // The budget had no room for these events. The stream ends in an error, with or without them.
-    if (IsAnswerBudgetFull(error)) std::string().swap(events);
-    charge_.Set(std::ssize(events));
+    for (PromptState& state : prompts_) state.prompt_echo.reset();
+    SetCharge(std::ssize(events));
     // An answer that is too large in itself gets 413, because trying again would not help.
     HttpResponse response = absl::IsResourceExhausted(error) && !IsAnswerBudgetFull(error)
                                 ? ErrorResponse(413, std::string(error.message()))
@@ -149,11 +163,13 @@ class CompletionCall final : public HttpCall {
     for (const PromptState& state : prompts_) state.generation->End(status).IgnoreError();
   }
 
-  AnswerBudget::Charge charge_;
+  AnswerBudget::Charge whole_charge_;
+  AnswerBudget::StreamCharge stream_charge_;
   Request request_;
   std::optional<HttpResponse> refusal_;
   std::optional<AnswerWriter> writer_;
   std::vector<PromptState> prompts_;
+  int64_t echo_bytes_ = 0;  // Of every prompt_echo together.
   size_t next_prompt_ = 0;
   size_t finished_prompts_ = 0;
   bool streaming_ = false;  // The headers have been sent.

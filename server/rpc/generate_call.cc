@@ -61,7 +61,7 @@ class GenerateCall : public Reactor, public std::enable_shared_from_this<Generat
 
   Generation& generation() { return *generation_; }
   bool cancelled() const { return cancelled_; }
-  // GenerateReturns whether this is the last delta of the last choice. Call it once for each delta.
+  // Returns whether this is the last delta of the last choice. Call it once for each delta.
   bool EndsAnswer(const Delta& delta) { return delta.completion && --open_choices_ == 0; }
 
  private:
@@ -165,7 +165,8 @@ class UnaryCall final : public GenerateCall<grpc::ServerUnaryReactor> {
 
 class StreamCall final : public GenerateCall<grpc::ServerWriteReactor<grpc::ByteBuffer>> {
  public:
-  explicit StreamCall(grpc::CallbackServerContext& context) : context_(context) {}
+  StreamCall(Generator& generator, grpc::CallbackServerContext& context)
+      : context_(context), charge_(generator.answer_budget()) {}
 
   void OnWriteDone(bool ok) override {
     write_ = ok ? Write::kNone : Write::kFailed;
@@ -178,6 +179,8 @@ class StreamCall final : public GenerateCall<grpc::ServerWriteReactor<grpc::Byte
   void Advance() override {
     const Write write = write_;
     if (write == Write::kOutstanding) return AdvanceDuringWrite();
+    bytes_.Clear();
+    charge_.Set(0);
     if (write == Write::kFailed) return FinishCall(generation().End(CallerLeft()));
     // Check for the end before cancellation, since a caller may hang up once it has the last delta.
     if (wrote_last_) return FinishCall(generation().End(absl::OkStatus()));
@@ -187,6 +190,7 @@ class StreamCall final : public GenerateCall<grpc::ServerWriteReactor<grpc::Byte
       v1::GenerateResponse message = ToMessage(*delta, generation().model());
       message.set_request_id(generation().request_id());
       bytes_ = Serialize(message);
+      charge_.Set(static_cast<int64_t>(bytes_.Length()));
       wrote_last_ = EndsAnswer(*delta);
       write_ = Write::kOutstanding;
       StartWrite(&bytes_);
@@ -207,7 +211,8 @@ class StreamCall final : public GenerateCall<grpc::ServerWriteReactor<grpc::Byte
   }
 
   grpc::CallbackServerContext& context_;
-  grpc::ByteBuffer bytes_;
+  grpc::ByteBuffer bytes_;  // The message that is being written.
+  AnswerBudget::StreamCharge charge_;
   std::atomic<Write> write_ = Write::kNone;
   bool wrote_last_ = false;
 };
@@ -226,7 +231,7 @@ grpc::ServerUnaryReactor* StartGenerate(Generator& generator, const Guard& guard
 grpc::ServerWriteReactor<grpc::ByteBuffer>* StartGenerateStream(
     Generator& generator, const Guard& guard, grpc::CallbackServerContext& context,
     const grpc::ByteBuffer& request) {
-  const auto call = std::make_shared<StreamCall>(context);
+  const auto call = std::make_shared<StreamCall>(generator, context);
   call->Start(generator, guard, context, request);
   return call.get();
 }

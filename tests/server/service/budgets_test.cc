@@ -4,6 +4,7 @@
 #include <deque>
 #include <optional>
 #include <string>
+#include <thread>
 
 #include "absl/strings/str_join.h"
 #include "server/generation/answer_budget.h"
@@ -127,6 +128,25 @@ TEST(AnswerBudget, KeepsAnEighthForSmallAnswersAndTakesChargesBack) {
   EXPECT_FALSE(last.TrySet(5 * kSmall + 1).ok());
 }
 
+TEST(AnswerBudget, StreamsTakeAtMostHalfOfItFromWholeAnswers) {
+  using Pressure = AnswerBudget::Pressure;
+  constexpr int64_t kSmall = AnswerBudget::kSmallAnswerBytes;
+  AnswerBudget budget(8 * kSmall);
+  std::optional<AnswerBudget::StreamCharge> stream(budget);
+  AnswerBudget::Charge whole(budget);
+  stream->Set(4 * kSmall);
+  EXPECT_EQ(budget.pressure(), Pressure::kNone);
+  EXPECT_FALSE(whole.TrySet(3 * kSmall + 1).ok());
+  stream->Set(4 * kSmall + 1);
+  EXPECT_EQ(budget.pressure(), Pressure::kLaggingConnections);
+  stream->Set(9 * kSmall);
+  EXPECT_EQ(budget.pressure(), Pressure::kEveryone);
+  EXPECT_OK(whole.TrySet(3 * kSmall));
+  stream.reset();
+  EXPECT_EQ(budget.pressure(), Pressure::kNone);
+  EXPECT_OK(whole.TrySet(7 * kSmall));
+}
+
 // A unary call whose answer is never read. Its connection takes only HTTP/2's least window.
 class UnreadCall {
  public:
@@ -238,6 +258,67 @@ TEST_F(UnreadAnswers, OverGrpcHoldTheBudgetUntilTheyAreLeft) {
     unread.reset();
     EXPECT_TRUE(Eventually([&] { return DetokenizeLargeText().ok(); }));
   }
+}
+
+class UnreadStreams : public UnreadAnswers {
+ protected:
+  static constexpr int kPrompts = 160;  // Their scores take about 40 MB.
+  static constexpr int kPromptTokens = 1000;
+
+  UnreadStreams() {
+    options_.generator.limits.stall_timeout = std::chrono::minutes(10);
+    StartWithBudget(16);
+    backend_->SetStepTime(absl::Milliseconds(1));
+  }
+
+  static v1::GenerateRequest Scoring() {
+    v1::GenerateRequest request = Counting(0, kPromptTokens, 1);
+    request.MergeFrom(Request("prompt_logprobs: true top_logprobs: 20"));
+    return request;
+  }
+
+  // Once the unread streams are throttled, another request has the steps to itself.
+  void ExpectThrottled() {
+    ASSERT_TRUE(Eventually([&] {
+      const int64_t before = backend_->tokens_computed();
+      EXPECT_OK(GenerateStream(Counting(100, 1, 50)).status);
+      return before > 10 * kPromptTokens && backend_->tokens_computed() == before + 50;
+    }));
+    EXPECT_LT(backend_->tokens_computed(), kPrompts * kPromptTokens / 2);
+  }
+};
+
+TEST_F(UnreadStreams, OverGrpcAreThrottledUntilTheyAreRead) {
+  const auto narrow_stub = v1::Inference::NewStub(NarrowChannel());
+  std::deque<Stream> streams;
+  for (int i = 0; i < kPrompts; ++i) streams.emplace_back(*narrow_stub, Scoring());
+  ExpectThrottled();
+  EXPECT_OK(GenerateStream(Scoring()).status);  // Another connection is not held up.
+  EXPECT_OK(Generate(Scoring()).status);
+
+  std::vector<std::jthread> readers;
+  for (Stream& stream : streams) {
+    readers.emplace_back([&stream] {
+      const Reply reply = stream.Finish();
+      EXPECT_OK(reply.status);
+      EXPECT_EQ(reply.answer.prompt_logprobs_size(), kPromptTokens - 1);
+    });
+  }
+}
+
+TEST_F(UnreadStreams, OverHttpAreThrottledUntilTheyAreRead) {
+  Connection unread(port());
+  unread.Send(PostRequest(kCompletions,
+                          R"({"stream":true,"max_tokens":1,"echo":true,"logprobs":20,"prompt":)" +
+                              JsonList(JsonList("5", kPromptTokens), kPrompts) + "}"));
+  ExpectThrottled();
+  const double others = Requests("ok");
+  ASSERT_THAT(unread.ReadHead(), StartsWith("HTTP/1.1 200"));
+  std::string last;
+  for (std::string chunk; !(chunk = unread.ReadChunk()).empty();) last = chunk;
+  EXPECT_TRUE(last.ends_with("data: [DONE]\n\n"));
+  EXPECT_GE(Requests("ok"), others + kPrompts / 2);
+  EXPECT_EQ(Requests("refused") + Requests("cancelled"), 0);
 }
 
 TEST_F(UnreadAnswers, OverGrpcAreCancelledAfterTheStallTimeout) {
