@@ -14,13 +14,27 @@ namespace {
 
 constexpr char kGiveFolder[] = "give the folder that holds config.json and the safetensors files";
 
+// `hf download` fills a snapshot of the Hub's cache with the whole repository, stale shards too.
+// Its files are links, so a plain file there is one that somebody copied in.
+WeightSource SourceOf(const std::filesystem::path& folder, const std::vector<std::string>& names) {
+  std::error_code ignored;
+  const auto is_copied_in = [&](const std::string& name) {
+    return name.ends_with(".safetensors") && !std::filesystem::is_symlink(folder / name, ignored);
+  };
+  const bool is_snapshot =
+      std::filesystem::canonical(folder, ignored).parent_path().filename() == "snapshots";
+  return is_snapshot && std::ranges::none_of(names, is_copied_in) ? WeightSource::kHub
+                                                                  : WeightSource::kFolder;
+}
+
 absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
   std::optional<std::string> index;
   if (std::ranges::count(names, kWeightIndexFile) > 0) {
     ASSIGN_OR_RETURN(index, ReadWholeFile(folder / kWeightIndexFile));
   }
-  const absl::StatusOr<WeightFiles> files = ChooseWeightFiles(names, index);
+  const absl::StatusOr<WeightFiles> files =
+      ChooseWeightFiles(names, index, SourceOf(folder, names));
   RETURN_IF_ERROR(InContext(folder.string(), files.status()));
   if (!files->warning.empty()) spdlog::warn("{}: {}", folder.string(), files->warning);
   return TensorTable::Open(folder, files->names);

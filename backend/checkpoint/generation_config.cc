@@ -70,8 +70,10 @@ absl::StatusOr<std::vector<std::string>> IgnoredKeys(const JsonNode& file) {
       continue;
     }
     const nlohmann::json& value = node.raw();
-    const bool is_off =
-        value.empty() || value == false || value == (kOffAtOne.contains(key) ? 1 : 0);
+    // Token 0 is a token like any other.
+    const bool is_off = key.ends_with("_token_id") ? value.is_null()
+                                                   : value.empty() || value == false ||
+                                                         value == (kOffAtOne.contains(key) ? 1 : 0);
     if (!is_off) ignored.push_back(key);
   }
   return ignored;

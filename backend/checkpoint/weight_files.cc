@@ -135,7 +135,8 @@ absl::StatusOr<WeightFiles> ChooseByName(const Names& present, const std::string
 }  // namespace
 
 absl::StatusOr<WeightFiles> ChooseWeightFiles(std::span<const std::string> files,
-                                              std::optional<std::string_view> index) {
+                                              std::optional<std::string_view> index,
+                                              WeightSource source) {
   const Names present(files.begin(), files.end());
   const auto is_safetensors = [](const std::string& name) { return name.ends_with(kExtension); };
   const bool single_file_alone =
@@ -156,6 +157,14 @@ absl::StatusOr<WeightFiles> ChooseWeightFiles(std::span<const std::string> files
     return TwoSets(kSingleFile, *first);
   }
   if (!missing.empty()) return MissingShards(missing);
+  // Copying a new set's shards into a used folder leaves the old set's index in force.
+  for (const std::string& name : present) {
+    const std::optional<ShardSet> set = ShardSetOf(name);
+    const auto is_of_set = [&](const std::string& shard) { return ShardSetOf(shard) == set; };
+    if (source == WeightSource::kFolder && set && std::ranges::none_of(shards, is_of_set)) {
+      return TwoSets(*first, name);
+    }
+  }
   return WeightFiles{.names = {shards.begin(), shards.end()}};
 }
 

@@ -22,6 +22,10 @@ struct WeightFiles {
   std::string warning;             // For the log, unless it is empty.
 };
 
+// In a folder, a set of shards that the index does not name is refused. A Hub repository may keep
+// stale shards, since only the indexed files are downloaded.
+enum class WeightSource { kFolder, kHub };
+
 // Follows the index if it names any file that is there. Otherwise it takes model.safetensors, or
 // with a warning a k-of-n set at the top level. It refuses whenever the result might be an older
 // set of weights than the folder's owner meant. An error names the missing files, the two sets, or
@@ -29,6 +33,7 @@ struct WeightFiles {
 //
 // `files` are relative paths, and `index` is the text of kWeightIndexFile if that is among them.
 absl::StatusOr<WeightFiles> ChooseWeightFiles(std::span<const std::string> files,
-                                              std::optional<std::string_view> index);
+                                              std::optional<std::string_view> index,
+                                              WeightSource source = WeightSource::kFolder);
 
 }  // namespace nibble

@@ -88,9 +88,13 @@ absl::StatusOr<ServedModel> ReadBase(const Checkpoint& checkpoint, const ModelSp
 
 // Trainers save a copy of the base's tokenizer, which need not be kept twice.
 bool HasSameTokens(const Tokenizer& first, const Tokenizer& second) {
+  const auto encodes_alike = [&](const AddedToken& token) {
+    return first.Encode(token.content, false) == second.Encode(token.content, false);
+  };
   return first.size() == second.size() && first.Encode("", true) == second.Encode("", true) &&
          std::ranges::equal(first.added_tokens(), second.added_tokens(), {}, &AddedToken::content,
-                            &AddedToken::content);
+                            &AddedToken::content) &&
+         std::ranges::all_of(first.added_tokens(), encodes_alike);
 }
 
 // Returns the base, with the generation config, tokenizer and template that the adapter has of its
@@ -109,7 +113,8 @@ absl::StatusOr<ServedModel> ReadAdapted(const Checkpoint& adapter,
   }
   ASSIGN_OR_RETURN(const auto named_tokens, adapter.SpecialTokens());
   if (const auto eos = named_tokens.find("eos_token"); eos != named_tokens.end()) {
-    ASSIGN_OR_RETURN(const std::vector<TokenId> ids, model.tokenizer->Encode(eos->second, false));
+    ASSIGN_OR_RETURN(const std::vector<TokenId> ids,
+                     model.tokenizer->Encode(MarkedText{eos->second}, {}));
     if (ids.size() != 1)
       return Invalid(adapter.name(), ": its eos_token ", Quoted(eos->second),
                      " is no token of the model");

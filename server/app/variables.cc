@@ -37,10 +37,12 @@ bool IsServiceLink(std::string_view name, std::string_view value) {
          (name.ends_with("_PORT") && value.find("://") != value.npos);
 }
 
-// Whether the variable stands for a protection that the server does not have from elsewhere.
+// Whether the variable stands for a protection that the server does not have from elsewhere. Keys
+// and client certificates do not stand in for each other, since a caller needs both if both are
+// set.
 bool NamesMissingProtection(std::string_view name, const GuardOptions& guard) {
-  if (name == kApiKey || name == "NIBBLE_API_KEY_FILE") return !guard.authenticates();
-  if (name == "NIBBLE_TLS_CLIENT_CA") return !guard.authenticates();
+  if (name == kApiKey || name == "NIBBLE_API_KEY_FILE") return !guard.needs_key();
+  if (name == "NIBBLE_TLS_CLIENT_CA") return guard.tls_client_ca.empty();
   return (name == "NIBBLE_TLS_CERT" || name == "NIBBLE_TLS_KEY") && guard.tls_cert.empty();
 }
 

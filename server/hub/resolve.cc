@@ -170,7 +170,7 @@ class Fetcher {
       if (Contains(listing.files, kWeightIndexFile)) {
         ASSIGN_OR_RETURN(index, ReadWholeFile(cache_.Snapshot(listing.commit) / kWeightIndexFile));
       }
-      ASSIGN_OR_RETURN(weights, ChooseWeightFiles(listing.files, index));
+      ASSIGN_OR_RETURN(weights, ChooseWeightFiles(listing.files, index, WeightSource::kHub));
       RETURN_IF_ERROR(Require(listing.files, kTokenizerFile));
     }
     RETURN_IF_ERROR(Require(listing.files, kConfigFile));

@@ -35,6 +35,12 @@ constexpr auto kMessageKeys = std::to_array<std::string_view>({"role",
                                                                "tool_name",
                                                                "type"});
 
+// The keys of a content part that never hold its text.
+constexpr auto kPartNoteKeys = std::to_array<std::string_view>(
+    {"type", "annotations", "cache_control", "citations", "id", "metadata"});
+
+bool IsBlank(const std::string& text) { return std::ranges::all_of(text, absl::ascii_isspace); }
+
 // Refuses by name a key of `node` that `is_suspect` of holding what belongs under `proper`.
 template <class Predicate>
 absl::Status RefuseMistyped(const JsonNode& node, const char* proper, Predicate is_suspect) {
@@ -57,9 +63,9 @@ std::string Letters(std::string key) {
 }
 
 bool HasText(const ChatMessage& message) {
-  if (const auto* text = std::get_if<std::string>(&message.content)) return !text->empty();
+  if (const auto* text = std::get_if<std::string>(&message.content)) return !IsBlank(*text);
   const auto* parts = std::get_if<ChatMessage::Parts>(&message.content);
-  return parts != nullptr && !std::ranges::all_of(*parts, &std::string::empty);
+  return parts != nullptr && !std::ranges::all_of(*parts, IsBlank);
 }
 
 // Unknown keys usually pass, since clients send our own messages back with notes of theirs. They do
@@ -104,6 +110,10 @@ absl::Status ReadContent(const JsonNode& node, ChatMessage& message) {
     }
     RETURN_IF_ERROR(RefuseMedia(part));
     RETURN_IF_ERROR(Fields::Assign(part[type], texts.emplace_back()));
+    if (!IsBlank(texts.back())) continue;
+    RETURN_IF_ERROR(RefuseMistyped(part, type.c_str(), [&](const std::string& key) {
+      return key != type && std::ranges::count(kPartNoteKeys, key) == 0;
+    }));
   }
   return absl::OkStatus();
 }
@@ -114,7 +124,7 @@ absl::StatusOr<ToolCall> ReadToolCall(const JsonNode& node) {
   ASSIGN_OR_RETURN(const JsonNode function, FunctionOf(node));
   ASSIGN_OR_RETURN(call.name, function["name"].Get<std::string>());
   ASSIGN_OR_RETURN(call.arguments, JsonText(function["arguments"], "a string or an object"));
-  if (call.arguments.empty()) {
+  if (IsBlank(call.arguments)) {
     RETURN_IF_ERROR(RefuseMistyped(function, "arguments", [](auto& key) { return key != "name"; }));
   }
   return call;

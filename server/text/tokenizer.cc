@@ -32,6 +32,7 @@ struct TokenizerParts {
   PostProcessor post_processor;
   Decoder decoder;
   std::optional<int32_t> eos_token_id;
+  bool split_special_tokens = false;  // Whether a plain prompt's special tokens are text.
 };
 
 namespace {
@@ -77,11 +78,19 @@ absl::StatusOr<std::optional<int32_t>> ReadEosTokenId(const TokenizerFiles& file
 // Encodes one text.
 class Encoder {
  public:
-  Encoder(const TokenizerParts& parts, const Tokenizer::ControlTokens& controls)
-      : parts_(parts), controls_(controls) {}
+  Encoder(const TokenizerParts& parts, const Tokenizer::ControlTokens& controls,
+          bool split_special_tokens)
+      : parts_(parts), controls_(controls), split_special_tokens_(split_special_tokens) {}
 
   absl::StatusOr<std::vector<int32_t>> Encode(const MarkedText& text) && {
+    if (text.text.size() > kMaxTextBytes) {
+      return Invalid("the text has ", text.text.size(), " bytes, and the limit is ", kMaxTextBytes);
+    }
+    if (const size_t valid = ValidUtf8Bytes(text.text); valid != text.text.size()) {
+      return Invalid("the text is not valid UTF-8 at byte ", valid);
+    }
     const auto counts = [&](const AddedToken& token, size_t end) {
+      if (token.special && split_special_tokens_) return false;
       return !controls_.contains(token.id) || !IsCallers(token, text, end);
     };
     for (const AddedTokenMatcher::Segment& raw : parts_.raw_tokens.Split(text.text, counts)) {
@@ -104,6 +113,7 @@ class Encoder {
     // It is made only if needed, since few control tokens are normalized.
     std::optional<MarkedText> marked;
     const auto counts = [&](const AddedToken& token, size_t end) {
+      if (token.special && split_special_tokens_) return false;
       if (!controls_.contains(token.id)) return true;
       if (!marked) marked = parts_.normalizer.Apply(whole.Part(begin, begin + raw.size()));
       return !IsCallers(token, *marked, end);
@@ -138,6 +148,7 @@ class Encoder {
 
   const TokenizerParts& parts_;
   const Tokenizer::ControlTokens& controls_;
+  const bool split_special_tokens_;
   Bpe::Scratch scratch_;
   bool starts_prompt_ = true;
   std::vector<int32_t> ids_, word_ids_;
@@ -168,6 +179,7 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const Checkpoint& che
   ASSIGN_OR_RETURN(parts->post_processor,
                    PostProcessor::Read(file["post_processor"], parts->decoder.size()));
   ASSIGN_OR_RETURN(parts->eos_token_id, ReadEosTokenId(files, parts->bpe, added));
+  ASSIGN_OR_RETURN(parts->split_special_tokens, files.config["split_special_tokens"].GetOr(false));
   parts->bound = TokenBound(parts->normalizer, parts->pre_tokenizer, parts->bpe, added);
   parts->added = added;
   return std::unique_ptr<Tokenizer>(new Tokenizer(std::move(parts)));
@@ -179,7 +191,9 @@ Tokenizer::~Tokenizer() = default;
 
 absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
                                                        bool add_special_tokens) const {
-  ASSIGN_OR_RETURN(std::vector<int32_t> ids, Encode(MarkedText{std::string(text)}, {}));
+  ASSIGN_OR_RETURN(
+      std::vector<int32_t> ids,
+      Encoder(*parts_, {}, parts_->split_special_tokens).Encode(MarkedText{std::string(text)}));
   if (!add_special_tokens) return ids;
   const PostProcessor& around = parts_->post_processor;
   ids.insert(ids.begin(), around.before.begin(), around.before.end());
@@ -189,14 +203,7 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
 
 absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(const MarkedText& marked,
                                                        const ControlTokens& controls) const {
-  const std::string_view text = marked.text;
-  if (text.size() > kMaxTextBytes) {
-    return Invalid("the text has ", text.size(), " bytes, and the limit is ", kMaxTextBytes);
-  }
-  if (const size_t valid = ValidUtf8Bytes(text); valid != text.size()) {
-    return Invalid("the text is not valid UTF-8 at byte ", valid);
-  }
-  return Encoder(*parts_, controls).Encode(marked);
+  return Encoder(*parts_, controls, /*split_special_tokens=*/false).Encode(marked);
 }
 
 absl::Status Tokenizer::CheckRoundTrip() const {

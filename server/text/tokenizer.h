@@ -35,8 +35,8 @@ class Tokenizer {
   ~Tokenizer();
 
   // With `add_special_tokens` the post-processor's tokens, such as BOS, surround the result.
-  // Special tokens spelled out in the text are always recognized. Text that is not UTF-8 is
-  // INVALID_ARGUMENT.
+  // Special tokens spelled out in the text are recognized, unless tokenizer_config.json sets
+  // `split_special_tokens`. Text that is not UTF-8 is INVALID_ARGUMENT.
   absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text, bool add_special_tokens) const;
 
   // Encodes a rendered chat prompt, and adds no special tokens. A control token that is spelled

@@ -63,6 +63,8 @@ def cases():
         "legacy-true": ("llama", read("llama2"), LLAMA | {"legacy": True}),
         "legacy-absent": ("llama", read("llama2"), {"tokenizer_class": "LlamaTokenizerFast"}),
         "no-prefix-space": ("llama", read("llama2"), LLAMA | {"add_prefix_space": False}),
+        "split-special": ("llama", read("llama3"), GENERIC | {"split_special_tokens": True}),
+        "split-special-spaces": ("llama", read("llama2"), GENERIC | {"split_special_tokens": True}),
         "kept-mistral": ("mistral", read("llama2"), LLAMA | {"legacy": False}),
         "kept-byte-level": ("llama", read("llama3"), LLAMA),
     }

@@ -272,6 +272,13 @@ TEST(GenerationConfig, NamesTheKeysThatWouldChangeAnAnswer) {
               ElementsAre("bad_words_ids", "new_idea", "no_repeat_ngram_size", "num_beams"));
 }
 
+TEST(GenerationConfig, AForcedTokenOfZeroIsNotOff) {
+  ASSERT_OK_AND_ASSIGN(
+      const GenerationConfig config,
+      LoadGeneration(R"({"forced_bos_token_id": 0, "forced_eos_token_id": 0, "pad_token_id": 0})"));
+  EXPECT_THAT(config.ignored_keys, ElementsAre("forced_bos_token_id", "forced_eos_token_id"));
+}
+
 TEST(GenerationConfig, AFaultNamesTheFileAndTheKey) {
   for (const std::string key : {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}) {
     for (const char* value : {"-2", "NaN", "1e99", R"("1")"}) {

@@ -115,12 +115,28 @@ TEST(WeightFiles, AutoGptqsNameServesIfItIsTheOnlyOne) {
 }
 
 TEST(WeightFiles, TheIndexLeavesOutOtherCopies) {
-  ASSERT_OK_AND_ASSIGN(const WeightFiles chosen,
-                       Choose({"consolidated.safetensors", "original/model.safetensors", kSecond,
-                               kFirst, "model-00001-of-00001.safetensors"},
-                              {kSecond, kFirst, kSecond}));
+  ASSERT_OK_AND_ASSIGN(
+      const WeightFiles chosen,
+      Choose({"consolidated.safetensors", "original/model.safetensors", kSecond, kFirst},
+             {kSecond, kFirst, kSecond}));
   EXPECT_THAT(chosen.names, ElementsAre(kFirst, kSecond));
   EXPECT_EQ(chosen.warning, "");
+}
+
+TEST(WeightFiles, ShardsThatTheIndexDoesNotNameAreRefusedExceptOnTheHub) {
+  const std::string indexed = "model-00001-of-00001.safetensors";
+  const auto names_both = AllOf(FailsWith("two sets"), FailsWith(indexed), FailsWith(kFirst));
+  EXPECT_THAT(Choose({indexed, kFirst, kSecond}, {indexed}), names_both);
+  EXPECT_THAT(Choose({indexed, kFirst}, {indexed}), names_both);
+  EXPECT_THAT(Choose({kSingle, kFirst, kSecond}, {kSingle}), FailsWith("two sets"));
+  // A shard of the indexed set may hold no tensor that the index lists.
+  EXPECT_THAT(Choose({kFirst, kSecond}, {kFirst})->names, ElementsAre(kFirst));
+
+  const std::vector<std::string> files = {indexed, kFirst, kSecond};
+  const std::string index = R"({"weight_map": {"a": ")" + indexed + "\"}}";
+  ASSERT_OK_AND_ASSIGN(const WeightFiles chosen,
+                       ChooseWeightFiles(files, index, WeightSource::kHub));
+  EXPECT_THAT(chosen.names, ElementsAre(indexed));
 }
 
 TEST(WeightFiles, ACompleteSetStandsInForAStaleOrMissingIndex) {

@@ -70,6 +70,7 @@ TEST_F(HubTest, FetchesOnlyTheShardsOfTheIndex) {
   files_["more/part two.safetensors"] = "2";
   MockHub::Files all = files_;
   all.insert({{"consolidated.safetensors", "3"}, {"pytorch_model.bin", "4"}, {"a.gguf", "5"}});
+  all["model-00001-of-00001.safetensors"] = "6";
   hub_.Commit(all);
   ExpectWholeModel();
   EXPECT_THAT(NamesIn(Repository() / "blobs"), SizeIs(files_.size()));

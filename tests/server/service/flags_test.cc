@@ -107,9 +107,25 @@ TEST(Flags, AnEmptyVariableDoesNotOpenTheServerToTheNetwork) {
     const ScopedVariable variable(name.c_str(), "");
     for (const char* wide : {"--grpc-listen=0.0.0.0:0", "--http-listen=0.0.0.0:0"}) {
       EXPECT_THAT(ParseFlags({"--model=m", wide}), FailsWith(name + " is empty"));
-      EXPECT_OK(ParseFlags({"--model=m", wide, "--api-key-file=k", "--tls-cert=c", "--tls-key=k"}));
+      EXPECT_OK(ParseFlags({"--model=m", wide, "--api-key-file=k", "--tls-cert=c", "--tls-key=k",
+                            "--tls-client-ca=a"}));
     }
     EXPECT_THAT(ParseFlags({"--model=m"}).value().warnings,
+                ::testing::Contains(StartsWith(name + " is empty")));
+  }
+}
+
+TEST(Flags, KeysAndClientCertificatesDoNotExcuseEachOthersEmptyVariable) {
+  const std::pair<std::string, const char*> cases[] = {
+      {"NIBBLE_TLS_CLIENT_CA", "--api-key-file=k"},
+      {"NIBBLE_API_KEY", "--tls-client-ca=a"},
+      {"NIBBLE_API_KEY_FILE", "--tls-client-ca=a"}};
+  for (const auto& [name, other] : cases) {
+    const ScopedVariable variable(name.c_str(), "");
+    EXPECT_THAT(
+        ParseFlags({"--model=m", "--tls-cert=c", "--tls-key=k", other, "--http-listen=0.0.0.0:0"}),
+        FailsWith(name + " is empty"));
+    EXPECT_THAT(ParseFlags({"--model=m", "--tls-cert=c", "--tls-key=k", other}).value().warnings,
                 ::testing::Contains(StartsWith(name + " is empty")));
   }
 }

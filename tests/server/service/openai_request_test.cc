@@ -165,6 +165,18 @@ TEST(OpenAiRequest, RefusesTextOrCallsUnderAMistypedKey) {
     EXPECT_THAT(message(role, R"("contnet": "a")"), FailsWith(R"(unknown key "contnet")"));
     EXPECT_THAT(message(role, R"("content": "", "text": "a")"), FailsWith(R"(key "text")"));
     EXPECT_THAT(message(role, R"("content": null, "parts": [{"text": "a"}])"), FailsWith("parts"));
+    EXPECT_THAT(message(role, R"("content": " \n", "text": "a")"), FailsWith(R"(key "text")"));
+    const auto part = [&](const std::string& members) {
+      return message(
+          role, R"("content": [{"type": "text", "text": "a"}, {"type": "text", )" + members + "}]");
+    };
+    EXPECT_THAT(part(R"("text": "", "content": "b")"), FailsWith(R"(unknown key "content")"));
+    EXPECT_THAT(part(R"("text": " ", "Text": "b")"), FailsWith(R"(unknown key "Text")"));
+    EXPECT_THAT(part(R"("content": "b")"), FailsWith("text"));
+    EXPECT_OK(part(R"("text": "b", "note": "c")"));
+    EXPECT_OK(part(R"("text": " ", "cache_control": {"type": "ephemeral"})"));
+    EXPECT_THAT(Settings(message(role, R"("content": " ")")).chat->messages[0].content,
+                VariantWith<std::string>(" "));
     EXPECT_OK(message(role, R"("content": "a", "text": "a", "note": "b")"));
     EXPECT_OK(message(role, R"("content": "", "id": "m1", "done": true)"));
   }
