@@ -68,12 +68,17 @@ class WorkItem {
 
   // `one_round` says that no block has a second item.
   __device__ void Run(bool one_round) {
+    const bool prepares = kDim <= kMaxPreparedDim && a_.preparation.qkv != nullptr;
+    const int page_ids = FirstPageIds(), newest_page_id = PageId(newest_page());
+    const int early_stages = CopyEarlyStages(page_ids, prepares);
+    // Either branch waits for the previous kernel, and gives the softmax its queries.
     Softmax softmax;
-    // Either start fills the ring, waits for the previous kernel and loads the queries.
-    if (kDim <= kMaxPreparedDim && a_.preparation.qkv != nullptr) {
-      StartWithPreparation(softmax);
+    const uint32_t shared_queries = SharedQueriesAddress();
+    if (prepares) {
+      PrepareHeads();
+      softmax.UseQueriesAt(shared_queries);
     } else {
-      Start(softmax);
+      LoadQueriesAndLateStages(softmax, shared_queries, early_stages, newest_page_id);
     }
 
     const int begin = FirstVisible(a_, row_.first_position), end = row_.first_position + 1;
@@ -151,18 +156,28 @@ class WorkItem {
     }
   }
 
-  // Starts an item whose queries and new token an earlier kernel writes. A warp copies a stage
-  // before the PDL wait if all of its 16 keys precede the new token.
-  __device__ void Start(Softmax& softmax) const {
+  // Fills the stages that do not depend on the previous kernel, and returns how many those are. If
+  // this kernel `prepares` the new token itself, that is the whole ring, with a gap of zeros for the
+  // token. Otherwise a warp copies a stage if all of its 16 keys precede the new token. Both cases
+  // share one loop, because a second copy of it makes the kernel a tenth longer.
+  __device__ int CopyEarlyStages(int page_ids, bool prepares) const {
     const bool precedes_new_token =
         warp_first_key_ + kWarpKeys <= row_.first_position % kPageTokens;
     const int end_of_early_pages = newest_page() + precedes_new_token;
-    const int page_ids = FirstPageIds(), newest_page_id = PageId(newest_page());
     int stage = 0;
 #pragma unroll 1
-    for (; stage < kStages<kDim> && split_.first_page + stage < end_of_early_pages; ++stage) {
-      CopyPage(split_.first_page + stage, __shfl_sync(kAllLanes, page_ids, stage), stage);
+    for (; stage < kStages<kDim> && (prepares || split_.first_page + stage < end_of_early_pages);
+         ++stage) {
+      CopyPage(split_.first_page + stage, __shfl_sync(kAllLanes, page_ids, stage), stage,
+               /*with_new_token=*/!prepares);
     }
+    return stage;
+  }
+
+  // Goes on with an item whose queries and new token an earlier kernel writes. It fills the ring from
+  // `stage` on.
+  __device__ void LoadQueriesAndLateStages(Softmax& softmax, uint32_t shared_queries, int stage,
+                                           int newest_page_id) const {
     const auto query = [&](int head) {
       return head < set_.heads ? a_.q + set_.Offset(a_, split_.row, head) : nullptr;
     };
@@ -177,23 +192,8 @@ class WorkItem {
     if constexpr (kSharedQueries<kDim>) {
       FillSharedQueries(set_.heads);
       __syncthreads();
-      softmax.UseQueriesAt(SharedQueriesAddress());
+      softmax.UseQueriesAt(shared_queries);
     }
-  }
-
-  // Starts an item for which this kernel does the HeadPreparation. Nothing in the cache then
-  // depends on the previous kernel, so the whole ring is filled early, with a gap of zeros for the
-  // new token.
-  __device__ void StartWithPreparation(Softmax& softmax) const {
-    const int page_ids = FirstPageIds();
-#pragma unroll 1
-    for (int stage = 0; stage < kStages<kDim>; ++stage) {
-      CopyPage(split_.first_page + stage, __shfl_sync(kAllLanes, page_ids, stage), stage,
-               /*with_new_token=*/false);
-    }
-    const uint32_t queries = SharedQueriesAddress();
-    PrepareHeads();
-    softmax.UseQueriesAt(queries);
   }
 
   // Every split prepares the set's queries, into shared memory. The row's last split also prepares
