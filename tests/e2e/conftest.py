@@ -51,19 +51,17 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(items):
     """Groups the tests for pytest-xdist, which runs each group in one worker.
 
-    The tests of one file and model stay together, since they share servers. The large ones go into
-    so few groups that those which run at once fit on the GPU.
+    The tests of one file and model stay together, since they share servers. A file's large
+    tests form one group, so that they run one at a time and fit on the GPU.
     """
-    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0))
-    if not workers:
+    if "PYTEST_XDIST_WORKER" not in os.environ:
         return
-    large_groups, large = max(1, 3 * workers // 8), {}
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         models = [str(params[key]) for key in MODEL_PARAMETERS if key in params]
         group = "-".join([item.path.stem, *models])
         if item.get_closest_marker("large"):
-            group = f"large{large.setdefault(group, len(large) % large_groups)}"
+            group = f"{item.path.stem}-large"
         item.add_marker(pytest.mark.xdist_group(group))
 
 

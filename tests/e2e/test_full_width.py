@@ -68,6 +68,7 @@ def test_full_width(serve, device, shape, long_prompt, weight_format):
     alone, batch = make_requests(config["vocab_size"], long_prompt)
     with tempfile.TemporaryDirectory() as folder:  # pytest's would keep the gigabytes.
         model = full_width.write_model(config, weight_format, Path(folder), device)
+        full_width.torch.cuda.empty_cache()  # Other tests share the GPU.
         with serve(Path(folder), *LIMITS) as server:
             answers = [server.generate(**alone), *server.generate_together(batch)]
             if mixture:
@@ -77,6 +78,8 @@ def test_full_width(serve, device, shape, long_prompt, weight_format):
     prompts = [request["token_ids"] for request in (alone, *batch)]
     sequences = [[*p, *answer.token_ids] for p, answer in zip(prompts, answers, strict=True)]
     exact, rounded = full_width.score_in_both_precisions(model, sequences)
+    del model
+    full_width.torch.cuda.empty_cache()
     ours = [values(answer.prompt_logprobs) + values(answer.logprobs) for answer in answers]
 
     def check(name, spans, generated=False):

@@ -18,7 +18,7 @@ BAD_SCHEMA = {"type": "object", "properties": {"Private": {"$ref": "#/Private"}}
 
 def send_bad_requests(server):
     """Each is refused with a message that quotes it. Returns how many there were."""
-    tools = [{"name": "Private", "parameters_json": json.dumps(BAD_SCHEMA)}]
+    tools = [{"name": "Private", "parameters_json": json.dumps(BAD_SCHEMA), "strict": True}]
     messages = [{"role": "user", "content": "Hello"}]
     over_grpc = [
         {"prompt": "a", "output_format": {"json_schema": json.dumps(BAD_SCHEMA)}},

@@ -157,9 +157,9 @@ class WorkItem {
   }
 
   // Fills the stages that do not depend on the previous kernel, and returns how many those are. If
-  // this kernel `prepares` the new token itself, that is the whole ring, with a gap of zeros for the
-  // token. Otherwise a warp copies a stage if all of its 16 keys precede the new token. Both cases
-  // share one loop, because a second copy of it makes the kernel a tenth longer.
+  // this kernel `prepares` the new token itself, that is the whole ring, with a gap of zeros for
+  // the token. Otherwise a warp copies a stage if all of its 16 keys precede the new token. Both
+  // cases share one loop, because a second copy of it makes the kernel a tenth longer.
   __device__ int CopyEarlyStages(int page_ids, bool prepares) const {
     const bool precedes_new_token =
         warp_first_key_ + kWarpKeys <= row_.first_position % kPageTokens;
@@ -174,8 +174,8 @@ class WorkItem {
     return stage;
   }
 
-  // Goes on with an item whose queries and new token an earlier kernel writes. It fills the ring from
-  // `stage` on.
+  // Goes on with an item whose queries and new token an earlier kernel writes. It fills the ring
+  // from `stage` on.
   __device__ void LoadQueriesAndLateStages(Softmax& softmax, uint32_t shared_queries, int stage,
                                            int newest_page_id) const {
     const auto query = [&](int head) {

@@ -19,10 +19,15 @@ class TopExperts {
   __device__ TopExperts(const float* scores, int experts, int picks)
       : chosen_(LaneIndex() < picks) {
     const int lane = LaneIndex();
+    // The loads are unconditional and come first, so that they travel together. Inside a branch
+    // each would wait for the one before, which costs a layer a microsecond.
+    float own[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) own[i] = __ldcg(scores + min(32 * i + lane, experts - 1));
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const int expert = 32 * i + lane;
-      keys_[i] = expert < experts ? OrderedKey(ScreenLogit(__ldcg(scores + expert))) : 0;
+      const uint32_t key = OrderedKey(ScreenLogit(own[i]));
+      keys_[i] = 32 * i + lane < experts ? key : 0;
     }
 #pragma unroll 1
     for (int pick = 0; pick < picks; ++pick) {

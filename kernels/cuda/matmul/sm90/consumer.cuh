@@ -88,9 +88,6 @@ class Consumer {
   // Waits for the current stage, and loads this warp's tile from it.
   __device__ __forceinline__ Fragment AwaitTile() const {
     ring_.AwaitFull();
-    // A grouped product's tokens came by cp.async, which needs a proxy fence before wgmma reads
-    // them. An unrouted product's came by TMA, which does not.
-    if (launch_.gemm.routes.routed == Routed::kGrouped) FenceProxyAsync();
     return Fragment(ring_.weights() + tile_, format_.groups);
   }
 

@@ -87,9 +87,8 @@ class Producer {
     if (turns_left == 0) {
       End();
       // The mbarrier of a grouped product counts these 32 arrivals too.
-      ring_.full().ArriveAfterCopies();
+      ring_.full().Arrive();
     }
-    AwaitAllCopies();
   }
 
  private:
@@ -224,7 +223,12 @@ class Producer {
           }
         }
       }
-      ring_.full().ArriveAfterCopies();
+      // cp.async writes through the generic proxy, and wgmma reads through the async one. The fence
+      // between them is here, where this warp has three turns to spare, and not in the consumers'
+      // loop.
+      AwaitAllCopies();
+      FenceProxyAsync();
+      ring_.full().Arrive();
     }
   }
 
