@@ -9,11 +9,12 @@
 
 namespace nibble {
 
-// How much of a feed-forward block's weights L2 fetches ahead in a decode step. Of a mixture's,
-// whichever experts will be chosen, that is while the routes are worked out.
+// In a decode step, L2 prefetches some of the next feed-forward weights while memory would
+// otherwise be idle. For a MoE it prefetches this much of the first experts while the router runs,
+// without knowing which experts will be chosen.
 inline constexpr size_t kMixtureLookaheadBytes = 8 << 20;
-// Of a dense one's it is around the output projection, of this format. With a table, the one-token
-// kernel is hardly faster than the memory, so it could not make use of much.
+// For a dense MLP it prefetches this much during the output projection, whose format is given. With
+// a lookup table the GEMV is hardly faster than memory, so it could not use much.
 inline size_t DenseLookaheadBytes(cuda::TileFormat format, int tokens) {
   if (tokens > 1 || !HasFastKernels(format)) return 6 << 20;
   return format.uses_table() ? 3 << 20 : 14 << 20;
@@ -78,7 +79,7 @@ class FusedBlock : public Block {
   const FusedScratch& scratch() const { return scratch_; }
 
   virtual absl::Status RunFused(const Call& call) = 0;
-  // What the block before should fetch ahead.
+  // The weights that the block before should prefetch into L2.
   virtual std::span<const std::byte> FirstWeights() const { return {}; }
 
  private:
