@@ -1,5 +1,6 @@
 """More connections than the server has file descriptors."""
 
+import os
 import resource
 import socket
 from contextlib import ExitStack, contextmanager, suppress
@@ -59,7 +60,11 @@ def test_probes_answer_while_grpc_is_full_and_grpc_recovers(server):
 
 
 def test_both_ports_recover_when_no_descriptor_was_left(server):
-    resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (3, LIMIT))
+    # The limit is the first free number. poll(2) fails under a limit that is below the number of
+    # descriptors it is given, so a lower one would break a GPU's driver as no real shortage does.
+    taken = set(map(int, os.listdir(f"/proc/{server.process.pid}/fd")))
+    first_free = min(set(range(LIMIT)) - taken)
+    resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (first_free, LIMIT))
     with (
         idle_connections(server.grpc_address, HTTP2_GREETING),
         idle_connections(server.http_address),

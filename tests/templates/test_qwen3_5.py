@@ -39,7 +39,8 @@ def serve(folder, tokenizer, template="qwen3_6"):
     config = json.loads((MODELS / "llama-bf16/config.json").read_bytes())
     config["eos_token_id"] = tokenizer.convert_tokens_to_ids("<|endoftext|>")
     (folder / "config.json").write_text(json.dumps(config))
-    tokenizer.chat_template = (FOLDER / f"{template}.jinja").read_text()
+    if template:
+        tokenizer.chat_template = (FOLDER / f"{template}.jinja").read_text()
     tokenizer.save_pretrained(folder)
     return Server(DEFAULT_BIN, "--model", folder, "--device", "cpu", "--threads", 1)
 
@@ -53,7 +54,8 @@ def test_combining_marks_count_as_letters(tmp_path):
     tokenizer = make_tokenizer()
     assert len(tokenizer.encode(" नाव")) == 1
     words = [*CHARACTERS, " नाव", " สวัสดี"]
-    with serve(tmp_path, tokenizer) as server:
+    # The model cannot reach this tokenizer's end-of-text id, so it may not be a chat model.
+    with serve(tmp_path, tokenizer, template=None) as server:
         for seed in range(300):
             text = "".join(random.Random(seed).choices(words, k=12))
             assert server.call("Tokenize", prompt=text).token_ids == tokenizer.encode(text), text

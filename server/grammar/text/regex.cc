@@ -105,6 +105,7 @@ class Determinizer {
     Table table{.start = number({{start, 0}}, before)};
     Threads moved;
     for (size_t i = 0; i < subsets.size(); ++i) {
+      // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): `number` grows `subsets`.
       const Threads threads = subsets[i];
       if (!budget_.Spend(16 + alphabet_.size * (4 + threads.size()) / 4)) break;
       table.accepts.push_back(std::ranges::any_of(threads, [&](Thread t) { return Accepts(t); }));
