@@ -104,9 +104,10 @@ class TypeFinder {
   std::shared_ptr<const Strings> JoinStrings(const std::vector<ValueTypes>& parts) {
     std::shared_ptr<const Strings> first;
     Strings joined;
+    constexpr size_t kStringOverheadBytes = 32;
     const auto copy = [&](const Strings& strings) {
       for (auto text = strings.begin(); text != strings.end() && bytes_left_ > 0; ++text) {
-        bytes_left_ -= std::min(bytes_left_, sizeof *text + text->size());
+        bytes_left_ -= std::min(bytes_left_, kStringOverheadBytes + text->size());
         joined.insert(*text);
       }
     };
