@@ -317,7 +317,7 @@ TEST_F(UnreadStreams, OverHttpAreThrottledUntilTheyAreRead) {
   std::string last;
   for (std::string chunk; !(chunk = unread.ReadChunk()).empty();) last = chunk;
   EXPECT_TRUE(last.ends_with("data: [DONE]\n\n"));
-  EXPECT_GE(Requests("ok"), others + kPrompts / 2);
+  EXPECT_GE(Requests("ok"), others + kPrompts / 2.0);
   EXPECT_EQ(Requests("refused") + Requests("cancelled"), 0);
 }
 
