@@ -5,13 +5,14 @@
 #include <string>
 #include <vector>
 
+#include "backend/checkpoint_source.h"
 #include "kernels/spec/weights.h"
 
 namespace nibble {
 
 // The flags of nibble-server that shape a back end. A limit of 0 takes the device's default.
 struct BackendOptions {
-  std::filesystem::path folder;  // Holds config.json, and the weights unless they are random.
+  CheckpointSource folder;  // Holds config.json, and the weights unless they are random.
   std::vector<std::filesystem::path> adapters;  // Folders. StepRow::adapter counts in these.
   std::string device = "auto";                  // "auto", "cpu", "cuda" or "cuda:N"
   MatrixSource::Quantize quantize = MatrixSource::Quantize::kNo;

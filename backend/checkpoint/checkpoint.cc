@@ -4,8 +4,8 @@
 
 namespace nibble {
 
-std::unique_ptr<Checkpoint> OpenCheckpoint(const std::filesystem::path& path, bool headers_only) {
-  return std::make_unique<FolderCheckpoint>(path, headers_only);
+std::unique_ptr<Checkpoint> OpenCheckpoint(const CheckpointSource& source, bool headers_only) {
+  return std::make_unique<FolderCheckpoint>(source.path, headers_only, source.config_overrides);
 }
 
 absl::StatusOr<ModelSpec> LoadModelSpec(const Checkpoint& checkpoint) {

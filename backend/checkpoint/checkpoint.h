@@ -8,6 +8,7 @@
 #include "backend/checkpoint/template_files.h"
 #include "backend/checkpoint/tokenizer_files.h"
 #include "backend/checkpoint/weights.h"
+#include "backend/checkpoint_source.h"
 #include "backend/model/model_spec.h"
 #include "base/json_file.h"
 
@@ -48,10 +49,10 @@ class Checkpoint {
   virtual absl::StatusOr<std::map<std::string, std::string>> SpecialTokens() const = 0;
 };
 
-// Chooses the implementation for `path`. It reads nothing, so a fault shows when a part is asked
+// Chooses the implementation for `source`. It reads nothing, so a fault shows when a part is asked
 // for. With `headers_only` the weight files may lack their data, and the Weights then tell only
 // formats and sizes.
-std::unique_ptr<Checkpoint> OpenCheckpoint(const std::filesystem::path& path,
+std::unique_ptr<Checkpoint> OpenCheckpoint(const CheckpointSource& source,
                                            bool headers_only = false);
 
 // Applies ReadModelSpec to the checkpoint's config.

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <system_error>
 
@@ -40,6 +41,20 @@ absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder) {
   return TensorTable::Open(folder, files->names);
 }
 
+// A multimodal model's decoder reads only text_config, so a key that the top level lacks goes
+// there.
+absl::StatusOr<JsonNode> WithOverrides(const JsonNode& config, const std::string& text,
+                                       const std::string& file) {
+  ASSIGN_OR_RETURN(const JsonNode overrides, JsonNode::Parse(text, "--config-overrides"));
+  nlohmann::json changed = config.raw();
+  for (const auto& [key, value] : overrides.raw().items()) {
+    const bool is_for_text =
+        config["text_config"].is_object() && !config.Has(key) && key != "quantization_config";
+    (is_for_text ? changed["text_config"] : changed).merge_patch({{key, value}});
+  }
+  return JsonNode::Parse(changed.dump(), file + " with --config-overrides");
+}
+
 }  // namespace
 
 absl::StatusOr<JsonNode> FolderCheckpoint::Config() const {
@@ -48,6 +63,9 @@ absl::StatusOr<JsonNode> FolderCheckpoint::Config() const {
     return Invalid(folder_.string(), " is a file; ", kGiveFolder);
   }
   absl::StatusOr<JsonNode> config = JsonNode::Read(folder_ / "config.json");
+  if (config.ok() && !config_overrides_.empty()) {
+    return WithOverrides(*config, config_overrides_, folder_ / "config.json");
+  }
   if (!absl::IsNotFound(config.status())) return config;
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder_));
   std::string advice = kGiveFolder;

@@ -13,8 +13,11 @@ namespace nibble {
 // A folder as transformers or mlx-lm saves it: JSON files beside safetensors files.
 class FolderCheckpoint final : public Checkpoint {
  public:
-  explicit FolderCheckpoint(std::filesystem::path folder, bool headers_only = false)
-      : folder_(std::move(folder)), headers_only_(headers_only) {}
+  explicit FolderCheckpoint(std::filesystem::path folder, bool headers_only = false,
+                            std::string config_overrides = "")
+      : folder_(std::move(folder)),
+        headers_only_(headers_only),
+        config_overrides_(std::move(config_overrides)) {}
 
   std::string name() const override { return folder_.string(); }
   absl::StatusOr<JsonNode> Config() const override;
@@ -31,6 +34,7 @@ class FolderCheckpoint final : public Checkpoint {
 
   std::filesystem::path folder_;
   bool headers_only_;
+  std::string config_overrides_;
 };
 
 // The names of the entries of `folder`, without dangling links.

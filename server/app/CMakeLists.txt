@@ -1,6 +1,7 @@
 nibble_library(nibble_server
   SOURCES flags.cc server.cc variables.cc
-  DEPS nibble_base nibble_generation nibble_guard nibble_http nibble_log nibble_metrics nibble_net
+  DEPS nibble_anthropic nibble_api nibble_json
+       nibble_base nibble_generation nibble_guard nibble_http nibble_log nibble_metrics nibble_net
        nibble_openai nibble_parse nibble_rpc nibble_seam nibble_text CLI11::CLI11 spdlog::spdlog)
 target_compile_definitions(nibble_server PUBLIC NIBBLE_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(flags.cc PROPERTIES

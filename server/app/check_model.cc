@@ -74,17 +74,17 @@ absl::StatusOr<std::string> CheckModel(const Flags& flags) {
 
   BackendOptions options = flags.backend;
   const auto check_configs = [&](const CheckpointPaths& found) {
-    options.folder = found.base;
+    options.folder = {found.base, flags.config_overrides};
     options.adapters = found.adapters;
     return AsVerdict(CheckConfigs(options).status());
   };
   ASSIGN_OR_RETURN(const CheckpointPaths found, FindCheckpoints(flags, check_configs, scratch));
-  options.folder = found.base;
+  options.folder = {found.base, flags.config_overrides};
   const bool headers_only = found.base.parent_path() == scratch;
   const absl::StatusOr<ModelEstimate> estimate = EstimateModel(options, headers_only);
   RETURN_IF_ERROR(AsVerdict(estimate.status()));
   if (!headers_only) {
-    ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*OpenCheckpoint(found.base)));
+    ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*OpenCheckpoint(options.folder)));
     RETURN_IF_ERROR(AsVerdict(ReadServedModels(flags, found, spec).status()));
   }
   return Report(*estimate, found.adapters.size());

@@ -11,6 +11,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "base/setting_limits.h"
+#include "server/api/settings.h"
 #include "server/app/variables.h"
 #include "server/log/log.h"
 #include "server/parse/dialect.h"
@@ -190,6 +191,28 @@ void AddLimits(FlagSet& set, Flags& flags) {
   set.AddCount("--threads", "Threads that compute on the CPU.", 1, kMaxThreads, backend.threads);
 }
 
+void AddDefaults(FlagSet& set, Flags& flags) {
+  set.Add("--config-overrides", "JSON", "Changes to config.json, such as a rope_scaling.",
+          [&flags](const std::string& text) {
+            flags.config_overrides = text;
+            return JsonNode::Parse(text, "its value").status();
+          });
+  set.Add("--request-defaults", "JSON",
+          "Values for the fields that a request leaves out, such as temperature or max_tokens.",
+          [&flags](const std::string& text) -> absl::Status {
+            ASSIGN_OR_RETURN(flags.request_defaults, ParseRequestDefaults(text));
+            return absl::OkStatus();
+          });
+}
+
+void AddResponseStore(FlagSet& set, openai::StoreLimits& store) {
+  set.AddCount(
+      "--response-store-mib",
+      absl::StrCat("Memory for previous_response_id; 0 keeps nothing. Default: ", store.mib), 0,
+      std::numeric_limits<int>::max(), store.mib);
+  set.AddSeconds("--response-store-seconds", "How long a response is kept there.", 1, store.age);
+}
+
 absl::Status AddAdapter(const std::string& text, Flags& flags) {
   const std::pair<std::string, std::string> parts = absl::StrSplit(text, absl::MaxSplits('=', 1));
   if (!CheckServedName(parts.first).ok() || parts.second.empty()) {
@@ -228,6 +251,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   set.AddChoice("--chat-dialect", DialectNames(),
                 "How the model writes tool calls. Default: as its template does.",
                 flags.chat_dialect);
+  AddDefaults(set, flags);
   set.AddList("--lora", "NAME=FOLDER|ID",
               "A PEFT LoRA adapter, which requests choose by name; repeatable.", adapters);
   set.AddSwitch(
@@ -255,6 +279,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   AddGuard(set, flags.server.guard);
   AddOperation(set, flags);
   AddLimits(set, flags);
+  AddResponseStore(set, flags.server.response_store);
 
   try {
     std::ranges::reverse(arguments);  // CLI11 takes them in reverse order.

@@ -25,6 +25,8 @@ struct Flags {
   std::vector<std::string> served_names;  // Empty for the model's own name.
   std::string chat_template;              // A file, or empty for the model's own.
   std::string chat_dialect;               // One of DialectNames, or empty for the template's.
+  std::string config_overrides;           // The text of a JSON object, or empty.
+  RequestDefaults request_defaults;
   LogOptions log;
   std::vector<std::string> warnings;  // For the log, once it is set up.
   BackendOptions backend;             // Without folder, adapters and sampleable_tokens.

@@ -133,6 +133,13 @@ absl::StatusOr<ServedModel> ReadAdapted(const Checkpoint& adapter,
   return model;
 }
 
+void SetDefaults(const RequestDefaults& defaults, ServedModel& model) {
+  model.defaults = defaults;
+  ForEachSamplingField([&](const auto&, auto member) {
+    if (member(defaults.sampling)) member(model.config.sampling) = member(defaults.sampling);
+  });
+}
+
 absl::StatusOr<std::optional<TemplateSource>> ReadTemplateFlag(const Flags& flags) {
   if (flags.chat_template.empty()) return std::optional<TemplateSource>();
   absl::StatusOr<TemplateSource> source = ReadTemplateFile(flags.chat_template);
@@ -146,7 +153,8 @@ absl::StatusOr<std::vector<ServedModel>> ReadServedModels(const Flags& flags,
                                                           const CheckpointPaths& found,
                                                           const ModelSpec& spec) {
   ASSIGN_OR_RETURN(const std::optional<TemplateSource> chat_template, ReadTemplateFlag(flags));
-  const std::unique_ptr<Checkpoint> checkpoint = OpenCheckpoint(found.base);
+  const std::unique_ptr<Checkpoint> checkpoint =
+      OpenCheckpoint({found.base, flags.config_overrides});
   ASSIGN_OR_RETURN(const ServedModel base,
                    ReadBase(*checkpoint, spec, !flags.backend.random_weights, chat_template));
   std::vector<ServedModel> models;
@@ -159,6 +167,7 @@ absl::StatusOr<std::vector<ServedModel>> ReadServedModels(const Flags& flags,
                                        models.empty() ? chat_template : std::nullopt));
     model.names = names;
     model.adapter = adapter;
+    SetDefaults(flags.request_defaults, model);
     if (model.chat_template.ok()) {
       model.chat_template = (*model.chat_template)->WithDialect(flags.chat_dialect);
     }
@@ -178,7 +187,7 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
   // downloaded.
   std::vector<ServedModel> models;
   const auto load_small_files = [&](const CheckpointPaths& found) -> absl::Status {
-    backend.folder = found.base;
+    backend.folder = {found.base, flags.config_overrides};
     backend.adapters = found.adapters;
     ASSIGN_OR_RETURN(const ModelSpec spec, CheckConfigs(backend));
     ASSIGN_OR_RETURN(models, ReadServedModels(flags, found, spec));
@@ -190,7 +199,7 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
     return device.get();
   };
   ASSIGN_OR_RETURN(const CheckpointPaths found, FindCheckpoints(flags, load_small_files));
-  if (backend.folder != found.base) RETURN_IF_ERROR(load_small_files(found));
+  if (backend.folder.path != found.base) RETURN_IF_ERROR(load_small_files(found));
   const bool is_snapshot = found.base.parent_path().filename() == "snapshots";
   LogEvent("loading")
       .Quote("folder", found.base.string())

@@ -3,6 +3,7 @@
 #include <thread>
 #include <utility>
 
+#include "server/anthropic/routes.h"
 #include "server/log/log_queue.h"
 #include "server/net/descriptors.h"
 #include "server/openai/routes.h"
@@ -61,7 +62,8 @@ bool Server::Drain() {
 }
 
 HttpService Server::MakeHttpService() {
-  HttpService service = openai::MakeService(generator_, *guard_);
+  HttpService service = openai::MakeService(generator_, *guard_, responses_);
+  anthropic::AddRoutes(generator_, service);
   service.limits.max_age = options_.max_connection_age;
   if (guard_->tls_context()) service.tls_context = [this] { return guard_->tls_context(); };
   service.routes["/health"] = [this](std::string_view) -> HttpResponse {

@@ -12,6 +12,7 @@
 #include "server/http/http_server.h"
 #include "server/metrics/metrics.h"
 #include "server/net/listen_address.h"
+#include "server/openai/response_store.h"
 #include "server/rpc/rpc_server.h"
 
 namespace nibble {
@@ -21,6 +22,7 @@ struct ServerOptions {
   ListenAddress http;
   std::string model_name;  // The metrics' label.
   GeneratorOptions generator;
+  openai::StoreLimits response_store;
   GuardOptions guard;
   bool vllm_metrics = false;
   std::chrono::seconds max_connection_age{0};  // 0 for no limit.
@@ -59,6 +61,7 @@ class Server {
   std::atomic<bool> draining_ = false;
   Metrics metrics_;
   Generator generator_;
+  openai::ResponseStore responses_{options_.response_store};
   std::unique_ptr<HttpServer> http_;
   std::unique_ptr<RpcServer> rpc_;
 };

@@ -20,6 +20,7 @@ struct Usage {
   int prompt_tokens = 0;
   int cached_tokens = 0;
   int generated_tokens = 0;
+  int reasoning_tokens = 0;  // Of those, with the markers. Only a Completion counts them.
 };
 
 // Each counts from the request's arrival.
@@ -37,6 +38,7 @@ struct Completion {
   Usage usage;
   Timings timings;
   uint64_t seed = 0;
+  std::string stop_string;  // The one that ended the text, if any did.
 };
 
 // A piece of one choice. The deltas of several choices interleave.

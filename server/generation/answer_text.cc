@@ -31,6 +31,7 @@ AnswerText::AnswerText(const Tokenizer& tokenizer, const ValidRequest& request,
 
 ReleasedParts AnswerText::Push(const ScoredToken& token) {
   ReleasedParts parts;
+  const bool was_reasoning = parser_ && parser_->in_reasoning();
   if (parser_ && tokenizer_.decoder().token(token.token).kind == Decoder::Kind::kSkipped) {
     const std::string_view spelling = tokenizer_.Piece(token.token);
     if (scores_) scores_->AddInput(spelling.size());
@@ -39,6 +40,7 @@ ReleasedParts AnswerText::Push(const ScoredToken& token) {
     if (scores_) scores_->AddToken(token);
     Parse(detokenizer_.Push(token.token), parts);
   }
+  if (was_reasoning || (parser_ && parser_->in_reasoning())) ++reasoning_tokens_;
   Release(parts, /*flush=*/false);
   return parts;
 }

@@ -26,6 +26,8 @@ class AnswerText {
   ReleasedParts Finish(bool cut_off);
 
   bool stopped() const { return stop_strings_.stopped(); }
+  std::string_view stop_string() const { return stop_strings_.match(); }
+  int reasoning_tokens() const { return reasoning_tokens_; }
   bool has_calls() const { return parser_ && parser_->has_calls(); }
   // Whether the answer must end here: at a stop string, or after the one call that it may have.
   bool over() const { return stopped() || (parser_ && parser_->over()); }
@@ -41,6 +43,7 @@ class AnswerText {
   std::optional<AnswerParser> parser_;
   StopStrings stop_strings_;
   std::optional<TextScores> scores_;
+  int reasoning_tokens_ = 0;
 };
 
 }  // namespace nibble

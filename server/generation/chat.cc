@@ -104,6 +104,8 @@ absl::StatusOr<AnswerPlan> PlanAnswer(const AnswerDemands& demands,
                            .new_call_id = NewCallId}};
   AnswerForm& form = plan.form;
   ASSIGN_OR_RETURN(form.tools, ReadTools(conversation.tools));
+  ASSIGN_OR_RETURN(Tools deferred, ReadTools(conversation.deferred_tools));
+  form.tools.merge(deferred);
   RETURN_IF_ERROR(ChooseTools(demands.tool_choice, form));
 
   // A forced call wins over a format, which is for an answer in words.

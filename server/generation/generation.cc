@@ -129,6 +129,10 @@ absl::Status Generation::SubmitFirst(ValidRequest& request) {
     awaits_room_ = true;
     return absl::OkStatus();
   }
+  if (request.reasoning_budget) {
+    request.tokens.constraint =
+        WithReasoningBudget(std::move(request.tokens.constraint), *request.reasoning_budget);
+  }
   form_ = std::move(request.plan.form);
   usage_.prompt_tokens = static_cast<int>(request.tokens.prompt.size());
   if (request.echo) backlog_.SetPromptIds(request.tokens.prompt);
@@ -272,9 +276,12 @@ void Generation::Complete(Choice& choice, Completion::Reason reason, SteadyTime 
     if (choice.text->stopped()) reason = Reason::kStop;
     if (choice.text->has_calls() && reason != Reason::kLength) reason = Reason::kToolCalls;
   }
-  const Usage usage{usage_.prompt_tokens, usage_.cached_tokens, choice.generated_tokens};
+  const Usage usage{usage_.prompt_tokens, usage_.cached_tokens, choice.generated_tokens,
+                    choice.text ? choice.text->reasoning_tokens() : 0};
+  const std::string stop_string(choice.text ? choice.text->stop_string() : "");
   const Timings timings{queue_seconds_.value_or(0), choice.first_token_seconds, SecondsAt(now)};
-  backlog_.AddCompletion(choice.index, {reason, usage, timings, choice.seed}, std::move(held));
+  backlog_.AddCompletion(choice.index, {reason, usage, timings, choice.seed, stop_string},
+                         std::move(held));
   context_.metrics.CountFinish(reason);
   choice.complete = true;
   --incomplete_choices_;

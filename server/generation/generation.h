@@ -32,7 +32,8 @@ namespace nibble {
 class Generation : public std::enable_shared_from_this<Generation> {
  public:
   // Tells the transport that there may be a delta to take, or that the request has ended. It is
-  // called on any thread with no lock held, at most once a step, and must not block.
+  // called on any thread with no lock held, and must not block. It comes at most once a step, and
+  // also every few seconds without news, so that a transport needs no timer for its keep-alives.
   using Wake = std::function<void()>;
 
   // All of these outlive the generation.

@@ -31,6 +31,8 @@ struct OverloadLimits {
   // How long a reader may take over one delta, once its request is paused or complete, or over a
   // whole gRPC answer.
   std::chrono::milliseconds stall_timeout = std::chrono::seconds(30);
+  // An HTTP stream that has been silent for this long sends a comment, so that proxies keep it.
+  std::chrono::milliseconds keep_alive = std::chrono::seconds(10);
 };
 
 }  // namespace nibble

@@ -10,7 +10,8 @@
 namespace nibble {
 
 enum class RefusalCause : char {
-  kContextLength,  // The prompt does not fit, so an agent may shorten it and try again.
+  kContextLength,    // The prompt does not fit, so an agent may shorten it and try again.
+  kUnknownResponse,  // An earlier response is not kept, so an agent may send its messages instead.
 };
 
 inline constexpr char kRefusalCauseUrl[] = "nibble/RefusalCause";

@@ -35,10 +35,39 @@ absl::Status CheckPromptFits(std::string_view field, const char* qualifier, int6
                              int max_tokens, const ServedModel& model) {
   const int max_context = model.backend->capacity().max_context;
   if (tokens + std::min(max_tokens, 1) <= max_context) return absl::OkStatus();
-  return WithCause(
-      RefusalCause::kContextLength,
-      Invalid(Text(field), " has ", qualifier, tokens, " tokens, but the context holds ",
-              max_context, " for the prompt and the output together; shorten it"));
+  // LiteLLM, LangChain and Claude Code recognize an overflow by the first words.
+  return WithCause(RefusalCause::kContextLength,
+                   Invalid("prompt is too long: ", Text(field), " has ", qualifier, tokens,
+                           " tokens, but the context holds ", max_context,
+                           " for the prompt and the output together; shorten it"));
+}
+
+absl::StatusOr<std::optional<int>> MaxPromptTokens(std::optional<int> truncate, int max_tokens,
+                                                   const ServedModel& model) {
+  if (!truncate) return truncate;
+  RETURN_IF_ERROR(Require(*truncate > 0 || *truncate == -1, "truncate_prompt_tokens",
+                          "at least 1, or -1", *truncate));
+  if (*truncate > 0) return truncate;
+  const int context = model.backend->capacity().max_context;
+  return std::optional(context - (max_tokens < context ? max_tokens : 1));
+}
+
+void Truncate(std::vector<TokenId>& prompt, std::optional<int> most) {
+  if (most && std::ssize(prompt) > *most) prompt = {prompt.end() - *most, prompt.end()};
+}
+
+// A budget is enforced by masks, which go with neither of the fields that hold back the end.
+absl::StatusOr<std::optional<int>> ResolveBudget(const GenerationRequest& request,
+                                                 const RequestDefaults& defaults) {
+  const bool holds_back_end = request.ignore_eos || request.min_tokens > 0;
+  const std::optional<int> budget = request.thinking_token_budget;
+  if (!budget) return holds_back_end ? std::nullopt : defaults.thinking_token_budget;
+  if (*budget == -1) return std::optional<int>();
+  RETURN_IF_ERROR(Require(*budget >= 0, "thinking_token_budget", "at least 0, or -1", *budget));
+  if (!request.chat) return Invalid("thinking_token_budget needs a conversation");
+  if (!holds_back_end) return budget;
+  return Invalid(request.ignore_eos ? "ignore_eos" : "min_tokens",
+                 " cannot be used with a budget for reasoning");
 }
 
 absl::Status CheckPrompt(const GenerationRequest& request, int max_tokens,
@@ -67,15 +96,12 @@ absl::Status CheckDemands(const GenerationRequest& request, const ServedModel& m
 absl::StatusOr<SamplingSettings> ResolveSampling(const GenerationRequest& request,
                                                  const GenerationConfig& defaults) {
   SamplingSettings settings{.temperature = 1, .seed = request.seed ? *request.seed : RandomBits()};
-  absl::Status status;
-  ForEachSamplingField([&](const auto& field, auto member) {
-    const auto value = member(member(request.sampling) ? request.sampling : defaults.sampling);
-    if (!value) return;
-    status.Update(
-        Require(*value >= field.least && *value <= field.most, field.name, field.range, *value));
-    member(settings) = *value;
+  SamplingOverrides chosen;
+  ForEachSamplingField([&](const auto&, auto member) {
+    member(chosen) = member(member(request.sampling) ? request.sampling : defaults.sampling);
+    if (member(chosen)) member(settings) = *member(chosen);
   });
-  RETURN_IF_ERROR(status);
+  RETURN_IF_ERROR(CheckSampling(chosen));
   settings.top_k = std::max(settings.top_k, 0);
   return settings;
 }
@@ -127,14 +153,18 @@ absl::Status CheckScoring(const GenerationRequest& request, const ServedModel& m
 // Sets the request's tokens to what `encode` makes of `text`.
 template <class Encode>
 absl::Status SetPrompt(std::string_view field, std::string_view text, Encode encode,
-                       TokenRequest& tokens, const ServedModel& model) {
+                       ValidRequest& request) {
+  const ServedModel& model = *request.model;
+  TokenRequest& tokens = request.tokens;
   // A prompt that is merely too long is tokenized all the same, so that the caller learns by how
   // much. One of megabytes would hold up other long prompts for seconds.
-  if (text.size() > kMaxShortTextBytes) {
+  if (text.size() > kMaxShortTextBytes && !request.max_prompt_tokens) {
     RETURN_IF_ERROR(CheckPromptFits(field, "at least ", model.tokenizer->MinTokens(text),
                                     tokens.max_tokens, model));
   }
   ASSIGN_OR_RETURN(tokens.prompt, encode());
+  if (request.add_special_tokens) model.tokenizer->AddSpecialTokens(tokens.prompt);
+  Truncate(tokens.prompt, request.max_prompt_tokens);
   if (tokens.prompt.empty()) return Invalid(Text(field), " must have at least 1 token, but has 0");
   RETURN_IF_ERROR(CheckPromptFits(field, "", std::ssize(tokens.prompt), tokens.max_tokens, model));
   return model.CheckTokens(field, tokens.prompt);
@@ -154,21 +184,44 @@ absl::Status PrepareChat(const Conversation& chat, ValidRequest& request,
     if (const auto token = model.MarkerToken(marker))
       request.tokens.banned_tokens.push_back(*token);
   }
+  if (const auto budget = request.thinking_token_budget;
+      budget && *budget < request.tokens.max_tokens) {
+    ASSIGN_OR_RETURN(request.reasoning_budget,
+                     PlanReasoningBudget(*budget, request.plan.form, prompt.text, model));
+  }
   const auto encode = [&] { return chat_template.Encode(prompt); };
-  return SetPrompt("the conversation", prompt.text, encode, request.tokens, model);
+  return SetPrompt("the conversation", prompt.text, encode, request);
 }
 
 }  // namespace
+
+absl::Status CheckSampling(const SamplingOverrides& sampling) {
+  absl::Status status;
+  ForEachSamplingField([&](const auto& field, auto member) {
+    const auto value = member(sampling);
+    if (!value) return;
+    status.Update(
+        Require(*value >= field.least && *value <= field.most, field.name, field.range, *value));
+  });
+  return status;
+}
 
 absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& served) {
   ASSIGN_OR_RETURN(const ServedModel* named, served.Find(request.model));
   const ServedModel& model = *named;
   TokenRequest tokens{.adapter = model.adapter};
-  tokens.max_tokens = request.max_tokens.value_or(tokens.max_tokens);
+  tokens.max_tokens = request.max_tokens.value_or(
+      model.defaults.max_tokens.value_or(request.fallback_max_tokens.value_or(tokens.max_tokens)));
+  if (request.chat) model.defaults.ApplyTo(*request.chat);
+  const bool add_special_tokens = request.add_special_tokens.value_or(!request.chat);
 
   RETURN_IF_ERROR(CheckSize("request_id", request.request_id.size(), kMaxRequestIdBytes, "bytes"));
   RETURN_IF_ERROR(CheckSize("cache_salt", request.cache_salt.size(), kMaxCacheSaltBytes, "bytes"));
   RETURN_IF_ERROR(CheckStopping(request, tokens.max_tokens, model));
+  ASSIGN_OR_RETURN(const std::optional<int> max_prompt_tokens,
+                   MaxPromptTokens(request.truncate_prompt_tokens, tokens.max_tokens, model));
+  Truncate(request.token_ids, max_prompt_tokens);
+  ASSIGN_OR_RETURN(const std::optional<int> budget, ResolveBudget(request, model.defaults));
   RETURN_IF_ERROR(CheckPrompt(request, tokens.max_tokens, model));
   RETURN_IF_ERROR(CheckDemands(request, model));
   RETURN_IF_ERROR(CheckBias(request, model));
@@ -193,6 +246,9 @@ absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedMod
                       .request_id = std::move(request.request_id),
                       .prompt = std::move(request.prompt),
                       .chat = std::move(request.chat),
+                      .add_special_tokens = add_special_tokens,
+                      .max_prompt_tokens = max_prompt_tokens,
+                      .thinking_token_budget = budget,
                       .demands = {.tool_choice = std::move(request.tool_choice),
                                   .parallel_tool_calls = request.parallel_tool_calls,
                                   .format = std::move(request.output_format)},
@@ -214,8 +270,10 @@ absl::Status Prepare(ValidRequest& request, bool prefix_cache) {
     request.plan = PlanAnswer(request.demands);
   }
   if (!request.prompt.empty()) {
-    const auto encode = [&] { return model.Tokenize(request.prompt); };
-    RETURN_IF_ERROR(SetPrompt("prompt", request.prompt, encode, tokens, model));
+    const auto encode = [&] {
+      return model.Tokenize(request.prompt, /*add_special_tokens=*/false);
+    };
+    RETURN_IF_ERROR(SetPrompt("prompt", request.prompt, encode, request));
   }
   // The grammar decides when the answer may end.
   if (request.plan.grammar && (tokens.ignore_eos || tokens.min_tokens > 0)) {

@@ -9,6 +9,7 @@
 #include "base/sampling_fields.h"
 #include "base/status.h"
 #include "server/generation/chat.h"
+#include "server/generation/reasoning_budget.h"
 #include "server/generation/served_model.h"
 #include "server/grammar/output_format.h"
 #include "server/guard/caller.h"
@@ -26,6 +27,10 @@ struct GenerationRequest {
   std::string prompt;
   std::vector<TokenId> token_ids;
   std::optional<Conversation> chat;
+  // Whether the tokenizer adds its own, such as BOS. By default only a plain prompt gets them.
+  std::optional<bool> add_special_tokens;
+  // Keeps only so many of the prompt's last tokens. -1 keeps as many as leave room for the answer.
+  std::optional<int> truncate_prompt_tokens;
 
   ToolChoice tool_choice;
   bool parallel_tool_calls = true;
@@ -40,6 +45,9 @@ struct GenerationRequest {
   std::optional<uint64_t> seed;
 
   std::optional<int> max_tokens;
+  std::optional<int> fallback_max_tokens;  // The route's own default, under the server's.
+  // After so many tokens of reasoning the model must close it. -1 is no limit.
+  std::optional<int> thinking_token_budget;
   int min_tokens = 0;
   std::vector<std::string> stop;
   std::vector<TokenId> stop_token_ids;
@@ -62,6 +70,9 @@ struct ValidRequest {
   // If either is given, `tokens.prompt` is still to be made from it.
   std::string prompt;
   std::optional<Conversation> chat;
+  bool add_special_tokens = false;
+  std::optional<int> max_prompt_tokens;  // A longer prompt loses its start.
+  std::optional<int> thinking_token_budget;
   AnswerDemands demands;
   int n = 1;
   bool echo = false;
@@ -70,8 +81,13 @@ struct ValidRequest {
   std::vector<std::string> stop;
   std::string cache_salt;
   TokenRequest tokens;
-  AnswerPlan plan;  // Made by Prepare.
+  // Prepare makes these. There is a budget only if the answer could reach it.
+  AnswerPlan plan;
+  std::optional<ReasoningBudget> reasoning_budget;
 };
+
+// Refuses a value that is out of its field's range.
+absl::Status CheckSampling(const SamplingOverrides& sampling);
 
 // Every check that needs no tokenizing. An error names the field, the limit and the value.
 absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& served);

@@ -34,7 +34,8 @@ int64_t ParsedBytes(const GenerationRequest& request, int64_t wire_bytes) {
   int64_t bytes = wire_bytes;
   if (request.chat) {
     // gRPC's tools have been rewritten as JSON, which can take many times their bytes.
-    bytes = std::max<int64_t>(bytes, std::ssize(request.chat->tools));
+    bytes = std::max<int64_t>(
+        bytes, std::ssize(request.chat->tools) + std::ssize(request.chat->deferred_tools));
     bytes += MessageBytes(request.chat->messages);
   }
   if (const auto* list =

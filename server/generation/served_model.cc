@@ -71,16 +71,18 @@ absl::Status ServedModel::CheckCanChat() const {
                  ". Send a plain prompt, or start it with --chat-template");
 }
 
-absl::StatusOr<std::vector<TokenId>> ServedModel::Tokenize(const Conversation& chat) const {
+absl::StatusOr<std::vector<TokenId>> ServedModel::Tokenize(Conversation chat) const {
   RETURN_IF_ERROR(CheckCanChat());
+  defaults.ApplyTo(chat);
   ASSIGN_OR_RETURN(const MarkedText prompt, (*chat_template)->Render(chat));
   return (*chat_template)->Encode(prompt);
 }
 
-absl::StatusOr<std::vector<TokenId>> ServedModel::Tokenize(std::string_view prompt) const {
+absl::StatusOr<std::vector<TokenId>> ServedModel::Tokenize(std::string_view prompt,
+                                                           bool add_special_tokens) const {
   RETURN_IF_ERROR(CheckHasTokenizer("prompt"));
   if (prompt.empty()) return Invalid("prompt must not be empty");
-  auto tokens = tokenizer->Encode(prompt, /*add_special_tokens=*/true);
+  auto tokens = tokenizer->Encode(prompt, add_special_tokens);
   RETURN_IF_ERROR(InContext("prompt", tokens.status()));
   return tokens;
 }

@@ -10,6 +10,7 @@
 #include "backend/backend.h"
 #include "backend/checkpoint/generation_config.h"
 #include "base/status.h"
+#include "server/generation/request_defaults.h"
 #include "server/template/chat_template.h"
 #include "server/text/tokenizer.h"
 
@@ -32,6 +33,7 @@ struct ServedModel {
   // The same back end under other adapters, or without. These have no others of their own.
   std::vector<ServedModel> others;
   std::shared_ptr<const ConstraintCompiler> compiler;  // The generator's, if there is a tokenizer.
+  RequestDefaults defaults;
 
   // This one for an empty name. NOT_FOUND lists the names.
   absl::StatusOr<const ServedModel*> Find(std::string_view name) const;
@@ -47,8 +49,9 @@ struct ServedModel {
   absl::Status CheckHasTokenizer(std::string_view field) const;
   absl::Status CheckCanChat() const;
 
-  absl::StatusOr<std::vector<TokenId>> Tokenize(std::string_view prompt) const;
-  absl::StatusOr<std::vector<TokenId>> Tokenize(const Conversation& chat) const;
+  absl::StatusOr<std::vector<TokenId>> Tokenize(std::string_view prompt,
+                                                bool add_special_tokens = true) const;
+  absl::StatusOr<std::vector<TokenId>> Tokenize(Conversation chat) const;
   absl::StatusOr<std::string> Detokenize(std::span<const TokenId> tokens) const;
   // Empty without a tokenizer.
   std::string_view Piece(TokenId token) const;

@@ -74,7 +74,10 @@ void TextStage::Run(const std::stop_token& stop) {
     // The periodic pass frees a request that arrived during pressure which this thread never saw.
     if (under_pressure || was_under_pressure || now >= next_check) Throttle(pressure);
     if (now >= next_check) {
-      for (const auto& generation : Sweep()) generation->CheckReader(now);
+      for (const auto& generation : Sweep()) {
+        generation->CheckReader(now);
+        generation->WakeTransport();
+      }
       next_check = now + reader_check_period_;
     }
   }

@@ -13,6 +13,7 @@
 #include <string_view>
 #include <variant>
 
+#include "base/status.h"
 #include "server/guard/caller.h"
 
 namespace nibble {
@@ -67,13 +68,17 @@ struct HttpLimits {
 struct HttpService {
   HttpRoutes routes;
   // Builds the response for an error that the server itself finds, such as an unknown path.
-  std::function<HttpResponse(int status, std::string_view message)> format_error;
+  using ErrorFormat = std::function<HttpResponse(int status, std::string_view message)>;
+  ErrorFormat format_error;
+  // Each takes the place of `format_error` for the paths that start with its key.
+  std::map<std::string, ErrorFormat> error_formats;
+  // If set, every response has an x-request-id: the request's own, or else one that this makes.
+  std::function<std::string()> new_request_id;
   // If set, it is called for each request that is malformed or beyond the limits.
   std::function<void(const Caller& caller, int status, std::string_view message)> on_refusal;
   HttpLimits limits;
-  // If set, it is called for each routed request before the body is read, and may return a refusal.
-  std::function<std::optional<HttpResponse>(std::string_view path, std::string_view authorization,
-                                            Caller& caller)>
+  // If set, it is called for each routed request before the body is read. An error gives a 401.
+  std::function<absl::Status(std::string_view path, std::string_view authorization, Caller& caller)>
       authorize;
   // If set, a connection that starts with a TLS handshake gets this context. Others stay plain.
   std::function<std::shared_ptr<SSL_CTX>()> tls_context;

@@ -87,7 +87,7 @@ void Session::OnPart(const HttpResponse& part) {
   state_ = State::kAnswering;
   more_parts_ = part.more;
   RestartTimer();
-  StartWrite(writer_.Frame(part));
+  StartWrite(writer_.Frame(part, caller_.x_request_id));
 }
 
 void Session::Read() {
@@ -99,6 +99,7 @@ void Session::Parse() {
   const HttpService& service = server_.service;
   while (state_ == State::kReading) {
     const RequestReader::Event event = reader_.Read();
+    if (event == RequestReader::Event::kHead || event == RequestReader::Event::kRefused) Identify();
     if (!CountBody()) {
       const std::string message =
           absl::StrCat("the server already holds ", service.limits.buffered_bytes,
@@ -136,20 +137,18 @@ void Session::Route() {
   if (route_ == service.routes.end()) {
     std::string message = Quoted(head.path) + " is not found; this port serves";
     for (const auto& [path, handler] : service.routes) absl::StrAppend(&message, " ", path);
-    return RefuseEarly(service.format_error(404, message));
+    return RefuseEarly(Error(404, message));
   }
   const bool post = std::holds_alternative<HttpPostHandler>(route_->second);
   if (post ? head.method != "POST" : head.method != "GET" && head.method != "HEAD") {
-    HttpResponse response = service.format_error(405, post ? "use POST" : "use GET or HEAD");
+    HttpResponse response = Error(405, post ? "use POST" : "use GET or HEAD");
     response.headers["Allow"] = post ? "POST" : "GET, HEAD";
     return RefuseEarly(response);
   }
-  caller_.x_request_id = head.x_request_id;
   caller_.traceparent = head.traceparent;
   if (service.authorize) {
-    const std::optional<HttpResponse> refusal =
-        service.authorize(head.path, head.authorization, caller_);
-    if (refusal) return RefuseEarly(*refusal);
+    const absl::Status verdict = service.authorize(head.path, head.authorization, caller_);
+    if (!verdict.ok()) return RefuseEarly(Error(401, std::string(verdict.message())));
   }
   if (head.expects_continue) {
     state_ = State::kAskingForBody;
@@ -208,9 +207,26 @@ void Session::RefuseEarly(const HttpResponse& response) {
   OnPart(response);
 }
 
+void Session::Identify() {
+  constexpr size_t kMaxIdBytes = 256;
+  if (!server_.service.new_request_id || !caller_.x_request_id.empty()) return;
+  const std::string& given = reader_.head().x_request_id;
+  const auto is_printable = [](char byte) { return byte >= ' ' && byte <= '~'; };
+  const bool usable =
+      !given.empty() && given.size() <= kMaxIdBytes && std::ranges::all_of(given, is_printable);
+  caller_.x_request_id = usable ? given : server_.service.new_request_id();
+}
+
+HttpResponse Session::Error(int status, std::string_view message) const {
+  for (const auto& [prefix, format] : server_.service.error_formats) {
+    if (reader_.head().path.starts_with(prefix)) return format(status, message);
+  }
+  return server_.service.format_error(status, message);
+}
+
 HttpResponse Session::OverLimit(int status, std::string_view message) const {
   if (server_.service.on_refusal) server_.service.on_refusal(caller_, status, message);
-  return server_.service.format_error(status, message);
+  return Error(status, message);
 }
 
 void Session::MoveTo(std::list<Session*>& list) {

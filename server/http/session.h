@@ -74,6 +74,9 @@ class Session {
   bool CountBody();
   // Answers before the request has been read to its end.
   void RefuseEarly(const HttpResponse& response);
+  // Chooses the x-request-id of the request whose head has been read or refused.
+  void Identify();
+  HttpResponse Error(int status, std::string_view message) const;
   HttpResponse OverLimit(int status, std::string_view message) const;
   void MoveTo(std::list<Session*>& list);
 

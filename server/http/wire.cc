@@ -37,12 +37,19 @@ struct RequestReader::Parser : http::request_parser<http::string_body> {
     body_limit(limits.body_bytes);
   }
 
+  std::string Path() const { return DecodedPath({get().target().data(), get().target().size()}); }
+
+  std::string Authorization() const {
+    const std::string authorization(get()[http::field::authorization]), key(get()["x-api-key"]);
+    return authorization.empty() && !key.empty() ? "Bearer " + key : authorization;
+  }
+
   RequestHead Head() const {
     const auto& request = get();
     const bool waits = boost::beast::iequals(request[http::field::expect], "100-continue");
     return {.method = std::string(request.method_string()),
-            .path = DecodedPath({request.target().data(), request.target().size()}),
-            .authorization = std::string(request[http::field::authorization]),
+            .path = Path(),
+            .authorization = Authorization(),
             .x_request_id = std::string(request["x-request-id"]),
             .traceparent = std::string(request["traceparent"]),
             .version = static_cast<int>(request.version()),
@@ -66,7 +73,11 @@ RequestReader::Event RequestReader::Read() {
     boost::system::error_code error;
     const size_t used = parser_->put(boost::asio::buffer(unread_), error);
     unread_.erase(0, used);
-    if (in_head) parser_->head_bytes += used;
+    if (in_head) {
+      parser_->head_bytes += used;
+      head_.path = parser_->Path();
+      head_.x_request_id = std::string(parser_->get()["x-request-id"]);
+    }
 
     // Beast's own limit misses fields that arrive one by one, and the lines of a chunked body.
     const bool needs_more = error == http::error::need_more;
@@ -106,8 +117,8 @@ RequestReader::Event RequestReader::Refuse(int status, std::string message) {
   return Event::kRefused;
 }
 
-std::string ResponseWriter::Frame(const HttpResponse& part) {
-  std::string bytes = std::exchange(started_, true) ? "" : Head(part);
+std::string ResponseWriter::Frame(const HttpResponse& part, const std::string& request_id) {
+  std::string bytes = std::exchange(started_, true) ? "" : Head(part, request_id);
   if (head_only_) return bytes;
   if (!chunked_) return bytes += part.body;
   if (!part.body.empty()) {
@@ -117,11 +128,12 @@ std::string ResponseWriter::Frame(const HttpResponse& part) {
   return bytes;
 }
 
-std::string ResponseWriter::Head(const HttpResponse& response) {
+std::string ResponseWriter::Head(const HttpResponse& response, const std::string& request_id) {
   chunked_ = response.more && version_ >= 11;
   if (response.more && !chunked_) keep_alive_ = false;
 
   http::response<http::string_body> head(http::int_to_status(response.status), version_);
+  if (!request_id.empty()) head.set("x-request-id", request_id);
   head.set(http::field::content_type, response.content_type);
   for (const auto& [name, value] : response.headers) head.set(name, value);
   head.keep_alive(keep_alive_);

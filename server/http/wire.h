@@ -14,8 +14,9 @@ inline constexpr char kHttpContinue[] = "HTTP/1.1 100 Continue\r\n\r\n";
 
 struct RequestHead {
   std::string method;
-  std::string path;  // Without its query and its percent-encoding.
-  std::string authorization, x_request_id, traceparent;
+  std::string path;           // Without its query and its percent-encoding.
+  std::string authorization;  // An x-api-key header counts as a bearer token, if there is none.
+  std::string x_request_id, traceparent;
   int version = 11;
   bool keep_alive = false;
   bool has_body = false;
@@ -42,8 +43,10 @@ class RequestReader {
   // Goes on to the next request. Returns the body of this one.
   std::string Finish();
 
-  const RequestHead& head() const { return head_; }  // Valid from kHead to the next kHead.
-  int64_t body_bytes() const;                        // Of the body that has arrived so far.
+  // Valid from kHead until the next request is read. A head that was refused has at most its path
+  // and its x_request_id.
+  const RequestHead& head() const { return head_; }
+  int64_t body_bytes() const;  // Of the body that has arrived so far.
   const Refusal& refusal() const { return refusal_; }
 
  private:
@@ -68,13 +71,14 @@ class ResponseWriter {
         keep_alive_(request.keep_alive),
         head_only_(request.method == "HEAD") {}
 
-  std::string Frame(const HttpResponse& part);
+  // The first part gets `request_id` as its x-request-id, unless that is empty.
+  std::string Frame(const HttpResponse& part, const std::string& request_id);
 
   bool keep_alive() const { return keep_alive_; }
   void CloseAfterwards() { keep_alive_ = false; }
 
  private:
-  std::string Head(const HttpResponse& response);
+  std::string Head(const HttpResponse& response, const std::string& request_id);
 
   int version_ = 11;
   bool keep_alive_ = false;

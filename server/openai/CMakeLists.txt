@@ -1,5 +1,6 @@
 nibble_library(nibble_openai
-  SOURCES answer_writer.cc call.cc chat_request.cc choice.cc errors.cc fields.cc json.cc
-          json_writer.cc request.cc routes.cc
-  DEPS nibble_base nibble_generation nibble_guard nibble_http nibble_log nibble_parse nibble_text
-       nlohmann_json::nlohmann_json)
+  SOURCES chat_request.cc choice.cc completion_writer.cc errors.cc request.cc response_input.cc
+          response_request.cc response_store.cc response_tools.cc response_writer.cc routes.cc
+          tokenize.cc
+  DEPS nibble_api nibble_base nibble_generation nibble_guard nibble_http nibble_log nibble_parse
+       nibble_text)

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "server/api/json.h"
 #include "server/log/log.h"
-#include "server/openai/json.h"
 
 namespace nibble::openai {
 namespace {
@@ -159,48 +159,25 @@ absl::StatusOr<std::string> ReadToolName(const JsonNode& node) {
   return (function.present() || !node.Has("name") ? function : node)["name"].Get<std::string>();
 }
 
-absl::StatusOr<ToolChoice> ReadAllowedTools(const JsonNode& node) {
+absl::StatusOr<ToolChoice> ReadAllowedTools(const JsonNode& node, ToolNameReader read_name) {
   using enum ToolChoice::Mode;
   ASSIGN_OR_RETURN(const std::string mode, node["mode"].GetOr<std::string>("auto"));
   if (mode != "auto" && mode != "required") {
     return node["mode"].Error("must be auto or required, but is ", Quoted(mode));
   }
-  // ParseBody has made this list a string, as it does with every list of tools.
-  ASSIGN_OR_RETURN(const std::string text, JsonText(node["tools"], "a list"));
   if (!node["tools"].present()) return node["tools"].Error("is missing; it must be a list");
-  ASSIGN_OR_RETURN(const JsonNode list, ParseBody(absl::StrCat(R"({"allowed_tools":)", text, "}")));
-  ASSIGN_OR_RETURN(const std::vector<JsonNode> tools, list["allowed_tools"].Items());
+  ASSIGN_OR_RETURN(const std::vector<JsonNode> tools,
+                   ParseList(node["tools"], "allowed_tools", {}));
   if (tools.empty() && mode == "required") return node["tools"].Error("must not be empty");
   ToolChoice choice{tools.empty() ? kNone : mode == "auto" ? kAuto : kRequired};
   for (const JsonNode& tool : tools) {
-    ASSIGN_OR_RETURN(choice.names.emplace_back(), ReadToolName(tool));
+    ASSIGN_OR_RETURN(choice.names.emplace_back(), read_name(tool));
   }
   return choice;
 }
 
-absl::StatusOr<ToolChoice> ReadToolChoice(const JsonNode& node) {
-  using enum ToolChoice::Mode;
-  if (node.is_object()) {
-    if (Equals(node["type"], R"("allowed_tools")")) {
-      return ReadAllowedTools(node.Has("allowed_tools") ? node["allowed_tools"] : node);
-    }
-    ASSIGN_OR_RETURN(std::string name, ReadToolName(node));
-    return ToolChoice{kNamed, {std::move(name)}};
-  }
-  std::string mode = "auto";
-  if (node.present()) RETURN_IF_ERROR(Fields::Assign(node, mode));
-  if (mode == "auto") return ToolChoice{kAuto};
-  if (mode == "none") return ToolChoice{kNone};
-  if (mode == "required") return ToolChoice{kRequired};
-  return node.Error("must be auto, none, required or a function, but is ", Quoted(mode));
-}
-
 absl::Status ReadTemplateArguments(Fields& fields, Conversation& chat) {
-  const JsonNode node = fields.Take("chat_template_kwargs");
-  ASSIGN_OR_RETURN(chat.template_arguments, JsonText(node, "an object"));
-  if (!chat.template_arguments.empty() && !chat.template_arguments.starts_with('{')) {
-    return node.Error("must be an object");
-  }
+  ASSIGN_OR_RETURN(chat.template_arguments, ObjectText(fields.Take("chat_template_kwargs")));
   // Ollama's field is a switch or a level.
   if (fields.Take("think").is_string()) {
     fields.Read("think", chat.reasoning_effort);
@@ -213,9 +190,24 @@ absl::Status ReadTemplateArguments(Fields& fields, Conversation& chat) {
 
 }  // namespace
 
-absl::Status ReadChat(Fields& fields, Request& request) {
-  GenerationRequest& settings = request.settings;
-  Conversation& chat = settings.chat.emplace();
+absl::StatusOr<ToolChoice> ReadToolChoice(const JsonNode& node, ToolNameReader read_name) {
+  using enum ToolChoice::Mode;
+  if (node.is_object()) {
+    if (Equals(node["type"], R"("allowed_tools")")) {
+      return ReadAllowedTools(node.Has("allowed_tools") ? node["allowed_tools"] : node, read_name);
+    }
+    ASSIGN_OR_RETURN(std::string name, read_name(node));
+    return ToolChoice{kNamed, {std::move(name)}};
+  }
+  std::string mode = "auto";
+  if (node.present()) RETURN_IF_ERROR(Fields::Assign(node, mode));
+  if (mode == "auto") return ToolChoice{kAuto};
+  if (mode == "none") return ToolChoice{kNone};
+  if (mode == "required") return ToolChoice{kRequired};
+  return node.Error("must be auto, none, required or a function, but is ", Quoted(mode));
+}
+
+absl::Status ReadConversation(Fields& fields, Conversation& chat) {
   const JsonNode messages = fields.Take("messages");
   ASSIGN_OR_RETURN(const std::vector<JsonNode> items, messages.Items());
   if (items.empty()) return messages.Error("must have at least 1 message");
@@ -228,8 +220,13 @@ absl::Status ReadChat(Fields& fields, Request& request) {
   fields.Read("continue_final_message", chat.continue_final_message);
   chat.add_generation_prompt = !chat.continue_final_message;
   fields.Read("add_generation_prompt", chat.add_generation_prompt);
+  return absl::OkStatus();
+}
 
-  ASSIGN_OR_RETURN(settings.tool_choice, ReadToolChoice(fields.Take("tool_choice")));
+absl::Status ReadChat(Fields& fields, Request& request) {
+  GenerationRequest& settings = request.settings;
+  RETURN_IF_ERROR(ReadConversation(fields, settings.chat.emplace()));
+  ASSIGN_OR_RETURN(settings.tool_choice, ReadToolChoice(fields.Take("tool_choice"), ReadToolName));
   fields.Read("parallel_tool_calls", settings.parallel_tool_calls);
   fields.Read("logprobs", settings.logprobs);
   fields.Read("top_logprobs", settings.top_logprobs);

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "server/openai/json_writer.h"
+#include "server/api/json_writer.h"
 #include "server/text/decoder.h"
 #include "server/text/detokenizer.h"
 #include "server/text/utf8.h"
@@ -25,16 +25,6 @@ std::string_view FinishReasonOf(const Delta& delta) {
 
 // JSON has no infinity, for which OpenAI writes -9999.
 float Finite(float logprob) { return std::isfinite(logprob) ? logprob : -9999; }
-
-// Names are also keys, so a part of a character is spelled out instead of replaced.
-std::string TokenName(TokenId token, const ServedModel& model) {
-  const std::string_view piece = model.Piece(token);
-  if (piece.empty()) return absl::StrCat("token_id:", token);
-  if (ValidUtf8Bytes(piece) == piece.size()) return std::string(piece);
-  std::string name = "bytes:";
-  for (const unsigned char byte : piece) absl::StrAppendFormat(&name, R"(\x%02x)", byte);
-  return name;
-}
 
 int64_t CountCharacters(std::string_view text) {
   return std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
@@ -239,6 +229,15 @@ class TextChoice final : public Choice {
 };
 
 }  // namespace
+
+std::string TokenName(TokenId token, const ServedModel& model) {
+  const std::string_view piece = model.Piece(token);
+  if (piece.empty()) return absl::StrCat("token_id:", token);
+  if (ValidUtf8Bytes(piece) == piece.size()) return std::string(piece);
+  std::string name = "bytes:";
+  for (const unsigned char byte : piece) absl::StrAppendFormat(&name, R"(\x%02x)", byte);
+  return name;
+}
 
 std::unique_ptr<Choice> Choice::Make(const Request& request, const ServedModel& model, int index) {
   if (request.route == Route::kChat) return std::make_unique<ChatChoice>(request, model, index);

@@ -9,6 +9,9 @@
 
 namespace nibble::openai {
 
+// A token's text. Names are also keys, so a part of a character is spelled out instead of replaced.
+std::string TokenName(TokenId token, const ServedModel& model);
+
 // Turns the deltas of one choice into an item of `choices`: after each for a stream, else after
 // all.
 class Choice {

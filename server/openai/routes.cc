@@ -4,10 +4,16 @@
 #include <ctime>
 #include <string>
 
+#include "absl/strings/str_format.h"
+#include "server/api/call.h"
+#include "server/api/json_writer.h"
+#include "server/api/text_call.h"
+#include "server/generation/random.h"
 #include "server/log/log.h"
-#include "server/openai/call.h"
+#include "server/openai/completion_writer.h"
 #include "server/openai/errors.h"
-#include "server/openai/json_writer.h"
+#include "server/openai/response_writer.h"
+#include "server/openai/tokenize.h"
 
 namespace nibble::openai {
 namespace {
@@ -32,26 +38,35 @@ absl::StatusOr<std::string> DescribeModels(const Generator& generator, std::stri
   return list.EndArray().EndObject().Take();
 }
 
+HttpResponse FormatError(int status, std::string_view message) {
+  return ErrorResponse(ErrorJson,
+                       {status, std::string(message), status == 401 ? "invalid_api_key" : ""});
+}
+
 }  // namespace
 
-HttpService MakeService(Generator& generator, const Guard& guard) {
+HttpService MakeService(Generator& generator, const Guard& guard, ResponseStore& store) {
   const HttpGetHandler models = [&generator, created = std::time(nullptr)](std::string_view name) {
     const absl::StatusOr<std::string> json = DescribeModels(generator, name, created);
-    return json.ok() ? JsonResponse(*json) : ErrorResponse(json.status());
+    return json.ok() ? JsonResponse(*json)
+                     : ErrorResponse(ErrorJson, ApiError::From(json.status()));
   };
-  const auto generate = [&generator](Route route) -> HttpPostHandler {
-    return [&generator, route](std::string_view body, const Caller& caller,
-                               const HttpCall::Wake& wake) {
-      return StartCall(generator, route, body, caller, wake);
-    };
+  const auto complete = [&generator](Route route) {
+    return GenerationRoute(generator, ErrorJson, [route](std::string_view body, const Caller&) {
+      return Exchange::Of<CompletionWriter>(ParseRequest(route, body));
+    });
+  };
+  const auto respond = [&store](std::string_view body, const Caller& caller) {
+    return Exchange::Of<ResponseObjectWriter>(ParseResponseRequest(body, caller, store));
   };
   const auto authorize = [&generator, &guard](std::string_view path, std::string_view authorization,
-                                              Caller& caller) -> std::optional<HttpResponse> {
-    if (!path.starts_with("/v1/")) return std::nullopt;
+                                              Caller& caller) {
+    const bool is_for_tokens = path == "/tokenize" || path == "/detokenize";
+    if (!is_for_tokens && !path.starts_with("/v1/")) return absl::OkStatus();
     const absl::Status verdict = guard.Check(caller, authorization);
-    if (verdict.ok()) return std::nullopt;
-    return ErrorResponse(path.starts_with("/v1/models") ? verdict
-                                                        : generator.Refuse(caller, "", verdict));
+    const bool generates =
+        !is_for_tokens && !path.starts_with("/v1/models") && !path.ends_with("/count_tokens");
+    return verdict.ok() || !generates ? verdict : generator.Refuse(caller, "", verdict);
   };
   const auto count = [&generator](const Caller& caller, int status, std::string_view message) {
     // Only these statuses count as refused generations. The others answer input that may not even
@@ -64,14 +79,17 @@ HttpService MakeService(Generator& generator, const Guard& guard) {
                 LoggableError(code, "a limit of the HTTP port", ": " + std::string(message)))
         .IgnoreError();
   };
-  return {
-      .routes = {{"/v1/chat/completions", generate(Route::kChat)},
-                 {"/v1/completions", generate(Route::kCompletions)},
-                 {"/v1/models", models},
-                 {"/v1/models/", models}},
-      .format_error = [](int status, std::string_view text) { return ErrorResponse(status, text); },
-      .on_refusal = count,
-      .authorize = authorize};
+  return {.routes = {{"/v1/chat/completions", complete(Route::kChat)},
+                     {"/v1/completions", complete(Route::kCompletions)},
+                     {"/v1/responses", GenerationRoute(generator, ErrorJson, respond)},
+                     {"/v1/models", models},
+                     {"/v1/models/", models},
+                     {"/tokenize", TextRoute(generator, ErrorJson, Tokenize)},
+                     {"/detokenize", TextRoute(generator, ErrorJson, Detokenize)}},
+          .format_error = FormatError,
+          .new_request_id = [] { return absl::StrFormat("req_%016x", RandomBits()); },
+          .on_refusal = count,
+          .authorize = authorize};
 }
 
 }  // namespace nibble::openai

@@ -3,11 +3,12 @@
 #include "server/generation/generator.h"
 #include "server/guard/guard.h"
 #include "server/http/service.h"
+#include "server/openai/response_store.h"
 
 namespace nibble::openai {
 
-// The routes under /v1, with refusals in OpenAI's shape. The generator and the guard must outlive
-// their server. Other routes need no key.
-HttpService MakeService(Generator& generator, const Guard& guard);
+// OpenAI's routes and vLLM's for tokens, with refusals in OpenAI's shape. The arguments must
+// outlive their server. Of the routes that are added later, only those under /v1 need a key.
+HttpService MakeService(Generator& generator, const Guard& guard, ResponseStore& store);
 
 }  // namespace nibble::openai

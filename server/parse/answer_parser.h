@@ -34,6 +34,7 @@ class AnswerParser {
   // `cut_off` says that a limit ended the answer, and not the model.
   void Finish(AnswerParts& out, bool cut_off = false);
 
+  bool in_reasoning() const { return state_ == State::kLabel || state_ == State::kReasoning; }
   bool has_calls() const { return calls_.whole_calls() > 0; }
   // Whether the answer has had the one call that it may have. Further input is ignored.
   bool over() const { return form_.one_call && has_calls(); }

@@ -36,12 +36,22 @@ struct Conversation {
   // The text of a JSON array of {"type": "function", "function": {"name": ..., ...}}, or empty for
   // no tools. Templates print keys in the order given.
   std::string tools;
+  // Further tools in the same form, which the model may call but the template does not see. The
+  // messages describe them, so that finding one leaves the start of the prompt as it was.
+  std::string deferred_tools;
   // The text of a JSON object of further variables, such as {"enable_thinking": false}, or empty.
   std::string template_arguments;
   // How hard to think, such as "low" or "none", and whether to. Either may be unset, and
   // `template_arguments` win over both.
   std::string reasoning_effort;
   std::optional<bool> thinking;
+  // The server's template arguments, over which all of the above win.
+  std::string default_arguments;
+  // If false, thinking is off unless one of the above turns it on. Otherwise the template decides.
+  bool thinks_unasked = true;
+  // Moves the system messages that the template would drop or displace. If false, a conversation
+  // that the template takes gets transformers' prompt, whatever that leaves out.
+  bool keeps_system_messages = false;
   // Ends the prompt with the start of the assistant's turn.
   bool add_generation_prompt = true;
   // Ends the prompt inside the last message, for the model to go on with. The two exclude each

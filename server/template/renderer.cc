@@ -78,6 +78,15 @@ void Renderer::Probe() {
       Render({.messages = {{"system", kFirstWord}, {"system", kSecondWord}, user}});
   traits_.drops_system =
       Drops("system") || (systems.ok() && !(Has(systems, kFirstWord) && Has(systems, kSecondWord)));
+  const ChatMessage answer{"assistant", "Hello"};
+  const absl::StatusOr<MarkedText> late = Render(
+      {.messages = {
+           {"system", "Hello"}, {"user", kFirstWord}, {"system", kSecondWord}, answer, user}});
+  traits_.takes_late_system =
+      Has(late, kSecondWord) && late->text.find(kFirstWord) < late->text.find(kSecondWord);
+  const absl::StatusOr<MarkedText> answered =
+      Render({.messages = {{"system", kFirstWord}, user, answer}});
+  traits_.forgets_system = traits_.shows_system && answered.ok() && !Has(answered, kFirstWord);
   traits_.drops_developer = Drops("developer");
 
   const absl::StatusOr<MarkedText> tools = Render({.messages = {user}, .tools = kProbeTools});

@@ -20,6 +20,8 @@ struct TemplateTraits {
   bool shows_calls = true;          // Earlier calls and their results do.
   bool shows_system = true;         // A first system message does, and the user's after it.
   bool drops_system = false;        // Of several system messages, one is left out without an error.
+  bool takes_late_system = true;    // A system message between turns stays in its place.
+  bool forgets_system = false;      // The first one is left out unless the user speaks last.
   bool drops_developer = false;     // A developer message is left out without an error.
   bool takes_several_calls = true;  // One message may have more than one call.
 };

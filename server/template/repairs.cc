@@ -231,12 +231,23 @@ std::optional<Conversation> WithNothingHidden(const Conversation& chat,
   const auto has_calls = [](const ChatMessage& message) { return !message.tool_calls.empty(); };
   const bool hides_calls = !context.traits.shows_tools && !context.traits.shows_calls &&
                            std::ranges::any_of(chat.messages, has_calls);
-  if (!hides_developer && !hides_tools && !hides_calls) return std::nullopt;
+  // With tools the user does not speak last in most turns, and all turns must start alike.
+  TemplateTraits traits = context.traits;
+  const bool hides_first_system = chat.keeps_system_messages && traits.forgets_system &&
+                                  (!chat.tools.empty() || chat.messages.back().role != "user");
+  const bool hides_later_system = chat.keeps_system_messages &&
+                                  (traits.drops_system || !traits.takes_late_system) &&
+                                  std::ranges::count(chat.messages.begin() + 1, chat.messages.end(),
+                                                     "system", &ChatMessage::role) > 0;
+  const bool hides_system = hides_first_system || hides_later_system;
+  if (!hides_developer && !hides_tools && !hides_calls && !hides_system) return std::nullopt;
+  if (hides_first_system) traits.shows_system = false;
+  const RepairContext shown_by{traits, context.dialect};
   Conversation shown = chat;
   RenameDeveloper(shown, context);
-  if (context.traits.drops_system) KeepOneSystemMessage(shown, context);
+  if (traits.drops_system || hides_system) KeepOneSystemMessage(shown, shown_by);
   if (hides_tools || hides_calls) WriteHiddenCallsAsText(shown, context);
-  if (hides_tools) DescribeToolsInText(shown, context);
+  if (hides_tools) DescribeToolsInText(shown, shown_by);
   return shown;
 }
 

@@ -146,6 +146,8 @@ absl::Status AddVariables(const Conversation& conversation, const VariableForm& 
   variables.Set("tools", std::move(tools));
   variables.Set("documents", Value::None());
   variables.Set("add_generation_prompt", Value::Bool(conversation.add_generation_prompt));
+  if (!conversation.thinks_unasked) variables.Set("enable_thinking", Value::Bool(false));
+  RETURN_IF_ERROR(AddArguments(conversation.default_arguments, variables));
   AddEffort(conversation, variables);
   RETURN_IF_ERROR(AddArguments(conversation.template_arguments, variables));
   ReplaceRefusedEffort(form, variables);

@@ -39,7 +39,9 @@ std::string StopStrings::Push(std::string_view text) {
     for (size_t at = 0; at < text.size(); ++at) {
       matcher.Advance(text[at]);
       if (matcher.matched_bytes == matcher.stop.size()) {
-        stop_offset = std::min(stop_offset, held.size() + at + 1 - matcher.stop.size());
+        const size_t offset = held.size() + at + 1 - matcher.stop.size();
+        if (offset < stop_offset) winner_ = index;
+        stop_offset = std::min(stop_offset, offset);
         stopped_ = true;
         break;
       }

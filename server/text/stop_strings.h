@@ -23,6 +23,8 @@ class StopStrings {
   std::string Push(std::string_view text);
 
   bool stopped() const { return stopped_; }
+  // The stop string that won, or nothing.
+  std::string_view match() const { return stopped_ ? matchers_[winner_].stop : std::string_view(); }
 
   // Call when the text ends for another reason. Returns what was held back.
   std::string Flush();
@@ -45,6 +47,7 @@ class StopStrings {
   size_t held_matcher_ = 0;
   size_t held_bytes_ = 0;
   bool stopped_ = false;
+  size_t winner_ = 0;
 };
 
 }  // namespace nibble

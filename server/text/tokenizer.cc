@@ -194,11 +194,14 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
   ASSIGN_OR_RETURN(
       std::vector<int32_t> ids,
       Encoder(*parts_, {}, parts_->split_special_tokens).Encode(MarkedText{std::string(text)}));
-  if (!add_special_tokens) return ids;
+  if (add_special_tokens) AddSpecialTokens(ids);
+  return ids;
+}
+
+void Tokenizer::AddSpecialTokens(std::vector<int32_t>& ids) const {
   const PostProcessor& around = parts_->post_processor;
   ids.insert(ids.begin(), around.before.begin(), around.before.end());
   ids.insert(ids.end(), around.after.begin(), around.after.end());
-  return ids;
 }
 
 absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(const MarkedText& marked,

@@ -39,6 +39,9 @@ class Tokenizer {
   // `split_special_tokens`. Text that is not UTF-8 is INVALID_ARGUMENT.
   absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text, bool add_special_tokens) const;
 
+  // Surrounds `ids` with the post-processor's tokens.
+  void AddSpecialTokens(std::vector<int32_t>& ids) const;
+
   // Encodes a rendered chat prompt, and adds no special tokens. A control token that is spelled
   // with any of the caller's bytes is ordinary text.
   using ControlTokens = absl::flat_hash_set<int32_t>;

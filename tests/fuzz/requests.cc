@@ -3,8 +3,11 @@
 
 #include "backend/checkpoint/folder_checkpoint.h"
 #include "base/check.h"
+#include "server/anthropic/request.h"
 #include "server/http/wire.h"
 #include "server/openai/request.h"
+#include "server/openai/response_request.h"
+#include "server/parse/json_text.h"
 #include "server/rpc/messages.h"
 #include "server/rpc/wire.h"
 #include "tests/fuzz/targets.h"
@@ -38,6 +41,18 @@ std::vector<std::string> Seeds() {
           "tool_choice": "required", "chat_template_kwargs": {"enable_thinking": true}})",
       R"({"messages": [{"role": "user", "content": "a"}], "logprobs": true, "top_logprobs": 2,
           "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "null"}}}})",
+      R"({"instructions": "a", "input": [{"role": "user", "content": [{"type": "input_text",
+          "text": "b"}]}, {"type": "reasoning", "summary": []}, {"type": "custom_tool_call",
+          "call_id": "1", "name": "g", "input": "c"}, {"type": "custom_tool_call_output",
+          "call_id": "1", "output": "d"}], "tools": [{"type": "custom", "name": "g"}, {"type":
+          "namespace", "name": "n", "tools": [{"type": "function", "name": "f", "parameters": {}}]}],
+          "text": {"format": {"type": "json_schema", "schema": {}}}, "reasoning": {"effort": "low"}})",
+      R"({"system": "a", "messages": [{"role": "assistant", "content": [{"type": "thinking",
+          "thinking": "", "signature": "nibble:YQ=="}, {"type": "tool_use", "id": "1", "name": "f",
+          "input": {}}]}, {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1",
+          "content": [{"type": "tool_reference", "tool_name": "g"}]}]}], "tools": [{"name": "f",
+          "input_schema": {}}, {"name": "g", "defer_loading": true}], "stop_sequences": ["x"],
+          "thinking": {"type": "enabled", "budget_tokens": 2}, "truncate_prompt_tokens": 9})",
       Serialized(R"(token_ids: [1, 2] temperature: 0.5 top_k: 3 logit_bias {key: 1 value: 2} n: 2
           max_tokens: 5 min_tokens: 1 stop: "x" logprobs: true top_logprobs: 2 cache_salt: "s")"),
       Serialized(R"(chat {messages {role: "user" content: "a"} tool_choice {name: "f"}
@@ -80,6 +95,20 @@ bool PreparesAsJson(openai::Route route, std::string_view body) {
   return Prepares(std::move(request->settings));
 }
 
+bool PreparesAsResponse(std::string_view body) {
+  static openai::ResponseStore store({});
+  absl::StatusOr<openai::ResponseRequest> request = openai::ParseResponseRequest(body, {}, store);
+  if (!request.ok()) return false;
+  // These members go into an event as they are.
+  NIBBLE_CHECK(IsJson("{" + request->echoed + "}") && request->echoed.find('\n') == body.npos);
+  return Prepares(std::move(request->settings));
+}
+
+bool PreparesAsAnthropic(std::string_view body) {
+  absl::StatusOr<anthropic::Request> request = anthropic::ParseRequest(body);
+  return request.ok() && Prepares(std::move(request->settings));
+}
+
 bool PreparesAsMessage(std::string_view bytes) {
   const grpc::Slice slice(bytes.data(), bytes.size());
   v1::GenerateRequest message;
@@ -110,7 +139,8 @@ bool Run(std::string_view input) {
   const std::vector<std::string> requests = ReadHttp(input, input.size());
   NIBBLE_CHECK(requests == ReadHttp(input, 7));
   return !requests.empty() || PreparesAsJson(openai::Route::kChat, input) ||
-         PreparesAsJson(openai::Route::kCompletions, input) || PreparesAsMessage(input);
+         PreparesAsJson(openai::Route::kCompletions, input) || PreparesAsResponse(input) ||
+         PreparesAsAnthropic(input) || PreparesAsMessage(input);
 }
 
 }  // namespace

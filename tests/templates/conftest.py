@@ -55,3 +55,10 @@ def scripted_chat(serve_template, tmp_path):
             yield ScriptedChat(server, folder, script_file)
 
     return start
+
+
+@pytest.fixture
+def qwen(scripted_chat):
+    """A scripted model called m, which reasons and calls tools as Qwen3 does."""
+    with scripted_chat("qwen3", "--served-model-name=m", "--log-format=json") as chat:
+        yield chat

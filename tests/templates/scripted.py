@@ -4,7 +4,24 @@ import json
 from contextlib import closing
 from http.client import HTTPConnection
 
+import anthropic
+import openai
 from tokenizers import Tokenizer
+
+# The keys are not in alphabetical order, which a prompt must keep.
+WEATHER = {
+    "type": "object",
+    "properties": {"town": {"type": "string"}, "days": {"type": "integer"}},
+}
+
+
+def call_text(name, **arguments):
+    """A call as Qwen3 writes it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def thought(text):
+    return f"<think>\n{text}\n</think>\n\n"
 
 
 class ScriptedChat:
@@ -17,6 +34,42 @@ class ScriptedChat:
         """The model writes this, as far as no mask stops it, and random tokens after that."""
         ids = self.tokenizer.encode(text + "<eos>" * ends, add_special_tokens=False).ids
         self.script_file.write_text(" ".join(map(str, ids)))
+
+    def openai(self, key="any"):
+        """The SDK's client, which checks every answer against its types."""
+        url = f"http://{self.server.http_address}/v1"
+        return openai.OpenAI(
+            base_url=url, api_key=key, max_retries=0, _strict_response_validation=True
+        )
+
+    def anthropic(self, key="any"):
+        url = f"http://{self.server.http_address}"
+        return anthropic.Anthropic(
+            base_url=url, api_key=key, max_retries=0, _strict_response_validation=True
+        )
+
+    def send(self, path, body, headers=None, method="POST"):
+        """The status and the JSON of the reply. `body` is bytes, or a value to write as JSON."""
+        with closing(HTTPConnection(self.server.http_address)) as connection:
+            data = body if isinstance(body, bytes) else json.dumps(body)
+            connection.request(method, path, data, headers or {})
+            response = connection.getresponse()
+            assert response.headers["x-request-id"]
+            return response.status, json.load(response)
+
+    def ask(self, path, **fields):
+        status, answer = self.send(path, fields)
+        assert status == 200, answer
+        return answer
+
+    def assert_last_prompt(self, tokens, **chat):
+        """Checks that the last request had `tokens` tokens, and the prompt of this chat completion.
+
+        A hit in the prefix cache proves that the ids are the same, up to the last whole page.
+        """
+        usage = self.ask("/v1/chat/completions", max_tokens=1, **chat)["usage"]
+        assert usage["prompt_tokens"] == tokens
+        assert usage["prompt_tokens_details"]["cached_tokens"] == (tokens - 1) // 16 * 16
 
     def post(self, request, status=200):
         with closing(HTTPConnection(self.server.http_address)) as connection:

@@ -27,8 +27,12 @@ class ScriptedBackend final : public test::FakeBackend {
 
 absl::StatusOr<ServedModel> LoadScriptedModel(const Flags& flags) {
   ASSIGN_OR_RETURN(ServedModel model, LoadModel(flags));
-  const Capacity capacity{
-      .pages = 512, .page_tokens = 16, .slots = 2, .max_context = 8192, .max_batch_tokens = 8192};
+  const int context = flags.backend.max_context > 0 ? flags.backend.max_context : 8192;
+  const Capacity capacity{.pages = context / 16,
+                          .page_tokens = 16,
+                          .slots = 2,
+                          .max_context = context,
+                          .max_batch_tokens = 8192};
   model.backend = std::make_unique<ScriptedBackend>(capacity, model.tokenizer->size());
   return model;
 }

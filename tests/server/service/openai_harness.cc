@@ -3,7 +3,7 @@
 #include <cctype>
 #include <sstream>
 
-#include "server/openai/json.h"
+#include "server/api/json.h"
 
 namespace nibble::test {
 
@@ -18,9 +18,7 @@ JsonNode At(const JsonNode& node, const std::string& path) {
   return found;
 }
 
-std::string JsonAt(const JsonNode& node, const std::string& path) {
-  return openai::Dump(At(node, path));
-}
+std::string JsonAt(const JsonNode& node, const std::string& path) { return Dump(At(node, path)); }
 
 std::string TextAt(const JsonNode& node, const std::string& path) {
   return At(node, path).GetOr<std::string>("").value();

@@ -60,7 +60,8 @@ TEST(OpenAiRequest, TakesWhatClientsSend) {
   const std::string unset = R"("temperature": null, "max_tokens": null, "stop": null, "seed": null,
       "logprobs": null, "tools": null, "stream_options": null, "response_format": null, "x": null,
       "user": "u", "metadata": {"a": "b"}, "best_of": 1, "suffix": "", "use_beam_search": false)";
-  EXPECT_EQ(Settings(Completions(unset)).max_tokens, 16);
+  EXPECT_EQ(Settings(Completions(unset)).max_tokens, std::nullopt);
+  EXPECT_EQ(Settings(Completions(unset)).fallback_max_tokens, 16);
   EXPECT_EQ(Settings(Chat(unset)).max_tokens, std::nullopt);
   EXPECT_EQ(Settings(Chat(unset)).sampling.temperature, std::nullopt);
   EXPECT_EQ(Settings(Chat(R"("max_completion_tokens": 5.0, "max_tokens": 6)")).max_tokens, 5);

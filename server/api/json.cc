@@ -1,23 +1,21 @@
-#include "server/openai/json.h"
+#include "server/api/json.h"
 
 #include <algorithm>
-#include <array>
 #include <nlohmann/json.hpp>
 
 #include "server/parse/json_text.h"
 
-namespace nibble::openai {
+namespace nibble {
 namespace {
 
 using nlohmann::json;
-
-constexpr std::array<std::string_view, 5> kOrderedKeys = {"tools", "arguments", "schema", "json",
-                                                          "chat_template_kwargs"};
 
 // Checks a document's syntax and limits before any of it is built, and respells it as ParseBody
 // says. ordered_json would do without this pass, but takes quadratic time over a large object.
 class Respeller final : public json::json_sax_t {
  public:
+  explicit Respeller(OrderedKeys ordered_keys) : ordered_keys_(ordered_keys) {}
+
   absl::StatusOr<std::string> Run(std::string_view body) && {
     if (!json::sax_parse(body, this)) return error_;
     return std::move(text_);
@@ -38,7 +36,7 @@ class Respeller final : public json::json_sax_t {
   bool key(std::string& name) override {
     Separate();
     absl::StrAppend(&text_, AsJsonString(name), ":");
-    after_ordered_key_ = std::ranges::count(kOrderedKeys, name) > 0;
+    after_ordered_key_ = std::ranges::count(ordered_keys_, name) > 0;
     return true;
   }
 
@@ -88,6 +86,7 @@ class Respeller final : public json::json_sax_t {
     return false;
   }
 
+  const OrderedKeys ordered_keys_;
   std::string text_;
   absl::Status error_;
   int values_ = 0;
@@ -99,9 +98,26 @@ class Respeller final : public json::json_sax_t {
 
 }  // namespace
 
-absl::StatusOr<JsonNode> ParseBody(std::string_view body) {
-  ASSIGN_OR_RETURN(const std::string text, Respeller().Run(WithoutLoneSurrogates(body)));
+absl::StatusOr<JsonNode> ParseBody(std::string_view body, OrderedKeys ordered_keys) {
+  ASSIGN_OR_RETURN(const std::string text,
+                   Respeller(ordered_keys).Run(WithoutLoneSurrogates(body)));
   return JsonNode::Parse(text, "request");
+}
+
+absl::StatusOr<std::vector<JsonNode>> ParseList(const JsonNode& node, std::string_view name,
+                                                OrderedKeys ordered_keys) {
+  ASSIGN_OR_RETURN(const std::string text, JsonText(node, "a list"));
+  if (!node.present()) return std::vector<JsonNode>();
+  if (!text.starts_with('[') || !IsJson(text)) return node.Error("must be a list");
+  ASSIGN_OR_RETURN(const JsonNode root,
+                   ParseBody(absl::StrCat("{", AsJsonString(name), ":", text, "}"), ordered_keys));
+  return root[name].Items();
+}
+
+absl::StatusOr<std::string> ObjectText(const JsonNode& node) {
+  ASSIGN_OR_RETURN(std::string text, JsonText(node, "an object"));
+  if (!text.empty() && !IsJsonObject(text)) return node.Error("must be an object");
+  return text;
 }
 
 absl::StatusOr<std::string> JsonText(const JsonNode& node, const char* expected) {
@@ -113,4 +129,4 @@ std::string Dump(const JsonNode& node) { return node.raw().dump(); }
 
 bool Equals(const JsonNode& node, std::string_view text) { return node.raw() == json::parse(text); }
 
-}  // namespace nibble::openai
+}  // namespace nibble

@@ -1,12 +1,12 @@
-#include "server/openai/fields.h"
+#include "server/api/fields.h"
 
 #include <algorithm>
 #include <array>
 
+#include "server/api/json.h"
 #include "server/log/log.h"
-#include "server/openai/json.h"
 
-namespace nibble::openai {
+namespace nibble {
 namespace {
 
 // clang-format off
@@ -53,7 +53,7 @@ constexpr auto kNeutral = std::to_array<Neutral>({
     // llama.cpp
     {"dry_multiplier", "0"}, {"dynatemp_range", "0"}, {"grammar", R"("")"}, {"lora", "[]"},
     {"min_keep", "0"}, {"mirostat", "0"}, {"n_indent", "0"}, {"n_predict", "-1"}, {"n_probs", "0"},
-    {"parse_tool_calls", "true"}, {"post_sampling_probs", "false"}, {"reasoning_budget", "-1"},
+    {"parse_tool_calls", "true"}, {"post_sampling_probs", "false"},
     {"reasoning_format", R"("auto")"}, {"reasoning_format", R"("deepseek")"},
     {"repeat_penalty", "1"}, {"return_tokens", "false"}, {"t_max_predict_ms", "0"},
     {"tfs_z", "1"}, {"thinking_forced_open", "false"}, {"top_a", "0"}, {"top_n_sigma", "-1"},
@@ -92,12 +92,21 @@ absl::Status CheckUnread(const std::string& name, const JsonNode& node) {
 
 }  // namespace
 
+void Fields::IgnoreIf(std::string_view name, std::string_view json) {
+  if (Equals(body_[name], json)) taken_.insert(name);
+}
+
 absl::Status Fields::CheckRest() const {
   ASSIGN_OR_RETURN(const auto members, body_.Members());
   for (const auto& [name, node] : members) {
     if (!taken_.contains(name)) RETURN_IF_ERROR(CheckUnread(name, node));
   }
   return absl::OkStatus();
+}
+
+absl::Status UnsupportedType(const JsonNode& node, const char* supported) {
+  ASSIGN_OR_RETURN(const std::string type, node["type"].Get<std::string>());
+  return Unsupported(node["type"], "is ", Quoted(type), ", but only ", supported, " supported");
 }
 
 absl::Status RefuseMedia(const JsonNode& node) {
@@ -112,4 +121,4 @@ absl::Status RefuseMedia(const JsonNode& node) {
   return absl::OkStatus();
 }
 
-}  // namespace nibble::openai
+}  // namespace nibble

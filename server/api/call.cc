@@ -1,16 +1,17 @@
-#include "server/openai/call.h"
+#include "server/api/call.h"
 
+#include <chrono>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "server/log/log.h"
-#include "server/openai/answer_writer.h"
-#include "server/openai/errors.h"
 
-namespace nibble::openai {
+namespace nibble {
 namespace {
+
+using Clock = std::chrono::steady_clock;
 
 absl::Status Cancelled(LiteralText reason) {
   return LoggableError(absl::StatusCode::kCancelled, reason);
@@ -24,20 +25,26 @@ int64_t EchoBytes(const Delta& echo) {
   return static_cast<int64_t>(bytes);
 }
 
-class CompletionCall final : public HttpCall {
+class GenerationCall final : public HttpCall {
  public:
-  CompletionCall(Generator& generator, Route route, std::string_view body, const Caller& caller,
-                 const Wake& wake)
-      : whole_charge_(generator.answer_budget()), stream_charge_(generator.answer_budget()) {
-    if (const absl::Status status = Start(generator, route, body, caller, wake); !status.ok()) {
-      refusal_ = ErrorResponse(status);
+  GenerationCall(Generator& generator, ErrorShape shape, absl::StatusOr<Exchange> exchange,
+                 const Caller& caller, const Wake& wake)
+      : shape_(shape),
+        keep_alive_(generator.limits().keep_alive),
+        whole_charge_(generator.answer_budget()),
+        stream_charge_(generator.answer_budget()) {
+    const absl::Status status = exchange.ok() ? Start(generator, *exchange, caller, wake)
+                                              : generator.Refuse(caller, "", exchange.status());
+    if (!status.ok()) {
+      refusal_ = ErrorResponse(shape_, ApiError::From(status));
       EndAll(Cancelled("another prompt of the request was refused"));
     }
   }
 
-  ~CompletionCall() override { EndAll(Cancelled("the caller went away")); }
+  ~GenerationCall() override { EndAll(Cancelled("the caller went away")); }
 
-  // Nothing is sent before the first delta, so that any refusal has its own status line.
+  // Nothing is sent before the first delta or keep-alive, so that a refusal has its own status
+  // line.
   std::optional<HttpResponse> Next() override {
     if (refusal_) return refusal_;
     std::string output;
@@ -52,8 +59,12 @@ class CompletionCall final : public HttpCall {
     if (!more) output += writer_->Finish();
     // The server asks for the next part, or destroys the call, only when this one has been written.
     SetCharge(more ? HeldBytes(output) : std::ssize(output));
-    if (output.empty()) return std::nullopt;
-    return request_.stream ? Events(std::move(output), more) : JsonResponse(std::move(output));
+    if (output.empty()) {
+      if (!request_->stream || Clock::now() - last_output_at_ < keep_alive_) return std::nullopt;
+      output = ": keep-alive\n\n";
+    }
+    last_output_at_ = Clock::now();
+    return request_->stream ? Events(std::move(output), more) : JsonResponse(std::move(output));
   }
 
  private:
@@ -66,28 +77,29 @@ class CompletionCall final : public HttpCall {
     std::optional<Delta> prompt_echo;
   };
 
-  absl::Status Start(Generator& generator, Route route, std::string_view body, const Caller& caller,
+  absl::Status Start(Generator& generator, const Exchange& exchange, const Caller& caller,
                      const Wake& wake) {
-    absl::StatusOr<Request> parsed = ParseRequest(route, body);
-    if (!parsed.ok()) return generator.Refuse(caller, "", parsed.status());
-    request_ = *std::move(parsed);
-    request_.settings.caller = caller;
+    request_ = exchange.request;
+    request_->settings.caller = caller;
     std::vector<int64_t> wire_bytes;
-    for (const Prompt& prompt : request_.prompts) wire_bytes.push_back(prompt.wire_bytes);
-    RETURN_IF_ERROR(generator.CheckListFits(request_.settings, wire_bytes));
+    for (const ApiRequest::Prompt& prompt : request_->prompts)
+      wire_bytes.push_back(prompt.wire_bytes);
+    RETURN_IF_ERROR(generator.CheckListFits(request_->settings, wire_bytes));
 
-    std::optional<Conversation> chat = std::exchange(request_.settings.chat, std::nullopt);
-    for (Prompt& prompt : request_.prompts) {
-      GenerationRequest one = request_.settings;
+    std::optional<Conversation> chat = std::exchange(request_->settings.chat, std::nullopt);
+    for (ApiRequest::Prompt& prompt : request_->prompts) {
+      GenerationRequest one = request_->settings;
       one.chat = std::exchange(chat, std::nullopt);
-      one.prompt = request_.echo ? prompt.text : std::move(prompt.text);
+      // The echo of a prompt that may be cut is made from its tokens.
+      const bool echoes_text = request_->echo && !one.truncate_prompt_tokens;
+      one.prompt = echoes_text ? prompt.text : std::exchange(prompt.text, "");
       one.token_ids = std::move(prompt.token_ids);
       ASSIGN_OR_RETURN(auto generation, generator.Start(std::move(one), prompt.wire_bytes, wake));
-      prompts_.push_back({std::move(generation), request_.settings.n});
-      request_.settings.request_id = prompts_.front().generation->request_id();
+      prompts_.push_back({std::move(generation), request_->settings.n});
+      request_->settings.request_id = prompts_.front().generation->request_id();
     }
-    request_.settings.logit_bias.clear();  // The queue does not count this copy.
-    writer_.emplace(request_, prompts_.front().generation->model(), request_.settings.request_id);
+    request_->settings.logit_bias.clear();  // The queue does not count this copy.
+    writer_ = exchange.new_writer(prompts_.front().generation->model());
     return absl::OkStatus();
   }
 
@@ -103,7 +115,7 @@ class CompletionCall final : public HttpCall {
             absl::StrCat("an answer may have at most ", kMaxWholeAnswerBytes,
                          " bytes; set stream, or ask for fewer choices or log-probabilities"));
       }
-      if (!request_.stream) RETURN_IF_ERROR(whole_charge_.TrySet(HeldBytes(output)));
+      if (!request_->stream) RETURN_IF_ERROR(whole_charge_.TrySet(HeldBytes(output)));
       if (delta->completion && --state.open_choices == 0) {
         RETURN_IF_ERROR(state.generation->End(absl::OkStatus()));
         ++finished_prompts_;
@@ -117,17 +129,17 @@ class CompletionCall final : public HttpCall {
   }
 
   void SetCharge(int64_t bytes) {
-    request_.stream ? stream_charge_.Set(bytes) : whole_charge_.Set(bytes);
+    request_->stream ? stream_charge_.Set(bytes) : whole_charge_.Set(bytes);
   }
 
   std::optional<Delta> Take(PromptState& state) {
-    if (state.prompt_echo && ++state.prompt_echo->index < request_.settings.n) {
+    if (state.prompt_echo && ++state.prompt_echo->index < request_->settings.n) {
       return state.prompt_echo;
     }
     if (state.prompt_echo) echo_bytes_ -= EchoBytes(*state.prompt_echo);
     state.prompt_echo.reset();
     std::optional<Delta> delta = state.generation->Take();
-    if (delta && request_.settings.n > 1 &&
+    if (delta && request_->settings.n > 1 &&
         !(delta->prompt_ids.empty() && delta->prompt_logprobs.empty())) {
       state.prompt_echo = {.prompt_ids = delta->prompt_ids,
                            .prompt_logprobs = delta->prompt_logprobs};
@@ -138,15 +150,12 @@ class CompletionCall final : public HttpCall {
 
   HttpResponse Fail(const absl::Status& error, std::string events) {
     EndAll(error);
+    const ApiError failure = ApiError::OfAnswer(error);
+    if (streaming_) events += writer_->Fail(failure);
     writer_.reset();
     for (PromptState& state : prompts_) state.prompt_echo.reset();
     SetCharge(std::ssize(events));
-    // An answer that is too large in itself gets 413, because trying again would not help.
-    HttpResponse response = absl::IsResourceExhausted(error) && !IsAnswerBudgetFull(error)
-                                ? ErrorResponse(413, std::string(error.message()))
-                                : ErrorResponse(error);
-    if (!streaming_) return response;
-    return Events(std::move(events) + Event(response.body), /*more=*/false);
+    return streaming_ ? Events(std::move(events), /*more=*/false) : ErrorResponse(shape_, failure);
   }
 
   HttpResponse Events(std::string events, bool more) {
@@ -163,11 +172,14 @@ class CompletionCall final : public HttpCall {
     for (const PromptState& state : prompts_) state.generation->End(status).IgnoreError();
   }
 
+  const ErrorShape shape_;
+  const Clock::duration keep_alive_;
+  Clock::time_point last_output_at_ = Clock::now();
   AnswerBudget::Charge whole_charge_;
   AnswerBudget::StreamCharge stream_charge_;
-  Request request_;
+  std::shared_ptr<ApiRequest> request_;
   std::optional<HttpResponse> refusal_;
-  std::optional<AnswerWriter> writer_;
+  std::unique_ptr<AnswerWriter> writer_;
   std::vector<PromptState> prompts_;
   int64_t echo_bytes_ = 0;  // Of every prompt_echo together.
   size_t next_prompt_ = 0;
@@ -177,9 +189,11 @@ class CompletionCall final : public HttpCall {
 
 }  // namespace
 
-std::unique_ptr<HttpCall> StartCall(Generator& generator, Route route, std::string_view body,
-                                    const Caller& caller, const HttpCall::Wake& wake) {
-  return std::make_unique<CompletionCall>(generator, route, body, caller, wake);
+HttpPostHandler GenerationRoute(Generator& generator, ErrorShape shape, ExchangeParser parse) {
+  return [&generator, shape, parse = std::move(parse)](std::string_view body, const Caller& caller,
+                                                       const HttpCall::Wake& wake) {
+    return std::make_unique<GenerationCall>(generator, shape, parse(body, caller), caller, wake);
+  };
 }
 
-}  // namespace nibble::openai
+}  // namespace nibble

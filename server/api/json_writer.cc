@@ -1,11 +1,11 @@
-#include "server/openai/json_writer.h"
+#include "server/api/json_writer.h"
 
 #include <charconv>
 #include <iterator>
 
 #include "server/parse/json_text.h"
 
-namespace nibble::openai {
+namespace nibble {
 
 JsonWriter& JsonWriter::Key(std::string_view key) {
   String(key);
@@ -40,4 +40,4 @@ JsonWriter& JsonWriter::End(char bracket) {
   return *this;
 }
 
-}  // namespace nibble::openai
+}  // namespace nibble

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <utility>
 
-namespace nibble::openai {
+namespace nibble {
 
 // Writes compact JSON straight to text. A tree of nlohmann's values would take ten times the memory
 // for an answer's log-probabilities.
@@ -28,6 +28,7 @@ class JsonWriter {
   JsonWriter& StringOrNull(std::string_view text) { return text.empty() ? Null() : String(text); }
   JsonWriter& Int(int64_t number) { return Raw(std::to_string(number)); }
   JsonWriter& Float(float finite_number);
+  JsonWriter& Bool(bool value) { return Raw(value ? "true" : "false"); }
   JsonWriter& Null() { return Raw("null"); }
   // What another writer wrote, which may be nothing.
   JsonWriter& Raw(std::string_view json);
@@ -45,4 +46,4 @@ class JsonWriter {
   bool needs_comma_ = false;
 };
 
-}  // namespace nibble::openai
+}  // namespace nibble

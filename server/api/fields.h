@@ -1,5 +1,6 @@
 #pragma once
 
+#include <initializer_list>
 #include <optional>
 #include <set>
 #include <string>
@@ -11,7 +12,7 @@
 #include "base/json_file.h"
 #include "base/status.h"
 
-namespace nibble::openai {
+namespace nibble {
 
 // Reads the fields of a request, and remembers which, so that none is dropped unseen.
 class Fields {
@@ -23,6 +24,11 @@ class Fields {
     taken_.insert(name);
     return body_[name];
   }
+
+  // For the fields of one route that cannot change its answer.
+  void Ignore(std::initializer_list<std::string_view> names) { taken_.insert(names); }
+  // Takes the field only if it has the value that `json` spells, which asks for nothing.
+  void IgnoreIf(std::string_view name, std::string_view json);
 
   // Leaves `value` alone if the field is absent or null. An error waits for status().
   template <class T>
@@ -64,7 +70,11 @@ absl::Status Unsupported(const JsonNode& node, const Pieces&... pieces) {
   return absl::UnimplementedError(node.Error(pieces...).message());
 }
 
+// UNIMPLEMENTED for a part, a block or a tool of a type that is not built. `supported` lists those
+// that are.
+absl::Status UnsupportedType(const JsonNode& node, const char* supported);
+
 // Refuses by name an object, such as a message or a part, with a key that clients put media under.
 absl::Status RefuseMedia(const JsonNode& node);
 
-}  // namespace nibble::openai
+}  // namespace nibble

@@ -1,22 +1,22 @@
-#include "server/openai/answer_writer.h"
+#include "server/openai/completion_writer.h"
 
 #include <ctime>
 #include <utility>
 
-#include "server/openai/json_writer.h"
+#include "server/api/json_writer.h"
+#include "server/openai/errors.h"
 
 namespace nibble::openai {
 namespace {
 
-std::string Identity(const Request& request, const ServedModel& model, std::string_view id) {
+std::string Identity(const Request& request, const ServedModel& model) {
   const bool chat = request.route == Route::kChat;
   const char* chat_object = request.stream ? "chat.completion.chunk" : "chat.completion";
-  const std::string& name = request.settings.model;
   JsonWriter json;
-  json.Key("id").String(absl::StrCat(chat ? "chatcmpl-" : "cmpl-", Text(id)));
+  json.Key("id").String(absl::StrCat(chat ? "chatcmpl-" : "cmpl-", request.settings.request_id));
   json.Key("object").String(chat ? chat_object : "text_completion");
   json.Key("created").Int(std::time(nullptr));
-  return json.Key("model").String(name.empty() ? model.names.front() : name).Take();
+  return json.Key("model").String(request.ModelName(model)).Take();
 }
 
 void WriteUsage(const Usage& usage, JsonWriter& json) {
@@ -29,19 +29,16 @@ void WriteUsage(const Usage& usage, JsonWriter& json) {
 
 }  // namespace
 
-std::string Event(std::string_view data) { return absl::StrCat("data: ", Text(data), "\n\n"); }
-
-AnswerWriter::AnswerWriter(const Request& request, const ServedModel& model,
-                           std::string_view request_id)
+CompletionWriter::CompletionWriter(const Request& request, const ServedModel& model)
     : request_(request),
-      identity_(Identity(request, model, request_id)),
+      identity_(Identity(request, model)),
       prompt_counted_(request.prompts.size()) {
   for (int index = 0; index < std::ssize(request.prompts) * request.settings.n; ++index) {
     choices_.push_back(Choice::Make(request, model, index));
   }
 }
 
-std::string AnswerWriter::Add(int prompt, const Delta& delta, const Usage& so_far) {
+std::string CompletionWriter::Add(int prompt, const Delta& delta, const Usage& so_far) {
   const bool has_output = !delta.token_ids.empty() || delta.completion;
   if (has_output && !prompt_counted_[prompt]) {
     prompt_counted_[prompt] = true;
@@ -56,25 +53,29 @@ std::string AnswerWriter::Add(int prompt, const Delta& delta, const Usage& so_fa
   if (!request_.stream) held_bytes_ += choice.bytes() - bytes_before;
   // Load generators take the first event for the first token.
   if (!request_.stream || !(has_output || request_.echo)) return "";
-  std::string events = Event(Object(choice.Take(), request_.continuous_usage));
+  std::string events = SseEvent(Object(choice.Take(), request_.continuous_usage));
   if (request_.route != Route::kChat || std::exchange(has_events_, true)) return events;
   // OpenAI's SDK needs the choices to open in order, and counts a later one's first scores twice.
   for (const auto& other : choices_) {
-    if (other.get() != &choice) events += Event(Object(other->Take(), request_.continuous_usage));
+    if (other.get() != &choice)
+      events += SseEvent(Object(other->Take(), request_.continuous_usage));
   }
   return events;
 }
 
-std::string AnswerWriter::Finish() {
+std::string CompletionWriter::Finish() {
   if (request_.stream) {
-    return (request_.include_usage ? Event(Object("", /*usage=*/true)) : "") + Event("[DONE]");
+    return (request_.include_usage ? SseEvent(Object("", /*usage=*/true)) : "") +
+           SseEvent("[DONE]");
   }
   JsonWriter choices;
   for (const auto& choice : choices_) choices.Raw(choice->Take());
   return Object(choices.Take(), /*usage=*/true);
 }
 
-std::string AnswerWriter::Object(std::string_view choices, bool usage) const {
+std::string CompletionWriter::Fail(const ApiError& error) { return SseEvent(ErrorJson(error)); }
+
+std::string CompletionWriter::Object(std::string_view choices, bool usage) const {
   JsonWriter json;
   json.BeginObject().Raw(identity_).Key("choices").BeginArray().Raw(choices).EndArray();
   json.Key("usage");
