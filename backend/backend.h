@@ -21,7 +21,8 @@ struct BackendInfo {
   int64_t weight_bytes = 0;
   int64_t workspace_bytes = 0;  // It includes the CUDA graphs, and the driver's memory for kernels.
   int64_t cache_bytes = 0;
-  std::string driver;  // Such as "CUDA 13.0". Empty on a CPU.
+  std::string drafter = "none";  // Or "lookup", "mtp", "eagle3", "dflash" or "assistant".
+  std::string driver;            // Such as "CUDA 13.0". Empty on a CPU.
 };
 
 struct GpuMemory {
@@ -48,6 +49,9 @@ class Backend {
   // the next Forward, and before that step's Wait. It takes a mask for each masked row, in order,
   // and fails as Forward does.
   virtual absl::Status Sample(std::span<const RowMask> masks) = 0;
+  // The drafts of the step that awaits Sample, or nothing if the device has yet to make them. It
+  // does so before it runs the step's layers. This does not wait.
+  virtual absl::StatusOr<std::optional<MaskedDrafts>> Drafts() = 0;
   // Whether the device has nothing left to do until Sample.
   virtual absl::StatusOr<bool> IdleUntilSample() = 0;
   // The result of the oldest outstanding step, or nothing if it is not done by the deadline.

@@ -47,6 +47,23 @@ struct Capacity {
   // A row takes a snapshot only at a multiple of this.
   int state_chunk = 1;
 
+  // The numbers of drafts for which steps are prepared, ascending. It is empty without a drafter. A
+  // step costs as much as if each row had the first of these that covers its longest.
+  std::vector<int> draft_counts;
+  // Whether rows should take as many drafts as they can, whatever those gain (--draft-tokens).
+  bool drafts_are_fixed = false;
+  // The most positions of a step that verifies, counting each row as its longest.
+  int draft_positions = 0;
+
+  // The greatest of draft_counts that a step of that many rows may have, or 0.
+  int MostDrafts(int rows) const {
+    int most = 0;
+    for (const int count : draft_counts) {
+      if (rows * (1 + count) <= draft_positions) most = count;
+    }
+    return most;
+  }
+
   int PageTokens(const CacheGroup& group) const { return page_tokens * group.page_scale; }
   // A group's pages are numbered from a sequence's start. The tokens from `position` up to `end`
   // need those from FirstPage(position) up to EndPage(end).

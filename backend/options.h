@@ -9,6 +9,17 @@
 
 namespace nibble {
 
+struct DraftOptions {
+  // kAuto is kMtp where the checkpoint has such a layer, and otherwise kLookup.
+  enum class Source { kNone, kAuto, kMtp, kLookup, kFolder };
+
+  Source source = Source::kNone;
+  std::filesystem::path folder;  // The drafter's checkpoint, for kFolder.
+  int tokens = 0;  // The drafts of a row, up to kMaxDrafts. With 0 the server chooses.
+  // For benchmarks with random weights: the mean tokens a step to force, from 1. It is off at 0.
+  double acceptance = 0;
+};
+
 // The flags of nibble-server that shape a back end. A limit of 0 takes the device's default.
 struct BackendOptions {
   std::filesystem::path folder;  // Holds config.json, and the weights unless they are random.
@@ -17,6 +28,8 @@ struct BackendOptions {
   MatrixSource::Quantize quantize = MatrixSource::Quantize::kNo;
   bool random_weights = false;
   int sampleable_tokens = 0;  // The tokenizer's size; ids from here on are never sampled.
+
+  DraftOptions draft;
 
   int max_context = 0;
   int64_t kv_cache_tokens = 0;

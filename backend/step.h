@@ -51,7 +51,7 @@ struct RowState {
 };
 
 // A row is the consecutive tokens of one sequence in a step: a chunk of a prompt, or a decoded
-// token.
+// token and the drafts that follow it.
 struct StepRow {
   int slot = 0;
   // The position of tokens[0]. The cache holds every earlier position that it attends to.
@@ -62,7 +62,7 @@ struct StepRow {
   int adapter = kNoAdapter;
   std::vector<TokenId> tokens;  // Only a row of one token may hold kLastSampled.
   // A page table for each of Capacity::groups. It runs from the page of the first position that
-  // tokens[0] attends to, through the page of the row's last token.
+  // tokens[0] attends to, through the page of the position before latest_end().
   std::vector<std::vector<int32_t>> page_tables;
   RowState state;  // Empty without recurrent layers.
 
@@ -73,14 +73,36 @@ struct StepRow {
   bool score_sample = false;  // Whether to return that token's log-probability.
   int top_logprobs = 0;       // Alternatives at each scored position.
   bool masked = false;        // The sample needs a mask, which Backend::Sample brings.
+
+  // The drafter guesses this many tokens after tokens[0], and the step verifies them: it samples at
+  // each of their positions too, and keeps a sample only if every draft before it was right. The
+  // row's one token is the last that its slot sampled, whether or not it is named kLastSampled.
+  int drafts = 0;
+  // The drafts of the slot's previous row, if the host has not seen that row's result. The row then
+  // begins after `position` by as many as were accepted, which only the device knows.
+  int slack = 0;
+  // The known token that follows a row which does not sample, for the drafter's cache.
+  TokenId next_token = 0;
+
+  // The position after the row, if every draft in flight is accepted.
+  int latest_end() const { return position + slack + static_cast<int>(tokens.size()) + drafts; }
 };
 
-// A row of SampleBuffers::masks, in host memory. If it is empty, its row samples nothing after all.
+// Rows of SampleBuffers::masks, in host memory: the mask of a row's first sample, and then of the
+// sample after each of its first few drafts. No position without a mask is sampled. So if this is
+// empty, its row samples nothing after all.
 using RowMask = std::span<const uint32_t>;
 
 struct StepPlan {
   std::vector<SlotReset> resets;  // Applied first.
-  std::vector<StepRow> rows;      // At least one, in any order. No two share a slot.
+  // At least one, in any order. No two share a slot. If any has drafts, the step *verifies*. Then:
+  //
+  // - every row has one generated token, samples, scores no targets, and has neither
+  //   RowState::snapshot nor RowState::repeats;
+  // - the rows and their most drafts are within Capacity::MostDrafts;
+  // - a recurrent state takes a token only if the sample after it is kept. So RowState::pages gets
+  //   the state before the row if its mask is empty.
+  std::vector<StepRow> rows;
 };
 
 struct ScoredToken {
@@ -91,11 +113,18 @@ struct ScoredToken {
 
 struct RowResult {
   std::vector<ScoredToken> targets;  // One for each of StepRow::targets.
-  std::vector<ScoredToken> sampled;  // One if StepRow::sample, unless its mask was empty.
+  // One if StepRow::sample, unless its mask was empty, and one more for each accepted draft.
+  std::vector<ScoredToken> sampled;
   // Whether a logit that the row sampled from or scored was NaN or infinite. Both lists are then
   // empty.
   bool non_finite_logits = false;
+  // Whether a draft would have been accepted. A drafter that costs next to nothing sets this for
+  // the rows of a step that only decodes and has no drafts.
+  std::optional<bool> guessed;
 };
+
+// The drafts of each masked row of a step, in order. A draft may be any number, negative too.
+using MaskedDrafts = std::vector<std::vector<TokenId>>;
 
 struct StepResult {
   std::vector<RowResult> rows;  // In the order of the plan.

@@ -32,16 +32,7 @@ class FusedAttention : public FusedBlock {
     const Pass& pass = call.pass;
     const LayerCache& cache = pass.caches[layer_];
     ASSIGN_OR_RETURN(const LinearSpec projection, qkv_.SpecFor(pass.tokens));
-    ASSIGN_OR_RETURN(const auto attention,
-                     AttentionSpec::Create({.tokens = pass.tokens,
-                                            .rows = pass.rows,
-                                            .decode_rows = pass.decode_rows,
-                                            .page_entries = static_cast<int>(cache.pages.size()),
-                                            .query_heads = spec_.query_heads,
-                                            .cache = cache.shape,
-                                            .scale = spec_.scale,
-                                            .window = spec_.window,
-                                            .chained = pass.chained}));
+    ASSIGN_OR_RETURN(const auto attention, AttentionSpec::Create(AttentionOf(pass, spec_, cache)));
     const cuda::HeadTargets targets{.positions = pass.positions,
                                     .places = cache.places,
                                     .turns = turns_.span(),

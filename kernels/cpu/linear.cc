@@ -100,7 +100,7 @@ void Run(Context& context, const EmbeddingParams& params, const EmbeddingBuffers
   const int columns = params.matrix.columns, panel_rows = context.simd.panel_rows;
   context.ForEach(params.tokens, int64_t{columns} * panel_rows, [&](int64_t token, int) {
     const int32_t given = buffers.ids[token];
-    const int32_t id = given < 0 ? buffers.recent[-1 - given] : given;
+    const int32_t id = given < 0 ? std::max(buffers.recent[-1 - given], 0) : given;
     // A row shares its cache lines with its panel, so dequantizing the whole panel costs little
     // more.
     alignas(64) float weights[kBlockColumns * kMaxPanelRows];

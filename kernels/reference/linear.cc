@@ -166,7 +166,7 @@ Values Embedding(int columns, std::span<const int32_t> ids, std::span<const int3
                  const Values& weights) {
   Values y;
   for (const int32_t id : ids) {
-    const int64_t row = id < 0 ? recent[-1 - id] : id;
+    const int64_t row = id < 0 ? std::max(recent[-1 - id], 0) : id;
     y.insert(y.end(), weights.begin() + row * columns, weights.begin() + (row + 1) * columns);
   }
   return y;

@@ -53,6 +53,10 @@ absl::Status AttentionParams::Validate() const {
     return Invalid("attention: decode_rows must be from 0 to the lesser of rows (", rows,
                    ") and tokens (", tokens, "), but is ", decode_rows);
   }
+  if (width < 1 || (width > 1 && (decode_rows != rows || int64_t{rows} * width != tokens))) {
+    return Invalid("attention: width cannot be ", width, " with ", tokens, " tokens in ", rows,
+                   " rows, of which ", decode_rows, " decode");
+  }
   if (query_heads % cache.kv_heads != 0) {
     return Invalid("attention: query_heads (", query_heads, ") must be a multiple of kv_heads (",
                    cache.kv_heads, ")");

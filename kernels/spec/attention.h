@@ -75,8 +75,8 @@ struct AttentionParams {
 
   int tokens;
   int rows;
-  // Row i < decode_rows is token i alone, or padding, and takes the decode kernel (split-KV). Later
-  // rows take the prefill kernel, whatever their length.
+  // Row i < decode_rows begins at token i * width, and takes the decode kernel (split-KV). It has
+  // up to `width` tokens. Later rows take the prefill kernel, whatever their length.
   int decode_rows;
   int page_entries;  // The size of `pages`, of which the rows may use any part.
   int query_heads;   // A multiple of kv_heads.
@@ -86,6 +86,11 @@ struct AttentionParams {
   // Whether decode rows may be consecutive tokens of one sequence, so that one row attends to a key
   // that this step appends for another. The cache is then not readable early (early_read.h).
   bool chained = false;
+  // It is above 1 only where all rows are decode rows, of a token and its drafts. In deterministic
+  // mode, each token then gets the bits that it would get in a row of its own.
+  int width = 1;
+  // Whether a token of a decode row also sees the row's later tokens, as far as the window reaches.
+  bool two_way = false;
 
   absl::Status Validate() const;
   size_t output_elements() const;

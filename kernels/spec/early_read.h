@@ -10,7 +10,8 @@
 //    the compiler may move such a load above the wait.
 //
 // A copy does not overlap with kernels, and every step begins with an upload. Whatever was written
-// before that upload is therefore readable early throughout the step.
+// before that upload is therefore readable early throughout the step. PlaceRowsParams does not
+// overlap with later kernels either, so what it writes counts as uploaded.
 //
 //   Data                        Readable early if                        Because
 //   --------------------------  --------------------------------------- ---------------------------

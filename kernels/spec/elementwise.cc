@@ -120,4 +120,23 @@ absl::Status GatherBuffers::Check(const GatherParams& params) const {
                                      {"y", y.size(), params.output_elements()}});
 }
 
+absl::Status CopyRowsParams::Validate() const {
+  RETURN_IF_ERROR(CheckExtents(kName, {{"rows", rows}, {"columns", columns}}));
+  if (x_pitch >= columns && y_pitch >= columns) return absl::OkStatus();
+  return Invalid(kName, ": a pitch is less than the ", columns, " columns");
+}
+
+absl::Status CopyRowsBuffers::Check(const CopyRowsParams& params) const {
+  const size_t rows = params.rows;
+  // Of an array with indices, only the first row is known to be needed.
+  const auto needed = [&](size_t size, bool indexed, int pitch) {
+    return std::max(size, Elements(indexed ? 0 : params.rows - 1, pitch) + params.columns);
+  };
+  return CheckBuffers(params.kName,
+                      {{"x", x.size(), needed(x.size(), !sources.empty(), params.x_pitch)},
+                       {"y", y.size(), needed(y.size(), !targets.empty(), params.y_pitch)},
+                       {"sources", sources.size(), sources.empty() ? 0 : rows},
+                       {"targets", targets.size(), targets.empty() ? 0 : rows}});
+}
+
 }  // namespace nibble

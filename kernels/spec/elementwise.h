@@ -148,4 +148,24 @@ struct GatherBuffers {
   absl::Status Check(const GatherParams& params) const;
 };
 
+// Copies row sources[i] of x to row targets[i] of y, for each i below `rows`. Either list may be
+// empty, which stands for i itself. A negative source skips its row. The pitches let a row be a
+// part of a wider one. The caller guarantees that the indices are in range.
+struct CopyRowsParams {
+  using Buffers = struct CopyRowsBuffers;
+  static constexpr char kName[] = "copy rows";
+
+  int rows, columns;
+  int x_pitch, y_pitch;
+
+  absl::Status Validate() const;
+};
+struct CopyRowsBuffers {
+  std::span<const Bf16> x;  // Each of the two reaches at least to the end of its last row.
+  std::span<Bf16> y;
+  std::span<const int32_t> sources, targets;
+
+  absl::Status Check(const CopyRowsParams& params) const;
+};
+
 }  // namespace nibble

@@ -58,8 +58,8 @@ struct LinearPlan {
 };
 
 // y[t] = row ids[t] of a matrix that has no ColumnOrder. A negative id stands for recent[-1 - id]:
-// a token that the device sampled and the host has not seen. The caller guarantees that both are in
-// range.
+// a token that the device sampled and the host has not seen, or token 0 if that sample failed and
+// is negative too. The caller guarantees that both are in range.
 struct EmbeddingParams {
   using Buffers = struct EmbeddingBuffers;
   static constexpr char kName[] = "embedding";

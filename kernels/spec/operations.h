@@ -11,9 +11,11 @@
 #include "kernels/spec/elementwise.h"
 #include "kernels/spec/experts.h"
 #include "kernels/spec/linear.h"
+#include "kernels/spec/lookup.h"
 #include "kernels/spec/recurrence.h"
 #include "kernels/spec/rope.h"
 #include "kernels/spec/sampling.h"
+#include "kernels/spec/speculation.h"
 
 namespace nibble {
 
@@ -33,6 +35,7 @@ using AnyOperation =
                 CacheAppendParams, AttentionParams, SigmoidGateParams, RecurrenceParams,
                 SampleParams, ScoreParams, SoftCapParams, RouterParams, RoutePatternParams,
                 ExpertSortParams, SelectedGateUpParams, SelectedReduceParams, GroupedLinearParams,
-                ExpertCombineParams>;
+                ExpertCombineParams, CopyRowsParams, RecurrenceCommitParams, PlaceRowsParams,
+                AcceptParams, RememberTokensParams, LookupParams>;
 
 }  // namespace nibble

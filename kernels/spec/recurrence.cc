@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/spec/buffer_check.h"
+#include "kernels/spec/sampling.h"
 #include "kernels/spec/sizes.h"
 
 namespace nibble {
@@ -30,6 +31,11 @@ absl::Status RecurrenceParams::Validate() const {
   if (decode_rows < 0 || decode_rows > rows) {
     return Invalid("recurrence: decode_rows must be from 0 to rows (", rows, "), but is ",
                    decode_rows);
+  }
+  if (width < 1 || width > 1 + kMaxDrafts ||
+      (width > 1 && (decode_rows != rows || rows * width != tokens))) {
+    return Invalid("recurrence: width cannot be ", width, " with ", tokens, " tokens in ", rows,
+                   " rows, of which ", decode_rows, " decode");
   }
   if (pool.slab_page_bytes % 16 != 0 || pool.slab_page_bytes < heads.cell_bytes()) {
     return Invalid("recurrence: slab_page_bytes must be a multiple of 16 and at least ",
@@ -76,13 +82,42 @@ absl::Status RecurrenceBuffers::Check(const RecurrenceParams& params) const {
        {"rows", rows.size(), row_count},
        {"pages", pages.size(), entries},
        {"pool", pool.size(), params.pool.bytes()},
-       {"y", y.size(), params.output_elements()}}));
+       {"y", y.size(), params.output_elements()},
+       {"log", log.size(), params.width > 1 ? Elements(params.tokens, heads.log_pitch()) : 0}}));
   return CheckAligned(params.kName, {{"qkv", qkv.data()},
                                      {"gate", gate.data()},
                                      {"convolution", convolution.data()},
                                      {"norm_weight", norm_weight.data()},
                                      {"pool", pool.data()},
                                      {"y", y.data()}});
+}
+
+absl::Status RecurrenceCommitParams::Validate() const {
+  RETURN_IF_ERROR(heads.Validate());
+  RETURN_IF_ERROR(CheckExtents(kName, {{"rows", rows}, {"width", width}}, INT_MAX));
+  RETURN_IF_ERROR(CheckExtents(kName, {{"layers", layers}}, UINT16_MAX));
+  RETURN_IF_ERROR(CheckExtents(kName, {{"layers", layers}, {"cells", heads.cells()}}, INT_MAX));
+  // The log is read element by element, so its pitch need not be a multiple of 8.
+  RecurrenceParams last = Layer(layers - 1);
+  last.qkv_pitch = last.gate_pitch = heads.channels();
+  return last.Validate();
+}
+
+absl::Status RecurrenceCommitBuffers::Check(const RecurrenceCommitParams& params) const {
+  const RecurrentHeads& heads = params.heads;
+  const size_t row_count = params.rows, entries = params.page_entries;
+  RETURN_IF_ERROR(CheckBuffers(
+      params.kName,
+      {{"log", log.size(), Elements(params.layers, params.rows * params.width, heads.log_pitch())},
+       {"convolution", convolution.size(),
+        Elements(params.layers, heads.channels(), kConvolutionWidth)},
+       {"decay_log", decay_log.size(), Elements(params.layers, heads.value_heads)},
+       {"decay_bias", decay_bias.size(), Elements(params.layers, heads.value_heads)},
+       {"rows", rows.size(), row_count},
+       {"kept", kept.size(), row_count},
+       {"pages", pages.size(), entries},
+       {"pool", pool.size(), params.pool.bytes()}}));
+  return CheckAligned(params.kName, {{"convolution", convolution.data()}, {"pool", pool.data()}});
 }
 
 }  // namespace nibble

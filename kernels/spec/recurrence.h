@@ -54,6 +54,10 @@ struct RecurrentHeads {
     return (part * key_heads + (part == 2 ? head : head / (value_heads / key_heads))) * dim;
   }
 
+  // A token's entry in the log of a step that verifies: its channels, and then each value head's
+  // decay and each one's beta, all as they were given.
+  NIBBLE_HD int log_pitch() const { return channels() + 2 * value_heads; }
+
   NIBBLE_HD int cell_bytes() const { return dim * dim * static_cast<int>(sizeof(float)); }
   NIBBLE_HD int history_elements() const { return 3 * (kConvolutionWidth - 1) * dim; }
   NIBBLE_HD int tail_elements() const { return history_elements() + dim; }
@@ -128,6 +132,10 @@ struct RecurrenceParams {
   // Whether no kernel since the last upload has written the rows, their page tables or the states
   // that they start from. See early_read.h.
   bool states_readable_early = false;
+  // Above 1, the step verifies drafts: all rows are decode rows, and row i has up to this many
+  // tokens from token i * width on. They write no state, since it is not known yet how many tokens
+  // to keep. They write their inputs to the log instead, for RecurrenceCommitParams.
+  int width = 1;
 
   absl::Status Validate() const;
   size_t output_elements() const;
@@ -155,9 +163,58 @@ struct RecurrenceBuffers {
   std::span<const RecurrentRow> rows;
   std::span<const int32_t> pages;
   std::span<std::byte> pool;
-  std::span<Bf16> y;  // [tokens][value_heads][dim]
+  std::span<Bf16> y;    // [tokens][value_heads][dim]
+  std::span<Bf16> log;  // [tokens][log_pitch] if the width is above 1, and otherwise empty
 
   absl::Status Check(const RecurrenceParams& params) const;
+};
+
+// Ends a step that verifies, for all recurrent layers at once: each row's state `from` takes the
+// first kept[row] tokens of the log, and goes to `to`. The arithmetic is that of the decode form,
+// and so are the bits. A state's last output becomes undefined, unless nothing is kept.
+struct RecurrenceCommitParams {
+  using Buffers = struct RecurrenceCommitBuffers;
+  static constexpr char kName[] = "recurrence commit";
+
+  int rows, width;
+  int layers;  // Their cells follow each other in a state.
+  int page_entries;
+  RecurrentHeads heads;
+  StatePool pool;
+
+  absl::Status Validate() const;
+  // The parameters with which the step ran one of the layers, as if the log had been its input.
+  NIBBLE_HD RecurrenceParams Layer(int layer) const {
+    const int pitch = heads.log_pitch();
+    return {rows * width, rows,  rows,  page_entries, heads, pool, layer * heads.cells(), 0,
+            pitch,        pitch, pitch, pitch,        false, width};
+  }
+};
+struct RecurrenceCommitBuffers {
+  std::span<const Bf16> log;                     // [layers][rows][width][log_pitch]
+  std::span<const float> convolution;            // [layers][channels][kConvolutionWidth]
+  std::span<const float> decay_log, decay_bias;  // [layers][value_heads]
+  std::span<const RecurrentRow> rows;
+  std::span<const int32_t> kept;  // [rows]
+  std::span<const int32_t> pages;
+  std::span<std::byte> pool;
+
+  absl::Status Check(const RecurrenceCommitParams& params) const;
+  // That layer's inputs and weights. It has no gate, norm or output.
+  NIBBLE_HD RecurrenceBuffers Layer(const RecurrenceCommitParams& params, size_t layer) const {
+    const RecurrentHeads& heads = params.heads;
+    const size_t count = heads.value_heads, channels = heads.channels();
+    const auto inputs = log.subspan(layer * params.rows * params.width * heads.log_pitch());
+    return {.qkv = inputs,
+            .decay = inputs.subspan(channels),
+            .beta = inputs.subspan(channels + count),
+            .convolution = convolution.subspan(layer * channels * kConvolutionWidth),
+            .decay_log = decay_log.subspan(layer * count),
+            .decay_bias = decay_bias.subspan(layer * count),
+            .rows = rows,
+            .pages = pages,
+            .pool = pool};
+  }
 };
 
 }  // namespace nibble

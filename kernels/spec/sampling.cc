@@ -8,6 +8,7 @@ namespace nibble {
 absl::Status SampleParams::Validate() const {
   RETURN_IF_ERROR(CheckExtents("sample", {{"rows", rows}, {"vocabulary", vocabulary}}));
   RETURN_IF_ERROR(CheckExtents("sample", {{"slots", slots}, {"vocabulary", vocabulary}}));
+  RETURN_IF_ERROR(CheckExtents("sample", {{"rows", rows}, {"token_pitch", token_pitch}}));
   if (sampleable <= 0 || sampleable > vocabulary) {
     return Invalid("sample: sampleable must be from 1 to the vocabulary (", vocabulary,
                    "), but is ", sampleable);
@@ -15,17 +16,19 @@ absl::Status SampleParams::Validate() const {
   return absl::OkStatus();
 }
 
-size_t SampleParams::output_elements() const { return rows; }
+size_t SampleParams::output_elements() const { return Elements(rows - 1, token_pitch) + 1; }
 
 absl::Status SampleBuffers::Check(const SampleParams& params) const {
-  const size_t row_count = params.rows, slots = params.slots;
+  const size_t row_count = params.rows, vocabulary = params.vocabulary;
+  const bool reduced = !token_ids.empty();
   const size_t whole_masks = RoundUp<size_t>(masks.size(), MaskWords(params.vocabulary));
-  return CheckBuffers(params.kName, {{"logits", logits.size(), row_count * params.vocabulary},
-                                     {"rows", rows.size(), row_count},
-                                     {"states", states.size(), slots * params.vocabulary},
-                                     {"recent", recent.size(), slots},
-                                     {"tokens", tokens.size(), params.output_elements()},
-                                     {"masks", masks.size(), whole_masks}});
+  return CheckBuffers(params.kName,
+                      {{"logits", logits.size(), row_count * params.vocabulary},
+                       {"rows", rows.size(), row_count},
+                       {"states", states.size(), reduced ? 0 : params.slots * vocabulary},
+                       {"token_ids", token_ids.size(), reduced ? vocabulary : 0},
+                       {"tokens", tokens.size(), params.output_elements()},
+                       {"masks", masks.size(), whole_masks}});
 }
 
 absl::Status ScoreParams::Validate() const {

@@ -30,6 +30,8 @@ struct SamplingSettings {
 };
 
 inline constexpr float kMinTemperature = 1e-6f;
+// The most drafts that a step verifies for one sequence.
+inline constexpr int kMaxDrafts = 15;
 
 // What a batch slot's sequence has recorded about one token of the vocabulary.
 struct alignas(8) TokenState {
@@ -47,10 +49,21 @@ struct SampleRow {
   SamplingSettings settings;
   int32_t slot;           // The sequence's batch slot, or -1 to skip the row.
   int32_t position;       // The position of the token to be sampled.
-  int32_t use_state;      // If 0, the slot's states are neither read nor updated.
+  int32_t use_state;      // If 0, the slot's states are neither read nor counted in.
   uint32_t banned_marks;  // A token with any of these flags cannot be sampled. Needs use_state.
   int32_t mask = -1;      // Its row of SampleBuffers::masks, or -1 for none.
+  // The penalties also count the drafts before this position, which are these of
+  // SampleBuffers::drafts.
+  int32_t first_draft = 0, drafts = 0;
+  // The first position at which kStop bans nothing, for the kernel that moves a row (PlaceRows).
+  int32_t first_stop_position = 0;
 };
+
+// A token's state as a row sees it, with the row's own drafts counted.
+NIBBLE_HD TokenState WithDrafts(TokenState state, int token, const int32_t* drafts, int count) {
+  for (int i = 0; i < count; ++i) state.marks += drafts[i] == token;
+  return state;
+}
 
 // A mask has a bit for each token of the vocabulary, which is set if the token may be sampled.
 NIBBLE_HD constexpr int MaskWords(int vocabulary) { return CeilDiv(vocabulary, 32); }
@@ -104,9 +117,9 @@ NIBBLE_HD float GumbelNoise(uint64_t key, int token) {
 
 inline constexpr int32_t kNonFiniteLogits = -1;
 
-// Samples a token for each row: writes tokens[row] and recent[slot], and counts it in the slot. If
-// any sampleable logit of a row is not finite, even a masked or banned one, tokens[row] is
-// kNonFiniteLogits. Then recent[slot] is 0, so that a step already queued reads a valid token.
+// Samples a token for each row, and changes nothing else: AcceptParams gives it to the slot. If any
+// sampleable logit of a row is not finite, even a masked or banned one, the token is
+// kNonFiniteLogits.
 struct SampleParams {
   using Buffers = struct SampleBuffers;
   static constexpr char kName[] = "sample";
@@ -115,19 +128,23 @@ struct SampleParams {
   int vocabulary;
   int sampleable;  // Ids from here on are padding, and are never sampled.
   int slots;
+  int token_pitch = 1;  // A row's token goes to tokens[row * token_pitch].
 
   absl::Status Validate() const;
-  size_t output_elements() const;
+  size_t output_elements() const;  // It counts up to the last row's token.
 };
 using SampleSpec = Validated<SampleParams>;
 struct SampleBuffers {
-  std::span<const float> logits;    // [rows][vocabulary]
-  std::span<const SampleRow> rows;  // No two share a slot.
-  std::span<TokenState> states;     // [slots][vocabulary]
-  std::span<int32_t> recent;        // [slots]: each one's last token, which its next step reads
-  std::span<int32_t> tokens;        // [rows]; a skipped row's entry is left as it is
+  std::span<const float> logits;  // [rows][vocabulary]
+  std::span<const SampleRow> rows;
+  std::span<const TokenState> states;  // [slots][vocabulary]; empty with `token_ids`
+  std::span<int32_t> tokens;           // A skipped row's entry is left as it is.
   // [any number][MaskWords(vocabulary)]. Each leaves its row a sampleable token that is not banned.
   std::span<const uint32_t> masks;
+  std::span<const int32_t> drafts;  // [any number]
+  // [vocabulary], or empty. It is for a drafter's reduced head, whose logit i is that of token
+  // token_ids[i]. That id then picks the noise and is the result, and rows use no state or mask.
+  std::span<const int32_t> token_ids;
 
   absl::Status Check(const SampleParams& params) const;
 };

@@ -26,16 +26,7 @@ struct AttentionBlock final : Block {
     }
     RETURN_IF_ERROR(NormAndRotate(pass, query_norm, spec.query_heads, q));
     if (!spec.cache_layer) RETURN_IF_ERROR(Append(pass, hidden, cache));
-    const AttentionParams attention{.tokens = pass.tokens,
-                                    .rows = pass.rows,
-                                    .decode_rows = pass.decode_rows,
-                                    .page_entries = static_cast<int>(cache.pages.size()),
-                                    .query_heads = spec.query_heads,
-                                    .cache = cache.shape,
-                                    .scale = spec.scale,
-                                    .window = spec.window,
-                                    .chained = pass.chained};
-    RETURN_IF_ERROR(Execute(device, attention,
+    RETURN_IF_ERROR(Execute(device, AttentionOf(pass, spec, cache),
                             AttentionBuffers{q, cache.data, cache.rows, cache.pages, attended}));
     if (spec.gated) RETURN_IF_ERROR(GateHeads(pass, spec, with_gates, query.rows(), attended));
     RETURN_IF_ERROR(output.Run(pass, attended, hidden));

@@ -25,6 +25,9 @@ struct Limits {
   int cache_groups = 0;      // Page tables in a row.
   int page_entries = 0;      // The size of LayerCache::pages, in every pass.
   int adapters = 0;
+  int max_drafts = 0;  // The drafts of a row. It is 0 without a drafter.
+  int draft_positions =
+      0;  // The tokens of a step that verifies, with padding. At most `head_rows`.
 };
 
 // A layer's keys and values, and where one step's rows have theirs. The spans are device memory.
@@ -46,13 +49,14 @@ struct States {
   std::span<const RecurrentRow> rows;  // [rows]
   std::span<const int32_t> pages;      // As LayerCache::pages.
   std::span<const int> first_cells;    // By layer, in host memory: RecurrenceParams::first_cell.
+  std::span<Bf16> log;  // As RecurrenceCommitBuffers::log. It is empty unless the step verifies.
 };
 
 // One step's geometry. The spans are device memory, which the host must not read.
 //
-// Decode rows come first: row i < decode_rows is token i. In a CUDA graph all rows are decode rows,
-// and the last may be padding: a valid id, position 0, place -1 and an AttentionRow of no tokens. A
-// padding token's activations may hold anything, NaN included.
+// Decode rows come first: row i < decode_rows begins at token i * width. In a CUDA graph all rows
+// are decode rows, and the last may be padding: a valid id, position 0, place -1 and an
+// AttentionRow of no tokens. A padding token's activations may hold anything, NaN included.
 struct Pass {
   Device& device;
   int tokens, rows, decode_rows;
@@ -76,6 +80,10 @@ struct Pass {
   // If true, the residual stream is a copy of only those tokens whose logits are wanted, so nothing
   // that an earlier block prepared applies to it. Such a pass has no attention rows.
   bool gathered = false;
+
+  // The tokens that each decode row has room for: 1, or more in a step that verifies drafts. Those
+  // past AttentionRow::tokens are padding.
+  int width = 1;
 };
 
 // Half of a layer, or the embedding. A block owns its weights, and must not outlive their device.

@@ -68,6 +68,20 @@ absl::Status TakeRows(const Pass& pass, int adapter, std::span<const int32_t> so
                  TakeRowsBuffers{x, pass.adapters, sources, y});
 }
 
+AttentionParams AttentionOf(const Pass& pass, const AttentionLayerSpec& spec,
+                            const LayerCache& cache) {
+  return {.tokens = pass.tokens,
+          .rows = pass.rows,
+          .decode_rows = pass.decode_rows,
+          .page_entries = static_cast<int>(cache.pages.size()),
+          .query_heads = spec.query_heads,
+          .cache = cache.shape,
+          .scale = spec.scale,
+          .window = spec.window,
+          .chained = pass.chained,
+          .width = pass.width};
+}
+
 absl::Status GateHeads(const Pass& pass, const AttentionLayerSpec& spec,
                        std::span<const Bf16> queries, int pitch, std::span<Bf16> y) {
   const SigmoidGateParams params{pass.tokens, spec.query_heads,  spec.head_dim,

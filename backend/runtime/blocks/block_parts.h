@@ -63,6 +63,10 @@ class Projection {
 absl::Status TakeRows(const Pass& pass, int adapter, std::span<const int32_t> sources,
                       std::span<const std::byte> x, std::span<std::byte> y);
 
+// The parameters of a layer's attention in this pass.
+AttentionParams AttentionOf(const Pass& pass, const AttentionLayerSpec& spec,
+                            const LayerCache& cache);
+
 // Multiplies attention's result by its gates. `queries` starts with the first token's result of
 // spec.query, and has one every `pitch` elements.
 absl::Status GateHeads(const Pass& pass, const AttentionLayerSpec& spec,

@@ -167,7 +167,8 @@ struct Lookup {
 
   __device__ void operator()(size_t i) const {
     const int id = ids[i / matrix.columns];
-    y[i] = ToBf16(ToFloat(matrix.At(id < 0 ? recent[-1 - id] : id, i % matrix.columns)) * scale);
+    y[i] = ToBf16(ToFloat(matrix.At(id < 0 ? max(recent[-1 - id], 0) : id, i % matrix.columns)) *
+                  scale);
   }
 };
 
