@@ -1,8 +1,14 @@
 #include "backend/checkpoint/checkpoint.h"
 
+#include "backend/checkpoint/drafter_weights.h"
 #include "backend/checkpoint/folder_checkpoint.h"
 
 namespace nibble {
+
+absl::StatusOr<std::unique_ptr<DrafterWeights>> Checkpoint::OpenDrafterWeights(
+    const DrafterSpec& /*drafter*/) const {
+  return absl::NotFoundError(absl::StrCat(name(), " holds no drafter"));
+}
 
 std::unique_ptr<Checkpoint> OpenCheckpoint(const std::filesystem::path& path, bool headers_only) {
   return std::make_unique<FolderCheckpoint>(path, headers_only);

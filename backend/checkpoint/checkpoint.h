@@ -13,6 +13,9 @@
 
 namespace nibble {
 
+struct DrafterSpec;
+class DrafterWeights;
+
 // A saved model, whatever its container. Its readers get documents with transformers' keys and
 // tensors under transformers' names, so a container with other conventions, such as GGUF,
 // translates its metadata here, and the model families and the tokenizer need not know.
@@ -40,6 +43,9 @@ class Checkpoint {
   // fails here, before anything is loaded. See Weights for `quantize`.
   virtual absl::StatusOr<std::unique_ptr<Weights>> OpenWeights(
       const ModelSpec& model, MatrixSource::Quantize quantize) const = 0;
+  // The same for a drafter. NOT_FOUND means that a model's checkpoint has no MTP layer.
+  virtual absl::StatusOr<std::unique_ptr<DrafterWeights>> OpenDrafterWeights(
+      const DrafterSpec& drafter) const;
 
   // These two are NOT_FOUND if the checkpoint has no tokenizer, or no chat template.
   virtual absl::StatusOr<TokenizerFiles> TokenizerDocuments() const = 0;

@@ -6,6 +6,7 @@
 #include <optional>
 #include <system_error>
 
+#include "backend/checkpoint/drafter_weights.h"
 #include "backend/checkpoint/stored_weights.h"
 #include "backend/checkpoint/weight_files.h"
 
@@ -27,16 +28,20 @@ WeightSource SourceOf(const std::filesystem::path& folder, const std::vector<std
                                                                   : WeightSource::kFolder;
 }
 
-absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder) {
+absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder,
+                                        bool with_mtp = false) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
   std::optional<std::string> index;
   if (std::ranges::count(names, kWeightIndexFile) > 0) {
     ASSIGN_OR_RETURN(index, ReadWholeFile(folder / kWeightIndexFile));
   }
-  const absl::StatusOr<WeightFiles> files =
-      ChooseWeightFiles(names, index, SourceOf(folder, names));
+  absl::StatusOr<WeightFiles> files = ChooseWeightFiles(names, index, SourceOf(folder, names));
   RETURN_IF_ERROR(InContext(folder.string(), files.status()));
-  if (!files->warning.empty()) spdlog::warn("{}: {}", folder.string(), files->warning);
+  if (!with_mtp && !files->warning.empty()) spdlog::warn("{}: {}", folder.string(), files->warning);
+  if (with_mtp &&
+      std::ranges::count(names, kMtpFile) > std::ranges::count(files->names, kMtpFile)) {
+    files->names.emplace_back(kMtpFile);
+  }
   return TensorTable::Open(folder, files->names);
 }
 
@@ -79,6 +84,14 @@ absl::StatusOr<std::unique_ptr<Weights>> FolderCheckpoint::OpenWeights(
   conventions.headers_only = headers_only_;
   ASSIGN_OR_RETURN(TensorTable tensors, OpenTensors(folder_));
   return OpenStoredWeights(std::move(tensors), conventions, model, quantize);
+}
+
+absl::StatusOr<std::unique_ptr<DrafterWeights>> FolderCheckpoint::OpenDrafterWeights(
+    const DrafterSpec& drafter) const {
+  ASSIGN_OR_RETURN(Conventions conventions, LoadConventions());
+  conventions.headers_only = headers_only_;
+  ASSIGN_OR_RETURN(TensorTable tensors, OpenTensors(folder_, drafter.is_inside_model));
+  return OpenStoredDrafter(std::move(tensors), conventions, drafter, name());
 }
 
 absl::StatusOr<TokenizerFiles> FolderCheckpoint::TokenizerDocuments() const {

@@ -22,6 +22,8 @@ class FolderCheckpoint final : public Checkpoint {
   absl::Status CheckQuantization() const override;
   absl::StatusOr<std::unique_ptr<Weights>> OpenWeights(
       const ModelSpec& model, MatrixSource::Quantize quantize) const override;
+  absl::StatusOr<std::unique_ptr<DrafterWeights>> OpenDrafterWeights(
+      const DrafterSpec& drafter) const override;
   absl::StatusOr<TokenizerFiles> TokenizerDocuments() const override;
   absl::StatusOr<TemplateSources> Templates() const override;
   absl::StatusOr<std::map<std::string, std::string>> SpecialTokens() const override;

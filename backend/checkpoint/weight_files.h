@@ -12,6 +12,8 @@
 namespace nibble {
 
 inline constexpr char kWeightIndexFile[] = "model.safetensors.index.json";
+// Where compressed-tensors puts a model's MTP layer. The index need not name it.
+inline constexpr char kMtpFile[] = "model_mtp.safetensors";
 
 // The end of an error message that names a GGUF file.
 inline constexpr char kGgufAdvice[] =

@@ -11,11 +11,13 @@ namespace {
 using enum Feature;
 using Supported = std::span<const Feature>;
 
-constexpr Feature kFusedAttention[] = {kBias,        kQkNorms,       kSlidingWindow,
-                                       kPartialRope, kRopeMagnitude, kAttentionGate};
+constexpr Feature kFusedAttention[] = {
+    kBias,          kQkNorms,       kSlidingWindow,   kPartialRope,
+    kRopeMagnitude, kAttentionGate, kTwoWayAttention, kGivenInput};
 constexpr Feature kFusedRecurrence[] = {kBias};
 // An MLP beside a MoE is its shared expert.
-constexpr Feature kFusedFeedForward[] = {kBias, kMlpOutputGate, kExpertGelu, kUnnormalizedRouting};
+constexpr Feature kFusedFeedForward[] = {kBias, kMlpOutputGate, kExpertGelu, kUnnormalizedRouting,
+                                         kGivenInput};
 
 Features Without(Features features, Supported supported) {
   for (const Feature feature : supported) features.erase(feature);
@@ -32,7 +34,12 @@ Features UnfusableMixerFeatures(const LayerSpec& layer) {
 }
 
 Features UnfusableFeedForwardFeatures(const LayerSpec& layer) {
-  return Without(FeedForwardFeatures(layer), kFusedFeedForward);
+  Features unfusable = Without(FeedForwardFeatures(layer), kFusedFeedForward);
+  // The experts beside an MLP need the norm that a given input replaces.
+  if (layer.mixture && layer.feed_forward && layer.feed_forward->input_is_given) {
+    unfusable.insert(kGivenInput);
+  }
+  return unfusable;
 }
 
 }  // namespace nibble

@@ -15,7 +15,7 @@ class FusedAttention : public FusedBlock {
   absl::Status Load(const FusedScratch& scratch, Loader& loader) {
     const RowOrder order{spec_.query_norm ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves,
                          spec_.head_dim};
-    RETURN_IF_ERROR(LoadNorm(spec_.norm, scratch, loader));
+    RETURN_IF_ERROR(LoadNorm(spec_.norm, scratch, loader, spec_.input_is_given));
     ASSIGN_OR_RETURN(
         qkv_, StackedProjection::Load({&spec_.query, &spec_.key, &spec_.value}, order, loader));
     ASSIGN_OR_RETURN(output_, StackedProjection::Load({&spec_.output}, {}, loader));
@@ -71,7 +71,7 @@ MaybeFused MakeFusedAttention(const LayerSpec& layer, int index, const FusedScra
   const AttentionLayerSpec& spec = layer.attention();
   const bool norms = spec.query_norm.has_value();
   // The gates are read from the projection's output, which only the form with head norms keeps.
-  if (!cuda::CanFuse(spec.rotation, norms) ||
+  if (!cuda::CanFuse(spec.rotation, norms) || spec.query.weight.columns % cuda::kTileColumns != 0 ||
       spec.output.weight.columns % cuda::kTileColumns != 0 || (spec.gated && !norms)) {
     return nullptr;
   }

@@ -26,7 +26,7 @@ inline constexpr int kMaxLookaheadTokens = 256;
 class FusedBlock : public Block {
  public:
   void Follow(FusedBlock& before) {
-    before.next_norm_weight_ = norm_weight_;
+    if (!input_is_given_) before.next_norm_weight_ = norm_weight_;
     before.next_weights_ = FirstWeights();
     norm_is_prepared_ = true;
   }
@@ -38,11 +38,11 @@ class FusedBlock : public Block {
                                 scratch_.squares.first(elements / cuda::kColumnsPerSquare)};
     const int width = static_cast<int>(norm_weight_.size());
     ASSIGN_OR_RETURN(const auto norm, RmsNormSpec::Create({pass.tokens, width, eps_}));
-    if (!norm_is_prepared_ || pass.gathered) {
+    if (!input_is_given_ && (!norm_is_prepared_ || pass.gathered)) {
       RETURN_IF_ERROR(PrepareNorm(device, norm, pass.residual, norm_weight_.span(), state));
     }
-    return RunFused(
-        {device, pass, norm, state, next_norm_weight_.span(), next_weights_, scratch_.terms});
+    return RunFused({device, pass, norm, state, next_norm_weight_.span(), next_weights_,
+                     scratch_.terms, input_is_given_ ? pass.given_input : std::span<const Bf16>()});
   }
 
   struct Call {
@@ -53,9 +53,10 @@ class FusedBlock : public Block {
     std::span<const float> next_norm_weight;
     std::span<const std::byte> next_weights;
     const Array<Bf16>& terms;
+    std::span<const Bf16> given_input;
 
     cuda::NormedProjection Through(const StackedProjection& projection) const {
-      return {state, norm->eps, projection.buffers(pass, terms)};
+      return {state, norm->eps, projection.buffers(pass, terms), given_input};
     }
     absl::Status AddProjected(std::span<const Bf16> x, const StackedProjection& projection) const {
       ASSIGN_OR_RETURN(const LinearSpec spec, projection.SpecFor(pass.tokens));
@@ -70,8 +71,10 @@ class FusedBlock : public Block {
   };
 
  protected:
-  absl::Status LoadNorm(const NormSpec& norm, const FusedScratch& scratch, Loader& loader) {
+  absl::Status LoadNorm(const NormSpec& norm, const FusedScratch& scratch, Loader& loader,
+                        bool input_is_given = false) {
     scratch_ = scratch;
+    input_is_given_ = input_is_given;
     eps_ = norm.eps;
     ASSIGN_OR_RETURN(norm_weight_, loader.LoadVector(norm.weight));
     return absl::OkStatus();
@@ -87,7 +90,7 @@ class FusedBlock : public Block {
   float eps_ = 0;
   Array<float> norm_weight_, next_norm_weight_;
   std::span<const std::byte> next_weights_;
-  bool norm_is_prepared_ = false;
+  bool norm_is_prepared_ = false, input_is_given_ = false;
 };
 
 // These take a layer whose features all are in the lists of fusable.cc. They return null if its

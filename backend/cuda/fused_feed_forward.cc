@@ -91,7 +91,7 @@ class FusedFeedForward : public FusedBlock {
   static MaybeFused Make(const FeedForwardLayerSpec& spec, const FusedScratch& scratch,
                          Loader& loader) {
     auto block = std::make_unique<FusedFeedForward>();
-    RETURN_IF_ERROR(block->LoadNorm(spec.norm, scratch, loader));
+    RETURN_IF_ERROR(block->LoadNorm(spec.norm, scratch, loader, spec.input_is_given));
     RETURN_IF_ERROR(block->network_.Load(spec, loader));
     return block;
   }

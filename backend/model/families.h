@@ -27,6 +27,10 @@ absl::StatusOr<DecoderOptions> ReadQwenOptions(const JsonNode& config);
 // and the logits' cap.
 DecoderOptions GemmaOptions();
 absl::StatusOr<ModelSpec> ReadGemmaDecoder(const JsonNode& config, DecoderOptions options);
+// A Gemma 4 decoder in which every layer still has keys and values, and nothing but a dense MLP.
+absl::StatusOr<ModelSpec> ReadGemma4Layers(const JsonNode& config, bool unified);
+// Makes a layer read the KV cache of layer `source`.
+void ShareCache(AttentionLayerSpec& attention, int source);
 // A layer's norm over the hidden size.
 NormSpec GemmaNorm(const ModelSpec& model, int layer, const std::string& module);
 

@@ -44,7 +44,7 @@ struct FeatureFinder {
   void Add(const AttentionLayerSpec& attention) {
     const auto& [norm, query_heads, kv_heads, head_dim, query, key, value, output, query_norm,
                  key_norm, rotation, scale, window, value_norm_eps, value_from_key, cache_layer,
-                 post_norm, gated] = attention;
+                 post_norm, gated, two_way, input_is_given] = attention;
     AddAll(norm, query, key, value, output, rotation);
     const bool even_norms = query_norm && key_norm && query_norm->eps == key_norm->eps;
     AddIf(query_norm || key_norm, even_norms ? kQkNorms : kUnevenQkNorms);
@@ -54,6 +54,8 @@ struct FeatureFinder {
     AddIf(cache_layer.has_value(), kSharedKvCache);
     AddIf(post_norm.has_value(), kPostNorm);
     AddIf(gated, kAttentionGate);
+    AddIf(two_way, kTwoWayAttention);
+    AddIf(input_is_given, kGivenInput);
   }
 
   // The plain and the fused block share all that lies between the projections.
@@ -64,10 +66,12 @@ struct FeatureFinder {
   }
 
   void Add(const FeedForwardLayerSpec& mlp) {
-    const auto& [norm, width, activation, gate, up, down, output_gate, post_norm] = mlp;
+    const auto& [norm, width, activation, gate, up, down, output_gate, post_norm, input_is_given] =
+        mlp;
     AddAll(norm, gate, up, down);
     Add(activation, kMlpGelu);
     AddIf(output_gate.has_value(), kMlpOutputGate);
+    AddIf(input_is_given, kGivenInput);
     AddIf(post_norm.has_value(), kPostNorm);
   }
 
@@ -98,6 +102,8 @@ const char* NameOf(Feature feature) {
       return "post-norm";
     case kResidualScale:
       return "residual scale";
+    case kGivenInput:
+      return "given input";
     case kQkNorms:
       return "QK norms";
     case kUnevenQkNorms:
@@ -116,6 +122,8 @@ const char* NameOf(Feature feature) {
       return "RoPE magnitude";
     case kAttentionGate:
       return "attention gate";
+    case kTwoWayAttention:
+      return "two-way attention";
     case kMlpGelu:
       return "GELU in the MLP";
     case kMlpOutputGate:

@@ -14,6 +14,7 @@ enum class Feature {
   kBias,
   kPostNorm,
   kResidualScale,
+  kGivenInput,
   // Of attention.
   kQkNorms,        // An RMSNorm of each query head and each key head, with one eps.
   kUnevenQkNorms,  // Only one of those norms, or two with different eps.
@@ -24,6 +25,7 @@ enum class Feature {
   kPartialRope,
   kRopeMagnitude,
   kAttentionGate,
+  kTwoWayAttention,
   // Of the MLP and the MoE.
   kMlpGelu,
   kMlpOutputGate,

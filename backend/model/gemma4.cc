@@ -62,11 +62,7 @@ absl::Status ShareCaches(const JsonNode& config, ModelSpec& model) {
       return count.Error("(", shared, ") leaves layer ", index,
                          " no earlier layer of its type and heads to share a cache with");
     }
-    attention.cache_layer = source;
-    attention.key = attention.value = {};
-    attention.key_norm.reset();
-    attention.value_norm_eps.reset();
-    attention.value_from_key = false;
+    ShareCache(attention, source);
     if (double_wide) {
       FeedForwardLayerSpec& mlp = *model.layers[index].feed_forward;
       mlp.width *= 2;
@@ -137,8 +133,29 @@ absl::Status AddPerLayerInputs(const JsonNode& config, int default_size, ModelSp
   return absl::OkStatus();
 }
 
-absl::StatusOr<ModelSpec> Read(const JsonNode& config, DecoderOptions options,
-                               int default_input_size) {
+absl::StatusOr<ModelSpec> Read(const JsonNode& config, bool unified) {
+  ASSIGN_OR_RETURN(ModelSpec model, ReadGemma4Layers(config, unified));
+  RETURN_IF_ERROR(ShareCaches(config, model));
+  ASSIGN_OR_RETURN(const bool mixtures, config["enable_moe_block"].GetOr(false));
+  if (mixtures) RETURN_IF_ERROR(AddMixtures(config, model));
+  RETURN_IF_ERROR(AddPerLayerInputs(config, /*default_size=*/unified ? 0 : 256, model));
+  return model;
+}
+
+}  // namespace
+
+void ShareCache(AttentionLayerSpec& attention, int source) {
+  attention.cache_layer = source;
+  attention.key = attention.value = {};
+  attention.key_norm.reset();
+  attention.value_norm_eps.reset();
+  attention.value_from_key = false;
+}
+
+absl::StatusOr<ModelSpec> ReadGemma4Layers(const JsonNode& config, bool unified) {
+  DecoderOptions options = GemmaOptions();
+  options.default_window = unified ? 1024 : 512;
+  if (unified) options.default_max_positions = 262144;
   options.default_vocabulary_size = 262144;
   options.default_layers = 30;
   options.default_rope.full_fraction = 0.25;
@@ -161,26 +178,15 @@ absl::StatusOr<ModelSpec> Read(const JsonNode& config, DecoderOptions options,
     }
     layer.output_scale = {LayerModule(index, "layer_scalar"), 1, VectorSpec::Role::kScale};
   }
-  RETURN_IF_ERROR(ShareCaches(config, model));
-  ASSIGN_OR_RETURN(const bool mixtures, config["enable_moe_block"].GetOr(false));
-  if (mixtures) RETURN_IF_ERROR(AddMixtures(config, model));
-  RETURN_IF_ERROR(AddPerLayerInputs(config, default_input_size, model));
   return model;
 }
 
-}  // namespace
-
 absl::StatusOr<ModelSpec> ReadGemma4(const JsonNode& config) {
-  DecoderOptions options = GemmaOptions();
-  options.default_window = 512;
-  return Read(config, options, /*default_input_size=*/256);
+  return Read(config, /*unified=*/false);
 }
 
 absl::StatusOr<ModelSpec> ReadGemma4Unified(const JsonNode& config) {
-  DecoderOptions options = GemmaOptions();
-  options.default_window = 1024;
-  options.default_max_positions = 262144;
-  return Read(config, options, /*default_input_size=*/0);
+  return Read(config, /*unified=*/true);
 }
 
 }  // namespace nibble

@@ -89,6 +89,11 @@ struct AttentionLayerSpec {
   // If true, `query` has twice the rows: for each head, its query and then its gate. Attention's
   // result is multiplied by sigmoid(gate) before `output`.
   bool gated = false;
+
+  // The rest is for drafters.
+  bool two_way = false;  // As AttentionParams::two_way.
+  // If true, h is Pass::given_input, and may be wider than x. Whoever gives it has applied `norm`.
+  bool input_is_given = false;
 };
 
 // A Gated DeltaNet layer: output(y), where y is what RecurrenceParams makes of the four projections
@@ -111,6 +116,7 @@ struct FeedForwardLayerSpec {
   ProjectionSpec gate, up, down;
   std::optional<ProjectionSpec> output_gate;  // [1][hidden]. Without it the factor is 1.
   std::optional<NormSpec> post_norm;
+  bool input_is_given = false;  // As in AttentionLayerSpec.
 };
 
 // post_norm(the sum over the chosen experts e of w[e] * down[e](activation(gate[e](h)) *

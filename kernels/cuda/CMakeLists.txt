@@ -39,6 +39,7 @@ nibble_library(nibble_kernels_cuda
           device/load_weights.cc
           device/open.cc
           device/operations.cc
+          drafting/drafting.cu
           elementwise/elementwise.cu
           fused/attention.cc
           fused/mixture.cc

@@ -8,6 +8,7 @@
 
 #include "kernels/spec/adapters.h"
 #include "kernels/spec/attention.h"
+#include "kernels/spec/drafting.h"
 #include "kernels/spec/elementwise.h"
 #include "kernels/spec/experts.h"
 #include "kernels/spec/linear.h"
@@ -36,6 +37,7 @@ using AnyOperation =
                 SampleParams, ScoreParams, SoftCapParams, RouterParams, RoutePatternParams,
                 ExpertSortParams, SelectedGateUpParams, SelectedReduceParams, GroupedLinearParams,
                 ExpertCombineParams, CopyRowsParams, RecurrenceCommitParams, PlaceRowsParams,
-                AcceptParams, RememberTokensParams, LookupParams>;
+                AcceptParams, RememberTokensParams, LookupParams, JoinParams, AppendKeysParams,
+                BlockConvolutionParams, SelectDraftsParams, KeepClustersParams>;
 
 }  // namespace nibble

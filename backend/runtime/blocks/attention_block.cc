@@ -15,17 +15,17 @@ struct AttentionBlock final : Block {
         Take(pass.scratch.query, pass.tokens, spec.query_heads * spec.head_dim);
     const std::span<Bf16> attended = pass.scratch.attended.first(q.size());
 
-    RETURN_IF_ERROR(norm.Run(device, pass.residual, hidden));
+    ASSIGN_OR_RETURN(const auto input, BlockInput(pass, norm, spec.input_is_given));
     const std::span<Bf16> with_gates =
         Take(pass.scratch.gate, pass.tokens, spec.gated ? query.rows() : 0);
-    RETURN_IF_ERROR(query.Run(pass, hidden, spec.gated ? with_gates : q));
+    RETURN_IF_ERROR(query.Run(pass, input, spec.gated ? with_gates : q));
     if (spec.gated) {
       const int heads = pass.tokens * spec.query_heads;
       RETURN_IF_ERROR(Execute(device, GatherParams{2 * heads, heads, spec.head_dim},
                               GatherBuffers{with_gates, even_rows.first(heads), q}));
     }
     RETURN_IF_ERROR(NormAndRotate(pass, query_norm, spec.query_heads, q));
-    if (!spec.cache_layer) RETURN_IF_ERROR(Append(pass, hidden, cache));
+    if (!spec.cache_layer) RETURN_IF_ERROR(Append(pass, input, cache));
     RETURN_IF_ERROR(Execute(device, AttentionOf(pass, spec, cache),
                             AttentionBuffers{q, cache.data, cache.rows, cache.pages, attended}));
     if (spec.gated) RETURN_IF_ERROR(GateHeads(pass, spec, with_gates, query.rows(), attended));

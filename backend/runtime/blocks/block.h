@@ -84,6 +84,9 @@ struct Pass {
   // The tokens that each decode row has room for: 1, or more in a step that verifies drafts. Those
   // past AttentionRow::tokens are padding.
   int width = 1;
+
+  // [tokens][the projections' columns], for a drafter's block whose spec has `input_is_given`.
+  std::span<const Bf16> given_input;
 };
 
 // Half of a layer, or the embedding. A block owns its weights, and must not outlive their device.

@@ -31,6 +31,13 @@ absl::Status Normalize(Device& device, const std::optional<Norm>& norm, std::spa
   return norm ? norm->Run(device, x, x) : absl::OkStatus();
 }
 
+absl::StatusOr<std::span<const Bf16>> BlockInput(const Pass& pass, const Norm& norm, bool given) {
+  if (given) return pass.given_input;
+  const std::span<Bf16> hidden = pass.scratch.hidden.first(pass.residual.size());
+  RETURN_IF_ERROR(norm.Run(pass.device, pass.residual, hidden));
+  return hidden;
+}
+
 absl::StatusOr<Projection> Projection::Load(const ProjectionSpec& spec, Loader& loader) {
   Projection projection;
   ASSIGN_OR_RETURN(projection.matrix_, loader.LoadMatrix(spec.weight));
@@ -79,7 +86,8 @@ AttentionParams AttentionOf(const Pass& pass, const AttentionLayerSpec& spec,
           .scale = spec.scale,
           .window = spec.window,
           .chained = pass.chained,
-          .width = pass.width};
+          .width = pass.width,
+          .two_way = spec.two_way};
 }
 
 absl::Status GateHeads(const Pass& pass, const AttentionLayerSpec& spec,

@@ -23,6 +23,7 @@ class Norm {
   static Norm Unit(int columns, float eps);
 
   int columns() const { return columns_; }
+  InnerNorm inner() const { return {weight_.span(), eps_}; }
   // y may be x.
   absl::Status Run(Device& device, std::span<const Bf16> x, std::span<Bf16> y) const;
 
@@ -36,11 +37,14 @@ class Norm {
 absl::StatusOr<std::optional<Norm>> LoadNorm(const std::optional<NormSpec>& spec, Loader& loader);
 // Normalizes x in place. An absent norm changes nothing.
 absl::Status Normalize(Device& device, const std::optional<Norm>& norm, std::span<Bf16> x);
+// What a block's projections read: Pass::given_input, or the normed residual in Scratch::hidden.
+absl::StatusOr<std::span<const Bf16>> BlockInput(const Pass& pass, const Norm& norm, bool given);
 
 class Projection {
  public:
   Projection() = default;
-  explicit Projection(std::shared_ptr<const Matrix> matrix) : matrix_(std::move(matrix)) {}
+  explicit Projection(std::shared_ptr<const Matrix> matrix, Array<float> bias = {})
+      : matrix_(std::move(matrix)), bias_(std::move(bias)) {}
   static absl::StatusOr<Projection> Load(const ProjectionSpec& spec, Loader& loader);
 
   int rows() const { return matrix_->shape().rows; }

@@ -12,6 +12,7 @@ namespace {
 struct DenseBranch {
   absl::Status Load(const FeedForwardLayerSpec& spec, Loader& loader) {
     activation = spec.activation;
+    input_is_given = spec.input_is_given;
     ASSIGN_OR_RETURN(norm, Norm::Load(spec.norm, loader));
     ASSIGN_OR_RETURN(gate, Projection::Load(spec.gate, loader));
     ASSIGN_OR_RETURN(up, Projection::Load(spec.up, loader));
@@ -29,13 +30,13 @@ struct DenseBranch {
     const std::span<Bf16> gates = Take(pass.scratch.gate, pass.tokens, gate.rows());
     const std::span<Bf16> ups = pass.scratch.up.first(gates.size());
 
-    RETURN_IF_ERROR(norm.Run(device, pass.residual, hidden));
-    RETURN_IF_ERROR(gate.Run(pass, hidden, gates));
-    RETURN_IF_ERROR(up.Run(pass, hidden, ups));
+    ASSIGN_OR_RETURN(const auto input, BlockInput(pass, norm, input_is_given));
+    RETURN_IF_ERROR(gate.Run(pass, input, gates));
+    RETURN_IF_ERROR(up.Run(pass, input, ups));
     RETURN_IF_ERROR(Execute(device, GatedActivationParams{pass.tokens, gate.rows(), activation},
                             GatedActivationBuffers{gates, ups, gates}));
     const std::span<Bf16> factors = ups.first(pass.tokens);
-    if (output_gate) RETURN_IF_ERROR(output_gate->Run(pass, hidden, factors));
+    if (output_gate) RETURN_IF_ERROR(output_gate->Run(pass, input, factors));
     RETURN_IF_ERROR(down.Run(pass, gates, hidden));
     if (output_gate) RETURN_IF_ERROR(GateTokens(pass, factors, hidden));
     RETURN_IF_ERROR(Normalize(device, post_norm, hidden));
@@ -43,6 +44,7 @@ struct DenseBranch {
   }
 
   Activation activation = Activation::kSilu;
+  bool input_is_given = false;
   Norm norm;
   Projection gate, up, down;
   std::optional<Projection> output_gate;

@@ -15,12 +15,14 @@ absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights,
   RETURN_IF_ERROR(loader.SetAdapters(adapters, limits.max_batch_tokens));
 
   ASSIGN_OR_RETURN(std::shared_ptr<const Matrix> matrix, loader.LoadMatrix(spec.embedding));
+  model.embedding_matrix = matrix;
   ASSIGN_OR_RETURN(model.blocks.emplace_back(), MakeEmbeddingBlock(spec, matrix, loader));
   ASSIGN_OR_RETURN(Blocks layers, build_layers(spec, loader, limits));
   for (std::unique_ptr<Block>& block : layers) model.blocks.push_back(std::move(block));
   if (!weights.head_is_embedding()) {
     ASSIGN_OR_RETURN(matrix, loader.LoadMatrix(spec.head));
   }
+  model.head_matrix = matrix;
   ASSIGN_OR_RETURN(model.head, MakeHead(spec, matrix, loader, limits));
   model.experts = loader.experts();
 

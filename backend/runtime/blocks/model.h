@@ -14,6 +14,7 @@ struct Model {
   ModelSpec spec;
   Blocks blocks;  // The embedding, then the layers.
   std::unique_ptr<Head> head;
+  std::shared_ptr<const Matrix> embedding_matrix, head_matrix;  // For a drafter to share.
   std::vector<std::shared_ptr<ExpertBanks>> experts;  // Those of the blocks, layer by layer.
   MatrixShape projection;  // The first layer's first matrix, which decides StepResult::path.
   BackendInfo info;

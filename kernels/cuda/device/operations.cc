@@ -4,6 +4,7 @@
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/deltanet/recurrence.h"
 #include "kernels/cuda/device/cuda_device.h"
+#include "kernels/cuda/drafting/drafting.h"
 #include "kernels/cuda/elementwise/elementwise.h"
 #include "kernels/cuda/lora/low_rank.h"
 #include "kernels/cuda/moe/experts.h"
@@ -50,6 +51,20 @@ absl::Status Run(CudaDevice& device, const EmbeddingParams& params,
   return ToStatus(
       LaunchEmbedding(device.queue(), CudaMatrix::TilesOf(*buffers.weights), params.scale, buffers),
       "launch an embedding lookup");
+}
+
+absl::Status Run(CudaDevice& device, const JoinParams& params, const JoinBuffers& buffers) {
+  const TiledMatrix table =
+      params.table.columns > 0 ? CudaMatrix::TilesOf(*buffers.table) : TiledMatrix{};
+  return ToStatus(LaunchJoin(device.queue(), params, buffers, table), "launch a join");
+}
+
+absl::Status Run(CudaDevice& device, const SelectDraftsParams& params,
+                 const SelectDraftsBuffers& buffers) {
+  return ToStatus(LaunchSelectDrafts(device.queue(), params, buffers,
+                                     CudaMatrix::TilesOf(*buffers.predecessors),
+                                     CudaMatrix::TilesOf(*buffers.successors)),
+                  "launch a selection of drafts");
 }
 
 absl::Status Run(CudaDevice& device, const AttentionParams& params,

@@ -34,6 +34,7 @@ struct NormedProjection {
   NormState state;
   float eps;
   ProjectionOperands projection;
+  std::span<const Bf16> given{};  // Unless it is empty, it stands in for RmsNorm(residual).
 };
 
 // Where a step's queries, keys and values go, and the RoPE that they get.

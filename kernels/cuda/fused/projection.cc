@@ -68,6 +68,9 @@ absl::Status Project(const char* kernel, CudaDevice& device, const LinearSpec& s
 
 absl::Status ProjectWithNorm(const char* kernel, CudaDevice& device, const LinearSpec& spec,
                              const NormedProjection& input, const Epilogue& epilogue) {
+  if (!input.given.empty()) {
+    return Project(kernel, device, spec, input.given, {}, input.projection, epilogue);
+  }
   RETURN_IF_ERROR(CheckState(kernel, input.state, spec->tokens, spec->matrix.columns));
   return Project(kernel, device, spec, input.state.scaled, {input.state.squares.data(), input.eps},
                  input.projection, epilogue);
