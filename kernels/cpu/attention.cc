@@ -47,6 +47,9 @@ struct Task {
   int first_token, tokens, first_position, first_page, kv_head;
   int first_split, splits;
   int64_t partial;  // In decode, the index of this split's partial result. Otherwise -1.
+  int ahead;  // The later positions that each of its tokens sees: see AttentionParams::two_way.
+
+  int last_key() const { return first_position + tokens - 1 + ahead; }
 };
 
 // For each of a task's queries, the values weighted by exp(score - max), and the softmax state.
@@ -160,18 +163,26 @@ class Attention {
     return params_.window == 0 ? 0 : std::max(0, position - params_.window + 1);
   }
 
-  // Decode tasks come first, and the splits of one row and head follow each other.
+  int KeysAhead(int later_tokens) const {
+    if (!params_.two_way) return 0;
+    return params_.window == 0 ? later_tokens : std::min(later_tokens, params_.window - 1);
+  }
+
+  // Decode tasks come first, and the splits of one token and head follow each other.
   template <class Visit>
   void ListTasks(Visit visit) const {
     int64_t partial = 0;
     for (int index = 0; index < params_.rows; ++index) {
       const AttentionRow& row = buffers_.rows[index];
+      const bool decodes = index < params_.decode_rows;
+      const int most_tokens = decodes ? 1 : task_tokens_;
       for (int head = 0; head < params_.cache.kv_heads; ++head) {
-        for (int first = 0; first < row.tokens; first += task_tokens_) {
-          const int tokens = std::min(task_tokens_, row.tokens - first);
+        for (int first = 0; first < row.tokens; first += most_tokens) {
+          const int tokens = std::min(most_tokens, row.tokens - first);
           const int position = row.first_position + first;
+          const int ahead = decodes ? KeysAhead(row.tokens - 1 - first) : 0;
           const int begin = FirstKey(position) / kSplitKeys;
-          const int end = (position + tokens - 1) / kSplitKeys + 1;
+          const int end = (position + tokens - 1 + ahead) / kSplitKeys + 1;
           Task task{row.first_token + first,
                     tokens,
                     position,
@@ -179,8 +190,9 @@ class Attention {
                     head,
                     begin,
                     end - begin,
-                    -1};
-          if (index >= params_.decode_rows) {
+                    -1,
+                    ahead};
+          if (!decodes) {
             visit(task);
             continue;
           }
@@ -218,7 +230,7 @@ class Attention {
   void MergeDecode(const Task& first, int thread) const {
     const Partial total = WorkOf(thread).total;
     total.Clear(group_);
-    const int splits = first.first_position / kSplitKeys + 1 - first.first_split;
+    const int splits = first.last_key() / kSplitKeys + 1 - first.first_split;
     for (int i = 0; i < splits; ++i) total.Merge(DecodePartial(first.partial + i), group_);
     WriteOutput(first, total);
   }
@@ -227,7 +239,7 @@ class Attention {
     result.Clear(task.tokens * group_);
     // Only keys that some query of the task sees are sure to have been written.
     const int begin = std::max(split * kSplitKeys, FirstKey(task.first_position));
-    const int end = std::min((split + 1) * kSplitKeys, task.first_position + task.tokens);
+    const int end = std::min((split + 1) * kSplitKeys, task.last_key() + 1);
     for (int block = begin / kKeyBlock * kKeyBlock; block < end; block += kKeyBlock) {
       AttendBlock(task, {block, std::max(begin - block, 0), std::min(end - block, kKeyBlock)}, work,
                   result);
@@ -237,8 +249,7 @@ class Attention {
   // Returns the task's keys, which its values follow, in the page that holds a position. A position
   // that the task does not see is clamped to one that it does, since other pages may not exist.
   const Bf16* PageAt(const Task& task, int position) const {
-    const int seen =
-        std::clamp(position, FirstKey(task.first_position), task.first_position + task.tokens - 1);
+    const int seen = std::clamp(position, FirstKey(task.first_position), task.last_key());
     const int page = buffers_.pages[task.first_page + seen / kPageTokens];
     return cache_ + KeysOffset(params_.cache, page, task.kv_head);
   }
@@ -262,7 +273,7 @@ class Attention {
       SoftmaxState state = result.state(query);
       const float shrink =
           simd_.softmax_block(work.scores.row(query), FirstKey(position) - block.first,
-                              position + 1 - block.first, params_.scale, state);
+                              position + task.ahead + 1 - block.first, params_.scale, state);
       if (shrink != 1) result.Scale(query, shrink);
       result.set_state(query, state);
     }

@@ -91,6 +91,17 @@ void Run(Context& context, const GatherParams& params, const GatherBuffers& buff
 }
 
 template <>
+void Run(Context& context, const CopyRowsParams& params, const CopyRowsBuffers& buffers) {
+  context.ForEach(params.rows, params.columns, [&](int64_t row, int) {
+    const int64_t source = buffers.sources.empty() ? row : buffers.sources[row];
+    const int64_t target = buffers.targets.empty() ? row : buffers.targets[row];
+    if (source < 0) return;
+    std::copy_n(&buffers.x[source * params.x_pitch], params.columns,
+                &buffers.y[target * params.y_pitch]);
+  });
+}
+
+template <>
 void Run(Context& context, const RopeParams& params, const RopeBuffers& buffers) {
   const Rotation& rotation = params.rotation;
   const int pairs = rotation.rotary_dim / 2;

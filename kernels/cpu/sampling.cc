@@ -18,6 +18,9 @@ struct Candidate {
 struct Distribution {
   std::span<const float> logits, weights;
   float best;
+  std::span<const int32_t> token_ids;  // As SampleBuffers::token_ids.
+
+  int IdOf(int index) const { return token_ids.empty() ? index : token_ids[index]; }
 };
 
 // The lowest logit that top_k and top_p keep. `candidates` has room for every token.
@@ -67,16 +70,16 @@ int NoisyBest(const SampleRow& settings, const Distribution& row, float lowest, 
   const uint64_t key = NoiseKey(settings);
   const float min_weight = std::min(settings.settings.min_p, 1.0f);
   int winner = best_token;
-  float winning_score = GumbelNoise(key, winner);
+  float winning_score = GumbelNoise(key, row.IdOf(winner));
   // A token's score is at most log(weight / tail), so nearly all lose without taking a logarithm.
   const auto bar_of = [](float score) { return 0.99f * std::exp(score); };
   float bar = bar_of(winning_score);
   for (int token = 0; token < std::ssize(row.logits); ++token) {
     const float weight = row.weights[token];
     if (row.logits[token] < lowest || weight < min_weight) continue;
-    if (weight <= bar * NoiseTail(key, token)) continue;
-    const float score =
-        (row.logits[token] - row.best) / settings.settings.temperature + GumbelNoise(key, token);
+    if (weight <= bar * NoiseTail(key, row.IdOf(token))) continue;
+    const float score = (row.logits[token] - row.best) / settings.settings.temperature +
+                        GumbelNoise(key, row.IdOf(token));
     if (score > winning_score) {
       winner = token;
       winning_score = score;
@@ -92,33 +95,49 @@ void ApplyMask(const uint32_t* mask, std::span<float> logits) {
   }
 }
 
-// `mask` may be null. `scratch` holds five floats for each token.
-int SampleToken(const Simd& simd, const SampleRow& row, std::span<const float> given,
-                const TokenState* states, const uint32_t* mask, float* scratch) {
-  const int size = std::ssize(given);
+void ApplyStates(const SampleRow& row, std::span<const TokenState> states,
+                 std::span<const int32_t> drafts, std::span<const float> given,
+                 std::span<float> logits) {
+  for (int token = 0; token < std::ssize(logits); ++token) {
+    const TokenState state = states[token];
+    if (state.bias != 0 || state.marks != 0) logits[token] = AdjustLogit(given[token], state, row);
+  }
+  for (const int32_t token : drafts) {
+    if (token < 0 || token >= std::ssize(logits)) continue;
+    const TokenState state = WithDrafts(states[token], token, drafts.data(), row.drafts);
+    logits[token] = AdjustLogit(given[token], state, row);
+  }
+}
+
+// `scratch` holds five floats for each token.
+int SampleToken(const Simd& simd, const SampleParams& params, const SampleBuffers& buffers,
+                size_t index, float* scratch) {
+  const SampleRow& row = buffers.rows[index];
+  const size_t vocabulary = params.vocabulary, mask_words = MaskWords(params.vocabulary);
+  const int size = params.sampleable;
+  const std::span<const float> given = buffers.logits.subspan(index * vocabulary, size);
+  const bool reduced = !buffers.token_ids.empty();
+  const bool adjusts = row.use_state && !reduced, masks = row.mask >= 0 && !reduced;
   const std::span<float> logits(scratch, size), weights(scratch + size, size);
   simd.screen_logits(given.data(), size, logits.data());
   float best = simd.max(logits.data(), size);
   if (best == INFINITY) return kNonFiniteLogits;
-  if (row.use_state) {
-    for (int token = 0; token < size; ++token) {
-      const TokenState state = states[token];
-      if (state.bias != 0 || state.marks != 0)
-        logits[token] = AdjustLogit(given[token], state, row);
-    }
+  if (adjusts) {
+    ApplyStates(row, buffers.states.subspan(row.slot * vocabulary),
+                buffers.drafts.subspan(row.first_draft, row.drafts), given, logits);
   }
-  if (mask != nullptr) ApplyMask(mask, logits);
-  if (row.use_state || mask != nullptr) best = simd.max(logits.data(), size);
+  if (masks) ApplyMask(&buffers.masks[row.mask * mask_words], logits);
+  if (adjusts || masks) best = simd.max(logits.data(), size);
+  const Distribution distribution{logits, weights, best, buffers.token_ids};
   const int best_token = std::ranges::find(logits, best) - logits.begin();
   const float temperature = row.settings.temperature;
-  if (!(temperature >= kMinTemperature)) return best_token;
+  if (!(temperature >= kMinTemperature)) return distribution.IdOf(best_token);
 
   const double mass = simd.exponentials(logits.data(), size, best, 1 / temperature, weights.data());
-  const Distribution distribution{logits, weights, best};
   float* spare = weights.data() + size;
   const float lowest = LowestKept(row.settings, distribution, mass,
                                   reinterpret_cast<Candidate*>(spare + size), spare);
-  return NoisyBest(row, distribution, lowest, best_token);
+  return distribution.IdOf(NoisyBest(row, distribution, lowest, best_token));
 }
 
 // Fills `top` with the highest logits, best first and ties to the lower id.
@@ -141,17 +160,9 @@ void Run(Context& context, const SampleParams& params, const SampleBuffers& buff
   const size_t vocabulary = params.vocabulary;
   context.ReserveOwn<float>(5 * vocabulary);
   context.ForEach(params.rows, vocabulary, [&](int64_t index, int thread) {
-    const SampleRow& row = buffers.rows[index];
-    if (row.slot < 0) return;
-    TokenState* states = &buffers.states[row.slot * vocabulary];
-    const size_t mask_words = MaskWords(params.vocabulary);
-    const uint32_t* mask = row.mask < 0 ? nullptr : &buffers.masks[row.mask * mask_words];
-    const int token = SampleToken(context.simd, row,
-                                  buffers.logits.subspan(index * vocabulary, params.sampleable),
-                                  states, mask, context.own[thread].Get<float>(5 * vocabulary));
-    buffers.tokens[index] = token;
-    buffers.recent[row.slot] = std::max(token, 0);
-    if (row.use_state && token >= 0) ++states[token].marks;
+    if (buffers.rows[index].slot < 0) return;
+    buffers.tokens[index * params.token_pitch] = SampleToken(
+        context.simd, params, buffers, index, context.own[thread].Get<float>(5 * vocabulary));
   });
 }
 

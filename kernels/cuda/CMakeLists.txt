@@ -34,6 +34,7 @@ nibble_library(nibble_kernels_cuda
           attention/prefill_sm90.cu
           deltanet/decode.cu
           deltanet/prefill.cu
+          deltanet/verify.cu
           device/cuda_device.cc
           device/fence_and_graph.cc
           device/load_weights.cc
@@ -57,6 +58,7 @@ nibble_library(nibble_kernels_cuda
           moe/routing.cu
           sampling/sample.cu
           sampling/score.cu
+          speculation/speculation.cu
           weights/repack.cu
           ${shard_sources}
   DEPS nibble_base nibble_kernels_cuda_host nibble_kernels_spec)

@@ -171,7 +171,7 @@ struct RecurrenceBuffers {
 
 // Ends a step that verifies, for all recurrent layers at once: each row's state `from` takes the
 // first kept[row] tokens of the log, and goes to `to`. The arithmetic is that of the decode form,
-// and so are the bits. A state's last output becomes undefined, unless nothing is kept.
+// and so are the bits. A state's last output becomes undefined.
 struct RecurrenceCommitParams {
   using Buffers = struct RecurrenceCommitBuffers;
   static constexpr char kName[] = "recurrence commit";

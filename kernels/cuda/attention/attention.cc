@@ -17,7 +17,9 @@ Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buf
           .query_heads = params.query_heads,
           .window = params.window,
           .scale = params.scale,
-          .chained = params.chained};
+          .chained = params.chained,
+          .width = params.width,
+          .two_way = params.two_way};
 }
 
 absl::Status CheckAlignment(const AttentionBuffers& buffers) {
@@ -34,7 +36,7 @@ cudaError_t LaunchAttention(const Queue& queue, const Attention& attention) {
   // The decode kernel prepares its own heads only if no other row needs the results, and it has
   // shared memory for the queries beside its rings.
   if (attention.preparation.qkv != nullptr &&
-      (prefills || attention.chained || !queue.limits.takes_halves())) {
+      (prefills || attention.chained || attention.width > 1 || !queue.limits.takes_halves())) {
     if (const cudaError_t error = LaunchHeadPreparation(queue, attention)) return error;
     rest.preparation = {};
   }

@@ -42,6 +42,8 @@ struct Attention {
   // row's first position. See kernels/spec/early_read.h.
   bool history_readable_early;
   bool chained;  // Whether several decode rows may be of one sequence. See AttentionParams.
+  int width;
+  bool two_way;
 };
 
 Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buffers);

@@ -1,4 +1,5 @@
-// Decode attention, for rows of one token. It is split-KV attention (flash-decoding) in one launch.
+// Decode attention, for rows of one token and its drafts. It is split-KV attention (flash-decoding)
+// in one launch.
 //
 // A row's context is cut into splits of whole pages (decode_splits.cuh). A work item is one split
 // for one HeadSet, which is the query heads that share a KV head (GQA). Those heads are the 16 rows
@@ -20,6 +21,9 @@
 //
 // The queries are in shared memory for heads wider than 128, and where this kernel prepares them.
 // Within a warp, lane 4g + t works on heads g and g + 8 of the set (online_softmax.cuh).
+//
+// The kWide form takes a step that verifies drafts. Most of the MMA's rows are idle for one token,
+// so it fills them with the heads of the row's other tokens, each with a causal mask of its own.
 //
 // Then the warps are merged, and after them the row's splits (decode_merge.cuh).
 //
@@ -55,20 +59,21 @@ constexpr int kQueryPitch = kDim + 8;
 
 // One block's work on one item. Here a `page` is an index into the row's page table, and a
 // `page_id` is the page of the cache that the table gives for it.
-template <int kDim>
+template <int kDim, bool kWide>
 class WorkItem {
  public:
   __device__ WorkItem(const DecodeLaunch& launch, const Split& split, int set, std::byte* shared)
       : launch_(launch),
         a_(launch.attention),
         split_(split),
-        row_(a_.rows[split.row]),
-        set_(launch, set),
+        row_(WorkRow::At<kWide>(launch, split.row)),
+        set_(launch, row_, set),
         shared_(shared) {}
 
   // `one_round` says that no block has a second item.
   __device__ void Run(bool one_round) {
-    const bool prepares = kDim <= kMaxPreparedDim && a_.preparation.qkv != nullptr;
+    if (kWide && set_.heads <= 0) return;
+    const bool prepares = !kWide && kDim <= kMaxPreparedDim && a_.preparation.qkv != nullptr;
     const int page_ids = FirstPageIds(), newest_page_id = PageId(newest_page());
     const int early_stages = CopyEarlyStages(page_ids, prepares);
     // Either branch waits for the previous kernel, and gives the softmax its queries.
@@ -78,27 +83,30 @@ class WorkItem {
       PrepareHeads();
       softmax.UseQueriesAt(shared_queries);
     } else {
-      LoadQueriesAndLateStages(softmax, shared_queries, early_stages, newest_page_id);
+      LoadQueriesAndLateStages(softmax, shared_queries, early_stages,
+                               kWide ? page_ids : newest_page_id);
     }
 
-    const int begin = FirstVisible(a_, row_.first_position), end = row_.first_position + 1;
+    // The keys that this lane's two queries see, and those that all of the set's do.
+    const int2 upper = VisibleTo(LaneIndex() / 4), lower = VisibleTo(LaneIndex() / 4 + 8);
+    const int begin = VisibleTo(kMaxSetHeads).x, end = VisibleTo(0).y;
     for (int page = split_.first_page, stage = 0; page < split_.end_page; ++page) {
       const int next_id = PageId(page + kStages<kDim>);
       const int key = page * kPageTokens + warp_first_key_;
       AwaitCopiesBut<kStages<kDim> - 1>();
       __syncwarp();
       const bool masked = key < begin || key + kWarpKeys > end;
-      // Every head sees the same keys. The last argument is 1 to skip the softmax of MMA rows 8 to
+      // The last argument is 1 to skip the softmax of MMA rows 8 to
       // 15, which a set of up to 8 heads leaves empty.
-      softmax.template Attend<kWarpKeys>(StageAddress(stage), a_.scale, masked,
-                                         {begin - key, begin - key}, {end - key, end - key},
-                                         kDim <= 128 && set_.heads <= 8 ? 1 : 2);
+      softmax.template Attend<kWarpKeys>(
+          StageAddress(stage), a_.scale, masked, {upper.x - key, lower.x - key},
+          {upper.y - key, lower.y - key}, kDim <= 128 && set_.heads <= 8 ? 1 : 2);
       __syncwarp();
       CopyPage(page + kStages<kDim>, next_id, stage);
       if (++stage == kStages<kDim>) stage = 0;
     }
     // Each warp's ring is now free, and serves as its scratch memory.
-    DecodeMerger<kDim>(launch_, split_, set_)
+    DecodeMerger<kDim, kWide>(launch_, split_, set_)
         .Run(
             softmax, [&](int warp) { return Ring(warp); }, one_round);
   }
@@ -106,8 +114,19 @@ class WorkItem {
  private:
   using Softmax = OnlineSoftmax<kDim, kSharedQueries<kDim>>;
 
-  // The page that holds the new token, which is the row's last.
-  __device__ int newest_page() const { return row_.first_position / kPageTokens; }
+  // The positions [x, y) that one of the set's queries sees. Those past its last count as that.
+  __device__ int2 VisibleTo(int query) const {
+    const int position = row_.first_position + set_.TokenOf(launch_, min(query, set_.heads - 1));
+    int last = position;
+    if (kWide && a_.two_way) {
+      last = a_.window > 0 ? min(row_.last_position - position, a_.window - 1) + position
+                           : row_.last_position;
+    }
+    return {FirstVisible(a_, position), last + 1};
+  }
+
+  // The page that holds the first new token.
+  __device__ int newest_page() const { return row_.first_new_position / kPageTokens; }
   __device__ int PageId(int page) const {
     return page < split_.end_page ? a_.pages[row_.first_page + page] : 0;
   }
@@ -139,7 +158,7 @@ class WorkItem {
       CopyKeysAndValues<kDim, kWarpKeys, 32, kReuse>(
           StageAddress(stage), a_.cache, page_id, set_.kv_head, set_.slice,
           page * kPageTokens + threadIdx.x / 32 * kWarpKeys, FirstVisible(a_, row_.first_position),
-          row_.first_position + with_new_token);
+          row_.last_position + with_new_token);
     }
     CommitCopies();
   }
@@ -151,7 +170,7 @@ class WorkItem {
       const int head = first + 8 * threadIdx.x / kDim, element = 8 * threadIdx.x % kDim;
       *reinterpret_cast<uint4*>(SharedQuery(head) + element) =
           heads > 0 && head < heads && element < a_.cache.head_dim
-              ? *reinterpret_cast<const uint4*>(a_.q + set_.Offset(a_, split_.row, head) + element)
+              ? *reinterpret_cast<const uint4*>(a_.q + set_.Offset(launch_, head) + element)
               : uint4{};
     }
   }
@@ -162,7 +181,7 @@ class WorkItem {
   // cases share one loop, because a second copy of it makes the kernel a tenth longer.
   __device__ int CopyEarlyStages(int page_ids, bool prepares) const {
     const bool precedes_new_token =
-        warp_first_key_ + kWarpKeys <= row_.first_position % kPageTokens;
+        warp_first_key_ + kWarpKeys <= row_.first_new_position % kPageTokens;
     const int end_of_early_pages = newest_page() + precedes_new_token;
     int stage = 0;
 #pragma unroll 1
@@ -175,20 +194,23 @@ class WorkItem {
   }
 
   // Goes on with an item whose queries and new token an earlier kernel writes. It fills the ring
-  // from `stage` on.
+  // from `stage` on. `late_pages` is the newest page's id, or with kWide the FirstPageIds.
   __device__ void LoadQueriesAndLateStages(Softmax& softmax, uint32_t shared_queries, int stage,
-                                           int newest_page_id) const {
+                                           int late_pages) const {
     const auto query = [&](int head) {
-      return head < set_.heads ? a_.q + set_.Offset(a_, split_.row, head) : nullptr;
+      return head < set_.heads ? a_.q + set_.Offset(launch_, head) : nullptr;
     };
     const Bf16 *upper = Opaque(query(LaneIndex() / 4)), *lower = Opaque(query(LaneIndex() / 4 + 8));
 
     PdlWait();
     if constexpr (!kSharedQueries<kDim>) softmax.LoadQueries(upper, lower, a_.cache.head_dim);
-      // Of the stages that remain, the first is the newest page, and the others lie past the split.
+      // For one token, the first stage that remains is the newest page, and the others lie past the
+      // split.
 #pragma unroll 1
-    for (; stage < kStages<kDim>; ++stage)
-      CopyPage(split_.first_page + stage, newest_page_id, stage);
+    for (; stage < kStages<kDim>; ++stage) {
+      CopyPage(split_.first_page + stage,
+               kWide ? __shfl_sync(kAllLanes, late_pages, stage) : late_pages, stage);
+    }
     if constexpr (kSharedQueries<kDim>) {
       FillSharedQueries(set_.heads);
       __syncthreads();
@@ -210,7 +232,7 @@ class WorkItem {
     const bool appends = split_.end_page > newest_page();
     const int jobs = queries + (appends ? 2 : 0);
     const auto head_of = [&](int i) {
-      return i < queries ? set_.first_head + i
+      return i < queries ? set_.first_query + i
                          : a_.query_heads + (i - queries) * a_.cache.kv_heads + set_.kv_head;
     };
 
@@ -269,52 +291,57 @@ class WorkItem {
   const DecodeLaunch& launch_;
   const Attention& a_;
   const Split split_;
-  const AttentionRow row_;
-  const HeadSet<kDim> set_;
+  const WorkRow row_;
+  const HeadSet<kDim, kWide> set_;
   std::byte* const shared_;
   const int warp_first_key_ = WarpIndex() * kWarpKeys;  // Its offset within each page.
 };
 
-template <int kDim>
+template <int kDim, bool kWide>
 __global__ void __launch_bounds__(kDecodeThreads, 2)
     DecodeAttentionKernel(const __grid_constant__ DecodeLaunch launch) {
   extern __shared__ __align__(128) std::byte shared[];
   PdlLaunchDependents();
   if (!launch.attention.history_readable_early) PdlWait();
   const int sets = launch.sets;
-  SplitList splits(launch);
+  SplitList<kWide> splits(launch);
   for (int item = blockIdx.x; item < splits.size() * sets; item += gridDim.x) {
-    WorkItem<kDim>(launch, splits.At(item / sets), item % sets, shared)
+    WorkItem<kDim, kWide>(launch, splits.At(item / sets), item % sets, shared)
         .Run(/*one_round=*/splits.size() * sets <= gridDim.x);
   }
   PdlWait();  // A block without an item must wait too.
 }
 
-template <int kDim>
+template <int kDim, bool kWide>
 cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
   const GpuLimits& limits = queue.limits;
   const int gqa_group = a.query_heads / a.cache.kv_heads;
-  const int sets_per_kv_head = CeilDiv(gqa_group, kMaxSetHeads) * SliceCount<kDim>(a);
+  // Only a drafter looks both ways, and its bits do not matter.
+  const int packed_tokens = limits.deterministic && !a.two_way ? 1 : a.width;
+  const int rows = a.decode_rows * a.width / packed_tokens;
+  const int sets_per_kv_head =
+      CeilDiv(packed_tokens * gqa_group, kMaxSetHeads) * SliceCount<kDim>(a);
   const int sets = sets_per_kv_head * a.cache.kv_heads;
 
   constexpr int kQueryBytes = kSharedQueries<kDim> ? kMaxSetHeads * kQueryPitch<kDim> * 2 : 0;
   const int shared_bytes = limits.takes_halves() ? limits.half_shared_bytes()
                                                  : kDecodeWarps * kRingBytes<kDim> + kQueryBytes;
   // With more items than SMs, each SM gets two blocks, which hide each other's gaps between items.
-  const int likely_items = a.decode_rows * sets * (limits.deterministic ? kShortSplits : 1);
+  const int likely_items = rows * sets * (limits.deterministic ? kShortSplits : 1);
   const int blocks_per_sm = limits.takes_halves() && likely_items > limits.sm_count ? 2 : 1;
   const Grid grid{dim3(blocks_per_sm * limits.sm_count), kDecodeThreads, shared_bytes};
 
   // Splits of a common length post at most two results for each block, which always fit in the
   // mailboxes. Deterministic splits grow with the rows, so those may take several launches.
-  const int most_row_bytes = kMaxFixedSplits * a.query_heads * SliceCount<kDim>(a) *
-                             DecodeMerger<kDim>::kHeadMailboxes * sizeof(float4);
-  const int rows_at_once = limits.deterministic ? kMailboxBytes / most_row_bytes : a.decode_rows;
+  const int most_row_bytes = kMaxFixedSplits * packed_tokens * a.query_heads * SliceCount<kDim>(a) *
+                             DecodeMerger<kDim, kWide>::kHeadMailboxes * sizeof(float4);
+  const int rows_at_once = limits.deterministic ? kMailboxBytes / most_row_bytes : rows;
   if (rows_at_once == 0) return cudaErrorInvalidValue;
-  for (int row = 0; row < a.decode_rows; row += rows_at_once) {
+  for (int row = 0; row < rows; row += rows_at_once) {
     const DecodeLaunch launch{.attention = a,
                               .first_row = row,
-                              .end_row = std::min(row + rows_at_once, a.decode_rows),
+                              .end_row = std::min(row + rows_at_once, rows),
+                              .packed_tokens = packed_tokens,
                               .deterministic = limits.deterministic,
                               .sm_count = limits.sm_count,
                               .sets_per_kv_head = sets_per_kv_head,
@@ -322,7 +349,7 @@ cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
                               .sets = sets,
                               .wanted_splits = std::max<int>(1, grid.blocks.x / sets),
                               .mailboxes = queue.mailboxes};
-    if (const cudaError_t error = Launch<DecodeAttentionKernel<kDim>>(queue, grid, launch)) {
+    if (const cudaError_t error = Launch<DecodeAttentionKernel<kDim, kWide>>(queue, grid, launch)) {
       return error;
     }
   }
@@ -333,7 +360,7 @@ cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
 
 cudaError_t LaunchDecodeAttention(const Queue& queue, const Attention& a) {
   return WithPaddedDim(a.cache.head_dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
-    return LaunchOf<kDim>(queue, a);
+    return a.width > 1 ? LaunchOf<kDim, true>(queue, a) : LaunchOf<kDim, false>(queue, a);
   });
 }
 

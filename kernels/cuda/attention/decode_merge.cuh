@@ -7,7 +7,7 @@
 //
 // The unit of both steps is a quad, which is four consecutive elements of one head's output. A
 // quad's Partial takes two mailboxes: one for its output, and one for its maximum and total. They
-// are laid out as [split][slice][query head][quad][2]. Only a head wider than 256 has several
+// are laid out as [split][slice][query][quad][2]. Only a head wider than 256 has several
 // slices (head_dim.cuh).
 #pragma once
 
@@ -20,24 +20,37 @@ namespace nibble::cuda {
 constexpr int kDecodeWarps = 4, kDecodeThreads = 32 * kDecodeWarps;
 constexpr int kMaxSetHeads = 16;  // The rows of an MMA.
 
-// The query heads that a block computes together: up to kMaxSetHeads that share a KV head, and of a
-// wide head one slice. Most models have one set for each KV head.
-template <int kDim>
+// The queries that a block computes together: up to kMaxSetHeads that share a KV head, and of a
+// wide head one slice. A KV head's queries are numbered by the WorkRow's token, and then by head.
+// For one token, most models have one set for each KV head.
+template <int kDim, bool kWide>
 struct HeadSet {
-  __device__ HeadSet(const DecodeLaunch& launch, int set) : kv_head(set / launch.sets_per_kv_head) {
+  __device__ HeadSet(const DecodeLaunch& launch, const WorkRow& row, int set)
+      : kv_head(set / launch.sets_per_kv_head), first_token(row.first_token) {
     const int slices = SliceCount<kDim>(launch.attention);
-    const int skipped = (set - kv_head * launch.sets_per_kv_head) / slices * kMaxSetHeads;
+    skipped = (set - kv_head * launch.sets_per_kv_head) / slices * kMaxSetHeads;
     slice = set % slices;
-    first_head = kv_head * launch.gqa_group + skipped;
-    heads = min(kMaxSetHeads, launch.gqa_group - skipped);
+    first_query = kv_head * launch.gqa_group * (kWide ? launch.packed_tokens : 1) + skipped;
+    heads = min(kMaxSetHeads, launch.gqa_group * (kWide ? row.tokens : 1) - skipped);
   }
 
-  // Where one of its heads is in q and in y. A decode row's index is also that of its token.
-  __device__ size_t Offset(const Attention& a, int row, int head) const {
-    return (static_cast<size_t>(row) * a.query_heads + first_head + head) * a.cache.head_dim;
+  // The token of the WorkRow that one of its queries belongs to.
+  __device__ int TokenOf(const DecodeLaunch& launch, int query) const {
+    return kWide ? (skipped + query) / launch.gqa_group : 0;
+  }
+  // Where one of its queries is in q and in y.
+  __device__ size_t Offset(const DecodeLaunch& launch, int query) const {
+    const Attention& a = launch.attention;
+    const int token = TokenOf(launch, query);
+    const int head =
+        kWide ? (kv_head - token) * launch.gqa_group + skipped + query : first_query + query;
+    return (static_cast<size_t>(first_token + token) * a.query_heads + head) * a.cache.head_dim;
   }
 
-  int kv_head, first_head, heads, slice;
+  int kv_head, first_token, slice;
+  int skipped;      // The queries of its KV head that earlier sets have.
+  int first_query;  // Its first, among the WorkRow's of all KV heads. For one token that is a head.
+  int heads;        // Its number of queries, which is not positive if it has only padding.
 };
 
 // The online softmax's state for one quad, over some of the keys.
@@ -63,13 +76,14 @@ struct Partial {
 
 // Finishes one work item. All the block's threads use it together. Its quads are numbered through
 // the set's heads, as head * kQuads + quad within the head.
-template <int kDim>
+template <int kDim, bool kWide>
 class DecodeMerger {
  public:
   static constexpr int kSlice = kSliceDim<kDim>, kQuads = kSlice / 4;
   static constexpr int kHeadMailboxes = 2 * kQuads;
 
-  __device__ DecodeMerger(const DecodeLaunch& launch, const Split& split, const HeadSet<kDim>& set)
+  __device__ DecodeMerger(const DecodeLaunch& launch, const Split& split,
+                          const HeadSet<kDim, kWide>& set)
       : launch_(launch), a_(launch.attention), split_(split), set_(set) {}
 
   // `scratch_of(warp)` is shared memory for kMaxSetHeads * kSlice floats, which only that warp has
@@ -93,20 +107,20 @@ class DecodeMerger {
     return quad < set_.heads * kQuads &&
            set_.slice * kSlice + quad % kQuads * 4 < a_.cache.head_dim;
   }
+  __device__ int Queries() const { return a_.query_heads * (kWide ? launch_.packed_tokens : 1); }
   __device__ int SplitMailboxes() const {
-    return SliceCount<kDim>(a_) * a_.query_heads * kHeadMailboxes;
+    return SliceCount<kDim>(a_) * Queries() * kHeadMailboxes;
   }
   // Returns the first of a quad's two mailboxes, for one of this row's splits.
   __device__ float4* Mailbox(int split, int quad) const {
     return launch_.mailboxes +
            ((split_.first_posted + split) * SplitMailboxes() +
-            (set_.slice * a_.query_heads + set_.first_head) * kHeadMailboxes + 2 * quad);
+            (set_.slice * Queries() + set_.first_query) * kHeadMailboxes + 2 * quad);
   }
 
   __device__ void WriteOutput(int quad, const Partial& all) const {
     const float inverse = 1 / all.total;
-    Bf16* y =
-        a_.y + set_.Offset(a_, split_.row, quad / kQuads) + set_.slice * kSlice + quad % kQuads * 4;
+    Bf16* y = a_.y + set_.Offset(launch_, quad / kQuads) + set_.slice * kSlice + quad % kQuads * 4;
     StorePair(y, all.out.x * inverse, all.out.y * inverse);
     StorePair(y + 2, all.out.z * inverse, all.out.w * inverse);
   }
@@ -191,7 +205,7 @@ class DecodeMerger {
   const DecodeLaunch& launch_;
   const Attention& a_;
   const Split& split_;
-  const HeadSet<kDim>& set_;
+  const HeadSet<kDim, kWide>& set_;
 };
 
 }  // namespace nibble::cuda

@@ -19,7 +19,8 @@ constexpr int kShortSplitPages = 5, kShortSplits = 3, kLongSplitPages = 16, kMax
 // The decode kernel's arguments.
 struct DecodeLaunch {
   Attention attention;
-  int first_row, end_row;  // The decode rows that this launch takes.
+  int first_row, end_row;  // The WorkRows that this launch takes.
+  int packed_tokens;       // The room in a WorkRow: the step's width, or 1.
   bool deterministic;
   int sm_count;
   int sets_per_kv_head;  // See HeadSet.
@@ -29,9 +30,33 @@ struct DecodeLaunch {
   float4* mailboxes;
 };
 
+// The tokens that share their splits and one read of the cache. It is a decode row, with its drafts
+// if kWide. But in deterministic mode a token's splits must depend on its own length alone, so
+// there each token of a decode row is a WorkRow.
+struct WorkRow {
+  template <bool kWide>
+  __device__ static WorkRow At(const DecodeLaunch& launch, int index) {
+    const Attention& a = launch.attention;
+    const bool apart = kWide && launch.packed_tokens == 1;
+    const AttentionRow row = a.rows[apart ? index / a.width : index];
+    if (!kWide)
+      return {index,         row.tokens, row.first_position, row.first_position, row.first_position,
+              row.first_page};
+    const int skipped = apart ? index % a.width : 0, position = row.first_position + skipped;
+    const int tokens = apart ? skipped < row.tokens : row.tokens;
+    return {row.first_token + skipped, tokens,        position, position + tokens - 1,
+            row.first_position,        row.first_page};
+  }
+
+  int first_token, tokens;  // No tokens mark padding.
+  int first_position, last_position;
+  int first_new_position;  // This step appends the keys from here on.
+  int first_page;
+};
+
 // A range of one row's context.
 struct Split {
-  int row;
+  int row;           // A WorkRow's index.
   int index, count;  // It is split `index` of the row's `count`.
   // The earlier rows post this many splits, so this row's come next in the mailboxes. A row of one
   // split posts nothing.
@@ -40,6 +65,7 @@ struct Split {
 };
 
 // The splits of all rows, in order. A whole warp uses it together, with a lane for each of 32 rows.
+template <bool kWide>
 class SplitList {
  public:
   __device__ explicit SplitList(const DecodeLaunch& launch)
@@ -86,10 +112,10 @@ class SplitList {
   // The range [x, y) of a row's page table that it attends to. It is empty for a padding row, and
   // past the last row.
   __device__ int2 PagesOf(int index) const {
-    const AttentionRow row = a_.rows[min(index, launch_.end_row - 1)];
+    const auto row = WorkRow::At<kWide>(launch_, min(index, launch_.end_row - 1));
     const int first = FirstVisible(a_, row.first_position) / kPageTokens;
     const bool attends = index < launch_.end_row && row.tokens != 0;
-    return {first, attends ? row.first_position / kPageTokens + 1 : first};
+    return {first, attends ? row.last_position / kPageTokens + 1 : first};
   }
 
   // The length of that row's splits. Its last may be shorter.

@@ -5,105 +5,14 @@
 // A token takes three phases, with a block barrier between them:
 //
 // 1. The first kDim threads convolve a channel of q and of v. The others convolve a channel of k,
-// and
-//    activate a channel of the gate. The results go to shared memory.
+//    and activate a channel of the gate. The results go to shared memory.
 // 2. All threads apply the delta rule to their part of S, and compute S q.
 // 3. The last kDim threads normalize S q, multiply it by the gate, and write the output.
-#include "kernels/cuda/deltanet/head.cuh"
+#include "kernels/cuda/deltanet/thread_matrix.cuh"
 #include "kernels/cuda/launch/launch.cuh"
 
 namespace nibble::cuda {
 namespace {
-
-// A thread's part of S, which is [value][key]. kLanes neighbouring lanes share each row of S,
-// taking its quads of four keys in turn, so a product with a vector ends in a few shuffles. For
-// kDim = 128:
-//
-//   keys:          0-3     4-7     ...   28-31    32-35   ...
-//   value 0:     thread 0  thread 1      thread 7 thread 0        values 32, 64 and 96 likewise
-//   value 1:     thread 8  thread 9      ...
-template <int kDim>
-class ThreadMatrix {
- public:
-  static constexpr int kThreads = 2 * kDim, kLanes = kDim < 32 ? 4 : 8;
-  static constexpr int kValues = kLanes / 2, kQuads = kDim / 4 / kLanes;
-
-  // A null pointer gives a matrix of zeros.
-  __device__ explicit ThreadMatrix(const float* matrix) {
-    ForEachQuad([&](float4& quad, int at) {
-      quad = matrix != nullptr ? __ldcs(reinterpret_cast<const float4*>(matrix) + at) : float4{};
-    });
-  }
-
-  __device__ void Store(float* matrix) {
-    ForEachQuad(
-        [&](float4& quad, int at) { __stcs(reinterpret_cast<float4*>(matrix) + at, quad); });
-  }
-
-  // Applies the delta rule for one token, and writes S q to `read`. `parts` holds its q, k and v.
-  // The first two have not been normalized, so their scales are folded into the scalars here.
-  __device__ void Update(const float (*parts)[kDim], float decay, float beta, float* read) {
-    const auto* queries = reinterpret_cast<const float4*>(parts[0]) + threadIdx.x % kLanes;
-    const auto* keys = reinterpret_cast<const float4*>(parts[1]) + threadIdx.x % kLanes;
-    float squares, sums[kValues];
-    Multiply(keys, squares, sums);
-    const float key_scale = rsqrtf(squares + kUnitLengthEps);
-    // `sums` turns from S k into the factor of k in each row's update.
-#pragma unroll
-    for (int n = 0; n < kValues; ++n) {
-      sums[n] = beta * fmaf(-decay * key_scale, sums[n], parts[2][value(n)]) * key_scale;
-    }
-    __syncwarp();  // This makes the compiler load the keys again, and not hold them in registers.
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const float4 key = keys[i * kLanes];
-#pragma unroll
-      for (int n = 0; n < kValues; ++n) {
-        float4& s = quads_[n][i];
-        s = AddWeighted({s.x * decay, s.y * decay, s.z * decay, s.w * decay}, sums[n], key);
-      }
-    }
-    Multiply(queries, squares, sums);
-    if (threadIdx.x % kLanes != 0) return;
-#pragma unroll
-    for (int n = 0; n < kValues; ++n) {
-      read[value(n)] = sums[n] * rsqrtf((squares + kUnitLengthEps) * kDim);
-    }
-  }
-
- private:
-  __device__ static int value(int n) { return n * (kThreads / kLanes) + threadIdx.x / kLanes; }
-
-  __device__ static float Dot(float4 a, float4 b, float sum) {
-    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
-  }
-
-  template <class Body>
-  __device__ void ForEachQuad(Body body) {
-#pragma unroll
-    for (int i = 0; i < kValues * kQuads; ++i) {
-      body(quads_[i / kQuads][i % kQuads],
-           value(i / kQuads) * (kDim / 4) + i % kQuads * kLanes + threadIdx.x % kLanes);
-    }
-  }
-
-  // Computes the dot products of a vector with itself, and with each of this thread's rows.
-  __device__ void Multiply(const float4* vector, float& squares, float (&sums)[kValues]) const {
-    squares = 0;
-    for (float& sum : sums) sum = 0;
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const float4 x = vector[i * kLanes];
-      squares = Dot(x, x, squares);
-#pragma unroll
-      for (int n = 0; n < kValues; ++n) sums[n] = Dot(quads_[n][i], x, sums[n]);
-    }
-    squares = LaneSum<kLanes>(squares);
-    for (float& sum : sums) sum = LaneSum<kLanes>(sum);
-  }
-
-  float4 quads_[kValues][kQuads];
-};
 
 // A block's shared memory. Its four parts are q, k, v and the gate.
 template <int kDim>
@@ -119,13 +28,6 @@ struct HeadMemory {
   float* matrices[2];
   Bf16* tails[2];
 };
-
-// Under PDL a block shares its SM with a matrix product, and with more registers it would not fit.
-#if __CUDA_ARCH__ >= 900
-constexpr int kRegisters = 112;
-#else
-constexpr int kRegisters = 128;
-#endif
 
 template <int kDim>
 __global__ void __maxnreg__(kRegisters)
@@ -202,14 +104,11 @@ __global__ void __maxnreg__(kRegisters)
       convolve(2, second);
     }
     __syncthreads();
-    matrix.Update(memory.parts, memory.decay, memory.beta, memory.read);
+    matrix.Update(memory.parts[1], memory.parts[2], memory.decay, memory.beta);
+    matrix.Read(memory.parts[0], memory.read);
     __syncthreads();
 
-    float squares = 0;
-#pragma unroll
-    for (int i = LaneIndex(); i < kDim; i += 32)
-      squares = fmaf(memory.read[i], memory.read[i], squares);
-    const float scale = InverseRms(LaneSum(squares), kDim, p.eps);
+    const float scale = OutputScale<kDim>(memory.read, p.eps);
     if (gates) {
       head.Output(token)[channel] = memory.tail[3 * kHistory][channel] =
           ToBf16(memory.read[channel] * scale * memory.parts[3][channel]);
@@ -227,14 +126,9 @@ __global__ void __maxnreg__(kRegisters)
 }  // namespace
 
 cudaError_t LaunchRecurrenceDecode(const Queue& queue, const Recurrence& recurrence) {
-  const GpuLimits& limits = queue.limits;
   const RecurrenceParams& p = recurrence.params;
   return WithRecurrentDim(p.heads.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
-    Grid grid{dim3(p.decode_rows * p.heads.value_heads), 2 * kDim, sizeof(HeadMemory<kDim>)};
-    if (limits.takes_halves()) {  // See SmSharing.
-      grid.blocks.x = std::max<unsigned>(grid.blocks.x, limits.sm_count);
-      grid.shared_bytes = limits.half_shared_bytes();
-    }
+    const Grid grid = HeadGrid(queue.limits, p, sizeof(HeadMemory<kDim>));
     return Launch<RecurrenceDecodeKernel<kDim>>(queue, grid, recurrence);
   });
 }

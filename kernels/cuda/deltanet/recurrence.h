@@ -12,9 +12,10 @@ struct Recurrence {
   RecurrenceBuffers buffers;
 };
 
-// The first takes the decode rows, and the second the others. In both, a block takes one value head
-// of one row, and no other block touches that head's part of a state.
+// These take the decode rows, the other rows, and the rows of a step that verifies. In each, a
+// block takes one value head of one row, and no other block touches that head's part of a state.
 cudaError_t LaunchRecurrenceDecode(const Queue& queue, const Recurrence& recurrence);
 cudaError_t LaunchRecurrencePrefill(const Queue& queue, const Recurrence& recurrence);
+cudaError_t LaunchRecurrenceVerify(const Queue& queue, const Recurrence& recurrence);
 
 }  // namespace nibble::cuda

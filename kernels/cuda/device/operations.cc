@@ -77,7 +77,8 @@ absl::Status Run(CudaDevice& device, const AttentionParams& params,
 absl::Status Run(CudaDevice& device, const RecurrenceParams& params,
                  const RecurrenceBuffers& buffers) {
   cudaError_t error = cudaSuccess;
-  if (params.decode_rows > 0) error = LaunchRecurrenceDecode(device.queue(), {params, buffers});
+  const auto launch_decode = params.width > 1 ? LaunchRecurrenceVerify : LaunchRecurrenceDecode;
+  if (params.decode_rows > 0) error = launch_decode(device.queue(), {params, buffers});
   if (error == cudaSuccess && params.rows > params.decode_rows) {
     error = LaunchRecurrencePrefill(device.queue(), {params, buffers});
   }

@@ -143,6 +143,26 @@ struct Rope {
   }
 };
 
+// An item is one `Unit` of a row.
+template <class Unit>
+struct CopyRows {
+  static constexpr int kElements = sizeof(Unit) / sizeof(Bf16);
+
+  CopyRowsParams p;
+  const Bf16* x;
+  Bf16* y;
+  const int32_t *sources, *targets;  // Either may be null.
+
+  __device__ void operator()(size_t i) const {
+    const size_t units = p.columns / kElements;
+    const int64_t row = i / units, source = sources != nullptr ? sources[row] : row,
+                  target = targets != nullptr ? targets[row] : row;
+    if (source < 0) return;
+    reinterpret_cast<Unit*>(y + target * p.y_pitch)[i % units] =
+        reinterpret_cast<const Unit*>(x + source * p.x_pitch)[i % units];
+  }
+};
+
 struct Append {
   CacheView cache;
   const Bf16 *k, *v;
@@ -244,6 +264,19 @@ cudaError_t Enqueue(const Queue& queue, const GatherParams& p, const GatherBuffe
   return LaunchItems(
       queue, b.y.size(),
       Gather{static_cast<size_t>(p.columns), b.x.data(), b.indices.data(), b.y.data()});
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const CopyRowsParams& p, const CopyRowsBuffers& b) {
+  const auto launch = [&]<class Unit>(Unit) {
+    const auto list = [](std::span<const int32_t> of) { return of.empty() ? nullptr : of.data(); };
+    return LaunchItems(queue, static_cast<size_t>(p.rows) * p.columns / CopyRows<Unit>::kElements,
+                       CopyRows<Unit>{p, b.x.data(), b.y.data(), list(b.sources), list(b.targets)});
+  };
+  const auto addresses =
+      reinterpret_cast<uintptr_t>(b.x.data()) | reinterpret_cast<uintptr_t>(b.y.data());
+  const bool aligned = addresses % 16 == 0 && (p.columns | p.x_pitch | p.y_pitch) % 8 == 0;
+  return aligned ? launch(uint4{}) : launch(Bf16{});
 }
 
 template <>

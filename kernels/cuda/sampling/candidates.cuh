@@ -42,6 +42,8 @@ class Candidates {
     const TokenState* states = nullptr;
     const uint32_t* mask = nullptr;
     const SampleRow* row = nullptr;
+    const int32_t* drafts = nullptr;     // The row's own.
+    const int32_t* token_ids = nullptr;  // As SampleBuffers::token_ids.
   };
 
   __device__ Candidates(BlockGroup& group, const Source& source) : group_(group), source_(source) {
@@ -64,6 +66,10 @@ class Candidates {
 
   __device__ BlockGroup& group() const { return group_; }
   __device__ int count() const { return source_.count; }
+
+  __device__ int IdOf(int token) const {
+    return source_.token_ids != nullptr ? source_.token_ids[token] : token;
+  }
 
   // Calls visit(value, token) for each of this thread's tokens.
   template <class Visit>
@@ -109,6 +115,9 @@ class Candidates {
       return IsFinite(logit) ? -INFINITY : INFINITY;
     }
     if (source_.states == nullptr) return ScreenLogit(logit);
+#pragma unroll 1
+    for (int i = 0; i < source_.row->drafts; ++i)
+      state = WithDrafts(state, token, source_.drafts + i, 1);
     return IsFinite(logit) ? AdjustLogit(logit, state, *source_.row) : INFINITY;
   }
 

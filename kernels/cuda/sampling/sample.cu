@@ -2,7 +2,7 @@
 // it:
 //
 // 1. An argmax, which is the answer if the row is greedy, and which detects logits that are not
-// finite.
+//    finite.
 // 2. For top-k, a radix selection in which each token weighs 1.
 // 3. For top-p, a sum of the remaining probabilities, and a radix selection that weighs by them.
 // 4. Gumbel-max: an argmax of logit / temperature + noise, over the tokens that the filters kept.
@@ -38,13 +38,15 @@ __device__ __forceinline__ int Draw(const Candidates& candidates, const SampleRo
   const uint64_t key = NoiseKey(row);
   return RankToken(candidates.Best([&](float value, int token) -> Rank {
     if (value < lowest || log_odds(value) < least_log_odds) return 0;
-    return RankOf(log_odds(value) + GumbelNoise(key, token), token);
+    return RankOf(log_odds(value) + GumbelNoise(key, candidates.IdOf(token)), token);
   }));
 }
 
-__device__ void StoreToken(const SampleBuffers& buffers, int index, int slot, int token) {
-  buffers.tokens.data()[index] = token;
-  buffers.recent.data()[slot] = max(token, 0);
+__device__ void StoreToken(const SampleParams& params, const SampleBuffers& buffers, int index,
+                           int token) {
+  const bool maps = token >= 0 && !buffers.token_ids.empty();
+  buffers.tokens.data()[index * params.token_pitch] =
+      maps ? buffers.token_ids.data()[token] : token;
 }
 
 __device__ bool IsPlainlyGreedy(const SampleRow& row) {
@@ -76,7 +78,7 @@ __device__ __forceinline__ void DrawPlainlyGreedyRows(const SampleParams& params
     }
     const Rank rank = BlockGroup::ReduceInBlock(RankOf(best, best_token),
                                                 [](Rank a, Rank b) { return max(a, b); });
-    if (threadIdx.x == 0) StoreToken(buffers, index, row.slot, GreedyToken(rank));
+    if (threadIdx.x == 0) StoreToken(params, buffers, index, GreedyToken(rank));
   }
 }
 
@@ -99,17 +101,20 @@ __global__ void __launch_bounds__(kSamplerThreads)
     if (threadIdx.x == 0) {
       row = buffers.rows.data()[index];
       const size_t mask_words = MaskWords(params.vocabulary);
-      source = {buffers.logits.data() + index * vocabulary, params.sampleable,
-                row.use_state ? buffers.states.data() + row.slot * vocabulary : nullptr,
-                row.mask >= 0 ? buffers.masks.data() + row.mask * mask_words : nullptr, &row};
+      const bool reduced = !buffers.token_ids.empty();
+      source = {buffers.logits.data() + index * vocabulary,
+                params.sampleable,
+                row.use_state && !reduced ? buffers.states.data() + row.slot * vocabulary : nullptr,
+                row.mask >= 0 && !reduced ? buffers.masks.data() + row.mask * mask_words : nullptr,
+                &row,
+                buffers.drafts.data() + row.first_draft,
+                reduced ? buffers.token_ids.data() : nullptr};
     }
     __syncthreads();
     PdlWait();  // The row was read early, since only the upload writes it.
     if (row.slot < 0 || (many && IsPlainlyGreedy(row))) continue;
     const int token = Draw({group, source}, row);
-    if (group.thread() > 0) continue;
-    StoreToken(buffers, index, row.slot, token);
-    if (row.use_state && token >= 0) ++buffers.states.data()[row.slot * vocabulary + token].marks;
+    if (group.thread() == 0) StoreToken(params, buffers, index, token);
   }
 }
 
