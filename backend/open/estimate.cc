@@ -32,11 +32,20 @@ absl::StatusOr<ModelEstimate> EstimateModel(const BackendOptions& options, bool 
   constexpr size_t kAmple = size_t{1} << 50;
   DeviceProfile profile = on_gpu ? GpuProfile(options) : CpuProfile();
   profile.max_cache_bytes = kAmple;
-  const Sizing sizing(options, profile, spec, "the device",
-                      on_gpu ? cuda::kPageTokens : cpu::kPageTokens, {kAmple, kAmple});
-  ASSIGN_OR_RETURN(const MemoryPlan plan, sizing.PlanMemory(*weights, adapters));
+  ASSIGN_OR_RETURN(const WeightSizes sizes,
+                   MeasureWeights(spec, *weights, adapters, profile.matrix_bytes));
+  const auto plan_with = [&](const DraftChoice& choice) {
+    return Sizing(options, profile, spec, choice, "the device",
+                  on_gpu ? cuda::kPageTokens : cpu::kPageTokens, {kAmple, kAmple})
+        .PlanMemory(sizes, adapters);
+  };
+  const auto fits = [&](const DraftChoice& choice) { return plan_with(choice).status(); };
+  ASSIGN_OR_RETURN(const DraftChoice draft,
+                   DraftChoice::Make(options, {*checkpoint, spec, *weights, headers_only}, fits));
+  ASSIGN_OR_RETURN(const MemoryPlan plan, plan_with(draft));
   return ModelEstimate{.architecture = spec.architecture,
                        .weight_formats = plan.weights.formats,
+                       .drafter = draft.name(),
                        .on_gpu = on_gpu,
                        .context = plan.limits.max_context,
                        .weight_bytes = plan.weights.bytes,

@@ -16,6 +16,7 @@ absl::StatusOr<ModelSpec> CheckConfigs(const BackendOptions& options);
 struct ModelEstimate {
   std::string architecture;
   std::set<std::string> weight_formats;
+  std::string drafter;  // As BackendInfo has it. The sizes include it.
   bool on_gpu = false;  // What the sizes are for.
   int context = 0;
   size_t weight_bytes = 0, workspace_bytes = 0;

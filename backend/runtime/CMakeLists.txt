@@ -8,4 +8,5 @@ nibble_library(nibble_runtime
           startup/own_rows.cc startup/route_spread.cc startup/sizing.cc startup/start.cc
           startup/weight_sizes.cc step/decode_graphs.cc step/device_backend.cc step/forward_pass.cc
           step/plan_check.cc step/slot_table.cc step/step_inputs.cc step/workspace.cc
+          draft/lookup_drafter.cc draft/state_commit.cc startup/draft_choice.cc step/speculator.cc
   DEPS nibble_base nibble_checkpoint nibble_kernels_spec nibble_model nibble_seam spdlog::spdlog)

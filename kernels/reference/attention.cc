@@ -47,8 +47,10 @@ Values Attention(const AttentionParams& params, std::span<const Bf16> q, std::sp
   const size_t tokens = q.size() / heads / head_dim, positions = k.size() / stride;
   Values y;
   for (size_t token = 0; token < tokens; ++token) {
-    const size_t end = positions - tokens + token + 1;
-    const size_t count = params.window > 0 ? std::min<size_t>(end, params.window) : end;
+    const size_t position = positions - tokens + token;
+    const size_t reach = params.window > 0 ? params.window - 1 : positions;
+    const size_t end = 1 + (params.two_way ? std::min(position + reach, positions - 1) : position);
+    const size_t count = end - (position - std::min(position, reach));
     for (size_t head = 0; head < heads; ++head) {
       const size_t first = (end - count) * stride + head / group * head_dim;
       Attend(q.subspan((token * heads + head) * head_dim, head_dim), &k[first], &v[first], stride,

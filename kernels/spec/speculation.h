@@ -16,9 +16,9 @@ namespace nibble {
 
 // A decode row, as the host planned it.
 struct alignas(16) PlannedRow {
-  int32_t slot;          // -1 marks a padding row.
-  int32_t position;      // The position of its first token, if `follows` is 0.
-  int32_t follows;       // If 1, it begins later by the drafts that its slot last accepted.
+  int32_t slot;      // -1 marks a padding row.
+  int32_t position;  // The position of its first token, without slack.
+  int32_t slack;     // It begins later by the drafts that its slot last accepted, up to this many.
   int32_t first_sample;  // Its first SampleRow, or -1 if it samples nothing.
 };
 
@@ -72,7 +72,8 @@ NIBBLE_HD void PlaceToken(const PlaceRowsParams& p, const PlaceRowsBuffers& b, i
   const int row = item / p.width, j = item % p.width;
   const PlannedRow planned = b.planned.data()[row];
   const int tokens = b.rows.data()[row].tokens;
-  const int first = planned.position + (planned.follows ? b.accepted.data()[planned.slot] : 0);
+  const int accepted = planned.slack > 0 ? b.accepted.data()[planned.slot] : 0;
+  const int first = planned.position + (accepted < planned.slack ? accepted : planned.slack);
   const bool drafts = j + 1 < tokens;
   const int draft_position = drafts ? first - 1 + j * p.pass_advance : 0;
 

@@ -16,7 +16,8 @@ class AttentionTest : public DeviceTest {
  protected:
   using Edit = void (*)(const AttentionHeads&, Sequence&);
 
-  // One step: a decode row at each of `positions`, then a prefill row for each part.
+  // One step: a decode row at each of `positions`, then a prefill row for each part. With a
+  // width, the parts are decode rows too.
   void Check(const AttentionHeads& heads, const std::vector<int>& positions,
              const std::vector<Part>& parts, Edit edit = nullptr) {
     std::deque<Sequence> sequences;
@@ -30,7 +31,8 @@ class AttentionTest : public DeviceTest {
     for (const int position : positions) add(position, 1);
     for (const Part& part : parts) add(part.first_position, part.tokens);
 
-    const auto outputs = RunAttention(device(), heads, chunks, std::ssize(positions));
+    const auto outputs =
+        RunAttention(device(), heads, chunks, heads.width > 1 ? chunks.size() : positions.size());
     for (size_t row = 0; row < chunks.size(); ++row) {
       EXPECT_TRUE(Matches(outputs[row], ExpectedAttention(heads, chunks[row]), heads.head_dim))
           << heads.kv_heads << " KV heads x " << heads.group << " x " << heads.head_dim
@@ -62,7 +64,51 @@ TEST_P(AttentionTest, HeadSizes) {
 // A step for each padded head size, small enough for compute-sanitizer. The contexts have several
 // splits, and take the rings of stages past their first round.
 TEST_P(AttentionTest, EachKernel) {
-  for (const int head_dim : {24, 128, 256, 320}) Check({1, 3, head_dim}, {3, 600}, {{400, 20}});
+  for (const int head_dim : {24, 128, 256, 320}) {
+    Check({1, 3, head_dim}, {3, 600}, {{400, 20}});
+    Check({1, 6, head_dim, 0, /*width=*/4}, {3}, {{446, 4}});
+  }
+}
+
+// The rows lie across the edges of pages, of a warp's keys and of splits.
+TEST_P(AttentionTest, RowsWithDrafts) {
+  for (const bool two_way : {false, true}) {
+    for (const int window : {0, 3, 70}) {
+      for (const auto& [group, head_dim, width] :
+           {std::tuple{4, 128, 4}, {6, 256, 8}, {1, 64, 16}, {20, 24, 3}, {3, 320, 2}}) {
+        Check({2, group, head_dim, window, width, two_way}, {7, kPadding},
+              {{0, width},
+               {15, 2},
+               {63, width},
+               {128 - width, width},
+               {132, width},
+               {511, width},
+               {700, width - 1}});
+      }
+    }
+  }
+}
+
+TEST_P(AttentionTest, LargeStepsWithDrafts) {
+  Check({8, 4, 128, 0, 4}, {}, {{4094, 4}});
+  Check({4, 6, 256, 0, 8}, {}, {{2045, 8}, {600, 3}});
+  Check({8, 4, 128, 0, 4}, {}, std::vector<Part>(40, {318, 4}));
+}
+
+TEST_P(AttentionTest, DraftsGetTheBitsOfRowsOfTheirOwn) {
+  if (GetParam() == "cuda" || GetParam() == "cuda_l4") GTEST_SKIP() << "it is not deterministic";
+  for (const AttentionHeads heads : {AttentionHeads{2, 4, 128}, {1, 6, 256, 322}}) {
+    const Sequence sequence(heads, 645, random_);
+    AttentionHeads wide = heads;
+    wide.width = 8;
+    const std::vector<Bf16> together = RunAttention(device(), wide, {{&sequence, 637, 8}}, 1)[0];
+    std::vector<Bf16> apart;
+    for (int position = 637; position < 645; ++position) {
+      const auto outputs = RunAttention(device(), heads, {{&sequence, position, 1}}, 1);
+      apart.insert(apart.end(), outputs[0].begin(), outputs[0].end());
+    }
+    EXPECT_TRUE(SameBits(together, apart, heads.head_dim));
+  }
 }
 
 TEST_P(AttentionTest, GroupSizes) {
@@ -146,6 +192,8 @@ TEST_P(AttentionTest, EveryKeyCountsOnce) {
   };
   for (const int window : {0, 700}) {
     Check({1, 2, 128, window}, {699, 700, 1023, 1024, 1500}, {{1015, 20}}, count_keys);
+    for (const bool two_way : {false, true})
+      Check({1, 2, 128, window, 8, two_way}, {}, {{697, 8}, {1020, 7}}, count_keys);
   }
 }
 

@@ -203,15 +203,26 @@ TEST_P(RefusalTest, Attention) {
 TEST_P(RefusalTest, Sampling) {
   const auto sample = Must(SampleSpec::Create({2, 10, 9, 3}));
   const SampleBuffers sampled{Span<float>(20), Span<SampleRow>(2), Span<TokenState>(30),
-                              Span<int32_t>(3), Span<int32_t>(2)};
+                              Span<int32_t>(2)};
   EXPECT_CHECKED(sample, sampled, logits);
   EXPECT_CHECKED(sample, sampled, rows);
   EXPECT_CHECKED(sample, sampled, states);
-  EXPECT_CHECKED(sample, sampled, recent);
   EXPECT_CHECKED(sample, sampled, tokens);
-  const SampleBuffers masked{Span<float>(40),  Span<SampleRow>(1), Span<TokenState>(40),
-                             Span<int32_t>(1), Span<int32_t>(1),   Span<uint32_t>(4)};
+  const SampleBuffers masked{Span<float>(40), Span<SampleRow>(1), Span<TokenState>(40),
+                             Span<int32_t>(1), Span<uint32_t>(4)};
   EXPECT_CHECKED(Must(SampleSpec::Create({1, 40, 40, 1})), masked, masks);
+
+  const auto accept = Must(Validated<AcceptParams>::Create({2, 4, 3, 10}));
+  const AcceptBuffers accepted{Span<SampleRow>(8), Span<int32_t>(8),     Span<int32_t>(8),
+                               Span<int32_t>(8),   Span<TokenState>(30), Span<int32_t>(3),
+                               Span<int32_t>(3),   Span<int32_t>(2),     Span<int32_t>(2)};
+  EXPECT_CHECKED(accept, accepted, samples);
+  EXPECT_CHECKED(accept, accepted, tokens);
+  EXPECT_CHECKED(accept, accepted, ids);
+  EXPECT_CHECKED(accept, accepted, sources);
+  EXPECT_CHECKED(accept, accepted, states);
+  EXPECT_CHECKED(accept, accepted, recent);
+  EXPECT_CHECKED(accept, accepted, kept);
 
   const auto score = Must(ScoreSpec::Create({2, 10}));
   const ScoreBuffers scored{Span<float>(20), Span<int32_t>(2), Span<int32_t>(2),

@@ -31,19 +31,22 @@ struct RowOfStep {
   int from, to;
   int snapshot = kNone, snapshot_tokens = 0;
   bool repeats = false;
+  int kept = 0;  // In a step that verifies.
 };
 
 // One layer, whose states lie scattered over a pool of poison.
 class Layer {
  public:
-  Layer(Device& device, RecurrentHeads heads, int states)
+  // With `second`, it follows a layer of its own size, as it must to be committed.
+  Layer(Device& device, RecurrentHeads heads, int states, bool second = false)
       : device_(device),
+        first_cell_(second ? heads.cells() : 5),
         pitch_(RoundUp(heads.channels() + heads.value_width() + 2 * heads.value_heads, 8) + 8),
-        table_pages_(CeilDiv(kFirstCell + heads.cells(), kSlabs * kCellsInSlabPage)),
+        table_pages_(CeilDiv(first_cell_ + heads.cells(), kSlabs * kCellsInSlabPage)),
         params_{.page_entries = states * table_pages_,
                 .heads = heads,
                 .pool = {kSlabs, states * table_pages_, kCellsInSlabPage * heads.cell_bytes() + 48},
-                .first_cell = kFirstCell,
+                .first_cell = first_cell_,
                 .eps = 1e-5F,
                 .qkv_pitch = pitch_,
                 .gate_pitch = pitch_,
@@ -74,8 +77,9 @@ class Layer {
   }
   Sequence* CopyOf(const Sequence* sequence) { return &sequences_.emplace_back(*sequence); }
 
-  // A row of no tokens is a padding row, which has a token that nothing may touch.
-  void Step(const std::vector<RowOfStep>& step, int decode_rows) {
+  // A row of no tokens is a padding row, which has a token that nothing may touch. With a `room`
+  // above 1, the step verifies and then commits.
+  void Step(const std::vector<RowOfStep>& step, int decode_rows, int room = 1) {
     std::vector<RecurrentRow> rows;
     std::vector<Bf16> inputs;
     const auto table = [&](int state) { return state == kNone ? kNone : state * table_pages_; };
@@ -83,18 +87,18 @@ class Layer {
       rows.push_back({static_cast<int>(inputs.size() / pitch_), row.tokens, row.position,
                       table(row.from), table(row.to), table(row.snapshot), row.snapshot_tokens,
                       row.repeats});
-      if (row.tokens == 0) {
-        inputs.resize(inputs.size() + pitch_, ToBf16(NAN));
-        continue;
+      if (row.tokens > 0) {
+        std::copy_n(&row.sequence->inputs[size_t{1} * row.position * pitch_], row.tokens * pitch_,
+                    std::back_inserter(inputs));
+        if (!row.repeats) written_.insert({table(row.to), table(row.snapshot)});
       }
-      std::copy_n(&row.sequence->inputs[size_t{1} * row.position * pitch_], row.tokens * pitch_,
-                  std::back_inserter(inputs));
-      if (!row.repeats) written_.insert({table(row.to), table(row.snapshot)});
+      inputs.resize(inputs.size() + std::max(room - row.tokens, 0) * pitch_, ToBf16(NAN));
     }
     RecurrenceParams params = params_;
     params.tokens = static_cast<int>(inputs.size() / pitch_);
     params.rows = static_cast<int>(rows.size());
     params.decode_rows = decode_rows;
+    params.width = room;
     const Buffer<Bf16> x(device_, inputs), y(device_, params.output_elements());
     const Buffer<float> convolution(device_, convolution_), decay_log(device_, decay_log_),
         decay_bias(device_, decay_bias_), norm_weight(device_, norm_weight_);
@@ -103,7 +107,11 @@ class Layer {
     RecurrenceBuffers buffers{{},         {},          {},         {},    convolution, decay_log,
                               decay_bias, norm_weight, row_buffer, pages, pool_,       y};
     SetInputs(x, buffers);
-    Must(device_.Execute(Must(RecurrenceSpec::Create(params)), buffers));
+    if (room > 1) {
+      VerifyAndCommit(step, params, buffers);
+    } else {
+      Must(device_.Execute(Must(RecurrenceSpec::Create(params)), buffers));
+    }
 
     const std::vector<Bf16> outputs = y.Read();
     for (size_t i = 0; i < step.size(); ++i) {
@@ -155,7 +163,34 @@ class Layer {
   int width() const { return params_.heads.value_width(); }
 
  private:
-  static constexpr int kSlabs = 3, kCellsInSlabPage = 2, kFirstCell = 5;
+  static constexpr int kSlabs = 3, kCellsInSlabPage = 2;
+
+  // The first of the two layers commits poison, which nothing reads.
+  void VerifyAndCommit(const std::vector<RowOfStep>& step, const RecurrenceParams& params,
+                       RecurrenceBuffers buffers) {
+    const size_t log_size = size_t{1} * params.tokens * params.heads.log_pitch();
+    const Buffer<Bf16> log(device_, 2 * log_size);
+    buffers.log = log.span().subspan(log_size);
+    const std::vector<std::byte> before = pool();
+    Must(Execute(device_, params, buffers));
+    EXPECT_TRUE(pool() == before) << "verifying wrote a state";
+
+    const auto second = [&](std::vector<float> values) {
+      values.insert(values.begin(), values.size(), NAN);
+      return Buffer<float>(device_, values);
+    };
+    std::vector<int32_t> counts;
+    for (const RowOfStep& row : step) counts.push_back(row.kept);
+    const Buffer<int32_t> kept(device_, counts);
+    const auto convolution = second(convolution_), decay_log = second(decay_log_),
+               decay_bias = second(decay_bias_);
+    Must(Execute(device_,
+                 RecurrenceCommitParams{params.rows, params.width, 2, params.page_entries,
+                                        params.heads, params.pool},
+                 RecurrenceCommitBuffers{log, convolution, decay_log, decay_bias, buffers.rows,
+                                         kept, buffers.pages, pool_}));
+    log.Read();  // The buffers must outlive the launch.
+  }
 
   void SetInputs(std::span<const Bf16> all, RecurrenceBuffers& buffers) const {
     size_t first = 0;
@@ -169,6 +204,7 @@ class Layer {
   }
 
   Device& device_;
+  const int first_cell_;
   Random random_;
   const int pitch_, table_pages_;
   const RecurrenceParams params_;
@@ -202,6 +238,33 @@ TEST_P(RecurrenceTest, DecodesWithTheSameBitsInRowsOfAnyLength) {
     layer.Run(whole, {40}, /*decodes=*/true);
     EXPECT_TRUE(SameBits(whole->outputs, cut->outputs, layer.width()));
   });
+}
+
+// A token that a state takes once too often, or not at all, changes every later output.
+TEST_P(RecurrenceTest, VerifiesAndCommitsWithTheBitsOfDecoding) {
+  for (const RecurrentHeads& heads : kSmallHeads) {
+    SCOPED_TRACE(absl::StrCat("heads of ", heads.dim));
+    Layer layer(device(), heads, 3, /*second=*/true);
+    Sequence *a = layer.NewSequence(44), *b = layer.NewSequence(44), *wrong = layer.NewSequence(44);
+    Sequence *plain_a = layer.CopyOf(a), *plain_b = layer.CopyOf(b);
+    for (Sequence* plain : {plain_a, plain_b}) layer.Run(plain, {44}, /*decodes=*/true);
+    const auto row = [](Sequence* sequence, int position, int tokens, int kept, int from, int to) {
+      return RowOfStep{.sequence = sequence,
+                       .position = position,
+                       .tokens = tokens,
+                       .from = from,
+                       .to = to,
+                       .kept = kept};
+    };
+    layer.Step({{a, 0, 2, kNone, 0}, {b, 0, 1, kNone, 1}}, 2);
+    layer.Step({row(a, 2, 4, 1, 0, 0), {}, row(b, 1, 3, 3, 1, 1)}, 3, 4);
+    layer.Step({row(wrong, 3, 2, 0, 0, 2), row(wrong, 4, 2, 0, 1, 1)}, 2, 2);
+    layer.Step({row(b, 4, 16, 11, 1, 1), row(a, 3, 16, 16, 2, 0)}, 2, 16);
+    layer.Step({row(a, 19, 6, 2, 0, 2), row(b, 15, 1, 1, 1, 1)}, 2, 6);
+    layer.Step({{a, 21, 23, 2, 2}, {b, 16, 28, 1, 1}}, 2);
+    EXPECT_TRUE(SameBits(a->outputs, plain_a->outputs, layer.width()));
+    EXPECT_TRUE(SameBits(b->outputs, plain_b->outputs, layer.width()));
+  }
 }
 
 TEST_P(RecurrenceTest, PrefillsWhereverItIsCut) {

@@ -25,6 +25,7 @@ struct Draw {
   uint32_t banned_marks = 0;
   bool skipped = false;
   std::vector<uint32_t> mask;  // Empty for none.
+  std::vector<int32_t> drafts;
 };
 
 class SampleTest : public DeviceTest {
@@ -38,12 +39,16 @@ class SampleTest : public DeviceTest {
     for (int slot = 0; slot < slots; ++slot) known[slot * size].bias = 1e9f;
     std::vector<SampleRow> layout;
     std::vector<float> values;
+    std::vector<int32_t> all_drafts = {0};              // The first draft is no row's.
     std::vector<uint32_t> mask_words(MaskWords(size));  // The first mask is no row's.
     for (int i = 0; i < count; ++i) {
       const Draw& draw = draws[i];
       layout.push_back({draw.settings, draw.skipped ? -1 : slot_of[i], draw.position,
                         !draw.states.empty(), draw.banned_marks});
       if (!draw.mask.empty()) layout.back().mask = mask_words.size() / MaskWords(size);
+      layout.back().first_draft = std::ssize(all_drafts);
+      layout.back().drafts = std::ssize(draw.drafts);
+      all_drafts.insert(all_drafts.end(), draw.drafts.begin(), draw.drafts.end());
       mask_words.insert(mask_words.end(), draw.mask.begin(), draw.mask.end());
       values.insert(values.end(), draw.logits.begin(), draw.logits.end());
       std::ranges::copy(draw.states, &known[slot_of[i] * size]);
@@ -52,31 +57,30 @@ class SampleTest : public DeviceTest {
     const Buffer<SampleRow> rows(device(), layout);
     const Buffer<TokenState> states(device(), known);
     const Buffer<uint32_t> masks(device(), mask_words, Alignment::kElement);
-    const Buffer<int32_t> recent(device(), slots), tokens(device(), count);
+    const Buffer<int32_t> drafts(device(), all_drafts), tokens(device(), count);
     Must(device().Execute(Must(SampleSpec::Create({count, size, size - padding_ids, slots})),
-                          {logits, rows, states, recent, tokens, masks}));
+                          {logits, rows, states, tokens, masks, drafts}));
 
-    const std::vector<int32_t> got = tokens.Read(), last = recent.Read();
-    EXPECT_TRUE(IsPoison(last[slot_of[count]]));
+    const std::vector<int32_t> got = tokens.Read();
     for (int i = 0; i < count && !HasFailure(); ++i) {
-      EXPECT_EQ(last[slot_of[i]], got[i] == kNonFiniteLogits && !draws[i].skipped ? 0 : got[i])
-          << "row " << i;
       if (draws[i].skipped) {
         EXPECT_TRUE(IsPoison(got[i])) << "row " << i;
         continue;
       }
       const SamplingSettings& s = draws[i].settings;
       const auto sampleable = std::span(draws[i].logits).first(size - padding_ids);
-      EXPECT_THAT(got[i], testing::AnyOfArray(reference::AcceptableSamples(
-                              layout[i], sampleable, draws[i].states, draws[i].mask)))
+      std::vector<TokenState> counted = draws[i].states;
+      for (const int32_t draft : draws[i].drafts) {
+        if (draft >= 0) ++counted.at(draft).marks;
+      }
+      EXPECT_THAT(got[i], testing::AnyOfArray(reference::AcceptableSamples(layout[i], sampleable,
+                                                                           counted, draws[i].mask)))
           << "row " << i << " over " << size << " tokens: temperature " << s.temperature
           << ", top_k " << s.top_k << ", top_p " << s.top_p << ", min_p " << s.min_p;
-      if (layout[i].use_state && got[i] >= 0 && !HasFailure())
-        ++known[slot_of[i] * size + got[i]].marks;
     }
     if (!HasFailure()) {
       EXPECT_EQ(std::memcmp(states.Read().data(), known.data(), states.bytes().size()), 0)
-          << "the states changed by more than a count for each sampled token";
+          << "the states changed";
     }
     return got;
   }
@@ -267,6 +271,48 @@ TEST_P(SampleTest, BiasAndPenalties) {
   EXPECT_EQ(Greedy({{.presence_penalty = 0.4f}, {4, 3}, {{0, 3}, {}}}), 0);
   EXPECT_EQ(Greedy({{.frequency_penalty = 0.4f}, {4, 3}, {{0, 2}, {}}}), 0);
   EXPECT_EQ(Greedy({{.frequency_penalty = 0.4f}, {4, 3}, {{0, 3}, {}}}), 1);
+}
+
+TEST_P(SampleTest, PenaltiesCountTheDraftsBeforeARow) {
+  const auto after = [&](const SamplingSettings& settings, std::vector<int32_t> drafts) {
+    return Greedy({.settings = settings,
+                   .logits = {4, 3, 0},
+                   .states = {{0, 1}, {}, {}},
+                   .drafts = std::move(drafts)});
+  };
+  EXPECT_EQ(after({.frequency_penalty = 0.4f}, {0, 2, kNonFiniteLogits}), 0);
+  EXPECT_EQ(after({.frequency_penalty = 0.4f}, {0, 2, 0}), 1);
+  EXPECT_EQ(after({.presence_penalty = 2}, {2}), 1);
+  EXPECT_EQ(after({.presence_penalty = 2}, {1}), 0);
+  EXPECT_EQ(after({.repetition_penalty = 2}, {1}), 0);
+}
+
+// The whole head has the same logits, and gives the tokens that the reduced one lacks no chance.
+TEST_P(SampleTest, AReducedHeadTakesTheNoiseOfItsTokens) {
+  constexpr int kWhole = 900, kReduced = 300, kRows = 420, kPitch = 3;
+  std::vector<int32_t> ids = random_.Permutation(kWhole);
+  ids.resize(kReduced);
+  std::vector<Draw> draws;
+  std::vector<SampleRow> layout;
+  std::vector<float> values;
+  for (int row = 0; row < kRows; ++row) {
+    Draw draw{{.temperature = row % 4 ? 1.0f : 0, .top_k = row % 3 * 20, .seed = 5},
+              std::vector<float>(kWhole, -1e4f)};
+    draw.position = row;
+    for (const int32_t id : ids) values.push_back(draw.logits[id] = random_.Uniform(-2, 2));
+    layout.push_back({draw.settings, 0, row, /*use_state=*/row % 8 == 0});
+    draws.push_back(draw);
+  }
+  const Buffer<float> logits(device(), values);
+  const Buffer<SampleRow> rows(device(), layout);
+  const Buffer<int32_t> token_ids(device(), ids), tokens(device(), (kRows - 1) * kPitch + 1);
+  Must(Execute(
+      device(), SampleParams{kRows, kReduced, kReduced, 1, kPitch},
+      SampleBuffers{.logits = logits, .rows = rows, .tokens = tokens, .token_ids = token_ids}));
+  const std::vector<int32_t> got = tokens.Read(), expected = Sample(draws);
+  for (size_t i = 0; i < got.size(); ++i) {
+    EXPECT_TRUE(i % kPitch == 0 ? got[i] == expected[i / kPitch] : IsPoison(got[i])) << i;
+  }
 }
 
 TEST_P(SampleTest, BannedStopsAndPaddingIdsAreNeverSampled) {

@@ -55,6 +55,10 @@ absl::StatusOr<std::span<const Bf16>> RecurrenceCore::Run(const Pass& pass,
     return input.from.first(static_cast<size_t>(pass.tokens - 1) * input.pitch + width);
   };
   const std::span<Bf16> y = Take(pass.scratch.attended, pass.tokens, heads_.value_width());
+  const int first_cell = states.first_cells[layer_];
+  const size_t log_size =
+      pass.width > 1 ? static_cast<size_t>(pass.tokens) * heads_.log_pitch() : 0;
+  const std::span<Bf16> log = states.log.subspan(first_cell / heads_.cells() * log_size, log_size);
   RETURN_IF_ERROR(Execute(pass.device,
                           RecurrenceParams{.tokens = pass.tokens,
                                            .rows = pass.rows,
@@ -62,13 +66,14 @@ absl::StatusOr<std::span<const Bf16>> RecurrenceCore::Run(const Pass& pass,
                                            .page_entries = static_cast<int>(states.pages.size()),
                                            .heads = heads_,
                                            .pool = states.pool,
-                                           .first_cell = states.first_cells[layer_],
+                                           .first_cell = first_cell,
                                            .eps = eps_,
                                            .qkv_pitch = inputs.qkv.pitch,
                                            .gate_pitch = inputs.gate.pitch,
                                            .decay_pitch = inputs.decay.pitch,
                                            .beta_pitch = inputs.beta.pitch,
-                                           .states_readable_early = true},
+                                           .states_readable_early = true,
+                                           .width = pass.width},
                           RecurrenceBuffers{.qkv = up_to_end(inputs.qkv, heads_.channels()),
                                             .gate = up_to_end(inputs.gate, heads_.value_width()),
                                             .decay = up_to_end(inputs.decay, heads_.value_heads),
@@ -80,7 +85,8 @@ absl::StatusOr<std::span<const Bf16>> RecurrenceCore::Run(const Pass& pass,
                                             .rows = states.rows,
                                             .pages = states.pages,
                                             .pool = states.data,
-                                            .y = y}));
+                                            .y = y,
+                                            .log = log}));
   return y;
 }
 

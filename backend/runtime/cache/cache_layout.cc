@@ -80,6 +80,7 @@ CacheLayout CacheLayout::Of(const ModelSpec& spec, int max_context, int page_tok
   const std::vector<Kind> kinds = KindsOf(spec, max_context, format);
   CacheLayout layout{.format = format,
                      .page_tokens = page_tokens,
+                     .shapes = std::vector<CacheShape>(spec.layers.size()),
                      .layers = std::vector<std::optional<Place>>(spec.layers.size()),
                      .slabs = ChooseSlabs(kinds, max_context),
                      .token_bytes = 1};
@@ -101,6 +102,7 @@ CacheLayout CacheLayout::Of(const ModelSpec& spec, int max_context, int page_tok
     if (!spec.layers[layer].has_attention()) continue;
     const AttentionLayerSpec& attention = spec.layers[layer].attention();
     if (attention.cache_layer) layout.layers[layer] = layout.layers[*attention.cache_layer];
+    layout.shapes[layer] = {0, page_tokens, attention.kv_heads, attention.head_dim, format};
     const double work = static_cast<double>(attention.query_heads) * attention.head_dim;
     layout.groups[layout.layers[layer]->group].attention_share += work;
     all_work += work;
@@ -120,7 +122,8 @@ Capacity CacheLayout::ToCapacity(const Limits& limits, bool deterministic) const
           .deterministic = deterministic,
           .adapters = limits.adapters,
           .state_pages = state_pages,
-          .state_chunk = state_pages > 0 ? kRecurrenceChunk : 1};
+          .state_chunk = state_pages > 0 ? kRecurrenceChunk : 1,
+          .draft_positions = limits.draft_positions};
 }
 
 }  // namespace nibble

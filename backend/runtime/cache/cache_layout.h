@@ -50,6 +50,7 @@ struct CacheLayout {
   KvFormat format = KvFormat::kBf16;
   int page_tokens = 0;
   std::vector<CacheGroup> groups;
+  std::vector<CacheShape> shapes;  // By layer, without pages. A recurrent layer's is empty.
   // The place of each layer. One that shares an earlier layer's KV cache has that layer's place,
   // and a recurrent one has none.
   std::vector<std::optional<Place>> layers;

@@ -2,7 +2,7 @@
 
 namespace nibble {
 
-absl::Status KvCache::Allocate(Device& device, const ModelSpec& spec, int pages) {
+absl::Status KvCache::Allocate(Device& device, int pages) {
   layers_.assign(layout_.layers.size(), {});
   slabs_ = {};
   pages_ = pages;
@@ -10,14 +10,29 @@ absl::Status KvCache::Allocate(Device& device, const ModelSpec& spec, int pages)
   ASSIGN_OR_RETURN(slabs_, device.Allocate<std::byte>(slab_bytes * layout_.slabs));
   for (size_t layer = 0; layer < layers_.size(); ++layer) {
     if (!layout_.layers[layer]) continue;
-    const AttentionLayerSpec& attention = spec.layers[layer].attention();
     const auto [group, slab] = *layout_.layers[layer];
-    const CacheShape shape{pages * layout_.groups[group].page_scale, layout_.page_tokens,
-                           attention.kv_heads, attention.head_dim, layout_.format};
+    CacheShape shape = layout_.shapes[layer];
+    shape.pages = pages * layout_.groups[group].page_scale;
     RETURN_IF_ERROR(shape.Validate());
     layers_[layer] = {shape, slabs_.span().subspan(slab * slab_bytes, slab_bytes)};
   }
   return absl::OkStatus();
+}
+
+std::vector<LayerCache> KvCache::Layers(std::span<const int32_t> places,
+                                        std::span<const AttentionRow> rows,
+                                        std::span<const int32_t> pages) const {
+  const size_t tokens = places.size() / layout_.groups.size(),
+               row_count = rows.size() / layout_.groups.size();
+  std::vector<LayerCache> layers = layers_;
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
+    if (!layout_.layers[layer]) continue;
+    const size_t group = layout_.layers[layer]->group;
+    layers[layer].places = places.subspan(group * tokens, tokens);
+    layers[layer].rows = rows.subspan(group * row_count, row_count);
+    layers[layer].pages = pages;
+  }
+  return layers;
 }
 
 States KvCache::states() const {

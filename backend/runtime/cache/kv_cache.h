@@ -16,11 +16,15 @@ class KvCache {
 
   // Replaces the memory with that many pages, whose contents are undefined. The old pages are freed
   // first, so the two need not fit together.
-  absl::Status Allocate(Device& device, const ModelSpec& spec, int pages);
+  absl::Status Allocate(Device& device, int pages);
 
   const CacheLayout& layout() const { return layout_; }
-  // One for each layer, without a step's tables. A recurrent layer's is empty.
-  const std::vector<LayerCache>& layers() const { return layers_; }
+  int pages() const { return pages_; }
+  // One for each layer, with a pass's tables. `places` and `rows` have an equal part for each cache
+  // group. A recurrent layer's entry is empty.
+  std::vector<LayerCache> Layers(std::span<const int32_t> places,
+                                 std::span<const AttentionRow> rows,
+                                 std::span<const int32_t> pages) const;
   // Without a step's tables. It is empty if the model has no recurrent layers.
   States states() const;
 

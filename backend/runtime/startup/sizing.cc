@@ -66,22 +66,28 @@ int64_t EntriesOfRow(const Capacity& capacity) {
 }  // namespace
 
 Sizing::Sizing(const BackendOptions& options, const DeviceProfile& profile, const ModelSpec& spec,
-               std::string device_name, int page_tokens, const MemoryInfo& memory)
+               const DraftChoice& draft, std::string device_name, int page_tokens,
+               const MemoryInfo& memory)
     : options_(options),
       profile_(profile),
       spec_(spec),
+      draft_(draft),
       device_name_(std::move(device_name)),
       wanted_context_(options.max_context > 0 ? options.max_context : spec.max_context),
-      layout_(CacheLayout::Of(spec, wanted_context_, page_tokens)),
+      layout_(CacheLayout::Of(draft.CachedLayers(spec), wanted_context_, page_tokens)),
       page_bytes_(layout_.PageBytes()),
       usable_bytes_(ShareOf(memory.free_bytes, 1 - kHeadroom)),
       budget_bytes_(std::min(usable_bytes_, ShareOf(memory.total_bytes, profile.memory_fraction))) {
 }
 
-absl::StatusOr<MemoryPlan> Sizing::PlanMemory(const Weights& weights,
+absl::StatusOr<MemoryPlan> Sizing::PlanMemory(const WeightSizes& weights,
                                               std::span<const Adapter> adapters) const {
-  MemoryPlan plan;
-  ASSIGN_OR_RETURN(plan.weights, MeasureWeights(spec_, weights, adapters, profile_.matrix_bytes));
+  MemoryPlan plan{.weights = weights};
+  if (draft_.model() != nullptr) {
+    ASSIGN_OR_RETURN(const size_t bytes, draft_.model()->WeightBytes(profile_.matrix_bytes));
+    plan.weights.bytes += bytes;
+    plan.weights.quantized_bytes += bytes;
+  }
   RETURN_IF_ERROR(CheckWeights(plan.weights));
   ASSIGN_OR_RETURN(plan.limits, ChooseLimits(plan.weights.bytes));
   plan.workspace_bytes = WorkspaceBytes(plan.limits, adapters);
@@ -99,7 +105,9 @@ size_t Sizing::WorkspaceBytes(const Limits& limits, std::span<const Adapter> ada
   size_t floats = LowRanks::WorkspaceFloats(adapters, limits.max_batch_tokens);
   if (std::ranges::any_of(adapters, has_head))
     floats += size_t{1} * limits.head_rows * spec_.vocabulary_size;
-  return Workspace::DeviceBytes(spec_, limits) + floats * sizeof(float);
+  const size_t draft_bytes = draft_.model() != nullptr ? draft_.model()->WorkspaceBytes(limits) : 0;
+  return Workspace::DeviceBytes(spec_, limits, draft_.needs()) + draft_bytes +
+         floats * sizeof(float);
 }
 
 absl::Status Sizing::CheckWeights(const WeightSizes& weights) const {
@@ -127,6 +135,7 @@ absl::StatusOr<Limits> Sizing::ChooseLimits(size_t used_bytes) const {
                    least, " tokens; raise it to at least that");
   }
   limits.head_rows = std::min(std::max(limits.slots, kMinHeadRows), limits.max_batch_tokens);
+  draft_.Limit(limits);
   limits.adapters = static_cast<int>(options_.adapters.size());
   limits.cache_groups = static_cast<int>(layout_.groups.size());
 

@@ -7,6 +7,7 @@
 #include "backend/options.h"
 #include "backend/runtime/cache/cache_layout.h"
 #include "backend/runtime/startup/device_profile.h"
+#include "backend/runtime/startup/draft_choice.h"
 
 namespace nibble {
 
@@ -29,7 +30,8 @@ class Sizing {
  public:
   // `memory` is the device's, before anything was put on it.
   Sizing(const BackendOptions& options, const DeviceProfile& profile, const ModelSpec& spec,
-         std::string device_name, int page_tokens, const MemoryInfo& memory);
+         const DraftChoice& draft, std::string device_name, int page_tokens,
+         const MemoryInfo& memory);
 
   const CacheLayout& layout() const { return layout_; }
   size_t page_bytes() const { return page_bytes_; }
@@ -40,7 +42,8 @@ class Sizing {
 
   // The one account of a model's memory, for the real start and for --check. It fails if the
   // weights, the workspaces and a minimal cache do not fit.
-  absl::StatusOr<MemoryPlan> PlanMemory(const Weights& weights,
+  // `weights` are the target's, to which it adds the drafter's.
+  absl::StatusOr<MemoryPlan> PlanMemory(const WeightSizes& weights,
                                         std::span<const Adapter> adapters) const;
 
   // Adds advice to a device's RESOURCE_EXHAUSTED, and passes any other status on.
@@ -57,6 +60,7 @@ class Sizing {
   const BackendOptions& options_;
   const DeviceProfile& profile_;
   const ModelSpec& spec_;
+  const DraftChoice& draft_;
   const std::string device_name_;
   const int wanted_context_;
   const CacheLayout layout_;

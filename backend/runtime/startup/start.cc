@@ -50,6 +50,11 @@ void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOption
   const Capacity& capacity = backend.capacity();
   spdlog::info("Loaded {} of {} weights ({})", FormatBytes(info.weight_bytes), info.architecture,
                absl::StrJoin(info.weight_formats, ", "));
+  if (!capacity.draft_counts.empty()) {
+    spdlog::info("Speculative decoding drafts {}{} tokens a step with {}",
+                 capacity.drafts_are_fixed ? "" : "up to ", capacity.draft_counts.back(),
+                 info.drafter);
+  }
   spdlog::info("Workspaces and graphs take {}", FormatBytes(info.workspace_bytes));
   spdlog::info("The KV cache holds {} tokens in {}; up to {} sequences run, with {} tokens a step",
                capacity.CacheTokens(), FormatBytes(info.cache_bytes), capacity.slots,
@@ -96,10 +101,20 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
   ASSIGN_OR_RETURN(const MemoryInfo before, device->memory());
 
   // Whatever can be known not to fit is refused before the slow part.
-  const Sizing sizing(options, profile, spec, device->name(), device->page_tokens(), before);
-  ASSIGN_OR_RETURN(const MemoryPlan plan, sizing.PlanMemory(*weights, adapters));
+  ASSIGN_OR_RETURN(const WeightSizes sizes,
+                   MeasureWeights(spec, *weights, adapters, profile.matrix_bytes));
+  const auto sizing_with = [&](const DraftChoice& choice) {
+    return Sizing(options, profile, spec, choice, device->name(), device->page_tokens(), before);
+  };
+  const auto fits = [&](const DraftChoice& choice) {
+    return sizing_with(choice).PlanMemory(sizes, adapters).status();
+  };
+  ASSIGN_OR_RETURN(const DraftChoice draft,
+                   DraftChoice::Make(options, {*checkpoint, spec, *weights}, fits));
+  const Sizing sizing = sizing_with(draft);
+  ASSIGN_OR_RETURN(const MemoryPlan plan, sizing.PlanMemory(sizes, adapters));
   const Limits& limits = plan.limits;
-  absl::StatusOr<Workspace> workspace = Workspace::Create(*device, spec, limits);
+  absl::StatusOr<Workspace> workspace = Workspace::Create(*device, spec, limits, draft.needs());
   RETURN_IF_ERROR(sizing.Explain(workspace.status()));
 
   absl::StatusOr<Model> model =
@@ -107,13 +122,18 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
   RETURN_IF_ERROR(weights->CheckUnchanged());
   for (const Adapter& adapter : adapters) RETURN_IF_ERROR(adapter.CheckUnchanged());
   RETURN_IF_ERROR(sizing.Explain(model.status()));
-  RETURN_IF_ERROR(sizing.Explain(ChooseExpertKernels(
-      *device, workspace->scratch, limits.max_batch_tokens, model->experts, options.grouped_from)));
-  // The back end keeps both alive.
+  // The back end keeps these alive.
   const ExpertBanks* last_experts = model->experts.empty() ? nullptr : model->experts.back().get();
   const std::span<const int32_t> last_routes = workspace->scratch.selected.span();
-  auto backend = std::make_unique<DeviceBackend>(device, *std::move(workspace), *std::move(model),
-                                                 sizing.layout(), limits, options);
+  absl::StatusOr<Speculation> speculation =
+      draft.Load(*device, *model, *weights, limits, profile.build_layers);
+  RETURN_IF_ERROR(weights->CheckUnchanged());
+  RETURN_IF_ERROR(sizing.Explain(speculation.status()));
+  RETURN_IF_ERROR(sizing.Explain(ChooseExpertKernels(
+      *device, workspace->scratch, limits.max_batch_tokens, model->experts, options.grouped_from)));
+  auto backend =
+      std::make_unique<DeviceBackend>(device, *std::move(workspace), *std::move(model),
+                                      *std::move(speculation), sizing.layout(), limits, options);
   RETURN_IF_ERROR(sizing.Explain(WarmUp(*backend, limits, profile.warm_up_tokens)));
 
   // The cache gets what is left after the larger of two figures. Only a measurement shows what a

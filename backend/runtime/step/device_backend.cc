@@ -9,7 +9,8 @@ namespace nibble {
 namespace {
 
 template <class T>
-absl::Status Download(Device& device, std::span<T> from, const Array<T>& to) {
+absl::Status Download(Device& device, std::span<T> from, std::span<T> to) {
+  if (from.empty()) return absl::OkStatus();
   return device.Download(std::as_bytes(from), std::as_writable_bytes(to.first(from.size())));
 }
 
@@ -27,17 +28,23 @@ int SampleableTokens(const BackendOptions& options, const ModelSpec& spec) {
 }  // namespace
 
 DeviceBackend::DeviceBackend(std::shared_ptr<Device> device, Workspace workspace, Model model,
-                             CacheLayout layout, const Limits& limits,
+                             Speculation speculation, CacheLayout layout, const Limits& limits,
                              const BackendOptions& options)
     : device_(std::move(device)),
       workspace_(std::move(workspace)),
       model_(std::move(model)),
+      speculation_(std::move(speculation)),
       limits_(limits),
       captures_graphs_(options.graphs),
       cache_(std::move(layout)),
       capacity_(cache_.layout().ToCapacity(limits, options.deterministic)),
-      forward_(*device_, model_, workspace_, cache_, limits_),
-      sampler_(*device_, workspace_, SampleableTokens(options, model_.spec), limits.slots) {
+      forward_(*device_, model_, workspace_, cache_, limits_,
+               speculation_.drafter ? speculation_.drafter->needs() : DrafterNeeds()),
+      sampler_(*device_, workspace_, SampleableTokens(options, model_.spec),
+               static_cast<float>(options.draft.acceptance)),
+      speculator_(*device_, speculation_, workspace_, cache_, forward_, sampler_.sampleable()) {
+  capacity_.draft_counts = speculation_.draft_counts;
+  capacity_.drafts_are_fixed = options.draft.tokens > 0;
   EstimateCosts(model_.spec, capacity_);
 }
 
@@ -50,18 +57,19 @@ DeviceBackend::~DeviceBackend() {
 absl::Status DeviceBackend::SetCache(int pages, int max_context) {
   NIBBLE_CHECK(outstanding_ == 0 && max_context <= limits_.max_context);
   graphs_ = {};
-  RETURN_IF_ERROR(cache_.Allocate(*device_, model_.spec, pages));
+  RETURN_IF_ERROR(cache_.Allocate(*device_, pages));
+  if (speculation_.drafter) RETURN_IF_ERROR(speculation_.drafter->UseCache(*device_, cache_));
   capacity_.pages = pages;
   capacity_.max_context = max_context;
   checker_ = PlanChecker(capacity_, model_.spec.vocabulary_size);
 
   if (!captures_graphs_) return absl::OkStatus();
-  const auto launches = [this](const StepShape& shape) {
+  const auto begin = [this](const StepShape& shape) { return speculator_.Begin(shape); };
+  const auto rest = [this](const StepShape& shape) {
     RETURN_IF_ERROR(forward_.Run(shape));
-    return SampleAndScore(shape, /*scored=*/false);
+    return SampleAndEnd(shape);
   };
-  ASSIGN_OR_RETURN(graphs_,
-                   DecodeGraphs::Capture(*device_, limits_.slots, limits_.adapters, launches));
+  ASSIGN_OR_RETURN(graphs_, DecodeGraphs::Capture(*device_, capacity_, begin, rest));
   return absl::OkStatus();
 }
 
@@ -84,7 +92,7 @@ absl::Status DeviceBackend::Forward(const StepPlan& plan) {
   const absl::Status enqueued = Enqueue(plan, steps_[index], workspace_.staging[index]);
   if (!enqueued.ok()) return Fail(enqueued);
   ++outstanding_;
-  if (steps_[index].packing.masked_rows() > 0) awaits_masks_ = index;
+  if (steps_[index].packing.masked()) awaits_masks_ = index;
   return absl::OkStatus();
 }
 
@@ -92,11 +100,24 @@ absl::Status DeviceBackend::Sample(std::span<const RowMask> masks) {
   RETURN_IF_ERROR(failure_);
   if (!awaits_masks_) return Invalid("no step awaits masks");
   const int index = *awaits_masks_;
-  RETURN_IF_ERROR(CheckMasks(masks, steps_[index].packing.masked_rows(),
+  RETURN_IF_ERROR(CheckMasks(masks, steps_[index].packing.MaskedDraftCounts(),
                              model_.spec.vocabulary_size, sampler_.sampleable()));
   awaits_masks_.reset();
   const absl::Status enqueued = EnqueueMasked(masks, steps_[index], workspace_.staging[index]);
   return enqueued.ok() ? enqueued : Fail(enqueued);
+}
+
+absl::StatusOr<std::optional<MaskedDrafts>> DeviceBackend::Drafts() {
+  RETURN_IF_ERROR(failure_);
+  if (!awaits_masks_) return Invalid("no step awaits masks");
+  const Step& step = steps_[*awaits_masks_];
+  const Staging& staging = workspace_.staging[*awaits_masks_];
+  if (step.shape.width > 1) {
+    const absl::StatusOr<bool> drafted = staging.drafted->Wait(absl::Now());
+    if (!drafted.ok()) return Fail(drafted.status());
+    if (!*drafted) return std::nullopt;
+  }
+  return step.packing.DraftsOf(Staged(step, staging).ids);
 }
 
 absl::StatusOr<bool> DeviceBackend::IdleUntilSample() {
@@ -118,7 +139,9 @@ absl::StatusOr<std::optional<StepResult>> DeviceBackend::Wait(absl::Time deadlin
   if (!*done) return std::nullopt;
   oldest_ = (oldest_ + 1) % kMaxOutstanding;
   --outstanding_;
-  return StepResult{step.packing.Unpack(staging.chosen.span(), staging.scores.span()), step.path};
+  return StepResult{step.packing.Unpack(Staged(step, staging), step.shape.width,
+                                        speculator_.Guesses(step.shape), staging.scores.span()),
+                    step.path};
 }
 
 absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Staging& staging) {
@@ -130,56 +153,71 @@ absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Stag
   ASSIGN_OR_RETURN(const auto projection, LinearSpec::Create({shape.tokens, model_.projection}));
   step.path = device_->Compile(projection).path;
 
-  const StepInputs staged = StepInputs::In(staging.inputs.span(), shape, workspace_.tables);
-  TableShape used = workspace_.tables;
-  ASSIGN_OR_RETURN(used.page_entries,
+  const StepInputs staged = Staged(step, staging), inputs = workspace_.Inputs(shape);
+  ASSIGN_OR_RETURN(const int page_entries,
                    step.packing.Pack(plan, shape, capacity_, model_.spec.vocabulary_size,
                                      workspace_.slots, staged));
-  const bool masked = step.packing.masked_rows() > 0;
+  const bool masked = step.packing.masked();
   if (masked) {
     std::ranges::copy(staged.samples, staging.samples.data());
     for (SampleRow& row : staged.samples) row.slot = -1;
   }
-  const size_t bytes = StepInputs::Bytes(shape, used);
-  RETURN_IF_ERROR(device_->Upload(staging.inputs.first(bytes), workspace_.inputs.first(bytes)));
+  RETURN_IF_ERROR(Upload(*device_, staged.Uploaded(page_entries), workspace_.inputs.span()));
 
-  RETURN_IF_ERROR(graph != nullptr ? graph->recording->Replay() : forward_.Run(shape));
-  if (masked) return staging.done->Place();
   if (graph == nullptr) {
-    RETURN_IF_ERROR(SampleAndScore(shape, step.packing.scored()));
-  } else if (step.packing.scored()) {
-    RETURN_IF_ERROR(sampler_.Score(shape, 0, shape.outputs));
+    RETURN_IF_ERROR(speculator_.Begin(shape));
+  } else if (graph->begin != nullptr) {
+    RETURN_IF_ERROR(graph->begin->Replay());
   }
+  if (masked && shape.width > 1) {
+    RETURN_IF_ERROR(Download(*device_, inputs.ids, staged.ids));
+    RETURN_IF_ERROR(staging.drafted->Place());
+  }
+  RETURN_IF_ERROR(graph != nullptr ? graph->rest->Replay() : forward_.Run(shape));
+  if (masked) return staging.done->Place();
+  if (graph == nullptr) RETURN_IF_ERROR(SampleAndEnd(shape));
   return EnqueueResults(step, staging);
 }
 
 absl::Status DeviceBackend::EnqueueMasked(std::span<const RowMask> masks, Step& step,
                                           const Staging& staging) {
   const std::span<SampleRow> samples = staging.samples.first(step.shape.sampled);
-  const std::span<uint32_t> words = step.packing.PackMasks(masks, samples, staging.masks.span());
+  const std::span<uint32_t> words = step.packing.PackMasks(masks, MaskWords(workspace_.vocabulary),
+                                                           samples, staging.masks.span());
   RETURN_IF_ERROR(Upload(*device_, samples, workspace_.Inputs(step.shape).samples));
   RETURN_IF_ERROR(Upload(*device_, words, workspace_.masks.span()));
-  RETURN_IF_ERROR(SampleAndScore(step.shape, step.packing.scored()));
+  RETURN_IF_ERROR(speculator_.PlaceRows(step.shape));
+  RETURN_IF_ERROR(SampleAndEnd(step.shape));
   return EnqueueResults(step, staging);
 }
 
 absl::Status DeviceBackend::EnqueueResults(const Step& step, const Staging& staging) {
-  const std::span<int32_t> chosen = workspace_.Inputs(step.shape).chosen;
-  if (!chosen.empty()) RETURN_IF_ERROR(Download(*device_, chosen, staging.chosen));
   if (step.packing.scored()) {
-    RETURN_IF_ERROR(Download(*device_, workspace_.scores.first(chosen.size()), staging.scores));
+    RETURN_IF_ERROR(Score(step.shape));
+    RETURN_IF_ERROR(
+        Download(*device_, workspace_.scores.first(step.shape.outputs), staging.scores.span()));
   }
+  RETURN_IF_ERROR(
+      Download(*device_, workspace_.Inputs(step.shape).Results(), Staged(step, staging).Results()));
   return staging.done->Place();
 }
 
-absl::Status DeviceBackend::SampleAndScore(const StepShape& shape, bool scored) {
+absl::Status DeviceBackend::SampleAndEnd(const StepShape& shape) {
   RETURN_IF_ERROR(sampler_.Sample(shape));
-  for (int first = 0; scored && first < shape.outputs; first += limits_.head_rows) {
+  return speculator_.End(shape);
+}
+
+absl::Status DeviceBackend::Score(const StepShape& shape) {
+  for (int first = 0; first < shape.outputs; first += limits_.head_rows) {
     if (first > 0) RETURN_IF_ERROR(forward_.RunHead(shape, first));
     RETURN_IF_ERROR(
         sampler_.Score(shape, first, std::min(limits_.head_rows, shape.outputs - first)));
   }
   return absl::OkStatus();
+}
+
+StepInputs DeviceBackend::Staged(const Step& step, const Staging& staging) const {
+  return StepInputs::In(staging.inputs.span(), step.shape, workspace_.tables);
 }
 
 // Marks the back end as failed for good. Part of a step may have run, so even a kernel's

@@ -13,6 +13,7 @@
 #include "backend/runtime/step/forward_pass.h"
 #include "backend/runtime/step/plan_check.h"
 #include "backend/runtime/step/sampler.h"
+#include "backend/runtime/step/speculator.h"
 #include "backend/runtime/step/workspace.h"
 
 namespace nibble {
@@ -22,12 +23,13 @@ namespace nibble {
 // if any are wanted) and a fence. A decode-only step replays a CUDA graph of the middle two.
 //
 // A step with masked rows replays the same graph with every row of the sampler skipped. Sample then
-// uploads the masks and launches the sampler again.
+// uploads the masks and launches the sampler, and all that follows it, again.
 class DeviceBackend final : public Backend {
  public:
   // The workspace and the model are `device`'s. Call SetCache before anything else.
   DeviceBackend(std::shared_ptr<Device> device, Workspace workspace, Model model,
-                CacheLayout layout, const Limits& limits, const BackendOptions& options);
+                Speculation speculation, CacheLayout layout, const Limits& limits,
+                const BackendOptions& options);
   ~DeviceBackend() override;
 
   // Replaces the cache, and the graphs that refer to it. Slots become unused. No step may be
@@ -40,6 +42,7 @@ class DeviceBackend final : public Backend {
   std::optional<GpuMemory> gpu_memory() const override;
   absl::Status Forward(const StepPlan& plan) override;
   absl::Status Sample(std::span<const RowMask> masks) override;
+  absl::StatusOr<std::optional<MaskedDrafts>> Drafts() override;
   absl::StatusOr<bool> IdleUntilSample() override;
   absl::StatusOr<std::optional<StepResult>> Wait(absl::Time deadline) override;
 
@@ -54,13 +57,16 @@ class DeviceBackend final : public Backend {
   absl::Status Enqueue(const StepPlan& plan, Step& step, const Staging& staging);
   absl::Status EnqueueMasked(std::span<const RowMask> masks, Step& step, const Staging& staging);
   absl::Status EnqueueResults(const Step& step, const Staging& staging);
-  // Samples from the first slice of logits and, if `scored`, scores every slice.
-  absl::Status SampleAndScore(const StepShape& shape, bool scored);
+  // Samples from the first slice of logits, and lets the states and the drafter catch up.
+  absl::Status SampleAndEnd(const StepShape& shape);
+  absl::Status Score(const StepShape& shape);
+  StepInputs Staged(const Step& step, const Staging& staging) const;
   absl::Status Fail(const absl::Status& cause);
 
   std::shared_ptr<Device> device_;  // First, since all that follows holds its memory.
   Workspace workspace_;
   Model model_;
+  Speculation speculation_;
   const Limits limits_;
   const bool captures_graphs_;
 
@@ -69,6 +75,7 @@ class DeviceBackend final : public Backend {
   PlanChecker checker_;
   ForwardPass forward_;
   Sampler sampler_;
+  Speculator speculator_;
   DecodeGraphs graphs_;  // Last, since they refer to all of the above.
 
   std::array<Step, kMaxOutstanding> steps_;

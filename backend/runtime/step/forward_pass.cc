@@ -6,13 +6,32 @@ namespace nibble {
 
 absl::Status ForwardPass::Run(const StepShape& shape) {
   const Pass pass = PassOf(shape);
-  for (const auto& block : std::span(model_.blocks).first(model_.blocks.size() - 1)) {
-    RETURN_IF_ERROR(block->Run(pass));
+  const size_t last = model_.blocks.size() - 1;
+  for (size_t index = 0; index < last; ++index) RETURN_IF_ERROR(RunBlock(index, pass));
+  if (!DrafterReadsLastBlock()) {
+    if (shape.outputs == 0) return absl::OkStatus();
+    if (CanGatherBeforeLastBlock(shape)) return RunLastBlockGathered(shape, pass);
   }
-  if (shape.outputs == 0) return absl::OkStatus();
-  if (CanGatherBeforeLastBlock(shape)) return RunLastBlockGathered(shape, pass);
-  RETURN_IF_ERROR(model_.blocks.back()->Run(pass));
-  return RunHead(shape, 0);
+  RETURN_IF_ERROR(RunBlock(last, pass));
+  return shape.outputs == 0 ? absl::OkStatus() : RunHead(shape, 0);
+}
+
+// The embedding is block 0, and each layer is two blocks.
+absl::Status ForwardPass::RunBlock(size_t index, const Pass& pass) const {
+  RETURN_IF_ERROR(model_.blocks[index]->Run(pass));
+  const int width = model_.spec.hidden_size, pitch = static_cast<int>(workspace_.tap_elements);
+  for (size_t tap = 0; tap < needs_.taps.size(); ++tap) {
+    if (2 * needs_.taps[tap] != index) continue;
+    RETURN_IF_ERROR(
+        Execute(device_, CopyRowsParams{pass.tokens, width, width, pitch},
+                CopyRowsBuffers{pass.residual, workspace_.Taps(pass.tokens).subspan(tap * width)}));
+  }
+  return absl::OkStatus();
+}
+
+bool ForwardPass::DrafterReadsLastBlock() const {
+  return needs_.last_residual ||
+         std::ranges::count(needs_.taps, std::ssize(model_.spec.layers)) > 0;
 }
 
 absl::Status ForwardPass::RunHead(const StepShape& shape, int first) {
@@ -24,19 +43,11 @@ absl::Status ForwardPass::RunHead(const StepShape& shape, int first) {
 
 Pass ForwardPass::PassOf(const StepShape& shape) {
   const StepInputs inputs = workspace_.Inputs(shape);
-  layer_caches_ = cache_.layers();
-  for (size_t layer = 0; layer < layer_caches_.size(); ++layer) {
-    const std::optional<CacheLayout::Place>& place = cache_.layout().layers[layer];
-    if (!place) continue;
-    const size_t group = place->group;
-    LayerCache& cache = layer_caches_[layer];
-    cache.places = inputs.places.subspan(group * shape.tokens, shape.tokens);
-    cache.rows = inputs.rows.subspan(group * shape.rows, shape.rows);
-    cache.pages = inputs.pages;
-  }
+  layer_caches_ = cache_.Layers(inputs.places, inputs.rows, inputs.pages);
   States states = cache_.states();
   states.rows = inputs.state_rows;
   states.pages = inputs.pages;
+  if (shape.width > 1) states.log = workspace_.StateLog(shape.tokens);
   const size_t residual_elements = static_cast<size_t>(shape.tokens) * model_.spec.hidden_size;
   return {.device = device_,
           .tokens = shape.tokens,
@@ -51,7 +62,8 @@ Pass ForwardPass::PassOf(const StepShape& shape) {
           .states = states,
           .chained = shape.chained,
           .adapter_groups = inputs.adapter_groups,
-          .adapters = inputs.adapters};
+          .adapters = inputs.adapters,
+          .width = shape.width};
 }
 
 // Per-layer inputs are indexed by a token's place in the whole step, so they rule a gather out.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "backend/runtime/blocks/model.h"
@@ -17,8 +18,16 @@ namespace nibble {
 class ForwardPass {
  public:
   ForwardPass(Device& device, const Model& model, const Workspace& workspace, const KvCache& cache,
-              const Limits& limits)
-      : device_(device), model_(model), workspace_(workspace), cache_(cache), limits_(limits) {}
+              const Limits& limits, DrafterNeeds needs)
+      : device_(device),
+        model_(model),
+        workspace_(workspace),
+        cache_(cache),
+        limits_(limits),
+        needs_(std::move(needs)) {}
+
+  // The result is valid until the next call of any method.
+  Pass PassOf(const StepShape& shape);
 
   // Runs the blocks, and the head on the first slice.
   absl::Status Run(const StepShape& shape);
@@ -26,9 +35,11 @@ class ForwardPass {
   absl::Status RunHead(const StepShape& shape, int first);
 
  private:
-  Pass PassOf(const StepShape& shape);
-  // Only the head reads the last block's result, so that block can often leave out the tokens whose
-  // logits nobody wants.
+  // Runs a block, and copies the residual stream to each of the drafter's taps that follows it.
+  absl::Status RunBlock(size_t index, const Pass& pass) const;
+  bool DrafterReadsLastBlock() const;
+  // Usually only the head reads the last block's result, so that block can often leave out the
+  // tokens whose logits nobody wants.
   bool CanGatherBeforeLastBlock(const StepShape& shape) const;
   absl::Status RunLastBlockGathered(const StepShape& shape, const Pass& whole);
 
@@ -37,7 +48,8 @@ class ForwardPass {
   const Workspace& workspace_;
   const KvCache& cache_;
   const Limits& limits_;
-  std::vector<LayerCache> layer_caches_;  // KvCache::layers(), with the last Pass's tables.
+  const DrafterNeeds needs_;
+  std::vector<LayerCache> layer_caches_;  // Those of the last Pass.
 };
 
 }  // namespace nibble

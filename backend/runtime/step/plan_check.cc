@@ -47,20 +47,24 @@ absl::Status InItem(const char* list, size_t index, const absl::Status& status) 
 
 }  // namespace
 
-absl::Status CheckMasks(std::span<const RowMask> masks, size_t masked_rows, int vocabulary,
-                        int sampleable) {
-  if (masks.size() != masked_rows) {
-    return Invalid("there are ", masks.size(), " masks for ", masked_rows, " masked rows");
+absl::Status CheckMasks(std::span<const RowMask> masks, std::span<const int> draft_counts,
+                        int vocabulary, int sampleable) {
+  if (masks.size() != draft_counts.size()) {
+    return Invalid("there are ", masks.size(), " masks for ", draft_counts.size(), " masked rows");
   }
+  const size_t words = MaskWords(vocabulary);
   for (size_t i = 0; i < masks.size(); ++i) {
-    const RowMask mask = masks[i];
-    if (mask.empty()) continue;
-    if (mask.size() != MaskWords(vocabulary)) {
-      return Invalid("masks[", i, "] has ", mask.size(), " words, not ", MaskWords(vocabulary));
+    if (masks[i].size() % words != 0 || masks[i].size() / words > 1 + draft_counts[i]) {
+      return Invalid("masks[", i, "] has ", masks[i].size(), " words, not ", words,
+                     " for each of up to ", 1 + draft_counts[i], " positions");
     }
-    const auto word = std::ranges::find_if(mask, std::identity());
-    if (word == mask.end() || (word - mask.begin()) * 32 + std::countr_zero(*word) >= sampleable) {
-      return Invalid("masks[", i, "] allows no token");
+    for (size_t first = 0; first < masks[i].size(); first += words) {
+      const RowMask mask = masks[i].subspan(first, words);
+      const auto word = std::ranges::find_if(mask, std::identity());
+      if (word == mask.end() ||
+          (word - mask.begin()) * 32 + std::countr_zero(*word) >= sampleable) {
+        return Invalid("masks[", i, "] allows no token");
+      }
     }
   }
   return absl::OkStatus();
@@ -78,9 +82,15 @@ absl::Status PlanChecker::Admit(const StepPlan& plan) {
   }
   in_plan_.assign(capacity_.slots, false);
   int64_t tokens = 0;
+  const bool verifies =
+      std::ranges::any_of(plan.rows, [](const StepRow& row) { return row.drafts != 0; });
+  const int most_drafts = capacity_.MostDrafts(static_cast<int>(plan.rows.size()));
   for (size_t i = 0; i < plan.rows.size(); ++i) {
     const StepRow& row = plan.rows[i];
+    RETURN_IF_ERROR(InItem("rows", i, CheckRange("drafts", row.drafts, 0, most_drafts)));
     RETURN_IF_ERROR(InItem("rows", i, CheckRow(row)));
+    if (verifies || row.slack > 0)
+      RETURN_IF_ERROR(InItem("rows", i, CheckSpeculative(row, verifies)));
     in_plan_[row.slot] = true;
     if (row.sample) next_stages_[row.slot] = SlotStage::kSampled;
     tokens += std::ssize(row.tokens);
@@ -112,7 +122,10 @@ absl::Status PlanChecker::CheckRow(const StepRow& row) const {
 
   const int64_t tokens = std::ssize(row.tokens);
   RETURN_IF_ERROR(CheckRange("the number of tokens", tokens, 1, capacity_.max_context));
-  RETURN_IF_ERROR(CheckRange("position", row.position, 0, capacity_.max_context - tokens));
+  RETURN_IF_ERROR(CheckRange("slack", row.slack, 0, capacity_.MostDrafts(1)));
+  RETURN_IF_ERROR(CheckRange("position", row.position, 0,
+                             capacity_.max_context - tokens - row.slack - row.drafts));
+  RETURN_IF_ERROR(CheckRange("next_token", row.next_token, 0, vocabulary_ - 1));
   RETURN_IF_ERROR(CheckRange("prompt_length", row.prompt_length, 0, capacity_.max_context));
   RETURN_IF_ERROR(CheckRange("adapter", row.adapter, kNoAdapter, capacity_.adapters - 1));
   if (capacity_.deterministic && row.position < row.prompt_length &&
@@ -145,10 +158,25 @@ absl::Status PlanChecker::CheckRow(const StepRow& row) const {
   return CheckRange("top_logprobs", row.top_logprobs, 0, kMaxTopLogprobs);
 }
 
+absl::Status PlanChecker::CheckSpeculative(const StepRow& row, bool verifies) const {
+  if (row.tokens.size() != 1 || row.position < std::max(row.prompt_length, 1) ||
+      row.state.repeats || !row.state.snapshot.empty()) {
+    return Invalid(
+        "a row with slack or beside drafts must be one new generated token, without a snapshot");
+  }
+  if (verifies && (!row.sample || !row.targets.empty())) {
+    return Invalid("a row beside drafts must sample, and have no targets");
+  }
+  if (row.drafts + row.slack > 0 && next_stages_[row.slot] != SlotStage::kSampled) {
+    return Invalid("slot ", row.slot,
+                   " has drafts or slack, but has sampled nothing since its reset");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status PlanChecker::CheckTable(const StepRow& row, size_t group) const {
   const std::vector<int32_t>& table = row.page_tables[group];
-  const int end = row.position + static_cast<int>(row.tokens.size());
-  const int needed = capacity_.EndPage(capacity_.groups[group], end) -
+  const int needed = capacity_.EndPage(capacity_.groups[group], row.latest_end()) -
                      capacity_.FirstPage(capacity_.groups[group], row.position);
   if (std::ssize(table) < needed) {
     return Invalid("it has ", table.size(), " pages, but the row needs ", needed);

@@ -24,6 +24,8 @@ class PlanChecker {
  private:
   absl::Status CheckReset(const SlotReset& reset) const;
   absl::Status CheckRow(const StepRow& row) const;
+  // For a row that has slack, or is in a step that `verifies`.
+  absl::Status CheckSpeculative(const StepRow& row, bool verifies) const;
   absl::Status CheckTable(const StepRow& row, size_t group) const;
   absl::Status CheckState(const StepRow& row) const;
 
@@ -35,8 +37,8 @@ class PlanChecker {
   std::vector<bool> in_plan_;
 };
 
-// Checks the argument of Backend::Sample in the same way.
-absl::Status CheckMasks(std::span<const RowMask> masks, size_t masked_rows, int vocabulary,
-                        int sampleable);
+// Checks the argument of Backend::Sample in the same way, given each masked row's drafts.
+absl::Status CheckMasks(std::span<const RowMask> masks, std::span<const int> draft_counts,
+                        int vocabulary, int sampleable);
 
 }  // namespace nibble

@@ -8,20 +8,39 @@ namespace nibble {
 // the device and the workspace.
 class Sampler {
  public:
-  // Token ids from `sampleable` on are padding, and are never sampled.
-  Sampler(Device& device, const Workspace& workspace, int sampleable, int slots)
-      : device_(device), workspace_(workspace), sampleable_(sampleable), slots_(slots) {}
+  // Token ids from `sampleable` on are padding, and are never sampled. `forced_tokens` is as in
+  // AcceptParams.
+  Sampler(Device& device, const Workspace& workspace, int sampleable, float forced_tokens)
+      : device_(device),
+        workspace_(workspace),
+        sampleable_(sampleable),
+        forced_tokens_(forced_tokens) {}
 
   int sampleable() const { return sampleable_; }
 
-  // Writes the step's samples to StepInputs::chosen, and to their slots for the next step.
+  // Writes the step's samples to StepInputs::chosen, and gives those that are kept to their slots.
   absl::Status Sample(const StepShape& shape) const {
     if (shape.sampled == 0) return absl::OkStatus();
     const StepInputs inputs = workspace_.Inputs(shape);
-    return Execute(device_, SampleParams{shape.sampled, workspace_.vocabulary, sampleable_, slots_},
-                   SampleBuffers{workspace_.Logits(shape.sampled), inputs.samples,
-                                 workspace_.slots.states(), workspace_.slots.recent(),
-                                 inputs.chosen.first(shape.sampled), workspace_.masks.span()});
+    const SlotTable& slots = workspace_.slots;
+    const std::span<int32_t> tokens = inputs.chosen.first(shape.sampled);
+    RETURN_IF_ERROR(Execute(
+        device_, SampleParams{shape.sampled, workspace_.vocabulary, sampleable_, slots.size()},
+        SampleBuffers{workspace_.Logits(shape.sampled), inputs.samples, slots.states(), tokens,
+                      workspace_.masks.span(), inputs.ids}));
+    return Execute(
+        device_,
+        AcceptParams{shape.sampling_rows(), shape.width, slots.size(), workspace_.vocabulary,
+                     forced_tokens_},
+        AcceptBuffers{.samples = inputs.samples,
+                      .tokens = tokens,
+                      .ids = inputs.ids.first(shape.width > 1 ? shape.tokens : 0),
+                      .sources = inputs.sources.first(shape.decode_only ? 0 : shape.sampled),
+                      .states = slots.states(),
+                      .recent = slots.recent(),
+                      .accepted = slots.accepted(),
+                      .kept = inputs.kept,
+                      .last_sources = inputs.last_sources});
   }
 
   // Scores `count` outputs from `first` on. The logits must be those of that slice.
@@ -36,7 +55,8 @@ class Sampler {
  private:
   Device& device_;
   const Workspace& workspace_;
-  const int sampleable_, slots_;
+  const int sampleable_;
+  const float forced_tokens_;
 };
 
 }  // namespace nibble

@@ -43,6 +43,7 @@ absl::StatusOr<SlotTable> SlotTable::Create(Device& device, int slots, int vocab
   ASSIGN_OR_RETURN(table.states_,
                    device.Allocate<TokenState>(static_cast<size_t>(slots) * vocabulary));
   ASSIGN_OR_RETURN(table.recent_, device.CopyOf<int32_t>(std::vector<int32_t>(slots)));
+  ASSIGN_OR_RETURN(table.accepted_, device.CopyOf<int32_t>(std::vector<int32_t>(slots)));
   table.ring_.resize(std::min(slots, kStagingRows));
   for (StagingRow& row : table.ring_) {
     ASSIGN_OR_RETURN(row.states, device.AllocateStaging<TokenState>(vocabulary));
@@ -65,7 +66,12 @@ absl::StatusOr<SampleRow> SlotTable::Prepare(int slot, int position) {
     RETURN_IF_ERROR(UploadStates(reset));
     uploaded = true;
   }
-  return SampleRow{reset.sampling, slot, position, use_state, banned_marks};
+  return SampleRow{.settings = reset.sampling,
+                   .slot = slot,
+                   .position = position,
+                   .use_state = use_state,
+                   .banned_marks = banned_marks,
+                   .first_stop_position = reset.first_stop_position};
 }
 
 absl::Status SlotTable::UploadStates(const SlotReset& reset) {

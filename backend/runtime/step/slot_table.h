@@ -11,8 +11,9 @@
 namespace nibble {
 
 // What the sampler keeps for each slot: its settings on the host, and on the device its last
-// sample and a TokenState for every token. The states are uploaded only when a row first needs
-// them, so a sequence without penalties, bias or banned tokens costs the device nothing.
+// sample, the drafts that it last accepted, and a TokenState for every token. The states are
+// uploaded only when a row first needs them, so a sequence without penalties, bias or banned tokens
+// costs the device nothing.
 class SlotTable {
  public:
   static absl::StatusOr<SlotTable> Create(Device& device, int slots, int vocabulary);
@@ -21,8 +22,10 @@ class SlotTable {
   // The sampler's row for the token at `position`. May enqueue an upload of the slot's states.
   absl::StatusOr<SampleRow> Prepare(int slot, int position);
 
-  std::span<TokenState> states() const { return states_.span(); }  // [slots][vocabulary]
-  std::span<int32_t> recent() const { return recent_.span(); }     // [slots]
+  int size() const { return static_cast<int>(slots_.size()); }
+  std::span<int32_t> accepted() const { return accepted_.span(); }  // [slots]
+  std::span<TokenState> states() const { return states_.span(); }   // [slots][vocabulary]
+  std::span<int32_t> recent() const { return recent_.span(); }      // [slots]
 
  private:
   struct Slot {
@@ -40,7 +43,7 @@ class SlotTable {
   Device* device_ = nullptr;
   std::vector<Slot> slots_;
   Array<TokenState> states_;
-  Array<int32_t> recent_;
+  Array<int32_t> recent_, accepted_;
   // The host waits for the device only when more uploads than this are in the queue at once.
   std::vector<StagingRow> ring_;
   size_t next_in_ring_ = 0;

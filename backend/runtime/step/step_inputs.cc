@@ -34,27 +34,55 @@ void ForEachInput(StepInputs& inputs, const StepShape& shape, const TableShape& 
   place(inputs.output_adapters, shape.output_groups > 0 ? shape.outputs : 0);
   place(inputs.sources, shape.decode_only ? 0 : shape.outputs);
   place(inputs.top_counts, shape.outputs);
+  place(inputs.planned, tables.drafter ? shape.decode_rows : 0);
+  place(inputs.next_ids, tables.drafter ? shape.tokens : 0);
+  place(inputs.slots, tables.drafter ? shape.sampling_rows() : 0);
   place(inputs.chosen, shape.outputs);
+  place(inputs.kept, shape.sampling_rows());
+  place(inputs.guesses, tables.drafter ? shape.sampling_rows() : 0);
   place(inputs.pages, tables.page_entries);
+  place(inputs.last_sources, shape.sampling_rows());
+  const int drafts = (shape.width - 1) * shape.decode_rows;
+  place(inputs.draft.ids, drafts);
+  place(inputs.draft.positions, drafts);
+  place(inputs.draft.places, tables.groups * drafts);
+  place(inputs.draft.rows, tables.groups * drafts);
+  place(inputs.draft.samples, drafts);
 }
 
 // Makes all rows of a decode-only step padding, which real rows then replace.
-void FillWithPadding(const StepInputs& inputs, int rows) {
-  for (int i = 0; i < rows; ++i) {
-    for (size_t entry = i; entry < inputs.rows.size(); entry += rows) {
-      inputs.rows[entry] = {.first_token = i, .tokens = 0, .first_position = 0, .first_page = 0};
-      inputs.places[entry] = -1;
-    }
-    inputs.ids[i] = inputs.positions[i] = inputs.chosen[i] = 0;
-    inputs.top_counts[i] = -1;
-    inputs.samples[i] = {.slot = -1};
+void FillWithPadding(const StepInputs& inputs, const StepShape& shape) {
+  for (int i = 0; i < std::ssize(inputs.rows); ++i) {
+    inputs.rows[i] = {.first_token = i % shape.rows * shape.width};
   }
+  for (const std::span<int32_t> zeros :
+       {inputs.ids, inputs.positions, inputs.chosen, inputs.next_ids, inputs.slots}) {
+    std::ranges::fill(zeros, 0);
+  }
+  std::ranges::fill(inputs.places, -1);
+  std::ranges::fill(inputs.top_counts, -1);
+  std::ranges::fill(inputs.samples, SampleRow{.slot = -1});
+  std::ranges::fill(inputs.planned, PlannedRow{.slot = -1, .first_sample = -1});
 }
 
 void WriteTokens(const StepRow& row, int first_token, const StepInputs& inputs) {
   for (int i = 0; i < std::ssize(row.tokens); ++i) {
     inputs.ids[first_token + i] = row.tokens[i] == kLastSampled ? -1 - row.slot : row.tokens[i];
     inputs.positions[first_token + i] = row.position + i;
+  }
+}
+
+// Writes what a drafter needs of a row, whose first sample is output `sample`, or -1 for none. The
+// positions and places of its drafts are left to PlaceRowsParams.
+void WriteForDrafter(const StepRow& row, int index, int first_token, int sample,
+                     const StepShape& shape, const StepInputs& inputs) {
+  const auto tokens = static_cast<int>(row.tokens.size());
+  auto next = std::copy(row.tokens.begin() + 1, row.tokens.end(), &inputs.next_ids[first_token]);
+  for (int j = 0; j <= row.drafts; ++j) *next++ = sample < 0 ? row.next_token : -1 - (sample + j);
+  if (sample >= 0) inputs.slots[sample / shape.width] = row.slot;
+  for (int i = 0; index < shape.decode_rows && i < tokens; ++i) {
+    inputs.planned[index + i] = {row.slot, row.position + i, row.slack,
+                                 i + 1 == tokens ? sample : -1};
   }
 }
 
@@ -110,7 +138,7 @@ int WriteTables(const StepRow& row, int index, int first_token, int next_page,
     const int page_tokens = capacity.PageTokens(group);
     const int first = capacity.FirstPage(group, row.position);
     const auto pages =
-        std::span(row.page_tables[g]).first(capacity.EndPage(group, row.position + tokens) - first);
+        std::span(row.page_tables[g]).first(capacity.EndPage(group, row.latest_end()) - first);
     for (int i = 0; i < tokens; ++i) {
       const int position = row.position + i;
       inputs.places[g * shape.tokens + first_token + i] =
@@ -118,7 +146,8 @@ int WriteTables(const StepRow& row, int index, int first_token, int next_page,
     }
     // Kernels count a table's entries from position 0, but read none before the window.
     for (int i = 0; i < rows; ++i) {
-      inputs.rows[g * shape.rows + index + i] = {first_token + i, tokens / rows, row.position + i,
+      inputs.rows[g * shape.rows + index + i] = {first_token + i, tokens / rows + row.drafts,
+                                                 row.position + i,
                                                  next_page - first * group.page_scale};
     }
     next_page += WritePages(pages, group.page_scale, inputs.pages.subspan(next_page));
@@ -139,7 +168,7 @@ int WriteState(const StepRow& row, int index, int first_token, int next_page,
   const int to = write(state.pages);
   const bool in_place = state.from.empty() && (row.position > 0 || state.repeats);
   inputs.state_rows[index] = {.first_token = first_token,
-                              .tokens = static_cast<int32_t>(row.tokens.size()),
+                              .tokens = static_cast<int32_t>(row.tokens.size()) + row.drafts,
                               .first_position = row.position,
                               .from = in_place ? to : write(state.from),
                               .to = to,
@@ -160,12 +189,13 @@ StepShape StepShape::Of(const StepPlan& plan, const Capacity& capacity) {
     shape.rows += decode ? tokens : 1;
     shape.decode_rows += decode ? tokens : 0;
     shape.sampled += row.sample;
+    shape.width = std::max(shape.width, 1 + row.drafts);
     shape.outputs += row.sample + static_cast<int>(row.targets.size());
   }
   shape.chained = shape.rows > std::ssize(plan.rows);
   const bool only_samples = shape.sampled > 0 && shape.outputs == shape.sampled;
   const bool recordable = shape.decode_rows == shape.rows && only_samples && !shape.chained;
-  if (recordable) shape = DecodeOnly(shape.rows);
+  if (recordable) shape = DecodeOnly(shape.rows, shape.width);
   const auto adapted = [](const StepRow& row) { return row.adapter != kNoAdapter; };
   return shape.WithAdapters(std::ranges::any_of(plan.rows, adapted) ? capacity.adapters : 0);
 }
@@ -180,6 +210,15 @@ StepShape StepShape::WithAdapters(int adapters) const {
   shape.adapter_groups = most_groups(tokens);
   shape.output_groups = decode_only ? 0 : most_groups(outputs);
   return shape;
+}
+
+std::span<std::byte> StepInputs::Uploaded(int page_entries) const {
+  return {reinterpret_cast<std::byte*>(samples.data()),
+          reinterpret_cast<std::byte*>(pages.data() + page_entries)};
+}
+
+std::span<std::byte> StepInputs::Results() const {
+  return std::as_writable_bytes(std::span(chosen.data(), guesses.data() + guesses.size()));
 }
 
 size_t StepInputs::Bytes(const StepShape& shape, const TableShape& tables) {
@@ -206,7 +245,7 @@ StepInputs StepInputs::In(std::span<std::byte> block, const StepShape& shape,
 absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& shape,
                                       const Capacity& capacity, int vocabulary, SlotTable& slots,
                                       const StepInputs& inputs) {
-  if (shape.decode_only) FillWithPadding(inputs, shape.rows);
+  if (shape.decode_only) FillWithPadding(inputs, shape);
   std::ranges::fill(inputs.state_rows, kStatePadding);
   rows_.clear();
   masked_.clear();
@@ -221,27 +260,27 @@ absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& sha
     const auto tokens = static_cast<int>(row.tokens.size());
     const bool decode = TakesDecodeForm(row, capacity);
     const int index = decode ? next_decode_row : next_prefill_row++;
-    const int first_token = decode ? index : next_prefill_token;
+    const int first_token = decode ? index * shape.width : next_prefill_token;
     (decode ? next_decode_row : next_prefill_token) += tokens;
 
     WriteTokens(row, first_token, inputs);
-    grouping.Add(row.adapter, first_token, tokens);
+    grouping.Add(row.adapter, first_token, tokens + row.drafts);
     next_page = WriteTables(row, index, first_token, next_page, shape, capacity, inputs);
     if (capacity.state_pages > 0)
       next_page = WriteState(row, index, first_token, next_page, inputs);
 
-    RowOutputs outputs{.score_sample = row.sample && row.score_sample,
+    RowOutputs outputs{.drafts = row.drafts,
+                       .score_sample = row.sample && row.score_sample,
                        .first_target = next_target,
                        .targets = static_cast<int>(row.targets.size()),
                        .top_count = std::min(row.top_logprobs, vocabulary)};
     if (row.sample) {
-      const int output = outputs.sample = shape.decode_only ? index : next_sample++;
-      ASSIGN_OR_RETURN(inputs.samples[output], slots.Prepare(row.slot, row.position + tokens));
-      if (!shape.decode_only) inputs.sources[output] = first_token + tokens - 1;
-      inputs.top_counts[output] = row.score_sample ? outputs.top_count : -1;
-      inputs.chosen[output] = 0;
-      output_grouping.Add(row.adapter, output, 1);
+      outputs.sample = shape.decode_only ? first_token : next_sample++;
+      RETURN_IF_ERROR(PackSamples(row, outputs, first_token + tokens - 1, shape, slots, inputs));
+      output_grouping.Add(row.adapter, outputs.sample, 1);
     }
+    if (!inputs.next_ids.empty())
+      WriteForDrafter(row, index, first_token, outputs.sample, shape, inputs);
     output_grouping.Add(row.adapter, next_target, outputs.targets);
     for (int i = 0; i < outputs.targets; ++i, ++next_target) {
       inputs.sources[next_target] = first_token + row.first_scored + i;
@@ -255,26 +294,62 @@ absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& sha
   return next_page;
 }
 
-std::span<uint32_t> StepPacking::PackMasks(std::span<const RowMask> masks,
+absl::Status StepPacking::PackSamples(const StepRow& row, const RowOutputs& outputs, int last_token,
+                                      const StepShape& shape, SlotTable& slots,
+                                      const StepInputs& inputs) {
+  if (!shape.decode_only) inputs.sources[outputs.sample] = last_token;
+  const int position = row.position + static_cast<int>(row.tokens.size());
+  for (int j = 0; j <= row.drafts; ++j) {
+    const int output = outputs.sample + j;
+    SampleRow& sample = inputs.samples[output];
+    ASSIGN_OR_RETURN(sample, slots.Prepare(row.slot, position + j));
+    sample.first_draft = last_token + 1;
+    sample.drafts = j;
+    inputs.top_counts[output] = row.score_sample ? outputs.top_count : -1;
+    inputs.chosen[output] = 0;
+  }
+  return absl::OkStatus();
+}
+
+std::vector<int> StepPacking::MaskedDraftCounts() const {
+  std::vector<int> counts;
+  counts.reserve(masked_.size());
+  for (const size_t row : masked_) counts.push_back(rows_[row].drafts);
+  return counts;
+}
+
+MaskedDrafts StepPacking::DraftsOf(std::span<const int32_t> ids) const {
+  MaskedDrafts drafts(masked_.size());
+  for (size_t i = 0; i < masked_.size(); ++i) {
+    const RowOutputs& row = rows_[masked_[i]];
+    for (int j = 1; j <= row.drafts; ++j) drafts[i].push_back(ids[row.sample + j]);
+  }
+  return drafts;
+}
+
+std::span<uint32_t> StepPacking::PackMasks(std::span<const RowMask> masks, size_t mask_words,
                                            std::span<SampleRow> samples,
-                                           std::span<uint32_t> words) {
+                                           std::span<uint32_t> words) const {
   size_t used = 0;
   for (size_t i = 0; i < masks.size(); ++i) {
-    int& output = rows_[masked_[i]].sample;
-    if (masks[i].empty()) {
-      samples[output].slot = -1;
-      output = -1;
-    } else {
-      samples[output].mask = static_cast<int32_t>(used / masks[i].size());
-      std::ranges::copy(masks[i], &words[used]);
-      used += masks[i].size();
+    const RowOutputs& row = rows_[masked_[i]];
+    for (int j = 0; j <= row.drafts; ++j) {
+      SampleRow& sample = samples[row.sample + j];
+      if (j * mask_words < masks[i].size()) {
+        sample.mask = static_cast<int32_t>(used / mask_words) + j;
+      } else {
+        sample.slot = -1;
+      }
     }
+    std::ranges::copy(masks[i], words.subspan(used).begin());
+    used += masks[i].size();
   }
   return words.first(used);
 }
 
-std::vector<RowResult> StepPacking::Unpack(std::span<const int32_t> chosen,
+std::vector<RowResult> StepPacking::Unpack(const StepInputs& fetched, int width, bool has_guesses,
                                            std::span<const PositionScores> scores) const {
+  const std::span<const int32_t> chosen = fetched.chosen;
   std::vector<RowResult> results(rows_.size());
   for (size_t i = 0; i < rows_.size(); ++i) {
     const RowOutputs& row = rows_[i];
@@ -286,10 +361,13 @@ std::vector<RowResult> StepPacking::Unpack(std::span<const int32_t> chosen,
     for (int target = 0; target < row.targets; ++target) {
       results[i].targets.push_back(with_scores(row.first_target + target));
     }
-    if (row.sample >= 0) {
-      results[i].sampled.push_back(row.score_sample ? with_scores(row.sample)
-                                                    : ScoredToken{chosen[row.sample]});
+    const int kept = row.sample < 0 ? 0 : fetched.kept[row.sample / width];
+    for (int output = row.sample; output < row.sample + kept; ++output) {
+      results[i].sampled.push_back(row.score_sample ? with_scores(output)
+                                                    : ScoredToken{chosen[output]});
     }
+    if (has_guesses && kept > 0)
+      results[i].guessed = fetched.guesses[row.sample] == chosen[row.sample];
     const auto failed = [](const ScoredToken& scored) {
       return scored.token == kNonFiniteLogits || std::isnan(scored.logprob);
     };

@@ -35,7 +35,7 @@ __global__ void RememberTokensKernel(int tokens, const int32_t* ids, const int32
   });
 }
 
-__global__ void __launch_bounds__(kSamplerThreads)
+__global__ void __launch_bounds__(kSamplerThreads, 1)
     LookupKernel(const __grid_constant__ LookupParams params,
                  const __grid_constant__ LookupBuffers buffers) {
   constexpr int kBatch = 4, kStride = 4 * kSamplerThreads;  // A thread has kBatch loads in flight.

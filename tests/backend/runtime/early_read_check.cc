@@ -44,6 +44,14 @@ absl::Status EarlyReadCheck::Check(const AnyOperation& operation) {
   return absl::OkStatus();
 }
 
+// PlaceRows counts as an upload of the allocation that holds a step's inputs.
+void EarlyReadCheck::Ran(const AnyOperation& operation) {
+  const auto* placed = std::get_if<Operation<PlaceRowsParams>>(&operation);
+  if (placed == nullptr) return;
+  const auto found = uploaded_.lower_bound(std::as_bytes(placed->buffers.ids).data());
+  if (found != uploaded_.end()) Uploaded({found->first, found->second.size()});
+}
+
 bool EarlyReadCheck::IsAsUploaded(std::span<const std::byte> bytes) const {
   const auto found = uploaded_.lower_bound(bytes.data());  // The last to start at or before them.
   if (found == uploaded_.end()) return false;

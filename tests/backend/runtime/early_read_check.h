@@ -20,6 +20,8 @@ class EarlyReadCheck {
 
   // Precedes each kernel. It fails if an earlier kernel wrote what this one may read early.
   absl::Status Check(const AnyOperation& operation);
+  // Follows each kernel.
+  void Ran(const AnyOperation& operation);
 
  private:
   bool IsAsUploaded(std::span<const std::byte> bytes) const;

@@ -109,7 +109,7 @@ TEST_F(Host, MaskedStepsOverlapAndReplayTheSameRecording) {
   ASSERT_OK(backend_->Forward(second));
   ASSERT_OK(sample_only(9));
   EXPECT_EQ(counts_->replays, 1);
-  EXPECT_EQ(counts_->launches, 1);
+  EXPECT_EQ(counts_->launches, 2);  // Sample and accept.
   EXPECT_EQ(counts_->waits, 0);
   for (const TokenId token : {7, 9}) {
     EXPECT_EQ(backend_->Wait(absl::InfiniteFuture()).value()->rows[0].sampled.at(0).token, token);
@@ -144,8 +144,8 @@ TEST_F(Host, AStepWithoutOutputsSkipsTheLastBlockAndTheHead) {
   *counts_ = {};
   plan.rows[0].sample = false;
   ASSERT_OK_AND_ASSIGN(const StepResult result, RunStep(*backend_, plan));
-  // Gather; norm, gate, up, activation, down and add; norm, logits and sample.
-  EXPECT_EQ(counts_->launches, with_head - 10);
+  // Gather; norm, gate, up, activation, down and add; norm, logits, sample and accept.
+  EXPECT_EQ(counts_->launches, with_head - 11);
   EXPECT_EQ(counts_->downloads, 0);
   EXPECT_TRUE(result.rows.at(0).sampled.empty());
 }

@@ -174,7 +174,9 @@ absl::Status QueuedDevice::Launch(const AnyOperation& operation) {
   };
   return EnqueueKernel([this, run, operation] {
     RETURN_IF_ERROR(early_reads_.Check(operation));
-    return std::visit(run, operation);
+    RETURN_IF_ERROR(std::visit(run, operation));
+    early_reads_.Ran(operation);
+    return absl::OkStatus();
   });
 }
 

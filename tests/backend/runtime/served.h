@@ -22,6 +22,7 @@ class Cramped final : public Backend {
   const BackendInfo& info() const override { return backend_.info(); }
   absl::Status Forward(const StepPlan& plan) override { return backend_.Forward(plan); }
   absl::Status Sample(std::span<const RowMask> masks) override { return backend_.Sample(masks); }
+  absl::StatusOr<std::optional<MaskedDrafts>> Drafts() override { return backend_.Drafts(); }
   absl::StatusOr<bool> IdleUntilSample() override { return backend_.IdleUntilSample(); }
   absl::StatusOr<std::optional<StepResult>> Wait(absl::Time deadline) override {
     return backend_.Wait(deadline);

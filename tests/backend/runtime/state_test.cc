@@ -50,7 +50,8 @@ TEST(StateLayout, PagesGrowUntilAPieceHoldsACell) {
 absl::StatusOr<Capacity> Sized(const BackendOptions& options, const DeviceProfile& profile,
                                size_t memory, size_t used) {
   const ModelSpec spec = Hybrid(64, 4, 48);
-  const Sizing sizing(options, profile, spec, "the device", 64, {memory, memory});
+  const DraftChoice no_drafter;
+  const Sizing sizing(options, profile, spec, no_drafter, "the device", 64, {memory, memory});
   ASSIGN_OR_RETURN(const Limits limits, sizing.ChooseLimits(used));
   ASSIGN_OR_RETURN(const CacheSize cache, sizing.ChooseCache(limits, used));
   Capacity capacity = sizing.layout().ToCapacity(limits, options.deterministic);

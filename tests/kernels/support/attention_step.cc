@@ -17,7 +17,9 @@ AttentionParams ParamsOf(const AttentionHeads& heads) {
   return {.query_heads = heads.kv_heads * heads.group,
           .cache = {.kv_heads = heads.kv_heads, .head_dim = heads.head_dim},
           .scale = 1 / std::sqrt(static_cast<float>(heads.head_dim)),
-          .window = heads.window};
+          .window = heads.window,
+          .width = heads.width,
+          .two_way = heads.two_way};
 }
 
 void Extend(std::vector<Bf16>& to, const std::vector<Bf16>& from, int first, int count, int width) {
@@ -77,9 +79,9 @@ std::vector<std::vector<Bf16>> RunAttention(Device& device, const AttentionHeads
     layout.push_back({first_token, chunk.tokens, chunk.first_position, first_page});
     if (chunk.sequence != nullptr) {
       Extend(queries, chunk.sequence->q, chunk.first_position, chunk.tokens, width);
-    } else if (layout.size() <= decode_rows) {
-      queries.resize(queries.size() + width, ToBf16(NAN));
     }
+    if (layout.size() <= decode_rows)
+      queries.resize(layout.size() * heads.width * width, ToBf16(NAN));
     const int first_key = heads.window > 0 ? chunk.first_position - heads.window + 1 : 0;
     const int released = std::max(0, first_key) / page_tokens;
     if (!continues) std::fill_n(&entries[first_page], released, -1);
@@ -120,9 +122,10 @@ std::vector<std::vector<Bf16>> RunAttention(Device& device, const AttentionHeads
   std::vector<std::vector<Bf16>> outputs(chunks.size());
   for (int row = 0; row < params.rows; ++row) {
     Extend(outputs[row], all, layout[row].first_token, layout[row].tokens, width);
-    if (row < decode_rows && layout[row].tokens == 0) {
-      EXPECT_TRUE(IsPoison(std::as_bytes(std::span(all).subspan(row * width, width))))
-          << "padding row " << row << " was written";
+    if (row < decode_rows) {
+      const auto room = std::span(all).subspan(row * heads.width * width, heads.width * width);
+      EXPECT_TRUE(IsPoison(std::as_bytes(room.subspan(layout[row].tokens * width))))
+          << "the padding of row " << row << " was written";
     }
   }
   return outputs;

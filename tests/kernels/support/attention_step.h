@@ -11,6 +11,8 @@ namespace nibble::test {
 struct AttentionHeads {
   int kv_heads, group, head_dim;
   int window = 0;
+  int width = 1;  // As AttentionParams has these two.
+  bool two_way = false;
 };
 
 // Random keys, values and queries for every position of a sequence.
