@@ -76,12 +76,15 @@ absl::StatusOr<std::string> CheckModel(const Flags& flags) {
   const auto check_configs = [&](const CheckpointPaths& found) {
     options.folder = found.base;
     options.adapters = found.adapters;
+    options.draft.folder = found.drafter;
     return AsVerdict(CheckConfigs(options).status());
   };
   ASSIGN_OR_RETURN(const CheckpointPaths found, FindCheckpoints(flags, check_configs, scratch));
   options.folder = found.base;
+  options.draft.folder = found.drafter;
   const bool headers_only = found.base.parent_path() == scratch;
-  const absl::StatusOr<ModelEstimate> estimate = EstimateModel(options, headers_only);
+  const absl::StatusOr<ModelEstimate> estimate =
+      EstimateModel(options, headers_only || found.drafter.parent_path() == scratch);
   RETURN_IF_ERROR(AsVerdict(estimate.status()));
   if (!headers_only) {
     ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*OpenCheckpoint(found.base)));

@@ -45,7 +45,17 @@ absl::StatusOr<CheckpointPaths> FindCheckpoints(
       options.headers_folder = headers_folder / absl::StrCat(found.adapters.size());
     return ResolveModel(place, options);
   };
+  const auto resolve_drafter = [&](bool config_only) -> absl::Status {
+    if (flags.drafter.empty()) return absl::OkStatus();
+    ResolveOptions options{.config_only = config_only, .drafter = true};
+    if (!headers_folder.empty()) options.headers_folder = headers_folder / "drafter";
+    const absl::StatusOr<fs::path> folder = ResolveModel(flags.drafter, options);
+    RETURN_IF_ERROR(InContext("--draft", folder.status()));
+    found.drafter = *folder;
+    return absl::OkStatus();
+  };
 
+  RETURN_IF_ERROR(resolve_drafter(/*config_only=*/true));
   for (const auto& [name, place] : flags.adapters) {
     const absl::StatusOr<fs::path> folder = resolve(place, /*adapter=*/true);
     RETURN_IF_ERROR(InContext("--lora " + name, folder.status()));
@@ -76,6 +86,7 @@ absl::StatusOr<CheckpointPaths> FindCheckpoints(
   }
   if (found.base.empty()) RETURN_IF_ERROR(check_base(*folder));
   found.base = *folder;
+  if (!flags.backend.random_weights) RETURN_IF_ERROR(resolve_drafter(/*config_only=*/false));
   return found;
 }
 

@@ -9,7 +9,7 @@
 
 namespace nibble {
 
-// The folders that --model and --lora stand for.
+// The folders that --model, --lora and --draft stand for.
 struct CheckpointPaths {
   struct Variant {
     std::vector<std::string> names;
@@ -18,11 +18,12 @@ struct CheckpointPaths {
 
   std::filesystem::path base;
   std::vector<std::filesystem::path> adapters;
+  std::filesystem::path drafter;  // Empty unless --draft names a checkpoint.
   std::vector<Variant> variants;  // The first is that of --model.
 };
 
-// Downloads what is missing. `check` runs once, before the base's weights are downloaded. For
-// `headers_folder`, see ResolveOptions.
+// Downloads what is missing. `check` runs once, before the weights of the base and the drafter are
+// downloaded. For `headers_folder`, see ResolveOptions.
 absl::StatusOr<CheckpointPaths> FindCheckpoints(
     const Flags& flags, const std::function<absl::Status(const CheckpointPaths&)>& check,
     const std::filesystem::path& headers_folder = {});

@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <set>
 
 #include "absl/strings/ascii.h"
@@ -11,6 +12,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "base/setting_limits.h"
+#include "kernels/spec/sampling.h"
 #include "server/app/variables.h"
 #include "server/log/log.h"
 #include "server/parse/dialect.h"
@@ -190,6 +192,53 @@ void AddLimits(FlagSet& set, Flags& flags) {
   set.AddCount("--threads", "Threads that compute on the CPU.", 1, kMaxThreads, backend.threads);
 }
 
+void AddSpeculation(FlagSet& set, Flags& flags) {
+  using Source = DraftOptions::Source;
+  DraftOptions& draft = flags.backend.draft;
+  draft.source = Source::kAuto;
+  set.StartGroup("Speculative decoding");
+  set.Add("--draft", "auto|none|mtp|lookup|FOLDER|ID",
+          "What guesses the next tokens. Default: auto, which is mtp if the model has that layer, "
+          "or else lookup.",
+          [&flags, &draft](const std::string& text) {
+            if (text.empty()) return Invalid("must name a drafter, but is empty");
+            const std::map<std::string, Source> words = {{"auto", Source::kAuto},
+                                                         {"none", Source::kNone},
+                                                         {"mtp", Source::kMtp},
+                                                         {"lookup", Source::kLookup}};
+            draft.source = words.contains(text) ? words.at(text) : Source::kFolder;
+            if (draft.source == Source::kFolder) flags.drafter = text;
+            return absl::OkStatus();
+          });
+  set.AddCount("--draft-tokens", "Drafts in a step. Default: whatever is fastest at the time.", 1,
+               kMaxDrafts, draft.tokens);
+  set.Add("--draft-acceptance", "TOKENS",
+          "For benchmarks with --random-weights: force this mean number of tokens a step.",
+          [&mean = draft.acceptance](const std::string& text) {
+            if (absl::SimpleAtod(text, &mean) && mean >= 1 && mean <= 1 + kMaxDrafts) {
+              return absl::OkStatus();
+            }
+            return Invalid("must be from 1 to ", 1 + kMaxDrafts, ", but is ", Quoted(text));
+          });
+}
+
+absl::Status CheckSpeculation(const BackendOptions& backend) {
+  const DraftOptions& draft = backend.draft;
+  if (draft.acceptance == 0) return absl::OkStatus();
+  constexpr char kFlag[] = "--draft-acceptance (NIBBLE_DRAFT_ACCEPTANCE) ";
+  if (!backend.random_weights) {
+    return Invalid(kFlag, "keeps wrong drafts, so it needs --random-weights");
+  }
+  if (draft.source == DraftOptions::Source::kNone) {
+    return Invalid(kFlag, "needs a drafter, but --draft is none");
+  }
+  if (draft.tokens > 0 && draft.acceptance > 1 + draft.tokens) {
+    return Invalid(kFlag, "is ", draft.acceptance, ", but with --draft-tokens ", draft.tokens,
+                   " a step has at most ", 1 + draft.tokens, " tokens");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status AddAdapter(const std::string& text, Flags& flags) {
   const std::pair<std::string, std::string> parts = absl::StrSplit(text, absl::MaxSplits('=', 1));
   if (!CheckServedName(parts.first).ok() || parts.second.empty()) {
@@ -252,6 +301,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
                 flags.server.generator.shared_prefix_cache);
   set.AddSwitch("--deterministic", "Give a request the same answer, bit for bit, under any load.",
                 flags.backend.deterministic);
+  AddSpeculation(set, flags);
   AddGuard(set, flags.server.guard);
   AddOperation(set, flags);
   AddLimits(set, flags);
@@ -270,6 +320,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   if (flags.model.empty()) return Invalid("--model (NIBBLE_MODEL) is required");
   for (const std::string& name : flags.served_names) RETURN_IF_ERROR(CheckServedName(name));
   for (const std::string& adapter : adapters) RETURN_IF_ERROR(AddAdapter(adapter, flags));
+  RETURN_IF_ERROR(CheckSpeculation(flags.backend));
   if (quantize == "nf4") flags.backend.quantize = MatrixSource::Quantize::kNf4;
   if (quantize == "affine4") flags.backend.quantize = MatrixSource::Quantize::kAffine4;
   flags.server.generator.prefix_cache = !no_prefix_cache;

@@ -21,13 +21,14 @@ struct Flags {
 
   std::string model;
   std::vector<NamedAdapter> adapters;
+  std::string drafter;  // The folder or Hub id of --draft, if it names one.
   bool check = false;
   std::vector<std::string> served_names;  // Empty for the model's own name.
   std::string chat_template;              // A file, or empty for the model's own.
   std::string chat_dialect;               // One of DialectNames, or empty for the template's.
   LogOptions log;
   std::vector<std::string> warnings;  // For the log, once it is set up.
-  BackendOptions backend;             // Without folder, adapters and sampleable_tokens.
+  BackendOptions backend;             // Without folders, adapters and sampleable_tokens.
   ServerOptions server;               // Without model_name.
 };
 

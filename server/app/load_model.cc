@@ -180,6 +180,7 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
   const auto load_small_files = [&](const CheckpointPaths& found) -> absl::Status {
     backend.folder = found.base;
     backend.adapters = found.adapters;
+    backend.draft.folder = found.drafter;
     ASSIGN_OR_RETURN(const ModelSpec spec, CheckConfigs(backend));
     ASSIGN_OR_RETURN(models, ReadServedModels(flags, found, spec));
     for (const ServedModel& model : models) {
@@ -191,6 +192,7 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
   };
   ASSIGN_OR_RETURN(const CheckpointPaths found, FindCheckpoints(flags, load_small_files));
   if (backend.folder != found.base) RETURN_IF_ERROR(load_small_files(found));
+  backend.draft.folder = found.drafter;
   const bool is_snapshot = found.base.parent_path().filename() == "snapshots";
   LogEvent("loading")
       .Quote("folder", found.base.string())

@@ -20,6 +20,10 @@ namespace {
 constexpr absl::Duration kWaitSlice = absl::Milliseconds(1);
 // While a step awaits masks, how often to ask whether the device has run out of work.
 constexpr std::chrono::microseconds kMaskSlice(20);
+// The masks after drafts cannot be begun until the drafts arrive, which on a CPU is when the step's
+// layers end. So the device may idle for them: this long from then, or this share of the step.
+constexpr std::chrono::milliseconds kDraftMaskGrace(1);
+constexpr int kDraftMaskGraceDivisor = 8;
 
 SteadyTime Now() { return std::chrono::steady_clock::now(); }
 
@@ -109,6 +113,7 @@ class Engine::Loop {
   struct StartedStep {
     SteadyTime started_at;
     int tokens = 0;
+    SteadyTime masks_due_at;  // Until then no mask is late.
   };
 
   void Run() {
@@ -158,7 +163,7 @@ class Engine::Loop {
 
   absl::Status StartStep(const StepPlan& plan) {
     StartedStep step{.started_at = Now()};
-    for (const StepRow& row : plan.rows) step.tokens += row.tokens.size();
+    for (const StepRow& row : plan.rows) step.tokens += row.tokens.size() + row.drafts;
     outstanding_.push_back(step);
     watchdog_.StartStep(scheduler_.PlannedRequests());
     StartMaskTasks();
@@ -173,7 +178,8 @@ class Engine::Loop {
       // Masks follow from the tokens of the step before.
       if (outstanding_.size() > 1) return FinishStepWithin(kWaitSlice);
       ASSIGN_OR_RETURN(const bool idle, backend_.IdleUntilSample());
-      if (!idle) {
+      RETURN_IF_ERROR(StartDraftMaskTasks());
+      if (!scheduler_.HasAllMasks() && (!idle || Now() < outstanding_.back().masks_due_at)) {
         inbox_.AwaitCommandFor(kMaskSlice);
         return absl::OkStatus();
       }
@@ -194,6 +200,31 @@ class Engine::Loop {
     }
   }
 
+  absl::Status StartDraftMaskTasks() {
+    if (scheduler_.wants_drafts()) {
+      ASSIGN_OR_RETURN(std::optional<MaskedDrafts> drafts, backend_.Drafts());
+      if (!drafts) return absl::OkStatus();
+      scheduler_.SetDrafts(*std::move(drafts));
+      StartedStep& step = outstanding_.back();
+      const SteadyTime now = Now();
+      step.masks_due_at =
+          now + std::max<SteadyTime::duration>(kDraftMaskGrace,
+                                               (now - BeganAt(step)) / kDraftMaskGraceDivisor);
+    }
+    for (std::shared_ptr<DraftMaskTask>& due : scheduler_.TakeDraftMaskTasks()) {
+      mask_pool_.Post([this, task = std::move(due)] {
+        task->Run();
+        inbox_.Post([](Scheduler&) {}).IgnoreError();  // This wakes the engine.
+      });
+    }
+    return absl::OkStatus();
+  }
+
+  // When the device began the oldest outstanding step.
+  SteadyTime BeganAt(const StartedStep& step) const {
+    return std::max(step.started_at, last_step_ended_at_);
+  }
+
   // A CPU's step is done as soon as it is started, and planning ahead of it would only waste rows.
   absl::Status FinishStepIfDone() { return FinishStepWithin(absl::ZeroDuration()); }
 
@@ -205,11 +236,11 @@ class Engine::Loop {
     outstanding_.pop_front();
     watchdog_.FinishStep();
 
-    const SteadyTime began_at = std::max(step.started_at, last_step_ended_at_);
+    const SteadyTime began_at = BeganAt(step);
     last_step_ended_at_ = Now();
     const std::chrono::duration<double> time = last_step_ended_at_ - began_at;
     const StepStats stats{.seconds = time.count(), .tokens = step.tokens, .path = result->path};
-    std::vector<RequestUpdate> updates = scheduler_.Commit(*std::move(result));
+    std::vector<RequestUpdate> updates = scheduler_.Commit(*std::move(result), stats.seconds);
     StartMaskTasks();
     Report({.updates = std::move(updates), .step = stats});
     return absl::OkStatus();

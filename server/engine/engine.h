@@ -14,7 +14,7 @@ namespace nibble {
 
 struct StepStats {
   double seconds = 0;  // The step's own time, without its wait behind the step before.
-  int tokens = 0;
+  int tokens = 0;      // With its drafts.
   LinearPath path = LinearPath::kGemv;
 };
 

@@ -198,11 +198,15 @@ void Generation::Apply(Choice& choice, RequestUpdate update, SteadyTime now) {
 
   for (ScoredToken& score : update.prompt_scores) backlog_.AddPromptScore(std::move(score));
   const bool ends_on_token = update.finish && update.finish != FinishReason::kLength;
-  for (ScoredToken& token : update.tokens) {
-    const bool has_text = !(ends_on_token && &token == &update.tokens.back());
-    AddToken(choice, std::move(token), has_text, now);
-    if (choice.text && choice.text->over()) return Complete(choice, Reason::kEos, now);
+  int kept = 0;
+  bool over = false;
+  for (; kept < std::ssize(update.tokens) && !over; ++kept) {
+    const bool has_text = !(ends_on_token && kept + 1 == std::ssize(update.tokens));
+    AddToken(choice, std::move(update.tokens[kept]), has_text);
+    over = choice.text && choice.text->over();
   }
+  if (kept > 0) CountTokens(choice, kept, now);
+  if (over) return Complete(choice, Reason::kEos, now);
   if (update.finish == FinishReason::kEos) return Complete(choice, Reason::kEos, now);
   if (update.finish == FinishReason::kStopToken) return Complete(choice, Reason::kStop, now);
   if (update.finish == FinishReason::kLength) return Complete(choice, Reason::kLength, now);
@@ -248,17 +252,22 @@ bool Generation::EndLocked(const absl::Status& status) {
   return true;
 }
 
-void Generation::AddToken(Choice& choice, ScoredToken token, bool has_text, SteadyTime now) {
-  if (usage_.generated_tokens++ == 0) context_.metrics.ObserveFirstToken(SecondsAt(now));
-  if (choice.generated_tokens++ == 0) {
+// The tokens of one step arrive together, and share the wait for them equally.
+void Generation::CountTokens(Choice& choice, int tokens, SteadyTime now) {
+  if (usage_.generated_tokens == 0) context_.metrics.ObserveFirstToken(SecondsAt(now));
+  if (choice.generated_tokens == 0) {
     choice.first_token_seconds = SecondsAt(now);
   } else {
-    context_.metrics.ObserveInterToken(
-        std::chrono::duration<double>(now - choice.last_token_at).count());
+    const double gap = std::chrono::duration<double>(now - choice.last_token_at).count();
+    for (int i = 0; i < tokens; ++i) context_.metrics.ObserveInterToken(gap / tokens);
   }
   choice.last_token_at = now;
-  context_.metrics.CountGeneratedTokens(1);
+  choice.generated_tokens += tokens;
+  usage_.generated_tokens += tokens;
+  context_.metrics.CountGeneratedTokens(tokens);
+}
 
+void Generation::AddToken(Choice& choice, ScoredToken token, bool has_text) {
   ReleasedParts parts = has_text && choice.text ? choice.text->Push(token) : ReleasedParts();
   backlog_.AddToken(choice.index, std::move(token), scores_each_token_, std::move(parts));
 }

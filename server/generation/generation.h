@@ -112,7 +112,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
   // These need the lock.
   absl::Status Submit(Choice& choice, const ValidRequest& request, TokenRequest tokens);
   void Apply(Choice& choice, RequestUpdate update, SteadyTime now);
-  void AddToken(Choice& choice, ScoredToken token, bool has_text, SteadyTime now);
+  void AddToken(Choice& choice, ScoredToken token, bool has_text);
+  void CountTokens(Choice& choice, int tokens, SteadyTime now);
   void Complete(Choice& choice, Completion::Reason reason, SteadyTime now);
   void Withdraw(Choice& choice);
   void PauseIfLagging();

@@ -20,8 +20,10 @@ class Matcher {
 
   // The tokens that may come next. An error if there is none.
   virtual absl::StatusOr<TokenMask> NextMask() = 0;
-  // Moves past a token that the last mask allowed, and that is not an EOS token.
+  // Moves past a token that NextMask would allow, and that is not an EOS token.
   virtual absl::Status Accept(int32_t token) = 0;
+  // Returns a matcher at the same point of the answer, which another thread may use.
+  virtual std::unique_ptr<Matcher> Clone() const = 0;
 };
 
 // The answers that a request may give. Each ends with an EOS token, which is allowed nowhere else.

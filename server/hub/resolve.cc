@@ -102,7 +102,7 @@ class Fetcher {
     Names names = {adapter ? kAdapterConfigFile : kConfigFile};
     if (!adapter && (!options_.config_only || headers_only)) names.emplace_back(kGptqConfigFile);
     if (!adapter && !options_.config_only) names.emplace_back(kWeightIndexFile);
-    if (!options_.config_only && !headers_only) {
+    if (!options_.config_only && !headers_only && !options_.drafter) {
       names.insert(
           names.end(),
           {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
@@ -171,7 +171,7 @@ class Fetcher {
         ASSIGN_OR_RETURN(index, ReadWholeFile(cache_.Snapshot(listing.commit) / kWeightIndexFile));
       }
       ASSIGN_OR_RETURN(weights, ChooseWeightFiles(listing.files, index, WeightSource::kHub));
-      RETURN_IF_ERROR(Require(listing.files, kTokenizerFile));
+      if (!options_.drafter) RETURN_IF_ERROR(Require(listing.files, kTokenizerFile));
     }
     RETURN_IF_ERROR(Require(listing.files, kConfigFile));
     return std::move(weights.names);

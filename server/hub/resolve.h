@@ -15,6 +15,8 @@ struct ResolveOptions {
   bool config_only = false;
   // Fetch an adapter, even where there is a whole model beside it.
   bool adapter = false;
+  // Fetch a drafter, which has no tokenizer or template of its own.
+  bool drafter = false;
   // Unless it is empty, no weights and no tokenizer are downloaded. If the cache lacks the weights,
   // the result is this new folder, where the safetensors files have only their headers.
   std::filesystem::path headers_folder;

@@ -157,6 +157,12 @@ struct Metrics::Series {
       registry.AddCounter("nibble_cached_tokens_total", "Prompt tokens found in the prefix cache.");
   Counter& generated_tokens =
       registry.AddCounter("nibble_generated_tokens_total", "Tokens generated for callers.");
+  Counter& drafted_rows =
+      registry.AddCounter("nibble_drafts_total", "Times that a request's drafts were verified.");
+  Counter& draft_tokens =
+      registry.AddCounter("nibble_draft_tokens_total", "Drafted tokens that were verified.");
+  Counter& accepted_tokens = registry.AddCounter("nibble_draft_accepted_tokens_total",
+                                                 "Drafted tokens that were accepted and kept.");
   Counter& preemptions = registry.AddCounter("nibble_preemptions_total",
                                              "Times that a running request lost its pages.");
   Counter& late_masks = registry.AddCounter("nibble_late_masks_total",
@@ -210,6 +216,8 @@ void Metrics::SetGpuMemory(const GpuMemory& memory) {
 void Metrics::Record(const EngineReport& report) {
   RaiseTo(series_->prompt_tokens, report.counts.prompt_tokens);
   RaiseTo(series_->cached_tokens, report.counts.cached_tokens);
+  RaiseTo(series_->drafted_rows, report.counts.drafted_rows);
+  RaiseTo(series_->draft_tokens, report.counts.draft_tokens);
   RaiseTo(series_->preemptions, report.counts.preemptions);
   RaiseTo(series_->late_masks, report.counts.late_masks);
   RaiseTo(series_->snapshots, report.counts.snapshots);
@@ -240,8 +248,9 @@ void Metrics::CountRefusal(Refusal refusal) {
 void Metrics::CountFinish(Ending finish) {
   series_->finishes[static_cast<int>(finish)]->Increment();
 }
-void Metrics::CountGeneratedTokens(int64_t tokens) {
-  series_->generated_tokens.Increment(static_cast<double>(tokens));
+void Metrics::CountGeneratedTokens(int tokens) {
+  series_->generated_tokens.Increment(tokens);
+  if (tokens > 1) series_->accepted_tokens.Increment(tokens - 1);
 }
 void Metrics::ObserveQueue(double seconds) { series_->queue.Observe(seconds); }
 void Metrics::ObserveFirstToken(double seconds) { series_->first_token.Observe(seconds); }

@@ -69,7 +69,9 @@ struct RequestUpdate {
   RequestId id = 0;
   // Over all updates, one for each prompt token after the first: in order, and each once.
   std::vector<ScoredToken> prompt_scores;
-  std::vector<ScoredToken> tokens;     // Newly generated; the one that ends the text too.
+  // Newly generated, up to and with the one that ends the text: one, and one more for each accepted
+  // draft.
+  std::vector<ScoredToken> tokens;
   std::optional<FinishReason> finish;  // Set in the last update.
   // With kAborted, why this request alone failed: its constraint's error, or INTERNAL for logits
   // that are not finite. It is OK if the whole engine stopped.
@@ -92,6 +94,8 @@ struct SchedulerCounts {
   int64_t prompt_tokens = 0;  // Of admitted requests, each once. Includes the cached ones.
   int64_t cached_tokens = 0;
   int64_t generated_tokens = 0;
+  int64_t drafted_rows = 0;  // Rows that verified drafts.
+  int64_t draft_tokens = 0;  // Their drafts, accepted or not.
   int64_t preemptions = 0;
   int64_t dropped_rows = 0;         // Computed for a request that had ended or left by then.
   int64_t late_masks = 0;           // Each made its row repeat a position.

@@ -21,7 +21,8 @@ Scheduler::Scheduler(const Capacity& capacity, bool prefix_cache)
     : capacity_(capacity),
       longest_sequence_(capacity.LongestSequence()),
       prefix_cache_(prefix_cache),
-      pool_(capacity.pages) {
+      pool_(capacity.pages),
+      policy_(capacity_) {
   NIBBLE_CHECK(capacity.pages > 0 && capacity.page_tokens > 0);
   NIBBLE_CHECK(capacity.slots > 0 && capacity.max_batch_tokens >= capacity.slots);
   NIBBLE_CHECK(capacity.max_batch_tokens >= capacity.CutTokens());
@@ -30,8 +31,9 @@ Scheduler::Scheduler(const Capacity& capacity, bool prefix_cache)
 
 std::vector<RequestId> Scheduler::PlannedRequests() const {
   std::vector<RequestId> ids;
-  ids.reserve(steps_in_flight_.back().size());
-  for (const RowInFlight& row : steps_in_flight_.back()) ids.push_back(row.sequence->request.id);
+  ids.reserve(steps_in_flight_.back().rows.size());
+  for (const RowInFlight& row : steps_in_flight_.back().rows)
+    ids.push_back(row.sequence->request.id);
   return ids;
 }
 
@@ -165,14 +167,16 @@ bool Scheduler::PreemptToGrow() {
   return preempted;
 }
 
-bool Scheduler::PreemptToAdmit() {
+// How many pages are missing to admit the sequence, while the others go on for that many steps.
+int Scheduler::PagesShortOfAdmitting(const Sequence& sequence, int steps) const {
+  return PlanAdmission(sequence).pages + PagesToGrow(steps) - pool_.available();
+}
+
+bool Scheduler::MustPreemptToAdmit() const {
   if (queue_.empty()) return false;
   const Sequence& head = **queue_.begin();
   if (head.rows_in_flight > 0 || !NextVictim(&head)) return false;
-  const auto pages_short = [&](int steps) {
-    return PlanAdmission(head).pages + PagesToGrow(steps) - pool_.available();
-  };
-  const int missing = pages_short(1);
+  const int missing = PagesShortOfAdmitting(head, 1);
   if (missing <= 0 && !free_slots_.empty()) return false;
 
   // Nobody is preempted if even all who yield could not make enough room.
@@ -182,12 +186,16 @@ bool Scheduler::PreemptToAdmit() {
     const int growth = sequence->pages.PagesToGrow(sequence->WantedEnd(1));
     yielded += sequence->pages.size() + capacity_.state_pages + std::max(growth, 1);
   }
-  if (yielded < missing) return false;
+  return yielded >= missing;
+}
 
+bool Scheduler::PreemptToAdmit() {
+  if (!MustPreemptToAdmit()) return false;
+  const Sequence& head = **queue_.begin();
   // The head is admitted in the next step, so the room must outlast that step's growth too.
   while (Sequence* victim = NextVictim(&head)) {
     Preempt(*victim);
-    if (pages_short(2) <= 0) break;
+    if (PagesShortOfAdmitting(head, 2) <= 0) break;
   }
   return true;
 }
@@ -237,10 +245,11 @@ void Scheduler::Admit(Sequence& sequence, AdmissionPlan admission, SteadyTime no
   if (sequence.scheduled_at) return;
   sequence.scheduled_at = now;
   sequence.cached_tokens = sequence.planned;
+  sequence.draft_score = policy_.score_of_new_request();
   counts_.prompt_tokens += sequence.prompt_length;
   counts_.cached_tokens += sequence.cached_tokens;
   if (const TokenRequest& request = sequence.request; request.constraint) {
-    sequence.mask_task = std::make_shared<MaskTask>(request);
+    sequence.mask_task = std::make_shared<MaskTask>(request, !capacity_.draft_counts.empty());
     mask_tasks_.push_back(sequence.mask_task);
   }
 }
@@ -249,45 +258,62 @@ void Scheduler::Admit(Sequence& sequence, AdmissionPlan admission, SteadyTime no
 
 const StepPlan* Scheduler::Plan(SteadyTime now) {
   NIBBLE_CHECK(steps_in_flight_.size() < Backend::kMaxOutstanding && !owes_masks());
+  // Drafts in flight may hold pages that they will not need. Nobody is preempted for those.
+  if (HasDraftsInFlight() && (PagesToGrow(1) > pool_.available() || MustPreemptToAdmit())) {
+    return nullptr;
+  }
   plan_.resets.clear();
-  planned_rows_.reserve(running_.size());
+  planned_.rows.reserve(running_.size());
 
   bool preempted = PreemptToGrow();
   preempted |= PreemptToAdmit();
   Grow();
   PlanDecodeRows();
+  const size_t decode_rows = planned_.rows.size();
   PlanPrompts(/*admit=*/!preempted, now);
   // A step that preempts admits nothing. If that leaves it empty, go straight on to the next.
-  if (preempted && planned_rows_.empty()) return Plan(now);
-  if (planned_rows_.empty()) return nullptr;
+  if (preempted && planned_.rows.empty()) return Plan(now);
+  if (planned_.rows.empty()) return nullptr;
 
-  plan_.rows.resize(planned_rows_.size());
+  plan_.rows.resize(planned_.rows.size());
+  if (!capacity_.draft_counts.empty() && plan_.rows.size() == decode_rows) {
+    // The pages that a preemption has freed are meant for others.
+    planned_.decode = {.rows = static_cast<int>(decode_rows),
+                       .drafts = preempted ? 0 : PlanDrafts()};
+    for (const StepRow& row : plan_.rows) {
+      planned_.decode->context += row.position;
+      wants_drafts_ |= row.masked && row.drafts > 0;
+    }
+  }
   if (capacity_.state_pages > 0) PlanStates();
-  steps_in_flight_.push_back(std::exchange(planned_rows_, {}));
+  steps_in_flight_.push_back(std::exchange(planned_, {}));
   return &plan_;
 }
 
 void Scheduler::PlanRow(Sequence& sequence, int tokens) {
-  if (plan_.rows.size() == planned_rows_.size()) plan_.rows.emplace_back();
-  StepRow& row = plan_.rows[planned_rows_.size()];
+  if (plan_.rows.size() == planned_.rows.size()) plan_.rows.emplace_back();
+  StepRow& row = plan_.rows[planned_.rows.size()];
   sequence.PlanRow(tokens, row);
-  if (row.masked) masked_rows_.push_back(planned_rows_.size());
-  planned_rows_.push_back({sequence.shared_from_this(), sequence.planned});
+  if (row.masked) masked_rows_.push_back(planned_.rows.size());
+  planned_.rows.push_back({.sequence = sequence.shared_from_this(),
+                           .end = sequence.planned,
+                           .has_slack = row.slack > 0,
+                           .grade = Acceptance::GradeOf(sequence.draft_score)});
 }
 
 // Plans the recurrent states' reads, writes and snapshots. It comes last in a step, so that
 // snapshots take only pages that nothing else needs, and so that no row resumes from a snapshot
 // that this step writes.
 void Scheduler::PlanStates() {
-  for (size_t i = 0; i < planned_rows_.size(); ++i) {
-    Sequence& sequence = *planned_rows_[i].sequence;
+  for (size_t i = 0; i < planned_.rows.size(); ++i) {
+    Sequence& sequence = *planned_.rows[i].sequence;
     StepRow& row = plan_.rows[i];
     if (const int position = sequence.state.PlanRow(row, pool_); position > 0) {
       const auto keys = sequence.KeysUpTo(position, capacity_);
       counts_.snapshots += sequence.state.TakeSnapshot(position, keys, row, pool_);
     }
   }
-  for (const RowInFlight& row : planned_rows_) row.sequence->state.FinishStep(pool_);
+  for (const RowInFlight& row : planned_.rows) row.sequence->state.FinishStep(pool_);
 }
 
 // Gives each running sequence the pages for its next row. A decoding sequence takes one page at a
@@ -300,46 +326,57 @@ void Scheduler::Grow() {
 
 void Scheduler::PlanDecodeRows() {
   for (Sequence* sequence : running_) {
-    if (sequence->wants_rows() && sequence->decoding()) PlanRow(*sequence, 1);
+    if (!sequence->wants_rows() || !sequence->decoding()) continue;
+    if (sequence->slack == 0 || MakeRoomAfterDrafts(*sequence)) PlanRow(*sequence, 1);
   }
 }
 
 // Results.
 
-std::vector<RequestUpdate> Scheduler::Commit(StepResult result) {
-  NIBBLE_CHECK(!steps_in_flight_.empty() && steps_in_flight_.front().size() == result.rows.size());
-  const std::vector<RowInFlight> rows = std::move(steps_in_flight_.front());
+std::vector<RequestUpdate> Scheduler::Commit(StepResult result, double seconds) {
+  NIBBLE_CHECK(!steps_in_flight_.empty());
+  const StepInFlight step = std::move(steps_in_flight_.front());
   steps_in_flight_.pop_front();
+  NIBBLE_CHECK(step.rows.size() == result.rows.size());
+  if (step.decode) policy_.RecordStep(*step.decode, seconds);
 
   std::vector<RequestUpdate> updates;
-  updates.reserve(rows.size());
-  for (size_t i = 0; i < rows.size(); ++i) {
-    Sequence& sequence = *rows[i].sequence;
-    if (sequence.ended) {
+  updates.reserve(step.rows.size());
+  for (size_t i = 0; i < step.rows.size(); ++i) {
+    if (step.rows[i].sequence->ended) {
       ++counts_.dropped_rows;
       continue;
     }
-    if (result.rows[i].non_finite_logits) {
-      updates.push_back(AbortForNonFiniteLogits(sequence));
-      continue;
-    }
-    // The pages of a sequence that was preempted meanwhile may belong to another by now, so they
-    // are not cached. Its results are still good.
-    const int end = rows[i].end;
-    if (sequence.running()) sequence.pages.Commit(end, sequence.KeysUpTo(end, capacity_), pool_);
-    RequestUpdate update = sequence.Accept(std::move(result.rows[i]), end);
-    counts_.generated_tokens += update.tokens.size();
-    if (update.finish) {
-      End(sequence);
-    } else if (sequence.mask_task && !update.tokens.empty()) {
-      sequence.mask_task->Follow(sequence.tokens.back());
-      mask_tasks_.push_back(sequence.mask_task);
-    }
+    RequestUpdate update = CommitRow(step.rows[i], std::move(result.rows[i]));
     if (update.finish || !update.tokens.empty() || !update.prompt_scores.empty()) {
       updates.push_back(std::move(update));
     }
   }
   return updates;
+}
+
+RequestUpdate Scheduler::CommitRow(const RowInFlight& row, RowResult result) {
+  Sequence& sequence = *row.sequence;
+  if (result.non_finite_logits) return AbortForNonFiniteLogits(sequence);
+  RecordAcceptance(row, result);
+  const int row_end = row.end + (row.has_slack ? sequence.last_accepted : 0);
+  RequestUpdate update = sequence.Accept(std::move(result), row_end, row.drafts);
+  counts_.generated_tokens += update.tokens.size();
+
+  // The pages of a sequence that was preempted meanwhile may belong to another by now, so they are
+  // not cached. Its results are still good.
+  if (sequence.running()) {
+    const int end = row_end + sequence.last_accepted;
+    sequence.pages.Commit(end, sequence.KeysUpTo(end, capacity_), pool_);
+    if (row.drafts > 0) sequence.pages.Shrink(sequence.planned + sequence.slack, pool_);
+  }
+  if (update.finish) {
+    End(sequence);
+  } else if (sequence.mask_task && !update.tokens.empty()) {
+    sequence.mask_task->Follow(std::span(sequence.tokens).last(update.tokens.size()));
+    mask_tasks_.push_back(sequence.mask_task);
+  }
+  return update;
 }
 
 }  // namespace nibble

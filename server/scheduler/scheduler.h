@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "server/scheduler/draft_policy.h"
 #include "server/scheduler/page_pool.h"
 #include "server/scheduler/request.h"
 #include "server/scheduler/sequence.h"
@@ -39,8 +40,8 @@ class Scheduler {
   const StepPlan* Plan(SteadyTime now);
   // The requests that have a row in the last plan. Call it before that plan's Commit.
   std::vector<RequestId> PlannedRequests() const;
-  // Takes in the result of the oldest step in flight.
-  std::vector<RequestUpdate> Commit(StepResult result);
+  // Takes in the result of the oldest step in flight, and the time that it took.
+  std::vector<RequestUpdate> Commit(StepResult result, double seconds = 0);
 
   // Returns the tasks whose next mask can be made now. Run each, on any thread, and then call
   // MaskMade.
@@ -49,9 +50,15 @@ class Scheduler {
   std::optional<RequestUpdate> MaskMade(RequestId id);
   // If the last plan has masked rows, TakeMasks must come before its Commit and the next Plan.
   bool owes_masks() const { return !masked_rows_.empty(); }
+  // Whether some of those rows have drafts, for which SetDrafts has yet to be called.
+  bool wants_drafts() const { return wants_drafts_; }
+  void SetDrafts(MaskedDrafts drafts);
+  // Returns the tasks for those drafts that can run now, on any thread. A row whose task has not
+  // ended by TakeMasks verifies fewer drafts.
+  std::vector<std::shared_ptr<DraftMaskTask>> TakeDraftMaskTasks();
   bool HasAllMasks() const;
   // Returns the argument of Backend::Sample, which is valid until that step's Commit. A row whose
-  // mask is not ready gets none, and computes its last position again once the mask is ready.
+  // first mask is not ready gets none, and computes its last position again once that is ready.
   std::vector<RowMask> TakeMasks();
 
   SchedulerLoad load() const;
@@ -63,7 +70,17 @@ class Scheduler {
  private:
   struct RowInFlight {
     std::shared_ptr<Sequence> sequence;
-    int end;  // The position after its last token.
+    int end = 0;  // The position after its last token, if no draft in flight is accepted.
+    bool has_slack = false;
+    int drafts = 0;
+    int grade = 0;  // Of the sequence's score, when the row was planned.
+    std::shared_ptr<DraftMaskTask> draft_masks;
+  };
+  struct StepInFlight {
+    bool verifies() const { return decode && decode->drafts > 0; }
+
+    std::vector<RowInFlight> rows;
+    std::optional<DecodeStep> decode;  // Set if there is a drafter, and the step only decodes.
   };
   // What it would take to admit a waiting sequence now.
   struct AdmissionPlan {
@@ -93,7 +110,9 @@ class Scheduler {
   int PagesToGrow(int steps) const;
   Sequence* NextVictim(const Sequence* newcomer) const;
   bool PreemptToGrow();
+  bool MustPreemptToAdmit() const;
   bool PreemptToAdmit();
+  int PagesShortOfAdmitting(const Sequence& sequence, int steps) const;
   void Preempt(Sequence& sequence);
   void ReleaseSlotAndPages(Sequence& sequence);
 
@@ -104,6 +123,12 @@ class Scheduler {
   void PlanDecodeRows();
   void PlanRow(Sequence& sequence, int tokens);
   void PlanStates();
+  RequestUpdate CommitRow(const RowInFlight& row, RowResult result);
+
+  bool HasDraftsInFlight() const;
+  bool MakeRoomAfterDrafts(Sequence& sequence);
+  int PlanDrafts();
+  void RecordAcceptance(const RowInFlight& row, const RowResult& result);
 
   void PlanPrompts(bool admit, SteadyTime now);
   void LetShortPromptsOvertake(const Prompt& long_prompt, PromptOrder& order, StepBudget& budget,
@@ -123,10 +148,14 @@ class Scheduler {
   Queue queue_;                     // The sequences that want rows and have no slot.
   int64_t arrivals_ = 0;
 
-  StepPlan plan_;  // Kept from step to step, so that its rows need not allocate.
-  std::vector<RowInFlight> planned_rows_;  // The rows of the step being planned.
-  std::deque<std::vector<RowInFlight>> steps_in_flight_;
+  StepPlan plan_;         // Kept from step to step, so that its rows need not allocate.
+  StepInFlight planned_;  // The step being planned.
+  std::deque<StepInFlight> steps_in_flight_;
+  DraftPolicy policy_;
+  std::vector<DraftPolicy::Row> policy_rows_;
   std::vector<size_t> masked_rows_;  // The newest step's masked rows, until TakeMasks.
+  bool wants_drafts_ = false;
+  MaskedDrafts masked_drafts_;  // Of those rows, from SetDrafts until their tasks are made.
   std::vector<std::shared_ptr<MaskTask>> mask_tasks_;
   SchedulerCounts counts_;
 };

@@ -16,7 +16,8 @@ namespace {
 absl::Status AuditPages(const Sequence& sequence, const Capacity& capacity) {
   const int committed = sequence.pages.committed();
   const int resume = committed - committed % capacity.ResumeTokens();
-  const int wanted = std::max(sequence.admitted_length, sequence.planned);
+  const int reach = sequence.planned + sequence.slack;
+  const int wanted = std::max(sequence.admitted_length, reach);
   const int most = wanted + (sequence.mask_task != nullptr);  // It may have a position to repeat.
   NIBBLE_AUDIT(sequence.pages.tables().size() == capacity.groups.size());
   NIBBLE_AUDIT(sequence.pages.size() + capacity.state_pages <= capacity.PagesOfSequence(most));
@@ -24,7 +25,7 @@ absl::Status AuditPages(const Sequence& sequence, const Capacity& capacity) {
     const CacheGroup& group = capacity.groups[i];
     const SequencePages::Table& table = sequence.pages.tables()[i];
     NIBBLE_AUDIT(table.first == capacity.FirstPage(group, resume));
-    NIBBLE_AUDIT(table.end() >= capacity.EndPage(group, group.window ? sequence.planned : wanted));
+    NIBBLE_AUDIT(table.end() >= capacity.EndPage(group, group.window ? reach : wanted));
     NIBBLE_AUDIT(table.end() <= capacity.EndPage(group, most));
     NIBBLE_AUDIT(std::ssize(table.pages) <= capacity.MostPages(group));
   }
@@ -37,9 +38,12 @@ absl::Status AuditSequence(const Sequence& sequence, const Capacity& capacity) {
   NIBBLE_AUDIT(!sequence.last_row_planned || sequence.rows_in_flight > 0);
   if (!sequence.running()) {
     NIBBLE_AUDIT(sequence.pages.tables().empty() && !sequence.state.bundle());
+    NIBBLE_AUDIT(sequence.slack == 0);
     return absl::OkStatus();
   }
   NIBBLE_AUDIT(sequence.planned <= std::min(known + 1, sequence.max_length));
+  NIBBLE_AUDIT(sequence.slack == 0 || sequence.planned + sequence.slack < sequence.max_length);
+  NIBBLE_AUDIT(sequence.slack == 0 || sequence.decoding());
   NIBBLE_AUDIT(sequence.pages.committed() <= std::min(known, sequence.planned));
   NIBBLE_AUDIT(sequence.state.bundle().has_value() == (capacity.state_pages > 0));
   if (sequence.state.bundle()) {
@@ -52,9 +56,13 @@ absl::Status AuditSequence(const Sequence& sequence, const Capacity& capacity) {
 }  // namespace
 
 absl::Status Scheduler::Audit() const {
-  std::map<const Sequence*, int> rows_in_flight;
+  std::map<const Sequence*, int> rows_in_flight, drafts_in_flight;
   for (const auto& step : steps_in_flight_) {
-    for (const RowInFlight& row : step) ++rows_in_flight[row.sequence.get()];
+    for (const RowInFlight& row : step.rows) {
+      ++rows_in_flight[row.sequence.get()];
+      drafts_in_flight[row.sequence.get()] += row.drafts;
+      NIBBLE_AUDIT(row.drafts == 0 || step.verifies());
+    }
   }
 
   std::vector<int> page_holders(capacity_.pages), slot_holders(capacity_.slots);
@@ -63,6 +71,7 @@ absl::Status Scheduler::Audit() const {
   for (const auto& [id, sequence] : sequences_) {
     RETURN_IF_ERROR(AuditSequence(*sequence, capacity_));
     NIBBLE_AUDIT(sequence->rows_in_flight == rows_in_flight[sequence.get()]);
+    NIBBLE_AUDIT(sequence->slack == drafts_in_flight[sequence.get()]);
     for (const SequencePages::Table& table : sequence->pages.tables()) {
       for (PageId page : table.pages) ++page_holders[page];
     }

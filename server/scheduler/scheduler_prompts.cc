@@ -46,7 +46,7 @@ class Scheduler::PromptOrder {
 // Prompts take the budget whole, in order of rank, until one does not fit. That one is cut to what
 // is left, and ends the step.
 void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
-  const StepBudget whole_step(capacity_, planned_rows_.size());
+  const StepBudget whole_step(capacity_, planned_.rows.size());
   StepBudget budget = whole_step;
   PromptOrder order(*this, admit);
   while (!budget.spent()) {

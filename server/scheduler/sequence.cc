@@ -83,7 +83,10 @@ void Sequence::PlanRow(int count, StepRow& row) {
   } else {
     row.tokens.assign(1, kLastSampled);
   }
-  pages.CopyTables(planned, end, row.page_tables);
+  row.drafts = 0;
+  row.slack = slack;
+  row.next_token = end < std::ssize(tokens) ? tokens[end] : 0;
+  pages.CopyTables(planned, row.latest_end(), row.page_tables);
 
   row.first_scored = 0;
   row.targets.clear();
@@ -102,6 +105,18 @@ void Sequence::PlanRow(int count, StepRow& row) {
   ++rows_in_flight;
 }
 
+// A snapshot needs an exact position, and the tokens of its key. So rows stop at the next one's
+// place, and only a row without slack begins there.
+int Sequence::FarthestEnd(int position) const {
+  return std::min(max_length - 1, state.NextSnapshot(slack > 0 ? position : position + 1));
+}
+
+void Sequence::AddDrafts(int drafts, StepRow& row) {
+  row.drafts = drafts;
+  slack += drafts;
+  pages.CopyTables(row.position, row.latest_end(), row.page_tables);
+}
+
 // The order of release is the order of eviction. Evict a snapshot after the pages that follow it
 // and before the pages that precede it, because a hit needs all earlier pages.
 void Sequence::Release(PagePool& pool) {
@@ -114,22 +129,33 @@ void Sequence::Release(PagePool& pool) {
   state.Release(pool);
 }
 
-RequestUpdate Sequence::Accept(RowResult result, int row_end) {
+RequestUpdate Sequence::Accept(RowResult result, int row_end, int drafts) {
   --rows_in_flight;
+  slack -= drafts;
   RequestUpdate update{.id = request.id,
                        .prompt_scores = std::move(result.targets),
                        .tokens = std::move(result.sampled),
                        .cached_tokens = cached_tokens,
                        .scheduled_at = *scheduled_at};
-  if (!update.tokens.empty()) {
-    NIBBLE_CHECK(update.tokens.size() == 1 && row_end == std::ssize(tokens));
-    const TokenId token = update.tokens[0].token;
+  NIBBLE_CHECK(std::ssize(update.tokens) <= 1 + drafts);
+  NIBBLE_CHECK(update.tokens.empty() || row_end == std::ssize(tokens));
+  int kept = 0;
+  while (kept < std::ssize(update.tokens) && !update.finish) {
+    const TokenId token = update.tokens[kept++].token;
     tokens.push_back(token);
     if (!request.ignore_eos && Contains(request.eos_tokens, token)) {
       update.finish = FinishReason::kEos;
     } else if (Contains(request.stop_tokens, token)) {
       update.finish = FinishReason::kStopToken;
     }
+  }
+  update.tokens.resize(kept);
+
+  last_accepted = std::max(kept - 1, 0);
+  if (last_accepted > 0) {
+    planned += last_accepted;
+    state.Shift(last_accepted);
+    last_row_planned = planned + 1 >= max_length;
   }
   if (!update.finish && last_row_planned && rows_in_flight == 0) {
     update.finish = FinishReason::kLength;

@@ -44,10 +44,14 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
   SlotReset MakeReset() const;
   // Fills in the row of its next `count` positions, for which it must hold pages.
   void PlanRow(int count, StepRow& row);
+  // The greatest StepRow::latest_end of a decode row at `position`, with the present slack.
+  int FarthestEnd(int position) const;
+  // Widens the row that was planned last. It must hold the pages.
+  void AddDrafts(int drafts, StepRow& row);
   // Lets go of its pages and its state.
   void Release(PagePool& pool);
-  // Takes in the result of its oldest row in flight, which ended before position `row_end`.
-  RequestUpdate Accept(RowResult result, int row_end);
+  // Takes in the result of its oldest row in flight, whose drafts began at position `row_end`.
+  RequestUpdate Accept(RowResult result, int row_end, int drafts);
 
   TokenRequest request;  // Its prompt and prefix keys have moved to `tokens` and `keys`.
   int64_t arrival;
@@ -66,13 +70,17 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
   std::optional<SteadyTime> scheduled_at;
   std::shared_ptr<MaskTask> mask_task;  // Set at the first admission, if it has a constraint.
   MaskState mask_state = MaskState::kDue;
+  double draft_score = 0;  // As in Acceptance.
+  int last_accepted = 0;   // The drafts that its last committed row kept.
 
   // The fields below are valid while the sequence is running, and start afresh after a preemption.
   int slot = kNoSlot;
   SequencePages pages;
   SequenceState state;
   int admitted_length = 0;  // The tokens that it had when admitted. Prefill computes them.
-  int planned = 0;          // Positions that are in the cache once the rows in flight have run.
+  // Once the rows in flight have run, the cache has `planned` positions, and up to `slack` more if
+  // their drafts are accepted.
+  int planned = 0, slack = 0;
 };
 
 struct ByRank {

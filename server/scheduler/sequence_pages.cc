@@ -98,6 +98,27 @@ void SequencePages::Grow(int end, PagePool& pool) {
   }
 }
 
+bool SequencePages::TryToGrow(int end, PagePool& pool) {
+  for (size_t group = 0; group < tables_.size(); ++group) {
+    const CacheGroup& kind = capacity_->groups[group];
+    const int pages = capacity_->EndPage(kind, end) - tables_[group].first;
+    if (pages > capacity_->MostPages(kind)) return false;
+  }
+  if (PagesToGrow(end) > pool.available()) return false;
+  Grow(end, pool);
+  return true;
+}
+
+void SequencePages::Shrink(int end, PagePool& pool) {
+  for (size_t group = 0; group < tables_.size(); ++group) {
+    Table& table = tables_[group];
+    while (table.end() > capacity_->EndPage(capacity_->groups[group], end)) {
+      pool.Release(table.pages.back());
+      table.pages.pop_back();
+    }
+  }
+}
+
 void SequencePages::Commit(int end, std::span<const PrefixKey> keys, PagePool& pool) {
   const int begin = std::exchange(committed_, end);
   if (begin / capacity_->page_tokens == end / capacity_->page_tokens) return;

@@ -38,6 +38,10 @@ class SequencePages {
   // That many must be available.
   int PagesToGrow(int end) const;
   void Grow(int end, PagePool& pool);
+  // Takes all the pages of the positions up to `end`, or else takes none and returns false.
+  bool TryToGrow(int end, PagePool& pool);
+  // Lets go of the pages that no position before `end` needs. None of them may be committed.
+  void Shrink(int end, PagePool& pool);
 
   // The positions up to `end` have been computed: enters the pages that they fill into the prefix
   // cache, as far as `keys` goes, and then lets go of the pages that have left their window.

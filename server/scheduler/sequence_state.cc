@@ -65,7 +65,7 @@ int SequenceState::PlanRow(StepRow& row, const PagePool& pool) {
   if (read_) state.from = pool.PagesOfBundle(*read_);
   state.snapshot.clear();
   state.snapshot_tokens = 0;
-  state.repeats = row.position < position_;
+  state.repeats = Repeats(row);
   position_ = row.position + static_cast<int>(row.tokens.size());
   return state.repeats ? 0 : WantedSnapshot(row.position, position_);
 }
@@ -81,6 +81,13 @@ int SequenceState::WantedSnapshot(int begin, int end) const {
   if (places_.spacing == 0 || latest - previous < places_.spacing) return 0;
   const int place = latest - latest % capacity_->ResumeTokens();
   return place >= begin && place - previous >= places_.spacing ? place : 0;
+}
+
+int SequenceState::NextSnapshot(int position) const {
+  if (places_.spacing == 0) return INT_MAX;
+  const int due = std::max(progress_.position, turn_.position) + places_.spacing;
+  const int step = capacity_->ResumeTokens();
+  return CeilDiv(std::max(position, due), step) * step;
 }
 
 bool SequenceState::TakeSnapshot(int position, std::span<const PrefixKey> keys, StepRow& row,

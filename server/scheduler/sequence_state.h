@@ -31,6 +31,13 @@ class SequenceState {
                 std::span<const TokenId> prompt, std::span<const PrefixKey> keys, int reserved,
                 PagePool& pool);
 
+  // Whether the state has absorbed the row's token already. Call it before PlanRow.
+  bool Repeats(const StepRow& row) const { return row.position < position_; }
+  // The first place from `position` on where generated tokens get a snapshot, or INT_MAX.
+  int NextSnapshot(int position) const;
+  // The rows so far have absorbed this many more tokens than was planned.
+  void Shift(int tokens) { position_ += own_ ? tokens : 0; }
+
   // Sets row.state. Returns the position at which the row should take a snapshot, or 0.
   int PlanRow(StepRow& row, const PagePool& pool);
   // Makes the row write a snapshot at `position`. Returns false if the pool has that snapshot
@@ -42,7 +49,7 @@ class SequenceState {
   void Release(PagePool& pool);
 
   std::optional<PageId> bundle() const { return own_; }
-  // How many tokens the state has absorbed, once the rows in flight have run.
+  // How many tokens the state has absorbed, once the rows in flight have run, but for their drafts.
   int position() const { return position_; }
   const SnapshotPlaces& places() const { return places_; }
   // The snapshots that the sequence keeps recently used, in the order in which they should be

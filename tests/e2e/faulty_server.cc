@@ -32,6 +32,7 @@ class FaultyBackend final : public Backend {
     return real_->Forward(plan);
   }
   absl::Status Sample(std::span<const RowMask> masks) override { return real_->Sample(masks); }
+  absl::StatusOr<std::optional<MaskedDrafts>> Drafts() override { return real_->Drafts(); }
   absl::StatusOr<bool> IdleUntilSample() override { return real_->IdleUntilSample(); }
   absl::StatusOr<std::optional<StepResult>> Wait(absl::Time deadline) override {
     return real_->Wait(deadline);

@@ -109,6 +109,10 @@ class ProgramMatcher final : public Matcher {
     return absl::OkStatus();
   }
 
+  std::unique_ptr<Matcher> Clone() const override {
+    return std::make_unique<ProgramMatcher>(*this);
+  }
+
  private:
   using Overruns = std::vector<const Node*>;
 

@@ -1,5 +1,7 @@
 # Optimized, unlike other test code: the random runs spend most of their time in it.
-nibble_library(nibble_fake_backend SOURCES fake_backend.cc fake_model.cc DEPS nibble_scheduler)
+nibble_library(nibble_fake_backend
+  SOURCES fake_backend.cc fake_backend_checks.cc fake_model.cc
+  DEPS nibble_scheduler)
 
 nibble_test(engine_test
   SOURCES batching_test.cc engine_test.cc parts_test.cc preemption_test.cc random_runs_test.cc rig.cc

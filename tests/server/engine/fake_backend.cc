@@ -1,52 +1,15 @@
 #include "tests/server/engine/fake_backend.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
+#include <climits>
 #include <span>
 
 #include "absl/time/clock.h"
 #include "base/math.h"
 
 namespace nibble::test {
-namespace {
-
-bool Below(int value, int limit) { return value >= 0 && value < limit; }
-
-bool AllBelow(const std::vector<int32_t>& values, int limit) {
-  return std::ranges::all_of(values, [&](int value) { return Below(value, limit); });
-}
-
-// Rows run at once on a device, so a page that one writes must be in no other place of any table.
-absl::Status CheckWrittenPagesAreExclusive(const StepPlan& plan, const Capacity& capacity) {
-  std::vector<int> uses(capacity.pages);
-  for (const StepRow& row : plan.rows) {
-    for (const std::vector<int32_t>& table : row.page_tables) {
-      for (int page : table) ++uses[page];
-    }
-    for (const auto* table : {&row.state.pages, &row.state.from, &row.state.snapshot}) {
-      for (int page : *table) ++uses[page];
-    }
-  }
-  const auto check = [&](std::span<const int32_t> written) {
-    for (int page : written) {
-      if (uses[page] > 1) return Invalid("page ", page, " is written and shared");
-    }
-    return absl::OkStatus();
-  };
-  for (const StepRow& row : plan.rows) {
-    RETURN_IF_ERROR(check(row.state.pages));
-    RETURN_IF_ERROR(check(row.state.snapshot));
-    for (size_t i = 0; i < capacity.groups.size(); ++i) {
-      const CacheGroup& group = capacity.groups[i];
-      const int only_read =
-          row.position / capacity.PageTokens(group) - capacity.FirstPage(group, row.position);
-      RETURN_IF_ERROR(check(std::span(row.page_tables[i]).subspan(only_read)));
-    }
-  }
-  return absl::OkStatus();
-}
-
-}  // namespace
 
 FakeBackend::FakeBackend(const Capacity& capacity, int vocabulary_size)
     : capacity_(capacity),
@@ -58,96 +21,6 @@ FakeBackend::FakeBackend(const Capacity& capacity, int vocabulary_size)
       cells_(capacity.pages, std::vector<Cell>(capacity.ResumeTokens())),
       slots_(capacity.slots) {}
 
-absl::Status FakeBackend::CheckRow(const StepRow& row, bool slot_is_reset) const {
-  const int count = row.tokens.size();
-  const int end = row.position + count;
-  if (count == 0 || row.position < 0 || end > capacity_.max_context) {
-    return Invalid("a row runs from position ", row.position, " to ", end);
-  }
-  if (row.page_tables.size() != capacity_.groups.size()) return Invalid("a page table is missing");
-  for (size_t i = 0; i < capacity_.groups.size(); ++i) {
-    const CacheGroup& group = capacity_.groups[i];
-    const int pages = capacity_.EndPage(group, end) - capacity_.FirstPage(group, row.position);
-    if (row.page_tables[i].size() != pages || !AllBelow(row.page_tables[i], capacity_.pages)) {
-      return Invalid("a bad page table for ", end, " positions");
-    }
-  }
-  const Slot& slot = slots_[row.slot];
-  if (!slot.state && !slot_is_reset) return Invalid("slot ", row.slot, " was never reset");
-  if (count == 1 && row.tokens[0] == kLastSampled) {
-    if (slot_is_reset || slot.last_sampled_position != row.position) {
-      return Invalid("slot ", row.slot, " did not sample position ", row.position, " last");
-    }
-  } else if (!AllBelow(row.tokens, info_.vocabulary_size)) {
-    return Invalid("a token is out of range");
-  }
-  if (row.first_scored < 0 || row.first_scored + std::ssize(row.targets) > count ||
-      !AllBelow(row.targets, info_.vocabulary_size)) {
-    return Invalid("a target is out of range");
-  }
-  if (row.score_sample && !row.sample) return Invalid("a row scores a sample that it lacks");
-  if (row.masked && !row.sample) return Invalid("a row masks a sample that it lacks");
-  if (row.sample && end < row.prompt_length) return Invalid("a row samples inside its prompt");
-  if (!Below(row.top_logprobs, std::min(kMaxTopLogprobs, info_.vocabulary_size) + 1)) {
-    return Invalid("top_logprobs is ", row.top_logprobs);
-  }
-  return CheckState(row);
-}
-
-absl::Status FakeBackend::CheckState(const StepRow& row) const {
-  const RowState& state = row.state;
-  for (const auto* table : {&state.pages, &state.from, &state.snapshot}) {
-    if (table->empty() && table != &state.pages) continue;
-    if (table->size() != capacity_.state_pages || !AllBelow(*table, capacity_.pages)) {
-      return Invalid("a bad table of a state");
-    }
-  }
-  if (state.repeats && (row.tokens.size() > 1 || !state.from.empty() || !state.snapshot.empty())) {
-    return Invalid("a row repeats more than a position");
-  }
-  if (!state.repeats && row.position < row.prompt_length &&
-      row.position % capacity_.CutTokens() != 0) {
-    return Invalid("a prompt is cut at position ", row.position);
-  }
-  if (!state.snapshot.empty() &&
-      (!Below(state.snapshot_tokens - 1, row.tokens.size()) ||
-       (row.position + state.snapshot_tokens) % capacity_.state_chunk != 0)) {
-    return Invalid("a snapshot after ", state.snapshot_tokens, " tokens");
-  }
-  return absl::OkStatus();
-}
-
-absl::Status FakeBackend::CheckPlan(const StepPlan& plan) const {
-  if (outstanding_.size() >= kMaxOutstanding) return Invalid("too many steps are outstanding");
-  if (!masked_.empty()) return Invalid("the step before awaits its masks");
-  std::vector<bool> is_reset(capacity_.slots), has_row(capacity_.slots);
-  for (const SlotReset& reset : plan.resets) {
-    if (!Below(reset.slot, capacity_.slots) || is_reset[reset.slot]) {
-      return Invalid("cannot reset slot ", reset.slot);
-    }
-    is_reset[reset.slot] = true;
-    std::vector<TokenId> biased;
-    for (const auto& [token, bias] : reset.logit_bias) biased.push_back(token);
-    for (const auto& tokens : {biased, reset.stop_tokens, reset.prompt, reset.output,
-                               reset.banned_tokens, reset.banned_first_tokens}) {
-      if (!AllBelow(tokens, info_.vocabulary_size)) return Invalid("a reset has a bad token");
-    }
-  }
-  int tokens = 0;
-  for (const StepRow& row : plan.rows) {
-    if (!Below(row.slot, capacity_.slots) || has_row[row.slot]) {
-      return Invalid("a row cannot have slot ", row.slot);
-    }
-    has_row[row.slot] = true;
-    RETURN_IF_ERROR(CheckRow(row, is_reset[row.slot]));
-    tokens += row.tokens.size();
-  }
-  if (tokens == 0 || tokens > capacity_.max_batch_tokens) {
-    return Invalid("a step has ", tokens, " tokens");
-  }
-  return CheckWrittenPagesAreExclusive(plan, capacity_);
-}
-
 FakeBackend::Cell& FakeBackend::CellAt(const StepRow& row, size_t group, int position) {
   const int page_tokens = capacity_.PageTokens(capacity_.groups[group]);
   const int first = capacity_.FirstPage(capacity_.groups[group], row.position);
@@ -155,10 +28,10 @@ FakeBackend::Cell& FakeBackend::CellAt(const StepRow& row, size_t group, int pos
 }
 
 FakeModel::Context FakeBackend::ReadContext(const StepRow& row, size_t group) {
-  const int window = capacity_.groups[group].window;
-  const int first = window > 0 && row.position >= window ? row.position - window + 1 : 0;
+  const int window = capacity_.groups[group].window, end = TruePosition(row);
+  const int first = window > 0 && end >= window ? end - window + 1 : 0;
   FakeModel::Context context = first == 0 ? 0 : CellAt(row, group, first).before ^ Mix(group);
-  for (int position = first; position < row.position; ++position) {
+  for (int position = first; position < end; ++position) {
     context = FakeModel::Extend(context, CellAt(row, group, position).value ^ Mix(group));
   }
   return context;
@@ -184,52 +57,107 @@ void FakeBackend::WriteState(const std::vector<int32_t>& pages, Cell state) {
   }
 }
 
-RowResult FakeBackend::Run(const StepRow& row, size_t index) {
+int FakeBackend::TruePosition(const StepRow& row) const {
+  return row.position + (row.slack > 0 ? *slots_[row.slot].accepted : 0);
+}
+
+bool FakeBackend::Verifies(const StepPlan& plan) {
+  return std::ranges::any_of(plan.rows, [](const StepRow& row) { return row.drafts != 0; });
+}
+
+// The drafter knows the model's unmasked sample, and spoils it at random, sometimes beyond range.
+TokenId FakeBackend::Draft(FakeModel::Context context, int position, int prompt_length,
+                           SlotReset& slot) const {
+  const TokenId token = model_.Sample(context, position, prompt_length, slot);
+  const uint64_t luck = RandomWord(context, steps_started_);
+  if (luck % 100 < drafter_.percent_right) return token;
+  const int size = info_.vocabulary_size;
+  return std::array{-2, size, INT_MAX, (token + 1) % size, (token + 2) % size}[luck / 100 % 5];
+}
+
+// Computes a row's tokens and drafts, and all of the result but its samples.
+FakeBackend::ComputedRow FakeBackend::Compute(const StepRow& row, bool verifies,
+                                              RowResult& result) {
   const size_t groups = capacity_.groups.size();
-  Slot& slot = slots_[row.slot];
-  RowResult result;
+  const Slot& slot = slots_[row.slot];
   // A group that disagrees with the first spoils the context, and Mix(0) is 0.
   const FakeModel::Context first = ReadContext(row, 0);
   FakeModel::Context context = first;
   for (size_t group = 1; group < groups; ++group) context += Mix(first ^ ReadContext(row, group));
   if (capacity_.state_pages > 0) context += Mix(first ^ ReadState(row));
 
-  int position = row.position;
-  Cell state;
-  for (TokenId token : row.tokens) {
-    const uint64_t value = model_.Cell(context, token == kLastSampled ? slot.last_sampled : token,
-                                       /*decoded=*/row.position >= row.prompt_length);
+  int position = TruePosition(row);
+  Cell state{.value = context};
+  const auto absorb = [&](TokenId token) {
+    const uint64_t value =
+        model_.Cell(state.value, token, /*decoded=*/row.position >= row.prompt_length);
     for (size_t group = 0; group < groups; ++group) {
-      CellAt(row, group, position) = {context ^ Mix(group), value ^ Mix(group)};
+      CellAt(row, group, position) = {state.value ^ Mix(group), value ^ Mix(group)};
     }
-    state = {context, FakeModel::Extend(context, value)};
-    context = state.value;
-    if (position + 1 == row.position + row.state.snapshot_tokens)
-      WriteState(row.state.snapshot, state);
-    const int target = position++ - row.position - row.first_scored;
-    if (Below(target, row.targets.size())) {
-      result.targets.push_back(model_.Score(context, row.targets[target], row.top_logprobs));
+    state = {state.value, FakeModel::Extend(state.value, value)};
+    ++position;
+  };
+  if (verifies) WriteState(row.state.pages, state);
+  for (int i = 0; i < std::ssize(row.tokens); ++i) {
+    absorb(row.tokens[i] == kLastSampled ? slot.last_sampled : row.tokens[i]);
+    if (i + 1 == row.state.snapshot_tokens) WriteState(row.state.snapshot, state);
+    if (const int target = i - row.first_scored; target >= 0 && target < std::ssize(row.targets)) {
+      result.targets.push_back(model_.Score(state.value, row.targets[target], row.top_logprobs));
     }
   }
-  if (!row.state.repeats) WriteState(row.state.pages, state);
-  if (row.sample && non_finite_at_ == position) {
-    slot.last_sampled_position = position;
-    return {.non_finite_logits = true};
+  if (!verifies && !row.state.repeats) WriteState(row.state.pages, state);
+
+  ComputedRow computed{.row = row, .verifies = verifies, .position = position, .states = {state}};
+  if (row.drafts == 0) return computed;
+  SlotReset imagined = *slot.state;
+  for (int i = 0; i < row.drafts; ++i) {
+    computed.drafts.push_back(Draft(state.value, position, row.prompt_length, imagined));
+    absorb(computed.drafts.back());
+    computed.states.push_back(state);
   }
-  if (row.masked) {
-    masked_.push_back({index, row, context});
-  } else if (row.sample) {
-    result.sampled.push_back(SampleOne(row, context, {}));
-  }
-  return result;
+  return computed;
 }
 
-ScoredToken FakeBackend::SampleOne(const StepRow& row, FakeModel::Context context, RowMask mask) {
+// Samples each position that has a mask or needs none, up to the first draft that is wrong.
+void FakeBackend::Accept(const ComputedRow& computed, RowMask masks, RowResult& result) {
+  const StepRow& row = computed.row;
   Slot& slot = slots_[row.slot];
-  slot.last_sampled_position = row.position + row.tokens.size();
-  const TokenId token = slot.last_sampled =
-      model_.Sample(context, slot.last_sampled_position, row.prompt_length, *slot.state, mask);
-  return row.score_sample ? model_.Score(context, token, row.top_logprobs) : ScoredToken{token};
+  const size_t words = row.masked ? MaskWords(info_.vocabulary_size) : 0;
+  const int positions = row.masked ? masks.size() / words : 1 + row.drafts;
+  for (int i = 0; i < positions; ++i) {
+    if (i > 0 && computed.drafts[i - 1] != slot.last_sampled) break;
+    const int position = computed.position + i;
+    if (i > 0 && non_finite_at_ == position) break;
+    slot.last_sampled_position = position;
+    slot.accepted = i;
+    if (non_finite_at_ == position) {
+      result = {.non_finite_logits = true};
+      break;
+    }
+    const FakeModel::Context context = computed.states[i].value;
+    const TokenId token = slot.last_sampled = model_.Sample(
+        context, position, row.prompt_length, *slot.state, masks.subspan(i * words, words));
+    result.sampled.push_back(row.score_sample ? model_.Score(context, token, row.top_logprobs)
+                                              : ScoredToken{token});
+    if (computed.verifies) WriteState(row.state.pages, computed.states[i]);
+  }
+}
+
+RowResult FakeBackend::Run(const StepRow& row, size_t index, bool verifies) {
+  RowResult result;
+  ComputedRow computed = Compute(row, verifies, result);
+  Slot& slot = slots_[row.slot];
+  slot.last_step = steps_started_;
+  slot.drafts = row.drafts;
+  slot.accepted.reset();
+  slot.next_token.reset();
+  if (!row.sample && !capacity_.draft_counts.empty()) slot.next_token = row.next_token;
+  if (row.masked) {
+    masked_.emplace_back(index, std::move(computed));
+  } else if (row.sample) {
+    Accept(computed, {}, result);
+  }
+  return result;
 }
 
 absl::Status FakeBackend::Forward(const StepPlan& plan) {
@@ -239,9 +167,15 @@ absl::Status FakeBackend::Forward(const StepPlan& plan) {
   for (const SlotReset& reset : plan.resets) slots_[reset.slot] = {.state = reset};
   StepResult result;
   int tokens = 0;
+  const bool verifies = Verifies(plan);
+  const bool guesses =
+      drafter_.guesses && !verifies && std::ranges::all_of(plan.rows, [](const StepRow& row) {
+        return row.tokens.size() == 1 && row.position >= row.prompt_length;
+      });
   for (const StepRow& row : plan.rows) {
-    result.rows.push_back(Run(row, result.rows.size()));
-    tokens += row.tokens.size();
+    RowResult& done = result.rows.emplace_back(Run(row, result.rows.size(), verifies));
+    if (guesses) done.guessed = RandomWord(steps_started_, row.slot) % 100 < drafter_.percent_right;
+    tokens += row.tokens.size() + row.drafts;
   }
   result.path = tokens == 1 ? LinearPath::kGemv : LinearPath::kQmm;
 
@@ -259,13 +193,26 @@ absl::Status FakeBackend::Sample(std::span<const RowMask> masks) {
   RETURN_IF_ERROR(failure_);
   if (masks.empty() || masks.size() != masked_.size()) return Invalid(masks.size(), " masks");
   for (size_t i = 0; i < masks.size(); ++i) {
-    if (masks[i].empty()) continue;
-    if (masks[i].size() != MaskWords(info_.vocabulary_size)) return Invalid("a mask's size is bad");
-    const auto& [index, row, context] = masked_[i];
-    outstanding_.back().result.rows[index].sampled.push_back(SampleOne(row, context, masks[i]));
+    const auto& [index, computed] = masked_[i];
+    const size_t words = MaskWords(info_.vocabulary_size);
+    if (masks[i].size() % words != 0 || masks[i].size() / words > 1 + computed.row.drafts) {
+      return Invalid("a mask's size is bad");
+    }
+    Accept(computed, masks[i], outstanding_.back().result.rows[index]);
   }
   masked_.clear();
   return absl::OkStatus();
+}
+
+// A step's drafts are made once the step before has ended.
+absl::StatusOr<std::optional<MaskedDrafts>> FakeBackend::Drafts() {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(failure_);
+  if (masked_.empty()) return Invalid("no step awaits masks");
+  if (outstanding_.size() > 1) return std::nullopt;
+  MaskedDrafts drafts;
+  for (const auto& [index, computed] : masked_) drafts.push_back(computed.drafts);
+  return drafts;
 }
 
 absl::StatusOr<bool> FakeBackend::IdleUntilSample() {
@@ -303,6 +250,11 @@ Completion FakeBackend::Expected(const TokenRequest& request) const {
 void FakeBackend::Script(const std::vector<TokenId>& prompt, const std::vector<TokenId>& output) {
   const std::lock_guard lock(mutex_);
   model_.Script(prompt, output);
+}
+
+void FakeBackend::SetDrafter(const Drafter& drafter) {
+  const std::lock_guard lock(mutex_);
+  drafter_ = drafter;
 }
 
 void FakeBackend::SpoilLogitsAt(int position) {

@@ -5,6 +5,7 @@
 #include <deque>
 #include <mutex>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "backend/backend.h"
@@ -22,12 +23,19 @@ class FakeBackend : public Backend {
   static inline const Capacity kDefaultCapacity{
       .pages = 256, .page_tokens = 16, .slots = 8, .max_context = 1024, .max_batch_tokens = 64};
 
+  // It drafts only if the capacity has draft_counts.
+  struct Drafter {
+    int percent_right = 100;
+    bool guesses = false;  // Whether it sets RowResult::guessed.
+  };
+
   explicit FakeBackend(const Capacity& capacity = kDefaultCapacity, int vocabulary_size = 256);
 
   const Capacity& capacity() const override { return capacity_; }
   const BackendInfo& info() const override { return info_; }
   absl::Status Forward(const StepPlan& plan) override;
   absl::Status Sample(std::span<const RowMask> masks) override;
+  absl::StatusOr<std::optional<MaskedDrafts>> Drafts() override;
   absl::StatusOr<bool> IdleUntilSample() override;
   absl::StatusOr<std::optional<StepResult>> Wait(absl::Time deadline) override;
 
@@ -38,7 +46,9 @@ class FakeBackend : public Backend {
   void Script(const std::vector<TokenId>& output) { Script({}, output); }
   void Script(const std::vector<TokenId>& prompt, const std::vector<TokenId>& output);
 
-  // From now on, an unmasked row that samples this position reports logits that are not finite.
+  void SetDrafter(const Drafter& drafter);
+
+  // From now on, a row that samples this position reports logits that are not finite.
   void SpoilLogitsAt(int position);
 
   // The gate: while it is closed steps start, but only those let through end. Engine::Stop waits
@@ -61,6 +71,11 @@ class FakeBackend : public Backend {
     std::optional<SlotReset> state;
     TokenId last_sampled = 0;
     int last_sampled_position = -1;
+    // These describe its last row.
+    int last_step = -1;
+    int drafts = 0;
+    std::optional<int> accepted;        // Set if it sampled.
+    std::optional<TokenId> next_token;  // Set if it was not meant to, and there is a drafter.
   };
   // Both are masked by the group, so that one group's page is of no use to another. In a state's
   // page they are the contexts before and after its last token, masked by the page's place.
@@ -68,25 +83,32 @@ class FakeBackend : public Backend {
     FakeModel::Context before = 0;  // Stands for what lies before a window.
     uint64_t value = 0;
   };
-  struct MaskedRow {
-    size_t index;
+  struct ComputedRow {
     StepRow row;
-    FakeModel::Context context;
+    bool verifies;
+    int position;  // Of its first sample.
+    std::vector<TokenId> drafts;
+    std::vector<Cell> states;  // Before each sample.
   };
   struct Outstanding {
     StepResult result;
     absl::Time done_at;
   };
 
+  static bool Verifies(const StepPlan& plan);
+  int TruePosition(const StepRow& row) const;
   absl::Status CheckPlan(const StepPlan& plan) const;
+  absl::Status CheckVerifyingStep(const StepPlan& plan) const;
   absl::Status CheckRow(const StepRow& row, bool slot_is_reset) const;
   absl::Status CheckState(const StepRow& row) const;
   Cell& CellAt(const StepRow& row, size_t group, int position);
   FakeModel::Context ReadContext(const StepRow& row, size_t group);
   FakeModel::Context ReadState(const StepRow& row) const;
   void WriteState(const std::vector<int32_t>& pages, Cell state);
-  RowResult Run(const StepRow& row, size_t index);
-  ScoredToken SampleOne(const StepRow& row, FakeModel::Context context, RowMask mask);
+  TokenId Draft(FakeModel::Context context, int position, int prompt_length, SlotReset& slot) const;
+  ComputedRow Compute(const StepRow& row, bool verifies, RowResult& result);
+  void Accept(const ComputedRow& computed, RowMask masks, RowResult& result);
+  RowResult Run(const StepRow& row, size_t index, bool verifies);
 
   const Capacity capacity_;
   const BackendInfo info_;
@@ -97,8 +119,10 @@ class FakeBackend : public Backend {
   std::vector<std::vector<Cell>> cells_;  // [pages][the most tokens in a page]
   std::vector<Slot> slots_;
   std::deque<Outstanding> outstanding_;
-  std::vector<MaskedRow> masked_;  // Of the newest step, until Sample.
-  std::optional<int> gate_;        // If closed, how many steps may still end.
+  // The newest step's masked rows and their indices, until Sample.
+  std::vector<std::pair<size_t, ComputedRow>> masked_;
+  Drafter drafter_;
+  std::optional<int> gate_;  // If closed, how many steps may still end.
   std::optional<int> non_finite_at_;
   absl::Duration step_time_;
   absl::Status failure_;

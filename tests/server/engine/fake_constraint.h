@@ -42,6 +42,7 @@ class FakeConstraint final : public Constraint {
       ++accepted;
       return absl::OkStatus();
     }
+    std::unique_ptr<Matcher> Clone() const override { return std::make_unique<HashMatcher>(*this); }
 
     const FakeConstraint& constraint;
     uint64_t hash = 1;

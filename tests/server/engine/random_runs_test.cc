@@ -70,6 +70,19 @@ Capacity RandomCapacityWithStates(Dice& dice) {
   return capacity;
 }
 
+// Any of those with a drafter.
+Capacity RandomCapacityWithDrafts(Dice& dice) {
+  const std::array kinds = {RandomCapacity, RandomCapacityWithGroups, RandomDeterministicCapacity,
+                            RandomCapacityWithStates, RandomCapacityWithStates};
+  Capacity capacity = kinds[dice.Between(0, kinds.size() - 1)](dice);
+  for (int count = dice.Between(1, 3); count <= kMaxDrafts; count += dice.Between(1, 12)) {
+    capacity.draft_counts.push_back(count);
+  }
+  capacity.drafts_are_fixed = !dice.OneIn(3);
+  capacity.draft_positions = dice.Between(4, 40);
+  return capacity;
+}
+
 // Half of the prompts begin with some of `earlier`, a past prompt and its output.
 TokenRequest RandomRequest(RequestId id, int limit, std::vector<TokenId> earlier, Dice& dice) {
   const auto token = [&] { return dice.Between(0, kVocabulary - 1); };
@@ -103,6 +116,11 @@ struct Seen {
   // Snapshots within a row and at its start. First rows that read one, and that take its pages.
   int64_t inner_snapshots = 0, start_snapshots = 0, state_hits = 0, taken_snapshots = 0;
   int64_t state_resumes = 0, repeats = 0;
+  // Rows with drafts: in all, by the policy's choice, past a window, and that begin at a snapshot.
+  int64_t drafted_rows = 0, chosen_rows = 0, slid_drafts = 0, drafts_at_snapshots = 0;
+  int64_t slack_rows = 0, slack_beside_prompts = 0;
+  // Updates of several tokens: in all, under a mask, and that end on a token.
+  int64_t runs = 0, masked_runs = 0, ending_runs = 0;
 };
 
 void Count(const StepPlan& plan, const Capacity& capacity, Seen& seen) {
@@ -117,12 +135,18 @@ void Count(const StepPlan& plan, const Capacity& capacity, Seen& seen) {
     seen.taken_snapshots += is_first && row.position > 0 && row.state.from.empty();
     seen.state_resumes += is_first && row.position > row.prompt_length;
     seen.repeats += row.state.repeats;
+    seen.drafted_rows += row.drafts > 0;
+    seen.chosen_rows += row.drafts > 0 && !capacity.drafts_are_fixed;
+    seen.drafts_at_snapshots += row.drafts > 0 && !row.state.from.empty();
+    seen.slack_rows += row.slack > 0;
+    seen.slack_beside_prompts += row.slack > 0 && !plan.resets.empty();
     if (std::ranges::none_of(capacity.groups, [&](const CacheGroup& group) {
           return capacity.FirstPage(group, row.position) > 0;
         })) {
       continue;
     }
     ++seen.slid_rows;
+    seen.slid_drafts += row.drafts > 0;
     seen.slid_hits += is_first;
     seen.slid_resumes += is_first && end > row.prompt_length;
   }
@@ -135,10 +159,15 @@ void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen,
   Rig rig(capacity, /*prefix_cache=*/!dice.OneIn(5), kVocabulary);
   const int depth = dice.OneIn(4) ? 1 : Backend::kMaxOutstanding;
   std::vector<std::vector<TokenId>> prompts = {{}};  // By id. Id 0 is never a request's.
-  std::set<RequestId> paused;
+  std::set<RequestId> paused, constrained;
+  const bool drafts = !capacity.draft_counts.empty();
+  if (drafts) {
+    rig.backend.SetDrafter({.percent_right = dice.Between(2, 10) * 10, .guesses = dice.OneIn(2)});
+  }
 
   for (int turn = 0; turn < turns && !testing::Test::HasFailure(); ++turn) {
     while (masks && dice.OneIn(3)) rig.MakeMask();
+    if (masks && drafts && !dice.OneIn(4)) rig.MakeDraftMasks();
     const int newest = prompts.size() - 1;
     const RequestId recent = dice.Between(std::max(0, newest - 5), newest);
     const int action = dice.Between(0, 99);
@@ -148,6 +177,7 @@ void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen,
       TokenRequest request = RandomRequest(newest + 1, capacity.LongestSequence(), earlier, dice);
       if (masks && !dice.OneIn(3)) {
         request.constraint = std::make_shared<FakeConstraint>(kVocabulary);
+        constrained.insert(request.id);
         request.min_tokens = 0;
         request.ignore_eos = false;
       }
@@ -179,6 +209,11 @@ void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen,
   seen.cached_tokens += rig.counts().cached_tokens;
   seen.dropped_rows += rig.counts().dropped_rows;
   seen.late_masks += rig.counts().late_masks;
+  for (const RequestUpdate& run : rig.runs) {
+    ++seen.runs;
+    seen.masked_runs += constrained.contains(run.id);
+    seen.ending_runs += run.finish && run.finish != FinishReason::kLength;
+  }
 }
 
 TEST(RandomRuns, GiveTheModelsOutputsAndLeakNothing) {
@@ -254,6 +289,24 @@ TEST(RandomRuns, DoSoWithRecurrentStates) {
   for (const int64_t count :
        {seen.state_hits, seen.slid_hits, seen.taken_snapshots, seen.state_resumes}) {
     EXPECT_GT(count, kRuns / 100);
+  }
+}
+
+TEST(RandomRuns, DoSoWithDraftsThatAreAcceptedAtRandom) {
+  constexpr int kRuns = 4000;
+  Seen seen;
+  for (int seed = 0; seed < kRuns; ++seed) {
+    RunOnce(seed, RandomCapacityWithDrafts, /*turns=*/300, seen, /*masks=*/seed % 2 == 0);
+    ASSERT_FALSE(HasFailure()) << "seed " << seed;
+  }
+  for (const int64_t count : {seen.finished, seen.cancelled, seen.preemptions, seen.cached_tokens,
+                              seen.dropped_rows, seen.late_masks, seen.drafted_rows,
+                              seen.chosen_rows, seen.slid_drafts, seen.slack_rows, seen.runs}) {
+    EXPECT_GT(count, kRuns);
+  }
+  for (const int64_t count : {seen.drafts_at_snapshots, seen.slack_beside_prompts, seen.repeats,
+                              seen.masked_runs, seen.ending_runs}) {
+    EXPECT_GT(count, kRuns / 10);
   }
 }
 

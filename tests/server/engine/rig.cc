@@ -1,5 +1,7 @@
 #include "tests/server/engine/rig.h"
 
+#include <algorithm>
+
 #include "base/math.h"
 #include "tests/support/status.h"
 
@@ -66,6 +68,14 @@ bool Rig::MakeMask() {
   return true;
 }
 
+void Rig::MakeDraftMasks() {
+  if (scheduler_.wants_drafts()) {
+    ASSERT_OK_AND_ASSIGN(std::optional<MaskedDrafts> drafts, backend.Drafts());
+    if (drafts) scheduler_.SetDrafts(*std::move(drafts));
+  }
+  for (const auto& task : scheduler_.TakeDraftMaskTasks()) task->Run();
+}
+
 void Rig::Sample() {
   if (!scheduler_.owes_masks()) return;
   EXPECT_OK(backend.Sample(scheduler_.TakeMasks()));
@@ -80,22 +90,30 @@ std::string Rig::Start() {
   if (!plan) return "";
   plan_ = *plan;
   EXPECT_OK(backend.Forward(plan_));
-  ++outstanding_;
+  int drafts = 0;
   std::string rows;
   for (const StepRow& row : plan_.rows) {
-    absl::StrAppend(&rows, rows.empty() ? "" : " ", row.position, "+", row.tokens.size());
+    absl::StrAppend(&rows, rows.empty() ? "" : " ", row.position);
+    if (row.slack > 0) absl::StrAppend(&rows, "~", row.slack);
+    absl::StrAppend(&rows, "+", row.tokens.size());
+    if (row.drafts > 0) absl::StrAppend(&rows, "d", row.drafts);
+    drafts = std::max(drafts, row.drafts);
   }
+  outstanding_.push_back(1 + draft_seconds * drafts);
   return rows;
 }
 
 void Rig::Finish() {
-  if (--outstanding_ == 0) Sample();
+  const double seconds = outstanding_.front();
+  outstanding_.pop_front();
+  if (outstanding_.empty()) Sample();
   ASSERT_OK_AND_ASSIGN(std::optional<StepResult> result, backend.Wait(absl::InfiniteFuture()));
-  for (const RequestUpdate& update : scheduler_.Commit(*std::move(result))) {
+  for (const RequestUpdate& update : scheduler_.Commit(*std::move(result), seconds)) {
     const RequestId id = update.id;
     ASSERT_TRUE(live_.contains(id)) << "request " << id;
     EXPECT_EQ(cached_tokens.emplace(id, update.cached_tokens).first->second, update.cached_tokens);
     outputs[id].Append(update);
+    if (update.tokens.size() > 1) runs.push_back(update);
     if (!update.finish) continue;
     EXPECT_TRUE(outputs[id] == expected_[id]) << "request " << id;
     live_.erase(id);
@@ -115,8 +133,9 @@ void Rig::Drain() {
   for (int turn = 0; !testing::Test::HasFailure(); ++turn) {
     ASSERT_LT(turn, 100'000) << "the scheduler makes no progress";
     if (MakeMask()) continue;
-    if (outstanding_ < Backend::kMaxOutstanding && !Start().empty()) continue;
-    if (outstanding_ == 0) break;
+    MakeDraftMasks();
+    if (outstanding() < Backend::kMaxOutstanding && !Start().empty()) continue;
+    if (outstanding_.empty()) break;
     Finish();
   }
   EXPECT_THAT(live_, testing::IsEmpty());

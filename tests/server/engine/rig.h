@@ -30,12 +30,14 @@ class Rig {
   void Resume(RequestId id);
 
   // Plans and starts a step. It returns each row as "position+tokens", as in "9+1 0+16", and
-  // nothing if there is nothing to plan.
+  // nothing if there is nothing to plan. Slack and drafts show as in "9~3+1d2".
   std::string Start();
   void Finish();       // Commits the oldest step.
   std::string Step();  // Both.
   // Runs the oldest mask task, if any is due.
   bool MakeMask();
+  // Makes the masks of the newest step's drafts, for the rows that have their first.
+  void MakeDraftMasks();
   // Gives the newest step the masks that are ready. Start and Finish do so when they must.
   void Sample();
   // Runs all that is left, two steps at a time, and checks that it ends and leaks nothing.
@@ -43,15 +45,17 @@ class Rig {
 
   const StepPlan& plan() const { return plan_; }  // The last one started.
   bool masks_are_due() const { return !mask_tasks_.empty(); }
-  int outstanding() const { return outstanding_; }
+  int outstanding() const { return outstanding_.size(); }
   const std::set<RequestId>& live() const { return live_; }
   SchedulerLoad load() const { return scheduler_.load(); }
   const SchedulerCounts& counts() const { return scheduler_.counts(); }
 
   FakeBackend backend;
+  double draft_seconds = 0.1;  // What a draft adds to a step of one second.
   std::map<RequestId, Completion> outputs;
   std::map<RequestId, int> cached_tokens;
   std::vector<RequestId> finish_order;
+  std::vector<RequestUpdate> runs;  // The updates that had several tokens.
 
  private:
   void Audit() const;
@@ -59,7 +63,7 @@ class Rig {
 
   Scheduler scheduler_;
   StepPlan plan_;
-  int outstanding_ = 0;
+  std::deque<double> outstanding_;  // The steps' times.
   std::deque<std::shared_ptr<MaskTask>> mask_tasks_;
   std::set<RequestId> live_;
   std::map<RequestId, Completion> expected_;
