@@ -48,7 +48,7 @@ def test_every_query_returns_data(tmp_path):
     queries |= {re.sub(r" (>|==) [\d.]+$", "", rule["expr"]) for rule in ALERTS}
     assert len(queries) > 25
 
-    with tiny_server() as server:
+    with tiny_server("--draft-tokens", 3) as server:
         config = yaml.safe_load((ROOT / "deploy/prometheus.yml").read_bytes())
         config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
         config["rule_files"] = [str(ROOT / "deploy" / name) for name in config["rule_files"]]

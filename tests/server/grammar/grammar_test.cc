@@ -106,6 +106,26 @@ TEST_F(Grammars, GemmaValues) {
          {R"({s:"a"})", R"({s:<|"|>abcde<|"|>})", "{o:{k:1,k:2}}", "{x:1}"}, {"{a"});
 }
 
+TEST_F(Grammars, ACloneGoesItsOwnWayAndNeedsNoMasksOnIt) {
+  ASSERT_OK_AND_ASSIGN(const auto constraint, compiler_->Compile(G::Of(JsonObjectFormat{})));
+  const auto read = [&](Matcher& matcher, std::string_view text, bool with_masks) {
+    for (size_t i = 0; i < text.size(); ++i) {
+      if (with_masks) EXPECT_OK(matcher.NextMask().status());
+      EXPECT_OK(matcher.Accept(tokens_.at(text.substr(i, 1))));
+    }
+    return matcher.NextMask().value();
+  };
+  const std::string start = R"({"a":[1)";
+  const auto matcher = constraint->NewMatcher();
+  const TokenMask at_start = read(*matcher, start, true);
+  for (const std::string rest : {R"(],"a)", "2]}"}) {
+    const TokenMask expected = read(*constraint->NewMatcher(), start + rest, true);
+    EXPECT_NE(expected, at_start);
+    EXPECT_EQ(read(*matcher->Clone(), rest, false), expected);
+    EXPECT_EQ(matcher->NextMask().value(), at_start);
+  }
+}
+
 TEST_F(Grammars, AConstraintOutlivesItsCompilerAndNeedsAnEosToken) {
   ASSERT_OK_AND_ASSIGN(const auto constraint, compiler_->Compile(G::Of(JsonObjectFormat{})));
   compiler_.emplace(tokenizer_, tokenizer_->size(), Ids{});

@@ -33,6 +33,17 @@ TEST_F(HubTest, AFolderIsUsedAsItIs) {
   EXPECT_THAT(hub_.TakeRequests(), IsEmpty());
 }
 
+TEST_F(HubTest, ADrafterIsItsConfigAndItsWeights) {
+  options_.drafter = true;
+  ASSERT_OK_AND_ASSIGN(const fs::path folder, Resolve());
+  EXPECT_THAT(NamesIn(folder), UnorderedElementsAre("config.json", kWeights));
+  files_.erase("tokenizer.json");
+  hub_.Commit(files_);
+  ExpectWholeModel();
+  options_.hub.offline = true;
+  ExpectWholeModel();
+}
+
 TEST_F(HubTest, AMistypedPathIsNotSentToTheHub) {
   for (const char* model : {"/no/such", "./nothing", "../nothing", "~/model", "a/b/c", "a b", "",
                             "owner/model@", "owner/model@../../x", "owner/..", "a--b/c"}) {

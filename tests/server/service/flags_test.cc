@@ -62,6 +62,32 @@ TEST(Flags, AdaptersHaveANameAndAPlace) {
   }
 }
 
+TEST(Flags, ADrafterIsAWordOrElseAPlace) {
+  using Source = DraftOptions::Source;
+  EXPECT_EQ(ParseFlags({"--model=m"}).value().backend.draft.source, Source::kAuto);
+  const std::pair<std::string, Source> cases[] = {
+      {"auto", Source::kAuto},     {"none", Source::kNone},    {"mtp", Source::kMtp},
+      {"lookup", Source::kLookup}, {"./mtp", Source::kFolder}, {"a/b@v2", Source::kFolder}};
+  for (const auto& [text, source] : cases) {
+    const ScopedVariable variable("NIBBLE_DRAFT", text);
+    ASSERT_OK_AND_ASSIGN(const Flags flags, ParseFlags({"--model=m", "--draft-tokens=15"}));
+    EXPECT_EQ(flags.backend.draft.source, source);
+    EXPECT_EQ(flags.drafter, source == Source::kFolder ? text : "");
+    EXPECT_EQ(flags.backend.draft.tokens, 15);
+  }
+  EXPECT_THAT(ParseFlags({"--model=m", "--draft", ""}), FailsWith("--draft"));
+}
+
+TEST(Flags, AcceptanceIsForcedOnlyWithRandomWeightsAndEnoughDrafts) {
+  const auto parse = [](const char* other) {
+    return ParseFlags({"--model=m", "--random-weights", "--draft-acceptance=3.5", other});
+  };
+  EXPECT_EQ(parse("--draft-tokens=3").value().backend.draft.acceptance, 3.5);
+  EXPECT_THAT(parse("--draft-tokens=2"), FailsWith("at most 3 tokens"));
+  EXPECT_THAT(parse("--draft=none"), FailsWith("needs a drafter"));
+  EXPECT_THAT(ParseFlags({"--model=m", "--draft-acceptance=1"}), FailsWith("--random-weights"));
+}
+
 TEST(Flags, VariablesApplyAndFlagsWin) {
   const ScopedVariable variables[] = {
       {"NIBBLE_MODEL", "m"},           {"NIBBLE_MAX_CONTEXT", "64"},
@@ -139,6 +165,11 @@ TEST(Flags, ABadValueIsNamedWithItsFlag) {
                                                        {"--gpu-memory-fraction", "90"},
                                                        {"--gpu-memory-fraction", "nan"},
                                                        {"--quantize", "int4"},
+                                                       {"--draft-tokens", "0"},
+                                                       {"--draft-tokens", "16"},
+                                                       {"--draft-acceptance", "0.9"},
+                                                       {"--draft-acceptance", "16.5"},
+                                                       {"--draft-acceptance", "nan"},
                                                        {"--log-level", "loud"},
                                                        {"--grpc-listen", "50051"},
                                                        {"--grpc-listen", ":50051"},
