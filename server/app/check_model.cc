@@ -33,6 +33,7 @@ std::string Report(const ModelEstimate& estimate, size_t adapters) {
   line("architecture", estimate.architecture);
   line("weight_formats", absl::StrJoin(estimate.weight_formats, ", "));
   if (adapters > 0) line("adapters", adapters);
+  line("drafter", estimate.drafter);
   line("weights", FormatBytes(estimate.weight_bytes));
   line("workspaces", FormatBytes(estimate.workspace_bytes));
   line("kv_cache", FormatBytes(estimate.cache_bytes), " for one request of ", estimate.context,
