@@ -7,8 +7,8 @@ namespace {
 
 // The share of a score that one draft decides.
 constexpr double kScoreRate = 0.3;
-// The share of the tallies and of the typical score that one row decides.
-constexpr double kTallyRate = 1.0 / 128;
+// The shares of the tallies and of the typical score that one row decides.
+constexpr double kTallyRate = 1.0 / 128, kTypicalRate = 1.0 / 16;
 // The scores at which the grades after the first begin. It takes eleven misses in a row to fall
 // from the top to the first, so a request that drafts well leaves that grade's tallies alone.
 constexpr std::array<double, Acceptance::kGrades - 1> kBounds = {0.02, 0.08, 0.2, 0.35,
@@ -48,7 +48,7 @@ void Acceptance::Record(int grade, int drafts, int accepted, double& score) {
     tally.accepted = decay(tally.accepted, kTallyRate) + was_accepted;
     if (was_tried) score = decay(score, kScoreRate) + kScoreRate * was_accepted;
   }
-  typical_score_ = decay(typical_score_, kTallyRate) + kTallyRate * score;
+  typical_score_ = decay(typical_score_, kTypicalRate) + kTypicalRate * score;
 }
 
 }  // namespace nibble

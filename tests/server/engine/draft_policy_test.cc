@@ -122,7 +122,7 @@ TEST(DraftPolicy, LosesLittleWhenNoDraftIsAccepted) {
 TEST(DraftPolicy, LosesLittleWhenAcceptedDraftsDoNotPay) {
   for (const bool guesses : {false, true}) {
     for (const auto& [machine, rows, chance] :
-         {std::tuple{Dense, 128, 0.8}, {Dense, 1, 0.1}, {Mixture, 1, 0.15}, {Cpu, 1, 0.5}}) {
+         {std::tuple{&Dense, 128, 0.8}, {Dense, 1, 0.1}, {Mixture, 1, 0.15}, {Cpu, 1, 0.5}}) {
       SCOPED_TRACE(testing::Message() << rows << " rows, " << chance << ", " << guesses);
       Simulation server(machine, guesses);
       EXPECT_GT(server.SpeedUp(rows, Steady(chance)), rows == 1 ? 0.95 : 0.985);
@@ -184,7 +184,7 @@ TEST(DraftPolicy, IsNotMisledByContextsOutliersOrABusyMachine) {
       [](int step, int64_t) { return step < 2 || Mix(step) % 20 == 0 ? 30 : 1; },
       [](int step, int64_t) { return step / 700 % 2 == 0 ? 1 : 3; }};
   for (size_t i = 0; i < slowdowns.size(); ++i) {
-    for (const auto& [machine, chance] : {std::pair{Dense, 0.7}, {Mixture, 0.8}, {Cpu, 0.6}}) {
+    for (const auto& [machine, chance] : {std::pair{&Dense, 0.7}, {Mixture, 0.8}, {Cpu, 0.6}}) {
       Simulation server(machine, /*guesses=*/false);
       server.slowdown = slowdowns[i];
       for (const int prompt_length : {100, 30'000, 2000}) {
