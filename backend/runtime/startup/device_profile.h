@@ -3,9 +3,11 @@
 #include <cstddef>
 #include <functional>
 #include <limits>
+#include <memory>
 #include <string>
 
 #include "backend/runtime/blocks/plain_blocks.h"
+#include "backend/runtime/draft/drafter.h"
 #include "backend/runtime/startup/weight_sizes.h"
 
 namespace nibble {
@@ -33,6 +35,8 @@ struct DeviceProfile {
   // The length of the prompt that runs once before the cache is sized, to load the kernels.
   int warm_up_tokens = 1;
   LayerBuilder build_layers = BuildPlainLayers;
+  // If set, the back end drafts with what this makes of its drafter. Tests watch one through it.
+  std::function<std::unique_ptr<Drafter>(std::unique_ptr<Drafter>)> wrap_drafter;
   std::string driver;  // As BackendInfo has it.
 };
 

@@ -129,6 +129,9 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
       draft.Load(*device, *model, *weights, limits, profile.build_layers);
   RETURN_IF_ERROR(weights->CheckUnchanged());
   RETURN_IF_ERROR(sizing.Explain(speculation.status()));
+  if (profile.wrap_drafter) {
+    speculation->drafter = profile.wrap_drafter(std::move(speculation->drafter));
+  }
   RETURN_IF_ERROR(sizing.Explain(ChooseExpertKernels(
       *device, workspace->scratch, limits.max_batch_tokens, model->experts, options.grouped_from)));
   auto backend =
