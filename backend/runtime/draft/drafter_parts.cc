@@ -84,7 +84,10 @@ absl::Status DrafterCore::LoadCacheWriter(const DrafterSource& source) {
                    source.weights.Stacked(KeyValueMatrices(source.spec)));
   ASSIGN_OR_RETURN(std::unique_ptr<Matrix> matrix, loader.device().Load(stacked));
   loader.Account({}, matrix->bytes());
-  ASSIGN_OR_RETURN(Array<float> bias, loader.device().CopyOf<float>(biases));
+  Array<float> bias;
+  if (!biases.empty()) {
+    ASSIGN_OR_RETURN(bias, loader.device().CopyOf<float>(biases));
+  }
   keys_and_values_ = Projection(std::move(matrix), std::move(bias));
   ASSIGN_OR_RETURN(turns_, loader.LoadTurns(decoder_.layers[0].attention().rotation));
   return absl::OkStatus();

@@ -51,8 +51,13 @@ struct Running {
 
 class DrafterTest : public testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
-  void SetUp() override { DeviceOrSkip(device()); }
-  static std::string device() { return std::get<1>(GetParam()) == "cpu" ? "cpu" : "cuda"; }
+  void SetUp() override {
+    if (device() == "cuda") DeviceOrSkip("cuda");
+  }
+  static std::string device() {
+    const std::string& name = std::get<1>(GetParam());
+    return name.substr(0, name.find('_'));
+  }
 
   BackendOptions Options() const {
     BackendOptions options = drafter_.Options(device());
@@ -185,7 +190,7 @@ TEST_P(DrafterTest, SamplesWithTheTargetsNoise) {
 INSTANTIATE_TEST_SUITE_P(
     , DrafterTest,
     testing::Combine(testing::ValuesIn(DrafterNames()),
-                     testing::Values("cpu", "cuda", "cuda_unfused")),
+                     testing::Values("cpu", "queued", "cuda", "cuda_unfused")),
     [](const auto& test) {
       const std::string& name = std::get<0>(test.param);
       return absl::StrReplaceAll(name, {{"-", "_"}}) + "_" + std::get<1>(test.param);

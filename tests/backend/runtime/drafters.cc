@@ -12,6 +12,7 @@
 #include "kernels/cpu/open.h"
 #include "kernels/cuda/device/open.h"
 #include "kernels/spec/stored.h"
+#include "tests/backend/runtime/queued_device.h"
 #include "tests/kernels/support/buffer.h"
 #include "tests/kernels/support/devices.h"
 
@@ -114,8 +115,10 @@ class WatchedBackend::Watcher final : public Drafter {
 };
 
 WatchedBackend::WatchedBackend(const BackendOptions& options, int head_rows) {
-  const bool on_gpu = options.device != "cpu";
-  std::unique_ptr<Device> owned = Must(on_gpu ? OpenCudaDevice({}) : OpenCpuDevice(1));
+  const bool on_gpu = options.device == "cuda";
+  std::unique_ptr<Device> owned = options.device == "queued"
+                                      ? std::make_unique<QueuedDevice>(256 << 20)
+                                      : Must(on_gpu ? OpenCudaDevice({}) : OpenCpuDevice(1));
   DeviceProfile profile = on_gpu ? GpuProfile(options) : CpuProfile();
 #ifdef NIBBLE_HAS_CUDA
   if (on_gpu && options.fusion) profile.build_layers = BuildFusedLayers;

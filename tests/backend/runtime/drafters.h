@@ -47,6 +47,7 @@ class TestDrafter {
 // A back end that keeps its drafter's logits and drafts, and then verifies other drafts instead.
 class WatchedBackend {
  public:
+  // options.device is "cpu", "cuda", or "queued" for a QueuedDevice.
   WatchedBackend(const BackendOptions& options, int head_rows);
 
   Backend& backend() const { return *backend_; }

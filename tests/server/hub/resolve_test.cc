@@ -89,6 +89,13 @@ TEST_F(HubTest, FetchesOnlyTheShardsOfTheIndex) {
   ExpectWholeModel();
 }
 
+TEST_F(HubTest, FetchesAnMtpLayerThatNoIndexNames) {
+  files_["model_mtp.safetensors"] = "1";
+  hub_.Commit(files_);
+  ExpectWholeModel();
+  EXPECT_THAT(NamesIn(Repository() / "blobs"), SizeIs(files_.size()));
+}
+
 TEST_F(HubTest, ConfigOnlyFetchesOneFileAndKeepsTheOfflineModel) {
   options_.config_only = true;
   ASSERT_OK_AND_ASSIGN(const fs::path folder, Resolve());
