@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from loads import ALL_LOADS, Load, measure
-from server_process import DEFAULT_BIN, ROOT, ServerProcess
+from server_process import DEFAULT_BIN, NO_DRAFTS, ROOT, ServerProcess
 from shape import shape_folder
 
 PROMPT_TOKENS = [1, 37, 700, 5000]
@@ -28,7 +28,7 @@ BATCH = 24
 
 def start(arguments: argparse.Namespace, folder: Path, shape: str, *flags: str) -> ServerProcess:
     model = ["--model", shape_folder(shape), "--random-weights", "--quantize", "affine4"]
-    return ServerProcess(folder, *model, *flags, *arguments.flags)
+    return ServerProcess(folder, *model, *flags, *arguments.flags, environment=NO_DRAFTS)
 
 
 def scores(server: ServerProcess, seed: int, prompt_tokens: int) -> list[object]:

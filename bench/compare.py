@@ -9,7 +9,7 @@ from pathlib import Path
 from loads import RUNS, Load, measure
 from random_adapter import write_adapter
 from random_checkpoint import write_checkpoint
-from server_process import DEFAULT_BIN, ServerProcess
+from server_process import DEFAULT_BIN, NO_DRAFTS, ServerProcess
 from shape import read_shape, shape_folder
 
 # Each with the native format that takes as many bytes on a GPU.
@@ -29,7 +29,7 @@ def run(
     arguments: argparse.Namespace, flags: Sequence[object], variants: Mapping[str, Sequence[str]]
 ) -> dict[str, Figures]:
     figures: dict[str, Figures] = {name: {} for name in variants}
-    with ServerProcess(arguments.bin, *flags, *arguments.flags) as server:
+    with ServerProcess(arguments.bin, *flags, *arguments.flags, environment=NO_DRAFTS) as server:
         for load in arguments.loads:
             for name, figure in measure(server, load, arguments.runs, variants):
                 figures[name][load.key] = figure

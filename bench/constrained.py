@@ -28,7 +28,7 @@ from pathlib import Path
 from typing import Any
 
 from random_checkpoint import write_checkpoint
-from server_process import DEFAULT_BIN, ServerError, ServerProcess
+from server_process import DEFAULT_BIN, NO_DRAFTS, ServerError, ServerProcess
 from shape import read_shape
 
 VOCABULARY = 151_936  # Qwen's.
@@ -150,7 +150,9 @@ def time_batch(options: argparse.Namespace, folder: Path) -> None:
             speeds = list(pool.map(lambda request: tokens_per_second(server, request), requests))
         return statistics.median(speeds[::2]), statistics.median(speeds[1::2])
 
-    with ServerProcess(options.bin, "--model", folder, *options.server_flags) as server:
+    with ServerProcess(
+        options.bin, "--model", folder, *options.server_flags, environment=NO_DRAFTS
+    ) as server:
         print(f"| {options.shape} on {server.info()['device']} ", end="")
         print("| Beside free callers, tokens/s | Beside constrained | Loss | The constrained |")
         print("|---|---:|---:|---:|---:|")

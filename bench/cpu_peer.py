@@ -22,7 +22,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from server_process import DEFAULT_BIN, ServerError, ServerProcess
+from server_process import DEFAULT_BIN, NO_DRAFTS, ServerError, ServerProcess
 from shape import read_shape, shape_folder
 from table import print_table
 
@@ -95,6 +95,7 @@ def compare(options: argparse.Namespace, weights: Path) -> None:
         options.bin,
         *("--model", shape_folder(options.shape), "--random-weights", "--quantize", "affine4"),
         *("--device", "cpu", "--threads", options.threads, "--no-prefix-cache"),
+        environment=NO_DRAFTS,
     ) as server:
         # llama-batched-bench warms itself up, on as many tokens.
         server.nibble("bench", "--callers", 1, "--prompt-tokens", 16, "--output-tokens", 1)

@@ -1,6 +1,7 @@
 """Runs nibble-server and the nibble command, for the benchmarks and the end-to-end tests."""
 
 import os
+import re
 import socket
 import subprocess
 import tempfile
@@ -14,6 +15,10 @@ from typing import Self
 ROOT = Path(__file__).resolve().parent.parent
 # A bundle has its programs in bin/.
 DEFAULT_BIN = ROOT / "bin" if (ROOT / "bin").is_dir() else ROOT / "build/release/bin"
+
+# Random weights repeat themselves, which would flatter a drafter. It is a variable and not a flag,
+# so that a flag overrides it and an older build ignores it.
+NO_DRAFTS = {"NIBBLE_DRAFT": "none"}
 
 
 class ServerError(Exception):
@@ -86,6 +91,11 @@ class ServerProcess:
             return error.code, error.read().decode()
         except OSError:
             return 0, ""
+
+    def counter(self, name: str) -> float:
+        """The sum of a metric's series."""
+        found = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", self.get("/metrics")[1], re.MULTILINE)
+        return sum(map(float, found))
 
     def wait_for(self, path: str, timeout_seconds: float = 900) -> None:
         deadline = time.monotonic() + timeout_seconds

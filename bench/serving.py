@@ -11,7 +11,7 @@
   bench/serving.py --cpu-prompt             SmolLM2-135M's shape in each format
 
 A load is KIND:CALLERSxPROMPT_TOKENS. Each figure is the median of --runs after a short warm-up, on
-new random prompts, greedy and streamed, with no prefix cache.
+new random prompts, greedy and streamed, with no prefix cache and no drafts.
 
   decode         callers * 255 / (time for 256 tokens - time for 1), in tokens/s
   prefill        prompt tokens/s when each caller takes one token, over 2.5 s or more
@@ -45,7 +45,7 @@ from pathlib import Path
 import roof
 from loads import ALL_LOADS, MAIN_LOADS, RUNS, Load, measure, measure_long_prompt
 from random_checkpoint import FORMATS, write_checkpoint
-from server_process import DEFAULT_BIN, ServerError, ServerProcess
+from server_process import DEFAULT_BIN, NO_DRAFTS, ServerError, ServerProcess
 from shape import FAMILIES, read_shape
 from table import Results, merge, print_results, print_table
 
@@ -92,7 +92,7 @@ class Benchmark:
     def serve(self, name: str, *flags: object) -> Iterator[ServerProcess]:
         options = self.options
         with ServerProcess(
-            options.bin, *flags, "--no-prefix-cache", *options.server_flags
+            options.bin, *flags, "--no-prefix-cache", *options.server_flags, environment=NO_DRAFTS
         ) as server:
             show(f"{name}: the server is ready")
             for line in re.findall(r"Experts\b.*", server.log()):
