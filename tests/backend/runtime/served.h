@@ -39,6 +39,7 @@ class Served {
   Served(Backend& backend, bool prefix_cache)
       : backend_(backend), scheduler_(backend.capacity(), prefix_cache) {}
 
+  void Add(TokenRequest request) { scheduler_.Add(std::move(request)); }
   void Add(RequestId id, const TestModel::Case& entry, bool score_prompt, int priority = 0) {
     scheduler_.Add(
         {.id = id,
@@ -64,6 +65,7 @@ class Served {
       ASSIGN_OR_RETURN(std::optional<StepResult> result, backend_.Wait(absl::InfiniteFuture()));
       for (const RequestUpdate& update : scheduler_.Commit(*std::move(result))) {
         for (const ScoredToken& t : update.prompt_scores) outputs[update.id].prompt.push_back(t);
+        accepted_drafts += std::max<int>(std::ssize(update.tokens) - 1, 0);
         for (const ScoredToken& t : update.tokens) outputs[update.id].generated.push_back(t);
       }
     }
@@ -72,6 +74,7 @@ class Served {
 
   const SchedulerCounts& counts() const { return scheduler_.counts(); }
   std::map<RequestId, Output> outputs;
+  int accepted_drafts = 0;
 
  private:
   Backend& backend_;

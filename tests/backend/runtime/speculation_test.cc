@@ -39,6 +39,7 @@ std::vector<TokenRequest> Requests(const TestModel& model, int page_tokens) {
 struct Answers {
   std::vector<Output> outputs;
   SchedulerCounts counts;
+  int accepted;
 };
 
 absl::StatusOr<Answers> Answer(const TestModel& model,
@@ -48,7 +49,7 @@ absl::StatusOr<Answers> Answer(const TestModel& model,
   for (TokenRequest& request : Requests(model, (*backend)->capacity().page_tokens))
     served.Add(std::move(request));
   RETURN_IF_ERROR(served.Run());
-  Answers answers{.counts = served.counts()};
+  Answers answers{.counts = served.counts(), .accepted = served.accepted_drafts};
   for (const auto& [id, output] : served.outputs) answers.outputs.push_back(output);
   return answers;
 }
@@ -68,8 +69,8 @@ TEST_P(Speculating, GivesTheBitsOfPlainDecodingInEachKindOfModel) {
       options.graphs = graphs;
       ASSERT_OK_AND_ASSIGN(const Answers drafted, Answer(model, LoadBackend(options)));
       ExpectIdentical(drafted.outputs, plain.outputs);
-      EXPECT_GT(drafted.counts.accepted_tokens, 10);
-      EXPECT_LT(drafted.counts.accepted_tokens, drafted.counts.draft_tokens);
+      EXPECT_GT(drafted.accepted, 10);
+      EXPECT_LT(drafted.accepted, drafted.counts.draft_tokens);
     }
   }
 }
@@ -186,7 +187,7 @@ TEST(LateDevice, SpeculatesWithTheSameBitsAndNoAllocation) {
     *counts = {};
     ASSERT_OK_AND_ASSIGN(const Answers drafted, Answer(model, std::move(backend)));
     ExpectIdentical(drafted.outputs, plain.outputs);
-    EXPECT_GT(drafted.counts.accepted_tokens, 10);
+    EXPECT_GT(drafted.accepted, 10);
     EXPECT_EQ(counts->allocations, 0);
   }
 }
