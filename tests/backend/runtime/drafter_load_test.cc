@@ -196,6 +196,27 @@ TEST(DrafterLoad, SharesTheTargetsMatricesWhereTheyServe) {
   EXPECT_EQ(beside_bf16 - added_bytes(options), kFourBitTable);
 }
 
+TEST(DrafterLoad, SizesTheBenchmarkShapesForAGpu) {
+  // The weights of each drafter, with the second copy of its keys and values.
+  const std::tuple<const char*, const char*, double> cases[] = {
+      {"llama-3.1-8b", "llama-3.1-8b-eagle3", 0.44e9},
+      {"qwen3.5-27b", "qwen3.5-27b-dflash2", 1.98e9},
+      {"qwen3.5-27b", nullptr, 0.435e9},
+      {"qwen3.5-35b-a3b", nullptr, 0.85e9}};
+  const std::filesystem::path shapes = "bench/shapes";
+  for (const auto& [target, drafter, weights] : cases) {
+    BackendOptions options{.folder = shapes / target,
+                           .device = "cuda",
+                           .quantize = MatrixSource::Quantize::kAffine4,
+                           .random_weights = true};
+    const size_t without = Must(EstimateModel(options, false)).weight_bytes;
+    options.draft =
+        drafter ? DraftOptions{Source::kFolder, shapes / drafter} : DraftOptions{Source::kMtp};
+    const double added = Must(EstimateModel(options, false)).weight_bytes - without;
+    EXPECT_NEAR(added / weights, 4.5 / 8, 0.01) << target;
+  }
+}
+
 TEST(DrafterLoad, ReadsTheBenchmarkShapes) {
   EXPECT_THAT(SpecOf("llama-3.1-8b-eagle3", "llama-3.1-8b").taps, ElementsAre(2, 16, 29));
   const DrafterSpec dflash = SpecOf("qwen3.5-27b-dflash2", "qwen3.5-27b");

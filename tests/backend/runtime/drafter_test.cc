@@ -7,8 +7,11 @@
 #include <numeric>
 
 #include "absl/strings/str_replace.h"
+#include "backend/open/load.h"
+#include "backend/runtime/startup/start.h"
 #include "kernels/reference/sampling.h"
 #include "tests/backend/runtime/drafters.h"
+#include "tests/backend/runtime/queued_device.h"
 #include "tests/kernels/support/devices.h"
 
 namespace nibble::test {
@@ -151,6 +154,30 @@ TEST_P(DrafterTest, MatchesItsReferenceAfterChunksAndPartlyAcceptedSteps) {
   EXPECT_LE(mean, kMeanTolerance);
   RecordProperty("gap", absl::StrCat("mean ", mean, ", worst ", std::ranges::max(gaps_), ", over ",
                                      compared_, " of ", drafted_, " drafts"));
+}
+
+TEST_P(DrafterTest, KeepsTheAnswerWhenRowsHaveDifferentNumbersOfDrafts) {
+  BackendOptions options = Options();
+  options.draft.tokens = 0;
+  const std::unique_ptr<Backend> backend = Must(
+      device() == "queued" ? StartBackend(std::make_unique<QueuedDevice>(256 << 20), {}, options)
+                           : LoadBackend(options));
+  std::vector<Running> all = {
+      {drafter_.cases[0], 1}, {drafter_.cases[1], 2}, {drafter_.cases[1], 3}};
+  for (Running& sequence : all) ReadPrompt(*backend, sequence, 200);
+  for (const auto& drafts : {std::array{1, 0, 1}, {0, 2, 1}, {1, 2, 3}}) {
+    StepPlan plan;
+    for (size_t i = 0; i < all.size(); ++i) {
+      plan.rows.push_back(all[i].Row(backend->capacity(), 1, drafts[i]));
+    }
+    const StepResult result = Must(RunStep(*backend, plan));
+    for (size_t i = 0; i < all.size(); ++i) {
+      ASSERT_FALSE(result.rows[i].sampled.empty());
+      for (const ScoredToken& sample : result.rows[i].sampled) {
+        ASSERT_EQ(sample.token, all[i].recorded.ids.at(++all[i].position));
+      }
+    }
+  }
 }
 
 // At such a temperature only the noise decides. So if the target's sample is among the tokens that
