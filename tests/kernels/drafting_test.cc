@@ -188,7 +188,8 @@ TEST_P(DraftingTest, SelectDraftsSamplesAsTheTargetWill) {
   const std::vector<float> logits = random_.Floats(kEntries * kVocabulary, 3);
   const std::vector<Bf16> hidden = random_.Bf16s(kEntries * kRank, 0.5f);
   std::vector<TokenState> states(kVocabulary);
-  for (TokenState& state : states) state = {random_.Uniform(-2, 2), uint32_t(random_.Below(2))};
+  for (TokenState& state : states)
+    state = {random_.Uniform(-2, 2), static_cast<uint32_t>(random_.Below(2))};
 
   std::vector<PositionScores> scores(kEntries);
   std::vector<SampleRow> samples(kEntries);

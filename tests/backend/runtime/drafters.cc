@@ -47,7 +47,8 @@ TestDrafter::TestDrafter(const std::string& name) : folder(DataPath("drafters") 
   const TensorTable recorded = Must(TensorTable::Open(folder, {{"expected.safetensors"}}));
   for (const int index : json.at("cases")) {
     const TestModel::Case& entry = target.cases.at(index);
-    Case& added = cases.emplace_back(Case{entry.prompt_ids, int(entry.prompt_ids.size())});
+    Case& added =
+        cases.emplace_back(Case{entry.prompt_ids, static_cast<int>(entry.prompt_ids.size())});
     added.ids.insert(added.ids.end(), entry.greedy_ids.begin(), entry.greedy_ids.end());
     const auto tensor = [&](const char* kind) {
       return Must(recorded.Require(absl::StrCat(index, ".", kind)));
@@ -57,7 +58,7 @@ TestDrafter::TestDrafter(const std::string& name) : folder(DataPath("drafters") 
     added.drafts.resize(entry.greedy_ids.size());
     for (size_t at = 0; at < added.drafts.size() * kTestDrafts; ++at) {
       Draft& draft = added.drafts[at / kTestDrafts].emplace_back();
-      draft.token = int(FloatAt(tensor("drafts")->bytes.data(), FloatType::kF32, at));
+      draft.token = static_cast<int>(FloatAt(tensor("drafts")->bytes.data(), FloatType::kF32, at));
       draft.margin = FloatAt(tensor("margins")->bytes.data(), FloatType::kF32, at);
       const std::byte* logits = tensor("logits")->bytes.data();
       for (int i = 0; i < kept; ++i) {
