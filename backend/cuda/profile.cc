@@ -11,10 +11,14 @@ size_t TiledBytes(const MatrixShape& shape) {
   return cuda::TiledMatrix{nullptr, cuda::TileFormatFor(shape), shape.rows, shape.columns}.bytes();
 }
 
-size_t ScratchBytes(const ModelSpec& spec, const WeightSizes& weights, const Limits& limits) {
+size_t KernelBytes(const WeightSizes& weights) {
+  return cuda::OwnMemoryOf(weights.has_column_order).total();
+}
+
+size_t FusedBytes(const ModelSpec& spec, const Limits& limits) {
   Allocator fused;
   if (FusedScratch::Suits(spec)) FusedScratch().Allocate(fused, spec, limits).IgnoreError();
-  return fused.bytes + cuda::OwnMemoryOf(weights.has_column_order).total();
+  return fused.bytes;
 }
 
 }  // namespace
@@ -25,7 +29,8 @@ DeviceProfile GpuProfile(const BackendOptions& options) {
           .memory_fraction = options.gpu_memory_fraction,
           .memory_flag = "--gpu-memory-fraction",
           .matrix_bytes = TiledBytes,
-          .scratch_bytes = ScratchBytes,
+          .kernel_bytes = KernelBytes,
+          .layer_bytes = FusedBytes,
           .warm_up_tokens = 512};
 }
 

@@ -164,6 +164,8 @@ absl::StatusOr<size_t> DraftModel::WeightBytes(size_t (*bytes_of)(const MatrixSh
   return bytes;
 }
 
+const ModelSpec& DraftModel::decoder() const { return parts_->spec.decoder; }
+
 size_t DraftModel::WorkspaceBytes(const Limits& limits) const {
   Allocator count;
   DrafterBuffers().Allocate(count, parts_->spec, limits).IgnoreError();

@@ -35,6 +35,7 @@ class DraftModel {
 
   std::string name() const;  // As BackendInfo::drafter.
   const DrafterNeeds& needs() const;
+  const ModelSpec& decoder() const;
   int max_drafts() const;  // kMaxDrafts, or less for a drafter of blocks.
   // The layers that have a KV cache of their own. Pass::caches must have them after the target's.
   const std::vector<LayerSpec>& cached_layers() const;

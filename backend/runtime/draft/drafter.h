@@ -11,6 +11,13 @@
 
 namespace nibble {
 
+// The limits of a drafter's own layers, which run only in steps that verify, and without adapters.
+inline Limits DrafterLimits(Limits limits) {
+  limits.max_batch_tokens = limits.draft_positions;
+  limits.adapters = 0;
+  return limits;
+}
+
 // What a drafter asks of the steps.
 struct DrafterNeeds {
   // It reads the target's residual stream after each of these numbers of layers, for every token.

@@ -36,9 +36,7 @@ absl::Status DrafterCore::Load(const DrafterSource& source) {
   Allocator allocate{&loader.device()};
   RETURN_IF_ERROR(buffers_.Allocate(allocate, spec, source.limits));
 
-  Limits limits = source.limits;
-  limits.max_batch_tokens = limits.draft_positions;
-  limits.adapters = 0;
+  const Limits limits = DrafterLimits(source.limits);
   RETURN_IF_ERROR(loader.SetAdapters({}, limits.max_batch_tokens));
   ASSIGN_OR_RETURN(blocks_, source.build_layers(decoder_, loader, limits));
   for (int index = 0; index < std::ssize(decoder_.layers); ++index) {

@@ -28,9 +28,12 @@ struct DeviceProfile {
 
   // The memory that a matrix takes on the device.
   size_t (*matrix_bytes)(const MatrixShape&) = LeastBytes;
-  // The memory that the device's kernels and `build_layers` take beside the runtime's workspace.
-  std::function<size_t(const ModelSpec&, const WeightSizes&, const Limits&)> scratch_bytes =
-      [](const auto&...) { return size_t{0}; };
+  // The memory that the device's kernels take beside the runtime's workspace, and that each call of
+  // `build_layers` does.
+  size_t (*kernel_bytes)(const WeightSizes&) = [](const WeightSizes&) { return size_t{0}; };
+  size_t (*layer_bytes)(const ModelSpec&, const Limits&) = [](const ModelSpec&, const Limits&) {
+    return size_t{0};
+  };
 
   // The length of the prompt that runs once before the cache is sized, to load the kernels.
   int warm_up_tokens = 1;

@@ -91,7 +91,12 @@ absl::StatusOr<MemoryPlan> Sizing::PlanMemory(const WeightSizes& weights,
   RETURN_IF_ERROR(CheckWeights(plan.weights));
   ASSIGN_OR_RETURN(plan.limits, ChooseLimits(plan.weights.bytes));
   plan.workspace_bytes = WorkspaceBytes(plan.limits, adapters);
-  plan.device_scratch_bytes = profile_.scratch_bytes(spec_, plan.weights, plan.limits);
+  plan.device_scratch_bytes =
+      profile_.kernel_bytes(plan.weights) + profile_.layer_bytes(spec_, plan.limits);
+  if (draft_.model() != nullptr) {
+    plan.device_scratch_bytes +=
+        profile_.layer_bytes(draft_.model()->decoder(), DrafterLimits(plan.limits));
+  }
   plan.sequence_bytes =
       CapacityOf(plan.limits).PagesOfSequence(plan.limits.max_context) * page_bytes_;
   RETURN_IF_ERROR(ChooseCache(plan.limits, plan.weights.bytes + plan.workspace_bytes).status());

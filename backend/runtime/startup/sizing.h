@@ -21,7 +21,7 @@ struct MemoryPlan {
   Limits limits;
   WeightSizes weights;
   size_t workspace_bytes = 0;       // The runtime's: activations, logits and sampler state.
-  size_t device_scratch_bytes = 0;  // DeviceProfile::scratch_bytes
+  size_t device_scratch_bytes = 0;  // DeviceProfile::kernel_bytes and layer_bytes
   size_t sequence_bytes = 0;        // The cache of one sequence of limits.max_context tokens.
 };
 

@@ -139,9 +139,11 @@ absl::StatusOr<std::optional<StepResult>> DeviceBackend::Wait(absl::Time deadlin
   if (!*done) return std::nullopt;
   oldest_ = (oldest_ + 1) % kMaxOutstanding;
   --outstanding_;
-  return StepResult{step.packing.Unpack(Staged(step, staging), step.shape.width,
+  StepResult result{step.packing.Unpack(Staged(step, staging), step.shape.width,
                                         speculator_.Guesses(step.shape), staging.scores.span()),
                     step.path};
+  sampler_.ForceGuesses(result.rows);
+  return result;
 }
 
 absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Staging& staging) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <climits>
+
 #include "backend/runtime/step/workspace.h"
 
 namespace nibble {
@@ -43,6 +45,14 @@ class Sampler {
                       .last_sources = inputs.last_sources});
   }
 
+  // With a forced acceptance, a guess is right if a draft in its place would have been accepted.
+  void ForceGuesses(std::span<RowResult> rows) {
+    for (RowResult& row : rows) {
+      if (forced_tokens_ > 0 && row.guessed)
+        row.guessed = ForcedTokens(forced_tokens_, 0, static_cast<int>(guesses_++ % INT_MAX)) > 1;
+    }
+  }
+
   // Scores `count` outputs from `first` on. The logits must be those of that slice.
   absl::Status Score(const StepShape& shape, int first, int count) const {
     const StepInputs inputs = workspace_.Inputs(shape);
@@ -57,6 +67,7 @@ class Sampler {
   const Workspace& workspace_;
   const int sampleable_;
   const float forced_tokens_;
+  int64_t guesses_ = 0;
 };
 
 }  // namespace nibble

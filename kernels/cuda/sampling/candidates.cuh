@@ -52,6 +52,12 @@ class Candidates {
     };
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) held_[i] = source.logits[token(i)];
+    // The usual row takes a short path, because the kernel runs once a step and its code is cold.
+    if (source.states == nullptr && source.mask == nullptr) {
+#pragma unroll
+      for (float& logit : held_) logit = ScreenLogit(logit);
+      return;
+    }
     constexpr int kBatch = kHeld / 2;  // This many states are loaded at once.
 #pragma unroll
     for (int first = 0; first < kHeld; first += kBatch) {
