@@ -52,7 +52,7 @@ int DraftPolicy::Choose(std::span<const Row> rows) {
 bool DraftPolicy::ProbeIsDue(double waste) {
   if (++plain_steps_ * probe_share_ < waste) return false;
   plain_steps_ = 0;
-  probe_share_ = std::max(probe_share_ / 2, kLastProbeShare);
+  probe_share_ = std::max(probe_share_ / 3, kLastProbeShare);
   return true;
 }
 

@@ -110,7 +110,7 @@ TEST_F(Grammars, ACloneGoesItsOwnWayAndNeedsNoMasksOnIt) {
   ASSERT_OK_AND_ASSIGN(const auto constraint, compiler_->Compile(G::Of(JsonObjectFormat{})));
   const auto read = [&](Matcher& matcher, std::string_view text, bool with_masks) {
     for (size_t i = 0; i < text.size(); ++i) {
-      if (with_masks) EXPECT_OK(matcher.NextMask().status());
+      EXPECT_TRUE(!with_masks || matcher.NextMask().ok());
       EXPECT_OK(matcher.Accept(tokens_.at(text.substr(i, 1))));
     }
     return matcher.NextMask().value();
