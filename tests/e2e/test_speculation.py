@@ -14,14 +14,14 @@ import pytest
 from api import eventually
 from recorded import ADAPTERS, MODELS
 
-# Each is a model and the value of --draft: dense, a mixture, sliding windows, recurrent states.
-PAIRS = [
-    ("llama-nf4", "lookup"),
-    ("qwen3-moe-affine4", "lookup"),
-    ("gemma4-moe-nf4", "lookup"),
-    ("qwen3.5-affine4", "lookup"),
-]
-MODEL_ADAPTERS = {"llama-nf4": ["llama-nf4-all", "llama-nf4-saved"]}
+DRAFTERS = MODELS.parent / "drafters"
+# Dense, a mixture, sliding windows, and recurrent states.
+LOOKUP_MODELS = ["llama-nf4", "qwen3-moe-affine4", "gemma4-moe-nf4", "qwen3.5-affine4"]
+DRAFTER_NAMES = sorted(path.parent.name for path in DRAFTERS.glob("*/expected.json"))
+MODEL_ADAPTERS = {
+    "llama-nf4": ["llama-nf4-all", "llama-nf4-saved"],
+    "llama-bf16": ["llama-bf16-all", "llama-bf16-embedding"],
+}
 SCORES = {"logprobs": True, "top_logprobs": 3}
 SETTINGS = [
     {"temperature": 0},
@@ -40,12 +40,23 @@ SCHEMA = json.dumps(
 ACCEPTED = "nibble_draft_accepted_tokens_total"
 
 
-@pytest.fixture(
-    scope="module", params=PAIRS, ids=lambda pair: f"{pair[0]}-{str(pair[1]).split('/')[-1]}"
-)
+def find_pair(name, scratch):
+    """Returns the model's name, its folder and the value of --draft."""
+    if name in LOOKUP_MODELS:
+        return name, MODELS / name, "lookup"
+    target = json.loads((DRAFTERS / name / "expected.json").read_bytes())["target"]
+    layer = DRAFTERS / name / "model_mtp.safetensors"
+    if not layer.exists():
+        return target, MODELS / target, DRAFTERS / name
+    for file in (*(MODELS / target).iterdir(), layer):
+        (scratch / file.name).symlink_to(file)
+    return target, scratch, "mtp"
+
+
+@pytest.fixture(scope="module", params=[*LOOKUP_MODELS, *DRAFTER_NAMES])
 def model(request, serve, device, tmp_path_factory):
     """Servers of one model: without drafts, with a fixed or a chosen number, and short of pages."""
-    name, drafter = request.param
+    name, folder, drafter = find_pair(request.param, tmp_path_factory.mktemp("model"))
     template = tmp_path_factory.mktemp("chat") / "template.jinja"
     template.write_text("{{ messages[-1].content }}")
     adapters = MODEL_ADAPTERS.get(name, [])
@@ -60,10 +71,10 @@ def model(request, serve, device, tmp_path_factory):
             "chosen": drafts,
             "small": [*drafts, "--draft-tokens", 2, "--kv-cache-tokens", 512],
         }
-        servers = {kind: stack.push(serve(name, *more)) for kind, more in servers.items()}
+        servers = {kind: stack.push(serve(folder, *more)) for kind, more in servers.items()}
         for server in servers.values():
             server.wait_for("/health")
-        vocabulary = json.loads((MODELS / name / "tokenizer.json").read_bytes())["model"]["vocab"]
+        vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
         yield SimpleNamespace(**servers, adapters=adapters, a=vocabulary["a"], b=vocabulary["b"])
 
 

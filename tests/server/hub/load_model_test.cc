@@ -126,6 +126,33 @@ TEST_F(HubModel, AnAdapterFindsItsBaseAndAMisfitIsFoundBeforeTheWeights) {
   EXPECT_EQ(model.Find("owner/model").value()->adapter, kNoAdapter);
 }
 
+TEST_F(HubModel, ADrafterIsCheckedByItsHeadersAndDownloadedLast) {
+  Publish("drafters/eagle3-specforge");
+  Flags flags{.model = DataPath("models/llama-bf16"),
+              .drafter = DataPath("drafters/eagle3-specforge"),
+              .backend = {.device = "cpu", .draft = {.source = DraftOptions::Source::kFolder}}};
+  ASSERT_OK_AND_ASSIGN(const std::string local, CheckModel(flags));
+  EXPECT_THAT(local, HasSubstr("drafter         eagle3\n"));
+  flags.drafter = "owner/model";
+  ASSERT_OK_AND_ASSIGN(const std::string remote, CheckModel(flags));
+  EXPECT_EQ(remote, local);
+  EXPECT_THAT(TakeWeightRanges(), ::testing::Each(::testing::StartsWith("0-")));
+
+  Flags other = flags;
+  other.backend.device = "gpu";
+  EXPECT_THAT(LoadModel(other).status(), FailsWith("--device"));
+  other = flags;
+  other.backend.random_weights = true;
+  EXPECT_OK(LoadModel(other).status());
+  other.drafter = "owner/typo";
+  EXPECT_THAT(LoadModel(other).status(), FailsWith("--draft: owner/typo"));
+  EXPECT_THAT(TakeWeightRanges(), IsEmpty());
+
+  ASSERT_OK_AND_ASSIGN(const ServedModel model, LoadModel(flags));
+  EXPECT_EQ(model.backend->info().drafter, "eagle3");
+  EXPECT_THAT(TakeWeightRanges(), SizeIs(1));
+}
+
 TEST_F(HubModel, AFormatThatIsNotSupportedIsFoundBeforeTheWeights) {
   Publish("models/llama-nf4");
   absl::StrReplaceAll({{"\"bitsandbytes\"", "\"fp8\""}}, &files_["config.json"]);
