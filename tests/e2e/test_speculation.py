@@ -6,7 +6,7 @@ right about as often as wrong.
 
 import json
 import random
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -17,10 +17,12 @@ from recorded import ADAPTERS, MODELS
 DRAFTERS = MODELS.parent / "drafters"
 # Dense, a mixture, sliding windows, and recurrent states.
 LOOKUP_MODELS = ["llama-nf4", "qwen3-moe-affine4", "gemma4-moe-nf4", "qwen3.5-affine4"]
-DRAFTER_NAMES = sorted(path.parent.name for path in DRAFTERS.glob("*/expected.json"))
+# These drafters score every token, so logit_bias narrows their drafts as it does the answers.
+STEERED = ["mtp", "mtp-moe", "eagle3-speculators", "dflash", "assistant"]
+OTHERS = sorted({path.parent.name for path in DRAFTERS.glob("*/expected.json")} - set(STEERED))
 MODEL_ADAPTERS = {
     "llama-nf4": ["llama-nf4-all", "llama-nf4-saved"],
-    "llama-bf16": ["llama-bf16-all", "llama-bf16-embedding"],
+    "qwen3.5-bf16": ["qwen3.5-all"],
 }
 SCORES = {"logprobs": True, "top_logprobs": 3}
 SETTINGS = [
@@ -40,6 +42,10 @@ SCHEMA = json.dumps(
 ACCEPTED = "nibble_draft_accepted_tokens_total"
 
 
+def device_flags(device):
+    return ["--max-running", 8, *(["--threads", 1] if device == "cpu" else ["--deterministic"])]
+
+
 def find_pair(name, scratch):
     """Returns the model's name, its folder and the value of --draft."""
     if name in LOOKUP_MODELS:
@@ -53,16 +59,15 @@ def find_pair(name, scratch):
     return target, scratch, "mtp"
 
 
-@pytest.fixture(scope="module", params=[*LOOKUP_MODELS, *DRAFTER_NAMES])
+@pytest.fixture(scope="module", params=[*LOOKUP_MODELS, *STEERED])
 def model(request, serve, device, tmp_path_factory):
     """Servers of one model: without drafts, with a fixed or a chosen number, and short of pages."""
     name, folder, drafter = find_pair(request.param, tmp_path_factory.mktemp("model"))
     template = tmp_path_factory.mktemp("chat") / "template.jinja"
     template.write_text("{{ messages[-1].content }}")
     adapters = MODEL_ADAPTERS.get(name, [])
-    flags = ["--chat-template", template, "--chat-dialect", "hermes", "--max-running", 8]
+    flags = ["--chat-template", template, "--chat-dialect", "hermes", *device_flags(device)]
     flags += [f"--lora={adapter}={ADAPTERS / adapter}" for adapter in adapters]
-    flags += ["--threads", 1] if device == "cpu" else ["--deterministic"]
     drafts = [*flags, "--draft", drafter]
     with ExitStack() as stack:
         servers = {
@@ -120,9 +125,7 @@ def compare(model, requests):
     expected = [model.plain.generate(**fields) for fields in requests]
     for server in (model.fixed, model.chosen):
         generated = server.metric("nibble_generated_tokens_total")
-        with ExitStack() as stack:
-            if server is model.fixed:
-                stack.enter_context(accepting(server))
+        with accepting(server) if server is model.fixed else nullcontext():
             assert_same([server.generate(**fields) for fields in requests], expected)
         assert_same(server.generate_together(requests), expected)
         generated = server.metric("nibble_generated_tokens_total") - generated
@@ -231,3 +234,17 @@ def test_strict_tools(model):
     for answer in compare(model, [fields | {"chat": chat} for fields in requests]):
         (call,) = answer.tool_calls
         assert sorted(json.loads(call.arguments_json)) == ["s", "t"]
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_the_other_drafters(serve, device, tmp_path, name):
+    """Their drafts are seldom right."""
+    _, folder, drafter = find_pair(name, tmp_path)
+    requests = make_requests(SimpleNamespace(a=70, b=71), [1, 64, 2, 129], max_tokens=60)
+    flags = device_flags(device)
+    with (
+        serve(folder, *flags, "--draft", "none") as plain,
+        serve(folder, *flags, "--draft", drafter, "--draft-tokens", 3) as server,
+    ):
+        assert_same(server.generate_together(requests), plain.generate_together(requests))
+        assert server.metric("nibble_draft_tokens_total") > 0

@@ -127,9 +127,9 @@ TEST_F(HubModel, AnAdapterFindsItsBaseAndAMisfitIsFoundBeforeTheWeights) {
 }
 
 TEST_F(HubModel, ADrafterIsCheckedByItsHeadersAndDownloadedLast) {
-  Publish("drafters/eagle3-specforge");
+  Publish("drafters/eagle3-narrow");
   Flags flags{.model = DataPath("models/llama-bf16"),
-              .drafter = DataPath("drafters/eagle3-specforge"),
+              .drafter = DataPath("drafters/eagle3-narrow"),
               .backend = {.device = "cpu", .draft = {.source = DraftOptions::Source::kFolder}}};
   ASSERT_OK_AND_ASSIGN(const std::string local, CheckModel(flags));
   EXPECT_THAT(local, HasSubstr("drafter         eagle3\n"));
