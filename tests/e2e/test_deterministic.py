@@ -103,12 +103,13 @@ def model(request, serve, device, tmp_path_factory):
 
     with ExitStack() as stack:
 
-        def start(batch_tokens, running, cache_tokens):
+        def start(batch_tokens, running, cache_tokens, drafts=("--draft", "lookup")):
             limits = ["--max-batch-tokens", batch_tokens, "--max-running", running]
             limits += ["--kv-cache-tokens", cache_tokens]
-            return stack.push(serve(folder, "--deterministic", *flags, *limits))
+            return stack.push(serve(folder, "--deterministic", *flags, *limits, *drafts))
 
-        server = start(4096, 256, large_cache)
+        # The tests count this one's steps, and hold the servers that draft to its answers.
+        server = start(4096, 256, large_cache, ["--draft", "none"])
         chunked = {tokens: start(tokens, 6, 16384) for tokens in chunks.values()}
         small = start(48, 48, small_cache)
         for started in (server, *chunked.values(), small):
@@ -126,6 +127,7 @@ def model(request, serve, device, tmp_path_factory):
             # A longer prompt leaves something in the prefix cache. A snapshot must save more.
             uncached_tokens=320 if recurrent else 128,
             small=small,
+            serve=lambda *more: serve(folder, "--deterministic", *flags, *more),
             requests=requests,
             alone=alone,
             growing=growing,
@@ -204,6 +206,15 @@ def test_chunks(model, size):
     assert steps_of_size(server, bucket, "+Inf") == 0
     assert steps_of_size(server, 1, bucket) >= longest / tokens
     assert steps_of_size(model.server, bucket * 2, "+Inf") > 0
+
+
+@pytest.mark.parametrize(("drafter", "drafts"), [("auto", 3), ("lookup", 7)])
+def test_drafts(model, drafter, drafts):
+    flags = ["--draft", drafter, "--draft-tokens", drafts, "--max-running", 6]
+    with model.serve(*flags, "--kv-cache-tokens", 32768) as server:
+        assert_same_bits(server.generate_together(model.requests), model.alone)
+        assert_same_bits([server.generate(**model.requests[0])], model.alone[:1])
+        assert server.metric("nibble_draft_tokens_total") > OUTPUT_TOKENS // 2
 
 
 def test_prefix_hits(model):

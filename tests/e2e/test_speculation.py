@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import pytest
 
 from api import eventually
-from recorded import ADAPTERS, MODELS
+from random_adapter import write_adapter
+from recorded import ADAPTERS, MODELS, read_config
 
 DRAFTERS = MODELS.parent / "drafters"
 # Dense, a mixture, sliding windows, and recurrent states.
@@ -20,10 +21,6 @@ LOOKUP_MODELS = ["llama-nf4", "qwen3-moe-affine4", "gemma4-moe-nf4", "qwen3.5-af
 # These drafters score every token, so logit_bias narrows their drafts as it does the answers.
 STEERED = ["mtp", "mtp-moe", "eagle3-speculators", "dflash", "assistant"]
 OTHERS = sorted({path.parent.name for path in DRAFTERS.glob("*/expected.json")} - set(STEERED))
-MODEL_ADAPTERS = {
-    "llama-nf4": ["llama-nf4-all", "llama-nf4-saved"],
-    "qwen3.5-bf16": ["qwen3.5-all"],
-}
 SCORES = {"logprobs": True, "top_logprobs": 3}
 SETTINGS = [
     {"temperature": 0},
@@ -59,15 +56,21 @@ def find_pair(name, scratch):
     return target, scratch, "mtp"
 
 
+def find_adapters(name, scratch):
+    if name == "qwen3.5-bf16":
+        return [write_adapter(read_config(name), 8, scratch / "random")]
+    return [ADAPTERS / f"{name}-{kind}" for kind in ("all", "saved") if name == "llama-nf4"]
+
+
 @pytest.fixture(scope="module", params=[*LOOKUP_MODELS, *STEERED])
 def model(request, serve, device, tmp_path_factory):
     """Servers of one model: without drafts, with a fixed or a chosen number, and short of pages."""
     name, folder, drafter = find_pair(request.param, tmp_path_factory.mktemp("model"))
     template = tmp_path_factory.mktemp("chat") / "template.jinja"
     template.write_text("{{ messages[-1].content }}")
-    adapters = MODEL_ADAPTERS.get(name, [])
+    adapters = find_adapters(name, tmp_path_factory.mktemp("adapters"))
     flags = ["--chat-template", template, "--chat-dialect", "hermes", *device_flags(device)]
-    flags += [f"--lora={adapter}={ADAPTERS / adapter}" for adapter in adapters]
+    flags += [f"--lora={adapter.name}={adapter}" for adapter in adapters]
     drafts = [*flags, "--draft", drafter]
     with ExitStack() as stack:
         servers = {
@@ -167,7 +170,8 @@ def test_adapters(model):
     if not model.adapters:
         pytest.skip("has no adapters")
     (fields,) = make_requests(model, [20], max_tokens=40)
-    answers = compare(model, [fields | {"model": name} for name in (*model.adapters, "")])
+    names = [*(adapter.name for adapter in model.adapters), ""]
+    answers = compare(model, [fields | {"model": name} for name in names])
     assert len({answer.logprobs[0].logprob for answer in answers}) == len(answers)
 
 

@@ -43,8 +43,9 @@ def assert_steps_follow_the_callers(server):
     assert qmm_after - qmm > 16  # More than their prompts could account for.
 
 
-def test_steps_are_gemv_for_one_caller_and_qmm_for_many(server):
-    assert_steps_follow_the_callers(server)
+def test_steps_are_gemv_for_one_caller_and_qmm_for_many(serve):
+    with serve(MODEL, "--draft", "none") as server:
+        assert_steps_follow_the_callers(server)
 
 
 def test_a_real_model_answers_grpcurl(serve, real_model):
@@ -52,6 +53,7 @@ def test_a_real_model_answers_grpcurl(serve, real_model):
         done = smoke(server.grpc_address, "Paris")
         print(server.nibble("info"), done.stdout)
         assert done.returncode == 0, done.stderr
+    with serve(real_model, "--draft", "none") as server:
         assert_steps_follow_the_callers(server)
 
 
