@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "kernels/spec/sampling.h"
+#include "backend/step.h"
 
 namespace nibble {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <map>
 
-#include "kernels/spec/sampling.h"
+#include "backend/step.h"
 
 namespace nibble {
 

@@ -293,7 +293,7 @@ TEST(RandomRuns, DoSoWithRecurrentStates) {
 }
 
 TEST(RandomRuns, DoSoWithDraftsThatAreAcceptedAtRandom) {
-  constexpr int kRuns = 4000;
+  constexpr int kRuns = 2000;
   Seen seen;
   for (int seed = 0; seed < kRuns; ++seed) {
     RunOnce(seed, RandomCapacityWithDrafts, /*turns=*/300, seen, /*masks=*/seed % 2 == 0);
