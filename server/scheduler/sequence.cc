@@ -106,9 +106,9 @@ void Sequence::PlanRow(int count, StepRow& row) {
 }
 
 // A snapshot needs an exact position, and the tokens of its key. So rows stop at the next one's
-// place, and only a row without slack begins there.
+// place, and the row that begins there has no slack.
 int Sequence::FarthestEnd(int position) const {
-  return std::min(max_length - 1, state.NextSnapshot(slack > 0 ? position : position + 1));
+  return std::min(max_length - 1, state.NextSnapshot(position + 1));
 }
 
 void Sequence::AddDrafts(int drafts, StepRow& row) {

@@ -44,7 +44,7 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
   SlotReset MakeReset() const;
   // Fills in the row of its next `count` positions, for which it must hold pages.
   void PlanRow(int count, StepRow& row);
-  // The greatest StepRow::latest_end of a decode row at `position`, with the present slack.
+  // The greatest StepRow::latest_end of a decode row at `position`.
   int FarthestEnd(int position) const;
   // Widens the row that was planned last. It must hold the pages.
   void AddDrafts(int drafts, StepRow& row);
