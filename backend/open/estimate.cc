@@ -3,6 +3,7 @@
 #include "backend/checkpoint/checkpoint.h"
 #include "backend/cpu/load.h"
 #include "backend/cuda/profile.h"
+#include "backend/model/drafters/drafter_spec.h"
 #include "backend/runtime/startup/sizing.h"
 #include "kernels/cpu/open.h"
 #include "kernels/cuda/attention/cache_layout.h"
@@ -14,6 +15,10 @@ absl::StatusOr<ModelSpec> CheckConfigs(const BackendOptions& options) {
   ASSIGN_OR_RETURN(ModelSpec spec, LoadModelSpec(*checkpoint));
   if (!options.random_weights) RETURN_IF_ERROR(checkpoint->CheckQuantization());
   RETURN_IF_ERROR(OpenAdapters(options.adapters, spec).status());
+  if (options.draft.source == DraftOptions::Source::kFolder) {
+    ASSIGN_OR_RETURN(const JsonNode config, OpenCheckpoint(options.draft.folder)->Config());
+    RETURN_IF_ERROR(ReadDrafterSpec(config, spec).status());
+  }
   return spec;
 }
 
@@ -39,9 +44,13 @@ absl::StatusOr<ModelEstimate> EstimateModel(const BackendOptions& options, bool 
                   on_gpu ? cuda::kPageTokens : cpu::kPageTokens, {kAmple, kAmple})
         .PlanMemory(sizes, adapters);
   };
-  const auto fits = [&](const DraftChoice& choice) { return plan_with(choice).status(); };
-  ASSIGN_OR_RETURN(const DraftChoice draft,
-                   DraftChoice::Make(options, {*checkpoint, spec, *weights, headers_only}, fits));
+  const auto context_with = [&](const DraftChoice& choice) -> absl::StatusOr<int> {
+    ASSIGN_OR_RETURN(const MemoryPlan plan, plan_with(choice));
+    return plan.context;
+  };
+  ASSIGN_OR_RETURN(
+      const DraftChoice draft,
+      DraftChoice::Make(options, {*checkpoint, spec, *weights, headers_only}, context_with));
   ASSIGN_OR_RETURN(const MemoryPlan plan, plan_with(draft));
   return ModelEstimate{.architecture = spec.architecture,
                        .weight_formats = plan.weights.formats,

@@ -10,7 +10,8 @@
 
 namespace nibble {
 
-// Fails as LoadBackend would on a config, or on an adapter. It needs none of the base's weights.
+// Fails as LoadBackend would on a config, or on an adapter. It needs no weights of the base or the
+// drafter.
 absl::StatusOr<ModelSpec> CheckConfigs(const BackendOptions& options);
 
 struct ModelEstimate {

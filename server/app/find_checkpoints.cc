@@ -38,15 +38,23 @@ absl::StatusOr<CheckpointPaths> FindCheckpoints(
     return check(found);
   };
   const auto resolve = [&](const std::string& place, bool adapter) {
-    ResolveOptions options{.config_only = flags.backend.random_weights && !adapter,
-                           .adapter = adapter,
-                           .check_before_weights = check_base};
+    const DraftOptions::Source draft = flags.backend.draft.source;
+    ResolveOptions options{
+        .config_only = flags.backend.random_weights && !adapter,
+        .adapter = adapter,
+        .mtp = draft == DraftOptions::Source::kAuto || draft == DraftOptions::Source::kMtp,
+        .check_before_weights = check_base};
     if (!headers_folder.empty())
       options.headers_folder = headers_folder / absl::StrCat(found.adapters.size());
     return ResolveModel(place, options);
   };
   const auto resolve_drafter = [&](bool config_only) -> absl::Status {
     if (flags.drafter.empty()) return absl::OkStatus();
+    if (std::error_code ignored;
+        flags.drafter.find('/') == std::string::npos && !fs::exists(flags.drafter, ignored)) {
+      return Invalid("--draft must be auto, none, mtp, lookup, a folder or OWNER/NAME, but is \"",
+                     flags.drafter, "\"");
+    }
     ResolveOptions options{.config_only = config_only, .drafter = true};
     if (!headers_folder.empty()) options.headers_folder = headers_folder / "drafter";
     const absl::StatusOr<fs::path> folder = ResolveModel(flags.drafter, options);

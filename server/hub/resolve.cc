@@ -171,7 +171,7 @@ class Fetcher {
         ASSIGN_OR_RETURN(index, ReadWholeFile(cache_.Snapshot(listing.commit) / kWeightIndexFile));
       }
       ASSIGN_OR_RETURN(weights, ChooseWeightFiles(listing.files, index, WeightSource::kHub));
-      if (Contains(listing.files, kMtpFile) && !Contains(weights.names, kMtpFile)) {
+      if (options_.mtp && Contains(listing.files, kMtpFile) && !Contains(weights.names, kMtpFile)) {
         weights.names.emplace_back(kMtpFile);
       }
       if (!options_.drafter) RETURN_IF_ERROR(Require(listing.files, kTokenizerFile));

@@ -17,6 +17,8 @@ struct ResolveOptions {
   bool adapter = false;
   // Fetch a drafter, which has no tokenizer or template of its own.
   bool drafter = false;
+  // Fetch the model's MTP layer too, where that is a file which no index names.
+  bool mtp = true;
   // Unless it is empty, no weights and no tokenizer are downloaded. If the cache lacks the weights,
   // the result is this new folder, where the safetensors files have only their headers.
   std::filesystem::path headers_folder;

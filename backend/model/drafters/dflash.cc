@@ -9,10 +9,8 @@
 namespace nibble {
 namespace {
 
-// A key is either in dflash_config or at the top level.
 JsonNode Key(const JsonNode& config, const char* key) {
-  const JsonNode nested = config["dflash_config"][key];
-  return nested.present() ? nested : config[key];
+  return NestedOrTop(config, "dflash_config", key);
 }
 
 bool IsSpeculators(const JsonNode& config) { return config["speculators_model_type"].present(); }
@@ -35,10 +33,17 @@ absl::StatusOr<std::vector<int>> ReadDFlashTaps(const JsonNode& config, const Mo
 // Within a block, full layers see both ways and sliding ones do not, unless the config says so.
 absl::Status ReadDirections(const JsonNode& config, bool second_version, ModelSpec& decoder) {
   const auto count = static_cast<int>(decoder.layers.size());
+  const JsonNode causal_node =
+      config["is_causal"].present() ? config["is_causal"] : Key(config, "causal");
+  ASSIGN_OR_RETURN(const bool has_own_window, Key(config, "use_swa").GetOr(false));
+  if (has_own_window) {
+    return Key(config, "use_swa")
+        .Error("is not supported; give layer_types and sliding_window instead");
+  }
   ASSIGN_OR_RETURN(
       const std::vector<bool> slides,
       ReadLayerTypes(LayersConfig(config), count, "sliding_attention", count, INT_MAX));
-  ASSIGN_OR_RETURN(const std::optional<bool> causal, config["is_causal"].GetOptional<bool>());
+  ASSIGN_OR_RETURN(const std::optional<bool> causal, causal_node.GetOptional<bool>());
   ASSIGN_OR_RETURN(const bool all_two_way, config["sliding_window_non_causal"].GetOr(
                                                second_version && IsSpeculators(config)));
   for (int index = 0; index < count; ++index) {
@@ -47,8 +52,12 @@ absl::Status ReadDirections(const JsonNode& config, bool second_version, ModelSp
   return absl::OkStatus();
 }
 
-absl::Status ReadScales(const JsonNode& config, ModelSpec& decoder) {
-  ASSIGN_OR_RETURN(decoder.embedding_scale, ReadScale(Key(config, "input_embedding_scale"), 1));
+// The authors' drafters were trained on the output of the target's embedding module, which in Gemma
+// includes its scale. speculators looks the rows up itself.
+absl::Status ReadScales(const JsonNode& config, const ModelSpec& target, ModelSpec& decoder) {
+  ASSIGN_OR_RETURN(decoder.embedding_scale,
+                   ReadScale(Key(config, "input_embedding_scale"),
+                             IsSpeculators(config) ? 1 : target.embedding_scale));
   ASSIGN_OR_RETURN(decoder.final_norm.weight.factor,
                    ReadScale(Key(config, "output_multiplier"), 1));
   const JsonNode cap_node = Key(config, "final_logit_softcapping");
@@ -145,7 +154,7 @@ absl::StatusOr<DrafterSpec> ReadDFlash(const JsonNode& config, const ModelSpec& 
   ModelSpec& decoder = drafter.decoder;
   ASSIGN_OR_RETURN(decoder, ReadLayers(config, target));
   RETURN_IF_ERROR(ReadDirections(config, second_version, decoder));
-  RETURN_IF_ERROR(ReadScales(config, decoder));
+  RETURN_IF_ERROR(ReadScales(config, target, decoder));
   ASSIGN_OR_RETURN(BlockSpec block, ReadBlock(config, decoder));
   RETURN_IF_ERROR(ReadReducedHead(config, target.vocabulary_size, drafter));
   if (second_version) {

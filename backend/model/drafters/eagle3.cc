@@ -4,6 +4,11 @@
 namespace nibble {
 namespace {
 
+// Some releases of SpecForge put a key in spec_config.
+JsonNode Key(const JsonNode& config, const char* key) {
+  return NestedOrTop(config, "spec_config", key);
+}
+
 absl::StatusOr<std::vector<int>> ReadEagleTaps(const JsonNode& config, const ModelSpec& target) {
   constexpr char kKey[] = "eagle_aux_hidden_state_layer_ids";
   const JsonNode nested = config["eagle_config"], uses_taps = nested["use_aux_hidden_state"];
@@ -19,8 +24,8 @@ absl::StatusOr<std::vector<int>> ReadEagleTaps(const JsonNode& config, const Mod
 absl::StatusOr<std::vector<NormSpec>> ReadTapNorms(const JsonNode& config, int taps, int size,
                                                    float eps) {
   ASSIGN_OR_RETURN(const bool together, config["norm_before_fc"].GetOr(false));
-  ASSIGN_OR_RETURN(const bool apart, config["fc_norm"].GetOr(false));
-  if (together && apart) return config["fc_norm"].Error("cannot be set with norm_before_fc");
+  ASSIGN_OR_RETURN(const bool apart, Key(config, "fc_norm").GetOr(false));
+  if (together && apart) return Key(config, "fc_norm").Error("cannot be set with norm_before_fc");
   std::vector<NormSpec> norms;
   if (together) norms.push_back(MakeNorm("model.input_norm", taps * size, eps));
   for (int tap = 0; apart && tap < taps; ++tap) {
@@ -58,7 +63,7 @@ absl::StatusOr<ModelSpec> ReadLayer(const JsonNode& config) {
 absl::StatusOr<DrafterSpec> ReadEagle3(const JsonNode& config, const ModelSpec& target) {
   DrafterSpec drafter{.kind = "eagle3", .needs_head = true, .only_layer = LayerModule(0, "")};
   ASSIGN_OR_RETURN(drafter.decoder, ReadLayer(config));
-  const JsonNode layers = LayersConfig(config), stated_size = config["target_hidden_size"];
+  const JsonNode layers = LayersConfig(config), stated_size = Key(config, "target_hidden_size");
   const int hidden = drafter.decoder.hidden_size;
   const float eps = drafter.decoder.final_norm.eps;
   ASSIGN_OR_RETURN(const int tap_size, stated_size.GetOr(hidden));
@@ -77,7 +82,7 @@ absl::StatusOr<DrafterSpec> ReadEagle3(const JsonNode& config, const ModelSpec& 
   ChainSpec chain{.embedding_norm = drafter.decoder.layers[0].attention().norm,
                   .feature_norm = MakeNorm(LayerModule(0, "hidden_norm"), hidden, eps)};
   ASSIGN_OR_RETURN(chain.normed_residual, config["norm_before_residual"].GetOr(false));
-  ASSIGN_OR_RETURN(chain.normed_output, config["norm_output"].GetOr(false));
+  ASSIGN_OR_RETURN(chain.normed_output, Key(config, "norm_output").GetOr(false));
   drafter.method = chain;
   return drafter;
 }

@@ -11,6 +11,11 @@ absl::Status CheckFits(const JsonNode& key, int size, const char* target_key, in
                    kUseOwnDrafter);
 }
 
+JsonNode NestedOrTop(const JsonNode& config, const char* section, const char* key) {
+  const JsonNode nested = config[section][key];
+  return nested.present() ? nested : config[key];
+}
+
 JsonNode LayersConfig(const JsonNode& config) {
   const JsonNode nested = config["transformer_layer_config"];
   return nested.present() ? nested : config;

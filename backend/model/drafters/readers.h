@@ -33,4 +33,7 @@ absl::StatusOr<std::vector<int>> ReadTaps(const JsonNode& list, int offset,
 // Applies draft_vocab_size, which may be `fallback`.
 absl::Status ReadReducedHead(const JsonNode& config, int fallback, DrafterSpec& drafter);
 
+// A key that may be in a section of the config, or at its top level.
+JsonNode NestedOrTop(const JsonNode& config, const char* section, const char* key);
+
 }  // namespace nibble

@@ -18,45 +18,41 @@ constexpr int kChosenCounts[] = {1, 2, 3, 5, 7};
 // each position costs a row of logits.
 constexpr int kMostChosenPositions = 256;
 
-absl::Status CheckFlags(const BackendOptions& options) {
-  const DraftOptions& draft = options.draft;
-  if (draft.tokens < 0 || draft.tokens > kMaxDrafts) {
-    return Invalid("--draft-tokens must be from 1 to ", kMaxDrafts, ", but is ", draft.tokens);
-  }
-  if (draft.acceptance == 0) return absl::OkStatus();
-  if (!(draft.acceptance >= 1 && draft.acceptance <= 1 + kMaxDrafts)) {
-    return Invalid("--draft-acceptance must be from 1 to ", 1 + kMaxDrafts, ", but is ",
-                   draft.acceptance);
-  }
-  if (options.random_weights) return absl::OkStatus();
-  return Invalid("--draft-acceptance spoils the answers, so it needs --random-weights");
-}
+// Unasked, a drafter may shorten the context to no less than this share.
+constexpr double kLeastContextShare = 0.75;
 
 }  // namespace
 
-absl::StatusOr<DraftChoice> DraftChoice::Make(
-    const BackendOptions& options, const Target& target,
-    const std::function<absl::Status(const DraftChoice&)>& fits) {
-  RETURN_IF_ERROR(CheckFlags(options));
-  const auto attempt = [&](Source source) -> absl::StatusOr<DraftChoice> {
+bool DraftChoice::IsOptional(const DraftOptions& draft) {
+  return draft.source == Source::kAuto && draft.tokens == 0 && draft.acceptance == 0;
+}
+
+absl::StatusOr<DraftChoice> DraftChoice::Make(const BackendOptions& options, const Target& target,
+                                              const ContextWith& context_with) {
+  const auto attempt = [&](Source source, double least_context) -> absl::StatusOr<DraftChoice> {
     BackendOptions resolved = options;
     resolved.draft.source = source;
     ASSIGN_OR_RETURN(DraftChoice choice, Open(resolved, target));
-    RETURN_IF_ERROR(fits(choice));
-    return choice;
+    ASSIGN_OR_RETURN(const int context, context_with(choice));
+    if (context >= least_context) return choice;
+    return absl::ResourceExhaustedError(
+        absl::StrCat("it would leave a context of only ", context, " tokens"));
   };
-  if (options.draft.source != Source::kAuto) return attempt(options.draft.source);
+  if (options.draft.source != Source::kAuto) return attempt(options.draft.source, 0);
 
   // What fails without a drafter is no fault of one.
-  ASSIGN_OR_RETURN(DraftChoice none, attempt(Source::kNone));
-  for (const auto& [source, name] :
-       {std::pair(Source::kMtp, "mtp"), std::pair(Source::kLookup, "lookup")}) {
-    absl::StatusOr<DraftChoice> choice = attempt(source);
-    if (choice.ok()) return choice;
-    if (absl::IsNotFound(choice.status())) continue;
-    spdlog::warn("--draft auto does without {}: {}", name, choice.status().ToString());
-  }
-  return none;
+  ASSIGN_OR_RETURN(const int context, context_with(DraftChoice()));
+  const auto pass_over = [](const char* name, const absl::Status& cause) {
+    spdlog::warn("--draft auto does without {}: {}", name, std::string(cause.message()));
+  };
+  absl::StatusOr<DraftChoice> choice = attempt(Source::kMtp, kLeastContextShare * context);
+  if (choice.ok()) return choice;
+  if (!absl::IsNotFound(choice.status())) pass_over("mtp", choice.status());
+  if (!IsOptional(options.draft)) return attempt(Source::kLookup, 0);
+  choice = attempt(Source::kLookup, kLeastContextShare * context);
+  if (choice.ok()) return choice;
+  pass_over("lookup", choice.status());
+  return DraftChoice();
 }
 
 absl::StatusOr<DraftChoice> DraftChoice::Open(const BackendOptions& options, const Target& target) {
@@ -72,12 +68,21 @@ absl::StatusOr<DraftChoice> DraftChoice::Open(const BackendOptions& options, con
   if (draft.tokens > most) {
     return Invalid("--draft-tokens is ", draft.tokens, ", but this drafter makes at most ", most);
   }
+  if (options.max_batch_tokens > 0) most = std::min(most, options.max_batch_tokens - 1);
+  if (const int least = std::max(draft.tokens, 1); least > most) {
+    return Invalid("--max-batch-tokens is ", options.max_batch_tokens,
+                   ", but a token and its drafts need ", 1 + least);
+  }
   choice.is_fixed_ = draft.tokens > 0;
   if (choice.is_fixed_) {
     choice.counts_ = {draft.tokens};
   } else {
     std::ranges::copy_if(kChosenCounts, std::back_inserter(choice.counts_),
                          [most](int count) { return count <= most; });
+  }
+  if (const int tokens = 1 + choice.counts_.back(); draft.acceptance > tokens) {
+    return Invalid("--draft-acceptance is ", draft.acceptance, ", but a step has at most ", tokens,
+                   " tokens");
   }
   return choice;
 }

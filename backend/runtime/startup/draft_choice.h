@@ -21,12 +21,17 @@ class DraftChoice {
     const Weights& weights;  // It must outlive the choice.
     bool headers_only = false;
   };
-  // Opens the drafter that the options name, and asks `fits` about it. With --draft auto, a model
-  // that could start without a drafter must still start. So an MTP layer that cannot be read or
-  // does not fit gives way to lookup, and that to none.
-  static absl::StatusOr<DraftChoice> Make(
-      const BackendOptions& options, const Target& target,
-      const std::function<absl::Status(const DraftChoice&)>& fits);
+
+  // Returns the context that a drafter would leave room for, or why it does not fit.
+  using ContextWith = std::function<absl::StatusOr<int>(const DraftChoice&)>;
+
+  // Opens the drafter that the options name, if it fits. With --draft auto, a model that could
+  // start without a drafter must still start. So an MTP layer that cannot be read, does not fit, or
+  // takes much of the context gives way to lookup, and that to none.
+  static absl::StatusOr<DraftChoice> Make(const BackendOptions& options, const Target& target,
+                                          const ContextWith& context_with);
+  // Whether the options leave it to the server to have no drafter.
+  static bool IsOptional(const DraftOptions& draft);
 
   std::string name() const;  // As BackendInfo::drafter.
   DrafterNeeds needs() const;

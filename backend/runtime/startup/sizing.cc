@@ -99,7 +99,9 @@ absl::StatusOr<MemoryPlan> Sizing::PlanMemory(const WeightSizes& weights,
   }
   plan.sequence_bytes =
       CapacityOf(plan.limits).PagesOfSequence(plan.limits.max_context) * page_bytes_;
-  RETURN_IF_ERROR(ChooseCache(plan.limits, plan.weights.bytes + plan.workspace_bytes).status());
+  ASSIGN_OR_RETURN(const CacheSize cache,
+                   ChooseCache(plan.limits, plan.weights.bytes + plan.workspace_bytes));
+  plan.context = cache.max_context;
   return plan;
 }
 

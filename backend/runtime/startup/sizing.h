@@ -23,6 +23,7 @@ struct MemoryPlan {
   size_t workspace_bytes = 0;       // The runtime's: activations, logits and sampler state.
   size_t device_scratch_bytes = 0;  // DeviceProfile::kernel_bytes and layer_bytes
   size_t sequence_bytes = 0;        // The cache of one sequence of limits.max_context tokens.
+  int context = 0;                  // The most that the cache will hold of one sequence.
 };
 
 // Every error names the flag to change. It refers to the arguments of its constructor.

@@ -78,18 +78,17 @@ void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOption
   if (options.max_context == 0 && capacity.max_context < spec.max_context) {
     spdlog::warn(
         "The context is limited to the {} tokens that the KV cache holds, though the model allows "
-        "{}; --kv-cache-tokens sets the cache's size",
-        capacity.max_context, spec.max_context);
+        "{}; --kv-cache-tokens sets the cache's size{}",
+        capacity.max_context, spec.max_context,
+        capacity.draft_counts.empty() ? "" : ", and --draft none leaves it more room");
   }
 }
 
-}  // namespace
-
-absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> owned_device,
-                                                      const DeviceProfile& profile,
-                                                      const BackendOptions& options) {
-  // Shared, so that it outlives the arrays below whether or not the back end comes to exist.
-  const std::shared_ptr<Device> device = std::move(owned_device);
+// Sets `drafter` to the name of the one that it tries.
+absl::StatusOr<std::unique_ptr<Backend>> Start(const std::shared_ptr<Device>& device,
+                                               const DeviceProfile& profile,
+                                               const BackendOptions& options,
+                                               std::string& drafter) {
   const std::unique_ptr<Checkpoint> checkpoint = OpenCheckpoint(options.folder);
   ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*checkpoint));
   ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights,
@@ -106,11 +105,13 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
   const auto sizing_with = [&](const DraftChoice& choice) {
     return Sizing(options, profile, spec, choice, device->name(), device->page_tokens(), before);
   };
-  const auto fits = [&](const DraftChoice& choice) {
-    return sizing_with(choice).PlanMemory(sizes, adapters).status();
+  const auto context_with = [&](const DraftChoice& choice) -> absl::StatusOr<int> {
+    ASSIGN_OR_RETURN(const MemoryPlan plan, sizing_with(choice).PlanMemory(sizes, adapters));
+    return plan.context;
   };
   ASSIGN_OR_RETURN(const DraftChoice draft,
-                   DraftChoice::Make(options, {*checkpoint, spec, *weights}, fits));
+                   DraftChoice::Make(options, {*checkpoint, spec, *weights}, context_with));
+  drafter = draft.name();
   const Sizing sizing = sizing_with(draft);
   ASSIGN_OR_RETURN(const MemoryPlan plan, sizing.PlanMemory(sizes, adapters));
   const Limits& limits = plan.limits;
@@ -162,6 +163,27 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
         LogRouteSpread(*backend, *device, *last_experts, last_routes, profile.warm_up_tokens));
   }
   return backend;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> owned_device,
+                                                      const DeviceProfile& profile,
+                                                      const BackendOptions& options) {
+  // Shared, so that it outlives its arrays whether or not the back end comes to exist.
+  const std::shared_ptr<Device> device = std::move(owned_device);
+  std::string drafter = "none";
+  absl::StatusOr<std::unique_ptr<Backend>> backend = Start(device, profile, options, drafter);
+  if (!absl::IsResourceExhausted(backend.status()) || drafter == "none" ||
+      !DraftChoice::IsOptional(options.draft)) {
+    return backend;
+  }
+  // No plan knows what the driver takes for a drafter's graphs.
+  spdlog::warn("--draft auto starts again without {}: {}", drafter,
+               std::string(backend.status().message()));
+  BackendOptions without = options;
+  without.draft = {};
+  return Start(device, profile, without, drafter);
 }
 
 }  // namespace nibble

@@ -6,8 +6,10 @@
 #include "backend/model/drafters/drafter_spec.h"
 #include "backend/open/estimate.h"
 #include "backend/open/load.h"
+#include "backend/runtime/startup/start.h"
 #include "tests/backend/checkpoint/edited.h"
 #include "tests/backend/runtime/drafters.h"
+#include "tests/backend/runtime/queued_device.h"
 #include "tests/kernels/support/devices.h"
 
 namespace nibble::test {
@@ -67,6 +69,9 @@ TEST(DrafterLoad, RefusesAConfigByItsKey) {
        R"("Qwen3DSparkModel", which is not a supported drafter)"},
       {"dflash", R"({"architectures": ["Qwen3ForCausalLM"]})", "not a supported drafter"},
       {"dflash", R"({"dflash_config": {"projector_type": "domino"}})", "projector_type marks"},
+      {"dflash", R"({"dflash_config": {"use_swa": true}})", "use_swa is not supported"},
+      {"eagle3-narrow", R"({"spec_config": {"target_hidden_size": 32}})",
+       "target_hidden_size is 32"},
       {"dflash", R"({"num_target_layers": 36})", "num_target_layers is 36, but the model's"},
       {"dflash", R"({"dflash_config": {"mask_token_id": 384}})", "mask_token_id is 384"},
       {"dflash", R"({"dflash_config": {"block_size": 3}})", "this drafter makes at most 2"},
@@ -90,6 +95,7 @@ TEST(DrafterLoad, RefusesTheDrafterOfAnotherFamily) {
   EXPECT_THAT(Refusal(options), HasSubstr(R"("qwen3_5_mtp", but the model is a llama)"));
   options.draft.folder = DataPath("drafters/assistant");
   EXPECT_THAT(Refusal(options), HasSubstr("that this llama does not have"));
+  EXPECT_EQ(CheckConfigs(options).status().message(), Refusal(options));  // Before any download.
   options.draft = {Source::kMtp};
   EXPECT_THAT(Refusal(options), HasSubstr("has no MTP layer"));
 }
@@ -134,6 +140,23 @@ TEST(DrafterLoad, AutoTakesAnMtpLayerOnlyIfItIsWhole) {
   EXPECT_EQ(Must(LoadBackend(options))->info().drafter, "lookup");
   options.draft = {Source::kMtp};
   EXPECT_THAT(Refusal(options), HasSubstr("has no tensor mtp.fc.weight"));
+}
+
+// The tiny model has one layer with a cache, so its MTP layer doubles a token's bytes.
+TEST(DrafterLoad, AutoPassesOverAnMtpLayerThatWouldHalveTheContext) {
+  const TestDrafter drafter("mtp");
+  BackendOptions options = drafter.Options("cpu");
+  options.max_context = options.kv_cache_tokens = 0;
+  DeviceProfile profile;
+  profile.max_cache_bytes = 128 << 10;
+  const auto start = [&](Source source) {
+    options.draft = {source};
+    return Must(StartBackend(std::make_unique<QueuedDevice>(256 << 20), profile, options));
+  };
+  options.max_running = 1;
+  ASSERT_LT(start(Source::kMtp)->capacity().max_context,
+            0.75 * start(Source::kNone)->capacity().max_context);
+  EXPECT_EQ(start(Source::kAuto)->info().drafter, "lookup");
 }
 
 TEST(DrafterLoad, WithRandomWeightsTheConfigDecidesOnMtp) {
@@ -215,6 +238,24 @@ TEST(DrafterLoad, SizesTheBenchmarkShapesForAGpu) {
     const double added = Must(EstimateModel(options, false)).weight_bytes - without;
     EXPECT_NEAR(added / weights, 4.5 / 8, 0.01) << target;
   }
+}
+
+TEST(DrafterLoad, DFlashTakesGemmasEmbeddingScaleUnlessItHasItsOwn) {
+  const TestDrafter drafter("dflash2");
+  const auto read = [&](const char* patch) {
+    const TempFolder folder;
+    CopyWithConfig(drafter.folder, folder.path(), patch);
+    return Must(
+               ReadDrafterSpec(Must(OpenCheckpoint(folder.path())->Config()),
+                               Must(LoadModelSpec(*OpenCheckpoint(drafter.Options("cpu").folder)))))
+        .decoder;
+  };
+  EXPECT_EQ(read("{}").embedding_scale, 4);
+  EXPECT_EQ(read(R"({"dflash_config": {"input_embedding_scale": null}})").embedding_scale, 8);
+  EXPECT_FALSE(read(R"({"is_causal": null, "dflash_config": {"causal": true}})")
+                   .layers[1]
+                   .attention()
+                   .two_way);
 }
 
 TEST(DrafterLoad, ReadsTheBenchmarkShapes) {

@@ -198,10 +198,33 @@ TEST(DraftFlags, AutoFallsBackAndOthersAreRefusedByName) {
   EXPECT_EQ(LoadBackend(options).value()->info().drafter, "lookup");
   options.draft = {.source = Source::kMtp};
   EXPECT_THAT(LoadBackend(options).status().message(), testing::HasSubstr("MTP"));
-  options.draft = {.source = Source::kLookup, .acceptance = 2};
-  EXPECT_THAT(LoadBackend(options), FailsWith("--random-weights"));
+  options.draft = {.source = Source::kAuto, .acceptance = 9};
+  EXPECT_THAT(LoadBackend(options), FailsWith("a step has at most 8 tokens"));
   options.draft = {.source = Source::kLookup, .tokens = kMaxDrafts + 1};
   EXPECT_THAT(LoadBackend(options), FailsWith("--draft-tokens"));
+
+  options.max_running = 1;
+  options.max_batch_tokens = 4;
+  options.draft = {.source = Source::kAuto, .tokens = 4};
+  EXPECT_THAT(LoadBackend(options), FailsWith("--max-batch-tokens is 4"));
+  options.draft = {.source = Source::kAuto};
+  EXPECT_THAT(LoadBackend(options).value()->capacity().draft_counts, testing::ElementsAre(1, 2, 3));
+  options.max_batch_tokens = 1;
+  EXPECT_EQ(LoadBackend(options).value()->info().drafter, "none");
+}
+
+// The plan has room for the drafter, but its graphs, which the device charges for, do not.
+TEST(DraftFlags, AutoStartsWhereverNoneDoes) {
+  BackendOptions options = TestModel::Named("llama-bf16").Options("cpu");
+  const auto start = [&](Source source, size_t bytes) {
+    options.draft = {.source = source};
+    return StartBackend(std::make_unique<QueuedDevice>(64 * bytes), {.memory_fraction = 1.0 / 64},
+                        options);
+  };
+  size_t bytes = 1 << 20;
+  while (!start(Source::kNone, bytes).ok()) bytes += 1 << 20;
+  EXPECT_TRUE(absl::IsResourceExhausted(start(Source::kLookup, bytes).status()));
+  EXPECT_EQ(start(Source::kAuto, bytes).value()->info().drafter, "none");
 }
 
 }  // namespace

@@ -92,6 +92,10 @@ TEST_F(HubTest, FetchesOnlyTheShardsOfTheIndex) {
 TEST_F(HubTest, FetchesAnMtpLayerThatNoIndexNames) {
   files_["model_mtp.safetensors"] = "1";
   hub_.Commit(files_);
+  options_.mtp = false;
+  ASSERT_OK(Resolve());
+  options_.mtp = true;
+  EXPECT_THAT(NamesIn(Repository() / "blobs"), SizeIs(files_.size() - 1));
   ExpectWholeModel();
   EXPECT_THAT(NamesIn(Repository() / "blobs"), SizeIs(files_.size()));
 }
