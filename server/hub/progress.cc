@@ -1,7 +1,6 @@
 #include "server/hub/progress.h"
 
 #include <spdlog/spdlog.h>
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,19 +9,13 @@
 
 #include "absl/strings/str_format.h"
 #include "base/format_bytes.h"
+#include "base/progress_bar.h"
 
 namespace nibble {
 namespace {
 
 constexpr std::chrono::milliseconds kBarInterval{100};
 constexpr std::chrono::milliseconds kLogInterval{10'000};
-constexpr int kBarColumns = 24;
-constexpr char kEraseLine[] = "\r\x1b[K";
-
-int TerminalColumns() {
-  winsize size{};
-  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
-}
 
 }  // namespace
 
@@ -50,18 +43,10 @@ void Progress::Update(int64_t done_bytes) {
       "%d%% of %s, %s/s, %.0f s left", static_cast<int>(100 * fraction), FormatBytes(total_bytes_),
       FormatBytes(bytes_per_second), (total_bytes_ - done_bytes) / bytes_per_second);
   if (on_terminal_) {
-    DrawBar(fraction, figures);
+    std::fputs(ProgressBarFrame(fraction, figures).c_str(), stderr);
   } else {
     spdlog::info("{}: {}", label_, figures);
   }
-}
-
-void Progress::DrawBar(double fraction, const std::string& figures) const {
-  std::string bar(static_cast<size_t>(fraction * kBarColumns), '#');
-  bar.resize(kBarColumns, '.');
-  // The bar is cut to the terminal's width, because a line that wrapped could not be redrawn.
-  const std::string line = absl::StrFormat("[%s] %s", bar, figures);
-  absl::FPrintF(stderr, "%s%s", kEraseLine, line.substr(0, TerminalColumns() - 1));
 }
 
 }  // namespace nibble

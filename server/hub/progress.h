@@ -20,8 +20,6 @@ class Progress {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void DrawBar(double fraction, const std::string& figures) const;
-
   std::string label_;
   int64_t first_bytes_;
   int64_t total_bytes_;
