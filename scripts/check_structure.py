@@ -21,6 +21,7 @@ LIBRARIES = {
     "boost/": "Boost::",
     "CLI/": "CLI11::",
     "curl/": "CURL::",
+    "histedit.h": "LIBEDIT",
     "hwy/": "hwy::",
     "nlohmann/json.hpp": "nlohmann_json::",
     "oniguruma.h": "ONIGURUMA",

@@ -9,10 +9,19 @@
 #include "absl/time/clock.h"
 #include "base/status.h"
 #include "client/command/interrupt.h"
+#include "client/command/line_editor.h"
 #include "client/command/user_text.h"
 
 namespace nibble {
 namespace {
+
+constexpr char kHelp[] =
+    "/clear          Start a new conversation\n"
+    "/exit, Ctrl-D   Leave\n"
+    "/help           Show this list\n"
+    "Ctrl-C          Stop the answer, or drop what you have typed\n"
+    "Up, Down        Recall an earlier message; Ctrl-R searches them\n"
+    "\\ and Enter     Go on in a new line. A paste keeps its lines.\n";
 
 // Prints one answer: its text to the output, and its reasoning and speed beside that.
 class AnswerPrinter {
@@ -106,16 +115,22 @@ absl::Status ChatSession::Ask(const std::string& message, std::stop_token stop) 
 
 absl::Status ChatSession::Run() {
   const bool at_terminal = console_.input == nullptr;
+  std::optional<LineEditor> editor;
+  if (at_terminal && console_.errors_at_terminal) editor.emplace();
   while (true) {
-    if (at_terminal) console_.errors << "\n> " << std::flush;
+    if (at_terminal) console_.errors << (editor ? "\n" : "\n> ") << std::flush;
     const std::optional<std::string> message =
-        ReadMessage(at_terminal ? *console_.terminal : *console_.input);
+        editor ? editor->Read() : ReadMessage(at_terminal ? *console_.terminal : *console_.input);
     if (!message && at_terminal) console_.errors << '\n';
     if (!message) return absl::OkStatus();
 
     const absl::string_view command = absl::StripAsciiWhitespace(*message);
     if (command.empty()) continue;
     if (command == "/exit") return absl::OkStatus();
+    if (command == "/help") {
+      console_.errors << kHelp;
+      continue;
+    }
     if (command == "/clear") {
       auto& messages = *request_.mutable_chat()->mutable_messages();
       messages.erase(messages.begin() + opening_messages_, messages.end());

@@ -9,9 +9,10 @@ namespace nibble {
 
 enum ExitCode {
   kExitOk = 0,
-  kExitFailed = 1,       // The server refused the call, or it failed or timed out.
-  kExitUsage = 2,        // A bad command line or prompt; nothing was sent.
-  kExitUnavailable = 3,  // No server at the address, or it is loading or stopping.
+  kExitFailed = 1,         // The server refused the call, or it failed or timed out.
+  kExitUsage = 2,          // A bad command line or prompt; nothing was sent.
+  kExitUnavailable = 3,    // No server at the address, or it is loading or stopping.
+  kExitInterrupted = 130,  // Ctrl-C ended a batch. A shell gives the same code for SIGINT.
 };
 
 struct Console {
@@ -19,6 +20,8 @@ struct Console {
   std::ostream& output;
   std::ostream& errors;
   std::istream* terminal = nullptr;  // What `chat` reads when `input` is null.
+  // Whether `errors` is the process's standard error, and a terminal whose lines can be redrawn.
+  bool errors_at_terminal = false;
 };
 
 // `arguments` are those after the program's name.

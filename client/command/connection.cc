@@ -44,7 +44,7 @@ absl::StatusOr<ConnectOptions> ReadConnectOptions(const ConnectionFlags& flags) 
   if (flags.tls_cert.empty() != flags.tls_key.empty()) {
     return Invalid("--tls-cert and --tls-key need each other");
   }
-  ConnectOptions options{.tls = flags.tls || !flags.tls_ca.empty() || !flags.tls_cert.empty()};
+  ConnectOptions options{.tls = flags.uses_tls()};
   ASSIGN_OR_RETURN(options.api_key, ReadKey(flags.api_key_file));
   ASSIGN_OR_RETURN(options.authorities, Read("--tls-ca", flags.tls_ca));
   ASSIGN_OR_RETURN(options.certificate, Read("--tls-cert", flags.tls_cert));

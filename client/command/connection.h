@@ -12,6 +12,8 @@ struct ConnectionFlags {
   std::string api_key_file;
   bool tls = false;
   std::string tls_ca, tls_cert, tls_key;
+
+  bool uses_tls() const { return tls || !tls_ca.empty() || !tls_cert.empty(); }
 };
 
 // Reads the files, and NIBBLE_API_KEY. An error names the option, and never holds a key.

@@ -10,11 +10,6 @@
 #include "base/status.h"
 
 namespace nibble {
-namespace {
-
-constexpr char kByteOrderMark[] = "\xEF\xBB\xBF";
-
-}  // namespace
 
 std::string ReadPrompt(std::istream& input) {
   const std::string raw(std::istreambuf_iterator<char>(input), {});

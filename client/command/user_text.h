@@ -10,6 +10,8 @@
 
 namespace nibble {
 
+inline constexpr char kByteOrderMark[] = "\xEF\xBB\xBF";
+
 // Both leave out what editors and `echo` add, which would change the answer: a byte-order mark, the
 // CR of CRLF, and the last newline.
 std::string ReadPrompt(std::istream& input);

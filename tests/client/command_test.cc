@@ -159,6 +159,9 @@ TEST(Command, RefusesBadUsageBeforeSendingAnything) {
   expect_usage({"generate", "--seed", "18446744073709551616", "Hi"}, nullptr, "--seed");
   expect_usage({"info", "--timeout", "nan"}, nullptr, "--timeout: must be from");
   expect_usage({"frobnicate"}, nullptr, "frobnicate");
+  expect_usage({"caht"}, nullptr, "caht is unknown; did you mean chat?");
+  expect_usage({"chat", "Hi", "--temp=1"}, nullptr, "did you mean --temperature?");
+  expect_usage({"batch", "in", "--ouptut", "out"}, nullptr, "did you mean --output?");
   EXPECT_THAT(server.requests(), IsEmpty());
 }
 

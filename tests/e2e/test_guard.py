@@ -1,5 +1,6 @@
 """API keys, TLS and mutual TLS, on both ports."""
 
+import json
 import os
 import shutil
 import signal
@@ -156,6 +157,13 @@ def test_mutual_tls_and_a_new_authority(serve, authorities, tmp_path):
         assert_probes_are_open(server)
         options = ("--tls-ca", first.cert, "--tls-cert", known[0], "--tls-key", known[1])
         assert server.nibble("health", *options) == "SERVING\n"
+        line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": REQUEST}
+        (tmp_path / "in").write_text(json.dumps(line))
+        batch = ("batch", tmp_path / "in", "-o", tmp_path / "out", "--url")
+        batch += (f"https://{server.http_address}/v1/",)
+        with pytest.raises(ServerError, match="certificate"):
+            server.nibble(*batch, "--tls-ca", second.cert, *options[2:])
+        server.nibble(*batch, *options)
 
         shutil.copy(second.cert, clients)
         eventually(lambda: verdicts(server, trusted=first, identity=unknown) == TAKEN)
