@@ -1,7 +1,8 @@
 nibble_library(nibble_server
-  SOURCES flags.cc server.cc variables.cc
+  SOURCES flag_hints.cc flags.cc server.cc variables.cc
   DEPS nibble_base nibble_generation nibble_guard nibble_http nibble_log nibble_metrics nibble_net
-       nibble_openai nibble_parse nibble_rpc nibble_seam nibble_text CLI11::CLI11 spdlog::spdlog)
+       nibble_openai nibble_page nibble_parse nibble_rpc nibble_seam nibble_text CLI11::CLI11
+       spdlog::spdlog)
 target_compile_definitions(nibble_server PUBLIC NIBBLE_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(flags.cc PROPERTIES
   # It runs once, and optimizing CLI11 takes longer than compiling the rest of this folder.
@@ -15,5 +16,6 @@ nibble_library(nibble_load_model
 
 nibble_library(nibble_run
   SOURCES run.cc
-  DEPS nibble_generation nibble_hub nibble_load_model nibble_log nibble_server spdlog::spdlog)
+  DEPS nibble_base nibble_generation nibble_hub nibble_load_model nibble_log nibble_server
+       spdlog::spdlog)
 nibble_program(nibble-server SOURCES main.cc DEPS nibble_run)

@@ -11,6 +11,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "base/setting_limits.h"
+#include "server/app/flag_hints.h"
 #include "server/app/variables.h"
 #include "server/log/log.h"
 #include "server/parse/dialect.h"
@@ -120,6 +121,12 @@ class FlagSet {
   std::set<std::string> variables_;
 };
 
+std::vector<std::string> FlagNames(const CLI::App& app) {
+  std::vector<std::string> names;
+  for (const CLI::Option* option : app.get_options()) names.push_back(option->get_name());
+  return names;
+}
+
 void AddGuard(FlagSet& set, GuardOptions& guard) {
   set.StartGroup("Access (changes to the files take effect without a restart)");
   // `--api-key-file "$UNSET"` must not leave the server open.
@@ -207,6 +214,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   std::string quantize;
   std::vector<std::string> adapters;
   bool no_prefix_cache = false;
+  std::vector<std::string> origins;
 
   CLI::App app("Serves a quantized language model over gRPC and OpenAI's HTTP API.",
                "nibble-server");
@@ -243,7 +251,10 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   flags.server.grpc.port = 50051;
   flags.server.http.port = 8000;
   set.AddAddress("--grpc-listen", "For gRPC; port 0 takes a free one.", flags.server.grpc);
-  set.AddAddress("--http-listen", "For /v1, /metrics, /health and /live.", flags.server.http);
+  set.AddAddress("--http-listen", "For the chat page, /v1, /metrics, /health and /live.",
+                 flags.server.http);
+  set.AddList("--allow-origin", "ORIGIN",
+              "Let web pages of this origin call, or of any with *; repeatable.", origins);
   set.AddSwitch("--no-prefix-cache", "Never reuse the work done for an earlier prompt.",
                 no_prefix_cache);
   set.AddSwitch("--shared-prefix-cache",
@@ -256,6 +267,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   AddOperation(set, flags);
   AddLimits(set, flags);
 
+  // CLI11 would read llama.cpp's -hf as -h and more.
+  if (std::ranges::count(arguments, "-hf") > 0) return UnknownArguments({"-hf"}, {});
   try {
     std::ranges::reverse(arguments);  // CLI11 takes them in reverse order.
     app.parse(arguments);
@@ -264,12 +277,17 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   } catch (const CLI::CallForVersion& version) {
     return Flags{.message = absl::StrCat(version.what(), "\n")};
   } catch (const CLI::Error& error) {
+    if (app.remaining_size() > 0) return UnknownArguments(app.remaining(), FlagNames(app));
     return Invalid(error.what());
   }
 
   if (flags.model.empty()) return Invalid("--model (NIBBLE_MODEL) is required");
   for (const std::string& name : flags.served_names) RETURN_IF_ERROR(CheckServedName(name));
   for (const std::string& adapter : adapters) RETURN_IF_ERROR(AddAdapter(adapter, flags));
+  for (const std::string& origin : origins) {
+    RETURN_IF_ERROR(
+        InContext("--allow-origin (NIBBLE_ALLOW_ORIGIN)", flags.server.origins.Allow(origin)));
+  }
   if (quantize == "nf4") flags.backend.quantize = MatrixSource::Quantize::kNf4;
   if (quantize == "affine4") flags.backend.quantize = MatrixSource::Quantize::kAffine4;
   flags.server.generator.prefix_cache = !no_prefix_cache;

@@ -11,6 +11,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/sampling_fields.h"
 #include "server/app/check_model.h"
 #include "server/app/server.h"
 #include "server/hub/resolve.h"
@@ -93,6 +94,27 @@ void AnnouncePorts(const Server& server, const GuardOptions& guard) {
   }
 }
 
+// The page's address. A browser cannot open the wildcard that stands for every interface.
+std::string PageUrl(ListenAddress address, const GuardOptions& guard) {
+  if (address.host == "0.0.0.0") address.host = "127.0.0.1";
+  if (address.host == "::") address.host = "::1";
+  return absl::StrCat(guard.tls_cert.empty() ? "http://" : "https://", address.ToString(), "/");
+}
+
+// How the model's answers are read, and how a request that sets nothing is sampled. The sampling
+// fields that it leaves out have no effect.
+std::string DescribeDefaults(const ServedModel& model) {
+  const std::string_view dialect =
+      model.chat_template.ok() ? (*model.chat_template)->dialect(/*with_tools=*/true).name : "none";
+  std::string text = absl::StrCat("chat_dialect=", Text(dialect));
+  SamplingOverrides sampling = model.config.sampling;
+  sampling.temperature = sampling.temperature.value_or(1);
+  ForEachSamplingField([&](const auto& field, auto member) {
+    if (member(sampling)) absl::StrAppend(&text, " ", Text(field.name), "=", *member(sampling));
+  });
+  return text;
+}
+
 void ExitSoon(int status) {
   std::thread([status] {
     std::this_thread::sleep_for(kExitTimeout);
@@ -127,6 +149,7 @@ absl::StatusOr<int> Run(Flags flags, const ModelLoader& load_model) {
   ASSIGN_OR_RETURN(ServedModel model, load_model(flags));
   const std::string device = model.backend->info().device;
   const Capacity capacity = model.backend->capacity();
+  const std::string defaults = DescribeDefaults(model);
   stop->serving = true;
   server->Serve(std::move(model));
   const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - started_at;
@@ -135,6 +158,7 @@ absl::StatusOr<int> Run(Flags flags, const ModelLoader& load_model) {
       "max_running={}",
       taken.count(), Quoted(flags.server.model_name), Quoted(device), capacity.max_context,
       capacity.CacheTokens(), capacity.slots);
+  spdlog::info("serving {} {}", PageUrl(server->http_address(), flags.server.guard), defaults);
 
   if (const absl::Status reason = stop->Wait(); !reason.ok()) {
     spdlog::error("{}", std::string(reason.message()));

@@ -6,6 +6,7 @@
 #include "server/log/log_queue.h"
 #include "server/net/descriptors.h"
 #include "server/openai/routes.h"
+#include "server/page/page.h"
 
 namespace nibble {
 namespace {
@@ -64,6 +65,9 @@ HttpService Server::MakeHttpService() {
   HttpService service = openai::MakeService(generator_, *guard_);
   service.limits.max_age = options_.max_connection_age;
   if (guard_->tls_context()) service.tls_context = [this] { return guard_->tls_context(); };
+  service.origins = options_.origins;
+  if (options_.guard.needs_key()) service.origins.RelyOnKeys();
+  AddPageRoutes(service.routes);
   service.routes["/health"] = [this](std::string_view) -> HttpResponse {
     const absl::Status status = generator_.status();
     if (status.ok() && draining_) return {503, "the server is about to shut down\n"};

@@ -22,6 +22,7 @@ struct ServerOptions {
   std::string model_name;  // The metrics' label.
   GeneratorOptions generator;
   GuardOptions guard;
+  OriginPolicy origins;
   bool vllm_metrics = false;
   std::chrono::seconds max_connection_age{0};  // 0 for no limit.
   // How long Drain goes on taking calls, and how long it then waits for those in flight.

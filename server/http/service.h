@@ -14,6 +14,7 @@
 #include <variant>
 
 #include "server/guard/caller.h"
+#include "server/http/origins.h"
 
 namespace nibble {
 
@@ -47,7 +48,7 @@ using HttpPostHandler = std::function<std::unique_ptr<HttpCall>(
     std::string_view body, const Caller& caller, HttpCall::Wake wake)>;
 using HttpHandler = std::variant<HttpGetHandler, HttpPostHandler>;
 
-// A path that ends in a slash also takes every path below it.
+// A path that ends in a slash also takes every path below it, unless it is "/".
 using HttpRoutes = std::map<std::string, HttpHandler>;
 
 struct HttpLimits {
@@ -77,6 +78,7 @@ struct HttpService {
       authorize;
   // If set, a connection that starts with a TLS handshake gets this context. Others stay plain.
   std::function<std::shared_ptr<SSL_CTX>()> tls_context;
+  OriginPolicy origins;
 };
 
 }  // namespace nibble

@@ -1,5 +1,7 @@
 #include "server/http/session.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -115,6 +117,7 @@ void Session::Parse() {
         return Dispatch();
       case RequestReader::Event::kRefused:
         writer_.CloseAfterwards();
+        writer_.SetCorsHeaders(service.origins.ResponseHeaders(reader_.refusal().origin));
         return RefuseEarly(OverLimit(reader_.refusal().status, reader_.refusal().message));
     }
   }
@@ -129,9 +132,11 @@ void Session::Route() {
       (max_age.count() > 0 && std::chrono::steady_clock::now() - opened_at_ > max_age)) {
     writer_.CloseAfterwards();
   }
+  writer_.SetCorsHeaders(service.origins.ResponseHeaders(head.browser.origin));
+  if (const auto answer = AnswerBrowser(head)) return RefuseEarly(*answer);
   route_ = std::ranges::find_if(service.routes, [&](const auto& route) {
-    return route.first.ends_with('/') ? head.path.starts_with(route.first)
-                                      : head.path == route.first;
+    const bool is_folder = route.first.ends_with('/') && route.first != "/";
+    return is_folder ? head.path.starts_with(route.first) : head.path == route.first;
   });
   if (route_ == service.routes.end()) {
     std::string message = Quoted(head.path) + " is not found; this port serves";
@@ -155,6 +160,24 @@ void Session::Route() {
     state_ = State::kAskingForBody;
     StartWrite(kHttpContinue);
   }
+}
+
+std::optional<HttpResponse> Session::AnswerBrowser(const RequestHead& head) {
+  const OriginPolicy& origins = server_.service.origins;
+  const OriginHeaders& browser = head.browser;
+  const bool is_preflight =
+      head.method == "OPTIONS" && !browser.origin.empty() && !browser.request_method.empty();
+  if (is_preflight && origins.Allows(browser.origin)) {
+    return HttpResponse{.headers = OriginPolicy::PreflightHeaders(browser)};
+  }
+  if (!is_preflight && !origins.Refuses(browser)) return std::nullopt;
+  // A browser hides the answer from such a page, so the log has to name the flag too.
+  if (!std::exchange(server_.warned_of_origin, true)) {
+    spdlog::warn("A web page was refused for its origin; --allow-origin would let it call");
+  }
+  const std::string message = absl::StrCat("pages of the origin ", Quoted(browser.origin),
+                                           " may not call this server; see --allow-origin");
+  return OverLimit(403, message);
 }
 
 void Session::Dispatch() {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <list>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -22,6 +23,7 @@ struct HttpServerState {
   std::list<Session*> busy;
   std::atomic<int64_t> buffered_bytes = 0;
   bool draining = false;
+  bool warned_of_origin = false;
 };
 
 // The HTTP/1.1 state machine of one connection, which answers its requests in order. A subclass
@@ -67,6 +69,8 @@ class Session {
   void Read();
   void Parse();
   void Route();
+  // Answers a preflight, or refuses a foreign page. Returns nothing for any other request.
+  std::optional<HttpResponse> AnswerBrowser(const RequestHead& head);
   void Dispatch();
   void StartCall(const HttpPostHandler& handler, std::string body);
   void EndCall();

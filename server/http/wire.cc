@@ -48,7 +48,16 @@ struct RequestReader::Parser : http::request_parser<http::string_body> {
             .version = static_cast<int>(request.version()),
             .keep_alive = keep_alive(),
             .has_body = !is_done(),
-            .expects_continue = waits && !is_done() && request.version() >= 11};
+            .expects_continue = waits && !is_done() && request.version() >= 11,
+            .browser = Browser()};
+  }
+
+  OriginHeaders Browser() const {
+    const auto text = [&](http::field field) { return std::string(get()[field]); };
+    return {.origin = text(http::field::origin),
+            .host = text(http::field::host),
+            .request_method = text(http::field::access_control_request_method),
+            .request_headers = text(http::field::access_control_request_headers)};
   }
 
   size_t head_bytes = 0;
@@ -102,7 +111,7 @@ std::string RequestReader::Finish() {
 int64_t RequestReader::body_bytes() const { return std::ssize(parser_->get().body()); }
 
 RequestReader::Event RequestReader::Refuse(int status, std::string message) {
-  refusal_ = {status, std::move(message)};
+  refusal_ = {status, std::move(message), parser_->Browser().origin};
   return Event::kRefused;
 }
 
@@ -125,6 +134,7 @@ std::string ResponseWriter::Head(const HttpResponse& response) {
   head.set(http::field::content_type, response.content_type);
   for (const auto& [name, value] : response.headers) head.set(name, value);
   head.keep_alive(keep_alive_);
+  for (const auto& [name, value] : cors_headers_) head.set(name, value);
   if (chunked_) head.chunked(true);
   if (!response.more) head.content_length(response.body.size());
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "server/http/service.h"
 
@@ -20,6 +21,7 @@ struct RequestHead {
   bool keep_alive = false;
   bool has_body = false;
   bool expects_continue = false;
+  OriginHeaders browser;
 };
 
 // Reads the requests of one connection from its bytes, which may arrive in pieces of any size.
@@ -29,6 +31,7 @@ class RequestReader {
   struct Refusal {
     int status = 0;
     std::string message;
+    std::string origin;  // The request's Origin header, if it was read that far.
   };
 
   explicit RequestReader(const HttpLimits& limits);
@@ -72,6 +75,8 @@ class ResponseWriter {
 
   bool keep_alive() const { return keep_alive_; }
   void CloseAfterwards() { keep_alive_ = false; }
+  // These go beside the headers of the first part.
+  void SetCorsHeaders(OriginPolicy::Headers headers) { cors_headers_ = std::move(headers); }
 
  private:
   std::string Head(const HttpResponse& response);
@@ -81,6 +86,7 @@ class ResponseWriter {
   bool head_only_ = false;
   bool started_ = false;
   bool chunked_ = false;
+  OriginPolicy::Headers cors_headers_;
 };
 
 }  // namespace nibble

@@ -6,6 +6,7 @@ import shutil
 import grpc
 import pytest
 
+from api import eventually
 from recorded import MODELS
 
 A, B, C = 100, 101, 102
@@ -32,6 +33,17 @@ def test_its_penalties_are_the_defaults_and_other_keys_are_logged(serve, tmp_pat
         assert default == server.generate(**request, **penalties).token_ids
         assert default != server.generate(**request, **dict.fromkeys(penalties, 0)).token_ids
         assert 'keys="num_beams"' in server.log()
+
+
+def test_the_start_up_log_ends_with_the_url_the_dialect_and_the_defaults(serve, tmp_path):
+    folder = with_config(tmp_path, top_k=20, top_p=0.8)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with serve(folder, "--chat-dialect=hermes") as server:
+        eventually(lambda: "info serving" in server.log())
+        defaults = "chat_dialect=hermes temperature=1 top_k=20 top_p=0.8"
+        assert server.log().endswith(f"serving http://{server.http_address}/ {defaults}\n")
+        assert server.get("/")[0] == 200
+        assert server.get("/absent")[0] == server.get("/page/absent")[0] == 404
 
 
 def test_a_nan_embedding_fails_only_the_requests_that_meet_it(serve, tmp_path):

@@ -155,6 +155,32 @@ TEST(Flags, ABadValueIsNamedWithItsFlag) {
   EXPECT_THAT(ParseFlags({"--model=m"}), FailsWith("NIBBLE_MAX_CONTEXT"));
 }
 
+TEST(Flags, AnOriginHasASchemeAndNoPath) {
+  for (const char* origin : {"localhost:3000", "http://a/b", "https://*.a.com", "http://", "a b"}) {
+    EXPECT_THAT(std::string(ParseFlags({"--model=m", "--allow-origin", origin}).status().message()),
+                AllOf(StartsWith("--allow-origin"), HasSubstr(origin)));
+  }
+}
+
+TEST(Flags, AnUnknownOneGetsAHintAndItsValueIsNotRepeated) {
+  const auto message = [](const std::vector<std::string>& arguments) {
+    return std::string(ParseFlags(arguments).status().message());
+  };
+  EXPECT_EQ(message({"--modle", "m"}), R"(unknown flag "--modle" (did you mean --model?))");
+  EXPECT_THAT(message({"--max_context=9"}), HasSubstr("did you mean --max-context?"));
+  EXPECT_THAT(message({"--served-model=a"}), HasSubstr("did you mean --served-model-name?"));
+  EXPECT_EQ(message({"--frobnicate"}), R"(unknown flag "--frobnicate")");
+  EXPECT_EQ(message({"--model=m", "--max_model_len", "9", "-np", "4"}),
+            R"(unknown flag "--max_model_len" (use --max-context); )"
+            R"(unknown flag "-np" (use --max-running))");
+  EXPECT_EQ(message({"--", "--check"}), message({"stray"}));
+  EXPECT_THAT(message({"-hf", "a/b"}), HasSubstr("use --model"));
+  EXPECT_THAT(message({"serve", "a/b"}), HasSubstr("named with --model"));
+  EXPECT_EQ(message({"--api-key", "secret"}), message({"--api-key=secret"}));
+  EXPECT_THAT(message({"--api-key=secret"}),
+              AllOf(HasSubstr("NIBBLE_API_KEY"), ::testing::Not(HasSubstr("secret"))));
+}
+
 TEST(Flags, ACountsMessageHasTheRangeThatWorks) {
   const std::pair<std::string, std::string> cases[] = {
       {"--threads=0", "from 1 to 4096, or left out for the default"},
