@@ -17,7 +17,7 @@ import random
 import sys
 import time
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -112,7 +112,12 @@ def editing_tasks() -> dict[str, list[str]]:
             words[index] = word[:2] + word[3] + word[2] + word[4:]
         return " ".join(words)
 
-    functions = [shape.shape_folder, shape.attention_weights, shape.mixture_weights, loads.bench]
+    functions: list[Callable[..., object]] = [
+        shape.shape_folder,
+        shape.attention_weights,
+        shape.mixture_weights,
+        loads.bench,
+    ]
     return {
         "Fix the spelling": [
             f"Correct the spelling in this text, and repeat all of it:\n\n{misspelt(seed)}"

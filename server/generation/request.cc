@@ -165,6 +165,8 @@ absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedMod
   const ServedModel& model = *named;
   TokenRequest tokens{.adapter = model.adapter};
   tokens.max_tokens = request.max_tokens.value_or(tokens.max_tokens);
+  const bool on_gpu = !model.backend->info().driver.empty();
+  tokens.repeats_alone = request.seed && on_gpu && !model.backend->capacity().deterministic;
 
   RETURN_IF_ERROR(CheckSize("request_id", request.request_id.size(), kMaxRequestIdBytes, "bytes"));
   RETURN_IF_ERROR(CheckSize("cache_salt", request.cache_salt.size(), kMaxCacheSaltBytes, "bytes"));

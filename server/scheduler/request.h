@@ -32,6 +32,9 @@ struct TokenRequest {
 
   SamplingSettings sampling;                          // The caller checks its ranges.
   std::vector<std::pair<TokenId, float>> logit_bias;  // No token twice.
+  // Set if its seed must repeat its answer on an idle server, although drafts would change the
+  // rounding. While it runs alone, measured times then choose no drafts for it.
+  bool repeats_alone = false;
 
   // The first list is never sampled, and the second does not begin the output. They give way where
   // a constraint allows nothing else.

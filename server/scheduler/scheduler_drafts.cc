@@ -20,6 +20,9 @@ bool Scheduler::MakeRoomAfterDrafts(Sequence& sequence) {
 
 // Widens the rows of a step that only decodes, and returns the drafts of the longest.
 int Scheduler::PlanDrafts() {
+  const bool must_repeat =
+      planned_.rows.size() == 1 && planned_.rows[0].sequence->request.repeats_alone;
+  if (must_repeat && !capacity_.drafts_are_fixed) return 0;
   policy_rows_.clear();
   for (size_t i = 0; i < planned_.rows.size(); ++i) {
     const Sequence& sequence = *planned_.rows[i].sequence;

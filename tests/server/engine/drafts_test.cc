@@ -274,6 +274,23 @@ TEST(Engine, VerifiesAConstrainedRequestsDraftsOnEitherKindOfDevice) {
   }
 }
 
+TEST(Drafts, AreNotChosenForALoneRequestWhoseSeedMustRepeatItsAnswer) {
+  for (const int requests : {1, 2}) {
+    Capacity capacity = Drafting();
+    capacity.drafts_are_fixed = false;
+    Rig rig(capacity);
+    rig.draft_seconds = 0.1;
+    rig.backend.SetDrafter({.percent_right = 90, .guesses = true});
+    for (int id = 1; id <= requests; ++id) {
+      TokenRequest request = Request(id, 4, 100);
+      request.repeats_alone = true;
+      rig.Add(std::move(request));
+    }
+    rig.Drain();
+    EXPECT_EQ(rig.counts().drafted_rows > 0, requests == 2);
+  }
+}
+
 TEST(Drafts, AreChosenByTheTimesThatCommitIsTold) {
   for (const bool are_cheap : {true, false}) {
     Capacity capacity = Drafting();
