@@ -3,6 +3,7 @@
 #include "backend/checkpoint/checkpoint.h"
 #include "backend/cpu/load.h"
 #include "backend/cuda/profile.h"
+#include "backend/model/drafters/drafter_spec.h"
 #include "backend/runtime/startup/sizing.h"
 #include "kernels/cpu/open.h"
 #include "kernels/cuda/attention/cache_layout.h"
@@ -14,6 +15,10 @@ absl::StatusOr<ModelSpec> CheckConfigs(const BackendOptions& options) {
   ASSIGN_OR_RETURN(ModelSpec spec, LoadModelSpec(*checkpoint));
   if (!options.random_weights) RETURN_IF_ERROR(checkpoint->CheckQuantization());
   RETURN_IF_ERROR(OpenAdapters(options.adapters, spec).status());
+  if (options.draft.source == DraftOptions::Source::kFolder) {
+    ASSIGN_OR_RETURN(const JsonNode config, OpenCheckpoint(options.draft.folder)->Config());
+    RETURN_IF_ERROR(ReadDrafterSpec(config, spec).status());
+  }
   return spec;
 }
 
@@ -32,11 +37,24 @@ absl::StatusOr<ModelEstimate> EstimateModel(const BackendOptions& options, bool 
   constexpr size_t kAmple = size_t{1} << 50;
   DeviceProfile profile = on_gpu ? GpuProfile(options) : CpuProfile();
   profile.max_cache_bytes = kAmple;
-  const Sizing sizing(options, profile, spec, "the device",
-                      on_gpu ? cuda::kPageTokens : cpu::kPageTokens, {kAmple, kAmple});
-  ASSIGN_OR_RETURN(const MemoryPlan plan, sizing.PlanMemory(*weights, adapters));
+  ASSIGN_OR_RETURN(const WeightSizes sizes,
+                   MeasureWeights(spec, *weights, adapters, profile.matrix_bytes));
+  const auto plan_with = [&](const DraftChoice& choice) {
+    return Sizing(options, profile, spec, choice, "the device",
+                  on_gpu ? cuda::kPageTokens : cpu::kPageTokens, {kAmple, kAmple})
+        .PlanMemory(sizes, adapters);
+  };
+  const auto context_with = [&](const DraftChoice& choice) -> absl::StatusOr<int> {
+    ASSIGN_OR_RETURN(const MemoryPlan plan, plan_with(choice));
+    return plan.context;
+  };
+  ASSIGN_OR_RETURN(
+      const DraftChoice draft,
+      DraftChoice::Make(options, {*checkpoint, spec, *weights, headers_only}, context_with));
+  ASSIGN_OR_RETURN(const MemoryPlan plan, plan_with(draft));
   return ModelEstimate{.architecture = spec.architecture,
                        .weight_formats = plan.weights.formats,
+                       .drafter = draft.name(),
                        .on_gpu = on_gpu,
                        .context = plan.limits.max_context,
                        .weight_bytes = plan.weights.bytes,

@@ -10,12 +10,14 @@
 
 namespace nibble {
 
-// Fails as LoadBackend would on a config, or on an adapter. It needs none of the base's weights.
+// Fails as LoadBackend would on a config, or on an adapter. It needs no weights of the base or the
+// drafter.
 absl::StatusOr<ModelSpec> CheckConfigs(const BackendOptions& options);
 
 struct ModelEstimate {
   std::string architecture;
   std::set<std::string> weight_formats;
+  std::string drafter;  // As BackendInfo has it. The sizes include it.
   bool on_gpu = false;  // What the sizes are for.
   int context = 0;
   size_t weight_bytes = 0, workspace_bytes = 0;

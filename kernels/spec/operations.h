@@ -8,12 +8,15 @@
 
 #include "kernels/spec/adapters.h"
 #include "kernels/spec/attention.h"
+#include "kernels/spec/drafting.h"
 #include "kernels/spec/elementwise.h"
 #include "kernels/spec/experts.h"
 #include "kernels/spec/linear.h"
+#include "kernels/spec/lookup.h"
 #include "kernels/spec/recurrence.h"
 #include "kernels/spec/rope.h"
 #include "kernels/spec/sampling.h"
+#include "kernels/spec/speculation.h"
 
 namespace nibble {
 
@@ -33,6 +36,8 @@ using AnyOperation =
                 CacheAppendParams, AttentionParams, SigmoidGateParams, RecurrenceParams,
                 SampleParams, ScoreParams, SoftCapParams, RouterParams, RoutePatternParams,
                 ExpertSortParams, SelectedGateUpParams, SelectedReduceParams, GroupedLinearParams,
-                ExpertCombineParams>;
+                ExpertCombineParams, CopyRowsParams, RecurrenceCommitParams, PlaceRowsParams,
+                AcceptParams, RememberTokensParams, LookupParams, JoinParams, AppendKeysParams,
+                BlockConvolutionParams, SelectDraftsParams, KeepClustersParams>;
 
 }  // namespace nibble

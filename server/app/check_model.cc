@@ -33,6 +33,7 @@ std::string Report(const ModelEstimate& estimate, size_t adapters) {
   line("architecture", estimate.architecture);
   line("weight_formats", absl::StrJoin(estimate.weight_formats, ", "));
   if (adapters > 0) line("adapters", adapters);
+  line("drafter", estimate.drafter);
   line("weights", FormatBytes(estimate.weight_bytes));
   line("workspaces", FormatBytes(estimate.workspace_bytes));
   line("kv_cache", FormatBytes(estimate.cache_bytes), " for one request of ", estimate.context,
@@ -76,12 +77,15 @@ absl::StatusOr<std::string> CheckModel(const Flags& flags) {
   const auto check_configs = [&](const CheckpointPaths& found) {
     options.folder = {found.base, flags.config_overrides};
     options.adapters = found.adapters;
+    options.draft.folder = found.drafter;
     return AsVerdict(CheckConfigs(options).status());
   };
   ASSIGN_OR_RETURN(const CheckpointPaths found, FindCheckpoints(flags, check_configs, scratch));
   options.folder = {found.base, flags.config_overrides};
+  options.draft.folder = found.drafter;
   const bool headers_only = found.base.parent_path() == scratch;
-  const absl::StatusOr<ModelEstimate> estimate = EstimateModel(options, headers_only);
+  const absl::StatusOr<ModelEstimate> estimate =
+      EstimateModel(options, headers_only || found.drafter.parent_path() == scratch);
   RETURN_IF_ERROR(AsVerdict(estimate.status()));
   if (!headers_only) {
     ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*OpenCheckpoint(options.folder)));

@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <set>
 
 #include "absl/strings/ascii.h"
@@ -10,8 +11,10 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "backend/step.h"
 #include "base/setting_limits.h"
 #include "server/api/settings.h"
+#include "server/app/flag_hints.h"
 #include "server/app/variables.h"
 #include "server/log/log.h"
 #include "server/parse/dialect.h"
@@ -121,6 +124,12 @@ class FlagSet {
   std::set<std::string> variables_;
 };
 
+std::vector<std::string> FlagNames(const CLI::App& app) {
+  std::vector<std::string> names;
+  for (const CLI::Option* option : app.get_options()) names.push_back(option->get_name());
+  return names;
+}
+
 void AddGuard(FlagSet& set, GuardOptions& guard) {
   set.StartGroup("Access (changes to the files take effect without a restart)");
   // `--api-key-file "$UNSET"` must not leave the server open.
@@ -213,6 +222,53 @@ void AddResponseStore(FlagSet& set, openai::StoreLimits& store) {
   set.AddSeconds("--response-store-seconds", "How long a response is kept there.", 1, store.age);
 }
 
+void AddSpeculation(FlagSet& set, Flags& flags) {
+  using Source = DraftOptions::Source;
+  DraftOptions& draft = flags.backend.draft;
+  draft.source = Source::kAuto;
+  set.StartGroup("Speculative decoding");
+  set.Add("--draft", "auto|none|mtp|lookup|FOLDER|ID",
+          "What guesses the next tokens. Default: auto, which is mtp if the model has that layer, "
+          "or else lookup.",
+          [&flags, &draft](const std::string& text) {
+            if (text.empty()) return Invalid("must name a drafter, but is empty");
+            const std::map<std::string, Source> words = {{"auto", Source::kAuto},
+                                                         {"none", Source::kNone},
+                                                         {"mtp", Source::kMtp},
+                                                         {"lookup", Source::kLookup}};
+            draft.source = words.contains(text) ? words.at(text) : Source::kFolder;
+            if (draft.source == Source::kFolder) flags.drafter = text;
+            return absl::OkStatus();
+          });
+  set.AddCount("--draft-tokens", "Drafts in a step. Default: whatever is fastest at the time.", 1,
+               kMaxDrafts, draft.tokens);
+  set.Add("--draft-acceptance", "TOKENS",
+          "For benchmarks with --random-weights: force this mean number of tokens a step.",
+          [&mean = draft.acceptance](const std::string& text) {
+            if (absl::SimpleAtod(text, &mean) && mean >= 1 && mean <= 1 + kMaxDrafts) {
+              return absl::OkStatus();
+            }
+            return Invalid("must be from 1 to ", 1 + kMaxDrafts, ", but is ", Quoted(text));
+          });
+}
+
+absl::Status CheckSpeculation(const BackendOptions& backend) {
+  const DraftOptions& draft = backend.draft;
+  if (draft.acceptance == 0) return absl::OkStatus();
+  constexpr char kFlag[] = "--draft-acceptance (NIBBLE_DRAFT_ACCEPTANCE) ";
+  if (!backend.random_weights) {
+    return Invalid(kFlag, "keeps wrong drafts, so it needs --random-weights");
+  }
+  if (draft.source == DraftOptions::Source::kNone) {
+    return Invalid(kFlag, "needs a drafter, but --draft is none");
+  }
+  if (draft.tokens > 0 && draft.acceptance > 1 + draft.tokens) {
+    return Invalid(kFlag, "is ", draft.acceptance, ", but with --draft-tokens ", draft.tokens,
+                   " a step has at most ", 1 + draft.tokens, " tokens");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status AddAdapter(const std::string& text, Flags& flags) {
   const std::pair<std::string, std::string> parts = absl::StrSplit(text, absl::MaxSplits('=', 1));
   if (!CheckServedName(parts.first).ok() || parts.second.empty()) {
@@ -230,6 +286,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   std::string quantize;
   std::vector<std::string> adapters;
   bool no_prefix_cache = false;
+  std::vector<std::string> origins;
 
   CLI::App app("Serves a quantized language model over gRPC and OpenAI's HTTP API.",
                "nibble-server");
@@ -267,7 +324,10 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   flags.server.grpc.port = 50051;
   flags.server.http.port = 8000;
   set.AddAddress("--grpc-listen", "For gRPC; port 0 takes a free one.", flags.server.grpc);
-  set.AddAddress("--http-listen", "For /v1, /metrics, /health and /live.", flags.server.http);
+  set.AddAddress("--http-listen", "For the chat page, /v1, /metrics, /health and /live.",
+                 flags.server.http);
+  set.AddList("--allow-origin", "ORIGIN",
+              "Let web pages of this origin call, or of any with *; repeatable.", origins);
   set.AddSwitch("--no-prefix-cache", "Never reuse the work done for an earlier prompt.",
                 no_prefix_cache);
   set.AddSwitch("--shared-prefix-cache",
@@ -276,11 +336,14 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
                 flags.server.generator.shared_prefix_cache);
   set.AddSwitch("--deterministic", "Give a request the same answer, bit for bit, under any load.",
                 flags.backend.deterministic);
+  AddSpeculation(set, flags);
   AddGuard(set, flags.server.guard);
   AddOperation(set, flags);
   AddLimits(set, flags);
   AddResponseStore(set, flags.server.response_store);
 
+  // CLI11 would read llama.cpp's -hf as -h and more.
+  if (std::ranges::count(arguments, "-hf") > 0) return UnknownArguments({"-hf"}, {});
   try {
     std::ranges::reverse(arguments);  // CLI11 takes them in reverse order.
     app.parse(arguments);
@@ -289,12 +352,18 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   } catch (const CLI::CallForVersion& version) {
     return Flags{.message = absl::StrCat(version.what(), "\n")};
   } catch (const CLI::Error& error) {
+    if (app.remaining_size() > 0) return UnknownArguments(app.remaining(), FlagNames(app));
     return Invalid(error.what());
   }
 
   if (flags.model.empty()) return Invalid("--model (NIBBLE_MODEL) is required");
   for (const std::string& name : flags.served_names) RETURN_IF_ERROR(CheckServedName(name));
   for (const std::string& adapter : adapters) RETURN_IF_ERROR(AddAdapter(adapter, flags));
+  RETURN_IF_ERROR(CheckSpeculation(flags.backend));
+  for (const std::string& origin : origins) {
+    RETURN_IF_ERROR(
+        InContext("--allow-origin (NIBBLE_ALLOW_ORIGIN)", flags.server.origins.Allow(origin)));
+  }
   if (quantize == "nf4") flags.backend.quantize = MatrixSource::Quantize::kNf4;
   if (quantize == "affine4") flags.backend.quantize = MatrixSource::Quantize::kAffine4;
   flags.server.generator.prefix_cache = !no_prefix_cache;

@@ -24,6 +24,7 @@ struct ServerOptions {
   GeneratorOptions generator;
   openai::StoreLimits response_store;
   GuardOptions guard;
+  OriginPolicy origins;
   bool vllm_metrics = false;
   std::chrono::seconds max_connection_age{0};  // 0 for no limit.
   // How long Drain goes on taking calls, and how long it then waits for those in flight.

@@ -78,6 +78,11 @@ class BudgetMatcher final : public Matcher {
     return format_ ? format_->Accept(token) : absl::OkStatus();
   }
 
+  std::unique_ptr<Matcher> Clone() const override {
+    return std::make_unique<BudgetMatcher>(tracker_, format_ ? format_->Clone() : nullptr,
+                                           any_token_);
+  }
+
  private:
   ReasoningTracker tracker_;
   const std::unique_ptr<Matcher> format_;  // It may be null.

@@ -214,6 +214,8 @@ absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedMod
       model.defaults.max_tokens.value_or(request.fallback_max_tokens.value_or(tokens.max_tokens)));
   if (request.chat) model.defaults.ApplyTo(*request.chat);
   const bool add_special_tokens = request.add_special_tokens.value_or(!request.chat);
+  const bool on_gpu = !model.backend->info().driver.empty();
+  tokens.repeats_alone = request.seed && on_gpu && !model.backend->capacity().deterministic;
 
   RETURN_IF_ERROR(CheckSize("request_id", request.request_id.size(), kMaxRequestIdBytes, "bytes"));
   RETURN_IF_ERROR(CheckSize("cache_salt", request.cache_salt.size(), kMaxCacheSaltBytes, "bytes"));

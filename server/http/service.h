@@ -15,6 +15,7 @@
 
 #include "base/status.h"
 #include "server/guard/caller.h"
+#include "server/http/origins.h"
 
 namespace nibble {
 
@@ -48,7 +49,7 @@ using HttpPostHandler = std::function<std::unique_ptr<HttpCall>(
     std::string_view body, const Caller& caller, HttpCall::Wake wake)>;
 using HttpHandler = std::variant<HttpGetHandler, HttpPostHandler>;
 
-// A path that ends in a slash also takes every path below it.
+// A path that ends in a slash also takes every path below it, unless it is "/".
 using HttpRoutes = std::map<std::string, HttpHandler>;
 
 struct HttpLimits {
@@ -82,6 +83,7 @@ struct HttpService {
       authorize;
   // If set, a connection that starts with a TLS handshake gets this context. Others stay plain.
   std::function<std::shared_ptr<SSL_CTX>()> tls_context;
+  OriginPolicy origins;
 };
 
 }  // namespace nibble

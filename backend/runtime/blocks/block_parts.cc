@@ -31,6 +31,13 @@ absl::Status Normalize(Device& device, const std::optional<Norm>& norm, std::spa
   return norm ? norm->Run(device, x, x) : absl::OkStatus();
 }
 
+absl::StatusOr<std::span<const Bf16>> BlockInput(const Pass& pass, const Norm& norm, bool given) {
+  if (given) return pass.given_input;
+  const std::span<Bf16> hidden = pass.scratch.hidden.first(pass.residual.size());
+  RETURN_IF_ERROR(norm.Run(pass.device, pass.residual, hidden));
+  return hidden;
+}
+
 absl::StatusOr<Projection> Projection::Load(const ProjectionSpec& spec, Loader& loader) {
   Projection projection;
   ASSIGN_OR_RETURN(projection.matrix_, loader.LoadMatrix(spec.weight));
@@ -66,6 +73,21 @@ absl::Status TakeRows(const Pass& pass, int adapter, std::span<const int32_t> so
   const auto units = static_cast<int>(y.size() / rows / 2);
   return Execute(pass.device, TakeRowsParams{pass.tokens, rows, units, adapter, !sources.empty()},
                  TakeRowsBuffers{x, pass.adapters, sources, y});
+}
+
+AttentionParams AttentionOf(const Pass& pass, const AttentionLayerSpec& spec,
+                            const LayerCache& cache) {
+  return {.tokens = pass.tokens,
+          .rows = pass.rows,
+          .decode_rows = pass.decode_rows,
+          .page_entries = static_cast<int>(cache.pages.size()),
+          .query_heads = spec.query_heads,
+          .cache = cache.shape,
+          .scale = spec.scale,
+          .window = spec.window,
+          .chained = pass.chained,
+          .width = pass.width,
+          .two_way = spec.two_way};
 }
 
 absl::Status GateHeads(const Pass& pass, const AttentionLayerSpec& spec,

@@ -50,6 +50,11 @@ void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOption
   const Capacity& capacity = backend.capacity();
   spdlog::info("Loaded {} of {} weights ({})", FormatBytes(info.weight_bytes), info.architecture,
                absl::StrJoin(info.weight_formats, ", "));
+  if (!capacity.draft_counts.empty()) {
+    spdlog::info("Speculative decoding drafts {}{} tokens a step with {}",
+                 capacity.drafts_are_fixed ? "" : "up to ", capacity.draft_counts.back(),
+                 info.drafter);
+  }
   spdlog::info("Workspaces and graphs take {}", FormatBytes(info.workspace_bytes));
   spdlog::info("The KV cache holds {} tokens in {}; up to {} sequences run, with {} tokens a step",
                capacity.CacheTokens(), FormatBytes(info.cache_bytes), capacity.slots,
@@ -73,18 +78,17 @@ void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOption
   if (options.max_context == 0 && capacity.max_context < spec.max_context) {
     spdlog::warn(
         "The context is limited to the {} tokens that the KV cache holds, though the model allows "
-        "{}; --kv-cache-tokens sets the cache's size",
-        capacity.max_context, spec.max_context);
+        "{}; --kv-cache-tokens sets the cache's size{}",
+        capacity.max_context, spec.max_context,
+        capacity.draft_counts.empty() ? "" : ", and --draft none leaves it more room");
   }
 }
 
-}  // namespace
-
-absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> owned_device,
-                                                      const DeviceProfile& profile,
-                                                      const BackendOptions& options) {
-  // Shared, so that it outlives the arrays below whether or not the back end comes to exist.
-  const std::shared_ptr<Device> device = std::move(owned_device);
+// Sets `drafter` to the name of the one that it tries.
+absl::StatusOr<std::unique_ptr<Backend>> Start(const std::shared_ptr<Device>& device,
+                                               const DeviceProfile& profile,
+                                               const BackendOptions& options,
+                                               std::string& drafter) {
   const std::unique_ptr<Checkpoint> checkpoint = OpenCheckpoint(options.folder);
   ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*checkpoint));
   ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights,
@@ -96,10 +100,22 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
   ASSIGN_OR_RETURN(const MemoryInfo before, device->memory());
 
   // Whatever can be known not to fit is refused before the slow part.
-  const Sizing sizing(options, profile, spec, device->name(), device->page_tokens(), before);
-  ASSIGN_OR_RETURN(const MemoryPlan plan, sizing.PlanMemory(*weights, adapters));
+  ASSIGN_OR_RETURN(const WeightSizes sizes,
+                   MeasureWeights(spec, *weights, adapters, profile.matrix_bytes));
+  const auto sizing_with = [&](const DraftChoice& choice) {
+    return Sizing(options, profile, spec, choice, device->name(), device->page_tokens(), before);
+  };
+  const auto context_with = [&](const DraftChoice& choice) -> absl::StatusOr<int> {
+    ASSIGN_OR_RETURN(const MemoryPlan plan, sizing_with(choice).PlanMemory(sizes, adapters));
+    return plan.context;
+  };
+  ASSIGN_OR_RETURN(const DraftChoice draft,
+                   DraftChoice::Make(options, {*checkpoint, spec, *weights}, context_with));
+  drafter = draft.name();
+  const Sizing sizing = sizing_with(draft);
+  ASSIGN_OR_RETURN(const MemoryPlan plan, sizing.PlanMemory(sizes, adapters));
   const Limits& limits = plan.limits;
-  absl::StatusOr<Workspace> workspace = Workspace::Create(*device, spec, limits);
+  absl::StatusOr<Workspace> workspace = Workspace::Create(*device, spec, limits, draft.needs());
   RETURN_IF_ERROR(sizing.Explain(workspace.status()));
 
   absl::StatusOr<Model> model =
@@ -107,13 +123,21 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
   RETURN_IF_ERROR(weights->CheckUnchanged());
   for (const Adapter& adapter : adapters) RETURN_IF_ERROR(adapter.CheckUnchanged());
   RETURN_IF_ERROR(sizing.Explain(model.status()));
-  RETURN_IF_ERROR(sizing.Explain(ChooseExpertKernels(
-      *device, workspace->scratch, limits.max_batch_tokens, model->experts, options.grouped_from)));
-  // The back end keeps both alive.
+  // The back end keeps these alive.
   const ExpertBanks* last_experts = model->experts.empty() ? nullptr : model->experts.back().get();
   const std::span<const int32_t> last_routes = workspace->scratch.selected.span();
-  auto backend = std::make_unique<DeviceBackend>(device, *std::move(workspace), *std::move(model),
-                                                 sizing.layout(), limits, options);
+  absl::StatusOr<Speculation> speculation =
+      draft.Load(*device, *model, *weights, limits, profile.build_layers);
+  RETURN_IF_ERROR(weights->CheckUnchanged());
+  RETURN_IF_ERROR(sizing.Explain(speculation.status()));
+  if (profile.wrap_drafter) {
+    speculation->drafter = profile.wrap_drafter(std::move(speculation->drafter));
+  }
+  RETURN_IF_ERROR(sizing.Explain(ChooseExpertKernels(
+      *device, workspace->scratch, limits.max_batch_tokens, model->experts, options.grouped_from)));
+  auto backend =
+      std::make_unique<DeviceBackend>(device, *std::move(workspace), *std::move(model),
+                                      *std::move(speculation), sizing.layout(), limits, options);
   RETURN_IF_ERROR(sizing.Explain(WarmUp(*backend, limits, profile.warm_up_tokens)));
 
   // The cache gets what is left after the larger of two figures. Only a measurement shows what a
@@ -139,6 +163,27 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
         LogRouteSpread(*backend, *device, *last_experts, last_routes, profile.warm_up_tokens));
   }
   return backend;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> owned_device,
+                                                      const DeviceProfile& profile,
+                                                      const BackendOptions& options) {
+  // Shared, so that it outlives its arrays whether or not the back end comes to exist.
+  const std::shared_ptr<Device> device = std::move(owned_device);
+  std::string drafter = "none";
+  absl::StatusOr<std::unique_ptr<Backend>> backend = Start(device, profile, options, drafter);
+  if (!absl::IsResourceExhausted(backend.status()) || drafter == "none" ||
+      !DraftChoice::IsOptional(options.draft)) {
+    return backend;
+  }
+  // No plan knows what the driver takes for a drafter's graphs.
+  spdlog::warn("--draft auto starts again without {}: {}", drafter,
+               std::string(backend.status().message()));
+  BackendOptions without = options;
+  without.draft = {};
+  return Start(device, profile, without, drafter);
 }
 
 }  // namespace nibble

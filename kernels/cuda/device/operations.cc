@@ -4,6 +4,7 @@
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/deltanet/recurrence.h"
 #include "kernels/cuda/device/cuda_device.h"
+#include "kernels/cuda/drafting/drafting.h"
 #include "kernels/cuda/elementwise/elementwise.h"
 #include "kernels/cuda/lora/low_rank.h"
 #include "kernels/cuda/moe/experts.h"
@@ -52,6 +53,20 @@ absl::Status Run(CudaDevice& device, const EmbeddingParams& params,
       "launch an embedding lookup");
 }
 
+absl::Status Run(CudaDevice& device, const JoinParams& params, const JoinBuffers& buffers) {
+  const TiledMatrix table =
+      params.table.columns > 0 ? CudaMatrix::TilesOf(*buffers.table) : TiledMatrix{};
+  return ToStatus(LaunchJoin(device.queue(), params, buffers, table), "launch a join");
+}
+
+absl::Status Run(CudaDevice& device, const SelectDraftsParams& params,
+                 const SelectDraftsBuffers& buffers) {
+  return ToStatus(LaunchSelectDrafts(device.queue(), params, buffers,
+                                     CudaMatrix::TilesOf(*buffers.predecessors),
+                                     CudaMatrix::TilesOf(*buffers.successors)),
+                  "launch a selection of drafts");
+}
+
 absl::Status Run(CudaDevice& device, const AttentionParams& params,
                  const AttentionBuffers& buffers) {
   RETURN_IF_ERROR(CheckAlignment(buffers));
@@ -62,7 +77,8 @@ absl::Status Run(CudaDevice& device, const AttentionParams& params,
 absl::Status Run(CudaDevice& device, const RecurrenceParams& params,
                  const RecurrenceBuffers& buffers) {
   cudaError_t error = cudaSuccess;
-  if (params.decode_rows > 0) error = LaunchRecurrenceDecode(device.queue(), {params, buffers});
+  const auto launch_decode = params.width > 1 ? LaunchRecurrenceVerify : LaunchRecurrenceDecode;
+  if (params.decode_rows > 0) error = launch_decode(device.queue(), {params, buffers});
   if (error == cudaSuccess && params.rows > params.decode_rows) {
     error = LaunchRecurrencePrefill(device.queue(), {params, buffers});
   }

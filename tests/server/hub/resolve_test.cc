@@ -33,6 +33,17 @@ TEST_F(HubTest, AFolderIsUsedAsItIs) {
   EXPECT_THAT(hub_.TakeRequests(), IsEmpty());
 }
 
+TEST_F(HubTest, ADrafterIsItsConfigAndItsWeights) {
+  options_.drafter = true;
+  ASSERT_OK_AND_ASSIGN(const fs::path folder, Resolve());
+  EXPECT_THAT(NamesIn(folder), UnorderedElementsAre("config.json", kWeights));
+  files_.erase("tokenizer.json");
+  hub_.Commit(files_);
+  ExpectWholeModel();
+  options_.hub.offline = true;
+  ExpectWholeModel();
+}
+
 TEST_F(HubTest, AMistypedPathIsNotSentToTheHub) {
   for (const char* model : {"/no/such", "./nothing", "../nothing", "~/model", "a/b/c", "a b", "",
                             "owner/model@", "owner/model@../../x", "owner/..", "a--b/c"}) {
@@ -76,6 +87,17 @@ TEST_F(HubTest, FetchesOnlyTheShardsOfTheIndex) {
   EXPECT_THAT(NamesIn(Repository() / "blobs"), SizeIs(files_.size()));
   options_.hub.offline = true;
   ExpectWholeModel();
+}
+
+TEST_F(HubTest, FetchesAnMtpLayerThatNoIndexNames) {
+  files_["model_mtp.safetensors"] = "1";
+  hub_.Commit(files_);
+  options_.mtp = false;
+  ASSERT_OK(Resolve());
+  options_.mtp = true;
+  EXPECT_THAT(NamesIn(Repository() / "blobs"), SizeIs(files_.size() - 1));
+  ExpectWholeModel();
+  EXPECT_THAT(NamesIn(Repository() / "blobs"), SizeIs(files_.size()));
 }
 
 TEST_F(HubTest, ConfigOnlyFetchesOneFileAndKeepsTheOfflineModel) {

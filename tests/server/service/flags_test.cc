@@ -62,6 +62,32 @@ TEST(Flags, AdaptersHaveANameAndAPlace) {
   }
 }
 
+TEST(Flags, ADrafterIsAWordOrElseAPlace) {
+  using Source = DraftOptions::Source;
+  EXPECT_EQ(ParseFlags({"--model=m"}).value().backend.draft.source, Source::kAuto);
+  const std::pair<std::string, Source> cases[] = {
+      {"auto", Source::kAuto},     {"none", Source::kNone},    {"mtp", Source::kMtp},
+      {"lookup", Source::kLookup}, {"./mtp", Source::kFolder}, {"a/b@v2", Source::kFolder}};
+  for (const auto& [text, source] : cases) {
+    const ScopedVariable variable("NIBBLE_DRAFT", text);
+    ASSERT_OK_AND_ASSIGN(const Flags flags, ParseFlags({"--model=m", "--draft-tokens=15"}));
+    EXPECT_EQ(flags.backend.draft.source, source);
+    EXPECT_EQ(flags.drafter, source == Source::kFolder ? text : "");
+    EXPECT_EQ(flags.backend.draft.tokens, 15);
+  }
+  EXPECT_THAT(ParseFlags({"--model=m", "--draft", ""}), FailsWith("--draft"));
+}
+
+TEST(Flags, AcceptanceIsForcedOnlyWithRandomWeightsAndEnoughDrafts) {
+  const auto parse = [](const char* other) {
+    return ParseFlags({"--model=m", "--random-weights", "--draft-acceptance=3.5", other});
+  };
+  EXPECT_EQ(parse("--draft-tokens=3").value().backend.draft.acceptance, 3.5);
+  EXPECT_THAT(parse("--draft-tokens=2"), FailsWith("at most 3 tokens"));
+  EXPECT_THAT(parse("--draft=none"), FailsWith("needs a drafter"));
+  EXPECT_THAT(ParseFlags({"--model=m", "--draft-acceptance=1"}), FailsWith("--random-weights"));
+}
+
 TEST(Flags, VariablesApplyAndFlagsWin) {
   const ScopedVariable variables[] = {
       {"NIBBLE_MODEL", "m"},           {"NIBBLE_MAX_CONTEXT", "64"},
@@ -139,6 +165,11 @@ TEST(Flags, ABadValueIsNamedWithItsFlag) {
                                                        {"--gpu-memory-fraction", "90"},
                                                        {"--gpu-memory-fraction", "nan"},
                                                        {"--quantize", "int4"},
+                                                       {"--draft-tokens", "0"},
+                                                       {"--draft-tokens", "16"},
+                                                       {"--draft-acceptance", "0.9"},
+                                                       {"--draft-acceptance", "16.5"},
+                                                       {"--draft-acceptance", "nan"},
                                                        {"--log-level", "loud"},
                                                        {"--grpc-listen", "50051"},
                                                        {"--grpc-listen", ":50051"},
@@ -153,6 +184,32 @@ TEST(Flags, ABadValueIsNamedWithItsFlag) {
   EXPECT_THAT(ParseFlags({"--model=m", "--served-model-name=\xff"}), FailsWith("UTF-8"));
   const ScopedVariable variable("NIBBLE_MAX_CONTEXT", "many");
   EXPECT_THAT(ParseFlags({"--model=m"}), FailsWith("NIBBLE_MAX_CONTEXT"));
+}
+
+TEST(Flags, AnOriginHasASchemeAndNoPath) {
+  for (const char* origin : {"localhost:3000", "http://a/b", "https://*.a.com", "http://", "a b"}) {
+    EXPECT_THAT(std::string(ParseFlags({"--model=m", "--allow-origin", origin}).status().message()),
+                AllOf(StartsWith("--allow-origin"), HasSubstr(origin)));
+  }
+}
+
+TEST(Flags, AnUnknownOneGetsAHintAndItsValueIsNotRepeated) {
+  const auto message = [](const std::vector<std::string>& arguments) {
+    return std::string(ParseFlags(arguments).status().message());
+  };
+  EXPECT_EQ(message({"--modle", "m"}), R"(unknown flag "--modle" (did you mean --model?))");
+  EXPECT_THAT(message({"--max_context=9"}), HasSubstr("did you mean --max-context?"));
+  EXPECT_THAT(message({"--served-model=a"}), HasSubstr("did you mean --served-model-name?"));
+  EXPECT_EQ(message({"--frobnicate"}), R"(unknown flag "--frobnicate")");
+  EXPECT_EQ(message({"--model=m", "--max_model_len", "9", "-np", "4"}),
+            R"(unknown flag "--max_model_len" (use --max-context); )"
+            R"(unknown flag "-np" (use --max-running))");
+  EXPECT_EQ(message({"--", "--check"}), message({"stray"}));
+  EXPECT_THAT(message({"-hf", "a/b"}), HasSubstr("use --model"));
+  EXPECT_THAT(message({"serve", "a/b"}), HasSubstr("named with --model"));
+  EXPECT_EQ(message({"--api-key", "secret"}), message({"--api-key=secret"}));
+  EXPECT_THAT(message({"--api-key=secret"}),
+              AllOf(HasSubstr("NIBBLE_API_KEY"), ::testing::Not(HasSubstr("secret"))));
 }
 
 TEST(Flags, ACountsMessageHasTheRangeThatWorks) {
