@@ -252,3 +252,13 @@ def test_the_other_drafters(serve, device, tmp_path, name):
     ):
         assert_same(server.generate_together(requests), plain.generate_together(requests))
         assert server.metric("nibble_draft_tokens_total") > 0
+
+
+def test_a_seed_repeats_its_answer_on_an_idle_server_without_deterministic_mode(serve, device):
+    request = {"token_ids": [5, 6, 7], "max_tokens": 200, "temperature": 1, "seed": 3}
+    request |= {"logit_bias": {20: 40, 21: 36}, **SCORES}
+    with serve(MODELS / "llama-nf4") as server:
+        first, *others = (server.generate(**request) for _ in range(3))
+        assert_same(others, [first, first])
+        # The CPU's bits are the same in any step, so it has no need to go without drafts.
+        assert (server.metric("nibble_draft_tokens_total") > 0) == (device == "cpu")
