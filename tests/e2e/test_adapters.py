@@ -8,6 +8,7 @@ from collections import defaultdict
 import grpc
 import pytest
 
+from api import eventually
 from recorded import (
     ADAPTERS,
     MODELS,
@@ -66,16 +67,21 @@ class TestBase:
     def test_one_batch_mixes_them_and_the_base(self, server, models):
         names = list(models)
         cases = [(name, models[name]["cases"][index]) for index in range(4) for name in names]
-        steps_before = sum(server.steps())
-        answers = server.generate_together(
-            greedy_request(case, model=name, prompt_logprobs=True) for name, case in cases
-        )
-        # Fewer than if they had taken turns.
-        assert sum(server.steps()) - steps_before < 12 + 12 * len(names)
-        for index, expected in enumerate(models.values()):
-            assert_answers_match(
-                answers[index :: len(names)], expected["cases"], expected, prompts_scored=True
+
+        # On a busy host, a tiny model can finish one request before the server has read the next.
+        def shared_their_steps():
+            steps_before = sum(server.steps())
+            answers = server.generate_together(
+                greedy_request(case, model=name, prompt_logprobs=True) for name, case in cases
             )
+            for index, expected in enumerate(models.values()):
+                assert_answers_match(
+                    answers[index :: len(names)], expected["cases"], expected, prompts_scored=True
+                )
+            # Fewer than if they had taken turns.
+            return sum(server.steps()) - steps_before < 12 + 12 * len(names)
+
+        eventually(shared_their_steps)
 
     def test_the_prefix_cache_keeps_them_apart(self, server, models, base):
         request = greedy_request(longest_case(models[base]), cache_salt="new", max_tokens=1)
