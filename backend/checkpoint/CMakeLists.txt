@@ -1,5 +1,5 @@
 nibble_library(nibble_checkpoint
-  SOURCES adapter.cc adapter_config.cc banks.cc checkpoint.cc drafter_weights.cc
+  SOURCES adapter.cc adapter_config.cc banks.cc checkpoint.cc config_overrides.cc drafter_weights.cc
           folder_checkpoint.cc formats.cc four_bit_weights.cc
           generation_config.cc mapped_file.cc quantization_config.cc random_weights.cc
           safetensors.cc sigbus_guard.cc stored_weights.cc template_files.cc tensor_checks.cc

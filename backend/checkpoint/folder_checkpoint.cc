@@ -3,10 +3,10 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <system_error>
 
+#include "backend/checkpoint/config_overrides.h"
 #include "backend/checkpoint/drafter_weights.h"
 #include "backend/checkpoint/stored_weights.h"
 #include "backend/checkpoint/weight_files.h"
@@ -44,20 +44,6 @@ absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder,
     files->names.emplace_back(kMtpFile);
   }
   return TensorTable::Open(folder, files->names);
-}
-
-// A multimodal model's decoder reads only text_config, so a key that the top level lacks goes
-// there.
-absl::StatusOr<JsonNode> WithOverrides(const JsonNode& config, const std::string& text,
-                                       const std::string& file) {
-  ASSIGN_OR_RETURN(const JsonNode overrides, JsonNode::Parse(text, "--config-overrides"));
-  nlohmann::json changed = config.raw();
-  for (const auto& [key, value] : overrides.raw().items()) {
-    const bool is_for_text =
-        config["text_config"].is_object() && !config.Has(key) && key != "quantization_config";
-    (is_for_text ? changed["text_config"] : changed).merge_patch({{key, value}});
-  }
-  return JsonNode::Parse(changed.dump(), file + " with --config-overrides");
 }
 
 }  // namespace
