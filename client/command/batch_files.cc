@@ -57,6 +57,10 @@ std::string ResultId(const BatchRequest& request) {
   return "batch_req_" + absl::BytesToHexString({reinterpret_cast<const char*>(digest.data()), 16});
 }
 
+bool IsBlank(const std::string& line) {
+  return absl::StripAsciiWhitespace(absl::StripPrefix(line, kByteOrderMark)).empty();
+}
+
 bool IsRoute(const std::string& path) {
   return path.starts_with('/') && std::ranges::all_of(path, [](unsigned char c) {
            return absl::ascii_isalnum(c) || c == '/' || c == '_' || c == '-';
@@ -106,7 +110,7 @@ absl::StatusOr<std::vector<BatchRequest>> ReadBatchInput(const std::string& path
   size_t number = 0;
   for (std::string line; std::getline(file, line);) {
     const std::string place = absl::StrCat(path, ", line ", ++number);
-    if (absl::StripAsciiWhitespace(absl::StripPrefix(line, kByteOrderMark)).empty()) continue;
+    if (IsBlank(line)) continue;
     absl::StatusOr<BatchRequest> request = ParseRequest(line);
     RETURN_IF_ERROR(InContext(place, request.status()));
     if (const auto [first, is_new] = line_of.emplace(request->custom_id, number); !is_new) {
@@ -146,15 +150,19 @@ absl::Status BatchOutput::Resume(std::vector<BatchRequest>& requests) {
   if (!file) return FileError("read", path_);
   off_t whole_bytes = 0;
   size_t number = 0;
+  bool lacks_line_end = false;  // As when an editor has saved the file.
   for (std::string line; std::getline(file, line); whole_bytes += std::ssize(line) + 1) {
     const std::string place = absl::StrCat(path_, ", line ", ++number);
-    if (file.eof() && (line.starts_with(kResultStart) || kResultStart.starts_with(line))) {
+    absl::StatusOr<Json> result = ParseObject(line);
+    if (file.eof() && !result.ok() &&
+        (line.starts_with(kResultStart) || kResultStart.starts_with(line))) {
       if (ftruncate(descriptor_, whole_bytes) != 0) return FileError("write", path_);
       break;
     }
-    absl::StatusOr<Json> result = ParseObject(line);
-    if (file.eof() || !result.ok() || !(*result)["id"].is_string() ||
-        !(*result)["custom_id"].is_string() || !result->contains("response")) {
+    lacks_line_end = file.eof();
+    if (IsBlank(line)) continue;
+    if (!result.ok() || !(*result)["id"].is_string() || !(*result)["custom_id"].is_string() ||
+        !result->contains("response")) {
       return Invalid(place, " is no result of nibble batch; name another --output");
     }
     if (unanswered.erase((*result)["id"].get<std::string>()) == 0) {
@@ -167,6 +175,7 @@ absl::Status BatchOutput::Resume(std::vector<BatchRequest>& requests) {
     failures_ += !response.is_object() || response.value("status_code", Json()) != 200;
   }
   if (file.bad()) return FileError("read", path_);
+  if (lacks_line_end && write(descriptor_, "\n", 1) != 1) return FileError("write", path_);
   std::erase_if(requests, [&](const BatchRequest& one) { return !unanswered.contains(one.id); });
   return absl::OkStatus();
 }

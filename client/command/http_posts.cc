@@ -56,6 +56,10 @@ absl::Status TransferStatus(CURLcode code, const Transfer& transfer) {
     case CURLE_PARTIAL_FILE:
     case CURLE_SSL_CONNECT_ERROR:
       return absl::UnavailableError(message);
+    case CURLE_UNSUPPORTED_PROTOCOL:
+    case CURLE_WEIRD_SERVER_REPLY:
+      return absl::FailedPreconditionError(
+          absl::StrCat(message, "; check that --url is nibble-server's HTTP port"));
     default:
       return absl::FailedPreconditionError(message);
   }

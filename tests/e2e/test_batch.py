@@ -148,6 +148,24 @@ def test_a_last_line_that_was_cut_short_is_done_again(batch):
             assert batch.output.read_bytes() == whole
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [b"%b\n%b", b"\n%b\n\n%b\n\n", b"\xef\xbb\xbf%b\r\n\r\n%b", b"%b\n%b\n "],
+    ids=range(4),
+)
+def test_an_output_that_an_editor_saved_keeps_its_results(batch, layout):
+    batch.write(map(line, range(3)))
+    asked = []
+    with stand_in(lambda body: asked.append(body) or 200) as address:
+        batch.run(address, "--concurrency=1")
+        first, deleted, last = batch.output.read_bytes().splitlines()
+        edited = layout % (first, last)
+        batch.output.write_bytes(edited)
+        assert "Resuming: 2 of 3" in batch.run(address)
+    assert asked[3:] == [line(1)["body"]]
+    assert batch.output.read_bytes() == edited.removesuffix(b"\n") + b"\n" + deleted + b"\n"
+
+
 def test_an_output_that_holds_anything_else_is_left_alone(batch):
     batch.write([line(0)])
     with stand_in(lambda _: 200) as address:
@@ -202,6 +220,11 @@ def test_a_failure_that_is_not_a_requests_own_is_no_result(batch, status, code, 
     with stand_in(lambda _: status) as address:
         assert message in batch.run(address, "--wait=0", code=code)
     assert batch.results() == {}
+
+
+def test_the_grpc_port_as_its_url_is_named_as_the_fault(batch, server):
+    batch.write([line(0)])
+    assert "--url is nibble-server's HTTP port" in batch.run(server.grpc_address, code=1)
 
 
 def test_a_timeout_is_a_result_and_a_terminal_gets_a_bar(batch):
