@@ -20,7 +20,7 @@ struct Counterpart {
 
 // docs/migrating.md has the most common of these as a table.
 constexpr Counterpart kCounterparts[] = {
-    {"-m -hf --hf-repo", "use --model FOLDER|ID, with safetensors weights"},
+    {"-m -hf -hfr --hf-repo", "use --model FOLDER|ID, with safetensors weights"},
     {"--revision", "use --model ID@REVISION"},
     {"-a --alias", "use --served-model-name"},
     {"--host --port", "use --http-listen HOST:PORT"},
@@ -28,7 +28,7 @@ constexpr Counterpart kCounterparts[] = {
     {"--ssl-certfile --ssl-cert-file", "use --tls-cert"},
     {"--ssl-keyfile --ssl-key-file", "use --tls-key"},
     {"--ssl-ca-certs", "use --tls-client-ca"},
-    {"--allowed-origins", "use --allow-origin, once for each origin"},
+    {"--allowed-origins --cors-origins", "use --allow-origin, once for each origin"},
     {"--max-model-len -c --ctx-size", "use --max-context"},
     {"--max-num-seqs -np --parallel", "use --max-running"},
     {"--max-num-batched-tokens -b --batch-size -ub --ubatch-size", "use --max-batch-tokens"},
@@ -44,10 +44,11 @@ constexpr Counterpart kCounterparts[] = {
     {"--tool-call-parser --reasoning-parser --reasoning-format",
      "leave it out, or use --chat-dialect if the template's is wrong"},
     {"--no-enable-prefix-caching", "use --no-prefix-cache"},
-    {"--speculative-config -md --model-draft", "use --draft"},
-    {"--draft-max", "use --draft-tokens"},
+    {"--speculative-config -md --model-draft --spec-draft-model --spec-type", "use --draft"},
+    {"--spec-draft-n-max --draft-max", "use --draft-tokens"},
     {"--override-generation-config --default-chat-template-kwargs --chat-template-kwargs --temp "
-     "--top-k --top-p --min-p -n --n-predict",
+     "--temperature --top-k --top-p --min-p -n --predict --n-predict --reasoning-budget "
+     "--reasoning-effort",
      "use --request-defaults JSON"},
     {"--hf-overrides --rope-scaling", "use --config-overrides JSON"},
     {"--download-dir", "set HF_HUB_CACHE"},

@@ -342,8 +342,10 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   AddLimits(set, flags);
   AddResponseStore(set, flags.server.response_store);
 
-  // CLI11 would read llama.cpp's -hf as -h and more.
-  if (std::ranges::count(arguments, "-hf") > 0) return UnknownArguments({"-hf"}, {});
+  // CLI11 would read llama.cpp's -hf, -hfr and the like as -h and more.
+  for (const std::string& argument : arguments) {
+    if (argument.starts_with("-hf")) return UnknownArguments({argument}, {});
+  }
   try {
     std::ranges::reverse(arguments);  // CLI11 takes them in reverse order.
     app.parse(arguments);
