@@ -5,6 +5,7 @@
 # The container runtime mounts the host's driver, which is all that the server needs of CUDA.
 FROM debian:12-slim AS tools
 WORKDIR /source
+ENV LANG=C.UTF-8
 # The tools have layers of their own, which a change to the sources leaves alone.
 COPY cmake cmake
 COPY scripts scripts
@@ -12,24 +13,28 @@ RUN scripts/setup server bundle
 
 FROM tools AS build-cpu
 COPY . .
-RUN scripts/bundle --no-cuda --output /opt/nibble
+ARG CMAKE_OPTIONS=
+RUN scripts/bundle --no-cuda $CMAKE_OPTIONS --output /opt/nibble
 
 FROM tools AS build-gpu
 RUN scripts/setup nvcc
 COPY . .
 # Such as 90 or 80,89. Empty means every supported architecture, which takes several times as long.
 ARG CUDA_ARCHITECTURES=
-RUN scripts/bundle ${CUDA_ARCHITECTURES:+--architectures $CUDA_ARCHITECTURES} --output /opt/nibble
+ARG CMAKE_OPTIONS=
+RUN scripts/bundle ${CUDA_ARCHITECTURES:+--architectures $CUDA_ARCHITECTURES} $CMAKE_OPTIONS \
+    --output /opt/nibble
 
 FROM debian:12-slim AS base
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --home-dir /cache --create-home nibble
+# An empty host means every address, of IPv6 too where there is any.
 ENV PATH=/opt/nibble/bin:$PATH \
     HF_HOME=/cache \
-    NIBBLE_GRPC_LISTEN=0.0.0.0:50051 \
-    NIBBLE_HTTP_LISTEN=0.0.0.0:8000
+    NIBBLE_GRPC_LISTEN=:50051 \
+    NIBBLE_HTTP_LISTEN=:8000
 USER 10001
 VOLUME /cache
 EXPOSE 50051 8000

@@ -49,4 +49,13 @@ if(NIBBLE_HAS_CUDA)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+  # Only sm_90a compiles without a spill, so NIBBLE_WERROR leaves nvcc alone for any other list.
+  if(NOT CMAKE_CUDA_ARCHITECTURES STREQUAL "90a-real")
+    set(CMAKE_CUDA_COMPILE_OPTIONS_WARNING_AS_ERROR "")
+  endif()
+  # ccache knows a compiler by its file's time, and pip gives that file the time of installation.
+  cmake_path(IS_PREFIX PROJECT_SOURCE_DIR ${CMAKE_CUDA_COMPILER} nvcc_is_from_pip)
+  if(NIBBLE_CCACHE AND nvcc_is_from_pip)
+    list(INSERT CMAKE_CUDA_COMPILER_LAUNCHER -1 CCACHE_COMPILERCHECK=content)
+  endif()
 endif()
