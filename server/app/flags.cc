@@ -323,7 +323,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   set.StartGroup("Service");
   flags.server.grpc.port = 50051;
   flags.server.http.port = 8000;
-  set.AddAddress("--grpc-listen", "For gRPC; port 0 takes a free one.", flags.server.grpc);
+  set.AddAddress("--grpc-listen", "For gRPC. No host means every address, and port 0 a free one.",
+                 flags.server.grpc);
   set.AddAddress("--http-listen", "For the chat page, /v1, /metrics, /health and /live.",
                  flags.server.http);
   set.AddList("--allow-origin", "ORIGIN",

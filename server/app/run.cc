@@ -96,8 +96,7 @@ void AnnouncePorts(const Server& server, const GuardOptions& guard) {
 
 // The page's address. A browser cannot open the wildcard that stands for every interface.
 std::string PageUrl(ListenAddress address, const GuardOptions& guard) {
-  if (address.host == "0.0.0.0") address.host = "127.0.0.1";
-  if (address.host == "::") address.host = "::1";
+  if (address.host == "0.0.0.0" || address.host == "::") address.host = "127.0.0.1";
   return absl::StrCat(guard.tls_cert.empty() ? "http://" : "https://", address.ToString(), "/");
 }
 

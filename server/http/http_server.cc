@@ -12,6 +12,7 @@
 // After <utility>, which Asio 1.74 uses without including it.
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/ip/v6_only.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/ssl/stream.hpp>
 #include <boost/asio/steady_timer.hpp>
@@ -77,8 +78,13 @@ class Connection final : public Session, public std::enable_shared_from_this<Con
 
   Caller Peer() {
     error_code ignored;
+    tcp::endpoint peer = socket_.remote_endpoint(ignored);
+    // A socket of both families gives an IPv4 caller's address as ::ffff:a.b.c.d.
+    if (peer.address().is_v6() && peer.address().to_v6().is_v4_mapped()) {
+      peer.address(asio::ip::make_address_v4(asio::ip::v4_mapped, peer.address().to_v6()));
+    }
     std::ostringstream address;
-    address << socket_.remote_endpoint(ignored);
+    address << peer;
     return {.protocol = "http",
             .address = address.str(),
             .encrypted = tls_.has_value(),
@@ -181,6 +187,7 @@ class AsioServer final : public HttpServer {
       acceptor_.open(endpoint.protocol());
       // Lets a restart bind at once. Unlike SO_REUSEPORT, it never shares a port that is in use.
       acceptor_.set_option(Acceptor::reuse_address(true));
+      if (endpoint.address().is_v6()) acceptor_.set_option(asio::ip::v6_only(false));
       acceptor_.bind(endpoint);
       acceptor_.listen();
       port_ = acceptor_.local_endpoint().port();

@@ -1,7 +1,9 @@
 #include "server/net/listen_address.h"
 
 #include <netdb.h>
+#include <netinet/in.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <memory>
 
@@ -11,7 +13,18 @@
 namespace nibble {
 namespace {
 
+// A kernel without IPv6 refuses the socket, and a sandbox may refuse the address.
+bool CanBindIpv6() {
+  const int probe = socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (probe < 0) return false;
+  const sockaddr_in6 any{.sin6_family = AF_INET6};
+  const bool bound = bind(probe, reinterpret_cast<const sockaddr*>(&any), sizeof any) == 0;
+  close(probe);
+  return bound;
+}
+
 absl::StatusOr<std::string> NumericHost(const std::string& name) {
+  if (name.empty()) return CanBindIpv6() ? "::" : "0.0.0.0";
   addrinfo* found = nullptr;
   if (const int error = getaddrinfo(name.c_str(), nullptr, nullptr, &found)) {
     return Invalid("cannot resolve ", name, ": ", gai_strerror(error));
@@ -36,13 +49,13 @@ absl::StatusOr<ListenAddress> ListenAddress::Parse(std::string_view text) {
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
   if (bracketed) host = host.substr(1, host.size() - 2);
   ListenAddress address;
-  if (colon == std::string_view::npos || host.empty() ||
-      (!bracketed && host.find(':') != std::string_view::npos) ||
+  if (colon == std::string_view::npos ||
+      (bracketed ? host.empty() : host.find(':') != std::string_view::npos) ||
       !absl::SimpleAtoi(Text(text.substr(colon + 1)), &address.port) || address.port < 0 ||
       address.port > 65535) {
     return Invalid(Quoted(text),
                    " is not HOST:PORT with a port from 0 to 65535, such as 127.0.0.1:8000, "
-                   "0.0.0.0:8000 or [::1]:8000");
+                   "[::1]:8000, or :8000 for every address");
   }
   ASSIGN_OR_RETURN(address.host, NumericHost(std::string(host)));
   return address;

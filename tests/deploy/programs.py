@@ -25,6 +25,6 @@ def running(*command):
             process.kill()
 
 
-def tiny_server(*flags, bin_folder=DEFAULT_BIN):
+def tiny_server(*flags, bin_folder=DEFAULT_BIN, **keywords):
     model = ("--model", MODELS / "llama-bf16", "--device", "cpu", "--threads", 1)
-    return Server(bin_folder, *model, *flags)
+    return Server(bin_folder, *model, *flags, **keywords)

@@ -131,7 +131,8 @@ TEST(Flags, AnEmptyVariableDoesNotOpenTheServerToTheNetwork) {
   for (const std::string name : {"NIBBLE_API_KEY", "NIBBLE_API_KEY_FILE", "NIBBLE_TLS_CERT",
                                  "NIBBLE_TLS_KEY", "NIBBLE_TLS_CLIENT_CA"}) {
     const ScopedVariable variable(name.c_str(), "");
-    for (const char* wide : {"--grpc-listen=0.0.0.0:0", "--http-listen=0.0.0.0:0"}) {
+    for (const char* wide :
+         {"--grpc-listen=0.0.0.0:0", "--http-listen=0.0.0.0:0", "--http-listen=:0"}) {
       EXPECT_THAT(ParseFlags({"--model=m", wide}), FailsWith(name + " is empty"));
       EXPECT_OK(ParseFlags({"--model=m", wide, "--api-key-file=k", "--tls-cert=c", "--tls-key=k",
                             "--tls-client-ca=a"}));
@@ -172,7 +173,7 @@ TEST(Flags, ABadValueIsNamedWithItsFlag) {
                                                        {"--draft-acceptance", "nan"},
                                                        {"--log-level", "loud"},
                                                        {"--grpc-listen", "50051"},
-                                                       {"--grpc-listen", ":50051"},
+                                                       {"--grpc-listen", "[]:50051"},
                                                        {"--grpc-listen", "::1:50051"},
                                                        {"--http-listen", "0.0.0.0:65536"}};
   for (const auto& [flag, value] : cases) {
