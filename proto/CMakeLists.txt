@@ -16,3 +16,6 @@ endfunction()
 
 nibble_proto_library(nibble_proto nibble/v1/inference.proto)
 nibble_proto_library(nibble_health_proto grpc/health/v1/health.proto)
+nibble_proto_library(nibble_reflection_v1_proto grpc/reflection/v1/reflection.proto)
+nibble_proto_library(nibble_reflection_proto grpc/reflection/v1alpha/reflection.proto)
+target_link_libraries(nibble_reflection_proto PUBLIC nibble_reflection_v1_proto)

@@ -69,6 +69,7 @@ HttpService Server::MakeHttpService() {
   if (guard_->tls_context()) service.tls_context = [this] { return guard_->tls_context(); };
   service.origins = options_.origins;
   if (options_.guard.needs_key()) service.origins.RelyOnKeys();
+  service.on_unknown_route = [this] { metrics_.CountUnknownHttpPath(); };
   AddPageRoutes(service.routes);
   service.routes["/health"] = [this](std::string_view) -> HttpResponse {
     const absl::Status status = generator_.status();

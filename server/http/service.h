@@ -77,6 +77,8 @@ struct HttpService {
   std::function<std::string()> new_request_id;
   // If set, it is called for each request that is malformed or beyond the limits.
   std::function<void(const Caller& caller, int status, std::string_view message)> on_refusal;
+  // If set, it is called for each request whose path has no route.
+  std::function<void()> on_unknown_route;
   HttpLimits limits;
   // If set, it is called for each routed request before the body is read. An error gives a 401.
   std::function<absl::Status(std::string_view path, std::string_view authorization, Caller& caller)>

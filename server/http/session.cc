@@ -140,6 +140,7 @@ void Session::Route() {
     return is_folder ? head.path.starts_with(route.first) : head.path == route.first;
   });
   if (route_ == service.routes.end()) {
+    if (service.on_unknown_route) service.on_unknown_route();
     std::string message = Quoted(head.path) + " is not found; this port serves";
     for (const auto& [path, handler] : service.routes) absl::StrAppend(&message, " ", path);
     return RefuseEarly(Error(404, message));

@@ -125,6 +125,11 @@ struct Metrics::Series {
     return registry.AddGauge("nibble_memory_bytes", "The device's memory, by its use.",
                              {{"use", use}});
   }
+  Counter& UnknownRoutes(const char* protocol) {
+    return registry.AddCounter("nibble_unknown_routes_total",
+                               "Requests for a path or a method that is not served.",
+                               {{"protocol", protocol}});
+  }
 
   ModelRegistry registry;
   const bool for_vllm;
@@ -175,6 +180,8 @@ struct Metrics::Series {
                                                    "Log lines that standard error did not take.");
   Counter& refused_connections = registry.AddCounter(
       "nibble_refused_connections_total", "gRPC connections closed for lack of file descriptors.");
+  Counter& unknown_paths = UnknownRoutes("http");
+  Counter& unknown_methods = UnknownRoutes("grpc");
   Histogram& first_token =
       registry.AddHistogram("nibble_time_to_first_token_seconds",
                             "Time from a request's arrival to its first token.", RequestBuckets());
@@ -236,6 +243,8 @@ void Metrics::Record(const EngineReport& report) {
 
 void Metrics::RecordDroppedLogLines(int64_t total) { RaiseTo(series_->dropped_log_lines, total); }
 void Metrics::CountRefusedConnection() { series_->refused_connections.Increment(); }
+void Metrics::CountUnknownHttpPath() { series_->unknown_paths.Increment(); }
+void Metrics::CountUnknownGrpcMethod() { series_->unknown_methods.Increment(); }
 
 void Metrics::CountRequest(Outcome outcome) {
   series_->requests[static_cast<int>(outcome)]->Increment();

@@ -36,6 +36,8 @@ class Metrics {
   void CountRefusal(Refusal refusal);
   void CountFinish(Ending finish);
   void CountRefusedConnection();
+  void CountUnknownHttpPath();
+  void CountUnknownGrpcMethod();
   // Takes what one request kept of one step. Each token but the first is owed to a draft.
   void CountGeneratedTokens(int tokens);
   void ObserveQueue(double seconds);

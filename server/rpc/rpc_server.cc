@@ -2,7 +2,6 @@
 
 #include <google/protobuf/message.h>
 #include <grpc/grpc.h>
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
@@ -11,11 +10,14 @@
 #include <chrono>
 #include <future>
 #include <utility>
+#include <vector>
 
 #include "server/rpc/callers.h"
 #include "server/rpc/health_service.h"
 #include "server/rpc/inference_service.h"
 #include "server/rpc/listener.h"
+#include "server/rpc/reflection_service.h"
+#include "server/rpc/unknown_methods.h"
 
 namespace nibble {
 namespace {
@@ -48,6 +50,8 @@ void Configure(grpc::ServerBuilder& builder) {
 struct RpcServer::Impl {
   std::unique_ptr<HealthService> health;
   std::unique_ptr<grpc::Service> inference;
+  std::vector<std::unique_ptr<grpc::Service>> reflection;
+  std::unique_ptr<UnknownMethods> unknown_methods;
   std::unique_ptr<grpc::Server> server;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
   std::unique_ptr<RpcListener> listener;  // Null after StartDraining.
@@ -65,7 +69,6 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
   // Protocol Buffers would write to standard error for each request that is not UTF-8.
   google::protobuf::SetLogHandler(nullptr);
 #endif
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Configure(builder);
   if (const std::chrono::milliseconds age = max_connection_age; age.count() > 0) {
@@ -74,8 +77,12 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
   }
   impl->health = HealthService::Make();
   impl->inference = MakeInferenceService(generator, guard);
+  impl->reflection = MakeReflectionServices({kInferenceServiceName, "grpc.health.v1.Health"});
+  impl->unknown_methods = std::make_unique<UnknownMethods>(metrics);
   builder.RegisterService(&impl->health->service());
   builder.RegisterService(impl->inference.get());
+  for (const auto& version : impl->reflection) builder.RegisterService(version.get());
+  builder.RegisterCallbackGenericService(impl->unknown_methods.get());
   impl->acceptor = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
       CredentialsOf(guard));

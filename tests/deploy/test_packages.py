@@ -38,4 +38,6 @@ def test_the_bundle_that_the_image_holds_serves_and_checks_its_health(tmp_path):
         environment = os.environ | {"NIBBLE_HTTP_LISTEN": server.http_address}
         run(bundle / "deploy/health.sh", env=environment)
         run(bundle / "deploy/smoke.sh", server.grpc_address)
+        # grpcurl asks for reflection's v1 first, and would fall back on v1alpha without a word.
+        assert server.metric("nibble_unknown_routes_total") == 0
     assert subprocess.run(bundle / "deploy/health.sh", env=environment).returncode != 0
