@@ -13,6 +13,8 @@
 
 namespace nibble {
 
+struct PackedAdapter;
+
 struct BackendInfo {
   std::string architecture;  // config.json's model_type
   std::string device;
@@ -41,6 +43,11 @@ class Backend {
   virtual const BackendInfo& info() const = 0;
   // Returns nothing if there is no GPU, or it does not answer. Any thread may call it.
   virtual std::optional<GpuMemory> gpu_memory() const { return std::nullopt; }
+  // Replaces what one of BackendOptions::adapter_places holds. `adapter` counts as StepRow's does.
+  // One more thread may call this while steps run, if no outstanding step has that adapter.
+  virtual absl::Status LoadAdapter(int /*adapter*/, const PackedAdapter& /*weights*/) {
+    return absl::UnimplementedError("this back end has no places for adapters");
+  }
 
   // Validates the plan and starts it. A GPU returns at once; the CPU returns when it is done.
   // INVALID_ARGUMENT leaves the back end as it was; any other error is final.

@@ -25,7 +25,10 @@ struct DraftOptions {
 struct BackendOptions {
   CheckpointSource folder;  // Holds config.json, and the weights unless they are random.
   std::vector<std::filesystem::path> adapters;  // Folders. StepRow::adapter counts in these.
-  std::string device = "auto";                  // "auto", "cpu", "cuda" or "cuda:N"
+  // Room for adapters that are loaded while steps run. Their numbers follow those of `adapters`.
+  int adapter_places = 0;
+  int place_rank = 64;          // The largest rank that a place takes.
+  std::string device = "auto";  // "auto", "cpu", "cuda" or "cuda:N"
   MatrixSource::Quantize quantize = MatrixSource::Quantize::kNo;
   bool random_weights = false;
   int sampleable_tokens = 0;  // The tokenizer's size; ids from here on are never sampled.

@@ -10,6 +10,7 @@ inline constexpr int kMinContext = 2;
 // Far above what is useful, and low enough that a step's indices fit an int.
 inline constexpr int kMaxThreads = 4096;
 inline constexpr int kMaxSlots = 4096;
+inline constexpr int kMaxAdapterPlaces = 1024;
 inline constexpr int kMaxBatchTokens = 1 << 18;
 inline constexpr int64_t kMaxCacheTokens = (1 << 30) - 1;
 

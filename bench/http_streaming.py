@@ -24,7 +24,7 @@ from typing import NamedTuple
 from constrained import VOCABULARY, write_tokenizer
 from loads import OUTPUT_TOKENS, Load, bench
 from random_checkpoint import write_checkpoint
-from server_process import DEFAULT_BIN, ServerError, ServerProcess
+from server_process import DEFAULT_BIN, NO_DRAFTS, ServerError, ServerProcess
 from shape import read_shape
 
 # The tokenizer has no merges, so under this template each letter of a message is a token.
@@ -122,7 +122,7 @@ def main() -> None:
         write_tokenizer(folder)
         (folder / "chat_template.jinja").write_text(TEMPLATE)
         flags = ("--model", folder, "--no-prefix-cache", *options.server_flags)
-        with ServerProcess(options.bin, *flags) as server:
+        with ServerProcess(options.bin, *flags, environment=NO_DRAFTS) as server:
             load = Load("decode", options.callers, options.prompt_tokens)
             report(server, load, options.tokens, options.runs)
 

@@ -1,8 +1,8 @@
 nibble_library(nibble_checkpoint
-  SOURCES adapter.cc adapter_config.cc banks.cc checkpoint.cc config_overrides.cc drafter_weights.cc
-          folder_checkpoint.cc formats.cc four_bit_weights.cc
-          generation_config.cc mapped_file.cc quantization_config.cc random_weights.cc
-          safetensors.cc sigbus_guard.cc stored_weights.cc template_files.cc tensor_checks.cc
-          tensor_names.cc unused_tensors.cc weight_files.cc zero_point_formats.cc
+  SOURCES adapter.cc adapter_config.cc adapter_set.cc banks.cc checkpoint.cc config_overrides.cc
+          drafter_weights.cc folder_checkpoint.cc formats.cc four_bit_weights.cc
+          generation_config.cc mapped_file.cc packed_adapter.cc quantization_config.cc
+          random_weights.cc safetensors.cc sigbus_guard.cc stored_weights.cc template_files.cc
+          tensor_checks.cc tensor_names.cc unused_tensors.cc weight_files.cc zero_point_formats.cc
   DEPS nibble_json nibble_kernels_spec nibble_model nibble_seam absl::cleanup absl::function_ref
        nlohmann_json::nlohmann_json spdlog::spdlog)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <vector>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
@@ -143,29 +144,24 @@ absl::StatusOr<Adapter> Adapter::Open(const std::filesystem::path& folder, const
 int Adapter::max_rank() const {
   int rank = 0;
   for (const auto& [name, source] : low_ranks_) rank = std::max(rank, source.a.shape.rows);
-  return RoundUp(rank, kRankStep);
+  return rank;
 }
 
-size_t Adapter::device_bytes() const {
+size_t Adapter::factor_values() const {
   size_t count = 0;
   for (const auto& [name, source] : low_ranks_) {
     count += RoundUp<size_t>(source.a.shape.rows, kRankStep) *
              (source.a.shape.columns + source.b.shape.rows);
   }
+  return count;
+}
+
+size_t Adapter::device_bytes() const {
+  size_t count = factor_values();
   for (const std::optional<MatrixSource>& saved : {embedding_, head_}) {
     if (saved) count += static_cast<size_t>(saved->shape.rows) * saved->shape.columns;
   }
   return count * sizeof(Bf16);
-}
-
-absl::StatusOr<std::vector<Adapter>> OpenAdapters(const std::vector<std::filesystem::path>& folders,
-                                                  const ModelSpec& model) {
-  std::vector<Adapter> adapters;
-  for (const std::filesystem::path& folder : folders) {
-    ASSIGN_OR_RETURN(Adapter adapter, Adapter::Open(folder, model));
-    adapters.push_back(std::move(adapter));
-  }
-  return adapters;
 }
 
 }  // namespace nibble

@@ -5,7 +5,6 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "backend/checkpoint/safetensors.h"
 #include "backend/model/model_spec.h"
@@ -39,7 +38,8 @@ class Adapter {
   // Fails if the file changed while it was being read. Call it once the views have been copied.
   absl::Status CheckUnchanged() const { return tensors_.CheckUnchanged(); }
 
-  int max_rank() const;  // The largest rank, rounded up to the devices' padding.
+  int max_rank() const;
+  size_t factor_values() const;  // With ranks rounded up to the devices' padding.
   size_t device_bytes() const;
 
  private:
@@ -52,8 +52,5 @@ class Adapter {
   std::optional<MatrixSource> embedding_, head_;
   std::string warning_;
 };
-
-absl::StatusOr<std::vector<Adapter>> OpenAdapters(const std::vector<std::filesystem::path>& folders,
-                                                  const ModelSpec& model);
 
 }  // namespace nibble

@@ -14,7 +14,7 @@ absl::StatusOr<ModelSpec> CheckConfigs(const BackendOptions& options) {
   const std::unique_ptr<Checkpoint> checkpoint = OpenCheckpoint(options.folder);
   ASSIGN_OR_RETURN(ModelSpec spec, LoadModelSpec(*checkpoint));
   if (!options.random_weights) RETURN_IF_ERROR(checkpoint->CheckQuantization());
-  RETURN_IF_ERROR(OpenAdapters(options.adapters, spec).status());
+  RETURN_IF_ERROR(AdapterSet::Open(options, spec).status());
   if (options.draft.source == DraftOptions::Source::kFolder) {
     ASSIGN_OR_RETURN(const JsonNode config, OpenCheckpoint(options.draft.folder)->Config());
     RETURN_IF_ERROR(ReadDrafterSpec(config, spec).status());
@@ -30,7 +30,7 @@ absl::StatusOr<ModelEstimate> EstimateModel(const BackendOptions& options, bool 
   ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights,
                    options.random_weights ? RandomWeights(spec, options.quantize)
                                           : checkpoint->OpenWeights(spec, options.quantize));
-  ASSIGN_OR_RETURN(const std::vector<Adapter> adapters, OpenAdapters(options.adapters, spec));
+  ASSIGN_OR_RETURN(const AdapterSet adapters, AdapterSet::Open(options, spec));
   const bool on_gpu = options.device != "cpu";
 
   // On a device without bounds, the limits are those that the flags ask for.

@@ -53,6 +53,10 @@ class CpuDevice final : public Device {
   absl::Status Download(std::span<const std::byte> device, std::span<std::byte> host) override {
     return Copy("download", device, host);
   }
+  absl::Status UploadBesideQueue(std::span<const std::byte> host,
+                                 std::span<std::byte> device) override {
+    return Upload(host, device);
+  }
 
   absl::StatusOr<std::unique_ptr<Fence>> MakeFence() override {
     return std::make_unique<ReachedFence>();

@@ -87,6 +87,10 @@ class Device {
   // fence is reached. Other host memory is done with on return, which may wait for the queue.
   virtual absl::Status Upload(std::span<const std::byte> host, std::span<std::byte> device) = 0;
   virtual absl::Status Download(std::span<const std::byte> device, std::span<std::byte> host) = 0;
+  // Copies outside the queue, and returns when the copy is done. One more thread may call it while
+  // the queue is in use. No work in the queue may touch `device` meanwhile.
+  virtual absl::Status UploadBesideQueue(std::span<const std::byte> host,
+                                         std::span<std::byte> device) = 0;
 
   virtual absl::StatusOr<std::unique_ptr<Fence>> MakeFence() = 0;
   // `work` may call only Compile and Execute. It is not run now; a device may keep it and call it

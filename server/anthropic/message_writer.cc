@@ -77,7 +77,8 @@ MessageWriter::MessageWriter(const Request& request, const ServedModel& model)
       model_name_(request.ModelName(model)),
       max_context_(model.backend->capacity().max_context) {}
 
-std::string MessageWriter::Add(int, const Delta& delta, const Usage& so_far) {
+std::string MessageWriter::Add(int, const Delta& delta, const Generation& from) {
+  const Usage so_far = from.usage();
   if (!std::exchange(started_, true)) {
     const std::string message = Message(R"("stop_reason":null,"stop_sequence":null)",
                                         {so_far.prompt_tokens, so_far.cached_tokens});

@@ -21,7 +21,7 @@ class MessageWriter final : public AnswerWriter {
  public:
   MessageWriter(const Request& request, const ServedModel& model);
 
-  std::string Add(int prompt, const Delta& delta, const Usage& so_far) override;
+  std::string Add(int prompt, const Delta& delta, const Generation& from) override;
   std::string Finish() override;
   std::string Fail(const ApiError& error) override;
   int64_t held_bytes() const override;

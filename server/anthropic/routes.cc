@@ -14,7 +14,7 @@ namespace {
 
 absl::StatusOr<std::string> CountTokens(std::string_view body, const ServedModel& served) {
   ASSIGN_OR_RETURN(Request request, ParseRequest(body));
-  ASSIGN_OR_RETURN(const ServedModel* model, served.Find(request.settings.model));
+  ASSIGN_OR_RETURN(const auto model, served.Find(request.settings.model));
   ASSIGN_OR_RETURN(const std::vector<TokenId> tokens,
                    model->Tokenize(*std::move(request.settings.chat)));
   return absl::StrCat(R"({"input_tokens":)", tokens.size(), "}");

@@ -109,7 +109,7 @@ class GenerationCall final : public HttpCall {
     for (const size_t size = output.size(); state.open_choices > 0 && output.size() == size;) {
       const std::optional<Delta> delta = Take(state);
       if (!delta) return state.generation->result().value_or(absl::OkStatus());
-      output += writer_->Add(static_cast<int>(prompt), *delta, state.generation->usage());
+      output += writer_->Add(static_cast<int>(prompt), *delta, *state.generation);
       if (writer_->held_bytes() > kMaxWholeAnswerBytes) {
         return absl::ResourceExhaustedError(
             absl::StrCat("an answer may have at most ", kMaxWholeAnswerBytes,

@@ -13,6 +13,7 @@
 #include "base/status.h"
 #include "server/api/errors.h"
 #include "server/generation/answer.h"
+#include "server/generation/generation.h"
 #include "server/generation/request.h"
 
 namespace nibble {
@@ -49,8 +50,8 @@ class AnswerWriter {
  public:
   virtual ~AnswerWriter() = default;
 
-  // Returns the delta's events, if it has any. `so_far` is the usage of the delta's generation.
-  virtual std::string Add(int prompt, const Delta& delta, const Usage& so_far) = 0;
+  // Returns the delta's events, if it has any. `from` is the delta's generation.
+  virtual std::string Add(int prompt, const Delta& delta, const Generation& from) = 0;
   // After every choice's last delta: the whole answer, or the events that end a stream.
   virtual std::string Finish() = 0;
   // The events that end a stream whose headers have been sent.
@@ -61,7 +62,8 @@ class AnswerWriter {
 };
 
 struct Exchange {
-  // `Writer` is made from the request and the model, which both outlive it.
+  // `Writer` is made from the request, which outlives it, and from what Generation::model gives
+  // before the first delta.
   template <class Writer, class Request>
   static absl::StatusOr<Exchange> Of(absl::StatusOr<Request> parsed) {
     RETURN_IF_ERROR(parsed.status());

@@ -10,7 +10,7 @@ set_source_files_properties(flags.cc PROPERTIES
 
 # Apart, so that the service's tests need no real back end.
 nibble_library(nibble_load_model
-  SOURCES check_model.cc find_checkpoints.cc load_model.cc
+  SOURCES check_model.cc find_checkpoints.cc load_model.cc model_reader.cc
   DEPS nibble_backend nibble_base nibble_checkpoint nibble_generation nibble_hub nibble_log
        nibble_model nibble_text spdlog::spdlog)
 

@@ -12,7 +12,7 @@
 #include "backend/open/estimate.h"
 #include "base/format_bytes.h"
 #include "server/app/find_checkpoints.h"
-#include "server/app/load_model.h"
+#include "server/app/model_reader.h"
 
 namespace nibble {
 namespace {
@@ -47,6 +47,13 @@ std::string Report(const ModelEstimate& estimate, size_t adapters) {
 // Once a model has been found, a file or a tensor that it lacks is a fault of the model.
 absl::Status AsVerdict(const absl::Status& status) {
   return absl::IsNotFound(status) ? Invalid(status.message()) : status;
+}
+
+absl::Status CheckSmallFiles(const Flags& flags, const CheckpointPaths& found,
+                             const ModelSpec& spec) {
+  ASSIGN_OR_RETURN(const auto chat_template, ReadTemplateFlag(flags));
+  ASSIGN_OR_RETURN(const auto reader, ModelReader::Open(flags, found.base, spec, chat_template));
+  return reader->ReadVariants(found).status();
 }
 
 const char* Obstacle(absl::StatusCode code) {
@@ -89,7 +96,7 @@ absl::StatusOr<std::string> CheckModel(const Flags& flags) {
   RETURN_IF_ERROR(AsVerdict(estimate.status()));
   if (!headers_only) {
     ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*OpenCheckpoint(options.folder)));
-    RETURN_IF_ERROR(AsVerdict(ReadServedModels(flags, found, spec).status()));
+    RETURN_IF_ERROR(AsVerdict(CheckSmallFiles(flags, found, spec)));
   }
   return Report(*estimate, found.adapters.size());
 }

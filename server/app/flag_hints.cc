@@ -39,7 +39,7 @@ constexpr Counterpart kCounterparts[] = {
      "use --device cpu|cuda[:N], which takes the whole model"},
     {"-q --quantization",
      "use --quantize for 16-bit weights, and nothing for a quantized checkpoint"},
-    {"--enable-lora --lora-modules", "use --lora NAME=FOLDER|ID"},
+    {"--enable-lora --lora-modules", "use --lora NAME=FOLDER|ID, or --lora-dir"},
     {"--chat-template-file", "use --chat-template"},
     {"--tool-call-parser --reasoning-parser --reasoning-format",
      "leave it out, or use --chat-dialect if the template's is wrong"},

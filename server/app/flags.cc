@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <filesystem>
 #include <limits>
 #include <map>
 #include <set>
@@ -269,6 +270,31 @@ absl::Status CheckSpeculation(const BackendOptions& backend) {
   return absl::OkStatus();
 }
 
+// The value of --max-loras when only --lora-dir is given.
+constexpr int kUsualAdapterPlaces = 4;
+
+void AddAdapters(FlagSet& set, Flags& flags, std::vector<std::string>& adapters) {
+  BackendOptions& backend = flags.backend;
+  set.StartGroup("Adapters");
+  set.AddList("--lora", "NAME=FOLDER|ID",
+              "A PEFT LoRA adapter, which requests choose by name; repeatable.", adapters);
+  set.Add("--lora-dir", "FOLDER", "Each subfolder is an adapter, loaded when a request names it.",
+          [&flags](const std::string& text) {
+            flags.adapter_folder = text;
+            std::error_code error;
+            const std::filesystem::directory_iterator entries(text, error);
+            if (error) return Invalid("cannot read ", Quoted(text), ": ", error.message());
+            return absl::OkStatus();
+          });
+  set.AddCount(
+      "--max-loras",
+      absl::StrCat("How many of those have memory at once. Default: ", kUsualAdapterPlaces), 1,
+      kMaxAdapterPlaces, backend.adapter_places);
+  set.AddCount("--max-lora-rank",
+               absl::StrCat("The rank that this memory is for. Default: ", backend.place_rank), 1,
+               kMaxRank, backend.place_rank);
+}
+
 absl::Status AddAdapter(const std::string& text, Flags& flags) {
   const std::pair<std::string, std::string> parts = absl::StrSplit(text, absl::MaxSplits('=', 1));
   if (!CheckServedName(parts.first).ok() || parts.second.empty()) {
@@ -309,8 +335,6 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
                 "How the model writes tool calls. Default: as its template does.",
                 flags.chat_dialect);
   AddDefaults(set, flags);
-  set.AddList("--lora", "NAME=FOLDER|ID",
-              "A PEFT LoRA adapter, which requests choose by name; repeatable.", adapters);
   set.AddSwitch(
       "--check",
       "Download no weights: say whether the model is supported and what it needs, and exit.",
@@ -336,6 +360,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
                 flags.server.generator.shared_prefix_cache);
   set.AddSwitch("--deterministic", "Give a request the same answer, bit for bit, under any load.",
                 flags.backend.deterministic);
+  AddAdapters(set, flags, adapters);
   AddSpeculation(set, flags);
   AddGuard(set, flags.server.guard);
   AddOperation(set, flags);
@@ -361,6 +386,13 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   if (flags.model.empty()) return Invalid("--model (NIBBLE_MODEL) is required");
   for (const std::string& name : flags.served_names) RETURN_IF_ERROR(CheckServedName(name));
   for (const std::string& adapter : adapters) RETURN_IF_ERROR(AddAdapter(adapter, flags));
+  if (!flags.adapter_folder.empty()) {
+    if (flags.backend.adapter_places == 0) flags.backend.adapter_places = kUsualAdapterPlaces;
+  } else if (app.count("--max-loras") + app.count("--max-lora-rank") > 0) {
+    return Invalid(
+        "--max-loras and --max-lora-rank reserve memory for --lora-dir, which is not "
+        "given; the adapters of --lora need neither");
+  }
   RETURN_IF_ERROR(CheckSpeculation(flags.backend));
   for (const std::string& origin : origins) {
     RETURN_IF_ERROR(

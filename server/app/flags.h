@@ -21,6 +21,7 @@ struct Flags {
 
   std::string model;
   std::vector<NamedAdapter> adapters;
+  std::string adapter_folder;
   std::string drafter;  // The folder or Hub id of --draft, if it names one.
   bool check = false;
   std::vector<std::string> served_names;  // Empty for the model's own name.

@@ -104,6 +104,14 @@ class Engine::Loop {
     inbox_.Post([=](Scheduler& scheduler) { (scheduler.*method)(id); }).IgnoreError();
   }
 
+  void AfterSteps(std::function<void()> done) {
+    const auto attach = [this, done = std::move(done)](Scheduler&) {
+      if (outstanding_.empty()) return done();
+      outstanding_.back().afterwards.push_back(done);
+    };
+    inbox_.Post(attach).IgnoreError();
+  }
+
   void Stop() {
     inbox_.Close(absl::UnavailableError("the server is shutting down"));
     std::call_once(joined_, [&] { thread_.join(); });
@@ -114,6 +122,7 @@ class Engine::Loop {
     SteadyTime started_at;
     int tokens = 0;
     SteadyTime masks_due_at;  // Until then no mask is late.
+    std::vector<std::function<void()>> afterwards;
   };
 
   void Run() {
@@ -232,7 +241,7 @@ class Engine::Loop {
   absl::Status FinishStepWithin(absl::Duration patience) {
     ASSIGN_OR_RETURN(std::optional<StepResult> result, backend_.Wait(absl::Now() + patience));
     if (!result) return absl::OkStatus();
-    const StartedStep step = outstanding_.front();
+    const StartedStep step = std::move(outstanding_.front());
     outstanding_.pop_front();
     watchdog_.FinishStep();
 
@@ -243,6 +252,7 @@ class Engine::Loop {
     std::vector<RequestUpdate> updates = scheduler_.Commit(*std::move(result), stats.seconds);
     StartMaskTasks();
     Report({.updates = std::move(updates), .step = stats});
+    for (const auto& done : step.afterwards) done();
     return absl::OkStatus();
   }
 
@@ -284,6 +294,7 @@ absl::Status Engine::Submit(TokenRequest request) { return loop_->Submit(std::mo
 void Engine::Cancel(RequestId id) { loop_->Post(&Scheduler::Cancel, id); }
 void Engine::Pause(RequestId id) { loop_->Post(&Scheduler::Pause, id); }
 void Engine::Resume(RequestId id) { loop_->Post(&Scheduler::Resume, id); }
+void Engine::AfterSteps(std::function<void()> done) { loop_->AfterSteps(std::move(done)); }
 void Engine::Stop() { loop_->Stop(); }
 
 }  // namespace nibble

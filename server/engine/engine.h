@@ -61,6 +61,10 @@ class Engine {
   void Pause(RequestId id);
   void Resume(RequestId id);
 
+  // Runs `done` on the engine's thread once the steps under way have ended. Later steps have no row
+  // of a request that was cancelled before this call. It is dropped if the engine stops first.
+  void AfterSteps(std::function<void()> done);
+
   // Waits for the steps under way, ends the remaining requests with kAborted and joins the thread.
   // The sink is not called after it returns. It may be called more than once.
   void Stop();

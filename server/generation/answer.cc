@@ -45,9 +45,9 @@ void Backlog::Clear() {
 }
 
 int64_t Backlog::ScoreBytes(const ScoredToken& score) const {
-  int64_t bytes = kScoreBytes + std::ssize(model_.Piece(score.token));
+  int64_t bytes = kScoreBytes + std::ssize(model_->Piece(score.token));
   for (const TokenScore& other : score.top) {
-    bytes += kScoreBytes + std::ssize(model_.Piece(other.token));
+    bytes += kScoreBytes + std::ssize(model_->Piece(other.token));
   }
   return bytes;
 }

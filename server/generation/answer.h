@@ -68,7 +68,10 @@ struct ReleasedParts : AnswerParts {
 // few deltas as kMaxDeltaBytes allows. Not thread-safe.
 class Backlog {
  public:
-  Backlog(const ServedModel& model, int choices) : model_(model), last_entry_(choices, -1) {}
+  explicit Backlog(int choices) : last_entry_(choices, -1) {}
+
+  // Call it before anything is added. The model must outlive the backlog.
+  void SetModel(const ServedModel& model) { model_ = &model; }
 
   void AddPromptScore(ScoredToken score);
   // `parts` are what the token released, and stay in one delta with it.
@@ -93,7 +96,7 @@ class Backlog {
   // The choice's delta that takes `parts` and this many more bytes.
   Delta& Extend(int choice, int64_t bytes, ReleasedParts parts);
 
-  const ServedModel& model_;
+  const ServedModel* model_ = nullptr;
   std::deque<Entry> entries_;
   // Entries are numbered from the request's first. Those below `taken_` are gone.
   int64_t taken_ = 0;

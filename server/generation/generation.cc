@@ -17,26 +17,26 @@ constexpr int64_t kThrottledBacklogBytes = 4 << 10;
 
 }  // namespace
 
-Generation::Generation(const Context& context, ValidRequest request, InFlightLimiter::Permit permit,
+Generation::Generation(const Context& context, const GenerationRequest& request,
+                       const ServedModel& model, RequestId first_id, InFlightLimiter::Permit permit,
                        Wake wake)
     : context_(context),
-      model_(*request.model),
-      first_id_(request.tokens.id),
+      model_(&model),
+      first_id_(first_id),
       request_id_(request.request_id),
-      caller_(std::move(request.caller)),
-      scores_each_token_(request.tokens.logprobs && !request.logprobs_of_text),
+      caller_(request.caller),
+      scores_each_token_(request.logprobs && !request.logprobs_of_text),
       arrived_at_(std::chrono::steady_clock::now()),
       wake_(std::move(wake)),
       permit_(std::move(permit)),
       choices_(request.n),
       incomplete_choices_(request.n),
-      backlog_(model_, request.n),
+      backlog_(request.n),
       backlog_charge_(context.answer_budget),
       others_wait_(request.n > 1),
-      scores_prompt_(request.tokens.prompt_logprobs),
+      scores_prompt_(request.prompt_logprobs),
       throttled_(context.answer_budget.pressure() != AnswerBudget::Pressure::kNone) {
   for (int index = 0; index < request.n; ++index) choices_[index].index = index;
-  request_ = std::move(request);
 }
 
 std::optional<Delta> Generation::Take() {
@@ -68,7 +68,29 @@ Usage Generation::usage() const {
   return usage_;
 }
 
-void Generation::Start(TaskPool& pool) { Post(pool, &Generation::PreparePrompt); }
+void Generation::NameModel(const std::string& name, bool is_adapter) {
+  const std::lock_guard lock(mutex_);
+  if (result_ || !model_name_.empty()) return;
+  model_name_ = name;
+  if (is_adapter) adapter_counts_.emplace(context_.metrics.adapters().Of(name));
+}
+
+void Generation::HoldWhileRunning(std::shared_ptr<void> resource) {
+  const std::lock_guard lock(mutex_);
+  if (!result_) resource_ = std::move(resource);
+}
+
+void Generation::Start(ValidRequest request, TaskPool& pool,
+                       std::shared_ptr<const ServedModel> owner) {
+  const std::lock_guard lock(mutex_);
+  if (result_) return;
+  model_owner_ = std::move(owner);
+  model_ = request.model;
+  backlog_.SetModel(*request.model);
+  request.tokens.id = first_id_;
+  request_ = std::move(request);
+  Post(pool, &Generation::PreparePrompt);
+}
 
 void Generation::Post(TaskPool& pool, Stage stage) {
   pool.Post([weak = weak_from_this(), stage] {
@@ -107,7 +129,7 @@ absl::Status Generation::CompileLargeFormat(ValidRequest& request) {
 
 absl::Status Generation::Compile(ValidRequest& request, bool quick) {
   const CompileOptions options{quick, request.cache_salt, [this] { return result().has_value(); }};
-  auto constraint = model_.compiler->Compile(*request.plan.grammar, options);
+  auto constraint = model().compiler->Compile(*request.plan.grammar, options);
   if (quick && absl::IsResourceExhausted(constraint.status())) {
     return Defer(request, context_.large_compiler_pool, &Generation::CompileLargeFormat);
   }
@@ -198,6 +220,7 @@ void Generation::Apply(Choice& choice, RequestUpdate update, SteadyTime now) {
     usage_.cached_tokens = update.cached_tokens;
     queue_seconds_ = SecondsAt(update.scheduled_at);
     context_.metrics.ObserveQueue(*queue_seconds_);
+    if (adapter_counts_) adapter_counts_->Run(usage_.prompt_tokens);
   }
 
   for (ScoredToken& score : update.prompt_scores) backlog_.AddPromptScore(std::move(score));
@@ -244,6 +267,7 @@ bool Generation::EndLocked(const absl::Status& status) {
   if (result_) return false;
   result_ = status;
   for (Choice& choice : choices_) Withdraw(choice);
+  resource_.reset();
   request_.reset();
   backlog_.Clear();
   backlog_charge_.Set(0);
@@ -251,8 +275,11 @@ bool Generation::EndLocked(const absl::Status& status) {
   permit_.reset();
   const Timings timings{queue_seconds_.value_or(0), choices_[0].first_token_seconds,
                         SecondsAt(std::chrono::steady_clock::now())};
-  RecordEnd(context_.metrics, {request_id_, caller_, status, /*accepted=*/true, usage_, timings,
-                               model_.names.front()});
+  const Outcome outcome =
+      RecordEnd(context_.metrics, {request_id_, caller_, status,
+                                   /*accepted=*/true, usage_, timings, model_name_});
+  if (adapter_counts_) adapter_counts_->CountEnd(outcome);
+  adapter_counts_.reset();
   return true;
 }
 
@@ -269,6 +296,7 @@ void Generation::CountTokens(Choice& choice, int tokens, SteadyTime now) {
   choice.generated_tokens += tokens;
   usage_.generated_tokens += tokens;
   context_.metrics.CountGeneratedTokens(tokens);
+  if (adapter_counts_) adapter_counts_->CountGeneratedTokens(tokens);
 }
 
 void Generation::AddToken(Choice& choice, ScoredToken token, bool has_text) {
@@ -293,7 +321,7 @@ void Generation::Complete(Choice& choice, Completion::Reason reason, SteadyTime 
                          std::move(held));
   context_.metrics.CountFinish(reason);
   choice.complete = true;
-  --incomplete_choices_;
+  if (--incomplete_choices_ == 0) resource_.reset();
 }
 
 void Generation::Withdraw(Choice& choice) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -49,12 +50,15 @@ class Generation : public std::enable_shared_from_this<Generation> {
     bool prefix_cache;
   };
 
-  Generation(const Context& context, ValidRequest request, InFlightLimiter::Permit permit,
-             Wake wake);
+  // `request` has passed CheckOutline, and its choices take the ids from `first_id` on.
+  Generation(const Context& context, const GenerationRequest& request, const ServedModel& model,
+             RequestId first_id, InFlightLimiter::Permit permit, Wake wake);
 
   const std::string& request_id() const { return request_id_; }
   const Caller& caller() const { return caller_; }
-  const ServedModel& model() const { return model_; }
+  // An adapter of --lora-dir is known by the first delta. Until then the server's own model stands
+  // in for it.
+  const ServedModel& model() const { return *model_; }
 
   // For the transport.
 
@@ -68,8 +72,15 @@ class Generation : public std::enable_shared_from_this<Generation> {
   // So far, over all choices, and with tokens that have not been taken. The prompt counts once.
   Usage usage() const;
 
-  // For the generator: has `pool` prepare the prompt and hand it to the engine. Call it once.
-  void Start(TaskPool& pool);
+  // For the generator.
+
+  // Sets the name that the log and the metrics give the model. Only the first call counts.
+  void NameModel(const std::string& name, bool is_adapter);
+  // Keeps `resource` until the engine has been told that the request is over.
+  void HoldWhileRunning(std::shared_ptr<void> resource);
+  // Has `pool` prepare the prompt and hand it to the engine. Call it once. `owner` keeps the
+  // request's model alive, if the generator does not.
+  void Start(ValidRequest request, TaskPool& pool, std::shared_ptr<const ServedModel> owner = {});
 
   // For the text stage's thread.
 
@@ -122,7 +133,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   double SecondsAt(SteadyTime time) const;
 
   const Context& context_;
-  const ServedModel& model_;
+  std::atomic<const ServedModel*> model_;
   const RequestId first_id_;
   const std::string request_id_;
   const Caller caller_;
@@ -132,6 +143,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
   bool wake_is_due_ = false;  // The text stage's own.
 
   mutable std::mutex mutex_;
+  std::shared_ptr<const ServedModel> model_owner_;
+  std::string model_name_;
+  std::optional<AdapterMetrics::Request> adapter_counts_;
+  std::shared_ptr<void> resource_;
   std::optional<ValidRequest> request_;  // While it waits for a stage.
   InFlightLimiter::Permit permit_;
   AnswerForm form_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <map>
 #include <optional>
 #include <string>
 #include <thread>
@@ -11,6 +10,8 @@
 #include "base/check.h"
 #include "base/periodic.h"
 #include "base/task_pool.h"
+#include "server/generation/adapter_admission.h"
+#include "server/generation/compiler_cache.h"
 #include "server/generation/in_flight_limiter.h"
 #include "server/generation/request_log.h"
 #include "server/generation/request_memory.h"
@@ -28,23 +29,36 @@ absl::Status Unavailable(LiteralText reason, std::string_view detail = "") {
   return LoggableError(absl::StatusCode::kUnavailable, reason, detail);
 }
 
-// Gives the model and each of its adapters a compiler of output formats. A compiler indexes the
-// whole vocabulary, so those with the same tokenizer and EOS ids share one.
 ServedModel WithCompilers(ServedModel model) {
-  std::map<std::pair<const Tokenizer*, std::vector<TokenId>>, std::shared_ptr<ConstraintCompiler>>
-      made;
-  const auto give = [&](ServedModel& to) {
-    if (!to.tokenizer) return;
-    auto& compiler = made[{to.tokenizer.get(), to.EosTokens()}];
-    if (!compiler) {
-      compiler = std::make_shared<ConstraintCompiler>(
-          to.tokenizer, to.backend->info().vocabulary_size, to.EosTokens());
-    }
-    to.compiler = compiler;
-  };
-  give(model);
-  std::ranges::for_each(model.others, give);
+  CompilerCache own;
+  CompilerCache& compilers = model.adapter_folder ? model.adapter_folder->compilers() : own;
+  compilers.Equip(model);
+  for (ServedModel& other : model.others) compilers.Equip(other);
   return model;
+}
+
+absl::StatusOr<ValidRequest> ValidateAndSalt(bool shared_prefix_cache, GenerationRequest request,
+                                             const ServedModel& model) {
+  // A cache hit shows in cached_tokens and in the timings, so it would confirm a guess at another
+  // caller's prompt. Every cache of callers' text is keyed by this salt.
+  const std::string salt = shared_prefix_cache ? "" : request.caller.Identity() + "\n";
+  ASSIGN_OR_RETURN(ValidRequest valid, Validate(std::move(request), model));
+  valid.cache_salt.insert(0, salt);
+  return valid;
+}
+
+void AddSeriesOf(const ServedModel& model, Metrics& metrics) {
+  if (model.adapter != kNoAdapter) metrics.adapters().Of(model.names.front());
+}
+
+// The fields that a Generation's constructor reads.
+GenerationRequest OutlineOf(const GenerationRequest& request) {
+  return {.caller = request.caller,
+          .request_id = request.request_id,
+          .n = request.n,
+          .logprobs = request.logprobs,
+          .logprobs_of_text = request.logprobs_of_text,
+          .prompt_logprobs = request.prompt_logprobs};
 }
 
 }  // namespace
@@ -66,6 +80,12 @@ struct Generator::Pipeline {
                 large_formats, short_texts, options.limits, options.prefix_cache},
         short_texts(options.tokenizer_threads) {
     metrics.Describe(model.backend->info(), model.backend->capacity());
+    AddSeriesOf(model, metrics);
+    for (const ServedModel& other : model.others) AddSeriesOf(other, metrics);
+    if (model.adapter_folder) {
+      adapters.emplace(model, engine, metrics,
+                       std::bind_front(ValidateAndSalt, options.shared_prefix_cache));
+    }
     const auto measure = [this, &metrics] {
       if (const auto memory = model.backend->gpu_memory()) metrics.SetGpuMemory(*memory);
     };
@@ -92,6 +112,7 @@ struct Generator::Pipeline {
   Engine engine;
 
   Generation::Context context;
+  std::optional<AdapterAdmission> adapters;  // With --lora-dir.
   // Output formats are compiled in `formats`. One that takes more than a moment moves to
   // `large_formats`, where it holds up only other large ones.
   TaskPool large_formats{1};
@@ -173,7 +194,6 @@ absl::StatusOr<std::shared_ptr<Generation>> Generator::Start(GenerationRequest r
   const int64_t parsed_bytes = ParsedBytes(request, wire_bytes);
   auto generation = Accept(std::move(request), parsed_bytes, std::move(wake));
   if (!generation.ok()) return Refuse(caller, request_id, generation.status());
-  (*generation)->Start(pipeline_->PoolFor(parsed_bytes));
   return generation;
 }
 
@@ -181,20 +201,36 @@ absl::StatusOr<std::shared_ptr<Generation>> Generator::Accept(GenerationRequest 
                                                               int64_t parsed_bytes,
                                                               Generation::Wake wake) {
   ASSIGN_OR_RETURN(const ServedModel* served, model());
-  ASSIGN_OR_RETURN(ValidRequest valid, Validate(std::move(request), *served));
+  RETURN_IF_ERROR(CheckOutline(request));
+  const GenerationRequest outline = OutlineOf(request);
+  TaskPool& pool = pipeline_->PoolFor(parsed_bytes);
+  std::optional<AdapterAdmission>& adapters = pipeline_->adapters;
+  if (adapters && served->FindFixed(request.model) == nullptr) {
+    ASSIGN_OR_RETURN(auto generation, Register(outline, *served, parsed_bytes, std::move(wake)));
+    adapters->Admit(std::move(request), generation, pool);
+    return generation;
+  }
+  ASSIGN_OR_RETURN(const auto named, served->Find(request.model));
+  ASSIGN_OR_RETURN(ValidRequest valid,
+                   ValidateAndSalt(options_.shared_prefix_cache, std::move(request), *named));
+  ASSIGN_OR_RETURN(auto generation, Register(outline, *named, parsed_bytes, std::move(wake)));
+  generation->NameModel(named->names.front(), named->adapter != kNoAdapter);
+  generation->Start(std::move(valid), pool);
+  return generation;
+}
+
+absl::StatusOr<std::shared_ptr<Generation>> Generator::Register(const GenerationRequest& outline,
+                                                                const ServedModel& model,
+                                                                int64_t parsed_bytes,
+                                                                Generation::Wake wake) {
   ASSIGN_OR_RETURN(
       InFlightLimiter::Permit permit,
-      pipeline_->generations.TryAcquire(pipeline_->PeakBytesOf(parsed_bytes), valid.n));
-  // A cache hit shows in cached_tokens and in the timings, so it would confirm a guess at another
-  // caller's prompt. Every cache of callers' text is keyed by this salt.
-  if (!options_.shared_prefix_cache) valid.cache_salt.insert(0, valid.caller.Identity() + "\n");
-
+      pipeline_->generations.TryAcquire(pipeline_->PeakBytesOf(parsed_bytes), outline.n));
   // Register the request under the lock, so that Close either refuses it or finds it.
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(status_);
-  valid.tokens.id = next_id_;
-  const RequestId end = next_id_ + valid.n;
-  auto generation = std::make_shared<Generation>(pipeline_->context, std::move(valid),
+  const RequestId end = next_id_ + outline.n;
+  auto generation = std::make_shared<Generation>(pipeline_->context, outline, model, next_id_,
                                                  std::move(permit), std::move(wake));
   while (next_id_ < end) pipeline_->text_stage.Add(next_id_++, generation);
   return generation;

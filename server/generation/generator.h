@@ -79,6 +79,10 @@ class Generator {
 
   absl::StatusOr<std::shared_ptr<Generation>> Accept(GenerationRequest request,
                                                      int64_t parsed_bytes, Generation::Wake wake);
+  // Counts the request as in flight, and makes its generation, which is still to be started.
+  absl::StatusOr<std::shared_ptr<Generation>> Register(const GenerationRequest& outline,
+                                                       const ServedModel& model,
+                                                       int64_t parsed_bytes, Generation::Wake wake);
   // Refuses new requests and ends those in flight. The first reason stays.
   void Close(const absl::Status& reason);
 

@@ -85,8 +85,6 @@ absl::Status CheckPrompt(const GenerationRequest& request, int max_tokens,
 }
 
 absl::Status CheckDemands(const GenerationRequest& request, const ServedModel& model) {
-  RETURN_IF_ERROR(Require(request.n >= 1 && request.n <= kMaxChoices, "n",
-                          absl::StrCat("from 1 to ", kMaxChoices), request.n));
   if (!request.chat && request.tool_choice.mode != ToolChoice::Mode::kAuto) {
     return Invalid("tool_choice needs a conversation");
   }
@@ -206,9 +204,14 @@ absl::Status CheckSampling(const SamplingOverrides& sampling) {
   return status;
 }
 
-absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& served) {
-  ASSIGN_OR_RETURN(const ServedModel* named, served.Find(request.model));
-  const ServedModel& model = *named;
+absl::Status CheckOutline(GenerationRequest& request) {
+  RETURN_IF_ERROR(CheckSize("request_id", request.request_id.size(), kMaxRequestIdBytes, "bytes"));
+  if (request.request_id.empty()) request.request_id = absl::StrFormat("%016x", RandomBits());
+  return Require(request.n >= 1 && request.n <= kMaxChoices, "n",
+                 absl::StrCat("from 1 to ", kMaxChoices), request.n);
+}
+
+absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& model) {
   TokenRequest tokens{.adapter = model.adapter};
   tokens.max_tokens = request.max_tokens.value_or(
       model.defaults.max_tokens.value_or(request.fallback_max_tokens.value_or(tokens.max_tokens)));
@@ -217,7 +220,6 @@ absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedMod
   const bool on_gpu = !model.backend->info().driver.empty();
   tokens.repeats_alone = request.seed && on_gpu && !model.backend->capacity().deterministic;
 
-  RETURN_IF_ERROR(CheckSize("request_id", request.request_id.size(), kMaxRequestIdBytes, "bytes"));
   RETURN_IF_ERROR(CheckSize("cache_salt", request.cache_salt.size(), kMaxCacheSaltBytes, "bytes"));
   RETURN_IF_ERROR(CheckStopping(request, tokens.max_tokens, model));
   ASSIGN_OR_RETURN(const std::optional<int> max_prompt_tokens,
@@ -242,10 +244,7 @@ absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedMod
   tokens.logprobs = request.logprobs;
   tokens.prompt_logprobs = request.prompt_logprobs;
   tokens.top_logprobs = request.top_logprobs;
-  if (request.request_id.empty()) request.request_id = absl::StrFormat("%016x", RandomBits());
-  return ValidRequest{.model = named,
-                      .caller = std::move(request.caller),
-                      .request_id = std::move(request.request_id),
+  return ValidRequest{.model = &model,
                       .prompt = std::move(request.prompt),
                       .chat = std::move(request.chat),
                       .add_special_tokens = add_special_tokens,
@@ -283,8 +282,9 @@ absl::Status Prepare(ValidRequest& request, bool prefix_cache) {
                    request.demands.format ? "an output format" : "a strict tool or tool_choice");
   }
   if (prefix_cache) {
-    tokens.prefix_keys = MakePrefixKeys(tokens.prompt, request.cache_salt,
-                                        model.backend->capacity().page_tokens, model.adapter);
+    tokens.prefix_keys =
+        MakePrefixKeys(tokens.prompt, request.cache_salt, model.backend->capacity().page_tokens,
+                       absl::StrCat(model.adapter, "/", model.adapter_version));
   }
   return absl::OkStatus();
 }

@@ -65,8 +65,6 @@ struct GenerationRequest {
 // A request whose fields are in range, with every default filled in.
 struct ValidRequest {
   const ServedModel* model = nullptr;  // The one that it names.
-  Caller caller;
-  std::string request_id;
   // If either is given, `tokens.prompt` is still to be made from it.
   std::string prompt;
   std::optional<Conversation> chat;
@@ -89,8 +87,12 @@ struct ValidRequest {
 // Refuses a value that is out of its field's range.
 absl::Status CheckSampling(const SamplingOverrides& sampling);
 
-// Every check that needs no tokenizing. An error names the field, the limit and the value.
-absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& served);
+// Checks the fields that do not depend on the model, and makes up a request id if there is none.
+absl::Status CheckOutline(GenerationRequest& request);
+
+// Every other check that needs no tokenizing. `model` is the one that the request names. An error
+// names the field, the limit and the value.
+absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedModel& model);
 
 // The part that takes time: renders and tokenizes the prompt, checks that it fits, makes its cache
 // keys, and plans the answer. The plan's grammar is still to be compiled.

@@ -34,7 +34,7 @@ Outcome OutcomeOf(const RequestRecord& record) {
 
 }  // namespace
 
-void RecordEnd(Metrics& metrics, const RequestRecord& record) {
+Outcome RecordEnd(Metrics& metrics, const RequestRecord& record) {
   const Outcome outcome = OutcomeOf(record);
   if (const std::optional<Refusal> refusal = RefusalOf(record)) metrics.CountRefusal(*refusal);
   metrics.CountRequest(outcome);
@@ -59,6 +59,7 @@ void RecordEnd(Metrics& metrics, const RequestRecord& record) {
       .Quote("traceparent", caller.traceparent)
       .Quote("status", ForTheLog(record.status))
       .Write(outcome == Outcome::kError ? LogEvent::kWarning : LogEvent::kInfo);
+  return outcome;
 }
 
 }  // namespace nibble

@@ -16,10 +16,10 @@ struct RequestRecord {
   bool accepted = false;
   Usage usage;
   Timings timings;
-  std::string_view model;  // Empty unless the request was accepted.
+  std::string_view model;  // Empty unless the request was accepted, and its model exists.
 };
 
 // Counts a request and writes its one log line, which holds neither prompt nor output.
-void RecordEnd(Metrics& metrics, const RequestRecord& record);
+Outcome RecordEnd(Metrics& metrics, const RequestRecord& record);
 
 }  // namespace nibble

@@ -4,26 +4,44 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
+#include "server/generation/adapter_folder.h"
 #include "server/generation/limits.h"
 #include "server/log/log.h"
 #include "server/text/added_tokens.h"
 
 namespace nibble {
 
-absl::StatusOr<const ServedModel*> ServedModel::Find(std::string_view name) const {
+const ServedModel* ServedModel::FindFixed(std::string_view name) const {
   if (name.empty() || std::ranges::count(names, name) > 0) return this;
   for (const ServedModel& other : others) {
     if (std::ranges::count(other.names, name) > 0) return &other;
   }
+  return nullptr;
+}
+
+absl::StatusOr<std::shared_ptr<const ServedModel>> ServedModel::Find(std::string_view name) const {
+  // The pointer to a fixed model owns nothing.
+  if (const ServedModel* fixed = FindFixed(name)) {
+    return std::shared_ptr<const ServedModel>(std::shared_ptr<void>(), fixed);
+  }
+  if (adapter_folder) return adapter_folder->Find(std::string(name));
   const auto quote = [](std::string* out, const std::string& served) { *out += Quoted(served); };
   return absl::NotFoundError(absl::StrCat("model ", Quoted(name), " is not served here; use ",
                                           absl::StrJoin(AllNames(), " or ", quote)));
+}
+
+bool ServedModel::Serves(std::string_view name) const {
+  return FindFixed(name) != nullptr || (adapter_folder && adapter_folder->Has(name));
 }
 
 std::vector<std::string> ServedModel::AllNames() const {
   std::vector<std::string> all = names;
   for (const ServedModel& other : others)
     all.insert(all.end(), other.names.begin(), other.names.end());
+  if (!adapter_folder) return all;
+  for (std::string& name : adapter_folder->Names()) {
+    if (FindFixed(name) == nullptr) all.push_back(std::move(name));
+  }
   return all;
 }
 

@@ -16,6 +16,7 @@
 
 namespace nibble {
 
+class AdapterFolder;
 class ConstraintCompiler;
 
 // A loaded model, under one adapter or none, with all that serving it takes. Its const methods are
@@ -29,14 +30,21 @@ struct ServedModel {
   absl::StatusOr<std::shared_ptr<const ChatTemplate>> chat_template =
       absl::NotFoundError("the model has no chat template");
 
+  // An adapter that was loaded at the start has a number. One from --lora-dir has a version
+  // instead, and each request gets the number of its place.
   int adapter = kNoAdapter;
+  std::string adapter_version;
   // The same back end under other adapters, or without. These have no others of their own.
   std::vector<ServedModel> others;
+  std::shared_ptr<AdapterFolder> adapter_folder;  // Null without --lora-dir, and in the others.
   std::shared_ptr<const ConstraintCompiler> compiler;  // The generator's, if there is a tokenizer.
   RequestDefaults defaults;
 
-  // This one for an empty name. NOT_FOUND lists the names.
-  absl::StatusOr<const ServedModel*> Find(std::string_view name) const;
+  // This one or one of `others`, or null. An empty name means this one.
+  const ServedModel* FindFixed(std::string_view name) const;
+  // It also looks in the adapter folder, and so may read files.
+  absl::StatusOr<std::shared_ptr<const ServedModel>> Find(std::string_view name) const;
+  bool Serves(std::string_view name) const;   // Whether AllNames has it.
   std::vector<std::string> AllNames() const;  // Its own first.
 
   // Those of the configuration, the tokenizer and the chat dialect that the model can produce,

@@ -1,3 +1,3 @@
 nibble_library(nibble_metrics
-  SOURCES metrics.cc vllm_names.cc
+  SOURCES adapter_metrics.cc metrics.cc vllm_names.cc
   DEPS nibble_base nibble_engine nibble_seam prometheus-cpp::core)

@@ -4,6 +4,7 @@
 namespace nibble {
 
 enum class Outcome { kOk, kCancelled, kRefused, kError };
+inline constexpr const char* kOutcomeNames[] = {"ok", "cancelled", "refused", "error"};
 // Why one choice of a successful request ended.
 enum class Ending { kEos, kStop, kLength, kToolCalls };
 enum class Refusal {

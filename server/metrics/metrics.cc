@@ -24,7 +24,6 @@ using Labels = std::map<std::string, std::string>;
 using Buckets = Histogram::BucketBoundaries;
 
 // These label values are in the order of the enums of endings.h.
-constexpr const char* kOutcomes[] = {"ok", "cancelled", "refused", "error"};
 constexpr const char* kFinishes[] = {"eos", "stop", "length", "tool_calls"};
 constexpr const char* kRefusals[] = {"invalid",     "unauthenticated", "unknown_model",
                                      "unsupported", "queue_full",      "too_large",
@@ -71,6 +70,7 @@ class ModelRegistry {
     return Register(prometheus::BuildHistogram(), name, help).Add(labels, buckets);
   }
 
+  const std::string& model_name() const { return common_.at("model_name"); }
   std::vector<prometheus::MetricFamily> Collect() const { return registry_.Collect(); }
 
  private:
@@ -118,7 +118,7 @@ void RaiseTo(Counter& counter, int64_t total) {
 
 }  // namespace
 
-const char* OutcomeName(Outcome outcome) { return kOutcomes[static_cast<int>(outcome)]; }
+const char* OutcomeName(Outcome outcome) { return kOutcomeNames[static_cast<int>(outcome)]; }
 
 struct Metrics::Series {
   Gauge& Memory(const char* use) {
@@ -129,9 +129,10 @@ struct Metrics::Series {
   ModelRegistry registry;
   const bool for_vllm;
   std::atomic<SteadyTime> last_step_at = std::chrono::steady_clock::now();
+  std::atomic<int> waiting_in_engine = 0, waiting_for_adapters = 0;
 
   std::vector<Counter*> requests = registry.AddCounters(
-      "nibble_requests_total", "Generation requests, by how they ended.", "outcome", kOutcomes);
+      "nibble_requests_total", "Generation requests, by how they ended.", "outcome", kOutcomeNames);
   std::vector<Counter*> refusals = registry.AddCounters(
       "nibble_refusals_total", "Generation requests that were refused.", "reason", kRefusals);
   std::vector<Counter*> finishes = registry.AddCounters(
@@ -148,7 +149,7 @@ struct Metrics::Series {
   Gauge& last_step_age =
       registry.AddGauge("nibble_last_step_age_seconds", "Time since a step ended.");
   Gauge& running = registry.AddGauge("nibble_requests_running", "Requests that hold a slot.");
-  Gauge& waiting = registry.AddGauge("nibble_requests_waiting", "Requests that wait for a slot.");
+  Gauge& waiting = registry.AddGauge("nibble_requests_waiting", "Requests that wait to run.");
   Gauge& cache_usage = registry.AddGauge("nibble_kv_cache_usage_ratio",
                                          "Share of the KV cache that cannot be evicted.");
   Counter& prompt_tokens = registry.AddCounter(
@@ -171,6 +172,12 @@ struct Metrics::Series {
                                            "Recurrent states saved in the prefix cache.");
   Counter& non_finite = registry.AddCounter("nibble_non_finite_logits_total",
                                             "Requests that failed on logits of NaN or infinity.");
+  Counter& adapter_loads =
+      registry.AddCounter("nibble_adapter_loads_total", "Adapters loaded from --lora-dir.");
+  Counter& adapter_evictions = registry.AddCounter("nibble_adapter_evictions_total",
+                                                   "Adapters that gave their place to another.");
+  Counter& adapter_failures = registry.AddCounter(
+      "nibble_adapter_failures_total", "Requests that named an adapter that cannot be loaded.");
   Counter& dropped_log_lines = registry.AddCounter("nibble_dropped_log_lines_total",
                                                    "Log lines that standard error did not take.");
   Counter& refused_connections = registry.AddCounter(
@@ -203,6 +210,7 @@ void Metrics::Describe(const BackendInfo& info, const Capacity& capacity) {
   series_->cache.Set(
       {{"block_size", std::to_string(capacity.page_tokens)},
        {"num_gpu_blocks", std::to_string(capacity.CacheTokens() / capacity.page_tokens)}});
+  adapters_.SetCapacity(capacity.adapters);
   series_->weight_bytes.Set(static_cast<double>(info.weight_bytes));
   series_->workspace_bytes.Set(static_cast<double>(info.workspace_bytes));
   series_->cache_bytes.Set(static_cast<double>(info.cache_bytes));
@@ -230,7 +238,7 @@ void Metrics::Record(const EngineReport& report) {
     series_->step_tokens.Observe(report.step->tokens);
   }
   series_->running.Set(report.load.running);
-  series_->waiting.Set(report.load.waiting);
+  series_->waiting_in_engine = report.load.waiting;
   series_->cache_usage.Set(report.load.cache_usage);
 }
 
@@ -257,12 +265,21 @@ void Metrics::ObserveFirstToken(double seconds) { series_->first_token.Observe(s
 void Metrics::ObserveInterToken(double seconds) { series_->inter_token.Observe(seconds); }
 void Metrics::ObserveDuration(double seconds) { series_->duration.Observe(seconds); }
 
+void Metrics::CountAdapterLoad(bool evicts) {
+  series_->adapter_loads.Increment();
+  if (evicts) series_->adapter_evictions.Increment();
+}
+void Metrics::CountAdapterFailure() { series_->adapter_failures.Increment(); }
+void Metrics::SetWaitingForAdapters(int requests) { series_->waiting_for_adapters = requests; }
+
 std::string Metrics::Serialize() const {
+  series_->waiting.Set(series_->waiting_in_engine + series_->waiting_for_adapters);
   const SteadyTime last_step_at = series_->last_step_at;
   series_->last_step_age.Set(
       std::chrono::duration<double>(std::chrono::steady_clock::now() - last_step_at).count());
   std::vector<prometheus::MetricFamily> families = series_->registry.Collect();
   if (series_->for_vllm) AddVllmNames(families);
+  adapters_.Collect(series_->registry.model_name(), series_->for_vllm, families);
   return prometheus::TextSerializer().Serialize(families);
 }
 

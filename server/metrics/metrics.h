@@ -5,6 +5,7 @@
 #include <string>
 
 #include "server/engine/engine.h"
+#include "server/metrics/adapter_metrics.h"
 #include "server/metrics/endings.h"
 
 namespace nibble {
@@ -12,8 +13,8 @@ namespace nibble {
 // The value of the `outcome` label.
 const char* OutcomeName(Outcome outcome);
 
-// The series of docs/metrics.md, all of which exist from construction. Thread-safe, and no method
-// waits for the engine.
+// The series of docs/metrics.md, all of which exist from construction but for those of single
+// adapters. Thread-safe, and no method waits for the engine.
 class Metrics {
  public:
   static constexpr char kContentType[] = "text/plain; version=0.0.4; charset=utf-8";
@@ -43,12 +44,19 @@ class Metrics {
   void ObserveInterToken(double seconds);
   void ObserveDuration(double seconds);
 
+  AdapterMetrics& adapters() { return adapters_; }
+  void CountAdapterLoad(bool evicts);
+  void CountAdapterFailure();
+  // These requests have not reached the engine, and count as waiting besides its own.
+  void SetWaitingForAdapters(int requests);
+
   // In Prometheus's text format.
   std::string Serialize() const;
 
  private:
   struct Series;
   std::unique_ptr<Series> series_;
+  AdapterMetrics adapters_;
 };
 
 }  // namespace nibble

@@ -32,16 +32,17 @@ void WriteUsage(const Usage& usage, JsonWriter& json) {
 CompletionWriter::CompletionWriter(const Request& request, const ServedModel& model)
     : request_(request),
       identity_(Identity(request, model)),
-      prompt_counted_(request.prompts.size()) {
-  for (int index = 0; index < std::ssize(request.prompts) * request.settings.n; ++index) {
-    choices_.push_back(Choice::Make(request, model, index));
-  }
-}
+      prompt_counted_(request.prompts.size()) {}
 
-std::string CompletionWriter::Add(int prompt, const Delta& delta, const Usage& so_far) {
+std::string CompletionWriter::Add(int prompt, const Delta& delta, const Generation& from) {
+  // The choices need the model's tokenizer, which an adapter may bring with it.
+  while (choices_.size() < prompt_counted_.size() * request_.settings.n) {
+    choices_.push_back(Choice::Make(request_, from.model(), static_cast<int>(choices_.size())));
+  }
   const bool has_output = !delta.token_ids.empty() || delta.completion;
   if (has_output && !prompt_counted_[prompt]) {
     prompt_counted_[prompt] = true;
+    const Usage so_far = from.usage();
     usage_.prompt_tokens += so_far.prompt_tokens;
     usage_.cached_tokens += so_far.cached_tokens;
   }

@@ -17,7 +17,7 @@ class CompletionWriter final : public AnswerWriter {
  public:
   CompletionWriter(const Request& request, const ServedModel& model);
 
-  std::string Add(int prompt, const Delta& delta, const Usage& so_far) override;
+  std::string Add(int prompt, const Delta& delta, const Generation& from) override;
   std::string Finish() override;
   std::string Fail(const ApiError& error) override;
   int64_t held_bytes() const override { return held_bytes_; }

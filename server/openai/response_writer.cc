@@ -51,7 +51,7 @@ ResponseObjectWriter::ResponseObjectWriter(ResponseRequest& request, const Serve
       model_name_(request.ModelName(model)),
       id_(absl::StrFormat("resp_%016x%s", RandomBits(), request.settings.request_id)) {}
 
-std::string ResponseObjectWriter::Add(int, const Delta& delta, const Usage&) {
+std::string ResponseObjectWriter::Add(int, const Delta& delta, const Generation&) {
   Begin();
   AddText(kReasoning, delta.reasoning);
   AddText(kMessage, delta.text);

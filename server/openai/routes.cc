@@ -29,7 +29,7 @@ absl::StatusOr<std::string> DescribeModels(const Generator& generator, std::stri
     return json.Key("max_model_len").Int(model->backend->capacity().max_context).EndObject().Take();
   };
   if (!name.empty()) {
-    if (model->Find(name).ok()) return describe(name);
+    if (model->Serves(name)) return describe(name);
     return absl::NotFoundError(absl::StrCat("/v1/models does not list ", Quoted(name)));
   }
   JsonWriter list;

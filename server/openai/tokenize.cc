@@ -14,9 +14,10 @@
 namespace nibble::openai {
 namespace {
 
-absl::StatusOr<const ServedModel*> ReadModel(Fields& fields, const ServedModel& served) {
+absl::StatusOr<std::shared_ptr<const ServedModel>> ReadModel(Fields& fields,
+                                                             const ServedModel& served) {
   ASSIGN_OR_RETURN(const std::string name, fields.Take("model").GetOr<std::string>(""));
-  ASSIGN_OR_RETURN(const ServedModel* model, served.Find(name));
+  ASSIGN_OR_RETURN(auto model, served.Find(name));
   RETURN_IF_ERROR(model->CheckHasTokenizer("this route"));
   return model;
 }
@@ -26,7 +27,7 @@ absl::StatusOr<const ServedModel*> ReadModel(Fields& fields, const ServedModel& 
 absl::StatusOr<std::string> Tokenize(std::string_view body, const ServedModel& served) {
   ASSIGN_OR_RETURN(const JsonNode root, ParseOpenAiBody(body));
   Fields fields(root);
-  ASSIGN_OR_RETURN(const ServedModel* model, ReadModel(fields, served));
+  ASSIGN_OR_RETURN(const auto model, ReadModel(fields, served));
   const bool is_chat = root["messages"].present();
   if (is_chat == root["prompt"].present()) {
     return root.Error("must have exactly one of prompt and messages");
@@ -62,7 +63,7 @@ absl::StatusOr<std::string> Tokenize(std::string_view body, const ServedModel& s
 absl::StatusOr<std::string> Detokenize(std::string_view body, const ServedModel& served) {
   ASSIGN_OR_RETURN(const JsonNode root, ParseOpenAiBody(body));
   Fields fields(root);
-  ASSIGN_OR_RETURN(const ServedModel* model, ReadModel(fields, served));
+  ASSIGN_OR_RETURN(const auto model, ReadModel(fields, served));
   if (!root["tokens"].present()) return root["tokens"].Error("is missing; it must be a list");
   std::vector<TokenId> tokens;
   fields.Read("tokens", tokens);

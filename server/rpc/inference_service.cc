@@ -35,7 +35,7 @@ absl::StatusOr<std::vector<TokenId>> TokensOf(const v1::TokenizeRequest& request
 absl::StatusOr<ByteBuffer> HandleTokenize(const ByteBuffer& bytes, const ServedModel& model) {
   v1::TokenizeRequest request;
   RETURN_IF_ERROR(Parse(bytes, request));
-  ASSIGN_OR_RETURN(const ServedModel* named, model.Find(request.model()));
+  ASSIGN_OR_RETURN(const auto named, model.Find(request.model()));
   ASSIGN_OR_RETURN(const std::vector<TokenId> tokens, TokensOf(request, *named));
   v1::TokenizeResponse response;
   response.mutable_token_ids()->Add(tokens.begin(), tokens.end());
@@ -47,7 +47,7 @@ absl::StatusOr<ByteBuffer> HandleDetokenize(const ByteBuffer& bytes, const Serve
   RETURN_IF_ERROR(Parse(bytes, request));
   v1::DetokenizeResponse response;
   const std::span tokens(request.token_ids().data(), request.token_ids().size());
-  ASSIGN_OR_RETURN(const ServedModel* named, model.Find(request.model()));
+  ASSIGN_OR_RETURN(const auto named, model.Find(request.model()));
   ASSIGN_OR_RETURN(*response.mutable_text(), named->Detokenize(tokens));
   return SerializeIfItFits(response);
 }

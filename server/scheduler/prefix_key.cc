@@ -41,11 +41,12 @@ PrefixKey GeneratedPageKey(const PrefixKey& parent, std::span<const TokenId> pag
 }
 
 std::vector<PrefixKey> MakePrefixKeys(std::span<const TokenId> prompt, std::string_view salt,
-                                      int page_tokens, int adapter) {
+                                      int page_tokens, std::string_view adapter) {
   std::vector<PrefixKey> keys;
   keys.reserve(1 + prompt.size() / page_tokens);
+  const PrefixKey weights = Sha256({std::as_bytes(std::span(adapter))});
   keys.push_back(
-      Sha256({kSaltTag, std::as_bytes(std::span(&adapter, 1)), std::as_bytes(std::span(salt))}));
+      Sha256({kSaltTag, std::as_bytes(std::span(weights)), std::as_bytes(std::span(salt))}));
   for (; prompt.size() >= page_tokens; prompt = prompt.subspan(page_tokens)) {
     keys.push_back(NextPrefixKey(keys.back(), prompt.first(page_tokens)));
   }

@@ -26,8 +26,9 @@ PrefixKey GeneratedPageKey(const PrefixKey& parent, std::span<const TokenId> pag
                            int prompt_length);
 
 // The key of the salt and the adapter alone, and then one for each full page of the prompt. It
-// takes time in proportion to the prompt, so call it off the engine's thread.
+// takes time in proportion to the prompt, so call it off the engine's thread. `adapter` is any
+// text that stands for one set of weights.
 std::vector<PrefixKey> MakePrefixKeys(std::span<const TokenId> prompt, std::string_view salt,
-                                      int page_tokens, int adapter = kNoAdapter);
+                                      int page_tokens, std::string_view adapter = {});
 
 }  // namespace nibble

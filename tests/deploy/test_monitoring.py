@@ -48,7 +48,7 @@ def test_every_query_returns_data(tmp_path):
     queries |= {re.sub(r" (>|==) [\d.]+$", "", rule["expr"]) for rule in ALERTS}
     assert len(queries) > 25
 
-    with tiny_server("--draft-tokens", 3) as server:
+    with tiny_server("--draft-tokens", 3, "--lora-dir", ROOT / "tests/data/adapters") as server:
         config = yaml.safe_load((ROOT / "deploy/prometheus.yml").read_bytes())
         config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
         config["rule_files"] = [str(ROOT / "deploy" / name) for name in config["rule_files"]]
@@ -59,6 +59,7 @@ def test_every_query_returns_data(tmp_path):
 
         def all_have_answered():
             server.generate_together([{"prompt": "Hello " * 40, "max_tokens": 8}] * 4)
+            server.generate(prompt="Hello", max_tokens=2, model="llama-bf16-all")
             queries.difference_update([query for query in queries if has_data(address, query)])
             print(queries)
             return not queries

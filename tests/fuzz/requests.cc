@@ -79,6 +79,7 @@ const ServedModel& Model() {
 }
 
 bool Prepares(GenerationRequest request) {
+  if (!CheckOutline(request).ok()) return false;
   absl::StatusOr<ValidRequest> valid = Validate(std::move(request), Model());
   if (!valid.ok() || !Prepare(*valid, /*prefix_cache=*/true).ok()) return false;
   NIBBLE_CHECK(!valid->tokens.prompt.empty() && valid->n > 0);

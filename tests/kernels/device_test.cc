@@ -1,5 +1,6 @@
 // Memory, the queue, and the checks that come before a launch.
 #include <cstdint>
+#include <numeric>
 #include <thread>
 
 #include "absl/time/clock.h"
@@ -65,6 +66,23 @@ TEST_P(QueueTest, WorkRunsInOrderAndReplaysFromAnyThread) {
   }).join();
   ASSERT_TRUE(Must(fence->Wait(absl::Now() + absl::Minutes(1))));
   EXPECT_EQ(ToFloat(staged.data()[1]), 13);  // Recording did not run it.
+}
+
+TEST_P(QueueTest, AnotherThreadUploadsBesideTheQueue) {
+  std::vector<int32_t> values(700'001);  // Several of a GPU's pieces, and part of one.
+  std::iota(values.begin(), values.end(), 0);
+  const Buffer<int32_t> copy(device(), values.size());
+  const Buffer<Bf16> x(device(), std::vector{ToBf16(1)}), y(device(), std::vector{ToBf16(0)});
+  ASSERT_EQ(y.Read(), std::vector{ToBf16(0)});  // This waits for the buffers' own uploads.
+
+  std::thread beside([&] {
+    EXPECT_OK(device().UploadBesideQueue(std::as_bytes(std::span(values)), copy.bytes()));
+  });
+  for (int i = 0; i < 200; ++i) EXPECT_OK(device().Execute(Must(AddSpec::Create({1, 1})), {x, y}));
+  beside.join();
+  EXPECT_EQ(copy.Read(), values);
+  EXPECT_EQ(y.Read(), std::vector{ToBf16(200)});
+  EXPECT_FALSE(device().UploadBesideQueue(std::as_bytes(std::span(values)), y.bytes()).ok());
 }
 
 NIBBLE_TEST_ON_EVERY_DEVICE(QueueTest);

@@ -6,28 +6,32 @@
 
 namespace nibble {
 
-absl::Status Loader::SetAdapters(std::span<const Adapter> adapters, int max_tokens) {
-  adapters_ = adapters;
-  max_tokens_ = max_tokens;
-  return Allocator{&device_}(low_rank_workspace_, LowRanks::WorkspaceFloats(adapters, max_tokens));
+absl::Status Loader::SetAdapters(const AdapterSet& adapters) {
+  adapters_ = &adapters;
+  ASSIGN_OR_RETURN(adapter_memory_, AdapterMemory::Create(device_, adapters));
+  Account({}, adapters.place_bytes());
+  for (const Adapter& adapter : adapters.fixed) Account({}, adapter.factor_values() * sizeof(Bf16));
+  return Allocator{&device_}(low_rank_workspace_, LowRanks::WorkspaceFloats(adapters, max_tokens_));
 }
 
 bool Loader::IsAdapted(const MatrixSpec& matrix) const {
-  return std::ranges::any_of(
-      adapters_, [&](const Adapter& adapter) { return adapter.low_ranks().contains(matrix.name); });
+  return adapters_ != nullptr && adapters_->RankOf(matrix) > 0;
 }
 
 absl::StatusOr<LowRanks> Loader::LoadLowRanks(std::span<const MatrixSpec> parts) {
-  ASSIGN_OR_RETURN(LowRanks low_ranks,
-                   LowRanks::Load(device_, adapters_, parts, low_rank_workspace_));
-  Account({}, low_ranks.bytes());
-  return low_ranks;
+  int rank = 0;
+  for (const MatrixSpec& part : parts) {
+    if (IsAdapted(part)) rank = std::max(rank, adapters_->RankOf(part));
+  }
+  if (rank == 0) return LowRanks();
+  ASSIGN_OR_RETURN(Array<LowRank> table, adapter_memory_.AddTable(device_, parts));
+  return LowRanks(parts, rank, std::move(table), low_rank_workspace_);
 }
 
 absl::StatusOr<std::vector<SavedMatrix>> Loader::LoadSaved(MatrixSpec::Role role) {
   std::vector<SavedMatrix> saved;
-  for (int index = 0; index < std::ssize(adapters_); ++index) {
-    const std::optional<MatrixSource>& source = adapters_[index].Saved(role);
+  for (int index = 0; adapters_ != nullptr && index < std::ssize(adapters_->fixed); ++index) {
+    const std::optional<MatrixSource>& source = adapters_->fixed[index].Saved(role);
     if (!source) continue;
     ASSIGN_OR_RETURN(std::unique_ptr<Matrix> matrix, device_.Load(*source));
     Account({}, matrix->bytes());

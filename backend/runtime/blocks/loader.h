@@ -11,6 +11,7 @@
 
 #include "backend/checkpoint/weights.h"
 #include "backend/model/model_spec.h"
+#include "backend/runtime/blocks/adapter_memory.h"
 #include "backend/runtime/blocks/expert_banks.h"
 #include "backend/runtime/blocks/low_ranks.h"
 #include "kernels/spec/device.h"
@@ -26,13 +27,17 @@ struct SavedMatrix {
 // the load; what it returns lives on.
 class Loader {
  public:
-  Loader(Device& device, const Weights& weights) : device_(device), weights_(weights) {}
+  // `max_tokens` is the most in a step, which only whole blocks need.
+  Loader(Device& device, const Weights& weights, int max_tokens = 0)
+      : device_(device), weights_(weights), max_tokens_(max_tokens) {}
 
   Device& device() const { return device_; }
   const Weights& weights() const { return weights_; }
 
-  // Call it before any load. The adapters must outlive the loader.
-  absl::Status SetAdapters(std::span<const Adapter> adapters, int max_tokens);
+  // Call it before any load, if there are adapters. They must outlive the loader, and
+  // TakeAdapterMemory's result must outlive the blocks' use.
+  absl::Status SetAdapters(const AdapterSet& adapters);
+  AdapterMemory TakeAdapterMemory() { return std::move(adapter_memory_); }
 
   bool IsAdapted(const MatrixSpec& matrix) const;
   absl::StatusOr<LowRanks> LoadLowRanks(std::span<const MatrixSpec> parts);
@@ -64,8 +69,9 @@ class Loader {
 
   Device& device_;
   const Weights& weights_;
-  std::span<const Adapter> adapters_;
-  int max_tokens_ = 0;
+  const int max_tokens_;
+  const AdapterSet* adapters_ = nullptr;
+  AdapterMemory adapter_memory_;
   Array<float> low_rank_workspace_;
   int64_t weight_bytes_ = 0;
   std::set<std::string> formats_;

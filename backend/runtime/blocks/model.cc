@@ -8,11 +8,11 @@
 namespace nibble {
 
 absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights,
-                                std::span<const Adapter> adapters, Device& device,
-                                const Limits& limits, const LayerBuilder& build_layers) {
+                                const AdapterSet& adapters, Device& device, const Limits& limits,
+                                const LayerBuilder& build_layers) {
   Model model{.spec = spec};
-  Loader loader(device, weights);
-  RETURN_IF_ERROR(loader.SetAdapters(adapters, limits.max_batch_tokens));
+  Loader loader(device, weights, limits.max_batch_tokens);
+  RETURN_IF_ERROR(loader.SetAdapters(adapters));
 
   ASSIGN_OR_RETURN(std::shared_ptr<const Matrix> matrix, loader.LoadMatrix(spec.embedding));
   model.embedding_matrix = matrix;
@@ -25,6 +25,7 @@ absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights,
   model.head_matrix = matrix;
   ASSIGN_OR_RETURN(model.head, MakeHead(spec, matrix, loader, limits));
   model.experts = loader.experts();
+  model.adapters = loader.TakeAdapterMemory();
 
   const MatrixSpec first =
       std::visit(Overloaded{[](const AttentionLayerSpec& mixer) { return mixer.query.weight; },

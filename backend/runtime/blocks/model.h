@@ -5,6 +5,7 @@
 
 #include "backend/backend.h"
 #include "backend/checkpoint/weights.h"
+#include "backend/runtime/blocks/adapter_memory.h"
 #include "backend/runtime/blocks/block.h"
 
 namespace nibble {
@@ -12,6 +13,7 @@ namespace nibble {
 // A model on a device.
 struct Model {
   ModelSpec spec;
+  AdapterMemory adapters;
   Blocks blocks;  // The embedding, then the layers.
   std::unique_ptr<Head> head;
   std::shared_ptr<const Matrix> embedding_matrix, head_matrix;  // For a drafter to share.
@@ -21,8 +23,8 @@ struct Model {
 };
 
 absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights,
-                                std::span<const Adapter> adapters, Device& device,
-                                const Limits& limits, const LayerBuilder& build_layers);
+                                const AdapterSet& adapters, Device& device, const Limits& limits,
+                                const LayerBuilder& build_layers);
 
 // Sets the costs with which the scheduler budgets a step, by counting multiplications.
 void EstimateCosts(const ModelSpec& spec, Capacity& capacity);

@@ -178,7 +178,7 @@ absl::StatusOr<LoadedDrafter> DraftModel::Load(Device& device, const Model& targ
                                                const LayerBuilder& build_layers) const {
   const Parts& parts = *parts_;
   const FourBitWeights weights(*parts.weights);
-  Loader loader(device, weights);
+  Loader loader(device, weights, DrafterLimits(limits).max_batch_tokens);
   DrafterSource source{.spec = parts.spec,
                        .needs = parts.needs,
                        .limits = limits,

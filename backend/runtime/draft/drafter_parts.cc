@@ -37,7 +37,6 @@ absl::Status DrafterCore::Load(const DrafterSource& source) {
   RETURN_IF_ERROR(buffers_.Allocate(allocate, spec, source.limits));
 
   const Limits limits = DrafterLimits(source.limits);
-  RETURN_IF_ERROR(loader.SetAdapters({}, limits.max_batch_tokens));
   ASSIGN_OR_RETURN(blocks_, source.build_layers(decoder_, loader, limits));
   for (int index = 0; index < std::ssize(decoder_.layers); ++index) {
     const std::optional<int> shared = decoder_.layers[index].attention().cache_layer;

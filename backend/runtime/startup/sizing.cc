@@ -81,7 +81,7 @@ Sizing::Sizing(const BackendOptions& options, const DeviceProfile& profile, cons
 }
 
 absl::StatusOr<MemoryPlan> Sizing::PlanMemory(const WeightSizes& weights,
-                                              std::span<const Adapter> adapters) const {
+                                              const AdapterSet& adapters) const {
   MemoryPlan plan{.weights = weights};
   if (draft_.model() != nullptr) {
     ASSIGN_OR_RETURN(const size_t bytes, draft_.model()->WeightBytes(profile_.matrix_bytes));
@@ -105,12 +105,12 @@ absl::StatusOr<MemoryPlan> Sizing::PlanMemory(const WeightSizes& weights,
   return plan;
 }
 
-size_t Sizing::WorkspaceBytes(const Limits& limits, std::span<const Adapter> adapters) const {
+size_t Sizing::WorkspaceBytes(const Limits& limits, const AdapterSet& adapters) const {
   const auto has_head = [](const Adapter& adapter) {
     return adapter.Saved(MatrixSpec::Role::kHead).has_value();
   };
   size_t floats = LowRanks::WorkspaceFloats(adapters, limits.max_batch_tokens);
-  if (std::ranges::any_of(adapters, has_head))
+  if (std::ranges::any_of(adapters.fixed, has_head))
     floats += size_t{1} * limits.head_rows * spec_.vocabulary_size;
   const size_t draft_bytes = draft_.model() != nullptr ? draft_.model()->WorkspaceBytes(limits) : 0;
   return Workspace::DeviceBytes(spec_, limits, draft_.needs()) + draft_bytes +
@@ -124,6 +124,7 @@ absl::Status Sizing::CheckWeights(const WeightSizes& weights) const {
     advice = absl::StrCat("with --quantize affine4 they need ",
                           FormatBytes(weights.quantized_bytes), "; use that or a smaller model");
   }
+  if (options_.adapter_places > 0) advice += ", or lower --max-loras or --max-lora-rank";
   return TooBig("the model is too big: its weights need ", FormatBytes(weights.bytes), ", but ",
                 Budget(), "; ", advice, weights.bytes < usable_bytes_ ? OrRaiseBudget() : "");
 }
@@ -143,7 +144,7 @@ absl::StatusOr<Limits> Sizing::ChooseLimits(size_t used_bytes) const {
   }
   limits.head_rows = std::min(std::max(limits.slots, kMinHeadRows), limits.max_batch_tokens);
   draft_.Limit(limits);
-  limits.adapters = static_cast<int>(options_.adapters.size());
+  limits.adapters = static_cast<int>(options_.adapters.size()) + options_.adapter_places;
   limits.cache_groups = static_cast<int>(layout_.groups.size());
 
   // The cache can only get smaller than it would be now, so page tables need room for no more.

@@ -45,14 +45,14 @@ class Sizing {
   // weights, the workspaces and a minimal cache do not fit.
   // `weights` are the target's, to which it adds the drafter's.
   absl::StatusOr<MemoryPlan> PlanMemory(const WeightSizes& weights,
-                                        std::span<const Adapter> adapters) const;
+                                        const AdapterSet& adapters) const;
 
   // Adds advice to a device's RESOURCE_EXHAUSTED, and passes any other status on.
   absl::Status Explain(const absl::Status& status) const;
 
  private:
   absl::Status CheckWeights(const WeightSizes& weights) const;
-  size_t WorkspaceBytes(const Limits& limits, std::span<const Adapter> adapters) const;
+  size_t WorkspaceBytes(const Limits& limits, const AdapterSet& adapters) const;
   // Without pages.
   Capacity CapacityOf(const Limits& limits) const;
   std::string Budget() const;

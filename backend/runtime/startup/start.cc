@@ -93,8 +93,8 @@ absl::StatusOr<std::unique_ptr<Backend>> Start(const std::shared_ptr<Device>& de
   ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*checkpoint));
   ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights,
                    ChooseWeights(*checkpoint, options, spec));
-  ASSIGN_OR_RETURN(const std::vector<Adapter> adapters, OpenAdapters(options.adapters, spec));
-  for (const Adapter& adapter : adapters) {
+  ASSIGN_OR_RETURN(const AdapterSet adapters, AdapterSet::Open(options, spec));
+  for (const Adapter& adapter : adapters.fixed) {
     if (!adapter.warning().empty()) spdlog::warn("{}", adapter.warning());
   }
   ASSIGN_OR_RETURN(const MemoryInfo before, device->memory());
@@ -121,7 +121,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Start(const std::shared_ptr<Device>& de
   absl::StatusOr<Model> model =
       LoadModel(spec, *weights, adapters, *device, limits, profile.build_layers);
   RETURN_IF_ERROR(weights->CheckUnchanged());
-  for (const Adapter& adapter : adapters) RETURN_IF_ERROR(adapter.CheckUnchanged());
+  for (const Adapter& adapter : adapters.fixed) RETURN_IF_ERROR(adapter.CheckUnchanged());
   RETURN_IF_ERROR(sizing.Explain(model.status()));
   // The back end keeps these alive.
   const ExpertBanks* last_experts = model->experts.empty() ? nullptr : model->experts.back().get();
@@ -158,6 +158,10 @@ absl::StatusOr<std::unique_ptr<Backend>> Start(const std::shared_ptr<Device>& de
       static_cast<int64_t>(info.driver.empty() ? counted_bytes : used_bytes) - info.weight_bytes;
   info.cache_bytes = static_cast<int64_t>(cache.pages * sizing.page_bytes());
   LogSizes(*backend, spec, options);
+  if (adapters.places > 0) {
+    spdlog::info("The weights include {} for {} adapters from --lora-dir, of rank {} at most",
+                 FormatBytes(adapters.place_bytes()), adapters.places, options.place_rank);
+  }
   if (options.random_weights && last_experts != nullptr) {
     RETURN_IF_ERROR(
         LogRouteSpread(*backend, *device, *last_experts, last_routes, profile.warm_up_tokens));

@@ -13,11 +13,10 @@ size_t LeastBytes(const MatrixShape& shape) {
 }
 
 absl::StatusOr<WeightSizes> MeasureWeights(const ModelSpec& spec, const Weights& weights,
-                                           std::span<const Adapter> adapters,
+                                           const AdapterSet& adapters,
                                            size_t (*bytes_of)(const MatrixShape&)) {
   WeightSizes sizes;
-  for (const Adapter& adapter : adapters)
-    sizes.quantized_bytes = sizes.bytes += adapter.device_bytes();
+  sizes.quantized_bytes = sizes.bytes = adapters.device_bytes();
   const auto add = [&](MatrixSource source, MatrixSpec::Role role) {
     sizes.bytes += bytes_of(source.loaded_shape());
     sizes.formats.insert(source.format_name());

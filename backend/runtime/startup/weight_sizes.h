@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "backend/checkpoint/adapter.h"
+#include "backend/checkpoint/adapter_set.h"
 #include "backend/checkpoint/weights.h"
 
 namespace nibble {
@@ -24,7 +24,7 @@ struct WeightSizes {
 size_t LeastBytes(const MatrixShape& shape);
 
 absl::StatusOr<WeightSizes> MeasureWeights(const ModelSpec& spec, const Weights& weights,
-                                           std::span<const Adapter> adapters = {},
+                                           const AdapterSet& adapters = {},
                                            size_t (*bytes_of)(const MatrixShape&) = LeastBytes);
 
 }  // namespace nibble

@@ -40,6 +40,9 @@ class DeviceBackend final : public Backend {
   const BackendInfo& info() const override { return model_.info; }
   BackendInfo& mutable_info() { return model_.info; }
   std::optional<GpuMemory> gpu_memory() const override;
+  absl::Status LoadAdapter(int adapter, const PackedAdapter& weights) override {
+    return model_.adapters.Load(*device_, adapter, weights);
+  }
   absl::Status Forward(const StepPlan& plan) override;
   absl::Status Sample(std::span<const RowMask> masks) override;
   absl::StatusOr<std::optional<MaskedDrafts>> Drafts() override;

@@ -12,6 +12,9 @@
 namespace nibble::cuda {
 namespace {
 
+// A step's own upload shares the copy engine, and so waits for one such piece at most.
+constexpr size_t kSidePieceBytes = 1 << 20;
+
 // Kernels can share an SM only if they agree on its carve-out, the division between L1 and shared
 // memory.
 absl::Status LoadKernel(const void* kernel, int block_shared_bytes) {
@@ -54,11 +57,15 @@ absl::StatusOr<std::unique_ptr<CudaDevice>> CudaDevice::Create(int index, std::s
     RETURN_IF_ERROR(LoadKernel(kernel.function, shared_bytes));
   }
 
-  cudaStream_t stream;
-  RETURN_IF_ERROR(
-      ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
-  device->stream_.reset(stream);
-  device->queue_ = {.stream = stream, .limits = limits, .sm_sharing = &device->sm_sharing_};
+  for (auto* handle : {&device->stream_, &device->side_stream_}) {
+    cudaStream_t stream;
+    RETURN_IF_ERROR(
+        ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
+    handle->reset(stream);
+  }
+  device->queue_ = {
+      .stream = device->stream_.get(), .limits = limits, .sm_sharing = &device->sm_sharing_};
+  ASSIGN_OR_RETURN(device->side_staging_, device->AllocateStaging<std::byte>(kSidePieceBytes));
   RETURN_IF_ERROR(device->AllocateOwnMemory());
   return device;
 }
@@ -141,6 +148,21 @@ absl::Status CudaDevice::Upload(std::span<const std::byte> host, std::span<std::
 
 absl::Status CudaDevice::Download(std::span<const std::byte> device, std::span<std::byte> host) {
   return Copy(device, host, cudaMemcpyDeviceToHost);
+}
+
+absl::Status CudaDevice::UploadBesideQueue(std::span<const std::byte> host,
+                                           std::span<std::byte> device) {
+  RETURN_IF_ERROR(CheckBuffers("copy", {{"destination", device.size(), host.size()}}));
+  queue();
+  for (size_t at = 0; at < host.size(); at += kSidePieceBytes) {
+    const size_t bytes = std::min(kSidePieceBytes, host.size() - at);
+    std::copy_n(&host[at], bytes, side_staging_.data());
+    RETURN_IF_ERROR(ToStatus(cudaMemcpyAsync(&device[at], side_staging_.data(), bytes,
+                                             cudaMemcpyHostToDevice, side_stream_.get()),
+                             "copy"));
+    RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(side_stream_.get()), "finish a copy"));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace nibble::cuda

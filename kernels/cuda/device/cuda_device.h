@@ -47,6 +47,8 @@ class CudaDevice : public Device {
   absl::StatusOr<MemoryInfo> memory() const override;
   absl::Status Upload(std::span<const std::byte> host, std::span<std::byte> device) override;
   absl::Status Download(std::span<const std::byte> device, std::span<std::byte> host) override;
+  absl::Status UploadBesideQueue(std::span<const std::byte> host,
+                                 std::span<std::byte> device) override;
   absl::StatusOr<std::unique_ptr<Fence>> MakeFence() override;
   absl::StatusOr<std::unique_ptr<Recording>> Record(std::function<absl::Status()> work) override;
   absl::StatusOr<std::unique_ptr<Matrix>> Load(const MatrixSource& source) override {
@@ -66,6 +68,8 @@ class CudaDevice : public Device {
   const int index_;
   const std::string name_;
   Handle<cudaStream_t, cudaStreamDestroy> stream_;
+  Handle<cudaStream_t, cudaStreamDestroy> side_stream_;  // These two are UploadBesideQueue's.
+  Array<std::byte> side_staging_;
   Array<std::byte> scratch_;
   Array<float4> mailboxes_;
   Array<Bf16> padded_, reordered_;  // The first matrix that needs `reordered_` allocates it.

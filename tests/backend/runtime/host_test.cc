@@ -2,6 +2,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "backend/checkpoint/checkpoint.h"
+#include "backend/checkpoint/packed_adapter.h"
 #include "backend/open/load.h"
 #include "backend/runtime/startup/start.h"
 #include "backend/runtime/step/decode_graphs.h"
@@ -79,6 +81,38 @@ TEST_F(Host, WorkThatRunsLateGivesTheSameBits) {
   ASSERT_OK_AND_ASSIGN(const auto actual, Drive(*backend_, sequences, {.chunk = 50}));
   ExpectIdentical(actual, expected);
   EXPECT_EQ(counts_->allocations, 0);
+}
+
+TEST_F(Host, AnAdapterTakesAPlaceWithoutAllocatingOrWaiting) {
+  options_.adapters = {DataPath("adapters/llama-bf16-all")};
+  options_.adapter_places = 2;
+  ASSERT_OK(Start());
+  const auto score_with = [&](int adapter) {
+    StepPlan prompt = Prompt(), decode = Decode(2);
+    prompt.rows[0].adapter = decode.rows[0].adapter = adapter;
+    decode.rows[0].score_sample = true;
+    EXPECT_OK(RunStep(*backend_, prompt));
+    return RunStep(*backend_, decode).value().rows[0].sampled.at(0).logprob;
+  };
+  const float base = score_with(kNoAdapter), adapted = score_with(0);
+  ASSERT_NE(base, adapted);
+
+  const ModelSpec spec = LoadModelSpec(*OpenCheckpoint(options_.folder)).value();
+  PackedAdapter weights =
+      PackedAdapter::Of(Adapter::Open(options_.adapters[0], spec).value()).value();
+  *counts_ = {};
+  ASSERT_OK(backend_->LoadAdapter(2, weights));
+  EXPECT_EQ(counts_->allocations + counts_->uploads + counts_->waits, 0);
+  EXPECT_EQ(score_with(1), base);
+  EXPECT_EQ(score_with(2), adapted);
+  ASSERT_OK(backend_->LoadAdapter(2, {}));  // Nothing of the last tenant stays in use.
+  EXPECT_EQ(score_with(2), base);
+
+  for (const int adapter : {0, 3}) {
+    EXPECT_THAT(backend_->LoadAdapter(adapter, weights), FailsWith("not one of"));
+  }
+  weights.factors.begin()->second.rank = 80;
+  EXPECT_THAT(backend_->LoadAdapter(1, weights), FailsWith("larger than a place"));
 }
 
 TEST_F(Host, ADecodeStepIsOneSmallUploadAReplayAndADownload) {

@@ -92,6 +92,17 @@ absl::Status QueuedDevice::Download(std::span<const std::byte> device, std::span
   return Copy(device, host, host.data());
 }
 
+absl::Status QueuedDevice::UploadBesideQueue(std::span<const std::byte> host,
+                                             std::span<std::byte> device) {
+  NIBBLE_CHECK(host.size() == device.size());
+  const auto& [start, region] = *std::prev(regions_.upper_bound(device.data()));
+  mprotect(start, region.bytes, PROT_READ | PROT_WRITE);
+  std::memcpy(device.data(), host.data(), host.size());
+  early_reads_.Uploaded({start, region.bytes});
+  mprotect(start, region.bytes, PROT_NONE);
+  return absl::OkStatus();
+}
+
 absl::Status QueuedDevice::Copy(std::span<const std::byte> from, std::span<std::byte> to,
                                 const void* host) {
   NIBBLE_CHECK(capture_ == nullptr && from.size() == to.size());

@@ -34,6 +34,8 @@ class QueuedDevice final : public Device {
   absl::StatusOr<MemoryInfo> memory() const override;
   absl::Status Upload(std::span<const std::byte> host, std::span<std::byte> device) override;
   absl::Status Download(std::span<const std::byte> device, std::span<std::byte> host) override;
+  absl::Status UploadBesideQueue(std::span<const std::byte> host,
+                                 std::span<std::byte> device) override;
   absl::StatusOr<std::unique_ptr<Fence>> MakeFence() override;
   absl::StatusOr<std::unique_ptr<Recording>> Record(std::function<absl::Status()> work) override;
   absl::StatusOr<std::unique_ptr<Matrix>> Load(const MatrixSource& source) override;

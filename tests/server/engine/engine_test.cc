@@ -71,6 +71,23 @@ class EngineTest : public testing::Test {
   Engine engine_{backend_, {}, [this](EngineReport report) { Record(std::move(report)); }};
 };
 
+TEST_F(EngineTest, AfterStepsWaitsForThoseOfACancelledRequest) {
+  backend_.CloseGate();
+  ASSERT_OK(engine_.Submit(Request(1, 4, 100)));
+  ASSERT_TRUE(backend_.AwaitStepsStarted(2));
+  engine_.Cancel(1);
+  std::promise<size_t> steps_before;
+  engine_.AfterSteps([&] { steps_before.set_value(told_.steps.size()); });
+  backend_.OpenGate();
+  const size_t steps = steps_before.get_future().get();
+
+  std::promise<void> idle;
+  engine_.AfterSteps([&] { idle.set_value(); });
+  idle.get_future().wait();
+  engine_.Stop();
+  EXPECT_EQ(steps, backend_.steps_started());
+}
+
 TEST_F(EngineTest, ReportsTokensStepsAndCounts) {
   const SteadyTime before = steady_clock::now();
   TokenRequest request = Request(1, 70, 3);

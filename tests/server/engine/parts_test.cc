@@ -29,7 +29,7 @@ TEST(PrefixKeys, DependOnTheSaltAndEveryEarlierToken) {
   EXPECT_EQ(keys[1], MakePrefixKeys(std::vector{1, 2, 9, 9}, "", 2)[1]);
   EXPECT_NE(keys[2], MakePrefixKeys(std::vector{9, 2, 3, 4}, "", 2)[2]);
   EXPECT_NE(keys[2], MakePrefixKeys(std::vector{1, 2, 3, 4}, "salt", 2)[2]);
-  EXPECT_NE(keys[2], MakePrefixKeys(std::vector{1, 2, 3, 4}, "", 2, /*adapter=*/0)[2]);
+  EXPECT_NE(keys[2], MakePrefixKeys(std::vector{1, 2, 3, 4}, "", 2, /*adapter=*/"0")[2]);
 }
 
 TEST(PrefixKeys, CannotBeReachedThroughASalt) {

@@ -1,1 +1,3 @@
-nibble_test(generation_test SOURCES churn_test.cc DEPS nibble_generation nibble_fake_backend)
+nibble_test(generation_test
+  SOURCES adapter_places_test.cc churn_test.cc
+  DEPS nibble_generation nibble_fake_backend)

@@ -62,6 +62,14 @@ TEST(Flags, AdaptersHaveANameAndAPlace) {
   }
 }
 
+TEST(Flags, PlacesForAdaptersComeWithAFolder) {
+  EXPECT_EQ(ParseFlags({"--model=m"}).value().backend.adapter_places, 0);
+  EXPECT_EQ(ParseFlags({"--model=m", "--lora-dir=."}).value().backend.adapter_places, 4);
+  EXPECT_THAT(ParseFlags({"--model=m", "--lora-dir=absent"}), FailsWith("cannot read \"absent\""));
+  EXPECT_THAT(ParseFlags({"--model=m", "--max-loras=2"}), FailsWith("--lora-dir"));
+  EXPECT_THAT(ParseFlags({"--model=m", "--lora-dir=.", "--max-lora-rank=129"}), FailsWith("128"));
+}
+
 TEST(Flags, ADrafterIsAWordOrElseAPlace) {
   using Source = DraftOptions::Source;
   EXPECT_EQ(ParseFlags({"--model=m"}).value().backend.draft.source, Source::kAuto);
