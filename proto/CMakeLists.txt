@@ -17,5 +17,9 @@ endfunction()
 nibble_proto_library(nibble_proto nibble/v1/inference.proto)
 nibble_proto_library(nibble_health_proto grpc/health/v1/health.proto)
 nibble_proto_library(nibble_reflection_v1_proto grpc/reflection/v1/reflection.proto)
-nibble_proto_library(nibble_reflection_proto grpc/reflection/v1alpha/reflection.proto)
-target_link_libraries(nibble_reflection_proto PUBLIC nibble_reflection_v1_proto)
+nibble_proto_library(nibble_reflection_v1alpha_proto grpc/reflection/v1alpha/reflection.proto)
+target_link_libraries(nibble_reflection_v1alpha_proto PUBLIC nibble_reflection_v1_proto)
+# v1alpha has no message of its own, so no code names its descriptor, and the linker would drop it.
+add_library(nibble_reflection_proto INTERFACE)
+target_link_libraries(nibble_reflection_proto INTERFACE
+                      $<LINK_LIBRARY:WHOLE_ARCHIVE,nibble_reflection_v1alpha_proto>)

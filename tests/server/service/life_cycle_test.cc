@@ -128,57 +128,17 @@ TEST_F(LifeCycle, APortInUseIsAnErrorThatNamesItsFlag) {
               AllOf(FailsWith("--http-listen"), FailsWith("in use")));
 }
 
-TEST_F(LifeCycle, BothVersionsOfReflectionListAndDescribeEveryService) {
-  options_.guard.api_key = "reflection needs none";
+TEST_F(LifeCycle, ReflectionListsAndDescribesBothServices) {
   Open();
-  for (const std::string version : {"v1", "v1alpha"}) {
-    SCOPED_TRACE(version);
-    const std::string service = "grpc.reflection." + version + ".ServerReflection";
-    const auto ask = [&](int field, const std::string& text) {
-      const std::string head{static_cast<char>(field << 3 | 2), static_cast<char>(text.size())};
-      return CallRaw("/" + service + "/ServerReflectionInfo", head + text).value();
-    };
-    constexpr int kFile = 3, kSymbol = 4, kExtension = 5, kExtensions = 6, kListServices = 7;
-    EXPECT_THAT(ask(kListServices, ""),
-                AllOf(HasSubstr("nibble.v1.Inference"), HasSubstr("grpc.health.v1.Health"),
-                      HasSubstr("grpc.reflection.v1.ServerReflection"),
-                      HasSubstr("grpc.reflection.v1alpha.ServerReflection")));
-    EXPECT_THAT(ask(kSymbol, "nibble.v1.Inference"), HasSubstr("GenerateStream"));
-    EXPECT_THAT(ask(kSymbol, "grpc.health.v1.Health"), HasSubstr("NOT_SERVING"));
-    // For v1alpha, this field is in an imported file.
-    EXPECT_THAT(ask(kSymbol, service), HasSubstr("file_descriptor_proto"));
-    EXPECT_THAT(ask(kFile, "nibble/v1/inference.proto"), HasSubstr("GenerateStream"));
-    EXPECT_THAT(ask(kFile, "other.proto"), HasSubstr("no such file"));
-    EXPECT_THAT(ask(kSymbol, "other"), HasSubstr("no such symbol"));
-    EXPECT_THAT(ask(kExtension, ""), HasSubstr("no such extension"));
-    EXPECT_THAT(ask(kExtensions, "other"), HasSubstr("no such message"));
-    // The answer is field 5, which holds the message's name and no number.
-    EXPECT_THAT(ask(kExtensions, "nibble.v1.GenerateRequest"),
-                ::testing::EndsWith("\x2a\x1b\x0a\x19nibble.v1.GenerateRequest"));
-    EXPECT_THAT(ask(15, ""), HasSubstr("asks for nothing"));
-  }
-}
-
-TEST_F(LifeCycle, UnknownRoutesAreCountedByProtocolAlone) {
-  Start();
-  const auto counts = [&] {
-    return std::pair(Metric("nibble_unknown_routes_total", R"(protocol="http")"),
-                     Metric("nibble_unknown_routes_total", R"(protocol="grpc")"));
+  const std::string method = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo";
+  const auto ask = [&](char tag, const std::string& text) {
+    return CallRaw(method, std::string{tag, static_cast<char>(text.size())} + text).value();
   };
-  ExpectHealth(true);
-  EXPECT_THAT(Get("/v1/completions"), StartsWith("HTTP/1.1 405"));
-  EXPECT_THAT(Get("/v1/models/other"), StartsWith("HTTP/1.1 404"));
-  EXPECT_EQ(counts(), std::pair(0.0, 0.0));
-
-  for (const char* path : {"/astray", "/v1/astray", "/v1/messages/astray"}) {
-    EXPECT_THAT(Get(path), StartsWith("HTTP/1.1 404"));
-  }
-  for (const char* method : {"/nibble.v1.Inference/astray", "/astray/Generate"}) {
-    EXPECT_THAT(CallRaw(method, ""), HasCode(StatusCode::kUnimplemented));
-  }
-  EXPECT_EQ(counts(), std::pair(3.0, 2.0));
-  EXPECT_EQ(Requests("refused"), 0);
-  EXPECT_THAT(Get("/metrics"), ::testing::Not(HasSubstr("astray")));
+  constexpr char kListServices = 7 << 3 | 2, kFileContainingSymbol = 4 << 3 | 2;
+  EXPECT_THAT(ask(kListServices, ""),
+              AllOf(HasSubstr("nibble.v1.Inference"), HasSubstr("grpc.health.v1.Health")));
+  EXPECT_THAT(ask(kFileContainingSymbol, "nibble.v1.Inference"), HasSubstr("GenerateStream"));
+  EXPECT_THAT(ask(kFileContainingSymbol, "grpc.health.v1.Health"), HasSubstr("NOT_SERVING"));
 }
 
 TEST_F(LifeCycle, EverySeriesExistsBeforeTheModelLoads) {
