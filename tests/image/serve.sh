@@ -43,10 +43,11 @@ for volume in $(setting '.Volumes | keys[]'); do
 done
 
 if "${in_image[@]}" "${health_check[@]}" 2>/dev/null; then fail "it is healthy without a server"; fi
-unshare --pid --kill-child --mount-proc="$root/proc" \
+unshare --pid --fork --mount-proc="$root/proc" \
   "${in_image[@]}" "${entrypoint[@]}" --model /mnt --device cpu &
 parent=$!
-trap 'kill -KILL $parent 2>/dev/null || true' EXIT
+# The server is the child of unshare, and would outlive it.
+trap 'pkill -KILL --parent $parent || true' EXIT
 until "${in_image[@]}" "${health_check[@]}" 2>/dev/null; do
   kill -0 $parent 2>/dev/null || fail "the server stopped; its message is above"
   ((SECONDS < 120)) || fail "the health check never passed"
@@ -64,7 +65,7 @@ server=$(pgrep --parent $parent)
 echo "ok: user $user, a read-only root and a writable cache"
 
 for host in "${hosts[@]}"; do
-  exec 3<>"/dev/tcp/$host/8000"
+  exec 3<>"/dev/tcp/$host/8000" || fail "the HTTP port is closed at $host"
   printf 'GET /v1/models HTTP/1.0\r\n\r\n' >&3
   [[ $(head -1 <&3) == *' 200 '* ]] || fail "HTTP does not answer at $host"
   echo "ok: HTTP at $host"
