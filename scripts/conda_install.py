@@ -6,11 +6,12 @@ import sys
 import traceback
 from pathlib import Path
 
-from rattler import install, solve
+from rattler import VirtualPackage, install, solve
 
 
 async def main(folder: Path, packages: list[str]) -> None:
-    records = await solve(["conda-forge"], packages)
+    # Virtual packages describe the host, such as its glibc, which many packages require.
+    records = await solve(["conda-forge"], packages, virtual_packages=VirtualPackage.detect())
     await install(records, target_prefix=folder, show_progress=False)
 
 

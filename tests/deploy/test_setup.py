@@ -18,7 +18,7 @@ delay, solve = float(sys.argv.pop()), rattler.solve
 loop = asyncio.selector_events.BaseSelectorEventLoop
 wake = loop._write_to_self
 loop._write_to_self = lambda self: (wake(self), time.sleep(delay))
-rattler.solve = lambda channels, packages: solve([], packages)
+rattler.solve = lambda channels, packages, **options: solve([], packages, **options)
 runpy.run_path("scripts/conda_install.py", run_name="__main__")
 """
 
