@@ -6,4 +6,4 @@ services:
       target: cpu
     image: nibble-cpu
     environment:
-      NIBBLE_DEVICE: cpu
+      NIBBLE_DEVICE: ${NIBBLE_DEVICE:-cpu}

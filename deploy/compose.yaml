@@ -12,15 +12,57 @@ services:
     environment:
       NIBBLE_MODEL: ${NIBBLE_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       # A missing GPU is then an error, and not a slow server.
-      NIBBLE_DEVICE: cuda
-      # Passed on if they are set.
-      NIBBLE_QUANTIZE:
-      NIBBLE_API_KEY:
+      NIBBLE_DEVICE: ${NIBBLE_DEVICE:-cuda}
+      # Passed on if they are set. One that is unset stays unset: an empty key would stop the start.
       HF_TOKEN:
-    # It has no TLS, and by default no key, so only this host reaches it.
+      NIBBLE_ALLOW_ORIGIN:
+      NIBBLE_ANSWER_MEMORY_MIB:
+      NIBBLE_API_KEY:
+      NIBBLE_API_KEY_FILE:
+      NIBBLE_CHAT_DIALECT:
+      NIBBLE_CHAT_TEMPLATE:
+      NIBBLE_CHECK:
+      NIBBLE_CONFIG_OVERRIDES:
+      NIBBLE_DETERMINISTIC:
+      NIBBLE_DRAFT:
+      NIBBLE_DRAFT_ACCEPTANCE:
+      NIBBLE_DRAFT_TOKENS:
+      NIBBLE_DRAIN_SECONDS:
+      NIBBLE_GPU_LIMITS:
+      NIBBLE_GPU_MEMORY_FRACTION:
+      NIBBLE_KV_CACHE_TOKENS:
+      NIBBLE_LOG_ERROR_MESSAGES:
+      NIBBLE_LOG_FORMAT:
+      NIBBLE_LOG_LEVEL:
+      NIBBLE_LORA:
+      NIBBLE_LORA_DIR:
+      NIBBLE_MAX_BATCH_TOKENS:
+      NIBBLE_MAX_CONNECTION_AGE:
+      NIBBLE_MAX_CONTEXT:
+      NIBBLE_MAX_LORAS:
+      NIBBLE_MAX_LORA_RANK:
+      NIBBLE_MAX_RUNNING:
+      NIBBLE_MAX_WAITING:
+      NIBBLE_NO_PREFIX_CACHE:
+      NIBBLE_QUANTIZE:
+      NIBBLE_RANDOM_WEIGHTS:
+      NIBBLE_REQUEST_DEFAULTS:
+      NIBBLE_RESPONSE_STORE_MIB:
+      NIBBLE_RESPONSE_STORE_SECONDS:
+      NIBBLE_SERVED_MODEL_NAME:
+      NIBBLE_SHARED_PREFIX_CACHE:
+      NIBBLE_STEP_TIMEOUT_SECONDS:
+      NIBBLE_THREADS:
+      NIBBLE_TLS_CERT:
+      NIBBLE_TLS_CLIENT_CA:
+      NIBBLE_TLS_KEY:
+      NIBBLE_UNREADY_SECONDS:
+      NIBBLE_VLLM_METRICS:
+    # By default it has no TLS and no key, so only this host reaches it. The two variables are
+    # addresses of the host. In the container, the image's own hold, which Prometheus relies on.
     ports:
-      - 127.0.0.1:50051:50051
-      - 127.0.0.1:8000:8000
+      - ${NIBBLE_GRPC_LISTEN:-127.0.0.1:50051}:50051
+      - ${NIBBLE_HTTP_LISTEN:-127.0.0.1:8000}:8000
     volumes:
       - cache:/cache
     deploy:
@@ -30,8 +72,8 @@ services:
             - driver: nvidia
               count: 1
               capabilities: [gpu]
-    # Longer than --drain-seconds.
-    stop_grace_period: 40s
+    # The parts of a duration add up, so this is 10 s longer than the server takes to stop.
+    stop_grace_period: ${NIBBLE_UNREADY_SECONDS:-0}s${NIBBLE_DRAIN_SECONDS:-30}s10s
     restart: unless-stopped
 
   prometheus:
@@ -40,7 +82,7 @@ services:
       - 127.0.0.1:9090:9090
     volumes:
       - ./prometheus.yml:/etc/prometheus/prometheus.yml:ro
-      - ./alerts.yml:/etc/prometheus/alerts.yml:ro
+      - ./helm/nibble/alerts.yml:/etc/prometheus/alerts.yml:ro
       - metrics:/prometheus
     restart: unless-stopped
 

@@ -14,6 +14,35 @@ tests:
           - exp_labels: {instance: bad, job: nibble, severity: critical}
             exp_annotations: {summary: "bad does not answer"}
 
+  - name: every target vanishes, and then one comes back
+    interval: 1m
+    input_series:
+      - {series: 'up{instance="first",job="nibble"}', values: 1 1 stale}
+      - {series: 'up{instance="second",job="nibble"}', values: 1x4 stale _x3 1x2}
+      - {series: 'up{instance="other",job="node"}', values: 1x12}
+    alert_rule_test:
+      - {alertname: NibbleDown, eval_time: 4m, exp_alerts: []}
+      - {alertname: NibbleDown, eval_time: 5m30s, exp_alerts: []}
+      - alertname: NibbleDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "nibble has no replica to scrape"}
+      - {alertname: NibbleDown, eval_time: 10m, exp_alerts: []}
+
+  - interval: 1m
+    input_series:
+      - {series: 'nibble_requests_running{instance="busy"}', values: 30x2}
+      - {series: 'nibble_requests_waiting{instance="busy"}', values: 0x2}
+      - {series: 'nibble_requests_running{instance="full"}', values: 256x2}
+      - {series: 'nibble_requests_waiting{instance="full"}', values: 44x2}
+    promql_expr_test:
+      - expr: nibble:requests:in_flight
+        eval_time: 1m
+        exp_samples:
+          - {labels: 'nibble:requests:in_flight{instance="busy"}', value: 30}
+          - {labels: 'nibble:requests:in_flight{instance="full"}', value: 300}
+
   - interval: 1m
     input_series:
       - {series: 'nibble_last_step_age_seconds{instance="bad"}', values: 0+60x5}

@@ -19,10 +19,8 @@ ALERTS = [rule for rule in GROUP["rules"] if "alert" in rule]
 def test_each_alert_has_a_case_and_a_runbook_entry():
     run("promtool", "test", "rules", "tests/deploy/alerts_test.yml")
     names = [rule["alert"] for rule in ALERTS]
-    assert (
-        re.findall(r"alertname: (\w+)", (ROOT / "tests/deploy/alerts_test.yml").read_text())
-        == names
-    )
+    tested = re.findall(r"alertname: (\w+)", (ROOT / "tests/deploy/alerts_test.yml").read_text())
+    assert list(dict.fromkeys(tested)) == names
     assert re.findall(r"^## (Nibble\w+)", (ROOT / "docs/runbook.md").read_text(), re.M) == names
 
 
