@@ -5,16 +5,23 @@ kind: HorizontalPodAutoscaler
 metadata:
   {{- include "nibble.metadata" $ | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "nibble.name" $ }}}
-  minReplicas: {{ .minReplicas }}
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "nibble.name" $ | quote }}}
+  minReplicas: {{ .minReplicas | default (min 2 .maxReplicas) }}
   maxReplicas: {{ .maxReplicas }}
+  # The metric that asks for more replicas wins. While either is missing, none is removed.
   metrics:
+    - type: Pods
+      pods:
+        metric: {name: "nibble:requests:in_flight"}
+        target:
+          type: AverageValue
+          averageValue: {{ .requestsPerReplica | default (ternary 32 4 $.Values.gpu) | quote }}
     - type: Pods
       pods:
         metric: {name: nibble_requests_waiting}
         target: {type: AverageValue, averageValue: {{ quote .waitingPerReplica }}}
   behavior:
-    # An empty queue does not say how many replicas are spare.
+    # A replica takes minutes to come back, so it goes only after a long lull.
     scaleDown:
       stabilizationWindowSeconds: 600
       policies:

@@ -19,9 +19,21 @@ spec:
     metadata:
       labels:
         {{- include "nibble.selector" . | nindent 8 }}
+        {{- range $name, $value := .Values.podLabels }}
+        {{- if hasKey (include "nibble.selector" $ | fromYaml) $name }}
+        {{- fail (printf "podLabels cannot set %s, by which the chart selects its pods" $name) }}
+        {{- end }}
+        {{ quote $name }}: {{ quote $value }}
+        {{- end }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
       terminationGracePeriodSeconds: {{ add .Values.preStopSeconds .Values.drainSeconds 10 }}
-      automountServiceAccountToken: false
+      {{- with include "nibble.serviceAccountName" . }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
+      automountServiceAccountToken: {{ (.Values.serviceAccount).automount | default false }}
       # They would be variables whose names start as the server's own do.
       enableServiceLinks: false
       securityContext:
@@ -32,8 +44,11 @@ spec:
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
+      {{- with .Values.affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
       {{- with .Values.runtimeClassName }}
-      runtimeClassName: {{ . }}
+      runtimeClassName: {{ quote . }}
       {{- end }}
       containers:
         - name: nibble
@@ -69,6 +84,7 @@ spec:
             {{- range .Values.env }}
             - {{ toJson . }}
             {{- end }}
+          # The image listens on these ports at all of the pod's addresses, IPv4 or IPv6.
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8000}
@@ -88,7 +104,8 @@ spec:
             preStop:
               exec:
                 command: [sleep, {{ int .Values.preStopSeconds | quote }}]
-          {{- $gpu := ternary (dict "limits" (dict "nvidia.com/gpu" 1)) dict .Values.gpu }}
+          {{- $gpuResource := .Values.gpuResource | default "nvidia.com/gpu" }}
+          {{- $gpu := ternary (dict "limits" (dict $gpuResource 1)) dict .Values.gpu }}
           resources: {{ merge $gpu .Values.resources | toJson }}
           securityContext:
             allowPrivilegeEscalation: false
@@ -101,6 +118,9 @@ spec:
             - {name: {{ $name }}, mountPath: /secrets/{{ $name }}, readOnly: true}
             {{- end }}
             {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - name: cache
           {{- with .Values.cacheClaim }}
@@ -112,4 +132,10 @@ spec:
         {{- if $secret }}
         - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}}}
         {{- end }}
+        {{- end }}
+        {{- range .Values.extraVolumes }}
+        {{- if or (eq .name "cache") (get $mounted .name) }}
+        {{- fail (printf "extraVolumes cannot have the name %s, which a volume of the chart has" .name) }}
+        {{- end }}
+        - {{ toJson . }}
         {{- end }}

@@ -1,4 +1,7 @@
 {{- define "nibble.serviceSpec" -}}
+{{- with (.Values.service).ipFamilyPolicy -}}
+ipFamilyPolicy: {{ . }}
+{{ end -}}
 selector:
   {{- include "nibble.selector" . | nindent 2 }}
 ports:
@@ -15,7 +18,13 @@ kind: Service
 metadata:
   {{- include "nibble.metadata" . | nindent 2 }}
     nibble/scraped: "true"
+  {{- with (.Values.service).annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 spec:
+  {{- with (.Values.service).type }}
+  type: {{ . }}
+  {{- end }}
   {{- include "nibble.serviceSpec" . | nindent 2 }}
 ---
 # For gRPC clients that spread their calls over all replicas.
