@@ -17,8 +17,8 @@ def run(*command, **keywords):
 
 
 @contextmanager
-def running(*command):
-    with subprocess.Popen(list(map(str, command))) as process:
+def running(*command, **keywords):
+    with subprocess.Popen(list(map(str, command)), **keywords) as process:
         try:
             yield process
         finally:
