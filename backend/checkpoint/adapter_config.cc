@@ -73,9 +73,12 @@ struct AdapterConfig::Patterns {
       if (pattern.size() > kMaxPatternBytes)
         return others.Error("has a pattern of over ", kMaxPatternBytes, " bytes");
       try {
-        patterns->others.emplace_back(std::regex("(.*\\.)?(" + pattern + ")"), value);
+        // Without libstdc++'s second option, a pattern such as (.*)* takes exponential time.
+        const auto syntax = std::regex::ECMAScript | std::regex_constants::__polynomial;
+        patterns->others.emplace_back(std::regex("(.*\\.)?(" + pattern + ")", syntax), value);
       } catch (const std::regex_error&) {
-        return node.Error("is under a key that is no regular expression of ECMAScript's");
+        return node.Error(
+            "is under a key that is no regular expression of ECMAScript's, or has a backreference");
       }
     }
     return patterns;

@@ -3,12 +3,10 @@
 #include <string>
 #include <utility>
 
-#include "server/log/log.h"
-
 namespace nibble {
 namespace {
 
-// How often a request looks for its adapter, if the files change each time.
+// How often a request waits for a place, if the adapter is replaced each time before it is loaded.
 constexpr int kAttempts = 3;
 
 }  // namespace
@@ -40,19 +38,8 @@ class AdapterAdmission::Ticket : public std::enable_shared_from_this<Ticket> {
   void Run(Step step) {
     const std::shared_ptr<Generation> generation = generation_.lock();
     if (!generation) return;
-    absl::Status status = std::invoke(step, *this, *generation);
-    while (absl::IsAborted(status) && ++attempts_ < kAttempts) status = Find(*generation);
-    if (absl::IsAborted(status)) {
-      status = LoggableError(absl::StatusCode::kUnavailable, "the adapter's files keep changing",
-                             "; try again");
-    } else if (absl::IsFailedPrecondition(status)) {
-      generation->NameModel(name_, /*is_adapter=*/true);
-      admission_.metrics_.CountAdapterFailure();
-      LogEvent("adapter_failed")
-          .Quote("name", name_)
-          .Quote("error", std::string(status.message()))
-          .Write(LogEvent::kWarning);
-    }
+    const absl::Status status = std::invoke(step, *this, *generation);
+    if (absl::IsFailedPrecondition(status)) generation->NameModel(name_, /*is_adapter=*/true);
     if (!status.ok()) generation->End(status).IgnoreError();
   }
 
@@ -83,6 +70,7 @@ class AdapterAdmission::Ticket : public std::enable_shared_from_this<Ticket> {
   }
 
   absl::Status Start(Generation& generation) {
+    if (absl::IsUnavailable(place_.status()) && ++attempts_ < kAttempts) return Find(generation);
     RETURN_IF_ERROR(place_.status());
     ASSIGN_OR_RETURN(ValidRequest valid, admission_.validate_(std::move(request_), *adapter_));
     valid.tokens.adapter = admission_.first_place_ + *place_;
@@ -104,7 +92,6 @@ class AdapterAdmission::Ticket : public std::enable_shared_from_this<Ticket> {
 AdapterAdmission::AdapterAdmission(const ServedModel& served, Engine& engine, Metrics& metrics,
                                    Validate validate)
     : folder_(*served.adapter_folder),
-      metrics_(metrics),
       validate_(std::move(validate)),
       first_place_(served.backend->capacity().adapters - folder_.places()),
       places_(folder_.places(),

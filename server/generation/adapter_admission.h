@@ -32,11 +32,11 @@ class AdapterAdmission {
   class Ticket;
 
   AdapterFolder& folder_;
-  Metrics& metrics_;
   const Validate validate_;
   const int first_place_;  // As TokenRequest::adapter counts.
   AdapterPlaces places_;
-  // An adapter's first request waits here for its small files, and holds up no other's.
+  // An adapter's first request waits here for its small files, and holds up none whose files are
+  // known.
   TaskPool reader_{1};
 };
 

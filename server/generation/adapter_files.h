@@ -19,9 +19,6 @@ struct AdapterFiles {
   std::string version;
 };
 
-// Whether `name` is one path component, in UTF-8, and not a hidden one. This reads no file.
-bool MayNameAdapter(std::string_view name);
-
 // NOT_FOUND unless `root` has a subfolder of that name with an adapter's config. Any other error
 // says why it cannot be used, such as a link that leads out of `root`.
 absl::StatusOr<AdapterFiles> FindAdapterFiles(const std::filesystem::path& root,

@@ -8,6 +8,12 @@
 #include "server/log/log.h"
 
 namespace nibble {
+namespace {
+
+// The first place to be drained may have one long request, while the others' are short.
+constexpr std::chrono::seconds kDrainPeriod(2);
+
+}  // namespace
 
 AdapterPlaces::Claim::~Claim() {
   const std::lock_guard lock(places_.mutex_);
@@ -94,16 +100,18 @@ std::optional<int> AdapterPlaces::AwaitPlace(const ServedModel& adapter, Lock& l
                                              const std::stop_token& stop) {
   // An older version of the same adapter will never be asked for again, and so goes first.
   const auto worth = [&](const Place& place) {
-    return std::tuple(place.users > 0, place.name != adapter.names.front(), place.last_used);
+    return std::tuple(place.users > 0, place.draining, place.name != adapter.names.front(),
+                      place.last_used);
   };
-  const auto least = [&] {
-    return static_cast<int>(std::ranges::min_element(places_, {}, worth) - places_.begin());
-  };
-  draining_ = least();
-  const bool ready =
-      changed_.wait(lock, stop, [&] { return places_[least()].users == 0 || !IsWanted(adapter); });
-  draining_.reset();
-  return ready && IsWanted(adapter) ? std::optional(least()) : std::nullopt;
+  const auto least = [&] { return std::ranges::min_element(places_, {}, worth); };
+  const auto is_over = [&] { return least()->users == 0 || !IsWanted(adapter); };
+  while (!is_over() && !stop.stop_requested()) {
+    least()->draining = true;
+    changed_.wait_for(lock, stop, kDrainPeriod, is_over);
+  }
+  for (Place& place : places_) place.draining = false;
+  if (stop.stop_requested() || !IsWanted(adapter)) return std::nullopt;
+  return static_cast<int>(least() - places_.begin());
 }
 
 void AdapterPlaces::Answer(const ServedModel& tried, const absl::Status& status, Lock& lock) {
@@ -133,9 +141,8 @@ bool AdapterPlaces::IsWanted(const ServedModel& adapter) const {
 
 bool AdapterPlaces::TryGrant(Claim& claim) {
   const auto place = std::ranges::find(places_, claim.adapter_->adapter_version, &Place::version);
-  const auto index = static_cast<int>(place - places_.begin());
-  if (place == places_.end() || draining_ == index) return false;
-  claim.place_ = index;
+  if (place == places_.end() || place->draining) return false;
+  claim.place_ = static_cast<int>(place - places_.begin());
   ++place->users;
   place->last_used = ++clock_;
   return true;

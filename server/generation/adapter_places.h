@@ -22,8 +22,8 @@ namespace nibble {
 //
 // One thread loads adapters, in the order in which they were first asked for. It reads the factors
 // before it takes a place, so a broken adapter evicts none. It takes an empty place, or else the
-// least recently used one without requests. While there is none, the least recently used place
-// takes no new requests, so that steady traffic cannot keep an adapter out for ever.
+// least recently used one without requests. While there is none it drains the busy places, one
+// more every few seconds: they take no new requests, so steady traffic cannot keep an adapter out.
 class AdapterPlaces {
  public:
   using Model = std::shared_ptr<const ServedModel>;
@@ -67,6 +67,7 @@ class AdapterPlaces {
     std::string name, version;  // Both are empty while it holds no adapter.
     int users = 0;
     int64_t last_used = 0;
+    bool draining = false;
   };
   using Lock = std::unique_lock<std::mutex>;
 
@@ -90,7 +91,6 @@ class AdapterPlaces {
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::vector<Place> places_;
-  std::optional<int> draining_;  // The place that takes no new requests.
   std::list<Claim*> waiting_;
   int64_t clock_ = 0;
   bool steps_ended_ = false;

@@ -83,6 +83,7 @@ struct Generator::Pipeline {
     AddSeriesOf(model, metrics);
     for (const ServedModel& other : model.others) AddSeriesOf(other, metrics);
     if (model.adapter_folder) {
+      adapter_texts.emplace(options.tokenizer_threads);
       adapters.emplace(model, engine, metrics,
                        std::bind_front(ValidateAndSalt, options.shared_prefix_cache));
     }
@@ -105,6 +106,10 @@ struct Generator::Pipeline {
     return bytes <= kMaxShortTextBytes ? short_texts : long_texts;
   }
 
+  TaskPool& TextTaskPool(int64_t bytes) {
+    return adapter_texts && bytes <= kMaxShortTextBytes ? *adapter_texts : PoolFor(bytes);
+  }
+
   ServedModel model;
   InFlightLimiter generations;
   InFlightLimiter text_tasks;  // Tokenize and Detokenize, which must not crowd out generations.
@@ -118,7 +123,9 @@ struct Generator::Pipeline {
   TaskPool large_formats{1};
   TaskPool formats{2};
   TaskPool short_texts;
-  TaskPool long_texts{1};                 // One thread, which bounds their memory.
+  TaskPool long_texts{1};  // One thread, which bounds their memory.
+  // With --lora-dir a text task may wait for an adapter's files, which must hold up no generation.
+  std::optional<TaskPool> adapter_texts;
   std::optional<Periodic> memory_reader;  // Polls the driver, so that a scrape never waits for it.
 };
 
@@ -263,13 +270,14 @@ absl::Status Generator::Refuse(const Caller& caller, std::string_view request_id
 absl::Status Generator::PostTextTask(int64_t wire_bytes, TextTask task) {
   RETURN_IF_ERROR(status());
   ASSIGN_OR_RETURN(InFlightLimiter::Permit permit, pipeline_->text_tasks.TryAcquire(wire_bytes));
-  pipeline_->PoolFor(wire_bytes).Post([this, permit = std::move(permit), task = std::move(task)] {
-    std::unique_lock lock(mutex_);
-    const absl::Status status = closed_ ? status_ : absl::OkStatus();
-    lock.unlock();
-    if (status.ok()) return task(&pipeline_->model);
-    task(status);
-  });
+  pipeline_->TextTaskPool(wire_bytes)
+      .Post([this, permit = std::move(permit), task = std::move(task)] {
+        std::unique_lock lock(mutex_);
+        const absl::Status status = closed_ ? status_ : absl::OkStatus();
+        lock.unlock();
+        if (status.ok()) return task(&pipeline_->model);
+        task(status);
+      });
   return absl::OkStatus();
 }
 

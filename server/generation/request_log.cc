@@ -16,6 +16,8 @@ std::optional<Refusal> RefusalOf(const RequestRecord& record) {
       return Refusal::kUnauthenticated;
     case absl::StatusCode::kNotFound:
       return Refusal::kUnknownModel;
+    case absl::StatusCode::kFailedPrecondition:
+      return Refusal::kBrokenAdapter;
     case absl::StatusCode::kUnimplemented:
       return Refusal::kUnsupported;
     case absl::StatusCode::kResourceExhausted:

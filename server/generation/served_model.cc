@@ -31,7 +31,8 @@ absl::StatusOr<std::shared_ptr<const ServedModel>> ServedModel::Find(std::string
 }
 
 bool ServedModel::Serves(std::string_view name) const {
-  return FindFixed(name) != nullptr || (adapter_folder && adapter_folder->Has(name));
+  return FindFixed(name) != nullptr ||
+         (adapter_folder && std::ranges::binary_search(adapter_folder->Names(), name));
 }
 
 std::vector<std::string> ServedModel::AllNames() const {
@@ -86,7 +87,9 @@ absl::Status ServedModel::CheckCanChat() const {
   RETURN_IF_ERROR(CheckHasTokenizer("chat"));
   if (chat_template.ok()) return absl::OkStatus();
   return Invalid("this server takes no conversations: ", chat_template.status().message(),
-                 ". Send a plain prompt, or start it with --chat-template");
+                 ". Send a plain prompt, or ",
+                 adapter_version.empty() ? "start it with --chat-template"
+                                         : "give the adapter a chat_template.jinja");
 }
 
 absl::StatusOr<std::vector<TokenId>> ServedModel::Tokenize(Conversation chat) const {

@@ -10,6 +10,7 @@
 #include "absl/strings/escaping.h"
 #include "backend/checkpoint/adapter_config.h"
 #include "backend/checkpoint/quantization_config.h"
+#include "backend/checkpoint/text_files.h"
 #include "backend/checkpoint/weight_files.h"
 #include "base/json_file.h"
 #include "server/hub/cache.h"
@@ -103,11 +104,7 @@ class Fetcher {
     if (!adapter && (!options_.config_only || headers_only)) names.emplace_back(kGptqConfigFile);
     if (!adapter && !options_.config_only) names.emplace_back(kWeightIndexFile);
     if (!options_.config_only && !headers_only && !options_.drafter) {
-      names.insert(
-          names.end(),
-          {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-           "added_tokens.json", kTokenizerFile, "chat_template.jinja", "chat_template.json",
-           "additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"});
+      names.insert(names.end(), std::begin(kTextFiles), std::end(kTextFiles));
     }
     std::erase_if(names, [&](const auto& name) { return !Contains(listing.files, name); });
     return names;

@@ -14,7 +14,8 @@ enum class Refusal {
   kUnsupported,
   kQueueFull,
   kTooLarge,
-  kUnavailable
+  kUnavailable,
+  kBrokenAdapter
 };
 
 }  // namespace nibble

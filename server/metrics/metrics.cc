@@ -27,7 +27,7 @@ using Buckets = Histogram::BucketBoundaries;
 constexpr const char* kFinishes[] = {"eos", "stop", "length", "tool_calls"};
 constexpr const char* kRefusals[] = {"invalid",     "unauthenticated", "unknown_model",
                                      "unsupported", "queue_full",      "too_large",
-                                     "unavailable"};
+                                     "unavailable", "broken_adapter"};
 
 // The buckets are finest around a GPU's step times, and reach far enough for a CPU's.
 Buckets StepBuckets() {
@@ -181,8 +181,6 @@ struct Metrics::Series {
       registry.AddCounter("nibble_adapter_loads_total", "Adapters loaded from --lora-dir.");
   Counter& adapter_evictions = registry.AddCounter("nibble_adapter_evictions_total",
                                                    "Adapters that gave their place to another.");
-  Counter& adapter_failures = registry.AddCounter(
-      "nibble_adapter_failures_total", "Requests that named an adapter that cannot be loaded.");
   Counter& dropped_log_lines = registry.AddCounter("nibble_dropped_log_lines_total",
                                                    "Log lines that standard error did not take.");
   Counter& refused_connections = registry.AddCounter(
@@ -278,7 +276,6 @@ void Metrics::CountAdapterLoad(bool evicts) {
   series_->adapter_loads.Increment();
   if (evicts) series_->adapter_evictions.Increment();
 }
-void Metrics::CountAdapterFailure() { series_->adapter_failures.Increment(); }
 void Metrics::SetWaitingForAdapters(int requests) { series_->waiting_for_adapters = requests; }
 
 std::string Metrics::Serialize() const {

@@ -48,7 +48,6 @@ class Metrics {
 
   AdapterMetrics& adapters() { return adapters_; }
   void CountAdapterLoad(bool evicts);
-  void CountAdapterFailure();
   // These requests have not reached the engine, and count as waiting besides its own.
   void SetWaitingForAdapters(int requests);
 

@@ -118,6 +118,18 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'nibble_refusals_total{instance="bad",reason="broken_adapter"}', values: 0 0 3x4}
+      - {series: 'nibble_refusals_total{instance="good",reason="broken_adapter"}', values: 3x6}
+      - {series: 'nibble_refusals_total{instance="good",reason="unknown_model"}', values: 0 0 3x4}
+    alert_rule_test:
+      - alertname: NibbleBrokenAdapter
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {instance: bad, reason: broken_adapter, severity: warning}
+            exp_annotations: {summary: "bad cannot load an adapter that callers ask for"}
+
+  - interval: 1m
+    input_series:
       - {series: 'nibble_time_to_first_token_seconds_bucket{instance="bad",le="5"}', values: 0+80x20}
       - {series: 'nibble_time_to_first_token_seconds_bucket{instance="bad",le="10"}', values: 0+100x20}
       - {series: 'nibble_time_to_first_token_seconds_bucket{instance="bad",le="+Inf"}', values: 0+100x20}

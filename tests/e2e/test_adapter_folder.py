@@ -119,20 +119,19 @@ def test_100_adapters_through_8_places_answer_as_if_loaded_at_the_start(serve, r
 def test_an_adapter_comes_and_goes_with_its_folder(server, root):
     def listed():
         over_http = [model["id"] for model in json.loads(server.get("/v1/models")[1])["data"]]
-        assert server.call("GetModelInfo").models == over_http
-        return over_http
+        return server.call("GetModelInfo").models == over_http and over_http
 
     assert refusal(server, "new")[0] == "NOT_FOUND"
     for name in ("new", ".partial", BASE):
         write_adapter(root / name, 1)
     (root / "notes").mkdir()
-    assert listed() == [BASE, "new"]
-    assert server.get("/v1/models/new")[0] == 200
     assert bits(ask(server, "new")) != bits(ask(server, BASE)) == bits(ask(server, ""))
+    eventually(lambda: listed() == [BASE, "new"])
+    assert server.get("/v1/models/new")[0] == 200
     shutil.rmtree(root / "new")
-    assert listed() == [BASE]
     assert refusal(server, "new")[0] == "NOT_FOUND"
     assert server.post({"model": "new", "prompt": "a"})[0] == 404
+    eventually(lambda: listed() == [BASE])
 
 
 def overwrite(folder, new):
@@ -175,6 +174,9 @@ def test_the_cache_belongs_to_the_adapter_and_not_to_its_place(server, root):
     for seed, name in enumerate("abc"):
         write_adapter(root / name, seed)
         assert ask(server, name).usage.cached_tokens == 0
+    # A trainer's own files are no part of the adapter.
+    (root / "a/trainer_state.json").write_text("{}")
+    (root / "a/wandb-summary.json").symlink_to("/absent")
     assert ask(server, "a").usage.cached_tokens > 0
     assert server.metric("nibble_adapter_evictions_total") == 2
 
@@ -195,7 +197,8 @@ def test_no_name_reaches_outside_the_folder(server, root):
         with pytest.raises(grpc.RpcError, match="is not served here"):
             server.call("Tokenize", prompt="a", model=name)
     assert server.get("/v1/models/..%2Foutside")[0] == 404
-    assert server.call("GetModelInfo").models == [BASE, "inside"]
+    write_adapter(root / "last", 1)
+    eventually(lambda: server.call("GetModelInfo").models == [BASE, "inside", "last"])
     assert "adapter=" not in server.get("/metrics")[1]
 
 
@@ -225,6 +228,7 @@ def test_a_broken_adapter_fails_only_its_own_requests(server, root):
         "tokenizer.json": lambda folder: (folder / "tokenizer.json").write_text("[]"),
         "not a regular file": lambda folder: os.mkfifo(folder / "generation_config.json"),
         "no file within --lora-dir": link_outside,
+        "larger than 128 MiB": lambda folder: os.truncate(folder / "adapter_config.json", 1 << 28),
         "not finite": spoil_values,
     }
     good = {name: bits(ask(server, write_adapter(root / name, name).name)) for name in "ab"}
@@ -238,10 +242,12 @@ def test_a_broken_adapter_fails_only_its_own_requests(server, root):
         assert {name: bits(ask(server, name)) for name in good} == good
         shutil.rmtree(root / "broken")
     assert server.metric("nibble_adapter_evictions_total") == 0
-    assert server.metric("nibble_adapter_failures_total") == 2 * len(faults)
-    assert server.metric("nibble_adapter_requests_total", 'broken",outcome="error') == 2 * len(
-        faults
-    )
+    for name, label in [
+        ("nibble_refusals_total", 'reason="broken_adapter"'),
+        ("nibble_adapter_requests_total", 'adapter="broken",outcome="refused"'),
+    ]:
+        assert server.metric(name, label) == 2 * len(faults)
+    assert server.metric("nibble_requests_total", 'outcome="error"') == 0
     assert ask(server, write_adapter(root / "broken", 0).name).token_ids
 
 
@@ -250,6 +256,10 @@ def test_its_own_small_files_apply(server, root):
     chat = {"messages": [{"role": "user", "content": "Hello"}]}
     with pytest.raises(grpc.RpcError, match="no chat template"):
         server.generate(chat=chat, model="tuned")
+    (folder / "chat_template.json").write_text("{")
+    with pytest.raises(grpc.RpcError, match="conversations: chat_template.json"):
+        server.generate(chat=chat, model="tuned")
+    (folder / "chat_template.json").unlink()
     assert server.metric("nibble_adapter_loads_total") == 0
     (folder / "chat_template.jinja").write_text("{{ messages[0].content * 2 }}")
     (folder / "generation_config.json").write_text('{"eos_token_id": 77}')

@@ -57,6 +57,10 @@ groups:
         expr: increase(nibble_dropped_log_lines_total[5m]) > 0
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} drops log lines"}
+      - alert: NibbleBrokenAdapter
+        expr: increase(nibble_refusals_total{reason="broken_adapter"}[5m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} cannot load an adapter that callers ask for"}
       - alert: NibbleSlowFirstToken
         expr: nibble:first_token:p95_5m > 5
         for: 10m

@@ -103,6 +103,15 @@ TEST(AdapterConfig, PatternsMatchWholeEndsOfPaths) {
   EXPECT_EQ(config.Of("other.model.layers.1.v_proj").scale, 2);
 }
 
+TEST(AdapterConfig, APatternThatWouldBacktrackForEverIsMatched) {
+  ASSERT_OK_AND_ASSIGN(
+      const AdapterConfig config,
+      ConfigOf(R"json("rank_pattern": {"(.*)*q_proj": 16, "(?!k)._proj": 4})json"));
+  EXPECT_EQ(config.Of("model.language_model.layers.12.self_attn.q_proj").rank, 16);
+  EXPECT_EQ(config.Of("model.language_model.layers.12.self_attn.v_proj").rank, 4);
+  EXPECT_EQ(config.Of("model.language_model.layers.12.self_attn.k_proj").rank, 8);
+}
+
 TEST(AdapterConfig, ARevisionIsTheBasesUnlessItIsUnslothsMark) {
   const std::string keys = R"("base_model_name_or_path": "a/b", "revision": )";
   EXPECT_EQ(ConfigOf(keys + R"("v2")")->Base().value(), "a/b@v2");

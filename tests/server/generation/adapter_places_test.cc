@@ -133,6 +133,19 @@ TEST_F(Places, SteadyTrafficDoesNotKeepAnAdapterOut) {
   EXPECT_EQ(next->Await().value(), place);
 }
 
+TEST_F(Places, OneLongRequestDoesNotKeepAnAdapterOut) {
+  const User lasting(places_, "a");
+  auto user = std::make_unique<User>(places_, "b");
+  ASSERT_OK(user->Await());
+  const User newcomer(places_, "c");
+  for (std::unique_ptr<User> next; !(next = std::make_unique<User>(places_, "b"))->waits();) {
+    user = std::move(next);
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  user.reset();
+  EXPECT_EQ(newcomer.Await().value(), 1);
+}
+
 TEST_F(Places, ARequestThatLeavesTheLineHoldsUpNoOther) {
   const User first(places_, "a"), second(places_, "b");
   ASSERT_OK(second.Await());
