@@ -19,9 +19,9 @@ std::string Hex(const PrefixKey& key) {
 TEST(PrefixKeys, AreSha256OfATagTheParentAndTheTokens) {
   const auto keys = MakePrefixKeys(std::vector{1, 2, 3}, "salt", 2);
   ASSERT_EQ(keys.size(), 2);
-  // From Python's hashlib. The root has the adapter's index, here -1, and then the salt.
-  EXPECT_EQ(Hex(keys[0]), "80d6bc9922d052bbac4666c59d8aed4ba6ab2c419b5e0fe554f803deaaa2d0ca");
-  EXPECT_EQ(Hex(keys[1]), "98cc52fde4cccfa6620d53ec13bceb3aad41e31f670bbe432a2b3bb1961d0a23");
+  // From Python's hashlib. The root has the digest of the adapter, here "", and then the salt.
+  EXPECT_EQ(Hex(keys[0]), "0320b9f28cafea51ab2e898071e85e92d7a25066230be3f3befdfcdecc32557e");
+  EXPECT_EQ(Hex(keys[1]), "c5a17d54ad1214b51116ac3a4f77d7380f6685fab834de905a675b83fd34b904");
 }
 
 TEST(PrefixKeys, DependOnTheSaltAndEveryEarlierToken) {
