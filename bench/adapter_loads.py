@@ -57,11 +57,11 @@ def report(
             result = bench(server, load, tokens)
         finally:
             stop.set()
-    gaps = result["inter_token_ms"]
+    rate, gaps = load.callers * tokens / result["seconds"], result["inter_token_ms"]
     loads = server.counter("nibble_adapter_loads_total") - loads_before
     print(
         f"| {title} | {loads:.0f} | {1000 * statistics.median(calls.result()):.0f} | "
-        f"{load.callers * tokens / result['seconds']:,.0f} | {gaps['p50']:.1f} | {gaps['max']:.1f} |",
+        f"{rate:,.0f} | {gaps['p50']:.1f} | {gaps['max']:.1f} |",
         flush=True,
     )
 
