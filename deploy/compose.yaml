@@ -58,11 +58,11 @@ services:
       NIBBLE_TLS_KEY:
       NIBBLE_UNREADY_SECONDS:
       NIBBLE_VLLM_METRICS:
-    # By default it has no TLS and no key, so only this host reaches it. The two variables are
-    # addresses of the host. In the container, the image's own hold, which Prometheus relies on.
+    # By default it has no TLS and no key, so only this host reaches it. The container keeps the
+    # image's listen addresses, which Prometheus relies on.
     ports:
-      - ${NIBBLE_GRPC_LISTEN:-127.0.0.1:50051}:50051
-      - ${NIBBLE_HTTP_LISTEN:-127.0.0.1:8000}:8000
+      - ${PUBLISH_GRPC:-127.0.0.1:50051}:50051
+      - ${PUBLISH_HTTP:-127.0.0.1:8000}:8000
     volumes:
       - cache:/cache
     deploy:

@@ -156,6 +156,9 @@ def test_null_still_removes_a_default(tmp_path):
         ("nameOverride=8b", "nameOverride"),
         ("autoscaling.requestsPerReplica=0", "requestsPerReplica"),
         ("extraVolumeMounts[0].name=a", "mountPath"),
+        ("extraVolumeMounts[0].name=a,extraVolumeMounts[0].readonly=true", "readonly"),
+        ("autoscaling.enabled=true,autoscaling.maxReplicas=null", "needs maxReplicas"),
+        ("autoscaling.enabled=true,autoscaling.minReplicas=9", "above maxReplicas"),
         ("extraVolumes[0].name=cache", "extraVolumes cannot have the name cache"),
         ("extraVolumes[0].name=tls,secrets.tls=a", "extraVolumes cannot have the name tls"),
         (r"podLabels.app\.kubernetes\.io/name=a", "podLabels cannot set app.kubernetes.io/name"),
@@ -168,6 +171,25 @@ def test_null_still_removes_a_default(tmp_path):
 def test_a_bad_value_is_refused_by_name(setting, named):
     with pytest.raises(AssertionError, match=re.escape(named)):
         run("helm", "template", CHART, *REQUIRED, "--set", setting)
+
+
+def test_a_tag_that_yaml_would_shorten_is_refused():
+    with pytest.raises(AssertionError, match="tag"):
+        run("helm", "template", CHART, *REQUIRED, "-f", "-", input="image: {tag: 1.10}")
+
+
+def test_null_drops_the_resources_and_the_second_metric():
+    objects = render(
+        {"resources": None, "autoscaling": {"enabled": True, "waitingPerReplica": None}}
+    )
+    assert container_of(objects)["resources"] == {"limits": {"nvidia.com/gpu": 1}}
+    assert len(objects["HorizontalPodAutoscaler"]["spec"]["metrics"]) == 1
+
+
+def test_the_chart_has_the_servers_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_bytes())
+    version = run(DEFAULT_BIN / "nibble-server", "--version").split()[1]
+    assert chart["version"] == chart["appVersion"] == version
 
 
 def test_the_schema_closes_each_group_of_values():

@@ -53,12 +53,12 @@ def test_an_unset_variable_stays_unset_and_an_empty_one_empty():
     assert not environment.keys() & re.findall(r"(\w+)=", (ROOT / "Dockerfile").read_text())
 
 
-def test_the_listen_addresses_are_the_hosts():
-    default = services()["nibble"]
+def test_only_composes_own_variables_publish_a_port_beyond_loopback():
+    default = services(NIBBLE_GRPC_LISTEN="localhost:1", NIBBLE_HTTP_LISTEN="0.0.0.0:2")["nibble"]
     assert published(default) == [("127.0.0.1", "50051", 50051), ("127.0.0.1", "8000", 8000)]
-    moved = services(NIBBLE_GRPC_LISTEN="[::1]:9001", NIBBLE_HTTP_LISTEN=":9002")["nibble"]
-    assert published(moved) == [("::1", "9001", 50051), (None, "9002", 8000)]
-    assert not LISTEN & moved["environment"].keys()
+    assert not LISTEN & default["environment"].keys()
+    moved = services(PUBLISH_GRPC="[::1]:9001", PUBLISH_HTTP="0.0.0.0:9002")["nibble"]
+    assert published(moved) == [("::1", "9001", 50051), ("0.0.0.0", "9002", 8000)]
 
 
 def test_docker_waits_for_the_drain():

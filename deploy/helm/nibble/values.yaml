@@ -1,7 +1,7 @@
 image:
   # Required: where you pushed the Dockerfile's image.
   repository: ""
-  # The chart's appVersion if empty.
+  # The chart's appVersion if empty. Quote it, or YAML may read it as a number.
   tag: ""
   pullSecrets: []
 
@@ -13,6 +13,7 @@ env: []
 
 # The objects are named RELEASE-nibble. The first replaces `nibble` there and in the label
 # app.kubernetes.io/name, and the second the whole name. Changing either replaces the objects.
+# Most clusters refuse a Service whose name starts with a digit.
 nameOverride: ""
 fullnameOverride: ""
 

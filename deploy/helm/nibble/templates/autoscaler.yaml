@@ -1,5 +1,9 @@
 {{- with .Values.autoscaling }}
 {{- if .enabled }}
+{{- $most := required "autoscaling needs maxReplicas" .maxReplicas }}
+{{- if gt (int .minReplicas) (int $most) }}
+{{- fail "autoscaling.minReplicas is above maxReplicas" }}
+{{- end }}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -16,10 +20,12 @@ spec:
         target:
           type: AverageValue
           averageValue: {{ .requestsPerReplica | default (ternary 32 4 $.Values.gpu) | quote }}
+    {{- with .waitingPerReplica }}
     - type: Pods
       pods:
         metric: {name: nibble_requests_waiting}
-        target: {type: AverageValue, averageValue: {{ quote .waitingPerReplica }}}
+        target: {type: AverageValue, averageValue: {{ quote . }}}
+    {{- end }}
   behavior:
     # A replica takes minutes to come back, so it goes only after a long lull.
     scaleDown:

@@ -106,7 +106,7 @@ spec:
                 command: [sleep, {{ int .Values.preStopSeconds | quote }}]
           {{- $gpuResource := .Values.gpuResource | default "nvidia.com/gpu" }}
           {{- $gpu := ternary (dict "limits" (dict $gpuResource 1)) dict .Values.gpu }}
-          resources: {{ merge $gpu .Values.resources | toJson }}
+          resources: {{ merge $gpu (.Values.resources | default dict) | toJson }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
