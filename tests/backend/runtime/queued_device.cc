@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -97,7 +98,7 @@ absl::Status QueuedDevice::UploadBesideQueue(std::span<const std::byte> host,
   NIBBLE_CHECK(host.size() == device.size());
   const auto& [start, region] = *std::prev(regions_.upper_bound(device.data()));
   mprotect(start, region.bytes, PROT_READ | PROT_WRITE);
-  std::memcpy(device.data(), host.data(), host.size());
+  std::ranges::copy(host, device.begin());
   early_reads_.Uploaded({start, region.bytes});
   mprotect(start, region.bytes, PROT_NONE);
   return absl::OkStatus();
