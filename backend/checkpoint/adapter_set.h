@@ -13,7 +13,6 @@ namespace nibble {
 struct AdapterSet {
   static absl::StatusOr<AdapterSet> Open(const BackendOptions& options, const ModelSpec& model);
 
-  int size() const { return static_cast<int>(fixed.size()) + places; }
   // The largest padded rank that any of them may have for the matrix, or 0.
   int RankOf(const MatrixSpec& matrix) const;
   size_t place_bytes() const { return places * place_values * sizeof(Bf16); }  // Of all places.
