@@ -44,7 +44,7 @@ struct BackendOptions {
 
   // A token's results have the same bits in any step: see docs/determinism.md.
   bool deterministic = false;
-  // "l4" uses no more of the GPU than an L4 has, to try what a smaller card would run.
+  // The name of a card, such as "l4": only as much of the GPU is used as that card has.
   std::string gpu_limits;
 
   // For tests and for finding faults on a GPU; results are the same within rounding.

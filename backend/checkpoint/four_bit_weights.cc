@@ -20,21 +20,6 @@ bool NeedsRepacking(const MatrixSource& source, MatrixSpec::Role role) {
          WithAffine4(dense, role).quantize != MatrixSource::Quantize::kNo;
 }
 
-float WeightAt(const MatrixSource& source, const StoredMatrix& stored, int64_t index) {
-  const auto code = [&] { return static_cast<float>(stored.Code(index)); };
-  switch (source.shape.format.kind) {
-    case WeightFormat::Kind::kDense:
-      return stored.Dense(index);
-    case WeightFormat::Kind::kTable:
-      return source.table[stored.Code(index)] * stored.Scale(index);
-    case WeightFormat::Kind::kAffine:
-      return code() * stored.Scale(index) + stored.Bias(index);
-    case WeightFormat::Kind::kZeroPoint:
-      return (code() - static_cast<float>(stored.Zero(index))) * stored.Scale(index);
-  }
-  return 0;
-}
-
 }  // namespace
 
 void DequantizeRow(const MatrixSource& source, std::span<const int32_t> order, int row,
@@ -43,7 +28,7 @@ void DequantizeRow(const MatrixSource& source, std::span<const int32_t> order, i
   if (!order.empty()) stored.order = order.data();
   const int64_t columns = source.shape.columns;
   for (int64_t i = 0; i < columns; ++i) {
-    weights[order.empty() ? i : order[i]] = WeightAt(source, stored, row * columns + i);
+    weights[order.empty() ? i : order[i]] = stored.Weight(row * columns + i, source.table);
   }
 }
 

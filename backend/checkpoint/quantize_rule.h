@@ -14,7 +14,7 @@ inline MatrixSource WithQuantize(MatrixSource source, MatrixSpec::Role role,
   const bool exempt =
       role == MatrixSpec::Role::kRouter ||  // It is small, and errors change the routing.
       source.shape.rows == 1 ||             // So is a shared expert's gate.
-      (quantize == MatrixSource::Quantize::kNf4 && role != MatrixSpec::Role::kProjection);
+      (quantize != MatrixSource::Quantize::kAffine4 && role != MatrixSpec::Role::kProjection);
   if (packable && !exempt) source.quantize = quantize;
   return source;
 }

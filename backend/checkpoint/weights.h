@@ -12,8 +12,8 @@
 namespace nibble {
 
 // The `quantize` that it was made with applies to the dense matrices whose columns are a multiple
-// of 64, experts included. kAffine4 packs all but routers and single rows, and kNf4 also leaves the
-// embeddings and the head alone.
+// of 64, experts included. kAffine4 packs all but routers and single rows, and the others also
+// leave the embeddings and the head alone.
 //
 // Every method is safe to call from several threads. Errors name the file and the tensor.
 class Weights {

@@ -8,16 +8,18 @@ namespace {
 
 using cuda::RowOrder;
 
+RowOrder OrderOf(const AttentionLayerSpec& spec) {
+  return {spec.query_norm ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves, spec.head_dim};
+}
+
 class FusedAttention : public FusedBlock {
  public:
   FusedAttention(AttentionLayerSpec spec, int layer) : spec_(std::move(spec)), layer_(layer) {}
 
   absl::Status Load(const FusedScratch& scratch, Loader& loader) {
-    const RowOrder order{spec_.query_norm ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves,
-                         spec_.head_dim};
     RETURN_IF_ERROR(LoadNorm(spec_.norm, scratch, loader, spec_.input_is_given));
-    ASSIGN_OR_RETURN(
-        qkv_, StackedProjection::Load({&spec_.query, &spec_.key, &spec_.value}, order, loader));
+    ASSIGN_OR_RETURN(qkv_, StackedProjection::Load({&spec_.query, &spec_.key, &spec_.value},
+                                                   OrderOf(spec_), loader));
     ASSIGN_OR_RETURN(output_, StackedProjection::Load({&spec_.output}, {}, loader));
     ASSIGN_OR_RETURN(turns_, loader.LoadTurns(spec_.rotation));
     if (spec_.query_norm && spec_.key_norm) {
@@ -75,8 +77,9 @@ MaybeFused MakeFusedAttention(const LayerSpec& layer, int index, const FusedScra
       spec.output.weight.columns % cuda::kTileColumns != 0 || (spec.gated && !norms)) {
     return nullptr;
   }
-  ASSIGN_OR_RETURN(const bool stacks,
-                   StackedProjection::CanLoad({&spec.query, &spec.key, &spec.value}, loader));
+  ASSIGN_OR_RETURN(
+      const bool stacks,
+      StackedProjection::CanLoad({&spec.query, &spec.key, &spec.value}, OrderOf(spec), loader));
   if (!stacks) return nullptr;
   auto block = std::make_unique<FusedAttention>(spec, index);
   RETURN_IF_ERROR(block->Load(scratch, loader));

@@ -47,7 +47,8 @@ class DenseNetwork {
   static absl::StatusOr<bool> CanLoad(const FeedForwardLayerSpec& spec, const Loader& loader) {
     if (spec.width % cuda::kTileColumns != 0) return false;
     if (spec.output_gate && spec.down.bias) return false;  // The factor goes before `down`.
-    return StackedProjection::CanLoad({&spec.gate, &spec.up}, loader);
+    return StackedProjection::CanLoad({&spec.gate, &spec.up}, {cuda::RowOrder::Kind::kPairedParts},
+                                      loader);
   }
 
   absl::Status Load(const FeedForwardLayerSpec& spec, Loader& loader) {

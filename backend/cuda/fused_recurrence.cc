@@ -6,19 +6,27 @@
 namespace nibble {
 namespace {
 
-// The four input projections in order, in as few stacks as their formats allow: quantizers often
-// leave the two small ones in 16 bits. Empty if one of them has no fused form.
+// The four input projections in order, in as few stacks as suits their formats. Quantizers often
+// leave the two small ones in 16 bits. A ring's stages are as large as a matrix's largest tiles, so
+// those two then stay apart. The result is empty if one of the four has no fused form.
 absl::StatusOr<std::vector<ProjectionStack>> StacksOf(const RecurrenceLayerSpec& spec,
                                                       const Loader& loader) {
   const ProjectionStack parts = {&spec.qkv, &spec.gate, &spec.decay, &spec.beta};
+  ASSIGN_OR_RETURN(const MatrixSource gate, loader.weights().Matrix(spec.gate.weight));
+  bool small_are_wider = false;
+  for (const ProjectionSpec* small : {&spec.decay, &spec.beta}) {
+    ASSIGN_OR_RETURN(const MatrixSource source, loader.weights().Matrix(small->weight));
+    small_are_wider |= source.loaded_shape().format.kind == WeightFormat::Kind::kDense &&
+                       gate.loaded_shape().format.kind != WeightFormat::Kind::kDense;
+  }
   std::vector<ProjectionStack> stacks;
   for (auto first = parts.begin(); first != parts.end(); first += std::ssize(stacks.back())) {
     ProjectionStack& stack = stacks.emplace_back(first, parts.end());
     // The rows of a stack are its parts' pitch, which for the first two is a multiple of 8.
-    if (first - parts.begin() < 2 && spec.heads.value_heads % 8 != 0)
+    if (first - parts.begin() < 2 && (small_are_wider || spec.heads.value_heads % 8 != 0))
       stack.resize(stack.size() - 2);
     for (; !stack.empty(); stack.pop_back()) {
-      ASSIGN_OR_RETURN(const bool loads, StackedProjection::CanLoad(stack, loader));
+      ASSIGN_OR_RETURN(const bool loads, StackedProjection::CanLoad(stack, {}, loader));
       if (loads) break;
     }
     if (stack.empty()) return std::vector<ProjectionStack>();

@@ -8,7 +8,7 @@ namespace nibble {
 namespace {
 
 size_t TiledBytes(const MatrixShape& shape) {
-  return cuda::TiledMatrix{nullptr, cuda::TileFormatFor(shape), shape.rows, shape.columns}.bytes();
+  return cuda::TiledMatrix::Of(cuda::TileFormatFor(shape), shape.rows, shape.columns).bytes();
 }
 
 size_t KernelBytes(const WeightSizes& weights) {

@@ -37,7 +37,7 @@ absl::StatusOr<std::vector<float>> BiasOf(const ProjectionStack& parts, cuda::Ro
 
 }  // namespace
 
-absl::StatusOr<bool> StackedProjection::CanLoad(const ProjectionStack& parts,
+absl::StatusOr<bool> StackedProjection::CanLoad(const ProjectionStack& parts, cuda::RowOrder order,
                                                 const Loader& loader) {
   ASSIGN_OR_RETURN(const auto sources, SourcesOf(parts, loader.weights()));
   bool adapted = false, ragged = false;
@@ -47,7 +47,7 @@ absl::StatusOr<bool> StackedProjection::CanLoad(const ProjectionStack& parts,
     ragged |= part->weight.rows % 8 != 0;
     rows += part->weight.rows;
   }
-  return cuda::CanStack(sources) && !(adapted && (ragged || rows % cuda::kTileRows != 0));
+  return cuda::CanStack(sources, order) && !(adapted && (ragged || rows % cuda::kTileRows != 0));
 }
 
 absl::StatusOr<StackedProjection> StackedProjection::Load(const ProjectionStack& parts,

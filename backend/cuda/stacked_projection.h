@@ -13,9 +13,10 @@ using ProjectionStack = std::vector<const ProjectionSpec*>;
 // Projections of one input, loaded as one matrix and one bias.
 class StackedProjection {
  public:
-  // Returns false if their formats or column orders differ, or if they have adapters and their rows
-  // do not fill whole tiles.
-  static absl::StatusOr<bool> CanLoad(const ProjectionStack& parts, const Loader& loader);
+  // Returns false unless they cuda::CanStack, or if they have adapters and their rows do not fill
+  // whole tiles.
+  static absl::StatusOr<bool> CanLoad(const ProjectionStack& parts, cuda::RowOrder order,
+                                      const Loader& loader);
   static absl::StatusOr<StackedProjection> Load(const ProjectionStack& parts, cuda::RowOrder order,
                                                 Loader& loader,
                                                 const cuda::Handover& handover = {});

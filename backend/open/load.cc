@@ -34,8 +34,8 @@ struct DeviceChoice {
 absl::StatusOr<DeviceChoice> ChooseDevice(const BackendOptions& options) {
   if (options.device == "cpu") return DeviceChoice{nullptr, "the CPU"};
   ASSIGN_OR_RETURN(const int index, GpuIndex(options.device));
-  absl::StatusOr<std::unique_ptr<Device>> gpu = OpenCudaDevice(
-      {index, options.overlap_kernels, options.deterministic, options.gpu_limits == "l4"});
+  absl::StatusOr<std::unique_ptr<Device>> gpu =
+      OpenCudaDevice({index, options.overlap_kernels, options.deterministic, options.gpu_limits});
   if (options.device == "auto" && absl::IsNotFound(gpu.status())) {
     return DeviceChoice{nullptr, absl::StrCat("the CPU: ", gpu.status().message())};
   }

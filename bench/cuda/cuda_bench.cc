@@ -125,7 +125,8 @@ int main(int argc, char** argv) {
   app.add_flag("--roof", options.roof, "Only the memory's and the tensor cores' rates, as JSON");
   app.add_flag("--table", options.table, "Only a layer's products in each format, as Markdown");
   app.add_flag("--deterministic", options.deterministic, "As the server's flag");
-  app.add_option("--formats", options.formats)->check(CLI::IsMember({"affine4", "nf4", "bf16"}));
+  app.add_option("--formats", options.formats)
+      ->check(CLI::IsMember({"affine4", "nf4", "fp8", "nvfp4", "bf16"}));
   app.add_option("--tokens", options.tokens)->check(CLI::Range(1, 8192));
   app.add_option("--sweep", options.sweep, "Show this many of the fastest geometries");
   CLI11_PARSE(app, argc, argv);

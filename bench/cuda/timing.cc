@@ -23,6 +23,8 @@ MatrixSource::Quantize QuantizeOf(const std::string& format) {
   using Quantize = MatrixSource::Quantize;
   return format == "nf4"       ? Quantize::kNf4
          : format == "affine4" ? Quantize::kAffine4
+         : format == "fp8"     ? Quantize::kFp8
+         : format == "nvfp4"   ? Quantize::kNvfp4
                                : Quantize::kNo;
 }
 

@@ -114,7 +114,7 @@ class GroupedProduct {
     };
     float* wide = widen(bank_.expert(band.expert), work + 2 * kSumFloats);
     const float* up_wide = wide;
-    if (shape.gated && bank_.up(band.expert).order() != bank_.expert(band.expert).order()) {
+    if (shape.gated && !bank_.up(band.expert).TakesInputOf(bank_.expert(band.expert))) {
       up_wide = widen(bank_.up(band.expert), wide + kBandTokens * stride_);
     }
     for (int64_t panel = first_panel; panel < end_panel; ++panel) {

@@ -45,11 +45,11 @@ void WriteSums(const Simd& simd, const LinearParams& params, const LinearBuffers
 void Gemv(Context& context, const LinearParams& params, const LinearBuffers& buffers,
           const PanelMatrix& matrix) {
   const Simd& simd = context.simd;
-  const float* x = WidenTokens(context, matrix, buffers.x.data(), 0, 1).data;
+  const Strided<const float> x = WidenTokens(context, matrix, buffers.x.data(), 0, 1);
   const int columns = matrix.padded_columns();
   context.ForEach(matrix.panels(), int64_t{columns} * simd.panel_rows, [&](int64_t panel, int) {
     alignas(64) float sums[kMaxPanelRows];
-    simd.gemv(matrix.panel(panel), columns, x, sums);
+    MultiplyPanel(simd, matrix, panel, x, 1, {sums, 0});
     WriteSums(simd, params, buffers, 0, panel, sums);
   });
 }
@@ -101,16 +101,24 @@ void Run(Context& context, const EmbeddingParams& params, const EmbeddingBuffers
   context.ForEach(params.tokens, int64_t{columns} * panel_rows, [&](int64_t token, int) {
     const int32_t given = buffers.ids[token];
     const int32_t id = given < 0 ? std::max(buffers.recent[-1 - given], 0) : given;
+    const Panel panel = matrix.panel(id / panel_rows);
+    const int lane = id % panel_rows;
+    const auto put = [&](int column, float weight) {
+      buffers.y[token * columns + column] = ToBf16(ToFloat(ToBf16(weight)) * params.scale);
+    };
+    if (matrix.has_k_blocks()) {
+      for (int i = 0; i < columns; ++i) {
+        put(i, KBlockWeight({panel.format.bits}, panel.words + lane, panel_rows, i));
+      }
+      return;
+    }
     // A row shares its cache lines with its panel, so dequantizing the whole panel costs little
     // more.
     alignas(64) float weights[kBlockColumns * kMaxPanelRows];
     for (int begin = 0; begin < columns; begin += kBlockColumns) {
       const int count = std::min(kBlockColumns, columns - begin);
-      context.simd.dequantize(matrix.panel(id / panel_rows), begin, begin + count, weights);
-      for (int i = 0; i < count; ++i) {
-        const Bf16 weight = ToBf16(weights[i * panel_rows + id % panel_rows]);
-        buffers.y[token * columns + begin + i] = ToBf16(ToFloat(weight) * params.scale);
-      }
+      context.simd.dequantize(panel, begin, begin + count, weights);
+      for (int i = 0; i < count; ++i) put(begin + i, weights[i * panel_rows + lane]);
     }
   });
 }

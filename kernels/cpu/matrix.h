@@ -31,6 +31,12 @@ class PanelMatrix final : public Matrix {
   // Dense rows are padded with a zero to fill their last word.
   int padded_columns() const { return padded_columns_; }
   const std::vector<int32_t>& order() const { return order_; }  // MatrixSource::ColumnOrder()
+  // If this holds, a Panel has only its format and its words, which are KBlocks.
+  bool has_k_blocks() const { return has_k_blocks_; }
+  // Whether WidenToken gives the same for both.
+  bool TakesInputOf(const PanelMatrix& other) const {
+    return order_ == other.order_ && has_k_blocks_ == other.has_k_blocks_;
+  }
 
  private:
   class RowWriter;
@@ -40,8 +46,10 @@ class PanelMatrix final : public Matrix {
   std::byte* panel_memory(int64_t index) const;
 
   int panel_rows_, padded_columns_;
-  WeightFormat format_;                           // As Panel::format.
-  size_t code_bytes_, scale_bytes_, bias_bytes_;  // Of one panel, which holds them in this order.
+  bool has_k_blocks_;
+  WeightFormat format_;  // As Panel::format.
+  // One panel holds these, in this order.
+  size_t code_bytes_ = 0, scale_bytes_ = 0, bias_bytes_ = 0;
   std::array<float, 16> table_;
   std::vector<int32_t> order_;
   std::shared_ptr<void> memory_;

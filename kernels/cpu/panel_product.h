@@ -18,8 +18,13 @@ inline constexpr int kBlockColumns = 96;
 // tile out of each other's cache sets.
 inline size_t WideStride(int columns) { return RoundUp<size_t>(columns, 16) + 16; }
 
+// Writes a token in the form that products with this matrix take.
 inline void WidenToken(const Simd& simd, const PanelMatrix& matrix, const Bf16* x, float* wide) {
   const int columns = matrix.shape().columns;
+  if (matrix.has_k_blocks()) {
+    static_assert(sizeof(KInput) <= kKBlockColumns * sizeof(float));
+    return simd.to_k_inputs(x, columns / kKBlockColumns, reinterpret_cast<KInput*>(wide));
+  }
   if (matrix.order().empty()) {
     simd.widen(x, 1, columns, {wide, 0}, nullptr);
   } else {
@@ -35,6 +40,10 @@ inline void MultiplyPanel(const Simd& simd, const PanelMatrix& matrix, int64_t i
                           Strided<const float> x, int tokens, Strided<float> sums) {
   const Panel panel = matrix.panel(index);
   const int columns = matrix.padded_columns();
+  if (matrix.has_k_blocks()) {
+    return simd.multiply_k_blocks({panel.format.bits}, panel.words, columns / kKBlockColumns, x,
+                                  tokens, sums);
+  }
   if (tokens == 1) return simd.gemv(panel, columns, x.data, sums.data);
   alignas(64) float weights[kBlockColumns * kMaxPanelRows];
   for (int begin = 0; begin < columns; begin += kBlockColumns) {

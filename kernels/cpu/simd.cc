@@ -10,7 +10,7 @@
 // Each target costs build time, and the tiles need vectors whose size the compiler knows.
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
 
-// Highway includes this file again for each target, and with it the three parts below.
+// Highway includes this file again for each target, and with it the four parts below.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/simd.cc"
 // clang-format off
@@ -21,6 +21,7 @@
 
 #include "kernels/cpu/simd_vector-inl.h"
 #include "kernels/cpu/simd_matrix-inl.h"
+#include "kernels/cpu/simd_k_blocks-inl.h"
 #include "kernels/cpu/simd_rows-inl.h"
 // clang-format on
 
@@ -30,6 +31,8 @@ const Simd* Loops() {
   static constexpr Simd kLoops = {.panel_rows = kPanelRows,
                                   .gemv = Gemv,
                                   .dequantize = Dequantize,
+                                  .to_k_inputs = ToKInputs,
+                                  .multiply_k_blocks = MultiplyKBlocks,
                                   .multiply = Multiply<Strided<const float>>,
                                   .multiply_strips = Multiply<const Strips&>,
                                   .dots = Dots,

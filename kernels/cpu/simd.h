@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "base/float16.h"
+#include "kernels/cpu/k_blocks.h"
 #include "kernels/spec/elementwise.h"
 #include "kernels/spec/weights.h"
 
@@ -22,7 +23,7 @@ struct Panel {
   WeightFormat format;      // Dense weights count as codes of 16 bits, in one group.
   const uint32_t* words;    // [word][panel_rows]: each row is a little-endian stream of codes
   const std::byte* scales;  // [group][panel_rows] of format.type
-  const std::byte* biases;  // Likewise, if affine.
+  const std::byte* biases;  // Likewise, if affine. NVFP4 has an fp32 factor for each row here.
   const float* table;       // [16]
 };
 
@@ -55,6 +56,11 @@ struct Simd {
   void (*gemv)(const Panel& panel, int columns, const float* x, float* sums);
   // weights[c - begin][r] = weight(r, c). `begin` is a multiple of 32.
   void (*dequantize)(const Panel& panel, int begin, int end, float* weights);
+  // These two are for the K-quants: see k_blocks.h. The first writes a token as its KInputs, and
+  // the second sets sums[t][r] = x[t] . row r of a panel of `blocks` blocks.
+  void (*to_k_inputs)(const Bf16* x, int blocks, KInput* inputs);
+  void (*multiply_k_blocks)(KBlock layout, const uint32_t* words, int blocks,
+                            Strided<const float> inputs, int tokens, Strided<float> sums);
   // sums[t][r] (+)= the sum over c < depth of x[t][c] * weights[c][r], for r < panel_rows.
   void (*multiply)(Strided<const float> x, int tokens, Strided<const float> weights, int depth,
                    Strided<float> sums, bool accumulate);

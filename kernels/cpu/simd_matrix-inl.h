@@ -56,10 +56,20 @@ HWY_INLINE Words CodesAt(const uint32_t* words, int index) {
   return hn::Or(low, hn::ShiftLeftSame(hn::LoadU(kU32, words + kPanelRows), 32 - shift));
 }
 
+// Converts the E4M3 code in the low byte of each lane. No step has a subnormal float, on which some
+// processors are slow: a subnormal code is read as a normal one, x, and then mended to 2x - 2^-6.
+HWY_INLINE Floats FromE4M3(Words codes) {
+  const Words magnitude = hn::And(hn::ShiftLeft<20>(codes), hn::Set(kU32, 0x7f << 20));
+  const Floats x = hn::BitCast(kF32, hn::Add(magnitude, hn::Set(kU32, 120 << 23)));
+  return hn::CopySignToAbs(hn::Min(x, hn::MulSub(x, Splat(2), Splat(0x1p-6f))),
+                           hn::BitCast(kF32, hn::ShiftLeft<24>(codes)));
+}
+
 template <Kind kKind, int kBits>
 HWY_INLINE Floats WeightsOf(Words codes, const CodeTable& table, Floats scale, Floats bias) {
   if (kKind == Kind::kDense) return hn::BitCast(kF32, hn::ShiftLeft<16>(codes));
-  if (kKind == Kind::kTable) return hn::Mul(table(codes), scale);
+  if (kKind == Kind::kTable || kKind == Kind::kNvfp4) return hn::Mul(table(codes), scale);
+  if (kKind == Kind::kFp8) return hn::Mul(FromE4M3(codes), scale);
   const Words code = hn::And(codes, hn::Set(kU32, (1u << kBits) - 1));
   return hn::MulAdd(hn::ConvertTo(kF32, hn::BitCast(kI32, code)), scale, bias);
 }
@@ -82,6 +92,10 @@ HWY_NOINLINE void Decode(const Panel& panel, int begin, int end, Sink sink) {
       const size_t index = group * kPanelRows + v * kLanes;
       if (kKind != Kind::kDense) scales[v] = LoadAs(format.type, panel.scales, index);
       if (kKind == Kind::kAffine) biases[v] = LoadAs(format.type, panel.biases, index);
+      if (kKind == Kind::kSymmetric) biases[v] = hn::Mul(scales[v], Splat(-(1 << (kBits - 1))));
+      if (kKind == Kind::kNvfp4) {
+        scales[v] = hn::Mul(scales[v], LoadAs(FloatType::kF32, panel.biases, v * kLanes));
+      }
     }
     const auto group_end = static_cast<int>(std::min<size_t>(end, (group + 1) * format.group));
     for (; column < group_end; column += kPeriod, words += kPeriodWords) {
@@ -108,6 +122,12 @@ HWY_INLINE void DecodeAnyFormat(const Panel& panel, int begin, int end, Sink sin
       return Decode<Kind::kDense, 16>(panel, begin, end, sink);
     case Kind::kTable:
       return Decode<Kind::kTable, 4>(panel, begin, end, sink);
+    case Kind::kFp8:
+      return Decode<Kind::kFp8, 8>(panel, begin, end, sink);
+    case Kind::kNvfp4:
+      return Decode<Kind::kNvfp4, 4>(panel, begin, end, sink);
+    case Kind::kSymmetric:  // PanelMatrix has made narrower ones affine.
+      return Decode<Kind::kSymmetric, 8>(panel, begin, end, sink);
     case Kind::kAffine:
     case Kind::kZeroPoint:  // PanelMatrix has turned its zero points into biases.
       break;

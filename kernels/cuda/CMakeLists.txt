@@ -6,6 +6,7 @@ nibble_library(nibble_kernels_cuda_host
           matmul/sm80/plan.cc
           matmul/sm90/plan.cc
           weights/packing.cc
+          weights/tiles.cc
   DEPS nibble_base nibble_kernels_spec)
 
 if(NOT NIBBLE_HAS_CUDA)
@@ -13,10 +14,10 @@ if(NOT NIBBLE_HAS_CUDA)
   return()
 endif()
 
-# Each QMM kernel is compiled in several translation units, which share out the weight formats.
-set(shards 5)
-set(folders sm80 sm90)
-set(plans MmaPlan WgmmaPlan)
+# Each matrix kernel is compiled in several translation units, which share out the weight formats.
+set(shards 4)
+set(folders sm90 sm80 gemv)
+set(plans WgmmaPlan MmaPlan GemvPlan)
 foreach(folder plan IN ZIP_LISTS folders plans)
   foreach(number RANGE 1 ${shards})
     math(EXPR shard "${number} - 1")
@@ -49,7 +50,6 @@ nibble_library(nibble_kernels_cuda
           lora/low_rank.cu
           matmul/copy_input.cu
           matmul/gemm.cc
-          matmul/gemv/kernel.cu
           matmul/norm_kernels.cu
           matmul/sm90/launch.cc
           moe/combine.cu

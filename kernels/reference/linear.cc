@@ -1,6 +1,9 @@
 #include "kernels/reference/linear.h"
 
+#include <numeric>
+
 #include "kernels/reference/elementwise.h"
+#include "kernels/spec/gguf_blocks.h"
 #include "kernels/spec/quantize.h"
 
 namespace nibble::reference {
@@ -35,6 +38,70 @@ Expected AffineWeight(int bits, double code, double scale, double bias) {
   const double from_middle =
       kBf16Rounding * (std::fabs((code - middle) * scale) + std::fabs(bias + middle * scale));
   return RoundedToBf16({scale * code + bias, from_zero + from_middle});
+}
+
+double E4M3(uint32_t code) {
+  const int exponent = static_cast<int>(code >> 3 & 15), mantissa = static_cast<int>(code & 7);
+  if (exponent == 15 && mantissa == 7) return NAN;
+  const double size =
+      exponent == 0 ? std::ldexp(mantissa, -9) : std::ldexp(8 + mantissa, exponent - 10);
+  return code >= 128 ? -size : size;
+}
+
+// FP8 by row and NVFP4 are exact in a product, and only an embedding rounds them.
+Expected ExactWeight(double value) {
+  return RoundedToBf16({value, 4 * kF32Rounding * std::fabs(value)});
+}
+
+Expected ByteWeight(const MatrixSource& source, size_t row, size_t column) {
+  const WeightFormat& format = source.shape.format;
+  const size_t columns = source.shape.columns, group = format.group;
+  const size_t block = row / source.scale_rows * CeilDiv(columns, group) + column / group;
+  const double scale = source.layout == Layout::kBytesE8m0
+                           ? std::exp2(FieldAt(source.scales, 8, block) - 127.0)
+                           : NumberAt(source.scales, format.type, block);
+  const uint32_t code = FieldAt(source.data, 8, row * columns + column);
+  if (format.kind == WeightFormat::Kind::kSymmetric) {
+    return TableWeight(static_cast<int8_t>(code), scale);
+  }
+  return group >= columns ? ExactWeight(E4M3(code) * scale) : TableWeight(E4M3(code), scale);
+}
+
+// gguf_blocks.h says where a block keeps each number, and the checkpoints' tests hold that against
+// the format's own library. Only the numbers' meaning is worked out here.
+Expected GgufWeight(const MatrixSource& source, size_t index) {
+  const GgufTraits& traits = TraitsOf(source.gguf_type);
+  const GgufBlock block(traits.type,
+                        &source.data[index / traits.block_weights * traits.block_bytes],
+                        source.codebook.data());
+  const auto within = static_cast<int>(index % traits.block_weights);
+  const GgufGroup group = block.GroupOf(within);
+  const double scale = double{group.d} * group.scale, code = block.Code(within);
+  const int bits = traits.format.bits;
+  if (traits.format.kind == WeightFormat::Kind::kAffine) {
+    return AffineWeight(bits, code, scale, -double{group.m} * group.min);
+  }
+  return TableWeight(traits.format.kind == WeightFormat::Kind::kTable
+                         ? source.table[block.Code(within)]
+                         : code - (1 << (bits - 1)),
+                     scale);
+}
+
+// Returns the file's index for each of the model's.
+std::vector<size_t> StoredIndices(const Transposition& order, size_t count) {
+  std::vector<size_t> indices(count);
+  std::iota(indices.begin(), indices.end(), 0);
+  const size_t stretch = static_cast<size_t>(order.outer) * order.inner * order.run;
+  for (size_t start = order.first, next = start; start < count; start += stretch) {
+    for (size_t outer = 0; outer < order.outer; ++outer) {
+      for (size_t inner = 0; inner < order.inner; ++inner) {
+        for (size_t i = 0; i < order.run; ++i) {
+          indices[next++] = start + (inner * order.outer + outer) * order.run + i;
+        }
+      }
+    }
+  }
+  return indices;
 }
 
 // bitsandbytes keeps the first code of each byte in the high nibble.
@@ -91,6 +158,7 @@ Expected ZeroPointWeight(const MatrixSource& source, size_t row, size_t column) 
 Expected StoredWeight(const MatrixSource& source, size_t index) {
   const WeightFormat& format = source.shape.format;
   const size_t group = format.group > 0 ? index / format.group : 0;
+  if (source.layout == Layout::kGguf) return GgufWeight(source, index);
   switch (format.kind) {
     case WeightFormat::Kind::kDense:
       break;
@@ -106,37 +174,74 @@ Expected StoredWeight(const MatrixSource& source, size_t index) {
                           NumberAt(source.biases, format.type, group));
     case WeightFormat::Kind::kZeroPoint:
       return ZeroPointWeight(source, index / source.shape.columns, index % source.shape.columns);
+    case WeightFormat::Kind::kSymmetric:
+    case WeightFormat::Kind::kFp8:
+      return ByteWeight(source, index / source.shape.columns, index % source.shape.columns);
+    case WeightFormat::Kind::kNvfp4:
+      return ExactWeight(kE2M1[FieldAt(source.data, 4, index)] *
+                         E4M3(FieldAt(source.scales, 8, group)) * source.global_scale);
   }
   return {Round(DenseWeight(source, index), FloatType::kBf16)};
 }
 
 // quantize.h defines which codes are chosen; only their meaning is worked out here.
-void QuantizeGroup(const MatrixSource& source, size_t first, Values& weights) {
-  float dense[kQuantizeGroup];
-  for (int i = 0; i < kQuantizeGroup; ++i) dense[i] = DenseWeight(source, first + i);
-  std::byte codes[kQuantizeGroup / 2];
-  if (source.quantize == MatrixSource::Quantize::kNf4) {
-    const double absmax = QuantizeNf4(dense, codes);
-    for (int i = 0; i < kQuantizeGroup; ++i) {
-      weights[first + i] = TableWeight(Nf4Value(TableCode(codes, i)), absmax);
+void QuantizeGroup(MatrixSource::Quantize quantize, const float* dense, float row_factor,
+                   Expected* weights) {
+  std::byte codes[kQuantizeGroup], scales[kQuantizeGroup / 16];
+  const auto fill = [&](auto weight) {
+    for (int i = 0; i < kQuantizeGroup; ++i) weights[i] = weight(i);
+  };
+  switch (quantize) {
+    case MatrixSource::Quantize::kNo:
+      break;
+    case MatrixSource::Quantize::kNf4: {
+      const double absmax = QuantizeNf4(dense, codes);
+      return fill([&](int i) { return TableWeight(Nf4Value(TableCode(codes, i)), absmax); });
     }
-    return;
+    case MatrixSource::Quantize::kAffine4: {
+      const AffineGroup group = QuantizeAffine4(dense, codes);
+      return fill([&](int i) {
+        return AffineWeight(4, FieldAt(codes, 4, i), ToFloat(group.scale), ToFloat(group.bias));
+      });
+    }
+    case MatrixSource::Quantize::kFp8:
+      QuantizeFp8(dense, row_factor, codes);
+      return fill([&](int i) { return ExactWeight(E4M3(FieldAt(codes, 8, i)) * row_factor); });
+    case MatrixSource::Quantize::kNvfp4:
+      QuantizeNvfp4(dense, row_factor, codes, scales);
+      return fill([&](int i) {
+        return ExactWeight(kE2M1[FieldAt(codes, 4, i)] * E4M3(FieldAt(scales, 8, i / 16)) *
+                           row_factor);
+      });
   }
-  const AffineGroup group = QuantizeAffine4(dense, codes);
-  for (int i = 0; i < kQuantizeGroup; ++i) {
-    weights[first + i] =
-        AffineWeight(4, FieldAt(codes, 4, i), ToFloat(group.scale), ToFloat(group.bias));
+}
+
+void QuantizeRow(MatrixSource::Quantize quantize, std::span<const float> dense, Expected* weights) {
+  uint32_t largest = 0;
+  for (const float weight : dense) largest = std::max(largest, MagnitudeBits(weight));
+  const float factor = RowFactor(largest, quantize == MatrixSource::Quantize::kNvfp4);
+  for (size_t i = 0; i < dense.size(); i += kQuantizeGroup) {
+    QuantizeGroup(quantize, &dense[i], factor, weights + i);
   }
 }
 
 }  // namespace
 
 Values Weights(const MatrixSource& source) {
-  Values weights(static_cast<size_t>(source.shape.rows) * source.shape.columns);
-  if (source.quantize == MatrixSource::Quantize::kNo) {
-    for (size_t i = 0; i < weights.size(); ++i) weights[i] = StoredWeight(source, i);
-  } else {
-    for (size_t i = 0; i < weights.size(); i += kQuantizeGroup) QuantizeGroup(source, i, weights);
+  const size_t rows = source.shape.rows, columns = source.shape.columns;
+  const std::vector<size_t> stored_rows = StoredIndices(source.stored_rows, rows),
+                            stored_columns = StoredIndices(source.stored_columns, columns);
+  Values weights(rows * columns);
+  std::vector<float> dense(columns);
+  for (size_t row = 0; row < rows; ++row) {
+    const auto stored = [&](size_t i) { return stored_rows[row] * columns + stored_columns[i]; };
+    Expected* const line = &weights[row * columns];
+    if (source.quantize == MatrixSource::Quantize::kNo) {
+      for (size_t i = 0; i < columns; ++i) line[i] = StoredWeight(source, stored(i));
+    } else {
+      for (size_t i = 0; i < columns; ++i) dense[i] = DenseWeight(source, stored(i));
+      QuantizeRow(source.quantize, dense, line);
+    }
   }
   return weights;
 }

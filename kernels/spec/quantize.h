@@ -1,18 +1,17 @@
 // The arithmetic of --quantize and --random-weights, shared by both devices. Each quantizer takes
-// one group of kQuantizeGroup weights, and writes its 32 bytes of codes as its format stores them.
+// one group of kQuantizeGroup weights, and writes its codes as its format stores them.
 //
 // Minima and maxima skip NaN, so quantizing could turn a corrupt checkpoint into one that runs and
-// is wrong. Each quantizer therefore sums weight * 0, which is NaN if any weight is not finite, and
-// adds that to its scale.
+// is wrong. So each quantizer makes its scale NaN or infinite if any weight is not finite.
 #pragma once
 
-#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
 
 #include "base/float16.h"
 #include "base/math.h"
+#include "kernels/spec/small_floats.h"
 
 namespace nibble {
 
@@ -25,10 +24,6 @@ NIBBLE_HD constexpr float Nf4Value(int code) {
                                  0.44070983f,  0.56261700f,  0.72295684f,  1.0f};
   return kValues[code];
 }
-
-// MXFP4's codes, which are not those of bitsandbytes' FP4.
-inline constexpr std::array<float, 16> kE2M1 = {0, 0.5f,  1,  1.5f,  2,  3,  4,  6,
-                                                0, -0.5f, -1, -1.5f, -2, -3, -4, -6};
 
 // Nearly Gaussian: the sum of four uniform numbers.
 NIBBLE_HD Bf16 RandomWeight(uint64_t seed, float deviation, int64_t index) {
@@ -82,6 +77,36 @@ NIBBLE_HD AffineGroup QuantizeAffine4(const float* weights, std::byte* codes) {
     codes[i / 2] = static_cast<std::byte>(nearest(weights[i]) | nearest(weights[i + 1]) << 4);
   }
   return group;
+}
+
+// FP8 and NVFP4 have a factor for each row, which follows from the row's largest magnitude. That is
+// found by comparing these bits, among which NaN is the largest.
+NIBBLE_HD uint32_t MagnitudeBits(float weight) { return BitCast<uint32_t>(weight) & 0x7fffffff; }
+
+NIBBLE_HD float RowFactor(uint32_t largest_bits, bool nvfp4) {
+  return BitCast<float>(largest_bits) / (nvfp4 ? kMaxE4M3 * kMaxE2M1 : kMaxE4M3);
+}
+
+NIBBLE_HD void QuantizeFp8(const float* weights, float factor, std::byte* codes) {
+  for (int i = 0; i < kQuantizeGroup; ++i) {
+    codes[i] = static_cast<std::byte>(factor > 0 ? ToE4M3(weights[i] / factor) : 0);
+  }
+}
+
+// Writes four scales too, one for each 16 weights.
+NIBBLE_HD void QuantizeNvfp4(const float* weights, float factor, std::byte* codes,
+                             std::byte* scales) {
+  for (int first = 0; first < kQuantizeGroup; first += 16) {
+    float absmax = 0;
+    for (int i = first; i < first + 16; ++i) absmax = fmaxf(absmax, fabsf(weights[i]));
+    const uint32_t scale = factor > 0 ? ToE4M3(absmax / (kMaxE2M1 * factor)) : 0;
+    scales[first / 16] = static_cast<std::byte>(scale);
+    const float step = FromE4M3(scale) * factor, inverse = step > 0 ? 1 / step : 0;
+    for (int i = first; i < first + 16; i += 2) {
+      codes[i / 2] = static_cast<std::byte>(ToE2M1(weights[i] * inverse) |
+                                            ToE2M1(weights[i + 1] * inverse) << 4);
+    }
+  }
 }
 
 }  // namespace nibble

@@ -6,6 +6,9 @@
 #include <cstring>
 
 #include "base/float16.h"
+#include "base/math.h"
+#include "kernels/spec/gguf_blocks.h"
+#include "kernels/spec/small_floats.h"
 #include "kernels/spec/weights.h"
 
 namespace nibble {
@@ -21,8 +24,8 @@ NIBBLE_HD float FloatAt(const std::byte* data, FloatType type, int64_t index) {
   return type == FloatType::kBf16 ? ToFloat(Bf16{bits}) : ToFloat(F16{bits});
 }
 
-// The pointers of a MatrixSource. `index` is row * columns + column throughout, where columns count
-// in `order`.
+// The pointers of a MatrixSource. `index` is row * columns + column throughout, as the model counts
+// them, but that columns count in `order`.
 struct StoredMatrix {
   MatrixShape shape;
   const std::byte *data = nullptr, *scales = nullptr, *biases = nullptr;
@@ -31,6 +34,13 @@ struct StoredMatrix {
   Layout layout = Layout::kBitsandbytesOrMlx;
   const std::byte* zeros = nullptr;
   const int32_t* order = nullptr;  // MatrixSource::ColumnOrder(), which the caller sets and keeps.
+  int scale_rows = 1;
+  float global_scale = 1;
+  const float* row_scales = nullptr;  // --quantize nvfp4 has these in place of the global scale.
+  GgufType gguf_type{};
+  int block_weights = 0, block_bytes = 0;
+  const std::byte* codebook = nullptr;
+  Transposition stored_rows, stored_columns;
 
   // The source must be neither random nor still to be quantized.
   static StoredMatrix Of(const MatrixSource& source) {
@@ -43,17 +53,55 @@ struct StoredMatrix {
       stored.nested_table = source.nested->table.data();
       stored.nested_offset = source.nested->offset;
     }
+    stored.scale_rows = source.scale_rows;
+    stored.global_scale = source.global_scale;
+    if (source.layout == Layout::kGguf) {
+      stored.gguf_type = source.gguf_type;
+      stored.block_weights = TraitsOf(source.gguf_type).block_weights;
+      stored.block_bytes = TraitsOf(source.gguf_type).block_bytes;
+      stored.codebook = source.codebook.data();
+    }
+    stored.stored_rows = source.stored_rows;
+    stored.stored_columns = source.stored_columns;
     return stored;
   }
 
-  NIBBLE_HD float Dense(int64_t index) const { return FloatAt(data, shape.format.type, index); }
+  // Returns the weight itself. `table` is the source's.
+  float Weight(int64_t index, const std::array<float, 16>& table) const {
+    const auto code = [&] { return static_cast<float>(Code(index)); };
+    switch (shape.format.kind) {
+      case WeightFormat::Kind::kDense:
+        break;
+      case WeightFormat::Kind::kTable:
+        return table[Code(index)] * Scale(index);
+      case WeightFormat::Kind::kAffine:
+        return code() * Scale(index) + Bias(index);
+      case WeightFormat::Kind::kZeroPoint:
+      case WeightFormat::Kind::kSymmetric:
+        return (code() - static_cast<float>(Zero(index))) * Scale(index);
+      case WeightFormat::Kind::kFp8:
+        return FromE4M3(Code(index)) * Scale(index);
+      case WeightFormat::Kind::kNvfp4:
+        return FromE2M1(Code(index)) * Scale(index) * GlobalScale(index / shape.columns);
+    }
+    return Dense(index);
+  }
+
+  NIBBLE_HD float Dense(int64_t index) const {
+    return FloatAt(data, shape.format.type, Place(index));
+  }
 
   // bitsandbytes puts the first of two codes in the high nibble; MLX writes a little-endian stream.
   NIBBLE_HD uint32_t Code(int64_t index) const {
+    if (layout == Layout::kGguf) {
+      const int64_t place = Place(index);
+      return BlockAt(place).Code(Within(place));
+    }
     if (shape.format.kind == WeightFormat::Kind::kZeroPoint) {
       return ZeroPointCode(index / shape.columns, index % shape.columns);
     }
     const auto byte = [&](int64_t at) { return static_cast<uint32_t>(data[at]); };
+    if (shape.format.kind == WeightFormat::Kind::kSymmetric) return byte(index) ^ 128;
     if (shape.format.kind == WeightFormat::Kind::kTable && layout == Layout::kBitsandbytesOrMlx) {
       return index % 2 ? byte(index / 2) & 15 : byte(index / 2) >> 4;
     }
@@ -65,8 +113,19 @@ struct StoredMatrix {
   }
 
   NIBBLE_HD float Scale(int64_t index) const {
+    if (layout == Layout::kGguf) {
+      const GgufGroup group = GgufGroupAt(index);
+      return group.d * static_cast<float>(group.scale);
+    }
     int64_t group = index / shape.format.group;
-    if (layout == Layout::kMxfp4) return ldexpf(1, static_cast<int>(scales[group]) - 127);
+    if (layout == Layout::kBytes || layout == Layout::kBytesE8m0) {
+      group = index / shape.columns / scale_rows * CeilDiv(shape.columns, shape.format.group) +
+              index % shape.columns / shape.format.group;
+    }
+    if (layout == Layout::kMxfp4 || layout == Layout::kBytesE8m0) {
+      return FromE8M0(static_cast<uint32_t>(scales[group]));
+    }
+    if (layout == Layout::kNvfp4) return FromE4M3(static_cast<uint32_t>(scales[group]));
     if (transposed()) group = group % groups() * shape.rows + group / groups();
     if (nested_table == nullptr) return FloatAt(scales, shape.format.type, group);
     return FloatAt(nested_table, FloatType::kF32, static_cast<int64_t>(scales[group])) *
@@ -74,7 +133,16 @@ struct StoredMatrix {
            nested_offset;
   }
 
+  // NVFP4's Scale() leaves this out.
+  NIBBLE_HD float GlobalScale(int64_t row) const {
+    return row_scales != nullptr ? row_scales[row] : global_scale;
+  }
+
   NIBBLE_HD float Bias(int64_t index) const {
+    if (layout == Layout::kGguf) {
+      const GgufGroup group = GgufGroupAt(index);
+      return -group.m * static_cast<float>(group.min);
+    }
     return FloatAt(biases, shape.format.type, index / shape.format.group);
   }
 
@@ -98,7 +166,28 @@ struct StoredMatrix {
     return Field(word, row);
   }
 
+  // Returns the index that a weight has in the file.
+  NIBBLE_HD int64_t Place(int64_t index) const {
+    if (!stored_rows.moves() && !stored_columns.moves()) return index;
+    const auto row = static_cast<int>(index / shape.columns);
+    const auto column = static_cast<int>(index - int64_t{row} * shape.columns);
+    return int64_t{stored_rows.Stored(row)} * shape.columns + stored_columns.Stored(column);
+  }
+
+  // Returns the GGUF block that holds a Place(). A block has 32 or 256 weights.
+  NIBBLE_HD GgufBlock BlockAt(int64_t place) const {
+    return {gguf_type, data + (place >> (block_weights == 32 ? 5 : 8)) * block_bytes, codebook};
+  }
+
  private:
+  NIBBLE_HD int Within(int64_t place) const {
+    return static_cast<int>(place & (block_weights - 1));
+  }
+  NIBBLE_HD GgufGroup GgufGroupAt(int64_t index) const {
+    const int64_t place = Place(index);
+    return BlockAt(place).GroupOf(Within(place));
+  }
+
   // Whether rows vary fastest in the codes, the scales and the zero points.
   NIBBLE_HD bool transposed() const {
     return layout == Layout::kAwq || layout == Layout::kGptq || layout == Layout::kGptqV2;

@@ -6,6 +6,7 @@
 
 #include "base/math.h"
 #include "kernels/spec/buffer_check.h"
+#include "kernels/spec/gguf_blocks.h"
 #include "kernels/spec/quantize.h"
 #include "kernels/spec/sizes.h"
 
@@ -36,7 +37,8 @@ absl::Status CheckAffine(const WeightFormat& format, int columns) {
   if (format.bits < 2 || format.bits > 8 || format.bits == 7) {
     return Invalid("matrix: affine bits must be 2, 3, 4, 5, 6 or 8, but are ", format.bits);
   }
-  if (format.group != 32 && format.group != 64 && format.group != 128) {
+  const bool is_q2_k = format.bits == 2 && format.group == 16;
+  if (format.group != 32 && format.group != 64 && format.group != 128 && !is_q2_k) {
     return Invalid("matrix: the affine group must be 32, 64 or 128, but is ", format.group);
   }
   if (columns % format.group != 0) {
@@ -57,13 +59,104 @@ absl::Status CheckZeroPoint(const WeightFormat& format, int columns) {
   return absl::OkStatus();
 }
 
+absl::Status CheckSymmetricOrFp8(const WeightFormat& format, int columns) {
+  const bool is_k_quant = format.kind == Kind::kSymmetric && (format.bits == 3 || format.bits == 6);
+  if (format.bits != 8 && !is_k_quant) {
+    return Invalid(
+        "matrix: symmetric codes must have 3, 6 or 8 bits and FP8 codes 8, but these have ",
+        format.bits);
+  }
+  if (columns % 16 != 0) {
+    return Invalid("matrix: 8-bit codes need a multiple of 16 columns, but there are ", columns);
+  }
+  if (is_k_quant ? format.group != 16
+                 : format.group != columns && (format.group <= 0 || format.group % 32 != 0)) {
+    return Invalid("matrix: a scale must cover ",
+                   is_k_quant ? "16 columns" : "a whole row or a multiple of 32 columns",
+                   ", but covers ", format.group);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckNvfp4(const WeightFormat& format, int columns) {
+  if (format != WeightFormat::Nvfp4()) return Invalid("matrix: NVFP4 has 4 bits in groups of 16");
+  if (columns % format.group != 0) {
+    return Invalid("matrix: NVFP4 needs a multiple of 16 columns, but there are ", columns);
+  }
+  return absl::OkStatus();
+}
+
+bool LayoutFits(const MatrixSource& source) {
+  const WeightFormat& format = source.shape.format;
+  switch (source.layout) {
+    case Layout::kBitsandbytesOrMlx:
+      return format.kind == Kind::kDense || format.kind == Kind::kTable ||
+             format.kind == Kind::kAffine;
+    case Layout::kMxfp4:
+      return format.kind == Kind::kTable && !source.nested;
+    case Layout::kAwq:
+    case Layout::kGptq:
+    case Layout::kGptqV2:
+    case Layout::kCompressed:
+      return format.kind == Kind::kZeroPoint;
+    case Layout::kBytes:
+    case Layout::kBytesE8m0:
+      return (format.kind == Kind::kFp8 || format.kind == Kind::kSymmetric) && format.bits == 8;
+    case Layout::kNvfp4:
+      return format.kind == Kind::kNvfp4;
+    case Layout::kGguf:
+      break;
+  }
+  const GgufTraits* traits = FindGgufType(static_cast<int>(source.gguf_type));
+  return traits != nullptr && traits->format == format && !source.nested;
+}
+
+absl::Status CheckTransposition(const char* what, const Transposition& order, int size, int unit) {
+  if (order.first < 0 || order.outer < 1 || order.inner < 1 || order.run < 1 ||
+      order.first > size || int64_t{order.outer} * order.inner > size ||
+      (size - order.first) % (int64_t{order.outer} * order.inner * order.run) != 0) {
+    return Invalid("matrix: its ", size, " ", what, " do not divide into whole heads");
+  }
+  if (order.moves() && (order.first % unit != 0 || order.run % unit != 0)) {
+    return Invalid("matrix: its heads of ", order.run, " ", what, " do not consist of groups of ",
+                   unit);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckTranspositions(const MatrixSource& source) {
+  const MatrixShape& shape = source.shape;
+  if ((source.stored_rows.moves() || source.stored_columns.moves()) &&
+      source.layout != Layout::kGguf && (shape.format.kind != Kind::kDense || source.random)) {
+    return Invalid("matrix: only a stored dense or GGUF matrix can be permuted");
+  }
+  RETURN_IF_ERROR(CheckTransposition("rows", source.stored_rows, shape.rows, 1));
+  return CheckTransposition("columns", source.stored_columns, shape.columns,
+                            std::max(shape.format.group, 1));
+}
+
+absl::Status CheckGguf(const MatrixSource& source) {
+  const GgufTraits& traits = TraitsOf(source.gguf_type);
+  const MatrixShape& shape = source.shape;
+  if (shape.columns % traits.block_weights != 0) {
+    return Invalid("matrix: ", traits.name, " needs a multiple of ", traits.block_weights,
+                   " columns, but there are ", shape.columns);
+  }
+  const size_t blocks = static_cast<size_t>(shape.rows) * (shape.columns / traits.block_weights);
+  return CheckBuffers("matrix", {{"data", source.data.size(), blocks * traits.block_bytes},
+                                 {"scales", source.scales.size(), 0},
+                                 {"biases", source.biases.size(), 0},
+                                 {"codebook", source.codebook.size(),
+                                  GgufMatrix(traits.type, 0, 0, {}).codebook.size()}});
+}
+
 absl::Status CheckLayout(const MatrixSource& source) {
   const WeightFormat& format = source.shape.format;
-  const bool fits = source.layout == Layout::kBitsandbytesOrMlx ? format.kind != Kind::kZeroPoint
-                    : source.layout == Layout::kMxfp4
-                        ? format.kind == Kind::kTable && !source.nested
-                        : format.kind == Kind::kZeroPoint;
-  if (!fits) return Invalid("matrix: its layout is not one of its format");
+  if (!LayoutFits(source)) return Invalid("matrix: its layout is not one of its format");
+  if (source.scale_rows < 1) return Invalid("matrix: a scale must cover at least one row");
+  if (!std::isfinite(source.global_scale)) {
+    return Invalid("matrix: its global scale is ", source.global_scale);
+  }
   if (source.layout == Layout::kAwq && format.bits != 4) {
     return Invalid("matrix: AWQ codes must have 4 bits, but have ", format.bits);
   }
@@ -110,6 +203,11 @@ absl::Status MatrixShape::Validate() const {
       return CheckAffine(format, columns);
     case Kind::kZeroPoint:
       return CheckZeroPoint(format, columns);
+    case Kind::kSymmetric:
+    case Kind::kFp8:
+      return CheckSymmetricOrFp8(format, columns);
+    case Kind::kNvfp4:
+      return CheckNvfp4(format, columns);
   }
   return absl::OkStatus();
 }
@@ -121,12 +219,14 @@ size_t MatrixShape::data_bytes() const {
 
 size_t MatrixShape::scale_count() const {
   if (format.kind == Kind::kDense) return 0;
+  if (format.kind != Kind::kTable) return rows * CeilDiv<size_t>(columns, format.group);
   return CeilDiv<size_t>(static_cast<size_t>(rows) * columns, format.group);
 }
 
 absl::Status MatrixSource::Validate() const {
   RETURN_IF_ERROR(shape.Validate());
   RETURN_IF_ERROR(CheckLayout(*this));
+  RETURN_IF_ERROR(CheckTranspositions(*this));
   if (!column_groups.empty()) RETURN_IF_ERROR(CheckColumnGroups(*this));
   const Kind kind = shape.format.kind;
   if (kind != Kind::kDense && (random || quantize != Quantize::kNo)) {
@@ -139,6 +239,7 @@ absl::Status MatrixSource::Validate() const {
     return Invalid("matrix: quantizing needs a multiple of ", kQuantizeGroup,
                    " columns, but there are ", shape.columns);
   }
+  if (layout == Layout::kGguf) return CheckGguf(*this);
   const size_t count = shape.scale_count();
   if (nested) {
     if (kind != Kind::kTable) return Invalid("matrix: only a bitsandbytes matrix can be nested");
@@ -155,10 +256,20 @@ absl::Status MatrixSource::Validate() const {
   const MatrixShape stored{RoundUp(shape.rows, layout == Layout::kAwq ? 8 : 1), shape.columns,
                            shape.format};
   return CheckBuffers("matrix", {{"data", data.size(), random ? 0 : stored.data_bytes()},
-                                 {"scales", scales.size(),
-                                  nested || layout == Layout::kMxfp4 ? count : float_bytes},
+                                 {"scales", scales.size(), scale_bytes()},
                                  {"biases", biases.size(), kind == Kind::kAffine ? float_bytes : 0},
                                  {"zeros", zeros.size(), symmetric ? 0 : zero_bytes()}});
+}
+
+size_t MatrixSource::scale_bytes() const {
+  if (layout == Layout::kGguf) return 0;
+  const bool grid = layout == Layout::kBytes || layout == Layout::kBytesE8m0;
+  const size_t count = grid ? CeilDiv<size_t>(shape.rows, scale_rows) *
+                                  CeilDiv<size_t>(shape.columns, shape.format.group)
+                            : shape.scale_count();
+  const bool one_byte = nested || layout == Layout::kMxfp4 || layout == Layout::kBytesE8m0 ||
+                        layout == Layout::kNvfp4;
+  return count * (one_byte ? 1 : BytesOf(shape.format.type));
 }
 
 size_t MatrixSource::zero_bytes() const {
@@ -181,11 +292,14 @@ MatrixShape MatrixSource::loaded_shape() const {
   MatrixShape loaded = shape;
   if (quantize == Quantize::kNf4) loaded.format = WeightFormat::Table(kQuantizeGroup);
   if (quantize == Quantize::kAffine4) loaded.format = WeightFormat::Affine(4, kQuantizeGroup);
+  if (quantize == Quantize::kFp8) loaded.format = WeightFormat::Fp8(shape.columns);
+  if (quantize == Quantize::kNvfp4) loaded.format = WeightFormat::Nvfp4();
   return loaded;
 }
 
 std::string MatrixSource::format_name() const {
   const WeightFormat format = loaded_shape().format;
+  if (layout == Layout::kGguf) return TraitsOf(gguf_type).name;
   if (layout == Layout::kMxfp4) return "mxfp4";
   if (layout == Layout::kCompressed) return absl::StrCat("w", format.bits, "a16-g", format.group);
   switch (format.kind) {
@@ -197,6 +311,12 @@ std::string MatrixSource::format_name() const {
       return absl::StrCat("affine", format.bits, "-g", format.group);
     case Kind::kZeroPoint:
       return absl::StrCat(layout == Layout::kAwq ? "awq" : "gptq", format.bits, "-g", format.group);
+    case Kind::kSymmetric:
+      return absl::StrCat("int", format.bits);
+    case Kind::kFp8:
+      return layout == Layout::kBytesE8m0 && format.group == 32 ? "mxfp8" : "fp8";
+    case Kind::kNvfp4:
+      return "nvfp4";
   }
   if (format.type == FloatType::kBf16) return "bf16";
   return format.type == FloatType::kF16 ? "f16" : "f32";

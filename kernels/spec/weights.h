@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "base/host_device.h"
 #include "base/status.h"
 
 namespace nibble {
@@ -23,6 +24,9 @@ struct WeightFormat {
     kTable,      // bitsandbytes, MXFP4: table[code] * absmax, in blocks over the flattened matrix.
     kAffine,     // MLX: scale * code + bias, in groups within a row.
     kZeroPoint,  // AWQ, GPTQ, compressed-tensors: scale * (code - zero), in the same groups.
+    kSymmetric,  // int8, some GGUF types: scale * (code - 2^(bits - 1)), in the same groups.
+    kFp8,        // scale * the code as E4M3, in the same groups. A row's last may be short.
+    kNvfp4,      // global scale * an E4M3 scale * the code as E2M1, in groups of 16.
   };
 
   Kind kind = Kind::kDense;
@@ -44,6 +48,14 @@ struct WeightFormat {
                                           FloatType type = FloatType::kF16) {
     return {Kind::kZeroPoint, type, bits, group};
   }
+  static constexpr WeightFormat Symmetric(int bits, int group, FloatType type = FloatType::kF32) {
+    return {Kind::kSymmetric, type, bits, group};
+  }
+  // With one scale for a row or for the whole matrix, the group is the number of columns.
+  static constexpr WeightFormat Fp8(int group, FloatType type = FloatType::kF32) {
+    return {Kind::kFp8, type, 8, group};
+  }
+  static constexpr WeightFormat Nvfp4() { return {Kind::kNvfp4, FloatType::kF32, 4, 16}; }
 
   // Whether each group has a bias or a zero point beside its scale.
   constexpr bool has_offsets() const { return kind == Kind::kAffine || kind == Kind::kZeroPoint; }
@@ -65,11 +77,33 @@ struct MatrixShape {
 enum class Layout {
   kBitsandbytesOrMlx,  // The first for a table, and the second for affine weights. Dense ones too.
   kMxfp4,              // A table whose scales are powers of two, of one byte each.
-  // The rest have zero points.
+  // These four have zero points.
   kAwq,
   kGptq,  // Each zero point is stored less one.
   kGptqV2,
   kCompressed,  // compressed-tensors. If it stores no zero points, they are the middle code.
+  // FP8 or signed int8, with a byte for each weight. The scales are a grid of blocks, each
+  // MatrixSource::scale_rows high and one group wide.
+  kBytes,
+  kBytesE8m0,  // The same, with scales that are powers of two, of one byte each.
+  kNvfp4,      // The first code of a byte is its low nibble, and a scale takes one byte.
+  kGguf,       // Blocks that hold their own scales. GgufMatrix makes such a source.
+};
+
+enum class GgufType : int;  // gguf_blocks.h has the values.
+
+// How a file has permuted the rows or the columns of a matrix. From index `first` on, every stretch
+// that the model takes as [outer][inner][run] is stored as [inner][outer][run].
+struct Transposition {
+  int first = 0, outer = 1, inner = 1, run = 1;
+
+  NIBBLE_HD constexpr bool moves() const { return outer > 1 && inner > 1; }
+  // Returns where the file has the model's `index`.
+  NIBBLE_HD constexpr int Stored(int index) const {
+    if (!moves() || index < first) return index;
+    const int place = (index - first) / run % (outer * inner);
+    return index + (place % inner * outer + place / inner - place) * run;
+  }
 };
 
 // A matrix to load: views of host memory at any alignment, which outlive only the load.
@@ -86,11 +120,11 @@ struct MatrixSource {
     float deviation;
   };
   // Formats that a dense matrix can take while it loads: see quantize.h.
-  enum class Quantize { kNo, kNf4, kAffine4 };
+  enum class Quantize { kNo, kNf4, kAffine4, kFp8, kNvfp4 };
 
   MatrixShape shape;                  // As stored.
   std::span<const std::byte> data;    // Dense weights, or codes.
-  std::span<const std::byte> scales;  // `type`, or one byte each if nested or MXFP4.
+  std::span<const std::byte> scales;  // `type`, or one byte each if nested or by the layout.
   std::span<const std::byte> biases;  // Affine: `type`.
   std::array<float, 16> table{};
   std::optional<Nested> nested;
@@ -104,16 +138,25 @@ struct MatrixSource {
   std::span<const std::byte> column_groups;
   bool has_unread_column_groups = false;  // The file has them, but only its header was fetched.
 
+  int scale_rows = 1;      // For kBytes and kBytesE8m0. The last block of rows may be short.
+  float global_scale = 1;  // For NVFP4. It multiplies.
+  GgufType gguf_type{};
+  std::span<const std::byte> codebook;  // The vectors that the IQ3 types of GGUF choose from.
+  // Only a dense or GGUF matrix may have these. A run of columns must consist of whole groups.
+  Transposition stored_rows, stored_columns;
+
   // Checks the shape, the size of each view by name, and that every group has its share of columns.
   absl::Status Validate() const;
-  // `shape`, with the format that `quantize` gives: Table(64) or Affine(4, 64, kBf16).
+  // `shape`, with the format that `quantize` gives: Table(64), Affine(4, 64, kBf16), Fp8(columns)
+  // or Nvfp4().
   MatrixShape loaded_shape() const;
-  // Such as "bf16", "nf4", "affine4-g64" or "awq4-g128", after `quantize`.
+  // Such as "bf16", "nf4", "affine4-g64", "awq4-g128" or "q4_k", after `quantize`.
   std::string format_name() const;
   // Returns the columns sorted by group, for GPTQ's activation order (act-order). Devices keep them
   // so, and reorder their inputs to match. It is empty if the columns are in that order already.
   std::vector<int32_t> ColumnOrder() const;
-  size_t zero_bytes() const;  // The size of the zero points, where they are stored.
+  size_t zero_bytes() const;   // The size of the zero points, where they are stored.
+  size_t scale_bytes() const;  // The size that `scales` must have.
 };
 
 }  // namespace nibble

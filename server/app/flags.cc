@@ -185,8 +185,8 @@ void AddLimits(FlagSet& set, Flags& flags) {
             if (absl::SimpleAtod(text, &share) && share > 0 && share <= 1) return absl::OkStatus();
             return Invalid("must be above 0 and at most 1, but is ", Quoted(text));
           });
-  set.AddChoice("--gpu-limits", {"l4"}, "Use no more of the GPU than this smaller card has.",
-                backend.gpu_limits);
+  set.AddChoice("--gpu-limits", {"l4", "a100", "rtx5090", "b200"},
+                "Use no more of the GPU than this card has.", backend.gpu_limits);
   set.AddCount("--max-running", "Requests that run at once.", 1, kMaxSlots, backend.max_running);
   set.AddCount(
       "--max-waiting",
@@ -339,8 +339,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
       "--check",
       "Download no weights: say whether the model is supported and what it needs, and exit.",
       flags.check);
-  set.AddChoice("--quantize", {"nf4", "affine4"}, "Quantize 16-bit weights while loading.",
-                quantize);
+  set.AddChoice("--quantize", {"nf4", "affine4", "fp8", "nvfp4"},
+                "Quantize 16-bit weights while loading.", quantize);
   set.AddSwitch("--random-weights",
                 "For benchmarks: build the model from config.json alone. Takes token ids only.",
                 flags.backend.random_weights);
@@ -401,6 +401,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   }
   if (quantize == "nf4") flags.backend.quantize = MatrixSource::Quantize::kNf4;
   if (quantize == "affine4") flags.backend.quantize = MatrixSource::Quantize::kAffine4;
+  if (quantize == "fp8") flags.backend.quantize = MatrixSource::Quantize::kFp8;
+  if (quantize == "nvfp4") flags.backend.quantize = MatrixSource::Quantize::kNvfp4;
   flags.server.generator.prefix_cache = !no_prefix_cache;
   ASSIGN_OR_RETURN(flags.warnings, ReadVariables(set.variables(), flags.server));
   return flags;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -32,6 +33,9 @@ struct Format {
   const char* name;
   test::Storage storage;
   int columns = kColumns;
+  // If there is a second part, the first has kBandRows, and so has the second if they are paired.
+  std::optional<test::Storage> second;
+  RowOrder order;
 };
 
 struct Product {
@@ -81,51 +85,84 @@ class EveryMatrixKernel : public test::GpuTest, public testing::WithParamInterfa
 
 TEST_P(EveryMatrixKernel, MatchesTheReference) {
   auto& gpu = static_cast<CudaDevice&>(device());
-  const int columns = GetParam().columns, most_tokens = std::ranges::max(kTokenCounts);
+  const auto& [name, storage, least_columns, second, order] = GetParam();
+  const int columns = storage.FitColumns(least_columns),
+            most_tokens = std::ranges::max(kTokenCounts);
+  const int rows = order.kind == RowOrder::Kind::kPairedParts ? 2 * kBandRows : kRows;
+  const size_t pitch = RoundUp(columns, kTileColumns);
   test::Random random;
-  const test::RandomMatrix stored(GetParam().storage, kRows, columns, random);
-  const auto matrix = Must(gpu.Load(stored.source()));
+  std::vector<test::RandomMatrix> parts;
+  parts.emplace_back(storage, second ? kBandRows : rows, columns, random);
+  if (second) parts.emplace_back(*second, rows - kBandRows, columns, random);
+  std::vector<MatrixSource> sources;
+  reference::Values joined, weights;
+  for (const test::RandomMatrix& part : parts) {
+    std::ranges::copy(reference::Weights(sources.emplace_back(part.source())),
+                      std::back_inserter(joined));
+  }
+  for (int row = 0; row < rows; ++row) {
+    std::copy_n(&joined[order.Source(row, rows) * columns], columns, std::back_inserter(weights));
+  }
+  const auto matrix = Must(gpu.LoadStacked(sources, order));
   const std::vector<Bf16> input = random.Bf16s(static_cast<size_t>(most_tokens) * columns);
   const reference::Values wanted =
-      reference::Linear({most_tokens, matrix->shape(), false, FloatType::kF32}, input,
-                        reference::Weights(stored.source()), {});
+      reference::Linear({most_tokens, matrix->shape(), false, FloatType::kF32}, input, weights, {});
 
   const TiledMatrix& tiles = CudaMatrix::TilesOf(*matrix);
   const auto products = OneProductForEachKey(tiles, gpu.queue().limits);
   ASSERT_FALSE(products.empty());
   for (const auto& [key, product] : products) {
     const size_t tokens = product.tokens;
-    std::vector<Bf16> padded(tokens * kColumns);
+    std::vector<Bf16> padded(tokens * pitch);
     for (size_t token = 0; token < tokens; ++token) {
-      std::copy_n(&input[token * columns], columns, &padded[token * kColumns]);
+      std::copy_n(&input[token * columns], columns, &padded[token * pitch]);
     }
     const Buffer<Bf16> x(gpu, padded);
-    const Buffer<float> y(gpu, tokens * kRows);
+    const Buffer<float> y(gpu, tokens * rows);
     const Gemm gemm =
         Gemm::Of(tiles, x.span().data(), product.tokens, Epilogue::Store(y.span().data()));
     Must(ToStatus(LaunchGemm(gpu.queue(), gemm, product.plan), "launch"));
-    const reference::Values of_tokens(wanted.data(), wanted.data() + tokens * kRows);
-    EXPECT_TRUE(test::Matches(y.Read(), of_tokens, kRows))
+    const reference::Values of_tokens(wanted.data(), wanted.data() + tokens * rows);
+    EXPECT_TRUE(test::Matches(y.Read(), of_tokens, rows))
         << tokens << " tokens, " << Describe(product.plan);
   }
 }
 
-// There is one for each row of kKernelFormats.
+using test::Storage;
+using enum GgufType;
+
+// There is one for each row of kOwnKernelFormats and of kMixedLoops.
 const Format kFormats[] = {
-    {"Dense", {WeightFormat::Dense()}},
-    {"Table64", {WeightFormat::Table(64)}},
-    {"Table32", {WeightFormat::Table(32)}},
+    {"OwnDense", {WeightFormat::Dense()}},
+    {"OwnTable64", {WeightFormat::Table(64)}},
+    {"OwnTable32", {WeightFormat::Table(32)}},
+    {"OwnAffine4Of64", {WeightFormat::Affine(4, 64)}},
+    {"OwnAffine4Of32", {WeightFormat::Affine(4, 32)}},
+    {"OwnZeroPoint4", {.format = WeightFormat::ZeroPoint(4, 64), .layout = Layout::kCompressed}},
+    {"OwnQ6K", Storage::Gguf(kQ6K)},
+    {"OwnFp8ByRow", Storage::Bytes(WeightFormat::Fp8(0))},
+    {"OwnFp8ByBlock", Storage::Bytes(WeightFormat::Fp8(128), 128)},
+    {"OwnNvfp4", Storage::Nvfp4()},
     {"TableAcrossRows", {WeightFormat::Table(64)}, kColumns - 16},
-    {"Affine4Of64", {WeightFormat::Affine(4, 64)}},
-    {"Affine4Of32", {WeightFormat::Affine(4, 32)}},
     {"Affine2", {WeightFormat::Affine(2, 64)}},
     {"Affine3", {WeightFormat::Affine(3, 32)}},
     {"Affine5", {WeightFormat::Affine(5, 64)}},
     {"Affine6", {WeightFormat::Affine(6, 32)}},
     {"Affine8", {WeightFormat::Affine(8, 64)}},
-    {"ZeroPoint4Of64", {.format = WeightFormat::ZeroPoint(4, 64), .layout = Layout::kCompressed}},
     {"ZeroPoint4Of32", {.format = WeightFormat::ZeroPoint(4, 32), .layout = Layout::kCompressed}},
     {"ZeroPoint8", {.format = WeightFormat::ZeroPoint(8, 32), .layout = Layout::kCompressed}},
+    {"Q2K", Storage::Gguf(kQ2K)},
+    {"Q3K", Storage::Gguf(kQ3K)},
+    {"Q80", Storage::Gguf(kQ80)},
+    {"Int8", Storage::Bytes(WeightFormat::Symmetric(8, 0))},
+    {"Mxfp8", {.format = WeightFormat::Fp8(32), .layout = Layout::kBytesE8m0}},
+    {"BandsOfQ4KAndQ6K", Storage::Gguf(kQ4K), kColumns, Storage::Gguf(kQ6K)},
+    {"BandsOfFp8AndDense", Storage::Bytes(WeightFormat::Fp8(0)), kColumns, Storage()},
+    {"CrossedIq4AndNvfp4",
+     Storage::Gguf(kIq4Xs),
+     kColumns,
+     Storage::Nvfp4(),
+     {RowOrder::Kind::kPairedParts}},
 };
 INSTANTIATE_TEST_SUITE_P(, EveryMatrixKernel, testing::ValuesIn(kFormats),
                          [](const auto& test) { return test.param.name; });

@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <optional>
 #include <tuple>
 #include <vector>
 
@@ -51,7 +52,8 @@ struct Case {
   const char* name;
   MatrixSource::Quantize quantize;
   int tokens, hidden, width, query_heads, kv_heads, head_dim;
-  int rank = 0;  // Of the larger of two adapters, if tokens have any.
+  int rank = 0;                                // Of the larger of two adapters, if tokens have any.
+  std::optional<MatrixSource::Quantize> last;  // Of the values and the ups, where that differs.
 };
 
 class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
@@ -81,10 +83,10 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
   CudaDevice& gpu() { return static_cast<CudaDevice&>(*device_); }
   size_t Count(int width) const { return static_cast<size_t>(c_.tokens) * width; }
 
-  Part MakePart(int rows, int columns) {
+  Part MakePart(int rows, int columns, bool is_last = false) {
     Part part{{.shape = {rows, columns},
                .random = {{random_.Word(), 1 / std::sqrt(static_cast<float>(columns))}},
-               .quantize = c_.quantize},
+               .quantize = is_last ? c_.last.value_or(c_.quantize) : c_.quantize},
               random_.Floats(rows, 0.5f)};
     if (c_.rank == 0) return part;
     // The second adapter leaves every other matrix alone.
@@ -215,7 +217,7 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
     const Buffer<float> query_weight = NormWeight(dim), key_weight = NormWeight(dim);
     const std::vector<Part> parts = {MakePart((gated ? 2 : 1) * c_.query_heads * dim, c_.hidden),
                                      MakePart(c_.kv_heads * dim, c_.hidden),
-                                     MakePart(c_.kv_heads * dim, c_.hidden)};
+                                     MakePart(c_.kv_heads * dim, c_.hidden, true)};
     const Normed input = RandomNormed();
 
     const auto turned = [&](const Part& part, int heads, const Buffer<float>& weight) {
@@ -273,7 +275,7 @@ TEST_P(Fused, AttentionWithGatesAndPartialRotation) { CheckAttention(true, true)
 
 TEST_P(Fused, GatedProjection) {
   const Normed input = RandomNormed();
-  const Part gate = MakePart(c_.width, c_.hidden), up = MakePart(c_.width, c_.hidden);
+  const Part gate = MakePart(c_.width, c_.hidden), up = MakePart(c_.width, c_.hidden, true);
   const Buffer<Bf16> plain = Linear(gate, input.plain), factor = Linear(up, input.plain);
   Must(gpu().Execute(Must(GatedActivationSpec::Create({c_.tokens, c_.width})),
                      {plain, factor, plain}));
@@ -314,7 +316,7 @@ TEST_P(Fused, MixtureAddsToTheResidualAlikeOnBothPaths) {
   BankSource gate_up, down;
   for (int expert = 0; expert < routes.experts; ++expert) {
     gate_up.experts.push_back(MakePart(width, c_.hidden).source);
-    gate_up.up.push_back(MakePart(width, c_.hidden).source);
+    gate_up.up.push_back(MakePart(width, c_.hidden, true).source);
     down.experts.push_back(MakePart(c_.hidden, width).source);
   }
   ExpertBanks banks{Must(gpu().LoadBank(gate_up)), Must(gpu().LoadBank(down)), routes.top_k};
@@ -423,6 +425,19 @@ constexpr Case kCases[] = {
     {"AdaptedTokens", Quantize::kAffine4, 7, 128, 192, 7, 1, 64, 128},
     {"AdaptedBatch", Quantize::kAffine4, 40, 512, 512, 4, 2, 128, 16},
     {"AdaptedPrompt", Quantize::kAffine4, 150, 128, 128, 2, 1, 256, 16},
+    {"Fp8Token", Quantize::kFp8, 1, 192, 320, 6, 2, 32},
+    {"Nvfp4Tokens", Quantize::kNvfp4, 3, 192, 320, 6, 2, 32},
+    {"MixedToken", Quantize::kFp8, 1, 192, 320, 6, 2, 64, 0, Quantize::kNf4},
+    {"MixedTokens", Quantize::kAffine4, 5, 192, 320, 6, 2, 64, 0, Quantize::kNvfp4},
+    {"MixedAdaptedBatch", Quantize::kNvfp4, 40, 512, 512, 4, 2, 128, 16, Quantize::kFp8},
+    {"MixedPrompt", Quantize::kNf4, 300, 128, 192, 2, 1, 128, 0, Quantize::kNo},
+    {"LargeMixedToken", Quantize::kNvfp4, 1, 4096, 14336, 32, 8, 128, 0, Quantize::kFp8},
+    {"LargeMixedBatch", Quantize::kFp8, 32, 4096, 14336, 32, 8, 128, 0, Quantize::kAffine4},
+    {"LargeMixedPrompt", Quantize::kAffine4, 600, 4096, 14336, 32, 8, 128, 0, Quantize::kNvfp4},
+    {"LargeFp8MixtureToken", Quantize::kFp8, 1, 2048, 512, 16, 2, 256},
+    {"LargeFp8MixtureBatch", Quantize::kFp8, 32, 2048, 512, 16, 2, 256},
+    {"LargeNvfp4MixtureToken", Quantize::kNvfp4, 1, 2048, 512, 16, 2, 256},
+    {"LargeNvfp4MixturePrompt", Quantize::kNvfp4, 2048, 2048, 512, 16, 2, 256},
     {"LargeAdaptedToken", Quantize::kAffine4, 1, 4096, 14336, 32, 8, 128, 16},
     {"LargeAdaptedBatch", Quantize::kAffine4, 32, 4096, 14336, 32, 8, 128, 16},
     {"LargeAdaptedPrompt", Quantize::kNf4, 600, 4096, 14336, 32, 8, 128, 16},
@@ -441,7 +456,9 @@ constexpr Case kCases[] = {
 };
 INSTANTIATE_TEST_SUITE_P(, Fused,
                          testing::Combine(testing::ValuesIn(kCases),
-                                          testing::Values("cuda", "cuda_l4", "cuda_deterministic")),
+                                          testing::Values("cuda", "cuda_l4", "cuda_a100",
+                                                          "cuda_rtx5090", "cuda_b200",
+                                                          "cuda_deterministic")),
                          [](const auto& test) {
                            return absl::StrCat(std::get<0>(test.param).name, "_",
                                                std::get<1>(test.param));

@@ -107,7 +107,12 @@ class Geometry : public test::GpuTest {
   }
 
   static MatrixSource RowOf(MatrixSource source, size_t row) {
+    if (source.scale_rows > 1) {
+      const size_t row_bytes = source.scales.size() / CeilDiv(source.shape.rows, source.scale_rows);
+      source.scales = source.scales.subspan(row / source.scale_rows * row_bytes, row_bytes);
+    }
     for (auto* view : {&source.data, &source.scales, &source.biases}) {
+      if (view == &source.scales && source.scale_rows > 1) continue;
       const size_t row_bytes = view->size() / source.shape.rows;
       *view = view->subspan(row * row_bytes, row_bytes);
     }
@@ -119,6 +124,7 @@ class Geometry : public test::GpuTest {
 };
 
 const Storage kNf4{WeightFormat::Table()}, kAffine4{WeightFormat::Affine()};
+const Storage kFp8 = Storage::Bytes(WeightFormat::Fp8(0));
 
 TEST_F(Geometry, SomeCandidatesMatchTheReference) {
   for (const int tokens : {1, 7, 20}) {
@@ -127,7 +133,8 @@ TEST_F(Geometry, SomeCandidatesMatchTheReference) {
 }
 
 TEST_F(Geometry, LargeEveryCandidateMatchesTheReference) {
-  for (const Storage& storage : {kNf4, kAffine4, Storage{WeightFormat::Dense()}}) {
+  for (const Storage& storage : {kNf4, kAffine4, Storage{WeightFormat::Dense()}, kFp8,
+                                 Storage::Nvfp4(), Storage::Gguf(GgufType::kQ80)}) {
     for (const int tokens : {1, 5, 13, 32, 50, 140, 500}) {
       CheckCandidates(storage, {tokens < 8 ? 530 : 270, 2240}, tokens, 1, gpu().queue().limits);
     }
@@ -143,6 +150,8 @@ TEST_F(Geometry, LargeCandidatesOfAGpuWithLittleSharedMemoryMatchTheReference) {
 TEST_F(Geometry, LargeDeterministicPlansGiveATokenTheSameBitsInAnyBatch) {
   for (const GpuLimits& limits : {gpu().queue().limits, kL4Limits}) {
     CheckOneOrder(kNf4, {4096, 4096}, limits);
+    CheckOneOrder(kFp8, {4096, 4096}, limits);
+    CheckOneOrder(Storage::Gguf(GgufType::kQ5K), {4096, 1024}, limits);
     CheckOneOrder(kAffine4, {28672, 512}, limits);
     CheckOneOrder({WeightFormat::Dense()}, {300, 704}, limits);
     for (const test::Shape shape : test::kQwen30bProjections)
@@ -175,19 +184,32 @@ TEST_F(Geometry, LargeHeadsMatchTheReference) {
   }
 }
 
-// Each cell of `cuda_bench --table`, by the bits of an affine format. 0 is NF4.
+// Each cell of `cuda_bench --table`.
 class TimedFormat : public Geometry, public testing::WithParamInterface<int> {};
 
+const Storage kTimed[] = {kNf4,
+                          kAffine4,
+                          {WeightFormat::Affine(2)},
+                          {WeightFormat::Affine(3)},
+                          {WeightFormat::Affine(5)},
+                          {WeightFormat::Affine(6)},
+                          {WeightFormat::Affine(8)},
+                          {WeightFormat::Dense()},
+                          kFp8,
+                          Storage::Bytes(WeightFormat::Fp8(128), 128),
+                          Storage::Nvfp4(),
+                          Storage::Gguf(GgufType::kQ4K),
+                          Storage::Gguf(GgufType::kQ5K),
+                          Storage::Gguf(GgufType::kQ6K),
+                          Storage::Gguf(GgufType::kQ80)};
+
 TEST_P(TimedFormat, LargeShapesMatchTheReference) {
-  const int bits = GetParam();
-  const Storage storage =
-      bits == 0 ? kNf4 : Storage{bits == 16 ? WeightFormat::Dense() : WeightFormat::Affine(bits)};
   for (const test::Shape shape : test::kLlama8bProjections) {
-    CheckSample(storage, shape, {1, 8, 32, 128, 512, 2048, 4096, 8192});
+    CheckSample(kTimed[GetParam()], shape, {1, 8, 32, 128, 512, 2048, 4096, 8192});
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, TimedFormat, testing::Values(0, 2, 3, 4, 5, 6, 8, 16));
+INSTANTIATE_TEST_SUITE_P(, TimedFormat, testing::Range<int>(0, std::size(kTimed)));
 
 }  // namespace
 }  // namespace nibble::cuda

@@ -24,7 +24,10 @@ std::vector<Bf16> RoundTrip(const std::vector<MatrixSource>& sources, RowOrder o
   Packer packer = PackerFor(sources, order);
   std::ranges::transform(sources, packer.parts, StoredMatrix::Of);
   std::vector<uint32_t> words(packer.target.bytes() / 4);
-  for (size_t i = 0; i < words.size(); ++i) words[i] = packer.Word(i);
+  for (size_t i = 0; i < packer.target.factors_at / 4; ++i) words[i] = packer.Word(i);
+  for (int row = 0; packer.target.has_factors() && row < RoundUp(rows, kSupertileRows); ++row) {
+    words[packer.FactorOffset(row) / 4] = BitCast<uint32_t>(packer.Factor(row, 0, 1));
+  }
   packer.target.data = reinterpret_cast<const std::byte*>(words.data());
   std::vector<Bf16> weights;
   for (int i = 0; i < rows * columns; ++i) {
@@ -51,15 +54,38 @@ TEST(Packing, KeepsEveryWeightOfEveryFormatAndPadsWithZeros) {
   }
 }
 
-TEST(Packing, EveryFormatHasExactlyOneRowOfKernels) {
+TEST(Packing, EveryFormatHasExactlyOneMixedLoop) {
+  Random random;
   for (const Storage& storage : test::AllStorages()) {
     for (const int least_columns : {80, 96, 128}) {
-      const TileFormat format =
-          TileFormatFor({16, storage.FitColumns(least_columns), storage.format});
-      const auto takes = [&](const KernelFormat& row) { return row.Takes(format); };
-      EXPECT_EQ(std::ranges::count_if(kKernelFormats, takes), 1) << storage.name();
+      const RandomMatrix matrix(storage, 1, storage.FitColumns(least_columns), random);
+      const TileFormat format = TileFormatFor(matrix.source().loaded_shape());
+      const auto takes = [&](const MixedLoop& loop) { return loop.Takes(format); };
+      EXPECT_EQ(std::ranges::count_if(kMixedLoops, takes), 1) << storage.name();
     }
   }
+}
+
+TEST(Packing, KeepsEachPartOfAMixedStackAsItIsAlone) {
+  Random random;
+  const RandomMatrix fp8(Storage::Bytes(WeightFormat::Fp8(0)), 128, 256, random),
+      table(Storage::Gguf(GgufType::kIq4Xs), 128, 256, random),
+      nvfp4(Storage::Nvfp4(), 64, 256, random);
+  const auto check = [&](const std::vector<MatrixSource>& sources, RowOrder order) {
+    std::vector<Bf16> joined, wanted;
+    for (const MatrixSource& source : sources) {
+      std::ranges::copy(RoundTrip({source}, {}, source.shape.rows, 256),
+                        std::back_inserter(joined));
+    }
+    const int rows = static_cast<int>(joined.size() / 256);
+    for (int row = 0; row < rows; ++row) {
+      std::copy_n(&joined[order.Source(row, rows) * 256], 256, std::back_inserter(wanted));
+    }
+    EXPECT_EQ(RoundTrip(sources, order, rows, 256), wanted);
+  };
+  check({fp8.source(), table.source(), nvfp4.source()}, {});
+  check({table.source(), fp8.source(), nvfp4.source()}, {RowOrder::Kind::kPairedHalves, 64});
+  check({table.source(), fp8.source()}, {RowOrder::Kind::kPairedParts});
 }
 
 TEST(Packing, StacksPartsInTheGivenOrder) {
@@ -91,11 +117,11 @@ TEST(Packing, TargetUndoesSource) {
   }
 }
 
-TEST(Packing, StacksOnlyMatricesThatDecodeAlike) {
+TEST(Packing, StacksFormatsThatDifferOnlyWhereATileOrBandEnds) {
   Random random;
-  const auto stacks = [&](const Storage& a, const Storage& b) {
-    const RandomMatrix first(a, 16, 128, random), second(b, 32, 128, random);
-    return CanStack(std::vector{first.source(), second.source()});
+  const auto stacks = [&](const Storage& a, const Storage& b, int rows = 16, RowOrder order = {}) {
+    const RandomMatrix first(a, rows, 128, random), second(b, rows, 128, random);
+    return CanStack(std::vector{first.source(), second.source()}, order);
   };
   const Storage nf4{WeightFormat::Table()}, affine4{WeightFormat::Affine()};
   EXPECT_TRUE(stacks(nf4, {.format = WeightFormat::Table(128), .nested = true}));
@@ -106,6 +132,10 @@ TEST(Packing, StacksOnlyMatricesThatDecodeAlike) {
   EXPECT_TRUE(stacks(shuffled[1], shuffled[1]));
   EXPECT_FALSE(stacks(nf4, {WeightFormat::Dense()}));
   EXPECT_FALSE(stacks(affine4, {WeightFormat::Affine(6)}));
+  EXPECT_TRUE(stacks(affine4, nf4, kBandRows));
+  EXPECT_FALSE(stacks(nf4, {.format = WeightFormat::Table(), .fp4 = true}, kBandRows));
+  EXPECT_TRUE(stacks(affine4, nf4, 16, {RowOrder::Kind::kPairedParts}));
+  EXPECT_FALSE(stacks(affine4, nf4, 24, {RowOrder::Kind::kPairedParts}));
 }
 
 TEST(Packing, RoundsTheNf4TableBetterThanPlainRounding) {

@@ -11,12 +11,26 @@ namespace {
 using test::SegmentsOf;
 
 constexpr GpuLimits kH100{132, 227 << 10, 228 << 10, true, true};
-constexpr GpuLimits kA100{108, 163 << 10, 164 << 10, false};
-constexpr GpuLimits kRtx5090{170, 99 << 10, 100 << 10, true};
-constexpr TileFormat kFormats[] = {{Scheme::kDense, 16, 0}, {Scheme::kTable, 4, 1},
-                                   {Scheme::kTable, 4, 4},  {Scheme::kAffine, 2, 1},
-                                   {Scheme::kAffine, 4, 1}, {Scheme::kAffine, 8, 2},
-                                   {Scheme::kTable, 4, 2},  {Scheme::kZeroPoint, 8, 1}};
+constexpr TileFormat kFormats[] = {
+    {Scheme::kDense, 16, 0}, {Scheme::kTable, 4, 1},    {Scheme::kTable, 4, 4},
+    {Scheme::kAffine, 2, 1}, {Scheme::kAffine, 4, 1},   {Scheme::kAffine, 8, 2},
+    {Scheme::kTable, 4, 2},  {Scheme::kFp8, 8, 1},      {Scheme::kZeroPoint, 8, 1},
+    {Scheme::kNvfp4, 4, 4},  {Scheme::kSymmetric, 6, 4}};
+
+std::vector<GpuLimits> Gpus() {
+  std::vector<GpuLimits> gpus = {kH100};
+  for (const Card& card : kOtherCards) gpus.push_back(card.limits);
+  return gpus;
+}
+
+// One matrix of each format, and the mix that takes the most shared memory.
+std::vector<TiledMatrix> MatricesOf(int rows, int columns) {
+  const TiledMatrix::BandShape mix{RoundUp(rows, kSupertileRows), kFormats[0], kFormats[1]};
+  std::vector<TiledMatrix> matrices = {TiledMatrix::OfBands({&mix, 1}, columns, /*crossed=*/true)};
+  for (const TileFormat& format : kFormats)
+    matrices.push_back(TiledMatrix::Of(format, rows, columns));
+  return matrices;
+}
 
 void ExpectCovers(const GemvPlan& plan, int rows, int tokens, const GpuLimits&) {
   EXPECT_GE(plan.row_blocks * plan.row_tiles * kTileRows, rows);
@@ -41,15 +55,14 @@ void ExpectCovers(const WgmmaPlan& plan, int rows, int tokens, const GpuLimits& 
 
 TEST(GemmPlan, CoversTheProductWithinEachGpusLimits) {
   const test::Shape shapes[] = {{1, 1}, {37, 80}, {576, 1536}, {4096, 14336}, {151936, 896}};
-  for (const GpuLimits& gpu : {kH100, kA100, kL4Limits, kRtx5090}) {
-    for (const TileFormat& format : kFormats) {
-      for (const auto [rows, columns] : shapes) {
+  for (const GpuLimits& gpu : Gpus()) {
+    for (const auto [rows, columns] : shapes) {
+      for (const TiledMatrix& matrix : MatricesOf(rows, columns)) {
         for (const int tokens : {1, 8, 9, 33, 65, 129, 8192}) {
-          const TiledMatrix matrix{nullptr, format, rows, columns};
           const GemmPlan plan = PlanGemm(matrix, tokens, gpu);
           SCOPED_TRACE(testing::Message()
-                       << gpu.sm_count << " SMs, " << format.bits << " bits, " << rows << " x "
-                       << columns << ", " << tokens << " tokens");
+                       << gpu.sm_count << " SMs, " << matrix.format.bits << " bits, " << rows
+                       << " x " << columns << ", " << tokens << " tokens");
           EXPECT_LE(SegmentsOf(plan), matrix.column_tiles());
           const auto check = [&, all_rows = rows](const auto& typed) {
             ExpectCovers(typed, all_rows, tokens, gpu);
@@ -63,11 +76,10 @@ TEST(GemmPlan, CoversTheProductWithinEachGpusLimits) {
 }
 
 TEST(GemmPlan, SelectedAndGroupedKernelsSumInTheSameOrderOnEveryGpu) {
-  for (const GpuLimits& gpu : {kH100, kA100, kL4Limits, kRtx5090}) {
-    for (const TileFormat& format : kFormats) {
-      for (const auto [rows, columns] :
-           {test::Shape{1536, 2048}, {2048, 768}, {4096, 14336}, {5, 7}}) {
-        const TiledMatrix matrix{nullptr, format, rows, columns};
+  for (const GpuLimits& gpu : Gpus()) {
+    for (const auto [rows, columns] :
+         {test::Shape{1536, 2048}, {2048, 768}, {4096, 14336}, {5, 7}}) {
+      for (const TiledMatrix& matrix : MatricesOf(rows, columns)) {
         for (const int tokens : {1, 2, 9, 32}) {
           const auto plan = [&](Routed routed) {
             return PlanExperts(matrix, {routed, tokens, 8, 128, true}, gpu).value();
@@ -82,12 +94,11 @@ TEST(GemmPlan, SelectedAndGroupedKernelsSumInTheSameOrderOnEveryGpu) {
 }
 
 TEST(GemmPlan, DeterministicSegmentsDependOnlyOnTheMatrix) {
-  for (GpuLimits gpu : {kH100, kA100, kL4Limits, kRtx5090}) {
+  for (GpuLimits gpu : Gpus()) {
     gpu.deterministic = true;
-    for (const TileFormat& format : kFormats) {
-      for (const auto [rows, columns] :
-           {test::Shape{1536, 2048}, {2048, 768}, {4096, 14336}, {5, 7}}) {
-        const TiledMatrix matrix{nullptr, format, rows, columns};
+    for (const auto [rows, columns] :
+         {test::Shape{1536, 2048}, {2048, 768}, {4096, 14336}, {5, 7}}) {
+      for (const TiledMatrix& matrix : MatricesOf(rows, columns)) {
         const int dense = SegmentsOf(PlanGemm(matrix, 1, gpu));
         const int routed =
             SegmentsOf(PlanExperts(matrix, {Routed::kSelected, 1, 8, 128, true}, gpu).value());
@@ -107,7 +118,7 @@ TEST(GemmPlan, DecodeOnAnH100FillsEveryMultiprocessorInOneWave) {
   for (const auto [rows, columns] : test::kLlama8bProjections) {
     for (const int tokens : {1, 8, 32}) {
       const GemmPlan plan =
-          PlanGemm({nullptr, {Scheme::kTable, 4, 1}, rows, columns}, tokens, kH100);
+          PlanGemm(TiledMatrix::Of({Scheme::kTable, 4, 1}, rows, columns), tokens, kH100);
       const auto [grid, shared_bytes] = std::visit(
           [](const auto& typed) { return std::pair(typed.grid, typed.shared_bytes); }, plan);
       EXPECT_LE(grid, 2 * kH100.sm_count);

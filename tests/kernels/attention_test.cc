@@ -96,7 +96,8 @@ TEST_P(AttentionTest, LargeStepsWithDrafts) {
 }
 
 TEST_P(AttentionTest, DraftsGetTheBitsOfRowsOfTheirOwn) {
-  if (GetParam() == "cuda" || GetParam() == "cuda_l4") GTEST_SKIP() << "it is not deterministic";
+  if (GetParam() == "cuda" || !CardOf(GetParam()).empty())
+    GTEST_SKIP() << "it is not deterministic";
   for (const AttentionHeads heads : {AttentionHeads{2, 4, 128}, {1, 6, 256, 322}}) {
     const Sequence sequence(heads, 645, random_);
     AttentionHeads wide = heads;

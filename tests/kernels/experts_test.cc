@@ -60,6 +60,12 @@ TEST_P(ExpertsTest, Affine) { ForEachBank(AffineStorages(), 3, 21, 160, CheckFew
 
 TEST_P(ExpertsTest, ZeroPoints) { ForEachBank(ZeroPointStorages(), 3, 21, 160, CheckFewAndMany); }
 
+TEST_P(ExpertsTest, Fp8Int8AndNvfp4) {
+  ForEachBank(ByteAndNvfp4Storages(), 3, 24, 160, CheckFewAndMany);
+}
+
+TEST_P(ExpertsTest, Gguf) { ForEachBank(GgufStorages(), 3, 24, 256, CheckFewAndMany); }
+
 TEST_P(ExpertsTest, ShuffledColumns) {
   for (const int columns : {96, 256})
     ForEachBank(ShuffledStorages(), 5, 24, columns, CheckFewAndMany);
@@ -120,6 +126,16 @@ TEST_P(ExpertsTest, FormatsThatDifferBetweenGateAndUp) {
   }
   TestBank bank(device(), {storages, QuantizedAtLoadStorages()}, 10, 40, 256);
   for (const int tokens : {1, 9, 70}) bank.Check(tokens, 3, Spread::kRandom);
+}
+
+// With whole tiles of rows, a GPU keeps such a gate and up as one crossed matrix.
+TEST_P(ExpertsTest, GateAndUpOfWholeTilesThatDifferInFormat) {
+  const std::vector<Storage> storages = ImportedStorages();
+  for (size_t i = 0; i < storages.size(); ++i) {
+    TestBank bank(device(), {{storages[i]}, {storages[(i + 1) % storages.size()]}}, 3, 80, 256);
+    CheckFewAndMany(bank);
+    bank.Check(150, 2, Spread::kSkewed);
+  }
 }
 
 TEST_P(ExpertsTest, RowCounts) {

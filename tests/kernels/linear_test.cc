@@ -133,6 +133,78 @@ TEST_P(LinearTest, AffineAsGemvAndQmm) { CheckGemvAndQmm(AffineStorages(), 37, 2
 
 TEST_P(LinearTest, ZeroPointsAsGemvAndQmm) { CheckGemvAndQmm(ZeroPointStorages(), 37, 288); }
 
+TEST_P(LinearTest, Fp8Int8AndNvfp4AsGemvAndQmm) {
+  for (const int columns : {16, 304}) CheckGemvAndQmm(ByteAndNvfp4Storages(), 150, columns);
+}
+
+TEST_P(LinearTest, GgufAsGemvAndQmm) { CheckGemvAndQmm(GgufStorages(), 37, 288); }
+
+TEST_P(LinearTest, RowsAndColumnsThatAFileHasPermuted) {
+  std::vector<Storage> storages = GgufStorages();
+  storages.insert(storages.end(), {{}, {.quantize = MatrixSource::Quantize::kNvfp4}});
+  for (Storage& storage : storages) {
+    storage.stored_rows = {.first = 4, .outer = 2, .inner = 3, .run = 2};
+    Subject(device(), storage, 28, 256).CheckEachWeight();
+    storage.stored_columns = {.first = 64, .outer = 3, .inner = 2, .run = 32};
+    Subject(device(), storage, 28, 256).CheckEachWeight();
+  }
+}
+
+// Returns the products of some tokens with a source, in fp32.
+std::vector<float> Products(Device& device, const MatrixSource& source,
+                            const std::vector<Bf16>& input) {
+  const auto matrix = Must(device.Load(source));
+  const int tokens = static_cast<int>(input.size()) / source.shape.columns;
+  const auto spec = Must(LinearSpec::Create({tokens, matrix->shape(), false, FloatType::kF32}));
+  const Buffer<Bf16> x(device, input);
+  const Buffer<float> y(device, static_cast<size_t>(tokens) * source.shape.rows);
+  Must(device.Execute(device.Compile(spec), {x, matrix.get(), {}, y.bytes()}));
+  return y.Read();
+}
+
+TEST_P(LinearTest, ANanOfEightBitsSpoilsItsRowAlone) {
+  Random random;
+  for (const Storage& storage : {Storage::Bytes(WeightFormat::Fp8(0)),
+                                 Storage::Bytes(WeightFormat::Fp8(128), 128), Storage::Nvfp4()}) {
+    const RandomMatrix matrix(storage, 20, 256, random);
+    MatrixSource source = matrix.source();
+    auto& view = storage.layout == Layout::kNvfp4 ? source.scales : source.data;
+    std::vector<std::byte> bytes(view.begin(), view.end());
+    bytes[bytes.size() / 20 * 10 - 3] = std::byte{0xff};
+    view = bytes;
+    const std::vector<float> y = Products(device(), source, random.Bf16s(256));
+    for (int row = 0; row < 20; ++row) EXPECT_EQ(std::isnan(y[row]), row == 9) << storage.name();
+  }
+}
+
+// The CPU turns a K-quant's activations into integers, under one step for 256 of them.
+TEST_P(LinearTest, KQuantsTakeActivationsOfAnySize) {
+  Random random;
+  const RandomMatrix matrix(Storage::Gguf(GgufType::kQ6K), 20, 256, random);
+  std::vector<Bf16> x;
+  for (const float size : {0.0f, 1e-20f, 1e20f, 1.0f}) {
+    std::ranges::copy(random.Bf16s(256, size), std::back_inserter(x));
+  }
+  x.back() = ToBf16(3000);
+  const LinearParams params{4, matrix.source().shape, false, FloatType::kF32};
+  EXPECT_TRUE(Matches(Products(device(), matrix.source(), x),
+                      reference::Linear(params, x, reference::Weights(matrix.source()), {}), 20));
+  for (const float spoiled : {NAN, INFINITY}) {
+    x[300] = ToBf16(spoiled);
+    const std::vector<float> y = Products(device(), matrix.source(), x);
+    for (int i = 0; i < 80; ++i) EXPECT_EQ(std::isfinite(y[i]), i / 20 != 1) << i;
+  }
+}
+
+TEST_P(LinearTest, KQuantsTakeTheLargestCodesAndScalesWithEqualActivations) {
+  std::vector<std::byte> block(TraitsOf(GgufType::kQ6K).block_bytes);
+  std::fill_n(&block[192], 16, std::byte{0x80});
+  block[209] = std::byte{0x3c};  // d is 1, so each weight is -128 * -32.
+  const std::vector<float> y =
+      Products(device(), GgufMatrix(GgufType::kQ6K, 1, 256, block), std::vector(256, ToBf16(255)));
+  EXPECT_EQ(y[0], 256.0f * 4096 * 255);
+}
+
 TEST_P(LinearTest, ImportedFormatsAndShuffledColumnsInEveryKernel) {
   for (const auto list : {ImportedStorages, ShuffledStorages}) {
     for (const Storage& storage : list()) {
@@ -197,6 +269,20 @@ TEST_P(LinearTest, WeightsStayQuantized) {
     const size_t bytes = Subject(device(), storage, shape.rows, shape.columns).matrix().bytes();
     EXPECT_GE(bytes, shape.data_bytes()) << storage.name();
     EXPECT_LE(bytes, 1.1 * (shape.data_bytes() + 4 * shape.scale_count())) << storage.name();
+  }
+}
+
+TEST_P(LinearTest, PopularFormatsTakeAtMostAnEighthMoreThanInTheirFiles) {
+  Random random;
+  for (const Storage& storage :
+       {Storage::Bytes(WeightFormat::Fp8(0)), Storage::Bytes(WeightFormat::Fp8(128), 128),
+        Storage::Nvfp4(), Storage::Gguf(GgufType::kQ4K), Storage::Gguf(GgufType::kQ5K),
+        Storage::Gguf(GgufType::kQ6K), Storage::Gguf(GgufType::kQ80)}) {
+    const RandomMatrix stored(storage, 64, 2048, random);
+    const MatrixSource& source = stored.source();
+    EXPECT_LE(Must(device().Load(source))->bytes(),
+              1.12 * (source.data.size() + source.scales.size()))
+        << storage.name();
   }
 }
 

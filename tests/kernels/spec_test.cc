@@ -202,6 +202,48 @@ TEST(SpecTest, FormatNames) {
   EXPECT_EQ(name({WeightFormat::Affine(3, 128)}), "affine3-g128");
   EXPECT_EQ(name({.quantize = Quantize::kNf4}), "nf4");
   EXPECT_EQ(name({.quantize = Quantize::kAffine4}), "affine4-g64");
+  EXPECT_EQ(name({.quantize = Quantize::kFp8}), "fp8");
+  EXPECT_EQ(name({.quantize = Quantize::kNvfp4}), "nvfp4");
+  EXPECT_EQ(name(Storage::Bytes(WeightFormat::Symmetric(8, 0))), "int8");
+  EXPECT_EQ(name(Storage::Gguf(GgufType::kQ80)), "q8_0");
+}
+
+TEST(SpecTest, RefusalsOfFp8Nvfp4AndGguf) {
+  Random random;
+  const RandomMatrix fp8(Storage::Bytes(WeightFormat::Fp8(128), 128), 130, 144, random);
+  const RandomMatrix nvfp4(Storage::Nvfp4(), 4, 64, random);
+  const RandomMatrix gguf(Storage::Gguf(GgufType::kIq3S), 4, 256, random);
+  EXPECT_REFUSED(fp8.source(), "'scales'", p.scale_rows = 256);
+  EXPECT_REFUSED(fp8.source(), "at least one row", p.scale_rows = 0);
+  EXPECT_REFUSED(fp8.source(), "multiple of 32 columns", p.shape.format.group = 48);
+  EXPECT_REFUSED(fp8.source(), "can be permuted", p.stored_rows = {0, 2, 5});
+  EXPECT_REFUSED(nvfp4.source(), "global scale is inf", p.global_scale = INFINITY);
+  EXPECT_REFUSED(nvfp4.source(), "multiple of 16 columns", p.shape.columns = 72);
+  EXPECT_REFUSED(gguf.source(), "iq3_s needs a multiple of 256", p.shape.columns = 128);
+  EXPECT_REFUSED(gguf.source(), "'data'", p.shape.rows = 5);
+  EXPECT_REFUSED(gguf.source(), "'codebook'", p.codebook = {});
+  EXPECT_REFUSED(gguf.source(), "layout", p.gguf_type = GgufType::kQ6K);
+  EXPECT_REFUSED(gguf.source(), "whole heads", p.stored_rows = {0, 2, 3});
+  EXPECT_REFUSED(gguf.source(), "groups of 32", p.stored_columns = {0, 2, 2, 16});
+}
+
+// Between two neighbouring values of a small float, a tie goes to the even code.
+TEST(SpecTest, SmallFloatsRoundToNearestEven) {
+  const auto check = [](auto narrow, auto widen, uint32_t largest, uint32_t sign) {
+    for (uint32_t code = 0; code < largest; ++code) {
+      const float tie = (widen(code) + widen(code + 1)) / 2;
+      EXPECT_EQ(narrow(widen(code)), code);
+      EXPECT_EQ(narrow(std::nextafter(tie, 0.0f)), code);
+      EXPECT_EQ(narrow(tie), code + code % 2);
+      EXPECT_EQ(narrow(-std::nextafter(tie, INFINITY)), sign + code + 1);
+    }
+    EXPECT_EQ(narrow(1e9f), largest);
+  };
+  check(ToE4M3, FromE4M3, 0x7e, 0x80);
+  check(ToE2M1, FromE2M1, 7, 8);
+  EXPECT_EQ(FromE4M3(1), 0x1p-9f);
+  EXPECT_EQ(FromE4M3(0xfe), -448);
+  for (int code = 0; code < 16; ++code) EXPECT_EQ(FromE2M1(code), kE2M1[code]);
 }
 
 TEST(SpecTest, Nf4TakesTheNearestCodeAndTheLowerInATie) {
@@ -222,11 +264,12 @@ TEST(SpecTest, Nf4TakesTheNearestCodeAndTheLowerInATie) {
   EXPECT_EQ(static_cast<int>(codes[31]), 0x77);
 }
 
-// Four bits in groups of 64 cost Gaussian weights about 9% in either format.
+// Four bits in groups of 64 cost Gaussian weights about 9% in each format, and FP8 under 3%.
 TEST(SpecTest, QuantizedWeightsStayNearTheOriginals) {
   MatrixSource source{.shape = {64, 256}, .random = MatrixSource::Random{7, 0.02f}};
   const reference::Values original = reference::Weights(source);
-  for (const Quantize quantize : {Quantize::kNf4, Quantize::kAffine4}) {
+  for (const Quantize quantize :
+       {Quantize::kNf4, Quantize::kAffine4, Quantize::kNvfp4, Quantize::kFp8}) {
     source.quantize = quantize;
     const reference::Values quantized = reference::Weights(source);
     double squares = 0, errors = 0;
@@ -235,7 +278,7 @@ TEST(SpecTest, QuantizedWeightsStayNearTheOriginals) {
       errors += std::pow(original[i].value - quantized[i].value, 2);
     }
     EXPECT_NEAR(std::sqrt(squares / original.size()), 0.02, 0.001);
-    EXPECT_NEAR(std::sqrt(errors / squares), 0.09, 0.01);
+    EXPECT_NEAR(std::sqrt(errors / squares), quantize == Quantize::kFp8 ? 0.02 : 0.09, 0.01);
   }
 }
 

@@ -180,6 +180,14 @@ __device__ __forceinline__ uint32_t MaskAndSet(uint32_t value, uint32_t mask, ui
   return result;
 }
 
+// prmt: each hex digit of `choice` picks a byte of `word` or, with 8 added, spreads that byte's
+// sign.
+__device__ __forceinline__ uint32_t PermuteBytes(uint32_t word, uint32_t choice) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(choice));
+  return result;
+}
+
 inline constexpr float kLog2E = 1.44269504f;
 __device__ __forceinline__ float Exp2(float x) {
   float y;

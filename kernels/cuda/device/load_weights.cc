@@ -40,6 +40,7 @@ class Repacker {
     if (source.quantize == MatrixSource::Quantize::kNo) return stored;
 
     const MatrixShape shape = source.loaded_shape();
+    if (TileFormatFor(shape).has_factors()) return QuantizeRows(stored, shape);
     const size_t scale_bytes = shape.scale_count() * BytesOf(shape.format.type);
     ASSIGN_OR_RETURN(std::byte* const codes, Reserve(shape.data_bytes() + 2 * scale_bytes));
     std::byte* const scales = codes + shape.data_bytes();
@@ -47,6 +48,26 @@ class Repacker {
                                             scales + scale_bytes),
                              "quantize a matrix"));
     return StoredMatrix{shape, codes, scales, scales + scale_bytes};
+  }
+
+  absl::StatusOr<StoredMatrix> QuantizeRows(const StoredMatrix& dense, const MatrixShape& shape) {
+    const bool nvfp4 = shape.format == WeightFormat::Nvfp4();
+    const size_t factor_bytes = shape.rows * sizeof(float);
+    ASSIGN_OR_RETURN(std::byte* const codes,
+                     Reserve(shape.data_bytes() + factor_bytes + shape.scale_count()));
+    std::byte *const factors = codes + shape.data_bytes(), *const scales = factors + factor_bytes;
+    RETURN_IF_ERROR(ToStatus(LaunchQuantizeRows(device_.queue(), dense, nvfp4, codes, scales,
+                                                reinterpret_cast<float*>(factors)),
+                             "quantize a matrix"));
+    if (!nvfp4) {
+      return StoredMatrix{
+          .shape = shape, .data = codes, .scales = factors, .layout = Layout::kBytes};
+    }
+    return StoredMatrix{.shape = shape,
+                        .data = codes,
+                        .scales = scales,
+                        .layout = Layout::kNvfp4,
+                        .row_scales = reinterpret_cast<const float*>(factors)};
   }
 
   absl::StatusOr<std::byte*> Reserve(size_t bytes) {
@@ -73,8 +94,8 @@ class Repacker {
     const std::vector<int32_t> order = source.ColumnOrder();
     // It goes first, so that it is aligned.
     std::span<const std::byte> ordered = std::as_bytes(std::span(order));
-    std::vector<std::span<const std::byte>*> views = {&ordered, &source.data, &source.scales,
-                                                      &source.biases, &source.zeros};
+    std::vector<std::span<const std::byte>*> views = {
+        &ordered, &source.data, &source.scales, &source.biases, &source.zeros, &source.codebook};
     if (source.nested) views.insert(views.end(), {&source.nested->absmax, &source.nested->table});
     size_t bytes = 0;
     for (const auto* view : views) bytes += view->size();
@@ -96,6 +117,10 @@ class Repacker {
 
 // One expert's matrix: a source, or its gate and its up.
 using Parts = std::vector<MatrixSource>;
+
+RowOrder OrderOf(const Parts& parts) {
+  return {parts.size() > 1 ? RowOrder::Kind::kPairedParts : RowOrder::Kind::kJoined};
+}
 
 // Loads the column orders as [matrices][columns]. The array is empty if no matrix has one.
 absl::StatusOr<Array<int32_t>> LoadOrders(CudaDevice& device, const std::vector<Parts>& matrices) {
@@ -131,7 +156,7 @@ absl::StatusOr<std::vector<ExpertSet>> LoadSets(CudaDevice& device,
   std::vector<std::vector<int>> members;
   for (int expert = 0; expert < experts.size(); ++expert) {
     auto alike = std::ranges::find_if(members, [&](const std::vector<int>& set) {
-      return DecodeAlike(experts[set.front()].front(), experts[expert].front());
+      return std::ranges::equal(experts[set.front()], experts[expert], DecodeAlike);
     });
     (alike == members.end() ? members.emplace_back() : *alike).push_back(expert);
   }
@@ -140,8 +165,7 @@ absl::StatusOr<std::vector<ExpertSet>> LoadSets(CudaDevice& device,
   Repacker repacker(device);
   for (const std::vector<int>& list : members) {
     const Parts& first = experts[list.front()];
-    const Packer packer = PackerFor(
-        first, {first.size() > 1 ? RowOrder::Kind::kPairedParts : RowOrder::Kind::kJoined});
+    const Packer packer = PackerFor(first, OrderOf(first));
     ExpertSet& set = sets.emplace_back(ExpertSet{packer.target});
     ASSIGN_OR_RETURN(set.memory, device.Allocate<std::byte>(list.size() * set.tiles.bytes()));
     set.tiles.data = set.memory.data();
@@ -164,7 +188,7 @@ absl::StatusOr<std::vector<ExpertSet>> LoadSets(CudaDevice& device,
 absl::StatusOr<std::unique_ptr<Matrix>> CudaDevice::LoadStacked(
     std::span<const MatrixSource> sources, RowOrder order, const Handover& handover) {
   for (const MatrixSource& source : sources) RETURN_IF_ERROR(source.Validate());
-  if (!CanStack(sources)) return Invalid("matrices that differ in format cannot be stacked");
+  if (!CanStack(sources, order)) return Invalid("these matrices cannot be stacked");
 
   Packer packer = PackerFor(sources, order);
   ASSIGN_OR_RETURN(Array<std::byte> tiles, Allocate<std::byte>(packer.target.bytes()));
@@ -199,7 +223,7 @@ absl::StatusOr<std::unique_ptr<Bank>> CudaDevice::LoadBank(const BankSource& sou
     experts.push_back({source.experts[i]});
     if (!source.up.empty()) experts.back().push_back(source.up[i]);
   }
-  const auto stacks = [](const Parts& parts) { return CanStack(parts); };
+  const auto stacks = [](const Parts& parts) { return CanStack(parts, OrderOf(parts)); };
   if (!source.up.empty() &&
       (bank->shape().rows % 8 != 0 || !std::ranges::all_of(experts, stacks))) {
     for (Parts& parts : experts) {

@@ -40,6 +40,16 @@ absl::Status ExplainMissingDevices(cudaError_t error) {
                    "). Check that nvidia-smi works, or pass --device cpu"));
 }
 
+// A GPU can imitate only what it has itself.
+cuda::GpuLimits Lesser(const cuda::GpuLimits& a, const cuda::GpuLimits& b) {
+  return {.sm_count = std::min(a.sm_count, b.sm_count),
+          .block_shared_bytes = std::min(a.block_shared_bytes, b.block_shared_bytes),
+          .sm_shared_bytes = std::min(a.sm_shared_bytes, b.sm_shared_bytes),
+          .pdl = a.pdl && b.pdl,
+          .wgmma = a.wgmma && b.wgmma,
+          .memory_bytes = std::min(a.memory_bytes, b.memory_bytes)};
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaOptions& options) {
@@ -75,9 +85,10 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaOptions& option
                          .sm_shared_bytes = static_cast<int>(gpu.sharedMemPerMultiprocessor),
                          .pdl = options.overlap_kernels && kernel.ptxVersion >= 90,
                          .wgmma = cuda::KernelsHaveWgmma()};
-  if (options.l4_limits) {
-    limits = cuda::kL4Limits;
-    limits.sm_count = std::min(limits.sm_count, gpu.multiProcessorCount);
+  if (!options.limits.empty()) {
+    const auto* card = std::ranges::find(cuda::kOtherCards, options.limits, &cuda::Card::name);
+    if (card == std::end(cuda::kOtherCards)) return Invalid("no card is called ", options.limits);
+    limits = Lesser(limits, card->limits);
   }
   limits.deterministic = options.deterministic;
   return cuda::CudaDevice::Create(options.index, name, limits);

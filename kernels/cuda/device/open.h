@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "kernels/spec/device.h"
 
@@ -11,7 +12,9 @@ struct CudaOptions {
   int index = 0;
   bool overlap_kernels = true;  // Whether to use PDL, where the GPU has it.
   bool deterministic = false;   // Whether a token's sums must not depend on the batch.
-  bool l4_limits = false;       // Whether to use only the SMs, memory and instructions of an L4.
+  // Unless it is empty, this names one of kOtherCards, whose SMs, memory and instructions are then
+  // all that is used.
+  std::string limits;
 };
 
 // Returns NOT_FOUND if there is no GPU, or if this build has no CUDA. A GPU that is there but

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 namespace nibble::cuda {
 
@@ -29,6 +30,33 @@ inline constexpr GpuLimits kL4Limits{.sm_count = 58,
                                      .sm_shared_bytes = 100 << 10,
                                      .pdl = false,
                                      .memory_bytes = size_t{23034} << 20};
+
+// The cards that --gpu-limits imitates. None of them has wgmma.
+struct Card {
+  std::string_view name;
+  GpuLimits limits;
+};
+inline constexpr Card kOtherCards[] = {
+    {"l4", kL4Limits},
+    {"a100",
+     {.sm_count = 108,
+      .block_shared_bytes = 163 << 10,
+      .sm_shared_bytes = 164 << 10,
+      .pdl = false,
+      .memory_bytes = size_t{40960} << 20}},
+    {"rtx5090",
+     {.sm_count = 170,
+      .block_shared_bytes = 99 << 10,
+      .sm_shared_bytes = 100 << 10,
+      .pdl = true,
+      .memory_bytes = size_t{32607} << 20}},
+    {"b200",
+     {.sm_count = 148,
+      .block_shared_bytes = 227 << 10,
+      .sm_shared_bytes = 228 << 10,
+      .pdl = true,
+      .memory_bytes = size_t{183359} << 20}},
+};
 
 // The sizes of the buffers that a device keeps for its kernels. Queue describes most of them.
 inline constexpr int kScratchBytes = 32 << 20, kMailboxBytes = 64 << 20;

@@ -22,19 +22,12 @@ __device__ inline void BuildPairTable(const Bf16 (&values)[16], uint4* table) {
   }
 }
 
-// One lane's share of a tile, in registers. If kFixedGroups is false, a tile has one or kMaxGroups
-// scales in a row, as the matrix says at run time.
+// One lane's share of a tile, in registers. If kFixedGroups is false, a tile may have fewer than
+// kMaxGroups scales in a row, as the matrix says at run time.
 template <Scheme kScheme, int kBits, int kMaxGroups, bool kFixedGroups>
 class Fragment {
  public:
   static constexpr TileFormat kWidest{kScheme, kBits, kMaxGroups};
-  static constexpr bool kNeedsTable = kWidest.uses_table();
-  static constexpr int kTableBytes = kWidest.table_bytes();
-  static constexpr int kMaxSupertileBytes = kWidest.supertile_bytes();
-
-  __host__ __device__ static TileFormat FormatOf(const TiledMatrix& matrix) {
-    return {kScheme, kBits, kFixedGroups ? kMaxGroups : matrix.format.groups};
-  }
 
   // Loads the codes and scales of the tile at this address in shared memory.
   __device__ Fragment(uint32_t tile, int groups) {
@@ -46,11 +39,15 @@ class Fragment {
       LoadPlane<kLow>(low_, tile, lane);
     }
     if constexpr (kHigh > 0) LoadPlane<kHigh>(high_, tile + 128 * kLow, lane);
-    if constexpr (kMaxGroups > 0) {
+    if constexpr (Arithmetic::kHasByteScales) {
+      LoadShared<2>(scales_[0], tile + 128 * kBits + lane / 4 * 8);
+    } else if constexpr (kMaxGroups > 0) {
       const uint32_t scales = tile + 128 * kBits + lane / 4 * 4 * kScaleWords;
 #pragma unroll
       for (int group = 0; group < kMaxGroups; ++group) {
-        LoadShared<kScaleWords>(scales_[group], scales + (groups > 1 ? group * kGroupBytes : 0));
+        const int stored =
+            kFixedGroups ? group : group * static_cast<unsigned>(groups) / kMaxGroups;
+        LoadShared<kScaleWords>(scales_[group], scales + stored * kGroupBytes);
       }
     }
   }
@@ -103,11 +100,34 @@ class Fragment {
       LoadShared<1>(&values, __dp4a(tile.low_[j], 128u << 8 * i, table));
       return AsPair(values);
     }
+    // Returns E4M3(code) * 2^-120. The permutation extends each byte's sign over its half.
+    __device__ __nv_bfloat162 E4M3() const {
+      const uint32_t extended = PermuteBytes(tile.low_[2 * j + i / 2], i % 2 ? 0xb3a2 : 0x9180);
+      return AsPair(extended << 4 & 0x87f0 * kBothHalves);
+    }
+    // Returns E2M1(code) * 2^-126: see E2M1Place.
+    __device__ __nv_bfloat162 E2M1() const {
+      const uint32_t word = tile.low_[j];
+      const uint32_t moved = i < 3 ? __funnelshift_r(word, word, 3 * i)
+                                   : (word & 0x1b * kBothHalves) * (1 << 3 | 1 << 8 | 1 << 14);
+      return AsPair(moved & 0x81c0 * kBothHalves);
+    }
 
    private:
+    __device__ uint32_t ParameterWord(int which) const {
+      if constexpr (Arithmetic::kHasByteScales) {
+        const uint32_t word = tile.scales_[0][j / 2];
+        return MaskAndSet(__funnelshift_r(word, word, j % 2 * 8), 0x0ff0 * kBothHalves,
+                          kByteScaleBits * kBothHalves);
+      } else if constexpr (kMaxGroups == 0) {
+        return AsWord(__float2bfloat162_rn(Arithmetic::kUnitScale));
+      } else {
+        return tile.scales_[j * kMaxGroups / 4][which];
+      }
+    }
     // Odd registers belong to row g + 8, whose parameters are the high halves of their words.
     __device__ __nv_bfloat162 Parameter(int which) const {
-      const __nv_bfloat162 both_rows = AsPair(tile.scales_[j * kMaxGroups / 4][which]);
+      const __nv_bfloat162 both_rows = AsPair(ParameterWord(which));
       return i % 2 ? __high2bfloat162(both_rows) : __low2bfloat162(both_rows);
     }
   };
@@ -131,7 +151,7 @@ class Fragment {
   // Returns `into`, with the pair's bits of one plane set from bit kAt of each half.
   template <int kWidth, int kAt>
   __device__ static uint32_t Insert(const uint32_t* plane, int pair, uint32_t into) {
-    const BitPlace place = PlaceInPlane(kNeedsTable, kWidth, pair, 0);
+    const BitPlace place = PlaceInPlane(Arithmetic::kPacking, kWidth, pair, 0);
     const uint32_t word = plane[place.word];
     const uint32_t moved =
         place.shift >= kAt ? word >> (place.shift - kAt) : word << (kAt - place.shift);
@@ -140,14 +160,7 @@ class Fragment {
 
   uint32_t low_[kLow];
   uint32_t high_[kHigh > 0 ? kHigh : 1];
-  uint32_t scales_[kMaxGroups > 0 ? kMaxGroups : 1][kScaleWords];
+  uint32_t scales_[kMaxGroups > 0 ? kMaxGroups : 1][2];
 };
-
-// The Fragment for a row of kKernelFormats.
-template <int kIndex>
-using FragmentOf =
-    Fragment<kKernelFormats[kIndex].widest.scheme, kKernelFormats[kIndex].widest.bits,
-             kKernelFormats[kIndex].widest.groups,
-             kKernelFormats[kIndex].tier != KernelTier::kGeneralOrOneGroup>;
 
 }  // namespace nibble::cuda

@@ -11,17 +11,13 @@
 namespace nibble::cuda {
 namespace {
 
-cudaError_t LaunchPlan(const Queue& queue, const Gemm& gemm, const GemvPlan& plan) {
-  return LaunchGemv(queue, gemm, plan);
-}
-
 template <class Plan>
 cudaError_t LaunchPlan(const Queue& queue, const Gemm& gemm, const Plan& plan) {
   static constexpr auto kLaunchers = []<int... kShard>(std::integer_sequence<int, kShard...>) {
     return std::array{&LaunchShard<kShard, Plan>...};
   }
   (std::make_integer_sequence<int, kShards>());
-  return kLaunchers[KernelFormatIndex(gemm.matrix.format) % kShards](queue, gemm, plan);
+  return kLaunchers[ShardOf(gemm.matrix.kernels)](queue, gemm, plan);
 }
 
 // Returns the same unrouted product for `count` of its tokens. Its x has no padding.

@@ -2,7 +2,8 @@
 // the compiled kernels, the repacking and the launch plans all follow from it.
 //
 // A scheme is the arithmetic that turns a code into a bf16 weight. A TileFormat is a scheme with a
-// code width and a number of scales. kKernelFormats lists those for which kernels are compiled.
+// code width and a number of scales. kOwnKernelFormats lists those that have kernels of their own,
+// and kMixedLoops the inner loops of the mixed kernels, which take all the others and any mix.
 #pragma once
 
 #include <cmath>
@@ -10,13 +11,12 @@
 #include <iterator>
 #include <tuple>
 
-#include "base/check.h"
 #include "base/float16.h"
 #include "kernels/spec/stored.h"
 
 namespace nibble::cuda {
 
-enum class Scheme { kDense, kTable, kAffine, kZeroPoint };
+enum class Scheme { kDense, kTable, kAffine, kZeroPoint, kSymmetric, kFp8, kNvfp4 };
 
 constexpr Scheme SchemeFor(WeightFormat::Kind kind) {
   switch (kind) {
@@ -28,9 +28,22 @@ constexpr Scheme SchemeFor(WeightFormat::Kind kind) {
       return Scheme::kAffine;
     case WeightFormat::Kind::kZeroPoint:
       return Scheme::kZeroPoint;
+    case WeightFormat::Kind::kSymmetric:
+      return Scheme::kSymmetric;
+    case WeightFormat::Kind::kFp8:
+      return Scheme::kFp8;
+    case WeightFormat::Kind::kNvfp4:
+      return Scheme::kNvfp4;
   }
   __builtin_unreachable();
 }
+
+// Where the bits of a pair's two codes lie in a word. tiles.h has the arithmetic.
+enum class Packing {
+  kHalves,      // One in each half, so that a shift and a mask take both.
+  kNeighbours,  // Side by side, so that a pair is one byte or two.
+  kE2M1,        // Scattered, so that a rotation and a mask put them where bf16 has such bits.
+};
 
 // One weight as a tile holds it.
 struct CodedWeight {
@@ -50,7 +63,20 @@ struct SchemeDefaults {
   static constexpr bool kUsesTable = false;
   // Whether the GEMV contains the code that applies a MatrixSource::ColumnOrder to its input.
   static constexpr bool kGemvReorders = false;
+  // Whether each row has an fp32 factor, by which a kernel multiplies the sum of each segment.
+  static constexpr bool kHasFactors = false;
+  // Whether a scale takes one byte, as NarrowScale() makes it, and not a bf16.
+  static constexpr bool kHasByteScales = false;
+  static constexpr Packing kPacking = Packing::kHalves;
 
+  // These two return what a tile stores for weight `index`, and as the scale of its group.
+  NIBBLE_HD static uint32_t Code(const StoredMatrix& stored, int64_t index) {
+    return stored.Code(index);
+  }
+  NIBBLE_HD static float Scale(const StoredMatrix& stored, int64_t index) {
+    return stored.Scale(index);
+  }
+  NIBBLE_HD static float Factor(const StoredMatrix&, int64_t /*row*/) { return 1; }
   // Returns what the tile stores as the offset of the group that holds weight `index`.
   NIBBLE_HD static float Offset(const StoredMatrix&, int64_t /*index*/, int /*bits*/) { return 0; }
 };
@@ -59,6 +85,9 @@ struct SchemeDefaults {
 struct DenseScheme : SchemeDefaults {
   static constexpr Scheme kScheme = Scheme::kDense;
 
+  NIBBLE_HD static uint32_t Code(const StoredMatrix& stored, int64_t index) {
+    return ToBf16(stored.Dense(index)).bits;
+  }
   NIBBLE_HD static float Weight(const CodedWeight& w) {
     return ToFloat(Bf16{static_cast<uint16_t>(w.code)});
   }
@@ -68,6 +97,7 @@ struct DenseScheme : SchemeDefaults {
 struct TableScheme : SchemeDefaults {
   static constexpr Scheme kScheme = Scheme::kTable;
   static constexpr bool kUsesTable = true;
+  static constexpr Packing kPacking = Packing::kNeighbours;
 
   NIBBLE_HD static float Weight(const CodedWeight& w) { return ToFloat(w.table[w.code]) * w.scale; }
 #ifdef __CUDACC__
@@ -119,8 +149,77 @@ struct ZeroPointScheme : SchemeDefaults {
 #endif
 };
 
+// A weight is (code - 2^(bits - 1)) * scale.
+struct SymmetricScheme : SchemeDefaults {
+  static constexpr Scheme kScheme = Scheme::kSymmetric;
+
+  NIBBLE_HD static float Weight(const CodedWeight& w) {
+    return static_cast<float>(static_cast<int>(w.code) - (1 << (w.bits - 1))) * w.scale;
+  }
+#ifdef __CUDACC__
+  __device__ static auto Weights(const auto& pair) { return __hmul2(pair.Centred(), pair.scale()); }
+#endif
+};
+
+// The exponent and mantissa of an E4M3 or E2M1 code, set into the low end of bf16's exponent and
+// the high end of its mantissa, give the code's value times 2^-120 or 2^-126, subnormals included.
+// One multiplication undoes that. A scale times so much could overflow, so the tiles leave some of
+// the power of two to the row's factor.
+
+// A weight is E4M3(code) * scale. A row with one scale has it as its factor, and is then exact.
+struct Fp8Scheme : SchemeDefaults {
+  static constexpr Scheme kScheme = Scheme::kFp8;
+  static constexpr bool kHasFactors = true;
+  static constexpr Packing kPacking = Packing::kNeighbours;
+  static constexpr float kUnitScale = 0x1p112f;  // A tile without scales takes this for them.
+
+  NIBBLE_HD static float Scale(const StoredMatrix& stored, int64_t index) {
+    return stored.Scale(index) * kUnitScale;
+  }
+  NIBBLE_HD static float Factor(const StoredMatrix& stored, int64_t row) {
+    const int columns = stored.shape.columns;
+    return 0x1p8f * (stored.shape.format.group >= columns ? stored.Scale(row * columns) : 1);
+  }
+  NIBBLE_HD static float Weight(const CodedWeight& w) {
+    return FromE4M3(w.code) * 0x1p-8f * (w.scale / kUnitScale);
+  }
+#ifdef __CUDACC__
+  __device__ static auto Weights(const auto& pair) { return __hmul2(pair.E4M3(), pair.scale()); }
+#endif
+};
+
+// A weight is E2M1(code) * scale, which is exact in bf16, and the global scale is the factor. A
+// byte scale has no sign and no zero, so the codes take those over.
+struct Nvfp4Scheme : SchemeDefaults {
+  static constexpr Scheme kScheme = Scheme::kNvfp4;
+  static constexpr bool kHasFactors = true, kHasByteScales = true;
+  static constexpr Packing kPacking = Packing::kE2M1;
+
+  NIBBLE_HD static uint32_t Code(const StoredMatrix& stored, int64_t index) {
+    const float scale = stored.Scale(index);
+    return scale == 0 ? 0 : stored.Code(index) ^ (scale < 0 ? 8 : 0);
+  }
+  NIBBLE_HD static float Scale(const StoredMatrix& stored, int64_t index) {
+    return stored.Scale(index) * 0x1p118f;
+  }
+  NIBBLE_HD static float Factor(const StoredMatrix& stored, int64_t row) {
+    return 0x1p8f * stored.GlobalScale(row);
+  }
+  NIBBLE_HD static float Weight(const CodedWeight& w) {
+    return FromE2M1(w.code) * 0x1p-8f * (w.scale * 0x1p-118f);
+  }
+#ifdef __CUDACC__
+  __device__ static auto Weights(const auto& pair) { return __hmul2(pair.E2M1(), pair.scale()); }
+#endif
+};
+
+// A byte scale is bits 4 to 11 of a bf16 whose other bits are these. It spans 2^97 to NaN.
+inline constexpr uint32_t kByteScaleBits = 0x7000;
+NIBBLE_HD uint32_t NarrowScale(float scale) { return ToBf16(scale).bits >> 4 & 255; }
+
 // The structs, in the order of enum Scheme.
-using Schemes = std::tuple<DenseScheme, TableScheme, AffineScheme, ZeroPointScheme>;
+using Schemes = std::tuple<DenseScheme, TableScheme, AffineScheme, ZeroPointScheme, SymmetricScheme,
+                           Fp8Scheme, Nvfp4Scheme>;
 
 template <Scheme kScheme>
 using SchemeStruct = std::tuple_element_t<static_cast<size_t>(kScheme), Schemes>;
@@ -146,7 +245,7 @@ NIBBLE_HD constexpr bool SchemeHas(Scheme scheme, Trait trait, std::tuple<Struct
 struct TileFormat {
   Scheme scheme;
   int bits;    // The width of a code.
-  int groups;  // The number of scales in each row of a tile: 1, 2 or 4, and 0 for dense weights.
+  int groups;  // The number of scales in each row of a tile: 0, 1, 2 or 4.
 
   NIBBLE_HD constexpr bool has_offsets() const {
     return SchemeHas(
@@ -160,15 +259,30 @@ struct TileFormat {
     return SchemeHas(
         scheme, [](auto each) { return each.kGemvReorders; }, Schemes());
   }
+  NIBBLE_HD constexpr bool has_factors() const {
+    return SchemeHas(
+        scheme, [](auto each) { return each.kHasFactors; }, Schemes());
+  }
+  NIBBLE_HD constexpr bool has_byte_scales() const {
+    return SchemeHas(
+        scheme, [](auto each) { return each.kHasByteScales; }, Schemes());
+  }
+  NIBBLE_HD constexpr Packing packing() const {
+    return VisitScheme(scheme, [](auto each) { return each.kPacking; });
+  }
 
   // A code is cut into a low and a high bit plane whose widths divide 16, so that one shift and one
   // mask take a pair of codes out of each plane.
-  NIBBLE_HD constexpr int low_bits() const { return bits == 16 ? 16 : bits >= 4 ? 4 : 2; }
+  NIBBLE_HD constexpr int low_bits() const {
+    return bits == 16 || packing() != Packing::kHalves ? bits : bits >= 4 ? 4 : 2;
+  }
   NIBBLE_HD constexpr int high_bits() const { return bits - low_bits(); }
   NIBBLE_HD constexpr int code_bytes() const { return 128 * bits; }
   // In each group, rows g and g + 8 share a word of scales, which a word of offsets may follow.
   NIBBLE_HD constexpr int scale_words() const { return has_offsets() ? 2 : 1; }
-  NIBBLE_HD constexpr int group_bytes() const { return 8 * 4 * scale_words(); }
+  NIBBLE_HD constexpr int group_bytes() const {
+    return has_byte_scales() ? 16 : 8 * 4 * scale_words();
+  }
   NIBBLE_HD constexpr int tile_bytes() const { return code_bytes() + groups * group_bytes(); }
   NIBBLE_HD constexpr int supertile_bytes() const { return 2 * tile_bytes(); }
   // The shared memory that a block needs for the scheme's table. See BuildPairTable.
@@ -179,55 +293,39 @@ struct TileFormat {
   static constexpr int kTableBytes = 256 * 32 * 4;
 };
 
-// How much build time and code a format is worth.
-enum class KernelTier {
-  // The format has every kernel, the GEMV and the half-SM wgmma kernel included.
-  kFast,
-  // The format has the mma.sync kernel and the whole-SM wgmma kernel, which can run any product.
-  kGeneral,
-  // As kGeneral, but the same kernels also take tiles with one scale in a row. That halves their
-  // number, at the price of a load.
-  kGeneralOrOneGroup,
+// Each of these has every kernel compiled for it alone.
+inline constexpr TileFormat kOwnKernelFormats[] = {
+    {Scheme::kDense, 16, 0},    {Scheme::kTable, 4, 1},  {Scheme::kTable, 4, 2},
+    {Scheme::kAffine, 4, 1},    {Scheme::kAffine, 4, 2}, {Scheme::kZeroPoint, 4, 1},
+    {Scheme::kSymmetric, 6, 4}, {Scheme::kFp8, 8, 0},    {Scheme::kFp8, 8, 1},
+    {Scheme::kNvfp4, 4, 4},
 };
+// The sets of kernels are numbered as that list is, and the mixed kernels come last.
+inline constexpr int kMixedKernels = std::size(kOwnKernelFormats);
 
-struct KernelFormat {
+// An inner loop of the mixed kernels. It takes tiles with from `least_groups` scales in a row to as
+// many as `widest` has, at the price of loading some scales twice.
+struct MixedLoop {
   TileFormat widest;
-  KernelTier tier;
+  int least_groups;
 
   constexpr bool Takes(TileFormat format) const {
-    if (tier == KernelTier::kGeneralOrOneGroup && format.groups == 1) format.groups = widest.groups;
-    return format == widest;
+    return format.scheme == widest.scheme && format.bits == widest.bits &&
+           format.groups >= least_groups && format.groups <= widest.groups;
   }
 };
 
-inline constexpr KernelFormat kKernelFormats[] = {
-    {{Scheme::kDense, 16, 0}, KernelTier::kFast},
-    {{Scheme::kTable, 4, 1}, KernelTier::kFast},
-    {{Scheme::kTable, 4, 2}, KernelTier::kFast},
-    {{Scheme::kTable, 4, 4}, KernelTier::kGeneral},
-    {{Scheme::kAffine, 4, 1}, KernelTier::kFast},
-    {{Scheme::kAffine, 4, 2}, KernelTier::kGeneral},
-    {{Scheme::kAffine, 2, 2}, KernelTier::kGeneralOrOneGroup},
-    {{Scheme::kAffine, 3, 2}, KernelTier::kGeneralOrOneGroup},
-    {{Scheme::kZeroPoint, 4, 1}, KernelTier::kFast},
-    {{Scheme::kZeroPoint, 4, 2}, KernelTier::kGeneral},
-    {{Scheme::kAffine, 5, 2}, KernelTier::kGeneralOrOneGroup},
-    {{Scheme::kAffine, 6, 2}, KernelTier::kGeneralOrOneGroup},
-    {{Scheme::kAffine, 8, 2}, KernelTier::kGeneralOrOneGroup},
-    {{Scheme::kZeroPoint, 8, 2}, KernelTier::kGeneralOrOneGroup},
+inline constexpr MixedLoop kMixedLoops[] = {
+    {{Scheme::kDense, 16, 0}, 0},    {{Scheme::kTable, 4, 4}, 1},
+    {{Scheme::kAffine, 2, 2}, 1},    {{Scheme::kAffine, 2, 4}, 4},
+    {{Scheme::kAffine, 3, 2}, 1},    {{Scheme::kAffine, 4, 2}, 1},
+    {{Scheme::kAffine, 5, 2}, 1},    {{Scheme::kAffine, 6, 2}, 1},
+    {{Scheme::kAffine, 8, 2}, 1},    {{Scheme::kZeroPoint, 4, 2}, 1},
+    {{Scheme::kZeroPoint, 8, 2}, 1}, {{Scheme::kSymmetric, 3, 4}, 4},
+    {{Scheme::kSymmetric, 6, 4}, 4}, {{Scheme::kSymmetric, 8, 2}, 1},
+    {{Scheme::kFp8, 8, 0}, 0},       {{Scheme::kFp8, 8, 2}, 1},
+    {{Scheme::kNvfp4, 4, 4}, 4},
 };
-inline constexpr int kKernelFormatCount = std::size(kKernelFormats);
-
-// Returns the row of kKernelFormats that takes the format. Every valid MatrixShape has one.
-constexpr int KernelFormatIndex(TileFormat format) {
-  int index = 0;
-  while (index < kKernelFormatCount && !kKernelFormats[index].Takes(format)) ++index;
-  NIBBLE_CHECK(index < kKernelFormatCount);
-  return index;
-}
-
-constexpr bool HasFastKernels(TileFormat format) {
-  return kKernelFormats[KernelFormatIndex(format)].tier == KernelTier::kFast;
-}
+inline constexpr int kMixedLoopCount = std::size(kMixedLoops);
 
 }  // namespace nibble::cuda

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <optional>
+#include <vector>
 
 #include "kernels/spec/quantize.h"
 
@@ -16,14 +18,47 @@ std::array<float, 16> LoadedTable(const MatrixSource& source) {
   return table;
 }
 
+TileFormat TileFormatOf(const MatrixSource& source) { return TileFormatFor(source.loaded_shape()); }
+
+// Returns the first part that has a table, or null.
+const MatrixSource* FirstWithTable(std::span<const MatrixSource> parts) {
+  const auto found = std::ranges::find_if(parts, &TileFormat::uses_table, TileFormatOf);
+  return found == parts.end() ? nullptr : &*found;
+}
+
+// Returns the layout of the stacked parts, if they have one.
+std::optional<TiledMatrix> LayOut(std::span<const MatrixSource> parts, RowOrder order) {
+  std::vector<TiledMatrix::BandShape> bands;
+  for (const MatrixSource& part : parts) {
+    const TileFormat format = TileFormatOf(part);
+    if (bands.empty() || bands.back().upper != format) bands.push_back({0, format, format});
+    bands.back().rows += part.shape.rows;
+  }
+  const bool crossed = order.kind == RowOrder::Kind::kPairedParts && bands.size() > 1;
+  if (crossed) {
+    if (bands[0].rows % kTileRows != 0) return std::nullopt;
+    bands = {{2 * bands[0].rows, bands[0].upper, bands[1].upper}};
+  }
+  const auto ends_in_time = [](const auto& band) { return band.rows % kBandRows == 0; };
+  if (bands.size() > kMaxBands || !std::all_of(bands.begin(), bands.end() - 1, ends_in_time)) {
+    return std::nullopt;
+  }
+  return TiledMatrix::OfBands(bands, parts.front().shape.columns, crossed);
+}
+
 }  // namespace
 
 TileFormat TileFormatFor(const MatrixShape& shape) {
   const WeightFormat& format = shape.format;
   if (format.kind == WeightFormat::Kind::kDense) return {Scheme::kDense, 16, 0};
+  const Scheme scheme = SchemeFor(format.kind);
   // A table's blocks may straddle rows, but begin at multiples of 16 columns.
-  const int run = std::gcd(std::gcd(format.group, shape.columns), kTileColumns);
-  return {SchemeFor(format.kind), format.bits, kTileColumns / run};
+  const int run = scheme == Scheme::kTable ? std::gcd(format.group, shape.columns) : format.group;
+  if (run >= shape.columns && scheme == Scheme::kFp8) return {scheme, format.bits, 0};
+  if (run >= shape.columns && scheme == Scheme::kSymmetric && format.bits == 8) {
+    return {scheme, format.bits, 1};
+  }
+  return {scheme, format.bits, kTileColumns / std::gcd(run, kTileColumns)};
 }
 
 RoundedTable RoundTable(const std::array<float, 16>& table) {
@@ -53,22 +88,22 @@ bool DecodeAlike(const MatrixSource& first, const MatrixSource& second) {
          (!format.uses_table() || LoadedTable(second) == LoadedTable(first));
 }
 
-bool CanStack(std::span<const MatrixSource> parts) {
+bool CanStack(std::span<const MatrixSource> parts, RowOrder order) {
   if (parts.empty() || parts.size() > kMaxParts) return false;
-  const std::vector<int32_t> order = parts.front().ColumnOrder();
-  return std::ranges::all_of(parts.subspan(1), [&](const MatrixSource& part) {
-    return DecodeAlike(parts.front(), part) && part.ColumnOrder() == order;
-  });
+  const std::vector<int32_t> column_order = parts.front().ColumnOrder();
+  const auto fits = [&](const MatrixSource& part) {
+    return part.shape.columns == parts.front().shape.columns &&
+           part.ColumnOrder() == column_order &&
+           (!TileFormatOf(part).uses_table() ||
+            LoadedTable(part) == LoadedTable(*FirstWithTable(parts)));
+  };
+  return std::ranges::all_of(parts.subspan(1), fits) && LayOut(parts, order).has_value();
 }
 
 Packer PackerFor(std::span<const MatrixSource> sources, RowOrder order) {
-  const MatrixSource& first = sources.front();
-  Packer packer{.order = order, .target = {}, .table_factor = 1};
-  packer.target.format = TileFormatFor(first.loaded_shape());
-  packer.target.columns = first.shape.columns;
-  for (const MatrixSource& source : sources) packer.target.rows += source.shape.rows;
-  if (packer.target.format.uses_table()) {
-    const RoundedTable table = RoundTable(LoadedTable(first));
+  Packer packer{.order = order, .target = LayOut(sources, order).value(), .table_factor = 1};
+  if (const MatrixSource* source = FirstWithTable(sources)) {
+    const RoundedTable table = RoundTable(LoadedTable(*source));
     std::ranges::copy(table.values, packer.target.table);
     packer.table_factor = table.factor;
   }

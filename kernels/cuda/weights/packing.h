@@ -58,22 +58,50 @@ struct Packer {
   float table_factor;
   const int32_t* part_rows = nullptr;  // If set, row i of each part is its stored row part_rows[i].
 
-  // Returns word `index` of the target's data.
+  // Returns word `index` of the target's tiles.
   NIBBLE_HD uint32_t Word(size_t index) const {
-    const TileFormat format = target.format;
-    const size_t tile = index / (format.tile_bytes() / 4);
-    const int word = static_cast<int>(index - tile * (format.tile_bytes() / 4));
-    const int row = static_cast<int>(tile / 2 / target.column_tiles() * 2 + tile % 2) * kTileRows;
-    const int column = static_cast<int>(tile / 2 % target.column_tiles()) * kTileColumns;
-    const int low = format.low_bits();
-    if (word < 32 * low) return PlaneWord(row, column, word, low, 0);
-    if (word < 32 * format.bits) {
-      return PlaneWord(row, column, word - 32 * low, format.high_bits(), low);
+    const Band* band = target.bands + target.band_count - 1;
+    while (4 * index < band->offset) --band;
+    const size_t within = index - band->offset / 4,
+                 supertile = within / (band->supertile_bytes / 4);
+    int word = static_cast<int>(within - supertile * (band->supertile_bytes / 4));
+    const int second = 4 * word >= band->tiles[0].bytes;
+    word -= second * band->tiles[0].bytes / 4;
+    const auto in_band = static_cast<int>(supertile / target.column_tiles());
+    const Tile tile{band->tiles[second].format,
+                    (band->first_supertile + in_band) * kSupertileRows + second * kTileRows,
+                    static_cast<int>(supertile % target.column_tiles()) * kTileColumns};
+    const int low = tile.format.low_bits(), bits = tile.format.bits;
+    if (word < 32 * low) return PlaneWord(tile, word, low, 0);
+    if (word < 32 * bits) return PlaneWord(tile, word - 32 * low, bits - low, low);
+    return tile.format.has_byte_scales() ? ByteScaleWord(tile, word - 32 * bits)
+                                         : ScaleWord(tile, word - 32 * bits);
+  }
+
+  // Returns the factor of one of the tiles' rows. The kernels read FP8's NaN as a number, so the
+  // factor is NaN if the row has that code in column `first`, or in every `step`th after it.
+  NIBBLE_HD float Factor(int row, int first, int step) const {
+    const Weight weight = Find(row, 0);
+    if (weight.part == nullptr) return 1;
+    const Band& band = target.bands[target.BandIndex(row / kSupertileRows)];
+    const Scheme scheme = band.tiles[row / kTileRows % 2].format.scheme;
+    bool has_nan = false;
+    for (int column = first; scheme == Scheme::kFp8 && column < target.columns; column += step) {
+      has_nan |= IsNanE4M3(static_cast<uint32_t>(weight.part->data[weight.index + column]));
     }
-    return ScaleWord(row, column, word - 32 * format.bits);
+    return has_nan ? NAN : VisitScheme(scheme, [&](auto each) {
+      return each.Factor(*weight.part, weight.index / target.columns);
+    });
+  }
+  NIBBLE_HD size_t FactorOffset(int row) const {
+    return target.FactorOffset(row / kTileRows, row % 8) + row / 8 % 2 * sizeof(float);
   }
 
  private:
+  struct Tile {
+    TileFormat format;
+    int row, column;
+  };
   struct Weight {
     const StoredMatrix* part;  // It is null in the padding.
     int64_t index;
@@ -81,57 +109,72 @@ struct Packer {
 
   NIBBLE_HD Weight Find(int row, int column) const {
     if (row >= target.rows || column >= target.columns) return {nullptr, 0};
-    int source = order.Source(row, target.rows), part = 0;
+    int source = order.Source(target.crossed ? CrossedRow(row) : row, target.rows), part = 0;
     while (source >= parts[part].shape.rows) source -= parts[part++].shape.rows;
     if (part_rows != nullptr) source = part_rows[source];
     return {&parts[part], int64_t{source} * target.columns + column};
   }
 
-  NIBBLE_HD uint32_t PlaneWord(int row, int column, int index, int width, int first_bit) const {
-    const TileFormat format = target.format;
+  NIBBLE_HD uint32_t PlaneWord(const Tile& tile, int index, int width, int first_bit) const {
     const int run = RunWords(width), lane = index / run % 32;
     const int word = index / run / 32 * run + index % run;
+    const Packing packing = tile.format.packing();
     uint32_t packed = 0;
     for (int pair = word * 16 / width; pair < (word + 1) * 16 / width; ++pair) {
       for (int element = 0; element < 2; ++element) {
-        const Weight weight =
-            Find(row + lane / 4 + pair % 2 * 8, column + pair / 2 * 8 + lane % 4 * 2 + element);
-        if (weight.part == nullptr) continue;
-        const uint32_t code = format.scheme == Scheme::kDense
-                                  ? ToBf16(weight.part->Dense(weight.index)).bits
-                                  : weight.part->Code(weight.index);
-        packed |= (code >> first_bit & ((1u << width) - 1))
-                  << PlaceInPlane(format.uses_table(), width, pair, element).shift;
+        const Weight weight = Find(tile.row + lane / 4 + pair % 2 * 8,
+                                   tile.column + pair / 2 * 8 + lane % 4 * 2 + element);
+        const uint32_t code = weight.part == nullptr ? 0 : CodeOf(tile, weight);
+        packed |= Deposit(packing, width, pair, element, code >> first_bit & ((1u << width) - 1));
       }
     }
     return packed;
   }
 
-  NIBBLE_HD uint32_t ScaleWord(int row, int column, int index) const {
-    const TileFormat format = target.format;
-    const int entry = index / format.scale_words();
+  NIBBLE_HD static uint32_t CodeOf(const Tile& tile, const Weight& weight) {
+    return VisitScheme(tile.format.scheme,
+                       [&](auto scheme) { return scheme.Code(*weight.part, weight.index); });
+  }
+
+  // Returns a group's scale, or its offset. Both are 0 in the padding.
+  NIBBLE_HD float Parameter(const Tile& tile, int row, int group, bool offset) const {
+    const TileFormat format = tile.format;
+    const Weight weight = Find(tile.row + row, tile.column + group * kTileColumns / format.groups);
+    if (weight.part == nullptr) return 0;
+    const float value = VisitScheme(format.scheme, [&](auto scheme) {
+      return offset ? scheme.Offset(*weight.part, weight.index, format.bits)
+                    : scheme.Scale(*weight.part, weight.index);
+    });
+    return format.uses_table() ? value / table_factor : value;
+  }
+
+  NIBBLE_HD uint32_t ScaleWord(const Tile& tile, int index) const {
+    const int words = tile.format.scale_words(), entry = index / words;
     uint32_t packed = 0;
     for (int lower = 0; lower < 2; ++lower) {
-      const Weight weight =
-          Find(row + entry % 8 + lower * 8, column + entry / 8 * kTileColumns / format.groups);
-      if (weight.part == nullptr) continue;
-      const auto offset = [&](auto scheme) {
-        return scheme.Offset(*weight.part, weight.index, format.bits);
-      };
-      float value = index % format.scale_words() == 1 ? VisitScheme(format.scheme, offset)
-                                                      : weight.part->Scale(weight.index);
-      if (format.uses_table()) value /= table_factor;
+      const float value = Parameter(tile, entry % 8 + lower * 8, entry / 8, index % words == 1);
       packed |= uint32_t{ToBf16(value).bits} << 16 * lower;
+    }
+    return packed;
+  }
+
+  NIBBLE_HD uint32_t ByteScaleWord(const Tile& tile, int index) const {
+    uint32_t packed = 0;
+    for (int i = 0; i < 4; ++i) {
+      const int group = index % 2 * 2 + i / 2, lower = i % 2;
+      const float scale = Parameter(tile, index / 2 + lower * 8, group, /*offset=*/false);
+      packed |= RotateLeft(NarrowScale(scale), ByteScaleShift(group, lower));
     }
     return packed;
   }
 };
 
-// Whether one launch can multiply both: they have the same columns, tile format and table.
+// Whether the two would be one band: they have the same columns, tile format and table.
 bool DecodeAlike(const MatrixSource& first, const MatrixSource& second);
-// Whether the sources can be the parts of one matrix: they must DecodeAlike, and have the same
-// ColumnOrder.
-bool CanStack(std::span<const MatrixSource> parts);
+// Whether the sources can be the parts of one matrix in this order. They must have the same columns
+// and ColumnOrder, and at most one table. A change of format must come at a multiple of kBandRows
+// or, in kPairedParts order, between two parts that fill whole tiles.
+bool CanStack(std::span<const MatrixSource> parts, RowOrder order);
 
 // Returns a Packer for sources that CanStack. The caller sets `parts` and the target's data.
 Packer PackerFor(std::span<const MatrixSource> sources, RowOrder order);

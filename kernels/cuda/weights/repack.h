@@ -9,10 +9,14 @@ namespace nibble::cuda {
 cudaError_t LaunchRandomWeights(const Queue& queue, MatrixSource::Random random, size_t count,
                                 Bf16* weights);
 
-// Writes a dense matrix in the format that `quantize` gives. NF4 has no biases.
+// Writes a dense matrix in affine4 or in NF4, which has no biases.
 cudaError_t LaunchQuantize(const Queue& queue, const StoredMatrix& dense,
                            MatrixSource::Quantize quantize, std::byte* codes, std::byte* scales,
                            std::byte* biases);
+
+// Writes it in NVFP4 or in FP8, which has no scales, and a factor for each row.
+cudaError_t LaunchQuantizeRows(const Queue& queue, const StoredMatrix& dense, bool nvfp4,
+                               std::byte* codes, std::byte* scales, float* factors);
 
 cudaError_t LaunchPack(const Queue& queue, const Packer& packer, std::byte* tiles);
 

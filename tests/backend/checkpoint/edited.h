@@ -29,23 +29,8 @@ inline std::vector<float> Decode(const MatrixSource& source) {
   if (!order.empty()) stored.order = order.data();
   std::vector<float> weights(source.shape.rows * source.shape.columns);
   for (size_t i = 0; i < weights.size(); ++i) {
-    switch (source.shape.format.kind) {
-      case WeightFormat::Kind::kDense:
-        weights[i] = stored.Dense(i);
-        break;
-      case WeightFormat::Kind::kTable:
-        weights[i] = source.table[stored.Code(i)] * stored.Scale(i);
-        break;
-      case WeightFormat::Kind::kAffine:
-        weights[i] = stored.Scale(i) * static_cast<float>(stored.Code(i)) + stored.Bias(i);
-        break;
-      case WeightFormat::Kind::kZeroPoint:
-        const size_t column = i % source.shape.columns;
-        weights[order.empty() ? i : i - column + order[column]] =
-            stored.Scale(i) *
-            (static_cast<float>(stored.Code(i)) - static_cast<float>(stored.Zero(i)));
-        break;
-    }
+    const size_t column = i % source.shape.columns;
+    weights[order.empty() ? i : i - column + order[column]] = stored.Weight(i, source.table);
   }
   return weights;
 }

@@ -33,8 +33,8 @@ class Checkpoint : public testing::TestWithParam<DeviceAndFolder> {
     const auto& [device, folder] = GetParam();
     DeviceOrSkip(device);
     model_ = TestModel::Read(folder);
-    options_ = model_.Options(device == "cuda_l4" ? "cuda" : device);
-    if (device == "cuda_l4") options_.gpu_limits = "l4";
+    options_ = model_.Options(device.substr(0, device.find('_')));
+    options_.gpu_limits = CardOf(device);
   }
 
   // Short prompts that all start in the first step, so that every later step has `count` rows.
@@ -154,6 +154,12 @@ auto On(const std::vector<std::string>& devices,
   return testing::Combine(testing::ValuesIn(devices), testing::ValuesIn(folders));
 }
 
+std::vector<std::string> CpuAndCards() {
+  std::vector<std::string> devices = CardDeviceNames();
+  devices.emplace_back("cpu");
+  return devices;
+}
+
 std::vector<std::filesystem::path> MixtureFolders() {
   std::vector<std::filesystem::path> folders = ModelFolders();
   std::erase_if(folders, [](const std::filesystem::path& folder) {
@@ -163,10 +169,10 @@ std::vector<std::filesystem::path> MixtureFolders() {
   return folders;
 }
 
-INSTANTIATE_TEST_SUITE_P(, Checkpoint, On({"cpu", "cuda", "cuda_l4"}), NameOf);
+INSTANTIATE_TEST_SUITE_P(, Checkpoint, On(CpuAndCards()), NameOf);
 INSTANTIATE_TEST_SUITE_P(, GpuCheckpoint, On({"cuda"}), NameOf);
 INSTANTIATE_TEST_SUITE_P(, CpuCheckpoint, On({"cpu"}), NameOf);
-INSTANTIATE_TEST_SUITE_P(, Mixture, On({"cpu", "cuda", "cuda_l4"}, MixtureFolders()), NameOf);
+INSTANTIATE_TEST_SUITE_P(, Mixture, On(CpuAndCards(), MixtureFolders()), NameOf);
 
 }  // namespace
 }  // namespace nibble::test

@@ -77,6 +77,8 @@ TEST_P(NonFinite, RecurrentMixture) {
 TEST_P(NonFinite, QuantizedWhileLoading) {
   SpoilEach("qwen3-bf16-window", "layers.0.mlp", Quantize::kAffine4);
   SpoilEach("qwen3-bf16-window", "layers.0.mlp", Quantize::kNf4);
+  SpoilEach("qwen3-bf16-window", "layers.0.mlp", Quantize::kFp8);
+  SpoilEach("qwen3-bf16-window", "layers.0.mlp", Quantize::kNvfp4);
 }
 
 TEST_P(NonFinite, AFaultOfEveryTokenFailsTheLoad) {

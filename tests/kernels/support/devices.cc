@@ -8,6 +8,7 @@
 
 #include "kernels/cpu/open.h"
 #include "kernels/cuda/device/open.h"
+#include "kernels/cuda/launch/gpu_limits.h"
 
 namespace nibble::test {
 namespace {
@@ -16,8 +17,8 @@ using Opened = absl::StatusOr<std::unique_ptr<Device>>;
 
 Opened Open(const std::string& name) {
   if (name.starts_with("cuda")) {
-    return OpenCudaDevice({.deterministic = name.ends_with("_deterministic"),
-                           .l4_limits = name.starts_with("cuda_l4")});
+    return OpenCudaDevice(
+        {.deterministic = name.ends_with("_deterministic"), .limits = CardOf(name)});
   }
   // A CPU device keeps the instruction set that was the best when it was opened.
   if (name == "cpu_avx2") hwy::SetSupportedTargetsForTest(HWY_AVX2);
@@ -38,8 +39,23 @@ void SkipOrFail(const absl::Status& status) {
 
 }  // namespace
 
+std::vector<std::string> CardDeviceNames() {
+  std::vector<std::string> names = {"cuda"};
+  for (const cuda::Card& card : cuda::kOtherCards)
+    names.push_back("cuda_" + std::string(card.name));
+  return names;
+}
+
+std::string CardOf(const std::string& device) {
+  for (const cuda::Card& card : cuda::kOtherCards) {
+    if (device.starts_with("cuda_" + std::string(card.name))) return std::string(card.name);
+  }
+  return "";
+}
+
 std::vector<std::string> DeviceNames() {
-  std::vector<std::string> names = {"cpu", "cpu_portable", "cuda", "cuda_l4", "cuda_deterministic"};
+  std::vector<std::string> names = CardDeviceNames();
+  names.insert(names.end(), {"cuda_deterministic", "cpu", "cpu_portable"});
   if (hwy::SupportedTargets() & HWY_AVX3) names.emplace_back("cpu_avx2");
   return names;
 }

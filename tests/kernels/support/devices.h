@@ -21,8 +21,12 @@ T Must(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// "cpu"; "cpu_avx2" where that is not what "cpu" already uses; "cpu_portable"; "cuda"; "cuda_l4",
-// which keeps to an L4's limits; and "cuda_deterministic".
+// "cuda", and names such as "cuda_l4" that keep to the limits of another card.
+std::vector<std::string> CardDeviceNames();
+// Returns the value of --gpu-limits for a device, which is empty if it has none.
+std::string CardOf(const std::string& device);
+// Those, "cuda_deterministic", "cpu", "cpu_portable", and "cpu_avx2" where that is not what "cpu"
+// already uses.
 std::vector<std::string> DeviceNames();
 
 // Call it from SetUp(), where a null result keeps the test from running. A missing GPU skips the

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/float16.h"
+#include "kernels/spec/gguf_blocks.h"
 #include "kernels/spec/weights.h"
 
 namespace nibble::test {
@@ -36,6 +37,14 @@ struct Storage {
   Layout layout = Layout::kBitsandbytesOrMlx;
   bool symmetric = false;  // Without stored zero points.
   enum class Columns { kInOrder, kShuffled, kShuffledAlike } columns = Columns::kInOrder;
+  // For FP8 and int8, a group of 0 is a whole row, and `scale_rows` of 0 all the rows.
+  int scale_rows = 1;
+  GgufType gguf_type{};
+  Transposition stored_rows, stored_columns;
+
+  static Storage Gguf(GgufType type);
+  static Storage Bytes(WeightFormat format, int scale_rows = 1);
+  static Storage Nvfp4() { return {.format = WeightFormat::Nvfp4(), .layout = Layout::kNvfp4}; }
 
   std::string name() const;
   // The least number of columns from `columns` on that it can store.
@@ -47,12 +56,14 @@ std::vector<Storage> DenseStorages();
 std::vector<Storage> TableStorages();
 std::vector<Storage> AffineStorages();
 std::vector<Storage> ZeroPointStorages();
+std::vector<Storage> ByteAndNvfp4Storages();
+std::vector<Storage> GgufStorages();
 std::vector<Storage> QuantizedAtLoadStorages();
 std::vector<Storage> AllStorages();
 std::vector<Storage> CommonStorages();
 // No embedding can have these, so AllStorages leaves them out.
 std::vector<Storage> ShuffledStorages();
-// Those of AWQ and MXFP4 that have every kernel.
+// Those of other producers that have kernels of their own.
 std::vector<Storage> ImportedStorages();
 
 // A source and the bytes behind it, which all lie at odd addresses. Weights are near 1 in size,
@@ -68,10 +79,13 @@ class RandomMatrix {
  private:
   std::span<std::byte> Allocate(size_t bytes);
   std::span<const std::byte> Keep(const std::vector<float>& values, FloatType type);
-  std::span<const std::byte> KeepNoise(size_t bytes, Random& random);
+  std::span<std::byte> KeepNoise(size_t bytes, Random& random);
   void MakeTable(const Storage& storage, Random& random);
   void MakeAffine(Random& random);
   void MakeZeroPoints(const Storage& storage, Random& random);
+  void MakeBytes(const Storage& storage, Random& random);
+  void MakeNvfp4(Random& random);
+  void MakeGguf(GgufType type, Random& random);
 
   std::vector<std::vector<std::byte>> blocks_;
   MatrixSource source_;

@@ -22,11 +22,10 @@ std::vector<GemvPlan> GemvCandidates(const TiledMatrix& matrix, const ExpertWork
   std::vector<GemvPlan> plans;
   const int outputs = work.tokens * (work.routed == Routed::kSelected ? work.top_k : 1);
   const int picks = work.routed == Routed::kReduced ? work.top_k : 1;
-  if (!HasFastKernels(matrix.format) || !limits.takes_halves() || outputs > limits.sm_count)
-    return plans;
+  if (!limits.takes_halves() || outputs > limits.sm_count) return plans;
   const int all_row_tiles = CeilDiv(matrix.rows, kTileRows);
   int row_tiles = CeilDiv(all_row_tiles, limits.sm_count / outputs);
-  if (row_tiles > 8) row_tiles = RoundUp(row_tiles, 2);
+  if (row_tiles > 8 || matrix.crossed) row_tiles = RoundUp(row_tiles, 2);
   for (int parts = 1; parts <= std::min(kMaxGemvWorkers / picks, matrix.column_tiles());
        parts *= 2) {
     if (segments > 0 && parts != segments) continue;
@@ -42,7 +41,7 @@ std::vector<GemvPlan> GemvCandidates(const TiledMatrix& matrix, const ExpertWork
                     .grid = limits.sm_count,
                     .shared_bytes = limits.half_shared_bytes()};
       if (row_tiles > kGemvFinishedTiles * (row_warps * column_warps + 1)) continue;
-      const int table_bytes = matrix.format.table_bytes();
+      const int table_bytes = matrix.table_bytes();
       for (const int stages : kGemvStages) {
         plan.stages = stages;
         const GemvBytes bytes(plan, matrix);

@@ -40,7 +40,7 @@ struct GemvPlan {
 
   // Whether the kernel can put x into the matrix's column order while it stages x.
   bool CanReorderInput(const TiledMatrix& matrix) const {
-    return matrix.format.gemv_reorders() &&
+    return matrix.kernel_format().gemv_reorders() &&
            matrix.columns <= 8 * kGemvOrderedRuns * worker_threads();
   }
 };
@@ -48,15 +48,17 @@ struct GemvPlan {
 // The sizes of the regions of a block's shared memory. They follow the table, in this order.
 struct GemvBytes {
   int x, rings, sums;
+  int tile;  // The room for one tile in a ring.
 
   GemvBytes(const GemvPlan& plan, const TiledMatrix& matrix)
       : x(plan.column_warps / plan.segments * matrix.column_tiles() * kTileColumns * sizeof(Bf16)),
         rings(plan.row_warps * plan.column_warps * plan.stages * 2 * matrix.format.tile_bytes()),
-        sums(plan.row_tiles * plan.column_warps * kTileRows * sizeof(float)) {}
+        sums(plan.row_tiles * plan.column_warps * kTileRows * sizeof(float)),
+        tile(matrix.format.tile_bytes()) {}
 };
 
 // Returns the plans with this many segments, or with any number if `segments` is 0. There are none
-// unless the format HasFastKernels and the GPU's kernels take halves of an SM.
+// unless the GPU's kernels take halves of an SM.
 std::vector<GemvPlan> GemvCandidates(const TiledMatrix& matrix, const ExpertWork& work,
                                      int segments, const GpuLimits& limits);
 std::optional<GemvPlan> PlanGemv(const TiledMatrix& matrix, const ExpertWork& work, int segments,

@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/arch/ptx.cuh"
 #include "kernels/cuda/matmul/gemv/block.cuh"
+#include "kernels/cuda/matmul/tile_reader.cuh"
 
 namespace nibble::cuda {
 
@@ -11,7 +12,7 @@ namespace nibble::cuda {
 // multiplying, and goes on from one row tile into the next. A stage has two consecutive tiles of
 // the segment, which halves the loop's overhead: the loop has hardly more issue slots than it needs
 // to keep up with the memory. weights/tiles.h draws which weights of a tile each lane owns.
-template <class Fragment, int kDepth>
+template <class Tiles, int kDepth>
 class GemvWorker {
  public:
   // The constructor works out every address, so that none is left for after the PDL wait.
@@ -25,13 +26,15 @@ class GemvWorker {
     rows_ = max(0, CeilDiv(share.tiles - row_warp, plan_.row_warps));
     steps_ = CeilDiv(tiles - segment, plan_.segments);
     unloaded_rows_ = rows_;
-    next_row_ = share.first_tile + row_warp;
-    weights_ = matrix.data + segment * 2 * kTileBytes + 16 * LaneIndex();
+    row_ = next_row_ = share.first_tile + row_warp;
+    // A mixed matrix has no one stride, so NextRow moves on to the segment.
+    weights_ =
+        matrix.data + (Tiles::kMixed ? 0 : segment * 2 * Tiles::kTileBytes) + 16 * LaneIndex();
     all_x_ = memory.x;
     // All eight rows of each ldmatrix matrix get the same address, so the mma's eight columns all
     // hold this token. A column tile of x is 128 bytes.
     x_ = all_x_ + (pick_ * tiles + segment) * 128 + LaneIndex() / 8 * 16;
-    ring_ = memory.rings + warp * kDepth * kStageBytes;
+    ring_ = memory.rings + warp * kDepth * stage_bytes();
     sums_ = memory.sums + (warp * kTileRows + LaneIndex() / 4) * sizeof(float);
     NextRow();
     expert_bytes_ = matrix.bytes();
@@ -45,7 +48,12 @@ class GemvWorker {
     weights_ += expert * expert_bytes_;
     next_ += expert * expert_bytes_;
 #pragma unroll 1
-    for (int i = 0; i < kDepth; ++i) LoadStage(ring_ + i * kStageBytes);
+    for (int i = 0; i < kDepth; ++i) LoadStage(ring_ + i * stage_bytes());
+    if (const TiledMatrix& matrix = launch_.gemm.matrix; Tiles::HasFactors(matrix)) {
+      factors_ = FactorsAt(matrix, matrix.data + expert * expert_bytes_, row_);
+      if (const int ahead = LaneIndex() % 4; ahead < rows_)
+        PrefetchToL2(factors_ + ahead * FactorStep());
+    }
   }
 
   // The workers copy x to shared memory between them, as one more cp.async group.
@@ -88,41 +96,77 @@ class GemvWorker {
 
   // Multiplies, and leaves the sum of each row and segment in shared memory.
   __device__ __forceinline__ void Run() {
+    const TiledMatrix& matrix = launch_.gemm.matrix;
     uint32_t stage = ring_;
-    const int x_step = plan_.segments * 128;
 #pragma unroll 1
     for (; rows_ > 0; --rows_, sums_ += plan_.worker_threads() / 32 * kTileRows * sizeof(float)) {
+      float2 factors{};
+      if (Tiles::HasFactors(matrix)) {
+        factors = __ldg(factors_);
+        factors_ += FactorStep();
+        if (rows_ > 4) PrefetchToL2(factors_ + 3 * FactorStep());
+      }
       float sums[4] = {};
-      uint32_t x = x_;
-#pragma unroll 1
-      for (int left = steps_; left > 0; left -= 2, x += 2 * x_step) {
-        // A lane reads bytes that other lanes copied, so the warp meets before it reads a stage and
-        // again before it refills it.
-        AwaitCopiesBut<kDepth - 1>();
-        __syncwarp();
-        const Fragment first(stage, Fragment::kWidest.groups),
-            second(stage + kTileBytes, Fragment::kWidest.groups);
-        if (left > 1) {
-          Multiply(first, x, sums);
-          Multiply(second, x + x_step, sums);
-        } else {
-          Multiply(first, x, sums);
-        }
-        __syncwarp();
-        LoadStage(stage);
-        stage = stage == ring_ + (kDepth - 1) * kStageBytes ? ring_ : stage + kStageBytes;
-      }
-      // The mma's eight columns are equal. Lane 4g stores the first, for rows g and g + 8.
-      if (LaneIndex() % 4 == 0) {
-        StoreShared(sums_, sums[0]);
-        StoreShared(sums_ + 8 * sizeof(float), sums[2]);
-      }
+      const TileRow tiles = Tiles::Row(matrix, row_ / 2, row_ % 2);
+      Tiles::Choose(tiles.loop, [&](auto fragment) {
+        SumRow<typename decltype(fragment)::type>(tiles.groups, stage, sums);
+      });
+      if (Tiles::HasFactors(matrix)) ApplyFactors(factors, sums);
+      StoreSums(sums);
+      row_ += plan_.row_warps;
     }
   }
 
  private:
-  static constexpr int kTileBytes = Fragment::kWidest.tile_bytes(), kStageBytes = 2 * kTileBytes;
+  __device__ int tile_bytes() const {
+    return Tiles::kMixed ? launch_.bytes.tile : Tiles::kTileBytes;
+  }
+  __device__ int stage_bytes() const { return 2 * tile_bytes(); }
+  // The pairs of factors from one of this worker's row tiles to the next.
+  __device__ int FactorStep() const { return 8 * plan_.row_warps; }
 
+  template <class Fragment>
+  __device__ __forceinline__ void SumRow(int groups, uint32_t& stage, float (&sums)[4]) {
+    const int x_step = plan_.segments * 128;
+    uint32_t x = x_;
+#pragma unroll 1
+    for (int left = steps_; left > 0; left -= 2, x += 2 * x_step) {
+      // A lane reads bytes that other lanes copied, so the warp meets before it reads a stage and
+      // again before it refills it.
+      AwaitCopiesBut<kDepth - 1>();
+      __syncwarp();
+      const Fragment first(stage, groups);
+      // Two large fragments at once would take more registers than there are.
+      if constexpr (Tiles::kMixed || (Tiles::kTileBytes > 640 && Tiles::kTileBytes < 2048)) {
+        Multiply(first, x, sums);
+        if (left > 1) Multiply(Fragment(stage + tile_bytes(), groups), x + x_step, sums);
+      } else if (const Fragment second(stage + tile_bytes(), groups); left > 1) {
+        Multiply(first, x, sums);
+        Multiply(second, x + x_step, sums);
+      } else {
+        Multiply(first, x, sums);
+      }
+      __syncwarp();
+      LoadStage(stage);
+      stage = stage == ring_ + (kDepth - 1) * stage_bytes() ? ring_ : stage + stage_bytes();
+    }
+  }
+
+  // The mma's eight columns are equal. Lane 4g stores the first, for rows g and g + 8.
+  __device__ __forceinline__ void StoreSums(const float (&sums)[4]) const {
+    uint32_t upper = sums_, lower = sums_ + 8 * sizeof(float);
+    if (Tiles::IsCrossed(launch_.gemm.matrix)) {
+      const int next_tile = plan_.column_warps * kTileRows * sizeof(float);
+      upper = row_ % 2 ? lower - next_tile : upper;
+      lower = upper + next_tile;
+    }
+    if (LaneIndex() % 4 == 0) {
+      StoreShared(upper, sums[0]);
+      StoreShared(lower, sums[2]);
+    }
+  }
+
+  template <class Fragment>
   __device__ __forceinline__ void Multiply(const Fragment& tile, uint32_t x,
                                            float (&sums)[4]) const {
     uint32_t b[4];
@@ -138,8 +182,13 @@ class GemvWorker {
   // Moves the loading on to this worker's next row tile.
   __device__ void NextRow() {
     unloaded_ = unloaded_rows_-- > 0 ? steps_ : 0;
-    next_ = weights_ + launch_.gemm.matrix.supertile_offset(next_row_ / 2, 0) +
-            next_row_ % 2 * kTileBytes;
+    const TileRow tiles = Tiles::Row(launch_.gemm.matrix, next_row_ / 2, next_row_ % 2);
+    next_ = weights_ + tiles.offset;
+    if constexpr (Tiles::kMixed) {
+      next_ += (threadIdx.x / 32 & (plan_.segments - 1)) * tiles.stride;
+      next_bytes_ = tiles.bytes - 16 * LaneIndex();
+      next_step_ = plan_.segments * tiles.stride;
+    }
     next_row_ += plan_.row_warps;
   }
 
@@ -147,16 +196,19 @@ class GemvWorker {
   // so that the number of groups in flight stays the same.
   __device__ __forceinline__ void LoadStage(uint32_t stage) {
     const uint32_t to = stage + 16 * LaneIndex();
-    // kStageBytes is also the size of a supertile, and so the stride between column tiles.
-    const std::byte* second = next_ + plan_.segments * kStageBytes;
+    const int step = Tiles::kMixed ? next_step_ : plan_.segments * 2 * Tiles::kTileBytes;
+    const std::byte* second = next_ + step;
 #pragma unroll
-    for (int at = 0; at < kTileBytes; at += 512) {
-      const bool inside = at + 512 <= kTileBytes || at + 16 * LaneIndex() < kTileBytes;
+    for (int at = 0; at < Tiles::kTileBytes; at += 512) {
+      if (Tiles::kMixed && at == 1024 && tile_bytes() <= at) break;
+      const bool inside = Tiles::kMixed ? at < next_bytes_
+                                        : at + 512 <= Tiles::kTileBytes ||
+                                              at + 16 * LaneIndex() < Tiles::kTileBytes;
       CopyAsyncIf(inside && unloaded_ > 0, to + at, next_ + at);
-      CopyAsyncIf(inside && unloaded_ > 1, to + kTileBytes + at, second + at);
+      CopyAsyncIf(inside && unloaded_ > 1, to + tile_bytes() + at, second + at);
     }
     CommitCopies();
-    next_ = second + plan_.segments * kStageBytes;
+    next_ = second + step;
     unloaded_ -= 2;
     if (unloaded_ <= 0 && unloaded_rows_ > 0) NextRow();
   }
@@ -166,11 +218,15 @@ class GemvWorker {
   const uint32_t table_;
   int pick_;
   int rows_;                      // The row tiles that are still to be multiplied.
+  int row_;                       // The first of them.
   int steps_;                     // The tiles in this worker's segment of a row.
   int unloaded_ = 0;              // The tiles that are still to be loaded in the current row tile.
   int unloaded_rows_, next_row_;  // The number of row tiles after that one, and the first of them.
   const std::byte* weights_;      // This lane's bytes of the segment's first tile in row tile 0.
   const std::byte* next_ = nullptr;  // This lane's bytes of the next tile to load.
+  // In a mixed matrix: that tile's bytes from this lane's on, and the way to the segment's next.
+  int next_bytes_ = 0, next_step_ = 0;
+  const float2* factors_ = nullptr;  // This lane's, in row tile row_.
   size_t expert_bytes_;
   uint32_t all_x_, x_, ring_, sums_;  // All but the first point at this worker's share.
 };

@@ -14,7 +14,6 @@
 
 #include "kernels/cuda/launch/launch.cuh"
 #include "kernels/cuda/matmul/dispatch.h"
-#include "kernels/cuda/matmul/fragment.cuh"
 #include "kernels/cuda/matmul/lookahead.cuh"
 #include "kernels/cuda/matmul/norm_scales.cuh"
 #include "kernels/cuda/matmul/sm80/finish.cuh"
@@ -44,23 +43,18 @@ constexpr int LeastBlocks(TileFormat format, int token_tiles) {
   return BlocksThatFit(format, token_tiles);
 }
 
-template <class Fragment, int kTokenTiles>
-__global__ void __launch_bounds__(kMaxMmaWarps * 32, LeastBlocks(Fragment::kWidest, kTokenTiles))
+template <class Tiles, int kTokenTiles>
+__global__ void __launch_bounds__(kMaxMmaWarps * 32, LeastBlocks(Tiles::kFormat, kTokenTiles))
     MmaKernel(const __grid_constant__ MmaLaunch launch) {
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ BlockNotes<kTokenTiles> notes;
   BlockShare& share = notes.share;
   int* const x_rows = notes.x_rows;
-  const auto build_table = [&] {
-    if constexpr (Fragment::kNeedsTable) {
-      BuildPairTable(launch.gemm.matrix.table, reinterpret_cast<uint4*>(shared));
-    }
-  };
   // Routes say which weights to load, so the table is all that can be done while waiting for them.
   const ExpertRoutes& routes = launch.gemm.routes;
   const bool awaits_routes = routes.need_pdl_wait();
   if (awaits_routes) {
-    build_table();
+    BuildAnyTable<Tiles>(launch.gemm.matrix, shared);
     PdlWait();
   }
   PdlLaunchDependents();
@@ -70,16 +64,13 @@ __global__ void __launch_bounds__(kMaxMmaWarps * 32, LeastBlocks(Fragment::kWide
   __syncthreads();
   if (share.tokens == 0) return PdlWait();
 
-  WarpPipeline<Fragment, kTokenTiles> pipeline(launch, share, x_rows, shared);
+  WarpPipeline<Tiles, kTokenTiles> pipeline(launch, share, x_rows, shared);
   pipeline.StartWeights();
 
   if (threadIdx.x < launch.plan.row_warps * kSupertileRows) {
     FourRowEpilogue::Prefetch(launch.gemm, share.first_supertile * kSupertileRows + threadIdx.x);
   }
-  if (Fragment::kNeedsTable && !awaits_routes) {
-    build_table();
-    __syncthreads();
-  }
+  if (!awaits_routes && BuildAnyTable<Tiles>(launch.gemm.matrix, shared)) __syncthreads();
 
   PdlWait();
   pipeline.StartActivations();
@@ -117,20 +108,20 @@ template <>
 struct Launcher<MmaPlan> {
   template <int kIndex>
   static cudaError_t Run(const Queue& queue, const Gemm& gemm, const MmaPlan& plan) {
-    using Tile = FragmentOf<kIndex>;
+    using Tiles = TilesOf<kIndex>;
     const MmaLaunch launch{gemm, plan, gemm.x_pitch(), queue.mailboxes};
     const Grid grid{dim3(plan.grid), plan.threads(), plan.shared_bytes};
     switch (plan.token_tiles) {
       case 1:
-        return Launch<MmaKernel<Tile, 1>>(queue, grid, launch);
+        return Launch<MmaKernel<Tiles, 1>>(queue, grid, launch);
       case 2:
-        return Launch<MmaKernel<Tile, 2>>(queue, grid, launch);
+        return Launch<MmaKernel<Tiles, 2>>(queue, grid, launch);
       case 4:
-        return Launch<MmaKernel<Tile, 4>>(queue, grid, launch);
+        return Launch<MmaKernel<Tiles, 4>>(queue, grid, launch);
       case 8:
-        return Launch<MmaKernel<Tile, 8>>(queue, grid, launch);
+        return Launch<MmaKernel<Tiles, 8>>(queue, grid, launch);
       case 16:
-        return Launch<MmaKernel<Tile, 16>>(queue, grid, launch);
+        return Launch<MmaKernel<Tiles, 16>>(queue, grid, launch);
     }
     return cudaErrorInvalidValue;
   }

@@ -10,12 +10,13 @@
 
 #include "kernels/cuda/arch/ptx.cuh"
 #include "kernels/cuda/matmul/sm80/share.cuh"
+#include "kernels/cuda/matmul/tile_reader.cuh"
 
 namespace nibble::cuda {
 
 // One warp's view of the ring. A warp loads its own weights, and shares the activations with the
 // other row warps of its segment.
-template <class Fragment, int kTokenTiles>
+template <class Tiles, int kTokenTiles>
 class WarpPipeline {
  public:
   using Sums = float[2][kTokenTiles][4];
@@ -23,7 +24,7 @@ class WarpPipeline {
   __device__ WarpPipeline(const MmaLaunch& launch, const BlockShare& share, const int* x_rows,
                           std::byte* shared)
       : plan_(launch.plan),
-        format_(Fragment::FormatOf(launch.gemm.matrix)),
+        matrix_(launch.gemm.matrix),
         x_pitch_(launch.x_pitch),
         table_(Opaque(SharedAddress(shared) + 4 * LaneIndex())) {
     const TiledMatrix& matrix = launch.gemm.matrix;
@@ -35,22 +36,27 @@ class WarpPipeline {
     idles_last_ = share.first_segment + steps_ * plan_.segments < matrix.column_tiles();
     // A warp past the last row repeats that row, and the epilogue ignores it.
     const int supertile = min(share.first_supertile + row_warp, matrix.row_supertiles() - 1);
-    next_weights_ = matrix.data + share.matrix * matrix.bytes() +
-                    matrix.supertile_offset(supertile, first_tile) + 16 * lane;
+    const std::byte* const data = matrix.data + share.matrix * matrix.bytes();
+    upper_ = Tiles::Row(matrix, supertile, 0);
+    lower_ = Tiles::Row(matrix, supertile, 1);
+    next_weights_ = data + upper_.offset + first_tile * upper_.stride + 16 * lane;
+    if (Tiles::HasFactors(matrix)) {
+      for (const int i : {0, 1}) factors_[i] = __ldg(FactorsAt(matrix, data, 2 * supertile + i));
+    }
     const int token = 8 * row_warp + lane / 8;
     tokens_left_ = share.tokens - token;
     next_x_ = launch.gemm.x + first_tile * kTileColumns + lane % 8 * 8;
     x_rows_ = x_rows + token;
     if (token < 8 * kTokenTiles) first_x_rows_ = {x_rows_[0], x_rows_[4]};
 
-    const uint32_t ring = SharedAddress(shared) + Fragment::kTableBytes;
+    const uint32_t ring = SharedAddress(shared) + Tiles::TableBytes(matrix);
     const uint32_t lines = ring + column_warp * plan_.token_lines * 128;
     const int line = kTokenTiles == 1 ? min(lane % 8, share.tokens - 1) : lane / 16 * 8 + lane % 8;
     const int chunk = kTokenTiles == 1 ? lane / 8 : lane / 8 % 2;
     x_store_ = Opaque(lines + token * 128 + ((lane ^ token) & 7) * 16);
     x_load_ = Opaque(lines + line * 128 + (chunk ^ line % 8) * 16);
     supertile_ = Opaque(ring + plan_.column_warps * plan_.token_lines * 128 +
-                        warp * format_.supertile_bytes());
+                        warp * (Tiles::kMixed ? plan_.supertile_bytes : upper_.stride));
   }
 
   // These two fill all stages but one. The first may run before the PDL wait.
@@ -79,32 +85,74 @@ class WarpPipeline {
         __syncthreads();
       }
       if (left == 0) break;
-      const Fragment tiles[2] = {{supertile_ + stage, format_.groups},
-                                 {supertile_ + stage + format_.tile_bytes(), format_.groups}};
-      if (left >= kStages) {
-        LoadWeights(free_stage);
-        LoadActivations(free_stage);
+      const auto refill = [&] {
+        if (left >= kStages) {
+          LoadWeights(free_stage);
+          LoadActivations(free_stage);
+        }
+        CommitCopies();
+      };
+      if constexpr (Tiles::kMixed) {
+        refill();
+        const Operands tiles[2] = {{upper_, supertile_ + stage, table_},
+                                   {lower_, supertile_ + stage + upper_.bytes, table_}};
+        Multiply(tiles, stage, sums);
+      } else {
+        const typename Tiles::Only tiles[2] = {{supertile_ + stage, upper_.groups},
+                                               {supertile_ + stage + upper_.bytes, upper_.groups}};
+        refill();
+        Multiply(tiles, stage, sums);
       }
-      CommitCopies();
-      Multiply(tiles, stage, sums);
       free_stage = stage;
       stage = stage == last_stage ? 0 : stage + plan_.stage_bytes;
     }
+    Finish(sums);
   }
 
  private:
-  static constexpr int kStages = StagesFor(Fragment::kWidest);
+  static constexpr int kStages = StagesFor(Tiles::kFormat);
+
+  // A tile of a mixed matrix. It is dequantized at once, so that only that depends on its format.
+  struct Operands {
+    uint32_t all[4][4];
+
+    __device__ __forceinline__ Operands(const TileRow& row, uint32_t address, uint32_t table) {
+      Tiles::Choose(row.loop, [&](auto fragment) {
+        const typename decltype(fragment)::type tile(address, row.groups);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) tile.Dequantize(all[j], j, table);
+      });
+    }
+    __device__ __forceinline__ void Dequantize(uint32_t (&a)[4], int j, uint32_t) const {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) a[i] = all[j][i];
+    }
+  };
+
+  __device__ __forceinline__ void Finish(Sums& sums) const {
+    if (Tiles::HasFactors(matrix_)) {
+#pragma unroll
+      for (int i = 0; i < 2 * kTokenTiles; ++i) ApplyFactors(factors_[i % 2], sums[i % 2][i / 2]);
+    }
+    if (!Tiles::IsCrossed(matrix_)) return;
+#pragma unroll
+    for (int i = 0; i < 2 * kTokenTiles; ++i) {
+      const float lower_of_first = sums[0][i / 2][2 + i % 2];
+      sums[0][i / 2][2 + i % 2] = sums[1][i / 2][i % 2];
+      sums[1][i / 2][i % 2] = lower_of_first;
+    }
+  }
 
   __device__ void LoadWeights(int stage) {
     const uint32_t to = supertile_ + stage + 16 * LaneIndex();
 #pragma unroll
-    for (int at = 0; at < Fragment::kMaxSupertileBytes; at += 512) {
-      if (at + 512 <= format_.supertile_bytes() ||
-          at + 16 * LaneIndex() < format_.supertile_bytes()) {
+    for (int at = 0; at < 2 * Tiles::kTileBytes; at += 512) {
+      if (Tiles::kMixed && at == 2560 && upper_.stride <= at) break;
+      if ((!Tiles::kMixed && at + 512 <= upper_.stride) || at + 16 * LaneIndex() < upper_.stride) {
         CopyAsync<kTokenTiles <= 4 ? Reuse::kNone : Reuse::kLikely>(to + at, next_weights_ + at);
       }
     }
-    next_weights_ += plan_.segments * format_.supertile_bytes();
+    next_weights_ += plan_.segments * upper_.stride;
   }
 
   // The row warps take the token tiles in turn. A lane copies one 16-byte chunk of each of two
@@ -128,7 +176,8 @@ class WarpPipeline {
   }
 
   // Lines past the last token hold anything, which reaches only sums that nobody reads.
-  __device__ void Multiply(const Fragment (&tiles)[2], int stage, Sums& sums) const {
+  template <class Tile>
+  __device__ void Multiply(const Tile (&tiles)[2], int stage, Sums& sums) const {
     uint32_t b[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
@@ -148,7 +197,9 @@ class WarpPipeline {
   }
 
   const MmaPlan& plan_;
-  const TileFormat format_;
+  const TiledMatrix& matrix_;
+  TileRow upper_, lower_;  // The tiles of this warp's supertile.
+  float2 factors_[2] = {};
   const int x_pitch_;
   const uint32_t table_;
   int steps_;

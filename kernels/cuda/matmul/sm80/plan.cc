@@ -28,11 +28,11 @@ std::optional<MmaPlan> Complete(MmaPlan plan, const TiledMatrix& matrix, int ste
   if (merges && int64_t{plan.block_sums()} * sizeof(float) * plan.blocks() > kMailboxBytes) {
     return std::nullopt;
   }
-  const int warp_row_bytes =
-      plan.token_lines * 128 + plan.row_warps * matrix.format.supertile_bytes();
+  plan.supertile_bytes = matrix.format.supertile_bytes();
+  const int warp_row_bytes = plan.token_lines * 128 + plan.row_warps * plan.supertile_bytes;
   plan.stage_bytes = RoundUp(plan.column_warps * warp_row_bytes, 128);
   const int ring_bytes =
-      matrix.format.table_bytes() + std::min(StagesFor(matrix.format), steps) * plan.stage_bytes;
+      matrix.table_bytes() + std::min(StagesFor(matrix.kernel_format()), steps) * plan.stage_bytes;
   const int epilogue_bytes =
       plan.column_warps * 8 * plan.token_tiles * plan.sums_pitch() * sizeof(float);
   plan.shared_bytes = std::max(ring_bytes, epilogue_bytes);
@@ -82,7 +82,7 @@ std::optional<MmaPlan> ExpertPlan(const TiledMatrix& matrix, const ExpertWork& w
     plan.token_blocks = std::min(assignments, assignments / plan.token_lines + work.experts);
   }
   return Complete(plan, matrix, CeilDiv(matrix.column_tiles(), column_warps), reduced,
-                  SharedBudget(matrix.format, token_tiles, limits));
+                  SharedBudget(matrix.kernel_format(), token_tiles, limits));
 }
 
 }  // namespace
@@ -110,7 +110,8 @@ int ExpertSegments(const TiledMatrix& matrix, ExpertWork work, const GpuLimits& 
 // waits.
 double EstimatedClocks(const MmaPlan& plan, const TiledMatrix& matrix, const GpuLimits& limits) {
   const int blocks = CeilDiv(plan.blocks(), limits.sm_count);
-  const int together = std::min(blocks, TakesHalf(matrix.format, plan.token_tiles, limits) ? 2 : 1);
+  const int together =
+      std::min(blocks, TakesHalf(matrix.kernel_format(), plan.token_tiles, limits) ? 2 : 1);
   const double supertile_clocks = std::max(80 + 13 * plan.token_tiles, 52 * plan.token_tiles - 100);
   const double step =
       together * (plan.threads() / 128.0 * supertile_clocks + plan.stage_bytes / 400.0) + 1000;
@@ -122,7 +123,7 @@ double EstimatedClocks(const MmaPlan& plan, const TiledMatrix& matrix, const Gpu
 std::vector<MmaPlan> MmaCandidates(const TiledMatrix& matrix, int tokens, int token_tiles,
                                    int segments, const GpuLimits& limits) {
   std::vector<MmaPlan> plans;
-  const int budget = SharedBudget(matrix.format, token_tiles, limits);
+  const int budget = SharedBudget(matrix.kernel_format(), token_tiles, limits);
   ForEachArrangement(matrix, [&](int row_warps, int column_warps) {
     const int most_splits = std::min(kMaxSplits, matrix.column_tiles() / column_warps);
     for (int splits = 1; splits <= most_splits; splits *= 2) {
@@ -135,8 +136,8 @@ std::vector<MmaPlan> MmaCandidates(const TiledMatrix& matrix, int tokens, int to
       std::optional<MmaPlan> plan =
           Complete(wanted, matrix, Steps(wanted, matrix), splits > 1, budget);
       if (!plan) continue;
-      plans.push_back(TakesHalf(matrix.format, token_tiles, limits) ? InHalves(*plan, limits)
-                                                                    : *plan);
+      plans.push_back(
+          TakesHalf(matrix.kernel_format(), token_tiles, limits) ? InHalves(*plan, limits) : *plan);
     }
   });
   return plans;
@@ -196,13 +197,12 @@ std::optional<MmaPlan> PlanMmaExperts(const TiledMatrix& matrix, const ExpertWor
   };
   const std::optional<MmaPlan> plan = largest(kMaxMmaWarps);
   if (plan && plan->blocks() <= 2 * limits.sm_count &&
-      TakesHalf(matrix.format, token_tiles, limits)) {
+      TakesHalf(matrix.kernel_format(), token_tiles, limits)) {
     return InHalves(*plan, limits);
   }
   // Over several waves small blocks end more evenly, unless each has to build a table.
-  return (column_warps > 1 || token_tiles == 1) && !matrix.format.uses_table()
-             ? largest(kMaxMmaWarps / 2)
-             : plan;
+  return (column_warps > 1 || token_tiles == 1) && !matrix.uses_table ? largest(kMaxMmaWarps / 2)
+                                                                      : plan;
 }
 
 }  // namespace nibble::cuda

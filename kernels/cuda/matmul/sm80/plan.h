@@ -35,6 +35,7 @@ struct MmaPlan {
   int row_blocks, token_blocks;  // The work tiles along each side of the output.
   int token_lines;               // The lines of activations that a stage has for each column warp.
   int stage_bytes, shared_bytes;
+  int supertile_bytes;  // The room for each warp's weights in a stage.
 
   NIBBLE_HD int blocks() const { return row_blocks * token_blocks * splits; }
   NIBBLE_HD int threads() const { return row_warps * column_warps * 32; }

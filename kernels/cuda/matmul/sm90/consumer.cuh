@@ -6,18 +6,17 @@
 
 namespace nibble::cuda {
 
-template <class Fragment, int kTokenTiles>
+template <class Tiles, int kTokenTiles>
 class Consumer {
  public:
   __device__ Consumer(const WgmmaLaunch& launch, WgmmaShared<kTokenTiles>& common,
                       std::byte* shared, int warp)
       : launch_(launch),
         common_(common),
-        ring_(launch.plan, shared),
-        format_(Fragment::FormatOf(launch.gemm.matrix)),
+        ring_(launch, shared),
+        warp_(warp),
         group_(warp / 4),
-        tile_(warp * format_.tile_bytes()),
-        table_(SharedAddress(shared) + 4 * LaneIndex()) {}
+        table_(SharedAddress(shared) + TableAt(kTokenTiles) + 4 * LaneIndex()) {}
 
   __device__ __forceinline__ void Run() {
     if (launch_.norm_scales == NormScales::kByConsumers) ComputeScales();
@@ -30,6 +29,7 @@ class Consumer {
                           Uniform(posted.tokens), Uniform(posted.item)};
       const int token_tiles = CeilDiv(work.tokens, 8);
       if (token_tiles == 0) return;
+      StartWork(work);
       const Finisher finisher(launch_, common_, group_, work);
       RunWork<kStep>(token_tiles, SegmentRange(launch_.plan, work.item), finisher);
       if (launch_.plan.splits > 1) finisher.Merge();
@@ -50,6 +50,24 @@ class Consumer {
         gemm, gemm.x_rows(), [](int token) { return token; }, threadIdx.x, 2 * kWarpgroupThreads,
         common_.launch_scales);
     SyncThreadsAt<kConsumersBarrier>(2 * kWarpgroupThreads);
+  }
+
+  // Finds this warp's tile, and starts to fetch its factors. The four warps of a consumer must run
+  // the same code, so in a crossed matrix one consumer takes the upper tiles and one the lower.
+  __device__ __forceinline__ void StartWork(const WorkTile& work) {
+    const TiledMatrix& matrix = launch_.gemm.matrix;
+    const bool crossed = Tiles::IsCrossed(matrix);
+    const int supertile = crossed ? warp_ % 4 : warp_ / 2, second = crossed ? group_ : warp_ % 2;
+    tiles_ = Tiles::Row(matrix, work.first_supertile, second);
+    tile_ = Tiles::kMixed ? supertile * tiles_.stride + second * (tiles_.stride - tiles_.bytes)
+                          : warp_ * Tiles::kTileBytes;
+    if (!Tiles::HasFactors(matrix) || LaneIndex() >= kTileRows) return;
+    const int expert = launch_.gemm.routes.routed == Routed::kGrouped ? work.item : 0;
+    const int row_tile =
+        2 * min(work.first_supertile + supertile, matrix.row_supertiles() - 1) + second;
+    CopyWordAsync(SharedAddress(&common_.factors[warp_][LaneIndex()]),
+                  matrix.data + expert * matrix.bytes() + matrix.FactorOffset(row_tile, 0) +
+                      LaneIndex() * sizeof(float));
   }
 
   // Sums an item's segments, with the narrowest wgmma that holds its tokens. Each width has its own
@@ -85,19 +103,63 @@ class Consumer {
     }
   }
 
+  template <int kUsed>
+  __device__ __forceinline__ void SumSegment(int segment, float (&sums)[kUsed][4]) {
+    Tiles::Choose(tiles_.loop, [&](auto fragment) {
+      Multiply<typename decltype(fragment)::type>(segment, sums);
+    });
+    if (Tiles::HasFactors(launch_.gemm.matrix)) {
+      AwaitAllCopies();
+      __syncwarp();
+      const auto factors = reinterpret_cast<const float2*>(common_.factors[warp_])[LaneIndex() / 4];
+#pragma unroll
+      for (int i = 0; i < kUsed; ++i) ApplyFactors(factors, sums[i]);
+    }
+    if (Tiles::IsCrossed(launch_.gemm.matrix)) Uncross(sums);
+  }
+
+  // The two consumers trade sums through both their buffers, so that warp w has the rows of the
+  // epilogue's tile w. A round takes kAtOnce token tiles, as [token tile][tile][half][lane].
+  template <int kUsed>
+  __device__ __forceinline__ void Uncross(float (&sums)[kUsed][4]) const {
+    constexpr int kAtOnce = 4, kHalf = 32, kTile = 2 * kHalf, kTokenTile = 8 * kTile;
+    static_assert(kAtOnce * kTokenTile * sizeof(float2) <= sizeof common_.transposed);
+    float2* const buffer = reinterpret_cast<float2*>(common_.transposed) + Opaque(LaneIndex());
+    float2* const to = buffer + warp_ % 4 * 2 * kTile + group_ * kHalf;
+    const float2* const from = buffer + warp_ * kTile;
+    SyncThreadsAt<kConsumersBarrier>(2 * kWarpgroupThreads);
+#pragma unroll
+    for (int first = 0; first < kUsed; first += kAtOnce) {
+#pragma unroll
+      for (int i = 0; i < 2 * min(kAtOnce, kUsed - first); ++i) {
+        const float* pair = &sums[first + i / 2][i % 2 * 2];
+        to[i / 2 * kTokenTile + i % 2 * kTile] = {pair[0], pair[1]};
+      }
+      SyncThreadsAt<kConsumersBarrier>(2 * kWarpgroupThreads);
+#pragma unroll
+      for (int i = 0; i < 2 * min(kAtOnce, kUsed - first); ++i) {
+        const float2 pair = from[i / 2 * kTokenTile + i % 2 * kHalf];
+        sums[first + i / 2][i % 2 * 2] = pair.x;
+        sums[first + i / 2][i % 2 * 2 + 1] = pair.y;
+      }
+      SyncThreadsAt<kConsumersBarrier>(2 * kWarpgroupThreads);
+    }
+  }
+
   // Waits for the current stage, and loads this warp's tile from it.
+  template <class Fragment>
   __device__ __forceinline__ Fragment AwaitTile() const {
     ring_.AwaitFull();
-    return Fragment(ring_.weights() + tile_, format_.groups);
+    return Fragment(ring_.weights() + tile_, tiles_.groups);
   }
 
   // The inner loop. A step dequantizes a tile, issues its four wgmmas, and loads the next tile's
   // codes while they run. It then waits for them and frees their stage. So one consumer dequantizes
   // while the tensor cores work for the other. No wgmma is in flight at the end of a step, or ptxas
   // would set registers aside for it throughout the kernel.
-  template <int kUsed>
-  __device__ __forceinline__ void SumSegment(int segment, float (&sums)[kUsed][4]) {
-    Fragment tile = AwaitTile();
+  template <class Fragment, int kUsed>
+  __device__ __forceinline__ void Multiply(int segment, float (&sums)[kUsed][4]) {
+    Fragment tile = AwaitTile<Fragment>();
     // `left` counts the matrix's column tiles from the current one on, in all segments.
     int left = launch_.gemm.matrix.column_tiles() - segment;
 #pragma unroll 1
@@ -117,7 +179,7 @@ class Consumer {
       const Mbarrier used = ring_.empty();
       left -= launch_.plan.segments;
       ring_.Advance(left > 0);  // The last step loads its own tile again, which saves a branch.
-      tile = AwaitTile();
+      tile = AwaitTile<Fragment>();
       AwaitWgmmasBut<0>();
       if (LaneIndex() == 0) used.Arrive();
     } while (left > 0);
@@ -127,11 +189,12 @@ class Consumer {
 
   const WgmmaLaunch& launch_;
   WgmmaShared<kTokenTiles>& common_;
-  StageRing<Fragment, kTokenTiles> ring_;
-  const TileFormat format_;
-  const int group_;      // This consumer is warpgroup 0 or 1.
-  const uint32_t tile_;  // The offset of this warp's tile within a stage.
+  StageRing<Tiles, kTokenTiles> ring_;
+  const int warp_;
+  const int group_;  // This consumer is warpgroup 0 or 1.
   const uint32_t table_;
+  TileRow tiles_{};    // This warp's, in the current work tile.
+  uint32_t tile_ = 0;  // Their offset within a stage.
 };
 
 }  // namespace nibble::cuda

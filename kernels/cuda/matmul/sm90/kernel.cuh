@@ -26,31 +26,32 @@
 // Beside LoRA adapters the producer waits for their signal instead, and the consumers do their PDL
 // wait after their first segment.
 //
-// The producer gives most of its registers to the consumers, with setmaxnreg. Each format has a
-// whole-SM kernel, and may have a half-SM one: see BlockSize. The inner loop is fragile, and
+// The producer gives most of its registers to the consumers, with setmaxnreg. There is a whole-SM
+// kernel and a half-SM one: see BlockSize. The inner loop is fragile, and
 // docs/matmul.md says what to check after a change.
 #pragma once
 
 #include "kernels/cuda/launch/launch.cuh"
 #include "kernels/cuda/matmul/dispatch.h"
-#include "kernels/cuda/matmul/fragment.cuh"
 #include "kernels/cuda/matmul/sm90/consumer.cuh"
 #include "kernels/cuda/matmul/sm90/producer.cuh"
 
 namespace nibble::cuda {
 
-template <class Fragment, int kTokenTiles>
+template <class Tiles, int kTokenTiles>
 __global__ void __launch_bounds__(kWgmmaThreads, kTokenTiles == kHalfSmTokenTiles ? 2 : 1)
     WgmmaKernel(const __grid_constant__ WgmmaLaunch launch) {
 #if NIBBLE_HAS_WGMMA
   extern __shared__ __align__(1024) std::byte wgmma_shared[];
   constexpr bool kHalfSm = kTokenTiles == kHalfSmTokenTiles;
-  auto& common = reinterpret_cast<WgmmaShared<kTokenTiles>&>(wgmma_shared[Fragment::kTableBytes]);
+  auto& common = reinterpret_cast<WgmmaShared<kTokenTiles>&>(wgmma_shared[0]);
   const ExpertRoutes& routes = launch.gemm.routes;
   const bool grouped = routes.routed == Routed::kGrouped;
   if (threadIdx.x == 2 * kWarpgroupThreads) {
-    PrefetchTensorMap(launch.weights_map);
-    StageRing<Fragment, kTokenTiles> ring(launch.plan, wgmma_shared);
+    for (int band = 0; band < (Tiles::kMixed ? launch.gemm.matrix.band_count : 1); ++band) {
+      PrefetchTensorMap(launch.weights_maps[band]);
+    }
+    StageRing<Tiles, kTokenTiles> ring(launch, wgmma_shared);
     for (int stage = 0; stage < launch.plan.stages; ++stage, ring.Advance()) {
       // One thread arrives with the TMA's byte count. In a grouped product, so does each lane of
       // the warp that copies the tokens.
@@ -60,21 +61,19 @@ __global__ void __launch_bounds__(kWgmmaThreads, kTokenTiles == kHalfSmTokenTile
     Mbarrier{SharedAddress(&common.scales_are_ready)}.Init(kWarpgroupThreads - 32);
     FenceProxyAsync();
   }
-  if constexpr (Fragment::kNeedsTable) {
-    BuildPairTable(launch.gemm.matrix.table, reinterpret_cast<uint4*>(wgmma_shared));
-  }
+  BuildAnyTable<Tiles>(launch.gemm.matrix, wgmma_shared + TableAt(kTokenTiles));
   if (grouped && !routes.readable_early) PdlWait();
   if (!RunsBesideAdapters<kTokenTiles>(launch)) PdlLaunchDependents();
   __syncthreads();
 
   if (WarpIndex() >= 2 * kWarpgroupThreads / 32) {
     GiveUpRegisters<kHalfSm ? 32 : 40>();
-    Producer<Fragment, kTokenTiles> producer(launch, common, wgmma_shared);
+    Producer<Tiles, kTokenTiles> producer(launch, common, wgmma_shared);
     grouped ? producer.LoadGrouped() : producer.LoadUnrouted();
   } else {
     TakeRegisters<kHalfSm ? 104 : 232>();
     if (!RunsBesideAdapters<kTokenTiles>(launch)) PdlWait();
-    Consumer<Fragment, kTokenTiles>(launch, common, wgmma_shared, WarpIndex()).Run();
+    Consumer<Tiles, kTokenTiles>(launch, common, wgmma_shared, WarpIndex()).Run();
   }
 #endif
 }
@@ -83,18 +82,14 @@ template <>
 struct Launcher<WgmmaPlan> {
   template <int kIndex>
   static cudaError_t Run(const Queue& queue, const Gemm& gemm, const WgmmaPlan& plan) {
-    using Tile = FragmentOf<kIndex>;
+    using Tiles = TilesOf<kIndex>;
     WgmmaLaunch launch{gemm, plan};
     if (const cudaError_t error = PrepareWgmmaLaunch(queue, launch)) return error;
     const Grid grid{dim3(plan.grid), kWgmmaThreads, plan.shared_bytes};
     if (plan.size == BlockSize::kWholeSm) {
-      return Launch<WgmmaKernel<Tile, kWholeSmTokenTiles>>(queue, grid, launch);
+      return Launch<WgmmaKernel<Tiles, kWholeSmTokenTiles>>(queue, grid, launch);
     }
-    if constexpr (kKernelFormats[kIndex].tier == KernelTier::kFast) {
-      return Launch<WgmmaKernel<Tile, kHalfSmTokenTiles>>(queue, grid, launch);
-    } else {
-      return cudaErrorInvalidValue;
-    }
+    return Launch<WgmmaKernel<Tiles, kHalfSmTokenTiles>>(queue, grid, launch);
   }
 };
 

@@ -37,15 +37,18 @@ cudaError_t Encode(const Tensor<kRank>& tensor, CUtensorMap& map) {
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-cudaError_t EncodeWeights(const Gemm& gemm, CUtensorMap& map) {
+cudaError_t EncodeWeights(const Gemm& gemm, int index, CUtensorMap& map) {
   const TiledMatrix& matrix = gemm.matrix;
-  const uint32_t tile_bytes = matrix.format.tile_bytes(), words = tile_bytes / sizeof(uint64_t);
-  const uint64_t tiles = 2 * matrix.column_tiles(), supertile_rows = matrix.row_supertiles();
+  const Band& band = matrix.bands[index];
+  const int end = index + 1 < matrix.band_count ? matrix.bands[index + 1].first_supertile
+                                                : matrix.row_supertiles();
+  const uint32_t half_bytes = band.supertile_bytes / 2, words = half_bytes / sizeof(uint64_t);
+  const uint64_t halves = 2 * matrix.column_tiles(), supertile_rows = end - band.first_supertile;
   const uint64_t matrices = gemm.routes.routed == Routed::kGrouped ? gemm.routes.experts : 1;
-  return Encode<4>({matrix.data,
+  return Encode<4>({matrix.data + band.offset,
                     CU_TENSOR_MAP_DATA_TYPE_UINT64,
-                    {words, tiles, supertile_rows, matrices},
-                    {tile_bytes, matrix.supertile_offset(1, 0), matrix.bytes()},
+                    {words, halves, supertile_rows, matrices},
+                    {half_bytes, halves * half_bytes, matrix.bytes()},
                     {words, 2, kWorkSupertiles, 1},
                     CU_TENSOR_MAP_SWIZZLE_NONE},
                    map);
@@ -83,7 +86,10 @@ cudaError_t PrepareWgmmaLaunch(const Queue& queue, WgmmaLaunch& launch) {
   launch.rereads_weights =
       grouped ? gemm.tokens / gemm.routes.experts * 2 > plan.token_lines : plan.token_blocks > 4;
   launch.stores_lines = CanStoreLines(gemm.epilogue, gemm.matrix.rows);
-  if (const cudaError_t error = EncodeWeights(gemm, launch.weights_map)) return error;
+  for (int band = 0; band < gemm.matrix.band_count; ++band) {
+    if (const cudaError_t error = EncodeWeights(gemm, band, launch.weights_maps[band]))
+      return error;
+  }
   if (!grouped) {
     if (const cudaError_t error = EncodeX(gemm, plan.token_lines, launch.x_map)) return error;
   }

@@ -22,9 +22,9 @@ struct WgmmaLaunch {
   float4* split_sums;  // Scratch memory for the segments of split work tiles.
   // Counters at which splits meet. In a grouped product, the first one hands out the items.
   unsigned* arrivals;
-  // The TMA's view of the weights, as [matrix][row of supertiles][tile][word]. A box is the weights
-  // of one stage.
-  CUtensorMap weights_map;
+  // The TMA's view of each band of the weights, as [matrix][row of supertiles][half of a
+  // supertile][word]. A box is the weights of one stage.
+  CUtensorMap weights_maps[kMaxBands];
   // Its view of an unrouted product's x. A box is the lines of one stage, with zeros past the last
   // token.
   CUtensorMap x_map;

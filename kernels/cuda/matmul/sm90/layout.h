@@ -1,9 +1,9 @@
 // The blocks of the wgmma kernel and their shared memory, on which the kernel and its planner must
 // agree.
 //
-//     pair table     if the scheme has one
 //     WgmmaShared
-//     stage 0        at RingAt(), a multiple of 1,024 bytes, the period of the TMA's swizzle
+//     pair table     if the matrix has one
+//     stage 0        at a multiple of 1,024 bytes, the period of the TMA's swizzle
 //       weights        kWorkSupertiles supertiles: one tile for each consumer warp
 //       header         the `full` and `empty` mbarriers, and a WorkTile
 //       activations    at StageLinesAt(): a line for each token
@@ -21,6 +21,7 @@ namespace nibble::cuda {
 
 // Two consumer warpgroups multiply 64 rows each, and one producer warpgroup loads.
 inline constexpr int kWorkSupertiles = 4, kWorkRows = kWorkSupertiles * kSupertileRows;
+static_assert(kBandRows % kWorkRows == 0);
 inline constexpr int kWgmmaThreads = 384;
 
 // The planner tries up to this many segments, unless its caller fixes their number.
@@ -45,7 +46,8 @@ inline constexpr int kTransposedTokens = 32, kTransposedPitch = 76;
 struct alignas(16) WorkTile {
   int first_supertile, first_token;
   int tokens;  // If this is 0, the block has no more work.
-  // The item is work tile index * splits + split. A grouped product has no splits, and leaves it 0.
+  // The item is work tile index * splits + split. A grouped product has no splits, and has the
+  // index of the expert's matrix here.
   int item;
 };
 
@@ -61,6 +63,7 @@ template <int kTokenTiles>
 struct WgmmaShared {
   float transposed[2][kTransposedTokens * kTransposedPitch];  // Each consumer has a buffer.
   float work_scales[2][8 * kWholeSmTokenTiles];  // Each consumer's norm scales for its work tile.
+  alignas(8) float factors[8][kTileRows];        // Each consumer warp's, in the matrix's order.
   // These are the norm scales by row of x, if this block works them out.
   float launch_scales[kOwnNormTokens];
   uint64_t scales_are_ready;          // An mbarrier, for NormScales::kByProducer.
@@ -69,18 +72,17 @@ struct WgmmaShared {
 
 inline constexpr int kStageHeaderBytes = 64;
 
-// Returns the offset of the lines within a stage. `widest` is the KernelFormat::widest of the
-// matrix's format, so that the offset is a constant of the kernel.
-NIBBLE_HD constexpr int StageLinesAt(TileFormat widest) {
-  return RoundUp(kWorkSupertiles * widest.supertile_bytes() + kStageHeaderBytes, 1024);
+// Returns the offset of the lines within a stage, for a matrix with this TiledMatrix::format.
+NIBBLE_HD constexpr int StageLinesAt(TileFormat format) {
+  return RoundUp(kWorkSupertiles * format.supertile_bytes() + kStageHeaderBytes, 1024);
 }
 
-// Returns the offset of the first stage within the block's dynamic shared memory.
-NIBBLE_HD constexpr int RingAt(TileFormat format, int most_token_tiles) {
+// Returns the offset of the pair table within the block's dynamic shared memory. The ring follows.
+NIBBLE_HD constexpr int TableAt(int most_token_tiles) {
   const int shared_bytes = most_token_tiles == kHalfSmTokenTiles
                                ? sizeof(WgmmaShared<kHalfSmTokenTiles>)
                                : sizeof(WgmmaShared<kWholeSmTokenTiles>);
-  return RoundUp(format.table_bytes() + shared_bytes, 1024);
+  return RoundUp(shared_bytes, 1024);
 }
 
 }  // namespace nibble::cuda

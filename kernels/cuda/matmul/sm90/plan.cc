@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "base/check.h"
 #include "kernels/cuda/matmul/sm90/layout.h"
 
 namespace nibble::cuda {
@@ -27,18 +28,16 @@ std::optional<WgmmaPlan> Complete(BlockSize size, int token_tiles, int splits, i
                                   int token_blocks, const TiledMatrix& matrix,
                                   const GpuLimits& limits) {
   const bool half_sm = size == BlockSize::kHalfSm;
-  if (half_sm && !HasFastKernels(matrix.format)) return std::nullopt;
   WgmmaPlan plan{.token_tiles = token_tiles, .splits = splits, .segments = segments, .size = size};
   plan.row_blocks = CeilDiv(matrix.row_supertiles(), kWorkSupertiles);
   plan.token_blocks = token_blocks;
   plan.token_lines = 8 * token_tiles;
   plan.band = CeilDiv(token_blocks, CeilDiv(token_blocks * plan.token_lines, kBandTokens));
   plan.shared_bytes = half_sm ? limits.half_shared_bytes() : limits.block_shared_bytes;
-  const TileFormat widest = kKernelFormats[KernelFormatIndex(matrix.format)].widest;
-  plan.stage_bytes = StageLinesAt(widest) + plan.token_lines * 128;
-  plan.stages =
-      std::min(kMaxStages, (plan.shared_bytes - RingAt(matrix.format, MostTokenTiles(size))) /
-                               plan.stage_bytes);
+  plan.lines_at = StageLinesAt(matrix.format);
+  plan.stage_bytes = plan.lines_at + plan.token_lines * 128;
+  const int ring_bytes = plan.shared_bytes - TableAt(MostTokenTiles(size)) - matrix.table_bytes();
+  plan.stages = std::min(kMaxStages, ring_bytes / plan.stage_bytes);
   // Splits wait for each other, so they must all be running.
   const int room = (half_sm ? 2 : 1) * limits.sm_count;
   const int64_t scratch =
@@ -130,9 +129,12 @@ WgmmaPlan PlanGroupedWgmma(const TiledMatrix& matrix, const ExpertWork& work, in
                               work, limits);
     if (plan) return *plan;
   }
-  return Grouped(BlockSize::kWholeSm, token_tiles(BlockSize::kWholeSm), segments, matrix, work,
-                 limits)
-      .value();
+  // A table beside large tiles leaves no room for the widest work tiles.
+  for (int most = token_tiles(BlockSize::kWholeSm);; most -= TokenTileStep(kWholeSmTokenTiles)) {
+    NIBBLE_CHECK(most > 0);
+    const auto plan = Grouped(BlockSize::kWholeSm, most, segments, matrix, work, limits);
+    if (plan) return *plan;
+  }
 }
 
 bool CanStoreLines(const Epilogue& epilogue, int rows) {

@@ -29,7 +29,8 @@ struct WgmmaPlan {
   int row_blocks, token_blocks;  // The work tiles along each side of the output.
   int token_lines;               // The lines of activations in a stage, which is 8 * token_tiles.
   int stage_bytes, stages;
-  int band;  // The token blocks that are worked on together, so that their x stays in L2.
+  int band;      // The token blocks that are worked on together, so that their x stays in L2.
+  int lines_at;  // This is StageLinesAt.
 
   NIBBLE_HD int items() const { return row_blocks * token_blocks * splits; }
 };

@@ -29,15 +29,15 @@ class TileWalk {
   int tile_ = left_.x;
 };
 
-template <class Fragment, int kTokenTiles>
+template <class Tiles, int kTokenTiles>
 class Producer {
-  using Ring = StageRing<Fragment, kTokenTiles>;
+  using Ring = StageRing<Tiles, kTokenTiles>;
   using Item = GroupedItem<kTokenTiles>;
 
  public:
   __device__ Producer(const WgmmaLaunch& launch, WgmmaShared<kTokenTiles>& common,
                       std::byte* shared)
-      : launch_(launch), plan_(launch.plan), common_(common), ring_(launch.plan, shared) {}
+      : launch_(launch), plan_(launch.plan), common_(common), ring_(launch, shared) {}
 
   // Block b takes items b, b + gridDim.x and so on. One thread issues all the TMA loads, and the
   // other three warps have time for the norm scales.
@@ -45,9 +45,9 @@ class Producer {
     if (warp() == 1) FetchAhead(launch_.gemm.lookahead);
     if (warp() > 0) return ComputeScales();
     if (thread() == 0) PrefetchTensorMap(launch_.x_map);
-    const int bytes = WeightBytes() + plan_.token_lines * 128;
+    const int x_bytes = plan_.token_lines * 128;
     WorkTile work = UnroutedWork(min(blockIdx.x, plan_.items() - 1));
-    int started = blockIdx.x < plan_.items() ? StartWeights(work, 0, bytes) : 0;
+    int started = blockIdx.x < plan_.items() ? StartWeights(work, 0, x_bytes) : 0;
     AwaitX();
     if (thread() != 0) return;
     for (int item = blockIdx.x; item < plan_.items(); item += gridDim.x) {
@@ -56,7 +56,7 @@ class Producer {
         // The weights of the first `started` stages were requested before the PDL wait.
         if (--started < 0) {
           ring_.AwaitEmpty();
-          LoadWeights(ring_, work, 0, walk.tile(), bytes);
+          LoadWeights(ring_, work, 0, walk.tile(), x_bytes);
         }
         TmaLoad(ring_.lines(), launch_.x_map, int2{walk.tile() * kTileColumns, work.first_token},
                 ring_.full());
@@ -96,9 +96,6 @@ class Producer {
 
   __device__ static int thread() { return threadIdx.x % kWarpgroupThreads; }
   __device__ static int warp() { return WarpIndex() % 4; }
-  __device__ int WeightBytes() const {
-    return kWorkSupertiles * Fragment::FormatOf(launch_.gemm.matrix).supertile_bytes();
-  }
 
   // Returns an item's work tile. A token block is the tokens of one work tile, and a band is
   // plan.band consecutive token blocks. Within a band, token blocks vary fastest, so thread blocks
@@ -113,13 +110,17 @@ class Producer {
             min(plan_.token_lines, launch_.gemm.tokens - token), item};
   }
 
-  // One thread calls this. It posts the work tile, tells the mbarrier to expect `bytes` from the
-  // TMA, and requests the stage's weights.
+  // One thread calls this. It posts the work tile, tells the mbarrier to expect the stage's weights
+  // and `x_bytes` more from the TMA, and requests the weights.
   __device__ void LoadWeights(const Ring& ring, const WorkTile& work, int matrix, int tile,
-                              int bytes) const {
+                              int x_bytes) const {
+    const int index = Tiles::BandIndex(launch_.gemm.matrix, work.first_supertile);
+    const Band& band = launch_.gemm.matrix.bands[index];
+    const int supertile = work.first_supertile - (Tiles::kMixed ? band.first_supertile : 0);
     ring.work() = work;
-    ring.full().ArriveExpecting(bytes);
-    TmaLoad(ring.weights(), launch_.weights_map, int4{0, 2 * tile, work.first_supertile, matrix},
+    ring.full().ArriveExpecting(
+        x_bytes + kWorkSupertiles * (Tiles::kMixed ? band.supertile_bytes : 2 * Tiles::kTileBytes));
+    TmaLoad(ring.weights(), launch_.weights_maps[index], int4{0, 2 * tile, supertile, matrix},
             ring.full(), launch_.rereads_weights ? Reuse::kLikely : Reuse::kNone);
   }
 
@@ -133,12 +134,12 @@ class Producer {
 
   // Requests the weights of the first stages, which may be done before the PDL wait, and returns
   // how many stages those are. One warp calls it.
-  __device__ int StartWeights(const WorkTile& work, int matrix, int bytes) const {
+  __device__ int StartWeights(const WorkTile& work, int matrix, int x_bytes) const {
     Ring ring = ring_;
     int count = 0;
     for (TileWalk walk(launch_, SegmentRange(plan_, work.item));
          !walk.done() && count < plan_.stages; walk.Advance(), ring.Advance(), ++count) {
-      if (LaneIndex() == 0) LoadWeights(ring, work, matrix, walk.tile(), bytes);
+      if (LaneIndex() == 0) LoadWeights(ring, work, matrix, walk.tile(), x_bytes);
     }
     return count;
   }
@@ -174,13 +175,14 @@ class Producer {
     const ExpertRoutes& routes = launch_.gemm.routes;
     const ExpertRun run = FindRun(routes, item / plan_.row_blocks, plan_.token_lines);
     const int matrix = routes.indices != nullptr ? routes.indices[run.expert] : run.expert;
-    const WorkTile work{item % plan_.row_blocks * kWorkSupertiles, run.first, run.tokens};
+    const WorkTile work{item % plan_.row_blocks * kWorkSupertiles, run.first, run.tokens,
+                        Tiles::kMayHaveFactors ? matrix : 0};
     if (LaneIndex() == 0) {
       found.work = work;
       found.matrix = matrix;
     }
     if (item == blockIdx.x && run.tokens > 0 && matrix >= 0)
-      StartWeights(work, matrix, WeightBytes());
+      StartWeights(work, matrix, /*x_bytes=*/0);
     int rows[kTokenTiles / 4];
 #pragma unroll
     for (int n = 0; n < kTokenTiles / 4; ++n) {
@@ -209,7 +211,7 @@ class Producer {
       turns_left = 3;
       ring_.AwaitEmpty();
       if (LaneIndex() == 0 && started <= 0)
-        LoadWeights(ring_, work, item.matrix, walk.tile(), WeightBytes());
+        LoadWeights(ring_, work, item.matrix, walk.tile(), /*x_bytes=*/0);
       const auto* x = reinterpret_cast<const std::byte*>(launch_.gemm.x + 8 * chunk) +
                       walk.tile() * kTileColumns * sizeof(Bf16);
 #pragma unroll 1

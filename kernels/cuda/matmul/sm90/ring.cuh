@@ -11,6 +11,7 @@
 #include "kernels/cuda/arch/sm90.cuh"
 #include "kernels/cuda/matmul/sm90/launch.h"
 #include "kernels/cuda/matmul/sm90/layout.h"
+#include "kernels/cuda/matmul/tile_reader.cuh"
 
 namespace nibble::cuda {
 
@@ -22,21 +23,22 @@ __device__ bool RunsBesideAdapters(const WgmmaLaunch& launch) {
 
 // A position in the ring, of which each thread keeps its own. `parity_` is the phase of the
 // mbarriers on the current lap.
-template <class Fragment, int kTokenTiles>
+template <class Tiles, int kTokenTiles>
 class StageRing {
  public:
-  __device__ StageRing(const WgmmaPlan& plan, std::byte* shared)
-      : plan_(plan),
-        first_(SharedAddress(shared) + RingAt(Fragment::kWidest, kTokenTiles)),
-        end_(first_ + plan.stages * plan.stage_bytes),
+  __device__ StageRing(const WgmmaLaunch& launch, std::byte* shared)
+      : plan_(launch.plan),
+        first_(SharedAddress(shared) + TableAt(kTokenTiles) +
+               Tiles::TableBytes(launch.gemm.matrix)),
+        end_(first_ + plan_.stages * plan_.stage_bytes),
         at_(first_) {}
 
   __device__ uint32_t weights() const { return at_; }
-  __device__ uint32_t lines() const { return at_ + kLinesAt; }
-  __device__ Mbarrier full() const { return {at_ + kHeaderAt}; }
-  __device__ Mbarrier empty() const { return {at_ + kHeaderAt + 8}; }
+  __device__ uint32_t lines() const { return at_ + (Tiles::kMixed ? plan_.lines_at : kLinesAt); }
+  __device__ Mbarrier full() const { return {header()}; }
+  __device__ Mbarrier empty() const { return {header() + 8}; }
   __device__ WorkTile& work() const {
-    return *static_cast<WorkTile*>(__cvta_shared_to_generic(at_ + kHeaderAt + 16));
+    return *static_cast<WorkTile*>(__cvta_shared_to_generic(header() + 16));
   }
 
   __device__ void AwaitFull() const { full().Wait(parity_); }
@@ -50,8 +52,9 @@ class StageRing {
   }
 
  private:
-  static constexpr int kLinesAt = StageLinesAt(Fragment::kWidest);
-  static constexpr int kHeaderAt = kLinesAt - kStageHeaderBytes;
+  static constexpr int kLinesAt = StageLinesAt(Tiles::kFormat);
+
+  __device__ uint32_t header() const { return lines() - kStageHeaderBytes; }
 
   const WgmmaPlan& plan_;
   const uint32_t first_, end_;

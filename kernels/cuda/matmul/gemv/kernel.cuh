@@ -28,23 +28,24 @@
 //   because the gate/up product did so before it released this kernel.
 // - A product beside LoRA adapters waits for their signal in step 2, and does its PDL wait after
 //   step 3.
+#pragma once
+
 #include "kernels/cuda/launch/launch.cuh"
 #include "kernels/cuda/matmul/dispatch.h"
-#include "kernels/cuda/matmul/fragment.cuh"
 #include "kernels/cuda/matmul/gemv/assistant.cuh"
 #include "kernels/cuda/matmul/gemv/sums.cuh"
 #include "kernels/cuda/matmul/gemv/worker.cuh"
 
 namespace nibble::cuda {
-namespace {
 
 // Runs steps 1 to 3 for a worker warp, and returns this thread's rows for the epilogue. Its
 // barriers must match those of Assist, one for one.
-template <class Fragment, int kDepth>
+template <class Tiles, int kDepth>
 __device__ __forceinline__ GemvRows Work(const GemvLaunch& launch, const GemvShare& share,
                                          const GemvNotes& notes, const GemvMemory& memory) {
   const ExpertRoutes& routes = launch.gemm.routes;
-  GemvWorker<Fragment, kDepth> worker(launch, share, memory);
+  constexpr bool kReorders = Tiles::kFormat.gemv_reorders();
+  GemvWorker<Tiles, kDepth> worker(launch, share, memory);
   if (routes.need_pdl_wait()) {
     PdlWait();
     PdlLaunchDependents();
@@ -54,7 +55,7 @@ __device__ __forceinline__ GemvRows Work(const GemvLaunch& launch, const GemvSha
   worker.StartWeights(routes.routed != Routed::kNo ? notes.experts[worker.pick()] : 0);
   if (routes.need_pdl_wait()) {
     AwaitCopiesBut<kDepth>();  // The group of x is older than those of the weights.
-  } else if (Fragment::kWidest.gemv_reorders() && launch.gemm.column_order != nullptr) {
+  } else if (kReorders && launch.gemm.column_order != nullptr) {
     worker.AwaitXInOrder(share.token);
   } else {
     if (launch.gemm.x_readable_signal != nullptr) {
@@ -75,7 +76,7 @@ __device__ __forceinline__ GemvRows Work(const GemvLaunch& launch, const GemvSha
   return mine;
 }
 
-template <class Fragment, int kDepth>
+template <class Tiles, int kDepth>
 __global__ void __launch_bounds__((kMaxGemvWorkers + 1) * 32, 2)
     GemvKernel(const __grid_constant__ GemvLaunch launch) {
   extern __shared__ __align__(128) std::byte shared[];
@@ -91,14 +92,11 @@ __global__ void __launch_bounds__((kMaxGemvWorkers + 1) * 32, 2)
     if (assists) FetchAhead(gemm.lookahead);
     return;
   }
-  if constexpr (Fragment::kNeedsTable) {
-    BuildPairTable(gemm.matrix.table, reinterpret_cast<uint4*>(shared));
-    __syncthreads();
-  }
+  if (BuildAnyTable<Tiles>(gemm.matrix, shared)) __syncthreads();
   const GemvShare share(launch);
-  const GemvMemory memory(launch.bytes, SharedAddress(shared), Fragment::kTableBytes);
+  const GemvMemory memory(launch.bytes, SharedAddress(shared), Tiles::TableBytes(gemm.matrix));
   const GemvRows mine =
-      assists ? Assist(launch, share, notes) : Work<Fragment, kDepth>(launch, share, notes, memory);
+      assists ? Assist(launch, share, notes) : Work<Tiles, kDepth>(launch, share, notes, memory);
   const GemvSums sums(launch, memory.sums);
   // `own` is the address of the totals of lane 4g + t, for rows 2t, 2t + 1, 2t + 8 and 2t + 9.
   const uint32_t own = sums.At(min(mine.tile, share.tiles - 1), LaneIndex() % 4 * 2);
@@ -111,32 +109,24 @@ __global__ void __launch_bounds__((kMaxGemvWorkers + 1) * 32, 2)
   mine.rows.FinishIf(true, share.output, totals, notes.norm_scale, mine.operands);
 }
 
-}  // namespace
-
 template <>
 struct Launcher<GemvPlan> {
   template <int kIndex>
   static cudaError_t Run(const Queue& queue, const Gemm& gemm, const GemvPlan& plan) {
-    if constexpr (kKernelFormats[kIndex].tier == KernelTier::kFast) {
-      using Tile = FragmentOf<kIndex>;
-      const GemvLaunch launch{gemm, plan, {plan, gemm.matrix}};
-      const Grid grid{dim3(plan.grid), plan.worker_threads() + 32, plan.shared_bytes,
-                      gemm.routes.need_pdl_wait()};
-      switch (plan.stages) {
-        case kGemvStages[0]:
-          return Launch<GemvKernel<Tile, kGemvStages[0]>>(queue, grid, launch);
-        case kGemvStages[1]:
-          return Launch<GemvKernel<Tile, kGemvStages[1]>>(queue, grid, launch);
-        case kGemvStages[2]:
-          return Launch<GemvKernel<Tile, kGemvStages[2]>>(queue, grid, launch);
-      }
+    using Tiles = TilesOf<kIndex>;
+    const GemvLaunch launch{gemm, plan, {plan, gemm.matrix}};
+    const Grid grid{dim3(plan.grid), plan.worker_threads() + 32, plan.shared_bytes,
+                    gemm.routes.need_pdl_wait()};
+    switch (plan.stages) {
+      case kGemvStages[0]:
+        return Launch<GemvKernel<Tiles, kGemvStages[0]>>(queue, grid, launch);
+      case kGemvStages[1]:
+        return Launch<GemvKernel<Tiles, kGemvStages[1]>>(queue, grid, launch);
+      case kGemvStages[2]:
+        return Launch<GemvKernel<Tiles, kGemvStages[2]>>(queue, grid, launch);
     }
     return cudaErrorInvalidValue;
   }
 };
-
-cudaError_t LaunchGemv(const Queue& queue, const Gemm& gemm, const GemvPlan& plan) {
-  return LaunchRow<0, 1>(KernelFormatIndex(gemm.matrix.format), queue, gemm, plan);
-}
 
 }  // namespace nibble::cuda
