@@ -21,19 +21,17 @@ class GemvWorker {
     const TiledMatrix& matrix = launch.gemm.matrix;
     const int warp = WarpIndex(), row_warp = warp / plan_.column_warps,
               part = warp % plan_.column_warps;
-    const int segment = part % plan_.segments, tiles = matrix.column_tiles();
+    const int first = part % plan_.segments, tiles = matrix.column_tiles();
     pick_ = part / plan_.segments;
-    rows_ = max(0, CeilDiv(share.tiles - row_warp, plan_.row_warps));
-    steps_ = CeilDiv(tiles - segment, plan_.segments);
-    unloaded_rows_ = rows_;
+    end_row_ = share.first_tile + share.tiles;
+    steps_ = CeilDiv(tiles - first, plan_.segments);
     row_ = next_row_ = share.first_tile + row_warp;
     // A mixed matrix has no one stride, so NextRow moves on to the segment.
-    weights_ =
-        matrix.data + (Tiles::kMixed ? 0 : segment * 2 * Tiles::kTileBytes) + 16 * LaneIndex();
+    weights_ = matrix.data + (Tiles::kMixed ? 0 : first * 2 * Tiles::kTileBytes) + 16 * LaneIndex();
     all_x_ = memory.x;
     // All eight rows of each ldmatrix matrix get the same address, so the mma's eight columns all
     // hold this token. A column tile of x is 128 bytes.
-    x_ = all_x_ + (pick_ * tiles + segment) * 128 + LaneIndex() / 8 * 16;
+    x_ = all_x_ + (pick_ * tiles + first) * 128 + LaneIndex() / 8 * 16;
     ring_ = memory.rings + warp * kDepth * stage_bytes();
     sums_ = memory.sums + (warp * kTileRows + LaneIndex() / 4) * sizeof(float);
     NextRow();
@@ -49,11 +47,7 @@ class GemvWorker {
     next_ += expert * expert_bytes_;
 #pragma unroll 1
     for (int i = 0; i < kDepth; ++i) LoadStage(ring_ + i * stage_bytes());
-    if (const TiledMatrix& matrix = launch_.gemm.matrix; Tiles::HasFactors(matrix)) {
-      factors_ = FactorsAt(matrix, matrix.data + expert * expert_bytes_, row_);
-      if (const int ahead = LaneIndex() % 4; ahead < rows_)
-        PrefetchToL2(factors_ + ahead * FactorStep());
-    }
+    if (Tiles::HasFactors(launch_.gemm.matrix)) PrefetchFactors(LaneIndex() % 4);
   }
 
   // The workers copy x to shared memory between them, as one more cp.async group.
@@ -99,12 +93,11 @@ class GemvWorker {
     const TiledMatrix& matrix = launch_.gemm.matrix;
     uint32_t stage = ring_;
 #pragma unroll 1
-    for (; rows_ > 0; --rows_, sums_ += plan_.worker_threads() / 32 * kTileRows * sizeof(float)) {
+    for (; row_ < end_row_; row_ += plan_.row_warps) {
       float2 factors{};
       if (Tiles::HasFactors(matrix)) {
-        factors = __ldg(factors_);
-        factors_ += FactorStep();
-        if (rows_ > 4) PrefetchToL2(factors_ + 3 * FactorStep());
+        factors = __ldg(Factors(row_));
+        PrefetchFactors(4);
       }
       float sums[4] = {};
       const TileRow tiles = Tiles::Row(matrix, row_ / 2, row_ % 2);
@@ -113,7 +106,7 @@ class GemvWorker {
       });
       if (Tiles::HasFactors(matrix)) ApplyFactors(factors, sums);
       StoreSums(sums);
-      row_ += plan_.row_warps;
+      sums_ += plan_.worker_threads() / 32 * kTileRows * sizeof(float);
     }
   }
 
@@ -122,8 +115,15 @@ class GemvWorker {
     return Tiles::kMixed ? launch_.bytes.tile : Tiles::kTileBytes;
   }
   __device__ int stage_bytes() const { return 2 * tile_bytes(); }
-  // The pairs of factors from one of this worker's row tiles to the next.
-  __device__ int FactorStep() const { return 8 * plan_.row_warps; }
+  __device__ int segment() const { return Opaque(threadIdx.x) / 32 & (plan_.segments - 1); }
+  // Prefetches the factors of the row tile that this worker takes `ahead` turns from now.
+  __device__ void PrefetchFactors(int ahead) const {
+    if (const int row = row_ + ahead * plan_.row_warps; row < end_row_) PrefetchToL2(Factors(row));
+  }
+  __device__ const float2* Factors(int row_tile) const {
+    const int own = (Tiles::kMixed ? 0 : segment() * 2 * Tiles::kTileBytes) + 16 * LaneIndex();
+    return FactorsAt(launch_.gemm.matrix, weights_ - own, row_tile);
+  }
 
   template <class Fragment>
   __device__ __forceinline__ void SumRow(int groups, uint32_t& stage, float (&sums)[4]) {
@@ -181,11 +181,11 @@ class GemvWorker {
 
   // Moves the loading on to this worker's next row tile.
   __device__ void NextRow() {
-    unloaded_ = unloaded_rows_-- > 0 ? steps_ : 0;
+    unloaded_ = next_row_ < end_row_ ? steps_ : 0;
     const TileRow tiles = Tiles::Row(launch_.gemm.matrix, next_row_ / 2, next_row_ % 2);
     next_ = weights_ + tiles.offset;
     if constexpr (Tiles::kMixed) {
-      next_ += (threadIdx.x / 32 & (plan_.segments - 1)) * tiles.stride;
+      next_ += segment() * tiles.stride;
       next_bytes_ = tiles.bytes - 16 * LaneIndex();
       next_step_ = plan_.segments * tiles.stride;
     }
@@ -210,23 +210,21 @@ class GemvWorker {
     CommitCopies();
     next_ = second + step;
     unloaded_ -= 2;
-    if (unloaded_ <= 0 && unloaded_rows_ > 0) NextRow();
+    if (unloaded_ <= 0 && next_row_ < end_row_) NextRow();
   }
 
   const GemvLaunch& launch_;
   const GemvPlan& plan_;
   const uint32_t table_;
   int pick_;
-  int rows_;                      // The row tiles that are still to be multiplied.
-  int row_;                       // The first of them.
-  int steps_;                     // The tiles in this worker's segment of a row.
-  int unloaded_ = 0;              // The tiles that are still to be loaded in the current row tile.
-  int unloaded_rows_, next_row_;  // The number of row tiles after that one, and the first of them.
-  const std::byte* weights_;      // This lane's bytes of the segment's first tile in row tile 0.
+  int row_, end_row_;  // The row tile that is being multiplied, and the one after the block's last.
+  int steps_;          // The tiles in this worker's segment of a row.
+  int unloaded_ = 0;   // The tiles that are still to be loaded in the row tile that is loading.
+  int next_row_;       // The row tile after that one.
+  const std::byte* weights_;         // This lane's bytes of the segment's first tile in row tile 0.
   const std::byte* next_ = nullptr;  // This lane's bytes of the next tile to load.
   // In a mixed matrix: that tile's bytes from this lane's on, and the way to the segment's next.
   int next_bytes_ = 0, next_step_ = 0;
-  const float2* factors_ = nullptr;  // This lane's, in row tile row_.
   size_t expert_bytes_;
   uint32_t all_x_, x_, ring_, sums_;  // All but the first point at this worker's share.
 };

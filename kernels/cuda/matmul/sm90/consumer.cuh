@@ -84,6 +84,13 @@ class Consumer {
       float sums[kUsed][4] = {};
       SumSegment(0, sums);
       finisher.template Finish<kRowsEach>(sums);
+    } else if constexpr (Tiles::kMixed && kTokenTiles == kHalfSmTokenTiles &&
+                         kUsed > kMixedTotalTokenTiles) {
+      float sums[kUsed][4] = {};
+      SumSegment(segments.x, sums);
+      if (RunsBesideAdapters<kTokenTiles>(launch_)) PdlWait();
+      launch_.plan.splits > 1 ? finisher.StoreSegment(segments.x, sums)
+                              : finisher.template Finish<kRowsEach>(sums);
     } else {
       const bool split = launch_.plan.splits > 1;
       float totals[kUsed][4] = {};

@@ -31,6 +31,9 @@ inline constexpr int kMaxSegments = 8;
 inline constexpr int kHalfSmTokenTiles = 8, kWholeSmTokenTiles = 32;
 // The most with several segments, whose running total takes as many registers again as the sums.
 inline constexpr int kSegmentedTokenTiles = 20;
+// The mixed half-SM kernel has registers for a running total only up to this many. With more, each
+// item must have one segment.
+inline constexpr int kMixedTotalTokenTiles = 4;
 
 // A kernel for up to `most` token tiles has an inner loop for each multiple of this step.
 constexpr int TokenTileStep(int most) { return most == kHalfSmTokenTiles ? 2 : 4; }

@@ -28,6 +28,9 @@ std::optional<WgmmaPlan> Complete(BlockSize size, int token_tiles, int splits, i
                                   int token_blocks, const TiledMatrix& matrix,
                                   const GpuLimits& limits) {
   const bool half_sm = size == BlockSize::kHalfSm;
+  if (half_sm && matrix.is_mixed() && segments > splits && token_tiles > kMixedTotalTokenTiles) {
+    return std::nullopt;
+  }
   WgmmaPlan plan{.token_tiles = token_tiles, .splits = splits, .segments = segments, .size = size};
   plan.row_blocks = CeilDiv(matrix.row_supertiles(), kWorkSupertiles);
   plan.token_blocks = token_blocks;
