@@ -20,6 +20,7 @@ NATIVE = {
     "w4a16": "affine4",
     "w8a16": "affine8",
     "mxfp4": "nf4",
+    "fp8-block": "fp8",
 }
 ADAPTERS = 8
 Figures = dict[str, float]  # By load.

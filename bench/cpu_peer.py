@@ -4,7 +4,7 @@
   pip install gguf
   bench/cpu_peer.py --llama llama.cpp/build/bin    a build for this host: packaged ones may lack AVX
 
-Both sides have random weights of one shape at 4.5 bits, affine4 and Q4_0, and the same number of
+Both sides load one Q4_K_M file with random weights, and have the same number of
 threads. In each turn a side reads one random prompt, which is prefill, and then makes tokens after
 it, which is decode. nibble is timed by a gRPC caller, and llama.cpp by llama-batched-bench. Each
 figure is in tokens/s: the median of the rounds, with their lowest and highest.
@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from server_process import DEFAULT_BIN, NO_DRAFTS, ServerError, ServerProcess
-from shape import read_shape, shape_folder
+from shape import read_shape
 from table import print_table
 
 
@@ -69,10 +69,10 @@ def time_llama(weights: Path, options: argparse.Namespace) -> Speeds:
 
 def write_weights(shape: str, path: Path) -> None:
     try:
-        from peers.write_weights import write_for_llama_cpp
+        from random_gguf import write_gguf
     except ModuleNotFoundError as error:
         raise SystemExit(f"{error}: run `pip install gguf`") from None
-    write_for_llama_cpp(read_shape(shape), path)
+    write_gguf(read_shape(shape), "q4_k_m", path)
 
 
 def processor() -> str:
@@ -93,7 +93,7 @@ def compare(options: argparse.Namespace, weights: Path) -> None:
     ours, theirs = [], []
     with ServerProcess(
         options.bin,
-        *("--model", shape_folder(options.shape), "--random-weights", "--quantize", "affine4"),
+        *("--model", weights),
         *("--device", "cpu", "--threads", options.threads, "--no-prefix-cache"),
         environment=NO_DRAFTS,
     ) as server:
@@ -105,13 +105,15 @@ def compare(options: argparse.Namespace, weights: Path) -> None:
             print(f"nibble: {ours[-1]}, llama.cpp: {theirs[-1]}", file=sys.stderr, flush=True)
     load = f"1 x {options.prompt_tokens:,}"
     print_table(
-        ["Load", "nibble affine4", "llama.cpp Q4_0", "Ratio"],
+        ["Load", "nibble", "llama.cpp", "Ratio"],
         [
             row(f"Decode {load}", [s.decode for s in ours], [s.decode for s in theirs]),
             row(f"Prefill {load}", [s.prefill for s in ours], [s.prefill for s in theirs]),
         ],
     )
-    print(f"\n- The {options.shape} shape on {processor()}, with --threads {options.threads}.")
+    print(
+        f"\n- The {options.shape} shape in Q4_K_M on {processor()}, with --threads {options.threads}."
+    )
     print(f"- llama.cpp {', '.join(version)}, in the same run. No speculative decoding.")
 
 
@@ -138,7 +140,7 @@ def main() -> None:
     options = parser.parse_args()
     try:
         with tempfile.TemporaryDirectory(prefix="nibble-bench-") as folder:
-            compare(options, Path(folder) / "q4_0.gguf")
+            compare(options, Path(folder) / "q4_k_m.gguf")
     except ServerError as error:
         raise SystemExit(str(error)) from None
 

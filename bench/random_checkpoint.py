@@ -3,6 +3,7 @@
 Each tensor repeats a short random pattern. That serves for timing, and says nothing of accuracy.
 """
 
+import bisect
 import functools
 import json
 import math
@@ -19,12 +20,14 @@ AFFINE_FORMATS = tuple(f"affine{bits}" for bits in (2, 3, 4, 5, 6, 8))
 FORMATS = (*FLOAT_FORMATS, "nf4", "fp4", *AFFINE_FORMATS)
 ZERO_POINT_FORMATS = ("awq", "gptq", "gptq-act-order", "w4a16", "w8a16")
 ZERO_POINT_GROUP = 128
+FP8_BLOCK = 128
+FP8_DEVIATION = 110  # The largest of a row's codes is then near E4M3's largest.
 
 GROUP = 64  # Weights under one scale: the default of bitsandbytes and of MLX.
 NESTED_GROUP = 256
 SHARD_BYTES = 2 * 10**9
 PATTERN_ELEMENTS = 65_521  # A prime, so that the rows of a matrix differ.
-DTYPE_BYTES = {"U8": 1, "BF16": 2, "F16": 2, "F32": 4, "U32": 4, "I32": 4}
+DTYPE_BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F16": 2, "F32": 4, "U32": 4, "I32": 4}
 
 _FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 CODE_TABLES = {
@@ -148,10 +151,31 @@ def mxfp4_tensors(weight: Weight) -> Iterator[Tensor]:
     yield Tensor(f"{weight.module}.scales", "U8", (rows, columns // 32), bytes([exponent]))
 
 
+@functools.cache
+def fp8_pattern() -> bytes:
+    sizes = [(code % 8 + 8 * (code > 7)) * 2 ** (max(code // 8, 1) - 10) for code in range(127)]
+    draws = (random.gauss(0, FP8_DEVIATION) for _ in range(PATTERN_ELEMENTS))
+    return bytes(bisect.bisect(sizes, abs(draw)) - 1 + 128 * (draw < 0) for draw in draws)
+
+
+def fp8_tensors(weight: Weight, by_block: bool) -> Iterator[Tensor]:
+    rows, columns = weight.shape
+    scale = columns**-0.5 / FP8_DEVIATION
+    scales = pack("F32", (scale * (1 + index / 61) / 1.5 for index in range(61)))
+    yield Tensor(weight.name, "F8_E4M3", weight.shape, fp8_pattern())
+    if by_block:
+        grid = (math.ceil(rows / FP8_BLOCK), math.ceil(columns / FP8_BLOCK))
+        yield Tensor(f"{weight.name}_scale_inv", "F32", grid, scales)
+    else:
+        yield Tensor(f"{weight.name}_scale", "F32", (rows, 1), scales)
+
+
 def tensors(weight: Weight, weight_format: str) -> Iterator[Tensor]:
     """Only MLX packs the embedding and the head. Routers stay in bf16."""
     if weight_format in ZERO_POINT_FORMATS and weight.kind == "linear":
         return zero_point_tensors(weight, weight_format)
+    if weight_format.startswith("fp8") and weight.kind == "linear":
+        return fp8_tensors(weight, by_block=weight_format == "fp8-block")
     if weight_format == "mxfp4" and weight.mlx_packs:
         return mxfp4_tensors(weight)
     if weight_format in CODE_TABLES and weight.kind == "linear":
@@ -175,6 +199,9 @@ def quantization_keys(weight_format: str) -> Config:
     if weight_format in AFFINE_FORMATS:
         bits = int(weight_format.removeprefix("affine"))
         return {"quantization": {"group_size": GROUP, "bits": bits}}
+    if weight_format == "fp8-block":
+        blocks = {"quant_method": "fp8", "weight_block_size": [FP8_BLOCK, FP8_BLOCK]}
+        return {"quantization_config": blocks}
     return {}
 
 

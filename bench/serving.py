@@ -189,7 +189,7 @@ class Benchmark:
     def cpu_prompt(self) -> None:
         name = "smollm2-135m"
         for column in self.options.formats:
-            # --quantize makes only two of the formats, so each is written to disk.
+            # --quantize makes only some of the formats, so each is written to disk.
             with tempfile.TemporaryDirectory(prefix="nibble-bench-") as folder:
                 write_checkpoint(read_shape(name), column, Path(folder))
                 flags = ("--model", folder, "--device", "cpu", "--threads", 2)
@@ -209,9 +209,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--all", action="store_true", help="all that no other option narrows")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--shape", nargs="+", help="names in bench/shapes, or paths")
-    source.add_argument("--model", help="a checkpoint's folder or Hugging Face id")
+    source.add_argument("--model", help="a checkpoint's path or Hugging Face id")
     source.add_argument("--cpu-prompt", action="store_true", help="prompt speed on two threads")
-    parser.add_argument("--formats", nargs="+", help="affine4, nf4, or stored (no --quantize)")
+    parser.add_argument("--formats", nargs="+", help="values of --quantize, or stored for none")
     parser.add_argument("--loads", nargs="+", help="as above, or all")
     parser.add_argument("--parts", nargs="+", choices=PARTS, metavar="PART", help="default: loads")
     parser.add_argument("--runs", type=int, default=RUNS, help=f"for each figure; default: {RUNS}")
@@ -220,7 +220,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("server_flags", nargs="*", help="after --, for nibble-server")
     options = parser.parse_args()
 
-    known = FORMATS if options.cpu_prompt else ("affine4", "nf4", "stored")
+    known = FORMATS if options.cpu_prompt else ("affine4", "nf4", "fp8", "nvfp4", "stored")
     if not set(options.formats or ()) <= set(known):
         parser.error(f"--formats takes {', '.join(known)}")
     if min(options.runs, options.long_prompt_tokens) < 1:

@@ -128,8 +128,8 @@ def weights(config: Config) -> Iterator[Weight]:
         yield Weight("head", "lm_head", (config["vocab_size"], hidden))
 
 
-def write_tokenizer(folder: Path, size: int) -> None:
-    """A byte-level BPE of `size` tokens, which takes as long to load as a real one."""
+def byte_level_tokens(size: int) -> tuple[list[str], list[list[str]]]:
+    """The tokens and merges of a byte-level BPE that takes as long to load as a real one."""
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     alphabet = [chr(code) for code in (*visible, *range(256, 512 - len(visible)))]
     tokens = list(alphabet)
@@ -138,6 +138,11 @@ def write_tokenizer(folder: Path, size: int) -> None:
         left, right = divmod(len(merges), len(alphabet))
         merges.append([tokens[left], alphabet[right]])
         tokens.append(tokens[left] + alphabet[right])
+    return tokens, merges
+
+
+def write_tokenizer(folder: Path, size: int) -> None:
+    tokens, merges = byte_level_tokens(size)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     vocabulary = {token: index for index, token in enumerate(tokens)}
     tokenizer = {

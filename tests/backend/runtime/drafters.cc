@@ -79,11 +79,11 @@ BackendOptions TestDrafter::Options(const std::string& device) const {
 
 class WatchedBackend::Watcher final : public Drafter {
  public:
-  Watcher(std::unique_ptr<Drafter> drafter, Device& device, int slots, int head_rows)
-      : logits(device, size_t{1} * slots * kTestDrafts * head_rows),
+  Watcher(std::unique_ptr<Drafter> drafter, Device& device, int slots, int rows)
+      : logits(device, size_t{1} * slots * kTestDrafts * rows),
         drafts(device, size_t{1} * slots * kTestDrafts),
         replacements(device, std::vector<int32_t>(size_t{1} * slots * kTestDrafts)),
-        head_rows(head_rows),
+        head_rows(rows),
         drafter_(std::move(drafter)) {}
 
   const DrafterNeeds& needs() const override { return drafter_->needs(); }
