@@ -4,5 +4,6 @@ nibble_library(nibble_checkpoint
           generation_config.cc mapped_file.cc packed_adapter.cc quantization_config.cc
           random_weights.cc safetensors.cc sigbus_guard.cc stored_weights.cc template_files.cc
           tensor_checks.cc tensor_names.cc unused_tensors.cc weight_files.cc zero_point_formats.cc
+          byte_formats.cc fp4_formats.cc stacks.cc
   DEPS nibble_json nibble_kernels_spec nibble_model nibble_seam absl::cleanup absl::function_ref
        nlohmann_json::nlohmann_json spdlog::spdlog)

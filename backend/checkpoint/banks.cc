@@ -6,7 +6,6 @@
 #include "absl/strings/str_replace.h"
 #include "backend/checkpoint/formats.h"
 #include "base/check.h"
-#include "kernels/spec/stored.h"
 
 namespace nibble {
 namespace {
@@ -59,59 +58,6 @@ Names FindLayout(const TensorTable& tensors, const TensorNames& names, const Ban
   return names_of(modules[0], kLayouts[0]);
 }
 
-// Cuts `stack` into matrices of `rows` rows, and returns the one at `index`.
-MatrixSource Slice(const MatrixSource& stack, int rows, size_t index) {
-  MatrixSource slice = stack;
-  slice.shape.rows = rows;
-  const size_t count = stack.shape.rows / rows;
-  const auto share = [&](std::span<const std::byte> bytes) {
-    return bytes.subspan(bytes.size() / count * index, bytes.size() / count);
-  };
-  slice.data = share(stack.data);
-  slice.scales = share(stack.scales);
-  slice.biases = share(stack.biases);
-  if (stack.nested) slice.nested->absmax = share(stack.nested->absmax);
-  return slice;
-}
-
-// Returns `stack` with float scales in place of its double-quantized (nested) ones.
-MatrixSource WithDecodedScales(MatrixSource stack, DecodedScales& decoded) {
-  const StoredMatrix stored = StoredMatrix::Of(stack);
-  std::vector<float>& scales = decoded.emplace_back(stack.shape.scale_count());
-  for (int64_t block = 0; block < std::ssize(scales); ++block) {
-    scales[block] = stored.Scale(block * stack.shape.format.group);
-  }
-  stack.scales = std::as_bytes(std::span(scales));
-  stack.nested.reset();
-  return stack;
-}
-
-// Splits a stacked tensor into `parts` matrices for each expert.
-absl::StatusOr<std::vector<MatrixSource>> ReadStacked(const TensorTable& tensors,
-                                                      const Conventions& conventions,
-                                                      const std::string& name,
-                                                      const BankShape& shape, int parts,
-                                                      DecodedScales& decoded) {
-  ASSIGN_OR_RETURN(
-      MatrixSource stack,
-      ReadMatrix(tensors, conventions, name, {shape.experts, parts * shape.rows, shape.columns}));
-  if (stack.shape.format.kind == WeightFormat::Kind::kTable) {
-    const int64_t weights = int64_t{shape.rows} * shape.columns, block = stack.shape.format.group;
-    if (weights % block != 0) {
-      return tensors.Find(name)->Error("has blocks of ", block, " that span experts of ", weights,
-                                       " weights; quantize the model with smaller blocks");
-    }
-    if (stack.nested && weights / block % stack.nested->block != 0) {
-      stack = WithDecodedScales(stack, decoded);
-    }
-  }
-  std::vector<MatrixSource> matrices;
-  for (int index = 0; index < shape.experts * parts; ++index) {
-    matrices.push_back(Slice(stack, shape.rows, index));
-  }
-  return matrices;
-}
-
 // Reads the gate, up or down matrix of every expert, from one stacked tensor or from one tensor
 // each.
 absl::StatusOr<std::vector<MatrixSource>> ReadPart(const TensorTable& tensors,
@@ -119,7 +65,7 @@ absl::StatusOr<std::vector<MatrixSource>> ReadPart(const TensorTable& tensors,
                                                    const std::string& name, const BankShape& shape,
                                                    DecodedScales& decoded) {
   if (name.find('#') == std::string::npos)
-    return ReadStacked(tensors, conventions, name, shape, 1, decoded);
+    return ReadStack(tensors, conventions, name, shape, 1, decoded);
   std::vector<MatrixSource> matrices(shape.experts);
   for (int expert = 0; expert < shape.experts; ++expert) {
     ASSIGN_OR_RETURN(matrices[expert], ReadMatrix(tensors, conventions, NameOfExpert(name, expert),
@@ -144,7 +90,7 @@ absl::StatusOr<BankSource> ReadBank(const TensorTable& tensors, const Convention
     ASSIGN_OR_RETURN(bank.up, ReadPart(tensors, conventions, layout[kUp], spec.shape, decoded));
   } else {
     ASSIGN_OR_RETURN(const std::vector<MatrixSource> halves,
-                     ReadStacked(tensors, conventions, layout[kGate], spec.shape, 2, decoded));
+                     ReadStack(tensors, conventions, layout[kGate], spec.shape, 2, decoded));
     for (size_t index = 0; index < halves.size(); ++index) {
       (index % 2 == 0 ? bank.experts : bank.up).push_back(halves[index]);
     }

@@ -2,20 +2,14 @@
 // layout its producer chose.
 #pragma once
 
-#include <list>
-#include <vector>
-
 #include "backend/checkpoint/quantization_config.h"
 #include "backend/checkpoint/safetensors.h"
+#include "backend/checkpoint/tensor_checks.h"
 #include "backend/checkpoint/tensor_names.h"
 #include "backend/model/model_spec.h"
 #include "kernels/spec/experts.h"
 
 namespace nibble {
-
-// Storage for bitsandbytes' double-quantized block scales, which are decoded to floats when one
-// group of them spans two experts.
-using DecodedScales = std::list<std::vector<float>>;
 
 // Returns a validated source. It points into `tensors`, and into any scales that the call appends
 // to `decoded`.

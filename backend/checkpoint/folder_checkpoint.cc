@@ -77,7 +77,9 @@ absl::StatusOr<JsonNode> FolderCheckpoint::GenerationDefaults() const {
 absl::StatusOr<Conventions> FolderCheckpoint::LoadConventions() const {
   ASSIGN_OR_RETURN(const JsonNode config, Config());
   ASSIGN_OR_RETURN(const JsonNode gptq_config, JsonNode::ReadIfExists(folder_ / kGptqConfigFile));
-  return ReadConventions(config, gptq_config);
+  ASSIGN_OR_RETURN(const JsonNode modelopt_config,
+                   JsonNode::ReadIfExists(folder_ / kModelOptConfigFile));
+  return ReadConventions(config, gptq_config, modelopt_config);
 }
 
 absl::Status FolderCheckpoint::CheckQuantization() const { return LoadConventions().status(); }

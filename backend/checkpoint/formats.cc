@@ -9,6 +9,9 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "backend/checkpoint/byte_formats.h"
+#include "backend/checkpoint/fp4_formats.h"
+#include "backend/checkpoint/stacks.h"
 #include "backend/checkpoint/zero_point_formats.h"
 #include "kernels/spec/quantize.h"
 #include "kernels/spec/stored.h"
@@ -22,9 +25,8 @@ struct ForeignTensor {
 };
 constexpr ForeignTensor kForeignTensors[] = {
     {".SCB", "8-bit bitsandbytes", kUseEightBits},
-    {".weight_scale_inv", "FP8", kUseEightBits},
-    {".weight_global_scale", "NVFP4", kUseAnother},
-    {".weight_scale_2", "NVFP4", kUseAnother},
+    {".svdquant_lora_a", "SVDQuant", kUseAnother},
+    {".pre_quant_scale", "ModelOpt's AWQ or SmoothQuant", kUseAnother},
 };
 constexpr char kAwqOrGptqCodes[] = ".qweight", kCompressedCodes[] = ".weight_packed";
 
@@ -96,30 +98,11 @@ absl::StatusOr<MatrixSource> ReadBitsandbytes(const TensorTable& tensors, const 
   return source;
 }
 
-absl::StatusOr<MatrixSource> ReadMlxFloats(const Tensor& codes, const Tensor& scales,
-                                           const WantedMatrix& wanted) {
-  constexpr int kGroup = 32;
-  const auto with_columns = [&](int each) {
-    std::vector<int64_t> shape = wanted.shape;
-    shape.back() = CeilDiv(wanted.columns, each);
-    return shape;
-  };
-  if (codes.shape == with_columns(4)) return codes.Error("is MLX's mxfp8", kUseEightBits);
-  if (scales.shape == with_columns(16)) return codes.Error("is MLX's nvfp4", kUseAnother);
-  RETURN_IF_ERROR(CheckShape(codes, codes.shape, with_columns(8)));
-  RETURN_IF_ERROR(CheckShape(scales, scales.shape, with_columns(kGroup)));
-  return MatrixSource{.shape = {wanted.rows, wanted.columns, WeightFormat::Table(kGroup)},
-                      .data = codes.bytes,
-                      .scales = scales.bytes,
-                      .table = kE2M1,
-                      .layout = Layout::kMxfp4};
-}
-
 // The bit width and the group size follow from the shapes, since the number of columns is known.
-absl::StatusOr<MatrixSource> ReadMlx(const TensorTable& tensors, const Tensor& codes,
-                                     const std::string& module, const WantedMatrix& wanted) {
+absl::StatusOr<MatrixSource> ReadMlxAffine(const Tensor& codes, const WantedMatrix& wanted) {
+  const TensorTable& tensors = wanted.tensors;
+  const std::string& module = wanted.module;
   ASSIGN_OR_RETURN(const Tensor* scales, tensors.Require(module + ".scales"));
-  if (scales->dtype == "U8") return ReadMlxFloats(codes, *scales, wanted);
   ASSIGN_OR_RETURN(const FloatType type, FloatTypeOf(*scales));
   ASSIGN_OR_RETURN(const Tensor* biases, RequireOfType(tensors, module + ".biases", scales->dtype));
 
@@ -144,24 +127,50 @@ absl::StatusOr<MatrixSource> ReadMlx(const TensorTable& tensors, const Tensor& c
       .biases = biases->bytes};
 }
 
-absl::StatusOr<MatrixSource> ReadAnyFormat(const Tensor& weight, const WantedMatrix& wanted) {
+const Tensor* FindBitsandbytesState(const WantedMatrix& wanted) {
+  const std::string stem = wanted.name + ".quant_state.bitsandbytes__";
+  const Tensor* state = wanted.tensors.Find(stem + "nf4");
+  return state != nullptr ? state : wanted.tensors.Find(stem + "fp4");
+}
+
+absl::StatusOr<Pieces> ReadAnyFormat(const Tensor& weight, const WantedMatrix& wanted) {
   const TensorTable& tensors = wanted.tensors;
-  const std::string& module = wanted.module;
-  if (weight.name.ends_with(kAwqOrGptqCodes)) return ReadAwqOrGptq(weight, wanted);
-  if (weight.name.ends_with(kCompressedCodes)) return ReadCompressed(weight, wanted);
-  if (const Tensor* scale = tensors.Find(module + ".weight_scale")) {
-    return scale->Error("belongs to FP8 or W8A8", kUseEightBits);
-  }
-  for (const char* type : {"nf4", "fp4"}) {
-    if (const Tensor* state = tensors.Find(wanted.name + ".quant_state.bitsandbytes__" + type)) {
-      return ReadBitsandbytes(tensors, weight, *state, wanted);
-    }
+  const auto split = [&](const absl::StatusOr<MatrixSource>& stack) -> absl::StatusOr<Pieces> {
+    return stack.ok() ? SplitStack(*stack, weight, wanted) : stack.status();
+  };
+  if (weight.name.ends_with(kAwqOrGptqCodes)) return split(ReadAwqOrGptq(weight, wanted));
+  if (const Tensor* state = FindBitsandbytesState(wanted)) {
+    return split(ReadBitsandbytes(tensors, weight, *state, wanted));
   }
   if (tensors.Find(wanted.name + ".absmax") != nullptr) {
     return weight.Error("has bitsandbytes' absmax but no quant_state; quantize the model again");
   }
-  if (weight.dtype == "U32") return ReadMlx(tensors, weight, module, wanted);
-  return ReadDense(weight, wanted);
+  if (weight.dtype == "U8") return ReadFp4(weight, wanted);
+  if (weight.name.ends_with(kCompressedCodes)) return split(ReadCompressed(weight, wanted));
+  if (weight.dtype == "F8_E4M3" || weight.dtype == "I8") return ReadFp8OrInt8(weight, wanted);
+  if (weight.dtype == "U32") {
+    const Tensor* scales = tensors.Find(wanted.module + ".scales");
+    if (scales == nullptr || scales->dtype != "U8") return split(ReadMlxAffine(weight, wanted));
+    return weight.shape == wanted.PackedShape(4) ? ReadMlxMxfp8(weight, *scales, wanted)
+                                                 : ReadMlxFp4(weight, *scales, wanted);
+  }
+  ASSIGN_OR_RETURN(const MatrixSource dense, ReadDense(weight, wanted));
+  if (const Tensor* scales = FindScales(tensors, weight.name)) {
+    return scales->Error("is beside weights in ", weight.dtype, ", and nothing tells whether they ",
+                         "have been multiplied by it; use the checkpoint that the quantizer wrote");
+  }
+  return split(dense);
+}
+
+absl::StatusOr<Pieces> ReadPieces(const WantedMatrix& wanted) {
+  for (const auto& [suffix, format, advice] : kForeignTensors) {
+    if (const Tensor* foreign = wanted.tensors.Find(wanted.module + suffix)) {
+      return foreign->Error("belongs to ", format, advice);
+    }
+  }
+  const Tensor* weight = FindWeights(wanted.tensors, wanted.name);
+  if (weight == nullptr) return wanted.tensors.Require(wanted.name).status();
+  return ReadAnyFormat(*weight, wanted);
 }
 
 }  // namespace
@@ -176,27 +185,18 @@ const Tensor* FindWeights(const TensorTable& tensors, const std::string& name) {
 absl::StatusOr<MatrixSource> ReadMatrix(const TensorTable& tensors, const Conventions& conventions,
                                         const std::string& name,
                                         const std::vector<int64_t>& shape) {
-  const int64_t rows = shape.size() == 3 ? shape[0] * shape[1] : shape[0];
-  const WantedMatrix wanted{tensors,
-                            conventions,
-                            name,
-                            ModuleOf(name),
-                            shape,
-                            static_cast<int>(rows),
-                            static_cast<int>(shape.back())};
-  for (const auto& [suffix, format, advice] : kForeignTensors) {
-    if (const Tensor* foreign = tensors.Find(wanted.module + suffix)) {
-      return foreign->Error("belongs to ", format, advice);
-    }
-  }
-  const Tensor* weight = FindWeights(tensors, name);
-  if (weight == nullptr) return tensors.Require(name).status();
-  ASSIGN_OR_RETURN(const MatrixSource source, ReadAnyFormat(*weight, wanted));
-  if (const absl::Status status = source.Validate(); !status.ok()) {
-    return weight->Error("cannot be loaded (", status.message(),
-                         "); use another checkpoint of the model");
-  }
-  return source;
+  ASSIGN_OR_RETURN(const Pieces pieces,
+                   ReadPieces({tensors, conventions, name, ModuleOf(name), shape,
+                               static_cast<int>(shape[0]), static_cast<int>(shape[1])}));
+  return pieces.front();
+}
+
+absl::StatusOr<Pieces> ReadStack(const TensorTable& tensors, const Conventions& conventions,
+                                 const std::string& name, const BankShape& shape, int parts,
+                                 DecodedScales& decoded) {
+  const std::vector<int64_t> stacked = {shape.experts, int64_t{parts} * shape.rows, shape.columns};
+  return ReadPieces({tensors, conventions, name, ModuleOf(name), stacked,
+                     static_cast<int>(stacked[0] * stacked[1]), shape.columns, parts, &decoded});
 }
 
 bool IsMlxConvolution(const Tensor& tensor) {

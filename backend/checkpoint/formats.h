@@ -8,8 +8,10 @@
 
 #include "backend/checkpoint/quantization_config.h"
 #include "backend/checkpoint/safetensors.h"
+#include "backend/checkpoint/tensor_checks.h"
 #include "backend/model/model_spec.h"
 #include "base/json_file.h"
+#include "kernels/spec/experts.h"
 #include "kernels/spec/weights.h"
 
 namespace nibble {
@@ -17,10 +19,14 @@ namespace nibble {
 // The tensor with the weights or the codes of the matrix `name`, in any format. Null if none.
 const Tensor* FindWeights(const TensorTable& tensors, const std::string& name);
 
-// A validated source that views `tensors`. `shape` is {rows, columns}, or {count, rows, columns}
-// for a stack of matrices, which is returned as one with all their rows.
+// A validated source that views `tensors`. `shape` is {rows, columns}.
 absl::StatusOr<MatrixSource> ReadMatrix(const TensorTable& tensors, const Conventions& conventions,
                                         const std::string& name, const std::vector<int64_t>& shape);
+// The same for a tensor that stacks `parts` matrices for each expert of a bank. The sources may
+// also view scales that the call appends to `decoded`.
+absl::StatusOr<Pieces> ReadStack(const TensorTable& tensors, const Conventions& conventions,
+                                 const std::string& name, const BankShape& shape, int parts,
+                                 DecodedScales& decoded);
 absl::StatusOr<std::vector<float>> ReadVector(const TensorTable& tensors, const VectorSpec& spec);
 
 // MLX stores a convolution as [channels][width][1], and PyTorch as [channels][1][width].

@@ -20,8 +20,8 @@ constexpr char kDownloadAgain[] = "; download the file again";
 // dtype is an error only if the model needs it.
 std::optional<int> BytesOfDtype(const std::string& dtype) {
   static constexpr std::pair<const char*, int> kSizes[] = {
-      {"U8", 1},   {"I8", 1},  {"U16", 2}, {"I16", 2}, {"F16", 2},
-      {"BF16", 2}, {"U32", 4}, {"I32", 4}, {"F32", 4},
+      {"U8", 1},  {"I8", 1},  {"U16", 2}, {"I16", 2},     {"F16", 2},     {"BF16", 2},
+      {"U32", 4}, {"I32", 4}, {"F32", 4}, {"F8_E4M3", 1}, {"F8_E8M0", 1},
   };
   for (const auto& [name, bytes] : kSizes) {
     if (dtype == name) return bytes;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/strip.h"
+#include "backend/checkpoint/tensor_checks.h"
 
 namespace nibble {
 namespace {
@@ -17,7 +18,11 @@ constexpr const char* kHarmlessBuffers[] = {
     // Old versions of transformers saved these, and now compute them from the config.
     "inv_freq", ".cos_cached", ".sin_cached", ".position_ids",
     // These scale a quantized KV cache, and ours is bf16.
-    ".k_scale", ".v_scale", ".kv_scale", ".q_scale",
+    ".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale", ".k_zero_point",
+    ".v_zero_point", ".q_zero_point", ".k_proj.k_bias", ".v_proj.v_bias",
+    // These serve quantized activations, and ours are bf16.
+    ".input_scale", ".input_global_scale", ".input_zero_point", ".output_scale",
+    ".output_zero_point", ".activation_scale", "_proj_activation_scale",
     // compressed-tensors repeats a matrix's shape, and Transformer Engine keeps training state.
     ".weight_shape", "._extra_state"};
 
@@ -25,8 +30,7 @@ constexpr const char* kHarmlessBuffers[] = {
 bool IsPlaceholderBias(const Tensor& tensor, const TensorTable& tensors) {
   absl::string_view module = tensor.name;
   return absl::ConsumeSuffix(&module, ".bias") &&
-         tensors.Find(absl::StrCat(module, ".qweight")) != nullptr &&
-         std::ranges::all_of(tensor.bytes, [](std::byte byte) { return byte == std::byte{0}; });
+         tensors.Find(absl::StrCat(module, ".qweight")) != nullptr && IsAllZero(tensor);
 }
 
 }  // namespace

@@ -83,7 +83,6 @@ absl::StatusOr<MatrixSource> ReadAwqOrGptq(const Tensor& codes, const WantedMatr
 }
 
 absl::StatusOr<MatrixSource> ReadCompressed(const Tensor& codes, const WantedMatrix& wanted) {
-  if (codes.dtype == "U8") return codes.Error("is compressed-tensors' NVFP4 or MXFP4", kUseAnother);
   ASSIGN_OR_RETURN(const int bits, BitsOf(codes, 1, wanted));
   return Read(codes, bits, Layout::kCompressed,
               {".weight_scale", ".weight_zero_point", ".weight_g_idx"}, wanted);

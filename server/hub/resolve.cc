@@ -101,7 +101,9 @@ class Fetcher {
   Names SmallFiles(const Listing& listing) const {
     const bool adapter = IsAdapter(listing), headers_only = !options_.headers_folder.empty();
     Names names = {adapter ? kAdapterConfigFile : kConfigFile};
-    if (!adapter && (!options_.config_only || headers_only)) names.emplace_back(kGptqConfigFile);
+    if (!adapter && (!options_.config_only || headers_only)) {
+      names.insert(names.end(), {kGptqConfigFile, kModelOptConfigFile});
+    }
     if (!adapter && !options_.config_only) names.emplace_back(kWeightIndexFile);
     if (!options_.config_only && !headers_only && !options_.drafter) {
       names.insert(names.end(), std::begin(kTextFiles), std::end(kTextFiles));
