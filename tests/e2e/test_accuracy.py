@@ -26,11 +26,13 @@ from recorded import (
 
 # Without the first sentence, SmolLM2 in NF4 prefers " the" to " Paris", in bitsandbytes too.
 CAPITALS = "The capital of Italy is Rome. The capital of France is"
-STORED = {"nf4": "nf4", "affine4": "affine4-g64"}
-QUANTIZED = [(name, quantize) for name in ("llama-bf16", SMOLLM2, GRANITE) for quantize in STORED]
+STORED = {"nf4": "nf4", "affine4": "affine4-g64", "fp8": "fp8", "nvfp4": "nvfp4"}
+QUANTIZED = [(name, quantize) for name in ("llama-bf16", SMOLLM2) for quantize in STORED]
+QUANTIZED += [(GRANITE, "nf4"), (GRANITE, "affine4")]
 # A random recurrent layer in affine4 is too unlike its original, in MLX too. So that format gets a
 # checkpoint whose recurrent layer is packed already, and the test of weights on a grid.
 QUANTIZED += [("qwen3.5-moe-bf16", "nf4"), ("qwen3.5-moe-w4a16", "affine4")]
+QUANTIZED += [("qwen3.5-moe-bf16", "fp8"), ("qwen3-moe-bf16", "nvfp4")]
 
 
 @pytest.mark.parametrize("name", [*TINY_MODELS, SMOLLM2, GRANITE], scope="class")
@@ -122,6 +124,18 @@ def test_quantizing_at_load_keeps_the_model(serve, name, quantize):
     assert fmean(reference) - fmean(ours) < 0.5
     if name not in TINY_MODELS:
         assert "Paris" in capital.text
+
+
+@pytest.mark.parametrize("quantize", ["fp8", "nvfp4"])
+def test_random_weights_take_a_float_format(serve, quantize):
+    request = {"token_ids": list(range(3, 90)), "max_tokens": 0, "prompt_logprobs": True}
+    scores = []
+    for flags, formats in (([], ["bf16"]), (["--quantize", quantize], ["bf16", quantize])):
+        with serve("qwen3.5-moe-bf16", "--random-weights", *flags) as server:
+            assert server.call("GetModelInfo").weight_formats == formats
+            scores.append(values(server.generate(**request).prompt_logprobs))
+    assert scores[0] != scores[1]
+    assert correlation(*scores) > 0.9
 
 
 def put_on_a_grid(shard):

@@ -18,14 +18,16 @@ from recorded import ADAPTERS, MODELS, read_config
 from shape import read_cut
 
 # Dense, a mixture, and both with sliding windows.
-TINY = ["llama-nf4", "qwen3-moe-affine4", "gemma3-nf4", "gemma4-moe-nf4"]
+TINY = ["llama-nf4", "qwen3-moe-affine4", "gemma3-nf4", "gemma4-moe-nf4", "qwen3-fp8"]
 CUTS = [f"{s}:{f}" for s in ("llama-3.1-8b", "qwen3-30b-a3b") for f in ("affine4", "nf4")]
 CUTS += ["qwen3-30b-a3b:affine4:l4"]  # With the kernels of Ampere and Ada.
+CUTS += ["llama-3.1-8b:fp8", "qwen3-30b-a3b:nvfp4"]
 # Requests then take turns with adapters and the base.
 TINY += ["llama-nf4+lora"]
 CUTS += ["llama-3.1-8b:affine4+lora"]
 # With recurrent layers. A cut's state takes as much of the cache as this many tokens.
 TINY += ["qwen3.5-affine4", "qwen3.5-moe-affine4"]
+TINY += ["qwen3.5-moe-nvfp4"]  # It has FP8 too.
 STATE_TOKENS = {"qwen3.5-27b:affine4": 2432, "qwen3.5-35b-a3b:affine4": 3264}
 CUTS += STATE_TOKENS
 CONTEXT = 32768

@@ -43,11 +43,11 @@ def device_flags(device):
     return ["--max-running", 8, *(["--threads", 1] if device == "cpu" else ["--deterministic"])]
 
 
-def find_pair(name, scratch):
+def find_pair(name, scratch, target=None):
     """Returns the model's name, its folder and the value of --draft."""
     if name in LOOKUP_MODELS:
         return name, MODELS / name, "lookup"
-    target = json.loads((DRAFTERS / name / "expected.json").read_bytes())["target"]
+    target = target or json.loads((DRAFTERS / name / "expected.json").read_bytes())["target"]
     layer = DRAFTERS / name / "model_mtp.safetensors"
     if not layer.exists():
         return target, MODELS / target, DRAFTERS / name
@@ -240,12 +240,20 @@ def test_strict_tools(model):
         assert sorted(json.loads(call.arguments_json)) == ["s", "t"]
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_the_other_drafters(serve, device, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "target", "quantize"),
+    [
+        *((name, None, None) for name in OTHERS),
+        ("mtp", "qwen3.5-nvfp4", None),  # It shares that model's FP8 head.
+        ("eagle3-narrow", None, "fp8"),
+        ("dflash-speculators", None, "nvfp4"),
+    ],
+)
+def test_the_other_drafters(serve, device, tmp_path, name, target, quantize):
     """Their drafts are seldom right."""
-    _, folder, drafter = find_pair(name, tmp_path)
+    _, folder, drafter = find_pair(name, tmp_path, target)
     requests = make_requests(SimpleNamespace(a=70, b=71), [1, 64, 2, 129], max_tokens=60)
-    flags = device_flags(device)
+    flags = device_flags(device) + (["--quantize", quantize] if quantize else [])
     with (
         serve(folder, *flags, "--draft", "none") as plain,
         serve(folder, *flags, "--draft", drafter, "--draft-tokens", 3) as server,

@@ -53,6 +53,24 @@ std::vector<std::string> SafetensorsSeeds() {
       Module({{"weight_packed", "I32", "2,16", bytes(128)},
               {"weight_zero_point", "I32", "1,1", bytes(4)},
               {"weight_scale", "BF16", "2,1", bytes(4)}}),
+      Module({{"weight", "F8_E4M3", "2,64", bytes(128)},
+              {"weight_scale_inv", "BF16", "1,1", bytes(2)}}),
+      Module({{"weight", "F8_E4M3", "2,64", bytes(128)},
+              {"weight_scale", "F32", "1,1,1,1", bytes(4)}}),
+      Module({{"weight", "F8_E4M3", "2,64", bytes(128)}, {"weight_scale", "U8", "2,2", bytes(4)}}),
+      Module({{"weight", "I8", "2,64", bytes(128)}, {"weight_scale", "F16", "2,1", bytes(4)}}),
+      Module({{"weight", "U8", "2,32", bytes(64)},
+              {"weight_scale", "F8_E4M3", "2,4", bytes(8)},
+              {"weight_scale_2", "F32", "", bytes(4)}}),
+      Module({{"weight_packed", "U8", "2,32", bytes(64)},
+              {"weight_scale", "F8_E4M3", "2,4", bytes(8)},
+              {"weight_global_scale", "F32", "1", bytes(4)}}),
+      Module({{"weight", "U32", "2,8", bytes(64)}, {"scales", "U8", "2,4", bytes(8)}}),
+      Module({{"weight", "F8_E4M3", "2,6,64", bytes(768)},
+              {"weight_scale_inv", "F32", "2,3,2", bytes(48)}}),
+      Module({{"weight", "U32", "2,6,8", bytes(384)},
+              {"scales", "U8", "2,6,4", bytes(48)},
+              {"global_scale", "F32", "2", bytes(8)}}),
       Module({{"weight", "U8", "64,1", bytes(64)},
               {"weight.absmax", "F32", "2", bytes(8)},
               {"weight.quant_map", "F32", "16", bytes(64)},
@@ -78,7 +96,14 @@ bool ReadsAsFile(const std::string& bytes) {
   ReadVector(*table, {"m.weight", kColumns}).IgnoreError();
   const absl::StatusOr<MatrixSource> matrix = ReadMatrix(*table, {}, "m.weight", {kRows, kColumns});
   NIBBLE_CHECK(!matrix.ok() || test::Decode(*matrix).size() == kRows * kColumns);
-  return matrix.ok();
+  // In this stack of two experts, one block of scales spans each gate and its up projection.
+  DecodedScales decoded;
+  const absl::StatusOr<Pieces> stack = ReadStack(*table, {.blocks = {ScaleBlock{2, 32}}},
+                                                 "m.weight", {2, 3, kColumns, true}, 2, decoded);
+  for (const MatrixSource& piece : stack.value_or(Pieces())) {
+    NIBBLE_CHECK(test::Decode(piece).size() == 3 * kColumns);
+  }
+  return matrix.ok() || stack.ok();
 }
 
 bool RunSafetensors(std::string_view input) {
@@ -119,7 +144,7 @@ bool RunConfigs(std::string_view input) {
     NIBBLE_CHECK(generation->sampling.repetition_penalty.value_or(1) > 0);
   }
   if (const auto node = JsonNode::Parse(config, "config.json"); node.ok()) {
-    ReadConventions(*node, *node).IgnoreError();
+    ReadConventions(*node, *node, *node).IgnoreError();
   }
   const absl::StatusOr<AdapterConfig> adapter = AdapterConfig::Parse(other, kAdapterConfigFile);
   NIBBLE_CHECK(!adapter.ok() || std::isfinite(adapter->Of("a.q_proj").scale));

@@ -37,6 +37,8 @@ const std::pair<std::string, std::string> kLayouts[] = {
     {"mixtral-nf4-mixed", "block_sparse_moe.experts.2.w3.weight"},
     {"granite-moe-bf16", "block_sparse_moe.input_linear.weight"},
     {"gemma4-moe-affine4", "experts.switch_glu.down_proj.weight"},
+    {"qwen3.5-moe-nvfp4", "mlp.experts.3.up_proj.weight"},
+    {"gemma4-moe-nvfp4", "experts.switch_glu.gate_proj.weight"},
 };
 
 std::set<std::string> Formats(const BankSource& bank) {
@@ -139,6 +141,8 @@ TEST(Banks, QuantizePacksExpertsLeftInSixteenBitsButNoRouter) {
   ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(FolderCheckpoint(folder)));
   for (const auto& [quantize, format] : {std::pair(Quantize::kNo, "bf16"),
                                          {Quantize::kNf4, "nf4"},
+                                         {Quantize::kFp8, "fp8"},
+                                         {Quantize::kNvfp4, "nvfp4"},
                                          {Quantize::kAffine4, "affine4-g64"}}) {
     for (const auto& weights : {FolderCheckpoint(folder).OpenWeights(model, quantize).value(),
                                 RandomWeights(model, quantize)}) {

@@ -191,6 +191,7 @@ TEST(Weights, HarmlessTensorsAreSkipped) {
   for (const char* name :
        {"model.layers.0.self_attn.rotary_emb.inv_freq", "model.layers.0.self_attn.k_scale",
         "mtp.layers.0.mlp.up_proj.weight", "model.visual.merger.norm.weight",
+        "model.layers.0.self_attn.k_proj.k_bias", "model.layers.0.mlp.up_proj.activation_scale",
         "vision_tower.head.probe", "v_head.summary.weight"}) {
     EXPECT_OK(Edited("llama-f16").Set(name, {"F16", {1}, "ab"}).Open()) << name;
   }
@@ -279,6 +280,15 @@ TEST(Weights, QuantizePacksOnlyDenseMatricesThatFit) {
   EXPECT_THAT(Formats("qwen3-fp4-mixed", Quantize::kAffine4),
               ElementsAre(affine, "fp4", affine, "fp4", affine));
   EXPECT_THAT(Formats("llama-affine4", Quantize::kNf4), Each(affine));
+}
+
+TEST(Weights, QuantizeToFloatsLeavesTheEmbeddingAndTheHead) {
+  for (const bool random : {false, true}) {
+    EXPECT_THAT(Formats("llama-bf16", Quantize::kFp8, random),
+                ElementsAre("bf16", "fp8", "fp8", "fp8", "bf16"));
+    EXPECT_THAT(Formats("llama-bf16", Quantize::kNvfp4, random),
+                ElementsAre("bf16", "nvfp4", "nvfp4", "nvfp4", "bf16"));
+  }
 }
 
 TEST(Weights, QuantizeLeavesTheGateOfASharedExpert) {

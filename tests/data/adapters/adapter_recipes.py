@@ -82,6 +82,20 @@ ADAPTERS = (
         lora(4, 8, PROJECTIONS),
     ),
     Adapter(
+        "llama-fp8-all",
+        "Every projection of a model in FP8, int8 and MXFP4.",
+        "llama-fp8",
+        lora(4, 8, PROJECTIONS),
+        bf16=True,
+    ),
+    Adapter(
+        "qwen3.5-nvfp4-all",
+        "Every linear layer of Qwen3.5 in NVFP4 and FP8.",
+        "qwen3.5-nvfp4",
+        lora(4, 8),
+        bf16=True,
+    ),
+    Adapter(
         "gemma4-wrapped",
         "Every linear layer of multimodal Gemma 4: per-layer inputs and the vision tower too.",
         "gemma4-affine4",

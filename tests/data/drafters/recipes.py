@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import storage
 from references import Assistant, DFlash, Mtp, SpecForgeEagle3, SpeculatorsEagle3
 
 LAYER = {
@@ -53,6 +54,8 @@ RECIPES = {
     "mtp-moe": ("qwen3.5-moe-bf16", "A mixture beside its model, with a tied head.", Mtp),
     "mtp-mlx4": ("qwen3.5-bf16", "A separate layer in 4 bits.", partial(Mtp, mlx_bits=4)),
     "mtp-moe-mlx8": ("qwen3.5-moe-bf16", "A separate mixture in 8 bits.", partial(Mtp, mlx_bits=8)),
+    "mtp-moe-fp8": ("qwen3.5-moe-bf16", "A mixture in FP8.", partial(Mtp, pack=storage.fp8)),
+    "mtp-nvfp4": ("qwen3.5-bf16", "A dense layer in NVFP4.", partial(Mtp, pack=storage.nvfp4)),
     "eagle3-specforge": (
         "gemma4-bf16",
         "Taps in eagle_config, a norm for each, a reduced head and no embedding.",

@@ -39,7 +39,7 @@ def is_clear(scores, kept):
     return bool(best[-2] - best[-1] > 0.06)
 
 
-def fill(module, skipped=(), norm_offset=0, stored_bits=None):
+def fill(module, skipped=(), norm_offset=0, stored_bits=None, pack=None):
     """Returns new weights for a module, which itself gets them as nibble will round them."""
     tensors = {}
     for name, parameter in module.state_dict().items():
@@ -48,7 +48,12 @@ def fill(module, skipped=(), norm_offset=0, stored_bits=None):
         weight = tensors[name] = storage.draw(name, parameter.shape, norm_offset)
         if stored_bits:
             weight = storage.rounded(name, weight, stored_bits)
-        parameter.copy_(storage.rounded(name, weight))
+        if pack and storage.is_packed(name, weight):
+            packed, weight = pack(name, weight)
+            tensors |= packed
+        else:
+            weight = storage.rounded(name, weight)
+        parameter.copy_(weight)
     module.eval()
     return tensors
 
@@ -85,7 +90,7 @@ class Mtp(Chain):
         ("mtp_block.", ""),
     )
 
-    def __init__(self, target, mlx_bits=None):
+    def __init__(self, target, mlx_bits=None, pack=None):
         main = copy.deepcopy(target.model)
         text = main.config.get_text_config()
         text.num_mtp_layers, text.mtp_layer_types = 1, ["full_attention"]
@@ -93,7 +98,7 @@ class Mtp(Chain):
         decoder = main.get_decoder()
         decoder.layers = decoder.layers[: text.layer_types.index("full_attention") + 1]
         self.model, self.head = MtpModel(main, 1), target.rounded_head
-        drawn = fill(self.model, ("embed_tokens", "shared_head"), 1, mlx_bits)
+        drawn = fill(self.model, ("embed_tokens", "shared_head"), 1, mlx_bits, pack)
         self.model.layers[0].mtp_block.mlp.register_forward_pre_hook(self.watch_routes)
         self.is_sure = True
 

@@ -1,8 +1,9 @@
-"""Draws a drafter's weights, and rounds them as nibble and as MLX do."""
+"""Draws a drafter's weights, and rounds them as nibble and the quantizers do."""
 
 import torch
 
 GROUP = 64
+E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
 def draw(name, shape, norm_offset=0):
@@ -43,6 +44,28 @@ def rounded(name, weight, bits=4):
         return weight.float() if weight.is_floating_point() else weight
     codes, scales, biases = quantize(weight, bits)
     return (codes * scales + biases).flatten(-2)
+
+
+def fp8(name, weight):
+    """Returns the tensors of FP8 in blocks of 128 rows, and the weights that nibble makes of them."""
+    assert weight.shape[-1] <= 128
+    blocks = weight.float().unflatten(-2, (-1, min(128, weight.shape[-2])))
+    scales = blocks.abs().amax((-2, -1), keepdim=True) / 448
+    codes = (blocks / scales).to(torch.float8_e4m3fn)
+    tensors = {name: codes.flatten(-3, -2), f"{name}_scale_inv": scales[..., 0]}
+    return tensors, rounded(name, (codes.float() * scales).flatten(-3, -2))
+
+
+def nvfp4(name, weight):
+    """The same for ModelOpt's NVFP4, which nibble keeps as it is."""
+    groups, table = weight.float().unflatten(-1, (-1, 16)), torch.tensor(E2M1)
+    global_scale = groups.abs().max() / (6 * 448)
+    scales = (groups.abs().amax(-1) / 6 / global_scale).to(torch.float8_e4m3fn)
+    steps = scales.float()[..., None] * global_scale
+    codes = ((groups / steps)[..., None] - table).abs().argmin(-1)
+    low, high = codes.byte().flatten(-2).unflatten(-1, (-1, 2)).unbind(-1)
+    tensors = {name: low | high << 4, f"{name}_scale": scales, f"{name}_scale_2": global_scale}
+    return tensors, (table[codes] * steps).flatten(-2)
 
 
 def mlx_tensors(name, weight, bits):

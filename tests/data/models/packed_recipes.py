@@ -1,7 +1,7 @@
-"""The tiny models in AWQ, GPTQ, compressed-tensors and MXFP4."""
+"""The tiny models in AWQ, GPTQ, AutoRound, compressed-tensors and MXFP4."""
 
 from family_recipes import LongRecipe, mixtral, qwen
-from recipes import Compressed, Gptq, Mlx, Recipe, shape, tied
+from recipes import AutoRound, Compressed, Gptq, Mlx, Recipe, shape, tied
 
 MXFP4 = Mlx(((4, 32),), mode="mxfp4")
 
@@ -65,6 +65,30 @@ PACKED_RECIPES = (
         "qwen3_moe",
         qwen(128, 128, 2, 1, 64, experts=4, top_k=2, tie_word_embeddings=True),
         (Gptq("gptq", 4, 32, symmetric=True, act_order=True),),
+    ),
+    Recipe(
+        "qwen2-autoround",
+        "Qwen2 in AutoRound's GPTQ packing, with negative scales, and layers of 8 and 16 bits.",
+        5,
+        "qwen2",
+        tied(64, 128, 2, 1, 32, vocab_size=448),
+        (AutoRound("auto_round", 32, True, {"k_proj": 8, "model.layers.1.mlp.up_proj": 16}),),
+    ),
+    Recipe(
+        "mistral-autoround",
+        "Mistral in AutoRound's AWQ packing.",
+        5,
+        "mistral",
+        tied(64, 128, 2, 1, 64, sliding_window=24),
+        (AutoRound("auto_round:auto_awq", 64, False),),
+    ),
+    Recipe(
+        "qwen3-autoround",
+        "Qwen3 in AutoRound's own packing, whose zero points are those of GPTQ v2.",
+        5,
+        "qwen3",
+        tied(64, 128, 2, 1, 32, vocab_size=448),
+        (AutoRound("auto_round", 32, False, {"down_proj": 8}),),
     ),
     Recipe(
         "llama-w4a16",

@@ -39,6 +39,9 @@ def draw(recipe, name, shape):
     if recipe.extreme_zeros and name.endswith(("up_proj.weight", "up_proj")):
         noise[..., POSITIVE_ROWS, :] = noise[..., POSITIVE_ROWS, :].abs()
         noise[..., NEGATIVE_ROWS, :] = -noise[..., NEGATIVE_ROWS, :].abs()
+    if recipe.uneven and "proj" in name and len(shape) > 1:
+        patches = 2 ** (torch.rand(*shape[:-2], 8, 8) - 0.6)
+        noise *= patches[..., torch.arange(shape[-2])[:, None] // 64, torch.arange(shape[-1]) // 64]
     # Attention varies little from token to token, so it must not drown the rest.
     gain = 0.4 if "o_proj" in name else 1 if "layers" in name else 2
     return gain * shape[-1] ** -0.5 * noise

@@ -38,10 +38,36 @@ class Gptq:
 
 @dataclasses.dataclass(frozen=True)
 class Compressed:
-    """compressed-tensors' `pack-quantized`: the targets and weight arguments of each group."""
+    """The targets of each of compressed-tensors' groups, and its weight arguments or preset."""
 
-    groups: dict[str, dict]
-    skip: tuple[str, ...] = ()  # Besides the head and the routers.
+    groups: dict[str, dict | str]
+    skip: tuple[str, ...] = ()  # Besides the routers.
+    head: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Fp8:
+    """transformers' FP8, for the projections that Qwen quantizes."""
+
+    block: tuple[int, int]
+    scales: str  # Their dtype.
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelOpt:
+    """The settings of the quantizers that match each pattern. A later pattern wins."""
+
+    rules: dict[str, dict]
+
+
+@dataclasses.dataclass(frozen=True)
+class AutoRound:
+    """Codes of 4 bits, but for the widths in `layers`."""
+
+    format: str
+    group: int
+    symmetric: bool
+    layers: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +78,9 @@ class Recipe:
     family: str
     config: dict
     # With several, each matrix is taken from the next one's checkpoint. None is not quantized.
-    quantizers: tuple[Bnb | Mlx | Gptq | Compressed | None, ...] = (None,)
+    quantizers: tuple[Bnb | Mlx | Gptq | Compressed | Fp8 | ModelOpt | AutoRound | None, ...] = (
+        None,
+    )
     dtype: str = "bfloat16"
     tokenizer: str = "byte-level"
     shard_size: str = "1GB"
@@ -62,6 +90,7 @@ class Recipe:
     fused: bool = False  # transformers 5 saves experts under the names that it has in memory.
     per_layer_config: bool = False  # Gemma 4's full layers are spelled as since transformers 5.15.
     extreme_zeros: bool = False  # Some rows have one sign, and so the least or greatest zero point.
+    uneven: bool = False  # Patches of a matrix differ in size, so that a misplaced scale shows.
 
 
 def shape(hidden, width, heads, kv_heads, head_dim, **more):

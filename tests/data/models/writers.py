@@ -1,6 +1,8 @@
 """Has the producers write checkpoints, and reads their weights back."""
 
 import dataclasses
+import functools
+import importlib
 import itertools
 import json
 import pathlib
@@ -20,7 +22,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
-from recipes import Bnb, Compressed, Gptq, Mlx
+from recipes import AutoRound, Bnb, Compressed, Fp8, Gptq, Mlx, ModelOpt
 from texts import STORY
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -117,15 +119,26 @@ def write_mlx(options, source, folder):
     bits, group = options.formats[0]
     predicate = next_format if len(options.formats) > 1 else None
     model, config = mlx_lm.utils.quantize_model(
-        model, config, group, bits, mode=options.mode, quant_predicate=predicate
+        model,
+        config,
+        group,
+        bits,
+        options.mode,
+        global_scale=options.mode == "nvfp4",
+        quant_predicate=predicate,
     )
     mlx_lm.utils.save_model(folder, model)
     mlx_lm.utils.save_config(config, folder / "config.json")
     shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
 
 
-def run_gptqmodel(*arguments):
-    script = pathlib.Path(__file__).with_name("gptq.py")
+def producer(name):
+    """Imports a module that does not work with transformers 4."""
+    return importlib.import_module(name)
+
+
+def run_script(name, *arguments):
+    script = pathlib.Path(__file__).with_name(name)
     run = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
     if run.returncode:
         raise RuntimeError(run.stdout + run.stderr)
@@ -141,7 +154,14 @@ def write_quantized(quantizers, source, folder, shard_size="1GB"):
         case [Mlx() as options]:
             write_mlx(options, source, folder)
         case [Gptq() as options]:
-            run_gptqmodel("write", source, folder, json.dumps(dataclasses.asdict(options)))
+            run_script("gptq.py", "write", source, folder, json.dumps(dataclasses.asdict(options)))
+        case [AutoRound() as options]:
+            settings = json.dumps(dataclasses.asdict(options))
+            run_script("autoround.py", "write", source, folder, settings)
+        case [Fp8() as options]:
+            producer("transformers_fp8").write(options, source, folder)
+        case [ModelOpt() as options]:
+            producer("model_optimizer").write(options, source, folder)
         case [Compressed() as options]:
             compressed.write(options, source, folder)
         case _:
@@ -180,22 +200,33 @@ def dequantize_bnb(name, tensors):
     return bnb.dequantize_4bit(codes, state).reshape(shape), state.quant_type, 4
 
 
+def dequantize_mlx_floats(codes, scales, global_scales, columns):
+    bits, group = 32 * codes.shape[-1] // columns, columns // scales.shape[-1]
+    mode = "nvfp4" if group == 16 else f"mxfp{bits}"
+    decode = functools.partial(mx.dequantize, mode=mode, dtype=mx.float32)
+    if global_scales is None:
+        weight = decode(codes, scales)
+    else:
+        experts = zip(codes, scales, mx.array(global_scales.numpy()), strict=True)
+        weight = mx.stack([decode(c, s, global_scale=g) for c, s, g in experts])
+    return torch.from_numpy(numpy.array(weight)), mode, bits
+
+
 def dequantize_mlx(name, tensors, columns):
     module = name.removesuffix("weight")
     codes = mx.array(tensors[name].numpy())
     if tensors[module + "scales"].dtype == torch.uint8:
         scales = mx.array(tensors[module + "scales"].numpy())
-        weight = mx.dequantize(codes, scales, mode="mxfp4", dtype=mx.float32)
-        return torch.from_numpy(numpy.array(weight)), "mxfp4", 4
+        return dequantize_mlx_floats(codes, scales, tensors.get(module + "global_scale"), columns)
     scales, biases = (mx.array(tensors[module + k].float().numpy()) for k in ("scales", "biases"))
     bits, group = 32 * codes.shape[-1] // columns, columns // scales.shape[-1]
     weight = mx.dequantize(codes, scales, biases, group, bits)
     return torch.from_numpy(numpy.array(weight)), f"affine{bits}-g{group}", bits
 
 
-def dequantize_gptq(folder, tensors, method):
+def dequantize_by_script(script, folder, tensors, method):
     with tempfile.TemporaryDirectory() as scratch:
-        run_gptqmodel("read", folder, scratch)
+        run_script(script, "read", folder, scratch)
         weights = read_tensors(pathlib.Path(scratch))
     for name, weight in weights.items():
         module = name.removesuffix("weight")
@@ -204,15 +235,29 @@ def dequantize_gptq(folder, tensors, method):
         yield name, weight, f"{method}{bits}-g{group}", bits
 
 
+def dequantize_by_method(folder, tensors, settings):
+    match method := settings.get("quant_method"):
+        case "awq" | "gptq":
+            return dequantize_by_script("gptq.py", folder, tensors, method)
+        case "auto-round":
+            packing = "awq" if "awq" in settings["packing_format"] else "gptq"
+            return dequantize_by_script("autoround.py", folder, tensors, packing)
+        case "compressed-tensors":
+            return compressed.dequantize(tensors, settings)
+        case "fp8":
+            return producer("transformers_fp8").dequantize(tensors, settings)
+        case "modelopt":
+            return producer("model_optimizer").dequantize(tensors)
+    return ()
+
+
 def dequantize(folder, like, family):
     """The name, fp32 values, format and bits of each piece of the weights named in `like`."""
     tensors = read_tensors(folder)
     config = json.loads((folder / "config.json").read_text())
-    method = config.get("quantization_config", {}).get("quant_method")
-    if method in ("awq", "gptq"):
-        yield from dequantize_gptq(folder, tensors, method)
-    elif method == "compressed-tensors":
-        yield from compressed.dequantize(tensors)
+    for piece in list(dequantize_by_method(folder, tensors, config.get("quantization_config", {}))):
+        tensors.pop(piece[0], None)
+        yield piece
     shifted = family.startswith("qwen3_5") and "quantization" in config  # By mlx-lm.
     for name, tensor in tensors.items():
         if layouts.locate(name, family)[0] not in like:
@@ -239,7 +284,8 @@ def read_weights(folder, source, family):
         error = (weight - original).norm() / original.norm()
         # A tiny model's router has an outlier in each row, which coarsens the other weights.
         outliers = 3 if layouts.ROUTER.search(name) else 1
-        assert error < outliers * 2.4 / 2**bits + 0.01, f"{name} is {error:.0%} from the original"
+        limit = 0.08 if "fp8" in format_name else outliers * 2.4 / 2**bits + 0.01
+        assert error < limit, f"{name} is {error:.0%} from the original"
         pieces[name] = weight
         if weight.ndim >= 2 and "conv1d" not in name:
             formats.add(format_name)

@@ -38,8 +38,10 @@ class HubModel : public HubTest {
 };
 
 TEST_F(HubModel, CheckReadsOnlyConfigsAndHeadersAndSaysWhatTheFilesWould) {
-  for (const std::string name : {"llama-nf4", "mistral-fp4", "qwen2-nf4", "llama-bf16",
-                                 "llama-gptq", "qwen3-moe-nf4-blob", "qwen3-moe-awq"}) {
+  for (const std::string name :
+       {"llama-nf4", "mistral-fp4", "qwen2-nf4", "llama-bf16", "llama-gptq", "qwen3-moe-nf4-blob",
+        "qwen3-moe-awq", "qwen3-fp8", "qwen3.5-moe-fp8", "qwen3.5-moe-nvfp4", "qwen3.5-nvfp4",
+        "gemma4-moe-nvfp4", "llama-fp8", "mixtral-w8a8", "qwen3-autoround"}) {
     Publish("models/" + name);
     ASSERT_OK_AND_ASSIGN(const std::string local,
                          CheckModel({.model = DataPath("models/" + name)}));
@@ -155,9 +157,25 @@ TEST_F(HubModel, ADrafterIsCheckedByItsHeadersAndDownloadedLast) {
 
 TEST_F(HubModel, AFormatThatIsNotSupportedIsFoundBeforeTheWeights) {
   Publish("models/llama-nf4");
-  absl::StrReplaceAll({{"\"bitsandbytes\"", "\"fp8\""}}, &files_["config.json"]);
+  absl::StrReplaceAll({{"\"bitsandbytes\"", "\"hqq\""}}, &files_["config.json"]);
   hub_.Commit(files_);
-  EXPECT_THAT(LoadModel({.model = "owner/model"}).status(), FailsWith("fp8"));
+  EXPECT_THAT(LoadModel({.model = "owner/model"}).status(), FailsWith("hqq"));
+  EXPECT_THAT(TakeWeightRanges(), IsEmpty());
+}
+
+TEST_F(HubModel, ModelOptsOwnConfigIsFetchedAndJudgedBeforeTheWeights) {
+  Publish("models/llama-fp8");
+  nlohmann::json config = nlohmann::json::parse(files_["config.json"]);
+  ASSERT_EQ(config.erase("quantization_config"), 1);
+  files_["config.json"] = config.dump();
+  hub_.Commit(files_);
+  EXPECT_OK(CheckModel({.model = "owner/model"}));  // Only that file now gives the size of a block.
+
+  files_["hf_quant_config.json"] = R"({"quantization": {"quant_algo": "NVFP4_AWQ"}})";
+  hub_.Commit(files_);
+  TakeWeightRanges();
+  EXPECT_THAT(LoadModel({.model = "owner/model"}).status(),
+              FailsWith("hf_quant_config.json: quantization.quant_algo is \"nvfp4_awq\""));
   EXPECT_THAT(TakeWeightRanges(), IsEmpty());
 }
 
@@ -190,12 +208,12 @@ TEST_F(HubModel, CheckWithRandomWeightsStillJudgesTheQuantization) {
   const Flags flags{.model = "owner/model", .backend = {.random_weights = true}};
   EXPECT_OK(CheckModel(flags));
   for (const auto& [settings, cause] : std::vector<std::pair<std::string, std::string>>{
-           {R"("quantization_config": {"quant_method": "fp8"})", "fp8"},
+           {R"("quantization_config": {"quant_method": "hqq"})", "hqq"},
            {R"("quantization_config": {"quant_method": "gptq", "bits": 3})", "bits is 3"},
            {R"("quantization_config": {"quant_method": "awq", "group_size": 16})", "size is 16"},
            {R"("quantization_config": {"_load_in_8bit": true})", "8-bit bitsandbytes"},
-           {R"("quantization": {"mode": "nvfp4"})", "nvfp4"},
-           {R"("quantization": {"bits": 4, "lm_head": {"mode": "mxfp8"}})", "mxfp8"},
+           {R"("quantization": {"mode": "nvfp6"})", "nvfp6"},
+           {R"("quantization": {"bits": 4, "lm_head": {"mode": "mxfp6"}})", "mxfp6"},
            {R"("compression_config": {"config_groups": {"a": {"weights": {"num_bits": 2}}}})",
             "num_bits is 2"}}) {
     hub_.Commit({{"config.json", absl::StrCat("{", settings, ",", config)}});
