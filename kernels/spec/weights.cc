@@ -314,7 +314,8 @@ std::string MatrixSource::format_name() const {
     case Kind::kSymmetric:
       return absl::StrCat("int", format.bits);
     case Kind::kFp8:
-      return layout == Layout::kBytesE8m0 && format.group == 32 ? "mxfp8" : "fp8";
+      return layout == Layout::kBytesE8m0 && format.group == 32 && scale_rows == 1 ? "mxfp8"
+                                                                                   : "fp8";
     case Kind::kNvfp4:
       return "nvfp4";
   }
