@@ -57,7 +57,13 @@ def fp8(name, weight):
 
 
 def nvfp4(name, weight):
-    """The same for ModelOpt's NVFP4, which nibble keeps as it is."""
+    """The same for ModelOpt's NVFP4, which nibble keeps as it is.
+
+    Keys and values stay in bf16. nibble rounds a second copy of them to affine4 for its cache
+    writer, and a reference has only one copy.
+    """
+    if name.endswith(("k_proj.weight", "v_proj.weight")):
+        return {name: weight}, rounded(name, weight)
     groups, table = weight.float().unflatten(-1, (-1, 16)), torch.tensor(E2M1)
     global_scale = groups.abs().max() / (6 * 448)
     scales = (groups.abs().amax(-1) / 6 / global_scale).to(torch.float8_e4m3fn)

@@ -35,7 +35,7 @@ def write(source, folder, options):
     with tempfile.TemporaryDirectory() as scratch:
         quantizer.quantize_and_save(scratch, format=options["format"])
         (config,) = pathlib.Path(scratch).rglob("config.json")
-        shutil.copytree(config.parent, folder)
+        shutil.copytree(config.parent, folder, ignore=shutil.ignore_patterns(".cache"))
 
 
 def read(folder, output):
