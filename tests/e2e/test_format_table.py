@@ -1,4 +1,4 @@
-"""The table of families by formats in docs/models.md, against the checkpoints that the tests run."""
+"""The table of families by formats in docs/models.md, against the test checkpoints."""
 
 import json
 import re

@@ -47,7 +47,7 @@ def rounded(name, weight, bits=4):
 
 
 def fp8(name, weight):
-    """Returns the tensors of FP8 in blocks of 128 rows, and the weights that nibble makes of them."""
+    """Returns the tensors of FP8 in blocks of 128 rows, and the weights that nibble runs."""
     assert weight.shape[-1] <= 128
     blocks = weight.float().unflatten(-2, (-1, min(128, weight.shape[-2])))
     scales = blocks.abs().amax((-2, -1), keepdim=True) / 448

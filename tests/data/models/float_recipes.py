@@ -57,7 +57,7 @@ FLOAT_RECIPES = (
             Compressed(
                 {
                     r"re:.*layers\.0\.mlp\.\w+$": "NVFP4",
-                    r"re:.*(attn\.\w*proj(_qkv|_z)?|layers\.1\.mlp\.\w+_proj|lm_head)$": "FP8_DYNAMIC",
+                    r"re:.*(attn\.\w*proj(_qkv|_z)?|\.1\.mlp\.\w+_proj|lm_head)$": "FP8_DYNAMIC",
                 },
                 head=True,
             ),
