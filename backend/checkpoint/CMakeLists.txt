@@ -4,5 +4,10 @@ nibble_library(nibble_checkpoint
           generation_config.cc mapped_file.cc packed_adapter.cc quantization_config.cc
           random_weights.cc safetensors.cc sigbus_guard.cc stored_weights.cc template_files.cc
           tensor_checks.cc tensor_names.cc unused_tensors.cc weight_files.cc zero_point_formats.cc
-  DEPS nibble_json nibble_kernels_spec nibble_model nibble_seam absl::cleanup absl::function_ref
-       nlohmann_json::nlohmann_json spdlog::spdlog)
+  DEPS nibble_json nibble_kernels_spec nibble_model nibble_seam absl::cleanup absl::flat_hash_set
+       absl::function_ref nlohmann_json::nlohmann_json spdlog::spdlog)
+
+target_sources(nibble_checkpoint PRIVATE
+  gguf/config.cc gguf/file_names.cc gguf/files.cc gguf/gguf_checkpoint.cc gguf/header.cc
+  gguf/keys.cc gguf/placement.cc gguf/rope_factors.cc gguf/tokenizer.cc gguf/vocabulary.cc
+  gguf/weights.cc tokenizer_stages.cc)

@@ -1,7 +1,10 @@
 #include "backend/checkpoint/checkpoint.h"
 
+#include <system_error>
+
 #include "backend/checkpoint/drafter_weights.h"
 #include "backend/checkpoint/folder_checkpoint.h"
+#include "backend/checkpoint/gguf/gguf_checkpoint.h"
 
 namespace nibble {
 
@@ -11,6 +14,9 @@ absl::StatusOr<std::unique_ptr<DrafterWeights>> Checkpoint::OpenDrafterWeights(
 }
 
 std::unique_ptr<Checkpoint> OpenCheckpoint(const CheckpointSource& source, bool headers_only) {
+  if (std::error_code ignored; std::filesystem::is_regular_file(source.path, ignored)) {
+    return std::make_unique<GgufCheckpoint>(source, headers_only);
+  }
   return std::make_unique<FolderCheckpoint>(source.path, headers_only, source.config_overrides);
 }
 

@@ -14,7 +14,8 @@
 namespace nibble {
 namespace {
 
-constexpr char kGiveFolder[] = "give the folder that holds config.json and the safetensors files";
+constexpr char kGiveFolder[] =
+    "give the folder that holds config.json and the safetensors files, or a GGUF file";
 
 // `hf download` fills a snapshot of the Hub's cache with the whole repository, stale shards too.
 // Its files are links, so a plain file there is one that somebody copied in.
@@ -49,24 +50,15 @@ absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder,
 }  // namespace
 
 absl::StatusOr<JsonNode> FolderCheckpoint::Config() const {
-  if (std::error_code ignored; std::filesystem::is_regular_file(folder_, ignored)) {
-    if (folder_.extension() == ".gguf") return Invalid(folder_.string(), " ", kGgufAdvice);
-    return Invalid(folder_.string(), " is a file; ", kGiveFolder);
-  }
   absl::StatusOr<JsonNode> config = JsonNode::Read(folder_ / "config.json");
   if (config.ok() && !config_overrides_.empty()) {
     return WithOverrides(*config, config_overrides_, folder_ / "config.json");
   }
   if (!absl::IsNotFound(config.status())) return config;
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder_));
-  std::string advice = kGiveFolder;
-  for (const std::string& name : names) {
-    if (name.ends_with(".gguf")) {
-      advice = name + " " + kGgufAdvice;
-    } else if (name == "adapter_config.json") {
-      advice = "it holds an adapter, which cannot be another adapter's base";
-    }
-  }
+  const char* advice = std::ranges::count(names, "adapter_config.json") > 0
+                           ? "it holds an adapter, which cannot be another adapter's base"
+                           : kGiveFolder;
   return absl::NotFoundError(absl::StrCat(folder_.string(), " has no config.json: ", advice));
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <spdlog/spdlog.h>
+
 #include "backend/model/model_spec.h"
 #include "kernels/spec/quantize.h"
 #include "kernels/spec/weights.h"
@@ -17,6 +19,13 @@ inline MatrixSource WithQuantize(MatrixSource source, MatrixSpec::Role role,
       (quantize != MatrixSource::Quantize::kAffine4 && role != MatrixSpec::Role::kProjection);
   if (packable && !exempt) source.quantize = quantize;
   return source;
+}
+
+inline void WarnThatQuantizeHasNoEffect() {
+  spdlog::warn(
+      "--quantize has no effect: the matrices are quantized already, or their columns are not a "
+      "multiple of {}",
+      kQuantizeGroup);
 }
 
 }  // namespace nibble

@@ -1,7 +1,5 @@
 #include "backend/checkpoint/stored_weights.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <map>
 #include <optional>
@@ -132,12 +130,7 @@ absl::Status StoredWeights::ReadAll(const ModelSpec& model) {
   }
   for (const VectorSpec& spec : model.Vectors()) RETURN_IF_ERROR(Vector(spec).status());
 
-  if (quantize_ != MatrixSource::Quantize::kNo && !quantizes) {
-    spdlog::warn(
-        "--quantize has no effect: the matrices are quantized already, or their columns are not a "
-        "multiple of {}",
-        kQuantizeGroup);
-  }
+  if (quantize_ != MatrixSource::Quantize::kNo && !quantizes) WarnThatQuantizeHasNoEffect();
   return absl::OkStatus();
 }
 

@@ -86,10 +86,7 @@ absl::Status NoWeights(const Names& files) {
       advice = name + " is not read under that name; use a checkpoint in transformers' layout";
       break;
     }
-    if (name.ends_with(".gguf")) {
-      advice = name + " " + kGgufAdvice;
-    } else if ((name.starts_with("pytorch_model") && name.ends_with(".bin")) ||
-               name.ends_with(".pth")) {
+    if ((name.starts_with("pytorch_model") && name.ends_with(".bin")) || name.ends_with(".pth")) {
       advice = name +
                " is a PyTorch pickle, which is not supported; load the model in transformers and "
                "call save_pretrained to write safetensors";

@@ -15,10 +15,6 @@ inline constexpr char kWeightIndexFile[] = "model.safetensors.index.json";
 // Where compressed-tensors puts a model's MTP layer. The index need not name it.
 inline constexpr char kMtpFile[] = "model_mtp.safetensors";
 
-// The end of an error message that names a GGUF file.
-inline constexpr char kGgufAdvice[] =
-    "is GGUF, which is not supported; use the model's safetensors checkpoint";
-
 struct WeightFiles {
   std::vector<std::string> names;  // Sorted, and all among the files given.
   std::string warning;             // For the log, unless it is empty.

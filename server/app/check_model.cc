@@ -5,7 +5,6 @@
 #include <cstring>
 #include <filesystem>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "backend/checkpoint/checkpoint.h"
@@ -78,7 +77,8 @@ absl::StatusOr<std::string> CheckModel(const Flags& flags) {
     return absl::FailedPreconditionError(
         absl::StrCat("cannot make ", scratch, ": ", std::strerror(errno), "; set TMPDIR"));
   }
-  const absl::Cleanup remove = [&] { fs::remove_all(scratch, ignored); };
+  ScratchFolders temporary;
+  temporary.Add(scratch);
 
   BackendOptions options = flags.backend;
   const auto check_configs = [&](const CheckpointPaths& found) {
@@ -90,11 +90,13 @@ absl::StatusOr<std::string> CheckModel(const Flags& flags) {
   ASSIGN_OR_RETURN(const CheckpointPaths found, FindCheckpoints(flags, check_configs, scratch));
   options.folder = {found.base, flags.config_overrides};
   options.draft.folder = found.drafter;
-  const bool headers_only = found.base.parent_path() == scratch;
+  const auto is_header = [&](const fs::path& path) { return path.native().starts_with(scratch); };
+  const bool headers_only = is_header(found.base);
   const absl::StatusOr<ModelEstimate> estimate =
-      EstimateModel(options, headers_only || found.drafter.parent_path() == scratch);
+      EstimateModel(options, headers_only || is_header(found.drafter));
   RETURN_IF_ERROR(AsVerdict(estimate.status()));
-  if (!headers_only) {
+  // A GGUF file's header has its tokenizer.
+  if (!headers_only || fs::is_regular_file(found.base, ignored)) {
     ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*OpenCheckpoint(options.folder)));
     RETURN_IF_ERROR(AsVerdict(CheckSmallFiles(flags, found, spec)));
   }

@@ -43,6 +43,7 @@ absl::StatusOr<CheckpointPaths> FindCheckpoints(
         .config_only = flags.backend.random_weights && !adapter,
         .adapter = adapter,
         .mtp = draft == DraftOptions::Source::kAuto || draft == DraftOptions::Source::kMtp,
+        .scratch = found.scratch,
         .check_before_weights = check_base};
     if (!headers_folder.empty())
       options.headers_folder = headers_folder / absl::StrCat(found.adapters.size());
@@ -55,7 +56,7 @@ absl::StatusOr<CheckpointPaths> FindCheckpoints(
       return Invalid("--draft must be auto, none, mtp, lookup, a folder or OWNER/NAME, but is \"",
                      flags.drafter, "\"");
     }
-    ResolveOptions options{.config_only = config_only, .drafter = true};
+    ResolveOptions options{.config_only = config_only, .drafter = true, .scratch = found.scratch};
     if (!headers_folder.empty()) options.headers_folder = headers_folder / "drafter";
     const absl::StatusOr<fs::path> folder = ResolveModel(flags.drafter, options);
     RETURN_IF_ERROR(InContext("--draft", folder.status()));
@@ -73,7 +74,10 @@ absl::StatusOr<CheckpointPaths> FindCheckpoints(
 
   absl::StatusOr<fs::path> folder = resolve(flags.model, /*adapter=*/false);
   RETURN_IF_ERROR(folder.status());
-  ASSIGN_OR_RETURN(const std::vector<std::string> files, ListFolder(*folder));
+  std::vector<std::string> files;
+  if (std::error_code ignored; !fs::is_regular_file(*folder, ignored)) {
+    ASSIGN_OR_RETURN(files, ListFolder(*folder));
+  }
   if (HoldsOnlyAnAdapter(files)) {
     const absl::StatusOr<AdapterConfig> config = AdapterConfig::Load(*folder);
     if (!config.ok()) return Invalid(config.status().message());  // It was found, but is unfit.

@@ -320,8 +320,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   app.footer("Example: nibble-server --model HuggingFaceTB/SmolLM2-135M-Instruct --quantize nf4");
   FlagSet set(app);
   set.StartGroup("Model");
-  set.AddText("--model", "FOLDER|ID[@REVISION]",
-              "Required. The folder or the Hugging Face id of a checkpoint, or of an adapter.",
+  set.AddText("--model", "PATH|ID[:TAG][@REVISION]",
+              "Required. A folder, a GGUF file or a Hugging Face id, of a model or an adapter.",
               flags.model);
   set.AddText("--device", "auto|cpu|cuda[:N]",
               "Default: auto, which takes the GPU, or the CPU where there is none.",

@@ -17,6 +17,14 @@
 namespace nibble {
 namespace {
 
+// Returns the commit of a folder or a file in the Hub's cache, and an empty string for any other.
+std::string CommitOf(std::filesystem::path path) {
+  for (; path.has_relative_path(); path = path.parent_path()) {
+    if (path.parent_path().filename() == "snapshots") return path.filename();
+  }
+  return "";
+}
+
 void WarnOfIgnoredKeys(const ServedModel& model) {
   if (model.config.ignored_keys.empty()) return;
   LogEvent("generation_config_keys_ignored")
@@ -102,10 +110,9 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
   ASSIGN_OR_RETURN(const CheckpointPaths found, FindCheckpoints(flags, load_small_files));
   if (backend.folder.path != found.base) RETURN_IF_ERROR(load_small_files(found));
   backend.draft.folder = found.drafter;
-  const bool is_snapshot = found.base.parent_path().filename() == "snapshots";
   LogEvent("loading")
       .Quote("folder", found.base.string())
-      .Quote("commit", is_snapshot ? found.base.filename().string() : "")
+      .Quote("commit", CommitOf(found.base))
       .Write(LogEvent::kInfo);
   for (const auto& [names, adapter] : found.variants) {
     if (adapter == kNoAdapter) continue;

@@ -77,6 +77,8 @@ fs::path RepositoryCache::Snapshot(const std::string& commit) const {
   return folder_ / "snapshots" / commit;
 }
 
+fs::path RepositoryCache::Scratch() const { return PrivatePartial(folder_ / "headers"); }
+
 fs::path RepositoryCache::Blob(const RemoteFile& file) const {
   return folder_ / "blobs" / file.hash;
 }

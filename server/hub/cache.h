@@ -27,6 +27,8 @@ class RepositoryCache {
   RepositoryCache(const std::filesystem::path& cache, const std::string& repository);
 
   std::filesystem::path Snapshot(const std::string& commit) const;
+  // Returns a path for a temporary folder, which no other process uses.
+  std::filesystem::path Scratch() const;
   // The names of the files that a snapshot holds.
   std::vector<std::string> Files(const std::string& commit) const;
 

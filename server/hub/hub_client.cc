@@ -119,26 +119,34 @@ absl::StatusOr<RemoteFile> HubClient::Describe(const std::string& commit, const 
   return ParseDescription(*reply, name);
 }
 
-absl::StatusOr<std::string> HubClient::ReadStart(const std::string& commit, const std::string& name,
-                                                 int64_t count) {
-  std::string start;
-  const auto on_body = [&](const HttpReply&, std::string_view bytes) {
-    start += bytes;
-    // A server may disregard the range.
-    return std::ssize(start) > count ? absl::CancelledError() : absl::OkStatus();
+absl::StatusOr<std::string> HubClient::ReadRange(const std::string& commit, const std::string& name,
+                                                 int64_t first, int64_t count) {
+  std::string range;
+  int64_t skipped = 0;
+  const auto on_body = [&](const HttpReply& reply, std::string_view bytes) {
+    // A server may disregard the range, and send the whole file.
+    if (reply.code != 206) {
+      const int64_t before = std::min(first - skipped, std::ssize(bytes));
+      bytes.remove_prefix(before);
+      skipped += before;
+    }
+    range += bytes;
+    return std::ssize(range) > count ? absl::CancelledError() : absl::OkStatus();
   };
   RETURN_IF_ERROR(Retry([&] {
-    start.clear();
+    range.clear();
+    skipped = 0;
     const absl::Status status = Send({.url = FileUrl(commit, name),
                                       .timeout = settings_.download_timeout,
+                                      .first_byte = first,
                                       .on_body = on_body,
-                                      .end_byte = count})
+                                      .end_byte = first + count})
                                     .status();
-    if (std::ssize(start) >= count) return absl::OkStatus();
+    if (std::ssize(range) >= count) return absl::OkStatus();
     return status.ok() ? absl::UnavailableError("the download ended early") : status;
   }));
-  start.resize(count);
-  return start;
+  range.resize(count);
+  return range;
 }
 
 absl::Status HubClient::Download(const std::string& commit, PartialBlob& blob) {

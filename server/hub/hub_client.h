@@ -30,9 +30,9 @@ class HubClient {
 
   absl::StatusOr<RemoteFile> Describe(const std::string& commit, const std::string& name);
 
-  // The first `count` bytes of a file that has at least so many, unchecked.
-  absl::StatusOr<std::string> ReadStart(const std::string& commit, const std::string& name,
-                                        int64_t count);
+  // Returns `count` bytes, from `first` on, of a file that has them all. They are not checked.
+  absl::StatusOr<std::string> ReadRange(const std::string& commit, const std::string& name,
+                                        int64_t first, int64_t count);
 
   // Downloads the rest of the file into `blob`.
   absl::Status Download(const std::string& commit, PartialBlob& blob);

@@ -26,9 +26,16 @@ bool IsOwnerOrName(absl::string_view part) {
 }  // namespace
 
 std::optional<ModelId> ModelId::Parse(std::string_view text) {
-  const size_t at = text.find('@');
-  ModelId id{.repository = std::string(text.substr(0, at))};
-  if (at != text.npos) id.revision = text.substr(at + 1);
+  ModelId id;
+  std::string rest(text);
+  if (const size_t colon = rest.find(':'); colon != rest.npos) {
+    id.tag = rest.substr(colon + 1, rest.find('@', colon) - colon - 1);
+    if (!StaysInside(id.tag)) return std::nullopt;
+    rest.erase(colon, 1 + id.tag.size());
+  }
+  const size_t at = rest.find('@');
+  id.repository = rest.substr(0, at);
+  if (at != rest.npos) id.revision = rest.substr(at + 1);
   const std::vector<absl::string_view> parts = absl::StrSplit(id.repository, '/');
   if (parts.size() > 2 || !std::ranges::all_of(parts, IsOwnerOrName) || !StaysInside(id.revision)) {
     return std::nullopt;

@@ -9,11 +9,13 @@
 namespace nibble {
 
 struct ModelId {
-  // Nothing unless the text is [OWNER/]NAME[@REVISION] by the Hub's rules.
+  // Nothing unless the text is [OWNER/]NAME[:TAG][@REVISION] by the Hub's rules. The tag may also
+  // come last.
   static std::optional<ModelId> Parse(std::string_view text);
 
   std::string repository;
   std::string revision = "main";
+  std::string tag;  // Chooses among GGUF files, unless it is empty.
 };
 
 struct RemoteFile {

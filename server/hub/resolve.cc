@@ -8,7 +8,10 @@
 #include <vector>
 
 #include "absl/strings/escaping.h"
+#include "absl/strings/str_replace.h"
 #include "backend/checkpoint/adapter_config.h"
+#include "backend/checkpoint/folder_checkpoint.h"
+#include "backend/checkpoint/gguf/file_names.h"
 #include "backend/checkpoint/quantization_config.h"
 #include "backend/checkpoint/text_files.h"
 #include "backend/checkpoint/weight_files.h"
@@ -41,9 +44,18 @@ absl::Status Require(const Names& files, const char* name) {
       absl::StrCat("there is no ", name, "; use a model saved by transformers or mlx-lm"));
 }
 
-bool IsFolder(std::string_view model) {
-  std::error_code error;
-  return fs::is_directory(model, error);
+// Whether a folder or a repository stands for one of its GGUF files, though no tag says so.
+bool MeansGguf(const Names& files, const ResolveOptions& options) {
+  return !options.adapter && !HoldsOnlyAnAdapter(files) && gguf::HoldsOnlyGguf(files) &&
+         !(options.config_only && Contains(files, kConfigFile));
+}
+
+absl::StatusOr<fs::path> ResolveFolder(const fs::path& folder, const ResolveOptions& options) {
+  const Names files = ListFolder(folder).value_or(Names());
+  if (!MeansGguf(files, options)) return folder;
+  const absl::StatusOr<Names> shards = gguf::ChooseOnlyModel(files);
+  if (!shards.ok()) return Invalid(folder.string(), ": ", shards.status().message());
+  return folder / shards->front();
 }
 
 // Brings one model's files into the cache.
@@ -89,16 +101,19 @@ class Fetcher {
   bool lacks_files() const { return lacks_files_; }
 
  private:
-  // The snapshot that the revision last meant, if it has all that the server needs.
+  // The snapshot that the revision last meant, or its GGUF file, if it has all that the server
+  // needs.
   absl::StatusOr<fs::path> FromCache() const {
     const std::optional<std::string> commit = cache_.ReadRef(id_.revision);
     if (!commit) return absl::NotFoundError("it has no revision " + id_.revision);
-    RETURN_IF_ERROR(NeededWeights({*commit, cache_.Files(*commit)}).status());
-    return cache_.Snapshot(*commit);
+    const Listing listing{*commit, cache_.Files(*commit)};
+    ASSIGN_OR_RETURN(const Names weights, NeededWeights(listing));
+    return IsGguf(listing) ? cache_.Snapshot(*commit) / weights.front() : cache_.Snapshot(*commit);
   }
 
   // The repository's configs, tokenizer files and templates, as far as the options want them.
   Names SmallFiles(const Listing& listing) const {
+    if (IsGguf(listing)) return {};
     const bool adapter = IsAdapter(listing), headers_only = !options_.headers_folder.empty();
     Names names = {adapter ? kAdapterConfigFile : kConfigFile};
     if (!adapter && (!options_.config_only || headers_only)) names.emplace_back(kGptqConfigFile);
@@ -119,28 +134,61 @@ class Fetcher {
     const absl::StatusOr<Names> needed = NeededWeights(listing);
     lacks_files_ = !needed.ok();
     ASSIGN_OR_RETURN(const Names all_weights, needed);
+    if (IsGguf(listing)) return FetchGguf(listing.commit, all_weights);
     const Names weights = Missing(listing.commit, all_weights);
-    if (!weights.empty() && !adapter && options_.check_before_weights) {
-      absl::Status verdict = options_.check_before_weights(snapshot);
-      rejected_by_caller_ = !verdict.ok();
-      if (rejected_by_caller_) return verdict;
+    if (!weights.empty() && !adapter) RETURN_IF_ERROR(AskCaller(snapshot));
+    if (headers_only && weights.empty()) return snapshot;
+    if (headers_only) {
+      return FetchHeaders(listing.commit, small_files, all_weights, options_.headers_folder);
     }
-    if (headers_only)
-      return weights.empty() ? snapshot : FetchHeaders(listing.commit, small_files, all_weights);
     RETURN_IF_ERROR(Download(listing.commit, weights));
-
-    // The ref moves last, and never from a whole model to a lone config.json, so that it keeps
-    // naming a snapshot that works offline.
-    if (!options_.config_only || !cache_.ReadRef(id_.revision)) {
-      const absl::Status written = cache_.WriteRef(id_.revision, listing.commit);
-      if (!written.ok()) spdlog::warn("{}", std::string(written.message()));
-    }
+    // The ref never moves from a whole model to a lone config.json.
+    if (!options_.config_only || !cache_.ReadRef(id_.revision)) MoveRef(listing.commit);
     return snapshot;
   }
 
+  absl::StatusOr<fs::path> FetchGguf(const std::string& commit, const Names& shards) {
+    const bool headers_only = !options_.headers_folder.empty();
+    if (const Names missing = Missing(commit, shards); !missing.empty()) {
+      if (headers_only || options_.config_only) {
+        return CheckedGgufHeaders(
+            commit, shards,
+            headers_only ? options_.headers_folder : options_.scratch->Add(cache_.Scratch()));
+      }
+      if (ScratchFolders scratch; options_.check_before_weights) {
+        RETURN_IF_ERROR(CheckedGgufHeaders(commit, shards, scratch.Add(cache_.Scratch())).status());
+      }
+      RETURN_IF_ERROR(Download(commit, missing));
+    }
+    if (!headers_only) MoveRef(commit);
+    return cache_.Snapshot(commit) / shards.front();
+  }
+
+  absl::StatusOr<fs::path> CheckedGgufHeaders(const std::string& commit, const Names& shards,
+                                              const fs::path& folder) {
+    RETURN_IF_ERROR(FetchHeaders(commit, {}, shards, folder).status());
+    const absl::Status verdict = AskCaller(folder / shards.front());
+    if (verdict.ok()) return folder / shards.front();
+    // The user knows the repository, and not the temporary folder.
+    return absl::Status(verdict.code(), absl::StrReplaceAll(verdict.message(),
+                                                            {{folder.string(), id_.repository}}));
+  }
+
+  absl::Status AskCaller(const fs::path& model) {
+    if (!options_.check_before_weights) return absl::OkStatus();
+    absl::Status verdict = options_.check_before_weights(model);
+    rejected_by_caller_ = !verdict.ok();
+    return verdict;
+  }
+
+  // The ref moves last, so that it keeps naming a snapshot that works offline.
+  void MoveRef(const std::string& commit) const {
+    const absl::Status written = cache_.WriteRef(id_.revision, commit);
+    if (!written.ok()) spdlog::warn("{}", std::string(written.message()));
+  }
+
   absl::StatusOr<fs::path> FetchHeaders(const std::string& commit, const Names& small_files,
-                                        const Names& weights) {
-    const fs::path& folder = options_.headers_folder;
+                                        const Names& weights, const fs::path& folder) {
     for (const std::string& name : weights)
       RETURN_IF_ERROR(InContext(name, FetchHeader(hub_, commit, name, folder)));
     for (const std::string& name : small_files) {
@@ -155,8 +203,13 @@ class Fetcher {
     return options_.adapter || HoldsOnlyAnAdapter(listing.files);
   }
 
+  bool IsGguf(const Listing& listing) const {
+    return !id_.tag.empty() || MeansGguf(listing.files, options_);
+  }
+
   // Fails if these files do not make a model. The index, if it is listed, must be in the cache.
   absl::StatusOr<Names> NeededWeights(const Listing& listing) const {
+    if (IsGguf(listing)) return gguf::ChooseByTag(listing.files, id_.tag);
     if (IsAdapter(listing)) {
       RETURN_IF_ERROR(CheckAdapterFiles(listing.files));
       return Names{kAdapterWeightsFile};
@@ -209,19 +262,20 @@ class Fetcher {
 }  // namespace
 
 absl::StatusOr<fs::path> ResolveModel(std::string_view model, const ResolveOptions& options) {
-  if (IsFolder(model)) return fs::path(model);
-
   std::error_code error;
-  if (fs::exists(model, error)) {
-    return Invalid(Text(model), " is a file. Give the folder that holds config.json and the ",
-                   "*.safetensors files; GGUF is not supported");
-  }
+  if (fs::is_directory(model, error)) return ResolveFolder(model, options);
+  const bool is_file = fs::exists(model, error);
   const std::optional<ModelId> id = ModelId::Parse(model);
+  if (options.adapter && (is_file || (id && !id->tag.empty()))) {
+    return Invalid(Text(model), " is a file. Give the folder or the repository that PEFT saved");
+  }
+  if (is_file) return fs::path(model);
   if (!id) {
-    return absl::NotFoundError(absl::StrCat(
-        "'", absl::Utf8SafeCEscape(Text(model)), "' is not a folder (",
-        error ? error.message() : "it does not exist",
-        "), and not a Hugging Face id, which looks like OWNER/NAME or OWNER/NAME@REVISION"));
+    return absl::NotFoundError(
+        absl::StrCat("'", absl::Utf8SafeCEscape(Text(model)), "' is not a folder or a file (",
+                     error ? error.message() : "it does not exist",
+                     "), and not a Hugging Face id, which looks like OWNER/NAME, OWNER/NAME:TAG or "
+                     "OWNER/NAME@REVISION"));
   }
   if (options.hub.cache.empty()) {
     return absl::FailedPreconditionError("there is no home folder to download to; set HF_HOME");
@@ -238,11 +292,12 @@ absl::StatusOr<fs::path> ResolveModel(std::string_view model, const ResolveOptio
 }
 
 std::string DefaultModelName(std::string_view model) {
-  if (const std::optional<ModelId> id = ModelId::Parse(model); id && !IsFolder(model)) {
-    return id->repository;
+  std::error_code error;
+  if (const std::optional<ModelId> id = ModelId::Parse(model); id && !fs::exists(model, error)) {
+    return id->tag.empty() ? id->repository : absl::StrCat(id->repository, ":", id->tag);
   }
   // Links are not followed: the name that the user gave is the one that they know.
-  std::error_code error;
+  if (fs::is_regular_file(model, error)) return gguf::Stem(fs::path(model).filename().native());
   const fs::path folder = fs::absolute(model, error).lexically_normal();
   return (folder.has_filename() ? folder : folder.parent_path()).filename();
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/strings/strip.h"
+#include "backend/checkpoint/tokenizer_stages.h"
 #include "server/text/steps.h"
 
 namespace nibble {
@@ -13,23 +14,7 @@ namespace {
 
 using nlohmann::json;
 
-// The regular expressions that cut text into words.
-constexpr char kLlama3Regex[] =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|)"
-    R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-constexpr char kQwen2Regex[] = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|)"
-                               R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-// Unlike Qwen2's, it keeps combining marks within words, as Hindi and Thai need.
-constexpr char kQwen35Regex[] =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|)"
-    R"( ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-constexpr char kTekkenRegex[] =
-    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|)"
-    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}|)"
-    R"( ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-
-constexpr char kMetaspace[] = "\u2581";       // SentencePiece's space.
-constexpr char kByteLevelSpace[] = "\u0120";  // GPT-2's.
+constexpr char kByteLevelSpace[] = "\u0120";  // GPT-2's space.
 
 // What the choice depends on.
 struct Evidence {
@@ -63,15 +48,6 @@ struct Evidence {
   std::string regex;  // Set if that pre-tokenizer is one Split and then ByteLevel.
 };
 
-json ByteLevelPipeline(const json& normalizer, const char* regex, bool add_prefix_space) {
-  const json split = {{"type", "Split"}, {"pattern", {{"Regex", regex}}}, {"behavior", "Isolated"}};
-  const json bytes = {
-      {"type", "ByteLevel"}, {"add_prefix_space", add_prefix_space}, {"use_regex", false}};
-  return {{"normalizer", normalizer},
-          {"pre_tokenizer", {{"type", "Sequence"}, {"pretokenizers", json::array({split, bytes})}}},
-          {"decoder", {{"type", "ByteLevel"}}}};
-}
-
 // A Qwen class gives its own pipeline. So does a Qwen model whose file was saved through the wrong
 // class: Qwen3.5's through Qwen2's, or either through Llama's, which writes Metaspace. The result
 // is null for any other tokenizer.
@@ -104,20 +80,8 @@ bool UsesLlamaClass(const Evidence& evidence, const Bpe& bpe) {
 absl::StatusOr<json> LlamaPipeline(const JsonNode& config) {
   ASSIGN_OR_RETURN(const bool legacy, config["legacy"].GetOr(false));
   ASSIGN_OR_RETURN(const bool add_prefix_space, config["add_prefix_space"].GetOr(true));
-  json decoders = {{{"type", "Replace"}, {"pattern", {{"String", kMetaspace}}}, {"content", " "}},
-                   {{"type", "ByteFallback"}},
-                   {{"type", "Fuse"}}};
-  const char* scheme = "never";
-  if (add_prefix_space) {
-    scheme = legacy ? "always" : "first";
-    decoders.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
-  }
-  return json{{"pre_tokenizer",
-               {{"type", "Metaspace"},
-                {"replacement", kMetaspace},
-                {"prepend_scheme", scheme},
-                {"split", false}}},
-              {"decoder", {{"type", "Sequence"}, {"decoders", decoders}}}};
+  if (!add_prefix_space) return MetaspacePipeline("never");
+  return MetaspacePipeline(legacy ? "always" : "first");
 }
 
 }  // namespace

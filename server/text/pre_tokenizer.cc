@@ -3,14 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/checkpoint/tokenizer_stages.h"
 #include "server/text/spelling.h"
 
 namespace nibble {
 namespace {
-
-// GPT-2's, which a ByteLevel step applies without naming it.
-constexpr char kByteLevelPattern[] =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 absl::StatusOr<Pattern> ReadPattern(const JsonNode& node) {
   if (!node["Regex"].present()) {
@@ -84,7 +81,7 @@ absl::Status PreTokenizer::AddByteLevel(const JsonNode& step) {
   ASSIGN_OR_RETURN(const bool use_regex, step["use_regex"].GetOr(true));
   if (add_prefix_space) operations_.emplace_back(AddPrefixSpace{});
   if (use_regex) {
-    ASSIGN_OR_RETURN(Pattern words, Pattern::Regex(kByteLevelPattern));
+    ASSIGN_OR_RETURN(Pattern words, Pattern::Regex(kGpt2Regex));
     operations_.emplace_back(Split{std::move(words), Split::kIsolated});
   }
   operations_.emplace_back(SpellBytes{});

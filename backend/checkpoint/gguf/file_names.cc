@@ -1,0 +1,135 @@
+#include "backend/checkpoint/gguf/file_names.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "backend/checkpoint/gguf/header.h"
+
+namespace nibble::gguf {
+namespace {
+
+using Names = std::vector<std::string>;
+
+constexpr char kExtension[] = ".gguf";
+
+// Repositories keep drafters, calibration data and vision towers beside their models, and macOS
+// leaves files of attributes.
+constexpr const char* kOtherStarts[] = {"mtp-", "dflash-", "eagle3-", "dspark-", "imatrix", "._"};
+constexpr const char* kOtherParts[] = {"imatrix.gguf", "mmproj"};
+
+bool IsModel(const std::string& path) {
+  const std::string name = absl::AsciiStrToLower(path.substr(path.rfind('/') + 1));
+  const auto starts = [&](const char* start) { return name.starts_with(start); };
+  const auto holds = [&](const char* part) { return absl::StrContains(name, part); };
+  return path.ends_with(kExtension) && std::ranges::none_of(kOtherStarts, starts) &&
+         std::ranges::none_of(kOtherParts, holds);
+}
+
+// A split model goes by its first shard, whether or not that is among `files`.
+Names Models(std::span<const std::string> files) {
+  std::set<std::string> models;
+  for (const std::string& name : files) {
+    if (!IsModel(name)) continue;
+    const std::optional<ShardName> shard = ShardName::Parse(name);
+    models.insert(shard ? shard->Of(1) : name);
+  }
+  return {models.begin(), models.end()};
+}
+
+bool HasTag(const std::string& path, std::string_view tag) {
+  const std::string text = absl::AsciiStrToLower("/" + path + "/");
+  const std::string word = absl::AsciiStrToLower(Text(tag));
+  const auto parts_words = [&](size_t at) { return absl::StrContains("-./", text[at]); };
+  for (size_t at = text.find(word, 1); at != std::string::npos; at = text.find(word, at + 1)) {
+    const size_t end = at + word.size();
+    if (end < text.size() && parts_words(at - 1) && parts_words(end)) return true;
+  }
+  return false;
+}
+
+// Unsloth's UD-Q4_K_M counts as Q4_K_M only where there is no plain one.
+Names WithTag(Names models, std::string_view tag) {
+  std::erase_if(models, [&](const std::string& model) { return !HasTag(model, tag); });
+  Names plain = models;
+  const std::string dynamic = absl::StrCat("UD-", Text(tag));
+  std::erase_if(plain, [&](const std::string& model) { return HasTag(model, dynamic); });
+  return plain.empty() ? models : plain;
+}
+
+std::string Listed(const Names& models) {
+  constexpr size_t kListed = 40;
+  std::string list;
+  for (size_t index = 0; index < std::min(models.size(), kListed); ++index) {
+    absl::StrAppend(&list, index > 0 ? ", " : "", Escaped(models[index]));
+  }
+  if (models.size() > kListed) absl::StrAppend(&list, " and ", models.size() - kListed, " more");
+  return list;
+}
+
+absl::StatusOr<Names> FilesOfOne(const Names& models, std::span<const std::string> files,
+                                 const char* advice) {
+  if (models.empty()) return absl::NotFoundError("there is no GGUF model");
+  if (models.size() > 1) return Invalid("there are several GGUF models; ", advice, Listed(models));
+  const std::optional<ShardName> shard = ShardName::Parse(models[0]);
+  if (!shard) return models;
+  Names shards;
+  for (int number = 1; number <= shard->count; ++number) {
+    if (std::ranges::count(files, shards.emplace_back(shard->Of(number))) > 0) continue;
+    return absl::NotFoundError(absl::StrCat("the shard ", Escaped(shards.back()), " is missing"));
+  }
+  return shards;
+}
+
+}  // namespace
+
+std::optional<ShardName> ShardName::Parse(std::string_view name) {
+  constexpr size_t kEnd = std::string_view("-00001-of-00003.gguf").size();
+  if (name.size() < kEnd) return std::nullopt;
+  const absl::string_view end = Text(name.substr(name.size() - kEnd));
+  ShardName shard{.stem = std::string(name.substr(0, name.size() - kEnd))};
+  if (absl::SimpleAtoi(end.substr(1, 5), &shard.number) &&
+      absl::SimpleAtoi(end.substr(10, 5), &shard.count) && shard.number >= 1 &&
+      shard.number <= shard.count && shard.Of(shard.number) == name) {
+    return shard;
+  }
+  return std::nullopt;
+}
+
+std::string ShardName::Of(int other) const {
+  return absl::StrFormat("%s-%05d-of-%05d.gguf", stem, other, count);
+}
+
+std::string Stem(std::string_view name) {
+  const std::optional<ShardName> shard = ShardName::Parse(name);
+  return shard ? shard->stem : std::string(absl::StripSuffix(Text(name), kExtension));
+}
+
+bool HoldsOnlyGguf(std::span<const std::string> files) {
+  const auto is_safetensors = [](const std::string& name) {
+    return name.ends_with(".safetensors");
+  };
+  return std::ranges::any_of(files, IsModel) && std::ranges::none_of(files, is_safetensors);
+}
+
+absl::StatusOr<Names> ChooseOnlyModel(std::span<const std::string> files) {
+  return FilesOfOne(Models(files), files, "give one of these files: ");
+}
+
+absl::StatusOr<Names> ChooseByTag(std::span<const std::string> files, std::string_view tag) {
+  const Names models = Models(files);
+  Names chosen = WithTag(models, tag.empty() ? "Q4_K_M" : tag);
+  if (tag.empty() && chosen.empty()) chosen = WithTag(models, "Q8_0");
+  if (tag.empty() && chosen.empty()) chosen = models;
+  if (chosen.empty() && !models.empty()) {
+    return absl::NotFoundError(
+        absl::StrCat("no GGUF model has the tag ", Escaped(tag), "; there are ", Listed(models)));
+  }
+  return FilesOfOne(chosen, files, "put a tag or a name after a colon to choose among ");
+}
+
+}  // namespace nibble::gguf
