@@ -16,7 +16,9 @@ absl::StatusOr<ModelSpec> CheckConfigs(const BackendOptions& options) {
   if (!options.random_weights) RETURN_IF_ERROR(checkpoint->CheckQuantization());
   RETURN_IF_ERROR(AdapterSet::Open(options, spec).status());
   if (options.draft.source == DraftOptions::Source::kFolder) {
-    ASSIGN_OR_RETURN(const JsonNode config, OpenCheckpoint(options.draft.folder)->Config());
+    const std::unique_ptr<Checkpoint> drafter = OpenCheckpoint(options.draft.folder);
+    ASSIGN_OR_RETURN(const JsonNode config, drafter->Config());
+    if (!options.random_weights) RETURN_IF_ERROR(drafter->CheckQuantization());
     RETURN_IF_ERROR(ReadDrafterSpec(config, spec).status());
   }
   return spec;

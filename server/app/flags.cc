@@ -342,7 +342,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   set.AddChoice("--quantize", {"nf4", "affine4", "fp8", "nvfp4"},
                 "Quantize 16-bit weights while loading.", quantize);
   set.AddSwitch("--random-weights",
-                "For benchmarks: build the model from config.json alone. Takes token ids only.",
+                "For benchmarks: build the model from its config alone. Takes token ids only.",
                 flags.backend.random_weights);
   set.StartGroup("Service");
   flags.server.grpc.port = 50051;

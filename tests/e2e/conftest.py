@@ -6,7 +6,7 @@ import pytest
 pytest.register_assert_rewrite("api", "recorded")
 
 from api import Server  # noqa: E402
-from recorded import GRANITE, MODELS, SMOLLM2  # noqa: E402
+from recorded import GGUF_MODELS, GRANITE, MODELS, SMOLLM2  # noqa: E402
 from server_process import DEFAULT_BIN, ROOT  # noqa: E402
 
 REAL_MODELS = {
@@ -23,6 +23,7 @@ def pytest_addoption(parser):
         parser.addoption(
             option, default=hub_id, help=f"a folder with {hub_id}, in place of the Hub"
         )
+    parser.addoption("--smollm2-gguf", type=Path, help="SmolLM2 as a Q4_K_M file")
     parser.addoption(
         "--model",
         action="append",
@@ -83,7 +84,7 @@ def serve(pytestconfig, bin_folder, device):
         if model in REAL_MODELS:
             option, _ = REAL_MODELS[model]
             model = pytestconfig.getoption(option)
-        elif (MODELS / model / "config.json").exists():
+        elif model in GGUF_MODELS or (MODELS / model / "config.json").exists():
             model = MODELS / model
         # By default a server would take the whole GPU.
         settings = {"NIBBLE_DEVICE": device, "NIBBLE_KV_CACHE_TOKENS": "16384"}

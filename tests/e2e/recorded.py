@@ -9,6 +9,7 @@ from server_process import ROOT
 MODELS = ROOT / "tests/data/models"
 ADAPTERS = ROOT / "tests/data/adapters"
 TINY_MODELS = sorted(path.parent.name for path in MODELS.glob("*/config.json"))
+GGUF_MODELS = sorted({path.parent.name for path in MODELS.glob("*/*.gguf")})
 # With recurrent layers: dense and mixture, in 16 bits and in 4.
 HYBRIDS = ["qwen3.5-bf16", "qwen3.5-moe-bf16", "qwen3.5-affine4", "qwen3.5-moe-nf4"]
 SMOLLM2 = "smollm2-135m-instruct"

@@ -10,6 +10,7 @@ import pytest
 
 from random_checkpoint import Tensor, write_shard
 from recorded import (
+    GGUF_MODELS,
     GRANITE,
     HYBRIDS,
     MODELS,
@@ -33,7 +34,7 @@ QUANTIZED = [(name, quantize) for name in ("llama-bf16", SMOLLM2, GRANITE) for q
 QUANTIZED += [("qwen3.5-moe-bf16", "nf4"), ("qwen3.5-moe-w4a16", "affine4")]
 
 
-@pytest.mark.parametrize("name", [*TINY_MODELS, SMOLLM2, GRANITE], scope="class")
+@pytest.mark.parametrize("name", [*TINY_MODELS, *GGUF_MODELS, SMOLLM2, GRANITE], scope="class")
 class TestCheckpoint:
     @pytest.fixture(scope="class")
     @staticmethod

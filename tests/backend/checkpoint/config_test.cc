@@ -195,16 +195,12 @@ TEST(ModelSpec, AFolderWithoutAConfigSaysWhatItHolds) {
   EXPECT_THAT(LoadModelSpec(FolderCheckpoint(folder.path() / "typo")),
               FailsWith("typo: No such file"));
   EXPECT_THAT(LoadModelSpec(FolderCheckpoint(folder.path())), FailsWith("has no config.json"));
-  WriteFile(folder.path() / "q4.gguf", "GGUF");
-  EXPECT_THAT(LoadModelSpec(FolderCheckpoint(folder.path())), FailsWith("q4.gguf is GGUF"));
-  EXPECT_THAT(LoadModelSpec(FolderCheckpoint(folder.path() / "q4.gguf")),
-              FailsWith("q4.gguf is GGUF"));
   WriteFile(folder.path() / "lora/adapter_config.json", "{}");
   EXPECT_THAT(LoadModelSpec(FolderCheckpoint(folder.path() / "lora")),
               FailsWith("it holds an adapter"));
   WriteFile(folder.path() / "config.json", "{}");
-  EXPECT_THAT(LoadModelSpec(FolderCheckpoint(folder.path() / "config.json")),
-              FailsWith("is a file; give the folder"));
+  EXPECT_THAT(LoadModelSpec(*OpenCheckpoint(folder.path() / "config.json")),
+              FailsWith("is not a GGUF file; give one, or the folder"));
 }
 
 absl::StatusOr<GenerationConfig> LoadGeneration(const char* generation, const char* model = "{}") {

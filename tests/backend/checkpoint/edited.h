@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <map>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -33,6 +34,13 @@ inline std::vector<float> Decode(const MatrixSource& source) {
     weights[order.empty() ? i : i - column + order[column]] = stored.Weight(i, source.table);
   }
   return weights;
+}
+
+// A sum that changes if a weight is wrong or out of place.
+inline double Fingerprint(std::span<const float> weights) {
+  double sum = 0;
+  for (int i = 0; i < std::ssize(weights); ++i) sum += weights[i] * (i % 251 - 125) / 125.0;
+  return sum;
 }
 
 // A single-file checkpoint in memory, to change and open.

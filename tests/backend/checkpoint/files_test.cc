@@ -161,7 +161,6 @@ TEST(WeightFiles, Refusals) {
   EXPECT_THAT(Choose({kFirst, kSecond, "model-00001-of-00001.safetensors"}),
               FailsWith("remove the set that is out of date"));
   EXPECT_THAT(Choose({"pytorch_model.bin"}), FailsWith("pytorch_model.bin is a PyTorch pickle"));
-  EXPECT_THAT(Choose({"q4.gguf"}), FailsWith("q4.gguf is GGUF"));
   EXPECT_THAT(Choose({"consolidated.safetensors"}), FailsWith("consolidated.safetensors is not"));
   EXPECT_THAT(Choose({"config.json"}), FailsWith("--random-weights"));
   EXPECT_THAT(ChooseWeightFiles({}, "{}"), FailsWith("index.json: weight_map names no tensors"));

@@ -15,6 +15,7 @@
 #include "base/json_file.h"
 #include "tests/backend/checkpoint/edited.h"
 #include "tests/backend/checkpoint/load_config.h"
+#include "tests/support/checkpoints.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 
@@ -25,6 +26,7 @@ namespace fs = std::filesystem;
 using test::Decode;
 using test::Edited;
 using test::FailsWith;
+using test::Fingerprint;
 using test::ModelFolder;
 using testing::AllOf;
 using testing::Each;
@@ -35,16 +37,10 @@ const std::string kKey = "model.layers.1.self_attn.k_proj";
 const std::string kState = kKey + ".weight.quant_state.bitsandbytes__nf4";
 const std::string kEmbedding = "model.embed_tokens.weight", kHead = "lm_head.weight";
 
-double Fingerprint(const std::vector<float>& weights) {
-  double sum = 0;
-  for (int i = 0; i < std::ssize(weights); ++i) sum += weights[i] * (i % 251 - 125) / 125.0;
-  return sum;
-}
-
 void ExpectProducersWeights(const fs::path& folder) {
-  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(FolderCheckpoint(folder)));
-  ASSERT_OK_AND_ASSIGN(const auto weights,
-                       FolderCheckpoint(folder).OpenWeights(model, Quantize::kNo));
+  const std::unique_ptr<Checkpoint> checkpoint = OpenCheckpoint(test::CheckpointIn(folder));
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(*checkpoint));
+  ASSERT_OK_AND_ASSIGN(const auto weights, checkpoint->OpenWeights(model, Quantize::kNo));
   ASSERT_OK_AND_ASSIGN(const JsonNode expected, JsonNode::Read(folder / "expected.json"));
   std::map<std::string, double> fingerprints;
   std::set<std::string> formats;
@@ -89,7 +85,7 @@ void ExpectProducersWeights(const fs::path& folder) {
 TEST(Weights, EveryTensorDecodesToWhatItsProducerGives) {
   int models = 0;
   for (const fs::directory_entry& entry : fs::directory_iterator(ModelFolder(""))) {
-    if (!fs::exists(entry.path() / "config.json")) continue;
+    if (test::CheckpointIn(entry.path()).empty()) continue;
     SCOPED_TRACE(entry.path());
     ExpectProducersWeights(entry.path());
     ++models;

@@ -8,7 +8,7 @@
 #include <tuple>
 
 #include "absl/strings/str_replace.h"
-#include "backend/checkpoint/folder_checkpoint.h"
+#include "backend/checkpoint/checkpoint.h"
 #include "backend/open/load.h"
 #include "backend/runtime/cache/cache_layout.h"
 #include "backend/runtime/startup/start.h"
@@ -16,6 +16,7 @@
 #include "tests/backend/runtime/queued_device.h"
 #include "tests/backend/runtime/served.h"
 #include "tests/kernels/support/devices.h"
+#include "tests/support/checkpoints.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 
@@ -140,7 +141,7 @@ TEST(WindowSizes, ADecodeStepUploadsOnlyTheWindow) {
 std::vector<std::string> WindowedModels() {
   std::vector<std::string> names;
   for (const std::filesystem::path& folder : ModelFolders()) {
-    const absl::StatusOr<ModelSpec> spec = LoadModelSpec(FolderCheckpoint(folder));
+    const absl::StatusOr<ModelSpec> spec = LoadModelSpec(*OpenCheckpoint(CheckpointIn(folder)));
     const auto slides = [](const LayerSpec& layer) {
       return layer.has_attention() && layer.attention().window > 0;
     };

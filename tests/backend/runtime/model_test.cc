@@ -6,11 +6,12 @@
 #include <cctype>
 #include <tuple>
 
-#include "backend/checkpoint/folder_checkpoint.h"
+#include "backend/checkpoint/checkpoint.h"
 #include "backend/model/model_spec.h"
 #include "backend/open/load.h"
 #include "tests/backend/runtime/models.h"
 #include "tests/kernels/support/devices.h"
+#include "tests/support/checkpoints.h"
 #include "tests/support/status.h"
 
 namespace nibble::test {
@@ -163,7 +164,7 @@ std::vector<std::string> CpuAndCards() {
 std::vector<std::filesystem::path> MixtureFolders() {
   std::vector<std::filesystem::path> folders = ModelFolders();
   std::erase_if(folders, [](const std::filesystem::path& folder) {
-    const absl::StatusOr<ModelSpec> spec = LoadModelSpec(FolderCheckpoint(folder));
+    const absl::StatusOr<ModelSpec> spec = LoadModelSpec(*OpenCheckpoint(CheckpointIn(folder)));
     return spec.ok() && spec->Banks().empty();
   });
   return folders;

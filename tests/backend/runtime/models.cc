@@ -10,10 +10,11 @@
 #include <numeric>
 
 #include "absl/strings/str_split.h"
-#include "backend/checkpoint/folder_checkpoint.h"
+#include "backend/checkpoint/checkpoint.h"
 #include "backend/runtime/cache/cache_layout.h"
 #include "base/check.h"
 #include "base/math.h"
+#include "tests/support/checkpoints.h"
 #include "tests/support/files.h"
 
 namespace nibble::test {
@@ -30,7 +31,7 @@ constexpr double kFlippedRoute = 2.5;
 std::vector<std::filesystem::path> ModelFolders() {
   std::vector<std::filesystem::path> folders;
   for (const auto& entry : std::filesystem::directory_iterator(DataPath("models"))) {
-    if (exists(entry.path() / "config.json")) folders.push_back(entry.path());
+    if (!CheckpointIn(entry.path()).empty()) folders.push_back(entry.path());
   }
   std::sort(folders.begin(), folders.end());
   if (const char* more = std::getenv("NIBBLE_TEST_MODELS")) {
@@ -63,7 +64,7 @@ TestModel TestModel::Named(const std::string& name) { return Read(DataPath("mode
 
 BackendOptions TestModel::Options(const std::string& device) const {
   constexpr int kSlots = 16;
-  const ModelSpec spec = LoadModelSpec(FolderCheckpoint(folder)).value();
+  const ModelSpec spec = LoadModelSpec(*OpenCheckpoint(CheckpointIn(folder))).value();
   // With the GPU's pages, which are the longest.
   const Capacity pages = CacheLayout::Of(spec, spec.max_context, 64).ToCapacity({}, false);
   const int most_page_tokens = pages.ResumeTokens();
@@ -73,7 +74,7 @@ BackendOptions TestModel::Options(const std::string& device) const {
     tokens += RoundUp(length, most_page_tokens);
   }
   const int state_tokens = pages.state_pages * most_page_tokens;
-  return {.folder = folder,
+  return {.folder = CheckpointIn(folder),
           .device = device,
           .kv_cache_tokens = std::max(tokens, kSlots * most_page_tokens) + kSlots * state_tokens,
           .max_running = kSlots,

@@ -7,6 +7,7 @@
 
 #include "server/hub/resolve.h"
 #include "tests/server/hub/mock_hub.h"
+#include "tests/support/environment.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 
@@ -65,6 +66,25 @@ class HubTest : public ::testing::Test {
   MockHub::Files files_;
   std::string commit_;
   ResolveOptions options_;
+};
+
+// The same, for code that takes its settings from the environment.
+class HubModel : public HubTest {
+ protected:
+  void Publish(const std::string& folder, const std::string& revision = "main") {
+    files_.clear();
+    for (const auto& file : std::filesystem::directory_iterator(DataPath(folder))) {
+      files_[file.path().filename()] = ReadFile(file.path());
+    }
+    hub_.Commit(files_, revision);
+  }
+
+  const ScopedVariable variables_[6] = {{"HF_ENDPOINT", hub_.endpoint()},
+                                        {"HF_HUB_CACHE", cache_.path()},
+                                        {"HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"},
+                                        {"HF_HUB_ETAG_TIMEOUT", "120"},
+                                        {"HF_HUB_OFFLINE", "0"},
+                                        {"TRANSFORMERS_OFFLINE", "0"}};
 };
 
 }  // namespace nibble::test

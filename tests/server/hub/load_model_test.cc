@@ -19,24 +19,6 @@ using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using ::testing::SizeIs;
 
-class HubModel : public HubTest {
- protected:
-  void Publish(const std::string& folder, const std::string& revision = "main") {
-    files_.clear();
-    for (const auto& file : std::filesystem::directory_iterator(DataPath(folder))) {
-      files_[file.path().filename()] = ReadFile(file.path());
-    }
-    hub_.Commit(files_, revision);
-  }
-
-  const ScopedVariable variables_[6] = {{"HF_ENDPOINT", hub_.endpoint()},
-                                        {"HF_HUB_CACHE", cache_.path()},
-                                        {"HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"},
-                                        {"HF_HUB_ETAG_TIMEOUT", "120"},
-                                        {"HF_HUB_OFFLINE", "0"},
-                                        {"TRANSFORMERS_OFFLINE", "0"}};
-};
-
 TEST_F(HubModel, CheckReadsOnlyConfigsAndHeadersAndSaysWhatTheFilesWould) {
   for (const std::string name : {"llama-nf4", "mistral-fp4", "qwen2-nf4", "llama-bf16",
                                  "llama-gptq", "qwen3-moe-nf4-blob", "qwen3-moe-awq"}) {

@@ -45,12 +45,11 @@ TEST_F(HubTest, ADrafterIsItsConfigAndItsWeights) {
 }
 
 TEST_F(HubTest, AMistypedPathIsNotSentToTheHub) {
-  for (const char* model : {"/no/such", "./nothing", "../nothing", "~/model", "a/b/c", "a b", "",
-                            "owner/model@", "owner/model@../../x", "owner/..", "a--b/c"}) {
+  for (const char* model :
+       {"/no/such", "./nothing", "../nothing", "~/model", "a/b/c", "a b", "", "owner/model@",
+        "owner/model@../../x", "owner/..", "a--b/c", "owner/model:"}) {
     EXPECT_THAT(Resolve(model), FailsWith("is not a folder")) << model;
   }
-  WriteFile(cache_.path() / "model.gguf", "GGUF");
-  EXPECT_THAT(Resolve((cache_.path() / "model.gguf").string()), FailsWith("is a file"));
   EXPECT_THAT(hub_.TakeRequests(), IsEmpty());
 }
 
@@ -274,8 +273,8 @@ TEST_F(HubTest, ExplainsRefusals) {
 }
 
 TEST_F(HubTest, ExplainsRepositoriesThatItCannotServe) {
-  hub_.Commit({{"model-Q4_K_M.gguf", "1"}});
-  EXPECT_THAT(Resolve(), FailsWith("GGUF"));
+  hub_.Commit({{"model-Q2_K.gguf", "1"}, {"model-Q6_K.gguf", "2"}});
+  EXPECT_THAT(Resolve(), FailsWith("several GGUF models"));
   hub_.Commit({{"config.json", "{}"}, {"tokenizer.json", "{}"}, {"pytorch_model.bin", "1"}});
   EXPECT_THAT(Resolve(), FailsWith("safetensors"));
   hub_.Commit({{"config.json", "{}"}, {kWeights, "1"}});
