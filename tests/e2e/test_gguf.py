@@ -71,7 +71,7 @@ def test_drafts_change_no_bit(serve, name, draft, drafter):
         expected = server.generate(**request)
     with serve(name, "--deterministic", "--draft", draft, "--draft-tokens", 3) as server:
         answer = server.generate(**request)
-        assert server.call("GetModelInfo").drafter == drafter
+        assert f"a step with {drafter}" in server.log()
         assert server.metric("nibble_draft_accepted_tokens_total") > 0
     assert answer.token_ids == expected.token_ids
     assert values(answer.logprobs) == values(expected.logprobs)
@@ -94,7 +94,7 @@ def test_smollm2_in_q4_k_m(serve, pytestconfig):
         pytest.skip("needs --smollm2-gguf")
     texts = json.loads((ROOT / "tests/data/tokenizers/texts.json").read_bytes())["texts"]
     chat = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
-    prompts = [chat, *({"prompt": text} for text in texts if text)]
+    prompts = [{"chat": chat}, *({"prompt": text} for text in texts if text)]
     with serve(SMOLLM2) as server:
         original = [server.call("Tokenize", **prompt).token_ids for prompt in prompts]
     with serve(file) as server:
@@ -102,7 +102,7 @@ def test_smollm2_in_q4_k_m(serve, pytestconfig):
         assert [server.call("Tokenize", **prompt).token_ids for prompt in prompts] == original
         for case in read_expected(SMOLLM2)["cases"]:
             assert server.call("Tokenize", prompt=case["text"]).token_ids == case["prompt_ids"]
-        answer = server.generate(**chat, max_tokens=100, temperature=0)
+        answer = server.generate(chat=chat, max_tokens=100, temperature=0)
     print(answer.text)
     assert "Paris" in answer.text
     assert len(answer.token_ids) < 100

@@ -16,7 +16,7 @@ using Strings = std::vector<std::string>;
 
 // The data of a file would draw most mutations away from its header. So an input is only the start
 // of a file of this size, and the rest is bytes that are a negative number in every type.
-constexpr size_t kFileSize = 256 << 10;
+constexpr size_t kFileSize = 384 << 10;
 constexpr char kFiller = '\xB8';
 
 std::vector<std::string> Seeds() {

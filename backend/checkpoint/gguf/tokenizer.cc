@@ -52,7 +52,8 @@ class Translator {
   Translator(const Files& files, const Vocabulary& vocabulary)
       : keys_(files.KeysUnder(kTokenizerKeys)),
         vocabulary_(vocabulary),
-        name_("the tokenizer of " + files.name()) {}
+        name_("the tokenizer of " + files.name()),
+        is_granite_(files.KeysUnder("general.").String("architecture") == "granitemoe") {}
 
   absl::StatusOr<TokenizerFiles> Run() {
     const std::string_view model = keys_.String("model").value_or("");
@@ -99,7 +100,8 @@ class Translator {
                         "\", which is not supported; use a file with one of these:", supported);
     }
     document_ = ByteLevelPipeline(nullptr, pre->regex, /*add_prefix_space=*/false);
-    if (pre->splits_digits) {
+    // The converter takes Granite 3's tokenizer for Refact's, though it leaves digits together.
+    if (pre->splits_digits && !(is_granite_ && name == "refact")) {
       json& steps = document_["pre_tokenizer"]["pretokenizers"];
       steps.insert(steps.begin(), json{{"type", "Digits"}, {"individual_digits", true}});
     }
@@ -223,6 +225,7 @@ class Translator {
   Keys keys_;
   const Vocabulary& vocabulary_;
   std::string name_;
+  bool is_granite_;
   bool is_nfc_ = false, adds_bos_ = false;  // The defaults of their keys.
   json document_ = json::object();          // Without its `model`.
   json model_ = {{"type", "BPE"}};          // Without its `vocab` and `merges`.

@@ -6,6 +6,7 @@ image:
   pullSecrets: []
 
 # Required: a Hugging Face id, best with @COMMIT so that every replica loads the same.
+# OWNER/NAME:Q4_K_M@COMMIT takes a GGUF file.
 model: ""
 # More of nibble-server's flags, such as [--quantize, affine4].
 args: []

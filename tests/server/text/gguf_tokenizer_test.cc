@@ -16,8 +16,9 @@ using ::testing::ElementsAre;
 constexpr int kNormal = 1, kSpecial = 3, kAdded = 4, kUnused = 5, kByte = 6;
 
 EditedGguf WithTokens(const char* model, const char* pre, const Strings& tokens,
-                      const std::vector<int>& kinds, const Strings& merges = {}) {
-  EditedGguf file("qwen2-gguf");
+                      const std::vector<int>& kinds, const Strings& merges = {},
+                      const char* base = "qwen2-gguf") {
+  EditedGguf file(base);
   file.Set("tokenizer.ggml.model", model)
       .Set("tokenizer.ggml.pre", pre)
       .Set("tokenizer.ggml.tokens", tokens)
@@ -95,6 +96,16 @@ TEST(GgufTokenizer, Gpt4oKeepsContractionsAndThreeDigitsInAWord) {
   };
   EXPECT_THAT(ids("gpt-4o"), ElementsAre(4, 7, 5));
   EXPECT_THAT(ids("gpt-2"), ElementsAre(0, 3, 6, 6));
+}
+
+TEST(GgufTokenizer, GraniteDoesNotSplitDigitsAsRefactDoes) {
+  const auto ids = [](const char* base) {
+    const EditedGguf file =
+        WithTokens("gpt2", "refact", {"Ġ", "ĠĠ", "1"}, {1, 1, 1}, {"Ġ Ġ"}, base);
+    return PlainIds(*Load(file).value(), "  1");
+  };
+  EXPECT_THAT(ids("qwen2-gguf"), ElementsAre(1, 2));
+  EXPECT_THAT(ids("granite-moe-gguf"), ElementsAre(0, 0, 2));
 }
 
 TEST(GgufTokenizer, ScoresOrderTheMerges) {
