@@ -12,6 +12,7 @@
 #include "server/app/find_checkpoints.h"
 #include "server/app/model_reader.h"
 #include "server/generation/adapter_folder.h"
+#include "server/hub/names.h"
 #include "server/log/log.h"
 
 namespace nibble {
@@ -20,7 +21,8 @@ namespace {
 // Returns the commit of a folder or a file in the Hub's cache, and an empty string for any other.
 std::string CommitOf(std::filesystem::path path) {
   for (; path.has_relative_path(); path = path.parent_path()) {
-    if (path.parent_path().filename() == "snapshots") return path.filename();
+    std::string name = path.filename();
+    if (path.parent_path().filename() == "snapshots" && IsSha1(name)) return name;
   }
   return "";
 }

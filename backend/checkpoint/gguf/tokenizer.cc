@@ -79,7 +79,6 @@ class Translator {
 
     json config = json::object();
     for (const auto& [name, id] : vocabulary_.named) config[name] = vocabulary_.tokens[id].spelling;
-    if (config.contains("unk_token")) model_["unk_token"] = config["unk_token"];
     const auto members = [](const json& object) { return object.dump().substr(1); };
     const std::string text = absl::StrCat(R"({"model":{"vocab":{)", tokens, R"(},"merges":[)",
                                           merges_, "],", members(model_), ",", members(document_));
@@ -118,6 +117,11 @@ class Translator {
     document_ = MetaspacePipeline(Escaped(scheme));
     adds_bos_ = true;
     model_["byte_fallback"] = model_["fuse_unk"] = true;
+    // A byte-level model has no such token, whatever the file names: it drops a byte that it lacks.
+    if (const auto unknown = vocabulary_.named.find("unk_token");
+        unknown != vocabulary_.named.end()) {
+      model_["unk_token"] = vocabulary_.tokens[unknown->second].spelling;
+    }
     if (by_scores) return MergesFromScores();
     ListedMerges();
   }

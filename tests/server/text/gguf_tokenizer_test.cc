@@ -57,6 +57,7 @@ EditedGguf Converted(const std::string& family, const char* model, const char* p
   for (size_t id = 0; id < scores.size(); ++id) scores[id] = -static_cast<float>(id);
   return WithTokens(model, pre, tokens, kinds, merges)
       .Set("tokenizer.ggml.scores", scores)
+      .Set("tokenizer.ggml.unknown_token_id", 0)
       .Set("tokenizer.ggml.bos_token_id", kBos)
       .Set("tokenizer.ggml.eos_token_id", kEos);
 }
