@@ -183,8 +183,9 @@ class Translator {
         return keys_.Fail("tokens", "implies more merges than a header may hold");
       }
     }
-    std::ranges::stable_sort(merges, std::greater(), [](const Merge& merge) {
-      return std::tuple(merge.score, merge.left.size(), merge.right.size());
+    std::ranges::sort(merges, std::greater(), [](const Merge& merge) {
+      return std::tuple(merge.score, merge.left.size(), merge.right.size(), merge.left,
+                        merge.right);
     });
     for (const Merge& merge : merges) {
       AppendItem(merges_, json::array({std::string(merge.left), std::string(merge.right)}).dump());
