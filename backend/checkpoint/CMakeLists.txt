@@ -10,4 +10,4 @@ nibble_library(nibble_checkpoint
 target_sources(nibble_checkpoint PRIVATE
   gguf/config.cc gguf/file_names.cc gguf/files.cc gguf/gguf_checkpoint.cc gguf/header.cc
   gguf/keys.cc gguf/placement.cc gguf/rope_factors.cc gguf/tokenizer.cc gguf/vocabulary.cc
-  gguf/weights.cc tokenizer_stages.cc)
+  gguf/weights.cc open/open_checkpoint.cc tokenizer_stages.cc)

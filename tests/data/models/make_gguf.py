@@ -9,8 +9,8 @@ import shutil
 import tempfile
 
 import gguf
-import layouts
 import gguf_tools
+import layouts
 import make
 import numpy
 import planted_bugs
