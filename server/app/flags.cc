@@ -320,8 +320,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   app.footer("Example: nibble-server --model HuggingFaceTB/SmolLM2-135M-Instruct --quantize nf4");
   FlagSet set(app);
   set.StartGroup("Model");
-  set.AddText("--model", "FOLDER|ID[@REVISION]",
-              "Required. The folder or the Hugging Face id of a checkpoint, or of an adapter.",
+  set.AddText("--model", "PATH|ID[:TAG][@REVISION]",
+              "Required. A folder, a GGUF file or a Hugging Face id, of a model or an adapter.",
               flags.model);
   set.AddText("--device", "auto|cpu|cuda[:N]",
               "Default: auto, which takes the GPU, or the CPU where there is none.",
@@ -342,7 +342,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   set.AddChoice("--quantize", {"nf4", "affine4", "fp8", "nvfp4"},
                 "Quantize 16-bit weights while loading.", quantize);
   set.AddSwitch("--random-weights",
-                "For benchmarks: build the model from config.json alone. Takes token ids only.",
+                "For benchmarks: build the model from its config alone. Takes token ids only.",
                 flags.backend.random_weights);
   set.StartGroup("Service");
   flags.server.grpc.port = 50051;

@@ -124,7 +124,7 @@ struct Packer {
       for (int element = 0; element < 2; ++element) {
         const Weight weight = Find(tile.row + lane / 4 + pair % 2 * 8,
                                    tile.column + pair / 2 * 8 + lane % 4 * 2 + element);
-        const uint32_t code = weight.part == nullptr ? 0 : CodeOf(tile, weight);
+        const uint32_t code = CodeOf(tile, weight);
         packed |= Deposit(packing, width, pair, element, code >> first_bit & ((1u << width) - 1));
       }
     }
@@ -132,6 +132,9 @@ struct Packer {
   }
 
   NIBBLE_HD static uint32_t CodeOf(const Tile& tile, const Weight& weight) {
+    if (weight.part == nullptr) {
+      return tile.format.scheme == Scheme::kSymmetric ? 1u << (tile.format.bits - 1) : 0;
+    }
     return VisitScheme(tile.format.scheme,
                        [&](auto scheme) { return scheme.Code(*weight.part, weight.index); });
   }
