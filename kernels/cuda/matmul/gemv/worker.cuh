@@ -1,6 +1,7 @@
 // The GEMV's inner loop.
 #pragma once
 
+#include "kernels/cuda/arch/copy_target.cuh"
 #include "kernels/cuda/arch/ptx.cuh"
 #include "kernels/cuda/matmul/gemv/block.cuh"
 #include "kernels/cuda/matmul/tile_reader.cuh"
@@ -195,7 +196,8 @@ class GemvWorker {
   // Starts the copies of the segment's next two tiles. It commits a group even past the last tile,
   // so that the number of groups in flight stays the same.
   __device__ __forceinline__ void LoadStage(uint32_t stage) {
-    const uint32_t to = stage + 16 * LaneIndex();
+    const uint32_t to = CopyTarget(stage + 16 * LaneIndex());
+    const uint32_t second_to = Tiles::kMixed ? CopyTarget(to + tile_bytes()) : to + tile_bytes();
     const int step = Tiles::kMixed ? next_step_ : plan_.segments * 2 * Tiles::kTileBytes;
     const std::byte* second = next_ + step;
 #pragma unroll
@@ -205,7 +207,7 @@ class GemvWorker {
                                         : at + 512 <= Tiles::kTileBytes ||
                                               at + 16 * LaneIndex() < Tiles::kTileBytes;
       CopyAsyncIf(inside && unloaded_ > 0, to + at, next_ + at);
-      CopyAsyncIf(inside && unloaded_ > 1, to + tile_bytes() + at, second + at);
+      CopyAsyncIf(inside && unloaded_ > 1, second_to + at, second + at);
     }
     CommitCopies();
     next_ = second + step;

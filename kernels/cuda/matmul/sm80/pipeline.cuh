@@ -8,6 +8,7 @@
 // conflicts.
 #pragma once
 
+#include "kernels/cuda/arch/copy_target.cuh"
 #include "kernels/cuda/arch/ptx.cuh"
 #include "kernels/cuda/matmul/sm80/share.cuh"
 #include "kernels/cuda/matmul/tile_reader.cuh"
@@ -144,7 +145,7 @@ class WarpPipeline {
   }
 
   __device__ void LoadWeights(int stage) {
-    const uint32_t to = supertile_ + stage + 16 * LaneIndex();
+    const uint32_t to = CopyTarget(supertile_ + stage + 16 * LaneIndex());
 #pragma unroll
     for (int at = 0; at < 2 * Tiles::kTileBytes; at += 512) {
       if (Tiles::kMixed && at == 2560 && upper_.stride <= at) break;
