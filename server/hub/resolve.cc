@@ -272,6 +272,11 @@ absl::StatusOr<fs::path> ResolveModel(std::string_view model, const ResolveOptio
     return Invalid(Text(model), " is a file. Give the folder or the repository that PEFT saved");
   }
   if (is_file) return fs::path(model);
+  // Some repositories' names end so too, but none without an owner.
+  if (model.ends_with(".gguf") && model.find('/') == std::string_view::npos) {
+    return absl::NotFoundError(
+        absl::StrCat("there is no file ", absl::Utf8SafeCEscape(Text(model))));
+  }
   if (!id) {
     return absl::NotFoundError(
         absl::StrCat("'", absl::Utf8SafeCEscape(Text(model)), "' is not a folder or a file (",

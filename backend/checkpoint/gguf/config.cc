@@ -74,8 +74,14 @@ class Translator {
   void Llama() {
     Decoder("llama");
     config_["mlp_bias"] = HasInAnyLayer("ffn_down.bias");
-    // llama.cpp's converter leaves Mistral's window out, but other writers keep it.
-    if (const int window = keys_.Integer("attention.sliding_window").value_or(0); window > 0) {
+    // llama.cpp's converter leaves Mistral's window out, but other writers keep it. Only the first
+    // Mistral 7B has one, and these numbers tell it and its fine-tunes from later ones and Llama.
+    const bool is_first_mistral = layers_ == 32 && keys_.Number("feed_forward_length") == 14336 &&
+                                  keys_.Number("context_length") == 32768 &&
+                                  keys_.Number("rope.freq_base") == 10000;
+    const int window =
+        keys_.Integer("attention.sliding_window").value_or(is_first_mistral ? 4096 : 0);
+    if (window > 0) {
       config_["model_type"] = "mistral";
       config_["sliding_window"] = window;
     }
@@ -155,7 +161,10 @@ class Translator {
       const auto is_neutral = [&](const auto& neutral) {
         return name == neutral.first && keys_.Number(name) == neutral.second;
       };
-      if (std::ranges::count(kHarmlessKeys, name) == 0 &&
+      // A tower's keys do not concern the decoder.
+      const bool is_beside =
+          name.starts_with("vision.") || name.starts_with("audio.") || name.starts_with("mm.");
+      if (!is_beside && std::ranges::count(kHarmlessKeys, name) == 0 &&
           std::ranges::none_of(kNeutralKeys, is_neutral)) {
         keys_.Fail(name, kNotSupported);
       }
@@ -335,9 +344,9 @@ class Translator {
 constexpr std::pair<const char*, void (Translator::*)()> kArchitectures[] = {
     {"gemma3", &Translator::Gemma3},         {"gemma4", &Translator::Gemma4},
     {"granitemoe", &Translator::GraniteMoe}, {"llama", &Translator::Llama},
-    {"qwen2", &Translator::Qwen2},           {"qwen3", &Translator::Qwen3},
-    {"qwen35", &Translator::Qwen35},         {"qwen35moe", &Translator::Qwen35Moe},
-    {"qwen3moe", &Translator::Qwen3Moe},
+    {"mistral3", &Translator::Llama},        {"qwen2", &Translator::Qwen2},
+    {"qwen3", &Translator::Qwen3},           {"qwen35", &Translator::Qwen35},
+    {"qwen35moe", &Translator::Qwen35Moe},   {"qwen3moe", &Translator::Qwen3Moe},
 };
 
 }  // namespace

@@ -20,14 +20,23 @@ constexpr char kExtension[] = ".gguf";
 // Repositories keep drafters, calibration data and vision towers beside their models, and macOS
 // leaves files of attributes.
 constexpr const char* kOtherStarts[] = {"mtp-", "dflash-", "eagle3-", "dspark-", "imatrix", "._"};
-constexpr const char* kOtherParts[] = {"imatrix.gguf", "mmproj"};
+
+// Whether a name in lower case has a type such as q4_k_m or iq3_s.
+bool NamesAType(const std::string& name) {
+  for (size_t at = name.find('q'); at != std::string::npos; at = name.find('q', at + 1)) {
+    if (at + 2 < name.size() && absl::ascii_isdigit(name[at + 1]) && name[at + 2] == '_')
+      return true;
+  }
+  return false;
+}
 
 bool IsModel(const std::string& path) {
   const std::string name = absl::AsciiStrToLower(path.substr(path.rfind('/') + 1));
   const auto starts = [&](const char* start) { return name.starts_with(start); };
-  const auto holds = [&](const char* part) { return absl::StrContains(name, part); };
-  return path.ends_with(kExtension) && std::ranges::none_of(kOtherStarts, starts) &&
-         std::ranges::none_of(kOtherParts, holds);
+  // A model that was quantized with an importance matrix may say so after its type.
+  const bool is_imatrix = name.ends_with("imatrix.gguf") && !NamesAType(name);
+  return path.ends_with(kExtension) && std::ranges::none_of(kOtherStarts, starts) && !is_imatrix &&
+         !absl::StrContains(name, "mmproj");
 }
 
 // A split model goes by its first shard, whether or not that is among `files`.
@@ -38,7 +47,12 @@ Names Models(std::span<const std::string> files) {
     const std::optional<ShardName> shard = ShardName::Parse(name);
     models.insert(shard ? shard->Of(1) : name);
   }
-  return {models.begin(), models.end()};
+  // Some repositories have one model both whole and split.
+  Names distinct(models.begin(), models.end());
+  std::erase_if(distinct, [&](const std::string& model) {
+    return ShardName::Parse(model) && models.contains(Stem(model) + kExtension);
+  });
+  return distinct;
 }
 
 bool HasTag(const std::string& path, std::string_view tag) {
@@ -47,7 +61,8 @@ bool HasTag(const std::string& path, std::string_view tag) {
   const auto parts_words = [&](size_t at) { return absl::StrContains("-./", text[at]); };
   for (size_t at = text.find(word, 1); at != std::string::npos; at = text.find(word, at + 1)) {
     const size_t end = at + word.size();
-    if (end < text.size() && parts_words(at - 1) && parts_words(end)) return true;
+    if (end < text.size() && (parts_words(at - 1) || text[at - 1] == '_') && parts_words(end))
+      return true;
   }
   return false;
 }
@@ -121,6 +136,10 @@ absl::StatusOr<Names> ChooseOnlyModel(std::span<const std::string> files) {
 }
 
 absl::StatusOr<Names> ChooseByTag(std::span<const std::string> files, std::string_view tag) {
+  // A whole name also chooses a file that is no model by itself, such as a drafter.
+  if (tag.ends_with(kExtension) && !ShardName::Parse(tag) && std::ranges::count(files, tag) > 0) {
+    return Names{std::string(tag)};
+  }
   const Names models = Models(files);
   Names chosen = WithTag(models, tag.empty() ? "Q4_K_M" : tag);
   if (tag.empty() && chosen.empty()) chosen = WithTag(models, "Q8_0");

@@ -50,6 +50,24 @@ absl::StatusOr<JsonNode> ReadGenerationDefaults(const Files& files) {
   return JsonNode::Parse(defaults.dump(), "the sampling defaults of " + files.name());
 }
 
+// llama.cpp begins a chat with the tokenizer's BOS whatever the template says, so some exporters
+// take it out of the template. This puts it back.
+absl::Status RestoreBos(const Files& files, TemplateSources& sources) {
+  ASSIGN_OR_RETURN(const Vocabulary vocabulary, Vocabulary::Read(files));
+  gguf::Keys keys = files.KeysUnder(gguf::kTokenizerKeys);
+  const auto bos = vocabulary.named.find("bos_token");
+  if (bos == vocabulary.named.end() || !gguf::AddsBos(keys, vocabulary)) return keys.status();
+  const auto restore = [&](std::string& text) {
+    if (text.find("bos_token") == std::string::npos &&
+        text.find(vocabulary.tokens[bos->second].spelling) == std::string::npos) {
+      text.insert(0, "{{ bos_token }}");
+    }
+  };
+  restore(sources.usual.text);
+  if (sources.with_tools) restore(sources.with_tools->text);
+  return keys.status();
+}
+
 absl::StatusOr<TemplateSources> ReadTemplateKeys(const Files& files) {
   gguf::Keys keys = files.KeysUnder("");
   const auto read = [&](const char* key) -> std::optional<TemplateSource> {
@@ -62,7 +80,9 @@ absl::StatusOr<TemplateSources> ReadTemplateKeys(const Files& files) {
   const std::optional<TemplateSource> with_tools = read("tokenizer.chat_template.tool_use");
   RETURN_IF_ERROR(keys.status());
   if (!usual) return absl::NotFoundError("the model has no chat template");
-  return TemplateSources{*usual, with_tools};
+  TemplateSources sources{*usual, with_tools};
+  RETURN_IF_ERROR(RestoreBos(files, sources));
+  return sources;
 }
 
 absl::StatusOr<std::map<std::string, std::string>> ReadSpecialTokens(const Files& files) {

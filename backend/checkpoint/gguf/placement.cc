@@ -120,7 +120,8 @@ class Placer {
   void Mixer(const AttentionLayerSpec& attention) {
     // ggml turns neighbouring elements of these architectures' heads together, where transformers
     // pairs the two halves.
-    const bool pairs_neighbours = architecture_ == "llama" || architecture_ == "granitemoe";
+    const bool pairs_neighbours =
+        architecture_ == "llama" || architecture_ == "mistral3" || architecture_ == "granitemoe";
     const Transposition order =
         pairs_neighbours ? Transposition{0, 2, attention.head_dim / 2, 1} : Transposition{};
     const bool has_key = !attention.cache_layer, has_value = has_key && !attention.value_from_key;

@@ -31,9 +31,12 @@ constexpr Pre kPres[] = {
     {.name = "gpt-2", .regex = kGpt2Regex},
     {.name = "gpt-4o", .regex = kGpt4oRegex},
     {.name = "llama-bpe", .regex = kLlama3Regex, .is_tiktoken = true},
+    {.name = "llama-v3", .regex = kLlama3Regex, .is_tiktoken = true},
     {.name = "qwen2", .regex = kQwen2Regex, .is_nfc = true},
     {.name = "qwen35", .regex = kQwen35Regex, .is_nfc = true},
     {.name = "refact", .regex = kGpt2Regex, .splits_digits = true},
+    // The converter gives this name to some copies of Llama 3's tokenizer.
+    {.name = "smaug-bpe", .regex = kLlama3Regex, .is_tiktoken = true},
     {.name = "smollm", .regex = kGpt2Regex, .splits_digits = true},
     {.name = "tekken", .regex = kTekkenRegex, .is_tiktoken = true},
 };
@@ -105,7 +108,6 @@ class Translator {
       steps.insert(steps.begin(), json{{"type", "Digits"}, {"individual_digits", true}});
     }
     is_nfc_ = pre->is_nfc;
-    adds_bos_ = pre->is_tiktoken;
     model_["ignore_merges"] = pre->is_tiktoken;
     ListedMerges();
   }
@@ -115,7 +117,6 @@ class Translator {
     const bool adds_space = keys_.Flag("add_space_prefix", by_scores);
     const std::string scheme(keys_.String(kScheme).value_or(adds_space ? "first" : "never"));
     document_ = MetaspacePipeline(Escaped(scheme));
-    adds_bos_ = true;
     model_["byte_fallback"] = model_["fuse_unk"] = true;
     // A byte-level model has no such token, whatever the file names: it drops a byte that it lacks.
     if (const auto unknown = vocabulary_.named.find("unk_token");
@@ -194,16 +195,16 @@ class Translator {
 
   void PostProcessor() {
     json single = json::array(), special_tokens = json::object();
-    const auto add = [&](const std::string& name, bool by_default) {
-      const bool has_id = vocabulary_.named.contains(name);
-      if (!keys_.Flag("add_" + name, by_default && has_id)) return;
-      if (!has_id) return keys_.Fail(name + "_id", "is missing, though add_", name, " is set");
+    const auto add = [&](const std::string& name) {
+      if (!vocabulary_.named.contains(name)) {
+        return keys_.Fail(name + "_id", "is missing, though add_", name, " is set");
+      }
       single.push_back({{"SpecialToken", {{"id", name}}}});
       special_tokens[name]["ids"] = json::array({vocabulary_.named.at(name)});
     };
-    add("bos_token", adds_bos_);
+    if (AddsBos(keys_, vocabulary_)) add("bos_token");
     single.push_back({{"Sequence", {{"id", "A"}}}});
-    add("eos_token", false);
+    if (keys_.Flag("add_eos_token", false)) add("eos_token");
     document_["post_processor"] = {
         {"type", "TemplateProcessing"}, {"single", single}, {"special_tokens", special_tokens}};
   }
@@ -231,13 +232,23 @@ class Translator {
   const Vocabulary& vocabulary_;
   std::string name_;
   bool is_granite_;
-  bool is_nfc_ = false, adds_bos_ = false;  // The defaults of their keys.
-  json document_ = json::object();          // Without its `model`.
-  json model_ = {{"type", "BPE"}};          // Without its `vocab` and `merges`.
+  bool is_nfc_ = false;             // The defaults of their keys.
+  json document_ = json::object();  // Without its `model`.
+  json model_ = {{"type", "BPE"}};  // Without its `vocab` and `merges`.
   std::string merges_;
 };
 
 }  // namespace
+
+bool AddsBos(Keys& keys, const Vocabulary& vocabulary) {
+  const bool has_id = vocabulary.named.contains("bos_token");
+  const std::string_view model = keys.String("model").value_or("");
+  // Early conversions of Gemma 4 say that it takes none, which llama.cpp overrides too.
+  if (model == "gemma4" && has_id) return true;
+  const Pre* pre = std::ranges::find(kPres, keys.String("pre").value_or(""), &Pre::name);
+  const bool by_default = model != "gpt2" || (pre != std::end(kPres) && pre->is_tiktoken);
+  return keys.Flag("add_bos_token", by_default && has_id);
+}
 
 absl::StatusOr<TokenizerFiles> TranslateTokenizer(const Files& files) {
   ASSIGN_OR_RETURN(const Vocabulary vocabulary, Vocabulary::Read(files));

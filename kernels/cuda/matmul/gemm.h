@@ -36,7 +36,6 @@ struct Gemm {
   NIBBLE_HD int x_rows() const { return routes.x_by_token ? tokens / routes.top_k : tokens; }
   int x_pitch() const { return matrix.column_tiles() * kTileColumns; }
 
-  TiledMatrix matrix;
   const Bf16* x;
   int tokens;  // The rows of the output, which are assignments for kSelected and kGrouped.
   NormInput norm;
@@ -51,10 +50,13 @@ struct Gemm {
   // and waits for them only before its epilogue or, on wgmma, after its first segment. It must not
   // be set with a column_order, since the GEMV has no path for both and its barriers would differ.
   const unsigned* x_readable_signal = nullptr;
+  // A kernel pays a cache miss for each line of its parameters that it reads, and few read the
+  // matrix's bands. So it comes last here, and a Gemm comes after the small fields of a launch.
+  TiledMatrix matrix;
 
  private:
   Gemm(const TiledMatrix& weights, const Bf16* input, int count, const Epilogue& output)
-      : matrix(weights), x(input), tokens(count), epilogue(output) {}
+      : x(input), tokens(count), epilogue(output), matrix(weights) {}
 };
 
 // Whether the kernels can read rows of this length from this address as they are.

@@ -64,6 +64,16 @@ class EditedGguf {
     for (const T& item : items) keys_[key] += Field(item);
     return *this;
   }
+  EditedGguf& SetFlag(const std::string& key, bool value) {
+    keys_[key] = Field(uint32_t{7}) + Field(value);
+    return *this;
+  }
+  EditedGguf& RenameKeys(const std::string& prefix, const std::string& other) {
+    for (const auto& [key, value] : std::exchange(keys_, {})) {
+      keys_[key.starts_with(prefix) ? other + key.substr(prefix.size()) : key] = value;
+    }
+    return *this;
+  }
   EditedGguf& SetFloats(const std::string& tensor, const std::vector<float>& values) {
     Entry& entry = tensors[tensor] = {kF32, {std::ssize(values)}};
     for (const float value : values) entry.bytes += Field(value);

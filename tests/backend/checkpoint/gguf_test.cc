@@ -249,6 +249,44 @@ TEST_F(Gguf, WhatTheConverterLeavesOutIsFilledIn) {
   EXPECT_EQ(window(R"({"sliding_window": 7})"), 7);
   mixtral.Set("llama.attention.sliding_window", 9);
   EXPECT_EQ(window(""), 9);
+
+  mixtral.Remove("llama.attention.sliding_window");
+  mixtral.Set("llama.block_count", 32).Set("llama.feed_forward_length", 14336);
+  mixtral.Set("llama.context_length", 32768).Set("llama.rope.freq_base", 1e4f);
+  EXPECT_EQ(window(""), 4096);
+  mixtral.Set("llama.rope.freq_base", 1e6f);
+  EXPECT_EQ(window(""), 0);
+}
+
+TEST_F(Gguf, ATemplateGetsTheTokenizersBosOnce) {
+  const auto read = [&](const char* model, bool adds_bos, const char* text) {
+    EditedGguf file(model);
+    file.SetFlag("tokenizer.ggml.add_bos_token", adds_bos).Set("tokenizer.chat_template", text);
+    return OpenCheckpoint(file.Write(folder_))->Templates().value().usual.text;
+  };
+  EXPECT_EQ(read("gemma3-gguf", true, "turns"), "{{ bos_token }}turns");
+  EXPECT_EQ(read("gemma3-gguf", true, "{{- bos_token }}turns"), "{{- bos_token }}turns");
+  EXPECT_EQ(read("gemma3-gguf", false, "turns"), "turns");
+  EXPECT_EQ(read("gemma4-gguf", false, "turns"), "{{ bos_token }}turns");
+}
+
+TEST_F(Gguf, TheKeysOfATowerAreSkipped) {
+  EXPECT_OK(
+      Open(Qwen2().Set("qwen2.vision.block_count", 27).Set("qwen2.mm.tokens_per_image", 256)));
+}
+
+TEST_F(Gguf, Mistral3IsReadAsLlamaIs) {
+  EditedGguf file("mixtral-gguf");
+  const auto queries = [&] {
+    const MatrixSpec spec = SpecOf(file).value().layers[0].attention().query.weight;
+    const std::unique_ptr<Weights> weights = OpenModel(file.Write(folder_)).value();
+    return Decode(weights->Matrix(spec).value());
+  };
+  const std::vector<float> as_llama = queries();
+  file.RenameKeys("llama.", "mistral3.").Set("general.architecture", "mistral3");
+  EXPECT_EQ(queries(), as_llama);
+  file.Set("mistral3.attention.temperature_scale", 0.1f);
+  EXPECT_THAT(SpecOf(file), Refused("temperature_scale"));
 }
 
 TEST_F(Gguf, TheDefaultsAndTheTemplatesComeFromTheKeys) {
@@ -349,6 +387,17 @@ TEST(GgufNames, ATagIsAWordOfOneModelsPath) {
   EXPECT_THAT(gguf::ChooseOnlyModel(files), FailsWith("several GGUF models"));
   files.back() = "mmproj.gguf";
   EXPECT_THAT(choose("").value(), ElementsAre("a-Q2_K.gguf"));
+  files = {"a_q4_0-it.gguf",
+           "a-Q5_K_M-imatrix.gguf",
+           "a-imatrix.gguf",
+           "mtp-a-Q8_0.gguf",
+           "a-q6_k.gguf",
+           "a-q6_k-00001-of-00002.gguf",
+           "a-q6_k-00002-of-00002.gguf"};
+  EXPECT_THAT(choose("Q4_0").value(), ElementsAre(files[0]));
+  EXPECT_THAT(choose("imatrix").value(), ElementsAre(files[1]));
+  EXPECT_THAT(choose("mtp-a-Q8_0.gguf").value(), ElementsAre(files[3]));
+  EXPECT_THAT(choose("Q6_K").value(), ElementsAre(files[4]));
 }
 
 }  // namespace

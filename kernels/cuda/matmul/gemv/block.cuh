@@ -7,9 +7,9 @@
 namespace nibble::cuda {
 
 struct GemvLaunch {
-  Gemm gemm;
   GemvPlan plan;
   GemvBytes bytes;
+  Gemm gemm;
 };
 
 // The addresses of the regions of a block's dynamic shared memory.

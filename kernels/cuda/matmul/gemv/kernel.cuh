@@ -114,7 +114,7 @@ struct Launcher<GemvPlan> {
   template <int kIndex>
   static cudaError_t Run(const Queue& queue, const Gemm& gemm, const GemvPlan& plan) {
     using Tiles = TilesOf<kIndex>;
-    const GemvLaunch launch{gemm, plan, {plan, gemm.matrix}};
+    const GemvLaunch launch{plan, {plan, gemm.matrix}, gemm};
     const Grid grid{dim3(plan.grid), plan.worker_threads() + 32, plan.shared_bytes,
                     gemm.routes.need_pdl_wait()};
     switch (plan.stages) {

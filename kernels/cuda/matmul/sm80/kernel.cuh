@@ -109,7 +109,7 @@ struct Launcher<MmaPlan> {
   template <int kIndex>
   static cudaError_t Run(const Queue& queue, const Gemm& gemm, const MmaPlan& plan) {
     using Tiles = TilesOf<kIndex>;
-    const MmaLaunch launch{gemm, plan, gemm.x_pitch(), queue.mailboxes};
+    const MmaLaunch launch{plan, gemm.x_pitch(), queue.mailboxes, gemm};
     const Grid grid{dim3(plan.grid), plan.threads(), plan.shared_bytes};
     switch (plan.token_tiles) {
       case 1:

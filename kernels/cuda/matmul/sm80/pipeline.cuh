@@ -26,6 +26,7 @@ class WarpPipeline {
                           std::byte* shared)
       : plan_(launch.plan),
         matrix_(launch.gemm.matrix),
+        stages_(Tiles::kMixed ? StagesFor(matrix_.format) : kOwnStages),
         x_pitch_(launch.x_pitch),
         table_(Opaque(SharedAddress(shared) + 4 * LaneIndex())) {
     const TiledMatrix& matrix = launch.gemm.matrix;
@@ -63,58 +64,81 @@ class WarpPipeline {
   // These two fill all stages but one. The first may run before the PDL wait.
   __device__ void StartWeights() {
 #pragma unroll 1
-    for (int step = 0; step < min(kStages - 1, steps_); ++step)
-      LoadWeights(step * plan_.stage_bytes);
+    for (int step = 0; step < min(stages_ - 1, steps_); ++step)
+      LoadWeights<Tiles::kTileBytes>(step * plan_.stage_bytes);
   }
   __device__ void StartActivations() {
 #pragma unroll
-    for (int step = 0; step < kStages - 1; ++step) {
+    for (int step = 0; step < kMostStages - 1; ++step) {
+      if (step == stages_ - 1) break;
       if (step < steps_) LoadActivations(step * plan_.stage_bytes);
       CommitCopies();
     }
   }
 
-  __device__ void Run(Sums& sums) {
-    const int last_stage = (kStages - 1) * plan_.stage_bytes;
+  // With one token tile, dequantizing is most of a step. So a mixed kernel then has a whole loop
+  // for each format, and otherwise branches for each tile.
+  __device__ __forceinline__ void Run(Sums& sums) {
+    if constexpr (!Tiles::kMixed) {
+      RunWith<typename Tiles::Only>(sums);
+    } else if constexpr (kTokenTiles > 1) {
+      RunWith<Operands>(sums);
+    } else if (matrix_.crossed) {
+      RunWith<Operands>(sums);
+    } else {
+      Tiles::Choose(upper_.loop,
+                    [&](auto fragment) { RunWith<typename decltype(fragment)::type>(sums); });
+    }
+    Finish(sums);
+  }
+
+ private:
+  static constexpr int kOwnStages = StagesFor(Tiles::kFormat);
+  static constexpr int kMostStages = 5;  // StagesFor gives this or one fewer.
+
+  template <class Tile>
+  __device__ __forceinline__ void RunWith(Sums& sums) {
+    constexpr int kTileBytes = Tile::kWidest.tile_bytes();
+    const int last_stage = (stages_ - 1) * plan_.stage_bytes;
     int stage = 0, free_stage = last_stage;
 #pragma unroll 1
     for (int left = steps_; left > 0 || idles_last_; --left) {
-      AwaitCopiesBut<kStages - 2>();
+      stages_ == kMostStages ? AwaitCopiesBut<kMostStages - 2>()
+                             : AwaitCopiesBut<kMostStages - 3>();
       if (plan_.row_warps == 1) {
         __syncwarp();
+      } else if constexpr (Tiles::kMixed) {
+        SyncThreadsAt<0>(blockDim.x);  // The warps of another band are in another loop.
       } else {
         __syncthreads();
       }
       if (left == 0) break;
       const auto refill = [&] {
-        if (left >= kStages) {
-          LoadWeights(free_stage);
+        if (left >= stages_) {
+          LoadWeights<kTileBytes>(free_stage);
           LoadActivations(free_stage);
         }
         CommitCopies();
       };
-      if constexpr (Tiles::kMixed) {
+      if constexpr (std::is_same_v<Tile, Operands>) {
         refill();
         const Operands tiles[2] = {{upper_, supertile_ + stage, table_},
                                    {lower_, supertile_ + stage + upper_.bytes, table_}};
         Multiply(tiles, stage, sums);
       } else {
-        const typename Tiles::Only tiles[2] = {{supertile_ + stage, upper_.groups},
-                                               {supertile_ + stage + upper_.bytes, upper_.groups}};
+        const Tile tiles[2] = {{supertile_ + stage, upper_.groups},
+                               {supertile_ + stage + upper_.bytes, upper_.groups}};
         refill();
         Multiply(tiles, stage, sums);
       }
       free_stage = stage;
       stage = stage == last_stage ? 0 : stage + plan_.stage_bytes;
     }
-    Finish(sums);
   }
-
- private:
-  static constexpr int kStages = StagesFor(Tiles::kFormat);
 
   // A tile of a mixed matrix. It is dequantized at once, so that only that depends on its format.
   struct Operands {
+    static constexpr TileFormat kWidest = Tiles::kFormat;
     uint32_t all[4][4];
 
     __device__ __forceinline__ Operands(const TileRow& row, uint32_t address, uint32_t table) {
@@ -144,10 +168,11 @@ class WarpPipeline {
     }
   }
 
+  template <int kMostTileBytes>
   __device__ void LoadWeights(int stage) {
     const uint32_t to = CopyTarget(supertile_ + stage + 16 * LaneIndex());
 #pragma unroll
-    for (int at = 0; at < 2 * Tiles::kTileBytes; at += 512) {
+    for (int at = 0; at < 2 * kMostTileBytes; at += 512) {
       if (Tiles::kMixed && at == 2560 && upper_.stride <= at) break;
       if ((!Tiles::kMixed && at + 512 <= upper_.stride) || at + 16 * LaneIndex() < upper_.stride) {
         CopyAsync<kTokenTiles <= 4 ? Reuse::kNone : Reuse::kLikely>(to + at, next_weights_ + at);
@@ -199,6 +224,7 @@ class WarpPipeline {
 
   const MmaPlan& plan_;
   const TiledMatrix& matrix_;
+  const int stages_;
   TileRow upper_, lower_;  // The tiles of this warp's supertile.
   float2 factors_[2] = {};
   const int x_pitch_;

@@ -32,7 +32,7 @@ std::optional<MmaPlan> Complete(MmaPlan plan, const TiledMatrix& matrix, int ste
   const int warp_row_bytes = plan.token_lines * 128 + plan.row_warps * plan.supertile_bytes;
   plan.stage_bytes = RoundUp(plan.column_warps * warp_row_bytes, 128);
   const int ring_bytes =
-      matrix.table_bytes() + std::min(StagesFor(matrix.kernel_format()), steps) * plan.stage_bytes;
+      matrix.table_bytes() + std::min(StagesFor(matrix.format), steps) * plan.stage_bytes;
   const int epilogue_bytes =
       plan.column_warps * 8 * plan.token_tiles * plan.sums_pitch() * sizeof(float);
   plan.shared_bytes = std::max(ring_bytes, epilogue_bytes);

@@ -7,10 +7,10 @@
 namespace nibble::cuda {
 
 struct MmaLaunch {
-  Gemm gemm;
   MmaPlan plan;
   int x_pitch;
   float4* mailboxes;
+  Gemm gemm;
 };
 
 struct BlockShare {

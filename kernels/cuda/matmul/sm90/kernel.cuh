@@ -83,7 +83,7 @@ struct Launcher<WgmmaPlan> {
   template <int kIndex>
   static cudaError_t Run(const Queue& queue, const Gemm& gemm, const WgmmaPlan& plan) {
     using Tiles = TilesOf<kIndex>;
-    WgmmaLaunch launch{gemm, plan};
+    WgmmaLaunch launch{.plan = plan, .gemm = gemm};
     if (const cudaError_t error = PrepareWgmmaLaunch(queue, launch)) return error;
     const Grid grid{dim3(plan.grid), kWgmmaThreads, plan.shared_bytes};
     if (plan.size == BlockSize::kWholeSm) {

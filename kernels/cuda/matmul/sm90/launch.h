@@ -16,22 +16,22 @@ enum class NormScales {
 };
 
 struct WgmmaLaunch {
-  Gemm gemm;
   WgmmaPlan plan;
   int x_pitch;
   float4* split_sums;  // Scratch memory for the segments of split work tiles.
   // Counters at which splits meet. In a grouped product, the first one hands out the items.
   unsigned* arrivals;
+  const float* earlier_scales;  // For NormScales::kByEarlierKernel, by row of x.
+  NormScales norm_scales;
+  bool rereads_weights;  // If it is false, the weights are marked for early eviction from L2.
+  bool stores_lines;     // This is CanStoreLines.
+  Gemm gemm;
   // The TMA's view of each band of the weights, as [matrix][row of supertiles][half of a
   // supertile][word]. A box is the weights of one stage.
   CUtensorMap weights_maps[kMaxBands];
   // Its view of an unrouted product's x. A box is the lines of one stage, with zeros past the last
   // token.
   CUtensorMap x_map;
-  const float* earlier_scales;  // For NormScales::kByEarlierKernel, by row of x.
-  NormScales norm_scales;
-  bool rereads_weights;  // If it is false, the weights are marked for early eviction from L2.
-  bool stores_lines;     // This is CanStoreLines.
 };
 
 // Fills in the rest of `launch` from its `gemm` and `plan`. It also launches the kernel for the

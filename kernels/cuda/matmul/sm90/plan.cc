@@ -23,6 +23,11 @@ int TokenTilesFor(BlockSize size, int tokens) {
   return RoundUp(CeilDiv(tokens, 8), TokenTileStep(MostTokenTiles(size)));
 }
 
+// Such a matrix is not worth dequantizing once more for each narrow block of tokens.
+bool IsSlowToDequantize(const TiledMatrix& matrix) {
+  return matrix.is_mixed() || matrix.format.high_bits() > 0;
+}
+
 // Fills in the ring and the grid. There is no plan if the GPU cannot hold it.
 std::optional<WgmmaPlan> Complete(BlockSize size, int token_tiles, int splits, int segments,
                                   int token_blocks, const TiledMatrix& matrix,
@@ -82,6 +87,7 @@ std::vector<WgmmaPlan> WgmmaCandidates(const TiledMatrix& matrix, int tokens, in
       for (int token_tiles = most; token_tiles >= std::min(most, 4); --token_tiles) {
         const int token_blocks = CeilDiv(tokens, 8 * token_tiles);
         if (TokenTilesFor(size, CeilDiv(tokens, token_blocks)) != token_tiles) continue;
+        if (size == BlockSize::kHalfSm && token_blocks > 1 && IsSlowToDequantize(matrix)) continue;
         const auto plan = Complete(size, token_tiles, splits, parts, token_blocks, matrix, limits);
         if (plan) plans.push_back(*plan);
       }
