@@ -1,4 +1,5 @@
-"""Which GPUs a bundle has code for, by the rules of scripts/check_architectures.py."""
+"""Which GPUs a bundle has code for, by the rules of scripts/check_architectures.py,
+and what scripts/check_sass.py finds in that code."""
 
 import json
 import runpy
@@ -40,3 +41,14 @@ ELF file    3: server.3.sm_90a.cubin
 PTX file    2: server.2.sm_100.ptx
 """
     assert CHECK["targets_of"](listing) == {"sm_90a", "compute_100"}
+
+
+def test_a_descriptor_in_an_odd_register_is_found():
+    faulty_kernels = runpy.run_path(str(ROOT / "scripts/check_sass.py"))["faulty_kernels"]
+    listing = [
+        "Function : sound",
+        "LDGSTS.E.BYPASS.128 [R30+0x240], desc[UR10][R6.64] ;",
+        "Function : faulty",
+        "@!P2 LDGSTS.E.BYPASS.128 [R7+UR0], desc[UR1][R114.64] ;",
+    ]
+    assert faulty_kernels(listing) == ["faulty"]

@@ -50,6 +50,7 @@ TEST_F(HubTest, AMistypedPathIsNotSentToTheHub) {
         "owner/model@../../x", "owner/..", "a--b/c", "owner/model:"}) {
     EXPECT_THAT(Resolve(model), FailsWith("is not a folder")) << model;
   }
+  EXPECT_THAT(Resolve("m-Q4_K_M.gguf"), FailsWith("there is no file m-Q4_K_M.gguf"));
   EXPECT_THAT(hub_.TakeRequests(), IsEmpty());
 }
 
