@@ -111,9 +111,7 @@ def compare(options: argparse.Namespace, weights: Path) -> None:
             row(f"Prefill {load}", [s.prefill for s in ours], [s.prefill for s in theirs]),
         ],
     )
-    print(
-        f"\n- The {options.shape} shape in Q4_K_M on {processor()}, with --threads {options.threads}."
-    )
+    print(f"\n- The {options.shape} shape in Q4_K_M on {processor()}, {options.threads} threads.")
     print(f"- llama.cpp {', '.join(version)}, in the same run. No speculative decoding.")
 
 

@@ -5,7 +5,9 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <string_view>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "backend/checkpoint/gguf/header.h"
@@ -21,8 +23,8 @@ std::string Field(const T& value) {
   if constexpr (std::is_arithmetic_v<T>) {
     return {reinterpret_cast<const char*>(&value), sizeof value};
   } else {
-    const std::string text = value;
-    return Field(uint64_t{text.size()}) + text;
+    const std::string_view text = value;
+    return Field(uint64_t{text.size()}).append(text);
   }
 }
 
