@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/checkpoint_source.h"
+#include "kernels/spec/attention.h"
 #include "kernels/spec/weights.h"
 
 namespace nibble {
@@ -41,6 +42,10 @@ struct BackendOptions {
   int max_running = 0;
   int max_batch_tokens = 0;
   int threads = 0;
+
+  // Both of these lose accuracy: see docs/fp8.md.
+  KvFormat kv_cache_type = KvFormat::kBf16;
+  bool fp8_activations = false;
 
   // A token's results have the same bits in any step: see docs/determinism.md.
   bool deterministic = false;

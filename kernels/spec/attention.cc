@@ -7,13 +7,22 @@
 #include "kernels/spec/sizes.h"
 
 namespace nibble {
+namespace {
+
+size_t ScaleCount(const CacheShape& cache, std::span<const float> scales) {
+  return cache.format == KvFormat::kFp8 && !scales.empty() ? size_t{2} * cache.kv_heads : 0;
+}
+
+}  // namespace
 
 absl::Status CacheShape::Validate() const {
   // Kernels hold a place in the cache, and an offset within a token's heads, in an int.
   RETURN_IF_ERROR(CheckExtents("cache", {{"pages", pages}, {"page_tokens", page_tokens}}, INT_MAX));
   RETURN_IF_ERROR(CheckExtents("cache", {{"kv_heads", kv_heads}, {"head_dim", head_dim}}, INT_MAX));
-  if (head_dim % 8 != 0 || head_dim > 512) {
-    return Invalid("cache: head_dim must be a multiple of 8 and at most 512, but is ", head_dim);
+  const size_t step = 16 / BytesOf(format);  // Kernels copy 16 bytes at a time.
+  if (head_dim % step != 0 || head_dim > 512) {
+    return Invalid("cache: head_dim must be a multiple of ", step, " and at most 512, but is ",
+                   head_dim);
   }
   return CheckExtents("cache", {{"pages", pages},
                                 {"page_tokens", page_tokens},
@@ -38,7 +47,8 @@ absl::Status CacheAppendBuffers::Check(const CacheAppendParams& params) const {
   return CheckBuffers(params.kName, {{"k", k.size(), count},
                                      {"v", v.size(), count},
                                      {"places", places.size(), tokens},
-                                     {"cache", cache.size(), params.output_bytes()}});
+                                     {"cache", cache.size(), params.output_bytes()},
+                                     {"scales", scales.size(), ScaleCount(params.cache, scales)}});
 }
 
 absl::Status AttentionParams::Validate() const {
@@ -79,7 +89,8 @@ absl::Status AttentionBuffers::Check(const AttentionParams& params) const {
                                      {"cache", cache.size(), params.cache.bytes()},
                                      {"rows", rows.size(), row_count},
                                      {"pages", pages.size(), page_entries},
-                                     {"y", y.size(), count}});
+                                     {"y", y.size(), count},
+                                     {"scales", scales.size(), ScaleCount(params.cache, scales)}});
 }
 
 }  // namespace nibble

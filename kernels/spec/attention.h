@@ -12,12 +12,19 @@ namespace nibble {
 
 // How the cache stores an element of a key or a value. Code that depends on it switches over it
 // with no default, so that a new format fails to compile wherever it is not handled.
-enum class KvFormat { kBf16 };
+enum class KvFormat {
+  kBf16,
+  // A byte holds ToE4M3(element * (1 / scale)), of an element that was rounded to bf16 first. Each
+  // head's keys have a scale, and so have its values. Queries and weights stay in bf16.
+  kFp8,
+};
 
 constexpr size_t BytesOf(KvFormat format) {
   switch (format) {
     case KvFormat::kBf16:
       return sizeof(Bf16);
+    case KvFormat::kFp8:
+      return 1;
   }
   return 0;
 }
@@ -28,7 +35,7 @@ struct CacheShape {
   int pages;
   int page_tokens;  // It must be Device::page_tokens().
   int kv_heads;
-  int head_dim;  // A multiple of 8, at most 512.
+  int head_dim;  // At most 512, and a multiple of 8, or of 16 in FP8.
   KvFormat format = KvFormat::kBf16;
 
   absl::Status Validate() const;
@@ -54,6 +61,9 @@ struct CacheAppendBuffers {
   // the page, or -1 if it is not to be stored.
   std::span<const int32_t> places;
   std::span<std::byte> cache;  // [CacheShape::bytes()]
+  // [keys, values][kv_heads], for KvFormat::kFp8 alone. They are positive, and no kernel writes
+  // them. If there are none, each is 1.
+  std::span<const float> scales{};
 
   absl::Status Check(const CacheAppendParams& params) const;
 };
@@ -101,7 +111,8 @@ struct AttentionBuffers {
   std::span<const std::byte> cache;  // [CacheShape::bytes()]
   std::span<const AttentionRow> rows;
   std::span<const int32_t> pages;
-  std::span<Bf16> y;  // [tokens][query_heads][head_dim]
+  std::span<Bf16> y;                // [tokens][query_heads][head_dim]
+  std::span<const float> scales{};  // As in CacheAppendBuffers.
 
   absl::Status Check(const AttentionParams& params) const;
 };

@@ -28,6 +28,7 @@ struct Limits {
   int max_drafts = 0;  // The drafts of a row. It is 0 without a drafter.
   int draft_positions =
       0;  // The tokens of a step that verifies, with padding. At most `head_rows`.
+  KvFormat kv_format = KvFormat::kBf16;  // That of every LayerCache.
 };
 
 // A layer's keys and values, and where one step's rows have theirs. The spans are device memory.
@@ -39,6 +40,7 @@ struct LayerCache {
   std::span<const int32_t> places;     // [tokens], as CacheAppendBuffers::places
   std::span<const AttentionRow> rows;  // [rows]
   std::span<const int32_t> pages;      // [Limits::page_entries]; the rows' part is valid
+  std::span<const float> scales{};     // As CacheAppendBuffers::scales.
 };
 
 // The recurrent layers' states, and where one step's rows have theirs. The spans are device memory.

@@ -91,6 +91,18 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaOptions& option
     limits = Lesser(limits, card->limits);
   }
   limits.deterministic = options.deterministic;
+  limits.fp8_activations = options.fp8_activations;
+  if (limits.fp8_activations && !limits.wgmma) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("--activations fp8 needs the tensor cores of a Hopper GPU, such as an H100, "
+                     "and a build for sm_90a. This is ",
+                     options.limits.empty() ? name : "--gpu-limits " + options.limits));
+  }
+  if (limits.fp8_activations && limits.deterministic) {
+    return Invalid(
+        "--deterministic cannot go with --activations fp8, which rounds a token's activations only "
+        "in large steps");
+  }
   return cuda::CudaDevice::Create(options.index, name, limits);
 }
 

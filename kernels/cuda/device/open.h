@@ -15,6 +15,9 @@ struct CudaOptions {
   // Unless it is empty, this names one of kOtherCards, whose SMs, memory and instructions are then
   // all that is used.
   std::string limits;
+  // Whether products with FP8 weights may round their inputs to FP8. It is refused on a GPU without
+  // wgmma, and beside `deterministic`.
+  bool fp8_activations = false;
 };
 
 // Returns NOT_FOUND if there is no GPU, or if this build has no CUDA. A GPU that is there but

@@ -16,6 +16,7 @@ struct GpuLimits {
   // Whether a token's sums must take an order that does not depend on the rest of the batch.
   bool deterministic = false;
   size_t memory_bytes = SIZE_MAX;  // A cap on allocations, for imitating a smaller GPU.
+  bool fp8_activations = false;    // As in CudaOptions.
 
   // The two sizes of dynamic shared memory that decode kernels ask for. SmSharing explains them.
   int half_shared_bytes() const { return sm_shared_bytes / 2 - 4096; }
@@ -63,7 +64,7 @@ inline constexpr int kScratchBytes = 32 << 20, kMailboxBytes = 64 << 20;
 inline constexpr int kArrivalCounters = 4096;
 inline constexpr int kMaxNormTokens = 1 << 18;
 // These hold a copy of a product's input: one that is padded to whole tiles, and one that is
-// permuted into a matrix's column order.
+// permuted into a matrix's column order or rounded to FP8.
 inline constexpr int kPaddingBytes = 16 << 20, kReorderBytes = 128 << 20;
 
 // Each word of an empty mailbox (arch/mailbox.cuh).
