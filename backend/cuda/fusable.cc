@@ -12,12 +12,14 @@ using enum Feature;
 using Supported = std::span<const Feature>;
 
 constexpr Feature kFusedAttention[] = {
-    kBias,          kQkNorms,       kSlidingWindow,   kPartialRope,
-    kRopeMagnitude, kAttentionGate, kTwoWayAttention, kGivenInput};
+    kBias,          kPostNorm,      kResidualScale,  kGivenInput,    kQkNorms,
+    kValueNorm,     kValueFromKey,  kSharedKvCache,  kSlidingWindow, kPartialRope,
+    kRopeMagnitude, kAttentionGate, kTwoWayAttention};
 constexpr Feature kFusedRecurrence[] = {kBias};
-// An MLP beside a MoE is its shared expert.
-constexpr Feature kFusedFeedForward[] = {kBias, kMlpOutputGate, kExpertGelu, kUnnormalizedRouting,
-                                         kGivenInput};
+constexpr Feature kFusedFeedForward[] = {
+    kBias,       kPostNorm,      kResidualScale, kGivenInput,
+    kMlpGelu,    kMlpOutputGate, kExpertGelu,    kUnnormalizedRouting,
+    kRouterNorm, kExpertScales,  kSeparateNorms, kOutputScale};
 
 Features Without(Features features, Supported supported) {
   for (const Feature feature : supported) features.erase(feature);

@@ -8,22 +8,31 @@ namespace {
 
 using cuda::RowOrder;
 
-RowOrder OrderOf(const AttentionLayerSpec& spec) {
-  return {spec.query_norm ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves, spec.head_dim};
+RowOrder OrderOf(const AttentionLayerSpec& spec, bool prepares) {
+  return {prepares ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves, spec.head_dim};
+}
+
+ProjectionStack HeadProjections(const AttentionLayerSpec& spec) {
+  if (spec.cache_layer) return {&spec.query};
+  if (spec.value_from_key) return {&spec.query, &spec.key};
+  return {&spec.query, &spec.key, &spec.value};
 }
 
 class FusedAttention : public FusedBlock {
  public:
-  FusedAttention(AttentionLayerSpec spec, int layer) : spec_(std::move(spec)), layer_(layer) {}
+  FusedAttention(AttentionLayerSpec spec, int layer, bool prepares)
+      : spec_(std::move(spec)), layer_(layer), prepares_(prepares) {}
 
-  absl::Status Load(const FusedScratch& scratch, Loader& loader) {
-    RETURN_IF_ERROR(LoadNorm(spec_.norm, scratch, loader, spec_.input_is_given));
-    ASSIGN_OR_RETURN(qkv_, StackedProjection::Load({&spec_.query, &spec_.key, &spec_.value},
-                                                   OrderOf(spec_), loader));
+  absl::Status Load(const Ending& ending, const FusedScratch& scratch, Loader& loader) {
+    RETURN_IF_ERROR(LoadEnds({&spec_.norm, 1}, ending, scratch, loader, spec_.input_is_given));
+    ASSIGN_OR_RETURN(
+        qkv_, StackedProjection::Load(HeadProjections(spec_), OrderOf(spec_, prepares_), loader));
     ASSIGN_OR_RETURN(output_, StackedProjection::Load({&spec_.output}, {}, loader));
     ASSIGN_OR_RETURN(turns_, loader.LoadTurns(spec_.rotation));
-    if (spec_.query_norm && spec_.key_norm) {
+    if (spec_.query_norm) {
       ASSIGN_OR_RETURN(query_weight_, loader.LoadVector(spec_.query_norm->weight));
+    }
+    if (spec_.key_norm) {
       ASSIGN_OR_RETURN(key_weight_, loader.LoadVector(spec_.key_norm->weight));
     }
     return absl::OkStatus();
@@ -40,27 +49,32 @@ class FusedAttention : public FusedBlock {
                                     .turns = turns_.span(),
                                     .rotation = spec_.rotation,
                                     .q = pass.scratch.query.first(attention->output_elements()),
-                                    .cache = cache.data};
-    cuda::HeadNorms norms;
-    if (spec_.query_norm) {
+                                    .cache = cache.data,
+                                    .scales = cache.scales};
+    cuda::ProjectedHeads heads;
+    if (prepares_) {
       const std::span<Bf16> qkv = scratch().qkv.first(projection->output_bytes() / sizeof(Bf16));
       RETURN_IF_ERROR(ProjectNormed(call.device, projection, call.Through(qkv_), qkv));
-      norms = {qkv, query_weight_.span(), key_weight_.span(), spec_.query_norm->eps, spec_.gated};
+      heads = {.qkv = qkv,
+               .kv_parts = static_cast<int>(HeadProjections(spec_).size()) - 1,
+               .query_weight = query_weight_.span(),
+               .key_weight = key_weight_.span(),
+               .norms_values = spec_.value_norm_eps.has_value(),
+               .eps = spec_.query_norm ? spec_.query_norm->eps : spec_.value_norm_eps.value_or(0),
+               .gated = spec_.gated};
     } else {
       RETURN_IF_ERROR(
           ProjectHeads(call.device, projection, call.Through(qkv_), attention, targets));
     }
     const std::span<Bf16> attended = pass.scratch.attended.first(attention->output_elements());
-    RETURN_IF_ERROR(Attend(call.device, attention, targets, spec_.query_norm ? &norms : nullptr,
+    RETURN_IF_ERROR(Attend(call.device, attention, targets, prepares_ ? &heads : nullptr,
                            cache.rows, cache.pages, attended));
-    if (spec_.gated) {
-      RETURN_IF_ERROR(GateHeads(pass, spec_, norms.qkv, projection->matrix.rows, attended));
-    }
     return call.AddProjected(attended, output_);
   }
 
   const AttentionLayerSpec spec_;
   const int layer_;
+  const bool prepares_;  // This is FusedScratch::NeedsPreparation.
   StackedProjection qkv_, output_;
   Array<uint64_t> turns_;
   Array<float> query_weight_, key_weight_;
@@ -71,18 +85,23 @@ class FusedAttention : public FusedBlock {
 MaybeFused MakeFusedAttention(const LayerSpec& layer, int index, const FusedScratch& scratch,
                               Loader& loader) {
   const AttentionLayerSpec& spec = layer.attention();
-  const bool norms = spec.query_norm.has_value();
-  // The gates are read from the projection's output, which only the form with head norms keeps.
-  if (!cuda::CanFuse(spec.rotation, norms) || spec.query.weight.columns % cuda::kTileColumns != 0 ||
-      spec.output.weight.columns % cuda::kTileColumns != 0 || (spec.gated && !norms)) {
+  const bool prepares = FusedScratch::NeedsPreparation(spec, scratch.kv_format);
+  const FusedBlock::Ending ending{.branch_norms = {spec.post_norm},
+                                  .residual_scale = layer.residual_scale};
+  const bool rotates = prepares ? cuda::CanPrepareHeads(spec.rotation)
+                                : cuda::CanProjectHeads(spec.rotation, scratch.kv_format);
+  const bool has_one_eps =
+      !spec.query_norm || !spec.value_norm_eps || spec.query_norm->eps == *spec.value_norm_eps;
+  if (!rotates || !has_one_eps || !FusedBlock::Fits({&spec.norm, 1}, ending) ||
+      spec.query.weight.columns % cuda::kTileColumns != 0 ||
+      spec.output.weight.columns % cuda::kTileColumns != 0) {
     return nullptr;
   }
-  ASSIGN_OR_RETURN(
-      const bool stacks,
-      StackedProjection::CanLoad({&spec.query, &spec.key, &spec.value}, OrderOf(spec), loader));
+  ASSIGN_OR_RETURN(const bool stacks, StackedProjection::CanLoad(HeadProjections(spec),
+                                                                 OrderOf(spec, prepares), loader));
   if (!stacks) return nullptr;
-  auto block = std::make_unique<FusedAttention>(spec, index);
-  RETURN_IF_ERROR(block->Load(scratch, loader));
+  auto block = std::make_unique<FusedAttention>(spec, index, prepares);
+  RETURN_IF_ERROR(block->Load(ending, scratch, loader));
   return block;
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "backend/cuda/fused_scratch.h"
 #include "backend/cuda/stacked_projection.h"
@@ -21,29 +23,28 @@ inline size_t DenseLookaheadBytes(cuda::TileFormat format, int tokens) {
 }
 inline constexpr int kMaxLookaheadTokens = 256;
 
-// A block that reads the residual stream through a norm, and adds to it. Its last kernel prepares
-// the next block's norm, if that block is fused too.
+// A block that reads the residual stream through norms, and adds to it. Its last kernel prepares
+// the next block's norms, if that block is fused too. There are two ways to end:
+//
+// - The block's last product adds to the residual stream, and leaves a deferred norm.
+// - If it has an Ending, its products leave branches for a cuda::BranchJoin, which leaves finished
+//   norms. A block that reads several norms always gets finished ones.
 class FusedBlock : public Block {
  public:
-  void Follow(FusedBlock& before) {
-    if (!input_is_given_) before.next_norm_weight_ = norm_weight_;
-    before.next_weights_ = FirstWeights();
-    norm_is_prepared_ = true;
-  }
+  // What lies between a block's products and the residual stream, as cuda::BranchJoin defines it.
+  struct Ending {
+    std::vector<std::optional<NormSpec>> branch_norms;  // One for each branch.
+    std::optional<NormSpec> joint_norm;
+    float residual_scale = 1;
+    std::optional<VectorSpec> output_scale;
 
-  absl::Status Run(const Pass& pass) final {
-    auto& device = static_cast<cuda::CudaDevice&>(pass.device);
-    const size_t elements = pass.residual.size();
-    const cuda::NormState state{scratch_.scaled.first(elements),
-                                scratch_.squares.first(elements / cuda::kColumnsPerSquare)};
-    const int width = static_cast<int>(norm_weight_.size());
-    ASSIGN_OR_RETURN(const auto norm, RmsNormSpec::Create({pass.tokens, width, eps_}));
-    if (!input_is_given_ && (!norm_is_prepared_ || pass.gathered)) {
-      RETURN_IF_ERROR(PrepareNorm(device, norm, pass.residual, norm_weight_.span(), state));
-    }
-    return RunFused({device, pass, norm, state, next_norm_weight_.span(), next_weights_,
-                     scratch_.terms, input_is_given_ ? pass.given_input : std::span<const Bf16>()});
-  }
+    bool needs_join() const;
+  };
+  // Whether the kernels can serve a block with these ends.
+  static bool Fits(std::span<const NormSpec> norms, const Ending& ending);
+
+  void Follow(FusedBlock& before);
+  absl::Status Run(const Pass& pass) final;
 
   struct Call {
     cuda::CudaDevice& device;
@@ -53,32 +54,23 @@ class FusedBlock : public Block {
     std::span<const float> next_norm_weight;
     std::span<const std::byte> next_weights;
     const Array<Bf16>& terms;
-    std::span<const Bf16> given_input;
+    // For each of the block's norms, its result or the given input. They are empty if it is
+    // deferred.
+    std::array<std::span<const Bf16>, cuda::BranchJoin::kMaxOutputs> inputs;
+    // Where each branch's result goes. They are empty if it is added to the residual stream.
+    std::array<std::span<Bf16>, cuda::BranchJoin::kMaxBranches> branches;
 
-    cuda::NormedProjection Through(const StackedProjection& projection) const {
-      return {state, norm->eps, projection.buffers(pass, terms), given_input};
+    // The operands of a product that reads the block's norm number `index`.
+    cuda::NormedProjection Through(const StackedProjection& projection, int index = 0) const {
+      return {state, norm->eps, projection.buffers(pass, terms), inputs[index]};
     }
-    absl::Status AddProjected(std::span<const Bf16> x, const StackedProjection& projection) const {
-      ASSIGN_OR_RETURN(const LinearSpec spec, projection.SpecFor(pass.tokens));
-      cuda::ProjectionOperands buffers = projection.buffers(pass, terms);
-      if (pass.tokens <= kMaxLookaheadTokens) {
-        const cuda::TileFormat format = cuda::CudaMatrix::TilesOf(projection.matrix()).format;
-        buffers.lookahead =
-            cuda::Lookahead::Of(next_weights, DenseLookaheadBytes(format, pass.tokens));
-      }
-      return ProjectResidual(device, spec, x, buffers, pass.residual, next_norm_weight, state);
-    }
+    // Runs the last product of the first branch.
+    absl::Status AddProjected(std::span<const Bf16> x, const StackedProjection& projection) const;
   };
 
  protected:
-  absl::Status LoadNorm(const NormSpec& norm, const FusedScratch& scratch, Loader& loader,
-                        bool input_is_given = false) {
-    scratch_ = scratch;
-    input_is_given_ = input_is_given;
-    eps_ = norm.eps;
-    ASSIGN_OR_RETURN(norm_weight_, loader.LoadVector(norm.weight));
-    return absl::OkStatus();
-  }
+  absl::Status LoadEnds(std::span<const NormSpec> norms, const Ending& ending,
+                        const FusedScratch& scratch, Loader& loader, bool input_is_given = false);
   const FusedScratch& scratch() const { return scratch_; }
 
   virtual absl::Status RunFused(const Call& call) = 0;
@@ -86,11 +78,24 @@ class FusedBlock : public Block {
   virtual std::span<const std::byte> FirstWeights() const { return {}; }
 
  private:
+  struct LoadedNorm {
+    Array<float> weight;  // It is empty if there is no such norm.
+    float eps = 0;
+
+    static absl::StatusOr<LoadedNorm> Load(const std::optional<NormSpec>& spec, Loader& loader);
+    cuda::OptionalNorm view() const { return {weight.span(), eps}; }
+  };
+
+  // Returns a join without branches, which leaves these norms in the scratch.
+  cuda::BranchJoin JoinFor(const Pass& pass, std::span<const LoadedNorm> norms) const;
+
   FusedScratch scratch_;
-  float eps_ = 0;
-  Array<float> norm_weight_, next_norm_weight_;
+  std::vector<LoadedNorm> norms_, next_norms_;
+  std::vector<LoadedNorm> branch_norms_;  // It is empty unless the block ends in a join.
+  LoadedNorm joint_norm_;
+  float residual_scale_ = 1, output_scale_ = 1;
   std::span<const std::byte> next_weights_;
-  bool norm_is_prepared_ = false, input_is_given_ = false;
+  bool norms_are_prepared_ = false, norms_are_finished_ = false, input_is_given_ = false;
 };
 
 // These take a layer whose features all are in the lists of fusable.cc. They return null if its

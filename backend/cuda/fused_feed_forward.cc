@@ -52,6 +52,7 @@ class DenseNetwork {
   }
 
   absl::Status Load(const FeedForwardLayerSpec& spec, Loader& loader) {
+    activation_ = spec.activation;
     // Biases and adapters' factors stay in the stored order.
     const bool hands_over =
         !spec.gate.bias && !spec.up.bias && !loader.IsAdapted(spec.gate.weight) &&
@@ -72,7 +73,7 @@ class DenseNetwork {
     const Pass& pass = call.pass;
     ASSIGN_OR_RETURN(const LinearSpec spec, gate_up_.SpecFor(pass.tokens));
     const std::span<Bf16> gated = Take(pass.scratch.gate, pass.tokens, spec->matrix.rows / 2);
-    RETURN_IF_ERROR(ProjectGated(call.device, spec, call.Through(gate_up_), gated));
+    RETURN_IF_ERROR(ProjectGated(call.device, spec, call.Through(gate_up_), gated, activation_));
     if (output_gate_) RETURN_IF_ERROR(output_gate_->Run(call, gated));
     return call.AddProjected(gated, down_);
   }
@@ -84,15 +85,24 @@ class DenseNetwork {
 
  private:
   StackedProjection gate_up_, down_;
+  Activation activation_ = Activation::kSilu;
   std::optional<OutputGate> output_gate_;
 };
 
+FusedBlock::Ending EndingOf(const LayerSpec& layer) {
+  FusedBlock::Ending ending{{}, layer.joint_norm, layer.residual_scale, layer.output_scale};
+  if (layer.feed_forward) ending.branch_norms.push_back(layer.feed_forward->post_norm);
+  if (layer.mixture) ending.branch_norms.push_back(layer.mixture->post_norm);
+  return ending;
+}
+
 class FusedFeedForward : public FusedBlock {
  public:
-  static MaybeFused Make(const FeedForwardLayerSpec& spec, const FusedScratch& scratch,
-                         Loader& loader) {
+  static MaybeFused Make(const LayerSpec& layer, const FusedScratch& scratch, Loader& loader) {
+    const FeedForwardLayerSpec& spec = *layer.feed_forward;
     auto block = std::make_unique<FusedFeedForward>();
-    RETURN_IF_ERROR(block->LoadNorm(spec.norm, scratch, loader, spec.input_is_given));
+    RETURN_IF_ERROR(
+        block->LoadEnds({&spec.norm, 1}, EndingOf(layer), scratch, loader, spec.input_is_given));
     RETURN_IF_ERROR(block->network_.Load(spec, loader));
     return block;
   }
@@ -114,7 +124,13 @@ class FusedMixture : public FusedBlock {
     }
     block->renormalize_ = spec.renormalize;
     const ProjectionSpec router{spec.router};
-    RETURN_IF_ERROR(block->LoadNorm(spec.norm, scratch, loader));
+    const std::vector<NormSpec> norms = FusedScratch::FeedForwardNorms(layer);
+    block->router_norm_ = static_cast<int>(norms.size()) - 1;
+    block->experts_norm_ = block->router_norm_ - spec.router_norm.has_value();
+    RETURN_IF_ERROR(block->LoadEnds(norms, EndingOf(layer), scratch, loader));
+    if (spec.expert_scales) {
+      ASSIGN_OR_RETURN(block->scales_, loader.LoadVector(*spec.expert_scales));
+    }
     ASSIGN_OR_RETURN(block->router_, StackedProjection::Load({&router}, {}, loader));
     ASSIGN_OR_RETURN(block->experts_, loader.LoadExperts(spec));
     return block;
@@ -133,25 +149,28 @@ class FusedMixture : public FusedBlock {
     const Routes routes = experts_->RoutesOf(call.pass.tokens);
     ASSIGN_OR_RETURN(const LinearSpec spec, router_.SpecFor(routes.tokens, FloatType::kF32));
     const std::span<float> scores = scratch.scores.first(spec->output_bytes() / sizeof(float));
-    cuda::NormedProjection router = call.Through(router_);
+    cuda::NormedProjection router = call.Through(router_, router_norm_);
     if (routes.tokens <= kMaxLookaheadTokens && routes.assignments() >= routes.experts) {
       const auto& bank = static_cast<const cuda::CudaBank&>(*experts_->gate_up);
       router.projection.lookahead =
           cuda::Lookahead::Of(bank.sets.front().memory.span(), kMixtureLookaheadBytes);
     }
     RETURN_IF_ERROR(ProjectScores(call.device, spec, router, scores));
-    const cuda::FewTokenMixture mixture{{routes, renormalize_},
+    const cuda::FewTokenMixture mixture{{routes, renormalize_, /*scaled=*/scales_.size() > 0},
                                         experts_->activation,
                                         experts_->gate_up.get(),
-                                        experts_->down.get()};
+                                        experts_->down.get(),
+                                        scales_.data()};
+    const cuda::MixtureDetour detour{call.inputs[experts_norm_], call.branches[shared_ ? 1 : 0]};
     if (mixture.CanRun(call.device.queue().limits)) {
       const size_t gated = routes.assignments() * mixture.gate_up->shape().rows;
       return MixFewIntoResidual(
           call.device, call.norm, call.pass.residual, call.next_norm_weight, call.state, mixture,
-          scores, scratch.selected.first(routes.assignments()), scratch.gated.first(gated));
+          scores, scratch.selected.first(routes.assignments()), scratch.gated.first(gated), detour);
     }
     ASSIGN_OR_RETURN(const RouterSpec choice, RouterSpec::Create(mixture.router));
-    const RouterBuffers buffers{scores, /*scales=*/{}, scratch.selected.first(routes.assignments()),
+    const RouterBuffers buffers{scores, scales_.span(),
+                                scratch.selected.first(routes.assignments()),
                                 scratch.routing.first(routes.assignments())};
     const bool grouped = experts_->grouped(routes.tokens);
     const ExpertSortBuffers sort = experts_->SortBuffers(scratch, routes.tokens);
@@ -161,13 +180,16 @@ class FusedMixture : public FusedBlock {
       RETURN_IF_ERROR(call.device.Execute(choice, buffers));
       if (grouped) RETURN_IF_ERROR(Execute(call.device, ExpertSortParams{routes}, sort));
     }
+    const std::span<const Bf16> x = detour.given.empty() ? call.state.scaled : detour.given;
     return MixIntoResidual(call.device, call.norm, call.pass.residual, call.next_norm_weight,
-                           call.state,
-                           experts_->Operations(scratch, call.state.scaled, call.pass.residual));
+                           call.state, experts_->Operations(scratch, x, call.pass.residual),
+                           detour);
   }
 
   std::optional<DenseNetwork> shared_;
   bool renormalize_ = true;
+  int experts_norm_ = 0, router_norm_ = 0;  // Their indices among the block's norms.
+  Array<float> scales_;
   StackedProjection router_;
   std::shared_ptr<const ExpertBanks> experts_;
 };
@@ -176,12 +198,13 @@ class FusedMixture : public FusedBlock {
 
 MaybeFused MakeFusedFeedForward(const LayerSpec& layer, const FusedScratch& scratch,
                                 Loader& loader) {
+  if (!FusedBlock::Fits(FusedScratch::FeedForwardNorms(layer), EndingOf(layer))) return nullptr;
   if (layer.feed_forward) {
     ASSIGN_OR_RETURN(const bool loads, DenseNetwork::CanLoad(*layer.feed_forward, loader));
     if (!loads) return nullptr;
   }
   return layer.mixture ? FusedMixture::Make(layer, scratch, loader)
-                       : FusedFeedForward::Make(*layer.feed_forward, scratch, loader);
+                       : FusedFeedForward::Make(layer, scratch, loader);
 }
 
 }  // namespace nibble

@@ -39,7 +39,7 @@ class FusedRecurrence : public FusedBlock {
   absl::Status Load(const RecurrenceLayerSpec& spec, int index,
                     const std::vector<ProjectionStack>& stacks, const FusedScratch& scratch,
                     Loader& loader) {
-    RETURN_IF_ERROR(LoadNorm(spec.norm, scratch, loader));
+    RETURN_IF_ERROR(LoadEnds({&spec.norm, 1}, {}, scratch, loader));
     for (const ProjectionStack& parts : stacks) {
       Stack& stack = stacks_.emplace_back();
       ASSIGN_OR_RETURN(stack.projection, StackedProjection::Load(parts, {}, loader));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "backend/runtime/blocks/allocator.h"
 #include "backend/runtime/blocks/block.h"
@@ -14,13 +15,31 @@ struct FusedScratch {
   // Whether the model can have fused blocks at all.
   static bool Suits(const ModelSpec& spec) { return spec.hidden_size % cuda::kTileColumns == 0; }
 
+  // Whether the layer's heads need more than the epilogue of their projection can do.
+  static bool NeedsPreparation(const AttentionLayerSpec& a, KvFormat format) {
+    return a.query_norm || a.value_norm_eps || a.value_from_key || a.cache_layer || a.gated ||
+           a.rotation.rotary_dim != a.head_dim || format != KvFormat::kBf16;
+  }
+
+  // The different norms through which a layer's MLP, experts and router read the residual stream.
+  static std::vector<NormSpec> FeedForwardNorms(const LayerSpec& layer) {
+    std::vector<NormSpec> norms;
+    if (layer.feed_forward) norms.push_back(layer.feed_forward->norm);
+    if (!layer.mixture) return norms;
+    if (norms.empty() || norms[0].weight.name != layer.mixture->norm.weight.name)
+      norms.push_back(layer.mixture->norm);
+    if (layer.mixture->router_norm) norms.push_back(*layer.mixture->router_norm);
+    return norms;
+  }
+
   absl::Status Allocate(Allocator& allocate, const ModelSpec& spec, const Limits& limits) {
     const size_t tokens = limits.max_batch_tokens;
-    size_t qkv_width = 0, widest = spec.hidden_size;
+    size_t qkv_width = 0, widest = spec.hidden_size, norms = 1;
+    kv_format = limits.kv_format;
     const Overloaded make_room{
         [&](const AttentionLayerSpec& a) {
           const size_t width = a.query.weight.rows + size_t{2} * a.kv_heads * a.head_dim;
-          if (a.query_norm) qkv_width = std::max(qkv_width, width);
+          if (NeedsPreparation(a, limits.kv_format)) qkv_width = std::max(qkv_width, width);
           widest = std::max(widest, width);
         },
         [&](const RecurrenceLayerSpec& r) {
@@ -30,17 +49,19 @@ struct FusedScratch {
         }};
     for (const LayerSpec& layer : spec.layers) {
       std::visit(make_room, layer.mixer);
+      norms = std::max(norms, FeedForwardNorms(layer).size());
       if (layer.feed_forward) widest = std::max(widest, size_t{2} * layer.feed_forward->width);
     }
-    RETURN_IF_ERROR(allocate(scaled, tokens * spec.hidden_size));
+    RETURN_IF_ERROR(allocate(scaled, norms * tokens * spec.hidden_size));
     RETURN_IF_ERROR(allocate(squares, tokens * spec.hidden_size / cuda::kTileRows));
     RETURN_IF_ERROR(allocate(qkv, tokens * qkv_width));
     return allocate(terms, limits.adapters > 0 ? tokens * widest : 0);
   }
 
-  Array<Bf16> scaled;
+  KvFormat kv_format = KvFormat::kBf16;
+  Array<Bf16> scaled;  // [the block's norms][tokens][hidden_size]
   Array<float> squares;
-  Array<Bf16> qkv;    // For layers with per-head norms, and recurrent ones.
+  Array<Bf16> qkv;    // For layers whose heads need preparation, and recurrent ones.
   Array<Bf16> terms;  // Adapters' part of a projection.
 };
 

@@ -46,7 +46,8 @@ struct FeatureFinder {
                  key_norm, rotation, scale, window, value_norm_eps, value_from_key, cache_layer,
                  post_norm, gated, two_way, input_is_given] = attention;
     AddAll(norm, query, key, value, output, rotation);
-    const bool even_norms = query_norm && key_norm && query_norm->eps == key_norm->eps;
+    const bool even_norms =
+        query_norm && (cache_layer || (key_norm && query_norm->eps == key_norm->eps));
     AddIf(query_norm || key_norm, even_norms ? kQkNorms : kUnevenQkNorms);
     AddIf(window > 0, kSlidingWindow);
     AddIf(value_norm_eps.has_value(), kValueNorm);

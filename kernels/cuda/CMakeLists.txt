@@ -44,6 +44,7 @@ nibble_library(nibble_kernels_cuda
           drafting/drafting.cu
           elementwise/elementwise.cu
           fused/attention.cc
+          fused/join.cu
           fused/mixture.cc
           fused/projection.cc
           fused/residual.cc
@@ -51,6 +52,8 @@ nibble_library(nibble_kernels_cuda
           matmul/copy_input.cu
           matmul/gemm.cc
           matmul/norm_kernels.cu
+          matmul/round_input.cu
+          matmul/sm90/fp8_inputs.cu
           matmul/sm90/launch.cc
           moe/combine.cu
           moe/experts.cc

@@ -9,10 +9,13 @@ namespace nibble::cuda {
 __device__ __forceinline__ float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 __device__ __forceinline__ float Silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
 
-// GELU in its tanh form. It computes (1 + tanh u) / 2 as sigmoid(2u), which cannot cancel.
-__device__ __forceinline__ float Gelu(float x) {
-  return __fdividef(x, 1 + __expf(-1.59576912f * (x + 0.044715f * x * x * x)));
+// GELU in its tanh form, or with the same instructions SiLU, whose bits are then Silu's. It
+// computes (1 + tanh u) / 2 as sigmoid(2u), which cannot cancel.
+__device__ __forceinline__ float GeluOrSilu(bool gelu, float x) {
+  const float cubic = gelu ? -1.59576912f * 0.044715f : 0, linear = gelu ? -1.59576912f : -1;
+  return __fdividef(x, 1 + __expf(x * fmaf(cubic * x, x, linear)));
 }
+__device__ __forceinline__ float Gelu(float x) { return GeluOrSilu(true, x); }
 
 __device__ __forceinline__ float4 AddWeighted(float4 sum, float weight, float4 term) {
   return {fmaf(weight, term.x, sum.x), fmaf(weight, term.y, sum.y), fmaf(weight, term.z, sum.z),

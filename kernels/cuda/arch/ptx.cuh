@@ -60,6 +60,12 @@ __device__ __forceinline__ void StoreShared(uint32_t address, uint32_t value) {
   StoreShared(address, __uint_as_float(value));
 }
 
+__device__ __forceinline__ void StoreShared(uint32_t address, uint4 words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(words.x), "r"(words.y),
+               "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
 __device__ __forceinline__ void StoreShared(uint32_t address, uint16_t value) {
   asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(value) : "memory");
 }

@@ -32,6 +32,11 @@ __device__ __forceinline__ void FenceProxyAsync() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// A barrier among all the threads of a cluster.
+__device__ __forceinline__ void SyncCluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 // The address of an mbarrier, which takes eight bytes of shared memory. Its phase ends when all
 // arrivals and all expected TMA bytes have come. Wait(p) returns once a phase of parity p has
 // ended.
@@ -48,6 +53,14 @@ struct Mbarrier {
   __device__ void ArriveForWarp() const {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0], 32;" ::"r"(address) : "memory");
   }
+  // Arrives at the barrier that has this place in another block of the cluster, or in this one.
+  __device__ void ArriveInBlock(int rank) const {
+    asm volatile(
+        "{.reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+        "mbarrier.arrive.shared::cluster.b64 _, [there];}" ::"r"(address),
+        "r"(rank)
+        : "memory");
+  }
   __device__ void ArriveExpecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
@@ -57,6 +70,16 @@ struct Mbarrier {
   // call FenceProxyAsync before its wgmma.
   __device__ void ArriveAfterCopies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
+  }
+  // Returns at once whether Wait would.
+  __device__ bool HasEnded(int parity) const {
+    int ended;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+        : "=r"(ended)
+        : "r"(address), "r"(parity)
+        : "memory");
+    return ended != 0;
   }
   __device__ void Wait(int parity) const {
     asm volatile(
@@ -79,6 +102,16 @@ __device__ __forceinline__ void TmaLoad(uint32_t to, const CUtensorMap& map, int
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
       "l"(&map), "r"(corner.x), "r"(corner.y), "r"(barrier.address)
+      : "memory");
+}
+// Does the same in both blocks of a cluster of two, with one read of L2.
+__device__ __forceinline__ void TmaLoadForPair(uint32_t to, const CUtensorMap& map, int2 corner,
+                                               Mbarrier barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
+      "cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(barrier.address), "h"(uint16_t{3})
       : "memory");
 }
 __device__ __forceinline__ void TmaLoad(uint32_t to, const CUtensorMap& map, int4 corner,
@@ -172,6 +205,34 @@ __device__ __forceinline__ void Wgmma(float (*c)[4], const uint32_t (&a)[4], uin
   NIBBLE_WGMMA(80) NIBBLE_WGMMA(96) NIBBLE_WGMMA(112) NIBBLE_WGMMA(128)
   NIBBLE_WGMMA(144) NIBBLE_WGMMA(160) NIBBLE_WGMMA(176) NIBBLE_WGMMA(192)
   NIBBLE_WGMMA(208) NIBBLE_WGMMA(224) NIBBLE_WGMMA(240) NIBBLE_WGMMA(256)
+}
+
+#define NIBBLE_FP8_WGMMA(n)                                                                      \
+  if constexpr (8 * kN8Tiles == n)                                                               \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %69, 0;"                                           \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" NIBBLE_N##n "},"     \
+               "{%64,%65,%66,%67}, %68, p, 1, 1;}"                                               \
+               : NIBBLE_SUMS64(0)                                                                \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add)                    \
+               : "memory");
+
+// wgmma.m64nNk32 in E4M3. Each register of `a` has four columns where Wgmma's has two.
+template <int kN8Tiles>
+__device__ __forceinline__ void Fp8Wgmma(float (*c)[4], const uint32_t (&a)[4], uint64_t b, int add) {
+  static_assert(kN8Tiles % 2 == 0 && kN8Tiles <= 16);
+  float unused = 0;
+  const auto at = [&](int i) -> float& { return i < 4 * kN8Tiles ? c[i / 4][i % 4] : unused; };
+  NIBBLE_FP8_WGMMA(16) NIBBLE_FP8_WGMMA(32) NIBBLE_FP8_WGMMA(48) NIBBLE_FP8_WGMMA(64)
+  NIBBLE_FP8_WGMMA(80) NIBBLE_FP8_WGMMA(96) NIBBLE_FP8_WGMMA(112) NIBBLE_FP8_WGMMA(128)
+}
+
+// This is Wgmma for N = 64 that always adds, with `a` in shared memory: a line is one of its rows.
+__device__ __forceinline__ void WgmmaFromShared(float (&c)[8][4], uint64_t a, uint64_t b) {
+  const auto at = [&](int i) -> float& { return c[i / 4][i % 4]; };
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NIBBLE_N64 "}, %32, %33, 1, 1, 1, 0, 0;"
+               : NIBBLE_SUMS16(0), NIBBLE_SUMS16(16)
+               : "l"(a), "l"(b)
+               : "memory");
 }
 // clang-format on
 

@@ -8,7 +8,7 @@ namespace nibble::cuda {
 Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buffers) {
   return {.q = const_cast<Bf16*>(buffers.q.data()),
           .y = buffers.y.data(),
-          .cache = CacheView::Of(params.cache, buffers.cache),
+          .cache = ScaledCache::Of(params.cache, buffers.cache, buffers.scales),
           .rows = buffers.rows.data(),
           .pages = buffers.pages.data(),
           .tokens = params.tokens,
@@ -36,7 +36,8 @@ cudaError_t LaunchAttention(const Queue& queue, const Attention& attention) {
   // The decode kernel prepares its own heads only if no other row needs the results, and it has
   // shared memory for the queries beside its rings.
   if (attention.preparation.qkv != nullptr &&
-      (prefills || attention.chained || attention.width > 1 || !queue.limits.takes_halves())) {
+      (prefills || attention.chained || attention.width > 1 ||
+       attention.preparation.kv_parts == 0 || !queue.limits.takes_halves())) {
     if (const cudaError_t error = LaunchHeadPreparation(queue, attention)) return error;
     rest.preparation = {};
   }
@@ -44,9 +45,8 @@ cudaError_t LaunchAttention(const Queue& queue, const Attention& attention) {
     if (const cudaError_t error = LaunchDecodeAttention(queue, rest)) return error;
   }
   if (!prefills) return cudaSuccess;
-  return queue.limits.wgmma && attention.cache.head_dim <= kMaxWgmmaDim
-             ? LaunchPrefillAttentionSm90(queue, rest)
-             : LaunchPrefillAttentionSm80(queue, rest);
+  return queue.limits.wgmma ? LaunchPrefillAttentionSm90(queue, rest)
+                            : LaunchPrefillAttentionSm80(queue, rest);
 }
 
 }  // namespace nibble::cuda

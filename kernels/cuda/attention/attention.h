@@ -7,17 +7,19 @@
 
 namespace nibble::cuda {
 
-// The widest heads that a HeadPreparation, and the wgmma kernel, can take.
-inline constexpr int kMaxPreparedDim = 256, kMaxWgmmaDim = 128;
-
-// The work between the QKV projection and attention in a model with QK-norm: an RMSNorm of each
-// query and key head, RoPE, and the append to the cache. The projection's epilogue cannot do it,
-// because it never holds a whole head.
+// The work between the QKV projection and attention, where the projection's epilogue cannot do it:
+// an RMSNorm of each head, RoPE, and the append to the cache. The epilogue never holds a whole
+// head, and writes only bf16.
 struct HeadPreparation {
-  // [tokens][query heads, key heads, value heads][head_dim], or null if there is nothing to
-  // prepare.
+  // [tokens][pitch], or null if there is nothing to prepare. A token has its query heads, and then
+  // `kv_parts` times kv_heads more.
   const Bf16* qkv;
-  const float *query_weight, *key_weight;  // [head_dim]
+  int pitch;
+  // It is 2 for keys and values, 1 if the values are made from the keys' projections, and 0 if
+  // another layer has appended both.
+  int kv_parts;
+  const float *query_weight, *key_weight;  // [head_dim]. Without norms both are null.
+  bool norms_values;                       // Whether each value head gets a norm without weights.
   float eps;
   const int32_t *positions, *places;  // [tokens]. `places` is the slot mapping.
   const uint64_t* turns;              // The RoPE frequencies.
@@ -32,7 +34,7 @@ struct HeadPreparation {
 struct Attention {
   Bf16* q;  // Only a preparation writes it.
   Bf16* y;
-  CacheView cache;
+  ScaledCache cache;
   const AttentionRow* rows;
   const int32_t* pages;
   int tokens, row_count, decode_rows, query_heads, window;
@@ -44,6 +46,10 @@ struct Attention {
   bool chained;  // Whether several decode rows may be of one sequence. See AttentionParams.
   int width;
   bool two_way;
+  // Unless this is null, the output is multiplied by the sigmoid of gates that lie as a gated
+  // preparation's do. Head h of a token has them at token * gate_pitch + 2 * h * head_dim.
+  const Bf16* gates;
+  int gate_pitch;
 };
 
 Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buffers);

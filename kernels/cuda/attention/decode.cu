@@ -17,9 +17,13 @@
 //   keys 32-47  warp 2   warp 2   warp 2    warp 2   (masked)
 //   keys 48-63  warp 3   warp 3   warp 3    warp 3   (masked)
 //
-//   shared memory:  | warp 0's ring | warp 1's | warp 2's | warp 3's | queries |
+// In a head wider than 128, a team of two or four warps takes the same 16 keys, each warp for 128
+// elements. They add up their scores through shared memory, and each keeps its part of the output.
+// The keys that the block takes at once are a step, which is then half or a quarter of a page.
 //
-// The queries are in shared memory for heads wider than 128, and where this kernel prepares them.
+//   shared memory:  | warp 0's ring | warp 1's | warp 2's | warp 3's | teams' scores | queries |
+//
+// The queries pass through shared memory only where this kernel prepares them.
 // Within a warp, lane 4g + t works on heads g and g + 8 of the set (online_softmax.cuh).
 //
 // The kWide form takes a step that verifies drafts. Most of the MMA's rows are idle for one token,
@@ -39,27 +43,28 @@
 namespace nibble::cuda {
 namespace {
 
-// A stage holds one warp's keys and values of one page.
+// A stage holds one warp's keys and values of one step.
 constexpr int kWarpKeys = kPageTokens / kDecodeWarps;
+template <int kDim, class Element>
+using StageOf = KvStage<Element, kDim, kWarpKeys, kPartDim<kDim>, kPartDim<kDim>>;
+// The rings and the teams' scores need at most 96 KB, which every GPU allows. In bf16 a ring has
+// six stages for heads of 64, three for 128, and two for wider heads.
 template <int kDim>
-constexpr int kStageBytes = kKeyValueBytes<kDim, kWarpKeys>;
-// A ring has up to 24 KB, so that a block's rings need at most 96 KB, which every GPU allows. That
-// is six stages for heads of 64, three for 128, and one for wider heads.
-template <int kDim>
-constexpr int kStages = (24 << 10) / kStageBytes<kDim>;
-template <int kDim>
-constexpr int kRingBytes = kStages<kDim>* kStageBytes<kDim>;
+constexpr int kRingBytes = kParts<kDim> == 1 ? 24 << 10 : 16 << 10;
 
-// Wide queries do not fit in registers beside the output.
+// Each lane's four scores of each of its two queries. Steps use the two buffers in turn, so that
+// one barrier is enough.
+using TeamScores = float4[2][kDecodeWarps][2][32];
 template <int kDim>
-constexpr bool kSharedQueries = kDim > 128;
+constexpr int kQueriesAt = kDecodeWarps* kRingBytes<kDim> +
+                           (kParts<kDim> > 1 ? sizeof(TeamScores) : 0);
 // The elements from one query to the next in shared memory. The padding avoids bank conflicts.
 template <int kDim>
 constexpr int kQueryPitch = kDim + 8;
 
-// One block's work on one item. Here a `page` is an index into the row's page table, and a
+// One block's work on one item. Here a `step` counts from the start of the row's page table, and a
 // `page_id` is the page of the cache that the table gives for it.
-template <int kDim, bool kWide>
+template <int kDim, class Element, bool kWide>
 class WorkItem {
  public:
   __device__ WorkItem(const DecodeLaunch& launch, const Split& split, int set, std::byte* shared)
@@ -73,46 +78,80 @@ class WorkItem {
   // `one_round` says that no block has a second item.
   __device__ void Run(bool one_round) {
     if (kWide && set_.heads <= 0) return;
-    const bool prepares = !kWide && kDim <= kMaxPreparedDim && a_.preparation.qkv != nullptr;
-    const int page_ids = FirstPageIds(), newest_page_id = PageId(newest_page());
+    const bool prepares = !kWide && a_.preparation.qkv != nullptr;
+    const int page_ids = FirstPageIds(), newest_page_id = PageId(newest_step());
     const int early_stages = CopyEarlyStages(page_ids, prepares);
+    const float scale = ScoreScale<Element>(a_, set_.kv_head),
+                value_scale = ValueScale<Element>(a_, set_.kv_head);
     // Either branch waits for the previous kernel, and gives the softmax its queries.
     Softmax softmax;
-    const uint32_t shared_queries = SharedQueriesAddress();
     if (prepares) {
       PrepareHeads();
-      softmax.UseQueriesAt(shared_queries);
+      softmax.LoadSharedQueries(SharedQuery(0) + part() * kPart, kQueryPitch<kDim>);
     } else {
-      LoadQueriesAndLateStages(softmax, shared_queries, early_stages,
-                               kWide ? page_ids : newest_page_id);
+      LoadQueriesAndLateStages(softmax, early_stages, kWide ? page_ids : newest_page_id);
     }
+    softmax.LiftQueries();
 
     // The keys that this lane's two queries see, and those that all of the set's do.
     const int2 upper = VisibleTo(LaneIndex() / 4), lower = VisibleTo(LaneIndex() / 4 + 8);
     const int begin = VisibleTo(kMaxSetHeads).x, end = VisibleTo(0).y;
-    for (int page = split_.first_page, stage = 0; page < split_.end_page; ++page) {
-      const int next_id = PageId(page + kStages<kDim>);
-      const int key = page * kPageTokens + warp_first_key_;
-      AwaitCopiesBut<kStages<kDim> - 1>();
+    // A set of up to 8 heads leaves MMA rows 8 to 15 empty.
+    const int query_rows = set_.heads <= 8 ? 1 : 2;
+    for (int step = first_step_, stage = 0; step < end_step_; ++step) {
+      const int next_id = PageId(step + kStages);
+      const int key = step * kStepKeys + warp_first_key_;
+      AwaitCopiesBut<kStages - 1>();
       __syncwarp();
+      typename Softmax::Scores scores = {};
+      softmax.Score(StageAddress(stage), scores);
+      if constexpr (kParts < kDim >> 1) AddTeamScores(step, query_rows, scores);
       const bool masked = key < begin || key + kWarpKeys > end;
-      // The last argument is 1 to skip the softmax of MMA rows 8 to
-      // 15, which a set of up to 8 heads leaves empty.
-      softmax.template Attend<kWarpKeys>(
-          StageAddress(stage), a_.scale, masked, {upper.x - key, lower.x - key},
-          {upper.y - key, lower.y - key}, kDim <= 128 && set_.heads <= 8 ? 1 : 2);
+      softmax.Attend(StageAddress(stage), scores, scale, masked, {upper.x - key, lower.x - key},
+                     {upper.y - key, lower.y - key}, query_rows);
       __syncwarp();
-      CopyPage(page + kStages<kDim>, next_id, stage);
-      if (++stage == kStages<kDim>) stage = 0;
+      CopyStep(step + kStages, next_id, stage);
+      if (++stage == kStages) stage = 0;
     }
     // Each warp's ring is now free, and serves as its scratch memory.
-    DecodeMerger<kDim, kWide>(launch_, split_, set_)
+    DecodeMerger<kDim, kWide>(launch_, split_, set_, value_scale)
         .Run(
             softmax, [&](int warp) { return Ring(warp); }, one_round);
   }
 
  private:
-  using Softmax = OnlineSoftmax<kDim, kSharedQueries<kDim>>;
+  using Stage = StageOf<kDim, Element>;
+  using Softmax = OnlineSoftmax<Stage>;
+  static constexpr int kPart = kPartDim<kDim>, kStepKeys = kPageTokens / kParts<kDim>;
+  static constexpr int kStages = kRingBytes<kDim> / Stage::kBytes;
+
+  __device__ static int part() { return threadIdx.x / 32 % kParts<kDim>; }
+
+  // Replaces the scores of this warp's part by those of the whole heads.
+  __device__ __forceinline__ void AddTeamScores(int step, int query_rows,
+                                                typename Softmax::Scores& scores) const {
+    auto& buffer = reinterpret_cast<TeamScores&>(*Ring(kDecodeWarps))[step & 1];
+    const int warp = threadIdx.x / 32, lane = LaneIndex();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (i == query_rows) break;
+      buffer[warp][i][lane] = {scores[0][2 * i], scores[0][2 * i + 1], scores[1][2 * i],
+                               scores[1][2 * i + 1]};
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (i == query_rows) break;
+      float4 sum = buffer[warp - part()][i][lane];
+#pragma unroll
+      for (int other = 1; other < kParts<kDim>; ++other)
+        sum = AddWeighted(sum, 1, buffer[warp - part() + other][i][lane]);
+      scores[0][2 * i] = sum.x;
+      scores[0][2 * i + 1] = sum.y;
+      scores[1][2 * i] = sum.z;
+      scores[1][2 * i + 1] = sum.w;
+    }
+  }
 
   // The positions [x, y) that one of the set's queries sees. Those past its last count as that.
   __device__ int2 VisibleTo(int query) const {
@@ -125,53 +164,44 @@ class WorkItem {
     return {FirstVisible(a_, position), last + 1};
   }
 
-  // The page that holds the first new token.
-  __device__ int newest_page() const { return row_.first_new_position / kPageTokens; }
-  __device__ int PageId(int page) const {
-    return page < split_.end_page ? a_.pages[row_.first_page + page] : 0;
+  // The step that holds the first new token.
+  __device__ int newest_step() const { return row_.first_new_position / kStepKeys; }
+  __device__ int PageId(int step) const {
+    return step < end_step_ ? a_.pages[row_.first_page + step / kParts<kDim>] : 0;
   }
   // Lane s gets the id of the page that stage s starts with, so that one load fetches them all.
   __device__ int FirstPageIds() const {
-    return PageId(split_.first_page + min(LaneIndex(), kStages<kDim> - 1));
+    return PageId(first_step_ + min(LaneIndex(), kStages - 1));
   }
 
   __device__ float* Ring(int warp) const {
     return reinterpret_cast<float*>(shared_ + warp * kRingBytes<kDim>);
   }
   __device__ uint32_t StageAddress(int stage) const {
-    return SharedAddress(Ring(threadIdx.x / 32)) + stage * kStageBytes<kDim>;
+    return SharedAddress(Ring(threadIdx.x / 32)) + stage * Stage::kBytes;
   }
   __device__ Bf16* SharedQuery(int head) const {
-    return reinterpret_cast<Bf16*>(Ring(kDecodeWarps)) + head * kQueryPitch<kDim>;
-  }
-  // This lane's address for loading the shared queries with ldmatrix.
-  __device__ uint32_t SharedQueriesAddress() const {
-    return SharedAddress(SharedQuery(LaneIndex() % 16) + LaneIndex() / 16 * 8);
+    return reinterpret_cast<Bf16*>(shared_ + kQueriesAt<kDim>) + head * kQueryPitch<kDim>;
   }
 
-  // Starts copying this warp's part of a page. Without `with_new_token`, that token's key and value
-  // become zeros. This commits a group even past the split's last page, so that the oldest stage is
-  // always kStages groups back.
-  __device__ void CopyPage(int page, int page_id, int stage, bool with_new_token = true) const {
-    if (page < split_.end_page) {
-      constexpr Reuse kReuse = kDim <= 128 ? Reuse::kNone : Reuse::kLikely;
-      CopyKeysAndValues<kDim, kWarpKeys, 32, kReuse>(
-          StageAddress(stage), a_.cache, page_id, set_.kv_head, set_.slice,
-          page * kPageTokens + threadIdx.x / 32 * kWarpKeys, FirstVisible(a_, row_.first_position),
-          row_.last_position + with_new_token);
+  // Starts copying this warp's share of a step. Without `with_new_token`, that token's key and
+  // value become zeros. This commits a group even past the split's last step, so that the oldest
+  // stage is always kStages groups back.
+  __device__ void CopyStep(int step, int page_id, int stage, bool with_new_token = true) const {
+    if (step < end_step_) {
+      Stage::template Fill<32, kDim <= 128 ? Reuse::kNone : Reuse::kLikely>(
+          StageAddress(stage), a_.cache, page_id, set_.kv_head, part(),
+          step * kStepKeys + threadIdx.x / 32 / kParts<kDim> * kWarpKeys,
+          FirstVisible(a_, row_.first_position), row_.last_position + with_new_token);
     }
     CommitCopies();
   }
 
-  // Copies the set's first `heads` queries from q to shared memory, and fills the rest with zeros.
-  __device__ void FillSharedQueries(int heads) const {
+  __device__ void ClearSharedQueries() const {
 #pragma unroll
     for (int first = 0; first < kMaxSetHeads; first += 8 * kDecodeThreads / kDim) {
       const int head = first + 8 * threadIdx.x / kDim, element = 8 * threadIdx.x % kDim;
-      *reinterpret_cast<uint4*>(SharedQuery(head) + element) =
-          heads > 0 && head < heads && element < a_.cache.head_dim
-              ? *reinterpret_cast<const uint4*>(a_.q + set_.Offset(launch_, head) + element)
-              : uint4{};
+      *reinterpret_cast<uint4*>(SharedQuery(head) + element) = {};
     }
   }
 
@@ -181,13 +211,12 @@ class WorkItem {
   // cases share one loop, because a second copy of it makes the kernel a tenth longer.
   __device__ int CopyEarlyStages(int page_ids, bool prepares) const {
     const bool precedes_new_token =
-        warp_first_key_ + kWarpKeys <= row_.first_new_position % kPageTokens;
-    const int end_of_early_pages = newest_page() + precedes_new_token;
+        warp_first_key_ + kWarpKeys <= row_.first_new_position % kStepKeys;
+    const int end_of_early_steps = newest_step() + precedes_new_token;
     int stage = 0;
 #pragma unroll 1
-    for (; stage < kStages<kDim> && (prepares || split_.first_page + stage < end_of_early_pages);
-         ++stage) {
-      CopyPage(split_.first_page + stage, __shfl_sync(kAllLanes, page_ids, stage), stage,
+    for (; stage < kStages && (prepares || first_step_ + stage < end_of_early_steps); ++stage) {
+      CopyStep(first_step_ + stage, __shfl_sync(kAllLanes, page_ids, stage), stage,
                /*with_new_token=*/!prepares);
     }
     return stage;
@@ -195,63 +224,57 @@ class WorkItem {
 
   // Goes on with an item whose queries and new token an earlier kernel writes. It fills the ring
   // from `stage` on. `late_pages` is the newest page's id, or with kWide the FirstPageIds.
-  __device__ void LoadQueriesAndLateStages(Softmax& softmax, uint32_t shared_queries, int stage,
-                                           int late_pages) const {
+  __device__ void LoadQueriesAndLateStages(Softmax& softmax, int stage, int late_pages) const {
     const auto query = [&](int head) {
-      return head < set_.heads ? a_.q + set_.Offset(launch_, head) : nullptr;
+      return head < set_.heads ? a_.q + set_.At(launch_, head).Offset(a_) + part() * kPart
+                               : nullptr;
     };
     const Bf16 *upper = Opaque(query(LaneIndex() / 4)), *lower = Opaque(query(LaneIndex() / 4 + 8));
 
     PdlWait();
-    if constexpr (!kSharedQueries<kDim>) softmax.LoadQueries(upper, lower, a_.cache.head_dim);
-      // For one token, the first stage that remains is the newest page, and the others lie past the
-      // split.
+    softmax.LoadQueries(upper, lower, a_.cache.head_dim - part() * kPart);
+    // For one token, the first stage that remains is the newest step, and the others lie past the
+    // split.
 #pragma unroll 1
-    for (; stage < kStages<kDim>; ++stage) {
-      CopyPage(split_.first_page + stage,
-               kWide ? __shfl_sync(kAllLanes, late_pages, stage) : late_pages, stage);
-    }
-    if constexpr (kSharedQueries<kDim>) {
-      FillSharedQueries(set_.heads);
-      __syncthreads();
-      softmax.UseQueriesAt(shared_queries);
+    for (; stage < kStages; ++stage) {
+      CopyStep(first_step_ + stage, kWide ? __shfl_sync(kAllLanes, late_pages, stage) : late_pages,
+               stage);
     }
   }
 
   // Every split prepares the set's queries, into shared memory. The row's last split also prepares
-  // the new key and value, and appends them to the cache. If their page is already in the rings, it
+  // the new key and value, and appends them to the cache. If their step is already in the rings, it
   // fills the gap there too. Otherwise the main loop reads them back from the cache.
   //
   // Job i is query i of the set, and the two jobs after the queries are the key and the value. The
   // warps take the jobs in turn.
   __device__ void PrepareHeads() const {
-    using Preparer = HeadPreparer<kDim>;
+    using Preparer = HeadPreparer<kDim, Element>;
     constexpr int kBatch = 3;  // A warp loads this many heads at once.
     const Preparer preparer(a_, split_.row);
     const int queries = set_.heads;
-    const bool appends = split_.end_page > newest_page();
+    const bool appends = end_step_ > newest_step();
     const int jobs = queries + (appends ? 2 : 0);
     const auto head_of = [&](int i) {
       return i < queries ? set_.first_query + i
                          : a_.query_heads + (i - queries) * a_.cache.kv_heads + set_.kv_head;
     };
 
-    const int new_stage = newest_page() - split_.first_page;
-    const int new_key = row_.first_position % kPageTokens;
-    const bool fills_gap = new_stage < kStages<kDim>;
+    const int new_stage = newest_step() - first_step_;
+    const int new_key = row_.first_position % kStepKeys;
+    const bool fills_gap = new_stage < kStages;
     const int shared_jobs = fills_gap ? jobs : queries;  // These also write to shared memory.
     const uint32_t gap_stage =
-        SharedAddress(Ring(new_key / kWarpKeys)) + new_stage * kStageBytes<kDim>;
-    // Queries are not swizzled, which is what ChunkOffset gives for row 0.
+        SharedAddress(Ring(new_key / kWarpKeys * kParts<kDim>)) + new_stage * Stage::kBytes;
     const auto shared_address_of = [&](int i, unsigned element) {
-      const uint32_t query = SharedAddress(SharedQuery(i));
-      const uint32_t keys_or_values = gap_stage + (i - queries) * kWarpKeys * kDim * 2;
-      return (i < queries ? query : keys_or_values) +
-             ChunkOffset<kDim>(i < queries ? 0 : new_key % kWarpKeys, element / 8) +
-             element % 8 * 2;
+      const unsigned byte = element % kPart * sizeof(Element);
+      const uint32_t in_gap =
+          gap_stage + element / kPart * kRingBytes<kDim> + (i - queries) * Stage::kValuesAt +
+          ChunkOffset<Stage::kKeyBytes>(new_key % kWarpKeys, byte / 16) + byte % 16;
+      return i < queries ? SharedAddress(SharedQuery(i) + element) : in_gap;
     };
 
-    FillSharedQueries(0);
+    ClearSharedQueries();
 #pragma unroll 1
     for (int first = 0; first < jobs; first += kBatch * kDecodeWarps) {
       // Each instruction after the PDL wait adds several cycles to the step, so every address is
@@ -259,7 +282,8 @@ class WorkItem {
       struct {
         int head;
         const Bf16* source;
-        Bf16* in_cache;
+        void* in_cache;
+        float narrowing;
         typename Preparer::SharedAddresses in_shared;
         typename Preparer::HeadValues values;
       } batch[kBatch];
@@ -268,8 +292,9 @@ class WorkItem {
         const int i = first + n * kDecodeWarps + threadIdx.x / 32, head = head_of(min(i, jobs - 1));
         batch[n] = {head, Opaque(preparer.Source(head)),
                     Opaque(i >= queries && i < jobs ? preparer.Target(head) : nullptr),
-                    preparer.Addresses(i < shared_jobs,
-                                       [&](int element) { return shared_address_of(i, element); })};
+                    preparer.Narrowing(head), preparer.Addresses(i < shared_jobs, [&](int element) {
+                      return shared_address_of(i, element);
+                    })};
       }
       // The zeros that the copies write into the gap must land before it is filled.
       if (fills_gap) AwaitCopiesBut<0>();
@@ -278,11 +303,11 @@ class WorkItem {
 #pragma unroll
       for (auto& job : batch) job.values = preparer.Load(job.source);
 #pragma unroll
-      for (auto& job : batch) job.values = preparer.Prepare(job.head, job.values);
+      for (auto& job : batch) job.values = preparer.Prepare(job.head, job.values, job.narrowing);
 #pragma unroll
       for (const auto& job : batch) {
-        preparer.StoreToShared(job.in_shared, job.values);
-        preparer.StoreToGlobal(job.in_cache, job.values);
+        preparer.StoreToShared(job.in_shared, job.values, job.narrowing);
+        preparer.StoreToGlobal(job.in_cache, job.values, job.narrowing);
       }
     }
     __syncthreads();
@@ -292,12 +317,15 @@ class WorkItem {
   const Attention& a_;
   const Split split_;
   const WorkRow row_;
-  const HeadSet<kDim, kWide> set_;
+  const HeadSet<kWide> set_;
   std::byte* const shared_;
-  const int warp_first_key_ = WarpIndex() * kWarpKeys;  // Its offset within each page.
+  const int warp_first_key_ =
+      WarpIndex() / kParts<kDim> * kWarpKeys;  // Its offset within each step.
+  const int first_step_ = split_.first_page * kParts<kDim>;
+  const int end_step_ = min(split_.end_page * kParts<kDim>, row_.last_position / kStepKeys + 1);
 };
 
-template <int kDim, bool kWide>
+template <int kDim, class Element, bool kWide>
 __global__ void __launch_bounds__(kDecodeThreads, 2)
     DecodeAttentionKernel(const __grid_constant__ DecodeLaunch launch) {
   extern __shared__ __align__(128) std::byte shared[];
@@ -306,26 +334,23 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   const int sets = launch.sets;
   SplitList<kWide> splits(launch);
   for (int item = blockIdx.x; item < splits.size() * sets; item += gridDim.x) {
-    WorkItem<kDim, kWide>(launch, splits.At(item / sets), item % sets, shared)
+    WorkItem<kDim, Element, kWide>(launch, splits.At(item / sets), item % sets, shared)
         .Run(/*one_round=*/splits.size() * sets <= gridDim.x);
   }
   PdlWait();  // A block without an item must wait too.
 }
 
-template <int kDim, bool kWide>
+template <int kDim, class Element, bool kWide>
 cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
   const GpuLimits& limits = queue.limits;
   const int gqa_group = a.query_heads / a.cache.kv_heads;
   // Only a drafter looks both ways, and its bits do not matter.
   const int packed_tokens = limits.deterministic && !a.two_way ? 1 : a.width;
   const int rows = a.decode_rows * a.width / packed_tokens;
-  const int sets_per_kv_head =
-      CeilDiv(packed_tokens * gqa_group, kMaxSetHeads) * SliceCount<kDim>(a);
+  const int sets_per_kv_head = CeilDiv(packed_tokens * gqa_group, kMaxSetHeads);
   const int sets = sets_per_kv_head * a.cache.kv_heads;
 
-  constexpr int kQueryBytes = kSharedQueries<kDim> ? kMaxSetHeads * kQueryPitch<kDim> * 2 : 0;
-  const int shared_bytes = limits.takes_halves() ? limits.half_shared_bytes()
-                                                 : kDecodeWarps * kRingBytes<kDim> + kQueryBytes;
+  const int shared_bytes = limits.takes_halves() ? limits.half_shared_bytes() : kQueriesAt<kDim>;
   // With more items than SMs, each SM gets two blocks, which hide each other's gaps between items.
   const int likely_items = rows * sets * (limits.deterministic ? kShortSplits : 1);
   const int blocks_per_sm = limits.takes_halves() && likely_items > limits.sm_count ? 2 : 1;
@@ -333,7 +358,7 @@ cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
 
   // Splits of a common length post at most two results for each block, which always fit in the
   // mailboxes. Deterministic splits grow with the rows, so those may take several launches.
-  const int most_row_bytes = kMaxFixedSplits * packed_tokens * a.query_heads * SliceCount<kDim>(a) *
+  const int most_row_bytes = kMaxFixedSplits * packed_tokens * a.query_heads *
                              DecodeMerger<kDim, kWide>::kHeadMailboxes * sizeof(float4);
   const int rows_at_once = limits.deterministic ? kMailboxBytes / most_row_bytes : rows;
   if (rows_at_once == 0) return cudaErrorInvalidValue;
@@ -349,7 +374,8 @@ cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
                               .sets = sets,
                               .wanted_splits = std::max<int>(1, grid.blocks.x / sets),
                               .mailboxes = queue.mailboxes};
-    if (const cudaError_t error = Launch<DecodeAttentionKernel<kDim, kWide>>(queue, grid, launch)) {
+    if (const cudaError_t error =
+            Launch<DecodeAttentionKernel<kDim, Element, kWide>>(queue, grid, launch)) {
       return error;
     }
   }
@@ -359,8 +385,9 @@ cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
 }  // namespace
 
 cudaError_t LaunchDecodeAttention(const Queue& queue, const Attention& a) {
-  return WithPaddedDim(a.cache.head_dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
-    return a.width > 1 ? LaunchOf<kDim, true>(queue, a) : LaunchOf<kDim, false>(queue, a);
+  return WithHeadsOf(a.cache, [&]<int kDim, class Element>() {
+    return a.width > 1 ? LaunchOf<kDim, Element, true>(queue, a)
+                       : LaunchOf<kDim, Element, false>(queue, a);
   });
 }
 

@@ -7,8 +7,7 @@
 //
 // The unit of both steps is a quad, which is four consecutive elements of one head's output. A
 // quad's Partial takes two mailboxes: one for its output, and one for its maximum and total. They
-// are laid out as [split][slice][query][quad][2]. Only a head wider than 256 has several
-// slices (head_dim.cuh).
+// are laid out as [split][query][quad][2].
 #pragma once
 
 #include "kernels/cuda/arch/formulas.cuh"
@@ -20,16 +19,21 @@ namespace nibble::cuda {
 constexpr int kDecodeWarps = 4, kDecodeThreads = 32 * kDecodeWarps;
 constexpr int kMaxSetHeads = 16;  // The rows of an MMA.
 
-// The queries that a block computes together: up to kMaxSetHeads that share a KV head, and of a
-// wide head one slice. A KV head's queries are numbered by the WorkRow's token, and then by head.
-// For one token, most models have one set for each KV head.
-template <int kDim, bool kWide>
+// A warp takes up to 128 elements of a head, which are a part. The warps that have the other parts
+// of the same keys are its team, and follow each other.
+template <int kDim>
+constexpr int kPartDim = kDim < 128 ? kDim : 128;
+template <int kDim>
+constexpr int kParts = kDim / kPartDim<kDim>;
+
+// The queries that a block computes together: up to kMaxSetHeads that share a KV head. A KV head's
+// queries are numbered by the WorkRow's token, and then by head. For one token, most models have
+// one set for each KV head.
+template <bool kWide>
 struct HeadSet {
   __device__ HeadSet(const DecodeLaunch& launch, const WorkRow& row, int set)
       : kv_head(set / launch.sets_per_kv_head), first_token(row.first_token) {
-    const int slices = SliceCount<kDim>(launch.attention);
-    skipped = (set - kv_head * launch.sets_per_kv_head) / slices * kMaxSetHeads;
-    slice = set % slices;
+    skipped = (set - kv_head * launch.sets_per_kv_head) * kMaxSetHeads;
     first_query = kv_head * launch.gqa_group * (kWide ? launch.packed_tokens : 1) + skipped;
     heads = min(kMaxSetHeads, launch.gqa_group * (kWide ? row.tokens : 1) - skipped);
   }
@@ -38,16 +42,13 @@ struct HeadSet {
   __device__ int TokenOf(const DecodeLaunch& launch, int query) const {
     return kWide ? (skipped + query) / launch.gqa_group : 0;
   }
-  // Where one of its queries is in q and in y.
-  __device__ size_t Offset(const DecodeLaunch& launch, int query) const {
-    const Attention& a = launch.attention;
+  __device__ Query At(const DecodeLaunch& launch, int query) const {
     const int token = TokenOf(launch, query);
-    const int head =
-        kWide ? (kv_head - token) * launch.gqa_group + skipped + query : first_query + query;
-    return (static_cast<size_t>(first_token + token) * a.query_heads + head) * a.cache.head_dim;
+    return {first_token + token,
+            kWide ? (kv_head - token) * launch.gqa_group + skipped + query : first_query + query};
   }
 
-  int kv_head, first_token, slice;
+  int kv_head, first_token;
   int skipped;      // The queries of its KV head that earlier sets have.
   int first_query;  // Its first, among the WorkRow's of all KV heads. For one token that is a head.
   int heads;        // Its number of queries, which is not positive if it has only padding.
@@ -79,15 +80,19 @@ struct Partial {
 template <int kDim, bool kWide>
 class DecodeMerger {
  public:
-  static constexpr int kSlice = kSliceDim<kDim>, kQuads = kSlice / 4;
+  static constexpr int kQuads = kDim / 4;
   static constexpr int kHeadMailboxes = 2 * kQuads;
 
-  __device__ DecodeMerger(const DecodeLaunch& launch, const Split& split,
-                          const HeadSet<kDim, kWide>& set)
-      : launch_(launch), a_(launch.attention), split_(split), set_(set) {}
+  __device__ DecodeMerger(const DecodeLaunch& launch, const Split& split, const HeadSet<kWide>& set,
+                          float value_scale)
+      : launch_(launch),
+        a_(launch.attention),
+        split_(split),
+        set_(set),
+        value_scale_(value_scale) {}
 
-  // `scratch_of(warp)` is shared memory for kMaxSetHeads * kSlice floats, which only that warp has
-  // used until now. `one_round` says that no block of the grid has a second work item.
+  // `scratch_of(warp)` is shared memory for kMaxSetHeads * kPartDim floats, which only that warp
+  // has used until now. `one_round` says that no block of the grid has a second work item.
   template <class Softmax, class ScratchOf>
   __device__ void Run(const Softmax& softmax, ScratchOf scratch_of, bool one_round) const {
     MergeWarps(softmax, scratch_of);
@@ -104,25 +109,26 @@ class DecodeMerger {
  private:
   // False for the quads of a head's padding.
   __device__ bool HasQuad(int quad) const {
-    return quad < set_.heads * kQuads &&
-           set_.slice * kSlice + quad % kQuads * 4 < a_.cache.head_dim;
+    return quad < set_.heads * kQuads && quad % kQuads * 4 < a_.cache.head_dim;
   }
   __device__ int Queries() const { return a_.query_heads * (kWide ? launch_.packed_tokens : 1); }
-  __device__ int SplitMailboxes() const {
-    return SliceCount<kDim>(a_) * Queries() * kHeadMailboxes;
-  }
+  __device__ int SplitMailboxes() const { return Queries() * kHeadMailboxes; }
   // Returns the first of a quad's two mailboxes, for one of this row's splits.
   __device__ float4* Mailbox(int split, int quad) const {
-    return launch_.mailboxes +
-           ((split_.first_posted + split) * SplitMailboxes() +
-            (set_.slice * Queries() + set_.first_query) * kHeadMailboxes + 2 * quad);
+    return launch_.mailboxes + ((split_.first_posted + split) * SplitMailboxes() +
+                                set_.first_query * kHeadMailboxes + 2 * quad);
   }
 
-  __device__ void WriteOutput(int quad, const Partial& all) const {
-    const float inverse = 1 / all.total;
-    Bf16* y = a_.y + set_.Offset(launch_, quad / kQuads) + set_.slice * kSlice + quad % kQuads * 4;
-    StorePair(y, all.out.x * inverse, all.out.y * inverse);
-    StorePair(y + 2, all.out.z * inverse, all.out.w * inverse);
+  __device__ uint2 LoadGates(int quad) const {
+    if (a_.gates == nullptr) return {};
+    return reinterpret_cast<const uint2*>(set_.At(launch_, quad / kQuads).Gates(a_))[quad % kQuads];
+  }
+  __device__ void WriteOutput(int quad, const Partial& all, uint2 gates) const {
+    const float inverse = 1 / all.total * value_scale_;
+    uint2 y = {Pack(all.out.x * inverse, all.out.y * inverse),
+               Pack(all.out.z * inverse, all.out.w * inverse)};
+    if (a_.gates != nullptr) y = {Gated(y.x, gates.x), Gated(y.y, gates.y)};
+    reinterpret_cast<uint2*>(a_.y + set_.At(launch_, quad / kQuads).Offset(a_))[quad % kQuads] = y;
   }
 
   // Each warp writes its state to shared memory, and then each thread merges whole quads.
@@ -136,24 +142,29 @@ class DecodeMerger {
       const float total = softmax.Total(i);
       if (head >= set_.heads) continue;
       if (lane % 4 == 0) max_and_total[warp][head] = {softmax.max_score[i], total};
-      auto* to = reinterpret_cast<float2*>(scratch_of(warp) + head * kSlice) + lane % 4;
+      float* to = scratch_of(warp) + head * kPartDim<kDim>;
 #pragma unroll
-      for (int d = 0; d < kSlice / 8; ++d) {
-        to[4 * d] = {softmax.out[d][2 * i], softmax.out[d][2 * i + 1]};
+      for (int d = 0; d < kPartDim<kDim> / 8; ++d) {
+        *reinterpret_cast<float2*>(to + Softmax::ElementOf(d)) = softmax.Output(i, d);
       }
     }
     __syncthreads();
     for (int quad = threadIdx.x; quad < set_.heads * kQuads; quad += kDecodeThreads) {
       if (!HasQuad(quad)) continue;
-      Partial parts[kDecodeWarps];
+      constexpr int kTeams = kDecodeWarps / kParts<kDim>, kPartQuads = kPartDim<kDim> / 4;
+      const int head = quad / kQuads;
+      Partial parts[kTeams];
 #pragma unroll
-      for (int w = 0; w < kDecodeWarps; ++w) {
-        const float2 state = max_and_total[w][quad / kQuads];
-        parts[w] = {reinterpret_cast<const float4*>(scratch_of(w))[quad], state.x, state.y};
+      for (int team = 0; team < kTeams; ++team) {
+        const int owner = team * kParts<kDim> + quad % kQuads / kPartQuads;
+        parts[team].out = reinterpret_cast<const float4*>(
+            scratch_of(owner))[head * kPartQuads + quad % kPartQuads];
+        parts[team].max_score = max_and_total[owner][head].x;
+        parts[team].total = max_and_total[owner][head].y;
       }
       const Partial all = Partial::Merged(parts);
       if (split_.count == 1) {
-        WriteOutput(quad, all);
+        WriteOutput(quad, all, LoadGates(quad));
       } else {
         Post(Mailbox(split_.index, quad), all.out);
         Post(Mailbox(split_.index, quad) + 1, {all.max_score, all.total, 0, 0});
@@ -175,6 +186,7 @@ class DecodeMerger {
     for (int first = 0; first < own_quads; first += kDecodeThreads >> shift) {
       const int within = first + (threadIdx.x >> shift), quad = merger * own_quads + within;
       const bool has_quad = within < own_quads && HasQuad(quad);
+      const uint2 gates = has_quad ? LoadGates(quad) : uint2{};
       Partial all;
       for (int split = lane; has_quad && split < split_.count; split += kBatch * lanes) {
         // Mail i is mailbox i % 2 of the batch's split i / 2.
@@ -198,14 +210,15 @@ class DecodeMerger {
                             take(all.total)};
         all = Partial::Merged({all, other});
       }
-      if (has_quad && lane == 0) WriteOutput(quad, all);
+      if (has_quad && lane == 0) WriteOutput(quad, all, gates);
     }
   }
 
   const DecodeLaunch& launch_;
   const Attention& a_;
   const Split& split_;
-  const HeadSet<kDim, kWide>& set_;
+  const HeadSet<kWide>& set_;
+  const float value_scale_;
 };
 
 }  // namespace nibble::cuda

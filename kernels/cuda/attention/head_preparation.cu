@@ -8,37 +8,46 @@
 namespace nibble::cuda {
 namespace {
 
-constexpr int kThreads = 128, kHeadsAtOnce = 10;
-
+constexpr int kThreads = 128;
 template <int kDim>
+constexpr int kHeadsAtOnce = kDim <= 256 ? 10 : 5;
+
+template <int kDim, class Element>
 __global__ void HeadPreparationKernel(const __grid_constant__ Attention a, int heads) {
+  using Preparer = HeadPreparer<kDim, Element>;
+  constexpr int kCount = kHeadsAtOnce<kDim>;
   PdlLaunchDependents();
-  const int token_warps = CeilDiv(heads, kHeadsAtOnce),
-            warp = blockIdx.x * (kThreads / 32) + WarpIndex();
+  const int token_warps = CeilDiv(heads, kCount), warp = blockIdx.x * (kThreads / 32) + WarpIndex();
   if (warp / token_warps >= a.tokens) return PdlWait();
-  const int first = warp % token_warps * kHeadsAtOnce;
-  const HeadPreparer<kDim> preparer(a, warp / token_warps);
-  PdlWait();
-  typename HeadPreparer<kDim>::HeadValues values[kHeadsAtOnce];
+  const int first = warp % token_warps * kCount;
+  const Preparer preparer(a, warp / token_warps);
+  float narrowings[kCount];
 #pragma unroll
-  for (int i = 0; i < kHeadsAtOnce; ++i)
+  for (int i = 0; i < kCount; ++i) narrowings[i] = preparer.Narrowing(min(first + i, heads - 1));
+  PdlWait();
+  typename Preparer::HeadValues values[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i)
     values[i] = preparer.Load(preparer.Source(min(first + i, heads - 1)));
 #pragma unroll
-  for (int i = 0; i < kHeadsAtOnce; ++i) values[i] = preparer.Prepare(first + i, values[i]);
+  for (int i = 0; i < kCount; ++i)
+    values[i] = preparer.Prepare(first + i, values[i], narrowings[i]);
 #pragma unroll
-  for (int i = 0; i < kHeadsAtOnce; ++i) {
-    if (first + i < heads) preparer.StoreToGlobal(preparer.Target(first + i), values[i]);
+  for (int i = 0; i < kCount; ++i) {
+    if (first + i < heads)
+      preparer.StoreToGlobal(preparer.Target(first + i), values[i], narrowings[i]);
   }
 }
 
 }  // namespace
 
 cudaError_t LaunchHeadPreparation(const Queue& queue, const Attention& a) {
-  const int heads = a.query_heads + 2 * a.cache.kv_heads;
-  const Grid grid{dim3(CeilDiv(CeilDiv(heads, kHeadsAtOnce) * a.tokens, kThreads / 32)), kThreads};
-  return a.cache.head_dim <= 128
-             ? Launch<HeadPreparationKernel<128>>(queue, grid, a, heads)
-             : Launch<HeadPreparationKernel<kMaxPreparedDim>>(queue, grid, a, heads);
+  const int heads = a.query_heads + (a.preparation.kv_parts > 0 ? 2 * a.cache.kv_heads : 0);
+  return WithHeadsOf(a.cache, [&]<int kDim, class Element>() {
+    const int warps = CeilDiv(heads, kHeadsAtOnce<kDim>) * a.tokens;
+    return Launch<HeadPreparationKernel<std::max(kDim, 128), Element>>(
+        queue, {dim3(CeilDiv(warps, kThreads / 32)), kThreads}, a, heads);
+  });
 }
 
 }  // namespace nibble::cuda

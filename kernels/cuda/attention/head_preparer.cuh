@@ -10,16 +10,16 @@
 //   words[1][0]:                           lane 0    lane 1
 #pragma once
 
-#include "kernels/cuda/arch/formulas.cuh"
-#include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/arch/fp8.cuh"
+#include "kernels/cuda/attention/head_dim.cuh"
 
 namespace nibble::cuda {
 
 // Prepares one token's heads. A `head` counts the query heads, then the key heads, then the value
 // heads.
-template <int kDim>
+template <int kDim, class Element>
 class HeadPreparer {
-  static constexpr int kRuns = kDim <= 128 ? 1 : kMaxPreparedDim / 128;
+  static constexpr int kRuns = kDim <= 128 ? 1 : kDim / 128;
   static constexpr uint32_t kNowhere = ~0u;  // A shared address at which nothing is stored.
 
  public:
@@ -43,8 +43,11 @@ class HeadPreparer {
       const int i = firsts_[n] = index + index / p.pair_distance * p.pair_distance;
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        query_weights_[n][j] = {p.query_weight[i + j], p.query_weight[element(n, 1) + j]};
-        key_weights_[n][j] = {p.key_weight[i + j], p.key_weight[element(n, 1) + j]};
+        const auto weights = [&](const float* of) {
+          return of != nullptr ? float2{of[i + j], of[element(n, 1) + j]} : float2{1, 1};
+        };
+        query_weights_[n][j] = weights(p.query_weight);
+        key_weights_[n][j] = weights(p.key_weight);
         const float2 angle = CosAndSin(p.turns[min(index, p.turning_pairs - 2) + j], position);
         angles_[n][j] = turns(n) ? angle : float2{1, 0};
       }
@@ -53,18 +56,25 @@ class HeadPreparer {
 
   // Where the projection left a head.
   __device__ const Bf16* Source(int head) const {
-    const int gates = a_.preparation.gated ? a_.query_heads : 0;
-    const size_t heads = a_.query_heads + gates + 2 * a_.cache.kv_heads;
-    return a_.preparation.qkv + (token_ * heads + head + min(head, gates)) * a_.cache.head_dim;
+    const HeadPreparation& p = a_.preparation;
+    if (p.kv_parts == 1 && IsValue(head)) head -= a_.cache.kv_heads;
+    if (p.gated) head += min(head, a_.query_heads);
+    return p.qkv + static_cast<size_t>(token_) * p.pitch + head * a_.cache.head_dim;
   }
 
   // Where a head goes, in q or in the cache. It is null for a key or value that is not to be
   // stored.
-  __device__ Bf16* Target(int head) const {
+  __device__ void* Target(int head) const {
     if (head >= a_.query_heads) {
-      return place_ < 0 ? nullptr : a_.cache.At(place_, head - a_.query_heads);
+      return place_ < 0 ? nullptr : a_.cache.At<Element>(place_, head - a_.query_heads);
     }
-    return a_.q + (static_cast<size_t>(token_) * a_.query_heads + head) * a_.cache.head_dim;
+    return a_.q + Query{token_, head}.Offset(a_);
+  }
+
+  // The factor by which a head is multiplied before it is rounded to FP8, or 0 if it stays in bf16.
+  __device__ float Narrowing(int head) const {
+    return kIsFp8<Element> && head >= a_.query_heads ? 1 / a_.cache.Scale(head - a_.query_heads)
+                                                     : 0;
   }
 
   __device__ HeadValues Load(const Bf16* source) const {
@@ -76,10 +86,11 @@ class HeadPreparer {
     return loaded;
   }
 
-  // Applies the norm and RoPE, but returns a value head unchanged. It selects the result in place
-  // of branching, so that the compiler can interleave the work on several heads.
-  __device__ HeadValues Prepare(int head, HeadValues values) const {
-    const bool is_value = head >= a_.query_heads + a_.cache.kv_heads;
+  // Applies the norm, and RoPE to a query or a key. It selects in place of branching, so that the
+  // compiler can interleave the work on several heads. With a `narrowing`, the words become FP8
+  // pairs.
+  __device__ HeadValues Prepare(int head, HeadValues values, float narrowing) const {
+    const bool is_value = IsValue(head);
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kRuns; ++i) {
@@ -87,7 +98,8 @@ class HeadPreparer {
       squares = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, squares));
     }
     const HeadPreparation& p = a_.preparation;
-    const float scale = InverseRms(LaneSum(squares), a_.cache.head_dim, p.eps);
+    const float inverse_rms = InverseRms(LaneSum(squares), a_.cache.head_dim, p.eps);
+    const float scale = (is_value ? p.norms_values : p.query_weight != nullptr) ? inverse_rms : 1;
 #pragma unroll
     for (int n = 0; n < kRuns; ++n) {
       const float2 firsts = Unpack(values.words[0][n]), seconds = Unpack(values.words[1][n]);
@@ -95,19 +107,30 @@ class HeadPreparer {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         const float2 weights = head < a_.query_heads ? query_weights_[n][j] : key_weights_[n][j];
-        pairs[j] = {pairs[j].x * scale * weights.x, pairs[j].y * scale * weights.y};
-        Rotate(pairs[j].x, pairs[j].y, angles_[n][j], turns(n) ? p.rope_magnitude : 1);
+        pairs[j] = {pairs[j].x * scale, pairs[j].y * scale};
+        float2 turned = {pairs[j].x * weights.x, pairs[j].y * weights.y};
+        Rotate(turned.x, turned.y, angles_[n][j], turns(n) ? p.rope_magnitude : 1);
+        if (!is_value) pairs[j] = turned;
       }
-      values.words[0][n] = is_value ? values.words[0][n] : Pack(pairs[0].x, pairs[1].x);
-      values.words[1][n] = is_value ? values.words[1][n] : Pack(pairs[0].y, pairs[1].y);
+      values.words[0][n] = Pack(pairs[0].x, pairs[1].x);
+      values.words[1][n] = Pack(pairs[0].y, pairs[1].y);
     }
+    ForEachWord([&](int h, int n) {
+      const float2 pair = Unpack(values.words[h][n]);
+      if (narrowing != 0) values.words[h][n] = PackE4M3(pair.x * narrowing, pair.y * narrowing);
+    });
     return values;
   }
 
-  __device__ void StoreToGlobal(Bf16* target, const HeadValues& values) const {
+  __device__ void StoreToGlobal(void* target, const HeadValues& values, float narrowing) const {
     ForEachWord([&](int h, int n) {
-      if (target != nullptr && has(n))
-        *reinterpret_cast<uint32_t*>(target + element(n, h)) = values.words[h][n];
+      if (target == nullptr || !has(n)) return;
+      const unsigned pair = static_cast<unsigned>(element(n, h)) / 2;
+      if (narrowing != 0) {
+        static_cast<uint16_t*>(target)[pair] = values.words[h][n];
+      } else {
+        static_cast<uint32_t*>(target)[pair] = values.words[h][n];
+      }
     });
   }
 
@@ -122,10 +145,15 @@ class HeadPreparer {
     return addresses;
   }
 
-  __device__ static void StoreToShared(const SharedAddresses& addresses, const HeadValues& values) {
+  __device__ static void StoreToShared(const SharedAddresses& addresses, const HeadValues& values,
+                                       float narrowing) {
     ForEachWord([&](int h, int n) {
-      if (addresses.of_word[h][n] != kNowhere)
+      if (addresses.of_word[h][n] == kNowhere) return;
+      if (narrowing != 0) {
+        StoreShared(addresses.of_word[h][n], static_cast<uint16_t>(values.words[h][n]));
+      } else {
         StoreShared(addresses.of_word[h][n], values.words[h][n]);
+      }
     });
   }
 
@@ -137,6 +165,7 @@ class HeadPreparer {
     for (int i = 0; i < 2 * kRuns; ++i) body(i % 2, i / 2);
   }
 
+  __device__ bool IsValue(int head) const { return head >= a_.query_heads + a_.cache.kv_heads; }
   // This lane's first pair in a run; whether the head has that pair; and whether it turns.
   __device__ static int pair(int run) { return 64 * run + 2 * LaneIndex(); }
   __device__ bool has(int run) const { return 2 * pair(run) < a_.cache.head_dim; }

@@ -1,5 +1,4 @@
-// Prefill attention on mma.sync, in the manner of FlashAttention-2. It serves GPUs without wgmma,
-// and heads wider than 128 on any GPU.
+// Prefill attention on mma.sync, in the manner of FlashAttention-2. It serves GPUs without wgmma.
 //
 // A block takes 64 consecutive tokens of one row for one query head, and each of its four warps
 // takes 16 of them through an OnlineSoftmax. The warps share two stages of keys and values: one is
@@ -12,11 +11,11 @@ namespace nibble::cuda {
 namespace {
 
 constexpr int kThreads = 128, kQueries = 64;
-// The keys of a stage.
-template <int kDim>
-constexpr int kKeys = kDim <= 128 ? 64 : 16;
-template <int kDim>
-constexpr int kStageBytes = kKeyValueBytes<kDim, kKeys<kDim>>;
+// A warp's registers hold at most 256 elements of a head's output. A wider head's output is cut
+// into slices of 128 elements. Each slice goes to another block, which computes all the scores
+// again.
+template <int kDim, class Element>
+using StageOf = KvStage<Element, kDim, kDim <= 128 ? 64 : 16, kDim, kDim <= 256 ? kDim : 128>;
 
 // Returns the `index`th run of up to kQueries tokens of the prefill rows, as a row of its own. The
 // result has no tokens if there are fewer runs. A row's last run comes first, since it sees the
@@ -38,27 +37,26 @@ __device__ AttentionRow FindQueries(const Attention& a, int index) {
   return {};
 }
 
-template <int kDim>
+template <int kDim, class Element>
 __global__ void __launch_bounds__(kThreads, 2)
     PrefillAttentionMmaKernel(const __grid_constant__ Attention a) {
-  constexpr int kStep = kKeys<kDim>;
+  using Stage = StageOf<kDim, Element>;
+  constexpr int kStep = Stage::kKeys, kSlice = Stage::kValueDim;
   extern __shared__ __align__(128) std::byte shared[];
   PdlReleaseAndWait();
   const AttentionRow row = FindQueries(a, blockIdx.x / a.query_heads);
   if (row.tokens == 0) return;
   const int head = blockIdx.x % a.query_heads, kv_head = head / (a.query_heads / a.cache.kv_heads);
-  const int slice = kSliceDim<kDim> == kDim ? 0 : blockIdx.y,
-            first_element = slice * kSliceDim<kDim>;
+  const int slice = kSlice == kDim ? 0 : blockIdx.y;
   const int begin = FirstVisible(a, row.first_position), end = row.first_position + row.tokens;
   const auto stage = [&](int key) {
-    return SharedAddress(shared) + key / kStep % 2 * kStageBytes<kDim>;
+    return SharedAddress(shared) + key / kStep % 2 * Stage::kBytes;
   };
   const auto page_of = [&](int key) {
     return key < end ? a.pages[row.first_page + key / kPageTokens] : 0;
   };
   const auto copy = [&](int key, int page) {
-    CopyKeysAndValues<kDim, kStep, kThreads>(stage(key), a.cache, page, kv_head, slice, key, begin,
-                                             end);
+    Stage::template Fill<kThreads>(stage(key), a.cache, page, kv_head, slice, key, begin, end);
     CommitCopies();
   };
   const int first_key = begin / kStep * kStep;
@@ -66,14 +64,13 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   const int warp_first = WarpIndex() * 16;
   const int queries[2] = {warp_first + LaneIndex() / 4, warp_first + LaneIndex() / 4 + 8};
-  const auto offset = [&](int query) {
-    return (static_cast<size_t>(row.first_token + query) * a.query_heads + head) * a.cache.head_dim;
-  };
   const auto query_at = [&](int query) {
-    return query < row.tokens ? a.q + offset(query) : nullptr;
+    return query < row.tokens ? a.q + Query{row.first_token + query, head}.Offset(a) : nullptr;
   };
-  OnlineSoftmax<kDim> softmax;
+  OnlineSoftmax<Stage> softmax;
   softmax.LoadQueries(query_at(queries[0]), query_at(queries[1]), a.cache.head_dim);
+  softmax.LiftQueries();
+  const float scale = ScoreScale<Element>(a, kv_head);
 
   const int position = row.first_position + warp_first;  // That of the warp's first query.
   int next_page = page_of(first_key + kStep);
@@ -87,20 +84,26 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (warp_first >= row.tokens || key > position + 15) continue;
     const bool masked = key + kStep - 1 > position || key < FirstVisible(a, position + 15);
     const int upper = row.first_position + queries[0], lower = upper + 8;
-    softmax.template Attend<kStep>(stage(key), a.scale, masked,
-                                   {FirstVisible(a, upper) - key, FirstVisible(a, lower) - key},
-                                   {upper + 1 - key, lower + 1 - key});
+    float scores[kStep / 8][4] = {};
+    softmax.Score(stage(key), scores);
+    softmax.Attend(stage(key), scores, scale, masked,
+                   {FirstVisible(a, upper) - key, FirstVisible(a, lower) - key},
+                   {upper + 1 - key, lower + 1 - key});
   }
 
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const float inverse = 1 / softmax.Total(i);
+    const float inverse = ValueScale<Element>(a, kv_head) / softmax.Total(i);
     if (queries[i] >= row.tokens) continue;
-    Bf16* y = a.y + offset(queries[i]) + first_element + LaneIndex() % 4 * 2;
+    const Query query{row.first_token + queries[i], head};
 #pragma unroll
-    for (int d = 0; d < kSliceDim<kDim> / 8; ++d) {
-      if (first_element + 8 * d >= a.cache.head_dim) continue;
-      StorePair(y + 8 * d, softmax.out[d][2 * i] * inverse, softmax.out[d][2 * i + 1] * inverse);
+    for (int d = 0; d < kSlice / 8; ++d) {
+      if (slice * kSlice + 8 * d >= a.cache.head_dim) continue;
+      const int element = slice * kSlice + softmax.ElementOf(d);
+      const float2 out = softmax.Output(i, d);
+      uint32_t pair = Pack(out.x * inverse, out.y * inverse);
+      if (a.gates != nullptr) pair = Gated(pair, LoadPair(query.Gates(a) + element));
+      *reinterpret_cast<uint32_t*>(a.y + query.Offset(a) + element) = pair;
     }
   }
 }
@@ -110,11 +113,11 @@ __global__ void __launch_bounds__(kThreads, 2)
 cudaError_t LaunchPrefillAttentionSm80(const Queue& queue, const Attention& a) {
   // Only the device knows the rows' lengths. Each row leaves at most one block partly empty.
   const int most_blocks = (a.tokens - a.decode_rows) / kQueries + a.row_count - a.decode_rows;
-  return WithPaddedDim(a.cache.head_dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
-    return Launch<PrefillAttentionMmaKernel<kDim>>(
-        queue,
-        {dim3(most_blocks * a.query_heads, SliceCount<kDim>(a)), kThreads, 2 * kStageBytes<kDim>},
-        a);
+  return WithHeadsOf(a.cache, [&]<int kDim, class Element>() {
+    using Stage = StageOf<kDim, Element>;
+    const dim3 blocks(most_blocks * a.query_heads, CeilDiv(a.cache.head_dim, Stage::kValueDim));
+    return Launch<PrefillAttentionMmaKernel<kDim, Element>>(
+        queue, {blocks, kThreads, 2 * Stage::kBytes}, a);
   });
 }
 

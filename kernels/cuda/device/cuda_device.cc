@@ -78,15 +78,16 @@ absl::Status CudaDevice::AllocateOwnMemory() {
   const auto fill = [this](void* memory, int byte, size_t bytes) {
     return ToStatus(cudaMemsetAsync(memory, byte, bytes, queue_.stream), "fill memory");
   };
-  constexpr OwnMemory kOwn = OwnMemoryOf(/*has_column_order=*/false);
-  RETURN_IF_ERROR(allocate(scratch_, kOwn.scratch));
-  RETURN_IF_ERROR(allocate(padded_, kOwn.padded_input));
-  RETURN_IF_ERROR(allocate(arrivals_, kOwn.arrivals));
-  RETURN_IF_ERROR(allocate(norm_scales_, kOwn.norm_scales));
-  RETURN_IF_ERROR(allocate(mailboxes_, kOwn.mailboxes));
-  RETURN_IF_ERROR(allocate(signal_, kOwn.signal));
-  RETURN_IF_ERROR(fill(arrivals_.data(), 0, kOwn.arrivals));
-  RETURN_IF_ERROR(fill(mailboxes_.data(), kEmptyMail & 0xff, kOwn.mailboxes));
+  const OwnMemory own = OwnMemoryOf(/*copies_inputs=*/queue_.limits.fp8_activations);
+  RETURN_IF_ERROR(allocate(scratch_, own.scratch));
+  RETURN_IF_ERROR(allocate(padded_, own.padded_input));
+  RETURN_IF_ERROR(allocate(reordered_, own.reordered_input));
+  RETURN_IF_ERROR(allocate(arrivals_, own.arrivals));
+  RETURN_IF_ERROR(allocate(norm_scales_, own.norm_scales));
+  RETURN_IF_ERROR(allocate(mailboxes_, own.mailboxes));
+  RETURN_IF_ERROR(allocate(signal_, own.signal));
+  RETURN_IF_ERROR(fill(arrivals_.data(), 0, own.arrivals));
+  RETURN_IF_ERROR(fill(mailboxes_.data(), kEmptyMail & 0xff, own.mailboxes));
   queue_.scratch = scratch_.data();
   queue_.arrivals = arrivals_.data();
   queue_.mailboxes = mailboxes_.data();

@@ -72,7 +72,7 @@ class CudaDevice : public Device {
   Array<std::byte> side_staging_;
   Array<std::byte> scratch_;
   Array<float4> mailboxes_;
-  Array<Bf16> padded_, reordered_;  // The first matrix that needs `reordered_` allocates it.
+  Array<Bf16> padded_, reordered_;
   Array<unsigned> arrivals_, signal_;
   Array<float> norm_scales_;
   SmSharing sm_sharing_;

@@ -202,7 +202,7 @@ absl::StatusOr<std::unique_ptr<Matrix>> CudaDevice::LoadStacked(
     ASSIGN_OR_RETURN(column_order, LoadOrderAndInverse(*this, sources.front()));
   }
   if (column_order.size() > 0 && reordered_.size() == 0) {
-    const size_t bytes = OwnMemoryOf(/*has_column_order=*/true).reordered_input;
+    const size_t bytes = OwnMemoryOf(/*copies_inputs=*/true).reordered_input;
     ASSIGN_OR_RETURN(reordered_, Allocate<Bf16>(bytes / sizeof(Bf16)));
   }
   Repacker repacker(*this);

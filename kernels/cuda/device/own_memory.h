@@ -12,24 +12,24 @@ namespace nibble::cuda {
 struct OwnMemory {
   size_t scratch, mailboxes, arrivals, norm_scales, signal;  // Queue describes these.
   size_t padded_input;     // For a copy of an input whose columns do not fill whole tiles.
-  size_t reordered_input;  // For a copy of an input in its matrix's column order.
+  size_t reordered_input;  // For a copy of an input in its matrix's column order, or in FP8.
 
   constexpr size_t total() const {
     return scratch + mailboxes + arrivals + norm_scales + signal + padded_input + reordered_input;
   }
 };
 
-// `has_column_order` says whether a matrix outside the expert banks has a
-// MatrixSource::ColumnOrder. The device allocates `reordered_input` when it loads the first such
-// matrix, and the rest when it opens.
-constexpr OwnMemory OwnMemoryOf(bool has_column_order) {
+// `copies_inputs` says whether GpuLimits::fp8_activations is set, or a matrix outside the expert
+// banks has a MatrixSource::ColumnOrder. For the latter, the device allocates `reordered_input`
+// when it loads the first such matrix. It allocates all else when it opens.
+constexpr OwnMemory OwnMemoryOf(bool copies_inputs) {
   return {.scratch = kScratchBytes,
           .mailboxes = kMailboxBytes,
           .arrivals = kArrivalCounters * sizeof(unsigned),
           .norm_scales = kMaxNormTokens * sizeof(float),
           .signal = sizeof(unsigned),
           .padded_input = kPaddingBytes,
-          .reordered_input = has_column_order ? size_t{kReorderBytes} : 0};
+          .reordered_input = copies_inputs ? size_t{kReorderBytes} : 0};
 }
 
 }  // namespace nibble::cuda

@@ -1,7 +1,7 @@
 // The drafters' kernels. They mostly run on a few tokens, so what counts is how few loads wait for
 // each other. None reads anything early.
 #include "kernels/cuda/arch/formulas.cuh"
-#include "kernels/cuda/attention/cache_layout.h"
+#include "kernels/cuda/attention/cache_store.cuh"
 #include "kernels/cuda/drafting/drafting.h"
 #include "kernels/cuda/launch/launch.cuh"
 
@@ -105,16 +105,18 @@ __global__ void AppendKeysKernel(const __grid_constant__ AppendKeysParams p,
                   : ToFloat(x[i]);
   };
   const int pairs = is_key ? p.rotation.rotary_dim / 2 : 0, distance = p.rotation.pairing_dim / 2;
-  const CacheView cache{reinterpret_cast<Bf16*>(layer.cache.data()), p.cache.kv_heads, dim};
-  Bf16* y = cache.At(place, head);
+  const auto cache = ScaledCache::Of(p.cache, layer.cache);
+  const auto store = [&](int i, float value) {
+    StoreInCache(cache, place, head, i, ToBf16(value));
+  };
   for (int i = LaneIndex(); i < dim; i += 32) {
     if (i < pairs) {
       float first = element(i), second = element(i + distance);
       Rotate(first, second, CosAndSin(b.turns.data()[i], position), p.rotation.magnitude);
-      y[i] = ToBf16(first);
-      y[i + distance] = ToBf16(second);
+      store(i, first);
+      store(i + distance, second);
     } else if (i < distance || i >= distance + pairs) {
-      y[i] = ToBf16(element(i));
+      store(i, element(i));
     }
   }
 }
@@ -208,12 +210,8 @@ cudaError_t LaunchJoin(const Queue& queue, const JoinParams& p, const JoinBuffer
 
 template <>
 cudaError_t Enqueue(const Queue& queue, const AppendKeysParams& p, const AppendKeysBuffers& b) {
-  switch (p.cache.format) {
-    case KvFormat::kBf16:
-      return Launch<AppendKeysKernel>(
-          queue, GridOfWarps(p.tokens * p.layers * 2 * p.cache.kv_heads), p, b);
-  }
-  return cudaErrorInvalidValue;
+  return Launch<AppendKeysKernel>(queue, GridOfWarps(p.tokens * p.layers * 2 * p.cache.kv_heads), p,
+                                  b);
 }
 
 template <>

@@ -3,7 +3,7 @@
 // ItemKernel runs it in a grid-stride loop. Fusion keeps most of them off the hot path, so they are
 // plain and not tuned.
 #include "kernels/cuda/arch/formulas.cuh"
-#include "kernels/cuda/attention/cache_layout.h"
+#include "kernels/cuda/attention/cache_store.cuh"
 #include "kernels/cuda/elementwise/elementwise.h"
 #include "kernels/cuda/launch/launch.cuh"
 #include "kernels/spec/stored.h"
@@ -164,7 +164,7 @@ struct CopyRows {
 };
 
 struct Append {
-  CacheView cache;
+  ScaledCache cache;
   const Bf16 *k, *v;
   const int32_t* places;
 
@@ -172,9 +172,9 @@ struct Append {
     const size_t head_index = i / cache.head_dim;
     const int place = places[head_index / cache.kv_heads];
     if (place < 0) return;
-    Bf16* key = cache.At(place, head_index % cache.kv_heads) + i % cache.head_dim;
-    key[0] = k[i];
-    key[cache.values_offset()] = v[i];
+    const int head = head_index % cache.kv_heads, element = i % cache.head_dim;
+    StoreInCache(cache, place, head, element, k[i]);
+    StoreInCache(cache, place, cache.kv_heads + head, element, v[i]);
   }
 };
 
@@ -298,7 +298,7 @@ cudaError_t Enqueue(const Queue& queue, const RopeParams& p, const RopeBuffers& 
 
 template <>
 cudaError_t Enqueue(const Queue& queue, const CacheAppendParams& p, const CacheAppendBuffers& b) {
-  const CacheView cache = CacheView::Of(p.cache, b.cache);
+  const auto cache = ScaledCache::Of(p.cache, b.cache, b.scales);
   return LaunchItems(queue, b.k.size(), Append{cache, b.k.data(), b.v.data(), b.places.data()});
 }
 

@@ -8,8 +8,10 @@ namespace nibble::cuda {
 namespace {
 
 absl::Status CheckTargets(const char* kernel, const AttentionSpec& spec, const HeadTargets& to,
-                          bool head_norms) {
-  if (to.rotation.head_dim != spec->cache.head_dim || !CanFuse(to.rotation, head_norms)) {
+                          bool prepares) {
+  const bool fits =
+      prepares ? CanPrepareHeads(to.rotation) : CanProjectHeads(to.rotation, spec->cache.format);
+  if (to.rotation.head_dim != spec->cache.head_dim || !fits) {
     return Invalid(kernel, ": it has no form for this rotation of heads of ", spec->cache.head_dim);
   }
   const size_t tokens = spec->tokens, pairs = to.rotation.rotary_dim / 2;
@@ -22,12 +24,14 @@ absl::Status CheckTargets(const char* kernel, const AttentionSpec& spec, const H
 
 }  // namespace
 
-bool CanFuse(const Rotation& rotation, bool head_norms) {
-  const int dim = rotation.head_dim;
-  if (dim % kTileRows != 0) return false;
-  if (!head_norms) return rotation.rotary_dim == dim;
-  return dim <= kMaxPreparedDim && rotation.rotary_dim % 4 == 0 && rotation.pairing_dim % 4 == 0 &&
-         dim % rotation.pairing_dim == 0;
+bool CanProjectHeads(const Rotation& rotation, KvFormat format) {
+  return format == KvFormat::kBf16 && rotation.head_dim % kTileRows == 0 &&
+         rotation.rotary_dim == rotation.head_dim;
+}
+
+bool CanPrepareHeads(const Rotation& rotation) {
+  return rotation.head_dim % kTileRows == 0 && rotation.rotary_dim % 4 == 0 &&
+         rotation.pairing_dim % 4 == 0 && rotation.head_dim % rotation.pairing_dim == 0;
 }
 
 absl::Status ProjectHeads(CudaDevice& device, const LinearSpec& spec, const NormedProjection& input,
@@ -38,11 +42,11 @@ absl::Status ProjectHeads(CudaDevice& device, const LinearSpec& spec, const Norm
       spec->matrix.rows != (attention->query_heads + 2 * cache.kv_heads) * cache.head_dim) {
     return Invalid(kKernel, ": its output is not the attention's heads");
   }
-  RETURN_IF_ERROR(CheckTargets(kKernel, attention, targets, /*head_norms=*/false));
+  RETURN_IF_ERROR(CheckTargets(kKernel, attention, targets, /*prepares=*/false));
   return ProjectWithNorm(kKernel, device, spec, input,
                          Epilogue::Qkv({.q = targets.q.data(),
                                         .query_heads = attention->query_heads,
-                                        .cache = CacheView::Of(cache, targets.cache),
+                                        .cache = ScaledCache::Of(cache, targets.cache),
                                         .positions = targets.positions.data(),
                                         .places = targets.places.data(),
                                         .turns = targets.turns.data(),
@@ -50,36 +54,43 @@ absl::Status ProjectHeads(CudaDevice& device, const LinearSpec& spec, const Norm
 }
 
 absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTargets& targets,
-                    const HeadNorms* norms, std::span<const AttentionRow> rows,
+                    const ProjectedHeads* heads, std::span<const AttentionRow> rows,
                     std::span<const int32_t> pages, std::span<Bf16> y) {
   constexpr char kKernel[] = "fused attention";
-  const size_t row_count = spec->rows, page_entries = spec->page_entries;
-  RETURN_IF_ERROR(CheckTargets(kKernel, spec, targets, norms != nullptr));
-  RETURN_IF_ERROR(CheckBuffers(kKernel, {{"rows", rows.size(), row_count},
-                                         {"pages", pages.size(), page_entries},
-                                         {"y", y.size(), spec->output_elements()}}));
-  const AttentionBuffers buffers{targets.q, targets.cache, rows, pages, y};
+  RETURN_IF_ERROR(CheckTargets(kKernel, spec, targets, heads != nullptr));
+  const AttentionBuffers buffers{targets.q, targets.cache, rows, pages, y, targets.scales};
+  RETURN_IF_ERROR(buffers.Check(*spec));
   RETURN_IF_ERROR(CheckAlignment(buffers));
   Attention attention = AttentionOf(*spec, buffers);
   attention.history_readable_early = !spec->chained;
-  if (norms != nullptr) {
-    const size_t head_dim = spec->cache.head_dim;
-    const size_t heads = (norms->gated ? 2 : 1) * spec->query_heads + 2 * spec->cache.kv_heads;
-    RETURN_IF_ERROR(
-        CheckBuffers(kKernel, {{"qkv", norms->qkv.size(), spec->tokens * heads * head_dim},
-                               {"query_weight", norms->query_weight.size(), head_dim},
-                               {"key_weight", norms->key_weight.size(), head_dim}}));
-    attention.preparation = {.qkv = norms->qkv.data(),
-                             .query_weight = norms->query_weight.data(),
-                             .key_weight = norms->key_weight.data(),
-                             .eps = norms->eps,
+  if (heads != nullptr) {
+    const int head_dim = spec->cache.head_dim;
+    const int pitch =
+        ((heads->gated ? 2 : 1) * spec->query_heads + heads->kv_parts * spec->cache.kv_heads) *
+        head_dim;
+    const size_t weights = heads->query_weight.empty() ? 0 : head_dim;
+    RETURN_IF_ERROR(CheckBuffers(
+        kKernel, {{"qkv", heads->qkv.size(), Elements(spec->tokens, pitch)},
+                  {"query_weight", heads->query_weight.size(), weights},
+                  {"key_weight", heads->key_weight.size(), heads->kv_parts > 0 ? weights : 0}}));
+    // A drafter may read another model's cache, which a kernel of this step has written anywhere.
+    attention.history_readable_early &= heads->kv_parts > 0;
+    attention.gates = heads->gated ? heads->qkv.data() + head_dim : nullptr;
+    attention.gate_pitch = pitch;
+    attention.preparation = {.qkv = heads->qkv.data(),
+                             .pitch = pitch,
+                             .kv_parts = heads->kv_parts,
+                             .query_weight = heads->query_weight.data(),
+                             .key_weight = heads->key_weight.data(),
+                             .norms_values = heads->norms_values,
+                             .eps = heads->eps,
                              .positions = targets.positions.data(),
                              .places = targets.places.data(),
                              .turns = targets.turns.data(),
                              .rope_magnitude = targets.rotation.magnitude,
                              .turning_pairs = targets.rotation.rotary_dim / 2,
                              .pair_distance = targets.rotation.pairing_dim / 2,
-                             .gated = norms->gated};
+                             .gated = heads->gated};
   }
   return ToStatus(LaunchAttention(device.queue(), attention), "launch attention");
 }

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "kernels/cuda/device/cuda_device.h"
+#include "kernels/cuda/fused/join.h"
 #include "kernels/cuda/lora/low_rank.h"
 #include "kernels/cuda/moe/few_tokens.h"
 #include "kernels/spec/mixture.h"
@@ -44,17 +45,33 @@ struct HeadTargets {
   const Rotation& rotation;
   std::span<Bf16> q;
   std::span<std::byte> cache;
+  std::span<const float> scales{};  // As in CacheAppendBuffers.
 };
 
-struct HeadNorms {
-  std::span<const Bf16> qkv;  // [tokens][query heads, key heads, value heads][head_dim]
-  std::span<const float> query_weight, key_weight;
-  float eps;
-  bool gated = false;  // Each query head is followed by its gate, which Attend leaves alone.
+// Heads as a projection left them, and what they need before RoPE.
+struct ProjectedHeads {
+  // A token has its query heads, and then `kv_parts` times kv_heads more: 2 for keys and values, 1
+  // if the values are made from the keys' projections, and 0 if another layer has appended both.
+  std::span<const Bf16> qkv;
+  int kv_parts = 2;
+  std::span<const float> query_weight{}, key_weight{};  // Each is empty if there is no such norm.
+  bool norms_values = false;                            // That norm has no weight.
+  float eps = 0;
+  bool gated = false;  // Each query head is followed by the gates of its output.
 };
 
-// Whether ProjectHeads, or Attend with HeadNorms, can apply this rotation.
-bool CanFuse(const Rotation& rotation, bool head_norms);
+// These say whether ProjectHeads, and Attend with ProjectedHeads, can apply this rotation.
+bool CanProjectHeads(const Rotation& rotation, KvFormat format);
+bool CanPrepareHeads(const Rotation& rotation);
+
+// What a mixture takes in place of the residual stream. Either may be empty.
+struct MixtureDetour {
+  std::span<const Bf16> given;  // It stands in for RmsNorm(residual).
+  std::span<Bf16> branch;       // It gets the result, and the residual stream is left alone.
+};
+
+// Runs the RmsNorms and Adds of a BranchJoin.
+absl::Status JoinBranches(CudaDevice& device, const BranchJoin& join);
 
 // Sets `state` from a residual stream that a plain kernel wrote.
 absl::Status PrepareNorm(CudaDevice& device, const RmsNormSpec& spec,
@@ -69,10 +86,10 @@ absl::Status ProjectNormed(CudaDevice& device, const LinearSpec& spec,
 absl::Status ProjectScores(CudaDevice& device, const LinearSpec& spec,
                            const NormedProjection& input, std::span<float> y);
 
-// Runs ProjectNormed and then GatedActivation with SiLU. The matrix is gate and up, in kPairedParts
+// Runs ProjectNormed and then GatedActivation. The matrix is gate and up, in kPairedParts
 // order.
 absl::Status ProjectGated(CudaDevice& device, const LinearSpec& spec, const NormedProjection& input,
-                          std::span<Bf16> y);
+                          std::span<Bf16> y, Activation activation = Activation::kSilu);
 
 // Runs ProjectNormed, Rope and CacheAppend. The matrix is q, k and v, in kPairedHalves order.
 absl::Status ProjectHeads(CudaDevice& device, const LinearSpec& spec, const NormedProjection& input,
@@ -84,10 +101,10 @@ absl::Status ProjectResidual(CudaDevice& device, const LinearSpec& spec, std::sp
                              std::span<const float> next_weight, const NormState& state);
 
 // Does the same with an MoE layer's experts on RmsNorm(residual), in place of Linear(x). `experts`
-// must have state.scaled as their x, and the residual stream as their y.
+// must have state.scaled or the detour's `given` as their x, and the residual stream as their y.
 absl::Status MixIntoResidual(CudaDevice& device, const RmsNormSpec& norm, std::span<Bf16> residual,
                              std::span<const float> next_weight, const NormState& state,
-                             const MixtureOperations& experts);
+                             const MixtureOperations& experts, const MixtureDetour& detour = {});
 
 // Runs the Router and ExpertSort in one launch. It needs CanRouteAndSort.
 absl::Status RouteAndSort(CudaDevice& device, const RouterSpec& spec, const RouterBuffers& router,
@@ -99,12 +116,13 @@ absl::Status MixFewIntoResidual(CudaDevice& device, const RmsNormSpec& norm,
                                 std::span<Bf16> residual, std::span<const float> next_weight,
                                 const NormState& state, const FewTokenMixture& mixture,
                                 std::span<const float> scores, std::span<int32_t> selected,
-                                std::span<Bf16> gated);
+                                std::span<Bf16> gated, const MixtureDetour& detour = {});
 
-// Runs attention over `targets`, and starts to load the cache before its PDL wait. With `norms` it
-// first fills the targets, by RmsNorm on each query and key head, Rope and CacheAppend.
+// Runs attention over `targets`, and starts to load the cache before its PDL wait. With `heads` it
+// first fills the targets, by RmsNorm on each head, Rope and CacheAppend, and ends with a
+// SigmoidGate.
 absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTargets& targets,
-                    const HeadNorms* norms, std::span<const AttentionRow> rows,
+                    const ProjectedHeads* heads, std::span<const AttentionRow> rows,
                     std::span<const int32_t> pages, std::span<Bf16> y);
 
 }  // namespace nibble::cuda

@@ -5,14 +5,28 @@
 #include "kernels/spec/buffer_check.h"
 
 namespace nibble::cuda {
+namespace {
+
+absl::StatusOr<ExpertFusion> FusionOf(const char* kernel, const RmsNormSpec& norm,
+                                      std::span<Bf16> residual, std::span<const float> next_weight,
+                                      const NormState& state, const MixtureDetour& detour) {
+  ASSIGN_OR_RETURN(const Epilogue epilogue, ResidualEpilogue(kernel, norm->rows, norm->columns,
+                                                             residual, next_weight, state));
+  RETURN_IF_ERROR(CheckBuffers(
+      kernel, {{"given", detour.given.size(), detour.given.empty() ? 0 : residual.size()},
+               {"branch", detour.branch.size(), detour.branch.empty() ? 0 : residual.size()}}));
+  return ExpertFusion{
+      detour.given.empty() ? NormInput{state.squares.data(), norm->eps} : NormInput{},
+      detour.branch.empty() ? epilogue : Epilogue::Store(detour.branch.data())};
+}
+
+}  // namespace
 
 absl::Status MixIntoResidual(CudaDevice& device, const RmsNormSpec& norm, std::span<Bf16> residual,
                              std::span<const float> next_weight, const NormState& state,
-                             const MixtureOperations& experts) {
-  ASSIGN_OR_RETURN(
-      const Epilogue epilogue,
-      ResidualEpilogue("fused mixture", norm->rows, norm->columns, residual, next_weight, state));
-  const ExpertFusion fusion{{state.squares.data(), norm->eps}, epilogue};
+                             const MixtureOperations& experts, const MixtureDetour& detour) {
+  ASSIGN_OR_RETURN(const ExpertFusion fusion,
+                   FusionOf("fused mixture", norm, residual, next_weight, state, detour));
   return ForEachOperation(experts, [&](const auto& operation) {
     RETURN_IF_ERROR(operation.params.Validate());
     RETURN_IF_ERROR(operation.buffers.Check(operation.params));
@@ -28,6 +42,7 @@ absl::Status RouteAndSort(CudaDevice& device, const RouterSpec& spec, const Rout
   RETURN_IF_ERROR(
       CheckBuffers(kKernel, {{"scores", router.scores.size(), spec->routes.tokens * experts},
                              {"selected", router.selected.size(), assignments},
+                             {"scales", router.scales.size(), spec->scaled ? experts : 0},
                              {"routing", router.routing.size(), assignments},
                              {"offsets", sort.offsets.size(), experts + 1},
                              {"sources", sort.sources.size(), assignments},
@@ -39,19 +54,20 @@ absl::Status MixFewIntoResidual(CudaDevice& device, const RmsNormSpec& norm,
                                 std::span<Bf16> residual, std::span<const float> next_weight,
                                 const NormState& state, const FewTokenMixture& mixture,
                                 std::span<const float> scores, std::span<int32_t> selected,
-                                std::span<Bf16> gated) {
+                                std::span<Bf16> gated, const MixtureDetour& detour) {
   constexpr char kKernel[] = "fused mixture of a few tokens";
   if (!mixture.CanRun(device.queue().limits)) return Invalid(kKernel, ": it has no such form here");
   const Routes& routes = mixture.router.routes;
-  ASSIGN_OR_RETURN(const Epilogue epilogue,
-                   ResidualEpilogue(kKernel, routes.tokens, mixture.down->shape().rows, residual,
-                                    next_weight, state));
+  if (norm->rows != routes.tokens || norm->columns != mixture.down->shape().rows)
+    return Invalid(kKernel, ": its output is not the residual stream");
+  ASSIGN_OR_RETURN(const ExpertFusion fusion,
+                   FusionOf(kKernel, norm, residual, next_weight, state, detour));
   RETURN_IF_ERROR(CheckBuffers(
       kKernel, {{"scores", scores.size(), static_cast<size_t>(routes.tokens) * routes.experts},
                 {"selected", selected.size(), routes.assignments()},
                 {"gated", gated.size(), routes.assignments() * mixture.gate_up->shape().rows}}));
-  return mixture.Enqueue(device.queue(), scores.data(), selected.data(), state.scaled.data(),
-                         gated.data(), {{state.squares.data(), norm->eps}, epilogue});
+  const Bf16* x = detour.given.empty() ? state.scaled.data() : detour.given.data();
+  return mixture.Enqueue(device.queue(), scores.data(), selected.data(), x, gated.data(), fusion);
 }
 
 }  // namespace nibble::cuda

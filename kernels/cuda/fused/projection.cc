@@ -91,14 +91,13 @@ absl::Status ProjectScores(CudaDevice& device, const LinearSpec& spec,
 }
 
 absl::Status ProjectGated(CudaDevice& device, const LinearSpec& spec, const NormedProjection& input,
-                          std::span<Bf16> y) {
+                          std::span<Bf16> y, Activation activation) {
   constexpr char kKernel[] = "gated projection";
   if (spec->matrix.rows % kTileRows != 0) {
     return Invalid(kKernel, ": its ", spec->matrix.rows, " rows do not fill tiles of ", kTileRows);
   }
   RETURN_IF_ERROR(CheckBuffers(kKernel, {{"y", y.size(), OutputElements(spec) / 2}}));
-  return ProjectWithNorm(kKernel, device, spec, input,
-                         Epilogue::Gated(y.data(), Activation::kSilu));
+  return ProjectWithNorm(kKernel, device, spec, input, Epilogue::Gated(y.data(), activation));
 }
 
 absl::Status ProjectResidual(CudaDevice& device, const LinearSpec& spec, std::span<const Bf16> x,

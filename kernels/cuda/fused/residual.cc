@@ -28,6 +28,32 @@ absl::StatusOr<Epilogue> ResidualEpilogue(const char* kernel, size_t tokens, siz
                             {next_weight.data(), state.scaled.data(), state.squares.data()});
 }
 
+absl::Status JoinBranches(CudaDevice& device, const BranchJoin& join) {
+  constexpr char kKernel[] = "join of branches";
+  const bool full =
+      !join.branches[1].x.empty() || !join.joint_norm.weight.empty() || !join.outputs[1].y.empty();
+  if (join.width % 8 != 0 ||
+      join.width > (full ? BranchJoin::kMaxFullWidth : BranchJoin::kMaxWidth)) {
+    return Invalid(kKernel, ": it has no such form for a width of ", join.width);
+  }
+  const size_t width = join.width, elements = join.tokens * width;
+  const auto optional = [](const char* name, auto span, size_t size) {
+    return BufferSize{name, span.size(), span.empty() ? 0 : size};
+  };
+  RETURN_IF_ERROR(CheckBuffers(kKernel, {{"residual", join.residual.size(), elements},
+                                         optional("joint weight", join.joint_norm.weight, width)}));
+  for (const auto& [x, norm] : join.branches) {
+    RETURN_IF_ERROR(CheckBuffers(
+        kKernel, {optional("x", x, elements), optional("branch weight", norm.weight, width)}));
+  }
+  for (const auto& [norm, y] : join.outputs) {
+    RETURN_IF_ERROR(
+        CheckBuffers(kKernel, {optional("y", y, elements),
+                               {"output weight", norm.weight.size(), y.empty() ? 0 : width}}));
+  }
+  return ToStatus(LaunchBranchJoin(device.queue(), join), "launch a join of branches");
+}
+
 absl::Status PrepareNorm(CudaDevice& device, const RmsNormSpec& spec,
                          std::span<const Bf16> residual, std::span<const float> weight,
                          const NormState& state) {

@@ -19,6 +19,7 @@ struct Grid {
   int threads;
   int shared_bytes = 0;                   // The least dynamic shared memory that a block needs.
   bool releases_dependents_late = false;  // See SmSharing::Request.
+  int cluster = 1;                        // This many consecutive blocks form a cluster, on Hopper.
 };
 
 // Launches with PDL where the GPU has it. The kernel may then start before its predecessor has
@@ -28,9 +29,15 @@ cudaError_t Launch(const Queue& queue, const Grid& grid, const Arguments&... arg
   // A GPU that imitates a smaller one must refuse what the smaller one would.
   if (grid.shared_bytes > queue.limits.block_shared_bytes) return cudaErrorInvalidValue;
   kernel_entry<kKernel>.was_launched.store(true, std::memory_order_relaxed);
-  cudaLaunchAttribute pdl{};
-  pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  pdl.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2], *next = attributes;
+  if (queue.limits.pdl) {
+    next->id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    next++->val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    next->id = cudaLaunchAttributeClusterDimension;
+    next++->val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
   cudaLaunchConfig_t config{};
   config.gridDim = grid.blocks;
   config.blockDim = grid.threads;
@@ -38,8 +45,8 @@ cudaError_t Launch(const Queue& queue, const Grid& grid, const Arguments&... arg
       queue.limits,
       {static_cast<int>(grid.blocks.x), grid.shared_bytes, grid.releases_dependents_late});
   config.stream = queue.stream;
-  config.attrs = &pdl;
-  config.numAttrs = queue.limits.pdl ? 1 : 0;
+  config.attrs = attributes;
+  config.numAttrs = next - attributes;
   return cudaLaunchKernelEx(&config, kKernel, arguments...);
 }
 

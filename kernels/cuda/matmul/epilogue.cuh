@@ -259,7 +259,7 @@ class RowEpilogue {
       }
     }
     Bf16* to = cached_head >= 0
-                   ? e.cache.At(place, cached_head)
+                   ? e.cache.At<Bf16>(place, cached_head)
                    : static_cast<Bf16*>(e.y) +
                          (static_cast<size_t>(token) * e.query_heads + head()) * head_dim;
     *reinterpret_cast<Pairs*>(to + element()) = Packed(&v[0]);

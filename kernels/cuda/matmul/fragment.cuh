@@ -7,7 +7,7 @@
 // scheme looks up both codes of a byte at once instead.
 #pragma once
 
-#include "kernels/cuda/arch/ptx.cuh"
+#include "kernels/cuda/arch/fp8.cuh"
 #include "kernels/cuda/weights/tiles.h"
 
 namespace nibble::cuda {
@@ -100,10 +100,9 @@ class Fragment {
       LoadShared<1>(&values, __dp4a(tile.low_[j], 128u << 8 * i, table));
       return AsPair(values);
     }
-    // Returns E4M3(code) * 2^-120. The permutation extends each byte's sign over its half.
+    // Returns E4M3(code) * 2^-120.
     __device__ __nv_bfloat162 E4M3() const {
-      const uint32_t extended = PermuteBytes(tile.low_[2 * j + i / 2], i % 2 ? 0xb3a2 : 0x9180);
-      return AsPair(extended << 4 & 0x87f0 * kBothHalves);
+      return AsPair(TinyE4M3Pair(tile.low_[2 * j + i % 2], i / 2 * 2, i / 2 * 2 + 1));
     }
     // Returns E2M1(code) * 2^-126: see E2M1Place.
     __device__ __nv_bfloat162 E2M1() const {

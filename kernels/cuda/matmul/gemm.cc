@@ -7,6 +7,8 @@
 #include "kernels/cuda/launch/errors.h"
 #include "kernels/cuda/matmul/copy_input.h"
 #include "kernels/cuda/matmul/dispatch.h"
+#include "kernels/cuda/matmul/round_input.h"
+#include "kernels/cuda/matmul/sm90/launch.h"
 
 namespace nibble::cuda {
 namespace {
@@ -50,13 +52,41 @@ bool KernelReorders(const Gemm& gemm, const GpuLimits& limits) {
   return gemv != nullptr && gemv->CanReorderInput(gemm.matrix);
 }
 
+// Logits and a router's scores keep their precision. An addend would get the input's scale.
+bool MayRoundInput(const Gemm& gemm) {
+  return gemm.epilogue.kind != Epilogue::Kind::kF32 && gemm.epilogue.addend == nullptr &&
+         gemm.x_readable_signal == nullptr && gemm.column_order == nullptr &&
+         IsGemmInput(gemm.x, gemm.matrix.columns);
+}
+
+// Multiplies equal parts of the tokens, each of which fits in `copy`.
+absl::Status MultiplyInFp8(const Queue& queue, const Gemm& gemm, std::span<Bf16> copy) {
+  const size_t room = std::min<size_t>(copy.size_bytes() / Fp8Pitch(gemm.matrix), kMaxNormTokens);
+  for (int first = 0, parts = CeilDiv<size_t>(gemm.tokens, room); parts > 0; --parts) {
+    Gemm part = PartOf(gemm, first, CeilDiv(gemm.tokens - first, parts));
+    const std::optional<WgmmaPlan> plan = PlanFp8Gemm(part.matrix, part.tokens, queue.limits);
+    if (!plan)
+      return Invalid("linear: ", gemm.matrix.columns, " columns are too many for FP8 inputs");
+    RETURN_IF_ERROR(ToStatus(LaunchRoundToFp8(queue, part, copy.data()), "round an input"));
+    RETURN_IF_ERROR(ToStatus(LaunchGemm(queue, part, *plan), "launch a matrix product"));
+    first += part.tokens;
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 cudaError_t LaunchGemm(const Queue& queue, const Gemm& gemm, const GemmPlan& plan) {
+  if (const auto* wgmma = std::get_if<WgmmaPlan>(&plan); wgmma != nullptr && wgmma->fp8) {
+    return LaunchFp8Wgmma(queue, gemm, *wgmma);
+  }
   return std::visit([&](const auto& typed) { return LaunchPlan(queue, gemm, typed); }, plan);
 }
 
 absl::Status Multiply(const Queue& queue, const Gemm& gemm, const InputCopies& copies) {
+  if (MayRoundInput(gemm) && PlanFp8Gemm(gemm.matrix, gemm.tokens, queue.limits)) {
+    return MultiplyInFp8(queue, gemm, copies.reordered);
+  }
   const int columns = gemm.matrix.columns, pitch = gemm.x_pitch();
   const int32_t* order = gemm.column_order;
   if (IsGemmInput(gemm.x, columns) && (order == nullptr || KernelReorders(gemm, queue.limits))) {

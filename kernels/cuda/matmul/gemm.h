@@ -70,7 +70,7 @@ cudaError_t LaunchGemm(const Queue& queue, const Gemm& gemm, const GemmPlan& pla
 
 // Device memory for copies of an input that the kernels cannot read as it is.
 struct InputCopies {
-  std::span<Bf16> padded, reordered;
+  std::span<Bf16> padded, reordered;  // The second also takes an input that is rounded to FP8.
 };
 
 // Plans and launches an unrouted product, whose x may have any alignment and has no padding.

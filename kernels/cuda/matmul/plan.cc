@@ -10,6 +10,8 @@ namespace nibble::cuda {
 namespace {
 
 constexpr int kWgmmaFromTokens = 9, kWgmmaFromTokensPerExpert = 6;
+// With fewer tokens, reading the weights takes all the time, and rounding x would only add to it.
+constexpr int kFp8FromTokens = 64, kFp8FromTokensPerExpert = 64;
 constexpr size_t kMaxRereadBytes = 16 << 20;
 // A matrix with this few rows is an MoE router's, and stays on mma.sync up to this many tokens.
 constexpr int kRouterRows = 256, kRouterTokens = 256;
@@ -64,9 +66,10 @@ std::string Text(const MmaPlan& plan) {
                          plan.segments);
 }
 std::string Text(const WgmmaPlan& plan) {
-  return absl::StrFormat("%s-SM wgmma, %d tokens, %d splits of %d segments",
+  return absl::StrFormat("%s-SM wgmma, %d tokens, %d splits of %d segments%s%s",
                          plan.size == BlockSize::kHalfSm ? "half" : "whole", plan.token_lines,
-                         plan.splits, plan.segments);
+                         plan.splits, plan.segments, plan.cluster > 1 ? ", in pairs" : "",
+                         plan.fp8 ? ", FP8" : "");
 }
 
 }  // namespace
@@ -107,6 +110,23 @@ std::optional<GemmPlan> PlanExperts(const TiledMatrix& matrix, const ExpertWork&
                             limits);
   }
   return PlanMmaExperts(matrix, work, limits);
+}
+
+std::optional<WgmmaPlan> PlanFp8Gemm(const TiledMatrix& matrix, int tokens,
+                                     const GpuLimits& limits) {
+  if (!limits.fp8_activations || !matrix.takes_fp8_inputs || tokens < kFp8FromTokens)
+    return std::nullopt;
+  return Fastest(WgmmaCandidates(matrix, tokens, 0, limits, /*fp8=*/true), matrix, limits);
+}
+
+std::optional<WgmmaPlan> PlanFp8Experts(const TiledMatrix& matrix, const ExpertWork& work,
+                                        const GpuLimits& limits) {
+  const int assignments = work.tokens * work.top_k;
+  if (!limits.fp8_activations || !matrix.takes_fp8_inputs || work.routed != Routed::kGrouped ||
+      assignments < kFp8FromTokensPerExpert * work.experts || assignments > kMaxNormTokens) {
+    return std::nullopt;
+  }
+  return PlanGroupedWgmma(matrix, work, 1, limits, /*fp8=*/true);
 }
 
 std::vector<GemmPlan> GemmCandidates(const TiledMatrix& matrix, int tokens,

@@ -32,6 +32,12 @@ GemmPlan PlanGemm(const TiledMatrix& matrix, int tokens, const GpuLimits& limits
 std::optional<GemmPlan> PlanExperts(const TiledMatrix& matrix, const ExpertWork& work,
                                     const GpuLimits& limits);
 
+// With GpuLimits::fp8_activations, these return a plan for FP8 inputs where that is faster.
+std::optional<WgmmaPlan> PlanFp8Gemm(const TiledMatrix& matrix, int tokens,
+                                     const GpuLimits& limits);
+std::optional<WgmmaPlan> PlanFp8Experts(const TiledMatrix& matrix, const ExpertWork& work,
+                                        const GpuLimits& limits);
+
 // These return every plan that can run, for tests and tuning.
 std::vector<GemmPlan> GemmCandidates(const TiledMatrix& matrix, int tokens,
                                      const GpuLimits& limits);

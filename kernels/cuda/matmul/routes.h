@@ -52,14 +52,16 @@ struct ExpertRoutes {
   // the router's `scores`, which are [tokens][experts]. The first writes its picks to `chosen`.
   static ExpertRoutes SelectedByScores(const RouterParams& router, const float* scores,
                                        int32_t* chosen) {
-    ExpertRoutes routes = ReducedByScores(router, scores);
+    ExpertRoutes routes = ReducedByScores(router, scores, nullptr);
     routes.routed = Routed::kSelected;
     routes.chosen = chosen;
     return routes;
   }
-  static ExpertRoutes ReducedByScores(const RouterParams& router, const float* scores) {
+  static ExpertRoutes ReducedByScores(const RouterParams& router, const float* scores,
+                                      const float* scales) {
     ExpertRoutes routes(Routed::kReduced, router.routes);
     routes.scores = scores;
+    routes.weights = router.scaled ? scales : nullptr;
     routes.renormalize = router.renormalize;
     return routes;
   }
@@ -76,7 +78,7 @@ struct ExpertRoutes {
   // or -1 to skip it.
   const int32_t* indices = nullptr;
   const int32_t* selected = nullptr;
-  const float* weights = nullptr;
+  const float* weights = nullptr;  // In routes by scores, these are RouterBuffers::scales, if any.
   const int32_t *offsets = nullptr, *sources = nullptr;
   // Whether the routes, and so the weights, may be read before the PDL wait
   // (kernels/spec/early_read.h). They may if the previous kernel is a product with the same routes.

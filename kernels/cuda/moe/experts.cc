@@ -3,6 +3,7 @@
 #include "base/check.h"
 #include "kernels/cuda/launch/errors.h"
 #include "kernels/cuda/matmul/copy_input.h"
+#include "kernels/cuda/matmul/round_input.h"
 #include "kernels/cuda/moe/combine.h"
 #include "kernels/spec/elementwise.h"
 
@@ -55,10 +56,12 @@ class BankProducts {
   }
 
  private:
-  std::optional<GemmPlan> Plan(const ExpertSet& set, Routed routed) const {
+  ExpertWork WorkOf(Routed routed) const {
     const auto [tokens, experts, top_k] = params_.routes;
-    return PlanExperts(set.tiles, {routed, tokens, top_k, experts, tokens <= kMaxSelectedTokens},
-                       queue_.limits);
+    return {routed, tokens, top_k, experts, tokens <= kMaxSelectedTokens};
+  }
+  std::optional<GemmPlan> Plan(const ExpertSet& set, Routed routed) const {
+    return PlanExperts(set.tiles, WorkOf(routed), queue_.limits);
   }
 
   // Makes `gemm` read a copy of its x, where the kernels cannot read x itself.
@@ -89,6 +92,12 @@ class BankProducts {
     } else if (fusion_ != nullptr) {
       gemm.routes.readable_early = true;
       gemm.routes.rounds_parts = true;
+    }
+    if (sets.size() == 1 && orders.size() == 0 && IsGemmInput(gemm.x, params_.bank.columns)) {
+      if (const auto plan = PlanFp8Experts(gemm.matrix, WorkOf(routes.routed), queue_.limits)) {
+        RETURN_IF_ERROR(ToStatus(LaunchRoundToFp8(queue_, gemm, copy_), "round an input"));
+        return ToStatus(LaunchGemm(queue_, gemm, *plan), "launch an expert product");
+      }
     }
     RETURN_IF_ERROR(PrepareInput(gemm, orders));
     for (const ExpertSet& set : sets) {

@@ -26,8 +26,8 @@ std::optional<GemvPlan> PlanFor(const Bank* bank, const Routes& routes, const Gp
 }  // namespace
 
 bool FewTokenMixture::CanRun(const GpuLimits& limits) const {
-  return router.routes.tokens <= kMaxGemvTokens && !router.scaled &&
-         PlanFor(gate_up, router.routes, limits) && PlanFor(down, router.routes, limits);
+  return router.routes.tokens <= kMaxGemvTokens && PlanFor(gate_up, router.routes, limits) &&
+         PlanFor(down, router.routes, limits);
 }
 
 absl::Status FewTokenMixture::Enqueue(const Queue& queue, const float* scores, int32_t* selected,
@@ -45,8 +45,9 @@ absl::Status FewTokenMixture::Enqueue(const Queue& queue, const float* scores, i
   first.norm = fusion.norm;
   RETURN_IF_ERROR(launch(gate_up, first));
 
-  Gemm second = Gemm::OfExperts(FirstExpert(down), gated, tokens,
-                                ExpertRoutes::ReducedByScores(router, scores), fusion.output);
+  Gemm second =
+      Gemm::OfExperts(FirstExpert(down), gated, tokens,
+                      ExpertRoutes::ReducedByScores(router, scores, scales), fusion.output);
   second.routes.readable_early = true;
   return launch(down, second);
 }

@@ -10,6 +10,7 @@ struct FewTokenMixture {
   RouterParams router;
   Activation activation;
   const Bank *gate_up, *down;
+  const float* scales = nullptr;  // As RouterBuffers::scales.
 
   bool CanRun(const GpuLimits& limits) const;
   // This also writes the picks to `selected`, and the gate/up results to `gated`.

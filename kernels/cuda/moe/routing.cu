@@ -101,6 +101,7 @@ __global__ void __launch_bounds__(1024)
   const TopExperts<kEach> top(router.scores.data() + token * experts, experts, top_k);
   const int owner = top.expert() / kEach, within = top.expert() % kEach;
   if (lane < top_k) atomicOr(&tokens_of[owner][within], 1u << token);
+  const float scale = params.scaled ? router.scales.data()[top.expert()] : 1;
   const float weight = top.Weight(params.renormalize);
   __syncthreads();
 
@@ -118,7 +119,7 @@ __global__ void __launch_bounds__(1024)
   if (lane >= top_k) return;
   place += __popc(tokens_of[owner][within] & ((1u << token) - 1));
   router.selected.data()[assignment] = top.expert();
-  router.routing.data()[assignment] = weight;
+  router.routing.data()[assignment] = weight * scale;
   sort.sources.data()[place] = token;
   sort.places.data()[assignment] = place;
 }

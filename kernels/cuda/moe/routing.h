@@ -7,7 +7,7 @@
 namespace nibble::cuda {
 
 inline bool CanRouteAndSort(const RouterParams& params) {
-  return params.routes.tokens <= 32 && params.routes.experts <= 256 && !params.scaled;
+  return params.routes.tokens <= 32 && params.routes.experts <= 256;
 }
 cudaError_t LaunchRouteAndSort(const Queue& queue, const RouterParams&, const RouterBuffers&,
                                const ExpertSortBuffers&);

@@ -42,6 +42,7 @@ constexpr Scheme SchemeFor(WeightFormat::Kind kind) {
 enum class Packing {
   kHalves,      // One in each half, so that a shift and a mask take both.
   kNeighbours,  // Side by side, so that a pair is one byte or two.
+  kByRow,       // Likewise, and a word has two pairs of one row, as an FP8 wgmma's operand does.
   kE2M1,        // Scattered, so that a rotation and a mask put them where bf16 has such bits.
 };
 
@@ -170,7 +171,7 @@ struct SymmetricScheme : SchemeDefaults {
 struct Fp8Scheme : SchemeDefaults {
   static constexpr Scheme kScheme = Scheme::kFp8;
   static constexpr bool kHasFactors = true;
-  static constexpr Packing kPacking = Packing::kNeighbours;
+  static constexpr Packing kPacking = Packing::kByRow;
   static constexpr float kUnitScale = 0x1p112f;  // A tile without scales takes this for them.
 
   NIBBLE_HD static float Scale(const StoredMatrix& stored, int64_t index) {

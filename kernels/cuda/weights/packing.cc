@@ -20,6 +20,12 @@ std::array<float, 16> LoadedTable(const MatrixSource& source) {
 
 TileFormat TileFormatOf(const MatrixSource& source) { return TileFormatFor(source.loaded_shape()); }
 
+bool TakesFp8Inputs(const MatrixSource& source) {
+  const MatrixShape shape = source.loaded_shape();
+  return shape.format.kind == WeightFormat::Kind::kFp8 &&
+         (shape.format.group >= shape.columns || shape.format.group % kFp8StepColumns == 0);
+}
+
 // Returns the first part that has a table, or null.
 const MatrixSource* FirstWithTable(std::span<const MatrixSource> parts) {
   const auto found = std::ranges::find_if(parts, &TileFormat::uses_table, TileFormatOf);
@@ -43,7 +49,9 @@ std::optional<TiledMatrix> LayOut(std::span<const MatrixSource> parts, RowOrder 
   if (bands.size() > kMaxBands || !std::all_of(bands.begin(), bands.end() - 1, ends_in_time)) {
     return std::nullopt;
   }
-  return TiledMatrix::OfBands(bands, parts.front().shape.columns, crossed);
+  TiledMatrix matrix = TiledMatrix::OfBands(bands, parts.front().shape.columns, crossed);
+  matrix.takes_fp8_inputs = !matrix.is_mixed() && std::ranges::all_of(parts, TakesFp8Inputs);
+  return matrix;
 }
 
 }  // namespace
@@ -85,6 +93,7 @@ bool DecodeAlike(const MatrixSource& first, const MatrixSource& second) {
   const TileFormat format = TileFormatFor(first.loaded_shape());
   return second.shape.columns == first.shape.columns &&
          TileFormatFor(second.loaded_shape()) == format &&
+         TakesFp8Inputs(first) == TakesFp8Inputs(second) &&
          (!format.uses_table() || LoadedTable(second) == LoadedTable(first));
 }
 

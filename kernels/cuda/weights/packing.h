@@ -120,7 +120,8 @@ struct Packer {
     const int word = index / run / 32 * run + index % run;
     const Packing packing = tile.format.packing();
     uint32_t packed = 0;
-    for (int pair = word * 16 / width; pair < (word + 1) * 16 / width; ++pair) {
+    for (int rank = word * 16 / width; rank < (word + 1) * 16 / width; ++rank) {
+      const int pair = PairRank(packing, rank);
       for (int element = 0; element < 2; ++element) {
         const Weight weight = Find(tile.row + lane / 4 + pair % 2 * 8,
                                    tile.column + pair / 2 * 8 + lane % 4 * 2 + element);

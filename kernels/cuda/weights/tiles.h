@@ -38,6 +38,8 @@
 namespace nibble::cuda {
 
 inline constexpr int kTileRows = 16, kTileColumns = 64, kSupertileRows = 2 * kTileRows;
+// The FP8 tensor cores sum this many columns, with about 14 bits, before the sum moves to fp32.
+inline constexpr int kFp8StepColumns = 2 * kTileColumns;
 
 // A lane has `width` words of a plane of that width. They are stored in runs of up to four,
 // [run][lane][word], so that a warp loads each run in one conflict-free instruction.
@@ -51,7 +53,12 @@ NIBBLE_HD constexpr int PlaneWordIndex(int width, int lane, int word) {
 struct BitPlace {
   int word, shift;
 };
+// Returns a pair's rank in its plane. This is its own inverse.
+NIBBLE_HD constexpr int PairRank(Packing packing, int pair) {
+  return packing == Packing::kByRow ? (pair & ~3) | (pair >> 1 & 1) | (pair << 1 & 2) : pair;
+}
 NIBBLE_HD constexpr BitPlace PlaceInPlane(Packing packing, int width, int pair, int element) {
+  pair = PairRank(packing, pair);
   const int pairs_in_word = 16 / width, index = pair % pairs_in_word;
   return {pair / pairs_in_word, packing == Packing::kHalves ? width * index + 16 * element
                                                             : width * (2 * index + element)};
@@ -136,6 +143,7 @@ struct TiledMatrix {
   TileFormat format;  // That of its largest tiles.
   int kernels;        // A row of kOwnKernelFormats, or kMixedKernels.
   bool uses_table, crossed;
+  bool takes_fp8_inputs;  // Whether it is all FP8, with one scale or none for each kFp8StepColumns.
   Bf16 table[16];
   int band_count;
   Band bands[kMaxBands];
@@ -185,7 +193,7 @@ struct TiledMatrix {
     const int g = row % 8, lower = row / 8;
     const int lane = 4 * g + k % 8 / 2, pair = k / 16 * 4 + k / 8 % 2 * 2 + lower;
     const auto plane = [&](int first_word, int width) {
-      const int word = PlaneWordIndex(width, lane, pair * width / 16);
+      const int word = PlaneWordIndex(width, lane, PairRank(its.packing(), pair) * width / 16);
       return Extract(its.packing(), width, pair, k % 2, words[first_word + word]);
     };
     const int low = its.low_bits(), high = its.high_bits();

@@ -152,7 +152,9 @@ std::string Unfused(const LayerSpec& layer) {
 
 TEST_F(BenchmarkShape, AFeatureThatNoFusedBlockListsKeepsItsBlockPlain) {
   const LayerSpec dense = Read("llama-3.1-8b").layers[0], mixture = qwen_.layers[0];
-  for (const LayerSpec& layer : Read("qwen3.5-35b-a3b").layers) EXPECT_EQ(Unfused(layer), "; ");
+  for (const char* shape : {"qwen3.5-35b-a3b", "gemma-4-31b", "gemma-4-26b-a4b"}) {
+    for (const LayerSpec& layer : Read(shape).layers) EXPECT_EQ(Unfused(layer), "; ") << shape;
+  }
   EXPECT_EQ(Unfused(dense), "; ");
   EXPECT_EQ(Unfused(mixture), "; ");
 
@@ -162,32 +164,23 @@ TEST_F(BenchmarkShape, AFeatureThatNoFusedBlockListsKeepsItsBlockPlain) {
     return Unfused(layer);
   };
   const std::pair<Change, const char*> of_both[] = {
-      {[](LayerSpec& l) { l.residual_scale = 0.5; }, "residual scale; residual scale"},
-      {[](LayerSpec& l) { l.attention().value_norm_eps = 0; }, "value norm; "},
-      {[](LayerSpec& l) { l.attention().value_from_key = true; }, "value from key; "},
-      {[](LayerSpec& l) { l.attention().cache_layer = 0; }, "shared KV cache; "},
-      {[](LayerSpec& l) { l.attention().post_norm.emplace(); }, "post-norm; "},
       {[](LayerSpec& l) { l.attention().key_norm.emplace(); }, "uneven QK norms; "},
-      {[](LayerSpec& l) { l.joint_norm.emplace(); }, "; post-norm"},
       {[](LayerSpec& l) { l.input.emplace(); }, "; per-layer input"},
-      {[](LayerSpec& l) { l.output_scale.emplace(); }, "; output scale"},
+      {[](LayerSpec& l) {
+         l.mixer = RecurrenceLayerSpec();
+         l.residual_scale = 0.5;
+       },
+       "residual scale; "},
       {[&](LayerSpec& l) {
          l.feed_forward = dense.feed_forward;
+         l.feed_forward->input_is_given = true;
          l.mixture = mixture.mixture;
-         l.mixture->norm.weight.name = "another";
        },
-       "; separate norms for MLP and MoE"}};
+       "; given input"}};
   for (const auto& [change, unfused] : of_both) {
     EXPECT_EQ(with(dense, change), unfused);
     EXPECT_EQ(with(mixture, change), unfused);
   }
-  EXPECT_EQ(with(dense, [](LayerSpec& l) { l.feed_forward->post_norm.emplace(); }), "; post-norm");
-  EXPECT_EQ(with(dense, [](LayerSpec& l) { l.feed_forward->activation = Activation::kGeluTanh; }),
-            "; GELU in the MLP");
-  EXPECT_EQ(with(mixture, [](LayerSpec& l) { l.mixture->router_norm.emplace(); }), "; router norm");
-  EXPECT_EQ(with(mixture, [](LayerSpec& l) { l.mixture->expert_scales.emplace(); }),
-            "; expert scales");
-  EXPECT_EQ(with(mixture, [](LayerSpec& l) { l.mixture->post_norm.emplace(); }), "; post-norm");
 }
 
 }  // namespace

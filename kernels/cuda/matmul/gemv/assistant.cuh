@@ -23,8 +23,9 @@ __device__ __forceinline__ void FindRoutes(const GemvLaunch& launch, const GemvS
     notes.experts[lane - share.pick] = top.expert();
   SyncThreadsAt<0>(blockDim.x);  // The routes are known.
   if (reduces) {
+    const float scale = routes.weights != nullptr ? routes.weights[top.expert()] : 1;
     const float weight =
-        __shfl_sync(kAllLanes, top.Weight(routes.renormalize), lane / launch.plan.segments);
+        __shfl_sync(kAllLanes, top.Weight(routes.renormalize) * scale, lane / launch.plan.segments);
     if (lane < kMaxGemvWorkers) notes.weights[lane] = weight;
   } else if (share.first_tile == 0 && lane == share.pick) {
     routes.chosen[share.output] = top.expert();

@@ -61,6 +61,7 @@ class Consumer {
     tiles_ = Tiles::Row(matrix, work.first_supertile, second);
     tile_ = Tiles::kMixed ? supertile * tiles_.stride + second * (tiles_.stride - tiles_.bytes)
                           : warp_ * Tiles::kTileBytes;
+    if constexpr (kHasFp8Inputs<Tiles>) tile_ += supertile * 2 * Tiles::kTileBytes;
     if (!Tiles::HasFactors(matrix) || LaneIndex() >= kTileRows) return;
     const int expert = launch_.gemm.routes.routed == Routed::kGrouped ? work.item : 0;
     const int row_tile =
@@ -79,7 +80,13 @@ class Consumer {
     if constexpr (kUsed < kTokenTiles) {
       if (token_tiles > kUsed) return RunWork<kUsed + kStep>(token_tiles, segments, finisher);
     }
-    if constexpr (kUsed > kSegmentedTokenTiles) {
+    if constexpr (kHasFp8Inputs<Tiles>) {
+      // Each item of such a plan has one segment.
+      float sums[kUsed][4] = {};
+      SumSegment(segments.x, sums);
+      launch_.plan.splits > 1 ? finisher.StoreSegment(segments.x, sums)
+                              : finisher.template Finish<kRowsEach>(sums);
+    } else if constexpr (kUsed > kSegmentedTokenTiles) {
       // A plan that is this wide has only one segment.
       float sums[kUsed][4] = {};
       SumSegment(0, sums);
@@ -112,9 +119,13 @@ class Consumer {
 
   template <int kUsed>
   __device__ __forceinline__ void SumSegment(int segment, float (&sums)[kUsed][4]) {
-    Tiles::Choose(tiles_.loop, [&](auto fragment) {
-      Multiply<typename decltype(fragment)::type>(segment, sums);
-    });
+    if constexpr (kHasFp8Inputs<Tiles>) {
+      MultiplyInFp8(segment, sums);
+    } else {
+      Tiles::Choose(tiles_.loop, [&](auto fragment) {
+        Multiply<typename decltype(fragment)::type>(segment, sums);
+      });
+    }
     if (Tiles::HasFactors(launch_.gemm.matrix)) {
       AwaitAllCopies();
       __syncwarp();
@@ -188,10 +199,56 @@ class Consumer {
       ring_.Advance(left > 0);  // The last step loads its own tile again, which saves a branch.
       tile = AwaitTile<Fragment>();
       AwaitWgmmasBut<0>();
-      if (LaneIndex() == 0) used.Arrive();
+      ring_.Release(used);
     } while (left > 0);
     ring_.Advance();
     Pin<kUsed>(sums);
+  }
+
+  // The inner loop for FP8 inputs. The tiles' bytes are the operands as they are. The tensor cores
+  // sum a stage from zero, for half of the tokens at a time, and that is added to `sums` in fp32
+  // while they work for the other consumer.
+  template <int kUsed>
+  __device__ __forceinline__ void MultiplyInFp8(int segment, float (&sums)[kUsed][4]) {
+    constexpr int kHalf = kUsed / 2;
+    int left = launch_.x_pitch / kTileColumns - segment;
+#pragma unroll 1
+    do {
+      ring_.AwaitFull();
+      uint32_t a[4][4], scales = 0;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        LoadShared<4>(a[j], ring_.weights() + tile_ + 16 * LaneIndex() +
+                                j / 2 * 2 * Tiles::kTileBytes + j % 2 * 512);
+      }
+      if constexpr (Tiles::kGroups > 0)
+        LoadShared<1>(&scales,
+                      ring_.weights() + tile_ + Tiles::kFormat.code_bytes() + LaneIndex() / 4 * 4);
+      scales = ScaledPair(scales, 1 / Fp8Scheme::kUnitScale);
+#pragma unroll
+      for (int first = 0; first < kUsed; first += kHalf) {
+        float part[kHalf][4];
+        BeginWgmmas();
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          Fp8Wgmma<kHalf>(part, a[j],
+                          WgmmaDescriptor(ring_.lines() / 16 + first * 8 * 128 / 16 + 2 * j),
+                          j > 0);
+        CommitWgmmas();
+        AwaitWgmmasBut<0>();
+        Pin<kHalf>(part);
+        if (first > 0) ring_.Release(ring_.empty());
+        const float2 scale = Tiles::kGroups > 0 ? Unpack(scales) : float2{1, 1};
+#pragma unroll
+        for (int i = 0; i < 4 * kHalf; ++i) {
+          float& sum = sums[first + i / 4][i % 4];
+          sum = fmaf(part[i / 4][i % 4], i % 4 < 2 ? scale.x : scale.y, sum);
+        }
+        Pin<kHalf>(sums + first);
+      }
+      ring_.Advance();
+      left -= launch_.plan.segments;
+    } while (left > 0);
   }
 
   const WgmmaLaunch& launch_;

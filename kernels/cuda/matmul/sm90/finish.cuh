@@ -68,6 +68,7 @@ class WorkFinisher {
     constexpr int kChunks = kGated ? 4 : 8, kPitch = 16 * (kChunks + 1), kAtOnce = 8;
     constexpr int kEach = kGated ? 4 : 2;  // One stmatrix takes this many token tiles.
     const int thread = this->thread(), lane = thread % 32;
+    const bool gelu = gemm_.epilogue.gelu;
     const uint32_t lines = SharedAddress(common_.transposed[group_]);
     const uint32_t to =
         kGated ? lines + lane * kPitch + thread / 32 * 16
@@ -92,7 +93,7 @@ class WorkFinisher {
             return fmaf(sums[token_tile + i][j], j % 2 ? scale.y : scale.x, 0);
           };
           if constexpr (kGated) {
-            matrices[i] = Pack(Silu(at(0)) * at(2), Silu(at(1)) * at(3));
+            matrices[i] = Pack(GeluOrSilu(gelu, at(0)) * at(2), GeluOrSilu(gelu, at(1)) * at(3));
           } else {
             matrices[2 * i] = Pack(at(0), at(1));
             matrices[2 * i + 1] = Pack(at(2), at(3));

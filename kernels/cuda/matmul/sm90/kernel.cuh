@@ -38,8 +38,10 @@
 
 namespace nibble::cuda {
 
+// The lean kernel declares more threads than it has, which caps its registers at 128 a thread.
 template <class Tiles, int kTokenTiles>
-__global__ void __launch_bounds__(kWgmmaThreads, kTokenTiles == kHalfSmTokenTiles ? 2 : 1)
+__global__ void __launch_bounds__(kTokenTiles == kLeanTokenTiles ? 512 : kWgmmaThreads,
+                                  kTokenTiles == kHalfSmTokenTiles ? 2 : 1)
     WgmmaKernel(const __grid_constant__ WgmmaLaunch launch) {
 #if NIBBLE_HAS_WGMMA
   extern __shared__ __align__(1024) std::byte wgmma_shared[];
@@ -47,6 +49,7 @@ __global__ void __launch_bounds__(kWgmmaThreads, kTokenTiles == kHalfSmTokenTile
   auto& common = reinterpret_cast<WgmmaShared<kTokenTiles>&>(wgmma_shared[0]);
   const ExpertRoutes& routes = launch.gemm.routes;
   const bool grouped = routes.routed == Routed::kGrouped;
+  const int cluster = ClusterSize<kTokenTiles>(launch.plan);
   if (threadIdx.x == 2 * kWarpgroupThreads) {
     for (int band = 0; band < (Tiles::kMixed ? launch.gemm.matrix.band_count : 1); ++band) {
       PrefetchTensorMap(launch.weights_maps[band]);
@@ -56,7 +59,7 @@ __global__ void __launch_bounds__(kWgmmaThreads, kTokenTiles == kHalfSmTokenTile
       // One thread arrives with the TMA's byte count. In a grouped product, so does each lane of
       // the warp that copies the tokens.
       ring.full().Init(grouped ? 1 + 32 : 1);
-      ring.empty().Init(2 * kWarpgroupThreads / 32);
+      ring.empty().Init(cluster * 2 * kWarpgroupThreads / 32);
     }
     Mbarrier{SharedAddress(&common.scales_are_ready)}.Init(kWarpgroupThreads - 32);
     FenceProxyAsync();
@@ -64,32 +67,38 @@ __global__ void __launch_bounds__(kWgmmaThreads, kTokenTiles == kHalfSmTokenTile
   BuildAnyTable<Tiles>(launch.gemm.matrix, wgmma_shared + TableAt(kTokenTiles));
   if (grouped && !routes.readable_early) PdlWait();
   if (!RunsBesideAdapters<kTokenTiles>(launch)) PdlLaunchDependents();
-  __syncthreads();
+  cluster > 1 ? SyncCluster() : __syncthreads();
 
   if (WarpIndex() >= 2 * kWarpgroupThreads / 32) {
     GiveUpRegisters<kHalfSm ? 32 : 40>();
     Producer<Tiles, kTokenTiles> producer(launch, common, wgmma_shared);
     grouped ? producer.LoadGrouped() : producer.LoadUnrouted();
   } else {
-    TakeRegisters<kHalfSm ? 104 : 232>();
+    TakeRegisters<kHalfSm ? 104 : kTokenTiles == kLeanTokenTiles ? 168 : 232>();
     if (!RunsBesideAdapters<kTokenTiles>(launch)) PdlWait();
     Consumer<Tiles, kTokenTiles>(launch, common, wgmma_shared, WarpIndex()).Run();
   }
 #endif
 }
 
+template <class Tiles, int kTokenTiles>
+cudaError_t LaunchWgmma(const Queue& queue, const Gemm& gemm, const WgmmaPlan& plan) {
+  WgmmaLaunch launch{.plan = plan, .gemm = gemm};
+  if (const cudaError_t error = PrepareWgmmaLaunch(queue, launch)) return error;
+  const Grid grid{.blocks = dim3(plan.grid),
+                  .threads = kWgmmaThreads,
+                  .shared_bytes = plan.shared_bytes,
+                  .cluster = plan.cluster};
+  return Launch<WgmmaKernel<Tiles, kTokenTiles>>(queue, grid, launch);
+}
+
 template <>
 struct Launcher<WgmmaPlan> {
   template <int kIndex>
   static cudaError_t Run(const Queue& queue, const Gemm& gemm, const WgmmaPlan& plan) {
-    using Tiles = TilesOf<kIndex>;
-    WgmmaLaunch launch{.plan = plan, .gemm = gemm};
-    if (const cudaError_t error = PrepareWgmmaLaunch(queue, launch)) return error;
-    const Grid grid{dim3(plan.grid), kWgmmaThreads, plan.shared_bytes};
-    if (plan.size == BlockSize::kWholeSm) {
-      return Launch<WgmmaKernel<Tiles, kWholeSmTokenTiles>>(queue, grid, launch);
-    }
-    return Launch<WgmmaKernel<Tiles, kHalfSmTokenTiles>>(queue, grid, launch);
+    return plan.size == BlockSize::kWholeSm
+               ? LaunchWgmma<TilesOf<kIndex>, kWholeSmTokenTiles>(queue, gemm, plan)
+               : LaunchWgmma<TilesOf<kIndex>, kHalfSmTokenTiles>(queue, gemm, plan);
   }
 };
 

@@ -37,7 +37,7 @@ cudaError_t Encode(const Tensor<kRank>& tensor, CUtensorMap& map) {
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-cudaError_t EncodeWeights(const Gemm& gemm, int index, CUtensorMap& map) {
+cudaError_t EncodeWeights(const Gemm& gemm, int index, uint32_t tiles, CUtensorMap& map) {
   const TiledMatrix& matrix = gemm.matrix;
   const Band& band = matrix.bands[index];
   const int end = index + 1 < matrix.band_count ? matrix.bands[index + 1].first_supertile
@@ -49,13 +49,13 @@ cudaError_t EncodeWeights(const Gemm& gemm, int index, CUtensorMap& map) {
                     CU_TENSOR_MAP_DATA_TYPE_UINT64,
                     {words, halves, supertile_rows, matrices},
                     {half_bytes, halves * half_bytes, matrix.bytes()},
-                    {words, 2, kWorkSupertiles, 1},
+                    {words, 2 * tiles, kWorkSupertiles, 1},
                     CU_TENSOR_MAP_SWIZZLE_NONE},
                    map);
 }
 
-cudaError_t EncodeX(const Gemm& gemm, uint32_t lines, CUtensorMap& map) {
-  const uint64_t columns = gemm.x_pitch(), rows = gemm.tokens;
+cudaError_t EncodeX(const Gemm& gemm, uint64_t columns, uint32_t lines, CUtensorMap& map) {
+  const uint64_t rows = gemm.tokens;
   return Encode<2>({gemm.x,
                     CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
                     {columns, rows},
@@ -77,24 +77,28 @@ cudaError_t PrepareWgmmaLaunch(const Queue& queue, WgmmaLaunch& launch) {
   const Gemm& gemm = launch.gemm;
   const WgmmaPlan& plan = launch.plan;
   const bool grouped = gemm.routes.routed == Routed::kGrouped;
-  launch.x_pitch = gemm.x_pitch();
+  const int tiles = StageTiles(plan.fp8);
+  launch.x_pitch = CeilDiv(gemm.matrix.column_tiles(), tiles) * kTileColumns;
   launch.split_sums = static_cast<float4*>(queue.scratch);
   launch.arrivals = queue.arrivals;
   launch.earlier_scales = queue.norm_scales;
-  launch.norm_scales = NormScalesOf(gemm);
+  launch.norm_scales = plan.fp8 ? NormScales::kByEarlierKernel : NormScalesOf(gemm);
   // Up to four token blocks of an unrouted product read a weight together, which counts as once.
   launch.rereads_weights =
       grouped ? gemm.tokens / gemm.routes.experts * 2 > plan.token_lines : plan.token_blocks > 4;
   launch.stores_lines = CanStoreLines(gemm.epilogue, gemm.matrix.rows);
   for (int band = 0; band < gemm.matrix.band_count; ++band) {
-    if (const cudaError_t error = EncodeWeights(gemm, band, launch.weights_maps[band]))
+    if (const cudaError_t error = EncodeWeights(gemm, band, tiles, launch.weights_maps[band]))
       return error;
   }
   if (!grouped) {
-    if (const cudaError_t error = EncodeX(gemm, plan.token_lines, launch.x_map)) return error;
+    if (const cudaError_t error =
+            EncodeX(gemm, launch.x_pitch, plan.token_lines / plan.cluster, launch.x_map))
+      return error;
   }
-  return launch.norm_scales == NormScales::kByEarlierKernel ? LaunchNormScales(queue, gemm)
-                                                            : cudaSuccess;
+  return launch.norm_scales == NormScales::kByEarlierKernel && !plan.fp8
+             ? LaunchNormScales(queue, gemm)
+             : cudaSuccess;
 }
 
 }  // namespace nibble::cuda

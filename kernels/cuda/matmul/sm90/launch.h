@@ -10,14 +10,14 @@ namespace nibble::cuda {
 // Who works out the norm scales of a deferred norm.
 enum class NormScales {
   kNone,
-  kByEarlierKernel,  // The input x has more than kOwnNormTokens rows.
+  kByEarlierKernel,  // The input x has more than kOwnNormTokens rows, or is in FP8.
   kByProducer,       // The producer of an unrouted product has three idle warps.
   kByConsumers,      // A grouped product's producer has no idle warps, so the consumers do it.
 };
 
 struct WgmmaLaunch {
   WgmmaPlan plan;
-  int x_pitch;
+  int x_pitch;         // It counts pairs of FP8 columns as one, so a line is always kTileColumns.
   float4* split_sums;  // Scratch memory for the segments of split work tiles.
   // Counters at which splits meet. In a grouped product, the first one hands out the items.
   unsigned* arrivals;
@@ -29,13 +29,16 @@ struct WgmmaLaunch {
   // The TMA's view of each band of the weights, as [matrix][row of supertiles][half of a
   // supertile][word]. A box is the weights of one stage.
   CUtensorMap weights_maps[kMaxBands];
-  // Its view of an unrouted product's x. A box is the lines of one stage, with zeros past the last
-  // token.
+  // Its view of an unrouted product's x. A box is a block's share of the lines of one stage, with
+  // zeros past the last token.
   CUtensorMap x_map;
 };
 
 // Fills in the rest of `launch` from its `gemm` and `plan`. It also launches the kernel for the
 // norm scales, if one is needed.
 cudaError_t PrepareWgmmaLaunch(const Queue& queue, WgmmaLaunch& launch);
+
+// Launches a plan with FP8 inputs.
+cudaError_t LaunchFp8Wgmma(const Queue& queue, const Gemm& gemm, const WgmmaPlan& plan);
 
 }  // namespace nibble::cuda

@@ -10,7 +10,8 @@
 //     stage 1 ...
 //
 // A line is one token's 64 columns of x, which are 128 bytes, swizzled as wgmma expects them. A
-// token tile is 8 tokens, which is the step of wgmma's N.
+// token tile is 8 tokens, which is the step of wgmma's N. With FP8 inputs a line has 128
+// columns, and so a stage has two column tiles of weights.
 #pragma once
 
 #include <cstdint>
@@ -29,6 +30,9 @@ inline constexpr int kMaxSegments = 8;
 
 // The most token tiles of a work tile, in each of the two kernels.
 inline constexpr int kHalfSmTokenTiles = 8, kWholeSmTokenTiles = 32;
+// With FP8 inputs, up to this many take a whole-SM kernel with fewer registers. Its blocks can
+// start beside the kernel that rounds those inputs, and load their weights meanwhile.
+inline constexpr int kLeanTokenTiles = 16;
 // The most with several segments, whose running total takes as many registers again as the sums.
 inline constexpr int kSegmentedTokenTiles = 20;
 // The mixed half-SM kernel has registers for a running total only up to this many. With more, each
@@ -75,9 +79,13 @@ struct WgmmaShared {
 
 inline constexpr int kStageHeaderBytes = 64;
 
+// Returns the column tiles of a stage.
+NIBBLE_HD constexpr int StageTiles(bool fp8) { return fp8 ? kFp8StepColumns / kTileColumns : 1; }
+
 // Returns the offset of the lines within a stage, for a matrix with this TiledMatrix::format.
-NIBBLE_HD constexpr int StageLinesAt(TileFormat format) {
-  return RoundUp(kWorkSupertiles * format.supertile_bytes() + kStageHeaderBytes, 1024);
+NIBBLE_HD constexpr int StageLinesAt(TileFormat format, bool fp8) {
+  return RoundUp(StageTiles(fp8) * kWorkSupertiles * format.supertile_bytes() + kStageHeaderBytes,
+                 1024);
 }
 
 // Returns the offset of the pair table within the block's dynamic shared memory. The ring follows.

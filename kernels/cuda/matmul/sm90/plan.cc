@@ -31,21 +31,24 @@ bool IsSlowToDequantize(const TiledMatrix& matrix) {
 // Fills in the ring and the grid. There is no plan if the GPU cannot hold it.
 std::optional<WgmmaPlan> Complete(BlockSize size, int token_tiles, int splits, int segments,
                                   int token_blocks, const TiledMatrix& matrix,
-                                  const GpuLimits& limits) {
+                                  const GpuLimits& limits, bool fp8) {
   const bool half_sm = size == BlockSize::kHalfSm;
   if (half_sm && matrix.is_mixed() && segments > splits && token_tiles > kMixedTotalTokenTiles) {
     return std::nullopt;
   }
-  WgmmaPlan plan{.token_tiles = token_tiles, .splits = splits, .segments = segments, .size = size};
+  WgmmaPlan plan{
+      .token_tiles = token_tiles, .splits = splits, .segments = segments, .size = size, .fp8 = fp8};
   plan.row_blocks = CeilDiv(matrix.row_supertiles(), kWorkSupertiles);
   plan.token_blocks = token_blocks;
   plan.token_lines = 8 * token_tiles;
   plan.band = CeilDiv(token_blocks, CeilDiv(token_blocks * plan.token_lines, kBandTokens));
   plan.shared_bytes = half_sm ? limits.half_shared_bytes() : limits.block_shared_bytes;
-  plan.lines_at = StageLinesAt(matrix.format);
+  plan.lines_at = StageLinesAt(matrix.format, fp8);
   plan.stage_bytes = plan.lines_at + plan.token_lines * 128;
   const int ring_bytes = plan.shared_bytes - TableAt(MostTokenTiles(size)) - matrix.table_bytes();
   plan.stages = std::min(kMaxStages, ring_bytes / plan.stage_bytes);
+  // What the ring leaves is then free for the kernel that rounds the inputs.
+  if (fp8) plan.shared_bytes -= ring_bytes - plan.stages * plan.stage_bytes;
   // Splits wait for each other, so they must all be running.
   const int room = (half_sm ? 2 : 1) * limits.sm_count;
   const int64_t scratch =
@@ -58,15 +61,22 @@ std::optional<WgmmaPlan> Complete(BlockSize size, int token_tiles, int splits, i
   return plan;
 }
 
+// Wide work tiles read L2 at close to its limit, and most of that is x.
+bool SuitsClusters(const WgmmaPlan& plan) {
+  static const int from = getenv("CLUSTER") ? atoi(getenv("CLUSTER")) : 2;  // TUNING
+  return plan.size == BlockSize::kWholeSm && plan.splits == 1 && plan.token_blocks >= from &&
+         plan.row_blocks % 2 == 0 && plan.grid % 2 == 0;
+}
+
 std::optional<WgmmaPlan> Grouped(BlockSize size, int token_tiles, int segments,
                                  const TiledMatrix& matrix, const ExpertWork& work,
-                                 const GpuLimits& limits) {
+                                 const GpuLimits& limits, bool fp8 = false) {
   // Only the device knows the offsets, so this is a bound: each expert leaves at most one work tile
   // partly empty.
   const int assignments = work.tokens * work.top_k;
   const int token_blocks = std::min(assignments, assignments / (8 * token_tiles) + work.experts);
   const std::optional<WgmmaPlan> plan =
-      Complete(size, token_tiles, 1, segments, token_blocks, matrix, limits);
+      Complete(size, token_tiles, 1, segments, token_blocks, matrix, limits, fp8);
   // The producer's four warps fill the stages in turn. With fewer stages than that, a warp could
   // mistake an mbarrier's phase for a later one.
   return plan && plan->stages >= 4 ? plan : std::nullopt;
@@ -75,21 +85,25 @@ std::optional<WgmmaPlan> Grouped(BlockSize size, int token_tiles, int segments,
 }  // namespace
 
 std::vector<WgmmaPlan> WgmmaCandidates(const TiledMatrix& matrix, int tokens, int segments,
-                                       const GpuLimits& limits) {
+                                       const GpuLimits& limits, bool fp8) {
   std::vector<WgmmaPlan> plans;
   if (!limits.wgmma) return plans;
-  const int most_splits = std::min(segments > 0 ? segments : kMaxSegments, matrix.column_tiles());
+  const int most_splits = std::min(segments > 0 ? segments : kMaxSegments,
+                                   CeilDiv(matrix.column_tiles(), StageTiles(fp8)));
   for (const BlockSize size : {BlockSize::kHalfSm, BlockSize::kWholeSm}) {
+    if (fp8 && size == BlockSize::kHalfSm) continue;
     for (int splits = 1; splits <= most_splits; ++splits) {
       if (segments % splits != 0) continue;
       const int parts = std::max(segments, splits);
-      const int most = std::min(MostTokenTiles(size, parts), TokenTilesFor(size, tokens));
+      const int most = std::min(MostTokenTiles(size, fp8 ? 1 : parts), TokenTilesFor(size, tokens));
       for (int token_tiles = most; token_tiles >= std::min(most, 4); --token_tiles) {
         const int token_blocks = CeilDiv(tokens, 8 * token_tiles);
         if (TokenTilesFor(size, CeilDiv(tokens, token_blocks)) != token_tiles) continue;
         if (size == BlockSize::kHalfSm && token_blocks > 1 && IsSlowToDequantize(matrix)) continue;
-        const auto plan = Complete(size, token_tiles, splits, parts, token_blocks, matrix, limits);
-        if (plan) plans.push_back(*plan);
+        auto plan = Complete(size, token_tiles, splits, parts, token_blocks, matrix, limits, fp8);
+        if (!plan) continue;
+        if (SuitsClusters(*plan)) plan->cluster = 2;
+        plans.push_back(*plan);
       }
     }
   }
@@ -102,12 +116,13 @@ double EstimatedClocks(const WgmmaPlan& plan, const TiledMatrix& matrix, const G
   const double lines = plan.token_lines;
   // A step is one stage, and takes the longer of its multiplication and the read of its weights,
   // which the token blocks share. `finish` is the epilogue, with the merge under split-K.
+  const int tiles = StageTiles(plan.fp8);
   const double step =
-      std::max(3.5 * lines + 190, 4.0 * kWorkSupertiles * matrix.format.supertile_bytes() /
+      std::max(3.5 * lines + 190, 4.0 * tiles * kWorkSupertiles * matrix.format.supertile_bytes() /
                                       (half_sm && rounds > 1 ? 60 : 56) / plan.token_blocks);
   const double finish =
       plan.splits > 1 ? 3000 + 10 * lines * plan.segments / plan.splits : 12 * lines;
-  const double steps = CeilDiv(matrix.column_tiles(), plan.splits);
+  const double steps = CeilDiv(matrix.column_tiles(), tiles * plan.splits);
   return rounds * (steps * step + finish) + (half_sm ? 0 : 3000);
 }
 
@@ -125,7 +140,7 @@ std::vector<WgmmaPlan> GroupedWgmmaCandidates(const TiledMatrix& matrix, const E
 }
 
 WgmmaPlan PlanGroupedWgmma(const TiledMatrix& matrix, const ExpertWork& work, int segments,
-                           const GpuLimits& limits) {
+                           const GpuLimits& limits, bool fp8) {
   // Real routes are uneven, so a work tile has room for four times the mean. A shorter run costs
   // only what it needs.
   const int mean_load = CeilDiv(work.tokens * work.top_k, work.experts);
@@ -133,7 +148,7 @@ WgmmaPlan PlanGroupedWgmma(const TiledMatrix& matrix, const ExpertWork& work, in
     return std::min(TokenTilesFor(size, std::min(work.tokens, 4 * mean_load)),
                     MostTokenTiles(size, segments));
   };
-  if (mean_load <= kMaxHalfSmLoad) {
+  if (mean_load <= kMaxHalfSmLoad && !fp8) {
     const auto plan = Grouped(BlockSize::kHalfSm, token_tiles(BlockSize::kHalfSm), segments, matrix,
                               work, limits);
     if (plan) return *plan;
@@ -141,7 +156,7 @@ WgmmaPlan PlanGroupedWgmma(const TiledMatrix& matrix, const ExpertWork& work, in
   // A table beside large tiles leaves no room for the widest work tiles.
   for (int most = token_tiles(BlockSize::kWholeSm);; most -= TokenTileStep(kWholeSmTokenTiles)) {
     NIBBLE_CHECK(most > 0);
-    const auto plan = Grouped(BlockSize::kWholeSm, most, segments, matrix, work, limits);
+    const auto plan = Grouped(BlockSize::kWholeSm, most, segments, matrix, work, limits, fp8);
     if (plan) return *plan;
   }
 }
@@ -155,9 +170,8 @@ bool CanStoreLines(const Epilogue& epilogue, int rows) {
   if (rows % kTileRows != 0 || reinterpret_cast<uintptr_t>(y) % 16 != 0) return false;
   switch (kind) {
     case Epilogue::Kind::kBf16:
-      return true;
     case Epilogue::Kind::kGated:
-      return !gelu;
+      return true;
     case Epilogue::Kind::kF32:
     case Epilogue::Kind::kResidual:
     case Epilogue::Kind::kQkv:

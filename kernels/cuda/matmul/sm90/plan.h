@@ -31,20 +31,23 @@ struct WgmmaPlan {
   int stage_bytes, stages;
   int band;      // The token blocks that are worked on together, so that their x stays in L2.
   int lines_at;  // This is StageLinesAt.
+  // With 2, pairs of blocks take neighbouring rows of the same tokens, and share each read of x.
+  int cluster = 1;
+  bool fp8 = false;  // Whether x is what LaunchRoundToFp8 makes of it.
 
   NIBBLE_HD int items() const { return row_blocks * token_blocks * splits; }
 };
 
 // Returns the unrouted plans with this many segments, or with any number if `segments` is 0.
 std::vector<WgmmaPlan> WgmmaCandidates(const TiledMatrix& matrix, int tokens, int segments,
-                                       const GpuLimits& limits);
+                                       const GpuLimits& limits, bool fp8 = false);
 // Estimates the clocks on the busiest SM, only well enough to rank plans.
 double EstimatedClocks(const WgmmaPlan& plan, const TiledMatrix& matrix, const GpuLimits& limits);
 
 std::vector<WgmmaPlan> GroupedWgmmaCandidates(const TiledMatrix& matrix, const ExpertWork& work,
                                               const GpuLimits& limits);
 WgmmaPlan PlanGroupedWgmma(const TiledMatrix& matrix, const ExpertWork& work, int segments,
-                           const GpuLimits& limits);
+                           const GpuLimits& limits, bool fp8 = false);
 
 // Whether WorkFinisher::StoreLines, the fast form of the epilogue, does all that this one asks.
 bool CanStoreLines(const Epilogue& epilogue, int rows);

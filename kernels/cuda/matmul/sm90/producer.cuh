@@ -58,12 +58,16 @@ class Producer {
           ring_.AwaitEmpty();
           LoadWeights(ring_, work, 0, walk.tile(), x_bytes);
         }
-        TmaLoad(ring_.lines(), launch_.x_map, int2{walk.tile() * kTileColumns, work.first_token},
-                ring_.full());
+        LoadX(walk.tile() * kTileColumns, work.first_token);
         ring_.Advance();
       }
     }
     End();
+    // A block must not end while the other's consumers may still arrive at its mbarriers.
+    for (int stage = 1; cluster() > 1 && stage < plan_.stages; ++stage) {
+      ring_.Advance();
+      ring_.AwaitEmpty();
+    }
   }
 
   // Runs differ in length, so a block takes its next item from an atomic counter. The TMA cannot
@@ -97,16 +101,29 @@ class Producer {
   __device__ static int thread() { return threadIdx.x % kWarpgroupThreads; }
   __device__ static int warp() { return WarpIndex() % 4; }
 
+  __device__ int cluster() const { return ClusterSize<kTokenTiles>(plan_); }
+
+  // Requests the current stage's lines. Each block of a cluster requests half of them, for both.
+  __device__ void LoadX(int column, int token) const {
+    if (cluster() == 1)
+      return TmaLoad(ring_.lines(), launch_.x_map, int2{column, token}, ring_.full());
+    const int skipped = blockIdx.x % 2 * (plan_.token_lines / 2);
+    TmaLoadForPair(ring_.lines() + skipped * 128, launch_.x_map, {column, token + skipped},
+                   ring_.full());
+  }
+
   // Returns an item's work tile. A token block is the tokens of one work tile, and a band is
   // plan.band consecutive token blocks. Within a band, token blocks vary fastest, so thread blocks
   // that run together read the same weights. All the rows of a band come before the next band, so
-  // its x stays in L2.
+  // its x stays in L2. The two blocks of a cluster count as one, with twice the rows.
   __device__ WorkTile UnroutedWork(int item) const {
-    const int index = item / plan_.splits, band_tiles = plan_.row_blocks * plan_.band;
+    const int paired = cluster() - 1;
+    const int index = item / plan_.splits >> paired,
+              band_tiles = (plan_.row_blocks >> paired) * plan_.band;
     const int first = index / band_tiles * plan_.band, within = index % band_tiles;
     const int width = min(plan_.band, plan_.token_blocks - first);
     const int token = (first + within % width) * plan_.token_lines;
-    return {within / width * kWorkSupertiles, token,
+    return {((within / width << paired) + (item & paired)) * kWorkSupertiles, token,
             min(plan_.token_lines, launch_.gemm.tokens - token), item};
   }
 
@@ -117,11 +134,14 @@ class Producer {
     const int index = Tiles::BandIndex(launch_.gemm.matrix, work.first_supertile);
     const Band& band = launch_.gemm.matrix.bands[index];
     const int supertile = work.first_supertile - (Tiles::kMixed ? band.first_supertile : 0);
+    constexpr int kTiles = StageTiles(kHasFp8Inputs<Tiles>);
     ring.work() = work;
-    ring.full().ArriveExpecting(
-        x_bytes + kWorkSupertiles * (Tiles::kMixed ? band.supertile_bytes : 2 * Tiles::kTileBytes));
-    TmaLoad(ring.weights(), launch_.weights_maps[index], int4{0, 2 * tile, supertile, matrix},
-            ring.full(), launch_.rereads_weights ? Reuse::kLikely : Reuse::kNone);
+    ring.full().ArriveExpecting(x_bytes + kWorkSupertiles * (Tiles::kMixed
+                                                                 ? band.supertile_bytes
+                                                                 : 2 * kTiles * Tiles::kTileBytes));
+    TmaLoad(ring.weights(), launch_.weights_maps[index],
+            int4{0, 2 * kTiles * tile, supertile, matrix}, ring.full(),
+            launch_.rereads_weights ? Reuse::kLikely : Reuse::kNone);
   }
 
   // Waits until x may be read. Every warp of an unrouted product calls it once.

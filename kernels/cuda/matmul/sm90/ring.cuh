@@ -2,7 +2,8 @@
 // column tile of a work tile, as layout.h draws it, and has two mbarriers:
 //
 // - `full` completes when the producer has arrived and the stage's bytes have landed.
-// - `empty` completes when each of the eight consumer warps has finished with the stage.
+// - `empty` completes when each of the eight consumer warps has finished with the stage. In a
+//   cluster it waits for those of both blocks, since each producer writes to both rings.
 //
 // Every stage also carries its WorkTile. The consumers read it from the first stage of each item,
 // so only the producer has to know how the work is divided.
@@ -14,6 +15,20 @@
 #include "kernels/cuda/matmul/tile_reader.cuh"
 
 namespace nibble::cuda {
+
+// The Tiles of a kernel whose x is in FP8, like its weights.
+template <class Tiles>
+struct WithFp8Inputs : Tiles {};
+template <class Tiles>
+constexpr bool kHasFp8Inputs = false;
+template <class Tiles>
+constexpr bool kHasFp8Inputs<WithFp8Inputs<Tiles>> = true;
+
+// The blocks of a cluster. The half-SM kernel has no code for more than one.
+template <int kTokenTiles>
+__device__ int ClusterSize(const WgmmaPlan& plan) {
+  return kTokenTiles == kHalfSmTokenTiles ? 1 : plan.cluster;
+}
 
 // See Gemm::x_readable_signal. Only the half-SM kernel has the code for it.
 template <int kTokenTiles>
@@ -44,6 +59,14 @@ class StageRing {
   __device__ void AwaitFull() const { full().Wait(parity_); }
   // On the first lap this returns at once, since it waits for the phase before an mbarrier's first.
   __device__ void AwaitEmpty() const { empty().Wait(parity_ ^ 1); }
+  // A consumer warp calls this with empty(), once it has finished with that stage.
+  __device__ void Release(Mbarrier stage) const {
+    if constexpr (kTokenTiles == kHalfSmTokenTiles) {
+      if (LaneIndex() == 0) stage.Arrive();
+    } else if (LaneIndex() < plan_.cluster) {
+      stage.ArriveInBlock(LaneIndex());
+    }
+  }
   __device__ void Advance(bool moves = true) {
     at_ += moves ? plan_.stage_bytes : 0;
     const bool wraps = at_ == end_;
@@ -52,7 +75,7 @@ class StageRing {
   }
 
  private:
-  static constexpr int kLinesAt = StageLinesAt(Tiles::kFormat);
+  static constexpr int kLinesAt = StageLinesAt(Tiles::kFormat, kHasFp8Inputs<Tiles>);
 
   __device__ uint32_t header() const { return lines() - kStageHeaderBytes; }
 
