@@ -15,6 +15,7 @@ services:
       NIBBLE_DEVICE: ${NIBBLE_DEVICE:-cuda}
       # Passed on if they are set. One that is unset stays unset: an empty key would stop the start.
       HF_TOKEN:
+      NIBBLE_ACTIVATIONS:
       NIBBLE_ALLOW_ORIGIN:
       NIBBLE_ANSWER_MEMORY_MIB:
       NIBBLE_API_KEY:
@@ -31,6 +32,7 @@ services:
       NIBBLE_GPU_LIMITS:
       NIBBLE_GPU_MEMORY_FRACTION:
       NIBBLE_KV_CACHE_TOKENS:
+      NIBBLE_KV_CACHE_TYPE:
       NIBBLE_LOG_ERROR_MESSAGES:
       NIBBLE_LOG_FORMAT:
       NIBBLE_LOG_LEVEL:

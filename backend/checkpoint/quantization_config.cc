@@ -132,6 +132,21 @@ absl::Status ReadFp8(const JsonNode& settings, Conventions& conventions) {
   return ReadBlock(settings["weight_block_size"], conventions);
 }
 
+// A fault in these keys is no error, since only an FP8 cache depends on them.
+void ReadCacheFormat(const JsonNode& settings, Conventions& conventions) {
+  const JsonNode scheme = settings["kv_cache_scheme"];
+  const auto differs = [](const JsonNode& node, const char* word) {
+    return Word(node, word).value_or("") != word;
+  };
+  conventions.has_other_cache |= differs(settings["kv_cache_quant_algo"], "fp8");
+  if (scheme.is_object()) {
+    conventions.has_other_cache |=
+        differs(scheme["type"], "float") || scheme["num_bits"].GetOr(8).value_or(0) != 8;
+  } else {
+    conventions.has_other_cache |= differs(scheme, "fp8");
+  }
+}
+
 // Reads the settings of a whole model, or of one of its `quantized_layers`.
 absl::Status ReadModelOptAlgorithm(const JsonNode& settings, Conventions& conventions) {
   ASSIGN_OR_RETURN(
@@ -154,6 +169,7 @@ absl::Status ReadModelOptAlgorithm(const JsonNode& settings, Conventions& conven
 // Its config_groups are not read, since they may contradict the rest.
 absl::Status ReadModelOpt(const JsonNode& outer, Conventions& conventions) {
   const JsonNode settings = outer["quantization"].is_object() ? outer["quantization"] : outer;
+  ReadCacheFormat(settings, conventions);
   ASSIGN_OR_RETURN(const auto layers, settings["quantized_layers"].Members());
   for (const auto& [name, layer] : layers) {
     RETURN_IF_ERROR(ReadModelOptAlgorithm(layer, conventions));
@@ -191,6 +207,7 @@ absl::Status ReadCompressedWeights(const JsonNode& weights, const std::string& f
 
 absl::Status ReadCompressed(const JsonNode& settings, Conventions& conventions) {
   RETURN_IF_ERROR(CompressedFormat(settings["format"]).status());
+  ReadCacheFormat(settings, conventions);
   ASSIGN_OR_RETURN(const auto groups, settings["config_groups"].Members());
   for (const auto& [name, group] : groups) {
     ASSIGN_OR_RETURN(const std::string format,

@@ -33,6 +33,8 @@ struct Conventions {
   std::set<ScaleBlock> blocks;                      // Those that the configs name.
   bool has_only_blocks = false;                     // Every grid of scales must be one of `blocks`.
   std::set<std::string> modules_with_global_scale;  // In MLX's NVFP4 it is optional.
+  // The cache's scales are for another format than FP8, such as NVFP4, and so are of no use.
+  bool has_other_cache = false;
 
   std::set<ScaleBlock> BlocksOrDefault() const {
     return blocks.empty() ? std::set{ScaleBlock{128, 128}} : blocks;

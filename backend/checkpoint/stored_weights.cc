@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backend/checkpoint/banks.h"
+#include "backend/checkpoint/cache_scales.h"
 #include "backend/checkpoint/formats.h"
 #include "backend/checkpoint/quantize_rule.h"
 #include "backend/checkpoint/safetensors.h"
@@ -71,6 +72,11 @@ class StoredWeights final : public Weights {
     stored.name = names_.Stored(spec.name);
     if (offsets_added_) stored.offset = 0;
     return Explain(ReadVector(tensors_, stored));
+  }
+
+  absl::StatusOr<std::vector<float>> CacheScales(const AttentionLayerSpec& layer) const override {
+    if (conventions_.headers_only || conventions_.has_other_cache) return std::vector<float>();
+    return Explain(ReadCacheScales(tensors_, names_, layer));
   }
 
   void Release(const MatrixSource& source) const override {

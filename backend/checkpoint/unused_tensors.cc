@@ -17,10 +17,10 @@ constexpr const char* kOtherParts[] = {
 constexpr const char* kHarmlessBuffers[] = {
     // Old versions of transformers saved these, and now compute them from the config.
     "inv_freq", ".cos_cached", ".sin_cached", ".position_ids",
-    // These scale a quantized KV cache, and ours is bf16.
+    // These serve a quantized KV cache. ReadCacheScales reads those that an FP8 one needs.
     ".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale", ".k_zero_point",
     ".v_zero_point", ".q_zero_point", ".k_proj.k_bias", ".v_proj.v_bias",
-    // These serve quantized activations, and ours are bf16.
+    // These serve quantized activations, and ours are bf16 or scaled as they come.
     ".input_scale", ".input_global_scale", ".input_zero_point", ".output_scale",
     ".output_zero_point", ".activation_scale", "_proj_activation_scale",
     // compressed-tensors repeats a matrix's shape, and Transformer Engine keeps training state.

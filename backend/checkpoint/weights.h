@@ -29,6 +29,12 @@ class Weights {
   virtual absl::StatusOr<BankSource> Bank(const BankSpec& spec) const = 0;
   // Returns the vector as floats, with the spec's offset and factor applied.
   virtual absl::StatusOr<std::vector<float>> Vector(const VectorSpec& spec) const = 0;
+  // The scales for an FP8 cache of a layer that has its own, as CacheAppendBuffers::scales. It is
+  // empty if the checkpoint has none for that format. Nothing else checks those tensors.
+  virtual absl::StatusOr<std::vector<float>> CacheScales(
+      const AttentionLayerSpec& /*layer*/) const {
+    return std::vector<float>();
+  }
 
   // Gives back the memory that reading `source` made resident. Its views stay valid.
   virtual void Release(const MatrixSource& source) const = 0;

@@ -10,6 +10,9 @@ namespace nibble {
 
 DeviceProfile CpuProfile();
 
+// Refuses what only a GPU can do.
+absl::Status CheckCpuOptions(const BackendOptions& options);
+
 absl::StatusOr<std::unique_ptr<Backend>> LoadCpuBackend(const BackendOptions& options);
 
 }  // namespace nibble

@@ -4,6 +4,7 @@
 #include "backend/cpu/load.h"
 #include "backend/cuda/profile.h"
 #include "backend/model/drafters/drafter_spec.h"
+#include "backend/runtime/blocks/model.h"
 #include "backend/runtime/startup/sizing.h"
 #include "kernels/cpu/open.h"
 #include "kernels/cuda/attention/cache_layout.h"
@@ -14,12 +15,14 @@ absl::StatusOr<ModelSpec> CheckConfigs(const BackendOptions& options) {
   const std::unique_ptr<Checkpoint> checkpoint = OpenCheckpoint(options.folder);
   ASSIGN_OR_RETURN(ModelSpec spec, LoadModelSpec(*checkpoint));
   if (!options.random_weights) RETURN_IF_ERROR(checkpoint->CheckQuantization());
+  RETURN_IF_ERROR(CheckCacheFormat(spec, options.kv_cache_type));
   RETURN_IF_ERROR(AdapterSet::Open(options, spec).status());
   if (options.draft.source == DraftOptions::Source::kFolder) {
     const std::unique_ptr<Checkpoint> drafter = OpenCheckpoint(options.draft.folder);
     ASSIGN_OR_RETURN(const JsonNode config, drafter->Config());
     if (!options.random_weights) RETURN_IF_ERROR(drafter->CheckQuantization());
-    RETURN_IF_ERROR(ReadDrafterSpec(config, spec).status());
+    ASSIGN_OR_RETURN(const DrafterSpec drafter_spec, ReadDrafterSpec(config, spec));
+    RETURN_IF_ERROR(CheckCacheFormat(drafter_spec.decoder, options.kv_cache_type));
   }
   return spec;
 }
@@ -33,7 +36,9 @@ absl::StatusOr<ModelEstimate> EstimateModel(const BackendOptions& options, bool 
                    options.random_weights ? RandomWeights(spec, options.quantize)
                                           : checkpoint->OpenWeights(spec, options.quantize));
   ASSIGN_OR_RETURN(const AdapterSet adapters, AdapterSet::Open(options, spec));
+  RETURN_IF_ERROR(CacheScalesOf(spec, *weights, options.kv_cache_type).status());
   const bool on_gpu = options.device != "cpu";
+  if (!on_gpu) RETURN_IF_ERROR(CheckCpuOptions(options));
 
   // On a device without bounds, the limits are those that the flags ask for.
   constexpr size_t kAmple = size_t{1} << 50;

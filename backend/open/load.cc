@@ -32,11 +32,16 @@ struct DeviceChoice {
 };
 
 absl::StatusOr<DeviceChoice> ChooseDevice(const BackendOptions& options) {
-  if (options.device == "cpu") return DeviceChoice{nullptr, "the CPU"};
+  if (options.device == "cpu") {
+    RETURN_IF_ERROR(CheckCpuOptions(options));
+    return DeviceChoice{nullptr, "the CPU"};
+  }
   ASSIGN_OR_RETURN(const int index, GpuIndex(options.device));
   absl::StatusOr<std::unique_ptr<Device>> gpu =
-      OpenCudaDevice({index, options.overlap_kernels, options.deterministic, options.gpu_limits});
+      OpenCudaDevice({index, options.overlap_kernels, options.deterministic, options.gpu_limits,
+                      options.fp8_activations});
   if (options.device == "auto" && absl::IsNotFound(gpu.status())) {
+    RETURN_IF_ERROR(InContext(std::string(gpu.status().message()), CheckCpuOptions(options)));
     return DeviceChoice{nullptr, absl::StrCat("the CPU: ", gpu.status().message())};
   }
   RETURN_IF_ERROR(InContext("--device " + options.device, gpu.status()));

@@ -9,6 +9,7 @@
 
 #include "base/math.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/spec/small_floats.h"
 
 namespace nibble::cpu {
 namespace {
@@ -19,17 +20,11 @@ constexpr int kPrefetchKeys = kKeyBlock;
 constexpr int kTaskQueries = 16 * kTileTokens;  // They share a block's conversion to fp32.
 // Up to so many queries, as in decode, it is faster to read the cache in place than to widen it.
 constexpr int kInPlaceQueries = 2 * kTileTokens;
-static_assert(kPageTokens == Strips::kStripLanes);
+static_assert(kPageTokens == kStripLanes);
 
-// The cache's elements. `Byte` is std::byte, with or without const.
-template <class Byte>
-auto* ElementsOf(const CacheShape& cache, std::span<Byte> memory) {
-  using Element = std::conditional_t<std::is_const_v<Byte>, const Bf16, Bf16>;
-  switch (cache.format) {
-    case KvFormat::kBf16:
-      return reinterpret_cast<Element*>(memory.data());
-  }
-  return static_cast<Element*>(nullptr);
+// The scale of one head's keys, or of its values.
+float ScaleOf(const CacheShape& cache, std::span<const float> scales, int head, bool of_values) {
+  return scales.empty() ? 1 : scales[(of_values ? cache.kv_heads : 0) + head];
 }
 
 // A page holds, for each KV head, keys as [head_dim][kPageTokens] and then values as
@@ -95,14 +90,18 @@ class Partial {
   int width_;
 };
 
+// `Element` is that of the cache.
+template <class Element>
 class Attention {
  public:
-  Attention(Context& context, const AttentionParams& params, const AttentionBuffers& buffers)
+  Attention(Context& context, const Readers<Element>& readers, const AttentionParams& params,
+            const AttentionBuffers& buffers)
       : context_(context),
         simd_(context.simd),
+        readers_(readers),
         params_(params),
         buffers_(buffers),
-        cache_(ElementsOf(params.cache, buffers.cache)),
+        cache_(reinterpret_cast<const Element*>(buffers.cache.data())),
         head_dim_(params.cache.head_dim),
         width_(RoundUp(head_dim_, simd_.panel_rows)),
         group_(params.query_heads / params.cache.kv_heads),
@@ -205,6 +204,15 @@ class Attention {
     }
   }
 
+  // What the task's keys or values have to be multiplied by, once they are read. The scores and the
+  // output take it in their place.
+  float Factor(const Task& task, bool of_values) const {
+    if constexpr (std::is_same_v<Element, Fp8>) {
+      return Fp8::kUnit * ScaleOf(params_.cache, buffers_.scales, task.kv_head, of_values);
+    }
+    return 1;
+  }
+
   size_t QueryOffset(const Task& task, int token) const {
     const size_t first_head = static_cast<size_t>(task.first_token + token) * params_.query_heads;
     return (first_head + task.kv_head * group_) * head_dim_;
@@ -213,8 +221,8 @@ class Attention {
   void RunTask(const Task& task, int thread) const {
     const Work work = WorkOf(thread);
     for (int token = 0; token < task.tokens; ++token) {
-      simd_.widen(&buffers_.q[QueryOffset(task, token)], group_, head_dim_,
-                  {work.queries.row(token * group_), work.queries.stride}, nullptr);
+      simd_.bf16.widen(&buffers_.q[QueryOffset(task, token)], group_, head_dim_,
+                       {work.queries.row(token * group_), work.queries.stride}, nullptr);
     }
     if (task.partial >= 0) {
       return AttendSplit(task, task.first_split, work, DecodePartial(task.partial));
@@ -248,7 +256,7 @@ class Attention {
 
   // Returns the task's keys, which its values follow, in the page that holds a position. A position
   // that the task does not see is clamped to one that it does, since other pages may not exist.
-  const Bf16* PageAt(const Task& task, int position) const {
+  const Element* PageAt(const Task& task, int position) const {
     const int seen = std::clamp(position, FirstKey(task.first_position), task.last_key());
     const int page = buffers_.pages[task.first_page + seen / kPageTokens];
     return cache_ + KeysOffset(params_.cache, page, task.kv_head);
@@ -257,7 +265,7 @@ class Attention {
   // The keys at positions first + begin to first + end - 1, and the pages that hold them.
   struct Block {
     int first, begin, end;
-    const Bf16 *pages[kKeyBlock / kPageTokens], *ahead[kKeyBlock / kPageTokens];
+    const Element *pages[kKeyBlock / kPageTokens], *ahead[kKeyBlock / kPageTokens];
   };
 
   void AttendBlock(const Task& task, Block block, const Work& work, const Partial& result) const {
@@ -268,12 +276,13 @@ class Attention {
     const int queries = task.tokens * group_;
     const bool in_place = queries <= kInPlaceQueries;
     in_place ? ScoreInPlace(block, queries, work) : ScoreWidened(block, queries, work);
+    const float scale = params_.scale * Factor(task, /*of_values=*/false);
     for (int query = 0; query < queries; ++query) {
       const int position = task.first_position + query / group_;
       SoftmaxState state = result.state(query);
       const float shrink =
           simd_.softmax_block(work.scores.row(query), FirstKey(position) - block.first,
-                              position + task.ahead + 1 - block.first, params_.scale, state);
+                              position + task.ahead + 1 - block.first, scale, state);
       if (shrink != 1) result.Scale(query, shrink);
       result.set_state(query, state);
     }
@@ -284,8 +293,8 @@ class Attention {
 
   void ScoreWidened(const Block& block, int queries, const Work& work) const {
     for (int page = block.begin / kPageTokens; page * kPageTokens < block.end; ++page) {
-      simd_.widen(block.pages[page], head_dim_, kPageTokens,
-                  {work.keys.data + page * kPageTokens, kKeyBlock}, block.ahead[page]);
+      readers_.widen(block.pages[page], head_dim_, kPageTokens,
+                     {work.keys.data + page * kPageTokens, kKeyBlock}, block.ahead[page]);
     }
     for (int key = 0; key < block.end; key += simd_.panel_rows) {
       simd_.multiply({work.queries.data, work.queries.stride}, queries,
@@ -296,22 +305,22 @@ class Attention {
 
   void ScoreInPlace(const Block& block, int queries, const Work& work) const {
     for (int key = 0; key < block.end; key += simd_.panel_rows) {
-      Strips keys{.stride = kPageTokens};
+      Strips<Element> keys{.stride = kPageTokens};
       for (int strip = 0; strip * kPageTokens < simd_.panel_rows; ++strip) {
         keys.starts[strip] = block.pages[key / kPageTokens + strip] + key % kPageTokens;
         keys.ahead[strip] = block.ahead[key / kPageTokens + strip];
       }
-      simd_.multiply_strips({work.queries.data, work.queries.stride}, queries, keys, head_dim_,
-                            {work.scores.data + key, kKeyBlock}, /*accumulate=*/false);
+      readers_.multiply_strips({work.queries.data, work.queries.stride}, queries, keys, head_dim_,
+                               {work.scores.data + key, kKeyBlock}, /*accumulate=*/false);
     }
   }
 
   void WeighWidened(const Block& block, int queries, const Work& work, Strided<float> sums) const {
     const int values = kPageTokens * head_dim_;
     for (int page = block.begin / kPageTokens; page * kPageTokens < block.end; ++page) {
-      simd_.widen(block.pages[page] + values, kPageTokens, head_dim_,
-                  {work.values.row(page * kPageTokens), work.values.stride},
-                  block.ahead[page] + values);
+      readers_.widen(block.pages[page] + values, kPageTokens, head_dim_,
+                     {work.values.row(page * kPageTokens), work.values.stride},
+                     block.ahead[page] + values);
     }
     for (int first = 0; first < width_; first += simd_.panel_rows) {
       simd_.multiply({work.scores.data + block.begin, kKeyBlock}, queries,
@@ -327,21 +336,22 @@ class Attention {
       const int end = std::min(block.end, (page + 1) * kPageTokens);
       const int row = (kPageTokens + begin % kPageTokens) * head_dim_;
       for (int first = 0; first < width_; first += simd_.panel_rows) {
-        Strips values{.stride = static_cast<size_t>(head_dim_)};
-        for (int strip = 0; strip * Strips::kStripLanes < simd_.panel_rows; ++strip) {
-          const int offset = row + first + strip * Strips::kStripLanes;
+        Strips<Element> values{.stride = static_cast<size_t>(head_dim_)};
+        for (int strip = 0; strip * kStripLanes < simd_.panel_rows; ++strip) {
+          const int offset = row + first + strip * kStripLanes;
           values.starts[strip] = block.pages[page] + offset;
           values.ahead[strip] = block.ahead[page] + offset;
         }
-        simd_.multiply_strips({work.scores.data + begin, kKeyBlock}, queries, values, end - begin,
-                              {sums.data + first, sums.stride}, /*accumulate=*/true);
+        readers_.multiply_strips({work.scores.data + begin, kKeyBlock}, queries, values,
+                                 end - begin, {sums.data + first, sums.stride},
+                                 /*accumulate=*/true);
       }
     }
   }
 
   void WriteOutput(const Task& task, const Partial& total) const {
     for (int query = 0; query < task.tokens * group_; ++query) {
-      total.Scale(query, 1 / total.state(query).sum);
+      total.Scale(query, Factor(task, /*of_values=*/true) / total.state(query).sum);
       simd_.narrow(total.values().row(query), head_dim_,
                    &buffers_.y[QueryOffset(task, query / group_) + query % group_ * head_dim_]);
     }
@@ -349,38 +359,65 @@ class Attention {
 
   Context& context_;
   const Simd& simd_;
+  const Readers<Element>& readers_;
   const AttentionParams& params_;
   const AttentionBuffers& buffers_;
-  const Bf16* const cache_;
+  const Element* const cache_;
   const int head_dim_, width_;  // The width is head_dim in whole panels.
   const int group_, task_tokens_, max_queries_;
   float* partials_ = nullptr;
 };
 
-}  // namespace
+void Encode(Bf16 value, float /*inverse_scale*/, Bf16& to) { to = value; }
+void Encode(Bf16 value, float inverse_scale, Fp8& to) {
+  to.bits = static_cast<uint8_t>(ToE4M3(ToFloat(value) * inverse_scale));
+}
 
-template <>
-void Run(Context& context, const CacheAppendParams& params, const CacheAppendBuffers& buffers) {
+template <class Element>
+void Append(Context& context, const CacheAppendParams& params, const CacheAppendBuffers& buffers) {
   const CacheShape& cache = params.cache;
-  Bf16* const elements = ElementsOf(cache, buffers.cache);
+  auto* const elements = reinterpret_cast<Element*>(buffers.cache.data());
   // The threads divide the heads and not the tokens, because a page's keys share cache lines.
-  context.ForEach(cache.kv_heads, int64_t{params.tokens} * cache.head_dim, [&](int64_t head, int) {
+  context.ForEach(cache.kv_heads, int64_t{params.tokens} * cache.head_dim, [&](int64_t index, int) {
+    const auto head = static_cast<int>(index);
+    const int head_dim = cache.head_dim;
+    const float key_factor = 1 / ScaleOf(cache, buffers.scales, head, /*of_values=*/false);
+    const float value_factor = 1 / ScaleOf(cache, buffers.scales, head, /*of_values=*/true);
     for (int64_t token = 0; token < params.tokens; ++token) {
       if (buffers.places[token] < 0) continue;
       const int page = buffers.places[token] / kPageTokens;
       const int offset = buffers.places[token] % kPageTokens;
-      const int64_t first = (token * cache.kv_heads + head) * cache.head_dim;
-      Bf16* keys = &elements[KeysOffset(cache, page, head) + offset];
-      for (int i = 0; i < cache.head_dim; ++i) keys[i * kPageTokens] = buffers.k[first + i];
-      std::copy_n(&buffers.v[first], cache.head_dim,
-                  &elements[ValuesOffset(cache, page, head) + offset * cache.head_dim]);
+      const int64_t first = (token * cache.kv_heads + head) * head_dim;
+      Element* keys = &elements[KeysOffset(cache, page, head) + offset];
+      Element* values = &elements[ValuesOffset(cache, page, head) + offset * head_dim];
+      for (int i = 0; i < head_dim; ++i) {
+        Encode(buffers.k[first + i], key_factor, keys[i * kPageTokens]);
+        Encode(buffers.v[first + i], value_factor, values[i]);
+      }
     }
   });
 }
 
+}  // namespace
+
+template <>
+void Run(Context& context, const CacheAppendParams& params, const CacheAppendBuffers& buffers) {
+  switch (params.cache.format) {
+    case KvFormat::kBf16:
+      return Append<Bf16>(context, params, buffers);
+    case KvFormat::kFp8:
+      return Append<Fp8>(context, params, buffers);
+  }
+}
+
 template <>
 void Run(Context& context, const AttentionParams& params, const AttentionBuffers& buffers) {
-  Attention(context, params, buffers).Run();
+  switch (params.cache.format) {
+    case KvFormat::kBf16:
+      return Attention<Bf16>(context, context.simd.bf16, params, buffers).Run();
+    case KvFormat::kFp8:
+      return Attention<Fp8>(context, context.simd.fp8, params, buffers).Run();
+  }
 }
 
 }  // namespace nibble::cpu

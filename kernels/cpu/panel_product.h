@@ -26,7 +26,7 @@ inline void WidenToken(const Simd& simd, const PanelMatrix& matrix, const Bf16* 
     return simd.to_k_inputs(x, columns / kKBlockColumns, reinterpret_cast<KInput*>(wide));
   }
   if (matrix.order().empty()) {
-    simd.widen(x, 1, columns, {wide, 0}, nullptr);
+    simd.bf16.widen(x, 1, columns, {wide, 0}, nullptr);
   } else {
     std::ranges::transform(matrix.order(), wide,
                            [x](int32_t column) { return ToFloat(x[column]); });

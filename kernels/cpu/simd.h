@@ -17,6 +17,7 @@ namespace nibble::cpu {
 inline constexpr int kMaxPanelRows = 64;
 inline constexpr int kTileTokens = 6;  // `multiply` is fastest on multiples of this.
 inline constexpr int kKeyBlock = 64;   // A multiple of every instruction set's panel_rows.
+inline constexpr int kStripLanes = 16;
 
 // `panel_rows` consecutive rows of a matrix, interleaved so that each has a lane of its own.
 struct Panel {
@@ -35,13 +36,30 @@ struct Strided {
   T* row(size_t index) const { return data + index * stride; }
 };
 
-// A [depth][panel_rows] array of bf16, in strips of kStripLanes columns that may each lie anywhere.
-struct Strips {
-  static constexpr int kStripLanes = 16, kMaxStrips = kMaxPanelRows / kStripLanes;
+// An E4M3 code of the KV cache. The loops read it in units of kUnit, because its bits then only
+// have to move to make an f16.
+struct Fp8 {
+  static constexpr float kUnit = 256;
 
-  const Bf16* starts[kMaxStrips];
-  const Bf16* ahead[kMaxStrips];  // Strips of the same shape, to prefetch meanwhile.
-  size_t stride;                  // Elements from one row of a strip to the next.
+  uint8_t bits;
+};
+
+// A [depth][panel_rows] array, in strips of kStripLanes columns that may each lie anywhere.
+template <class T>
+struct Strips {
+  const T* starts[kMaxPanelRows / kStripLanes];
+  const T* ahead[kMaxPanelRows / kStripLanes];  // Strips of the same shape, to prefetch meanwhile.
+  size_t stride;                                // Elements from one row of a strip to the next.
+};
+
+// The loops that read an array of T as floats.
+template <class T>
+struct Readers {
+  // x is [rows][columns]. Unless `ahead` is null, as much is prefetched from there meanwhile.
+  void (*widen)(const T* x, int rows, int columns, Strided<float> y, const T* ahead);
+  // This gives the same bits as `widen` and then Simd::multiply, and is faster for a few tokens.
+  void (*multiply_strips)(Strided<const float> x, int tokens, const Strips<T>& weights, int depth,
+                          Strided<float> sums, bool accumulate);
 };
 
 // The state of an online softmax: the highest score so far, and the sum of exp(score - max).
@@ -64,15 +82,12 @@ struct Simd {
   // sums[t][r] (+)= the sum over c < depth of x[t][c] * weights[c][r], for r < panel_rows.
   void (*multiply)(Strided<const float> x, int tokens, Strided<const float> weights, int depth,
                    Strided<float> sums, bool accumulate);
-  // This gives the same bits as `widen` and then `multiply`, and is faster for a few tokens.
-  void (*multiply_strips)(Strided<const float> x, int tokens, const Strips& weights, int depth,
-                          Strided<float> sums, bool accumulate);
+  Readers<Bf16> bf16;
+  Readers<Fp8> fp8;
 
   // y[r] = x . weights[r], for weights of [rows][columns], in an order that `columns` decides.
   void (*dots)(const Bf16* x, const Bf16* weights, int rows, int columns, float* y);
 
-  // x is [rows][columns]. Unless `ahead` is null, as much is prefetched from there meanwhile.
-  void (*widen)(const Bf16* x, int rows, int columns, Strided<float> y, const Bf16* ahead);
   void (*narrow)(const float* x, int count, Bf16* y);
   // y = (y + x_scale * x) * scale.
   void (*add)(const Bf16* x, int count, float x_scale, float scale, Bf16* y);

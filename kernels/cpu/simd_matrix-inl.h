@@ -171,10 +171,11 @@ void Dequantize(const Panel& panel, int begin, int end, float* weights) {
 HWY_INLINE Floats LoadRow(Strided<const float> weights, size_t row, int lane) {
   return Load(weights.row(row) + lane);
 }
-HWY_INLINE Floats LoadRow(const Strips& weights, size_t row, int lane) {
-  const int strip = lane / Strips::kStripLanes;
-  const size_t offset = row * weights.stride + lane % Strips::kStripLanes;
-  if (lane % Strips::kStripLanes == 0) hwy::Prefetch(weights.ahead[strip] + offset);
+template <class T>
+HWY_INLINE Floats LoadRow(const Strips<T>& weights, size_t row, int lane) {
+  const int strip = lane / kStripLanes;
+  const size_t offset = row * weights.stride + lane % kStripLanes;
+  if (lane % kStripLanes == 0) hwy::Prefetch(weights.ahead[strip] + offset);
   return Load(weights.starts[strip] + offset);
 }
 

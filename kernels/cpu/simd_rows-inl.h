@@ -13,7 +13,8 @@ void Dots(const Bf16* x, const Bf16* weights, int rows, int columns, float* y) {
   }
 }
 
-void Widen(const Bf16* x, int rows, int columns, Strided<float> y, const Bf16* ahead) {
+template <class T>
+void Widen(const T* x, int rows, int columns, Strided<float> y, const T* ahead) {
   if (ahead == nullptr) ahead = x;
   for (int row = 0; row < rows; ++row, x += columns, ahead += columns) {
     int i = 0;
@@ -21,7 +22,7 @@ void Widen(const Bf16* x, int rows, int columns, Strided<float> y, const Bf16* a
       hwy::Prefetch(ahead + i);
       Store(Load(x + i), y.row(row) + i);
     }
-    for (; i < columns; ++i) y.row(row)[i] = ToFloat(x[i]);
+    if (i < columns) Store(Load(x + i, columns - i), y.row(row) + i, columns - i);
   }
 }
 

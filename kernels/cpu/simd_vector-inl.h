@@ -28,6 +28,16 @@ HWY_INLINE Floats Load(const F16* from) {
   return hn::PromoteTo(kF32, hn::LoadU(halves, reinterpret_cast<const hwy::float16_t*>(from)));
 }
 
+// The shift leaves the sign in the two top bits, and the mask clears the second.
+HWY_INLINE Floats Load(const Fp8* from) {
+  const hn::Rebind<int8_t, decltype(kF32)> bytes;
+  const hn::Rebind<int16_t, decltype(kF32)> shorts;
+  const hn::Rebind<hwy::float16_t, decltype(kF32)> halves;
+  const auto codes = hn::PromoteTo(shorts, hn::LoadU(bytes, reinterpret_cast<const int8_t*>(from)));
+  const auto bits = hn::And(hn::ShiftLeft<7>(hn::BitCast(kU16, codes)), hn::Set(kU16, 0xbfff));
+  return hn::PromoteTo(kF32, hn::BitCast(halves, bits));
+}
+
 HWY_INLINE void Store(Floats values, float* to) { hn::StoreU(values, kF32, to); }
 
 // Rounds as ToBf16 does; Highway's own conversion truncates in some releases.

@@ -34,6 +34,7 @@ constexpr Counterpart kCounterparts[] = {
     {"--max-num-batched-tokens -b --batch-size -ub --ubatch-size", "use --max-batch-tokens"},
     {"--gpu-memory-utilization", "use --gpu-memory-fraction"},
     {"--kv-cache-memory-bytes --num-gpu-blocks-override", "use --kv-cache-tokens"},
+    {"--kv-cache-dtype -ctk --cache-type-k -ctv --cache-type-v", "use --kv-cache-type bf16|fp8"},
     {"-t", "use --threads"},
     {"-ngl --gpu-layers --n-gpu-layers -mg --main-gpu",
      "use --device cpu|cuda[:N], which takes the whole model"},

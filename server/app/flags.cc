@@ -309,7 +309,7 @@ absl::Status AddAdapter(const std::string& text, Flags& flags) {
 
 absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   Flags flags;
-  std::string quantize;
+  std::string quantize, kv_cache_type, activations;
   std::vector<std::string> adapters;
   bool no_prefix_cache = false;
   std::vector<std::string> origins;
@@ -341,6 +341,12 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
       flags.check);
   set.AddChoice("--quantize", {"nf4", "affine4", "fp8", "nvfp4"},
                 "Quantize 16-bit weights while loading.", quantize);
+  set.AddChoice("--kv-cache-type", {"bf16", "fp8"},
+                "fp8 holds twice the tokens, and loses some accuracy. Default: bf16",
+                kv_cache_type);
+  set.AddChoice("--activations", {"bf16", "fp8"},
+                "fp8 is faster with FP8 weights on Hopper, and loses some accuracy. Default: bf16",
+                activations);
   set.AddSwitch("--random-weights",
                 "For benchmarks: build the model from its config alone. Takes token ids only.",
                 flags.backend.random_weights);
@@ -403,6 +409,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   if (quantize == "affine4") flags.backend.quantize = MatrixSource::Quantize::kAffine4;
   if (quantize == "fp8") flags.backend.quantize = MatrixSource::Quantize::kFp8;
   if (quantize == "nvfp4") flags.backend.quantize = MatrixSource::Quantize::kNvfp4;
+  if (kv_cache_type == "fp8") flags.backend.kv_cache_type = KvFormat::kFp8;
+  flags.backend.fp8_activations = activations == "fp8";
   flags.server.generator.prefix_cache = !no_prefix_cache;
   ASSIGN_OR_RETURN(flags.warnings, ReadVariables(set.variables(), flags.server));
   return flags;

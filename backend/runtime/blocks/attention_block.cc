@@ -26,8 +26,9 @@ struct AttentionBlock final : Block {
     }
     RETURN_IF_ERROR(NormAndRotate(pass, query_norm, spec.query_heads, q));
     if (!spec.cache_layer) RETURN_IF_ERROR(Append(pass, input, cache));
-    RETURN_IF_ERROR(Execute(device, AttentionOf(pass, spec, cache),
-                            AttentionBuffers{q, cache.data, cache.rows, cache.pages, attended}));
+    RETURN_IF_ERROR(
+        Execute(device, AttentionOf(pass, spec, cache),
+                AttentionBuffers{q, cache.data, cache.rows, cache.pages, attended, cache.scales}));
     if (spec.gated) RETURN_IF_ERROR(GateHeads(pass, spec, with_gates, query.rows(), attended));
     RETURN_IF_ERROR(output.Run(pass, attended, hidden));
     RETURN_IF_ERROR(Normalize(device, post_norm, hidden));
@@ -50,7 +51,7 @@ struct AttentionBlock final : Block {
     }
     RETURN_IF_ERROR(NormAndRotate(pass, key_norm, spec.kv_heads, k));
     return Execute(device, CacheAppendParams{pass.tokens, cache.shape},
-                   CacheAppendBuffers{k, v, cache.places, cache.data});
+                   CacheAppendBuffers{k, v, cache.places, cache.data, cache.scales});
   }
 
   absl::Status NormAndRotate(const Pass& pass, const std::optional<Norm>& head_norm, int heads,

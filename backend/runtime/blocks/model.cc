@@ -7,10 +7,33 @@
 
 namespace nibble {
 
+absl::StatusOr<std::vector<std::vector<float>>> CacheScalesOf(const ModelSpec& spec,
+                                                              const Weights& weights,
+                                                              KvFormat format) {
+  std::vector<std::vector<float>> scales(spec.layers.size());
+  if (format != KvFormat::kFp8) return scales;
+  for (size_t layer = 0; layer < scales.size(); ++layer) {
+    if (!spec.layers[layer].has_attention()) continue;
+    const AttentionLayerSpec& attention = spec.layers[layer].attention();
+    if (attention.cache_layer) {
+      scales[layer] = scales[*attention.cache_layer];
+    } else {
+      ASSIGN_OR_RETURN(scales[layer], weights.CacheScales(attention));
+    }
+  }
+  return scales;
+}
+
 absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights,
                                 const AdapterSet& adapters, Device& device, const Limits& limits,
                                 const LayerBuilder& build_layers) {
   Model model{.spec = spec};
+  ASSIGN_OR_RETURN(const auto cache_scales, CacheScalesOf(spec, weights, limits.kv_format));
+  for (const std::vector<float>& scales : cache_scales) {
+    Array<float>& copy = model.cache_scales.emplace_back();
+    if (scales.empty()) continue;
+    ASSIGN_OR_RETURN(copy, device.CopyOf<float>(scales));
+  }
   Loader loader(device, weights, limits.max_batch_tokens);
   RETURN_IF_ERROR(loader.SetAdapters(adapters));
 

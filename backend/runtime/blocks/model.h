@@ -18,9 +18,16 @@ struct Model {
   std::unique_ptr<Head> head;
   std::shared_ptr<const Matrix> embedding_matrix, head_matrix;  // For a drafter to share.
   std::vector<std::shared_ptr<ExpertBanks>> experts;  // Those of the blocks, layer by layer.
+  std::vector<Array<float>> cache_scales;             // By layer, as LayerCache::scales.
   MatrixShape projection;  // The first layer's first matrix, which decides StepResult::path.
   BackendInfo info;
 };
+
+// Returns each layer's scales for a cache in that format, or none. A layer that shares an earlier
+// layer's KV cache has that layer's.
+absl::StatusOr<std::vector<std::vector<float>>> CacheScalesOf(const ModelSpec& spec,
+                                                              const Weights& weights,
+                                                              KvFormat format);
 
 absl::StatusOr<Model> LoadModel(const ModelSpec& spec, const Weights& weights,
                                 const AdapterSet& adapters, Device& device, const Limits& limits,

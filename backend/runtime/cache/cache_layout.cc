@@ -126,4 +126,15 @@ Capacity CacheLayout::ToCapacity(const Limits& limits, bool deterministic) const
           .draft_positions = limits.draft_positions};
 }
 
+absl::Status CheckCacheFormat(const ModelSpec& spec, KvFormat format) {
+  if (format != KvFormat::kFp8) return absl::OkStatus();
+  for (const LayerSpec& layer : spec.layers) {
+    if (!layer.has_attention() || layer.attention().head_dim % 16 == 0) continue;
+    return Invalid("--kv-cache-type fp8 needs a head_dim that is a multiple of 16, but that of ",
+                   layer.attention().query.weight.name, " is ", layer.attention().head_dim,
+                   "; use --kv-cache-type bf16");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace nibble

@@ -60,4 +60,7 @@ struct CacheLayout {
   size_t token_bytes = 0;  // A token's key and value in one layer whose page_scale is 1.
 };
 
+// Refuses a model whose heads a cache in that format cannot hold.
+absl::Status CheckCacheFormat(const ModelSpec& spec, KvFormat format);
+
 }  // namespace nibble

@@ -15,6 +15,7 @@ absl::Status KvCache::Allocate(Device& device, int pages) {
     shape.pages = pages * layout_.groups[group].page_scale;
     RETURN_IF_ERROR(shape.Validate());
     layers_[layer] = {shape, slabs_.span().subspan(slab * slab_bytes, slab_bytes)};
+    if (layer < scales_.size()) layers_[layer].scales = scales_[layer].span();
   }
   return absl::OkStatus();
 }

@@ -12,7 +12,9 @@ namespace nibble {
 // each layer's part is, but not who owns a page: that is the scheduler's business.
 class KvCache {
  public:
-  explicit KvCache(CacheLayout layout) : layout_(std::move(layout)) {}
+  // `scales` are those of the first layers. A drafter's layers follow, and have none.
+  KvCache(CacheLayout layout, std::vector<Array<float>> scales)
+      : layout_(std::move(layout)), scales_(std::move(scales)) {}
 
   // Replaces the memory with that many pages, whose contents are undefined. The old pages are freed
   // first, so the two need not fit together.
@@ -30,6 +32,7 @@ class KvCache {
 
  private:
   const CacheLayout layout_;
+  const std::vector<Array<float>> scales_;
   int pages_ = 0;
   Array<std::byte> slabs_;  // [slabs][pages], as cache_layout.h draws it
   std::vector<LayerCache> layers_;

@@ -74,7 +74,8 @@ Sizing::Sizing(const BackendOptions& options, const DeviceProfile& profile, cons
       draft_(draft),
       device_name_(std::move(device_name)),
       wanted_context_(options.max_context > 0 ? options.max_context : spec.max_context),
-      layout_(CacheLayout::Of(draft.CachedLayers(spec), wanted_context_, page_tokens)),
+      layout_(CacheLayout::Of(draft.CachedLayers(spec), wanted_context_, page_tokens,
+                              options.kv_cache_type)),
       page_bytes_(layout_.PageBytes()),
       usable_bytes_(ShareOf(memory.free_bytes, 1 - kHeadroom)),
       budget_bytes_(std::min(usable_bytes_, ShareOf(memory.total_bytes, profile.memory_fraction))) {
@@ -146,6 +147,8 @@ absl::StatusOr<Limits> Sizing::ChooseLimits(size_t used_bytes) const {
   draft_.Limit(limits);
   limits.adapters = static_cast<int>(options_.adapters.size()) + options_.adapter_places;
   limits.cache_groups = static_cast<int>(layout_.groups.size());
+  limits.kv_format = layout_.format;
+  RETURN_IF_ERROR(CheckCacheFormat(draft_.CachedLayers(spec_), layout_.format));
 
   // The cache can only get smaller than it would be now, so page tables need room for no more.
   limits.max_context = wanted_context_;

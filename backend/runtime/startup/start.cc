@@ -45,6 +45,25 @@ absl::Status WarmUp(DeviceBackend& backend, const Limits& limits, int wanted_tok
       "Download or convert the checkpoint again");
 }
 
+void LogFp8(const Model& model, const BackendOptions& options) {
+  if (options.kv_cache_type == KvFormat::kFp8) {
+    const auto scaled = std::ranges::count_if(
+        model.cache_scales, [](const Array<float>& scales) { return scales.size() > 0; });
+    spdlog::info("The KV cache is in FP8, with {}",
+                 scaled == 0 ? "scales of 1"
+                             : absl::StrCat("the checkpoint's scales in ", scaled, " of ",
+                                            model.cache_scales.size(), " layers"));
+  }
+  if (!options.fp8_activations) return;
+  if (std::ranges::count(model.info.weight_formats, "fp8") > 0) {
+    spdlog::info("Large steps round the inputs of FP8 weights to FP8");
+  } else {
+    spdlog::warn(
+        "--activations fp8 has no effect, because the model has no FP8 weights; use an FP8 "
+        "checkpoint, or a 16-bit one with --quantize fp8");
+  }
+}
+
 void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOptions& options) {
   const BackendInfo& info = backend.info();
   const Capacity& capacity = backend.capacity();
@@ -123,6 +142,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Start(const std::shared_ptr<Device>& de
   RETURN_IF_ERROR(weights->CheckUnchanged());
   for (const Adapter& adapter : adapters.fixed) RETURN_IF_ERROR(adapter.CheckUnchanged());
   RETURN_IF_ERROR(sizing.Explain(model.status()));
+  LogFp8(*model, options);
   // The back end keeps these alive.
   const ExpertBanks* last_experts = model->experts.empty() ? nullptr : model->experts.back().get();
   const std::span<const int32_t> last_routes = workspace->scratch.selected.span();

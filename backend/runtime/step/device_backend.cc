@@ -36,7 +36,7 @@ DeviceBackend::DeviceBackend(std::shared_ptr<Device> device, Workspace workspace
       speculation_(std::move(speculation)),
       limits_(limits),
       captures_graphs_(options.graphs),
-      cache_(std::move(layout)),
+      cache_(std::move(layout), model_.cache_scales),
       capacity_(cache_.layout().ToCapacity(limits, options.deterministic)),
       forward_(*device_, model_, workspace_, cache_, limits_,
                speculation_.drafter ? speculation_.drafter->needs() : DrafterNeeds()),

@@ -20,6 +20,8 @@ TEST(Flags, Defaults) {
   EXPECT_EQ(flags.message, "");
   EXPECT_EQ(flags.backend.device, "auto");
   EXPECT_EQ(flags.backend.quantize, MatrixSource::Quantize::kNo);
+  EXPECT_EQ(flags.backend.kv_cache_type, KvFormat::kBf16);
+  EXPECT_FALSE(flags.backend.fp8_activations);
   EXPECT_EQ(flags.server.grpc.ToString(), "127.0.0.1:50051");
   EXPECT_EQ(flags.server.http.ToString(), "127.0.0.1:8000");
   EXPECT_TRUE(flags.server.generator.prefix_cache);
@@ -27,15 +29,29 @@ TEST(Flags, Defaults) {
 }
 
 TEST(Flags, EachReachesItsOption) {
-  ASSERT_OK_AND_ASSIGN(
-      const Flags flags,
-      ParseFlags({"--model=m", "--device=cuda:1", "--served-model-name=a", "--served-model-name=b",
-                  "--quantize=affine4", "--random-weights", "--grpc-listen=[::1]:0",
-                  "--http-listen=localhost:81", "--max-context=010", "--kv-cache-tokens=1000000000",
-                  "--gpu-memory-fraction=0.5", "--max-running=3", "--max-waiting=0",
-                  "--max-batch-tokens=5", "--threads=7", "--threads=6", "--no-prefix-cache",
-                  "--log-level=error"}));
+  ASSERT_OK_AND_ASSIGN(const Flags flags, ParseFlags({"--model=m",
+                                                      "--device=cuda:1",
+                                                      "--served-model-name=a",
+                                                      "--served-model-name=b",
+                                                      "--quantize=affine4",
+                                                      "--random-weights",
+                                                      "--grpc-listen=[::1]:0",
+                                                      "--http-listen=localhost:81",
+                                                      "--max-context=010",
+                                                      "--kv-cache-tokens=1000000000",
+                                                      "--gpu-memory-fraction=0.5",
+                                                      "--max-running=3",
+                                                      "--max-waiting=0",
+                                                      "--max-batch-tokens=5",
+                                                      "--threads=7",
+                                                      "--threads=6",
+                                                      "--no-prefix-cache",
+                                                      "--log-level=error",
+                                                      "--kv-cache-type=fp8",
+                                                      "--activations=fp8"}));
   EXPECT_EQ(flags.backend.device, "cuda:1");
+  EXPECT_EQ(flags.backend.kv_cache_type, KvFormat::kFp8);
+  EXPECT_TRUE(flags.backend.fp8_activations);
   EXPECT_THAT(flags.served_names, ElementsAre("a", "b"));
   EXPECT_EQ(flags.backend.quantize, MatrixSource::Quantize::kAffine4);
   EXPECT_TRUE(flags.backend.random_weights);
