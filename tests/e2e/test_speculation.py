@@ -262,6 +262,21 @@ def test_the_other_drafters(serve, device, tmp_path, name, target, quantize):
         assert server.metric("nibble_draft_tokens_total") > 0
 
 
+@pytest.mark.parametrize(
+    "name", ["gemma4-moe-nf4", "mtp", "eagle3-speculators", "dflash", "assistant"]
+)
+def test_drafts_over_an_fp8_cache(serve, device, tmp_path, name):
+    _, folder, drafter = find_pair(name, tmp_path)
+    requests = make_requests(SimpleNamespace(a=70, b=71), [1, 64, 2, 129], max_tokens=60)
+    flags = [*device_flags(device), "--kv-cache-type", "fp8"]
+    with (
+        serve(folder, *flags, "--draft", "none") as plain,
+        serve(folder, *flags, "--draft", drafter, "--draft-tokens", 3) as server,
+        accepting(server),
+    ):
+        assert_same(server.generate_together(requests), plain.generate_together(requests))
+
+
 def test_a_seed_repeats_its_answer_on_an_idle_server_without_deterministic_mode(serve, device):
     request = {"token_ids": [5, 6, 7], "max_tokens": 200, "temperature": 1, "seed": 3}
     request |= {"logit_bias": {20: 40, 21: 36}, **SCORES}
