@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <cmath>
 #include <deque>
 
 #include "tests/kernels/support/attention_step.h"
@@ -11,6 +13,25 @@ struct Part {
   int first_position, tokens;
 };
 constexpr int kPadding = -1;
+
+// The same heads with an FP8 cache. No two scales are alike, and none is a power of two.
+AttentionHeads Fp8(AttentionHeads heads, bool scaled = true) {
+  heads.format = KvFormat::kFp8;
+  for (int i = 0; scaled && i < 2 * heads.kv_heads; ++i) {
+    heads.scales.push_back(0.011f + 0.0173f * static_cast<float>(i));
+  }
+  return heads;
+}
+
+void Multiply(std::vector<Bf16>& values, float factor) {
+  for (Bf16& value : values) value = ToBf16(ToFloat(value) * factor);
+}
+
+std::string Describe(const AttentionHeads& heads) {
+  return absl::StrCat(heads.kv_heads, " KV heads x ", heads.group, " x ", heads.head_dim,
+                      ", window ", heads.window, heads.format == KvFormat::kFp8 ? ", FP8" : "",
+                      heads.scales.empty() ? "" : " with scales");
+}
 
 class AttentionTest : public DeviceTest {
  protected:
@@ -35,12 +56,42 @@ class AttentionTest : public DeviceTest {
         RunAttention(device(), heads, chunks, heads.width > 1 ? chunks.size() : positions.size());
     for (size_t row = 0; row < chunks.size(); ++row) {
       EXPECT_TRUE(Matches(outputs[row], ExpectedAttention(heads, chunks[row]), heads.head_dim))
-          << heads.kv_heads << " KV heads x " << heads.group << " x " << heads.head_dim
-          << ", window " << heads.window << (row < positions.size() ? ", decode" : ", prefill")
-          << " row " << row << " of " << chunks[row].tokens << " tokens from position "
+          << Describe(heads) << (row < positions.size() ? ", decode" : ", prefill") << " row "
+          << row << " of " << chunks[row].tokens << " tokens from position "
           << chunks[row].first_position << "; indices are [token * query heads + head][element]";
     }
   }
+
+  // One step: a decode row, and a prefill row of `tokens`, that each end a context of `length`.
+  // The reference is slow, so it judges a sample of the queries, with the first and the last.
+  void CheckLong(const AttentionHeads& heads, int length, int tokens, Edit edit = nullptr) {
+    Sequence sequence(heads, length, tokens, random_);
+    if (edit != nullptr) edit(heads, sequence);
+    const std::vector<Chunk> chunks = {{&sequence, length - 1, 1},
+                                       {&sequence, length - tokens, tokens}};
+    const auto outputs = RunAttention(device(), heads, chunks, /*decode_rows=*/1);
+
+    const int keys = heads.window > 0 ? heads.window : length;
+    const int samples = std::max(6, (1 << 27) / keys / heads.head_dim);
+    for (size_t row = 0; row < chunks.size(); ++row) {
+      const std::vector<Bf16>& all = outputs[row];
+      EXPECT_TRUE(std::ranges::all_of(all, [](Bf16 y) { return std::isfinite(ToFloat(y)); }));
+      const int count = static_cast<int>(all.size()) / heads.head_dim;
+      std::vector<int> queries = random_.Permutation(count);
+      queries.resize(std::min(count, samples - 2));
+      queries.insert(queries.end(), {0, count - 1});
+      std::vector<Bf16> sample;
+      for (const int query : queries) {
+        const auto head = std::span(all).subspan(query * heads.head_dim, heads.head_dim);
+        sample.insert(sample.end(), head.begin(), head.end());
+      }
+      EXPECT_TRUE(Matches(sample, ExpectedAttention(heads, chunks[row], queries), heads.head_dim))
+          << Describe(heads) << (row == 0 ? ", decode" : ", prefill") << "; the rows are queries "
+          << testing::PrintToString(queries);
+    }
+  }
+
+  static bool IsOnGpu() { return GetParam().starts_with("cuda"); }
 
   Random random_;
 };
@@ -67,6 +118,10 @@ TEST_P(AttentionTest, EachKernel) {
   for (const int head_dim : {24, 128, 256, 320}) {
     Check({1, 3, head_dim}, {3, 600}, {{400, 20}});
     Check({1, 6, head_dim, 0, /*width=*/4}, {3}, {{446, 4}});
+  }
+  for (const int head_dim : {32, 128, 256, 320}) {
+    Check(Fp8({1, 3, head_dim}), {3, 600}, {{400, 20}});
+    Check(Fp8({1, 6, head_dim, 0, /*width=*/4}), {3}, {{446, 4}});
   }
 }
 
@@ -98,7 +153,8 @@ TEST_P(AttentionTest, LargeStepsWithDrafts) {
 TEST_P(AttentionTest, DraftsGetTheBitsOfRowsOfTheirOwn) {
   if (GetParam() == "cuda" || !CardOf(GetParam()).empty())
     GTEST_SKIP() << "it is not deterministic";
-  for (const AttentionHeads heads : {AttentionHeads{2, 4, 128}, {1, 6, 256, 322}}) {
+  for (const AttentionHeads& heads :
+       {AttentionHeads{2, 4, 128}, {1, 6, 256, 322}, Fp8({2, 4, 128}), Fp8({1, 6, 256, 322})}) {
     const Sequence sequence(heads, 645, random_);
     AttentionHeads wide = heads;
     wide.width = 8;
@@ -151,7 +207,8 @@ TEST_P(AttentionTest, PaddingRowsAreNotWritten) {
 
 // Each row sees keys that the same step appended.
 TEST_P(AttentionTest, ChainedDecodeRows) {
-  for (const AttentionHeads heads : {AttentionHeads{2, 4, 128}, {1, 3, 64, 70}}) {
+  for (const AttentionHeads& heads :
+       {AttentionHeads{2, 4, 128}, {1, 3, 64, 70}, Fp8({2, 2, 128}), Fp8({1, 3, 64, 70})}) {
     const Sequence a(heads, 70, random_), b(heads, 530, random_), prompt(heads, 20, random_);
     std::vector<Chunk> chunks;
     for (int position = 1; position < 70; ++position) chunks.push_back({&a, position, 1});
@@ -162,7 +219,7 @@ TEST_P(AttentionTest, ChainedDecodeRows) {
     const auto outputs = RunAttention(device(), heads, chunks, decode_rows);
     for (size_t row = 0; row < chunks.size(); ++row) {
       EXPECT_TRUE(Matches(outputs[row], ExpectedAttention(heads, chunks[row]), heads.head_dim))
-          << "window " << heads.window << ", row " << row;
+          << Describe(heads) << ", row " << row;
     }
   }
 }
@@ -177,9 +234,8 @@ TEST_P(AttentionTest, ManyRows) {
 
 // Exponentials overflow or vanish unless the maximum is taken out first.
 TEST_P(AttentionTest, ScoresFarApart) {
-  Check({1, 4, 64}, {2, 600}, {{0, 40}, {550, 20}}, [](const AttentionHeads&, Sequence& sequence) {
-    for (Bf16& value : sequence.q) value = ToBf16(ToFloat(value) * 64);
-  });
+  Check({1, 4, 64}, {2, 600}, {{0, 40}, {550, 20}},
+        [](const AttentionHeads&, Sequence& sequence) { Multiply(sequence.q, 64); });
 }
 
 // All keys weigh the same and each value marks its position, so that the output counts the keys.
@@ -193,6 +249,7 @@ TEST_P(AttentionTest, EveryKeyCountsOnce) {
   };
   for (const int window : {0, 700}) {
     Check({1, 2, 128, window}, {699, 700, 1023, 1024, 1500}, {{1015, 20}}, count_keys);
+    Check(Fp8({1, 2, 128, window}), {699, 700, 1023, 1024, 1500}, {{1015, 20}}, count_keys);
     for (const bool two_way : {false, true})
       Check({1, 2, 128, window, 8, two_way}, {}, {{697, 8}, {1020, 7}}, count_keys);
   }
@@ -216,6 +273,131 @@ TEST_P(AttentionTest, LargeBenchmarkShapes) {
   Check({4, 8, 128}, std::vector<int>(128, 600), {});
 }
 
+// The shapes of Qwen3.5's and Gemma 4's full layers. The prefill rows fill several tiles.
+TEST_P(AttentionTest, LargeContextsOfQwen) {
+  if (!IsOnGpu()) GTEST_SKIP() << "it takes a CPU minutes";
+  CheckLong({4, 6, 256}, 65'536, 300);
+  CheckLong({2, 8, 256}, 65'501, 400);
+}
+
+TEST_P(AttentionTest, LargeContextOfDenseGemma) {
+  if (!IsOnGpu()) GTEST_SKIP() << "it takes a CPU minutes";
+  CheckLong({4, 8, 512}, 65'536, 300);
+}
+
+TEST_P(AttentionTest, LargeContextOfGemmasMixture) {
+  if (!IsOnGpu()) GTEST_SKIP() << "it takes a CPU minutes";
+  CheckLong({2, 8, 512}, 65'501, 400);
+}
+
+TEST_P(AttentionTest, LargeWindowsOfGemma) {
+  if (!IsOnGpu() && GetParam() != "cpu") GTEST_SKIP() << "one instruction set is enough";
+  CheckLong({16, 2, 256, 1024}, 4096, 300);
+  CheckLong({8, 2, 256, 1024}, 1500, IsOnGpu() ? 1500 : 300);
+}
+
+TEST_P(AttentionTest, Fp8HeadSizes) {
+  for (const int head_dim : {16, 32, 48, 64, 80, 96, 128, 144, 256, 272, 320, 512}) {
+    Check(Fp8({2, 2, head_dim}, /*scaled=*/head_dim % 96 != 0), {3, 70, 300}, {{0, 37}, {90, 45}});
+  }
+}
+
+TEST_P(AttentionTest, Fp8AroundPageEdges) {
+  for (const bool scaled : {false, true}) {
+    Check(Fp8({3, 2, 64}, scaled), {0, 15, 16, kPadding, 63, 64, 65, 511, 512, 1300},
+          {{0, 130}, {63, 1}, {kPadding}, {15, 2}, {500, 30}});
+  }
+}
+
+TEST_P(AttentionTest, Fp8GroupSizes) {
+  for (const int group : {1, 7, 9, 20}) Check(Fp8({2, group, 128}), {5, 200}, {{0, 19}, {70, 5}});
+}
+
+TEST_P(AttentionTest, Fp8Windows) {
+  for (const auto& [head_dim, window] :
+       {std::pair{16, 1}, {64, 65}, {128, 33}, {256, 100}, {512, 40}}) {
+    Check(Fp8({2, 2, head_dim, window}), {0, 32, 99, 100, 128, 540}, {{0, 70}, {576, 20}});
+  }
+}
+
+TEST_P(AttentionTest, Fp8RowsWithDrafts) {
+  for (const auto& [window, two_way] : {std::pair{0, false}, {70, false}, {0, true}, {3, true}}) {
+    for (const auto& [group, head_dim, width] :
+         {std::tuple{4, 128, 4}, {6, 256, 8}, {1, 64, 16}, {2, 512, 2}}) {
+      Check(Fp8({2, group, head_dim, window, width, two_way}), {7, kPadding},
+            {{0, width}, {63, width}, {511, width - 1}});
+    }
+  }
+}
+
+// In both cases the queries make up for the keys' size, so that the scores stay as they were.
+TEST_P(AttentionTest, Fp8SaturatesAndHasSubnormals) {
+  const Edit enlarge = [](const AttentionHeads&, Sequence& sequence) {
+    Multiply(sequence.q, 0x1p-8f);
+    Multiply(sequence.k, 0x1p8f);
+    Multiply(sequence.v, 0x1p8f);
+    sequence.k[1] = sequence.v[2] = ToBf16(-1e30f);
+  };
+  const Edit shrink = [](const AttentionHeads&, Sequence& sequence) {
+    Multiply(sequence.q, 0x1p8f);
+    Multiply(sequence.k, 0x1p-8f);
+    Multiply(sequence.v, 0x1p-8f);
+  };
+  for (const int head_dim : {64, 128, 256, 512}) {
+    AttentionHeads heads = Fp8({2, 2, head_dim}, /*scaled=*/false);
+    if (head_dim > 128) heads.scales = {0.7f, 1.3f, 1.1f, 0.45f};
+    for (const Edit edit : {enlarge, shrink}) Check(heads, {0, 1, 200}, {{0, 20}, {150, 9}}, edit);
+  }
+}
+
+TEST_P(AttentionTest, LargeFp8Prompts) {
+  if (!IsOnGpu() && GetParam() != "cpu") GTEST_SKIP() << "one instruction set is enough";
+  CheckLong(Fp8({8, 4, 128}), 2048, IsOnGpu() ? 2048 : 40);
+  if (!IsOnGpu()) return;
+  CheckLong(Fp8({4, 6, 256}), 4100, 300);
+  CheckLong(Fp8({2, 8, 512}), 4100, 300);
+  CheckLong(Fp8({8, 2, 256, 1024}), 4100, 300);
+}
+
+// Llama 3.1's whole context, where sums in FP8's own precision are known to fail.
+class LongFp8Test : public AttentionTest {
+ protected:
+  static constexpr int kLength = 131'072;
+
+  void CheckWith(Edit edit) {
+    if (!IsOnGpu() && GetParam() != "cpu") GTEST_SKIP() << "one instruction set is enough";
+    CheckLong(Fp8({1, 4, 128}), kLength, 5, edit);
+    if (IsOnGpu() || edit == nullptr) CheckLong(Fp8({1, 6, 256}), kLength, 3, edit);
+  }
+};
+
+TEST_P(LongFp8Test, LargeContext) { CheckWith(nullptr); }
+
+// One early key weighs 2^15 times as much as each of the others, which together outweigh it. All
+// values are positive, so a sum that drops the low bits of its terms comes out too small.
+TEST_P(LongFp8Test, LargeContextAfterANeedle) {
+  CheckWith([](const AttentionHeads& heads, Sequence& sequence) {
+    const size_t dim = heads.head_dim;
+    const Bf16 query = ToBf16(std::log(0x1p15f) * std::sqrt(static_cast<float>(dim)));
+    for (size_t i = 0; i < sequence.q.size(); ++i) sequence.q[i] = i % dim == 0 ? query : Bf16{};
+    for (size_t i = 0; i < sequence.k.size(); i += dim) sequence.k[i] = ToBf16(i == 5 * dim);
+    for (Bf16& value : sequence.v) value = ToBf16(std::fabs(ToFloat(value)));
+  });
+}
+
+// All keys weigh the same, and each element of the output counts those of one stretch.
+TEST_P(LongFp8Test, LargeContextCountsEveryPageOnce) {
+  CheckWith([](const AttentionHeads& heads, Sequence& sequence) {
+    const size_t dim = heads.head_dim;
+    sequence.q.assign(sequence.q.size(), Bf16{});
+    sequence.v.assign(sequence.v.size(), Bf16{});
+    for (size_t position = 0; position < kLength; ++position) {
+      sequence.v[position * dim + position * dim / kLength] = ToBf16(1);
+    }
+  });
+}
+
+NIBBLE_TEST_ON_EVERY_DEVICE(LongFp8Test);
 NIBBLE_TEST_ON_EVERY_DEVICE(AttentionTest);
 
 }  // namespace

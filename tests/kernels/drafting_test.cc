@@ -6,6 +6,7 @@
 
 #include "kernels/reference/linear.h"
 #include "kernels/reference/sampling.h"
+#include "kernels/spec/stored.h"
 #include "tests/kernels/support/buffer.h"
 #include "tests/kernels/support/compare.h"
 #include "tests/kernels/support/devices.h"
@@ -15,6 +16,17 @@ namespace nibble::test {
 namespace {
 
 using reference::Values;
+
+// The elements of a cache, in its device's order. Poison is NaN, though in FP8 only every other
+// byte.
+std::vector<float> Elements(const std::vector<std::byte>& cache, KvFormat format) {
+  std::vector<float> elements(cache.size() / BytesOf(format));
+  for (int64_t i = 0; i < std::ssize(elements); ++i) {
+    elements[i] = format == KvFormat::kFp8 ? FromE4M3(static_cast<uint32_t>(cache[i]))
+                                           : FloatAt(cache.data(), FloatType::kBf16, i);
+  }
+  return elements;
+}
 
 template <class T>
 std::vector<T> Part(const std::vector<T>& all, size_t first, size_t count) {
@@ -87,9 +99,10 @@ class DraftingTest : public DeviceTest {
   }
 
   // Only a device knows the order within its pages, so the plain kernels give what is wanted.
-  void CheckAppendKeys(int layers, int kv_heads, const Rotation& rotation) {
+  void CheckAppendKeys(int layers, int kv_heads, const Rotation& rotation,
+                       KvFormat format = KvFormat::kBf16) {
     constexpr int kTokens = 5;
-    const CacheShape shape{2, device().page_tokens(), kv_heads, rotation.head_dim};
+    const CacheShape shape{2, device().page_tokens(), kv_heads, rotation.head_dim, format};
     const int columns = kv_heads * rotation.head_dim;
     const AppendKeysParams params{kTokens, layers, 2 * layers * columns + 8, shape, rotation};
     const std::vector<Bf16> x = random_.Bf16s(kTokens * params.pitch);
@@ -98,7 +111,7 @@ class DraftingTest : public DeviceTest {
     const Buffer<uint64_t> turns(device(), rotation.Turns());
     std::vector<Buffer<float>> weights;
     std::vector<Buffer<int32_t>> places;
-    std::vector<Buffer<Bf16>> caches;
+    std::vector<Buffer<std::byte>> caches;
     AppendKeysBuffers buffers{x_in, positions, turns};
     for (int layer = 0; layer < layers; ++layer) {
       std::vector<int32_t> own = Part(random_.Permutation(2 * shape.page_tokens), 0, kTokens);
@@ -106,13 +119,13 @@ class DraftingTest : public DeviceTest {
       buffers.layers[layer] = {
           {weights.emplace_back(device(), random_.Floats(layer == 1 ? 0 : shape.head_dim)), 0.25f},
           places.emplace_back(device(), own),
-          caches.emplace_back(device(), shape.elements()).bytes()};
+          caches.emplace_back(device(), shape.bytes()).bytes()};
     }
     Must(Execute(device(), params, buffers));
 
     for (int layer = 0; layer < layers; ++layer) {
-      const Buffer<Bf16> k(device(), kTokens * columns), v(device(), kTokens * columns),
-          cache(device(), shape.elements());
+      const Buffer<Bf16> k(device(), kTokens * columns), v(device(), kTokens * columns);
+      const Buffer<std::byte> cache(device(), shape.bytes());
       const CopyRowsParams split{kTokens, columns, params.pitch, columns};
       Must(Execute(device(), split, {x_in.span().subspan(2 * layer * columns), k}));
       Must(Execute(device(), split, {x_in.span().subspan((2 * layer + 1) * columns), v}));
@@ -123,12 +136,15 @@ class DraftingTest : public DeviceTest {
       Must(Execute(device(), RopeParams{kTokens, kv_heads, rotation}, {k, positions, turns, k}));
       Must(Execute(device(), CacheAppendParams{kTokens, shape},
                    {k, v, places[layer], cache.bytes()}));
-      const std::vector<Bf16> got = caches[layer].Read(), wanted = cache.Read();
+      const std::vector<float> got = Elements(caches[layer].Read(), format),
+                               wanted = Elements(cache.Read(), format);
       for (size_t i = 0; i < got.size(); ++i) {
-        ASSERT_EQ(IsPoison(got[i]), IsPoison(wanted[i])) << layer << " " << i;
-        if (IsPoison(got[i])) continue;
-        // The order of the norm's sum may change one rounding of a number below 8.
-        ASSERT_NEAR(ToFloat(got[i]), ToFloat(wanted[i]), 0x1p-4) << layer << " " << i;
+        ASSERT_EQ(std::isnan(got[i]), std::isnan(wanted[i])) << layer << " " << i;
+        if (std::isnan(got[i])) continue;
+        // The order of the norm's sum may change one rounding of a number below 8, and with it the
+        // rounding to FP8.
+        const float step = format == KvFormat::kFp8 ? std::fabs(wanted[i]) / 8 : 0;
+        ASSERT_NEAR(got[i], wanted[i], 0x1p-4 + step) << layer << " " << i;
       }
     }
   }
@@ -148,6 +164,9 @@ TEST_P(DraftingTest, AppendKeys) {
   CheckAppendKeys(1, 2, {256, 64, 64, 1e7});
   CheckAppendKeys(3, 1, {24, 8, 24, 100, {}, 1.25f});
   CheckAppendKeys(AppendKeysParams::kMaxLayers, 3, {64, 64, 64, 1e4});
+  CheckAppendKeys(1, 2, {256, 64, 64, 1e7}, KvFormat::kFp8);
+  CheckAppendKeys(3, 1, {48, 16, 48, 100, {}, 1.25f}, KvFormat::kFp8);
+  CheckAppendKeys(2, 3, {128, 128, 128, 1e4}, KvFormat::kFp8);
 }
 
 TEST_P(DraftingTest, BlockConvolution) {

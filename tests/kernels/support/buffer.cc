@@ -25,7 +25,10 @@ GuardedBytes::GuardedBytes(Device& device, size_t bytes, size_t offset_bytes)
       size_(bytes),
       memory_(Must(device.Allocate<std::byte>(offset_ + bytes + kGuardBytes))) {
   std::vector<std::byte> poison(memory_.size());
-  for (size_t i = 0; i < poison.size(); ++i) poison[i] = PoisonAt(i);
+  for (size_t i = 0; i < kGuardBytes; ++i) poison[i] = PoisonAt(i);
+  for (size_t done = kGuardBytes; done < poison.size(); done *= 2) {
+    std::copy_n(poison.data(), std::min(done, poison.size() - done), &poison[done]);
+  }
   Must(device.Upload(poison, memory_.span()));
 }
 
