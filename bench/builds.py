@@ -18,7 +18,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from loads import ALL_LOADS, Load, measure
+from loads import Load, measure, parse_loads
 from server_process import DEFAULT_BIN, NO_DRAFTS, ROOT, ServerProcess
 from shape import shape_folder
 
@@ -28,7 +28,9 @@ BATCH = 24
 
 def start(arguments: argparse.Namespace, folder: Path, shape: str, *flags: str) -> ServerProcess:
     model = ["--model", shape_folder(shape), "--random-weights", "--quantize", "affine4"]
-    return ServerProcess(folder, *model, *flags, *arguments.flags, environment=NO_DRAFTS)
+    server = ServerProcess(folder, *model, *flags, *arguments.flags, environment=NO_DRAFTS)
+    server.bin_folder = arguments.bin  # One client measures both builds.
+    return server
 
 
 def scores(server: ServerProcess, seed: int, prompt_tokens: int) -> list[object]:
@@ -102,13 +104,12 @@ def main() -> None:
         "--shapes", nargs="+", default=["llama-3.1-8b", "qwen3-30b-a3b", "qwen3.5-27b"]
     )
     parser.add_argument("--prompt-tokens", nargs="+", type=int, default=PROMPT_TOKENS)
-    parser.add_argument(
-        "--loads", nargs="+", type=Load.parse, default=list(map(Load.parse, ALL_LOADS))
-    )
+    parser.add_argument("--loads", nargs="+", default=["all"], help="as in serving.py")
     parser.add_argument("--turns", type=int, default=2, help="starts of each build")
     parser.add_argument("--runs", type=int, default=1, help="of each load in a turn")
     parser.add_argument("flags", nargs="*", help="the server's, after --")
     arguments = parser.parse_intermixed_args()
+    arguments.loads = parse_loads(arguments.loads)
     sys.exit(0 if (compare_bits if arguments.what == "bits" else compare_speed)(arguments) else 1)
 
 

@@ -35,7 +35,9 @@ def draw(axes: Any, name: str, model: Results) -> None:
             color=COLOURS[weight_format],
             label=f"nibble {weight_format}",
         )
-        labels = [load.cell(figures[load.key]) + " ms" * load.is_time for load in rows.values()]
+        labels = [
+            load.cell(figures[load.key]) + f" {load.unit}" * load.is_time for load in rows.values()
+        ]
         axes.bar_label(bars, labels, padding=2, fontsize=7)
     axes.axvline(1, color="#c0392b", linewidth=1, label="Best peer", zorder=0)
     axes.set_yticks(range(len(peers)), [load.name for load in peers])

@@ -54,4 +54,4 @@ def roof(config: Config, load: Load, gpu: Mapping[str, float]) -> float:
     products += tokens * 3 * state_elements(config)
     matrices = matrix_seconds(config, tokens, load.callers, gpu)
     seconds = matrices + 2 * products / gpu["flops_per_second"]
-    return 1000 * seconds if load.is_time else tokens / seconds
+    return {"ms": 1000 * seconds, "s": seconds, "tokens/s": tokens / seconds}[load.unit]

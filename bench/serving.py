@@ -5,17 +5,24 @@
   bench/serving.py                          the Llama-3.1-8B shape, four main loads
   bench/serving.py --shape qwen3-30b-a3b    a mixture; says how many experts a step touches
   bench/serving.py --shape qwen3.5-27b qwen3.5-35b-a3b --formats affine4 --parts loads roof
+  bench/serving.py --shape gemma-4-31b gemma-4-26b-a4b --formats affine4 --runs 1 --loads long
   bench/serving.py --runs 1 --formats nf4 --loads decode:1x512 -- --max-batch-tokens 4096
   bench/serving.py --parts sampling long-prompt
   bench/serving.py --model FOLDER --loads all
   bench/serving.py --cpu-prompt             SmolLM2-135M's shape in each format
 
 A load is KIND:CALLERSxPROMPT_TOKENS. Each figure is the median of --runs after a short warm-up, on
-new random prompts, greedy and streamed, with no prefix cache and no drafts.
+new random prompts, greedy and streamed, with no drafts. Only agents get hits in the prefix cache.
 
   decode         callers * 255 / (time for 256 tokens - time for 1), in tokens/s
   prefill        prompt tokens/s when each caller takes one token, over 2.5 s or more
   first-token    the time to that token, in ms
+  agents         the callers share a cached prompt, and each takes five turns that add 1,000 tokens
+                 and generate 200; the whole time over five, in s
+
+For one caller with 32,768 tokens or more, one call for 256 tokens gives both decode and first-token
+(in s), from the answer's timings. `--loads long` is those two at 65,536 tokens, agents:16x12000 and
+three of the main loads.
 
 The parts. Only the first takes every format; the next four take the first of --formats.
 
@@ -43,10 +50,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import roof
-from loads import ALL_LOADS, MAIN_LOADS, RUNS, Load, measure, measure_long_prompt
+from loads import MAIN_LOADS, RUNS, Load, measure, measure_long_prompt, parse_loads
 from random_checkpoint import FORMATS, write_checkpoint
 from server_process import DEFAULT_BIN, NO_DRAFTS, ServerError, ServerProcess
-from shape import FAMILIES, read_shape
+from shape import FAMILIES, is_hybrid, read_shape
 from table import Results, merge, print_results, print_table
 
 PEERS = Path(__file__).resolve().parent / "peers/figures.json"
@@ -67,7 +74,7 @@ class Benchmark:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        self.loads = [Load.parse(name) for name in options.loads]
+        self.loads = parse_loads(options.loads)
         self.results: Results = {"models": {}}
         self.failed: list[str] = []
         self.save({})
@@ -92,7 +99,7 @@ class Benchmark:
     def serve(self, name: str, *flags: object) -> Iterator[ServerProcess]:
         options = self.options
         with ServerProcess(
-            options.bin, *flags, "--no-prefix-cache", *options.server_flags, environment=NO_DRAFTS
+            options.bin, *flags, *options.server_flags, environment=NO_DRAFTS
         ) as server:
             show(f"{name}: the server is ready")
             for line in re.findall(r"Experts\b.*", server.log()):
@@ -115,9 +122,24 @@ class Benchmark:
             self.save_model(name, figures={column: {load.key: figure}})
 
     def take_format(self, name: str, column: str, parts: set[str], *flags: object) -> None:
+        """Agents need the prefix cache. The other loads share their server only if the model has no
+        recurrent layers, whose snapshots would take time."""
+        agents = [load for load in self.loads if load.kind == "agents" and "loads" in parts]
+        if agents and not self.options.model and not is_hybrid(read_shape(name)):
+            self.take_loads(name, column, parts, self.loads, *flags)
+            return
+        others = [load for load in self.loads if load not in agents]
+        if others or "long-prompt" in parts:
+            self.take_loads(name, column, parts, others, *flags, "--no-prefix-cache")
+        if agents:
+            self.take_loads(name, column, {"loads"}, agents, *flags)
+
+    def take_loads(
+        self, name: str, column: str, parts: set[str], loads: list[Load], *flags: object
+    ) -> None:
         """Every part that one server can give."""
         with self.serve(name, *flags) as server:
-            for load in self.loads:
+            for load in loads:
                 variants: dict[str, Sequence[object]] = {}
                 if load.kind == "decode":
                     if "streaming" in parts and load.prompt_tokens <= STREAMING_PROMPT_TOKENS:
@@ -155,7 +177,8 @@ class Benchmark:
             self.take_model(name, "--model", folder, "--random-weights")
         gpu = self.results.get("gpu")
         if gpu and name in self.results["models"] and config["model_type"] in FAMILIES:
-            self.save_model(name, roof={x.key: roof.roof(config, x, gpu) for x in self.loads})
+            loads = (load for load in self.loads if load.kind != "agents")
+            self.save_model(name, roof={x.key: roof.roof(config, x, gpu) for x in loads})
 
     def cuda_bench(self, *arguments: str) -> Iterator[str]:
         program = self.options.bin / "cuda_bench"
@@ -212,7 +235,7 @@ def parse_options() -> argparse.Namespace:
     source.add_argument("--model", help="a checkpoint's path or Hugging Face id")
     source.add_argument("--cpu-prompt", action="store_true", help="prompt speed on two threads")
     parser.add_argument("--formats", nargs="+", help="values of --quantize, or stored for none")
-    parser.add_argument("--loads", nargs="+", help="as above, or all")
+    parser.add_argument("--loads", nargs="+", help="as above, or all, or long")
     parser.add_argument("--parts", nargs="+", choices=PARTS, metavar="PART", help="default: loads")
     parser.add_argument("--runs", type=int, default=RUNS, help=f"for each figure; default: {RUNS}")
     parser.add_argument("--long-prompt-tokens", type=int, default=100_000, help="default: 100000")
@@ -231,9 +254,7 @@ def parse_options() -> argparse.Namespace:
     options.formats = options.formats or (["stored"] if options.model else ["affine4", "nf4"])
     options.shape = options.shape or SHAPES[: None if options.all else 1]
     options.parts = options.parts or PARTS[: None if options.all else 1]
-    if options.loads == ["all"] or (options.all and not options.loads):
-        options.loads = ALL_LOADS
-    options.loads = options.loads or MAIN_LOADS
+    options.loads = options.loads or (["all"] if options.all else MAIN_LOADS)
     return options
 
 

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <latch>
 #include <random>
+#include <span>
 #include <thread>
 #include <utility>
 
@@ -26,11 +27,13 @@ double SecondsBetween(Clock::time_point start, Clock::time_point end) {
   return std::chrono::duration<double>(end - start).count();
 }
 
-// One caller's part in a round.
+// One turn of one caller.
 struct Stream {
   v1::GenerateRequest request;
   absl::Status status;
-  int tokens = 0, cached_tokens = 0;
+  std::vector<int32_t> answer;
+  int cached_tokens = 0;
+  v1::Timings timings;
   std::vector<TokenTimes::Delta> deltas;
   Clock::time_point start, end;
 
@@ -62,24 +65,31 @@ class Round {
  public:
   Round(const BenchLoad& load, const CallOptions& options, int vocabulary_size,
         std::mt19937_64& random)
-      : load_(load), options_(options), streams_(load.callers), settled_(load.callers) {
+      : load_(load),
+        options_(options),
+        streams_(static_cast<size_t>(load.callers) * load.turns),
+        settled_(std::ssize(streams_)) {
     for (Stream& stream : streams_) stream.request = RandomRequest(load, vocabulary_size, random);
     for (size_t i = 0; i < streams_.size() && !load.models.empty(); ++i) {
-      streams_[i].request.set_model(load.models[i % load.models.size()]);
+      streams_[i].request.set_model(load.models[i / load.turns % load.models.size()]);
     }
     long_prompt_ = RandomRequest({.prompt_tokens = load.long_prompt_tokens, .output_tokens = 1},
                                  vocabulary_size, random);
+    shared_ = RandomRequest({.prompt_tokens = load.shared_tokens, .output_tokens = 1},
+                            vocabulary_size, random);
   }
 
   absl::Status Run(const std::vector<Client>& clients, BenchResult& result) {
+    if (load_.shared_tokens > 0) RETURN_IF_ERROR(SendSharedTokens(clients[0]));
     std::latch ready(load_.callers);
     std::latch go(1);
     std::vector<std::thread> callers;
-    for (size_t i = 0; i < streams_.size(); ++i) {
+    for (size_t i = 0; std::cmp_less(i, load_.callers); ++i) {
       callers.emplace_back([&, i] {
         ready.count_down();
         go.wait();
-        Call(clients[i % clients.size()], streams_[i]);
+        TakeTurns(clients[i % clients.size()],
+                  std::span(streams_).subspan(i * load_.turns, load_.turns));
       });
     }
     ready.wait();
@@ -98,12 +108,36 @@ class Round {
   }
 
  private:
+  // Each adapter has its own entries in the prefix cache.
+  absl::Status SendSharedTokens(const Client& client) {
+    for (const std::string& model :
+         load_.models.empty() ? std::vector{std::string()} : load_.models) {
+      shared_.set_model(model);
+      RETURN_IF_ERROR(client.Generate(shared_, options_).status());
+    }
+    return absl::OkStatus();
+  }
+
+  void TakeTurns(const Client& client, std::span<Stream> turns) {
+    auto history = shared_.token_ids();
+    for (Stream& stream : turns) {
+      history.MergeFrom(stream.request.token_ids());
+      *stream.request.mutable_token_ids() = history;
+      Call(client, stream);
+      if (!stream.status.ok()) return;
+      history.Add(stream.answer.begin(), stream.answer.end());
+    }
+  }
+
   void Call(const Client& client, Stream& stream) {
+    const auto settled = [&] { return std::ssize(stream.answer) >= kSettledTokens; };
     const auto take = [&](const v1::GenerateResponse& response) {
-      const bool was_settled = stream.tokens >= kSettledTokens;
-      stream.tokens += response.token_ids_size();
+      const bool was_settled = settled();
+      stream.answer.insert(stream.answer.end(), response.token_ids().begin(),
+                           response.token_ids().end());
+      if (response.has_timings()) stream.timings = response.timings();
       stream.cached_tokens += response.usage().cached_tokens();
-      if (!was_settled && stream.tokens >= kSettledTokens) settled_.count_down();
+      if (!was_settled && settled()) settled_.count_down();
     };
     const auto on_delta = [&](const v1::GenerateResponse& delta) {
       stream.deltas.push_back({SecondsBetween(stream.start, Clock::now()), delta.token_ids_size()});
@@ -119,7 +153,7 @@ class Round {
       stream.status = client.GenerateStream(stream.request, on_delta, options_);
     }
     stream.end = Clock::now();
-    if (stream.tokens < kSettledTokens) settled_.count_down();
+    if (!settled()) settled_.count_down();
   }
 
   absl::Status SendLongPrompt(const Client& client) {
@@ -143,23 +177,25 @@ class Round {
       wait = std::max(wait, stream.LongestWait(long_start_));
     } else {
       RETURN_IF_ERROR(stream.status);
-      if (stream.tokens != load_.output_tokens) {
-        return absl::DataLossError(
-            absl::StrCat("the answer has ", stream.tokens, " tokens, not ", load_.output_tokens));
+      if (std::ssize(stream.answer) != load_.output_tokens) {
+        return absl::DataLossError(absl::StrCat("the answer has ", stream.answer.size(),
+                                                " tokens, not ", load_.output_tokens));
       }
     }
-    result.prompt_tokens += load_.prompt_tokens;
+    result.prompt_tokens += stream.request.token_ids_size();
     result.cached_tokens += stream.cached_tokens;
-    result.generated_tokens += stream.tokens;
+    result.generated_tokens += std::ssize(stream.answer);
+    result.first_token_seconds += stream.timings.first_token_seconds();
+    result.total_seconds += stream.timings.total_seconds();
     result.times.AddStream(stream.deltas);
     return absl::OkStatus();
   }
 
   const BenchLoad& load_;
   const CallOptions& options_;
-  std::vector<Stream> streams_;
-  std::latch settled_;  // Each caller counts down once: at kSettledTokens, or at its end.
-  v1::GenerateRequest long_prompt_;
+  std::vector<Stream> streams_;  // By caller, and then by turn.
+  std::latch settled_;           // Each stream counts down once: at kSettledTokens, or at its end.
+  v1::GenerateRequest shared_, long_prompt_;
   Clock::time_point long_start_, long_end_;
   std::atomic<bool> over_ = false;  // The long prompt has its answer.
 };
@@ -222,9 +258,15 @@ absl::StatusOr<BenchResult> RunBench(const std::string& address, const ConnectOp
     // This call also opens the connection, before anything is timed.
     ASSIGN_OR_RETURN(model, clients.emplace_back(address, connection).GetModelInfo(options));
   }
-  if (int64_t{load.prompt_tokens} + load.output_tokens > model.max_context()) {
+  const int64_t turn_tokens = int64_t{load.prompt_tokens} + load.output_tokens;
+  if (turn_tokens > model.max_context()) {
     return Invalid("--prompt-tokens ", load.prompt_tokens, " and --output-tokens ",
                    load.output_tokens, " do not fit the server's context of ", model.max_context());
+  }
+  if (const int64_t last = load.shared_tokens + load.turns * turn_tokens;
+      last > model.max_context()) {
+    return Invalid("with --shared-tokens and --turns, the last turn has ", last,
+                   " tokens, which do not fit the server's context of ", model.max_context());
   }
 
   // Seeded anew in each run, or a second run would find the first one's prompts in the cache.
@@ -268,6 +310,7 @@ std::string BenchAsJson(const BenchLoad& load, const BenchResult& result) {
   "generated_tokens": %d,
   "prompt_tokens_per_second": %.3f,
   "generated_tokens_per_second": %.3f,
+  "summed_timings": {"first_token_seconds": %.6f, "total_seconds": %.6f},
   "first_token_ms": %s,
   "inter_token_ms": %s,
   "long_prompt": %s
@@ -276,6 +319,7 @@ std::string BenchAsJson(const BenchLoad& load, const BenchResult& result) {
       load.callers, load.prompt_tokens, load.output_tokens, result.rounds, result.seconds,
       result.prompt_tokens, result.cached_tokens, result.generated_tokens,
       result.prompt_tokens / result.seconds, result.generated_tokens / result.seconds,
+      result.first_token_seconds, result.total_seconds,
       PercentilesAsJson(result.times.first_token_seconds()),
       PercentilesAsJson(result.times.inter_token_seconds()), LongPromptAsJson(result.long_prompt));
 }

@@ -11,11 +11,15 @@
 namespace nibble {
 
 // In a round every caller sends one new random prompt, all at the same moment, and reads the
-// answer to its end.
+// answer to its end. With several turns, each caller then goes on at its own pace.
 struct BenchLoad {
   int callers = 1;
   int prompt_tokens = 512;
   int output_tokens = 256;
+  // Every prompt of a round begins with the same tokens, which an untimed call has sent before.
+  int shared_tokens = 0;
+  // A later turn's prompt is the last prompt, its answer and `prompt_tokens` new tokens.
+  int turns = 1;
   double min_seconds = 0;  // Rounds repeat until they add up to this. There is always one.
   bool unary = false;      // Calls Generate, which shows no token's time.
   float temperature = 0, top_p = 1, repetition_penalty = 1;
@@ -57,6 +61,7 @@ struct BenchResult {
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
   int64_t generated_tokens = 0;
+  double first_token_seconds = 0, total_seconds = 0;  // The sums of the answers' `timings`.
   TokenTimes times;
   std::optional<LongPromptResult> long_prompt;  // Its tokens count in none of the above.
 };

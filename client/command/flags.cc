@@ -17,7 +17,8 @@
 namespace nibble {
 namespace {
 
-constexpr int kMaxCallers = 4096;        // Each is a thread.
+constexpr int kMaxCallers = 4096;  // Each is a thread.
+constexpr int kMaxTurns = 1000;
 constexpr int kMaxLongPrompt = 1 << 21;  // Its ids fit the largest message that the server takes.
 constexpr double kMaxSeconds = 1e6;
 constexpr int kMaxConcurrency = 1000;  // Each is a socket, and 1,024 open files is the usual limit.
@@ -163,6 +164,12 @@ void AddBenchOptions(CLI::App& command, CommandFlags& flags) {
   count("--callers", flags.load.callers, kMaxCallers, "Requests sent at once");
   count("--prompt-tokens", flags.load.prompt_tokens, kAny, "Random tokens in each prompt");
   count("--output-tokens", flags.load.output_tokens, kAny, "Tokens generated for each");
+  AddInRange(command, "--shared-tokens",
+             "Tokens before every prompt, which an untimed call sends first", 1, kAny,
+             flags.load.shared_tokens);
+  CLI::Option* turns =
+      AddInRange(command, "--turns", "Calls of each caller, each of which continues the last", 1,
+                 kMaxTurns, flags.load.turns);
   AddInRange(command, "--min-seconds", "Repeat the load for this long", 0.0, kMaxSeconds,
              flags.load.min_seconds);
   const auto setting = [&](const char* name, float& value, const char* help) {
@@ -181,7 +188,7 @@ void AddBenchOptions(CLI::App& command, CommandFlags& flags) {
   AddInRange(command, "--long-prompt-tokens",
              "Time the callers' longest wait while one more prompt of this length is read", 1,
              kMaxLongPrompt, flags.load.long_prompt_tokens)
-      ->excludes(unary);
+      ->excludes(unary, turns);
   command.add_flag("--json", flags.json, "Print JSON");
 }
 

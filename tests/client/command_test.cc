@@ -276,6 +276,30 @@ TEST(Bench, SendsGreedyPromptsThatNeverRepeat) {
   EXPECT_EQ(distinct.size(), rounds * load.callers);
 }
 
+TEST(Bench, ContinuesEachCallersHistoryAfterASharedPrompt) {
+  const ScriptedServer server(Says({"ab"}));
+  const BenchLoad load{
+      .callers = 2, .prompt_tokens = 10, .output_tokens = 2, .shared_tokens = 100, .turns = 3};
+  ASSERT_OK_AND_ASSIGN(const BenchResult result, RunBench(server.address(), {}, load, {}));
+  EXPECT_EQ(result.prompt_tokens, 2 * (110 + 122 + 134));
+  EXPECT_EQ(result.generated_tokens, 2 * 3 * 2);
+
+  // A prompt without its new tokens is the shared one, or else an earlier prompt and its answer.
+  std::multiset<std::string> histories;
+  for (const v1::GenerateRequest& request : server.requests()) {
+    const std::string prompt(request.token_ids().begin(), request.token_ids().end());
+    if (prompt.size() == 100) {
+      histories = {prompt, prompt};
+    } else {
+      EXPECT_TRUE(histories.extract(prompt.substr(0, prompt.size() - 10)));
+      histories.insert(prompt + "ab");
+    }
+  }
+  EXPECT_THAT(histories, ElementsAre(testing::SizeIs(136), testing::SizeIs(136)));
+  EXPECT_THAT(RunBench(server.address(), {}, {.shared_tokens = 100, .turns = 2}, {}),
+              FailsWith("the last turn has 1636 tokens"));
+}
+
 TEST(Bench, PrintsNoFiguresIfOneCallFails) {
   std::atomic<int> calls = 0;
   const ScriptedServer server([&](const auto& request, const auto& send) {

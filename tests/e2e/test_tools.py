@@ -152,6 +152,24 @@ def test_the_serving_benchmark_saves_every_part_and_outlives_one_that_fails(
     assert run(sys.executable, ROOT / "bench/table.py", saved).stdout == done.stdout
 
 
+def test_the_serving_benchmark_gives_only_agents_a_hybrids_prefix_cache(
+    bin_folder, device, tmp_path
+):
+    narrow = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 4}
+    narrow |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+    narrow |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    narrow |= {"vocab_size": 512, "bos_token_id": 1, "eos_token_id": 2}
+    (tmp_path / "config.json").write_text(json.dumps(read_shape("qwen3.5-27b") | narrow))
+    done = run(
+        *(sys.executable, ROOT / "bench/serving.py", "--bin", bin_folder, "--shape", tmp_path),
+        *("--formats", "affine4", "--runs", 1, "--loads", "agents:2x600", "decode:1x8"),
+        *("--", "--device", device, "--kv-cache-tokens", 20000),
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("the server is ready") == 2
+    assert "| 2 agents after 600 shared tokens, s a turn |" in done.stdout
+
+
 def test_the_benchmark_of_a_mixture_shows_that_its_routes_spread(bin_folder, device, tmp_path):
     narrow = {"hidden_size": 256, "moe_intermediate_size": 64, "num_hidden_layers": 8}
     narrow |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 64}
