@@ -1,7 +1,12 @@
 #include "backend/cuda/profile.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "backend/cuda/fused_scratch.h"
+#include "backend/step_sizes.h"
 #include "kernels/cuda/device/own_memory.h"
+#include "kernels/cuda/launch/gpu_limits.h"
 #include "kernels/cuda/weights/packing.h"
 
 namespace nibble {
@@ -21,11 +26,23 @@ size_t FusedBytes(const ModelSpec& spec, const Limits& limits) {
   return fused.bytes;
 }
 
+// The grouped kernels normalize a row for each of a token's experts.
+int LargeStepTokens(const ModelSpec& spec) {
+  int top_k = 0;
+  for (const LayerSpec& layer : spec.layers) {
+    if (layer.mixture) top_k = std::max(top_k, layer.mixture->top_k);
+  }
+  if (top_k == 0) return kLargeDenseStepTokens;
+  const auto most = static_cast<int>(std::bit_floor<unsigned>(cuda::kMaxNormTokens / top_k));
+  return std::min(kLargeMixtureStepTokens, most);
+}
+
 }  // namespace
 
 DeviceProfile GpuProfile(const BackendOptions& options) {
   return {.slots = 256,
-          .max_batch_tokens = 4096,
+          .max_batch_tokens = kPacedStepTokens,
+          .large_step_tokens = LargeStepTokens,
           .memory_fraction = options.gpu_memory_fraction,
           .memory_flag = "--gpu-memory-fraction",
           .matrix_bytes = TiledBytes,

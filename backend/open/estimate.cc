@@ -39,6 +39,7 @@ absl::StatusOr<ModelEstimate> EstimateModel(const BackendOptions& options, bool 
   constexpr size_t kAmple = size_t{1} << 50;
   DeviceProfile profile = on_gpu ? GpuProfile(options) : CpuProfile();
   profile.max_cache_bytes = kAmple;
+  profile.large_step_tokens = nullptr;  // A start takes large steps only with memory to spare.
   ASSIGN_OR_RETURN(const WeightSizes sizes,
                    MeasureWeights(spec, *weights, adapters, profile.matrix_bytes));
   const auto plan_with = [&](const DraftChoice& choice) {

@@ -13,6 +13,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "backend/step.h"
+#include "backend/step_sizes.h"
 #include "base/setting_limits.h"
 #include "server/api/settings.h"
 #include "server/app/flag_hints.h"
@@ -404,6 +405,9 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   if (quantize == "fp8") flags.backend.quantize = MatrixSource::Quantize::kFp8;
   if (quantize == "nvfp4") flags.backend.quantize = MatrixSource::Quantize::kNvfp4;
   flags.server.generator.prefix_cache = !no_prefix_cache;
+  if (flags.backend.max_batch_tokens == 0) {
+    flags.server.generator.paced_step_tokens = kPacedStepTokens;
+  }
   ASSIGN_OR_RETURN(flags.warnings, ReadVariables(set.variables(), flags.server));
   return flags;
 }

@@ -86,7 +86,7 @@ class Engine::Loop {
         vocabulary_size_(backend.info().vocabulary_size),
         sink_(std::move(sink)),
         backend_(backend),
-        scheduler_(capacity_, options.prefix_cache),
+        scheduler_(capacity_, options.prefix_cache, options.paced_step_tokens),
         watchdog_(options.step_timeout,
                   std::bind_front(&Loop::ReportHang, this, options.step_timeout)),
         mask_pool_(options.mask_threads),

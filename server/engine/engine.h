@@ -32,6 +32,7 @@ struct EngineReport {
 
 struct EngineOptions {
   bool prefix_cache = true;
+  int paced_step_tokens = 0;  // As Scheduler takes it.
   std::chrono::milliseconds step_timeout = std::chrono::minutes(2);
   int mask_threads = 4;  // They sleep unless a request is constrained.
 };

@@ -22,6 +22,7 @@ struct GeneratorOptions {
   bool prefix_cache = true;
   // Whether callers with different keys or certificates may hit each other's cache entries.
   bool shared_prefix_cache = false;
+  int paced_step_tokens = 0;  // As Scheduler takes it.
   std::chrono::milliseconds step_timeout = EngineOptions().step_timeout;
   int tokenizer_threads = 4;  // For short texts. Long texts share one further thread.
 };

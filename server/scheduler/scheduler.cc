@@ -15,17 +15,26 @@ bool YieldsTo(const Sequence& sequence, const Sequence& newcomer) {
   return sequence.paused || sequence.request.priority > newcomer.request.priority;
 }
 
+Capacity WithStepsOf(int tokens, Capacity capacity) {
+  if (tokens > 0) {
+    capacity.max_batch_tokens =
+        std::min(capacity.max_batch_tokens, std::max(tokens, capacity.slots));
+  }
+  return capacity;
+}
+
 }  // namespace
 
-Scheduler::Scheduler(const Capacity& capacity, bool prefix_cache)
-    : capacity_(capacity),
+Scheduler::Scheduler(const Capacity& capacity, bool prefix_cache, int paced_step_tokens)
+    : backend_capacity_(capacity),
+      capacity_(WithStepsOf(paced_step_tokens, capacity)),
       longest_sequence_(capacity.LongestSequence()),
       prefix_cache_(prefix_cache),
       pool_(capacity.pages),
       policy_(capacity_) {
   NIBBLE_CHECK(capacity.pages > 0 && capacity.page_tokens > 0);
   NIBBLE_CHECK(capacity.slots > 0 && capacity.max_batch_tokens >= capacity.slots);
-  NIBBLE_CHECK(capacity.max_batch_tokens >= capacity.CutTokens());
+  NIBBLE_CHECK(capacity_.max_batch_tokens >= capacity.CutTokens());
   for (int slot = capacity.slots - 1; slot >= 0; --slot) free_slots_.push_back(slot);
 }
 
@@ -320,14 +329,23 @@ void Scheduler::PlanStates() {
 // time, and a long prompt replaces the pages that have left its sliding windows.
 void Scheduler::Grow() {
   for (Sequence* sequence : running_) {
-    if (sequence->wants_rows()) sequence->pages.Grow(sequence->WantedEnd(1), pool_);
+    if (!sequence->wants_rows()) continue;
+    if (sequence->decoding()) {
+      sequence->pages.TryToGrow(sequence->WantedEnd(1), pool_);
+    } else {
+      sequence->pages.Grow(sequence->WantedEnd(1), pool_);
+    }
   }
 }
 
+// A sequence lacks pages here only if drafts or a large step are in flight. It then waits for them.
 void Scheduler::PlanDecodeRows() {
   for (Sequence* sequence : running_) {
     if (!sequence->wants_rows() || !sequence->decoding()) continue;
-    if (sequence->slack == 0 || MakeRoomAfterDrafts(*sequence)) PlanRow(*sequence, 1);
+    const bool has_pages = sequence->slack > 0
+                               ? MakeRoomAfterDrafts(*sequence)
+                               : sequence->pages.TryToGrowPastLimit(sequence->planned + 1, pool_);
+    if (has_pages) PlanRow(*sequence, 1);
   }
 }
 

@@ -21,7 +21,9 @@ namespace nibble {
 // calls always give the same plans.
 class Scheduler {
  public:
-  Scheduler(const Capacity& capacity, bool prefix_cache);
+  // If `paced_step_tokens` is not 0, a step has more tokens than that only while no request is
+  // generating.
+  Scheduler(const Capacity& capacity, bool prefix_cache, int paced_step_tokens = 0);
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
 
@@ -131,12 +133,16 @@ class Scheduler {
   void RecordAcceptance(const RowInFlight& row, const RowResult& result);
 
   void PlanPrompts(bool admit, SteadyTime now);
+  bool MayTakeLargeStep() const;
+  void PlanPromptRow(Sequence& sequence, const Chunk& chunk);
   void LetShortPromptsOvertake(const Prompt& long_prompt, PromptOrder& order, StepBudget& budget,
                                SteadyTime now);
   std::optional<Prompt> NextPrompt(PromptOrder& order, Reserved reserved) const;
   Chunk NextChunk(const Sequence& sequence, int position, const SnapshotPlaces& snapshots) const;
   void AdmitIfWaiting(Prompt& prompt, SteadyTime now);
 
+  const Capacity backend_capacity_;
+  // The same with the tokens of a paced step, for which admission provides a window's pages.
   const Capacity capacity_;
   const int longest_sequence_;
   const bool prefix_cache_;

@@ -69,7 +69,7 @@ absl::Status Scheduler::Audit() const {
   for (int slot : free_slots_) ++slot_holders[slot];
   std::vector<Sequence*> running, queued;
   for (const auto& [id, sequence] : sequences_) {
-    RETURN_IF_ERROR(AuditSequence(*sequence, capacity_));
+    RETURN_IF_ERROR(AuditSequence(*sequence, backend_capacity_));
     NIBBLE_AUDIT(sequence->rows_in_flight == rows_in_flight[sequence.get()]);
     NIBBLE_AUDIT(sequence->slack == drafts_in_flight[sequence.get()]);
     for (const SequencePages::Table& table : sequence->pages.tables()) {

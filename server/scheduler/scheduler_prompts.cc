@@ -46,7 +46,10 @@ class Scheduler::PromptOrder {
 // Prompts take the budget whole, in order of rank, until one does not fit. That one is cut to what
 // is left, and ends the step.
 void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
-  const StepBudget whole_step(capacity_, planned_.rows.size());
+  // The pages that a preemption has freed are meant for others, and not for a large step.
+  const StepBudget whole_step =
+      admit && MayTakeLargeStep() ? StepBudget::Large(capacity_, backend_capacity_.max_batch_tokens)
+                                  : StepBudget(capacity_, planned_.rows.size());
   StepBudget budget = whole_step;
   PromptOrder order(*this, admit);
   while (!budget.spent()) {
@@ -55,11 +58,32 @@ void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
     AdmitIfWaiting(*prompt, now);
     if (!budget.Covers(prompt->chunk)) {
       if (!whole_step.Covers(prompt->chunk)) LetShortPromptsOvertake(*prompt, order, budget, now);
-      return PlanRow(*prompt->sequence, budget.Cut(prompt->chunk).tokens);
+      return PlanPromptRow(*prompt->sequence, budget.Cut(prompt->chunk));
     }
-    PlanRow(*prompt->sequence, prompt->chunk.tokens);
+    PlanPromptRow(*prompt->sequence, prompt->chunk);
     budget.Spend(prompt->chunk);
   }
+}
+
+// A step is large only if no stream waits for it. A sequence that sits this step out, for its mask
+// or its drafts, waits too. One whose last token is in an earlier step does not.
+bool Scheduler::MayTakeLargeStep() const {
+  const auto generates = [](const Sequence* s) {
+    return s->decoding() && !s->paused && !s->last_row_planned;
+  };
+  return backend_capacity_.max_batch_tokens > capacity_.max_batch_tokens && planned_.rows.empty() &&
+         std::ranges::none_of(running_, generates);
+}
+
+// A sliding window has the pages for two paced steps. A row that goes further, in or after a large
+// step, takes more if they are available, and otherwise ends where the pages do.
+void Scheduler::PlanPromptRow(Sequence& sequence, const Chunk& chunk) {
+  int tokens = chunk.tokens;
+  if (!sequence.pages.TryToGrowPastLimit(chunk.position + tokens, pool_)) {
+    tokens = static_cast<int>(sequence.pages.Reach() - chunk.position);
+    tokens -= tokens % chunk.grain;
+  }
+  if (tokens > 0) PlanRow(sequence, tokens);
 }
 
 // A prompt that is longer than a step would hold up all behind it for several steps. So those of
@@ -74,7 +98,7 @@ void Scheduler::LetShortPromptsOvertake(const Prompt& long_prompt, PromptOrder& 
       return;
     if (half.Covers(prompt->chunk)) {
       AdmitIfWaiting(*prompt, now);
-      PlanRow(*prompt->sequence, prompt->chunk.tokens);
+      PlanPromptRow(*prompt->sequence, prompt->chunk);
       budget.Spend(prompt->chunk);
       half.Spend(prompt->chunk);
     } else if (prompt->admission) {

@@ -80,8 +80,8 @@ int SequencePages::Shortfall(size_t group, int end) const {
   const CacheGroup& kind = capacity_->groups[group];
   const Table& table = tables_[group];
   if (end <= int64_t{table.end()} * capacity_->PageTokens(kind)) return 0;
-  return std::min<int>(capacity_->EndPage(kind, end) - table.end(),
-                       capacity_->MostPages(kind) - std::ssize(table.pages));
+  return std::clamp<int>(capacity_->MostPages(kind) - std::ssize(table.pages), 0,
+                         capacity_->EndPage(kind, end) - table.end());
 }
 
 int SequencePages::PagesToGrow(int end) const {
@@ -104,9 +104,29 @@ bool SequencePages::TryToGrow(int end, PagePool& pool) {
     const int pages = capacity_->EndPage(kind, end) - tables_[group].first;
     if (pages > capacity_->MostPages(kind)) return false;
   }
-  if (PagesToGrow(end) > pool.available()) return false;
-  Grow(end, pool);
+  return TryToGrowPastLimit(end, pool);
+}
+
+bool SequencePages::TryToGrowPastLimit(int end, PagePool& pool) {
+  const auto missing = [&](size_t group) {
+    return std::max(capacity_->EndPage(capacity_->groups[group], end) - tables_[group].end(), 0);
+  };
+  int count = 0;
+  for (size_t group = 0; group < tables_.size(); ++group) count += missing(group);
+  if (count > pool.available()) return false;
+  for (size_t group = 0; group < tables_.size(); ++group) {
+    while (missing(group) > 0) tables_[group].pages.push_back(pool.Allocate());
+  }
   return true;
+}
+
+int64_t SequencePages::Reach() const {
+  int64_t reach = INT64_MAX;
+  for (size_t group = 0; group < tables_.size(); ++group) {
+    const int page_tokens = capacity_->PageTokens(capacity_->groups[group]);
+    reach = std::min(reach, int64_t{tables_[group].end()} * page_tokens);
+  }
+  return reach;
 }
 
 void SequencePages::Shrink(int end, PagePool& pool) {

@@ -40,6 +40,10 @@ class SequencePages {
   void Grow(int end, PagePool& pool);
   // Takes all the pages of the positions up to `end`, or else takes none and returns false.
   bool TryToGrow(int end, PagePool& pool);
+  // The same, whatever Capacity::MostPages says: a large step needs more of a window's pages.
+  bool TryToGrowPastLimit(int end, PagePool& pool);
+  // The position up to which every group has pages.
+  int64_t Reach() const;
   // Lets go of the pages that no position before `end` needs. None of them may be committed.
   void Shrink(int end, PagePool& pool);
 

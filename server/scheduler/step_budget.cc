@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "backend/step_sizes.h"
+#include "base/math.h"
+
 namespace nibble {
 namespace {
 
@@ -15,11 +18,22 @@ double Attended(double tokens, int window) {
 
 StepBudget::StepBudget(const Capacity& capacity, int decode_rows)
     : capacity_(&capacity),
+      step_tokens_(capacity.max_batch_tokens),
       tokens_(capacity.max_batch_tokens - decode_rows),
       cost_(kCostPerToken * tokens_) {
   if (decode_rows == 0 || capacity.token_operations == 0) return;
   const double paced_cost = std::max(kPacedOperations / capacity.token_operations, kLeastPacedCost);
   long_prompt_weight_ = std::max(1.0, cost_ / paced_cost);
+}
+
+StepBudget StepBudget::Large(const Capacity& capacity, int tokens) {
+  StepBudget budget(capacity, /*decode_rows=*/0);
+  budget.large_ = true;
+  budget.step_tokens_ = budget.tokens_ = tokens;
+  budget.cost_ = capacity.token_operations == 0
+                     ? kCostPerToken * tokens
+                     : std::max(budget.cost_, kLargeStepOperations / capacity.token_operations);
+  return budget;
 }
 
 double StepBudget::Cost(const Chunk& chunk) const {
@@ -37,10 +51,19 @@ double StepBudget::Cost(const Chunk& chunk) const {
 }
 
 Chunk StepBudget::Cut(Chunk chunk) const {
-  if (const int covered = CoveredTokens(chunk); covered < chunk.tokens) {
+  if (int covered = CoveredTokens(chunk); covered < chunk.tokens) {
+    covered = EvenTokens(chunk.tokens, covered);
     chunk.tokens = std::max(covered - covered % chunk.grain, chunk.least_tokens());
   }
   return chunk;
+}
+
+// A prompt that has large steps to itself spreads its `rest` evenly over them, since a small last
+// step would be slow for its size.
+int StepBudget::EvenTokens(int rest, int covered) const {
+  if (!large_ || tokens_ < step_tokens_) return covered;
+  const int even = CeilDiv(rest, CeilDiv(rest, covered));
+  return std::min(covered, CeilDiv(even, kLargeTileTokens) * kLargeTileTokens);
 }
 
 int StepBudget::CoveredTokens(Chunk chunk) const {
@@ -52,8 +75,7 @@ int StepBudget::CoveredTokens(Chunk chunk) const {
     chunk.tokens = covered + (too_many - covered) / 2;
     (Covers(chunk) ? covered : too_many) = chunk.tokens;
   }
-  const int step_tokens = capacity_->max_batch_tokens - tokens_ + covered;
-  const int ragged = step_tokens % kTileTokens;
+  const int ragged = (step_tokens_ - tokens_ + covered) % (large_ ? kLargeTileTokens : kTileTokens);
   return ragged < covered ? covered - ragged : covered;
 }
 

@@ -26,7 +26,7 @@ class StepBudget {
   // on.
   static constexpr double kCostPerToken = 1.5;
   // A step that is cut short by its cost is cut to whole tiles of the GPU's matrix kernels.
-  static constexpr int kTileTokens = 128;
+  static constexpr int kTileTokens = 128, kLargeTileTokens = 256;
 
   // While other requests decode, a long prompt gets at most kPacedOperations of a step, which is
   // about 60 ms on an H100. It always gets the cost of kLeastPacedCost tokens, which keeps a large
@@ -35,6 +35,8 @@ class StepBudget {
 
   // The capacity must outlive the budget.
   StepBudget(const Capacity& capacity, int decode_rows);
+  // The budget of a large step of up to `tokens`. It is never less than a paced step's.
+  static StepBudget Large(const Capacity& capacity, int tokens);
 
   bool spent() const { return tokens_ <= 0 || cost_ <= 0; }
   bool Covers(const Chunk& chunk) const { return chunk.tokens <= tokens_ && Cost(chunk) <= cost_; }
@@ -48,12 +50,15 @@ class StepBudget {
 
  private:
   int CoveredTokens(Chunk chunk) const;
+  int EvenTokens(int rest, int covered) const;
   double Cost(const Chunk& chunk) const;
 
   const Capacity* capacity_;
+  int step_tokens_;  // With those that are spent.
   int tokens_;
   double cost_;
   double long_prompt_weight_ = 1;
+  bool large_ = false;
 };
 
 }  // namespace nibble

@@ -17,6 +17,8 @@ struct DeviceProfile {
   // Defaults for the flags.
   int slots = 0;
   int max_batch_tokens = 0;
+  // If set, that last default rises as far as this, where the memory can be spared.
+  int (*large_step_tokens)(const ModelSpec&) = nullptr;
 
   // The share of the device's memory that the back end may take in all, and the flag that sets it,
   // if one does.

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "backend/runtime/step/workspace.h"
+#include "backend/step_sizes.h"
 #include "base/format_bytes.h"
 #include "base/math.h"
 #include "base/setting_limits.h"
@@ -20,6 +21,8 @@ constexpr int kMinHeadRows = 32;
 constexpr double kHeadroom = 0.02;
 // If it can, a default cache has room for each sequence's recurrent state and two snapshots.
 constexpr int kStatesPerSlot = 3;
+// No plan knows what a driver will take for kernels and graphs, but it is less than this.
+constexpr size_t kMostDriverBytes = size_t{2} << 30;
 
 size_t ShareOf(size_t bytes, double share) {
   return static_cast<size_t>(static_cast<double>(bytes) * share);
@@ -89,7 +92,32 @@ absl::StatusOr<MemoryPlan> Sizing::PlanMemory(const WeightSizes& weights,
     plan.weights.quantized_bytes += bytes;
   }
   RETURN_IF_ERROR(CheckWeights(plan.weights));
-  ASSIGN_OR_RETURN(plan.limits, ChooseLimits(plan.weights.bytes));
+  ASSIGN_OR_RETURN(MemoryPlan usual, PlanSteps(plan, adapters, 0));
+  if (options_.max_batch_tokens > 0 || profile_.large_step_tokens == nullptr) return usual;
+  for (int tokens = profile_.large_step_tokens(spec_); tokens > usual.limits.max_batch_tokens;
+       tokens /= 2) {
+    absl::StatusOr<MemoryPlan> large = PlanSteps(plan, adapters, tokens);
+    if (large.ok() && CanSpare(*large, usual)) return large;
+  }
+  return usual;
+}
+
+// Large steps must cost little of the cache, and nothing of the context.
+bool Sizing::CanSpare(const MemoryPlan& large, const MemoryPlan& usual) const {
+  const auto used = [](const MemoryPlan& plan) {
+    return plan.weights.bytes + plan.workspace_bytes + plan.device_scratch_bytes;
+  };
+  if (used(large) + kLargeStepLeastLeftBytes > budget_bytes_) return false;
+  if (used(large) > used(usual) + ShareOf(budget_bytes_ - used(usual), kLargeStepMemoryShare)) {
+    return false;
+  }
+  const absl::StatusOr<CacheSize> cache = ChooseCache(large.limits, used(large) + kMostDriverBytes);
+  return cache.ok() && cache->max_context >= usual.context;
+}
+
+absl::StatusOr<MemoryPlan> Sizing::PlanSteps(MemoryPlan plan, const AdapterSet& adapters,
+                                             int least_step_tokens) const {
+  ASSIGN_OR_RETURN(plan.limits, ChooseLimits(plan.weights.bytes, least_step_tokens));
   plan.workspace_bytes = WorkspaceBytes(plan.limits, adapters);
   plan.device_scratch_bytes =
       profile_.kernel_bytes(plan.weights) + profile_.layer_bytes(spec_, plan.limits);
@@ -129,11 +157,12 @@ absl::Status Sizing::CheckWeights(const WeightSizes& weights) const {
                 Budget(), "; ", advice, weights.bytes < usable_bytes_ ? OrRaiseBudget() : "");
 }
 
-absl::StatusOr<Limits> Sizing::ChooseLimits(size_t used_bytes) const {
+absl::StatusOr<Limits> Sizing::ChooseLimits(size_t used_bytes, int least_step_tokens) const {
   RETURN_IF_ERROR(CheckFlags(options_, spec_));
   Limits limits{.slots = options_.max_running, .max_batch_tokens = options_.max_batch_tokens};
   if (limits.max_batch_tokens == 0) {
-    limits.max_batch_tokens = std::max(profile_.max_batch_tokens, limits.slots);
+    limits.max_batch_tokens =
+        std::max({profile_.max_batch_tokens, least_step_tokens, limits.slots});
   }
   if (limits.slots == 0) limits.slots = std::min(profile_.slots, limits.max_batch_tokens);
   if (const int least = CapacityOf(limits).CutTokens(); limits.max_batch_tokens < least) {

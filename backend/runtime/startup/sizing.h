@@ -37,8 +37,9 @@ class Sizing {
   const CacheLayout& layout() const { return layout_; }
   size_t page_bytes() const { return page_bytes_; }
 
-  // These two take the memory that is, or will be, in use for other things than the cache.
-  absl::StatusOr<Limits> ChooseLimits(size_t used_bytes) const;
+  // These two take the memory that is, or will be, in use for other things than the cache. A
+  // step has at least `least_step_tokens`, unless the flag is given.
+  absl::StatusOr<Limits> ChooseLimits(size_t used_bytes, int least_step_tokens = 0) const;
   absl::StatusOr<CacheSize> ChooseCache(const Limits& limits, size_t used_bytes) const;
 
   // The one account of a model's memory, for the real start and for --check. It fails if the
@@ -51,6 +52,10 @@ class Sizing {
   absl::Status Explain(const absl::Status& status) const;
 
  private:
+  // Fills in a plan that has only its weights.
+  absl::StatusOr<MemoryPlan> PlanSteps(MemoryPlan plan, const AdapterSet& adapters,
+                                       int least_step_tokens) const;
+  bool CanSpare(const MemoryPlan& large, const MemoryPlan& usual) const;
   absl::Status CheckWeights(const WeightSizes& weights) const;
   size_t WorkspaceBytes(const Limits& limits, const AdapterSet& adapters) const;
   // Without pages.

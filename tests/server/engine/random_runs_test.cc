@@ -121,6 +121,7 @@ struct Seen {
   int64_t slack_rows = 0, slack_beside_prompts = 0;
   // Updates of several tokens: in all, under a mask, and that end on a token.
   int64_t runs = 0, masked_runs = 0, ending_runs = 0;
+  int64_t large_steps = 0;
 };
 
 void Count(const StepPlan& plan, const Capacity& capacity, Seen& seen) {
@@ -152,11 +153,13 @@ void Count(const StepPlan& plan, const Capacity& capacity, Seen& seen) {
   }
 }
 
-void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen,
-             bool masks = false) {
+void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen, bool masks = false,
+             bool large_steps = false) {
   Dice dice(seed);
-  const Capacity capacity = make_capacity(dice);
-  Rig rig(capacity, /*prefix_cache=*/!dice.OneIn(5), kVocabulary);
+  Capacity capacity = make_capacity(dice);
+  const int paced_tokens = capacity.max_batch_tokens;
+  if (large_steps) capacity.max_batch_tokens *= dice.Between(2, 6);
+  Rig rig(capacity, /*prefix_cache=*/!dice.OneIn(5), kVocabulary, paced_tokens);
   const int depth = dice.OneIn(4) ? 1 : Backend::kMaxOutstanding;
   std::vector<std::vector<TokenId>> prompts = {{}};  // By id. Id 0 is never a request's.
   std::set<RequestId> paused, constrained;
@@ -196,6 +199,11 @@ void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen,
       rig.Finish();
     } else if (!rig.Start().empty()) {
       Count(rig.plan(), capacity, seen);
+      int tokens = 0;
+      for (const StepRow& row : rig.plan().rows) tokens += row.tokens.size();
+      if (tokens <= paced_tokens) continue;
+      ++seen.large_steps;
+      for (const StepRow& row : rig.plan().rows) EXPECT_NE(row.tokens[0], kLastSampled);
     } else if (rig.outstanding() == 0 && !rig.masks_are_due()) {
       // The engine would go to sleep here.
       EXPECT_TRUE(std::ranges::includes(paused, rig.live()));
@@ -307,6 +315,22 @@ TEST(RandomRuns, DoSoWithDraftsThatAreAcceptedAtRandom) {
   for (const int64_t count : {seen.drafts_at_snapshots, seen.slack_beside_prompts, seen.repeats,
                               seen.masked_runs, seen.ending_runs}) {
     EXPECT_GT(count, kRuns / 10);
+  }
+}
+
+TEST(RandomRuns, DoSoWithLargeSteps) {
+  constexpr int kRuns = 1000;
+  const std::array kinds = {RandomCapacityWithGroups, RandomCapacityWithGroups,
+                            RandomDeterministicCapacity, RandomCapacityWithStates,
+                            RandomCapacityWithDrafts};
+  Seen seen;
+  for (int seed = 0; seed < kRuns; ++seed) {
+    RunOnce(seed, kinds[seed % kinds.size()], /*turns=*/300, seen, /*masks=*/seed % 2 == 0,
+            /*large_steps=*/true);
+    ASSERT_FALSE(HasFailure()) << "seed " << seed;
+  }
+  for (const int64_t count : {seen.finished, seen.preemptions, seen.slid_rows, seen.large_steps}) {
+    EXPECT_GT(count, kRuns);
   }
 }
 

@@ -21,8 +21,8 @@ TokenRequest Request(RequestId id, int prompt_length, int max_tokens, int priori
           .logprobs = true};
 }
 
-Rig::Rig(const Capacity& capacity, bool prefix_cache, int vocabulary_size)
-    : backend(capacity, vocabulary_size), scheduler_(capacity, prefix_cache) {}
+Rig::Rig(const Capacity& capacity, bool prefix_cache, int vocabulary_size, int paced_step_tokens)
+    : backend(capacity, vocabulary_size), scheduler_(capacity, prefix_cache, paced_step_tokens) {}
 
 void Rig::Audit() const {
   ASSERT_OK(scheduler_.Audit());
@@ -98,6 +98,7 @@ std::string Rig::Start() {
     absl::StrAppend(&rows, "+", row.tokens.size());
     if (row.drafts > 0) absl::StrAppend(&rows, "d", row.drafts);
     drafts = std::max(drafts, row.drafts);
+    computed_tokens += std::ssize(row.tokens);
   }
   outstanding_.push_back(1 + draft_seconds * drafts);
   return rows;

@@ -22,7 +22,8 @@ TokenRequest Request(RequestId id, int prompt_length, int max_tokens, int priori
 // each output with the model's, so a test needs to assert only on what is particular to it.
 class Rig {
  public:
-  explicit Rig(const Capacity& capacity, bool prefix_cache = true, int vocabulary_size = 256);
+  explicit Rig(const Capacity& capacity, bool prefix_cache = true, int vocabulary_size = 256,
+               int paced_step_tokens = 0);
 
   void Add(TokenRequest request, const std::string& salt = "");
   void Cancel(RequestId id);
@@ -54,6 +55,7 @@ class Rig {
   double draft_seconds = 0.1;  // What a draft adds to a step of one second.
   std::map<RequestId, Completion> outputs;
   std::map<RequestId, int> cached_tokens;
+  int64_t computed_tokens = 0;  // Of all rows, without their drafts.
   std::vector<RequestId> finish_order;
   std::vector<RequestUpdate> runs;  // The updates that had several tokens.
 

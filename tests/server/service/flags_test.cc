@@ -24,6 +24,7 @@ TEST(Flags, Defaults) {
   EXPECT_EQ(flags.server.http.ToString(), "127.0.0.1:8000");
   EXPECT_TRUE(flags.server.generator.prefix_cache);
   EXPECT_FALSE(flags.server.generator.shared_prefix_cache);
+  EXPECT_EQ(flags.server.generator.paced_step_tokens, 4096);
 }
 
 TEST(Flags, EachReachesItsOption) {
@@ -47,6 +48,7 @@ TEST(Flags, EachReachesItsOption) {
   EXPECT_EQ(flags.backend.max_running, 3);
   EXPECT_EQ(flags.server.generator.limits.max_waiting, 0);
   EXPECT_EQ(flags.backend.max_batch_tokens, 5);
+  EXPECT_EQ(flags.server.generator.paced_step_tokens, 0);
   EXPECT_EQ(flags.backend.threads, 6);
   EXPECT_FALSE(flags.server.generator.prefix_cache);
   EXPECT_EQ(flags.log.level, "error");
