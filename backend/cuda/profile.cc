@@ -16,8 +16,9 @@ size_t TiledBytes(const MatrixShape& shape) {
   return cuda::TiledMatrix::Of(cuda::TileFormatFor(shape), shape.rows, shape.columns).bytes();
 }
 
+template <bool kFp8Activations>
 size_t KernelBytes(const WeightSizes& weights) {
-  return cuda::OwnMemoryOf(weights.has_column_order).total();
+  return cuda::OwnMemoryOf(kFp8Activations || weights.has_column_order).total();
 }
 
 size_t FusedBytes(const ModelSpec& spec, const Limits& limits) {
@@ -46,7 +47,7 @@ DeviceProfile GpuProfile(const BackendOptions& options) {
           .memory_fraction = options.gpu_memory_fraction,
           .memory_flag = "--gpu-memory-fraction",
           .matrix_bytes = TiledBytes,
-          .kernel_bytes = KernelBytes,
+          .kernel_bytes = options.fp8_activations ? KernelBytes<true> : KernelBytes<false>,
           .layer_bytes = FusedBytes,
           .warm_up_tokens = 512};
 }

@@ -28,7 +28,7 @@ struct LayerBuffers {
   static absl::StatusOr<LayerBuffers> For(CudaDevice& device, size_t tokens) {
     constexpr size_t kWidest = 14336, kHidden = 4096;
     LayerBuffers buffers;
-    for (Array<Bf16>* array : {&buffers.x, &buffers.y, &buffers.scaled}) {
+    for (Array<Bf16>* array : {&buffers.x, &buffers.y, &buffers.scaled, &buffers.rounded}) {
       ASSIGN_OR_RETURN(*array, RandomActivations(device, tokens * kWidest));
     }
     const std::vector<float> ones(kHidden + tokens * kHidden / kColumnsPerSquare, 1);
@@ -58,7 +58,7 @@ struct LayerBuffers {
     return Epilogue::Store(y.data());
   }
 
-  Array<Bf16> x, y, scaled;
+  Array<Bf16> x, y, scaled, rounded;
   Array<float> weight, squares;
 };
 

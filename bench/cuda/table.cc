@@ -11,8 +11,6 @@ namespace nibble::cuda {
 namespace {
 
 constexpr int kTokenCounts[] = {1, 8, 32, 128, 512, 2048, 8192};
-// The clock falls under a long load of arithmetic, and this is enough for it to settle.
-constexpr double kSustainedSeconds = 0.3;
 
 struct NamedFormat {
   const char* name;

@@ -61,7 +61,9 @@ absl::Status TimePlans(CudaDevice& device, const Options& options, const Work& w
   using Row = std::pair<double, std::string>;
   const auto time = [&](const GemmPlan& plan) -> absl::StatusOr<Row> {
     ASSIGN_OR_RETURN(const double us,
-                     Microseconds(device, work.launches, [&](int i) { return launch(plan, i); }));
+                     Microseconds(
+                         device, work.launches, [&](int i) { return launch(plan, i); },
+                         work.launches <= 2 ? kSustainedSeconds : kBriefSeconds));
     return Row(us,
                absl::StrFormat("%8.1f us %5.0f GB/s %4.0f TFLOP/s  %s", us, work.bytes / us / 1e3,
                                work.operations / us / 1e6, Describe(plan)));

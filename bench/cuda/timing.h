@@ -14,7 +14,7 @@ inline constexpr size_t kDistinctBytes = 300 << 20;
 struct Options {
   std::vector<std::string> formats = {"affine4", "nf4"};
   std::vector<int> tokens = {1, 8, 32, 128, 4096};
-  bool experts = false;
+  bool experts = false, attention = false, fp8_activations = false;
   int sweep = 0;
   bool roof = false, table = false, deterministic = false;
 };
@@ -24,6 +24,8 @@ MatrixSource::Quantize QuantizeOf(const std::string& format);
 absl::StatusOr<Array<Bf16>> RandomActivations(CudaDevice& device, size_t count);
 
 inline constexpr double kBriefSeconds = 0.008;
+// The clock falls under a long load of arithmetic, and this is enough for it to settle.
+inline constexpr double kSustainedSeconds = 0.3;
 
 // The mean time of launch(i), for i below `count`, over about `duration` seconds.
 absl::StatusOr<double> Microseconds(CudaDevice& device, int count,

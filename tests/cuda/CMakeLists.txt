@@ -1,6 +1,6 @@
 set(sources epilogue_test.cc packing_test.cc plan_test.cc)
 if(NIBBLE_HAS_CUDA)
-  list(APPEND sources every_kernel_test.cc fused_test.cc geometry_test.cc
+  list(APPEND sources every_kernel_test.cc fp8_inputs_test.cc fused_test.cc join_test.cc geometry_test.cc
                       ../kernels/support/kernel_log.cc)
 endif()
 nibble_test(cuda_test SOURCES ${sources}

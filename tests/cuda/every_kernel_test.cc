@@ -55,7 +55,8 @@ std::string KeyOf(const MmaPlan& plan) {
   return absl::StrCat("mma ", plan.token_tiles, split_k);
 }
 std::string KeyOf(const WgmmaPlan& plan) {
-  return absl::StrCat("wgmma ", static_cast<int>(plan.size), plan.splits > 1 ? " blocks" : "");
+  return absl::StrCat("wgmma ", static_cast<int>(plan.size), plan.splits > 1 ? " blocks" : "",
+                      plan.cluster > 1 ? " pairs" : "");
 }
 
 std::map<std::string, Product> OneProductForEachKey(const TiledMatrix& matrix, GpuLimits limits) {

@@ -11,6 +11,7 @@
 
 #include "backend/runtime/blocks/expert_banks.h"
 #include "kernels/cuda/moe/routing.h"
+#include "kernels/spec/small_floats.h"
 #include "tests/kernels/support/adapters.h"
 #include "tests/kernels/support/buffer.h"
 #include "tests/kernels/support/compare.h"
@@ -29,8 +30,10 @@ constexpr float kEps = 0.05f;
 
 // The two forms round to bf16 at different points, up to four times. So an element may be off by a
 // few roundings of its own size, and a few of the typical size for the roundings of its inputs.
-// Where the plain form leaves poison, the fused one must too.
-testing::AssertionResult Agrees(const std::vector<Bf16>& fused, const std::vector<Bf16>& plain) {
+// Where the plain form leaves poison, the fused one must too. `cache_step` allows for a
+// last, coarser rounding.
+testing::AssertionResult Agrees(const std::vector<Bf16>& fused, const std::vector<Bf16>& plain,
+                                double cache_step = 0) {
   std::vector<Bf16> written;
   reference::Values wanted;
   double squares = 0;
@@ -42,8 +45,9 @@ testing::AssertionResult Agrees(const std::vector<Bf16>& fused, const std::vecto
   }
   if (wanted.empty()) return testing::AssertionFailure() << "nothing was written";
   for (reference::Expected& element : wanted) {
-    element.tolerance = reference::kBf16Rounding *
-                        (8 * std::fabs(element.value) + 16 * std::sqrt(squares / wanted.size()));
+    element.tolerance = reference::kBf16Rounding * (8 * std::fabs(element.value) +
+                                                    16 * std::sqrt(squares / wanted.size())) +
+                        cache_step * std::fabs(element.value);
   }
   return test::Matches(written, wanted, wanted.size());
 }
@@ -56,7 +60,7 @@ struct Case {
   std::optional<MatrixSource::Quantize> last;  // Of the values and the ups, where that differs.
 };
 
-class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
+class Fused : public testing::TestWithParam<std::tuple<Case, std::string>> {
  protected:
   void SetUp() override { device_ = test::DeviceOrSkip(std::get<1>(GetParam())); }
 
@@ -180,9 +184,28 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
     return Normalize({gpu(), residual}, NormWeight(c_.hidden));
   }
 
+  struct Heads {
+    bool norms = false;
+    bool gated = false;  // A quarter of each head then turns.
+    bool norms_values = false;
+    int kv_parts = 2;
+    KvFormat format = KvFormat::kBf16;
+  };
+
+  // Returns a cache's elements as they are stored, which bf16 holds exactly.
+  static std::vector<Bf16> Elements(const Buffer<Bf16>& cache, KvFormat format) {
+    const std::vector<Bf16> stored = cache.Read();
+    if (format == KvFormat::kBf16) return stored;
+    std::vector<Bf16> elements;
+    for (const std::byte code : std::as_bytes(std::span(stored)))
+      elements.push_back(ToBf16(FromE4M3(static_cast<uint32_t>(code))));
+    return elements;
+  }
+
   // Runs attention both ways, on up to 33 decode rows with history and one prompt.
-  // With `gated`, a quarter of each head turns.
-  void CheckAttention(bool head_norms, bool gated = false) {
+  void CheckAttention(const Heads& form) {
+    const bool head_norms = form.norms, gated = form.gated, fp8 = form.format == KvFormat::kFp8,
+               prepares = head_norms || fp8;
     const int dim = c_.head_dim, decode_rows = std::min(c_.tokens, c_.tokens > 33 ? 3 : 33);
     std::vector<AttentionRow> rows;
     std::vector<int32_t> positions, places;
@@ -202,22 +225,27 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
     }
     std::vector<int32_t> page_ids(page_count);
     std::iota(page_ids.begin(), page_ids.end(), 0);
-    const CacheShape shape{page_count, kPageTokens, c_.kv_heads, dim};
+    const CacheShape shape{page_count, kPageTokens, c_.kv_heads, dim, form.format};
     const auto spec = Must(
         AttentionSpec::Create({c_.tokens, static_cast<int>(rows.size()), decode_rows, page_count,
                                c_.query_heads, shape, 0.5f / std::sqrt(static_cast<float>(dim))}));
     const int turning = gated ? dim / 4 : dim;
     const Rotation rotation{dim, turning, turning, 10000, {}, 1.2f};
-    const std::vector<Bf16> history = random_.Bf16s(shape.elements());
+    std::vector<Bf16> history = random_.Bf16s(shape.bytes() / sizeof(Bf16));
+    for (std::byte& code : std::as_writable_bytes(std::span(history))) {
+      if (fp8) code = static_cast<std::byte>(ToE4M3(random_.Uniform(-2, 2)));
+    }
+    const Buffer<float> all_scales = NormWeight(2 * c_.kv_heads);
+    const std::span<const float> scales = all_scales.span().first(fp8 ? 2 * c_.kv_heads : 0);
     const Buffer<Bf16> plain_cache(gpu(), history), fused_cache(gpu(), history);
     const Buffer<AttentionRow> row_buffer(gpu(), rows);
     const Buffer<int32_t> pages(gpu(), page_ids), position_buffer(gpu(), positions);
     const Buffer<int32_t> place_buffer(gpu(), places);
     const Buffer<uint64_t> turns(gpu(), rotation.Turns());
     const Buffer<float> query_weight = NormWeight(dim), key_weight = NormWeight(dim);
-    const std::vector<Part> parts = {MakePart((gated ? 2 : 1) * c_.query_heads * dim, c_.hidden),
-                                     MakePart(c_.kv_heads * dim, c_.hidden),
-                                     MakePart(c_.kv_heads * dim, c_.hidden, true)};
+    std::vector<Part> parts = {MakePart((gated ? 2 : 1) * c_.query_heads * dim, c_.hidden),
+                               MakePart(c_.kv_heads * dim, c_.hidden),
+                               MakePart(c_.kv_heads * dim, c_.hidden, true)};
     const Normed input = RandomNormed();
 
     const auto turned = [&](const Part& part, int heads, const Buffer<float>& weight) {
@@ -240,24 +268,49 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
     };
     const Buffer<Bf16> q = turned(parts[0], c_.query_heads, query_weight);
     const Buffer<Bf16> k = turned(parts[1], c_.kv_heads, key_weight);
-    const Buffer<Bf16> v = Linear(parts[2], input.plain);
+    const Buffer<Bf16> v = Linear(parts[std::max(1, form.kv_parts)], input.plain);
+    if (form.norms_values)
+      Must(gpu().Execute(Must(RmsNormSpec::Create({c_.tokens * c_.kv_heads, dim, kEps, false})),
+                         {v, {}, v}));
     const size_t count = spec->output_elements();
     const Buffer<Bf16> plain(gpu(), count), fused(gpu(), count), fused_q(gpu(), count);
-    Must(gpu().Execute(Must(CacheAppendSpec::Create({c_.tokens, shape})),
-                       {k, v, place_buffer, plain_cache.bytes()}));
-    Must(gpu().Execute(spec, {q, plain_cache.bytes(), row_buffer, pages, plain}));
+    const auto append = [&](const Buffer<Bf16>& cache) {
+      Must(gpu().Execute(Must(CacheAppendSpec::Create({c_.tokens, shape})),
+                         {k, v, place_buffer, cache.bytes(), scales}));
+    };
+    append(plain_cache);
+    if (form.kv_parts == 0) append(fused_cache);
 
+    parts.resize(1 + form.kv_parts);
     const Stack stack =
-        Load(parts, {head_norms ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves, dim});
-    const HeadTargets targets{position_buffer, place_buffer, turns,
-                              rotation,        fused_q,      fused_cache.bytes()};
+        Load(parts, {prepares ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves, dim});
+    const HeadTargets targets{position_buffer, place_buffer,        turns, rotation,
+                              fused_q,         fused_cache.bytes(), scales};
     const Buffer<Bf16> qkv(gpu(), Count(stack.spec->matrix.rows));
-    const HeadNorms norms{qkv, query_weight, key_weight, kEps, gated};
-    Must(head_norms ? ProjectNormed(gpu(), stack.spec, input.With(stack), qkv)
-                    : ProjectHeads(gpu(), stack.spec, input.With(stack), spec, targets));
-    Must(Attend(gpu(), spec, targets, head_norms ? &norms : nullptr, row_buffer, pages, fused));
-    EXPECT_TRUE(Agrees(fused_cache.Read(), plain_cache.Read()));
-    EXPECT_TRUE(Agrees(fused.Read(), plain.Read()));
+    const ProjectedHeads heads{qkv,
+                               form.kv_parts,
+                               query_weight.span().first(head_norms ? dim : 0),
+                               key_weight.span().first(head_norms && form.kv_parts > 0 ? dim : 0),
+                               form.norms_values,
+                               kEps,
+                               gated};
+    Must(prepares ? ProjectNormed(gpu(), stack.spec, input.With(stack), qkv)
+                  : ProjectHeads(gpu(), stack.spec, input.With(stack), spec, targets));
+    Must(Attend(gpu(), spec, targets, prepares ? &heads : nullptr, row_buffer, pages, fused));
+
+    // In FP8 the two caches may be a step apart, so the plain kernel then reads the fused one's.
+    Must(gpu().Execute(
+        spec, {q, (fp8 ? fused_cache : plain_cache).bytes(), row_buffer, pages, plain, scales}));
+    std::vector<Bf16> wanted = plain.Read();
+    const std::vector<Bf16> with_gates = Linear(parts[0], input.plain).Read();
+    for (size_t i = 0; gated && i < wanted.size(); ++i) {
+      const float gate = ToFloat(with_gates[i + (i / dim + 1) * dim]);
+      if (!test::IsPoison(wanted[i]))
+        wanted[i] = ToBf16(ToFloat(wanted[i]) / (1 + std::exp(-gate)));
+    }
+    EXPECT_TRUE(Agrees(Elements(fused_cache, form.format), Elements(plain_cache, form.format),
+                       fp8 ? 0x1p-3 : 0));
+    EXPECT_TRUE(Agrees(fused.Read(), wanted));
   }
 
   const Case c_ = std::get<0>(GetParam());
@@ -267,23 +320,38 @@ class Fused : public testing::TestWithParam<std::tuple<Case, const char*>> {
   std::vector<std::shared_ptr<void>> kept_;
 };
 
-TEST_P(Fused, HeadProjectionAndAttention) { CheckAttention(false); }
+TEST_P(Fused, HeadProjectionAndAttention) { CheckAttention({}); }
 
-TEST_P(Fused, AttentionWithHeadNorms) { CheckAttention(true); }
+TEST_P(Fused, AttentionWithHeadNorms) { CheckAttention({.norms = true}); }
 
-TEST_P(Fused, AttentionWithGatesAndPartialRotation) { CheckAttention(true, true); }
+TEST_P(Fused, AttentionWithGatesAndPartialRotation) {
+  CheckAttention({.norms = true, .gated = true});
+}
+
+TEST_P(Fused, AttentionWithValuesFromKeys) {
+  CheckAttention({.norms = true, .norms_values = true, .kv_parts = 1});
+}
+
+TEST_P(Fused, AttentionOverAnotherLayersCache) { CheckAttention({.norms = true, .kv_parts = 0}); }
+
+TEST_P(Fused, AttentionOverAnFp8Cache) {
+  CheckAttention({.format = KvFormat::kFp8});
+  CheckAttention({.norms = true, .gated = true, .norms_values = true, .format = KvFormat::kFp8});
+}
 
 TEST_P(Fused, GatedProjection) {
   const Normed input = RandomNormed();
   const Part gate = MakePart(c_.width, c_.hidden), up = MakePart(c_.width, c_.hidden, true);
-  const Buffer<Bf16> plain = Linear(gate, input.plain), factor = Linear(up, input.plain);
-  Must(gpu().Execute(Must(GatedActivationSpec::Create({c_.tokens, c_.width})),
-                     {plain, factor, plain}));
-
   const Stack stack = Load({gate, up}, {RowOrder::Kind::kPairedParts});
-  const Buffer<Bf16> fused(gpu(), Count(c_.width));
-  Must(ProjectGated(gpu(), stack.spec, input.With(stack), fused));
-  EXPECT_TRUE(Agrees(fused.Read(), plain.Read()));
+  for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+    const Buffer<Bf16> plain = Linear(gate, input.plain), factor = Linear(up, input.plain);
+    Must(gpu().Execute(Must(GatedActivationSpec::Create({c_.tokens, c_.width, activation})),
+                       {plain, factor, plain}));
+
+    const Buffer<Bf16> fused(gpu(), Count(c_.width));
+    Must(ProjectGated(gpu(), stack.spec, input.With(stack), fused, activation));
+    EXPECT_TRUE(Agrees(fused.Read(), plain.Read()));
+  }
 }
 
 TEST_P(Fused, ResidualProjectionPreparesTheNextNorm) {
@@ -377,15 +445,17 @@ TEST_P(Fused, RouterAndSortGiveTheSameBitsInOneLaunch) {
   for (const auto& [experts, top_k] :
        {std::pair{128, 8}, {5, 5}, {33, 32}, {70, 1}, {129, 3}, {256, 8}}) {
     const Routes routes{std::min(c_.tokens, 32), experts, top_k};
-    const auto spec = Must(RouterSpec::Create({routes, top_k != 8}));
+    const auto spec = Must(RouterSpec::Create({routes, top_k != 8, experts == 128}));
     ASSERT_TRUE(CanRouteAndSort(*spec));
     const Buffer<float> scores(gpu(), random_.Floats(size_t{1} * routes.tokens * experts));
+    const Buffer<float> scales = NormWeight(experts);
     const auto run = [&](bool fused) {
       const size_t count = routes.assignments();
       const Buffer<int32_t> selected(gpu(), count), sources(gpu(), count), places(gpu(), count);
       const Buffer<int32_t> offsets(gpu(), experts + 1);
       const Buffer<float> routing(gpu(), count);
-      const RouterBuffers router{scores, {}, selected, routing};
+      const RouterBuffers router{scores, scales.span().first(spec->scaled ? experts : 0), selected,
+                                 routing};
       const ExpertSortBuffers sort{selected, offsets, sources, places};
       Must(fused ? RouteAndSort(gpu(), spec, router, sort) : gpu().Execute(spec, router));
       if (!fused) Must(gpu().Execute(Must(ExpertSortSpec::Create({routes})), sort));
@@ -417,6 +487,8 @@ constexpr Case kCases[] = {
     {"FiveTokens", Quantize::kAffine4, 5, 128, 192, 7, 1, 64},
     {"TwentyTokens", Quantize::kNo, 20, 64, 64, 4, 4, 80},
     {"WideHeads", Quantize::kAffine4, 2, 128, 512, 6, 1, 256},
+    {"WidestHeads", Quantize::kAffine4, 2, 128, 128, 8, 1, 512},
+    {"WidestPrompt", Quantize::kAffine4, 70, 64, 64, 4, 1, 512},
     {"TwelveHeadsShare", Quantize::kAffine4, 2, 128, 128, 24, 2, 128},
     {"TwentyHeadsShare", Quantize::kAffine4, 3, 128, 128, 20, 1, 64},
     {"DecodeAndPrompt", Quantize::kAffine4, 150, 128, 128, 2, 1, 256},
@@ -454,11 +526,14 @@ constexpr Case kCases[] = {
     {"LargeMixturePrompt", Quantize::kAffine4, 2048, 2048, 768, 32, 4, 128},
     {"LargePrompt", Quantize::kNf4, 600, 4096, 14336, 32, 8, 128},
 };
+
+std::vector<std::string> GpuNames() {
+  std::vector<std::string> names = test::CardDeviceNames();
+  names.emplace_back("cuda_deterministic");
+  return names;
+}
 INSTANTIATE_TEST_SUITE_P(, Fused,
-                         testing::Combine(testing::ValuesIn(kCases),
-                                          testing::Values("cuda", "cuda_l4", "cuda_a100",
-                                                          "cuda_rtx5090", "cuda_b200",
-                                                          "cuda_deterministic")),
+                         testing::Combine(testing::ValuesIn(kCases), testing::ValuesIn(GpuNames())),
                          [](const auto& test) {
                            return absl::StrCat(std::get<0>(test.param).name, "_",
                                                std::get<1>(test.param));

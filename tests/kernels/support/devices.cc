@@ -17,8 +17,9 @@ using Opened = absl::StatusOr<std::unique_ptr<Device>>;
 
 Opened Open(const std::string& name) {
   if (name.starts_with("cuda")) {
-    return OpenCudaDevice(
-        {.deterministic = name.ends_with("_deterministic"), .limits = CardOf(name)});
+    return OpenCudaDevice({.deterministic = name.ends_with("_deterministic"),
+                           .limits = CardOf(name),
+                           .fp8_activations = name.ends_with("_fp8")});
   }
   // A CPU device keeps the instruction set that was the best when it was opened.
   if (name == "cpu_avx2") hwy::SetSupportedTargetsForTest(HWY_AVX2);

@@ -29,6 +29,7 @@ std::string CardOf(const std::string& device);
 // already uses.
 std::vector<std::string> DeviceNames();
 
+// It also opens "cuda_fp8", which has FP8 activations.
 // Call it from SetUp(), where a null result keeps the test from running. A missing GPU skips the
 // test, or fails it if NIBBLE_REQUIRE_GPU=1 is in the environment. Any other error fails it.
 Device* DeviceOrSkip(const std::string& name);
