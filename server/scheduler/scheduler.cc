@@ -170,7 +170,9 @@ void Scheduler::Preempt(Sequence& sequence) {
 bool Scheduler::PreemptToGrow() {
   bool preempted = false;
   while (PagesToGrow(1) > pool_.available()) {
+    ReleaseProtectedSnapshot();
     Preempt(*NextVictim(nullptr));
+    HoldProtectedSnapshot();
     preempted = true;
   }
   return preempted;
@@ -200,7 +202,8 @@ bool Scheduler::MustPreemptToAdmit() const {
 
 bool Scheduler::PreemptToAdmit() {
   if (!MustPreemptToAdmit()) return false;
-  const Sequence& head = **queue_.begin();
+  Sequence& head = **queue_.begin();
+  head.has_preempted = true;
   // The head is admitted in the next step, so the room must outlast that step's growth too.
   while (Sequence* victim = NextVictim(&head)) {
     Preempt(*victim);
@@ -235,6 +238,7 @@ Scheduler::AdmissionPlan Scheduler::PlanAdmission(const Sequence& sequence) cons
 void Scheduler::Admit(Sequence& sequence, AdmissionPlan admission, SteadyTime now) {
   queue_.erase(&sequence);
   running_.insert(std::ranges::upper_bound(running_, &sequence, ByRank()), &sequence);
+  sequence.has_preempted = false;
   sequence.slot = free_slots_.back();
   free_slots_.pop_back();
   sequence.admitted_length = sequence.tokens.size();
@@ -267,6 +271,14 @@ void Scheduler::Admit(Sequence& sequence, AdmissionPlan admission, SteadyTime no
 
 const StepPlan* Scheduler::Plan(SteadyTime now) {
   NIBBLE_CHECK(steps_in_flight_.size() < Backend::kMaxOutstanding && !owes_masks());
+  HoldProtectedSnapshot();
+  const StepPlan* plan = PlanStep(now);
+  ReleaseProtectedSnapshot();
+  return plan;
+}
+
+const StepPlan* Scheduler::PlanStep(SteadyTime now) {
+  if (IsProtectedSnapshotInFlight() && PagesToGrow(1) > pool_.available()) return nullptr;
   // Drafts in flight may hold pages that they will not need. Nobody is preempted for those.
   if (HasDraftsInFlight() && (PagesToGrow(1) > pool_.available() || MustPreemptToAdmit())) {
     return nullptr;
@@ -308,21 +320,6 @@ void Scheduler::PlanRow(Sequence& sequence, int tokens) {
                            .end = sequence.planned,
                            .has_slack = row.slack > 0,
                            .grade = Acceptance::GradeOf(sequence.draft_score)});
-}
-
-// Plans the recurrent states' reads, writes and snapshots. It comes last in a step, so that
-// snapshots take only pages that nothing else needs, and so that no row resumes from a snapshot
-// that this step writes.
-void Scheduler::PlanStates() {
-  for (size_t i = 0; i < planned_.rows.size(); ++i) {
-    Sequence& sequence = *planned_.rows[i].sequence;
-    StepRow& row = plan_.rows[i];
-    if (const int position = sequence.state.PlanRow(row, pool_); position > 0) {
-      const auto keys = sequence.KeysUpTo(position, capacity_);
-      counts_.snapshots += sequence.state.TakeSnapshot(position, keys, row, pool_);
-    }
-  }
-  for (const RowInFlight& row : planned_.rows) row.sequence->state.FinishStep(pool_);
 }
 
 // Gives each running sequence the pages for its next row. A decoding sequence takes one page at a

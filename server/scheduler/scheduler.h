@@ -121,11 +121,20 @@ class Scheduler {
   AdmissionPlan PlanAdmission(const Sequence& sequence) const;
   void Admit(Sequence& sequence, AdmissionPlan admission, SteadyTime now);
 
+  const StepPlan* PlanStep(SteadyTime now);
   void Grow();
   void PlanDecodeRows();
   void PlanRow(Sequence& sequence, int tokens);
-  void PlanStates();
   RequestUpdate CommitRow(const RowInFlight& row, RowResult result);
+
+  bool ProtectsSnapshot() const;
+  Sequence* ProtectedSequence() const;
+  void HoldProtectedSnapshot();
+  void ReleaseProtectedSnapshot();
+  bool IsProtectedSnapshotInFlight() const;
+  int PagesForProtection(const Sequence& newcomer, const SnapshotPlaces& places) const;
+  int PagesToResume() const;
+  void PlanStates();
 
   bool HasDraftsInFlight() const;
   bool MakeRoomAfterDrafts(Sequence& sequence);
@@ -147,6 +156,7 @@ class Scheduler {
   const int longest_sequence_;
   const bool prefix_cache_;
   PagePool pool_;
+  std::optional<PageId> protected_snapshot_;  // It is held only during Plan.
   std::vector<int> free_slots_;
 
   std::map<RequestId, std::shared_ptr<Sequence>> sequences_;

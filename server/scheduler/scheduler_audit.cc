@@ -89,6 +89,7 @@ absl::Status Scheduler::Audit() const {
   std::ranges::sort(running, ByRank());
   std::ranges::sort(queued, ByRank());
   NIBBLE_AUDIT(running == running_);
+  NIBBLE_AUDIT(!protected_snapshot_);
   NIBBLE_AUDIT(std::ranges::equal(queued, queue_));
   NIBBLE_AUDIT(std::ranges::count(slot_holders, 1) == capacity_.slots);
   return pool_.Audit(page_holders);

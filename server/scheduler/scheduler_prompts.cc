@@ -119,7 +119,8 @@ std::optional<Scheduler::Prompt> Scheduler::NextPrompt(PromptOrder& order,
     // A preempted sequence cannot resume before the host has seen its last token.
     if (sequence->rows_in_flight == 0 && std::ssize(free_slots_) > reserved.slots) {
       AdmissionPlan admission = PlanAdmission(*sequence);
-      if (reserved.pages + admission.pages <= pool_.available()) {
+      const int protection = PagesForProtection(*sequence, admission.snapshots);
+      if (reserved.pages + admission.pages + protection <= pool_.available()) {
         const Chunk chunk = NextChunk(*sequence, admission.hit.committed(), admission.snapshots);
         return Prompt{sequence, chunk, std::move(admission)};
       }

@@ -63,6 +63,8 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
   bool paused = false;
   bool ended = false;  // Once set, only its rows in flight still refer to it.
   bool last_row_planned = false;
+  bool has_preempted =
+      false;  // Whether others were preempted for it, and it is yet to be admitted.
   int rows_in_flight = 0;
   // Positions whose next prompt token has been scored, or will be by a row in flight.
   int scored = 0;

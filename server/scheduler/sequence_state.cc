@@ -67,7 +67,7 @@ int SequenceState::PlanRow(StepRow& row, const PagePool& pool) {
   state.snapshot_tokens = 0;
   state.repeats = Repeats(row);
   position_ = row.position + static_cast<int>(row.tokens.size());
-  return state.repeats ? 0 : WantedSnapshot(row.position, position_);
+  return state.repeats || row.slack > 0 ? 0 : WantedSnapshot(row.position, position_);
 }
 
 // Returns the position in [begin, end) at which to take a snapshot, or 0. One at `end` is left to
@@ -90,18 +90,20 @@ int SequenceState::NextSnapshot(int position) const {
   return CeilDiv(std::max(position, due), step) * step;
 }
 
-bool SequenceState::TakeSnapshot(int position, std::span<const PrefixKey> keys, StepRow& row,
-                                 PagePool& pool) {
+bool SequenceState::TakeSnapshot(int position, std::span<const PrefixKey> keys, Room room,
+                                 StepRow& row, PagePool& pool) {
   const Snapshot snapshot{position, SnapshotKey(*capacity_, keys, position)};
   const bool is_progress = position != places_.fork && position != places_.turn;
   const bool is_spare = position == places_.turn && places_.turn_is_spare;
   // A progress snapshot needs room for the turn's and the tool loop's snapshots too. It must not
-  // evict them, since they are more likely to be used.
+  // evict them, since they are more likely to be used. A protected one may, once it saves twice as
+  // many tokens as the turn's.
   const bool in_loop = loop_start_.position < turn_.position && pool.Find(loop_start_.key);
-  const int states = is_progress ? 1 + (turn_.position > 0) + in_loop : 1;
-  const int room = is_spare ? pool.free_count() : pool.available();
+  const bool may_evict = !is_progress || (room.is_protected && position / 2 >= turn_.position);
+  const int states = may_evict ? 1 : 1 + (turn_.position > 0) + in_loop;
+  const int pages = (is_spare ? pool.free_count() : pool.available()) - room.reserved;
   const bool is_new = !pool.Find(snapshot.key);
-  if (is_new && room < states * capacity_->state_pages) return false;
+  if (is_new && pages < states * capacity_->state_pages) return false;
 
   Refresh(pool);
   if (is_progress) {
@@ -137,6 +139,12 @@ void SequenceState::FinishStep(PagePool& pool) {
   if (position_ - refreshed_at_ >= capacity_->page_tokens) {
     refreshed_at_ = position_;
     Refresh(pool);
+  }
+}
+
+void SequenceState::ForgetEvicted(const PagePool& pool) {
+  for (Snapshot* snapshot : {&progress_, &turn_}) {
+    if (snapshot->position > 0 && !pool.Find(snapshot->key)) *snapshot = {};
   }
 }
 

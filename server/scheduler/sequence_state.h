@@ -21,6 +21,12 @@ class SequenceState {
     PrefixKey key{};
   };
 
+  // What a new snapshot may take of the pool's available pages.
+  struct Room {
+    int reserved = 0;           // It must leave this many.
+    bool is_protected = false;  // Whether it may evict the sequence's other snapshots.
+  };
+
   // A sequence has this empty state while it is not running, and in a model without recurrent
   // layers.
   SequenceState() = default;
@@ -42,10 +48,13 @@ class SequenceState {
   int PlanRow(StepRow& row, const PagePool& pool);
   // Makes the row write a snapshot at `position`. Returns false if the pool has that snapshot
   // already, or has no room.
-  bool TakeSnapshot(int position, std::span<const PrefixKey> keys, StepRow& row, PagePool& pool);
+  bool TakeSnapshot(int position, std::span<const PrefixKey> keys, Room room, StepRow& row,
+                    PagePool& pool);
   // Lets go of the snapshots that its row reads and writes. No other row of the step may take pages
   // after this.
   void FinishStep(PagePool& pool);
+  // Drops the progress and turn snapshots that the pool has lost, so that a new one is due sooner.
+  void ForgetEvicted(const PagePool& pool);
   void Release(PagePool& pool);
 
   std::optional<PageId> bundle() const { return own_; }
@@ -56,6 +65,7 @@ class SequenceState {
   // evicted: its progress snapshot, its tool loop's first, and its turn's. Any may have been
   // evicted already.
   std::array<Snapshot, 3> kept() const { return {progress_, loop_start_, turn_}; }
+  const Snapshot& latest() const { return progress_.position > 0 ? progress_ : turn_; }
   int turn_position() const { return turn_.position; }
 
  private:

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <climits>
+#include <cstdint>
 #include <span>
 
 #include "backend/capacity.h"
@@ -40,6 +41,9 @@ struct SnapshotPlaces {
   int MostTokens(int position) const {
     return fork > 0 && turn > 0 && position <= fork ? turn - position : INT_MAX;
   }
+
+  // Whether a sequence of that many tokens should not have to start over after a preemption.
+  bool IsLong(int64_t tokens) const { return spacing > 0 && tokens >= spacing; }
 
   int hit = 0;
   int fork = 0;  // Where the prompt parts from an earlier one, or 0.

@@ -57,6 +57,7 @@ class Served {
       const bool has_room = outstanding_ < Backend::kMaxOutstanding;
       if (const StepPlan* plan = has_room ? scheduler_.Plan(SteadyTime()) : nullptr) {
         RETURN_IF_ERROR(backend_.Forward(*plan));
+        for (const StepRow& row : plan->rows) computed_tokens += std::ssize(row.tokens);
         ++outstanding_;
         continue;
       }
@@ -75,6 +76,7 @@ class Served {
   const SchedulerCounts& counts() const { return scheduler_.counts(); }
   std::map<RequestId, Output> outputs;
   int accepted_drafts = 0;
+  int64_t computed_tokens = 0;
 
  private:
   Backend& backend_;

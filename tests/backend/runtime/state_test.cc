@@ -9,6 +9,7 @@
 #include "backend/open/load.h"
 #include "backend/runtime/startup/own_rows.h"
 #include "backend/runtime/startup/sizing.h"
+#include "base/math.h"
 #include "tests/backend/runtime/device_fixture.h"
 #include "tests/backend/runtime/served.h"
 #include "tests/support/status.h"
@@ -214,6 +215,37 @@ TEST_P(Recurrent, APreemptionGivesTheProducersAnswer) {
     ExpectContinuation(served.outputs[1], urgent, model_.tolerance.worst);
     if (deterministic) ExpectIdentical({served.outputs[0]}, {served.outputs[2]});
   }
+}
+
+TEST_P(Recurrent, AVictimOfAFullCacheResumesWithTheSameBits) {
+  constexpr int kLength = 1100, kOutput = 200;
+  options_.kv_cache_tokens = 8192;
+  options_.max_context = 0;
+  ASSERT_OK_AND_ASSIGN(const auto backend, LoadBackend(options_));
+  const Capacity& capacity = backend->capacity();
+  const auto run = [&](Served& served) {
+    for (const RequestId id : {0, 1}) {
+      std::vector<TokenId> prompt(kLength);
+      for (int i = 0; i < kLength; ++i) prompt[i] = static_cast<TokenId>(RandomWord(id, i) % 256);
+      served.Add({.id = id,
+                  .prompt = prompt,
+                  .prefix_keys = MakePrefixKeys(prompt, "", capacity.page_tokens),
+                  .max_tokens = kOutput,
+                  .logprobs = true});
+    }
+    return served.Run();
+  };
+  Served roomy(*backend, /*prefix_cache=*/false);
+  ASSERT_OK(run(roomy));
+
+  // The cache has one snapshot's room, and lacks a page for both requests to end.
+  const int64_t pages = 2 * capacity.PagesOfSequence(kLength + kOutput - 1) + capacity.state_pages;
+  Cramped cramped(*backend, static_cast<int>(pages) - 1);
+  Served served(cramped, /*prefix_cache=*/true);
+  ASSERT_OK(run(served));
+  EXPECT_EQ(served.counts().preemptions, 1);
+  EXPECT_LE(served.computed_tokens - roomy.computed_tokens, kOutput + 2 * capacity.ResumeTokens());
+  ExpectIdentical({served.outputs[0], served.outputs[1]}, {roomy.outputs[0], roomy.outputs[1]});
 }
 
 }  // namespace

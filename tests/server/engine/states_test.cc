@@ -227,7 +227,76 @@ TEST(Snapshots, AVictimResumesFromItsProgress) {
   }
 }
 
-TEST(Snapshots, NeverHoldBackARequestOrPreemptOne) {
+// Runs the requests at once, and returns how many tokens were computed a second time.
+int64_t Recomputed(Rig& rig, const std::vector<TokenRequest>& requests) {
+  int64_t once = 0;
+  for (const TokenRequest& request : requests) {
+    once += std::ssize(request.prompt) + request.max_tokens - 1;
+    rig.Add(request);
+  }
+  rig.Drain();
+  return rig.computed_tokens - once;
+}
+
+// In each case the two requests and their states alone outgrow the cache.
+TEST(Snapshots, AVictimOfAFullCacheResumes) {
+  struct Case {
+    int prompt, output, token_pages, most_recomputed;
+  };
+  for (const bool deterministic : {false, true}) {
+    for (const Case& entry :
+         {Case{3000, 2000, 104, 400},      // From its turn's snapshot.
+          Case{10, 4000, 80, 600},         // From its progress.
+          Case{1100, 6000, 180, 1024}}) {  // From progress, in the turn's place.
+      SCOPED_TRACE(absl::StrCat("prompts of ", entry.prompt, ", deterministic ", deterministic));
+      Rig rig(With(3 * kStatePages + entry.token_pages, deterministic));
+      EXPECT_LE(Recomputed(rig, {Request(1, entry.prompt, entry.output),
+                                 Request(2, entry.prompt, entry.output)}),
+                entry.most_recomputed);
+      EXPECT_EQ(rig.counts().preemptions, 1);
+    }
+  }
+}
+
+TEST(Snapshots, VictimsResumeWhileAQueueKeepsTheCacheFull) {
+  int64_t preemptions = 0;
+  for (int pages = 500; pages < 640; pages += 14) {
+    SCOPED_TRACE(pages);
+    Capacity capacity = With(pages);
+    capacity.slots = 16;
+    Rig rig(capacity);
+    std::vector<TokenRequest> requests;
+    for (RequestId id = 1; id <= 12; ++id) {
+      requests.push_back(Request(id, 5000 + 300 * (id % 5), 300 + 150 * (id % 4)));
+    }
+    const int64_t recomputed = Recomputed(rig, requests);
+    EXPECT_LE(recomputed, rig.counts().preemptions * 1024);
+    preemptions += rig.counts().preemptions;
+  }
+  EXPECT_GE(preemptions, 4);
+}
+
+TEST(Snapshots, AVictimWithinItsPromptResumes) {
+  Rig rig(With(3 * kStatePages + 1 + 20'000 / 64 + 1));
+  EXPECT_LE(Recomputed(rig, {Request(1, 62, 50), Request(2, 20'000, 1)}), 64);
+  EXPECT_EQ(rig.counts().preemptions, 1);
+}
+
+TEST(Snapshots, TheProtectedOneKeepsOutNoRequestThatPreemptsOrRunsAlone) {
+  Rig rig(With(2 * kStatePages + 2 * 32));
+  rig.Add(Request(1, 2000, 40));
+  rig.Add(Request(2, 2000, 40));
+  EXPECT_EQ(rig.Step(), "0+2000");
+  rig.Add(Request(3, 10, 40, /*priority=*/1));
+  rig.Cancel(2);
+  EXPECT_EQ(rig.Step(), "2000+1 0+10");
+  rig.Add(Request(4, 2000, 40));
+  EXPECT_EQ(rig.Step(), "2001+1");
+  EXPECT_EQ(rig.Step(), "2002+1 0+2000");
+  rig.Drain();
+}
+
+TEST(Snapshots, OthersNeverHoldBackARequestOrPreemptOne) {
   Rig rig(With(2 * kStatePages + 16 + 1));
   rig.Add(Request(1, 1000, 5));
   EXPECT_EQ(rig.Start(), "0+1000");
