@@ -310,7 +310,7 @@ absl::Status AddAdapter(const std::string& text, Flags& flags) {
 
 absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   Flags flags;
-  std::string quantize;
+  std::string quantize, kv_cache_type, activations;
   std::vector<std::string> adapters;
   bool no_prefix_cache = false;
   std::vector<std::string> origins;
@@ -342,6 +342,12 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
       flags.check);
   set.AddChoice("--quantize", {"nf4", "affine4", "fp8", "nvfp4"},
                 "Quantize 16-bit weights while loading.", quantize);
+  set.AddChoice("--kv-cache-type", {"bf16", "fp8"},
+                "fp8 holds twice the tokens, and loses some accuracy. Default: bf16",
+                kv_cache_type);
+  set.AddChoice("--activations", {"bf16", "fp8"},
+                "fp8 is faster with FP8 weights on Hopper, and loses some accuracy. Default: bf16",
+                activations);
   set.AddSwitch("--random-weights",
                 "For benchmarks: build the model from its config alone. Takes token ids only.",
                 flags.backend.random_weights);
@@ -404,6 +410,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   if (quantize == "affine4") flags.backend.quantize = MatrixSource::Quantize::kAffine4;
   if (quantize == "fp8") flags.backend.quantize = MatrixSource::Quantize::kFp8;
   if (quantize == "nvfp4") flags.backend.quantize = MatrixSource::Quantize::kNvfp4;
+  if (kv_cache_type == "fp8") flags.backend.kv_cache_type = KvFormat::kFp8;
+  flags.backend.fp8_activations = activations == "fp8";
   flags.server.generator.prefix_cache = !no_prefix_cache;
   if (flags.backend.max_batch_tokens == 0) {
     flags.server.generator.paced_step_tokens = kPacedStepTokens;
