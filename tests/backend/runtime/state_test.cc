@@ -220,7 +220,6 @@ TEST_P(Recurrent, APreemptionGivesTheProducersAnswer) {
 TEST_P(Recurrent, AVictimOfAFullCacheResumesWithTheSameBits) {
   constexpr int kLength = 1100, kOutput = 200;
   options_.kv_cache_tokens = 8192;
-  options_.max_context = 0;
   ASSERT_OK_AND_ASSIGN(const auto backend, LoadBackend(options_));
   const Capacity& capacity = backend->capacity();
   const auto run = [&](Served& served) {
@@ -238,9 +237,9 @@ TEST_P(Recurrent, AVictimOfAFullCacheResumesWithTheSameBits) {
   Served roomy(*backend, /*prefix_cache=*/false);
   ASSERT_OK(run(roomy));
 
-  // The cache has one snapshot's room, and lacks a page for both requests to end.
-  const int64_t pages = 2 * capacity.PagesOfSequence(kLength + kOutput - 1) + capacity.state_pages;
-  Cramped cramped(*backend, static_cast<int>(pages) - 1);
+  // The cache has room for one snapshot, and for a third of each answer.
+  const int64_t pages = 2 * capacity.PagesOfSequence(kLength + kOutput / 3) + capacity.state_pages;
+  Cramped cramped(*backend, static_cast<int>(pages));
   Served served(cramped, /*prefix_cache=*/true);
   ASSERT_OK(run(served));
   EXPECT_EQ(served.counts().preemptions, 1);
