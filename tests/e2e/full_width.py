@@ -1,7 +1,10 @@
 """A random model of a few layers in transformers: it writes a checkpoint, and scores tokens."""
 
+import contextlib
+import copy
 import gc
 import itertools
+import json
 import re
 
 import torch
@@ -9,9 +12,10 @@ from safetensors.torch import save_file
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from fp8_rounding import Rounding, projections, round_rows
 from packing import pack_affine4, pack_nested_nf4
 from random_checkpoint import quantization_keys
-from shape import is_hybrid, weights, write_tokenizer
+from shape import Weight, is_hybrid, weights, write_tokenizer
 
 # Attention is then as sharp as a trained model's. Spread evenly over thousands of positions, its
 # output would be too small for a wrong angle or page to show.
@@ -19,6 +23,54 @@ QUERY_KEY_GAIN = 1.7
 POSITIONS_AT_ONCE = 1024  # Bounds the memory of the logits.
 
 torch.backends.cudnn.allow_tf32 = False  # The reference's convolutions are in fp32 too.
+
+
+def is_gemma(config):
+    return config["model_type"].startswith("gemma")
+
+
+class Scale(Weight):
+    """One of Gemma's vectors, whose name does not end in ".weight"."""
+
+    @property
+    def name(self):
+        return self.module
+
+
+def stored_tensors(model):
+    scalars = [(name, b) for name, b in model.named_buffers() if name.endswith(".layer_scalar")]
+    return dict([*model.named_parameters(), *scalars])
+
+
+def gemma_weights(model):
+    """As `weights`. transformers lists a tied head only as the embedding."""
+    for name, tensor in stored_tensors(model).items():
+        module, shape = name.removesuffix(".weight"), tuple(tensor.shape)
+        if len(shape) == 3:
+            bank, _, part = name.rpartition(".")
+            parts = ["down"] if part == "down_proj" else ["gate", "up"]
+            matrix = (shape[1] // len(parts), shape[2])
+            for expert, each in itertools.product(range(shape[0]), parts):
+                yield Weight("linear", f"{bank}.{expert}.{each}_proj", matrix)
+        elif len(shape) == 1:
+            yield (Scale if module == name else Weight)("norm", module, shape)
+        elif "embed_tokens" in name:
+            yield Weight("embedding", module, shape)
+        else:
+            yield Weight("router" if "router" in name else "linear", module, shape)
+
+
+def gemma_factor(weight, config, device):
+    """Undoes Gemma's own scales, so that its activations are as large as the others'."""
+    if weight.kind == "embedding" or weight.module.endswith("q_norm"):
+        return weight.shape[-1] ** -0.5
+    if weight.module.endswith("router.scale"):
+        return config["hidden_size"] ** 0.5
+    if weight.module.endswith("post_feedforward_layernorm_2"):
+        return 0.3  # Or the routes that rounding flips would make up most of the tolerance.
+    if weight.module == "model.norm":  # With one sign, the tied head would repeat its input.
+        return torch.randn(weight.shape, device=device).sign()
+    return 1
 
 
 def random_weight(weight, config, device):
@@ -34,20 +86,23 @@ def random_weight(weight, config, device):
     elif weight.kind != "embedding":
         gain = QUERY_KEY_GAIN if weight.module.endswith(("q_proj", "k_proj")) else 1
         values *= gain * weight.shape[-1] ** -0.5
+    if is_gemma(config):
+        values *= gemma_factor(weight, config, device)
     return values.bfloat16().float()
 
 
 def set_dtype(model, dtype):
     """model.to(dtype) would round the RoPE frequencies too."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
+    for tensor in stored_tensors(model).values():
+        tensor.data = tensor.data.to(dtype)
 
 
 def parameter_of(model, weight):
     """In memory, transformers stacks a layer's experts, with each one's gate above its up."""
     expert = re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj", weight.module)
     if not expert:
-        return model.get_parameter(weight.name)
+        module, _, name = weight.name.rpartition(".")
+        return getattr(model.get_submodule(module), name)
     bank, index = model.get_submodule(expert[1]), int(expert[2])
     gate, up = bank.gate_up_proj[index].chunk(2)
     return {"gate": gate, "up": up, "down": bank.down_proj[index]}[expert[3]]
@@ -55,17 +110,20 @@ def parameter_of(model, weight):
 
 @torch.no_grad()
 def write_model(config, weight_format, folder, device):
-    """Returns the model in fp32, with the weights that the checkpoint in `folder` means."""
+    """Returns the model in fp32, with the weights that the checkpoint in `folder` means.
+
+    For "fp8" the checkpoint is in bf16, and means what --quantize fp8 makes of it.
+    """
     torch.manual_seed(0)
     with torch.device(device):
         # The plain loop over experts runs in fp32 on every device.
         model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**config), experts_implementation="eager"
+            AutoConfig.for_model(**copy.deepcopy(config)), experts_implementation="eager"
         ).eval()
     set_dtype(model, torch.float32)
 
     stored = {}
-    for weight in weights(config):
+    for weight in gemma_weights(model) if is_gemma(config) else weights(config):
         values = random_weight(weight, config, device)
         tensors = {}
         if weight_format == "nf4" and weight.kind == "linear":
@@ -74,6 +132,8 @@ def write_model(config, weight_format, folder, device):
             tensors, values = pack_affine4(values)
         elif weight_format != "bf16":
             stored[weight.name] = values.bfloat16().cpu()
+            if weight_format == "fp8" and weight.kind == "linear":
+                values = round_rows(values)
         stored |= {f"{weight.module}.{name}": tensor.cpu() for name, tensor in tensors.items()}
         parameter_of(model, weight).copy_(values)
 
@@ -82,7 +142,11 @@ def write_model(config, weight_format, folder, device):
         model.save_pretrained(folder)
         set_dtype(model, torch.float32)
     else:
-        AutoConfig.for_model(**config, **quantization_keys(weight_format)).save_pretrained(folder)
+        config = config | quantization_keys(weight_format)
+        if is_gemma(config):  # Versions of transformers differ in how they spell its full layers.
+            (folder / "config.json").write_text(json.dumps(config))
+        else:
+            AutoConfig.for_model(**config).save_pretrained(folder)
         save_file(stored, folder / "model.safetensors")
     write_tokenizer(folder, config["vocab_size"])
     gc.collect()
@@ -95,7 +159,10 @@ def score_states(model, hidden, tokens):
     actual, likeliest = [], []
     slices = hidden[: len(tokens)].split(POSITIONS_AT_ONCE), tokens.split(POSITIONS_AT_ONCE)
     for states, targets in zip(*slices, strict=True):
-        logprobs = model.lm_head(states).float().log_softmax(1)
+        logits = model.lm_head(states)
+        if cap := getattr(model.config, "final_logit_softcapping", None):
+            logits = (logits / cap).tanh() * cap
+        logprobs = logits.float().log_softmax(1)
         actual += logprobs.gather(1, targets[:, None]).flatten().tolist()
         likeliest += logprobs.amax(1).tolist()
     return actual, likeliest
@@ -115,8 +182,10 @@ def score(model, sequences):
     return scores
 
 
-def score_in_both_precisions(model, sequences):
-    """`score` in fp32, and in bf16. It leaves the model in bf16."""
+def score_in_both_precisions(model, sequences, fp8_cache=False, fp8_activations=False):
+    """`score` in fp32, and in bf16 with the roundings to FP8. It leaves the model in bf16."""
     exact = score(model, sequences)
     set_dtype(model, torch.bfloat16)
-    return exact, score(model, sequences)
+    rounding = Rounding(fp8_cache, projections(model) if fp8_activations else ())
+    with rounding if fp8_cache or fp8_activations else contextlib.nullcontext():
+        return exact, score(model, sequences)

@@ -25,6 +25,9 @@ CUTS += ["llama-3.1-8b:fp8", "qwen3-30b-a3b:nvfp4"]
 # Requests then take turns with adapters and the base.
 TINY += ["llama-nf4+lora"]
 CUTS += ["llama-3.1-8b:affine4+lora"]
+# With an FP8 cache.
+TINY += ["gemma4-moe-nf4+cache"]
+CUTS += ["llama-3.1-8b:fp8+cache"]
 # With recurrent layers. A cut's state takes as much of the cache as this many tokens.
 TINY += ["qwen3.5-affine4", "qwen3.5-moe-affine4"]
 TINY += ["qwen3.5-moe-nvfp4"]  # It has FP8 too.
@@ -88,9 +91,10 @@ def model(request, serve, device, tmp_path_factory):
     if cut and device == "cpu":
         pytest.skip("needs a GPU")
     folder = tmp_path_factory.mktemp("model")
-    name, _, adapted = request.param.partition("+")
+    name, _, extra = request.param.partition("+")
     flags, vocabulary_size = write_model(name, folder)
-    adapters = adapters_of(name, folder) if adapted else []
+    flags += ["--kv-cache-type", "fp8"] if extra == "cache" else []
+    adapters = adapters_of(name, folder) if extra == "lora" else []
     flags += [f"--lora={adapter.name}={adapter}" for adapter in adapters]
     models = [*(adapter.name for adapter in adapters), ""]
     lengths = [1, 64, 129, 700, 4500, 2500] if cut else [1, 64, 2, 129, 600, 333]

@@ -25,6 +25,8 @@ NARROW = {
 }
 NARROW_EXPERTS = {"num_experts": 32, "moe_intermediate_size": 128}
 NARROW_RECURRENCE = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+NARROW_GEMMA = {"num_global_key_value_heads": 1, "num_attention_heads": 2}
+GEMMA_LAYERS = ["sliding_attention", "sliding_attention", "full_attention"]
 ORIGINAL_CONTEXT = 8192
 # Each takes more than one step on a GPU.
 LONG_PROMPTS = {
@@ -57,19 +59,53 @@ def make_requests(vocabulary_size, long_prompt):
 @pytest.mark.parametrize("weight_format", ["bf16", "nf4", "affine4"])
 @pytest.mark.parametrize(("shape", "long_prompt"), LONG_PROMPTS.items(), ids=LONG_PROMPTS)
 def test_full_width(serve, device, shape, long_prompt, weight_format):
+    compare(serve, device, shape, long_prompt, weight_format)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("shape", ["gemma-4-31b", "gemma-4-26b-a4b"])
+def test_full_width_gemma(serve, device, shape):
+    compare(serve, device, shape, 8400, "affine4")
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("shape", "weight_format"),
+    [("llama-3.1-8b", "fp8"), ("qwen3-30b-a3b", "fp8"), ("gemma-4-26b-a4b", "affine4")],
+)
+def test_full_width_in_fp8(serve, device, shape, weight_format):
+    """With an FP8 cache, and with FP8 activations where the weights and the device allow them."""
+    activations = False
+    if weight_format == "fp8" and device != "cpu":
+        import torch
+
+        activations = torch.cuda.get_device_capability() == (9, 0)
+    compare(serve, device, shape, 4300, weight_format, fp8_cache=True, fp8_activations=activations)
+
+
+def compare(
+    serve, device, shape, long_prompt, weight_format, fp8_cache=False, fp8_activations=False
+):
     config = read_cut(shape)
-    mixture = "num_experts" in config
+    mixture, gemma = "num_experts" in config, shape.startswith("gemma")
+    if gemma:
+        config |= {"num_hidden_layers": len(GEMMA_LAYERS), "layer_types": GEMMA_LAYERS}
+        config |= {"dtype": "float32"}  # Or the reference would round the embedding's scale.
+    flags = ["--quantize", "fp8"] if weight_format == "fp8" else []
+    flags += ["--kv-cache-type", "fp8"] if fp8_cache else []
+    flags += ["--activations", "fp8"] if fp8_activations else []
     if device == "cpu":
         pytest.importorskip("torch", reason="needs a GPU, or `scripts/setup torch`")
         config |= NARROW | (NARROW_EXPERTS if mixture else {})
         config |= NARROW_RECURRENCE if is_hybrid(config) else {}
+        config |= NARROW_GEMMA if gemma else {}
     import full_width
 
     alone, batch = make_requests(config["vocab_size"], long_prompt)
     with tempfile.TemporaryDirectory() as folder:  # pytest's would keep the gigabytes.
         model = full_width.write_model(config, weight_format, Path(folder), device)
         full_width.torch.cuda.empty_cache()  # Other tests share the GPU.
-        with serve(Path(folder), *LIMITS) as server:
+        with serve(Path(folder), *LIMITS, *flags) as server:
             answers = [server.generate(**alone), *server.generate_together(batch)]
             if mixture:
                 switch = re.search(r"grouped kernels from (\d+) tokens", server.log())
@@ -77,7 +113,9 @@ def test_full_width(serve, device, shape, long_prompt, weight_format):
 
     prompts = [request["token_ids"] for request in (alone, *batch)]
     sequences = [[*p, *answer.token_ids] for p, answer in zip(prompts, answers, strict=True)]
-    exact, rounded = full_width.score_in_both_precisions(model, sequences)
+    exact, rounded = full_width.score_in_both_precisions(
+        model, sequences, fp8_cache, fp8_activations
+    )
     del model
     full_width.torch.cuda.empty_cache()
     ours = [values(answer.prompt_logprobs) + values(answer.logprobs) for answer in answers]
