@@ -1,5 +1,5 @@
 if(NIBBLE_HAS_CUDA)
-  set(sources fused_attention.cc fused_block.cc fused_blocks.cc fused_feed_forward.cc fused_recurrence.cc
+  set(sources dense_network.cc fused_attention.cc fused_block.cc fused_blocks.cc fused_feed_forward.cc fused_recurrence.cc
               load.cc stacked_projection.cc)
 else()
   set(sources absent.cc)

@@ -2,92 +2,10 @@
 #include <optional>
 #include <vector>
 
-#include "backend/cuda/fused_block.h"
-#include "backend/runtime/blocks/block_parts.h"
-#include "kernels/cuda/moe/routing.h"
+#include "backend/cuda/dense_network.h"
 
 namespace nibble {
 namespace {
-
-// Its one row is too few for a fused product with adapters, so with those it takes the plain form.
-class OutputGate {
- public:
-  absl::Status Load(const FeedForwardLayerSpec& spec, Loader& loader) {
-    if (loader.IsAdapted(spec.output_gate->weight)) {
-      ASSIGN_OR_RETURN(plain_norm_, Norm::Load(spec.norm, loader));
-      ASSIGN_OR_RETURN(plain_, Projection::Load(*spec.output_gate, loader));
-    } else {
-      ASSIGN_OR_RETURN(fused_, StackedProjection::Load({&*spec.output_gate}, {}, loader));
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status Run(const FusedBlock::Call& call, std::span<Bf16> y) const {
-    const Pass& pass = call.pass;
-    const std::span<Bf16> gates = pass.scratch.up.first(pass.tokens);
-    if (plain_norm_) {
-      const std::span<Bf16> hidden = pass.scratch.hidden.first(pass.residual.size());
-      RETURN_IF_ERROR(plain_norm_->Run(call.device, pass.residual, hidden));
-      RETURN_IF_ERROR(plain_.Run(pass, hidden, gates));
-    } else {
-      ASSIGN_OR_RETURN(const LinearSpec spec, fused_.SpecFor(pass.tokens));
-      RETURN_IF_ERROR(ProjectNormed(call.device, spec, call.Through(fused_), gates));
-    }
-    return GateTokens(pass, gates, y);
-  }
-
- private:
-  StackedProjection fused_;
-  std::optional<Norm> plain_norm_;
-  Projection plain_;
-};
-
-class DenseNetwork {
- public:
-  static absl::StatusOr<bool> CanLoad(const FeedForwardLayerSpec& spec, const Loader& loader) {
-    if (spec.width % cuda::kTileColumns != 0) return false;
-    if (spec.output_gate && spec.down.bias) return false;  // The factor goes before `down`.
-    return StackedProjection::CanLoad({&spec.gate, &spec.up}, {cuda::RowOrder::Kind::kPairedParts},
-                                      loader);
-  }
-
-  absl::Status Load(const FeedForwardLayerSpec& spec, Loader& loader) {
-    activation_ = spec.activation;
-    // Biases and adapters' factors stay in the stored order.
-    const bool hands_over =
-        !spec.gate.bias && !spec.up.bias && !loader.IsAdapted(spec.gate.weight) &&
-        !loader.IsAdapted(spec.up.weight) && !loader.IsAdapted(spec.down.weight);
-    ASSIGN_OR_RETURN(const MatrixSource down, loader.weights().Matrix(spec.down.weight));
-    RETURN_IF_ERROR(InContext(spec.down.weight.name, down.Validate()));
-    const std::vector<int32_t> order = hands_over ? down.ColumnOrder() : std::vector<int32_t>();
-    ASSIGN_OR_RETURN(
-        gate_up_, StackedProjection::Load({&spec.gate, &spec.up},
-                                          {cuda::RowOrder::Kind::kPairedParts}, loader, {order}));
-    ASSIGN_OR_RETURN(
-        down_, StackedProjection::Load({&spec.down}, {}, loader, {.input_is_ordered = hands_over}));
-    if (spec.output_gate) RETURN_IF_ERROR(output_gate_.emplace().Load(spec, loader));
-    return absl::OkStatus();
-  }
-
-  absl::Status Run(const FusedBlock::Call& call) const {
-    const Pass& pass = call.pass;
-    ASSIGN_OR_RETURN(const LinearSpec spec, gate_up_.SpecFor(pass.tokens));
-    const std::span<Bf16> gated = Take(pass.scratch.gate, pass.tokens, spec->matrix.rows / 2);
-    RETURN_IF_ERROR(ProjectGated(call.device, spec, call.Through(gate_up_), gated, activation_));
-    if (output_gate_) RETURN_IF_ERROR(output_gate_->Run(call, gated));
-    return call.AddProjected(gated, down_);
-  }
-
-  std::span<const std::byte> FirstWeights() const {
-    const cuda::TiledMatrix& tiles = cuda::CudaMatrix::TilesOf(gate_up_.matrix());
-    return {tiles.data, tiles.bytes()};
-  }
-
- private:
-  StackedProjection gate_up_, down_;
-  Activation activation_ = Activation::kSilu;
-  std::optional<OutputGate> output_gate_;
-};
 
 FusedBlock::Ending EndingOf(const LayerSpec& layer) {
   FusedBlock::Ending ending{{}, layer.joint_norm, layer.residual_scale, layer.output_scale};
@@ -114,16 +32,49 @@ class FusedFeedForward : public FusedBlock {
   DenseNetwork network_;
 };
 
+// Whether the layer's MLP can be one more expert of its banks, which saves four launches.
+absl::StatusOr<bool> CanJoinBanks(const LayerSpec& layer, const Loader& loader) {
+  if (!layer.feed_forward || !layer.feed_forward->output_gate) return false;
+  const FeedForwardLayerSpec& mlp = *layer.feed_forward;
+  const MixtureLayerSpec& mixture = *layer.mixture;
+  if (mlp.width != mixture.width || mlp.activation != mixture.activation || mixture.expert_scales ||
+      mixture.experts == kMaxExperts || mixture.top_k == kMaxTopK || EndingOf(layer).needs_join() ||
+      FusedScratch::FeedForwardNorms(layer).size() > 1) {
+    return false;
+  }
+  for (const ProjectionSpec* part : {&mlp.gate, &mlp.up, &mlp.down, &*mlp.output_gate}) {
+    if (part->bias || loader.IsAdapted(part->weight)) return false;
+  }
+  ASSIGN_OR_RETURN(const BankSource gate_up, loader.weights().Bank(mixture.gate_up));
+  ASSIGN_OR_RETURN(const BankSource down, loader.weights().Bank(mixture.down));
+  for (const auto& [part, experts] : {std::pair{&mlp.gate, &gate_up.experts},
+                                      {&mlp.up, &gate_up.up},
+                                      {&mlp.down, &down.experts}}) {
+    ASSIGN_OR_RETURN(const MatrixSource source, loader.weights().Matrix(part->weight));
+    RETURN_IF_ERROR(InContext(part->weight.name, source.Validate()));
+    if (!cuda::DecodeAlike(source, experts->front()) || !source.ColumnOrder().empty()) return false;
+  }
+  const ProjectionSpec router{mixture.router};
+  return StackedProjection::CanLoad({&router, &*mlp.output_gate}, {}, loader);
+}
+
 class FusedMixture : public FusedBlock {
  public:
   static MaybeFused Make(const LayerSpec& layer, const FusedScratch& scratch, Loader& loader) {
     const MixtureLayerSpec& spec = *layer.mixture;
     auto block = std::make_unique<FusedMixture>();
-    if (layer.feed_forward) {
+    const ProjectionSpec router{spec.router};
+    ProjectionStack scored = {&router};
+    ASSIGN_OR_RETURN(const bool joins_banks, CanJoinBanks(layer, loader));
+    if (joins_banks) {
+      scored.push_back(&*layer.feed_forward->output_gate);
+    } else if (layer.feed_forward) {
       RETURN_IF_ERROR(block->shared_.emplace().Load(*layer.feed_forward, loader));
     }
-    block->renormalize_ = spec.renormalize;
-    const ProjectionSpec router{spec.router};
+    block->choice_ = {{{0, spec.experts, spec.top_k},
+                       spec.renormalize,
+                       /*scaled=*/spec.expert_scales.has_value()},
+                      joins_banks};
     const std::vector<NormSpec> norms = FusedScratch::FeedForwardNorms(layer);
     block->router_norm_ = static_cast<int>(norms.size()) - 1;
     block->experts_norm_ = block->router_norm_ - spec.router_norm.has_value();
@@ -131,8 +82,9 @@ class FusedMixture : public FusedBlock {
     if (spec.expert_scales) {
       ASSIGN_OR_RETURN(block->scales_, loader.LoadVector(*spec.expert_scales));
     }
-    ASSIGN_OR_RETURN(block->router_, StackedProjection::Load({&router}, {}, loader));
-    ASSIGN_OR_RETURN(block->experts_, loader.LoadExperts(spec));
+    ASSIGN_OR_RETURN(block->router_, StackedProjection::Load(scored, {}, loader));
+    ASSIGN_OR_RETURN(block->experts_,
+                     loader.LoadExperts(spec, joins_banks ? &*layer.feed_forward : nullptr));
     return block;
   }
 
@@ -156,11 +108,9 @@ class FusedMixture : public FusedBlock {
           cuda::Lookahead::Of(bank.sets.front().memory.span(), kMixtureLookaheadBytes);
     }
     RETURN_IF_ERROR(ProjectScores(call.device, spec, router, scores));
-    const cuda::FewTokenMixture mixture{{routes, renormalize_, /*scaled=*/scales_.size() > 0},
-                                        experts_->activation,
-                                        experts_->gate_up.get(),
-                                        experts_->down.get(),
-                                        scales_.data()};
+    cuda::FewTokenMixture mixture{choice_, experts_->activation, experts_->gate_up.get(),
+                                  experts_->down.get(), scales_.data()};
+    mixture.router.routes.tokens = routes.tokens;
     const cuda::MixtureDetour detour{call.inputs[experts_norm_], call.branches[shared_ ? 1 : 0]};
     if (mixture.CanRun(call.device.queue().limits)) {
       const size_t gated = routes.assignments() * mixture.gate_up->shape().rows;
@@ -168,26 +118,20 @@ class FusedMixture : public FusedBlock {
           call.device, call.norm, call.pass.residual, call.next_norm_weight, call.state, mixture,
           scores, scratch.selected.first(routes.assignments()), scratch.gated.first(gated), detour);
     }
-    ASSIGN_OR_RETURN(const RouterSpec choice, RouterSpec::Create(mixture.router));
     const RouterBuffers buffers{scores, scales_.span(),
                                 scratch.selected.first(routes.assignments()),
                                 scratch.routing.first(routes.assignments())};
-    const bool grouped = experts_->grouped(routes.tokens);
     const ExpertSortBuffers sort = experts_->SortBuffers(scratch, routes.tokens);
-    if (grouped && cuda::CanRouteAndSort(*choice)) {
-      RETURN_IF_ERROR(RouteAndSort(call.device, choice, buffers, sort));
-    } else {
-      RETURN_IF_ERROR(call.device.Execute(choice, buffers));
-      if (grouped) RETURN_IF_ERROR(Execute(call.device, ExpertSortParams{routes}, sort));
-    }
+    RETURN_IF_ERROR(Route(call.device, mixture.router, buffers,
+                          experts_->grouped(routes.tokens) ? &sort : nullptr));
     const std::span<const Bf16> x = detour.given.empty() ? call.state.scaled : detour.given;
     return MixIntoResidual(call.device, call.norm, call.pass.residual, call.next_norm_weight,
                            call.state, experts_->Operations(scratch, x, call.pass.residual),
                            detour);
   }
 
-  std::optional<DenseNetwork> shared_;
-  bool renormalize_ = true;
+  std::optional<DenseNetwork> shared_;      // The MLP, unless it is in the banks.
+  cuda::Router choice_;                     // Its number of tokens is not set.
   int experts_norm_ = 0, router_norm_ = 0;  // Their indices among the block's norms.
   Array<float> scales_;
   StackedProjection router_;

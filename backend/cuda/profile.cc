@@ -27,11 +27,13 @@ size_t FusedBytes(const ModelSpec& spec, const Limits& limits) {
   return fused.bytes;
 }
 
-// The grouped kernels normalize a row for each of a token's experts.
+// The grouped kernels normalize a row for each of a token's experts, which may include a shared
+// one.
 int LargeStepTokens(const ModelSpec& spec) {
   int top_k = 0;
   for (const LayerSpec& layer : spec.layers) {
-    if (layer.mixture) top_k = std::max(top_k, layer.mixture->top_k);
+    if (layer.mixture)
+      top_k = std::max(top_k, layer.mixture->top_k + layer.feed_forward.has_value());
   }
   if (top_k == 0) return kLargeDenseStepTokens;
   const auto most = static_cast<int>(std::bit_floor<unsigned>(cuda::kMaxNormTokens / top_k));

@@ -40,20 +40,21 @@ absl::Status TimeProduct(CudaDevice& device, const Options& options, const std::
       std::ranges::copy(WgmmaCandidates(tiles, tokens, 0, limits, /*fp8=*/true),
                         std::back_inserter(candidates));
     }
-    RETURN_IF_ERROR(TimePlans(
-        device, options,
-        {.label = absl::StrFormat("%-8s %-8s %5d tokens", format, product.name, tokens),
-         .bytes = static_cast<double>(tiles.bytes()),
-         .operations = 2.0 * tokens * product.rows * product.columns,
-         .launches = tokens > 512 ? 2 : 2 * copies},
-        chosen, candidates, [&](const GemmPlan& plan, int i) {
-          Gemm gemm = buffers.GemmOf(product, CudaMatrix::TilesOf(*matrices[i % copies]), tokens);
-          if (const auto* wgmma = std::get_if<WgmmaPlan>(&plan); wgmma != nullptr && wgmma->fp8) {
-            RETURN_IF_ERROR(
-                ToStatus(LaunchRoundToFp8(device.queue(), gemm, buffers.rounded.data()), "round"));
-          }
-          return ToStatus(LaunchGemm(device.queue(), gemm, plan), "launch");
-        }));
+    const auto launch = [&](const GemmPlan& plan, int i) {
+      Gemm gemm = buffers.GemmOf(product, CudaMatrix::TilesOf(*matrices[i % copies]), tokens);
+      if (const auto* wgmma = std::get_if<WgmmaPlan>(&plan); wgmma != nullptr && wgmma->fp8) {
+        RETURN_IF_ERROR(
+            ToStatus(LaunchRoundToFp8(device.queue(), gemm, buffers.rounded.data()), "round"));
+      }
+      return ToStatus(LaunchGemm(device.queue(), gemm, plan), "launch");
+    };
+    RETURN_IF_ERROR(
+        TimePlans(device, options,
+                  {.label = absl::StrFormat("%-8s %-8s %5d tokens", format, product.name, tokens),
+                   .bytes = static_cast<double>(tiles.bytes()),
+                   .operations = 2.0 * tokens * product.rows * product.columns,
+                   .launches = tokens > 512 ? 2 : 2 * copies},
+                  chosen, candidates, launch));
   }
   return absl::OkStatus();
 }

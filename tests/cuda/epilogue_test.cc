@@ -25,19 +25,23 @@ class Epilogues : public testing::Test {
   }
 };
 
-TEST_F(Epilogues, StoreLinesTakesOnlyPlainAndSiluOutput) {
-  EXPECT_TRUE(CanStoreLines(Epilogue::Store(values_), kRows));
-  EXPECT_TRUE(CanStoreLines(Epilogue::Gated(values_, Activation::kSilu), kRows));
+TEST_F(Epilogues, TheFastFormsTakeOnlyPlainGatedAndResidualOutput) {
+  using enum BlockSize;
+  EXPECT_TRUE(CanStoreLines(Epilogue::Store(values_), kRows, kHalfSm));
+  EXPECT_TRUE(CanStoreLines(Epilogue::Gated(values_, Activation::kSilu), kRows, kHalfSm));
+  EXPECT_TRUE(CanStoreLines(Epilogue::Gated(values_, Activation::kGeluTanh), kRows, kHalfSm));
+  EXPECT_TRUE(CanStoreLines(Epilogue::Residual(values_, {}), kRows, kWholeSm));
+  EXPECT_FALSE(CanStoreLines(Epilogue::Residual(values_, {}), kRows, kHalfSm));
 
   Epilogue with_bias = Epilogue::Store(values_), with_addend = with_bias;
   with_bias.bias = floats_;
   with_addend.addend = values_;
   for (const Epilogue& other :
        {with_bias, with_addend, Epilogue::Store(values_ + 1), Epilogue::Store(floats_),
-        Epilogue::Gated(values_, Activation::kGeluTanh), Epilogue::Residual(values_, {}), Qkv()}) {
-    EXPECT_FALSE(CanStoreLines(other, kRows));
+        Qkv()}) {
+    EXPECT_FALSE(CanStoreLines(other, kRows, kWholeSm));
   }
-  EXPECT_FALSE(CanStoreLines(Epilogue::Store(values_), kRows + 8));
+  EXPECT_FALSE(CanStoreLines(Epilogue::Store(values_), kRows + 8, kWholeSm));
 }
 
 TEST_F(Epilogues, FromTokenMovesEveryArrayThatIsByToken) {

@@ -423,7 +423,8 @@ TEST_P(Fused, MixtureAddsToTheResidualAlikeOnBothPaths) {
   }
   EXPECT_TRUE(results[0] == results[1]);
 
-  const FewTokenMixture mixture{{routes}, banks.activation, banks.gate_up.get(), banks.down.get()};
+  const FewTokenMixture mixture{
+      {{routes}}, banks.activation, banks.gate_up.get(), banks.down.get()};
   if (!mixture.CanRun(gpu().queue().limits)) return;
   const Buffer<int32_t> selected(gpu(), routes.assignments()),
       expected(gpu(), routes.assignments());
@@ -457,12 +458,46 @@ TEST_P(Fused, RouterAndSortGiveTheSameBitsInOneLaunch) {
       const RouterBuffers router{scores, scales.span().first(spec->scaled ? experts : 0), selected,
                                  routing};
       const ExpertSortBuffers sort{selected, offsets, sources, places};
-      Must(fused ? RouteAndSort(gpu(), spec, router, sort) : gpu().Execute(spec, router));
+      Must(fused ? Route(gpu(), {*spec}, router, &sort) : gpu().Execute(spec, router));
       if (!fused) Must(gpu().Execute(Must(ExpertSortSpec::Create({routes})), sort));
       return std::tuple(selected.Read(), routing.Read(), offsets.Read(), sources.Read(),
                         places.Read());
     };
     EXPECT_EQ(run(true), run(false));
+  }
+}
+
+TEST_P(Fused, RouterAddsTheSharedExpert) {
+  const Router router{{{c_.tokens, 256, 8}}, /*has_shared=*/true};
+  const Routes all = router.all_routes();
+  const std::vector<float> scores = random_.Floats(Count(all.experts));
+  std::vector<float> routed_scores;
+  for (size_t i = 0; i < scores.size(); ++i) {
+    if (i % all.experts != 256) routed_scores.push_back(scores[i]);
+  }
+  const auto route = [&](const Router& which, const std::vector<float>& of, bool sorts_too) {
+    const Routes sizes = which.all_routes();
+    const size_t count = sizes.assignments();
+    const Buffer<int32_t> selected(gpu(), count), sources(gpu(), count), places(gpu(), count),
+        offsets(gpu(), sizes.experts + 1);
+    const Buffer<float> routing(gpu(), count), input(gpu(), of);
+    const ExpertSortBuffers sort{selected, offsets, sources, places};
+    Must(Route(gpu(), which, {input, {}, selected, routing}, sorts_too ? &sort : nullptr));
+    if (!sorts_too) Must(Execute(gpu(), ExpertSortParams{sizes}, sort));
+    return std::tuple(selected.Read(), routing.Read(), offsets.Read(), sources.Read(),
+                      places.Read());
+  };
+  const auto with = route(router, scores, true),
+             without = route({{router.routes}}, routed_scores, false);
+  EXPECT_EQ(with, route(router, scores, false));
+  for (size_t i = 0; i < all.assignments(); ++i) {
+    const size_t token = i / all.top_k;
+    const bool shared = i % all.top_k == 8;
+    EXPECT_EQ(std::get<0>(with)[i], shared ? 256 : std::get<0>(without)[i - token]);
+    EXPECT_NEAR(std::get<1>(with)[i],
+                shared ? 1 / (1 + std::exp(-scores[token * all.experts + 256]))
+                       : std::get<1>(without)[i - token],
+                1e-5);
   }
 }
 

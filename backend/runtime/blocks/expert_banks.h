@@ -39,6 +39,8 @@ struct ExpertBanks {
   // ChooseExpertKernels sets it after the blocks are built and before the first pass, so a block
   // must read it in Run.
   int grouped_from = kMaxSelectedTokens + 1;
+  // Whether the last expert is the layer's shared one, which every token picks. `top_k` counts it.
+  bool has_shared = false;
 };
 
 }  // namespace nibble

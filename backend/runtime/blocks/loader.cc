@@ -55,18 +55,28 @@ absl::StatusOr<Array<float>> Loader::LoadVector(const VectorSpec& spec) {
 }
 
 absl::StatusOr<std::shared_ptr<const ExpertBanks>> Loader::LoadExperts(
-    const MixtureLayerSpec& spec) {
-  ExpertBanks banks{.top_k = spec.top_k, .activation = spec.activation};
+    const MixtureLayerSpec& spec, const FeedForwardLayerSpec* shared) {
+  const bool has_shared = shared != nullptr;
+  ExpertBanks banks{
+      .top_k = spec.top_k + has_shared, .activation = spec.activation, .has_shared = has_shared};
   std::set<std::string> formats;
-  ASSIGN_OR_RETURN(banks.gate_up, LoadBank(spec.gate_up, formats));
-  ASSIGN_OR_RETURN(banks.down, LoadBank(spec.down, formats));
+  ASSIGN_OR_RETURN(banks.gate_up, LoadBank(spec.gate_up, shared, formats));
+  ASSIGN_OR_RETURN(banks.down, LoadBank(spec.down, shared, formats));
   banks.formats = absl::StrJoin(formats, ", ");
   return experts_.emplace_back(std::make_shared<ExpertBanks>(std::move(banks)));
 }
 
 absl::StatusOr<std::unique_ptr<Bank>> Loader::LoadBank(const BankSpec& spec,
+                                                       const FeedForwardLayerSpec* shared,
                                                        std::set<std::string>& formats) {
-  ASSIGN_OR_RETURN(const BankSource source, weights_.Bank(spec));
+  ASSIGN_OR_RETURN(BankSource source, weights_.Bank(spec));
+  if (shared != nullptr) {
+    ASSIGN_OR_RETURN(source.experts.emplace_back(),
+                     weights_.Matrix((spec.shape.gated ? shared->gate : shared->down).weight));
+    if (spec.shape.gated) {
+      ASSIGN_OR_RETURN(source.up.emplace_back(), weights_.Matrix(shared->up.weight));
+    }
+  }
   absl::StatusOr<std::unique_ptr<Bank>> bank = device_.LoadBank(source);
   if (!bank.ok()) return InContext(spec.name, bank.status());
   Account(source.experts, (*bank)->bytes());

@@ -46,8 +46,10 @@ class Loader {
 
   absl::StatusOr<std::unique_ptr<Matrix>> LoadMatrix(const MatrixSpec& spec);
   absl::StatusOr<Array<float>> LoadVector(const VectorSpec& spec);
-  // Both banks of a mixture. They are also listed in experts(), for ChooseExpertKernels.
-  absl::StatusOr<std::shared_ptr<const ExpertBanks>> LoadExperts(const MixtureLayerSpec& spec);
+  // Both banks of a mixture. They are also listed in experts(), for ChooseExpertKernels. A `shared`
+  // expert of the same shape becomes their last.
+  absl::StatusOr<std::shared_ptr<const ExpertBanks>> LoadExperts(
+      const MixtureLayerSpec& spec, const FeedForwardLayerSpec* shared = nullptr);
   // Rotation::Turns() on the device. Layers with equal rotations share one array.
   absl::StatusOr<Array<uint64_t>> LoadTurns(const Rotation& rotation);
 
@@ -65,6 +67,7 @@ class Loader {
  private:
   // Adds the formats of its matrices to `formats`.
   absl::StatusOr<std::unique_ptr<Bank>> LoadBank(const BankSpec& spec,
+                                                 const FeedForwardLayerSpec* shared,
                                                  std::set<std::string>& formats);
 
   Device& device_;

@@ -35,13 +35,15 @@ absl::StatusOr<Scratch> Scratch::Create(Allocator& allocate, const ModelSpec& sp
     if (!layer.mixture) continue;
     const MixtureLayerSpec& mixture = *layer.mixture;
     raise(mixed, spec.hidden_size);
-    raise(experts, mixture.experts);
-    raise(top_k, mixture.top_k);
-    raise(gated, static_cast<size_t>(mixture.top_k) * mixture.width);
-    raise(offsets, mixture.experts + 1);
+    // A block may treat a shared expert as one more of them.
+    const int shared = layer.feed_forward && layer.feed_forward->output_gate ? 1 : 0;
+    const Routes routes{max_tokens, mixture.experts + shared, mixture.top_k + shared};
+    raise(experts, routes.experts);
+    raise(top_k, routes.top_k);
+    raise(gated, static_cast<size_t>(routes.top_k) * mixture.width);
+    raise(offsets, routes.experts + 1);
     for (const BankShape& bank : {mixture.gate_up.shape, mixture.down.shape}) {
-      raise(workspace,
-            BankProduct{{max_tokens, mixture.experts, mixture.top_k}, bank}.workspace_bytes());
+      raise(workspace, BankProduct{routes, bank}.workspace_bytes());
     }
   }
   const size_t inputs = spec.per_layer_inputs ? spec.per_layer_inputs->embedding.columns : 0;

@@ -79,7 +79,8 @@ absl::Status LogRouteSpread(Backend& backend, Device& device, const ExpertBanks&
   for (const int tokens : kStepTokens) {
     if (tokens > rows) break;
     spdlog::info("Experts that a decode step of {} tokens touches: {:.1f} of {}", tokens,
-                 MeanDistinct(seen, experts.RoutesOf(tokens).assignments()), routes.experts);
+                 MeanDistinct(seen, experts.RoutesOf(tokens).assignments()) - experts.has_shared,
+                 routes.experts - experts.has_shared);
   }
   return absl::OkStatus();
 }

@@ -43,6 +43,8 @@ class TileConsumer {
  private:
   using Shape = TileShape<kDim>;
   static constexpr int kKeys = Shape::kKeys, kSlice = Shape::kSlice;
+  static constexpr bool kLifts = kStaysTiny<kDim, Element>;
+  static constexpr float kLift = kLifts ? 0x1p60f : 1;
   using Queries = uint32_t[Shape::kHeld / 16][4];
   using Scores = float[kKeys / 8][4];
   using Weights = uint32_t[kKeys / 16][4];
@@ -83,7 +85,7 @@ class TileConsumer {
     const int lane = LaneIndex(), first_line = threadIdx.x / 32 * 16;
     const int end = Uniform(tile.end);
     int key = Uniform(tile.begin / kKeys * kKeys);
-    log2_scale_ = ScoreScale<Element>(a_, tile.kv_head) * kLog2E;
+    log2_scale_ = ScoreScale<Element>(a_, tile.kv_head) * (kLog2E * kLift);
     __syncwarp();
     if (lane == 0) ring_.control().warp_tiles[threadIdx.x / 32] = tile;
 #pragma unroll
@@ -100,6 +102,9 @@ class TileConsumer {
                              (first_line + lane % 16) * kLineBytes +
                              ((2 * d + lane / 16) ^ lane) % 8 * 16);
     }
+#pragma unroll
+    for (int i = 0; kLifts && i < Shape::kHeld / 4; ++i)
+      q[i / 4][i % 4] = ScaledPair(q[i / 4][i % 4], kLift);
     // Every lane arrives here, or racecheck could not tell that each has loaded its queries.
     ring_.empty().Arrive();
     ring_.Advance();
@@ -229,10 +234,11 @@ class TileConsumer {
           fmaxf(max_score_[query], LaneMax<4>(fmaxf(highs[0], highs[1])) * log2_scale_);
       rescale[query] = Exp2(max_score_[query] - new_max);
       max_score_[query] = new_max;
+      const float offset = kLifts ? 60 - new_max : -new_max;  // That lifts the total too.
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) {
         float& score = scores[i / 2][2 * query + i % 2];
-        sums[i % 2] += score = Exp2(fmaf(score, log2_scale_, -new_max));
+        sums[i % 2] += score = Exp2(fmaf(score, log2_scale_, offset));
       }
       lane_total_[query] = fmaf(lane_total_[query], rescale[query], sums[0] + sums[1]);
     }
@@ -262,8 +268,8 @@ class TileConsumer {
                 width = token < tile.row.tokens ? a_.cache.head_dim - element : 0;
       const Query query{tile.row.first_token + token,
                         tile.kv_head * group + static_cast<int>(index % group)};
-      const float inverse =
-          __frcp_rn(LaneSum<4>(lane_total_[i])) * ValueScale<Element>(a_, tile.kv_head);
+      const float inverse = __frcp_rn(LaneSum<4>(lane_total_[i])) * (kLift * kLift) *
+                            ValueScale<Element>(a_, tile.kv_head);
       uint2 y[kSlice / 16];
 #pragma unroll
       for (int d = 0; d < kSlice / 8; d += 2) {

@@ -217,20 +217,23 @@ class TileProducer {
     const StageRing<kDim> stage = ring_.Previous();
     const auto widened = [](uint32_t first, uint32_t second) {
       const auto pair = [](uint32_t word, int at) {
-        return ScaledPair(TinyE4M3Pair(word, at, at + 1), 0x1p120f);
+        const uint32_t tiny = TinyE4M3Pair(word, at, at + 1);
+        return kStaysTiny<kDim, Element> ? tiny : ScaledPair(tiny, 0x1p120f);
       };
       return uint4{pair(first, 0), pair(first, 2), pair(second, 0), pair(second, 2)};
     };
     const KeyShare share{thread()};
+    constexpr int kBatch = kDim <= 128 ? 4 : 2;  // This many loads are in flight together.
     const bool second = share.takes_second();
 #pragma unroll 1
-    for (int first = 0; first < kKeys; first += 2 * KeyShare::kStride) {
+    for (int first = 0; first < kKeys; first += kBatch * KeyShare::kStride) {
       const uint32_t at = stage.lines() + share.Offset(0) + first * kLineBytes;
-      uint32_t bytes[2][4];
+      uint32_t bytes[kBatch][4];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) LoadShared<4>(bytes[i], at + i * KeyShare::kStride * kLineBytes);
+      for (int i = 0; i < kBatch; ++i)
+        LoadShared<4>(bytes[i], at + i * KeyShare::kStride * kLineBytes);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
+      for (int i = 0; i < kBatch; ++i) {
         const uint32_t* b = bytes[i];
         const int skipped = i * KeyShare::kStride * kLineBytes;
         StoreShared(at + skipped, widened(second ? b[2] : b[0], second ? b[3] : b[1]));

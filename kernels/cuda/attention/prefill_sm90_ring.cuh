@@ -38,6 +38,12 @@ struct TileShape {
                        kQueryPartBytes = kTileQueries * kLineBytes;
 };
 
+// Whether FP8 stays 2^120 times too small in a stage, which spares the producer a quarter of its
+// work. The consumers then lift their queries and weights as OnlineSoftmax does, which they can
+// only where no query is resident.
+template <int kDim, class Element>
+constexpr bool kStaysTiny = kIsFp8<Element>&& TileShape<kDim>::kResident == 0;
+
 // kTileQueries queries of one row that share a KV head (GQA), and so one read of its keys and
 // values. A row's queries of a KV head are numbered as token * group size + head within the group.
 struct alignas(16) QueryTile {

@@ -24,7 +24,8 @@ class TileIo {
   // tokens.
   static constexpr int kScalarRounds = kThreads < kTile ? kTile / kThreads : 1;
 
-  __device__ TileIo(const RecurrentHead<kDim>& head, const RecurrentRow& row,
+  // Only the first tile needs `from`, the state with the history.
+  __device__ TileIo(const RecurrentHead<kDim>& head, const RecurrentRow& row, int from,
                     TileMemory<kDim>& tile)
       : head_(head),
         row_(row),
@@ -34,7 +35,7 @@ class TileIo {
 #pragma unroll
     for (int part = 0; part < 3; ++part)
       channels_[part] = Opaque(head.FirstChannel(part) + channel());
-    const Bf16* tail = head.Tail(row.from);
+    const Bf16* tail = head.Tail(from);
     for (int i = threadIdx.x; i < 3 * kDim; i += kThreads) {
       const int part = i / kDim, c = i % kDim;
       tile.weights[part][c % 4][c / 4] = head.Weights(part, c);

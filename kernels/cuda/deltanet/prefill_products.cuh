@@ -1,6 +1,7 @@
 // The matrix products of the DeltaNet prefill kernel, on mma.sync. prefill.cu has their formulas.
 #pragma once
 
+#include "kernels/cuda/arch/mailbox.cuh"
 #include "kernels/cuda/deltanet/prefill_tile.cuh"
 
 namespace nibble::cuda {
@@ -65,6 +66,29 @@ class StateRows {
     ForEachPair([&](int at, float& first, float& second) {
       *reinterpret_cast<float2*>(matrix + at) = {first, second};
     });
+  }
+
+  // These hand S from one block to another, each thread's share to the same thread there.
+  __device__ void Send(float4* boxes) const {
+#pragma unroll
+    for (int i = 0; i < kDim / 8; ++i) {
+      const float* sums = squares_[i / 2].sums[i % 2];
+      Post(boxes + i * 2 * kDim + threadIdx.x, {sums[0], sums[1], sums[2], sums[3]});
+    }
+  }
+  __device__ void Receive(float4* boxes) {
+    float4 mail[kDim / 8];
+    Collect(
+        mail, [](int) { return true; }, [&](int i) { return boxes + i * 2 * kDim + threadIdx.x; });
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kDim / 8; ++i) {
+      float* sums = squares_[i / 2].sums[i % 2];
+      sums[0] = mail[i].x;
+      sums[1] = mail[i].y;
+      sums[2] = mail[i].z;
+      sums[3] = mail[i].w;
+    }
   }
 
   // Advances S over a chunk, and overwrites the chunk's v with `read`. The three local squares have

@@ -13,7 +13,8 @@ struct Recurrence {
 };
 
 // These take the decode rows, the other rows, and the rows of a step that verifies. In each, a
-// block takes one value head of one row, and no other block touches that head's part of a state.
+// block or a team of them takes one value head of one row, and no other block touches that head's
+// part of a state.
 cudaError_t LaunchRecurrenceDecode(const Queue& queue, const Recurrence& recurrence);
 cudaError_t LaunchRecurrencePrefill(const Queue& queue, const Recurrence& recurrence);
 cudaError_t LaunchRecurrenceVerify(const Queue& queue, const Recurrence& recurrence);

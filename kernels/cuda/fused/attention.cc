@@ -77,20 +77,21 @@ absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTar
     attention.history_readable_early &= heads->kv_parts > 0;
     attention.gates = heads->gated ? heads->qkv.data() + head_dim : nullptr;
     attention.gate_pitch = pitch;
-    attention.preparation = {.qkv = heads->qkv.data(),
-                             .pitch = pitch,
-                             .kv_parts = heads->kv_parts,
-                             .query_weight = heads->query_weight.data(),
-                             .key_weight = heads->key_weight.data(),
-                             .norms_values = heads->norms_values,
-                             .eps = heads->eps,
-                             .positions = targets.positions.data(),
-                             .places = targets.places.data(),
-                             .turns = targets.turns.data(),
-                             .rope_magnitude = targets.rotation.magnitude,
-                             .turning_pairs = targets.rotation.rotary_dim / 2,
-                             .pair_distance = targets.rotation.pairing_dim / 2,
-                             .gated = heads->gated};
+    attention.preparation = {
+        .qkv = heads->qkv.data(),
+        .pitch = pitch,
+        .kv_parts = heads->kv_parts,
+        .query_weight = weights > 0 ? heads->query_weight.data() : nullptr,
+        .key_weight = heads->key_weight.empty() ? nullptr : heads->key_weight.data(),
+        .norms_values = heads->norms_values,
+        .eps = heads->eps,
+        .positions = targets.positions.data(),
+        .places = targets.places.data(),
+        .turns = targets.turns.data(),
+        .rope_magnitude = targets.rotation.magnitude,
+        .turning_pairs = targets.rotation.rotary_dim / 2,
+        .pair_distance = targets.rotation.pairing_dim / 2,
+        .gated = heads->gated};
   }
   return ToStatus(LaunchAttention(device.queue(), attention), "launch attention");
 }

@@ -106,9 +106,9 @@ absl::Status MixIntoResidual(CudaDevice& device, const RmsNormSpec& norm, std::s
                              std::span<const float> next_weight, const NormState& state,
                              const MixtureOperations& experts, const MixtureDetour& detour = {});
 
-// Runs the Router and ExpertSort in one launch. It needs CanRouteAndSort.
-absl::Status RouteAndSort(CudaDevice& device, const RouterSpec& spec, const RouterBuffers& router,
-                          const ExpertSortBuffers& sort);
+// Runs the Router and, unless `sort` is null, ExpertSort. With CanRouteAndSort they are one launch.
+absl::Status Route(CudaDevice& device, const Router& router, const RouterBuffers& buffers,
+                   const ExpertSortBuffers* sort);
 
 // Runs the Router on `scores` and then MixIntoResidual, for a mixture that CanRun. It overwrites
 // `gated`.

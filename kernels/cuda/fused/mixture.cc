@@ -34,20 +34,20 @@ absl::Status MixIntoResidual(CudaDevice& device, const RmsNormSpec& norm, std::s
   });
 }
 
-absl::Status RouteAndSort(CudaDevice& device, const RouterSpec& spec, const RouterBuffers& router,
-                          const ExpertSortBuffers& sort) {
-  constexpr char kKernel[] = "fused router";
-  if (!CanRouteAndSort(*spec)) return Invalid(kKernel, ": it has no such form here");
-  const size_t assignments = spec->routes.assignments(), experts = spec->routes.experts;
-  RETURN_IF_ERROR(
-      CheckBuffers(kKernel, {{"scores", router.scores.size(), spec->routes.tokens * experts},
-                             {"selected", router.selected.size(), assignments},
-                             {"scales", router.scales.size(), spec->scaled ? experts : 0},
-                             {"routing", router.routing.size(), assignments},
-                             {"offsets", sort.offsets.size(), experts + 1},
-                             {"sources", sort.sources.size(), assignments},
-                             {"places", sort.places.size(), assignments}}));
-  return ToStatus(LaunchRouteAndSort(device.queue(), *spec, router, sort), "launch the router");
+absl::Status Route(CudaDevice& device, const Router& router, const RouterBuffers& buffers,
+                   const ExpertSortBuffers* sort) {
+  if (router.scaled && router.has_shared)
+    return Invalid("fused router: a shared expert has no scale");
+  const RouterParams all{router.all_routes(), router.renormalize, router.scaled};
+  RETURN_IF_ERROR(all.Validate());
+  RETURN_IF_ERROR(buffers.Check(all));
+  if (sort != nullptr && CanRouteAndSort(router)) {
+    RETURN_IF_ERROR(sort->Check({all.routes}));
+    return ToStatus(LaunchRouteAndSort(device.queue(), router, buffers, *sort),
+                    "launch the router");
+  }
+  RETURN_IF_ERROR(ToStatus(LaunchRouter(device.queue(), router, buffers), "launch the router"));
+  return sort != nullptr ? Execute(device, ExpertSortParams{all.routes}, *sort) : absl::OkStatus();
 }
 
 absl::Status MixFewIntoResidual(CudaDevice& device, const RmsNormSpec& norm,
@@ -57,7 +57,7 @@ absl::Status MixFewIntoResidual(CudaDevice& device, const RmsNormSpec& norm,
                                 std::span<Bf16> gated, const MixtureDetour& detour) {
   constexpr char kKernel[] = "fused mixture of a few tokens";
   if (!mixture.CanRun(device.queue().limits)) return Invalid(kKernel, ": it has no such form here");
-  const Routes& routes = mixture.router.routes;
+  const Routes routes = mixture.router.all_routes();
   if (norm->rows != routes.tokens || norm->columns != mixture.down->shape().rows)
     return Invalid(kKernel, ": its output is not the residual stream");
   ASSIGN_OR_RETURN(const ExpertFusion fusion,

@@ -13,8 +13,9 @@ constexpr int kWgmmaFromTokens = 9, kWgmmaFromTokensPerExpert = 6;
 // With fewer tokens, reading the weights takes all the time, and rounding x would only add to it.
 constexpr int kFp8FromTokens = 64, kFp8FromTokensPerExpert = 64;
 constexpr size_t kMaxRereadBytes = 16 << 20;
-// A matrix with this few rows is an MoE router's, and stays on mma.sync up to this many tokens.
-constexpr int kRouterRows = 256, kRouterTokens = 256;
+// A matrix with this few rows is an MoE router's, with a shared expert's gate, and stays on
+// mma.sync up to this many tokens.
+constexpr int kRouterRows = 256 + 1, kRouterTokens = 256;
 // Likewise, a matrix this small is a shared expert's.
 constexpr int kSharedExpertBytes = 2 << 20, kSharedExpertTokens = 32;
 

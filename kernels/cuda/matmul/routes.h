@@ -24,6 +24,17 @@ struct ExpertWork {
   bool few_tokens;
 };
 
+// A router whose mixture may have its shared expert as the last of its banks. Every token then has
+// that as one more pick, and one more score, whose sigmoid is the pick's weight.
+struct Router : RouterParams {
+  bool has_shared = false;
+
+  // The sizes of its buffers, and of all that follows it.
+  NIBBLE_HD Routes all_routes() const {
+    return {routes.tokens, routes.experts + has_shared, routes.top_k + has_shared};
+  }
+};
+
 // The routes in device memory. The default value is that of an unrouted product.
 struct ExpertRoutes {
   ExpertRoutes() = default;
@@ -50,16 +61,16 @@ struct ExpertRoutes {
 
   // These two are for the GEMV, and the only routes that it takes. It finds the top-k itself from
   // the router's `scores`, which are [tokens][experts]. The first writes its picks to `chosen`.
-  static ExpertRoutes SelectedByScores(const RouterParams& router, const float* scores,
-                                       int32_t* chosen) {
+  static ExpertRoutes SelectedByScores(const Router& router, const float* scores, int32_t* chosen) {
     ExpertRoutes routes = ReducedByScores(router, scores, nullptr);
     routes.routed = Routed::kSelected;
     routes.chosen = chosen;
     return routes;
   }
-  static ExpertRoutes ReducedByScores(const RouterParams& router, const float* scores,
+  static ExpertRoutes ReducedByScores(const Router& router, const float* scores,
                                       const float* scales) {
-    ExpertRoutes routes(Routed::kReduced, router.routes);
+    ExpertRoutes routes(Routed::kReduced, router.all_routes());
+    routes.has_shared = router.has_shared;
     routes.scores = scores;
     routes.weights = router.scaled ? scales : nullptr;
     routes.renormalize = router.renormalize;
@@ -84,7 +95,7 @@ struct ExpertRoutes {
   // (kernels/spec/early_read.h). They may if the previous kernel is a product with the same routes.
   bool readable_early = false;
   const float* scores = nullptr;
-  bool renormalize = false;
+  bool renormalize = false, has_shared = false;
   int32_t* chosen = nullptr;
   // Whether kReduced rounds each pick's product to bf16 before it is weighted. The GEMV always
   // does.

@@ -15,13 +15,17 @@ namespace nibble::cuda {
 template <int kEach>
 class TopExperts {
  public:
-  // Finds the first `picks` experts.
-  __device__ TopExperts(const float* scores, int experts, int picks)
-      : chosen_(LaneIndex() < picks) {
+  // Finds the first `picks` experts. With Router::has_shared, the lanes after theirs get that
+  // expert.
+  __device__ TopExperts(const float* scores, int experts, int picks, bool has_shared)
+      : chosen_(LaneIndex() < picks),
+        shared_(has_shared && !chosen_),
+        expert_(has_shared ? experts : 0) {
     const int lane = LaneIndex();
     // The loads are unconditional and come first, so that they travel together. Inside a branch
     // each would wait for the one before, which costs a layer a microsecond.
     float own[kEach];
+    score_ = __ldcg(scores + expert_);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) own[i] = __ldcg(scores + min(32 * i + lane, experts - 1));
 #pragma unroll
@@ -62,14 +66,15 @@ class TopExperts {
 #pragma unroll
       for (const uint32_t key : keys_) total += key != 0 ? expf(FromOrderedKey(key) - best) : 0;
     }
-    return odds / LaneSum(total);
+    const float share = odds / LaneSum(total);
+    return shared_ ? Sigmoid(score_) : share;
   }
 
  private:
-  const bool chosen_;
+  const bool chosen_, shared_;
   uint32_t keys_[kEach];  // A key is 0 once it is taken, and past the last expert.
-  int expert_ = 0;
-  float score_ = 0;
+  int expert_;
+  float score_;
 };
 
 }  // namespace nibble::cuda

@@ -13,8 +13,8 @@ const TiledMatrix& FirstExpert(const Bank* bank) {
 std::optional<GemvPlan> PlanFor(const Bank* bank, const Routes& routes, const GpuLimits& limits) {
   const auto& stored = static_cast<const CudaBank&>(*bank);
   const BankShape& shape = bank->shape();
-  if (stored.sets.size() > 1 || !stored.up_sets.empty() || shape.experts > kMaxGemvExperts ||
-      shape.columns % kTileColumns != 0 || stored.orders.size() > 0) {
+  if (stored.sets.size() > 1 || !stored.up_sets.empty() || shape.columns % kTileColumns != 0 ||
+      stored.orders.size() > 0) {
     return std::nullopt;
   }
   const TiledMatrix& matrix = FirstExpert(bank);
@@ -26,15 +26,19 @@ std::optional<GemvPlan> PlanFor(const Bank* bank, const Routes& routes, const Gp
 }  // namespace
 
 bool FewTokenMixture::CanRun(const GpuLimits& limits) const {
-  return router.routes.tokens <= kMaxGemvTokens && PlanFor(gate_up, router.routes, limits) &&
-         PlanFor(down, router.routes, limits);
+  const Routes routes = router.all_routes();
+  // Each assignment gets whole blocks, so with a few more than half as many as SMs, nearly half
+  // would idle.
+  const bool spreads = !router.has_shared || 2 * routes.assignments() <= limits.sm_count;
+  return routes.tokens <= kMaxGemvTokens && router.routes.experts <= kMaxGemvExperts && spreads &&
+         PlanFor(gate_up, routes, limits) && PlanFor(down, routes, limits);
 }
 
 absl::Status FewTokenMixture::Enqueue(const Queue& queue, const float* scores, int32_t* selected,
                                       const Bf16* x, Bf16* gated,
                                       const ExpertFusion& fusion) const {
   const auto launch = [&](const Bank* bank, const Gemm& gemm) {
-    const std::optional<GemvPlan> plan = PlanFor(bank, router.routes, queue.limits);
+    const std::optional<GemvPlan> plan = PlanFor(bank, router.all_routes(), queue.limits);
     NIBBLE_CHECK(plan.has_value());
     return ToStatus(LaunchGemm(queue, gemm, *plan), "launch an expert product");
   };

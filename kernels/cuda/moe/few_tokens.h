@@ -7,7 +7,7 @@ namespace nibble::cuda {
 // An MoE layer for a few tokens, in two launches of the GEMV, from the router's scores to
 // `fusion.output`. Both launches find the top-k for themselves.
 struct FewTokenMixture {
-  RouterParams router;
+  Router router;
   Activation activation;
   const Bank *gate_up, *down;
   const float* scales = nullptr;  // As RouterBuffers::scales.

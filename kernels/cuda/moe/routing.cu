@@ -9,18 +9,19 @@ namespace {
 
 // Each warp takes one token.
 template <int kEach>
-__global__ void RouterKernel(const RouterParams params, const float* scores, const float* scales,
+__global__ void RouterKernel(const Router params, const float* scores, const float* scales,
                              int32_t* selected, float* routing) {
   PdlReleaseAndWait();
-  const auto [tokens, experts, top_k] = params.routes;
+  const auto [tokens, all_experts, picks] = params.all_routes();
   const int lane = LaneIndex();
   const size_t token = blockIdx.x * (blockDim.x / 32) + WarpIndex();
   if (token >= tokens) return;
-  const TopExperts<kEach> top(scores + token * experts, experts, top_k);
+  const TopExperts<kEach> top(scores + token * all_experts, params.routes.experts,
+                              params.routes.top_k, params.has_shared);
   const float weight = top.Weight(params.renormalize);
-  if (lane >= top_k) return;
-  selected[token * top_k + lane] = top.expert();
-  routing[token * top_k + lane] = weight * (params.scaled ? scales[top.expert()] : 1);
+  if (lane >= picks) return;
+  selected[token * picks + lane] = top.expert();
+  routing[token * picks + lane] = weight * (params.scaled ? scales[top.expert()] : 1);
 }
 
 __global__ void PatternKernel(const RoutePatternParams params, size_t count, int32_t* selected,
@@ -88,17 +89,19 @@ __global__ void SortKernel(const Routes routes, const int32_t* selected, int32_t
 // offsets, and the bits below a token's own give its place after the offset.
 template <int kEach>
 __global__ void __launch_bounds__(1024)
-    RouteAndSortKernel(const RouterParams params, const RouterBuffers router,
+    RouteAndSortKernel(const Router params, const RouterBuffers router,
                        const ExpertSortBuffers sort) {
   // Lane l reads the masks of the experts from l * kEach on.
   __shared__ Values<uint32_t, kEach> tokens_of[32];
+  const Routes all = params.all_routes();
   const int experts = params.routes.experts, top_k = params.routes.top_k;
-  const int lane = LaneIndex(), token = WarpIndex(), assignment = token * top_k + lane;
+  const int lane = LaneIndex(), token = WarpIndex(), assignment = token * all.top_k + lane;
   PdlLaunchDependents();
   if (token == 0) tokens_of[lane] = {};
   __syncthreads();
   PdlWait();
-  const TopExperts<kEach> top(router.scores.data() + token * experts, experts, top_k);
+  const TopExperts<kEach> top(router.scores.data() + token * all.experts, experts, top_k,
+                              params.has_shared);
   const int owner = top.expert() / kEach, within = top.expert() % kEach;
   if (lane < top_k) atomicOr(&tokens_of[owner][within], 1u << token);
   const float scale = params.scaled ? router.scales.data()[top.expert()] : 1;
@@ -115,9 +118,11 @@ __global__ void __launch_bounds__(1024)
     const int theirs = __shfl_sync(kAllLanes, offset, owner);
     if (i == within) place = theirs;
   }
-  if (threadIdx.x == 0) sort.offsets.data()[experts] = params.routes.tokens * top_k;
-  if (lane >= top_k) return;
-  place += __popc(tokens_of[owner][within] & ((1u << token) - 1));
+  if (threadIdx.x <= params.has_shared)
+    sort.offsets.data()[experts + lane] = all.tokens * (top_k + lane);
+  if (lane >= all.top_k) return;
+  place = lane < top_k ? place + __popc(tokens_of[owner][within] & ((1u << token) - 1))
+                       : all.tokens * top_k + token;
   router.selected.data()[assignment] = top.expert();
   router.routing.data()[assignment] = weight * scale;
   sort.sources.data()[place] = token;
@@ -126,8 +131,7 @@ __global__ void __launch_bounds__(1024)
 
 }  // namespace
 
-template <>
-cudaError_t Enqueue(const Queue& queue, const RouterParams& p, const RouterBuffers& b) {
+cudaError_t LaunchRouter(const Queue& queue, const Router& p, const RouterBuffers& b) {
   constexpr int kWarps = 4;
   const Grid grid{dim3(CeilDiv(p.routes.tokens, kWarps)), 32 * kWarps};
   const auto launch = [&]<int kEach>() {
@@ -137,6 +141,11 @@ cudaError_t Enqueue(const Queue& queue, const RouterParams& p, const RouterBuffe
   if (p.routes.experts <= 4 * 32) return launch.operator()<4>();
   return p.routes.experts <= 8 * 32 ? launch.operator()<8>()
                                     : launch.operator()<kMaxExperts / 32>();
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const RouterParams& p, const RouterBuffers& b) {
+  return LaunchRouter(queue, {p}, b);
 }
 
 template <>
@@ -153,8 +162,8 @@ cudaError_t Enqueue(const Queue& queue, const ExpertSortParams& p, const ExpertS
                             b.selected.data(), b.offsets.data(), b.sources.data(), b.places.data());
 }
 
-cudaError_t LaunchRouteAndSort(const Queue& queue, const RouterParams& p,
-                               const RouterBuffers& router, const ExpertSortBuffers& sort) {
+cudaError_t LaunchRouteAndSort(const Queue& queue, const Router& p, const RouterBuffers& router,
+                               const ExpertSortBuffers& sort) {
   const Grid grid{dim3(1), 32 * p.routes.tokens};
   return p.routes.experts <= 4 * 32 ? Launch<RouteAndSortKernel<4>>(queue, grid, p, router, sort)
                                     : Launch<RouteAndSortKernel<8>>(queue, grid, p, router, sort);

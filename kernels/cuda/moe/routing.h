@@ -1,15 +1,17 @@
-// An MoE router's top-k and the sort by expert in one launch.
+// An MoE router's top-k, alone and in one launch with the sort by expert.
 #pragma once
 
 #include "kernels/cuda/launch/queue.h"
-#include "kernels/spec/experts.h"
+#include "kernels/cuda/matmul/routes.h"
 
 namespace nibble::cuda {
+
+cudaError_t LaunchRouter(const Queue& queue, const Router&, const RouterBuffers&);
 
 inline bool CanRouteAndSort(const RouterParams& params) {
   return params.routes.tokens <= 32 && params.routes.experts <= 256;
 }
-cudaError_t LaunchRouteAndSort(const Queue& queue, const RouterParams&, const RouterBuffers&,
+cudaError_t LaunchRouteAndSort(const Queue& queue, const Router&, const RouterBuffers&,
                                const ExpertSortBuffers&);
 
 }  // namespace nibble::cuda

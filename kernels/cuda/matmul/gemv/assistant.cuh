@@ -17,8 +17,13 @@ __device__ __forceinline__ void FindRoutes(const GemvLaunch& launch, const GemvS
   const ExpertRoutes& routes = launch.gemm.routes;
   const int lane = LaneIndex();
   const bool reduces = routes.routed == Routed::kReduced;
-  const TopExperts<kEach> top(routes.scores + share.token * routes.experts, routes.experts,
-                              reduces ? routes.top_k : share.pick + 1);
+  const int top_k = routes.top_k - routes.has_shared;
+  const TopExperts<kEach> top(routes.scores + share.token * routes.experts,
+                              routes.experts - routes.has_shared,
+                              reduces              ? top_k
+                              : share.pick < top_k ? share.pick + 1
+                                                   : 0,
+                              routes.has_shared);
   if (lane >= share.pick && lane - share.pick < kMaxGemvWorkers)
     notes.experts[lane - share.pick] = top.expert();
   SyncThreadsAt<0>(blockDim.x);  // The routes are known.
@@ -45,7 +50,7 @@ __device__ __forceinline__ GemvRows Assist(const GemvLaunch& launch, const GemvS
     PdlLaunchDependents();
   }
   if (routes.routed != Routed::kNo) {
-    if (routes.experts <= 128) {
+    if (routes.experts - routes.has_shared <= 128) {
       FindRoutes<4>(launch, share, notes);
     } else {
       FindRoutes<kMaxGemvExperts / 32>(launch, share, notes);

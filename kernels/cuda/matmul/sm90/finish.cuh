@@ -6,15 +6,17 @@
 //     row g         sums[n][0]         sums[n][1]
 //     row g + 8     sums[n][2]         sums[n][3]
 //
-// The output is by token, so the sums must be transposed. There are three ways out:
+// The output is by token, so the sums must be transposed. There are four ways out:
 //
 // - StoreLines does a simple epilogue in place, and transposes its bf16 results with stmatrix.
+// - AddLines does the same for the residual stream, whose old values it transposes the other way.
 // - FinishRows transposes the fp32 sums through shared memory, and then runs any epilogue.
 // - Under split-K, StoreSegment writes the sums to scratch memory, and Merge reads them back by
 //   token.
 #pragma once
 
 #include "kernels/cuda/matmul/epilogue.cuh"
+#include "kernels/cuda/matmul/sm90/residual_chunks.cuh"
 #include "kernels/cuda/matmul/sm90/ring.cuh"
 
 namespace nibble::cuda {
@@ -56,6 +58,9 @@ class WorkFinisher {
   __device__ __forceinline__ void Finish(const float (&sums)[kUsed][4]) const {
     AwaitScales();
     if (!launch_.stores_lines) return FinishRows<kWidth>(sums);
+    if constexpr (kTokenTiles != kHalfSmTokenTiles) {
+      if (gemm_.epilogue.kind == Epilogue::Kind::kResidual) return AddLines(sums);
+    }
     gemm_.epilogue.kind == Epilogue::Kind::kGated ? StoreLines<true>(sums)
                                                   : StoreLines<false>(sums);
   }
@@ -111,6 +116,60 @@ class WorkFinisher {
           *reinterpret_cast<Values<uint32_t, 4>*>(y + (8 * first + line) * width) = chunk;
       }
       Sync();
+    }
+  }
+
+  // A round puts the residual stream's lines where StoreLines would put its results, and replaces
+  // them by the new values. The next round's lines are on their way meanwhile.
+  template <int kUsed>
+  __device__ __forceinline__ void AddLines(const float (&sums)[kUsed][4]) const {
+    constexpr int kChunks = 8, kPitch = 16 * (kChunks + 1), kAtOnce = 8,
+                  kStride = kWarpgroupThreads / kChunks;
+    const int thread = this->thread(), lane = thread % 32;
+    const uint32_t lines = SharedAddress(common_.transposed[group_]);
+    const uint32_t square =
+        lines + (lane / 16 * 8 + lane % 8) * kPitch + thread / 32 * 32 + lane / 8 % 2 * 16;
+    const uint32_t own = lines + thread / kChunks * kPitch + thread % kChunks * 16;
+    const int column = first_row() + thread % kChunks * 8;
+    const int lines_left = column < gemm_.matrix.rows ? work_.tokens - thread / kChunks : 0;
+    const ResidualChunks chunks(gemm_, work_.first_token + thread / kChunks,
+                                min(column, gemm_.matrix.rows - 8));
+    const auto* scales = reinterpret_cast<const float2*>(common_.work_scales[group_]) + lane % 4;
+    uint4 old[8 * kAtOnce / kStride];
+    const auto for_each_line = [&](int first, auto body) {
+#pragma unroll
+      for (int i = 0; i < 8 * min(kAtOnce, kUsed - first) / kStride; ++i) {
+        body(i, 8 * first + i * kStride, own + i * kStride * kPitch);
+      }
+    };
+    const auto fetch = [&](int i, int line, uint32_t) {
+      old[i] = line < lines_left ? chunks.Load(line) : uint4{};
+    };
+    for_each_line(0, fetch);
+#pragma unroll
+    for (int first = 0; first < kUsed; first += kAtOnce) {
+      for_each_line(first, [&](int i, int, uint32_t address) { StoreShared(address, old[i]); });
+      Sync();
+      for_each_line(first + kAtOnce, fetch);
+#pragma unroll
+      for (int token_tile = first; token_tile < min(first + kAtOnce, kUsed); token_tile += 2) {
+        uint32_t matrices[4];
+        LoadMatricesTransposed(matrices, square + (token_tile - first) * 8 * kPitch);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float2 scale = scales[4 * (token_tile + i / 2)], before = Unpack(matrices[i]);
+          const float* pair = &sums[token_tile + i / 2][i % 2 * 2];
+          matrices[i] =
+              Pack(before.x + fmaf(pair[0], scale.x, 0), before.y + fmaf(pair[1], scale.y, 0));
+        }
+        StoreMatricesTransposed(square + (token_tile - first) * 8 * kPitch, matrices);
+      }
+      Sync();
+      for_each_line(first, [&](int, int line, uint32_t address) {
+        Values<uint32_t, 4> chunk;
+        LoadShared<4>(chunk.items, address);
+        chunks.StoreIf(line < lines_left, line, chunk);
+      });
     }
   }
 

@@ -86,7 +86,7 @@ cudaError_t PrepareWgmmaLaunch(const Queue& queue, WgmmaLaunch& launch) {
   // Up to four token blocks of an unrouted product read a weight together, which counts as once.
   launch.rereads_weights =
       grouped ? gemm.tokens / gemm.routes.experts * 2 > plan.token_lines : plan.token_blocks > 4;
-  launch.stores_lines = CanStoreLines(gemm.epilogue, gemm.matrix.rows);
+  launch.stores_lines = CanStoreLines(gemm.epilogue, gemm.matrix.rows, plan.size);
   for (int band = 0; band < gemm.matrix.band_count; ++band) {
     if (const cudaError_t error = EncodeWeights(gemm, band, tiles, launch.weights_maps[band]))
       return error;

@@ -117,11 +117,12 @@ double EstimatedClocks(const WgmmaPlan& plan, const TiledMatrix& matrix, const G
   // A step is one stage, and takes the longer of its multiplication and the read of its weights,
   // which the token blocks share. `finish` is the epilogue, with the merge under split-K.
   const int tiles = StageTiles(plan.fp8);
-  const double step =
-      std::max(3.5 * lines + 190, 4.0 * tiles * kWorkSupertiles * matrix.format.supertile_bytes() /
-                                      (half_sm && rounds > 1 ? 60 : 56) / plan.token_blocks);
-  const double finish =
-      plan.splits > 1 ? 3000 + 10 * lines * plan.segments / plan.splits : 12 * lines;
+  const double step = std::max(plan.fp8 ? 3.8 * lines + 380 : 3.5 * lines + 190,
+                               4.0 * tiles * kWorkSupertiles * matrix.format.supertile_bytes() /
+                                   (half_sm && rounds > 1 ? 60 : 56) / plan.token_blocks);
+  const double finish = plan.splits > 1
+                            ? (plan.fp8 ? 6000 : 3000) + 10 * lines * plan.segments / plan.splits
+                            : 12 * lines;
   const double steps = CeilDiv(matrix.column_tiles(), tiles * plan.splits);
   return rounds * (steps * step + finish) + (half_sm ? 0 : 3000);
 }
@@ -161,7 +162,7 @@ WgmmaPlan PlanGroupedWgmma(const TiledMatrix& matrix, const ExpertWork& work, in
   }
 }
 
-bool CanStoreLines(const Epilogue& epilogue, int rows) {
+bool CanStoreLines(const Epilogue& epilogue, int rows, BlockSize size) {
   // Every field is named here, so that a new one does not compile until it has been considered.
   // next_norm belongs to kResidual, and the six from query_heads on belong to kQkv.
   const auto& [kind, y, bias, next_norm, gelu, query_heads, cache, positions, places, turns,
@@ -172,8 +173,9 @@ bool CanStoreLines(const Epilogue& epilogue, int rows) {
     case Epilogue::Kind::kBf16:
     case Epilogue::Kind::kGated:
       return true;
-    case Epilogue::Kind::kF32:
     case Epilogue::Kind::kResidual:
+      return size == BlockSize::kWholeSm;
+    case Epilogue::Kind::kF32:
     case Epilogue::Kind::kQkv:
       break;
   }

@@ -49,7 +49,8 @@ std::vector<WgmmaPlan> GroupedWgmmaCandidates(const TiledMatrix& matrix, const E
 WgmmaPlan PlanGroupedWgmma(const TiledMatrix& matrix, const ExpertWork& work, int segments,
                            const GpuLimits& limits, bool fp8 = false);
 
-// Whether WorkFinisher::StoreLines, the fast form of the epilogue, does all that this one asks.
-bool CanStoreLines(const Epilogue& epilogue, int rows);
+// Whether WorkFinisher::StoreLines or AddLines, the fast forms of the epilogue, do all that this
+// one asks.
+bool CanStoreLines(const Epilogue& epilogue, int rows, BlockSize size);
 
 }  // namespace nibble::cuda
