@@ -71,20 +71,27 @@ class Fp8Inputs : public testing::Test {
     return x;
   }
 
-  // Checks every `step`th element of y = x W^T.
-  static void Check(const std::vector<Bf16>& y, std::span<const Bf16> x,
-                    const reference::Values& weights, size_t columns, size_t step = 1) {
-    const size_t rows = weights.size() / columns;
-    std::vector<Bf16> sampled;
-    reference::Values wanted;
-    std::vector<double> rounded;
-    for (size_t i = 0; i < y.size(); i += step) {
-      if (i % rows < step) rounded = Rounded(x.subspan(i / rows * columns, columns));
-      sampled.push_back(y[i]);
-      wanted.push_back(Product(rounded, &weights[i % rows * columns]));
+  // Every `step`th element of x W^T.
+  struct Sample {
+    Sample(std::span<const Bf16> x, const reference::Values& weights, size_t columns,
+           size_t every = 1)
+        : rows(weights.size() / columns), step(every) {
+      std::vector<double> rounded;
+      for (size_t i = 0; i < x.size() / columns * rows; i += step) {
+        if (i % rows < step) rounded = Rounded(x.subspan(i / rows * columns, columns));
+        wanted.push_back(Product(rounded, &weights[i % rows * columns]));
+      }
     }
-    EXPECT_TRUE(test::Matches(sampled, wanted, rows));
-  }
+
+    void Check(const std::vector<Bf16>& y) const {
+      std::vector<Bf16> sampled;
+      for (size_t i = 0; i < y.size(); i += step) sampled.push_back(y[i]);
+      EXPECT_TRUE(test::Matches(sampled, wanted, rows));
+    }
+
+    size_t rows, step;
+    reference::Values wanted;
+  };
 
   void CheckPlans(const Storage& storage, test::Shape shape, int tokens, size_t step) {
     const test::RandomMatrix stored(storage, shape.rows, shape.columns, random_);
@@ -95,6 +102,7 @@ class Fp8Inputs : public testing::Test {
     const std::vector<Bf16> input = RandomTokens(tokens, shape.columns);
     const Buffer<Bf16> x(gpu(), input),
         copy(gpu(), static_cast<size_t>(tokens) * Fp8Pitch(tiles) / 2);
+    const Sample sample(input, weights, shape.columns, step);
     GpuLimits limits = gpu().queue().limits;
     limits.sm_count = 4;
     const std::vector<WgmmaPlan> plans = WgmmaCandidates(tiles, tokens, 0, limits, /*fp8=*/true);
@@ -105,7 +113,7 @@ class Fp8Inputs : public testing::Test {
       Gemm gemm = Gemm::Of(tiles, x.span().data(), tokens, Epilogue::Store(y.span().data()));
       Must(ToStatus(LaunchRoundToFp8(gpu().queue(), gemm, copy.span().data()), "round"));
       Must(ToStatus(LaunchGemm(gpu().queue(), gemm, plan), "launch"));
-      Check(y.Read(), input, weights, shape.columns, step);
+      sample.Check(y.Read());
     }
   }
 
@@ -139,7 +147,7 @@ TEST_F(Fp8Inputs, LargeBenchmarkShapes) {
     const reference::Values weights = reference::Weights(stored.source());
     for (const int tokens : {128, 256, 2048}) {
       const std::vector<Bf16> x = RandomTokens(tokens, shape.columns);
-      Check(Linear(stored.source(), x), x, weights, shape.columns, 8 * tokens + 1);
+      Sample(x, weights, shape.columns, 8 * tokens + 1).Check(Linear(stored.source(), x));
     }
   }
 }
@@ -182,7 +190,7 @@ TEST_F(Fp8Inputs, TheRoundingFinishesADeferredNorm) {
                      {{x, squares}, 0, {matrix.get()}}, y));
   std::vector<Bf16> results = y.Read();
   for (Bf16& value : results) value = ToBf16(4 * ToFloat(value));
-  Check(results, input, reference::Weights(stored.source()), kColumns);
+  Sample(input, reference::Weights(stored.source()), kColumns).Check(results);
 }
 
 TEST_F(Fp8Inputs, Experts) {
@@ -207,9 +215,9 @@ TEST_F(Fp8Inputs, Experts) {
     std::vector<Bf16> own;
     for (int at = starts[i] * kRows; at < starts[i + 1] * kRows; ++at)
       own.push_back(ToBf16(parts[at]));
-    if (!own.empty())
-      Check(own, std::span(input).subspan(starts[i] * kColumns),
-            reference::Weights(source.experts[i]), kColumns);
+    const auto own_input =
+        std::span(input).subspan(starts[i] * kColumns, own.size() / kRows * kColumns);
+    if (!own.empty()) Sample(own_input, reference::Weights(source.experts[i]), kColumns).Check(own);
   }
 }
 

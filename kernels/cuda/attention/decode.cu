@@ -14,12 +14,13 @@
 //               page 0   page 1   page 2    page 3   page 4
 //   keys  0-15  warp 0   warp 0   warp 0    warp 0   warp 0
 //   keys 16-31  warp 1   warp 1   warp 1    warp 1   warp 1  <- the new token
-//   keys 32-47  warp 2   warp 2   warp 2    warp 2   (masked)
-//   keys 48-63  warp 3   warp 3   warp 3    warp 3   (masked)
+//   keys 32-47  warp 2   warp 2   warp 2    warp 2
+//   keys 48-63  warp 3   warp 3   warp 3    warp 3
 //
 // In a head wider than 128, a team of two or four warps takes the same 16 keys, each warp for 128
 // elements. They add up their scores through shared memory, and each keeps its part of the output.
-// The keys that the block takes at once are a step, which is then half or a quarter of a page.
+// The keys that the block takes at once are a step, which is then half or a quarter of a page. In
+// FP8 a warp takes 32 keys in place of 16, since widening them leaves little time for all else.
 //
 //   shared memory:  | warp 0's ring | warp 1's | warp 2's | warp 3's | teams' scores | queries |
 //
@@ -34,6 +35,7 @@
 // With Attention::history_readable_early, this step's earlier kernels write only the queries and
 // the new token's key and value. A block then finds its first item and fills its rings with older
 // keys before the PDL wait, while the previous kernel still runs. Without that flag it waits first.
+#include "kernels/cuda/arch/copy_target.cuh"
 #include "kernels/cuda/attention/decode_merge.cuh"
 #include "kernels/cuda/attention/decode_splits.cuh"
 #include "kernels/cuda/attention/head_preparer.cuh"
@@ -44,25 +46,25 @@ namespace nibble::cuda {
 namespace {
 
 // A stage holds one warp's keys and values of one step.
-constexpr int kWarpKeys = kPageTokens / kDecodeWarps;
 template <int kDim, class Element>
-using StageOf = KvStage<Element, kDim, kWarpKeys, kPartDim<kDim>, kPartDim<kDim>>;
-// The rings and the teams' scores need at most 96 KB, which every GPU allows. In bf16 a ring has
+using StageOf = KvStage<Element, kDim, 32 / sizeof(Element), kPartDim<kDim>, kPartDim<kDim>>;
+// The rings and the teams' scores need at most 96 KB, which every GPU allows. A ring has
 // six stages for heads of 64, three for 128, and two for wider heads.
 template <int kDim>
 constexpr int kRingBytes = kParts<kDim> == 1 ? 24 << 10 : 16 << 10;
 
-// Each lane's four scores of each of its two queries. Steps use the two buffers in turn, so that
-// one barrier is enough.
-using TeamScores = float4[2][kDecodeWarps][2][32];
-template <int kDim>
+// Each lane's scores of each of its two queries, four for 16 keys. Steps use the two buffers in
+// turn, so that one barrier is enough.
+template <class Element>
+using TeamScores = float4[2][kDecodeWarps][2][2 / sizeof(Element)][32];
+template <int kDim, class Element>
 constexpr int kQueriesAt = kDecodeWarps* kRingBytes<kDim> +
-                           (kParts<kDim> > 1 ? sizeof(TeamScores) : 0);
+                           (kParts<kDim> > 1 ? sizeof(TeamScores<Element>) : 0);
 // The elements from one query to the next in shared memory. The padding avoids bank conflicts.
 template <int kDim>
 constexpr int kQueryPitch = kDim + 8;
 
-// One block's work on one item. Here a `step` counts from the start of the row's page table, and a
+// One block's work on one item. Here a `step` counts from the split's first, and a
 // `page_id` is the page of the cache that the table gives for it.
 template <int kDim, class Element, bool kWide>
 class WorkItem {
@@ -79,7 +81,8 @@ class WorkItem {
   __device__ void Run(bool one_round) {
     if (kWide && set_.heads <= 0) return;
     const bool prepares = !kWide && a_.preparation.qkv != nullptr;
-    const int page_ids = FirstPageIds(), newest_page_id = PageId(newest_step());
+    const int page_ids = FirstPageIds(),
+              newest_page_id = a_.pages[row_.first_page + row_.first_new_position / kPageTokens];
     const int early_stages = CopyEarlyStages(page_ids, prepares);
     const float scale = ScoreScale<Element>(a_, set_.kv_head),
                 value_scale = ValueScale<Element>(a_, set_.kv_head);
@@ -98,9 +101,9 @@ class WorkItem {
     const int begin = VisibleTo(kMaxSetHeads).x, end = VisibleTo(0).y;
     // A set of up to 8 heads leaves MMA rows 8 to 15 empty.
     const int query_rows = set_.heads <= 8 ? 1 : 2;
-    for (int step = first_step_, stage = 0; step < end_step_; ++step) {
+    for (int step = 0, stage = 0; step < steps_; ++step) {
       const int next_id = PageId(step + kStages);
-      const int key = step * kStepKeys + warp_first_key_;
+      const int key = FirstKey(step);
       AwaitCopiesBut<kStages - 1>();
       __syncwarp();
       typename Softmax::Scores scores = {};
@@ -122,7 +125,8 @@ class WorkItem {
  private:
   using Stage = StageOf<kDim, Element>;
   using Softmax = OnlineSoftmax<Stage>;
-  static constexpr int kPart = kPartDim<kDim>, kStepKeys = kPageTokens / kParts<kDim>;
+  static constexpr int kPart = kPartDim<kDim>, kWarpKeys = Stage::kKeys,
+                       kStepKeys = kDecodeWarps / kParts<kDim> * kWarpKeys;
   static constexpr int kStages = kRingBytes<kDim> / Stage::kBytes;
 
   __device__ static int part() { return threadIdx.x / 32 % kParts<kDim>; }
@@ -130,27 +134,31 @@ class WorkItem {
   // Replaces the scores of this warp's part by those of the whole heads.
   __device__ __forceinline__ void AddTeamScores(int step, int query_rows,
                                                 typename Softmax::Scores& scores) const {
-    auto& buffer = reinterpret_cast<TeamScores&>(*Ring(kDecodeWarps))[step & 1];
+    auto& buffer = reinterpret_cast<TeamScores<Element>&>(*Ring(kDecodeWarps))[step & 1];
     const int warp = threadIdx.x / 32, lane = LaneIndex();
+    const auto for_each_four = [&](auto body) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (i == query_rows) break;
-      buffer[warp][i][lane] = {scores[0][2 * i], scores[0][2 * i + 1], scores[1][2 * i],
-                               scores[1][2 * i + 1]};
-    }
+      for (int i = 0; i < 2; ++i) {
+        if (i == query_rows) break;
+#pragma unroll
+        for (int n = 0; n < kWarpKeys / 16; ++n)
+          body(i, n, &scores[2 * n][2 * i], &scores[2 * n + 1][2 * i]);
+      }
+    };
+    for_each_four([&](int i, int n, const float* low, const float* high) {
+      buffer[warp][i][n][lane] = {low[0], low[1], high[0], high[1]};
+    });
     __syncthreads();
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (i == query_rows) break;
-      float4 sum = buffer[warp - part()][i][lane];
+    for_each_four([&](int i, int n, float* low, float* high) {
+      float4 sum = buffer[warp - part()][i][n][lane];
 #pragma unroll
       for (int other = 1; other < kParts<kDim>; ++other)
-        sum = AddWeighted(sum, 1, buffer[warp - part() + other][i][lane]);
-      scores[0][2 * i] = sum.x;
-      scores[0][2 * i + 1] = sum.y;
-      scores[1][2 * i] = sum.z;
-      scores[1][2 * i + 1] = sum.w;
-    }
+        sum = AddWeighted(sum, 1, buffer[warp - part() + other][i][n][lane]);
+      low[0] = sum.x;
+      low[1] = sum.y;
+      high[0] = sum.z;
+      high[1] = sum.w;
+    });
   }
 
   // The positions [x, y) that one of the set's queries sees. Those past its last count as that.
@@ -164,15 +172,17 @@ class WorkItem {
     return {FirstVisible(a_, position), last + 1};
   }
 
-  // The step that holds the first new token.
-  __device__ int newest_step() const { return row_.first_new_position / kStepKeys; }
+  // The first of this warp's keys in a step.
+  __device__ unsigned FirstKey(int step) const {
+    return first_key_ + step * kStepKeys + warp_first_key_;
+  }
   __device__ int PageId(int step) const {
-    return step < end_step_ ? a_.pages[row_.first_page + step / kParts<kDim>] : 0;
+    return step < steps_
+               ? a_.pages[row_.first_page + static_cast<int>(FirstKey(step) / kPageTokens)]
+               : 0;
   }
   // Lane s gets the id of the page that stage s starts with, so that one load fetches them all.
-  __device__ int FirstPageIds() const {
-    return PageId(first_step_ + min(LaneIndex(), kStages - 1));
-  }
+  __device__ int FirstPageIds() const { return PageId(min(LaneIndex(), kStages - 1)); }
 
   __device__ float* Ring(int warp) const {
     return reinterpret_cast<float*>(shared_ + warp * kRingBytes<kDim>);
@@ -181,17 +191,16 @@ class WorkItem {
     return SharedAddress(Ring(threadIdx.x / 32)) + stage * Stage::kBytes;
   }
   __device__ Bf16* SharedQuery(int head) const {
-    return reinterpret_cast<Bf16*>(shared_ + kQueriesAt<kDim>) + head * kQueryPitch<kDim>;
+    return reinterpret_cast<Bf16*>(shared_ + kQueriesAt<kDim, Element>) + head * kQueryPitch<kDim>;
   }
 
   // Starts copying this warp's share of a step. Without `with_new_token`, that token's key and
   // value become zeros. This commits a group even past the split's last step, so that the oldest
   // stage is always kStages groups back.
   __device__ void CopyStep(int step, int page_id, int stage, bool with_new_token = true) const {
-    if (step < end_step_) {
+    if (step < steps_) {
       Stage::template Fill<32, kDim <= 128 ? Reuse::kNone : Reuse::kLikely>(
-          StageAddress(stage), a_.cache, page_id, set_.kv_head, part(),
-          step * kStepKeys + threadIdx.x / 32 / kParts<kDim> * kWarpKeys,
+          CopyTarget(StageAddress(stage)), a_.cache, page_id, set_.kv_head, part(), FirstKey(step),
           FirstVisible(a_, row_.first_position), row_.last_position + with_new_token);
     }
     CommitCopies();
@@ -207,17 +216,14 @@ class WorkItem {
 
   // Fills the stages that do not depend on the previous kernel, and returns how many those are. If
   // this kernel `prepares` the new token itself, that is the whole ring, with a gap of zeros for
-  // the token. Otherwise a warp copies a stage if all of its 16 keys precede the new token. Both
+  // the token. Otherwise a warp copies a stage if all of its keys precede the new token. Both
   // cases share one loop, because a second copy of it makes the kernel a tenth longer.
   __device__ int CopyEarlyStages(int page_ids, bool prepares) const {
-    const bool precedes_new_token =
-        warp_first_key_ + kWarpKeys <= row_.first_new_position % kStepKeys;
-    const int end_of_early_steps = newest_step() + precedes_new_token;
     int stage = 0;
 #pragma unroll 1
-    for (; stage < kStages && (prepares || first_step_ + stage < end_of_early_steps); ++stage) {
-      CopyStep(first_step_ + stage, __shfl_sync(kAllLanes, page_ids, stage), stage,
-               /*with_new_token=*/!prepares);
+    for (; stage < kStages && (prepares || FirstKey(stage) + kWarpKeys <= row_.first_new_position);
+         ++stage) {
+      CopyStep(stage, __shfl_sync(kAllLanes, page_ids, stage), stage, /*with_new_token=*/!prepares);
     }
     return stage;
   }
@@ -237,8 +243,7 @@ class WorkItem {
     // split.
 #pragma unroll 1
     for (; stage < kStages; ++stage) {
-      CopyStep(first_step_ + stage, kWide ? __shfl_sync(kAllLanes, late_pages, stage) : late_pages,
-               stage);
+      CopyStep(stage, kWide ? __shfl_sync(kAllLanes, late_pages, stage) : late_pages, stage);
     }
   }
 
@@ -253,15 +258,15 @@ class WorkItem {
     constexpr int kBatch = 3;  // A warp loads this many heads at once.
     const Preparer preparer(a_, split_.row);
     const int queries = set_.heads;
-    const bool appends = end_step_ > newest_step();
+    const bool appends = end_key_ > row_.first_position;
     const int jobs = queries + (appends ? 2 : 0);
     const auto head_of = [&](int i) {
       return i < queries ? set_.first_query + i
                          : a_.query_heads + (i - queries) * a_.cache.kv_heads + set_.kv_head;
     };
 
-    const int new_stage = newest_step() - first_step_;
-    const int new_key = row_.first_position % kStepKeys;
+    const unsigned before_new = row_.first_position - first_key_;
+    const int new_stage = before_new / kStepKeys, new_key = before_new % kStepKeys;
     const bool fills_gap = new_stage < kStages;
     const int shared_jobs = fills_gap ? jobs : queries;  // These also write to shared memory.
     const uint32_t gap_stage =
@@ -303,7 +308,9 @@ class WorkItem {
 #pragma unroll
       for (auto& job : batch) job.values = preparer.Load(job.source);
 #pragma unroll
-      for (auto& job : batch) job.values = preparer.Prepare(job.head, job.values, job.narrowing);
+      for (auto& job : batch)
+        job.values = preparer.Prepare(job.head, job.values,
+                                      preparer.NormScale(job.head, job.values), job.narrowing);
 #pragma unroll
       for (const auto& job : batch) {
         preparer.StoreToShared(job.in_shared, job.values, job.narrowing);
@@ -321,8 +328,12 @@ class WorkItem {
   std::byte* const shared_;
   const int warp_first_key_ =
       WarpIndex() / kParts<kDim> * kWarpKeys;  // Its offset within each step.
-  const int first_step_ = split_.first_page * kParts<kDim>;
-  const int end_step_ = min(split_.end_page * kParts<kDim>, row_.last_position / kStepKeys + 1);
+  const int first_key_ = split_.first_page * kPageTokens,
+            end_key_ = min(split_.end_page * kPageTokens, row_.last_position + 1);
+  // A warp stops after its last key, unless it must meet the others in each step.
+  const int steps_ =
+      (end_key_ - first_key_ - (kParts<kDim> > 1 ? 0 : warp_first_key_) + kStepKeys - 1) /
+      kStepKeys;
 };
 
 template <int kDim, class Element, bool kWide>
@@ -350,7 +361,8 @@ cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
   const int sets_per_kv_head = CeilDiv(packed_tokens * gqa_group, kMaxSetHeads);
   const int sets = sets_per_kv_head * a.cache.kv_heads;
 
-  const int shared_bytes = limits.takes_halves() ? limits.half_shared_bytes() : kQueriesAt<kDim>;
+  const int shared_bytes =
+      limits.takes_halves() ? limits.half_shared_bytes() : kQueriesAt<kDim, Element>;
   // With more items than SMs, each SM gets two blocks, which hide each other's gaps between items.
   const int likely_items = rows * sets * (limits.deterministic ? kShortSplits : 1);
   const int blocks_per_sm = limits.takes_halves() && likely_items > limits.sm_count ? 2 : 1;

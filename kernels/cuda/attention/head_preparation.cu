@@ -10,7 +10,9 @@ namespace {
 
 constexpr int kThreads = 128;
 template <int kDim>
-constexpr int kHeadsAtOnce = kDim <= 256 ? 10 : 5;
+constexpr int kHeadsAtOnce = kDim <= 128   ? 12
+                             : kDim <= 256 ? 10
+                                           : 5;
 
 template <int kDim, class Element>
 __global__ void HeadPreparationKernel(const __grid_constant__ Attention a, int heads) {
@@ -22,16 +24,25 @@ __global__ void HeadPreparationKernel(const __grid_constant__ Attention a, int h
   const int first = warp % token_warps * kCount;
   const Preparer preparer(a, warp / token_warps);
   float narrowings[kCount];
+  const float lanes_narrowing = preparer.Narrowing(min(first + LaneIndex(), heads - 1));
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) narrowings[i] = preparer.Narrowing(min(first + i, heads - 1));
+  for (int i = 0; i < kCount; ++i)
+    narrowings[i] = kIsFp8<Element> ? __shfl_sync(kAllLanes, lanes_narrowing, i) : 0;
   PdlWait();
   typename Preparer::HeadValues values[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
     values[i] = preparer.Load(preparer.Source(min(first + i, heads - 1)));
+  float scales[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) scales[i] = 1;
+  if (preparer.has_norms()) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scales[i] = preparer.NormScale(first + i, values[i]);
+  }
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
-    values[i] = preparer.Prepare(first + i, values[i], narrowings[i]);
+    values[i] = preparer.Prepare(first + i, values[i], scales[i], narrowings[i]);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     if (first + i < heads)

@@ -86,11 +86,11 @@ class HeadPreparer {
     return loaded;
   }
 
-  // Applies the norm, and RoPE to a query or a key. It selects in place of branching, so that the
-  // compiler can interleave the work on several heads. With a `narrowing`, the words become FP8
-  // pairs.
-  __device__ HeadValues Prepare(int head, HeadValues values, float narrowing) const {
-    const bool is_value = IsValue(head);
+  __device__ bool has_norms() const {
+    return a_.preparation.query_weight != nullptr || a_.preparation.norms_values;
+  }
+  // Returns 1 / rms, or 1 for a head without a norm.
+  __device__ float NormScale(int head, const HeadValues& values) const {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kRuns; ++i) {
@@ -99,7 +99,15 @@ class HeadPreparer {
     }
     const HeadPreparation& p = a_.preparation;
     const float inverse_rms = InverseRms(LaneSum(squares), a_.cache.head_dim, p.eps);
-    const float scale = (is_value ? p.norms_values : p.query_weight != nullptr) ? inverse_rms : 1;
+    return (IsValue(head) ? p.norms_values : p.query_weight != nullptr) ? inverse_rms : 1;
+  }
+
+  // Applies the norm, and RoPE to a query or a key. It selects in place of branching, so that the
+  // compiler can interleave the work on several heads. With a `narrowing`, the words become FP8
+  // pairs.
+  __device__ HeadValues Prepare(int head, HeadValues values, float scale, float narrowing) const {
+    const HeadPreparation& p = a_.preparation;
+    const bool is_value = IsValue(head);
 #pragma unroll
     for (int n = 0; n < kRuns; ++n) {
       const float2 firsts = Unpack(values.words[0][n]), seconds = Unpack(values.words[1][n]);

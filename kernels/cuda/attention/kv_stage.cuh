@@ -19,37 +19,48 @@ __device__ __forceinline__ uint32_t ChunkOffset(int row, int chunk) {
   return row * kRowBytes + (chunk ^ (kRowBytes >= 128 ? row % 8 : row / 2 % 4)) * 16;
 }
 
-// kThreads threads start copying kKeys rows, which lie `pitch` bytes apart. The rows outside
-// [begin, end), and the bytes from `width` on, become zeros. Masking the scores would not be
-// enough: the cache may hold NaN there, and a weight of zero times NaN is NaN.
-template <int kRowBytes, int kUsualPitch, int kKeys, int kThreads, Reuse kReuse>
-__device__ __forceinline__ void CopyRows(uint32_t to, const std::byte* from, int pitch, int width,
-                                         int begin, int end) {
-  // kAcross threads go along a row, so each instruction copies kThreads / kAcross rows.
-  constexpr int kChunks = kRowBytes / 16, kAcross = kChunks < kThreads ? kChunks : kThreads;
-  const int thread = threadIdx.x % kThreads;
+// How kThreads threads share the copying of kKeys rows. kAcross of them go along a row, so each
+// instruction copies kDown rows.
+template <int kRowBytes, int kKeys, int kThreads, Reuse kReuse>
+struct RowCopier {
+  static constexpr int kChunks = kRowBytes / 16, kAcross = kChunks < kThreads ? kChunks : kThreads;
+  static constexpr int kDown = kThreads / kAcross;
+
+  __device__ static unsigned first_row() { return threadIdx.x % kThreads / kAcross; }
+  __device__ static unsigned first_chunk() { return threadIdx.x % kAcross; }
+
   // Most stages are whole and unpadded, and need neither predicates nor address arithmetic.
-  if (kRowBytes <= 256 && pitch == kUsualPitch && begin <= 0 && end >= kKeys) {
+  template <int kPitch>
+  __device__ __forceinline__ static void CopyWhole(uint32_t to, const std::byte* from) {
+    from += first_row() * kPitch + first_chunk() * 16;
 #pragma unroll
-    for (int i = 0; i < kKeys; i += kThreads / kAcross) {
-      CopyAsync<kReuse>(
-          to + ChunkOffset<kRowBytes>(i + thread / kAcross, thread % kAcross),
-          from + i * kUsualPitch + (thread / kAcross * kUsualPitch + thread % kAcross * 16));
-    }
-    return;
-  }
+    for (int skipped = 0; skipped < kChunks; skipped += kAcross) {
 #pragma unroll
-  for (int skipped = 0; skipped < kChunks; skipped += kAcross) {
-    const int chunk = skipped + thread % kAcross;
-    const std::byte* next = from + min(chunk * 16, width - 16) + thread / kAcross * pitch;
-#pragma unroll
-    for (int i = 0; i < kKeys; i += kThreads / kAcross, next += kThreads / kAcross * pitch) {
-      const int row = i + thread / kAcross;
-      CopyAsyncOrZero<kReuse>(to + ChunkOffset<kRowBytes>(row, chunk), next,
-                              chunk * 16 < width && row >= begin && row < end);
+      for (int i = 0; i < kKeys; i += kDown) {
+        CopyAsync<kReuse>(to + i / 8 * 8 * kRowBytes +
+                              ChunkOffset<kRowBytes>(i % 8 + first_row(), skipped + first_chunk()),
+                          from + (i * kPitch + skipped * 16));
+      }
     }
   }
-}
+
+  // The rows outside [begin, end), and the bytes from `width` on, become zeros. Masking the scores
+  // would not be enough: the cache may hold NaN there, and a weight of zero times NaN is NaN.
+  __device__ __forceinline__ static void Copy(uint32_t to, const std::byte* from, int pitch,
+                                              int width, int begin, int end) {
+#pragma unroll
+    for (int skipped = 0; skipped < kChunks; skipped += kAcross) {
+      const int chunk = skipped + first_chunk();
+      const std::byte* next = from + min(chunk * 16, width - 16) + first_row() * pitch;
+#pragma unroll
+      for (int i = 0; i < kKeys; i += kDown, next += kDown * pitch) {
+        const int row = i + first_row();
+        CopyAsyncOrZero<kReuse>(to + ChunkOffset<kRowBytes>(row, chunk), next,
+                                chunk * 16 < width && row >= begin && row < end);
+      }
+    }
+  }
+};
 
 // A stage of kKeyCount keys, for heads of up to kDim.
 template <class CacheElement, int kDim, int kKeyCount, int kKeyElements, int kValueElements>
@@ -71,13 +82,23 @@ struct KvStage {
     const int pitch = cache.head_dim * sizeof(Element);
     const int key_at = kKeyDim == kDim ? 0 : part * kKeyBytes,
               value_at = kValueDim == kDim ? 0 : part * kValueBytes;
-    const auto* keys = reinterpret_cast<const std::byte*>(cache.Keys<Element>(page_id, kv_head)) +
-                       first % kPageTokens * pitch;
-    CopyRows<kKeyBytes, kPitch, kKeys, kThreads, kReuse>(to, keys + key_at, pitch, pitch - key_at,
-                                                         begin - first, end - first);
-    CopyRows<kValueBytes, kPitch, kKeys, kThreads, kReuse>(
-        to + kValuesAt, keys + kPageTokens * pitch + value_at, pitch, pitch - value_at,
-        begin - first, end - first);
+    const unsigned page_of_head = page_id * cache.kv_heads + kv_head,
+                   row = static_cast<unsigned>(first) % kPageTokens;
+    const auto keys = [&](unsigned bytes) {
+      return static_cast<const std::byte*>(cache.data) +
+             uint64_t{page_of_head} * (2 * kPageTokens * bytes) + row * bytes;
+    };
+    using Keys = RowCopier<kKeyBytes, kKeys, kThreads, kReuse>;
+    using Values = RowCopier<kValueBytes, kKeys, kThreads, kReuse>;
+    if (pitch == kPitch && begin <= first && end >= first + kKeys) {
+      Keys::template CopyWhole<kPitch>(to, keys(kPitch) + key_at);
+      Values::template CopyWhole<kPitch>(to + kValuesAt,
+                                         keys(kPitch) + value_at + kPageTokens * kPitch);
+    } else {
+      Keys::Copy(to, keys(pitch) + key_at, pitch, pitch - key_at, begin - first, end - first);
+      Values::Copy(to + kValuesAt, keys(pitch) + value_at + kPageTokens * pitch, pitch,
+                   pitch - value_at, begin - first, end - first);
+    }
   }
 };
 

@@ -240,7 +240,6 @@ class TileProducer {
         StoreShared((at ^ 16) + skipped, widened(second ? b[0] : b[2], second ? b[1] : b[3]));
       }
     }
-    FenceProxyAsync();
     stage.full().Arrive();
   }
 

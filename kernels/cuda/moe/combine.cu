@@ -19,7 +19,9 @@ __global__ void __launch_bounds__(kCombineThreads)
                   const __grid_constant__ CombineRoutes routes) {
   using Rows = RowEpilogue<kWidth>;
   using Terms = Values<Part, 2 * kWidth>;
-  constexpr int kSharesOfTile = 8 / kWidth, kBatch = sizeof(Terms) <= 32 ? 8 : 4;
+  constexpr int kSharesOfTile = 8 / kWidth, kBatch = sizeof(Terms) <= 16   ? 12
+                                                     : sizeof(Terms) <= 32 ? 9
+                                                                           : 4;
   PdlLaunchDependents();
   const int token = blockIdx.x, share = blockIdx.y * kCombineThreads + threadIdx.x;
   if (!routes.readable_early || share >= shares) PdlWait();
@@ -41,9 +43,10 @@ __global__ void __launch_bounds__(kCombineThreads)
     }
     PdlWait();
     operands = rows.Fetch(token);
-    Terms terms[kBatch];
+    Terms terms[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
+      if (first + i >= routes.top_k) continue;
       const Part* part = parts + static_cast<size_t>(indices[i]) * columns;
       if constexpr (kWidth == 8) {
         terms[i] = *reinterpret_cast<const Terms*>(part + column);

@@ -23,9 +23,12 @@ int TokenTilesFor(BlockSize size, int tokens) {
   return RoundUp(CeilDiv(tokens, 8), TokenTileStep(MostTokenTiles(size)));
 }
 
-// Such a matrix is not worth dequantizing once more for each narrow block of tokens.
-bool IsSlowToDequantize(const TiledMatrix& matrix) {
-  return matrix.is_mixed() || matrix.format.high_bits() > 0;
+// Some matrices are not worth going through once more for each narrow block of tokens: those that
+// are slow to dequantize, and a head in 16 bits, whose tiles leave half an SM a very short ring.
+bool TakesOnePass(const TiledMatrix& matrix) {
+  constexpr int kHeadRows = 1 << 16;
+  return matrix.is_mixed() || matrix.format.high_bits() > 0 ||
+         (matrix.format.scheme == Scheme::kDense && matrix.rows >= kHeadRows);
 }
 
 // Fills in the ring and the grid. There is no plan if the GPU cannot hold it.
@@ -63,8 +66,7 @@ std::optional<WgmmaPlan> Complete(BlockSize size, int token_tiles, int splits, i
 
 // Wide work tiles read L2 at close to its limit, and most of that is x.
 bool SuitsClusters(const WgmmaPlan& plan) {
-  static const int from = getenv("CLUSTER") ? atoi(getenv("CLUSTER")) : 2;  // TUNING
-  return plan.size == BlockSize::kWholeSm && plan.splits == 1 && plan.token_blocks >= from &&
+  return plan.size == BlockSize::kWholeSm && plan.splits == 1 && plan.token_blocks > 1 &&
          plan.row_blocks % 2 == 0 && plan.grid % 2 == 0;
 }
 
@@ -99,7 +101,7 @@ std::vector<WgmmaPlan> WgmmaCandidates(const TiledMatrix& matrix, int tokens, in
       for (int token_tiles = most; token_tiles >= std::min(most, 4); --token_tiles) {
         const int token_blocks = CeilDiv(tokens, 8 * token_tiles);
         if (TokenTilesFor(size, CeilDiv(tokens, token_blocks)) != token_tiles) continue;
-        if (size == BlockSize::kHalfSm && token_blocks > 1 && IsSlowToDequantize(matrix)) continue;
+        if (size == BlockSize::kHalfSm && token_blocks > 1 && TakesOnePass(matrix)) continue;
         auto plan = Complete(size, token_tiles, splits, parts, token_blocks, matrix, limits, fp8);
         if (!plan) continue;
         if (SuitsClusters(*plan)) plan->cluster = 2;
@@ -120,9 +122,9 @@ double EstimatedClocks(const WgmmaPlan& plan, const TiledMatrix& matrix, const G
   const double step = std::max(plan.fp8 ? 3.8 * lines + 380 : 3.5 * lines + 190,
                                4.0 * tiles * kWorkSupertiles * matrix.format.supertile_bytes() /
                                    (half_sm && rounds > 1 ? 60 : 56) / plan.token_blocks);
-  const double finish = plan.splits > 1
-                            ? (plan.fp8 ? 6000 : 3000) + 10 * lines * plan.segments / plan.splits
-                            : 12 * lines;
+  const double merge =
+      plan.fp8 ? 6000 + 25 * lines : 3000 + 10 * lines * plan.segments / plan.splits;
+  const double finish = plan.splits > 1 ? merge : 12 * lines;
   const double steps = CeilDiv(matrix.column_tiles(), tiles * plan.splits);
   return rounds * (steps * step + finish) + (half_sm ? 0 : 3000);
 }
