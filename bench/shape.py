@@ -57,6 +57,9 @@ def recurrent_layers(config: Config) -> list[int]:
 def read_cut(name: str) -> Config:
     """A shape's first layers: two, or enough for one of each kind."""
     config = read_shape(name)
+    if "layer_types" in config:
+        kinds = ["sliding_attention", "sliding_attention", "full_attention"]
+        return config | {"num_hidden_layers": len(kinds), "layer_types": kinds}
     return config | {"num_hidden_layers": config.get("full_attention_interval", 2)}
 
 

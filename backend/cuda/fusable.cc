@@ -44,4 +44,19 @@ Features UnfusableFeedForwardFeatures(const LayerSpec& layer) {
   return unfusable;
 }
 
+bool NeedsPreparation(const AttentionLayerSpec& a, KvFormat format) {
+  return a.query_norm || a.value_norm_eps || a.value_from_key || a.cache_layer || a.gated ||
+         a.rotation.rotary_dim != a.head_dim || format != KvFormat::kBf16;
+}
+
+std::vector<NormSpec> FeedForwardNorms(const LayerSpec& layer) {
+  std::vector<NormSpec> norms;
+  if (layer.feed_forward) norms.push_back(layer.feed_forward->norm);
+  if (!layer.mixture) return norms;
+  if (norms.empty() || norms[0].weight.name != layer.mixture->norm.weight.name)
+    norms.push_back(layer.mixture->norm);
+  if (layer.mixture->router_norm) norms.push_back(*layer.mixture->router_norm);
+  return norms;
+}
+
 }  // namespace nibble

@@ -2,7 +2,10 @@
 // it.
 #pragma once
 
+#include <vector>
+
 #include "backend/model/features.h"
+#include "kernels/spec/attention.h"
 
 namespace nibble {
 
@@ -10,5 +13,11 @@ namespace nibble {
 // if its shapes and weight formats suit the kernels too.
 Features UnfusableMixerFeatures(const LayerSpec& layer);
 Features UnfusableFeedForwardFeatures(const LayerSpec& layer);
+
+// Whether the layer's heads need more than the epilogue of their projection can do.
+bool NeedsPreparation(const AttentionLayerSpec& a, KvFormat format);
+
+// The different norms through which a layer's MLP, experts and router read the residual stream.
+std::vector<NormSpec> FeedForwardNorms(const LayerSpec& layer);
 
 }  // namespace nibble

@@ -74,7 +74,7 @@ class FusedAttention : public FusedBlock {
 
   const AttentionLayerSpec spec_;
   const int layer_;
-  const bool prepares_;  // This is FusedScratch::NeedsPreparation.
+  const bool prepares_;  // This is NeedsPreparation.
   StackedProjection qkv_, output_;
   Array<uint64_t> turns_;
   Array<float> query_weight_, key_weight_;
@@ -85,7 +85,7 @@ class FusedAttention : public FusedBlock {
 MaybeFused MakeFusedAttention(const LayerSpec& layer, int index, const FusedScratch& scratch,
                               Loader& loader) {
   const AttentionLayerSpec& spec = layer.attention();
-  const bool prepares = FusedScratch::NeedsPreparation(spec, scratch.kv_format);
+  const bool prepares = NeedsPreparation(spec, scratch.kv_format);
   const FusedBlock::Ending ending{.branch_norms = {spec.post_norm},
                                   .residual_scale = layer.residual_scale};
   const bool rotates = prepares ? cuda::CanPrepareHeads(spec.rotation)

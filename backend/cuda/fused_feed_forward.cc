@@ -39,7 +39,7 @@ absl::StatusOr<bool> CanJoinBanks(const LayerSpec& layer, const Loader& loader) 
   const MixtureLayerSpec& mixture = *layer.mixture;
   if (mlp.width != mixture.width || mlp.activation != mixture.activation || mixture.expert_scales ||
       mixture.experts == kMaxExperts || mixture.top_k == kMaxTopK || EndingOf(layer).needs_join() ||
-      FusedScratch::FeedForwardNorms(layer).size() > 1) {
+      FeedForwardNorms(layer).size() > 1) {
     return false;
   }
   for (const ProjectionSpec* part : {&mlp.gate, &mlp.up, &mlp.down, &*mlp.output_gate}) {
@@ -75,7 +75,7 @@ class FusedMixture : public FusedBlock {
                        spec.renormalize,
                        /*scaled=*/spec.expert_scales.has_value()},
                       joins_banks};
-    const std::vector<NormSpec> norms = FusedScratch::FeedForwardNorms(layer);
+    const std::vector<NormSpec> norms = FeedForwardNorms(layer);
     block->router_norm_ = static_cast<int>(norms.size()) - 1;
     block->experts_norm_ = block->router_norm_ - spec.router_norm.has_value();
     RETURN_IF_ERROR(block->LoadEnds(norms, EndingOf(layer), scratch, loader));
@@ -142,7 +142,7 @@ class FusedMixture : public FusedBlock {
 
 MaybeFused MakeFusedFeedForward(const LayerSpec& layer, const FusedScratch& scratch,
                                 Loader& loader) {
-  if (!FusedBlock::Fits(FusedScratch::FeedForwardNorms(layer), EndingOf(layer))) return nullptr;
+  if (!FusedBlock::Fits(FeedForwardNorms(layer), EndingOf(layer))) return nullptr;
   if (layer.feed_forward) {
     ASSIGN_OR_RETURN(const bool loads, DenseNetwork::CanLoad(*layer.feed_forward, loader));
     if (!loads) return nullptr;

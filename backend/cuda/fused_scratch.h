@@ -1,8 +1,8 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
 
+#include "backend/cuda/fusable.h"
 #include "backend/runtime/blocks/allocator.h"
 #include "backend/runtime/blocks/block.h"
 #include "base/overloaded.h"
@@ -14,23 +14,6 @@ namespace nibble {
 struct FusedScratch {
   // Whether the model can have fused blocks at all.
   static bool Suits(const ModelSpec& spec) { return spec.hidden_size % cuda::kTileColumns == 0; }
-
-  // Whether the layer's heads need more than the epilogue of their projection can do.
-  static bool NeedsPreparation(const AttentionLayerSpec& a, KvFormat format) {
-    return a.query_norm || a.value_norm_eps || a.value_from_key || a.cache_layer || a.gated ||
-           a.rotation.rotary_dim != a.head_dim || format != KvFormat::kBf16;
-  }
-
-  // The different norms through which a layer's MLP, experts and router read the residual stream.
-  static std::vector<NormSpec> FeedForwardNorms(const LayerSpec& layer) {
-    std::vector<NormSpec> norms;
-    if (layer.feed_forward) norms.push_back(layer.feed_forward->norm);
-    if (!layer.mixture) return norms;
-    if (norms.empty() || norms[0].weight.name != layer.mixture->norm.weight.name)
-      norms.push_back(layer.mixture->norm);
-    if (layer.mixture->router_norm) norms.push_back(*layer.mixture->router_norm);
-    return norms;
-  }
 
   absl::Status Allocate(Allocator& allocate, const ModelSpec& spec, const Limits& limits) {
     const size_t tokens = limits.max_batch_tokens;

@@ -27,8 +27,8 @@ size_t FusedBytes(const ModelSpec& spec, const Limits& limits) {
   return fused.bytes;
 }
 
-// The grouped kernels normalize a row for each of a token's experts, which may include a shared
-// one.
+// With FP8 inputs the grouped kernels need a scale for each pick, which may include a shared
+// expert.
 int LargeStepTokens(const ModelSpec& spec) {
   int top_k = 0;
   for (const LayerSpec& layer : spec.layers) {

@@ -8,6 +8,7 @@
 #include "backend/runtime/startup/sizing.h"
 #include "kernels/cpu/open.h"
 #include "kernels/cuda/attention/cache_layout.h"
+#include "kernels/cuda/device/open.h"
 
 namespace nibble {
 
@@ -38,7 +39,10 @@ absl::StatusOr<ModelEstimate> EstimateModel(const BackendOptions& options, bool 
   ASSIGN_OR_RETURN(const AdapterSet adapters, AdapterSet::Open(options, spec));
   RETURN_IF_ERROR(CacheScalesOf(spec, *weights, options.kv_cache_type).status());
   const bool on_gpu = options.device != "cpu";
-  if (!on_gpu) RETURN_IF_ERROR(CheckCpuOptions(options));
+  RETURN_IF_ERROR(on_gpu ? CheckCudaOptions({.deterministic = options.deterministic,
+                                             .limits = options.gpu_limits,
+                                             .fp8_activations = options.fp8_activations})
+                         : CheckCpuOptions(options));
 
   // On a device without bounds, the limits are those that the flags ask for.
   constexpr size_t kAmple = size_t{1} << 50;

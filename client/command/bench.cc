@@ -279,14 +279,18 @@ absl::StatusOr<BenchResult> RunBench(const std::string& address, const ConnectOp
 }
 
 std::string BenchAsText(const BenchLoad& load, const BenchResult& result) {
+  const std::string history =
+      load.turns == 1 && load.shared_tokens == 0
+          ? ""
+          : absl::StrFormat(", turns %d, shared tokens %d", load.turns, load.shared_tokens);
   std::string text = absl::StrFormat(
-      "Load             callers %d, prompt tokens %d, output tokens %d\n"
+      "Load             callers %d, prompt tokens %d, output tokens %d%s\n"
       "Time             %.3f s, rounds %d\n"
       "Prompt           %.1f tokens/s (%d tokens, %d cached)\n"
       "Output           %.1f tokens/s (%d tokens)\n"
       "First token, ms  %s\n"
       "Inter-token, ms  %s\n",
-      load.callers, load.prompt_tokens, load.output_tokens, result.seconds, result.rounds,
+      load.callers, load.prompt_tokens, load.output_tokens, history, result.seconds, result.rounds,
       result.prompt_tokens / result.seconds, result.prompt_tokens, result.cached_tokens,
       result.generated_tokens / result.seconds, result.generated_tokens,
       PercentilesAsText(result.times.first_token_seconds()),
@@ -302,7 +306,8 @@ std::string BenchAsText(const BenchLoad& load, const BenchResult& result) {
 std::string BenchAsJson(const BenchLoad& load, const BenchResult& result) {
   return absl::StrFormat(
       R"({
-  "load": {"callers": %d, "prompt_tokens": %d, "output_tokens": %d},
+  "load": {"callers": %d, "prompt_tokens": %d, "output_tokens": %d,
+           "turns": %d, "shared_tokens": %d},
   "rounds": %d,
   "seconds": %.6f,
   "prompt_tokens": %d,
@@ -316,10 +321,10 @@ std::string BenchAsJson(const BenchLoad& load, const BenchResult& result) {
   "long_prompt": %s
 }
 )",
-      load.callers, load.prompt_tokens, load.output_tokens, result.rounds, result.seconds,
-      result.prompt_tokens, result.cached_tokens, result.generated_tokens,
-      result.prompt_tokens / result.seconds, result.generated_tokens / result.seconds,
-      result.first_token_seconds, result.total_seconds,
+      load.callers, load.prompt_tokens, load.output_tokens, load.turns, load.shared_tokens,
+      result.rounds, result.seconds, result.prompt_tokens, result.cached_tokens,
+      result.generated_tokens, result.prompt_tokens / result.seconds,
+      result.generated_tokens / result.seconds, result.first_token_seconds, result.total_seconds,
       PercentilesAsJson(result.times.first_token_seconds()),
       PercentilesAsJson(result.times.inter_token_seconds()), LongPromptAsJson(result.long_prompt));
 }

@@ -22,6 +22,7 @@ TINY = ["llama-nf4", "qwen3-moe-affine4", "gemma3-nf4", "gemma4-moe-nf4", "qwen3
 CUTS = [f"{s}:{f}" for s in ("llama-3.1-8b", "qwen3-30b-a3b") for f in ("affine4", "nf4")]
 CUTS += ["qwen3-30b-a3b:affine4:l4"]  # With the kernels of Ampere and Ada.
 CUTS += ["llama-3.1-8b:fp8", "qwen3-30b-a3b:nvfp4"]
+CUTS += ["gemma-4-31b:affine4", "gemma-4-26b-a4b:affine4"]
 # Requests then take turns with adapters and the base.
 TINY += ["llama-nf4+lora"]
 CUTS += ["llama-3.1-8b:affine4+lora"]

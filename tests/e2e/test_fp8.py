@@ -282,10 +282,11 @@ def test_activations_are_refused_on_the_cpu(serve, choice):
     assert re.search(r"--activations fp8 needs .* but the device is the CPU", message)
 
 
-def test_activations_are_refused_on_an_older_gpu_and_beside_deterministic(serve, device):
-    if device == "cpu":
-        pytest.skip("needs a GPU")
-    for flags in (["--gpu-limits", "l4"], ["--deterministic"]):
-        assert "--activations fp8" in refusal(
-            serve, "qwen3-fp8", "--device", "auto", *ACTIVATIONS, *flags
-        )
+@pytest.mark.parametrize("flags", [["--gpu-limits", "l4"], ["--deterministic"]])
+def test_activations_are_refused_on_an_older_gpu_and_beside_deterministic(serve, bin_folder, flags):
+    checked = check(bin_folder, MODELS / "qwen3-fp8", *ACTIVATIONS, *flags)
+    assert checked.returncode == 1
+    assert flags[0] in checked.stderr
+    assert "--activations fp8" in refusal(
+        serve, "qwen3-fp8", "--device", "auto", *ACTIVATIONS, *flags
+    )

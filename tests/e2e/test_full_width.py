@@ -26,7 +26,6 @@ NARROW = {
 NARROW_EXPERTS = {"num_experts": 32, "moe_intermediate_size": 128}
 NARROW_RECURRENCE = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 NARROW_GEMMA = {"num_global_key_value_heads": 1, "num_attention_heads": 2}
-GEMMA_LAYERS = ["sliding_attention", "sliding_attention", "full_attention"]
 ORIGINAL_CONTEXT = 8192
 # Each takes more than one step on a GPU.
 LONG_PROMPTS = {
@@ -89,7 +88,6 @@ def compare(
     config = read_cut(shape)
     mixture, gemma = "num_experts" in config, shape.startswith("gemma")
     if gemma:
-        config |= {"num_hidden_layers": len(GEMMA_LAYERS), "layer_types": GEMMA_LAYERS}
         config |= {"dtype": "float32"}  # Or the reference would round the embedding's scale.
     flags = ["--quantize", "fp8"] if weight_format == "fp8" else []
     flags += ["--kv-cache-type", "fp8"] if fp8_cache else []

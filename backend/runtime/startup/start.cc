@@ -56,11 +56,11 @@ void LogFp8(const Model& model, const BackendOptions& options) {
   }
   if (!options.fp8_activations) return;
   if (std::ranges::count(model.info.weight_formats, "fp8") > 0) {
-    spdlog::info("Large steps round the inputs of FP8 weights to FP8");
+    spdlog::info("Steps of 64 tokens or more round the inputs of FP8 weights to FP8");
   } else {
     spdlog::warn(
-        "--activations fp8 has no effect, because the model has no FP8 weights; use an FP8 "
-        "checkpoint, or a 16-bit one with --quantize fp8");
+        "--activations fp8 has no effect, because the model has no FP8 weights with a scale for "
+        "each row, tensor or block; use such a checkpoint, or a 16-bit one with --quantize fp8");
   }
 }
 

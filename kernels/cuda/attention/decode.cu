@@ -108,7 +108,7 @@ class WorkItem {
       __syncwarp();
       typename Softmax::Scores scores = {};
       softmax.Score(StageAddress(stage), scores);
-      if constexpr (kParts < kDim >> 1) AddTeamScores(step, query_rows, scores);
+      if constexpr (kParts<kDim> != 1) AddTeamScores(step, query_rows, scores);
       const bool masked = key < begin || key + kWarpKeys > end;
       softmax.Attend(StageAddress(stage), scores, scale, masked, {upper.x - key, lower.x - key},
                      {upper.y - key, lower.y - key}, query_rows);

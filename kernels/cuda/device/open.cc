@@ -53,6 +53,7 @@ cuda::GpuLimits Lesser(const cuda::GpuLimits& a, const cuda::GpuLimits& b) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaOptions& options) {
+  RETURN_IF_ERROR(CheckCudaOptions(options));
   int count = 0;
   if (const cudaError_t error = cudaGetDeviceCount(&count)) return ExplainMissingDevices(error);
   if (options.index < 0 || options.index >= count) {
@@ -96,12 +97,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaOptions& option
     return absl::FailedPreconditionError(
         absl::StrCat("--activations fp8 needs the tensor cores of a Hopper GPU, such as an H100, "
                      "and a build for sm_90a. This is ",
-                     options.limits.empty() ? name : "--gpu-limits " + options.limits));
-  }
-  if (limits.fp8_activations && limits.deterministic) {
-    return Invalid(
-        "--deterministic cannot go with --activations fp8, which rounds a token's activations only "
-        "in large steps");
+                     name));
   }
   return cuda::CudaDevice::Create(options.index, name, limits);
 }

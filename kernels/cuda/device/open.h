@@ -20,6 +20,20 @@ struct CudaOptions {
   bool fp8_activations = false;
 };
 
+// Refuses the options that no GPU could serve together.
+inline absl::Status CheckCudaOptions(const CudaOptions& options) {
+  if (!options.fp8_activations) return absl::OkStatus();
+  if (options.deterministic) {
+    return Invalid(
+        "--deterministic cannot go with --activations fp8, under which a token's result depends on "
+        "the size of its step");
+  }
+  if (options.limits.empty()) return absl::OkStatus();
+  return Invalid(
+      "--activations fp8 needs the tensor cores of a Hopper GPU, but --gpu-limits imitates "
+      "another");
+}
+
 // Returns NOT_FOUND if there is no GPU, or if this build has no CUDA. A GPU that is there but
 // unusable gives FAILED_PRECONDITION, with the fix.
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaOptions& options);

@@ -19,8 +19,9 @@ struct OptionalNorm {
 
 // Leaving out the parts that are empty:
 //
-//   residual = (residual + residual_scale * joint_norm(norm(x) of each branch, summed)) *
-//   output_scale y = norm(residual), for each output
+//   sum = joint_norm(the sum over the branches of norm(x))
+//   residual = (residual + residual_scale * sum) * output_scale
+//   y = norm(residual), for each output
 //
 // Each x and y, and the residual stream, are [tokens][width].
 struct BranchJoin {
