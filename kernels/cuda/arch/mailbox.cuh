@@ -18,7 +18,7 @@ __device__ __forceinline__ void Post(float4* box, float4 mail) {
                "f"(mail.y), "f"(mail.z), "f"(mail.w));
 }
 
-// A launch that uses a mailbox twice needs this between emptying it and letting the next sender go on.
+// A launch that uses a mailbox twice needs this between emptying it and releasing its sender.
 __device__ __forceinline__ void FenceGpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // For each i with wanted(i), waits until *box(i) is full, reads it into mail[i] and empties it. The

@@ -64,6 +64,27 @@ constexpr int kQueriesAt = kDecodeWarps* kRingBytes<kDim> +
 template <int kDim>
 constexpr int kQueryPitch = kDim + 8;
 
+// The first pages of a block's next item, which L2 fetches while the block ends one item and begins
+// that one. In FP8 the memory would otherwise idle for a third of a short item. A lane has a page.
+class NextPages {
+ public:
+  NextPages() = default;
+  __device__ NextPages(const Attention& a, const WorkRow& row, const Split& split, int kv_head)
+      : kv_head_(kv_head) {
+    constexpr int kBytes = 64 << 10;
+    const int page = split.first_page + threadIdx.x;
+    if (page < split.end_page && threadIdx.x * 2 * a.cache.values_offset() < kBytes)
+      page_id_ = a.pages[row.first_page + page];
+  }
+
+  __device__ void Prefetch(const CacheView& cache) const {
+    if (page_id_ >= 0) PrefetchToL2(cache.Keys<Fp8>(page_id_, kv_head_), 2 * cache.values_offset());
+  }
+
+ private:
+  int kv_head_ = 0, page_id_ = -1;
+};
+
 // One block's work on one item. Here a `step` counts from the split's first, and a
 // `page_id` is the page of the cache that the table gives for it.
 template <int kDim, class Element, bool kWide>
@@ -78,7 +99,7 @@ class WorkItem {
         shared_(shared) {}
 
   // `one_round` says that no block has a second item.
-  __device__ void Run(bool one_round) {
+  __device__ void Run(bool one_round, const NextPages& next) {
     if (kWide && set_.heads <= 0) return;
     const bool prepares = !kWide && a_.preparation.qkv != nullptr;
     const int page_ids = FirstPageIds(),
@@ -104,6 +125,7 @@ class WorkItem {
     for (int step = 0, stage = 0; step < steps_; ++step) {
       const int next_id = PageId(step + kStages);
       const int key = FirstKey(step);
+      if (kIsFp8<Element> && step == max(0, steps_ - kStages)) next.Prefetch(a_.cache);
       AwaitCopiesBut<kStages - 1>();
       __syncwarp();
       typename Softmax::Scores scores = {};
@@ -344,9 +366,18 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   if (!launch.attention.history_readable_early) PdlWait();
   const int sets = launch.sets;
   SplitList<kWide> splits(launch);
-  for (int item = blockIdx.x; item < splits.size() * sets; item += gridDim.x) {
-    WorkItem<kDim, Element, kWide>(launch, splits.At(item / sets), item % sets, shared)
-        .Run(/*one_round=*/splits.size() * sets <= gridDim.x);
+  const int items = splits.size() * sets;
+  Split ahead{};
+  for (int item = blockIdx.x; item < items; item += gridDim.x) {
+    const Split split = kIsFp8<Element> && item != blockIdx.x ? ahead : splits.At(item / sets);
+    NextPages next;
+    if (const int later = item + gridDim.x; kIsFp8<Element> && later < items) {
+      ahead = splits.At(later / sets);
+      next = {launch.attention, WorkRow::At<kWide>(launch, ahead.row), ahead,
+              later % sets / launch.sets_per_kv_head};
+    }
+    WorkItem<kDim, Element, kWide>(launch, split, item % sets, shared)
+        .Run(/*one_round=*/items <= gridDim.x, next);
   }
   PdlWait();  // A block without an item must wait too.
 }

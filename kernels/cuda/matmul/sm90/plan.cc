@@ -23,12 +23,15 @@ int TokenTilesFor(BlockSize size, int tokens) {
   return RoundUp(CeilDiv(tokens, 8), TokenTileStep(MostTokenTiles(size)));
 }
 
-// Some matrices are not worth going through once more for each narrow block of tokens: those that
-// are slow to dequantize, and a head in 16 bits, whose tiles leave half an SM a very short ring.
-bool TakesOnePass(const TiledMatrix& matrix) {
+// Such a matrix is not worth dequantizing once more for each narrow block of tokens.
+bool IsSlowToDequantize(const TiledMatrix& matrix) {
+  return matrix.is_mixed() || matrix.format.high_bits() > 0;
+}
+
+// Nor is a head in 16 bits worth reading twice, even from L2.
+bool IsDenseHead(const TiledMatrix& matrix) {
   constexpr int kHeadRows = 1 << 16;
-  return matrix.is_mixed() || matrix.format.high_bits() > 0 ||
-         (matrix.format.scheme == Scheme::kDense && matrix.rows >= kHeadRows);
+  return matrix.format.scheme == Scheme::kDense && matrix.rows >= kHeadRows;
 }
 
 // Fills in the ring and the grid. There is no plan if the GPU cannot hold it.
@@ -101,7 +104,10 @@ std::vector<WgmmaPlan> WgmmaCandidates(const TiledMatrix& matrix, int tokens, in
       for (int token_tiles = most; token_tiles >= std::min(most, 4); --token_tiles) {
         const int token_blocks = CeilDiv(tokens, 8 * token_tiles);
         if (TokenTilesFor(size, CeilDiv(tokens, token_blocks)) != token_tiles) continue;
-        if (size == BlockSize::kHalfSm && token_blocks > 1 && TakesOnePass(matrix)) continue;
+        if (size == BlockSize::kHalfSm && token_blocks > 1 && IsSlowToDequantize(matrix)) continue;
+        if (IsDenseHead(matrix) && token_blocks > 1 &&
+            (size == BlockSize::kHalfSm || token_tiles <= most / 2))
+          continue;
         auto plan = Complete(size, token_tiles, splits, parts, token_blocks, matrix, limits, fp8);
         if (!plan) continue;
         if (SuitsClusters(*plan)) plan->cluster = 2;
