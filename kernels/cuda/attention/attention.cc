@@ -4,6 +4,19 @@
 #include "kernels/spec/buffer_check.h"
 
 namespace nibble::cuda {
+namespace {
+
+// The decode kernel prepares its own heads only if no other row needs the results, and it has
+// shared memory for the queries beside its rings. In FP8 it has no time to spare, so there a launch
+// costs less than preparing several items in each block.
+bool DecodePrepares(const Attention& a, const GpuLimits& limits) {
+  const bool is_busy =
+      a.cache.format == KvFormat::kFp8 && a.decode_rows * a.cache.kv_heads > 4 * limits.sm_count;
+  return !a.chained && a.width == 1 && a.preparation.kv_parts > 0 && limits.takes_halves() &&
+         !is_busy;
+}
+
+}  // namespace
 
 Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buffers) {
   return {.q = const_cast<Bf16*>(buffers.q.data()),
@@ -33,11 +46,8 @@ cudaError_t LaunchAttention(const Queue& queue, const Attention& attention) {
   NIBBLE_CHECK(!(attention.chained && attention.history_readable_early));
   const bool prefills = attention.row_count > attention.decode_rows;
   Attention rest = attention;
-  // The decode kernel prepares its own heads only if no other row needs the results, and it has
-  // shared memory for the queries beside its rings.
   if (attention.preparation.qkv != nullptr &&
-      (prefills || attention.chained || attention.width > 1 ||
-       attention.preparation.kv_parts == 0 || !queue.limits.takes_halves())) {
+      (prefills || !DecodePrepares(attention, queue.limits))) {
     if (const cudaError_t error = LaunchHeadPreparation(queue, attention)) return error;
     rest.preparation = {};
   }

@@ -59,12 +59,13 @@ class StageRing {
   __device__ void AwaitFull() const { full().Wait(parity_); }
   // On the first lap this returns at once, since it waits for the phase before an mbarrier's first.
   __device__ void AwaitEmpty() const { empty().Wait(parity_ ^ 1); }
-  // A consumer warp calls this with empty(), once it has finished with that stage.
+  // A consumer warp calls this with empty(), once it has finished with that stage. Lane 0,
+  // which reads the WorkTile, arrives in its own block.
   __device__ void Release(Mbarrier stage) const {
     if constexpr (kTokenTiles == kHalfSmTokenTiles) {
       if (LaneIndex() == 0) stage.Arrive();
     } else if (LaneIndex() < plan_.cluster) {
-      stage.ArriveInBlock(LaneIndex());
+      stage.ArriveInBlock(LaneIndex() ^ (blockIdx.x & (plan_.cluster - 1)));
     }
   }
   __device__ void Advance(bool moves = true) {
