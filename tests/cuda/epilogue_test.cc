@@ -37,8 +37,7 @@ TEST_F(Epilogues, TheFastFormsTakeOnlyPlainGatedAndResidualOutput) {
   with_bias.bias = floats_;
   with_addend.addend = values_;
   for (const Epilogue& other :
-       {with_bias, with_addend, Epilogue::Store(values_ + 1), Epilogue::Store(floats_),
-        Qkv()}) {
+       {with_bias, with_addend, Epilogue::Store(values_ + 1), Epilogue::Store(floats_), Qkv()}) {
     EXPECT_FALSE(CanStoreLines(other, kRows, kWholeSm));
   }
   EXPECT_FALSE(CanStoreLines(Epilogue::Store(values_), kRows + 8, kWholeSm));

@@ -1,4 +1,7 @@
 // Steps that are larger while no request is generating.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
 #include "tests/server/engine/fake_constraint.h"
 #include "tests/server/engine/rig.h"
 
