@@ -4,6 +4,7 @@ nibble_library(nibble_checkpoint
           four_bit_weights.cc fp4_formats.cc generation_config.cc mapped_file.cc packed_adapter.cc
           quantization_config.cc random_weights.cc safetensors.cc sigbus_guard.cc stacks.cc
           stored_weights.cc template_files.cc tensor_checks.cc tensor_names.cc tokenizer_stages.cc
+          interleaved_banks.cc
           unused_tensors.cc weight_files.cc zero_point_formats.cc gguf/config.cc gguf/file_names.cc
           gguf/files.cc gguf/gguf_checkpoint.cc gguf/header.cc gguf/keys.cc gguf/placement.cc
           gguf/rope_factors.cc gguf/tokenizer.cc gguf/vocabulary.cc gguf/weights.cc

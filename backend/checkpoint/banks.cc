@@ -4,7 +4,9 @@
 #include <string>
 
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "backend/checkpoint/formats.h"
+#include "backend/checkpoint/interleaved_banks.h"
 #include "base/check.h"
 
 namespace nibble {
@@ -27,6 +29,7 @@ constexpr BankLayout kLayouts[] = {
     {"switch_mlp.gate_proj.weight", "switch_mlp.up_proj.weight", "switch_mlp.down_proj.weight"},
     {"experts.switch_glu.gate_proj.weight", "experts.switch_glu.up_proj.weight",
      "experts.switch_glu.down_proj.weight"},
+    {"experts.gate_proj.weight", "experts.up_proj.weight", "experts.down_proj.weight"},
 };
 
 // The full tensor names of gate, up and down in one layout.
@@ -55,7 +58,7 @@ Names FindLayout(const TensorTable& tensors, const TensorNames& names, const Ban
       }
     }
   }
-  return names_of(modules[0], kLayouts[0]);
+  return names_of(modules[0], kLayouts[0]);  // Interleaved MXFP4 has names that derive from these.
 }
 
 // Reads the gate, up or down matrix of every expert, from one stacked tensor or from one tensor
@@ -74,12 +77,31 @@ absl::StatusOr<std::vector<MatrixSource>> ReadPart(const TensorTable& tensors,
   return matrices;
 }
 
-}  // namespace
+// Reads the biases beside the gate and the up, or beside the down, as BankSource has them.
+absl::StatusOr<std::vector<float>> ReadBiases(const TensorTable& tensors,
+                                              std::span<const std::string> parts,
+                                              const BankShape& shape) {
+  std::vector<float> biases(shape.bias_count());
+  for (size_t part = 0; part < parts.size(); ++part) {
+    const std::string name = absl::StrCat(absl::StripSuffix(parts[part], ".weight"), ".bias");
+    const bool is_stack = name.find('#') == std::string::npos;
+    std::vector<int64_t> stored_shape = {shape.rows};
+    if (is_stack) stored_shape.insert(stored_shape.begin(), shape.experts);
+    for (int first = 0; first < (is_stack ? 1 : shape.experts); ++first) {
+      ASSIGN_OR_RETURN(const Tensor* tensor, tensors.Require(NameOfExpert(name, first)));
+      ASSIGN_OR_RETURN(const std::vector<float> values, ReadFloats(*tensor, stored_shape));
+      for (size_t i = 0; i < values.size(); ++i) {
+        const size_t expert = first + i / shape.rows;
+        biases[(expert * parts.size() + part) * shape.rows + i % shape.rows] = values[i];
+      }
+    }
+  }
+  return biases;
+}
 
-absl::StatusOr<BankSource> ReadBank(const TensorTable& tensors, const Conventions& conventions,
-                                    const TensorNames& names, const BankSpec& spec,
-                                    DecodedScales& decoded) {
-  const Names layout = FindLayout(tensors, names, spec);
+absl::StatusOr<BankSource> ReadLayout(const TensorTable& tensors, const Conventions& conventions,
+                                      const Names& layout, const BankSpec& spec,
+                                      DecodedScales& decoded) {
   BankSource bank;
   if (!spec.shape.gated) {
     ASSIGN_OR_RETURN(bank.experts,
@@ -95,6 +117,27 @@ absl::StatusOr<BankSource> ReadBank(const TensorTable& tensors, const Convention
       (index % 2 == 0 ? bank.experts : bank.up).push_back(halves[index]);
     }
   }
+  if (spec.shape.biased) {
+    const std::span<const std::string> parts(layout);
+    ASSIGN_OR_RETURN(
+        bank.biases,
+        ReadBiases(tensors, spec.shape.gated ? parts.first(2) : parts.last(1), spec.shape));
+  }
+  return bank;
+}
+
+}  // namespace
+
+absl::StatusOr<BankSource> ReadBank(const TensorTable& tensors, const Conventions& conventions,
+                                    const TensorNames& names, const BankSpec& spec,
+                                    DecodedScales& decoded) {
+  const Names layout = FindLayout(tensors, names, spec);
+  const bool is_fused = layout[kGate] == layout[kUp];
+  ASSIGN_OR_RETURN(
+      BankSource bank,
+      spec.interleaved && is_fused
+          ? ReadInterleavedBank(tensors, layout[spec.shape.gated ? kGate : kDown], spec.shape)
+          : ReadLayout(tensors, conventions, layout, spec, decoded));
   RETURN_IF_ERROR(InContext(spec.name, bank.Validate()));
   return bank;
 }

@@ -64,4 +64,10 @@ std::unique_ptr<Checkpoint> OpenCheckpoint(const CheckpointSource& source,
 // Applies ReadModelSpec to the checkpoint's config.
 absl::StatusOr<ModelSpec> LoadModelSpec(const Checkpoint& checkpoint);
 
+// The checkpoint's weights, or else random ones. Those have their experts in MXFP4 if the config
+// names that method, as gpt-oss's does.
+absl::StatusOr<std::unique_ptr<Weights>> ChooseWeights(const Checkpoint& checkpoint,
+                                                       const ModelSpec& model, bool random,
+                                                       MatrixSource::Quantize quantize);
+
 }  // namespace nibble

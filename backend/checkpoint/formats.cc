@@ -34,6 +34,10 @@ std::string ModuleOf(const std::string& name) {
   return std::string(absl::StripSuffix(name, ".weight"));
 }
 
+absl::Status NotFinite(const Tensor& tensor, float value) {
+  return tensor.Error("holds ", value, "; use another checkpoint of the model");
+}
+
 absl::StatusOr<MatrixSource> ReadDense(const Tensor& weight, const WantedMatrix& wanted) {
   ASSIGN_OR_RETURN(const FloatType type, FloatTypeOf(weight));
   RETURN_IF_ERROR(CheckShape(weight, weight.shape, wanted.shape));
@@ -203,21 +207,30 @@ bool IsMlxConvolution(const Tensor& tensor) {
   return tensor.shape.size() == 3 && tensor.shape[2] == 1;
 }
 
+absl::StatusOr<std::vector<float>> ReadFloats(const Tensor& tensor,
+                                              const std::vector<int64_t>& shape) {
+  ASSIGN_OR_RETURN(const FloatType type, FloatTypeOf(tensor));
+  RETURN_IF_ERROR(CheckShape(tensor, tensor.shape, shape));
+  std::vector<float> values(tensor.bytes.size() / BytesOf(type));
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    values[i] = FloatAt(tensor.bytes.data(), type, i);
+    if (!std::isfinite(values[i])) return NotFinite(tensor, values[i]);
+  }
+  return values;
+}
+
 absl::StatusOr<std::vector<float>> ReadVector(const TensorTable& tensors, const VectorSpec& spec) {
+  if (spec.constant) return std::vector<float>(spec.size, *spec.constant);
   ASSIGN_OR_RETURN(const Tensor* tensor, tensors.Require(spec.name));
-  ASSIGN_OR_RETURN(const FloatType type, FloatTypeOf(*tensor));
   std::vector<int64_t> shape = {spec.size};
   if (spec.role == VectorSpec::Role::kConvolution) {
     shape = {spec.size / kConvolutionWidth, 1, kConvolutionWidth};
     if (IsMlxConvolution(*tensor)) std::swap(shape[1], shape[2]);
   }
-  RETURN_IF_ERROR(CheckShape(*tensor, tensor->shape, shape));
-  std::vector<float> values(spec.size);
-  for (int i = 0; i < spec.size; ++i) {
-    values[i] = (spec.offset + FloatAt(tensor->bytes.data(), type, i)) * spec.factor;
-    if (!std::isfinite(values[i])) {
-      return tensor->Error("holds ", values[i], "; use another checkpoint of the model");
-    }
+  ASSIGN_OR_RETURN(std::vector<float> values, ReadFloats(*tensor, shape));
+  for (float& value : values) {
+    value = (spec.offset + value) * spec.factor;
+    if (!std::isfinite(value)) return NotFinite(*tensor, value);
   }
   return values;
 }

@@ -27,6 +27,9 @@ absl::StatusOr<MatrixSource> ReadMatrix(const TensorTable& tensors, const Conven
 absl::StatusOr<Pieces> ReadStack(const TensorTable& tensors, const Conventions& conventions,
                                  const std::string& name, const BankShape& shape, int parts,
                                  DecodedScales& decoded);
+// The values of a tensor, which must have this shape and be finite.
+absl::StatusOr<std::vector<float>> ReadFloats(const Tensor& tensor,
+                                              const std::vector<int64_t>& shape);
 absl::StatusOr<std::vector<float>> ReadVector(const TensorTable& tensors, const VectorSpec& spec);
 
 // MLX stores a convolution as [channels][width][1], and PyTorch as [channels][1][width].

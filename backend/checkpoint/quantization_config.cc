@@ -230,6 +230,7 @@ absl::Status Read(const JsonNode& settings, const char* usual_method, Convention
   if (method == "gptq") return ReadGptq(settings, conventions);
   if (method == "auto-round") return ReadAutoRound(settings, conventions);
   if (method == "fp8" || method == "mxfp8") return ReadFp8(settings, conventions);
+  if (method == "mxfp4") return absl::OkStatus();  // The tensors tell everything.
   if (method == "compressed-tensors") return ReadCompressed(settings, conventions);
   if (method.starts_with("modelopt")) return ReadModelOpt(settings, conventions);
   return Refuse(node, method);

@@ -3,9 +3,12 @@
 // stream. So the scaled embedding has a standard deviation of 1, and all layers together add a few
 // percent of that variance.
 #include <cmath>
+#include <map>
 #include <string>
+#include <vector>
 
 #include "backend/checkpoint/quantize_rule.h"
+#include "backend/checkpoint/tensor_checks.h"
 #include "backend/checkpoint/weights.h"
 #include "base/math.h"
 
@@ -18,15 +21,55 @@ uint64_t SeedOf(const std::string& name) {
   return seed;
 }
 
+// Random codes of MXFP4, of which each matrix of a bank views another stretch. Drawing every matrix
+// anew would take minutes, since no device quantizes to this format.
+class RandomMxfp4 {
+ public:
+  RandomMxfp4(const MatrixShape& shape, float deviation)
+      : shape_{shape.rows, shape.columns, WeightFormat::Table(kMxGroup)},
+        codes_(shape_.data_bytes() + kStarts) {
+    // The codes then have a deviation from 1.5 to 3, as those of a real block do.
+    const int exponent = std::ilogb(deviation / 1.5f);
+    scales_.assign(shape_.scale_count(), static_cast<std::byte>(127 + exponent));
+    const auto code = [&](size_t index) {
+      return ToE2M1(ToFloat(RandomWeight(0, std::ldexp(deviation, -exponent), index)));
+    };
+    for (size_t i = 0; i < codes_.size(); ++i) {
+      codes_[i] = static_cast<std::byte>(code(2 * i) | code(2 * i + 1) << 4);
+    }
+  }
+
+  MatrixSource Of(uint64_t seed) const {
+    return {.shape = shape_,
+            .data = std::span(codes_).subspan(seed % kStarts, shape_.data_bytes()),
+            .scales = scales_,
+            .table = kE2M1,
+            .layout = Layout::kMxfp4};
+  }
+
+ private:
+  static constexpr size_t kStarts = 1 << 18;
+
+  MatrixShape shape_;
+  std::vector<std::byte> codes_, scales_;
+};
+
 class RandomlyDrawn final : public Weights {
  public:
-  RandomlyDrawn(const ModelSpec& model, MatrixSource::Quantize quantize)
+  RandomlyDrawn(const ModelSpec& model, MatrixSource::Quantize quantize, bool mxfp4_experts)
       : quantize_(quantize),
         tied_(model.tied_head),
         final_norm_(model.final_norm.weight.name),
         embedding_deviation_(1 / model.embedding_scale),
         // Each layer has two blocks, and all blocks add at most 4% to the variance.
-        block_gain_(0.2f / std::sqrt(2 * static_cast<float>(model.layers.size()))) {}
+        block_gain_(0.2f / std::sqrt(2 * static_cast<float>(model.layers.size()))) {
+    for (const BankSpec& bank : mxfp4_experts ? model.Banks() : std::vector<BankSpec>()) {
+      const int rows = bank.shape.rows, columns = bank.shape.columns;
+      if (columns % kMxGroup != 0) continue;
+      mxfp4_.try_emplace({rows, columns}, MatrixShape{rows, columns},
+                         DeviationOf({bank.name, rows, columns}));
+    }
+  }
 
   absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const override {
     const MatrixSource source =
@@ -40,15 +83,18 @@ class RandomlyDrawn final : public Weights {
   absl::StatusOr<BankSource> Bank(const BankSpec& spec) const override {
     ASSIGN_OR_RETURN(MatrixSource source, Matrix({spec.name, spec.shape.rows, spec.shape.columns}));
     const uint64_t seed = source.random->seed;
-    BankSource bank;
+    const auto mxfp4 = mxfp4_.find({spec.shape.rows, spec.shape.columns});
+    BankSource bank{.biases = std::vector<float>(spec.shape.bias_count())};
     for (int index = 0; index < spec.shape.experts * (spec.shape.gated ? 2 : 1); ++index) {
       source.random->seed = RandomWord(seed, index);
-      (index < spec.shape.experts ? bank.experts : bank.up).push_back(source);
+      (index < spec.shape.experts ? bank.experts : bank.up)
+          .push_back(mxfp4 == mxfp4_.end() ? source : mxfp4->second.Of(source.random->seed));
     }
     return bank;
   }
 
   absl::StatusOr<std::vector<float>> Vector(const VectorSpec& spec) const override {
+    if (spec.constant) return std::vector<float>(spec.size, *spec.constant);
     if (tied_ && spec.name == final_norm_) return TiedFinalNorm(spec);
     const uint64_t seed = SeedOf(spec.name);
     std::vector<float> values(spec.size);
@@ -107,12 +153,14 @@ class RandomlyDrawn final : public Weights {
   std::string final_norm_;
   float embedding_deviation_;
   float block_gain_;  // The deviation that a block adds to the residual stream.
+  std::map<std::pair<int, int>, RandomMxfp4> mxfp4_;  // By an expert's rows and columns.
 };
 
 }  // namespace
 
-std::unique_ptr<Weights> RandomWeights(const ModelSpec& model, MatrixSource::Quantize quantize) {
-  return std::make_unique<RandomlyDrawn>(model, quantize);
+std::unique_ptr<Weights> RandomWeights(const ModelSpec& model, MatrixSource::Quantize quantize,
+                                       bool mxfp4_experts) {
+  return std::make_unique<RandomlyDrawn>(model, quantize, mxfp4_experts);
 }
 
 }  // namespace nibble

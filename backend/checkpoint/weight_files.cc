@@ -24,11 +24,14 @@ struct ShardSet {
   std::string stem;
   int count = 0, digits = 0;
 
-  Names All() const {
+  std::string Name(int shard) const {
+    return absl::StrFormat("%s-%0*d-of-%0*d.safetensors", stem, digits, shard, digits, count);
+  }
+  // gpt-oss has one more, which is number 0.
+  Names All(const Names& present) const {
     Names names;
-    for (int shard = 1; shard <= count; ++shard) {
-      names.insert(
-          absl::StrFormat("%s-%0*d-of-%0*d.safetensors", stem, digits, shard, digits, count));
+    for (int shard = present.contains(Name(0)) ? 0 : 1; shard <= count; ++shard) {
+      names.insert(Name(shard));
     }
     return names;
   }
@@ -114,7 +117,7 @@ absl::StatusOr<WeightFiles> ChooseByName(const Names& present, const std::string
   // An incomplete set counts too, since it may be a newer one that has not all arrived.
   if (sets.size() > 1) return TwoSets(sets.begin()->second, sets.rbegin()->second);
   if (sets.size() == 1) {
-    const Names shards = sets.begin()->first.All();
+    const Names shards = sets.begin()->first.All(present);
     if (const std::string missing = Missing(shards, present); !missing.empty()) {
       return MissingShards(missing);
     }

@@ -49,6 +49,7 @@ class Weights {
 };
 
 // Weights for benchmarks, the same in every run. Embeddings dominate the residual stream.
-std::unique_ptr<Weights> RandomWeights(const ModelSpec& model, MatrixSource::Quantize quantize);
+std::unique_ptr<Weights> RandomWeights(const ModelSpec& model, MatrixSource::Quantize quantize,
+                                       bool mxfp4_experts = false);
 
 }  // namespace nibble

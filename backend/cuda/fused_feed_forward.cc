@@ -38,8 +38,8 @@ absl::StatusOr<bool> CanJoinBanks(const LayerSpec& layer, const Loader& loader) 
   const FeedForwardLayerSpec& mlp = *layer.feed_forward;
   const MixtureLayerSpec& mixture = *layer.mixture;
   if (mlp.width != mixture.width || mlp.activation != mixture.activation || mixture.expert_scales ||
-      mixture.experts == kMaxExperts || mixture.top_k == kMaxTopK || EndingOf(layer).needs_join() ||
-      FeedForwardNorms(layer).size() > 1) {
+      mixture.down.shape.biased || mixture.experts == kMaxExperts || mixture.top_k == kMaxTopK ||
+      EndingOf(layer).needs_join() || FeedForwardNorms(layer).size() > 1) {
     return false;
   }
   for (const ProjectionSpec* part : {&mlp.gate, &mlp.up, &mlp.down, &*mlp.output_gate}) {
@@ -54,8 +54,7 @@ absl::StatusOr<bool> CanJoinBanks(const LayerSpec& layer, const Loader& loader) 
     RETURN_IF_ERROR(InContext(part->weight.name, source.Validate()));
     if (!cuda::DecodeAlike(source, experts->front()) || !source.ColumnOrder().empty()) return false;
   }
-  const ProjectionSpec router{mixture.router};
-  return StackedProjection::CanLoad({&router, &*mlp.output_gate}, {}, loader);
+  return StackedProjection::CanLoad({&mixture.router, &*mlp.output_gate}, {}, loader);
 }
 
 class FusedMixture : public FusedBlock {
@@ -63,8 +62,7 @@ class FusedMixture : public FusedBlock {
   static MaybeFused Make(const LayerSpec& layer, const FusedScratch& scratch, Loader& loader) {
     const MixtureLayerSpec& spec = *layer.mixture;
     auto block = std::make_unique<FusedMixture>();
-    const ProjectionSpec router{spec.router};
-    ProjectionStack scored = {&router};
+    ProjectionStack scored = {&spec.router};
     ASSIGN_OR_RETURN(const bool joins_banks, CanJoinBanks(layer, loader));
     if (joins_banks) {
       scored.push_back(&*layer.feed_forward->output_gate);

@@ -27,4 +27,10 @@ absl::StatusOr<float> ReadScale(const JsonNode& node, double fallback) {
   return static_cast<float>(value);
 }
 
+absl::StatusOr<float> ReadEps(const JsonNode& node, double fallback) {
+  ASSIGN_OR_RETURN(const double eps, node.GetOr(fallback));
+  if (!(eps >= 0 && eps <= 1)) return node.Error("must be from 0 to 1, but is ", eps);
+  return static_cast<float>(eps);
+}
+
 }  // namespace nibble

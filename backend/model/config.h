@@ -16,5 +16,7 @@ absl::StatusOr<double> ReadPositive(const JsonNode& node, std::optional<double> 
 // Reads a multiplier or a divisor. It must be from 1e-9 to 1e9, so that it and its reciprocal are
 // usable as floats.
 absl::StatusOr<float> ReadScale(const JsonNode& node, double fallback);
+// Reads a norm's eps, which must be from 0 to 1.
+absl::StatusOr<float> ReadEps(const JsonNode& node, double fallback);
 
 }  // namespace nibble

@@ -22,7 +22,8 @@ struct Geometry {
 };
 
 absl::StatusOr<Activation> ReadActivation(const JsonNode& config, const DecoderOptions& options) {
-  const JsonNode node = config[options.activation_key];
+  const JsonNode node =
+      options.activation_key != nullptr ? config[options.activation_key] : JsonNode();
   ASSIGN_OR_RETURN(const std::string name, node.GetOr<std::string>(options.default_activation));
   if (name == "silu" || name == "swish") return Activation::kSilu;
   if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::kGeluTanh;
@@ -62,11 +63,7 @@ absl::StatusOr<Geometry> ReadGeometry(const JsonNode& config, const DecoderOptio
   ASSIGN_OR_RETURN(geometry.window, ReadWindow(config, options));
   ASSIGN_OR_RETURN(geometry.heads, ReadCommonHeads(config, options, geometry.hidden));
   ASSIGN_OR_RETURN(geometry.activation, ReadActivation(config, options));
-
-  const JsonNode eps_node = config["rms_norm_eps"];
-  ASSIGN_OR_RETURN(const double eps, eps_node.GetOr(options.default_eps));
-  if (!(eps >= 0 && eps <= 1)) return eps_node.Error("must be from 0 to 1, but is ", eps);
-  geometry.eps = static_cast<float>(eps);
+  ASSIGN_OR_RETURN(geometry.eps, ReadEps(config["rms_norm_eps"], options.default_eps));
   return geometry;
 }
 
@@ -163,6 +160,7 @@ absl::StatusOr<ModelSpec> ReadDecoder(const JsonNode& config, const DecoderOptio
     LayerSpec& layer = model.layers.emplace_back();
     layer.mixer = Attention(index, geometry, heads, options);
     layer.attention().rotation = rope.rotation;
+    layer.attention().query_factor = rope.query_factor;
     layer.attention().window = slides[index] ? geometry.window : 0;
     layer.feed_forward = FeedForward(index, geometry, options);
   }

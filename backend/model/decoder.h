@@ -38,6 +38,7 @@ struct DecoderOptions {
   double default_eps = 1e-6;
   bool default_tied = false;
   RopeDefaults default_rope;
+  // A family whose activation is fixed has a null key.
   const char *activation_key = "hidden_act", *default_activation = "silu";
   const char *width_key = "intermediate_size", *feed_forward_module = "mlp";
 

@@ -10,10 +10,13 @@ namespace nibble {
 absl::StatusOr<ModelSpec> ReadGemma3(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadGemma4(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadGemma4Unified(const JsonNode& config);
+absl::StatusOr<ModelSpec> ReadGptOss(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadGraniteMoe(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadLlama(const JsonNode& config);
+absl::StatusOr<ModelSpec> ReadMinistral3(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadMistral(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadMixtral(const JsonNode& config);
+absl::StatusOr<ModelSpec> ReadMuseGlimmer(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadQwen2(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadQwen3(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadQwen35(const JsonNode& config);
@@ -33,5 +36,7 @@ absl::StatusOr<ModelSpec> ReadGemma4Layers(const JsonNode& config, bool unified)
 void ShareCache(AttentionLayerSpec& attention, int source);
 // A layer's norm over the hidden size.
 NormSpec GemmaNorm(const ModelSpec& model, int layer, const std::string& module);
+// Gives a layer a norm before and after each of its two blocks.
+void AddGemmaNorms(ModelSpec& model, int index);
 
 }  // namespace nibble

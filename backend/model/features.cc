@@ -33,18 +33,20 @@ struct FeatureFinder {
   }
 
   void Add(Activation activation, Feature gelu) {
-    switch (activation) {
-      case Activation::kSilu:
+    switch (activation.kind) {
+      case Activation::Kind::kSilu:
         return;
-      case Activation::kGeluTanh:
+      case Activation::Kind::kGeluTanh:
         return AddIf(true, gelu);
+      case Activation::Kind::kClampedSilu:
+        return AddIf(true, kClampedActivation);
     }
   }
 
   void Add(const AttentionLayerSpec& attention) {
     const auto& [norm, query_heads, kv_heads, head_dim, query, key, value, output, query_norm,
                  key_norm, rotation, scale, window, value_norm_eps, value_from_key, cache_layer,
-                 post_norm, gated, two_way, input_is_given] = attention;
+                 post_norm, gated, gate, sinks, query_factor, two_way, input_is_given] = attention;
     AddAll(norm, query, key, value, output, rotation);
     const bool even_norms =
         query_norm && (cache_layer || (key_norm && query_norm->eps == key_norm->eps));
@@ -55,6 +57,9 @@ struct FeatureFinder {
     AddIf(cache_layer.has_value(), kSharedKvCache);
     AddIf(post_norm.has_value(), kPostNorm);
     AddIf(gated, kAttentionGate);
+    AddIf(gate.has_value(), kSeparateGate);
+    AddIf(sinks.has_value(), kSinks);
+    AddIf(query_factor.beta != 0, kQueryFactor);
     AddIf(two_way, kTwoWayAttention);
     AddIf(input_is_given, kGivenInput);
   }
@@ -79,8 +84,9 @@ struct FeatureFinder {
   void Add(const MixtureLayerSpec& mixture) {
     const auto& [norm, experts, top_k, width, activation, router, router_norm, renormalize,
                  expert_scales, gate_up, down, post_norm] = mixture;
-    Add(norm);
+    AddAll(norm, router);
     Add(activation, kExpertGelu);
+    AddIf(gate_up.shape.biased || down.shape.biased, kExpertBiases);
     AddIf(router_norm.has_value(), kRouterNorm);
     AddIf(!renormalize, kUnnormalizedRouting);
     AddIf(expert_scales.has_value(), kExpertScales);
@@ -123,6 +129,12 @@ const char* NameOf(Feature feature) {
       return "RoPE magnitude";
     case kAttentionGate:
       return "attention gate";
+    case kSeparateGate:
+      return "separate attention gate";
+    case kSinks:
+      return "attention sinks";
+    case kQueryFactor:
+      return "query factor";
     case kTwoWayAttention:
       return "two-way attention";
     case kMlpGelu:
@@ -131,6 +143,10 @@ const char* NameOf(Feature feature) {
       return "MLP output gate";
     case kExpertGelu:
       return "GELU in the experts";
+    case kClampedActivation:
+      return "clamped activation";
+    case kExpertBiases:
+      return "expert biases";
     case kUnnormalizedRouting:
       return "unnormalized routing";
     case kRouterNorm:

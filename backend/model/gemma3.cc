@@ -30,6 +30,13 @@ NormSpec GemmaNorm(const ModelSpec& model, int layer, const std::string& module)
   return norm;
 }
 
+void AddGemmaNorms(ModelSpec& model, int index) {
+  LayerSpec& layer = model.layers[index];
+  layer.attention().post_norm = GemmaNorm(model, index, "post_attention_layernorm");
+  layer.feed_forward->norm = GemmaNorm(model, index, "pre_feedforward_layernorm");
+  layer.feed_forward->post_norm = GemmaNorm(model, index, "post_feedforward_layernorm");
+}
+
 absl::StatusOr<ModelSpec> ReadGemmaDecoder(const JsonNode& config, DecoderOptions options) {
   // Gemma 4's value "vision" means that only image tokens attend bidirectionally, so text is still
   // causal.
@@ -47,12 +54,7 @@ absl::StatusOr<ModelSpec> ReadGemmaDecoder(const JsonNode& config, DecoderOption
   if (const JsonNode cap = config["final_logit_softcapping"]; cap.present()) {
     ASSIGN_OR_RETURN(model.logit_cap, ReadScale(cap, 1));
   }
-  for (int index = 0; index < std::ssize(model.layers); ++index) {
-    LayerSpec& layer = model.layers[index];
-    layer.attention().post_norm = GemmaNorm(model, index, "post_attention_layernorm");
-    layer.feed_forward->norm = GemmaNorm(model, index, "pre_feedforward_layernorm");
-    layer.feed_forward->post_norm = GemmaNorm(model, index, "post_feedforward_layernorm");
-  }
+  for (int index = 0; index < std::ssize(model.layers); ++index) AddGemmaNorms(model, index);
   return model;
 }
 

@@ -19,17 +19,20 @@ absl::StatusOr<MixtureLayerSpec> ReadMixture(const JsonNode& config, const Mixtu
 
   const int hidden = dense.norm.weight.size, width = options.width.value_or(dense.width);
   const std::string banks = LayerModule(layer, options.experts);
+  ProjectionSpec router =
+      MakeProjection(LayerModule(layer, options.router), experts, hidden, options.biases);
+  router.weight.role = MatrixSpec::Role::kRouter;
   return MixtureLayerSpec{
       .norm = dense.norm,
       .experts = experts,
       .top_k = top_k,
       .width = width,
       .activation = dense.activation,
-      .router = {LayerModule(layer, options.router + ".weight"), experts, hidden,
-                 MatrixSpec::Role::kRouter},
+      .router = router,
       .renormalize = options.renormalize,
-      .gate_up = {banks + ".gate_up_proj", {experts, width, hidden, /*gated=*/true}},
-      .down = {banks + ".down_proj", {experts, hidden, width}},
+      .gate_up = {banks + ".gate_up_proj",
+                  {experts, width, hidden, /*gated=*/true, options.biases}},
+      .down = {banks + ".down_proj", {experts, hidden, width, /*gated=*/false, options.biases}},
   };
 }
 

@@ -18,6 +18,7 @@ struct MixtureOptions {
   const char* top_k_key = "num_experts_per_tok";
   std::optional<int> width;  // An expert's width; by default that of the dense MLP.
   bool renormalize = true;
+  bool biases = false;  // Of the router and of every expert.
 };
 
 // A mixture with the norm and the activation of `dense`, the MLP of that layer.

@@ -19,11 +19,14 @@ constexpr Family kFamilies[] = {
     {"gemma3_text", ReadGemma3},
     {"gemma4_text", ReadGemma4},
     {"gemma4_unified_text", ReadGemma4Unified},
+    {"gpt_oss", ReadGptOss},
     {"granitemoe", ReadGraniteMoe},
     {"llama", ReadLlama},
     {"ministral", ReadMistral},
+    {"ministral3", ReadMinistral3},
     {"mistral", ReadMistral},
     {"mixtral", ReadMixtral},
+    {"muse_glimmer_text", ReadMuseGlimmer},
     {"qwen2", ReadQwen2},
     {"qwen3", ReadQwen3},
     {"qwen3_5_moe_text", ReadQwen35Moe},
@@ -41,6 +44,7 @@ constexpr Wrapper kWrappers[] = {
     {"gemma4", "gemma4_text"},
     {"gemma4_unified", "gemma4_unified_text"},
     {"mistral3", "mistral"},
+    {"muse_glimmer", "muse_glimmer_text"},
     {"qwen3_5", "qwen3_5_text"},
     {"qwen3_5_moe", "qwen3_5_moe_text"},
 };
@@ -63,7 +67,9 @@ absl::StatusOr<ModelSpec> ReadFamilyOrWrapper(const JsonNode& config, const std:
     const JsonNode text = config["text_config"];
     ASSIGN_OR_RETURN(const std::string text_type,
                      text["model_type"].GetOr<std::string>(wrapper.default_text_type));
-    ASSIGN_OR_RETURN(ModelSpec model, ReadFamily(text, text_type));
+    // Some of MLX's conversions move the decoder's keys to the top.
+    const bool is_flat = !text.present() && config["num_hidden_layers"].present();
+    ASSIGN_OR_RETURN(ModelSpec model, ReadFamily(is_flat ? config : text, text_type));
     ASSIGN_OR_RETURN(model.tied_head, config["tie_word_embeddings"].GetOr(model.tied_head));
     return model;
   }
@@ -94,7 +100,7 @@ struct Inventory {
     AddAll(part.norm, part.query_norm, part.key_norm, part.query);
     if (!part.cache_layer) Add(part.key);
     if (!part.cache_layer && !part.value_from_key) Add(part.value);
-    AddAll(part.output, part.post_norm);
+    AddAll(part.gate, part.sinks, part.output, part.post_norm);
   }
   void Add(const RecurrenceLayerSpec& part) {
     AddAll(part.norm, part.qkv, part.gate, part.decay, part.beta, part.convolution, part.decay_log,

@@ -41,6 +41,8 @@ struct VectorSpec {
   int size = 0;
   Role role = Role::kNormWeight;
   float offset = 0, factor = 1;
+  // If set, transformers keeps no such tensor, and each element is this.
+  std::optional<float> constant{};
 };
 
 // A bank is one projection's weights for all the experts of an MoE layer: one matrix for each
@@ -48,6 +50,9 @@ struct VectorSpec {
 struct BankSpec {
   std::string name;  // Such as "model.layers.0.mlp.experts.gate_up_proj".
   BankShape shape;
+  // If true, the tensor of this name alternates the rows of gate and up, and in 16 bits holds each
+  // expert by column.
+  bool interleaved = false;
 };
 
 struct ProjectionSpec {
@@ -63,7 +68,7 @@ struct NormSpec {
 
 // post_norm(output(attention(q, k, v))), where h = norm(x) and
 //
-//   q = rope(query_norm(query(h)))
+//   q = query_factor * rope(query_norm(query(h)))
 //   k = rope(key_norm(key(h)))
 //   v = value_norm(value(h))
 //
@@ -89,6 +94,10 @@ struct AttentionLayerSpec {
   // If true, `query` has twice the rows: for each head, its query and then its gate. Attention's
   // result is multiplied by sigmoid(gate) before `output`.
   bool gated = false;
+  std::optional<ProjectionSpec>
+      gate;                         // Such gates from a matrix of their own, in place of `gated`.
+  std::optional<VectorSpec> sinks;  // As AttentionBuffers::sinks.
+  PositionFactor query_factor;      // Only a layer that rotates whole heads may have one.
 
   // The rest is for drafters.
   bool two_way = false;  // As AttentionParams::two_way.
@@ -128,7 +137,7 @@ struct MixtureLayerSpec {
   int width = 0;  // Of one expert.
   Activation activation = Activation::kSilu;
 
-  MatrixSpec router;  // [experts][hidden]
+  ProjectionSpec router;  // [experts][hidden]
   std::optional<NormSpec> router_norm;
   bool renormalize = true;                  // RouterParams::renormalize
   std::optional<VectorSpec> expert_scales;  // RouterBuffers::scales
@@ -186,7 +195,8 @@ struct PerLayerInputsSpec {
   NormSpec norm;
 };
 
-// logits = soft_cap(head(final_norm(layers(embedding_scale * embedding[token])))).
+// logits = soft_cap(head(final_norm(layers(x)))), where
+// x = embedding_norm(embedding_scale * embedding[token]).
 struct ModelSpec {
   std::string architecture;  // config.json's model_type: to report, never to branch on.
   int hidden_size = 0;
@@ -195,6 +205,7 @@ struct ModelSpec {
 
   MatrixSpec embedding;
   float embedding_scale = 1;
+  std::optional<float> embedding_norm_eps;  // If set, embedding_norm is the unit RMSNorm.
   std::optional<PerLayerInputsSpec> per_layer_inputs;
   std::vector<LayerSpec> layers;
   NormSpec final_norm;

@@ -64,6 +64,10 @@ absl::StatusOr<RopeKeys> FindRopeKeys(const JsonNode& config, const RopeDefaults
     if (!newer.present()) keys.default_fraction = defaults.full_fraction;
   }
   keys.rope = older.size() == 0 ? newer : older;
+  if (!keys.rope.present() && defaults.parameters != nullptr) {
+    ASSIGN_OR_RETURN(keys.rope,
+                     JsonNode::Parse(defaults.parameters, "the default rope_parameters"));
+  }
   if (keys.rope.Has("full_attention") || keys.rope.Has("sliding_attention")) {
     return keys.rope.Error("must be the same for all layer types for this model_type");
   }
@@ -98,6 +102,18 @@ absl::StatusOr<int> ReadRotaryDim(const JsonNode& config, const RopeKeys& keys,
                       " elements, but takes ", dim);
   }
   return dim / 2 * 2;
+}
+
+absl::StatusOr<PositionFactor> ReadQueryFactor(const JsonNode& config, const RopeKeys& keys,
+                                               const Rotation& rotation, int period) {
+  constexpr char kKey[] = "llama_4_scaling_beta";
+  const JsonNode node = FirstPresent(keys.rope[kKey], config["rope_parameters"][kKey]);
+  ASSIGN_OR_RETURN(const double beta, node.GetOr(0.0));
+  if (!(beta >= 0 && beta <= 100)) return node.Error("must be from 0 to 100, but is ", beta);
+  if (beta > 0 && rotation.rotary_dim != rotation.head_dim) {
+    return node.Error("is not supported together with a partial_rotary_factor");
+  }
+  return PositionFactor{static_cast<float>(beta), period};
 }
 
 }  // namespace
@@ -144,8 +160,13 @@ absl::StatusOr<RopeConfig> ReadRope(const JsonNode& config, const RopeDefaults& 
   if (const absl::Status status = rotation.Validate(); !status.ok()) {
     return rope.Error("is not usable: ", status.message());
   }
-  return RopeConfig{
+  RopeConfig result{
       rotation, static_cast<int>(std::clamp<double>(stretched_context, max_positions, INT_MAX))};
+  if (defaults.has_query_factor) {
+    ASSIGN_OR_RETURN(result.query_factor,
+                     ReadQueryFactor(config, keys, rotation, static_cast<int>(original_context)));
+  }
+  return result;
 }
 
 }  // namespace nibble

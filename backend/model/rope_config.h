@@ -10,6 +10,7 @@ namespace nibble {
 struct RopeConfig {
   Rotation rotation;
   int max_context = 0;  // `max_positions`, or more where the scaling extends it.
+  PositionFactor query_factor;
 };
 
 // The RoPE defaults of a family's config class in transformers.
@@ -22,6 +23,10 @@ struct RopeDefaults {
   // If set, the family has partial RoPE with this default partial_rotary_factor: only the first
   // elements of a head rotate, and they pair among themselves.
   std::optional<double> leading_fraction;
+  // If set, this JSON stands in for rope_parameters in a config that has no RoPE settings but a
+  // theta.
+  const char* parameters = nullptr;
+  bool has_query_factor = false;  // Whether the family applies llama_4_scaling_beta.
 };
 
 // Reads a layer's rotation from rope_theta, rope_local_base_freq and rope_scaling (transformers 4)

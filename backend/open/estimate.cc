@@ -34,8 +34,7 @@ absl::StatusOr<ModelEstimate> EstimateModel(const BackendOptions& options, bool 
   // Random weights would run whatever the format, but the verdict is about the checkpoint.
   RETURN_IF_ERROR(checkpoint->CheckQuantization());
   ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights,
-                   options.random_weights ? RandomWeights(spec, options.quantize)
-                                          : checkpoint->OpenWeights(spec, options.quantize));
+                   ChooseWeights(*checkpoint, spec, options.random_weights, options.quantize));
   ASSIGN_OR_RETURN(const AdapterSet adapters, AdapterSet::Open(options, spec));
   RETURN_IF_ERROR(CacheScalesOf(spec, *weights, options.kv_cache_type).status());
   const bool on_gpu = options.device != "cpu";

@@ -351,7 +351,11 @@ class Attention {
 
   void WriteOutput(const Task& task, const Partial& total) const {
     for (int query = 0; query < task.tokens * group_; ++query) {
-      total.Scale(query, Factor(task, /*of_values=*/true) / total.state(query).sum);
+      auto [max, sum] = total.state(query);
+      if (!buffers_.sinks.empty()) {
+        sum += std::exp(buffers_.sinks[task.kv_head * group_ + query % group_] - max);
+      }
+      total.Scale(query, Factor(task, /*of_values=*/true) / sum);
       simd_.narrow(total.values().row(query), head_dim_,
                    &buffers_.y[QueryOffset(task, query / group_) + query % group_ * head_dim_]);
     }

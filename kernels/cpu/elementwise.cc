@@ -110,10 +110,11 @@ void Run(Context& context, const RopeParams& params, const RopeBuffers& buffers)
   context.ForEach(params.tokens, width, [&](int64_t token, int thread) {
     float* cos = context.own[thread].Get<float>(2 * pairs);
     float* sin = cos + pairs;
+    const float magnitude = rotation.magnitude * params.factor.At(buffers.positions[token]);
     for (int pair = 0; pair < pairs; ++pair) {
       const float angle = RopeAngle(buffers.turns[pair], buffers.positions[token]);
-      cos[pair] = std::cos(angle) * rotation.magnitude;
-      sin[pair] = std::sin(angle) * rotation.magnitude;
+      cos[pair] = std::cos(angle) * magnitude;
+      sin[pair] = std::sin(angle) * magnitude;
     }
     Bf16* y = &buffers.y[token * width];
     if (buffers.x.data() != buffers.y.data()) std::copy_n(&buffers.x[token * width], width, y);

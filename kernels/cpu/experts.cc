@@ -124,8 +124,19 @@ class GroupedProduct {
                       up_sums);
       }
       for (int i = 0; i < band.places; ++i) {
+        if (shape.biased) AddBiases(band.expert, panel, sums.row(i), up_sums.row(i));
         Write(band.first_place + i, panel, sums.row(i), up_sums.row(i));
       }
+    }
+  }
+
+  void AddBiases(int expert, int64_t panel, float* sums, float* up_sums) const {
+    const BankShape& shape = params_.bank;
+    const int64_t first_row = panel * simd_.panel_rows;
+    const float* biases = bank_.biases(expert) + first_row;
+    for (int i = 0; i < std::min<int64_t>(simd_.panel_rows, shape.rows - first_row); ++i) {
+      sums[i] += biases[i];
+      if (shape.gated) up_sums[i] += biases[shape.rows + i];
     }
   }
 

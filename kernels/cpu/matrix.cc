@@ -40,7 +40,7 @@ class PanelMatrix::RowWriter {
     if (source_.shape.format.kind == Kind::kZeroPoint) return ConvertZeroPoints();
     if (source_.layout == Layout::kGguf) return ConvertGguf();
     const WeightFormat& format = matrix_.format_;
-    const std::byte* const codes = stored_.data + first_ * format.bits / 8;
+    const std::byte* const codes = stored_.data + stored_.Place(first_) * format.bits / 8;
     PutCodes(0, codes, columns_ * format.bits / 32);
     if (format.kind == Kind::kNvfp4) Put(biases_, 0, stored_.global_scale);
     // The loops read FP8's NaN as a number, so the scales carry it.
@@ -152,7 +152,7 @@ class PanelMatrix::RowWriter {
   void CopyDense() const {
     int64_t column = 0;
     if (!source_.random && source_.shape.format.type == FloatType::kBf16 &&
-        !source_.stored_columns.moves()) {
+        !source_.stored_columns.moves() && !source_.interleaving.by_column) {
       PutCodes(0, stored_.data + stored_.Place(first_) * sizeof(Bf16), columns_ / 2);
       column = columns_ / 2 * 2;
     }
@@ -311,11 +311,11 @@ absl::StatusOr<std::unique_ptr<Bank>> PanelBank::Load(const BankSource& source, 
   for (const MatrixSource& matrix : source.experts) sources.push_back(&matrix);
   for (const MatrixSource& matrix : source.up) sources.push_back(&matrix);
   ASSIGN_OR_RETURN(auto matrices, PanelMatrix::Load(sources, panel_rows, pool));
-  return std::make_unique<PanelBank>(source.shape(), std::move(matrices));
+  return std::make_unique<PanelBank>(source.shape(), std::move(matrices), source.biases);
 }
 
 size_t PanelBank::bytes() const {
-  size_t total = 0;
+  size_t total = biases_.size() * sizeof(float);
   for (const auto& matrix : matrices_) total += matrix->bytes();
   return total;
 }

@@ -62,16 +62,21 @@ class PanelBank final : public Bank {
   static absl::StatusOr<std::unique_ptr<Bank>> Load(const BankSource& source, int panel_rows,
                                                     ThreadPool& pool);
 
-  PanelBank(const BankShape& shape, PanelMatrix::List matrices)
-      : Bank(shape), matrices_(std::move(matrices)) {}
+  PanelBank(const BankShape& shape, PanelMatrix::List matrices, std::vector<float> biases)
+      : Bank(shape), matrices_(std::move(matrices)), biases_(std::move(biases)) {}
 
   size_t bytes() const override;
 
   const PanelMatrix& expert(int index) const { return *matrices_[index]; }
   const PanelMatrix& up(int index) const { return *matrices_[shape().experts + index]; }
+  // An expert's biases, which those of its up follow. The shape must be `biased`.
+  const float* biases(int index) const {
+    return &biases_[biases_.size() / shape().experts * index];
+  }
 
  private:
   PanelMatrix::List matrices_;
+  std::vector<float> biases_;
 };
 
 }  // namespace nibble::cpu

@@ -76,16 +76,31 @@ HWY_INLINE Floats Sigmoid(Floats x) {
                  hn::Add(small, Splat(1)));
 }
 
+// Unlike Min and Max, these keep NaN on every processor.
+HWY_INLINE Floats AtMost(Floats x, float limit) {
+  return hn::IfThenElse(hn::Gt(x, Splat(limit)), Splat(limit), x);
+}
+HWY_INLINE Floats AtLeast(Floats x, float limit) {
+  return hn::IfThenElse(hn::Lt(x, Splat(limit)), Splat(limit), x);
+}
+
 void Gate(Activation activation, const Bf16* gate, const Bf16* up, int count, Bf16* y) {
   // (1 + tanh(u)) / 2 is sigmoid(2u), so GELU differs from SiLU only in the sigmoid's argument.
   constexpr float kLinear = 1.5957691216f, kCubic = kLinear * 0.044715f;
   for (int i = 0; i < count; i += kLanes) {
-    const Floats x = Load(gate + i, count - i);
-    const Floats argument =
-        activation == Activation::kSilu
-            ? x
-            : hn::Mul(x, hn::MulAdd(hn::Mul(x, x), Splat(kCubic), Splat(kLinear)));
-    Store(hn::Mul(hn::Mul(x, Sigmoid(argument)), Load(up + i, count - i)), y + i, count - i);
+    Floats x = Load(gate + i, count - i), factor = Load(up + i, count - i), argument = x;
+    switch (activation.kind) {
+      case Activation::Kind::kSilu:
+        break;
+      case Activation::Kind::kGeluTanh:
+        argument = hn::Mul(x, hn::MulAdd(hn::Mul(x, x), Splat(kCubic), Splat(kLinear)));
+        break;
+      case Activation::Kind::kClampedSilu:
+        x = AtMost(x, activation.limit);
+        argument = hn::Mul(x, Splat(activation.gain));
+        factor = hn::Add(AtLeast(AtMost(factor, activation.limit), -activation.limit), Splat(1));
+    }
+    Store(hn::Mul(hn::Mul(x, Sigmoid(argument)), factor), y + i, count - i);
   }
 }
 

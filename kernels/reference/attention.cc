@@ -7,7 +7,7 @@ namespace {
 
 // One query over `count` keys and values that lie `stride` apart.
 void Attend(std::span<const Bf16> query, const Bf16* keys, const Bf16* values, size_t stride,
-            size_t count, double scale, double value_scale, Values& y) {
+            size_t count, double scale, double value_scale, double sink, Values& y) {
   std::vector<double> scores(count);
   double score_error = 0;
   for (size_t key = 0; key < count; ++key) {
@@ -19,8 +19,8 @@ void Attend(std::span<const Bf16> query, const Bf16* keys, const Bf16* values, s
     scores[key] = scale * total.value;
     score_error = std::max(score_error, scale * total.tolerance);
   }
-  const double best = std::ranges::max(scores);
-  double mass = 0;
+  const double best = std::max(std::ranges::max(scores), sink);
+  double mass = std::exp(sink - best);
   for (const double score : scores) mass += std::exp(score - best);
 
   // This bounds the relative error of each probability, and so also of their sum.
@@ -57,7 +57,7 @@ std::vector<Bf16> RoundedToFp8(std::span<const Bf16> x, size_t head_dim,
 
 Values Attention(const AttentionParams& params, std::span<const Bf16> q, std::span<const Bf16> k,
                  std::span<const Bf16> v, std::span<const float> scales,
-                 std::span<const int> queries) {
+                 std::span<const int> queries, std::span<const float> sinks) {
   const size_t head_dim = params.cache.head_dim, kv_heads = params.cache.kv_heads;
   const size_t stride = kv_heads * head_dim, heads = params.query_heads, group = heads / kv_heads;
   const size_t tokens = q.size() / heads / head_dim, positions = k.size() / stride;
@@ -78,7 +78,8 @@ Values Attention(const AttentionParams& params, std::span<const Bf16> q, std::sp
     const size_t count = end - (position - std::min(position, reach));
     const size_t first = (end - count) * stride + kv_head * head_dim;
     Attend(q.subspan(query * head_dim, head_dim), &k[first], &v[first], stride, count,
-           double{params.scale} * scales[kv_head], scales[kv_heads + kv_head], y);
+           double{params.scale} * scales[kv_head], scales[kv_heads + kv_head],
+           sinks.empty() ? -INFINITY : sinks[query % heads], y);
   }
   return y;
 }

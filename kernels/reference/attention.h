@@ -12,10 +12,10 @@ namespace nibble::reference {
 // the heads, the scale, the window and the cache's format count. A device may round its
 // probabilities to bf16.
 //
-// `scales` are as in AttentionBuffers. Unless `queries` is empty, the result has only those heads,
-// which count as token * query_heads + head.
+// `scales` and `sinks` are as in AttentionBuffers. Unless `queries` is empty, the result has only
+// those heads, which count as token * query_heads + head.
 Values Attention(const AttentionParams& params, std::span<const Bf16> q, std::span<const Bf16> k,
                  std::span<const Bf16> v, std::span<const float> scales = {},
-                 std::span<const int> queries = {});
+                 std::span<const int> queries = {}, std::span<const float> sinks = {});
 
 }  // namespace nibble::reference

@@ -22,6 +22,10 @@ Layout LayoutOf(FloatType type) {
 
 double Activate(Activation activation, double x) {
   if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
+  if (activation.kind == Activation::Kind::kClampedSilu) {
+    x = std::min<double>(x, activation.limit);
+    return x / (1 + std::exp(-activation.gain * x));
+  }
   return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
 }
 
@@ -76,9 +80,12 @@ Expected Gate(Activation activation, Expected gate, Expected up) {
   const auto change = [&](double step) {
     return std::fabs(Activate(activation, gate.value + step) - active);
   };
-  // Within the interval, neither curve leaves its chords by more than this: their second
-  // derivatives stay below 0.8, and they dip less than 0.3 below zero.
-  const double bend = std::min(0.1 * gate.tolerance * gate.tolerance, 0.3);
+  // Within the interval, no curve leaves its chords by more than this: their second derivatives
+  // stay below 0.8 times the gain, and they dip less than 0.3 below zero.
+  const double bend = std::min(0.1 * activation.gain * gate.tolerance * gate.tolerance, 0.3);
+  if (activation.kind == Activation::Kind::kClampedSilu) {
+    up.value = std::clamp<double>(up.value, -activation.limit, activation.limit) + 1;
+  }
   const double active_error = std::max(change(-gate.tolerance), change(gate.tolerance)) + bend +
                               kFastMath * std::fabs(gate.value);
   return RoundedToBf16({active * up.value, active_error * (std::fabs(up.value) + up.tolerance) +
@@ -141,8 +148,9 @@ Values Rope(const RopeParams& params, std::span<const Bf16> x, std::span<const i
       const size_t first = head * rotation.head_dim + pair;
       const size_t second = first + rotation.pairing_dim / 2;
       const double angle = positions[head / params.heads] * frequencies[pair];
-      const double a = y[first].value * rotation.magnitude;
-      const double b = y[second].value * rotation.magnitude;
+      const int periods = positions[head / params.heads] / params.factor.period;
+      const double magnitude = rotation.magnitude * (1 + params.factor.beta * std::log1p(periods));
+      const double a = y[first].value * magnitude, b = y[second].value * magnitude;
       const double error = kFastMath * std::hypot(a, b);
       y[first] = RoundedToBf16({a * std::cos(angle) - b * std::sin(angle), error});
       y[second] = RoundedToBf16({a * std::sin(angle) + b * std::cos(angle), error});

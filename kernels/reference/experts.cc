@@ -22,11 +22,14 @@ void Apply(const BankProduct& params, const BankWeights& bank, int expert, std::
   const BankShape& shape = params.bank;
   const LinearParams linear{.tokens = 1,
                             .matrix = {shape.rows, shape.columns},
+                            .has_bias = shape.biased,
                             .output = shape.gated ? FloatType::kBf16 : FloatType::kF32};
   const std::span<const Bf16> input = x.subspan(row * shape.columns, shape.columns);
-  Values products = Linear(linear, input, *bank.experts[expert], {});
+  const size_t each = shape.bias_count() / shape.experts;
+  const std::span<const float> biases = std::span(bank.biases).subspan(expert * each, each);
+  Values products = Linear(linear, input, *bank.experts[expert], biases);
   if (shape.gated) {
-    const Values up = Linear(linear, input, *bank.up[expert], {});
+    const Values up = Linear(linear, input, *bank.up[expert], biases.last(each / 2));
     for (int i = 0; i < shape.rows; ++i) products[i] = Gate(params.activation, products[i], up[i]);
   }
   y.insert(y.end(), products.begin(), products.end());

@@ -28,6 +28,7 @@ SortedRoutes ExpertSort(const Routes& routes, std::span<const int32_t> selected)
 // What Weights() gave for each matrix of a BankSource.
 struct BankWeights {
   std::vector<const Values*> experts, up;
+  std::vector<float> biases{};
 };
 
 // As with Linear(), the signs of x should be random.

@@ -234,7 +234,12 @@ Values Weights(const MatrixSource& source) {
   Values weights(rows * columns);
   std::vector<float> dense(columns);
   for (size_t row = 0; row < rows; ++row) {
-    const auto stored = [&](size_t i) { return stored_rows[row] * columns + stored_columns[i]; };
+    const auto stored = [&](size_t i) {
+      const auto [parts, part, by_column] = source.interleaving;
+      const size_t whole_row = stored_rows[row] * parts + part;
+      return by_column ? stored_columns[i] * rows * parts + whole_row
+                       : whole_row * columns + stored_columns[i];
+    };
     Expected* const line = &weights[row * columns];
     if (source.quantize == MatrixSource::Quantize::kNo) {
       for (size_t i = 0; i < columns; ++i) line[i] = StoredWeight(source, stored(i));

@@ -85,12 +85,14 @@ size_t AttentionParams::output_elements() const {
 absl::Status AttentionBuffers::Check(const AttentionParams& params) const {
   const size_t count = params.output_elements();
   const size_t row_count = params.rows, page_entries = params.page_entries;
+  const size_t sink_count = sinks.empty() ? 0 : params.query_heads;
   return CheckBuffers(params.kName, {{"q", q.size(), count},
                                      {"cache", cache.size(), params.cache.bytes()},
                                      {"rows", rows.size(), row_count},
                                      {"pages", pages.size(), page_entries},
                                      {"y", y.size(), count},
-                                     {"scales", scales.size(), ScaleCount(params.cache, scales)}});
+                                     {"scales", scales.size(), ScaleCount(params.cache, scales)},
+                                     {"sinks", sinks.size(), sink_count}});
 }
 
 }  // namespace nibble

@@ -113,6 +113,9 @@ struct AttentionBuffers {
   std::span<const int32_t> pages;
   std::span<Bf16> y;                // [tokens][query_heads][head_dim]
   std::span<const float> scales{};  // As in CacheAppendBuffers.
+  // [query_heads], or empty. A head's sink is one more score in its softmax, which is not scaled
+  // and has a value of zero. No kernel writes them.
+  std::span<const float> sinks{};
 
   absl::Status Check(const AttentionParams& params) const;
 };

@@ -51,7 +51,28 @@ struct RmsNormBuffers {
   absl::Status Check(const RmsNormParams& params) const;
 };
 
-enum class Activation { kSilu, kGeluTanh };
+// How an MLP joins its gate and its up projection. Formulas write it as activation(gate) * up.
+struct Activation {
+  enum class Kind {
+    kSilu,
+    kGeluTanh,
+    // g * sigmoid(gain * g) * (u + 1), where g = min(gate, limit) and u = clamp(up, -limit, limit).
+    // NaN passes through both.
+    kClampedSilu,
+  };
+
+  static const Activation kSilu, kGeluTanh;
+  static constexpr Activation Clamped(float gain, float limit) {
+    return {Kind::kClampedSilu, gain, limit};
+  }
+
+  Kind kind = Kind::kSilu;
+  float gain = 1, limit = 0;  // Only kClampedSilu has these.
+
+  friend bool operator==(const Activation&, const Activation&) = default;
+};
+inline constexpr Activation Activation::kSilu{Kind::kSilu};
+inline constexpr Activation Activation::kGeluTanh{Kind::kGeluTanh};
 
 // y = activation(gate) * up. y may be either input.
 struct GatedActivationParams {

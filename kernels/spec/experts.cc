@@ -37,7 +37,7 @@ absl::Status CheckMembers(const char* name, const std::vector<MatrixSource>& mem
 
 std::string Describe(const BankShape& bank) {
   return absl::StrCat(bank.experts, bank.gated ? " gated" : " ungated", " experts of ", bank.rows,
-                      " x ", bank.columns);
+                      " x ", bank.columns, bank.biased ? " with biases" : "");
 }
 
 }  // namespace
@@ -68,13 +68,15 @@ absl::Status BankSource::Validate() const {
   }
   RETURN_IF_ERROR(CheckMembers("experts", experts, shape()));
   RETURN_IF_ERROR(CheckMembers("up", up, shape()));
-  return shape().Validate();
+  RETURN_IF_ERROR(shape().Validate());
+  return CheckBuffers("bank", {{"biases", biases.size(), shape().bias_count()}});
 }
 
 BankShape BankSource::shape() const {
   if (experts.empty()) return {};
   const MatrixShape& first = experts.front().shape;
-  return {static_cast<int>(experts.size()), first.rows, first.columns, !up.empty()};
+  return {static_cast<int>(experts.size()), first.rows, first.columns, !up.empty(),
+          !biases.empty()};
 }
 
 absl::Status CheckBank(const char* kernel, const Bank* bank, const BankShape& expected) {

@@ -38,8 +38,10 @@ struct BankShape {
   int experts = 0;
   int rows = 0, columns = 0;  // These are the sizes of one expert's matrix.
   bool gated = false;         // Each expert has two such matrices: gate and up.
+  bool biased = false;        // Each matrix has a bias, which is added to its product.
 
   absl::Status Validate() const;
+  size_t bias_count() const { return biased ? size_t{gated ? 2u : 1u} * experts * rows : 0; }
   friend bool operator==(const BankShape&, const BankShape&) = default;
 };
 
@@ -47,6 +49,7 @@ struct BankShape {
 struct BankSource {
   std::vector<MatrixSource> experts;  // The gates, if there is an `up`.
   std::vector<MatrixSource> up;       // Empty, or one for each expert.
+  std::vector<float> biases{};  // Empty, or for each expert those of its gate and then its up.
 
   absl::Status Validate() const;
   BankShape shape() const;
@@ -136,7 +139,7 @@ struct ExpertSortBuffers {
 
 // The parameters of the three kernels that read a bank. Sums are fp32, and weights may be rounded
 // as in LinearParams. A gated bank gives bf16(activation(x gate^T) * (x up^T)), where a device may
-// round the two products to bf16 first.
+// round the two products to bf16 first. A product includes its matrix's bias, if there is one.
 struct BankProduct {
   Routes routes;
   BankShape bank;

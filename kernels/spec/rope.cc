@@ -20,7 +20,7 @@ absl::Status CheckPositive(const char* name, double value) {
 
 absl::Status CheckScaling(const RopeScaling& scaling, double theta) {
   using Kind = RopeScaling::Kind;
-  if (scaling.kind == Kind::kNone) return absl::OkStatus();
+  if (scaling.kind == Kind::kNone || scaling.kind == Kind::kStill) return absl::OkStatus();
   RETURN_IF_ERROR(CheckPositive("factor", scaling.factor));
   if (scaling.kind == Kind::kLinear) return absl::OkStatus();
   RETURN_IF_ERROR(CheckPositive("original_context", scaling.original_context));
@@ -42,6 +42,7 @@ double SlowedShare(const Rotation& rotation, int pair, double frequency) {
   const RopeScaling& scaling = rotation.scaling;
   switch (scaling.kind) {
     case RopeScaling::Kind::kNone:
+    case RopeScaling::Kind::kStill:
       return 0;
     case RopeScaling::Kind::kLinear:
       return 1;
@@ -93,6 +94,7 @@ absl::Status Rotation::Validate() const {
 
 std::vector<double> Rotation::Frequencies() const {
   std::vector<double> frequencies(rotary_dim / 2);
+  if (scaling.kind == RopeScaling::Kind::kStill) return frequencies;
   for (int pair = 0; pair < rotary_dim / 2; ++pair) {
     const double plain = std::pow(theta, -2.0 * pair / pairing_dim);
     const double share = SlowedShare(*this, pair, plain);
@@ -111,6 +113,7 @@ std::vector<uint64_t> Rotation::Turns() const {
 
 absl::Status RopeParams::Validate() const {
   RETURN_IF_ERROR(rotation.Validate());
+  RETURN_IF_ERROR(CheckPositive("the factor's period", factor.period));
   RETURN_IF_ERROR(CheckExtents("rope", {{"tokens", tokens}, {"heads", heads}}, INT_MAX));
   RETURN_IF_ERROR(
       CheckExtents("rope", {{"heads", heads}, {"head_dim", rotation.head_dim}}, INT_MAX));

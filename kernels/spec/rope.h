@@ -13,7 +13,8 @@
 namespace nibble {
 
 struct RopeScaling {
-  enum class Kind { kNone, kLinear, kLlama3, kYarn };
+  // With kStill every frequency is zero, so the layer does not see positions (NoPE).
+  enum class Kind { kNone, kLinear, kLlama3, kYarn, kStill };
 
   Kind kind = Kind::kNone;
   double factor = 1;
@@ -47,6 +48,7 @@ struct RopeParams {
 
   int tokens, heads;
   Rotation rotation;
+  PositionFactor factor{};  // It multiplies cos and sin, as the magnitude does.
 
   absl::Status Validate() const;
   size_t output_elements() const;

@@ -41,6 +41,7 @@ struct StoredMatrix {
   int block_weights = 0, block_bytes = 0;
   const std::byte* codebook = nullptr;
   Transposition stored_rows, stored_columns;
+  Interleaving interleaving;
 
   // The source must be neither random nor still to be quantized.
   static StoredMatrix Of(const MatrixSource& source) {
@@ -63,6 +64,7 @@ struct StoredMatrix {
     }
     stored.stored_rows = source.stored_rows;
     stored.stored_columns = source.stored_columns;
+    stored.interleaving = source.interleaving;
     return stored;
   }
 
@@ -106,7 +108,7 @@ struct StoredMatrix {
       return index % 2 ? byte(index / 2) & 15 : byte(index / 2) >> 4;
     }
     const int bits = shape.format.bits;
-    const int64_t first = index * bits;
+    const int64_t first = Place(index) * bits;
     const int shift = static_cast<int>(first % 8);
     const uint32_t window = byte(first / 8) | (shift + bits > 8 ? byte(first / 8 + 1) << 8 : 0);
     return window >> shift & ((1u << bits) - 1);
@@ -117,7 +119,7 @@ struct StoredMatrix {
       const GgufGroup group = GgufGroupAt(index);
       return group.d * static_cast<float>(group.scale);
     }
-    int64_t group = index / shape.format.group;
+    int64_t group = Place(index) / shape.format.group;
     if (layout == Layout::kBytes || layout == Layout::kBytesE8m0) {
       group = index / shape.columns / scale_rows * CeilDiv(shape.columns, shape.format.group) +
               index % shape.columns / shape.format.group;
@@ -168,10 +170,14 @@ struct StoredMatrix {
 
   // Returns the index that a weight has in the file.
   NIBBLE_HD int64_t Place(int64_t index) const {
-    if (!stored_rows.moves() && !stored_columns.moves()) return index;
-    const auto row = static_cast<int>(index / shape.columns);
-    const auto column = static_cast<int>(index - int64_t{row} * shape.columns);
-    return int64_t{stored_rows.Stored(row)} * shape.columns + stored_columns.Stored(column);
+    if (!stored_rows.moves() && !stored_columns.moves() && !interleaving.moves()) return index;
+    const auto own_row = static_cast<int>(index / shape.columns);
+    const int64_t row =
+        int64_t{stored_rows.Stored(own_row)} * interleaving.parts + interleaving.part;
+    const int64_t column =
+        stored_columns.Stored(static_cast<int>(index - int64_t{own_row} * shape.columns));
+    return interleaving.by_column ? column * shape.rows * interleaving.parts + row
+                                  : row * shape.columns + column;
   }
 
   // Returns the GGUF block that holds a Place(). A block has 32 or 256 weights.

@@ -135,6 +135,17 @@ absl::Status CheckTranspositions(const MatrixSource& source) {
                             std::max(shape.format.group, 1));
 }
 
+absl::Status CheckInterleaving(const MatrixSource& source) {
+  const auto [parts, part, by_column] = source.interleaving;
+  if (part < 0 || part >= parts) return Invalid("matrix: it is part ", part, " of ", parts);
+  if (!source.interleaving.moves()) return absl::OkStatus();
+  const bool is_dense = source.shape.format.kind == Kind::kDense && !source.random;
+  const bool has_blocks_by_row =
+      source.layout == Layout::kMxfp4 && source.shape.columns % source.shape.format.group == 0;
+  if (is_dense || (has_blocks_by_row && !by_column)) return absl::OkStatus();
+  return Invalid("matrix: only a stored dense or MXFP4 matrix can be interleaved");
+}
+
 absl::Status CheckGguf(const MatrixSource& source) {
   const GgufTraits& traits = TraitsOf(source.gguf_type);
   const MatrixShape& shape = source.shape;
@@ -227,6 +238,7 @@ absl::Status MatrixSource::Validate() const {
   RETURN_IF_ERROR(shape.Validate());
   RETURN_IF_ERROR(CheckLayout(*this));
   RETURN_IF_ERROR(CheckTranspositions(*this));
+  RETURN_IF_ERROR(CheckInterleaving(*this));
   if (!column_groups.empty()) RETURN_IF_ERROR(CheckColumnGroups(*this));
   const Kind kind = shape.format.kind;
   if (kind != Kind::kDense && (random || quantize != Quantize::kNo)) {
@@ -255,7 +267,8 @@ absl::Status MatrixSource::Validate() const {
   // AWQ packs rows into words.
   const MatrixShape stored{RoundUp(shape.rows, layout == Layout::kAwq ? 8 : 1), shape.columns,
                            shape.format};
-  return CheckBuffers("matrix", {{"data", data.size(), random ? 0 : stored.data_bytes()},
+  const size_t data_bytes = random ? 0 : stored.data_bytes() * interleaving.parts;
+  return CheckBuffers("matrix", {{"data", data.size(), data_bytes},
                                  {"scales", scales.size(), scale_bytes()},
                                  {"biases", biases.size(), kind == Kind::kAffine ? float_bytes : 0},
                                  {"zeros", zeros.size(), symmetric ? 0 : zero_bytes()}});
@@ -269,7 +282,7 @@ size_t MatrixSource::scale_bytes() const {
                             : shape.scale_count();
   const bool one_byte = nested || layout == Layout::kMxfp4 || layout == Layout::kBytesE8m0 ||
                         layout == Layout::kNvfp4;
-  return count * (one_byte ? 1 : BytesOf(shape.format.type));
+  return count * interleaving.parts * (one_byte ? 1 : BytesOf(shape.format.type));
 }
 
 size_t MatrixSource::zero_bytes() const {

@@ -106,6 +106,15 @@ struct Transposition {
   }
 };
 
+// How a file holds a matrix that is not stored by itself, row after row. Its row r is row
+// r * parts + part of a matrix with `parts` times its rows, which the views cover whole.
+struct Interleaving {
+  int parts = 1, part = 0;
+  bool by_column = false;  // That matrix is stored column after column.
+
+  NIBBLE_HD constexpr bool moves() const { return parts > 1 || by_column; }
+};
+
 // A matrix to load: views of host memory at any alignment, which outlive only the load.
 struct MatrixSource {
   struct Nested {
@@ -144,6 +153,8 @@ struct MatrixSource {
   std::span<const std::byte> codebook;  // The vectors that the IQ3 types of GGUF choose from.
   // Only a dense or GGUF matrix may have these. A run of columns must consist of whole groups.
   Transposition stored_rows, stored_columns;
+  // Only a dense or an MXFP4 matrix may have this, and only a dense one by column.
+  Interleaving interleaving;
 
   // Checks the shape, the size of each view by name, and that every group has its share of columns.
   absl::Status Validate() const;

@@ -23,6 +23,14 @@ AttentionHeads Fp8(AttentionHeads heads, bool scaled = true) {
   return heads;
 }
 
+// The same heads with sinks, which range from those that take nothing to one that takes all.
+AttentionHeads WithSinks(AttentionHeads heads) {
+  for (int i = 0; i < heads.kv_heads * heads.group; ++i) {
+    heads.sinks.push_back(i == 1 ? 200 : i == 2 ? -200 : static_cast<float>(i * 5 % 11 - 2));
+  }
+  return heads;
+}
+
 void Multiply(std::vector<Bf16>& values, float factor) {
   for (Bf16& value : values) value = ToBf16(ToFloat(value) * factor);
 }
@@ -30,7 +38,8 @@ void Multiply(std::vector<Bf16>& values, float factor) {
 std::string Describe(const AttentionHeads& heads) {
   return absl::StrCat(heads.kv_heads, " KV heads x ", heads.group, " x ", heads.head_dim,
                       ", window ", heads.window, heads.format == KvFormat::kFp8 ? ", FP8" : "",
-                      heads.scales.empty() ? "" : " with scales");
+                      heads.scales.empty() ? "" : " with scales",
+                      heads.sinks.empty() ? "" : ", sinks");
 }
 
 class AttentionTest : public DeviceTest {
@@ -166,6 +175,23 @@ TEST_P(AttentionTest, DraftsGetTheBitsOfRowsOfTheirOwn) {
     }
     EXPECT_TRUE(SameBits(together, apart, heads.head_dim));
   }
+}
+
+// A row of 3,000 positions has several splits, and must count its sink once.
+TEST_P(AttentionTest, Sinks) {
+  for (const AttentionHeads& heads : {AttentionHeads{2, 8, 64},
+                                      {2, 8, 64, /*window=*/128},
+                                      {1, 4, 128},
+                                      {1, 4, 256},
+                                      {1, 4, 512}}) {
+    Check(WithSinks(heads), {0, 70, 3000}, {{0, 20}, {250, 9}});
+    Check(WithSinks(Fp8(heads)), {0, 700}, {{120, 20}});
+  }
+  Check(WithSinks({2, 8, 64, /*window=*/0, /*width=*/4}), {}, {{0, 4}, {1500, 3}});
+}
+
+TEST_P(AttentionTest, LargeContextOfGptOss) {
+  for (const int window : {0, 128}) CheckLong(WithSinks({8, 8, 64, window}), 20000, 130);
 }
 
 TEST_P(AttentionTest, GroupSizes) {

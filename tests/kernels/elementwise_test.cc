@@ -100,8 +100,9 @@ TEST_P(ElementwiseTest, RmsNorm) {
 
 TEST_P(ElementwiseTest, GatedActivation) {
   ForEachSize([&](int rows, int columns, Alignment alignment) {
-    for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
-      SCOPED_TRACE(activation == Activation::kSilu ? "SiLU" : "GELU");
+    for (const Activation activation :
+         {Activation::kSilu, Activation::kGeluTanh, Activation::Clamped(1.702f, 1.5f)}) {
+      SCOPED_TRACE(absl::StrCat("activation ", static_cast<int>(activation.kind)));
       const auto spec = Must(GatedActivationSpec::Create({rows, columns, activation}));
       const std::vector<Bf16> gates = random_.Bf16s(rows * columns, 3);
       const std::vector<Bf16> ups = random_.Bf16s(gates.size());
@@ -125,12 +126,21 @@ TEST_P(ElementwiseTest, GatedActivationOfExtremeGates) {
   }
   const std::vector<Bf16> ups(gates.size(), ToBf16(2));
   const int count = std::ssize(gates);
-  for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+  for (const Activation activation :
+       {Activation::kSilu, Activation::kGeluTanh, Activation::Clamped(1.702f, 1.5f)}) {
     const Buffer<Bf16> gate(device(), gates), up(device(), ups), y(device(), count);
     Must(
         device().Execute(Must(GatedActivationSpec::Create({1, count, activation})), {gate, up, y}));
     EXPECT_TRUE(Matches(y.Read(), reference::GatedActivation(activation, gates, ups), count));
   }
+}
+
+TEST_P(ElementwiseTest, AClampKeepsNan) {
+  const Buffer<Bf16> gate(device(), std::vector{ToBf16(NAN), ToBf16(1)});
+  const Buffer<Bf16> up(device(), std::vector{ToBf16(1), ToBf16(NAN)}), y(device(), 2);
+  Must(Execute(device(), GatedActivationParams{1, 2, Activation::Clamped(1.702f, 7)},
+               GatedActivationBuffers{gate, up, y}));
+  for (const Bf16 value : y.Read()) EXPECT_TRUE(std::isnan(ToFloat(value)));
 }
 
 TEST_P(ElementwiseTest, SigmoidGateOfHeadsAndOfRows) {
@@ -235,6 +245,27 @@ TEST_P(ElementwiseTest, Rope) {
       EXPECT_TRUE(x.Read() == y.Read()) << "in place";
     }
   }
+}
+
+TEST_P(ElementwiseTest, RopeWithAFactorThatGrowsWithThePosition) {
+  const std::vector<int32_t> places = {0, 8191, 8192, 16383, 16384, 262143};
+  const auto spec = Must(RopeSpec::Create({6, 3, {64, 64, 64, 1e6, {}, 1.2f}, {0.1f, 8192}}));
+  const std::vector<Bf16> input = random_.Bf16s(spec->output_elements());
+  const Buffer<Bf16> x(device(), input);
+  const Buffer<int32_t> positions(device(), places);
+  const Buffer<uint64_t> turns(device(), spec->rotation.Turns());
+  Must(device().Execute(spec, {x, positions, turns, x}));
+  EXPECT_TRUE(Matches(x.Read(), reference::Rope(*spec, input, places), 64));
+}
+
+TEST_P(ElementwiseTest, AStillRotationChangesNoBit) {
+  const auto spec = Must(RopeSpec::Create({2, 3, {64, 64, 64, 1e4, {RopeScaling::Kind::kStill}}}));
+  const std::vector<Bf16> input = random_.Bf16s(spec->output_elements());
+  const Buffer<Bf16> x(device(), input);
+  const Buffer<int32_t> positions(device(), std::vector{5, 131071});
+  const Buffer<uint64_t> turns(device(), spec->rotation.Turns());
+  Must(device().Execute(spec, {x, positions, turns, x}));
+  EXPECT_TRUE(SameBits(x.Read(), input, 64));
 }
 
 TEST_P(ElementwiseTest, RopeReplaysAtANewPosition) {

@@ -10,7 +10,7 @@
 namespace nibble::test {
 namespace {
 
-constexpr Activation kGelu = Activation::kGeluTanh;
+constexpr Activation kGelu = Activation::kGeluTanh, kClamped = Activation::Clamped(1.702f, 1.5f);
 
 // The formats that real banks have.
 const std::vector<Storage> kUsualStorages = {
@@ -25,7 +25,7 @@ class ExpertsTest : public DeviceTest {
                     const Checks& checks) {
     TestBank gated(device(), storage, experts, rows, columns);
     checks(gated);
-    TestBank plain(device(), {storage.experts}, experts, rows, columns);
+    TestBank plain(device(), {storage.experts, {}, storage.biased}, experts, rows, columns);
     checks(plain);
   }
 
@@ -136,6 +136,29 @@ TEST_P(ExpertsTest, GateAndUpOfWholeTilesThatDifferInFormat) {
     CheckFewAndMany(bank);
     bank.Check(150, 2, Spread::kSkewed);
   }
+}
+
+TEST_P(ExpertsTest, BiasesAndAClampedActivation) {
+  const Storage mxfp4{.format = WeightFormat::Table(32), .layout = Layout::kMxfp4};
+  const Storage affine{WeightFormat::Affine()}, q8 = Storage::Gguf(GgufType::kQ8_0);
+  // The last two have several sets of experts, and a gate and an up that are crossed.
+  for (const BankStorage& storage : {BankStorage{{mxfp4}, {mxfp4}, true},
+                                     {{Storage{}}, {Storage{}}, true},
+                                     {{affine, mxfp4}, {affine, mxfp4}, true},
+                                     {{affine}, {q8}, true}}) {
+    for (const int rows : {21, 96}) {
+      ForBothKinds(storage, 5, rows, 192, [](TestBank& bank) {
+        for (const int tokens : {1, 7, 35, 120}) bank.Check(tokens, 2, Spread::kRandom, kClamped);
+      });
+    }
+  }
+}
+
+TEST_P(ExpertsTest, LargeBankOfGptOss) {
+  const Storage mxfp4{.format = WeightFormat::Table(32), .layout = Layout::kMxfp4};
+  ForBothKinds({{mxfp4}, {mxfp4}, true}, 4, 2880, 2880, [](TestBank& bank) {
+    for (const int tokens : {1, 32, 300}) bank.CheckEnds(tokens, 2, kClamped);
+  });
 }
 
 TEST_P(ExpertsTest, RowCounts) {

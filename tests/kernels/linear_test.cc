@@ -162,6 +162,29 @@ std::vector<float> Products(Device& device, const MatrixSource& source,
   return y.Read();
 }
 
+TEST_P(LinearTest, InterleavedRowsAndMatricesByColumn) {
+  constexpr int kRows = 21, kColumns = 128;
+  const Storage mxfp4{.format = WeightFormat::Table(32), .layout = Layout::kMxfp4};
+  const Storage quantized{.quantize = MatrixSource::Quantize::kAffine4};
+  Random random;
+  const std::vector<Bf16> x = random.Bf16s(3 * kColumns);
+  for (const auto& [storage, interleaving] : {std::pair{mxfp4, Interleaving{2, 0}},
+                                              {mxfp4, {2, 1}},
+                                              {{}, {2, 1}},
+                                              {{}, {1, 0, true}},
+                                              {{}, {2, 1, true}},
+                                              {quantized, {2, 0, true}}}) {
+    const RandomMatrix whole(storage, kRows * interleaving.parts, kColumns, random);
+    MatrixSource source = whole.source();
+    source.shape.rows = kRows;
+    source.interleaving = interleaving;
+    const LinearParams params{3, source.shape, false, FloatType::kF32};
+    EXPECT_TRUE(Matches(Products(device(), source, x),
+                        reference::Linear(params, x, reference::Weights(source), {}), kRows))
+        << storage.name();
+  }
+}
+
 TEST_P(LinearTest, ANanOfEightBitsSpoilsItsRowAlone) {
   Random random;
   for (const Storage& storage : {Storage::Bytes(WeightFormat::Fp8(0)),

@@ -91,6 +91,44 @@ class Translator {
     }
   }
 
+  // Mistral Small 3 has this architecture too, without the factor.
+  void Mistral3() {
+    Llama();
+    json& rope = config_["rope_parameters"];
+    if (constexpr char kKey[] = "rope.scaling.yarn_log_multiplier"; keys_.Has(kKey)) {
+      rope["mscale"] = 1;
+      Copy(kKey, rope, "mscale_all_dim");
+    }
+    if (constexpr char kKey[] = "attention.temperature_scale";
+        config_["model_type"] != "mixtral" && keys_.Has(kKey)) {
+      config_["model_type"] = "ministral3";
+      Copy(kKey, rope, "llama_4_scaling_beta");
+    }
+  }
+
+  void GptOss() {
+    Attention("gpt_oss");
+    Experts();
+    config_["intermediate_size"] = Size("expert_feed_forward_length");
+    Windows(Size("attention.sliding_window"), /*default_period=*/2);
+    // Most files are older than the key.
+    config_["rope_parameters"]["truncate"] = keys_.Flag("rope.scaling.yarn_truncate", false);
+  }
+
+  // The file has qk_scale_factor as the weight of the queries' norm.
+  void MuseGlimmer() {
+    Decoder("muse_glimmer_text");
+    for (const bool slides : Windows(Size("attention.sliding_window"), /*default_period=*/4)) {
+      config_["layer_rope_theta"].push_back(slides ? config_["rope_parameters"]["rope_theta"]
+                                                   : json(0));
+    }
+    for (const auto& [key, name] : {std::pair{"logit_scale", "output_multiplier"},
+                                    {"final_logit_softcapping", "final_logit_softcapping"}}) {
+      Require(key);
+      Copy(key, config_, name);
+    }
+  }
+
   void Qwen2() { Decoder("qwen2"); }
   void Qwen3() { Decoder("qwen3"); }
 
@@ -294,11 +332,11 @@ class Translator {
 
   // Returns whether each layer has the window. The pattern is a list of that, or else the period
   // of the full layers.
-  std::vector<bool> Gemma(int window) {
+  std::vector<bool> Windows(int window, int default_period) {
     constexpr char kPattern[] = "attention.sliding_window_pattern";
     const bool is_listed = keys_.Numbers(kPattern).size() > 1;
     const std::vector<double> listed = is_listed ? ByLayer(kPattern) : std::vector<double>();
-    const int period = is_listed ? 1 : keys_.Integer(kPattern).value_or(6);
+    const int period = is_listed ? 1 : keys_.Integer(kPattern).value_or(default_period);
     std::vector<bool> slides(layers_);
     for (int layer = 0; layer < layers_; ++layer) {
       const bool is_full = is_listed ? listed[layer] == 0 : period > 0 && (layer + 1) % period == 0;
@@ -306,6 +344,11 @@ class Translator {
       config_["layer_types"].push_back(slides[layer] ? "sliding_attention" : "full_attention");
     }
     config_["sliding_window"] = window > 0 ? json(window) : json();
+    return slides;
+  }
+
+  std::vector<bool> Gemma(int window) {
+    std::vector<bool> slides = Windows(window, /*default_period=*/6);
     const json sliding = {
         {"rope_type", "default"},
         {"rope_theta", keys_.Number("rope.freq_base_swa").value_or(kDefaultTheta)}};
@@ -342,11 +385,18 @@ class Translator {
 };
 
 constexpr std::pair<const char*, void (Translator::*)()> kArchitectures[] = {
-    {"gemma3", &Translator::Gemma3},         {"gemma4", &Translator::Gemma4},
-    {"granitemoe", &Translator::GraniteMoe}, {"llama", &Translator::Llama},
-    {"mistral3", &Translator::Llama},        {"qwen2", &Translator::Qwen2},
-    {"qwen3", &Translator::Qwen3},           {"qwen35", &Translator::Qwen35},
-    {"qwen35moe", &Translator::Qwen35Moe},   {"qwen3moe", &Translator::Qwen3Moe},
+    {"gemma3", &Translator::Gemma3},
+    {"gemma4", &Translator::Gemma4},
+    {"gpt-oss", &Translator::GptOss},
+    {"granitemoe", &Translator::GraniteMoe},
+    {"llama", &Translator::Llama},
+    {"mistral3", &Translator::Mistral3},
+    {"muse-glimmer", &Translator::MuseGlimmer},
+    {"qwen2", &Translator::Qwen2},
+    {"qwen3", &Translator::Qwen3},
+    {"qwen35", &Translator::Qwen35},
+    {"qwen35moe", &Translator::Qwen35Moe},
+    {"qwen3moe", &Translator::Qwen3Moe},
 };
 
 }  // namespace

@@ -120,8 +120,8 @@ class Placer {
   void Mixer(const AttentionLayerSpec& attention) {
     // ggml turns neighbouring elements of these architectures' heads together, where transformers
     // pairs the two halves.
-    const bool pairs_neighbours =
-        architecture_ == "llama" || architecture_ == "mistral3" || architecture_ == "granitemoe";
+    const bool pairs_neighbours = architecture_ == "llama" || architecture_ == "mistral3" ||
+                                  architecture_ == "granitemoe" || architecture_ == "muse-glimmer";
     const Transposition order =
         pairs_neighbours ? Transposition{0, 2, attention.head_dim / 2, 1} : Transposition{};
     const bool has_key = !attention.cache_layer, has_value = has_key && !attention.value_from_key;
@@ -132,6 +132,8 @@ class Placer {
     Put(attention.norm, "attn_norm");
     Put(attention.query_norm, "attn_q_norm");
     Put(attention.key_norm, "attn_k_norm");
+    Put(attention.gate, "attn_gate");
+    if (attention.sinks) PutTensor(attention.sinks->name, "attn_sinks.weight");
     Put(attention.output, "attn_output");
     Put(attention.post_norm, "post_attention_norm");
     if (has_key) return;
@@ -172,6 +174,11 @@ class Placer {
       PutTensor(mixture.gate_up.name, "ffn_gate_exps.weight").up = prefix_ + "ffn_up_exps.weight";
     }
     PutTensor(mixture.down.name, "ffn_down_exps.weight");
+    if (mixture.down.shape.biased) {
+      result_.of_spec[mixture.gate_up.name].biases = {prefix_ + "ffn_gate_exps.bias",
+                                                      prefix_ + "ffn_up_exps.bias"};
+      result_.of_spec[mixture.down.name].biases = {prefix_ + "ffn_down_exps.bias"};
+    }
     Put(mixture.post_norm, "post_ffw_norm_2");
   }
 

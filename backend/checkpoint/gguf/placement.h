@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "backend/checkpoint/gguf/files.h"
 #include "backend/model/drafters/drafter_spec.h"
@@ -20,6 +21,8 @@ struct Placement {
   // For a gated bank, this is the tensor of its ups. If it is empty, `tensor` has each expert's
   // gate and then its up.
   std::string up;
+  std::vector<std::string>
+      biases;  // A bank's, with a row for each expert: of its gate, and of its up.
 };
 
 struct Placements {

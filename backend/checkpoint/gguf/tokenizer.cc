@@ -32,6 +32,7 @@ constexpr Pre kPres[] = {
     {.name = "gpt-4o", .regex = kGpt4oRegex},
     {.name = "llama-bpe", .regex = kLlama3Regex, .is_tiktoken = true},
     {.name = "llama-v3", .regex = kLlama3Regex, .is_tiktoken = true},
+    {.name = "llama4", .regex = kGpt4oRegex},
     {.name = "qwen2", .regex = kQwen2Regex, .is_nfc = true},
     {.name = "qwen35", .regex = kQwen35Regex, .is_nfc = true},
     {.name = "refact", .regex = kGpt2Regex, .splits_digits = true},

@@ -18,6 +18,8 @@ constexpr std::string_view kStopSpellings[] = {
     "<|end_of_text|>", "<|eot_id|>",    "<|eom_id|>",                      // Llama 3
     "<|endoftext|>",   "<|im_end|>",                                       // Qwen
     "<eos>",           "<end_of_turn>", "<turn|>",    "<|tool_response>",  // Gemma
+    "<|return|>",      "<|call|>",                                         // gpt-oss
+    "<|eot|>",                                                             // Muse Glimmer
 };
 
 Kind CorrectedKind(const Vocabulary::Token& token, size_t id, bool is_gemma4) {

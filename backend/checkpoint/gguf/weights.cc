@@ -81,6 +81,7 @@ class PlacedWeights : public Interface {
       ASSIGN_OR_RETURN(bank.up, Experts(is_joined ? placement.tensor : placement.up, spec.shape,
                                         parts - 1, parts));
     }
+    ASSIGN_OR_RETURN(bank.biases, Biases(placement.biases, spec.shape));
     return bank;
   }
 
@@ -100,8 +101,7 @@ class PlacedWeights : public Interface {
       values[i] =
           (spec.role == VectorSpec::Role::kDecayLog ? std::log(-value) : value) * spec.factor;
       if (std::isfinite(values[i])) continue;
-      RETURN_IF_ERROR(CheckUnchanged());
-      return tensor->Error("holds ", value, "; use another file of the model");
+      return Refuse(*tensor, value);
     }
     return values;
   }
@@ -140,6 +140,26 @@ class PlacedWeights : public Interface {
     return experts;
   }
 
+  absl::StatusOr<std::vector<float>> Biases(const std::vector<std::string>& parts,
+                                            const BankShape& shape) const {
+    std::vector<float> biases(shape.bias_count());
+    for (size_t part = 0; part < parts.size(); ++part) {
+      ASSIGN_OR_RETURN(const Tensor* tensor, files_.Require(parts[part]));
+      ASSIGN_OR_RETURN(const std::vector<float> stored,
+                       tensor->Floats({shape.experts, shape.rows}));
+      for (size_t i = 0; i < stored.size(); ++i) {
+        if (!std::isfinite(stored[i])) return Refuse(*tensor, stored[i]);
+        biases[(i / shape.rows * parts.size() + part) * shape.rows + i % shape.rows] = stored[i];
+      }
+    }
+    return biases;
+  }
+
+  absl::Status Refuse(const Tensor& tensor, float value) const {
+    RETURN_IF_ERROR(CheckUnchanged());
+    return tensor.Error("holds ", value, "; use another file of the model");
+  }
+
   Files files_;
   Placements placements_;
   Quantize quantize_;
@@ -158,6 +178,7 @@ class ModelWeights final : public PlacedWeights<Weights> {
     for (const auto& [name, placement] : placements().of_spec) {
       known.insert(placement.tensor);
       if (!placement.up.empty()) known.insert(placement.up);
+      known.insert(placement.biases.begin(), placement.biases.end());
     }
     for (const auto& [name, tensor] : files().tensors()) {
       if (!known.contains(name)) {

@@ -17,19 +17,25 @@ struct AttentionBlock final : Block {
 
     ASSIGN_OR_RETURN(const auto input, BlockInput(pass, norm, spec.input_is_given));
     const std::span<Bf16> with_gates =
-        Take(pass.scratch.gate, pass.tokens, spec.gated ? query.rows() : 0);
+        Take(pass.scratch.gate, pass.tokens, spec.gated || spec.gate ? query.rows() : 0);
     RETURN_IF_ERROR(query.Run(pass, input, spec.gated ? with_gates : q));
     if (spec.gated) {
       const int heads = pass.tokens * spec.query_heads;
       RETURN_IF_ERROR(Execute(device, GatherParams{2 * heads, heads, spec.head_dim},
                               GatherBuffers{with_gates, even_rows.first(heads), q}));
     }
-    RETURN_IF_ERROR(NormAndRotate(pass, query_norm, spec.query_heads, q));
+    RETURN_IF_ERROR(NormAndRotate(pass, query_norm, spec.query_heads, q, spec.query_factor));
     if (!spec.cache_layer) RETURN_IF_ERROR(Append(pass, input, cache));
-    RETURN_IF_ERROR(
-        Execute(device, AttentionOf(pass, spec, cache),
-                AttentionBuffers{q, cache.data, cache.rows, cache.pages, attended, cache.scales}));
+    RETURN_IF_ERROR(Execute(device, AttentionOf(pass, spec, cache),
+                            AttentionBuffers{q, cache.data, cache.rows, cache.pages, attended,
+                                             cache.scales, sinks.span()}));
     if (spec.gated) RETURN_IF_ERROR(GateHeads(pass, spec, with_gates, query.rows(), attended));
+    if (spec.gate) {
+      RETURN_IF_ERROR(gate.Run(pass, input, with_gates));
+      RETURN_IF_ERROR(Execute(device,
+                              SigmoidGateParams{pass.tokens, 1, gate.rows(), gate.rows(), 0, 1},
+                              SigmoidGateBuffers{with_gates, attended}));
+    }
     RETURN_IF_ERROR(output.Run(pass, attended, hidden));
     RETURN_IF_ERROR(Normalize(device, post_norm, hidden));
     return Add(pass, hidden, pass.residual, residual_scale);
@@ -55,9 +61,9 @@ struct AttentionBlock final : Block {
   }
 
   absl::Status NormAndRotate(const Pass& pass, const std::optional<Norm>& head_norm, int heads,
-                             std::span<Bf16> x) const {
+                             std::span<Bf16> x, PositionFactor factor = {}) const {
     RETURN_IF_ERROR(Normalize(pass.device, head_norm, x));
-    return Execute(pass.device, RopeParams{pass.tokens, heads, spec.rotation},
+    return Execute(pass.device, RopeParams{pass.tokens, heads, spec.rotation, factor},
                    RopeBuffers{x, pass.positions, turns.span(), x});
   }
 
@@ -65,8 +71,9 @@ struct AttentionBlock final : Block {
   int index = 0;
   float residual_scale = 1;
   Norm norm;
-  Projection query, key, value, output;
+  Projection query, key, value, gate, output;
   std::optional<Norm> query_norm, key_norm, value_norm, post_norm;
+  Array<float> sinks;
   Array<uint64_t> turns;
   Array<int32_t> even_rows;  // The indices of the query heads, which alternate with their gates.
 };
@@ -87,6 +94,12 @@ absl::StatusOr<std::unique_ptr<Block>> MakeAttentionBlock(const ModelSpec& spec,
   }
   if (!attention.cache_layer && !attention.value_from_key) {
     ASSIGN_OR_RETURN(block->value, Projection::Load(attention.value, loader));
+  }
+  if (attention.gate) {
+    ASSIGN_OR_RETURN(block->gate, Projection::Load(*attention.gate, loader));
+  }
+  if (attention.sinks) {
+    ASSIGN_OR_RETURN(block->sinks, loader.LoadVector(*attention.sinks));
   }
   ASSIGN_OR_RETURN(block->output, Projection::Load(attention.output, loader));
   ASSIGN_OR_RETURN(block->query_norm, LoadNorm(attention.query_norm, loader));

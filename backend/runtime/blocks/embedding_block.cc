@@ -45,6 +45,7 @@ struct EmbeddingBlock final : Block {
   absl::Status Run(const Pass& pass) override {
     RETURN_IF_ERROR(table.Look(pass, pass.residual));
     if (!pass.adapters.empty()) RETURN_IF_ERROR(LookInSaved(pass));
+    RETURN_IF_ERROR(Normalize(pass.device, norm, pass.residual));
     return layer_inputs ? layer_inputs->Run(pass) : absl::OkStatus();
   }
 
@@ -60,6 +61,7 @@ struct EmbeddingBlock final : Block {
 
   Table table;
   std::vector<SavedMatrix> saved;
+  std::optional<Norm> norm;
   std::optional<LayerInputs> layer_inputs;
 };
 
@@ -71,6 +73,7 @@ absl::StatusOr<std::unique_ptr<Block>> MakeEmbeddingBlock(const ModelSpec& spec,
   auto block = std::make_unique<EmbeddingBlock>();
   block->table = {std::move(matrix), spec.embedding_scale};
   ASSIGN_OR_RETURN(block->saved, loader.LoadSaved(MatrixSpec::Role::kEmbedding));
+  if (spec.embedding_norm_eps) block->norm = Norm::Unit(spec.hidden_size, *spec.embedding_norm_eps);
   if (spec.per_layer_inputs) {
     RETURN_IF_ERROR(block->layer_inputs.emplace().Load(*spec.per_layer_inputs, loader));
   }

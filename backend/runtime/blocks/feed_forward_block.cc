@@ -57,7 +57,7 @@ struct MixtureBranch {
     renormalize = spec.renormalize;
     ASSIGN_OR_RETURN(norm, Norm::Load(spec.norm, loader));
     ASSIGN_OR_RETURN(router_norm, LoadNorm(spec.router_norm, loader));
-    ASSIGN_OR_RETURN(router, Projection::Load({spec.router}, loader));
+    ASSIGN_OR_RETURN(router, Projection::Load(spec.router, loader));
     if (spec.expert_scales) {
       ASSIGN_OR_RETURN(scales, loader.LoadVector(*spec.expert_scales));
     }

@@ -22,7 +22,8 @@ absl::StatusOr<Scratch> Scratch::Create(Allocator& allocate, const ModelSpec& sp
                                const size_t head_dim = attention.head_dim;
                                raise(query, attention.query_heads * head_dim);
                                raise(kv, attention.kv_heads * head_dim);
-                               if (attention.gated) raise(width, attention.query.weight.rows);
+                               if (attention.gated || attention.gate)
+                                 raise(width, attention.query.weight.rows);
                              },
                              [&](const RecurrenceLayerSpec& recurrence) {
                                raise(query, recurrence.heads.channels());

@@ -17,13 +17,6 @@
 namespace nibble {
 namespace {
 
-absl::StatusOr<std::unique_ptr<Weights>> ChooseWeights(const Checkpoint& checkpoint,
-                                                       const BackendOptions& options,
-                                                       const ModelSpec& spec) {
-  if (options.random_weights) return RandomWeights(spec, options.quantize);
-  return checkpoint.OpenWeights(spec, options.quantize);
-}
-
 // Runs a prompt and a decode step on a cache that is just big enough, and captures the graphs. The
 // driver has then allocated what it allocates on first use, so the real cache can take the rest. It
 // also catches weights that spoil every token.
@@ -111,7 +104,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Start(const std::shared_ptr<Device>& de
   const std::unique_ptr<Checkpoint> checkpoint = OpenCheckpoint(options.folder);
   ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*checkpoint));
   ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights,
-                   ChooseWeights(*checkpoint, options, spec));
+                   ChooseWeights(*checkpoint, spec, options.random_weights, options.quantize));
   ASSIGN_OR_RETURN(const AdapterSet adapters, AdapterSet::Open(options, spec));
   for (const Adapter& adapter : adapters.fixed) {
     if (!adapter.warning().empty()) spdlog::warn("{}", adapter.warning());

@@ -33,6 +33,8 @@ absl::StatusOr<WeightSizes> MeasureWeights(const ModelSpec& spec, const Weights&
   }
   for (const BankSpec& bank : spec.Banks()) {
     ASSIGN_OR_RETURN(const BankSource source, weights.Bank(bank));
+    sizes.bytes += bank.shape.bias_count() * sizeof(float);
+    sizes.quantized_bytes += bank.shape.bias_count() * sizeof(float);
     for (const MatrixSource& expert : source.experts) add(expert, MatrixSpec::Role::kProjection);
     for (const MatrixSource& expert : source.up) add(expert, MatrixSpec::Role::kProjection);
   }

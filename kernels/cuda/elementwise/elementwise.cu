@@ -45,7 +45,7 @@ struct Gate {
 
   __device__ void operator()(size_t i) const {
     const float x = ToFloat(gate[i]);
-    const float activated = activation == Activation::kSilu ? Silu(x) : Gelu(x);
+    const float activated = activation.kind == Activation::Kind::kSilu ? Silu(x) : Gelu(x);
     y[i] = ToBf16(activated * ToFloat(up[i]));
   }
 };

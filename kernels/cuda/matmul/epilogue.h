@@ -41,12 +41,7 @@ struct Epilogue {
   // kPairedParts order.
   static Epilogue Gated(Bf16* y, Activation activation) {
     Epilogue epilogue(Kind::kGated, y);
-    switch (activation) {
-      case Activation::kSilu:
-        break;
-      case Activation::kGeluTanh:
-        epilogue.gelu = true;
-    }
+    epilogue.gelu = activation.kind == Activation::Kind::kGeluTanh;
     return epilogue;
   }
 

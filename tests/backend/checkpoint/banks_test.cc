@@ -1,9 +1,12 @@
 // Banks of experts, stored and random. weights_test.cc checks their values in every layout.
 #include <cmath>
+#include <map>
+#include <numeric>
 #include <set>
 #include <string>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "backend/checkpoint/folder_checkpoint.h"
 #include "backend/checkpoint/weights.h"
 #include "tests/backend/checkpoint/edited.h"
@@ -39,6 +42,7 @@ const std::pair<std::string, std::string> kLayouts[] = {
     {"gemma4-moe-affine4", "experts.switch_glu.down_proj.weight"},
     {"qwen3.5-moe-nvfp4", "mlp.experts.3.up_proj.weight"},
     {"gemma4-moe-nvfp4", "experts.switch_glu.gate_proj.weight"},
+    {"gpt-oss-mlx", "mlp.experts.up_proj.weight"},
 };
 
 std::set<std::string> Formats(const BankSource& bank) {
@@ -149,9 +153,96 @@ TEST(Banks, QuantizePacksExpertsLeftInSixteenBitsButNoRouter) {
       for (const BankSpec& bank : model.Banks()) {
         EXPECT_THAT(Formats(weights->Bank(bank).value()), ElementsAre(format));
       }
-      EXPECT_EQ(weights->Matrix(model.layers[0].mixture->router).value().format_name(), "bf16");
+      EXPECT_EQ(weights->Matrix(model.layers[0].mixture->router.weight).value().format_name(),
+                "bf16");
     }
   }
+}
+
+TEST(Banks, AMissingOrMisshapenPartOfGptOssIsNamed) {
+  const std::pair<const char*, std::string> parts[] = {
+      {"gpt-oss-mxfp4", "mlp.experts.gate_up_proj_blocks"},
+      {"gpt-oss-mxfp4", "mlp.experts.down_proj_scales"},
+      {"gpt-oss-mxfp4", "mlp.experts.down_proj_bias"},
+      {"gpt-oss-bf16", "mlp.experts.gate_up_proj"},
+      {"gpt-oss-bf16", "mlp.router.bias"},
+      {"gpt-oss-bf16", "self_attn.sinks"},
+      {"gpt-oss-mlx", "mlp.experts.up_proj.bias"}};
+  for (const auto& [model, part] : parts) {
+    const std::string name = kLayer + part;
+    EXPECT_THAT(Edited(model).Remove(name).Open(), FailsWith("has no tensor " + name));
+    Edited::Entry entry = Edited(model).Get(name);
+    entry.shape.push_back(1);
+    EXPECT_THAT(Edited(model).Set(name, entry).Open(), FailsWith(name + " has shape"));
+  }
+}
+
+// Read by row, a square expert that is stored by column would load, and be wrong.
+TEST(Banks, InterleavedExpertsInAnotherQuantizationAreRefused) {
+  const std::string name = kLayer + "mlp.experts.down_proj";
+  Edited checkpoint("gpt-oss-bf16");
+  Edited::Entry codes = checkpoint.Get(name);
+  codes.dtype = "F8_E4M3";
+  codes.bytes.resize(codes.bytes.size() / 2);
+  checkpoint.Set(name, codes).Set(name + "_scale", {"F32", {}, std::string("\0\0\x80\x3f", 4)});
+  EXPECT_THAT(checkpoint.Open(), FailsWith(name + " holds interleaved experts in another"));
+}
+
+TEST(Banks, GptOssLoadsWithATensorForEachExpert) {
+  Edited checkpoint("gpt-oss-mlx");
+  ASSERT_OK_AND_ASSIGN(const auto stacked, checkpoint.Open());
+  for (const auto& [name, stack] : std::map(checkpoint.tensors())) {
+    if (!absl::StrContains(name, ".experts.")) continue;
+    checkpoint.Remove(name);
+    const size_t bytes = stack.bytes.size() / stack.shape[0];
+    for (int expert = 0; expert < stack.shape[0]; ++expert) {
+      checkpoint.Set(
+          absl::StrReplaceAll(name, {{".experts.", absl::StrCat(".experts.", expert, ".")}}),
+          {stack.dtype,
+           {stack.shape.begin() + 1, stack.shape.end()},
+           stack.bytes.substr(expert * bytes, bytes)});
+    }
+  }
+  ASSERT_OK_AND_ASSIGN(const auto apart, checkpoint.Open());
+  for (const BankSpec& spec :
+       LoadModelSpec(FolderCheckpoint(ModelFolder("gpt-oss-mlx")))->Banks()) {
+    const BankSource wanted = stacked->Bank(spec).value(), got = apart->Bank(spec).value();
+    EXPECT_EQ(got.biases, wanted.biases);
+    EXPECT_EQ(Decode(got.experts.back()), Decode(wanted.experts.back()));
+  }
+}
+
+TEST(RandomWeights, AConfigThatNamesMxfp4GivesThePublishedLayout) {
+  for (const auto& [name, format] :
+       {std::pair{"gpt-oss-mxfp4", "mxfp4"}, {"gpt-oss-bf16", "bf16"}}) {
+    const FolderCheckpoint checkpoint(ModelFolder(name));
+    ASSERT_OK_AND_ASSIGN(const ModelSpec model, LoadModelSpec(checkpoint));
+    ASSERT_OK_AND_ASSIGN(const auto weights,
+                         ChooseWeights(checkpoint, model, /*random=*/true, Quantize::kNo));
+    for (const MatrixSpec& spec : model.Matrices()) {
+      EXPECT_EQ(weights->Matrix(spec).value().format_name(), "bf16");
+    }
+    for (const BankSpec& spec : model.Banks()) {
+      ASSERT_OK_AND_ASSIGN(const BankSource bank, weights->Bank(spec));
+      ASSERT_OK(bank.Validate());
+      EXPECT_EQ(bank.shape(), spec.shape);
+      EXPECT_THAT(Formats(bank), ElementsAre(format));
+    }
+  }
+}
+
+TEST(RandomWeights, ExpertsInMxfp4DifferAndAreAsLargeAsDenseOnes) {
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model,
+                       LoadModelSpec(FolderCheckpoint(ModelFolder("gpt-oss-mxfp4"))));
+  const BankSpec spec = model.Banks().front();
+  const float wanted =
+      RandomWeights(model, Quantize::kNo)->Bank(spec)->experts[0].random->deviation;
+  const auto weights = RandomWeights(model, Quantize::kNo, /*mxfp4_experts=*/true);
+  ASSERT_OK_AND_ASSIGN(const BankSource bank, weights->Bank(spec));
+  const std::vector<float> first = Decode(bank.experts[0]);
+  EXPECT_NE(first, Decode(bank.experts[1]));
+  const double squares = std::inner_product(first.begin(), first.end(), first.begin(), 0.0);
+  EXPECT_NEAR(std::sqrt(squares / first.size()), wanted, wanted / 10);
 }
 
 TEST(RandomWeights, EveryExpertOfALargeMixtureDiffers) {

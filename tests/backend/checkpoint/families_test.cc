@@ -1,4 +1,4 @@
-// What the configs of the mixtures, of Gemma and of Qwen3.5 turn into.
+// What the configs of the families other than Llama and its nearest relatives turn into.
 #include <string>
 #include <tuple>
 #include <vector>
@@ -35,6 +35,9 @@ TEST(Families, MissingKeysTakeTheClassDefaults) {
       {"qwen3_moe", 24, 2048, 151936, 32768, 4, 64, 0, 128, 8, 768, 1e4, 1e-6f, false},
       {"mixtral", 32, 4096, 32000, 131072, 8, 128, 0, 8, 2, 14336, 1e6, 1e-5f, false},
       {"granitemoe", 32, 4096, 32000, 2048, 32, 128, 0, 8, 2, 11008, 1e4, 1e-6f, false},
+      {"gpt_oss", 36, 2880, 201088, 131072, 8, 64, 128, 128, 4, 2880, 15e4, 1e-5f, false},
+      {"ministral3", 34, 4096, 131072, 262144, 8, 128, 0, 0, 0, 14336, 1e6, 1e-5f, false},
+      {"muse_glimmer", 52, 6656, 202048, 131072, 2, 128, 2048, 0, 0, 19968, 1e4, 1e-5f, false},
       {"gemma3", 26, 2304, 262208, 131072, 4, 256, 4096, 0, 0, 9216, 1e4, 1e-6f, true},
       {"gemma4", 30, 2304, 262144, 131072, 4, 256, 512, 0, 0, 9216, 1e4, 1e-6f, true},
       {"gemma4_unified", 30, 2304, 262144, 262144, 4, 256, 1024, 0, 0, 9216, 1e4, 1e-6f, true},
@@ -181,6 +184,39 @@ TEST(Qwen35, AnAddedScalingKeepsTheThetaAndTheFraction) {
             (Rotation{256, 128, 128, 1e7, {RopeScaling::Kind::kLinear, 4}}));
 }
 
+TEST(GptOss, DefaultsToYarnAndIgnoresHiddenAct) {
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model,
+                       Load("gpt_oss", R"(, "num_hidden_layers": 4, "hidden_act": "swiglu")"));
+  EXPECT_THAT(ByLayer(model, WindowOf), ElementsAre(128, 0, 128, 0));
+  const Rotation& rotation = model.layers[1].attention().rotation;
+  EXPECT_NEAR(rotation.magnitude, 1.3466, 1e-4);
+  EXPECT_FALSE(rotation.scaling.truncate);
+  EXPECT_EQ(model.layers[0].mixture->activation, Activation::Clamped(1.702f, 7));
+}
+
+TEST(Ministral3, HasAQueryFactorAndNoMagnitude) {
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model,
+                       Load("mistral3", R"(, "text_config": {"model_type": "ministral3"})"));
+  const AttentionLayerSpec& attention = model.layers[0].attention();
+  EXPECT_EQ(attention.rotation.magnitude, 1);
+  EXPECT_EQ(attention.query_factor.At(16383), 1);
+  EXPECT_NEAR(attention.query_factor.At(16384), 1.06931, 1e-5);
+}
+
+TEST(MuseGlimmer, CountsItsFullLayersFromTheEnd) {
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model,
+                       Load("muse_glimmer_text", R"(, "num_hidden_layers": 6)"));
+  EXPECT_THAT(ByLayer(model, WindowOf), ElementsAre(2048, 0, 2048, 2048, 2048, 0));
+  const auto fastest = [](const LayerSpec& l) { return l.attention().rotation.Frequencies()[0]; };
+  EXPECT_THAT(ByLayer(model, fastest), ElementsAre(1, 0, 1, 1, 1, 0));
+}
+
+TEST(Wrappers, TheDecodersKeysMayStandAtTheTop) {
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model,
+                       Load("muse_glimmer", R"(, "num_hidden_layers": 52, "rope_theta": 5e5)"));
+  EXPECT_EQ(model.layers[0].attention().rotation.theta, 5e5);
+}
+
 TEST(Wrappers, TheOuterConfigSaysWhetherTheHeadIsTied) {
   const std::string text = R"(, "text_config": {"model_type": "mistral", "hidden_size": 1024})";
   ASSERT_OK_AND_ASSIGN(const ModelSpec model,
@@ -202,6 +238,18 @@ TEST(Families, AFaultNamesTheKey) {
       {"qwen3_moe", R"("mlp_only_layers": ["0"])", "mlp_only_layers[0] must be an integer"},
       {"granitemoe", R"("logits_scaling": 0)", "logits_scaling must be from"},
       {"granitemoe", R"("residual_multiplier": 1e300)", "residual_multiplier must be from"},
+      {"gpt_oss", R"("swiglu_limit": -1)", "swiglu_limit must be from"},
+      {"ministral3", R"("rope_parameters": {"llama_4_scaling_beta": -1})",
+       "rope_parameters.llama_4_scaling_beta must be from 0"},
+      {"ministral3", R"("rope_parameters": {"rope_theta": 1e6}, "llama_4_scaling": {"beta": 0.1})",
+       "llama_4_scaling is not supported"},
+      {"ministral3",
+       R"("num_hidden_layers": 1, "sliding_window": 8, "layer_types": ["full_attention"])",
+       "layer_types leaves a layer without"},
+      {"muse_glimmer_text", R"("layer_rope_theta": [0])", "layer_rope_theta has 1 entries"},
+      {"muse_glimmer_text", R"("num_hidden_layers": 1, "layer_rope_theta": [5])",
+       "layer_rope_theta[0] is 5, but only 0 and"},
+      {"muse_glimmer_text", R"("post_norm_eps": 2)", "post_norm_eps must be from 0 to 1"},
       {"gemma3_text", R"("use_bidirectional_attention": true)",
        "use_bidirectional_attention marks"},
       {"gemma3_text", R"("final_logit_softcapping": NaN)", "final_logit_softcapping must be from"},

@@ -107,6 +107,15 @@ TEST(WeightFiles, AnOlderSetNeverStandsInForAMissingShard) {
   EXPECT_THAT(Choose({kFirst, older}), AllOf(FailsWith(kFirst), FailsWith(older)));
 }
 
+TEST(WeightFiles, ASetMayStartAtZero) {
+  const std::string zeroth = "model-00000-of-00002.safetensors";
+  EXPECT_THAT(Choose({zeroth, kFirst, kSecond})->names, ElementsAre(zeroth, kFirst, kSecond));
+  EXPECT_THAT(
+      Choose({zeroth, kFirst, kSecond, "original/model.safetensors"}, {zeroth, kFirst, kSecond})
+          ->names,
+      ElementsAre(zeroth, kFirst, kSecond));
+}
+
 TEST(WeightFiles, AutoGptqsNameServesIfItIsTheOnlyOne) {
   const std::string name = "gptq_model-4bit-128g.safetensors";
   ASSERT_OK_AND_ASSIGN(const WeightFiles chosen, Choose({name, "config.json"}));

@@ -117,7 +117,7 @@ TEST_F(Gguf, AHeaderThatIsFaultyOrPastALimitIsNamed) {
 }
 
 TEST_F(Gguf, WhatIsNotBuiltIsRefusedByName) {
-  EXPECT_THAT(Open(Qwen2().Set("general.architecture", "gpt-oss")), Refused("is \"gpt-oss\""));
+  EXPECT_THAT(Open(Qwen2().Set("general.architecture", "mamba2")), Refused("is \"mamba2\""));
   EXPECT_THAT(Open(Qwen2().Set("general.type", "adapter")), Refused("is \"adapter\""));
   EXPECT_THAT(Open(Qwen2().Set("prism.hadamard.version", 1)), Refused("prism.hadamard.version"));
   EXPECT_THAT(Open(Qwen2().Set("qwen2.rope.scaling.type", "longrope")), Refused("\"longrope\""));
@@ -287,6 +287,12 @@ TEST_F(Gguf, Mistral3IsReadAsLlamaIs) {
   EXPECT_EQ(queries(), as_llama);
   file.Set("mistral3.attention.temperature_scale", 0.1f);
   EXPECT_THAT(SpecOf(file), Refused("temperature_scale"));
+}
+
+TEST_F(Gguf, GptOssDoesNotTruncateYarnThoughItsFileIsOlderThanTheKey) {
+  EditedGguf file("gpt-oss-gguf");
+  file.Remove("gpt-oss.rope.scaling.yarn_truncate");
+  EXPECT_FALSE(SpecOf(file).value().layers[0].attention().rotation.scaling.truncate);
 }
 
 TEST_F(Gguf, TheDefaultsAndTheTemplatesComeFromTheKeys) {

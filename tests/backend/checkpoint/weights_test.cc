@@ -65,9 +65,11 @@ void ExpectProducersWeights(const fs::path& folder) {
       if (spec.shape.gated) append(bank.up[expert]);
     }
     fingerprints[spec.name] = Fingerprint(fused);
+    if (spec.shape.biased) fingerprints[spec.name + "_bias"] = Fingerprint(bank.biases);
   }
   for (const VectorSpec& spec : model.Vectors()) {
     ASSERT_OK_AND_ASSIGN(std::vector<float> values, weights->Vector(spec));
+    if (spec.constant) continue;
     for (float& value : values) value = value / spec.factor - spec.offset;
     fingerprints[spec.name] = Fingerprint(values);
   }

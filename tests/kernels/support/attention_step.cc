@@ -137,13 +137,14 @@ std::vector<std::vector<Bf16>> RunAttention(Device& device, const AttentionHeads
   const size_t page_bytes = params.cache.bytes() / page_count;
   const Buffer<std::byte> memory(device, page_bytes + params.cache.bytes());
   const std::span<std::byte> cache = memory.span().subspan(page_bytes);
-  const Buffer<float> scales(device, heads.scales);
+  const Buffer<float> scales(device, heads.scales), sinks(device, heads.sinks);
   earlier.Run(device, params.cache, cache, scales);
   const Buffer<Bf16> q(device, queries), y(device, queries.size());
   const Buffer<AttentionRow> rows(device, layout);
   const Buffer<int32_t> pages(device, entries);
   current.Run(device, params.cache, cache, scales);
-  Must(device.Execute(Must(AttentionSpec::Create(params)), {q, cache, rows, pages, y, scales}));
+  Must(device.Execute(Must(AttentionSpec::Create(params)),
+                      {q, cache, rows, pages, y, scales, sinks}));
 
   const std::vector<Bf16> all = y.Read();
   const std::vector<std::byte> stored = memory.Read();
@@ -169,7 +170,7 @@ reference::Values ExpectedAttention(const AttentionHeads& heads, const Chunk& ch
   return reference::Attention(
       ParamsOf(heads), std::span(chunk.sequence->q).subspan(first * width, chunk.tokens * width),
       std::span(chunk.sequence->k).first(seen), std::span(chunk.sequence->v).first(seen),
-      heads.scales, queries);
+      heads.scales, queries, heads.sinks);
 }
 
 }  // namespace nibble::test

@@ -14,7 +14,7 @@ struct AttentionHeads {
   int width = 1;  // As AttentionParams has these two.
   bool two_way = false;
   KvFormat format = KvFormat::kBf16;
-  std::vector<float> scales;  // As in AttentionBuffers.
+  std::vector<float> scales, sinks;  // As in AttentionBuffers.
 };
 
 // Random keys, values and queries for every position of a sequence.

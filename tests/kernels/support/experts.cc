@@ -104,8 +104,10 @@ TestBank::TestBank(Device& device, const BankStorage& storage, int experts, int 
   BankSource source;
   fill(storage.experts, source.experts, weights_.experts);
   if (!storage.up.empty()) fill(storage.up, source.up, weights_.up);
+  const BankShape wanted{experts, rows, columns, !storage.up.empty(), storage.biased};
+  source.biases = weights_.biases = random_.Floats(wanted.bias_count());
   bank_ = Must(device.LoadBank(source));
-  EXPECT_TRUE((shape() == BankShape{experts, rows, columns, !storage.up.empty()})) << name_;
+  EXPECT_TRUE(shape() == wanted) << name_;
 }
 
 BankCall TestBank::MakeCall(int tokens, int top_k, Spread spread) {
@@ -164,7 +166,7 @@ BankResult TestBank::RunGrouped(const BankCall& call) const {
 
 void TestBank::Check(const BankCall& call) const {
   const BankProduct& params = call.params;
-  SCOPED_TRACE(absl::StrCat(name_, params.activation == Activation::kSilu ? "" : ", GELU",
+  SCOPED_TRACE(absl::StrCat(name_, ", activation ", static_cast<int>(params.activation.kind),
                             call.alignment == Alignment::kWide ? "" : ", unaligned"));
   const BankResult selected = RunSelected(call), grouped = RunGrouped(call);
   const reference::Values wanted =
@@ -185,8 +187,9 @@ void TestBank::Check(const BankCall& call) const {
   }
 }
 
-void TestBank::CheckEnds(int tokens, int top_k) {
-  const BankCall call = MakeCall(tokens, top_k, Spread::kRandom);
+void TestBank::CheckEnds(int tokens, int top_k, Activation activation) {
+  BankCall call = MakeCall(tokens, top_k, Spread::kRandom);
+  call.params.activation = activation;
   SCOPED_TRACE(absl::StrCat(name_, ", ", Describe(call.params.routes, Spread::kRandom)));
   std::vector<BankResult> results = {RunGrouped(call)};
   if (tokens <= kMaxSelectedTokens) results.push_back(RunSelected(call));

@@ -33,6 +33,7 @@ GuardedBytes MakeWorkspace(Device& device, size_t bytes);
 // Expert e is stored as experts[e % size], and likewise its `up` matrix, if there are any.
 struct BankStorage {
   std::vector<Storage> experts, up;
+  bool biased = false;
 };
 
 struct BankCall {
@@ -71,7 +72,7 @@ class TestBank {
   void Check(int tokens, int top_k, Spread spread, Activation activation = Activation::kSilu);
 
   // The same for only the first and the last tokens, where the reference would take too long.
-  void CheckEnds(int tokens, int top_k);
+  void CheckEnds(int tokens, int top_k, Activation activation = Activation::kSilu);
 
  private:
   Device& device_;
