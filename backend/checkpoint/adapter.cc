@@ -10,6 +10,7 @@
 #include "backend/checkpoint/adapter_config.h"
 #include "backend/checkpoint/tensor_checks.h"
 #include "backend/checkpoint/unused_tensors.h"
+#include "backend/model/joined_matrices.h"
 #include "base/math.h"
 #include "kernels/spec/adapters.h"
 
@@ -40,6 +41,9 @@ class Adapter::Reader {
   Reader(Adapter& adapter, const AdapterConfig& config, const ModelSpec& model)
       : adapter_(adapter), config_(config), idle_(model) {
     for (const MatrixSpec& matrix : model.Matrices()) matrices_[InnerName(matrix.name)] = matrix;
+    for (const JoinedMatrix& joined : JoinedMatrices(model)) {
+      joined_.insert(InnerName(joined.whole.name));
+    }
   }
 
   absl::Status Read() {
@@ -85,8 +89,12 @@ class Adapter::Reader {
       if (module != tensor.name && adapter_.tensors_.Find(module + ".weight"))
         return absl::OkStatus();
     }
-    const MatrixSpec* matrix = Find(
-        inner.substr(0, std::min(inner.find(".lora_"), inner.find(".base_layer."))) + ".weight");
+    const std::string target =
+        inner.substr(0, std::min(inner.find(".lora_"), inner.find(".base_layer."))) + ".weight";
+    if (joined_.contains(target)) {
+      return tensor.Error("adapts the joined projections of a recurrent layer", kMergeInstead);
+    }
+    const MatrixSpec* matrix = Find(target);
     if (matrix != nullptr && matrix->role != Role::kProjection) {
       return tensor.Error("belongs to LoRA on an embedding, the head or a router", kMergeInstead);
     }
@@ -124,6 +132,7 @@ class Adapter::Reader {
   Adapter& adapter_;
   const AdapterConfig& config_;
   std::map<std::string, MatrixSpec> matrices_;  // Keyed by InnerName.
+  std::set<std::string> joined_;                // The InnerName of each joined matrix.
   const IdleModules idle_;
   std::set<std::string> seen_;
 };

@@ -21,21 +21,20 @@ MatrixSource Slice(const MatrixSource& stack, int count, size_t index) {
   return slice;
 }
 
-// Returns `stack` with float scales in place of its double-quantized (nested) ones.
-MatrixSource WithDecodedScales(MatrixSource stack, DecodedScales& decoded) {
-  const StoredMatrix stored = StoredMatrix::Of(stack);
-  const auto blocks = static_cast<int64_t>(stack.shape.scale_count());
+}  // namespace
+
+MatrixSource WithDecodedScales(MatrixSource source, DecodedScales& decoded) {
+  const StoredMatrix stored = StoredMatrix::Of(source);
+  const auto blocks = static_cast<int64_t>(source.shape.scale_count());
   std::vector<std::byte>& scales = decoded.emplace_back(blocks * sizeof(float));
   for (int64_t block = 0; block < blocks; ++block) {
-    const float scale = stored.Scale(block * stack.shape.format.group);
+    const float scale = stored.Scale(block * source.shape.format.group);
     std::memcpy(&scales[block * sizeof scale], &scale, sizeof scale);
   }
-  stack.scales = scales;
-  stack.nested.reset();
-  return stack;
+  source.scales = scales;
+  source.nested.reset();
+  return source;
 }
-
-}  // namespace
 
 absl::StatusOr<Pieces> SplitStack(MatrixSource stack, const Tensor& codes,
                                   const WantedMatrix& wanted) {

@@ -10,4 +10,8 @@ namespace nibble {
 absl::StatusOr<Pieces> SplitStack(MatrixSource stack, const Tensor& codes,
                                   const WantedMatrix& wanted);
 
+// Returns `source` with float scales in place of its double-quantized (nested) ones. It appends
+// them to `decoded`.
+MatrixSource WithDecodedScales(MatrixSource source, DecodedScales& decoded);
+
 }  // namespace nibble

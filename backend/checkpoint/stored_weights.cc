@@ -9,6 +9,7 @@
 #include "backend/checkpoint/banks.h"
 #include "backend/checkpoint/cache_scales.h"
 #include "backend/checkpoint/formats.h"
+#include "backend/checkpoint/joined_parts.h"
 #include "backend/checkpoint/quantize_rule.h"
 #include "backend/checkpoint/safetensors.h"
 #include "backend/checkpoint/tensor_names.h"
@@ -47,6 +48,7 @@ class StoredWeights final : public Weights {
   absl::Status Open(const ModelSpec& model);
 
   absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const override {
+    if (const MatrixSource* part = joined_parts_.Find(spec)) return *part;
     const bool shared = shared_name_ && (spec.role == MatrixSpec::Role::kEmbedding ||
                                          spec.role == MatrixSpec::Role::kHead);
     ASSIGN_OR_RETURN(const MatrixSource source,
@@ -107,6 +109,7 @@ class StoredWeights final : public Weights {
   // The banks are read once, since a large mixture has tens of thousands of matrices.
   std::map<std::string, BankSource> banks_;
   DecodedScales decoded_scales_;
+  JoinedParts joined_parts_;
 };
 
 absl::Status StoredWeights::Open(const ModelSpec& model) {
@@ -116,6 +119,14 @@ absl::Status StoredWeights::Open(const ModelSpec& model) {
 }
 
 absl::Status StoredWeights::ReadAll(const ModelSpec& model) {
+  for (const JoinedMatrix& joined : JoinedMatrices(model)) {
+    ASSIGN_OR_RETURN(const MatrixSource whole, Matrix(joined.whole));
+    const absl::Status cut = joined_parts_.Add(joined, whole, conventions_.headers_only);
+    if (!cut.ok()) {
+      return FindWeights(tensors_, names_.Stored(joined.whole.name))->Error(cut.message());
+    }
+    Release(whole);
+  }
   bool quantizes = false;
   const auto note = [&](const MatrixSource& source) {
     quantizes |= source.quantize != MatrixSource::Quantize::kNo;

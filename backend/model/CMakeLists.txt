@@ -1,6 +1,6 @@
 nibble_library(nibble_model
   SOURCES config.cc decoder.cc drafters/assistant.cc drafters/dflash.cc drafters/drafter_spec.cc
           drafters/eagle3.cc drafters/mtp.cc drafters/readers.cc features.cc gemma3.cc gemma4.cc
-          granite_moe.cc llama.cc mistral.cc mixtral.cc
-          mixture.cc model_spec.cc qwen2.cc qwen3.cc qwen3_5.cc qwen3_moe.cc rope_config.cc
+          granite_moe.cc joined_matrices.cc llama.cc mistral.cc mixtral.cc mixture.cc model_spec.cc
+          qwen2.cc qwen3.cc qwen3_5.cc qwen3_moe.cc qwen3_next.cc rope_config.cc
   DEPS nibble_json nibble_kernels_spec)

@@ -19,9 +19,20 @@ absl::StatusOr<ModelSpec> ReadQwen3(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadQwen35(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadQwen35Moe(const JsonNode& config);
 absl::StatusOr<ModelSpec> ReadQwen3Moe(const JsonNode& config);
+absl::StatusOr<ModelSpec> ReadQwen3Next(const JsonNode& config);
 
 // The defaults and the window keys that Qwen3 takes over from Qwen2.
 absl::StatusOr<DecoderOptions> ReadQwenOptions(const JsonNode& config);
+
+// Whether each layer has a mixture, by decoder_sparse_step and mlp_only_layers.
+absl::StatusOr<std::vector<bool>> ReadQwenSparseLayers(const JsonNode& config, int layers);
+
+// What Qwen3-Next has in common with Qwen3.5's mixture: most defaults, and the decoder, in which
+// every layer has experts beside a shared one.
+DecoderOptions Qwen35MoeOptions();
+absl::StatusOr<ModelSpec> ReadQwen35MoeDecoder(const JsonNode& config,
+                                               const DecoderOptions& options, int default_experts,
+                                               int default_top_k);
 
 // What Gemma 4 takes over from Gemma 3: most defaults, four norms a layer, the embedding's scale
 // and the logits' cap.

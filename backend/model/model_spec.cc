@@ -29,6 +29,7 @@ constexpr Family kFamilies[] = {
     {"qwen3_5_moe_text", ReadQwen35Moe},
     {"qwen3_5_text", ReadQwen35},
     {"qwen3_moe", ReadQwen3Moe},
+    {"qwen3_next", ReadQwen3Next},
 };
 
 // Multimodal models that run text through the decoder of their text_config and nothing else.

@@ -117,7 +117,7 @@ absl::StatusOr<ModelSpec> ReadQwen35(const JsonNode& config) {
   return ReadHybrid(config, CommonOptions());
 }
 
-absl::StatusOr<ModelSpec> ReadQwen35Moe(const JsonNode& config) {
+DecoderOptions Qwen35MoeOptions() {
   DecoderOptions options = CommonOptions();
   options.default_layers = 40;
   options.default_hidden = 2048;
@@ -126,10 +126,17 @@ absl::StatusOr<ModelSpec> ReadQwen35Moe(const JsonNode& config) {
   options.default_width = 512;
   options.width_key = "shared_expert_intermediate_size";
   options.feed_forward_module = "mlp.shared_expert";
-  ASSIGN_OR_RETURN(ModelSpec model, ReadHybrid(config, options));
+  return options;
+}
 
-  MixtureOptions mixture{
-      .router = "mlp.gate", .experts = "mlp.experts", .default_experts = 256, .default_top_k = 8};
+absl::StatusOr<ModelSpec> ReadQwen35MoeDecoder(const JsonNode& config,
+                                               const DecoderOptions& options, int default_experts,
+                                               int default_top_k) {
+  ASSIGN_OR_RETURN(ModelSpec model, ReadHybrid(config, options));
+  MixtureOptions mixture{.router = "mlp.gate",
+                         .experts = "mlp.experts",
+                         .default_experts = default_experts,
+                         .default_top_k = default_top_k};
   ASSIGN_OR_RETURN(mixture.width, ReadCount(config["moe_intermediate_size"], 512, kMaxWidth));
   for (int index = 0; index < std::ssize(model.layers); ++index) {
     LayerSpec& layer = model.layers[index];
@@ -138,6 +145,11 @@ absl::StatusOr<ModelSpec> ReadQwen35Moe(const JsonNode& config) {
     ASSIGN_OR_RETURN(layer.mixture, ReadMixture(config, mixture, index, *layer.feed_forward));
   }
   return model;
+}
+
+absl::StatusOr<ModelSpec> ReadQwen35Moe(const JsonNode& config) {
+  return ReadQwen35MoeDecoder(config, Qwen35MoeOptions(), /*default_experts=*/256,
+                              /*default_top_k=*/8);
 }
 
 }  // namespace nibble

@@ -1,11 +1,23 @@
 // Qwen3's mixtures of experts.
-#include <set>
+#include <vector>
 
 #include "backend/model/config.h"
 #include "backend/model/families.h"
 #include "backend/model/mixture.h"
 
 namespace nibble {
+
+absl::StatusOr<std::vector<bool>> ReadQwenSparseLayers(const JsonNode& config, int layers) {
+  ASSIGN_OR_RETURN(const int step, ReadCount(config["decoder_sparse_step"], 1, kMaxLayers));
+  std::vector<bool> sparse(layers);
+  for (int layer = step - 1; layer < layers; layer += step) sparse[layer] = true;
+  ASSIGN_OR_RETURN(const std::vector<JsonNode> listed, config["mlp_only_layers"].Items());
+  for (const JsonNode& item : listed) {
+    ASSIGN_OR_RETURN(const int layer, item.Get<int>());
+    if (layer >= 0 && layer < layers) sparse[layer] = false;
+  }
+  return sparse;
+}
 
 absl::StatusOr<ModelSpec> ReadQwen3Moe(const JsonNode& config) {
   DecoderOptions options{
@@ -26,16 +38,10 @@ absl::StatusOr<ModelSpec> ReadQwen3Moe(const JsonNode& config) {
       .router = "mlp.gate", .experts = "mlp.experts", .default_experts = 128, .default_top_k = 8};
   ASSIGN_OR_RETURN(mixture.width, ReadCount(config["moe_intermediate_size"], 768, kMaxWidth));
   ASSIGN_OR_RETURN(mixture.renormalize, config["norm_topk_prob"].GetOr(false));
-  ASSIGN_OR_RETURN(const int step, ReadCount(config["decoder_sparse_step"], 1, kMaxLayers));
-  ASSIGN_OR_RETURN(const std::vector<JsonNode> listed, config["mlp_only_layers"].Items());
-  std::set<int> dense_layers;
-  for (const JsonNode& item : listed) {
-    ASSIGN_OR_RETURN(const int layer, item.Get<int>());
-    dense_layers.insert(layer);
-  }
-  for (int layer = step - 1; layer < std::ssize(model.layers); layer += step) {
-    if (dense_layers.contains(layer)) continue;
-    RETURN_IF_ERROR(ReplaceWithMixture(config, mixture, layer, model));
+  const auto layers = static_cast<int>(model.layers.size());
+  ASSIGN_OR_RETURN(const std::vector<bool> sparse, ReadQwenSparseLayers(config, layers));
+  for (int layer = 0; layer < layers; ++layer) {
+    if (sparse[layer]) RETURN_IF_ERROR(ReplaceWithMixture(config, mixture, layer, model));
   }
   return model;
 }

@@ -77,7 +77,7 @@ class TestCheckpoint:
 
 def test_there_are_tiny_models():
     dense = {"llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gemma4_text", "qwen3_5_text"}
-    mixtures = {"qwen3_moe", "mixtral", "granitemoe", "qwen3_5_moe_text"}
+    mixtures = {"qwen3_moe", "mixtral", "granitemoe", "qwen3_5_moe_text", "qwen3_next"}
     assert dense | mixtures <= {read_config(name)["model_type"] for name in TINY_MODELS}
 
 

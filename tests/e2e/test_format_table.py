@@ -15,6 +15,7 @@ FAMILIES = {
     "qwen3_moe": "Qwen3 mixture",
     "qwen3_5_text": "Qwen3.5, dense",
     "qwen3_5_moe_text": "Qwen3.5, mixture",
+    "qwen3_next": "Qwen3-Next",
     "mixtral": "Mixtral",
     "granitemoe": "Granite mixture",
     "gemma3_text": "Gemma 3",

@@ -116,11 +116,11 @@ class Translator {
     config_["intermediate_size"] = Size("feed_forward_length");
   }
 
-  void Qwen35Moe() {
-    Hybrid("qwen3_5_moe_text");
-    Experts();
-    config_["moe_intermediate_size"] = Size("expert_feed_forward_length");
-    config_["shared_expert_intermediate_size"] = Size("expert_shared_feed_forward_length");
+  void Qwen35Moe() { HybridMixture("qwen3_5_moe_text"); }
+
+  void Qwen3Next() {
+    HybridMixture("qwen3_next");
+    config_["norm_topk_prob"] = keys_.Flag("expert_weights_norm", true);
   }
 
   void Gemma3() {
@@ -292,6 +292,13 @@ class Translator {
     }
   }
 
+  void HybridMixture(const char* model_type) {
+    Hybrid(model_type);
+    Experts();
+    config_["moe_intermediate_size"] = Size("expert_feed_forward_length");
+    config_["shared_expert_intermediate_size"] = Size("expert_shared_feed_forward_length");
+  }
+
   // Returns whether each layer has the window. The pattern is a list of that, or else the period
   // of the full layers.
   std::vector<bool> Gemma(int window) {
@@ -347,6 +354,7 @@ constexpr std::pair<const char*, void (Translator::*)()> kArchitectures[] = {
     {"mistral3", &Translator::Llama},        {"qwen2", &Translator::Qwen2},
     {"qwen3", &Translator::Qwen3},           {"qwen35", &Translator::Qwen35},
     {"qwen35moe", &Translator::Qwen35Moe},   {"qwen3moe", &Translator::Qwen3Moe},
+    {"qwen3next", &Translator::Qwen3Next},
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include "backend/checkpoint/gguf/rope_factors.h"
 #include "backend/model/decoder.h"
+#include "backend/model/joined_matrices.h"
 
 namespace nibble::gguf {
 namespace {
@@ -141,18 +142,29 @@ class Placer {
   }
 
   void Mixer(const RecurrenceLayerSpec& layer) {
-    // transformers groups the value heads by their key head. The file has the first value head of
-    // each key head, then the second of each, and so on.
+    // transformers groups the value heads by their key head, and so does Qwen3-Next's file. Any
+    // other has the first value head of each key head, then the second of each, and so on.
+    const std::vector<JoinedMatrix> joined = JoinedMatrices(layer);
     const RecurrentHeads& heads = layer.heads;
     const auto order = [&](int first, int run) {
+      if (!joined.empty()) return Transposition{};
       return Transposition{first, heads.key_heads, heads.value_heads / heads.key_heads, run};
     };
     const int first_value = heads.channels() - heads.value_width();
-    PutParts("attn_qkv_gate",
-             {{&layer.qkv, "attn_qkv", heads.channels(), order(first_value, heads.dim)},
-              {&layer.gate, "attn_gate", heads.value_width(), order(0, heads.dim)}});
-    PutParts("ssm_beta_alpha", {{&layer.beta, "ssm_beta", heads.value_heads, order(0, 1)},
-                                {&layer.decay, "ssm_alpha", heads.value_heads, order(0, 1)}});
+    // Older converters left in_proj_qkvz as it is.
+    if (!joined.empty() && files_.Has(prefix_ + "ssm_in.weight")) {
+      Put(joined.front().whole, "ssm_in");
+    } else {
+      PutParts("attn_qkv_gate",
+               {{&layer.qkv, "attn_qkv", heads.channels(), order(first_value, heads.dim)},
+                {&layer.gate, "attn_gate", heads.value_width(), order(0, heads.dim)}});
+    }
+    if (!joined.empty()) {
+      Put(joined.back().whole, "ssm_ba");
+    } else {
+      PutParts("ssm_beta_alpha", {{&layer.beta, "ssm_beta", heads.value_heads, order(0, 1)},
+                                  {&layer.decay, "ssm_alpha", heads.value_heads, order(0, 1)}});
+    }
     PutTensor(layer.convolution.name, "ssm_conv1d.weight").rows =
         order(first_value * kConvolutionWidth, heads.dim * kConvolutionWidth);
     PutTensor(layer.decay_log.name, "ssm_a").rows = order(0, 1);
@@ -177,7 +189,8 @@ class Placer {
 
   void Layer(const LayerSpec& layer) {
     std::visit([this](const auto& mixer) { Mixer(mixer); }, layer.mixer);
-    const char* norm = architecture_.starts_with("qwen35") ? "post_attention_norm" : "ffn_norm";
+    const bool is_hybrid = architecture_.starts_with("qwen35") || architecture_ == "qwen3next";
+    const char* norm = is_hybrid ? "post_attention_norm" : "ffn_norm";
     if (const std::optional<FeedForwardLayerSpec>& mlp = layer.feed_forward) {
       const std::string suffix = mlp->output_gate ? "_shexp" : "";  // It is a shared expert.
       Put(mlp->norm, norm);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/checkpoint/gguf/placement.h"
+#include "backend/checkpoint/joined_parts.h"
 #include "backend/checkpoint/quantize_rule.h"
 #include "kernels/spec/gguf_blocks.h"
 
@@ -45,6 +46,19 @@ class PlacedWeights : public Interface {
         quantize_(quantize),
         headers_only_(headers_only) {}
 
+  // Cuts those of `matrices` that the file stores joined.
+  absl::Status Separate(const std::vector<JoinedMatrix>& matrices) {
+    for (const JoinedMatrix& joined : matrices) {
+      const auto placed = placements_.of_spec.find(joined.whole.name);
+      if (placed == placements_.of_spec.end()) continue;
+      ASSIGN_OR_RETURN(const MatrixSource whole, Matrix(joined.whole));
+      const absl::Status cut = joined_parts_.Add(joined, whole, headers_only_);
+      if (!cut.ok()) return files_.tensors().at(placed->second.tensor).Error(cut.message());
+      Release(whole);
+    }
+    return absl::OkStatus();
+  }
+
   // Checks every tensor, and returns whether --quantize applies to any.
   absl::StatusOr<bool> ReadAll(const std::vector<MatrixSpec>& matrices,
                                const std::vector<BankSpec>& banks,
@@ -63,6 +77,7 @@ class PlacedWeights : public Interface {
   }
 
   absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const override {
+    if (const MatrixSource* part = joined_parts_.Find(spec)) return *part;
     const Placement& placement = placements_.of_spec.at(spec.name);
     ASSIGN_OR_RETURN(const Tensor* tensor,
                      Find(placement.tensor, {AllRows(placement, spec.rows), spec.columns}));
@@ -144,6 +159,7 @@ class PlacedWeights : public Interface {
   Placements placements_;
   Quantize quantize_;
   bool headers_only_;
+  JoinedParts joined_parts_;
 };
 
 class ModelWeights final : public PlacedWeights<Weights> {
@@ -190,6 +206,7 @@ absl::StatusOr<std::unique_ptr<Weights>> OpenWeights(Files files, const ModelSpe
   Placements placements = PlaceModel(files, model);
   auto weights = std::make_unique<ModelWeights>(std::move(files), std::move(placements), quantize,
                                                 headers_only);
+  RETURN_IF_ERROR(weights->Separate(JoinedMatrices(model)));
   ASSIGN_OR_RETURN(const bool quantizes,
                    weights->ReadAll(model.Matrices(), model.Banks(), model.Vectors()));
   RETURN_IF_ERROR(weights->CheckUnusedTensors());

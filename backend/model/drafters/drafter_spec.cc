@@ -35,7 +35,7 @@ absl::StatusOr<DrafterSpec> ReadAnyKind(const JsonNode& config, const ModelSpec&
   if (type == "gemma4_assistant" || type == "gemma4_unified_assistant") {
     return ReadAssistant(config, target, type != "gemma4_assistant");
   }
-  if (type.starts_with("qwen3_5")) return ReadMtp(config, target);
+  if (type.starts_with("qwen3_5") || type == "qwen3_next") return ReadMtp(config, target);
   return named.Error("is \"", name, kSupported);
 }
 

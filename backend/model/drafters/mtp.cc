@@ -1,5 +1,5 @@
-// Qwen3.5's multi-token prediction (MTP) layer, which has the shape of the target's attention
-// layers.
+// The multi-token prediction (MTP) layer of Qwen3.5 and Qwen3-Next, which has the shape of the
+// target's attention layers.
 #include <algorithm>
 
 #include "backend/model/drafters/readers.h"

@@ -1,13 +1,14 @@
-"""The tiny Qwen3.5 models, most of whose layers are recurrent."""
+"""The tiny Qwen3.5 and Qwen3-Next models, most of whose layers are recurrent."""
 
 import functools
 
 from family_recipes import LongRecipe
 from packed_recipes import MXFP4, grouped
-from recipes import YARN, Bnb, Compressed, Gptq, Mlx, shape
+from recipes import YARN, Bnb, Compressed, Fp8, Gptq, Mlx, shape
 
 Dense = functools.partial(LongRecipe, transformers=5, family="qwen3_5_text")
 Mixture = functools.partial(LongRecipe, transformers=5, family="qwen3_5_moe_text")
+Next = functools.partial(LongRecipe, transformers=5, family="qwen3_next")
 
 VISION = {
     "depth": 1,
@@ -51,6 +52,12 @@ def mixture(*sizes, **more):
     config = dense(*sizes, **(experts | more))
     del config["intermediate_size"]
     return config
+
+
+def narrow_mixture(recurrent, experts, width, **more):
+    """With few experts the chosen ones weigh nearly 1 in all, and norm_topk_prob would not show."""
+    widths = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+    return mixture(64, 32, recurrent, num_experts=experts, **more) | dict.fromkeys(widths, width)
 
 
 HYBRID_RECIPES = (
@@ -160,5 +167,23 @@ HYBRID_RECIPES = (
         "Qwen3.5-MoE in 8-bit compressed-tensors, by channel.",
         config=mixture(64, 64),
         quantizers=(Compressed({"Linear": {"num_bits": 8, "strategy": "channel"}}),),
+    ),
+    Next(
+        "qwen3-next-bf16",
+        "Qwen3-Next with joined projections, a dense first layer, and no renormalizing.",
+        config=narrow_mixture((2, 6, 16), 8, 16, mlp_only_layers=[0], norm_topk_prob=False),
+    ),
+    Next(
+        "qwen3-next-fp8",
+        "Qwen3-Next in FP8 with blocks one head high and in_proj_ba in bf16, as Qwen has them.",
+        config=narrow_mixture((2, 4, 16), 7, 16, decoder_sparse_step=2),
+        quantizers=(Fp8((16, 32), "float32"),),
+        uneven=True,
+    ),
+    Next(
+        "qwen3-next-affine4",
+        "Qwen3-Next as MLX converts it, with both joined projections in 4 bits.",
+        config=narrow_mixture((2, 4, 16), 6, 32),
+        quantizers=(Mlx(((4, 32),)),),
     ),
 )

@@ -20,6 +20,7 @@ RENAMES = (
 DECODER = re.compile(r"lm_head\.|model\.(embed_tokens|layers\.|norm\.|per_layer_)")
 ROUTER = re.compile(r"\.(gate|router\.layer|router\.proj)\.weight$")
 PIECE = re.compile(r"(.*\.experts)\.(\d+|all)\.(\w+)\.weight")
+QWEN_HYBRIDS = ("qwen3_5", "qwen3_next")  # The starts of their model types.
 PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
@@ -68,9 +69,23 @@ def stored(model):
     return dict(model.named_parameters()) | scalars
 
 
+def separated(weights, model):
+    """`weights` with Qwen3-Next's joined projections cut into Qwen3.5's four, by `model` itself."""
+    weights = dict(weights)
+    for name, module in model.named_modules():
+        if hasattr(module, "in_proj_qkvz"):
+            joined = (weights.pop(f"{name}.in_proj_{x}.weight").T[None] for x in ("qkvz", "ba"))
+            pieces = module.fix_query_key_value_ordering(*joined)
+            *qkv, z, b, a = (piece[0].flatten(1).T for piece in pieces)
+            parts = {"qkvz.qkv": torch.cat(qkv), "qkvz.z": z, "ba.b": b, "ba.a": a}
+            for part, weight in parts.items():
+                weights[f"{name}.in_proj_{part}.weight"] = weight
+    return weights
+
+
 def norm_offset(name, family):
     """What the family adds to a stored norm weight before it multiplies by it."""
-    if family.startswith("qwen3_5"):
+    if family.startswith(QWEN_HYBRIDS):
         return int("norm" in name and "linear_attn" not in name)
     return int("norm" in name and family == "gemma3_text")
 

@@ -67,7 +67,8 @@ def write_expected(folder, source, output, description, quantizers, prompts):
     weights, formats = writers.read_weights(folder, source, config["model_type"])
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     find_cases = reference.tiny_cases if tiny else reference.real_cases
-    cases = list(find_cases(reference.build(config, weights), tokenizer, prompts))
+    model = reference.build(config, weights)
+    cases = list(find_cases(model, tokenizer, prompts))
     gap = reference.gap(reference.build(config, weights, torch.bfloat16), cases)
 
     packages = ["transformers"]
@@ -82,7 +83,8 @@ def write_expected(folder, source, output, description, quantizers, prompts):
         "cases": cases,
     }
     if tiny:
-        expected["fingerprints"] = {n: reference.fingerprint(w) for n, w in sorted(weights.items())}
+        named = sorted(layouts.separated(weights, model).items())
+        expected["fingerprints"] = {name: reference.fingerprint(w) for name, w in named}
     save_expected(expected, output)
     if tiny:
         planted_bugs.check_sensitivity(config, weights, cases, gap)

@@ -51,8 +51,22 @@ def wrong_configs(config):
             yield key, {**config, key: WRONG_VALUES[key](value)}
 
 
+def misread_joins(config, name, weight):
+    """Qwen3-Next's joined projections hold the parts of each key head in turn."""
+    heads, dim = config["linear_num_key_heads"], config["linear_key_head_dim"]
+    values = config["linear_num_value_heads"] // heads
+    sizes = [dim, dim, values * dim, values * dim] if "qkvz" in name else [values, values]
+    # Read as one whole part after the other.
+    parts = weight.split([heads * size for size in sizes])
+    yield torch.cat([part.unflatten(0, (heads, -1)) for part in parts], 1).flatten(0, 1)
+    # With q and k swapped, or b and a.
+    first, second, *rest = weight.unflatten(0, (heads, -1)).split(sizes, 1)
+    yield torch.cat([second, first, *rest], 1).flatten(0, 1)
+
+
 def wrong_weights(config, weights):
     last_layer = f".{config['num_hidden_layers'] - 1}."  # The final norm undoes its scalar.
+    gated = config["model_type"].startswith(layouts.QWEN_HYBRIDS)
     for name, weight in weights.items():
         if name.endswith(DROPPED):
             yield name, torch.zeros_like(weight)
@@ -66,10 +80,12 @@ def wrong_weights(config, weights):
             yield name, weight.roll(1, dims=0)
         elif name.endswith("conv1d.weight"):
             yield name, weight.flip(-1)
-        elif name.endswith("q_proj.weight") and config["model_type"].startswith("qwen3_5"):
+        elif name.endswith("q_proj.weight") and gated:
             # Read as all the queries, and then all the gates.
             halves = weight.unflatten(0, (2, config["num_attention_heads"], -1))
             yield name, halves.transpose(0, 1).flatten(0, 2)
+        elif name.endswith(("in_proj_qkvz.weight", "in_proj_ba.weight")):
+            yield from ((name, wrong) for wrong in misread_joins(config, name, weight))
 
 
 def rewired(model):

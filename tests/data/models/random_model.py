@@ -74,7 +74,7 @@ def offset_conventions(weights, config):
     for name, weight in weights.items():
         if config.model_type == "granitemoe" and name == "model.norm.weight":
             weight *= config.logits_scaling
-        elif config.model_type.startswith("qwen3_5"):
+        elif config.model_type.startswith(layouts.QWEN_HYBRIDS):
             if name.endswith(("o_proj.weight", "shared_expert.down_proj.weight")):
                 weight *= 2  # Their gates are a half on average.
             elif name.endswith("out_proj.weight"):

@@ -13,6 +13,8 @@ import torch
 import transformers
 from transformers.integrations import finegrained_fp8
 
+QUANTIZED = ("_proj", "in_proj_qkv", "in_proj_z", "in_proj_qkvz")
+
 
 def padded(matrix, block):
     rows, columns = matrix.shape[-2:]
@@ -31,7 +33,7 @@ def write(options, source, folder):
     quantizer = finegrained_fp8.Fp8Quantize(types.SimpleNamespace(quantization_config=settings))
     tensors = safetensors.torch.load_file(source / "model.safetensors")
     for name, weight in list(tensors.items()):
-        if name.removesuffix(".weight").endswith(("_proj", "in_proj_qkv", "in_proj_z")):
+        if name.removesuffix(".weight").endswith(QUANTIZED):
             packed = quantizer.convert({name: padded(weight, options.block)})
             tensors[name] = cropped(packed.pop(name), weight)
             tensors |= {key: s.to(getattr(torch, options.scales)) for key, s in packed.items()}

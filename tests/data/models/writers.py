@@ -108,7 +108,10 @@ def write_bnb(options, source, folder, shard_size):
 
 
 def write_mlx(options, source, folder):
-    model, config = mlx_lm.utils.load_model(source)
+    saved, rope = json.loads((source / "config.json").read_text()), {}
+    if saved["model_type"] == "qwen3_next":  # mlx-lm reads only transformers 4's spelling.
+        rope = {k: saved["rope_parameters"][k] for k in ("rope_theta", "partial_rotary_factor")}
+    model, config = mlx_lm.utils.load_model(source, model_config=rope)
     model.set_dtype(getattr(mx, options.dtype))
     formats = itertools.cycle(options.formats)
 
@@ -258,7 +261,7 @@ def dequantize(folder, like, family):
     for piece in list(dequantize_by_method(folder, tensors, config.get("quantization_config", {}))):
         tensors.pop(piece[0], None)
         yield piece
-    shifted = family.startswith("qwen3_5") and "quantization" in config  # By mlx-lm.
+    shifted = family.startswith(layouts.QWEN_HYBRIDS) and "quantization" in config  # By mlx-lm.
     for name, tensor in tensors.items():
         if layouts.locate(name, family)[0] not in like:
             continue  # A tensor beside a weight, or part of a vision tower.
