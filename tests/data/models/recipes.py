@@ -49,8 +49,13 @@ class Compressed:
 class Fp8:
     """transformers' FP8, for the projections that Qwen quantizes."""
 
-    block: tuple[int, int]
+    block: tuple[int, int] | None  # Without blocks, a matrix has one scale, as Mistral stores it.
     scales: str  # Their dtype.
+
+
+@dataclasses.dataclass(frozen=True)
+class Mxfp4:
+    """gpt-oss's own layout: the experts in MXFP4, and the rest in 16 bits."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +75,9 @@ class AutoRound:
     layers: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
+Quantizer = Bnb | Mlx | Gptq | Compressed | Fp8 | Mxfp4 | ModelOpt | AutoRound
+
+
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     name: str
@@ -78,9 +86,7 @@ class Recipe:
     family: str
     config: dict
     # With several, each matrix is taken from the next one's checkpoint. None is not quantized.
-    quantizers: tuple[Bnb | Mlx | Gptq | Compressed | Fp8 | ModelOpt | AutoRound | None, ...] = (
-        None,
-    )
+    quantizers: tuple[Quantizer | None, ...] = (None,)
     dtype: str = "bfloat16"
     tokenizer: str = "byte-level"
     shard_size: str = "1GB"
