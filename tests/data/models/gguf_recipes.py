@@ -4,6 +4,7 @@ import dataclasses
 
 import family_recipes
 import hybrid_recipes
+import variant_recipes
 from family_recipes import K_EQ_V, MIXTURE, SHARING, LongRecipe
 from recipes import LLAMA3, YARN, Recipe, shape, tied
 
@@ -164,5 +165,29 @@ GGUF_RECIPES = (
         ),
         types={"ssm_out": "q6_k", "attn_qkv": "q5_0", "(gate|up)_exps": "q5_1"},
         mtp="mtp-moe",
+    ),
+    Gguf(
+        variant_recipes.GptOss(
+            "gpt-oss-gguf",
+            "gpt-oss with its experts in MXFP4, and the rest in Q8_0.",
+            config=variant_recipes.gpt_oss(64, 64, 16),
+        ),
+        "MXFP4_MOE",
+    ),
+    Gguf(
+        variant_recipes.Muse(
+            "muse-glimmer-gguf",
+            "Muse Glimmer in Q5_0, with the factor of its queries as a norm's weight.",
+            config=variant_recipes.muse(16),
+        ),
+        "Q5_0",
+    ),
+    Gguf(
+        variant_recipes.Ministral(
+            "ministral3-gguf",
+            "Ministral 3 in Q4_0, with YaRN and the factor of its queries.",
+            config=variant_recipes.ministral(16),
+        ),
+        "Q4_0",
     ),
 )

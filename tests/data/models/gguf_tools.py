@@ -1,6 +1,7 @@
 """Runs llama.cpp's tools, and reads back the weights of the files that they write."""
 
 import pathlib
+import re
 import runpy
 import shutil
 import struct
@@ -87,7 +88,7 @@ def read_weights(
     sizes = {
         name: tensor.numel()
         for name, tensor in tensors.items()
-        if tensor.dim() > 1 and "conv1d" not in name and not name.startswith("mtp.")
+        if tensor.dim() > 1 and not re.search(r"conv1d|^mtp\.|vision|_bias$", name)
     }
 
     def filled(values: torch.Tensor) -> dict[str, torch.Tensor]:

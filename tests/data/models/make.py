@@ -23,7 +23,8 @@ from family_recipes import FAMILY_RECIPES
 from float_recipes import FLOAT_RECIPES
 from hybrid_recipes import HYBRID_RECIPES
 from packed_recipes import PACKED_RECIPES
-from recipes import RECIPES, AutoRound, Bnb, Compressed, Gptq, Mlx, ModelOpt
+from recipes import RECIPES, AutoRound, Bnb, Compressed, Gptq, Mlx, ModelOpt, Mxfp4
+from variant_recipes import VARIANT_RECIPES
 
 HERE = pathlib.Path(__file__).parent
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,10 +32,13 @@ REAL_MODELS = {
     SMOLLM2: texts.SMOLLM2_PROMPTS,
     "ibm-granite/granite-3.1-1b-a400m-instruct": texts.GRANITE_PROMPTS,
 }
-ALL_RECIPES = RECIPES + FAMILY_RECIPES + PACKED_RECIPES + HYBRID_RECIPES + FLOAT_RECIPES
+ALL_RECIPES = (
+    RECIPES + FAMILY_RECIPES + PACKED_RECIPES + HYBRID_RECIPES + FLOAT_RECIPES + VARIANT_RECIPES
+)
 PRODUCERS = {
     Bnb: ["bitsandbytes"],
     Mlx: ["mlx", "mlx-lm"],
+    Mxfp4: ["mlx"],
     Gptq: ["gptqmodel"],
     Compressed: ["compressed-tensors"],
     ModelOpt: ["nvidia-modelopt"],

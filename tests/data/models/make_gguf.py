@@ -71,6 +71,7 @@ def draw_tiny(recipe: Gguf, attempt: int) -> None:
         gguf_tools.write(recipe, source, folder)
         tensors, formats = gguf_tools.read_weights(recipe, source, folder)
         config = json.loads((source / "config.json").read_text())
+        config = config.get("text_config", config)
         tokenizer = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
     weights = layouts.assemble(tensors, config["model_type"])
     model = reference.build(config, weights)

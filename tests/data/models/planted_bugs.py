@@ -23,10 +23,18 @@ WRONG_VALUES = {
     "rope_local_base_freq": lambda theta: theta / 10,
     "factor": lambda _: 1.0,
     "partial_rotary_factor": lambda _: 1.0,
+    "swiglu_limit": lambda _: 1e4,
+    "swiglu_alpha": lambda _: 0.5,
+    "llama_4_scaling_beta": lambda _: 0.0,
+    "qk_scale_factor": lambda _: 1.0,
+    "output_multiplier": lambda _: 1.0,
+    "layer_rope_theta": lambda thetas: [max(thetas)] * len(thetas),
 }
 # The ends of the names of weights that a wrong model might leave out.
 DROPPED = (
     ".bias",
+    "proj_bias",
+    "self_attn.gate_proj.weight",
     "embed_tokens_per_layer.weight",
     "model_projection.weight",
     "dt_bias",
@@ -43,7 +51,7 @@ def wrong_configs(config):
         if isinstance(value, dict):
             for name, wrong in wrong_configs(value):
                 yield f"{key}.{name}", {**config, key: wrong}
-        elif key == "rms_norm_eps" and value > 1e-4:
+        elif key in ("rms_norm_eps", "post_norm_eps") and value > 1e-4:
             yield key, {**config, key: 1e-5}
         elif key in WRONG_VALUES and value is not None:
             if key == "factor" and config.get("rope_type") == "dynamic":
@@ -78,6 +86,8 @@ def wrong_weights(config, weights):
             yield name, weight.roll(weight.shape[1] // 2, dims=1)  # Gate and up swapped.
         elif name.endswith(("experts.down_proj", "A_log")):
             yield name, weight.roll(1, dims=0)
+        elif name.endswith("sinks"):
+            yield from ((name, wrong) for wrong in (weight - 100, weight.roll(1)))
         elif name.endswith("conv1d.weight"):
             yield name, weight.flip(-1)
         elif name.endswith("q_proj.weight") and gated:
@@ -111,7 +121,9 @@ def rewired(model):
         decay.register_forward_hook(at_each_page)
 
     yield "value norm", changed(r"\.v_norm$", skip)
-    for layer in range(model.config.num_hidden_layers):
+    yield "embedding norm", changed(r"\.embed_norm$", skip)
+    yield "norms of queries and keys", changed(r"\.qk_norm$", skip)
+    for layer in range(model.config.get_text_config().num_hidden_layers):
         yield f"state of layer {layer}", changed(rf"\.{layer}\.linear_attn\.in_proj_a$", forget)
     if model.config.model_type.startswith("gemma"):
         yield "embedding scale", changed(r"\.embed_tokens$", unscale)

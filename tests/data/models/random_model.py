@@ -5,6 +5,7 @@ import json
 import layouts
 import torch
 import transformers
+from variant_recipes import MUSE_PROJECTOR
 
 # The softmax cancels most of a key's bias, while the other two reach the residual undiluted.
 BIAS_DEVIATIONS = {"k_proj": 1.0, "q_proj": 0.5, "o_proj": 0.1, "down_proj": 0.1}
@@ -15,6 +16,7 @@ WRITES_RESIDUAL = (
     "down_proj",
     ".per_layer_projection.weight",
 )
+WRAPPERS = {"ministral3": "mistral3"}  # Those whose names do not follow from their decoders'.
 # At both ends of a packed word of zero points, and side by side within one.
 POSITIVE_ROWS, NEGATIVE_ROWS = [0, 7, 10, 11, 21], [1, 15, 20]
 
@@ -32,7 +34,9 @@ def draw(recipe, name, shape):
         return torch.linspace(-2, 2, len(noise))[noise.argsort()]
     if name.endswith("dt_bias"):
         return noise / 2 - 4  # With A_log, the heads remember from 5 to 300 tokens or so.
-    if name.endswith(".bias"):
+    if name.endswith("sinks"):  # Each takes from a few percent of a window's weight to most of it.
+        return torch.linspace(1, 5, len(noise))[noise.argsort()]
+    if name.endswith((".bias", "proj_bias")):
         return BIAS_DEVIATIONS.get(name.split(".")[-2], 0.3) * noise
     if "embed_tokens" in name and recipe.embedding_deviation:
         return recipe.embedding_deviation * noise
@@ -65,6 +69,8 @@ def separate_routes(weights, top_k):
     for name, weight in weights.items():
         if name.endswith(WRITES_RESIDUAL):
             weight[..., :experts, :] *= 0.1
+        elif name.endswith("down_proj_bias"):
+            weight[:, :experts] *= 0.1
         elif name.endswith(("post_attention_layernorm.weight", "router.scale")):
             weight[:experts] = 1
 
@@ -81,6 +87,16 @@ def offset_conventions(weights, config):
                 weight *= 0.6  # The recurrent layers must not drown attention,
             elif name.endswith("q_norm.weight"):
                 weight *= 1.5  # which has a larger output where it is sharper.
+        elif config.model_type == "gpt_oss":
+            gain = 0.7 * config.swiglu_limit  # One up in six is then clamped.
+            if "gate_up_proj" in name:
+                weight *= gain
+            elif name.endswith("experts.down_proj"):
+                weight *= 2 / gain**2
+            elif name.endswith("o_proj.weight"):
+                weight *= 2  # The sinks take half of attention.
+        elif config.model_type == "muse_glimmer_text" and name == "model.norm.weight":
+            weight /= config.output_multiplier
         elif config.model_type.startswith("gemma4"):
             if name.endswith(("q_norm.weight", "router.scale")):
                 weight *= len(weight) ** (0.5 if "router" in name else -0.5)
@@ -95,9 +111,10 @@ def create(recipe):
         config = transformers.AutoConfig.for_model(recipe.family, **text)
         return transformers.AutoModelForCausalLM.from_config(config)
     config = transformers.AutoConfig.for_model(
-        recipe.family.removesuffix("_text"),
-        text_config=text,
+        WRAPPERS.get(recipe.family, recipe.family.removesuffix("_text")),
+        text_config=text | ({"model_type": recipe.family} if recipe.family in WRAPPERS else {}),
         vision_config=dict(recipe.vision),
+        **(MUSE_PROJECTOR if recipe.family == "muse_glimmer_text" else {}),
         vocab_size=text["vocab_size"],  # Where mlx-lm looks for it.
         tie_word_embeddings=text["tie_word_embeddings"],
     )

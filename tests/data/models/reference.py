@@ -5,6 +5,7 @@ import json
 import layouts
 import torch
 import transformers
+from variant_recipes import MUSE_PROJECTOR, MUSE_VISION
 from texts import STORY
 from writers import SPECIAL_TOKENS
 
@@ -18,9 +19,16 @@ REAL_MARGIN = 0.75  # A real model's continuation ends before the first choice t
 def build(config, weights, dtype=torch.float32):
     """Only the parameters take `dtype`: the RoPE frequencies stay in fp32."""
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if config.model_type == "muse_glimmer_text":  # Only the multimodal class has its head.
+        whole = transformers.MuseGlimmerConfig(
+            text_config=config, vision_config=MUSE_VISION, **MUSE_PROJECTOR
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(whole, dtype=torch.float32)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     for name, tensor in layouts.stored(model).items():
-        tensor.data = layouts.select(weights, name, config.model_type).to(dtype)
+        if "vision" not in name:
+            tensor.data = layouts.select(weights, name, config.model_type).to(dtype)
     return model.eval()
 
 
@@ -39,7 +47,8 @@ def routes_are_clear(model, ids):
     top_k, margins = layouts.top_k(model.config.get_text_config().to_dict()), []
 
     def record(router, inputs):
-        scores = (inputs[0] @ router.weight.T).sort(descending=True).values
+        scores = torch.nn.functional.linear(inputs[0], router.weight, getattr(router, "bias", None))
+        scores = scores.sort(descending=True).values
         margins.append((scores[..., top_k - 1] - scores[..., top_k]).min().item())
 
     hooks = [router.register_forward_pre_hook(record) for router in routers(model)]

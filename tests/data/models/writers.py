@@ -22,7 +22,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
-from recipes import AutoRound, Bnb, Compressed, Fp8, Gptq, Mlx, ModelOpt
+from recipes import AutoRound, Bnb, Compressed, Fp8, Gptq, Mlx, ModelOpt, Mxfp4
 from texts import STORY
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -154,6 +154,15 @@ def write_quantized(quantizers, source, folder, shard_size="1GB"):
             shutil.copytree(source, folder)
         case [Bnb() as options]:
             write_bnb(options, source, folder, shard_size)
+        case [Mxfp4()]:
+            producer("gpt_oss_mxfp4").write(source, folder)
+        case [
+            Mxfp4(),
+            Mlx() as options,
+        ]:  # MLX converts only the published form, and keeps its experts.
+            with tempfile.TemporaryDirectory() as scratch:
+                write_quantized([Mxfp4()], source, pathlib.Path(scratch, "published"))
+                write_mlx(options, pathlib.Path(scratch, "published"), folder)
         case [Mlx() as options]:
             write_mlx(options, source, folder)
         case [Gptq() as options]:
@@ -249,6 +258,8 @@ def dequantize_by_method(folder, tensors, settings):
             return compressed.dequantize(tensors, settings)
         case "fp8":
             return producer("transformers_fp8").dequantize(tensors, settings)
+        case "mxfp4":
+            return producer("gpt_oss_mxfp4").dequantize(tensors)
         case "modelopt":
             return producer("model_optimizer").dequantize(tensors)
     return ()
@@ -290,7 +301,7 @@ def read_weights(folder, source, family):
         limit = 0.08 if "fp8" in format_name else outliers * 2.4 / 2**bits + 0.01
         assert error < limit, f"{name} is {error:.0%} from the original"
         pieces[name] = weight
-        if weight.ndim >= 2 and "conv1d" not in name:
+        if weight.ndim >= 2 and "conv1d" not in name and not name.endswith("bias"):
             formats.add(format_name)
     weights = layouts.assemble(pieces, family)
     assert weights.keys() == originals.keys()
