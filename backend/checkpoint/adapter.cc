@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "backend/checkpoint/adapter_config.h"
+#include "backend/checkpoint/gathered_rows.h"
 #include "backend/checkpoint/tensor_checks.h"
 #include "backend/checkpoint/unused_tensors.h"
 #include "backend/model/joined_matrices.h"
@@ -42,7 +43,8 @@ class Adapter::Reader {
       : adapter_(adapter), config_(config), idle_(model) {
     for (const MatrixSpec& matrix : model.Matrices()) matrices_[InnerName(matrix.name)] = matrix;
     for (const JoinedMatrix& joined : JoinedMatrices(model)) {
-      joined_.insert(InnerName(joined.whole.name));
+      matrices_[InnerName(joined.whole.name)] = joined.whole;
+      joined_[joined.whole.name] = joined;
     }
   }
 
@@ -89,12 +91,8 @@ class Adapter::Reader {
       if (module != tensor.name && adapter_.tensors_.Find(module + ".weight"))
         return absl::OkStatus();
     }
-    const std::string target =
-        inner.substr(0, std::min(inner.find(".lora_"), inner.find(".base_layer."))) + ".weight";
-    if (joined_.contains(target)) {
-      return tensor.Error("adapts the joined projections of a recurrent layer", kMergeInstead);
-    }
-    const MatrixSpec* matrix = Find(target);
+    const MatrixSpec* matrix = Find(
+        inner.substr(0, std::min(inner.find(".lora_"), inner.find(".base_layer."))) + ".weight");
     if (matrix != nullptr && matrix->role != Role::kProjection) {
       return tensor.Error("belongs to LoRA on an embedding, the head or a router", kMergeInstead);
     }
@@ -122,17 +120,27 @@ class Adapter::Reader {
       return tensor.Error("adapts a matrix whose columns are not a multiple of ", kLowRankAlignment,
                           kMergeInstead);
     }
-    LowRankSource& source = adapter_.low_ranks_[matrix.name];
-    source.scale = scale;
+    LowRankSource source{.scale = scale};
     ASSIGN_OR_RETURN(source.a, ReadDense(*a, rank, matrix.columns));
     ASSIGN_OR_RETURN(source.b, ReadDense(*b, matrix.rows, rank));
+    const auto joined = joined_.find(matrix.name);
+    if (joined == joined_.end()) {
+      adapter_.low_ranks_[matrix.name] = source;
+      return absl::OkStatus();
+    }
+    // Each part of a joined matrix takes all of A, and its own rows of B.
+    for (const JoinedMatrix::Part& part : joined->second.parts) {
+      LowRankSource& own = adapter_.low_ranks_[part.spec.name] = source;
+      ASSIGN_OR_RETURN(own.b, GatherRows(source.b, joined->second.RowsOf(part),
+                                         /*headers_only=*/false, adapter_.copies_));
+    }
     return absl::OkStatus();
   }
 
   Adapter& adapter_;
   const AdapterConfig& config_;
   std::map<std::string, MatrixSpec> matrices_;  // Keyed by InnerName.
-  std::set<std::string> joined_;                // The InnerName of each joined matrix.
+  std::map<std::string, JoinedMatrix> joined_;  // Keyed by the name of the whole.
   const IdleModules idle_;
   std::set<std::string> seen_;
 };

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <filesystem>
+#include <list>
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "backend/checkpoint/safetensors.h"
 #include "backend/model/model_spec.h"
@@ -48,6 +50,7 @@ class Adapter {
   explicit Adapter(TensorTable tensors) : tensors_(std::move(tensors)) {}
 
   TensorTable tensors_;
+  std::list<std::vector<std::byte>> copies_;  // Of rows that the file does not have together.
   std::map<std::string, LowRankSource> low_ranks_;
   std::optional<MatrixSource> embedding_, head_;
   std::string warning_;

@@ -69,6 +69,14 @@ class Server(ServerProcess):
         super().__init__(*arguments, **keywords)
         self.channel = connect(self.grpc_address)
 
+    def __enter__(self):
+        """The log has a thread of its own, and may lag behind /health. A quiet one has no such line."""
+        super().__enter__()
+        deadline = time.monotonic() + 3
+        while "serving" not in self.log() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return self
+
     def stop(self):
         self.channel.close()
         return super().stop()

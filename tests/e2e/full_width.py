@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fp8_rounding import Rounding, projections, round_rows
-from packing import pack_affine4, pack_nested_nf4
+from packing import pack_affine4, pack_mxfp4, pack_nested_nf4
 from random_checkpoint import quantization_keys
 from shape import Weight, is_hybrid, weights, write_tokenizer
 
@@ -114,6 +114,8 @@ def write_model(config, weight_format, folder, device):
 
     For "fp8" the checkpoint is in bf16, and means what --quantize fp8 makes of it.
     """
+    if config["model_type"] == "gpt_oss":
+        return write_gpt_oss(config, folder, device)
     torch.manual_seed(0)
     with torch.device(device):
         # The plain loop over experts runs in fp32 on every device.
@@ -151,6 +153,50 @@ def write_model(config, weight_format, folder, device):
     write_tokenizer(folder, config["vocab_size"])
     gc.collect()
     torch.cuda.empty_cache()  # The server needs what the case before has left.
+    return model
+
+
+def random_for_gpt_oss(name, shape, config, device):
+    """A bank is [experts, columns, rows]."""
+    values = torch.randn(shape, device=device)
+    gain = config["swiglu_limit"] / 2  # One up in twenty is then clamped.
+    if name.endswith("sinks"):
+        return 4 + 2 * values
+    if name.endswith("bias"):
+        return (1 if "gate_up" in name else 0.2) * values
+    if "norm" in name:
+        return 1 + 0.2 * values
+    if "embed_tokens" in name:
+        return values
+    # YaRN's factor makes attention sharp already, and larger experts would let the routes that
+    # rounding flips make up most of the tolerance.
+    factor = gain if "gate_up" in name else gain**-2 if "down_proj" in name else 1
+    return factor * shape[1] ** -0.5 * values
+
+
+@torch.no_grad()
+def write_gpt_oss(config, folder, device):
+    """As `write_model`, in the published layout."""
+    torch.manual_seed(0)
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**copy.deepcopy(plain)), experts_implementation="eager"
+        ).eval()
+    set_dtype(model, torch.float32)
+    stored = {}
+    for name, tensor in model.named_parameters():
+        values = random_for_gpt_oss(name, tensor.shape, config, device).bfloat16()
+        if values.ndim == 3:
+            blocks, scales, by_row = pack_mxfp4(values.mT.float())
+            stored |= {f"{name}_blocks": blocks.cpu(), f"{name}_scales": scales.cpu()}
+            values = by_row.mT
+        else:
+            stored[name] = values.cpu()
+        tensor.copy_(values)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(stored, folder / "model.safetensors")
+    write_tokenizer(folder, config["vocab_size"])
     return model
 
 

@@ -54,3 +54,17 @@ def pack_affine4(matrix):
         "biases": biases.squeeze(2).bfloat16(),
     }
     return tensors, (codes * scales + biases).reshape(matrix.shape)
+
+
+def pack_mxfp4(values):
+    """Returns the blocks and the scales as gpt-oss stores them, and the values that they mean."""
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=values.device)
+    blocks = values.unflatten(-1, (-1, 32))
+    exponents = blocks.abs().amax(-1, keepdim=True).log2().floor() - 2
+    nearest = torch.bucketize(
+        (blocks.abs() / 2**exponents).contiguous(), (sizes[1:] + sizes[:-1]) / 2
+    )
+    codes = (nearest + 8 * (blocks < 0)).to(torch.uint8)
+    meant = (sizes[nearest] * blocks.sign() * 2**exponents).flatten(-2)
+    scales = (exponents[..., 0] + 127).to(torch.uint8).contiguous()
+    return (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous(), scales, meant

@@ -32,6 +32,10 @@ CUTS += ["llama-3.1-8b:fp8+cache"]
 # With recurrent layers. A cut's state takes as much of the cache as this many tokens.
 TINY += ["qwen3.5-affine4", "qwen3.5-moe-affine4"]
 TINY += ["qwen3.5-moe-nvfp4"]  # It has FP8 too.
+TINY += ["qwen3-next-affine4"]
+# With sinks and biased experts, with a gate of its own, and with a factor by position.
+TINY += ["gpt-oss-mxfp4", "muse-glimmer-nf4", "ministral3-fp8"]
+CUTS += ["gpt-oss-20b:affine4"]  # Its experts stay in MXFP4.
 STATE_TOKENS = {"qwen3.5-27b:affine4": 2432, "qwen3.5-35b-a3b:affine4": 3264}
 CUTS += STATE_TOKENS
 CONTEXT = 32768

@@ -19,6 +19,9 @@ FAMILIES = {
     "mixtral": "Mixtral",
     "granitemoe": "Granite mixture",
     "gemma3_text": "Gemma 3",
+    "gpt_oss": "gpt-oss",
+    "ministral3": "Ministral 3",
+    "muse_glimmer_text": "Muse Glimmer",
 }
 COLUMNS = {
     "FP8": "(mx)?fp8",

@@ -68,6 +68,11 @@ def test_full_width_gemma(serve, device, shape):
 
 
 @pytest.mark.large
+def test_full_width_gpt_oss(serve, device):
+    compare(serve, device, "gpt-oss-20b", 8400, "mxfp4")
+
+
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("shape", "weight_format"),
     [("llama-3.1-8b", "fp8"), ("qwen3-30b-a3b", "fp8"), ("gemma-4-26b-a4b", "affine4")],
@@ -86,7 +91,10 @@ def compare(
     serve, device, shape, long_prompt, weight_format, fp8_cache=False, fp8_activations=False
 ):
     config = read_cut(shape)
-    mixture, gemma = "num_experts" in config, shape.startswith("gemma")
+    mixture, gemma = (
+        "num_experts" in config or "num_local_experts" in config,
+        shape.startswith("gemma"),
+    )
     if gemma:
         config |= {"dtype": "float32"}  # Or the reference would round the embedding's scale.
     flags = ["--quantize", "fp8"] if weight_format == "fp8" else []
@@ -94,7 +102,7 @@ def compare(
     flags += ["--activations", "fp8"] if fp8_activations else []
     if device == "cpu":
         pytest.importorskip("torch", reason="needs a GPU, or `scripts/setup torch`")
-        config |= NARROW | (NARROW_EXPERTS if mixture else {})
+        config |= NARROW | (NARROW_EXPERTS if "num_experts" in config else {})
         config |= NARROW_RECURRENCE if is_hybrid(config) else {}
         config |= NARROW_GEMMA if gemma else {}
     import full_width

@@ -18,9 +18,12 @@ from recorded import ADAPTERS, MODELS, read_config
 DRAFTERS = MODELS.parent / "drafters"
 # Dense, a mixture, sliding windows, and recurrent states.
 LOOKUP_MODELS = ["llama-nf4", "qwen3-moe-affine4", "gemma4-moe-nf4", "qwen3.5-affine4"]
+LOOKUP_MODELS += ["gpt-oss-mxfp4"]  # Its attention has sinks.
 # These drafters score every token, so logit_bias narrows their drafts as it does the answers.
 STEERED = ["mtp", "mtp-moe", "eagle3-speculators", "dflash", "assistant"]
 OTHERS = sorted({path.parent.name for path in DRAFTERS.glob("*/expected.json")} - set(STEERED))
+# These have the sizes of llama-bf16, and so take its drafters.
+OTHER_TARGETS = ["gpt-oss-mxfp4", "ministral3-fp8", "qwen3-next-affine4"]
 SCORES = {"logprobs": True, "top_logprobs": 3}
 SETTINGS = [
     {"temperature": 0},
@@ -245,6 +248,11 @@ def test_strict_tools(model):
     [
         *((name, None, None) for name in OTHERS),
         ("mtp", "qwen3.5-nvfp4", None),  # It shares that model's FP8 head.
+        *(
+            (name, target, None)
+            for name in ("eagle3-narrow", "dflash-speculators")
+            for target in OTHER_TARGETS
+        ),
         ("eagle3-narrow", None, "fp8"),
         ("dflash-speculators", None, "nvfp4"),
     ],

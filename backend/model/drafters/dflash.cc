@@ -112,14 +112,8 @@ absl::StatusOr<SelectorSpec> ReadSelector(const JsonNode& config, const ModelSpe
 absl::StatusOr<BlockSpec> ReadBlock(const JsonNode& config, const ModelSpec& decoder) {
   BlockSpec block{.context_norm =
                       MakeNorm("model.hidden_norm", decoder.hidden_size, decoder.final_norm.eps)};
-  const JsonNode size = Key(config, "block_size"), mask = Key(config, "mask_token_id");
-  ASSIGN_OR_RETURN(block.size, size.GetOr(IsSpeculators(config) ? 8 : 16));
-  if (block.size < 2) return size.Error("must be at least 2, but is ", block.size);
-  ASSIGN_OR_RETURN(block.mask_token, mask.Get<int>());
-  if (block.mask_token < 0 || block.mask_token >= decoder.vocabulary_size) {
-    return mask.Error("is ", block.mask_token, ", but the model has ", decoder.vocabulary_size,
-                      " tokens", kUseOwnDrafter);
-  }
+  RETURN_IF_ERROR(ReadBlockTokens(Key(config, "block_size"), IsSpeculators(config) ? 8 : 16,
+                                  Key(config, "mask_token_id"), decoder, block));
   ASSIGN_OR_RETURN(block.predicts_next, Key(config, "sample_from_anchor").GetOr(false));
   return block;
 }

@@ -10,8 +10,8 @@ namespace nibble {
 namespace {
 
 constexpr char kSupported[] =
-    "\", which is not a supported drafter; use EAGLE-3, DFlash, DFlash 2, Qwen's MTP layer or "
-    "Gemma 4's assistant";
+    "\", which is not a supported drafter; use EAGLE-3, DFlash, DFlash 2, Qwen's MTP layer, or "
+    "the assistant of Gemma 4 or Muse Glimmer";
 
 absl::StatusOr<DrafterSpec> ReadAnyKind(const JsonNode& config, const ModelSpec& target) {
   if (const JsonNode node = config["speculators_model_type"]; node.present()) {
@@ -35,6 +35,7 @@ absl::StatusOr<DrafterSpec> ReadAnyKind(const JsonNode& config, const ModelSpec&
   if (type == "gemma4_assistant" || type == "gemma4_unified_assistant") {
     return ReadAssistant(config, target, type != "gemma4_assistant");
   }
+  if (type == "muse_glimmer_assistant") return ReadMuseAssistant(config, target);
   if (type.starts_with("qwen3_5") || type == "qwen3_next") return ReadMtp(config, target);
   return named.Error("is \"", name, kSupported);
 }

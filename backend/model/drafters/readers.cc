@@ -57,6 +57,18 @@ absl::StatusOr<std::vector<int>> ReadTaps(const JsonNode& list, int offset,
   return taps;
 }
 
+absl::Status ReadBlockTokens(const JsonNode& size, int default_size, const JsonNode& mask,
+                             const ModelSpec& decoder, BlockSpec& block) {
+  ASSIGN_OR_RETURN(block.size, size.GetOr(default_size));
+  if (block.size < 2) return size.Error("must be at least 2, but is ", block.size);
+  ASSIGN_OR_RETURN(block.mask_token, mask.Get<int>());
+  if (block.mask_token < 0 || block.mask_token >= decoder.vocabulary_size) {
+    return mask.Error("is ", block.mask_token, ", but the model has ", decoder.vocabulary_size,
+                      " tokens", kUseOwnDrafter);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ReadReducedHead(const JsonNode& config, int fallback, DrafterSpec& drafter) {
   ModelSpec& decoder = drafter.decoder;
   ASSIGN_OR_RETURN(const int rows,

@@ -13,6 +13,7 @@ absl::StatusOr<DrafterSpec> ReadMtp(const JsonNode& config, const ModelSpec& tar
 absl::StatusOr<DrafterSpec> ReadEagle3(const JsonNode& config, const ModelSpec& target);
 absl::StatusOr<DrafterSpec> ReadDFlash(const JsonNode& config, const ModelSpec& target,
                                        bool second_version);
+absl::StatusOr<DrafterSpec> ReadMuseAssistant(const JsonNode& config, const ModelSpec& target);
 absl::StatusOr<DrafterSpec> ReadAssistant(const JsonNode& config, const ModelSpec& target,
                                           bool unified);
 
@@ -35,5 +36,9 @@ absl::Status ReadReducedHead(const JsonNode& config, int fallback, DrafterSpec& 
 
 // A key that may be in a section of the config, or at its top level.
 JsonNode NestedOrTop(const JsonNode& config, const char* section, const char* key);
+
+// Sets the size and the mask token of `block` from these two keys.
+absl::Status ReadBlockTokens(const JsonNode& size, int default_size, const JsonNode& mask,
+                             const ModelSpec& decoder, BlockSpec& block);
 
 }  // namespace nibble

@@ -8,7 +8,6 @@
 #include <string>
 #include <vector>
 
-#include "backend/checkpoint/adapter.h"
 #include "backend/checkpoint/drafter_weights.h"
 #include "backend/checkpoint/gathered_rows.h"
 #include "backend/model/drafters/drafter_spec.h"
@@ -87,18 +86,6 @@ TEST(Qwen3Next, ThePartsKeepTheirBlocksOfScalesAndTakeQuantize) {
   EXPECT_EQ(weights->Matrix(layer.qkv.weight)->scale_rows, 16);
   EXPECT_EQ(weights->Matrix(layer.gate.weight)->format_name(), "fp8");
   EXPECT_EQ(weights->Matrix(layer.decay.weight)->format_name(), "nf4");
-}
-
-TEST(Qwen3Next, AnAdapterOnAJoinedMatrixIsRefusedByName) {
-  ASSERT_OK_AND_ASSIGN(const ModelSpec model, Load("qwen3_next"));
-  for (const char* joined : {"in_proj_qkvz", "in_proj_ba"}) {
-    const TempFolder folder;
-    const std::string module = std::string("layers.0.linear_attn.") + joined;
-    Edited::Adapter("llama-nf4-all").InNames("layers.0.mlp.down_proj", module).Write(folder);
-    EXPECT_THAT(Adapter::Open(folder.path(), model).status(),
-                AllOf(FailsWith(module), FailsWith("adapts the joined projections"),
-                      FailsWith("merge the adapter")));
-  }
 }
 
 // The layer is a copy of the model's own attention layer.

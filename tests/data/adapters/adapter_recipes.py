@@ -114,4 +114,32 @@ ADAPTERS = (
         "qwen3.5-moe-affine4",
         lora(4, 8),
     ),
+    Adapter(
+        "qwen3-next-all",
+        "The mixers of Qwen3-Next, the two joined projections included.",
+        "qwen3-next-affine4",
+        lora(4, 8, [*ATTENTION, "in_proj_qkvz", "in_proj_ba", "out_proj"]),
+        bf16=True,
+    ),
+    Adapter(
+        "gpt-oss-attention",
+        "The attention of gpt-oss, whose projections have biases.",
+        "gpt-oss-mxfp4",
+        lora(4, 8, ATTENTION),
+        bf16=True,
+    ),
+    Adapter(
+        "muse-glimmer-all",
+        "Every projection of Muse Glimmer, the gate of its attention included.",
+        "muse-glimmer-nf4",
+        lora(4, 8, r".*language_model.*_proj"),
+        bf16=True,
+    ),
+    Adapter(
+        "ministral3-all",
+        "Every projection of Ministral 3 in FP8.",
+        "ministral3-fp8",
+        lora(4, 8, r".*language_model.*_proj"),
+        bf16=True,
+    ),
 )

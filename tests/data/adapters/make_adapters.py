@@ -77,7 +77,8 @@ def write_adapter(adapter, base, folder, attempt):
     model = base.build(torch.bfloat16)
     model.name_or_path = f"tests/data/models/{adapter.base}"
     model = peft.get_peft_model(model, config, autocast_adapter_dtype=not adapter.bf16)
-    perturb(model, base.recipe.config.get("num_experts", 0))
+    sizes = base.recipe.config
+    perturb(model, sizes.get("num_experts") or sizes.get("num_local_experts", 0))
     shutil.rmtree(folder, ignore_errors=True)
     model.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink()

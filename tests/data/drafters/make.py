@@ -33,7 +33,13 @@ class Target:
         folder = HERE.parent / "models" / name
         config = json.loads((folder / "config.json").read_text())
         self.text_config = config.get("text_config", config)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        is_muse = config["model_type"] == "muse_glimmer"  # Only its multimodal class has a head.
+        kind = (
+            transformers.AutoModelForImageTextToText
+            if is_muse
+            else transformers.AutoModelForCausalLM
+        )
+        self.model = kind.from_pretrained(folder, dtype=torch.float32)
         self.embedding = self.model.get_input_embeddings().weight
         self.rounded_head = storage.rounded("lm_head", self.model.get_output_embeddings().weight)
         cases = json.loads((folder / "expected.json").read_text())["cases"]

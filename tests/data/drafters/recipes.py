@@ -3,7 +3,7 @@
 from functools import partial
 
 import storage
-from references import Assistant, DFlash, Mtp, SpecForgeEagle3, SpeculatorsEagle3
+from references import Assistant, DFlash, Mtp, MuseAssistant, SpecForgeEagle3, SpeculatorsEagle3
 
 LAYER = {
     "vocab_size": 384,
@@ -170,6 +170,16 @@ RECIPES = {
                     "final_logit_softcapping": 12.0,
                 },
             },
+        ),
+    ),
+    "muse-assistant": (
+        "muse-glimmer-bf16",
+        "Muse Glimmer's own, with a two-way window.",
+        partial(
+            MuseAssistant,
+            config={key: value for key, value in WINDOWED.items() if key != "vocab_size"}
+            | BLOCK
+            | {"target_layer_ids": [0, 1]},
         ),
     ),
     "assistant": (

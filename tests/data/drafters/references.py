@@ -247,6 +247,33 @@ class DFlash:
         return drafts
 
 
+class MuseAssistant:
+    """Its logits get the target's factor and cap, which change no greedy draft."""
+
+    def __init__(self, target, config):
+        self.config = {"model_type": "muse_glimmer_assistant", **config}
+        parsed = transformers.AutoConfig.for_model(**copy.deepcopy(self.config))
+        self.model, self.target = transformers.AutoModel.from_config(parsed), target
+        self.tensors = fill(self.model)
+
+    def draft(self, states, ids, position):
+        block = [ids[position]] + [self.config["mask_token_id"]] * DRAFTS
+        taps = states.taps([layer + 1 for layer in self.config["target_layer_ids"]])
+        # The class would make its masks only as wide as the block, unless a cache told it more.
+        distances = (
+            torch.arange(len(block))[:, None] + position - torch.arange(position + len(block))
+        )
+        far = distances.abs()[None, None] > self.config["sliding_window"]
+        masks = {"full_attention": None, "sliding_attention": torch.where(far, -torch.inf, 0.0)}
+        output = self.model(self.target.embedding[block][None], taps[:, :position], masks)
+        text = self.target.text_config
+        logits = (
+            text["output_multiplier"] * output.last_hidden_state[0, 1:] @ self.target.rounded_head.T
+        )
+        cap = text["final_logit_softcapping"]
+        return [choose(row) for row in cap * (logits / cap).tanh()]
+
+
 class Assistant:
     def __init__(self, target, config):
         self.config = {"model_type": "gemma4_assistant", **config}

@@ -167,6 +167,14 @@ GGUF_RECIPES = (
         mtp="mtp-moe",
     ),
     Gguf(
+        hybrid_recipes.Next(
+            "qwen3-next-gguf",
+            "Qwen3-Next in Q8_0, with in_proj_ba still joined.",
+            config=hybrid_recipes.narrow_mixture((2, 4, 16), 6, 32),
+        ),
+        converter_flags=("--no-mtp",),
+    ),
+    Gguf(
         variant_recipes.GptOss(
             "gpt-oss-gguf",
             "gpt-oss with its experts in MXFP4, and the rest in Q8_0.",

@@ -18,7 +18,7 @@ WRONG_VALUES = {
     "attention_multiplier": lambda scale: scale / 2,
     "logits_scaling": lambda _: 1.0,
     "query_pre_attn_scalar": lambda scalar: scalar * 2,
-    "final_logit_softcapping": lambda _: None,
+    "final_logit_softcapping": lambda _: 1e4,
     "rope_theta": lambda theta: theta / 10,
     "rope_local_base_freq": lambda theta: theta / 10,
     "factor": lambda _: 1.0,

@@ -92,9 +92,9 @@ def offset_conventions(weights, config):
             if "gate_up_proj" in name:
                 weight *= gain
             elif name.endswith("experts.down_proj"):
-                weight *= 2 / gain**2
+                weight *= 1.1 / gain**2
             elif name.endswith("o_proj.weight"):
-                weight *= 2  # The sinks take half of attention.
+                weight *= 1.3  # The sinks take much of attention.
         elif config.model_type == "muse_glimmer_text" and name == "model.norm.weight":
             weight /= config.output_multiplier
         elif config.model_type.startswith("gemma4"):

@@ -51,17 +51,12 @@ VARIANT_RECIPES = (
         config=gpt_oss(64, 64, 32),
         quantizers=(Mxfp4(), Mlx()),
     ),
+    Muse("muse-glimmer-bf16", "Multimodal Muse Glimmer as published.", config=muse(16)),
     Muse(
         "muse-glimmer-nf4",
         "Multimodal Muse Glimmer in nested NF4, with an eps of its own after the blocks.",
         config=muse(32, post_norm_eps=0.05),
         quantizers=(Bnb(),),
-    ),
-    Muse(
-        "muse-glimmer-affine4",
-        "Muse Glimmer as MLX converts it.",
-        config=muse(64),
-        quantizers=(Mlx(),),
     ),
     Ministral(
         "ministral3-fp8",
