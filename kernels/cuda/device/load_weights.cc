@@ -217,6 +217,7 @@ absl::StatusOr<std::unique_ptr<Matrix>> CudaDevice::LoadStacked(
 
 absl::StatusOr<std::unique_ptr<Bank>> CudaDevice::LoadBank(const BankSource& source) {
   RETURN_IF_ERROR(source.Validate());
+  if (source.shape().biased) return Invalid("the GPU has no kernel for experts with biases");
   auto bank = std::make_unique<CudaBank>(source.shape());
   std::vector<Parts> experts, ups;
   for (size_t i = 0; i < source.experts.size(); ++i) {
