@@ -32,7 +32,8 @@ Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buf
           .scale = params.scale,
           .chained = params.chained,
           .width = params.width,
-          .two_way = params.two_way};
+          .two_way = params.two_way,
+          .sinks = buffers.sinks.empty() ? nullptr : buffers.sinks.data()};
 }
 
 absl::Status CheckAlignment(const AttentionBuffers& buffers) {

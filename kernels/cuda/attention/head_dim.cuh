@@ -51,7 +51,11 @@ struct Query {
     return (static_cast<size_t>(token) * a.query_heads + head) * a.cache.head_dim;
   }
   __device__ const Bf16* Gates(const Attention& a) const {
-    return a.gates + static_cast<size_t>(token) * a.gate_pitch + 2 * head * a.cache.head_dim;
+    return a.gates + static_cast<size_t>(token) * a.gate_pitch + head * a.gate_head_pitch;
+  }
+  // Its sink as a score, with the factor log2(e). Without one, its weight comes out as zero.
+  __device__ float Sink(const Attention& a) const {
+    return a.sinks != nullptr ? a.sinks[head] * kLog2E : -INFINITY;
   }
 };
 

@@ -93,9 +93,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const float inverse = ValueScale<Element>(a, kv_head) / softmax.Total(i);
-    if (queries[i] >= row.tokens) continue;
     const Query query{row.first_token + queries[i], head};
+    const float total = softmax.Total(i) + Exp2(query.Sink(a) - softmax.max_score[i]);
+    const float inverse = ValueScale<Element>(a, kv_head) / total;
+    if (queries[i] >= row.tokens) continue;
 #pragma unroll
     for (int d = 0; d < kSlice / 8; ++d) {
       if (slice * kSlice + 8 * d >= a.cache.head_dim) continue;

@@ -268,8 +268,9 @@ class TileConsumer {
                 width = token < tile.row.tokens ? a_.cache.head_dim - element : 0;
       const Query query{tile.row.first_token + token,
                         tile.kv_head * group + static_cast<int>(index % group)};
-      const float inverse = __frcp_rn(LaneSum<4>(lane_total_[i])) * (kLift * kLift) *
-                            ValueScale<Element>(a_, tile.kv_head);
+      const float total = LaneSum<4>(lane_total_[i]) + Exp2(query.Sink(a_) - max_score_[i]) * kLift;
+      const float inverse =
+          __frcp_rn(total) * (kLift * kLift) * ValueScale<Element>(a_, tile.kv_head);
       uint2 y[kSlice / 16];
 #pragma unroll
       for (int d = 0; d < kSlice / 8; d += 2) {

@@ -1,5 +1,4 @@
 // From each plain operation to the code that launches it.
-#include <type_traits>
 #include <variant>
 
 #include "kernels/cuda/attention/attention.h"
@@ -12,18 +11,6 @@
 
 namespace nibble::cuda {
 namespace {
-
-// Whether an operation asks for arithmetic that no kernel here has.
-template <class Params>
-bool IsOnlyForTheCpu(const Operation<Params>& operation) {
-  const auto& [params, buffers] = operation;
-  if constexpr (std::is_same_v<Params, AttentionParams>) return !buffers.sinks.empty();
-  if constexpr (std::is_same_v<Params, RopeParams>) return params.factor.beta != 0;
-  if constexpr (requires { params.activation.kind; }) {
-    return params.activation.kind == Activation::Kind::kClampedSilu;
-  }
-  return false;
-}
 
 // Most operations go straight to their Enqueue. The overloads below are for those that take more
 // work on the host.
@@ -101,9 +88,6 @@ absl::Status Run(CudaDevice& device, const RecurrenceParams& params,
 }  // namespace
 
 absl::Status CudaDevice::Launch(const AnyOperation& operation) {
-  if (std::visit([](const auto& op) { return IsOnlyForTheCpu(op); }, operation)) {
-    return Invalid("the GPU has no kernel for sinks, a factor in RoPE or a clamped activation");
-  }
   return std::visit([this](const auto& op) { return Run(*this, op.params, op.buffers); },
                     operation);
 }

@@ -39,14 +39,12 @@ struct Convert {
 };
 
 struct Gate {
-  Activation activation;
+  GateFormula formula;
   const Bf16 *gate, *up;
   Bf16* y;
 
   __device__ void operator()(size_t i) const {
-    const float x = ToFloat(gate[i]);
-    const float activated = activation.kind == Activation::Kind::kSilu ? Silu(x) : Gelu(x);
-    y[i] = ToBf16(activated * ToFloat(up[i]));
+    y[i] = ToBf16(Activate(formula, ToFloat(gate[i]), ToFloat(up[i])));
   }
 };
 
@@ -125,6 +123,7 @@ struct TakeRows {
 struct Rope {
   int heads, head_dim, pairs, distance;
   float magnitude;
+  PositionFactor factor;
   const Bf16* x;
   const int32_t* positions;
   const uint64_t* turns;
@@ -134,7 +133,8 @@ struct Rope {
     const int element = static_cast<int>(i % head_dim);
     if (element < pairs) {
       float first = ToFloat(x[i]), second = ToFloat(x[i + distance]);
-      Rotate(first, second, CosAndSin(turns[element], positions[i / head_dim / heads]), magnitude);
+      const int position = positions[i / head_dim / heads];
+      Rotate(first, second, CosAndSin(turns[element], position), magnitude * factor.At(position));
       y[i] = ToBf16(first);
       y[i + distance] = ToBf16(second);
     } else if (element < distance || element >= distance + pairs) {
@@ -233,7 +233,8 @@ cudaError_t Enqueue(const Queue& queue, const RmsNormParams& p, const RmsNormBuf
 template <>
 cudaError_t Enqueue(const Queue& queue, const GatedActivationParams& p,
                     const GatedActivationBuffers& b) {
-  return LaunchItems(queue, b.y.size(), Gate{p.activation, b.gate.data(), b.up.data(), b.y.data()});
+  return LaunchItems(queue, b.y.size(),
+                     Gate{GateFormula::Of(p.activation), b.gate.data(), b.up.data(), b.y.data()});
 }
 
 template <>
@@ -293,7 +294,7 @@ cudaError_t Enqueue(const Queue& queue, const RopeParams& p, const RopeBuffers& 
   const Rotation& r = p.rotation;
   return LaunchItems(queue, b.y.size(),
                      Rope{p.heads, r.head_dim, r.rotary_dim / 2, r.pairing_dim / 2, r.magnitude,
-                          b.x.data(), b.positions.data(), b.turns.data(), b.y.data()});
+                          p.factor, b.x.data(), b.positions.data(), b.turns.data(), b.y.data()});
 }
 
 template <>
