@@ -77,6 +77,7 @@ def draw_tiny(recipe: Gguf, attempt: int) -> None:
     model = reference.build(config, weights)
     cases = list(reference.tiny_cases(model, tokenizer, recipe.model.longest_prompt))
     gap = reference.gap(reference.build(config, weights, torch.bfloat16), cases)
+    named = sorted(layouts.separated(weights, model).items())
     expected = {
         "description": recipe.model.description,
         "producer": f"{make.versions(['transformers'])}, llama.cpp",
@@ -84,7 +85,7 @@ def draw_tiny(recipe: Gguf, attempt: int) -> None:
         **({"mixture": True} if layouts.top_k(config) else {}),
         "bf16_gap": gap,
         "cases": cases,
-        "fingerprints": {name: reference.fingerprint(w) for name, w in sorted(weights.items())},
+        "fingerprints": {name: reference.fingerprint(w) for name, w in named},
     }
     make.save_expected(expected, folder)
     planted_bugs.check_sensitivity(config, weights, cases, gap)
