@@ -7,6 +7,7 @@
 #include "server/generation/random.h"
 #include "server/log/log.h"
 #include "server/parse/call_grammar.h"
+#include "server/parse/harmony.h"
 
 namespace nibble {
 namespace {
@@ -103,9 +104,16 @@ absl::StatusOr<AnswerPlan> PlanAnswer(const AnswerDemands& demands,
                            .one_call = !demands.parallel_tool_calls || mode == Mode::kNamed,
                            .new_call_id = NewCallId}};
   AnswerForm& form = plan.form;
+  const bool is_harmony = IsHarmony(dialect);
+  if (is_harmony) {
+    // Its template writes the text of a message with calls as reasoning.
+    form.in_reasoning =
+        conversation.continue_final_message && !conversation.messages.back().tool_calls.empty();
+  }
   ASSIGN_OR_RETURN(form.tools, ReadTools(conversation.tools));
   ASSIGN_OR_RETURN(Tools deferred, ReadTools(conversation.deferred_tools));
   form.tools.merge(deferred);
+  const bool has_tools = !form.tools.empty();
   RETURN_IF_ERROR(ChooseTools(demands.tool_choice, form));
 
   // A forced call wins over a format, which is for an answer in words.
@@ -116,13 +124,15 @@ absl::StatusOr<AnswerPlan> PlanAnswer(const AnswerDemands& demands,
   }
 
   if (form.kind == Kind::kFree) {
-    if (mode == Mode::kNone) {
+    // In Harmony a call begins with ordinary tokens, so only a grammar can rule it out.
+    const bool bars_calls = is_harmony && mode == Mode::kNone && has_tools;
+    if (mode == Mode::kNone && !is_harmony) {
       form.hides_markers = true;
       plan.banned_markers = {dialect.open, dialect.other_open, dialect.close};
     }
     const auto is_held = [](const auto& entry) { return entry.second.held; };
-    if (!form.takes_unlisted || std::ranges::any_of(form.tools, is_held)) {
-      plan.grammar = FreeAnswer(form);
+    if (bars_calls || !form.takes_unlisted || std::ranges::any_of(form.tools, is_held)) {
+      plan.grammar = is_harmony ? HarmonyAnswer(form, conversation, {}) : FreeAnswer(form);
     }
     return plan;
   }
@@ -130,6 +140,10 @@ absl::StatusOr<AnswerPlan> PlanAnswer(const AnswerDemands& demands,
   if (conversation.continue_final_message) {
     return Invalid("continue_final_message cannot go with an output format or a forced tool call, ",
                    "which start a value of their own");
+  }
+  if (is_harmony) {
+    plan.grammar = HarmonyAnswer(form, conversation, demands.format);
+    return plan;
   }
   if (ClosesReasoning(prompt, dialect.reasoning)) form.dialect.reasoning = {};
   plan.grammar = FixedAnswer(demands.format, form);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "server/parse/harmony.h"
 
 namespace nibble {
 namespace {
@@ -15,7 +16,13 @@ constexpr int kWordBits = 32;
 class ReasoningTracker {
  public:
   explicit ReasoningTracker(const ReasoningBudget& budget)
-      : budget_(budget), reasoning_(budget.starts_open) {}
+      : budget_(budget), reasoning_(budget.starts_open), in_header_(!budget.starts_open) {}
+
+  // Whether a header of Harmony names its channel next, and that may no longer be the reasoning's.
+  bool BarsAnalysis() const {
+    return IsHarmony(budget_.syntax) && in_header_ && spent_ >= budget_.tokens &&
+           recent_.ends_with(harmony::kChannel);
+  }
 
   // The token that must come next, if the budget is spent and the reasoning is still open.
   std::optional<TokenId> Due() const {
@@ -26,10 +33,34 @@ class ReasoningTracker {
   void Accept(TokenId token) {
     closing_tokens_ = Due() == token ? (closing_tokens_ + 1) % budget_.closing.size() : 0;
     if (reasoning_) ++spent_;
+    if (IsHarmony(budget_.syntax)) return ReadHarmony(token);
     for (const char byte : budget_.model->Piece(token)) Read(byte);
   }
 
  private:
+  void ReadHarmony(TokenId token) {
+    const std::string_view piece = budget_.model->Piece(token);
+    if (!in_header_ && (piece == harmony::kStart || piece == harmony::kChannel)) BeginHeader();
+    recent_ += piece;
+    if (in_header_) {
+      bool starved = false;
+      Scanner in(recent_, 0, Scanner::Ending::kNotYet, starved);
+      const harmony::Header header = harmony::ReadHeader(in, {});
+      in_header_ = starved;
+      reasoning_ = !in_header_ && header.is_analysis && header.tool.empty();
+    } else if (token == budget_.closing.back() && recent_.ends_with(harmony::kEnd)) {
+      BeginHeader();
+    } else if (recent_.size() > harmony::kEnd.size()) {
+      recent_.erase(0, recent_.size() - harmony::kEnd.size());
+    }
+  }
+
+  void BeginHeader() {
+    in_header_ = true;
+    reasoning_ = false;
+    recent_.clear();
+  }
+
   void Read(char byte) {
     if (over_) return;
     const ReasoningSyntax& syntax = budget_.syntax;
@@ -49,8 +80,9 @@ class ReasoningTracker {
 
   const ReasoningBudget& budget_;
   bool reasoning_;
+  bool in_header_;      // Only Harmony has headers.
   bool over_ = false;   // No further reasoning can begin.
-  std::string recent_;  // The last bytes, no more than the awaited marker has.
+  std::string recent_;  // The last bytes, as many as the awaited marker has, or a whole header.
   int spent_ = 0;
   size_t closing_tokens_ = 0;  // How many of them have been written.
 };
@@ -58,11 +90,14 @@ class ReasoningTracker {
 class BudgetMatcher final : public Matcher {
  public:
   BudgetMatcher(const ReasoningTracker& tracker, std::unique_ptr<Matcher> format,
-                const TokenMask& any_token)
-      : tracker_(tracker), format_(std::move(format)), any_token_(any_token) {}
+                const TokenMask& any_token, std::optional<TokenId> analysis)
+      : tracker_(tracker), format_(std::move(format)), any_token_(any_token), analysis_(analysis) {}
 
   absl::StatusOr<TokenMask> NextMask() override {
     ASSIGN_OR_RETURN(TokenMask mask, format_ ? format_->NextMask() : any_token_);
+    if (analysis_ && tracker_.BarsAnalysis()) {
+      mask[*analysis_ / kWordBits] &= ~(1u << *analysis_ % kWordBits);
+    }
     const std::optional<TokenId> due = tracker_.Due();
     if (!due) return mask;
     // A format does not allow the marker inside a character, so there the model goes on.
@@ -80,19 +115,30 @@ class BudgetMatcher final : public Matcher {
 
   std::unique_ptr<Matcher> Clone() const override {
     return std::make_unique<BudgetMatcher>(tracker_, format_ ? format_->Clone() : nullptr,
-                                           any_token_);
+                                           any_token_, analysis_);
   }
 
  private:
   ReasoningTracker tracker_;
   const std::unique_ptr<Matcher> format_;  // It may be null.
   const TokenMask& any_token_;
+  const std::optional<TokenId> analysis_;
 };
+
+// In Harmony, the token with which the model begins the name of the reasoning's channel.
+std::optional<TokenId> AnalysisToken(const ReasoningBudget& budget) {
+  if (!IsHarmony(budget.syntax)) return std::nullopt;
+  const auto tokens = budget.model->Tokenize(harmony::kAnalysis, /*add_special_tokens=*/false);
+  if (!tokens.ok() || tokens->empty() || !budget.model->CheckTokens("", *tokens).ok()) {
+    return std::nullopt;
+  }
+  return tokens->front();
+}
 
 class BudgetConstraint final : public Constraint {
  public:
   BudgetConstraint(std::shared_ptr<const Constraint> format, ReasoningBudget budget)
-      : format_(std::move(format)), budget_(std::move(budget)) {
+      : format_(std::move(format)), budget_(std::move(budget)), analysis_(AnalysisToken(budget_)) {
     if (format_) return;
     const int rows = budget_.model->backend->info().vocabulary_size;
     const int tokens = std::min(rows, budget_.model->tokenizer->size());
@@ -103,12 +149,14 @@ class BudgetConstraint final : public Constraint {
 
   std::unique_ptr<Matcher> NewMatcher() const override {
     return std::make_unique<BudgetMatcher>(ReasoningTracker(budget_),
-                                           format_ ? format_->NewMatcher() : nullptr, any_token_);
+                                           format_ ? format_->NewMatcher() : nullptr, any_token_,
+                                           analysis_);
   }
 
  private:
   const std::shared_ptr<const Constraint> format_;
   const ReasoningBudget budget_;
+  const std::optional<TokenId> analysis_;
   TokenMask any_token_;
 };
 
@@ -122,7 +170,8 @@ absl::StatusOr<std::optional<ReasoningBudget>> PlanReasoningBudget(int tokens,
   ReasoningSyntax& syntax = budget.syntax;
   // A string inside a formatted value may spell the opening marker.
   if (form.kind != AnswerForm::Kind::kFree) syntax.recurs = false;
-  if (syntax.open.empty() || (ClosesReasoning(prompt, syntax) && !syntax.recurs)) {
+  const bool may_reopen = syntax.recurs || IsHarmony(syntax);
+  if (syntax.open.empty() || (ClosesReasoning(prompt, syntax) && !may_reopen)) {
     return std::optional<ReasoningBudget>();
   }
   if (const std::optional<TokenId> token = model.MarkerToken(syntax.close)) {

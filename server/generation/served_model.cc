@@ -7,6 +7,7 @@
 #include "server/generation/adapter_folder.h"
 #include "server/generation/limits.h"
 #include "server/log/log.h"
+#include "server/parse/harmony.h"
 #include "server/text/added_tokens.h"
 
 namespace nibble {
@@ -50,8 +51,13 @@ std::vector<TokenId> ServedModel::EosTokens() const {
   std::set<TokenId> tokens(config.eos_tokens.begin(), config.eos_tokens.end());
   if (tokenizer && tokenizer->eos_token_id()) tokens.insert(*tokenizer->eos_token_id());
   if (chat_template.ok()) {
-    const auto end = MarkerToken((*chat_template)->dialect(/*with_tools=*/true).end_of_turn);
-    if (end) tokens.insert(*end);
+    const ChatDialect& dialect = (*chat_template)->dialect(/*with_tools=*/true);
+    if (const auto end = MarkerToken(dialect.end_of_turn)) tokens.insert(*end);
+    if (IsHarmony(dialect)) {
+      if (const auto end = MarkerToken(harmony::kReturn)) tokens.insert(*end);
+      // A checkpoint that lists this marker as EOS would never get past its reasoning.
+      if (const auto end = MarkerToken(harmony::kEnd)) tokens.erase(*end);
+    }
   }
   return {tokens.begin(), tokens.lower_bound(backend->info().vocabulary_size)};
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "server/parse/harmony.h"
 #include "server/parse/json_text.h"
 
 namespace nibble {
@@ -22,7 +23,9 @@ AnswerParser::AnswerParser(const AnswerForm& form)
     : form_(form),
       dialect_(form.dialect),
       is_value_(form.kind == AnswerForm::Kind::kValue),
+      has_headers_(IsHarmony(dialect_)),
       state_(form.in_reasoning                 ? State::kReasoning
+             : has_headers_                    ? State::kHeader
              : dialect_.reasoning.open.empty() ? State::kText
                                                : State::kStart),
       calls_(form) {}
@@ -57,6 +60,8 @@ void AnswerParser::Run(AnswerParts& out) {
     Scanner in(input_, position_, ending_, starved);
     if (state_ == State::kStart) {
       AtStart(in);
+    } else if (state_ == State::kHeader) {
+      AtHeader(in);
     } else if (state_ == State::kLabel) {
       AtLabel(in);
     } else if (state_ == State::kReasoning) {
@@ -81,21 +86,49 @@ void AnswerParser::AtStart(Scanner& in) {
   state_ = reasons ? State::kLabel : State::kText;
 }
 
+void AnswerParser::AtHeader(Scanner& in) {
+  const size_t start = in.position();
+  const harmony::Header header = harmony::ReadHeader(in, form_.tools);
+  if (in.starved()) return;
+  const size_t body = in.position();
+  const bool is_whole = in.passed().substr(start).ends_with(harmony::kMessage);
+  // A model that writes its headers with special tokens only quotes a marker that it spells out,
+  // perhaps from a caller's text. The grammar of a value or a forced call takes both as markers.
+  spelled_markers_are_text_ = form_.kind == AnswerForm::Kind::kFree && is_whole &&
+                              IsControlAt(body - harmony::kMessage.size());
+  in_broken_call_ = false;
+  calls_.Open(/*marked=*/true);
+  if (!form_.tools.empty() && !header.tool.empty() &&
+      calls_.SetName(header.tool, /*seen_by_grammar=*/is_whole)) {
+    call_start_ = body;
+    state_ = State::kOpenedCall;
+  } else if (header.is_analysis) {
+    state_ = State::kReasoning;
+  } else {
+    state_ = State::kText;
+    if (!has_text_ || !is_whole) return;
+    // Each byte of the text needs a source, so the header's last becomes the line break between two
+    // messages.
+    input_[body - 1] = '\n';
+    AddRange({body - 1, body}, spaces_);
+  }
+}
+
 void AnswerParser::AtLabel(Scanner& in) {
   in.Skip(dialect_.reasoning.label);
   if (!in.starved()) state_ = State::kReasoning;
 }
 
 void AnswerParser::InReasoning(Scanner& in, AnswerParts& out) {
+  if (TryEndMessage(in)) return;
   const size_t start = in.position();
-  const bool closes = in.Skip(dialect_.reasoning.close);
+  const bool closes = !has_headers_ && in.Skip(dialect_.reasoning.close);
   const bool drafts = !closes && !draft_ && !form_.tools.empty() &&
                       form_.kind == AnswerForm::Kind::kFree && in.Sees(dialect_.open);
   if (in.starved()) return;
   if (closes) {
     ReleaseDraft(start, out);
-    reasoning_spaces_.clear();
-    thought_has_begun_ = false;
+    EndThought();
     drops_spaces_ = !has_text_;
     gap_left_ = form_.gap_bytes;
     state_ = State::kText;
@@ -113,7 +146,7 @@ void AnswerParser::InReasoning(Scanner& in, AnswerParts& out) {
 
 void AnswerParser::InText(Scanner& in, AnswerParts& out) {
   const size_t start = in.position();
-  if (TryOpenCall(in) || in.starved()) return;
+  if (TryEndMessage(in) || TryOpenCall(in) || in.starved()) return;
   if ((follows_call_ || form_.hides_markers) && in.Skip(dialect_.close)) {
     // The white space inside the markers is no text.
     if (!spaces_.empty() && spaces_.back().end == start) spaces_.pop_back();
@@ -143,6 +176,26 @@ void AnswerParser::InText(Scanner& in, AnswerParts& out) {
     if (!form_.tools.empty()) return AddRange({start, in.position()}, spaces_);
   }
   WriteText({start, in.position()}, out);
+}
+
+bool AnswerParser::TryEndMessage(Scanner& in) {
+  // A formatted value lasts to the end of the answer, and may spell any marker.
+  if (!has_headers_ || (is_value_ && state_ == State::kText)) return false;
+  if (spelled_markers_are_text_ && !IsControlAt(in.position())) return false;
+  // The next header may come although this message lacks its end.
+  const bool ends = in.Skip(harmony::kEnd) || in.Skip(harmony::kCall) ||
+                    in.Skip(harmony::kReturn) || in.Sees(harmony::kStart) ||
+                    in.Sees(harmony::kChannel);
+  if (in.starved()) return true;
+  if (!ends) return false;
+  EndThought();
+  state_ = State::kHeader;
+  return true;
+}
+
+void AnswerParser::EndThought() {
+  reasoning_spaces_.clear();
+  thought_has_begun_ = false;
 }
 
 bool AnswerParser::TryOpenCall(Scanner& in) {
@@ -205,10 +258,14 @@ bool AnswerParser::SkipOpeningMarker(Scanner& in) const {
 }
 
 bool AnswerParser::SkipControl(Scanner& in) {
-  while (!controls_.empty() && controls_.front().begin < in.position()) controls_.pop_front();
-  if (controls_.empty() || controls_.front().begin != in.position()) return false;
+  if (!IsControlAt(in.position())) return false;
   while (in.position() < controls_.front().end) in.Take();
   return true;
+}
+
+bool AnswerParser::IsControlAt(size_t position) {
+  while (!controls_.empty() && controls_.front().begin < position) controls_.pop_front();
+  return !controls_.empty() && controls_.front().begin == position;
 }
 
 void AnswerParser::WriteText(ByteRange range, AnswerParts& out) {

@@ -40,20 +40,25 @@ class AnswerParser {
   bool over() const { return form_.one_call && has_calls(); }
 
  private:
-  enum class State { kStart, kLabel, kReasoning, kText, kOpenedCall, kCall };
+  enum class State { kStart, kHeader, kLabel, kReasoning, kText, kOpenedCall, kCall };
 
   // Takes steps, by the rules in scanner.h, until the input is used up.
   void Run(AnswerParts& out);
   void AtStart(Scanner& in);
+  void AtHeader(Scanner& in);
   void AtLabel(Scanner& in);
   void InReasoning(Scanner& in, AnswerParts& out);
   void InText(Scanner& in, AnswerParts& out);
   void InCall(Scanner& in, AnswerParts& out);
 
+  // In Harmony, goes on to the next header if the message ends here. Also true if it is starved.
+  bool TryEndMessage(Scanner& in);
+  void EndThought();
   bool TryOpenCall(Scanner& in);
   bool SkipOpeningMarker(Scanner& in) const;
   // Skips a special token that is no marker here.
   bool SkipControl(Scanner& in);
+  bool IsControlAt(size_t position);
   void WriteText(ByteRange range, AnswerParts& out);
   void WriteReasoning(std::string_view text, AnswerParts& out);
   // Hands on the draft, up to `end`, as reasoning.
@@ -63,12 +68,14 @@ class AnswerParser {
   const AnswerForm& form_;
   const ChatDialect& dialect_;
   const bool is_value_;
+  const bool has_headers_;  // The dialect is Harmony.
 
   std::string input_;
   std::deque<ByteRange> controls_;  // The special tokens in `input_` that are not yet passed.
   size_t position_ = 0;
   Scanner::Ending ending_ = Scanner::Ending::kNotYet;
   State state_;
+  bool spelled_markers_are_text_ = false;  // Only a special token ends the present message.
 
   bool has_reasoning_ = false;
   bool thought_has_begun_ = false;  // The present block of reasoning has more than white space.

@@ -7,6 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
+#include "server/parse/harmony.h"
 #include "server/parse/json_text.h"
 
 namespace nibble {
@@ -133,6 +134,28 @@ G WordsOr(G rest, const ChatDialect& dialect) {
                                        std::move(rest)}}}};
 }
 
+G Channel(std::string_view name) {
+  return G::Sequence{{Literal(harmony::kChannel), Literal(name)}};
+}
+
+// What may follow the channel and the recipient in a header of Harmony.
+G EndOfHeader() {
+  const G space = G::Optional(Literal(" "));
+  const G constrain = G::Sequence{{space, Literal(harmony::kConstrain), space}};
+  const G type = G::Sequence{{G::AnyOf{{Literal(" "), constrain}}, Literal("json")}};
+  return G::Sequence{{G::Optional(type), Literal(harmony::kMessage)}};
+}
+
+// A body of free text holds no marker at which the parser would end it.
+G HarmonyBody() {
+  G::FreeText text;
+  for (const std::string_view marker : {harmony::kStart, harmony::kChannel, harmony::kMessage,
+                                        harmony::kEnd, harmony::kCall, harmony::kReturn}) {
+    text.without.emplace_back(marker);
+  }
+  return text;
+}
+
 }  // namespace
 
 Grammar HermesCallGrammar(const ChatDialect& dialect, const CallRules& rules) {
@@ -196,6 +219,45 @@ Grammar XmlCallGrammar(const ChatDialect& dialect, const CallRules& rules) {
 Grammar GemmaCallGrammar(const ChatDialect& dialect, const CallRules& rules) {
   const CallShape shape{G::Notation::kGemma, Literal(""), Literal(dialect.close), Spaced("[{(]")};
   return G::Sequence{{Literal(dialect.open), Literal("call:"), NamedCall(shape, rules)}};
+}
+
+// The recipient may stand before the channel or after it.
+Grammar HarmonyCallGrammar(const ChatDialect&, const CallRules& rules) {
+  const G channel = G::Optional(G::AnyOf{{Channel("commentary"), Channel(harmony::kAnalysis)}});
+  const G between = G::Sequence{{channel, EndOfHeader()}};
+  const CallShape shape{G::Notation::kJson, between, Literal(""),
+                        G::Sequence{{between, HarmonyBody()}}};
+  return G::Sequence{
+      {channel, Literal(" to="), Literal(harmony::kToolPrefix), NamedCall(shape, rules)}};
+}
+
+Grammar HarmonyAnswer(const AnswerForm& form, const Conversation& chat,
+                      const std::optional<OutputFormat>& format) {
+  const bool is_free = form.kind == Kind::kFree;
+  const G start = G::Sequence{{Literal(harmony::kStart), Literal("assistant")}};
+  const G next = G::Sequence{{Literal(harmony::kEnd), start}};
+  const G commentary = Channel("commentary");
+  const G body = G::Sequence{{Literal(harmony::kMessage), HarmonyBody()}};
+
+  G::AnyOf early{{Channel(harmony::kAnalysis)}}, last;
+  if (is_free) {
+    early.options.push_back(commentary);
+    last.options.push_back(G::Sequence{{commentary, body}});
+  }
+  if (form.kind != Kind::kCalls) {
+    last.options.push_back(G::Sequence{{G::Optional(commentary), Channel("final"), EndOfHeader(),
+                                        format ? G::Of(*format) : HarmonyBody()}});
+  }
+  if (!form.tools.empty()) {
+    last.options.push_back(
+        form.dialect.call_grammar(form.dialect, {.tools = form.tools,
+                                                 .takes_unlisted = is_free && form.takes_unlisted,
+                                                 .kind = form.kind}));
+  }
+  G messages = G::Sequence{{G::Repeat{{std::move(early), body, next}}, std::move(last)}};
+  if (chat.add_generation_prompt) return messages;
+  if (!chat.continue_final_message) return G::Sequence{{start, std::move(messages)}};
+  return G::Sequence{{HarmonyBody(), G::Optional(G::Sequence{{next, std::move(messages)}})}};
 }
 
 Grammar OnlyCalls(const AnswerForm& form) {

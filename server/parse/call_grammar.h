@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 
 #include "server/grammar/grammar.h"
@@ -26,11 +27,16 @@ Grammar PlainJsonCallGrammar(const ChatDialect& dialect, const CallRules& rules)
 Grammar MistralArgsCallGrammar(const ChatDialect& dialect, const CallRules& rules);
 Grammar XmlCallGrammar(const ChatDialect& dialect, const CallRules& rules);
 Grammar GemmaCallGrammar(const ChatDialect& dialect, const CallRules& rules);
+Grammar HarmonyCallGrammar(const ChatDialect& dialect, const CallRules& rules);
 
 // One or more calls of the form's tools, and nothing else.
 Grammar OnlyCalls(const AnswerForm& form);
 // Free text, in which each call that the model opens keeps to the form.
 Grammar TextWithCalls(const AnswerForm& form);
+
+// A whole answer to `chat` in Harmony, with its headers. A `format` holds only the body of `final`.
+Grammar HarmonyAnswer(const AnswerForm& form, const Conversation& chat,
+                      const std::optional<OutputFormat>& format);
 
 // The spellings of "name": NAME. Where calls have no marker, these open a strict tool's call.
 std::array<std::string, 2> NameMembers(const std::string& name);

@@ -26,6 +26,8 @@ std::unique_ptr<CallReader> NewXmlReader(CallWriter& writer);
 std::unique_ptr<CallReader> NewMistralReader(CallWriter& writer);
 // call:f{x:1,y:<|"|>text<|"|>}
 std::unique_ptr<CallReader> NewGemmaReader(CallWriter& writer);
+// {"x": 1}, the body of a message whose header has given the writer the name.
+std::unique_ptr<CallReader> NewHarmonyReader(CallWriter& writer);
 
 // Whether the closing marker comes next, and after it the end of the answer or another call. That
 // tells the marker from a mention of it inside a value.

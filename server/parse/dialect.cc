@@ -5,6 +5,7 @@
 #include "base/check.h"
 #include "server/parse/call_grammar.h"
 #include "server/parse/call_reader.h"
+#include "server/parse/harmony.h"
 #include "server/parse/json_text.h"
 
 namespace nibble {
@@ -32,8 +33,20 @@ std::unique_ptr<CallReader> ReadGemma(char first, CallWriter& writer) {
   return first == '{' ? NewJsonReader(writer) : NewGemmaReader(writer);
 }
 
+std::unique_ptr<CallReader> ReadHarmony(char, CallWriter& writer) {
+  return NewHarmonyReader(writer);
+}
+
 // A template gets the first dialect whose evidence it holds. The last needs none.
 constexpr ChatDialect kDialects[] = {
+    // A header opens a call, and no marker does.
+    {.name = "harmony",
+     .evidence = {harmony::kChannel, harmony::kMessage},
+     .reasoning = harmony::kReasoning,
+     .close = harmony::kCall,
+     .end_of_turn = harmony::kCall,
+     .new_reader = ReadHarmony,
+     .call_grammar = HarmonyCallGrammar},
     {.name = "gemma4",
      .evidence = {"<|tool_call>"},
      .reasoning = kGemmaThought,
@@ -110,6 +123,7 @@ ChatDialect ChooseDialect(std::string_view template_source, std::string_view nam
     return name.empty() ? std::ranges::all_of(known.evidence, has) : known.name == name;
   });
   NIBBLE_CHECK(found != std::end(kDialects));
+  if (IsHarmony(*found)) return *found;  // Its reasoning is a channel, whatever the template has.
   ChatDialect dialect = *found;
   const auto* reasoning = std::ranges::find_if(kReasoning, [&](const ReasoningSyntax& known) {
     return has(known.open) || has(known.close);

@@ -1,7 +1,8 @@
-// Calls that are a name and then one object: Gemma 4's, and those of recent Mistral models.
+// Calls that are a name and then one object: Gemma 4's, Harmony's, and recent Mistral models'.
 #include <optional>
 
 #include "server/parse/call_reader.h"
+#include "server/parse/harmony.h"
 #include "server/parse/json_text.h"
 #include "server/parse/value_reader.h"
 
@@ -61,6 +62,58 @@ class NamedCallReader final : public CallReader {
   std::optional<ValueReader> arguments_;
 };
 
+class HarmonyCallReader final : public CallReader {
+ public:
+  explicit HarmonyCallReader(CallWriter& writer) : writer_(writer) {}
+
+  Progress Step(Scanner& in) override {
+    if (!has_begun_) return AtBody(in);
+    if (!arguments_) return AfterArguments(in);
+    const bool is_over = in.AtModelsEnd();
+    if (in.starved()) return kGoesOn;
+    const Progress progress = is_over ? ReadClosingMarker() : arguments_->Step(in);
+    if (progress != kDone || in.starved()) return progress;
+    arguments_.reset();
+    return kGoesOn;
+  }
+
+ private:
+  Progress AtBody(const Scanner& in) {
+    const bool has_arguments = in.Sees("{");
+    const bool is_empty = in.AtModelsEnd() || in.Sees(harmony::kCall) || in.Sees(harmony::kEnd);
+    if (in.starved() || !(has_arguments || is_empty)) return kUnreadable;
+    has_begun_ = true;
+    writer_.Announce();
+    if (has_arguments) {
+      arguments_.emplace(Notation::kJson, writer_.dialect(), &writer_.tool(), writer_.arguments());
+    }
+    return kGoesOn;
+  }
+
+  // The closing marker is an EOS token, which no parser is given. Only before that marker does a
+  // ValueReader supply missing brackets.
+  Progress ReadClosingMarker() {
+    bool starved = false;
+    Scanner marker(harmony::kCall, 0, Scanner::Ending::kByModel, starved);
+    Progress progress = kGoesOn;
+    while (progress == kGoesOn) progress = arguments_->Step(marker);
+    return progress;
+  }
+
+  // Anything but a marker after the last brace may be more arguments.
+  Progress AfterArguments(Scanner& in) {
+    SkipClosers(in);
+    const bool ends = in.AtEnd() || in.Sees("<|");
+    if (in.starved() || !ends) return kUnreadable;
+    writer_.End();
+    return kDone;
+  }
+
+  CallWriter& writer_;
+  bool has_begun_ = false;
+  std::optional<ValueReader> arguments_;
+};
+
 }  // namespace
 
 std::unique_ptr<CallReader> NewMistralReader(CallWriter& writer) {
@@ -69,6 +122,10 @@ std::unique_ptr<CallReader> NewMistralReader(CallWriter& writer) {
 
 std::unique_ptr<CallReader> NewGemmaReader(CallWriter& writer) {
   return std::make_unique<NamedCallReader>(Notation::kGemma, writer);
+}
+
+std::unique_ptr<CallReader> NewHarmonyReader(CallWriter& writer) {
+  return std::make_unique<HarmonyCallReader>(writer);
 }
 
 }  // namespace nibble

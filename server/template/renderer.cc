@@ -4,6 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "server/parse/harmony.h"
+
 namespace nibble {
 namespace {
 
@@ -70,6 +72,8 @@ absl::StatusOr<MarkedText> Renderer::RenderAs(const Conversation& chat,
 }
 
 void Renderer::Probe() {
+  const bool is_harmony = IsHarmony(ChooseDialect(source_));
+  form_.completes_tools = is_harmony;
   const ChatMessage user{"user", "Hello"};
   const Conversation with_system{.messages = {{"system", kFirstWord}, {"user", kSecondWord}}};
   const absl::StatusOr<MarkedText> system = Render(with_system);
@@ -106,7 +110,9 @@ void Renderer::Probe() {
   std::bitset<std::size(kEffortLevels)> refused;
   for (size_t level = 0; level < refused.size(); ++level) {
     const std::string effort(kEffortLevels[level]);
-    refused[level] = !Render({.messages = {user}, .reasoning_effort = effort}).ok();
+    // Harmony's template prints any level, but its models know only three.
+    const bool is_unknown = is_harmony && effort != "low" && effort != "medium" && effort != "high";
+    refused[level] = is_unknown || !Render({.messages = {user}, .reasoning_effort = effort}).ok();
   }
   form_.refused_efforts = refused;
 }

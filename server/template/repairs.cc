@@ -11,6 +11,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "server/parse/harmony.h"
 #include "server/parse/json_text.h"
 #include "server/template/tool_text.h"
 
@@ -123,9 +125,8 @@ bool KeepOneSystemMessage(Conversation& chat, const RepairContext& context) {
   return changed;
 }
 
-// For Llama 3, each call gets a message of its own, followed by its result.
-bool SplitCalls(Conversation& chat, const RepairContext& context) {
-  if (context.traits.takes_several_calls) return false;
+// Each call gets a message of its own, followed by its result. Results without ids go in order.
+bool SplitCalls(Conversation& chat) {
   Messages split;
   for (auto next = chat.messages.begin(); next != chat.messages.end();) {
     ChatMessage message = std::move(*next++);
@@ -141,8 +142,9 @@ bool SplitCalls(Conversation& chat, const RepairContext& context) {
     for (const ToolCall& call : std::exchange(message.tool_calls, {})) {
       split.push_back(std::exchange(message, {.role = "assistant", .content = ""}));
       split.back().tool_calls = {call};
-      const auto result = results.lower_bound(call.id);
-      if (result == results.end() || result->first != call.id) continue;
+      const std::string id = results.contains(call.id) ? call.id : "";
+      const auto result = results.lower_bound(id);
+      if (result == results.end() || result->first != id) continue;
       split.push_back(std::move(results.extract(result).mapped()));
     }
     for (auto& [id, result] : results) split.push_back(std::move(result));
@@ -150,6 +152,32 @@ bool SplitCalls(Conversation& chat, const RepairContext& context) {
   const bool changed = split.size() > chat.messages.size();
   chat.messages = std::move(split);
   return changed;
+}
+
+// Llama 3's template refuses a message with several calls.
+bool SplitRefusedCalls(Conversation& chat, const RepairContext& context) {
+  return !context.traits.takes_several_calls && SplitCalls(chat);
+}
+
+// Harmony's template silently leaves out all system messages but a first, and all of a message's
+// calls but the first. Before a call it takes reasoning or text, and refuses both. It also refuses
+// an earlier answer that quotes a header, although a caller's text cannot become one.
+Conversation ForHarmony(Conversation chat, const RepairContext& context) {
+  RenameDeveloper(chat, context);
+  KeepOneSystemMessage(chat, context);
+  SplitCalls(chat);
+  for (ChatMessage& message : chat.messages) {
+    if (message.role != "assistant") continue;
+    for (std::string* text : {&TextOf(message), &message.reasoning}) {
+      absl::StrReplaceAll({{"<|channel|>analysis<|message|>", "<|channel|>analysis <|message|>"},
+                           {"<|channel|>final<|message|>", "<|channel|>final <|message|>"}},
+                          text);
+    }
+    if (message.tool_calls.empty() || message.reasoning.empty()) continue;
+    AddParagraph(TextOf(message), message.reasoning);
+    message.content = std::exchange(message.reasoning, "");
+  }
+  return chat;
 }
 
 // Calls become the assistant's text, and their results the user's.
@@ -223,6 +251,7 @@ void DescribeToolsInText(Conversation& chat, const RepairContext& context) {
 
 std::optional<Conversation> WithNothingHidden(const Conversation& chat,
                                               const RepairContext& context) {
+  if (IsHarmony(context.dialect) && context.traits.shows_tools) return ForHarmony(chat, context);
   const bool hides_developer =
       context.traits.drops_developer &&
       std::ranges::count(chat.messages, "developer", &ChatMessage::role) > 0;
@@ -254,9 +283,10 @@ std::optional<Conversation> WithNothingHidden(const Conversation& chat,
 std::span<const Repair> Repairs() {
   // The last two are for templates that show calls, but refuse a call without its result or a
   // result without its call.
-  static constexpr Repair kRepairs[] = {RenameDeveloper, KeepOneSystemMessage,   ShortenCallIds,
-                                        SplitCalls,      WriteHiddenCallsAsText, FillEmptyMessages,
-                                        AlternateTurns,  WriteCallsAsText,       AlternateTurns};
+  static constexpr Repair kRepairs[] = {
+      RenameDeveloper,   KeepOneSystemMessage,   ShortenCallIds,
+      SplitRefusedCalls, WriteHiddenCallsAsText, FillEmptyMessages,
+      AlternateTurns,    WriteCallsAsText,       AlternateTurns};
   return kRepairs;
 }
 

@@ -13,7 +13,7 @@ namespace {
 std::string Call(std::string_view name, std::string_view arguments, const ChatDialect& dialect) {
   std::string json =
       absl::StrCat(R"({"name": )", Text(name), R"(, "arguments": )", Text(arguments), "}");
-  if (dialect.markers_are_optional) return json;
+  if (dialect.markers_are_optional || dialect.open.empty()) return json;
   return absl::StrCat(Text(dialect.open), json, Text(dialect.close));
 }
 

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "server/jinja/from_json.h"
+#include "server/jinja/print.h"
 #include "server/template/tool_text.h"
 
 namespace nibble {
@@ -93,6 +94,49 @@ absl::StatusOr<Value> MessageValue(const Conversation& conversation, size_t inde
   return Value(std::move(dict));
 }
 
+// A copy of `parent` whose member `key` has gone through `change`, if both are objects.
+template <class Change>
+Value WithChanged(const Value& parent, std::string_view key, Change change) {
+  const Value* member = parent.is(Kind::kDict) ? parent.dict().Find(key) : nullptr;
+  if (member == nullptr || !member->is(Kind::kDict)) return parent;
+  Dict dict = parent.dict();
+  dict.Set(key, change(member->dict()));
+  return Value(std::move(dict));
+}
+
+Value WithDefaultsAsText(const Dict& properties) {
+  Dict changed = properties;
+  for (const auto& [key, schema] : properties) {
+    if (!schema.is(Kind::kDict)) continue;
+    Dict dict = schema.dict();
+    const Value* value = dict.Find("default");
+    const bool has_choices = dict.Find("enum") != nullptr || dict.Find("oneOf") != nullptr;
+    if (!has_choices || value == nullptr || value->is(Kind::kString)) continue;
+    dict.Set("default", CallersText(jinja::ToJson(*value, {}).view()));
+    changed.Set(key, Value(std::move(dict)));
+  }
+  return Value(std::move(changed));
+}
+
+// See VariableForm::completes_tools.
+Value CompletedTools(const Value& tools) {
+  const auto complete_parameters = [](const Dict& parameters) {
+    return WithChanged(Value(parameters), "properties", WithDefaultsAsText);
+  };
+  const auto complete_function = [&](Dict function) {
+    const Value* description = function.Find("description");
+    if (description == nullptr || description->is(Kind::kNone)) {
+      function.Set("description", CallersText(""));
+    }
+    return WithChanged(Value(std::move(function)), "parameters", complete_parameters);
+  };
+  std::vector<Value> completed;
+  for (const Value& tool : tools) {
+    completed.push_back(WithChanged(tool, "function", complete_function));
+  }
+  return Value(std::move(completed));
+}
+
 absl::Status AddArguments(std::string_view json, Dict& variables) {
   if (json.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Value arguments, ParseAs(Kind::kDict, json, "the template's arguments"));
@@ -142,6 +186,7 @@ absl::Status AddVariables(const Conversation& conversation, const VariableForm& 
   Value tools = Value::None();
   if (!conversation.tools.empty()) {
     ASSIGN_OR_RETURN(tools, ParseAs(Kind::kList, conversation.tools, "tools"));
+    if (form.completes_tools) tools = CompletedTools(tools);
   }
   variables.Set("tools", std::move(tools));
   variables.Set("documents", Value::None());
