@@ -1,13 +1,13 @@
-// Harmony, in which an answer is a series of messages. Each has a header that says what its body
-// is:
+// Harmony, in which an answer is a series of messages. Each begins with <|start|>assistant and has
+// a header, which says what its body is:
 //
 //   <|channel|>analysis<|message|>REASONING<|end|>
-//   <|start|>assistant<|channel|>commentary<|message|>TEXT<|end|>
-//   <|start|>assistant<|channel|>commentary to=functions.NAME
-//   <|constrain|>json<|message|>JSON<|call|>
-//   <|start|>assistant<|channel|>final<|message|>TEXT<|return|>
+//   <|channel|>commentary<|message|>TEXT<|end|>
+//   <|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS<|call|>
+//   <|channel|>final<|message|>TEXT<|return|>
 //
-// The prompt ends with the first <|start|>assistant, so an answer begins inside a header.
+// The prompt ends with the first <|start|>assistant, so an answer begins inside a header. See
+// docs/chat.md for the variations.
 #pragma once
 
 #include <string_view>

@@ -190,8 +190,8 @@ def test_no_message_and_no_call_is_lost(chat):
         calling = said("assistant", "Wait.", reasoning="Hm.", tool_calls=calls)
         prompt = chat.prompt(ASK | {"messages": [*QUESTION, calling, *results]})
         turns = [
-            f"<|start|>assistant to=functions.{name}<|channel|>commentary json<|message|>{{}}<|call|>"
-            f"<|start|>functions.{name} to=assistant<|channel|>commentary"
+            f"<|start|>assistant to=functions.{name}<|channel|>commentary json"
+            f"<|message|>{{}}<|call|><|start|>functions.{name} to=assistant<|channel|>commentary"
             f'<|message|>"{name.upper()}"<|end|>'
             for name in "ab"
         ]
