@@ -7,7 +7,7 @@
 #include "server/generation/random.h"
 #include "server/log/log.h"
 #include "server/parse/call_grammar.h"
-#include "server/parse/harmony.h"
+#include "server/parse/messages.h"
 
 namespace nibble {
 namespace {
@@ -104,15 +104,18 @@ absl::StatusOr<AnswerPlan> PlanAnswer(const AnswerDemands& demands,
                            .one_call = !demands.parallel_tool_calls || mode == Mode::kNamed,
                            .new_call_id = NewCallId}};
   AnswerForm& form = plan.form;
-  const bool is_harmony = IsHarmony(dialect);
-  if (is_harmony) {
-    // Its template writes the text of a message with calls as reasoning.
+  const bool has_headers = dialect.messages != nullptr;
+  if (has_headers) {
+    // The prompt cannot tell, since a caller's text may spell a header.
     form.in_reasoning =
+        dialect.quirks.text_before_calls == TemplateQuirks::TextBeforeCalls::kAsReasoning &&
         conversation.continue_final_message && !conversation.messages.back().tool_calls.empty();
+    form.in_text = conversation.continue_final_message && !form.in_reasoning;
   }
   ASSIGN_OR_RETURN(form.tools, ReadTools(conversation.tools));
   ASSIGN_OR_RETURN(Tools deferred, ReadTools(conversation.deferred_tools));
   form.tools.merge(deferred);
+  if (has_headers) RETURN_IF_ERROR(CheckRecipients(*dialect.messages, form.tools));
   const bool has_tools = !form.tools.empty();
   RETURN_IF_ERROR(ChooseTools(demands.tool_choice, form));
 
@@ -124,15 +127,15 @@ absl::StatusOr<AnswerPlan> PlanAnswer(const AnswerDemands& demands,
   }
 
   if (form.kind == Kind::kFree) {
-    // In Harmony a call begins with ordinary tokens, so only a grammar can rule it out.
-    const bool bars_calls = is_harmony && mode == Mode::kNone && has_tools;
-    if (mode == Mode::kNone && !is_harmony) {
+    // In a header a call begins with ordinary tokens, so only a grammar can rule it out.
+    const bool bars_calls = has_headers && mode == Mode::kNone && has_tools;
+    if (mode == Mode::kNone && !has_headers) {
       form.hides_markers = true;
       plan.banned_markers = {dialect.open, dialect.other_open, dialect.close};
     }
     const auto is_held = [](const auto& entry) { return entry.second.held; };
     if (bars_calls || !form.takes_unlisted || std::ranges::any_of(form.tools, is_held)) {
-      plan.grammar = is_harmony ? HarmonyAnswer(form, conversation, {}) : FreeAnswer(form);
+      plan.grammar = has_headers ? AnswerInMessages(form, conversation, {}) : FreeAnswer(form);
     }
     return plan;
   }
@@ -141,8 +144,8 @@ absl::StatusOr<AnswerPlan> PlanAnswer(const AnswerDemands& demands,
     return Invalid("continue_final_message cannot go with an output format or a forced tool call, ",
                    "which start a value of their own");
   }
-  if (is_harmony) {
-    plan.grammar = HarmonyAnswer(form, conversation, demands.format);
+  if (has_headers) {
+    plan.grammar = AnswerInMessages(form, conversation, demands.format);
     return plan;
   }
   if (ClosesReasoning(prompt, dialect.reasoning)) form.dialect.reasoning = {};

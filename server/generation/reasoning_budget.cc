@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
-#include "server/parse/harmony.h"
+#include "server/parse/messages.h"
 
 namespace nibble {
 namespace {
@@ -16,12 +16,14 @@ constexpr int kWordBits = 32;
 class ReasoningTracker {
  public:
   explicit ReasoningTracker(const ReasoningBudget& budget)
-      : budget_(budget), reasoning_(budget.starts_open), in_header_(!budget.starts_open) {}
+      : budget_(budget), reasoning_(budget.starts_open), in_header_(budget.starts_in_header) {}
 
-  // Whether a header of Harmony names its channel next, and that may no longer be the reasoning's.
-  bool BarsAnalysis() const {
-    return IsHarmony(budget_.syntax) && in_header_ && spent_ >= budget_.tokens &&
-           recent_.ends_with(harmony::kChannel);
+  // Once the budget is spent, takes out the tokens that would make a header one of reasoning.
+  void BarReopening(TokenMask& mask) const {
+    if (!in_header_ || spent_ < budget_.tokens) return;
+    for (const auto& [after, token] : budget_.openers) {
+      if (recent_.ends_with(after)) mask[token / kWordBits] &= ~(1u << token % kWordBits);
+    }
   }
 
   // The token that must come next, if the budget is spent and the reasoning is still open.
@@ -33,25 +35,28 @@ class ReasoningTracker {
   void Accept(TokenId token) {
     closing_tokens_ = Due() == token ? (closing_tokens_ + 1) % budget_.closing.size() : 0;
     if (reasoning_) ++spent_;
-    if (IsHarmony(budget_.syntax)) return ReadHarmony(token);
+    if (budget_.messages != nullptr) return ReadMessages(token);
     for (const char byte : budget_.model->Piece(token)) Read(byte);
   }
 
  private:
-  void ReadHarmony(TokenId token) {
-    const std::string_view piece = budget_.model->Piece(token);
-    if (!in_header_ && (piece == harmony::kStart || piece == harmony::kChannel)) BeginHeader();
+  void ReadMessages(TokenId token) {
+    const MessageSyntax& syntax = *budget_.messages;
+    const std::string_view piece = budget_.model->Piece(token), end = budget_.syntax.close;
+    if (piece.empty()) return;
+    if (!in_header_ && (piece == kMessageStart || piece == syntax.channel)) BeginHeader();
     recent_ += piece;
     if (in_header_) {
       bool starved = false;
       Scanner in(recent_, 0, Scanner::Ending::kNotYet, starved);
-      const harmony::Header header = harmony::ReadHeader(in, {});
+      const MessageHeader header = ReadHeader(in, syntax, {});
       in_header_ = starved;
-      reasoning_ = !in_header_ && header.is_analysis && header.tool.empty();
-    } else if (token == budget_.closing.back() && recent_.ends_with(harmony::kEnd)) {
+      reasoning_ =
+          !in_header_ && header.is_reasoning && (header.tool.empty() || !budget_.has_tools);
+    } else if (token == budget_.closing.back() && recent_.ends_with(end)) {
       BeginHeader();
-    } else if (recent_.size() > harmony::kEnd.size()) {
-      recent_.erase(0, recent_.size() - harmony::kEnd.size());
+    } else if (recent_.size() > end.size()) {
+      recent_.erase(0, recent_.size() - end.size());
     }
   }
 
@@ -80,7 +85,7 @@ class ReasoningTracker {
 
   const ReasoningBudget& budget_;
   bool reasoning_;
-  bool in_header_;      // Only Harmony has headers.
+  bool in_header_;      // It matters only in a dialect with headers.
   bool over_ = false;   // No further reasoning can begin.
   std::string recent_;  // The last bytes, as many as the awaited marker has, or a whole header.
   int spent_ = 0;
@@ -90,14 +95,12 @@ class ReasoningTracker {
 class BudgetMatcher final : public Matcher {
  public:
   BudgetMatcher(const ReasoningTracker& tracker, std::unique_ptr<Matcher> format,
-                const TokenMask& any_token, std::optional<TokenId> analysis)
-      : tracker_(tracker), format_(std::move(format)), any_token_(any_token), analysis_(analysis) {}
+                const TokenMask& any_token)
+      : tracker_(tracker), format_(std::move(format)), any_token_(any_token) {}
 
   absl::StatusOr<TokenMask> NextMask() override {
     ASSIGN_OR_RETURN(TokenMask mask, format_ ? format_->NextMask() : any_token_);
-    if (analysis_ && tracker_.BarsAnalysis()) {
-      mask[*analysis_ / kWordBits] &= ~(1u << *analysis_ % kWordBits);
-    }
+    tracker_.BarReopening(mask);
     const std::optional<TokenId> due = tracker_.Due();
     if (!due) return mask;
     // A format does not allow the marker inside a character, so there the model goes on.
@@ -115,30 +118,42 @@ class BudgetMatcher final : public Matcher {
 
   std::unique_ptr<Matcher> Clone() const override {
     return std::make_unique<BudgetMatcher>(tracker_, format_ ? format_->Clone() : nullptr,
-                                           any_token_, analysis_);
+                                           any_token_);
   }
 
  private:
   ReasoningTracker tracker_;
   const std::unique_ptr<Matcher> format_;  // It may be null.
   const TokenMask& any_token_;
-  const std::optional<TokenId> analysis_;
 };
 
-// In Harmony, the token with which the model begins the name of the reasoning's channel.
-std::optional<TokenId> AnalysisToken(const ReasoningBudget& budget) {
-  if (!IsHarmony(budget.syntax)) return std::nullopt;
-  const auto tokens = budget.model->Tokenize(harmony::kAnalysis, /*add_special_tokens=*/false);
-  if (!tokens.ok() || tokens->empty() || !budget.model->CheckTokens("", *tokens).ok()) {
-    return std::nullopt;
+// The tokens with which the header of reasoning parts from those of text and of the tools' calls.
+// The others stay allowed, so a grammar always has a way on.
+std::vector<ReasoningBudget::Opener> FindOpeners(const AnswerForm& form, const ServedModel& model) {
+  const std::string_view header = form.dialect.reasoning.open;
+  const auto shared_with = [&](std::string_view other) -> size_t {
+    return std::ranges::mismatch(header, other).in1 - header.begin();
+  };
+  const MessageSyntax& syntax = *form.dialect.messages;
+  size_t shared = shared_with(syntax.text_header);
+  for (const auto& [name, tool] : form.tools) {
+    shared = std::max(shared, shared_with(absl::StrCat(" to=", Text(syntax.tool_prefix), name)));
   }
-  return tokens->front();
+  std::vector<ReasoningBudget::Opener> openers;
+  const int tokens = std::min(model.backend->info().vocabulary_size, model.tokenizer->size());
+  for (TokenId token = 0; token < tokens; ++token) {
+    const std::string_view piece = model.Piece(token);
+    for (size_t at = header.find(piece); at <= shared; at = header.find(piece, at + 1)) {
+      if (at + piece.size() > shared) openers.push_back({header.substr(0, at), token});
+    }
+  }
+  return openers;
 }
 
 class BudgetConstraint final : public Constraint {
  public:
   BudgetConstraint(std::shared_ptr<const Constraint> format, ReasoningBudget budget)
-      : format_(std::move(format)), budget_(std::move(budget)), analysis_(AnalysisToken(budget_)) {
+      : format_(std::move(format)), budget_(std::move(budget)) {
     if (format_) return;
     const int rows = budget_.model->backend->info().vocabulary_size;
     const int tokens = std::min(rows, budget_.model->tokenizer->size());
@@ -149,14 +164,12 @@ class BudgetConstraint final : public Constraint {
 
   std::unique_ptr<Matcher> NewMatcher() const override {
     return std::make_unique<BudgetMatcher>(ReasoningTracker(budget_),
-                                           format_ ? format_->NewMatcher() : nullptr, any_token_,
-                                           analysis_);
+                                           format_ ? format_->NewMatcher() : nullptr, any_token_);
   }
 
  private:
   const std::shared_ptr<const Constraint> format_;
   const ReasoningBudget budget_;
-  const std::optional<TokenId> analysis_;
   TokenMask any_token_;
 };
 
@@ -170,7 +183,8 @@ absl::StatusOr<std::optional<ReasoningBudget>> PlanReasoningBudget(int tokens,
   ReasoningSyntax& syntax = budget.syntax;
   // A string inside a formatted value may spell the opening marker.
   if (form.kind != AnswerForm::Kind::kFree) syntax.recurs = false;
-  const bool may_reopen = syntax.recurs || IsHarmony(syntax);
+  budget.messages = form.dialect.messages;
+  const bool may_reopen = syntax.recurs || budget.messages != nullptr;
   if (syntax.open.empty() || (ClosesReasoning(prompt, syntax) && !may_reopen)) {
     return std::optional<ReasoningBudget>();
   }
@@ -181,6 +195,9 @@ absl::StatusOr<std::optional<ReasoningBudget>> PlanReasoningBudget(int tokens,
   }
   if (budget.closing.empty()) return Invalid("the tokenizer cannot spell ", Text(syntax.close));
   RETURN_IF_ERROR(model.CheckTokens("the marker that closes reasoning", budget.closing));
+  budget.starts_in_header = !form.in_reasoning && !form.in_text;
+  budget.has_tools = !form.tools.empty();
+  if (budget.messages != nullptr) budget.openers = FindOpeners(form, model);
   return std::optional(std::move(budget));
 }
 

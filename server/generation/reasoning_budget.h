@@ -14,11 +14,22 @@
 namespace nibble {
 
 struct ReasoningBudget {
+  // After this text in a header, this token can only lead to reasoning.
+  struct Opener {
+    std::string_view after;
+    TokenId token = 0;
+  };
+
   int tokens = 0;  // Between the markers, over all the reasoning of an answer.
   const ServedModel* model = nullptr;
   ReasoningSyntax syntax;
   bool starts_open = false;      // The prompt has opened the reasoning.
   std::vector<TokenId> closing;  // These spell the closing marker.
+  // The rest is for dialects with headers.
+  const MessageSyntax* messages = nullptr;
+  bool starts_in_header = false;
+  bool has_tools = false;
+  std::vector<Opener> openers = {};
 };
 
 // Returns nothing if the answer to `prompt` has no reasoning to limit.

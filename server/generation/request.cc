@@ -10,7 +10,9 @@
 #include "server/generation/limits.h"
 #include "server/generation/random.h"
 #include "server/generation/refusal.h"
+#include "server/parse/messages.h"
 #include "server/scheduler/prefix_key.h"
+#include "server/text/decoder.h"
 
 namespace nibble {
 namespace {
@@ -178,6 +180,10 @@ absl::Status PrepareChat(const Conversation& chat, ValidRequest& request,
   ASSIGN_OR_RETURN(
       request.plan,
       PlanAnswer(request.demands, chat, chat_template.dialect(!chat.tools.empty()), prompt.text));
+  if (const auto token = model.MarkerToken(kMessageBody); token && chat.continue_final_message) {
+    request.plan.form.has_special_header =
+        model.tokenizer->decoder().token(*token).kind == Decoder::Kind::kSkipped;
+  }
   for (const std::string_view marker : request.plan.banned_markers) {
     if (const auto token = model.MarkerToken(marker))
       request.tokens.banned_tokens.push_back(*token);

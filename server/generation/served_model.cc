@@ -7,7 +7,6 @@
 #include "server/generation/adapter_folder.h"
 #include "server/generation/limits.h"
 #include "server/log/log.h"
-#include "server/parse/harmony.h"
 #include "server/text/added_tokens.h"
 
 namespace nibble {
@@ -52,11 +51,12 @@ std::vector<TokenId> ServedModel::EosTokens() const {
   if (tokenizer && tokenizer->eos_token_id()) tokens.insert(*tokenizer->eos_token_id());
   if (chat_template.ok()) {
     const ChatDialect& dialect = (*chat_template)->dialect(/*with_tools=*/true);
-    if (const auto end = MarkerToken(dialect.end_of_turn)) tokens.insert(*end);
-    if (IsHarmony(dialect)) {
-      if (const auto end = MarkerToken(harmony::kReturn)) tokens.insert(*end);
-      // A checkpoint that lists this marker as EOS would never get past its reasoning.
-      if (const auto end = MarkerToken(harmony::kEnd)) tokens.erase(*end);
+    for (const std::string_view marker : dialect.ends_of_turn) {
+      if (const auto end = MarkerToken(marker)) tokens.insert(*end);
+    }
+    // A checkpoint that lists the end of a message as EOS would never get past its reasoning.
+    if (const auto end = MarkerToken(dialect.reasoning.close); end && dialect.messages != nullptr) {
+      tokens.erase(*end);
     }
   }
   return {tokens.begin(), tokens.lower_bound(backend->info().vocabulary_size)};

@@ -57,6 +57,10 @@ struct Grammar {
     // lists it as a string. A string may lack its closing tag: it also ends at "\n<parameter=KEY>"
     // for a listed key, and at "\n</function>\n</tool_call>".
     kXmlParameters,
+    // As Muse Glimmer writes them: <atem:parameter name="KEY">VALUE</atem:parameter> for each
+    // member, and then any short white space. A string is all the raw text up to the first closing
+    // tag, line breaks included. Other values and their types are as in kXmlParameters.
+    kAtemParameters,
     // As Gemma 4 writes values: JSON, except that a string is raw text between two <|"|>, a key may
     // be bare, and null may be None. An object includes its braces.
     kGemma,

@@ -26,6 +26,10 @@ struct AnswerForm {
   bool one_call = false;       // The answer is over after its first call.
   bool hides_markers = false;  // The markers of calls are dropped from the text.
   int gap_bytes = 0;           // Up to this many line breaks after reasoning precede a value.
+  // In a dialect with headers, the prompt may end inside a body of text. If it ends inside any
+  // body, the second says whether its header was written with special tokens.
+  bool in_text = false;
+  bool has_special_header = false;
   std::string (*new_call_id)() = [] { return std::string(); };
 
   // Whether all of an answer is text, and needs no parser.

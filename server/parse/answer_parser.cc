@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "server/parse/harmony.h"
 #include "server/parse/json_text.h"
+#include "server/parse/messages.h"
 
 namespace nibble {
 namespace {
@@ -23,11 +23,12 @@ AnswerParser::AnswerParser(const AnswerForm& form)
     : form_(form),
       dialect_(form.dialect),
       is_value_(form.kind == AnswerForm::Kind::kValue),
-      has_headers_(IsHarmony(dialect_)),
       state_(form.in_reasoning                 ? State::kReasoning
-             : has_headers_                    ? State::kHeader
+             : form.in_text                    ? State::kText
+             : dialect_.messages != nullptr    ? State::kHeader
              : dialect_.reasoning.open.empty() ? State::kText
                                                : State::kStart),
+      spelled_markers_are_text_(form.has_special_header),
       calls_(form) {}
 
 void AnswerParser::Push(std::string_view text, AnswerParts& out) {
@@ -54,10 +55,9 @@ void AnswerParser::Finish(AnswerParts& out, bool cut_off) {
 }
 
 void AnswerParser::Run(AnswerParts& out) {
-  const auto in_call = [this] { return state_ == State::kOpenedCall || state_ == State::kCall; };
   bool starved = false;
   while (!over() && (position_ < input_.size() || in_call())) {
-    Scanner in(input_, position_, ending_, starved);
+    Scanner in = Resume(starved);
     if (state_ == State::kStart) {
       AtStart(in);
     } else if (state_ == State::kHeader) {
@@ -77,6 +77,20 @@ void AnswerParser::Run(AnswerParts& out) {
   calls_.Flush(out);
 }
 
+Scanner AnswerParser::Resume(bool& starved) const {
+  // A call is never starved at such a token, so no other can have come after it.
+  if (dialect_.messages != nullptr && in_call() && !controls_.empty() &&
+      controls_.back().begin >= position_) {
+    const size_t end = controls_.back().begin;
+    const std::string_view input = input_;
+    Scanner token(input.substr(0, controls_.back().end), end, Scanner::Ending::kByModel, starved);
+    if (SkipEndOfMessage(token, dialect_)) {
+      return {input.substr(0, end), position_, Scanner::Ending::kByModel, starved};
+    }
+  }
+  return {input_, position_, ending_, starved};
+}
+
 void AnswerParser::AtStart(Scanner& in) {
   Scanner ahead = in;
   if (!is_value_) ahead.SkipSpace();
@@ -88,29 +102,22 @@ void AnswerParser::AtStart(Scanner& in) {
 
 void AnswerParser::AtHeader(Scanner& in) {
   const size_t start = in.position();
-  const harmony::Header header = harmony::ReadHeader(in, form_.tools);
+  const MessageHeader header = ReadHeader(in, *dialect_.messages, form_.tools);
   if (in.starved()) return;
   const size_t body = in.position();
-  const bool is_whole = in.passed().substr(start).ends_with(harmony::kMessage);
+  const bool is_whole = in.passed().substr(start).ends_with(kMessageBody);
   // A model that writes its headers with special tokens only quotes a marker that it spells out,
   // perhaps from a caller's text. The grammar of a value or a forced call takes both as markers.
-  spelled_markers_are_text_ = form_.kind == AnswerForm::Kind::kFree && is_whole &&
-                              IsControlAt(body - harmony::kMessage.size());
+  spelled_markers_are_text_ =
+      form_.kind == AnswerForm::Kind::kFree && is_whole && IsControlAt(body - kMessageBody.size());
   in_broken_call_ = false;
   calls_.Open(/*marked=*/true);
   if (!form_.tools.empty() && !header.tool.empty() &&
       calls_.SetName(header.tool, /*seen_by_grammar=*/is_whole)) {
     call_start_ = body;
     state_ = State::kOpenedCall;
-  } else if (header.is_analysis) {
-    state_ = State::kReasoning;
   } else {
-    state_ = State::kText;
-    if (!has_text_ || !is_whole) return;
-    // Each byte of the text needs a source, so the header's last becomes the line break between two
-    // messages.
-    input_[body - 1] = '\n';
-    AddRange({body - 1, body}, spaces_);
+    state_ = header.is_reasoning ? State::kReasoning : State::kText;
   }
 }
 
@@ -122,7 +129,7 @@ void AnswerParser::AtLabel(Scanner& in) {
 void AnswerParser::InReasoning(Scanner& in, AnswerParts& out) {
   if (TryEndMessage(in)) return;
   const size_t start = in.position();
-  const bool closes = !has_headers_ && in.Skip(dialect_.reasoning.close);
+  const bool closes = dialect_.messages == nullptr && in.Skip(dialect_.reasoning.close);
   const bool drafts = !closes && !draft_ && !form_.tools.empty() &&
                       form_.kind == AnswerForm::Kind::kFree && in.Sees(dialect_.open);
   if (in.starved()) return;
@@ -180,12 +187,10 @@ void AnswerParser::InText(Scanner& in, AnswerParts& out) {
 
 bool AnswerParser::TryEndMessage(Scanner& in) {
   // A formatted value lasts to the end of the answer, and may spell any marker.
-  if (!has_headers_ || (is_value_ && state_ == State::kText)) return false;
+  const bool in_value = is_value_ && state_ == State::kText && !has_calls();
+  if (dialect_.messages == nullptr || in_value) return false;
   if (spelled_markers_are_text_ && !IsControlAt(in.position())) return false;
-  // The next header may come although this message lacks its end.
-  const bool ends = in.Skip(harmony::kEnd) || in.Skip(harmony::kCall) ||
-                    in.Skip(harmony::kReturn) || in.Sees(harmony::kStart) ||
-                    in.Sees(harmony::kChannel);
+  const bool ends = SkipEndOfMessage(in, dialect_);
   if (in.starved()) return true;
   if (!ends) return false;
   EndThought();

@@ -51,7 +51,11 @@ class AnswerParser {
   void InText(Scanner& in, AnswerParts& out);
   void InCall(Scanner& in, AnswerParts& out);
 
-  // In Harmony, goes on to the next header if the message ends here. Also true if it is starved.
+  // A scanner at the present position. For a call, a special token that ends its message is the end
+  // of the text.
+  Scanner Resume(bool& starved) const;
+  bool in_call() const { return state_ == State::kOpenedCall || state_ == State::kCall; }
+  // Goes on to the next header if a message ends here. Also true if it is starved.
   bool TryEndMessage(Scanner& in);
   void EndThought();
   bool TryOpenCall(Scanner& in);
@@ -68,14 +72,13 @@ class AnswerParser {
   const AnswerForm& form_;
   const ChatDialect& dialect_;
   const bool is_value_;
-  const bool has_headers_;  // The dialect is Harmony.
 
   std::string input_;
   std::deque<ByteRange> controls_;  // The special tokens in `input_` that are not yet passed.
   size_t position_ = 0;
   Scanner::Ending ending_ = Scanner::Ending::kNotYet;
   State state_;
-  bool spelled_markers_are_text_ = false;  // Only a special token ends the present message.
+  bool spelled_markers_are_text_;  // Only a special token ends the present message.
 
   bool has_reasoning_ = false;
   bool thought_has_begun_ = false;  // The present block of reasoning has more than white space.

@@ -7,8 +7,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
-#include "server/parse/harmony.h"
+#include "server/parse/atem.h"
 #include "server/parse/json_text.h"
+#include "server/parse/messages.h"
 
 namespace nibble {
 namespace {
@@ -134,26 +135,30 @@ G WordsOr(G rest, const ChatDialect& dialect) {
                                        std::move(rest)}}}};
 }
 
-G Channel(std::string_view name) {
-  return G::Sequence{{Literal(harmony::kChannel), Literal(name)}};
-}
-
 // What may follow the channel and the recipient in a header of Harmony.
-G EndOfHeader() {
+G EndOfHeader(const MessageSyntax& syntax) {
   const G space = G::Optional(Literal(" "));
-  const G constrain = G::Sequence{{space, Literal(harmony::kConstrain), space}};
-  const G type = G::Sequence{{G::AnyOf{{Literal(" "), constrain}}, Literal("json")}};
-  return G::Sequence{{G::Optional(type), Literal(harmony::kMessage)}};
+  const G marker = G::Sequence{{space, Literal(syntax.type), space}};
+  const G type = G::Sequence{{G::AnyOf{{Literal(" "), marker}}, Literal("json")}};
+  return G::Sequence{{G::Optional(type), Literal(kMessageBody)}};
 }
 
 // A body of free text holds no marker at which the parser would end it.
-G HarmonyBody() {
+G FreeBody(const ChatDialect& dialect) {
   G::FreeText text;
-  for (const std::string_view marker : {harmony::kStart, harmony::kChannel, harmony::kMessage,
-                                        harmony::kEnd, harmony::kCall, harmony::kReturn}) {
-    text.without.emplace_back(marker);
+  for (const std::string_view marker :
+       {kMessageStart, kMessageBody, dialect.messages->channel, dialect.reasoning.close,
+        dialect.ends_of_turn[0], dialect.ends_of_turn[1]}) {
+    if (!marker.empty()) text.without.emplace_back(marker);
   }
   return text;
+}
+
+// The body of a message of Muse Glimmer's that has one call.
+G AtemBody(G name, G arguments) {
+  return G::Sequence{{Literal(atem::kCalls), Spaced("~"), Literal(atem::kInvoke), std::move(name),
+                      Literal(atem::kEndOfName), Spaced("~"), std::move(arguments),
+                      Literal(atem::kCloseInvoke), Spaced("~"), Literal(atem::kCloseCalls)}};
 }
 
 }  // namespace
@@ -222,42 +227,94 @@ Grammar GemmaCallGrammar(const ChatDialect& dialect, const CallRules& rules) {
 }
 
 // The recipient may stand before the channel or after it.
-Grammar HarmonyCallGrammar(const ChatDialect&, const CallRules& rules) {
-  const G channel = G::Optional(G::AnyOf{{Channel("commentary"), Channel(harmony::kAnalysis)}});
-  const G between = G::Sequence{{channel, EndOfHeader()}};
+Grammar HarmonyCallGrammar(const ChatDialect& dialect, const CallRules& rules) {
+  const MessageSyntax& syntax = *dialect.messages;
+  const G reasoning = G::Sequence{{Literal(syntax.channel), Literal(syntax.reasoning_channel)}};
+  const G channel = G::Optional(G::AnyOf{{Literal(syntax.text_header), reasoning}});
+  const G between = G::Sequence{{channel, EndOfHeader(syntax)}};
   const CallShape shape{G::Notation::kJson, between, Literal(""),
-                        G::Sequence{{between, HarmonyBody()}}};
+                        G::Sequence{{between, FreeBody(dialect)}}};
   return G::Sequence{
-      {channel, Literal(" to="), Literal(harmony::kToolPrefix), NamedCall(shape, rules)}};
+      {channel, Literal(" to="), Literal(syntax.tool_prefix), NamedCall(shape, rules)}};
 }
 
-Grammar HarmonyAnswer(const AnswerForm& form, const Conversation& chat,
-                      const std::optional<OutputFormat>& format) {
-  const bool is_free = form.kind == Kind::kFree;
-  const G start = G::Sequence{{Literal(harmony::kStart), Literal("assistant")}};
-  const G next = G::Sequence{{Literal(harmony::kEnd), start}};
-  const G commentary = Channel("commentary");
-  const G body = G::Sequence{{Literal(harmony::kMessage), HarmonyBody()}};
+// A call names its tool twice: in the header, and in the body.
+Grammar MuseCallGrammar(const ChatDialect& dialect, const CallRules& rules) {
+  constexpr G::Notation kNotation = G::Notation::kAtemParameters;
+  G::AnyOf calls, free_names;
+  std::vector<std::string> taken(dialect.messages->speakers.begin(),
+                                 dialect.messages->speakers.end());
+  for (const auto& [name, tool] : rules.tools) {
+    taken.push_back(name);
+    if (tool.held) {
+      calls.options.push_back(
+          G::Sequence{{Literal(name), Literal(kMessageBody),
+                       AtemBody(Literal(name), HeldArguments(tool, kNotation))}});
+    } else {
+      free_names.options.push_back(Literal(name));
+    }
+  }
+  if (rules.takes_unlisted) free_names.options.push_back(G::Regex{kPlausibleToolName, taken});
+  if (!free_names.options.empty()) {
+    G body = rules.kind == Kind::kFree
+                 ? FreeBody(dialect)
+                 : AtemBody(free_names, G::Value{R"({"type": "object"})", kNotation});
+    calls.options.push_back(
+        G::Sequence{{std::move(free_names), Literal(kMessageBody), std::move(body)}});
+  }
+  return G::Sequence{{Literal(" to="), std::move(calls)}};
+}
 
-  G::AnyOf early{{Channel(harmony::kAnalysis)}}, last;
+Grammar TextHeaderGrammar(const MessageSyntax& syntax) {
+  return G::Sequence{{Literal(syntax.text_header), Literal(kMessageBody)}};
+}
+
+// A stray channel may come first.
+Grammar HarmonyFinalHeaderGrammar(const MessageSyntax& syntax) {
+  return G::Sequence{{G::Optional(Literal(syntax.text_header)), Literal(syntax.channel),
+                      Literal("final"), EndOfHeader(syntax)}};
+}
+
+// A message without a recipient is for the user.
+Grammar MuseTextHeaderGrammar(const MessageSyntax& syntax) {
+  return G::AnyOf{{TextHeaderGrammar(syntax), Literal(kMessageBody)}};
+}
+
+Grammar AnswerInMessages(const AnswerForm& form, const Conversation& chat,
+                         const std::optional<OutputFormat>& format) {
+  const ChatDialect& dialect = form.dialect;
+  const MessageSyntax& syntax = *dialect.messages;
+  const bool is_free = form.kind == Kind::kFree;
+  const G start = G::Sequence{{Literal(kMessageStart), Literal("assistant")}};
+  const G next = G::Sequence{{Literal(dialect.reasoning.close), start}};
+  const G body = FreeBody(dialect);
+
+  // These are the messages that another follows, and those with which the answer ends.
+  G::AnyOf early{{G::Sequence{{Literal(dialect.reasoning.open), body}}}}, last;
   if (is_free) {
-    early.options.push_back(commentary);
-    last.options.push_back(G::Sequence{{commentary, body}});
+    early.options.push_back(G::Sequence{{syntax.aside_header(syntax), body}});
+    last.options.push_back(early.options.back());
   }
   if (form.kind != Kind::kCalls) {
-    last.options.push_back(G::Sequence{{G::Optional(commentary), Channel("final"), EndOfHeader(),
-                                        format ? G::Of(*format) : HarmonyBody()}});
+    last.options.push_back(
+        G::Sequence{{syntax.final_header(syntax), format ? G::Of(*format) : body}});
   }
   if (!form.tools.empty()) {
-    last.options.push_back(
-        form.dialect.call_grammar(form.dialect, {.tools = form.tools,
-                                                 .takes_unlisted = is_free && form.takes_unlisted,
-                                                 .kind = form.kind}));
+    G call = dialect.call_grammar(
+        dialect,
+        {.tools = form.tools, .takes_unlisted = is_free && form.takes_unlisted, .kind = form.kind});
+    const bool several = !syntax.call_ends_answer && !form.one_call;
+    if (several && is_free) {
+      early.options.push_back(call);
+    } else if (several) {
+      call = G::Sequence{{G::Repeat{{call, next}}, call}};
+    }
+    last.options.push_back(std::move(call));
   }
-  G messages = G::Sequence{{G::Repeat{{std::move(early), body, next}}, std::move(last)}};
+  G messages = G::Sequence{{G::Repeat{{std::move(early), next}}, std::move(last)}};
   if (chat.add_generation_prompt) return messages;
   if (!chat.continue_final_message) return G::Sequence{{start, std::move(messages)}};
-  return G::Sequence{{HarmonyBody(), G::Optional(G::Sequence{{next, std::move(messages)}})}};
+  return G::Sequence{{body, G::Optional(G::Sequence{{next, std::move(messages)}})}};
 }
 
 Grammar OnlyCalls(const AnswerForm& form) {

@@ -28,15 +28,21 @@ Grammar MistralArgsCallGrammar(const ChatDialect& dialect, const CallRules& rule
 Grammar XmlCallGrammar(const ChatDialect& dialect, const CallRules& rules);
 Grammar GemmaCallGrammar(const ChatDialect& dialect, const CallRules& rules);
 Grammar HarmonyCallGrammar(const ChatDialect& dialect, const CallRules& rules);
+Grammar MuseCallGrammar(const ChatDialect& dialect, const CallRules& rules);
+
+// These are the values of MessageSyntax's grammars.
+Grammar TextHeaderGrammar(const MessageSyntax& syntax);
+Grammar HarmonyFinalHeaderGrammar(const MessageSyntax& syntax);
+Grammar MuseTextHeaderGrammar(const MessageSyntax& syntax);
 
 // One or more calls of the form's tools, and nothing else.
 Grammar OnlyCalls(const AnswerForm& form);
 // Free text, in which each call that the model opens keeps to the form.
 Grammar TextWithCalls(const AnswerForm& form);
 
-// A whole answer to `chat` in Harmony, with its headers. A `format` holds only the body of `final`.
-Grammar HarmonyAnswer(const AnswerForm& form, const Conversation& chat,
-                      const std::optional<OutputFormat>& format);
+// A whole answer to `chat` in a dialect with headers. A `format` holds only the final text.
+Grammar AnswerInMessages(const AnswerForm& form, const Conversation& chat,
+                         const std::optional<OutputFormat>& format);
 
 // The spellings of "name": NAME. Where calls have no marker, these open a strict tool's call.
 std::array<std::string, 2> NameMembers(const std::string& name);

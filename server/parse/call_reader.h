@@ -22,6 +22,9 @@ class CallReader {
 std::unique_ptr<CallReader> NewJsonReader(CallWriter& writer);
 // <function=f><parameter=x>1</parameter></function>
 std::unique_ptr<CallReader> NewXmlReader(CallWriter& writer);
+// <atem:function_calls><atem:invoke name="f"><atem:parameter name="x">1</atem:parameter>..., the
+// body of a message whose header has given the writer the recipient as a name.
+std::unique_ptr<CallReader> NewAtemReader(CallWriter& writer);
 // f[ARGS]{"x": 1}
 std::unique_ptr<CallReader> NewMistralReader(CallWriter& writer);
 // call:f{x:1,y:<|"|>text<|"|>}

@@ -33,6 +33,7 @@ class CallWriter {
   // Returns false if no call may have this name. `seen_by_grammar` says whether the call began in a
   // way that the grammar of strict calls reacts to. A held tool's call counts only if it did.
   [[nodiscard]] bool SetName(std::string_view name, bool seen_by_grammar);
+  const std::string& name() const { return call_.name; }
   bool has_name() const { return !call_.name.empty(); }
   // The named tool. One that is not listed, or not named yet, has no keys.
   const Tool& tool() const;

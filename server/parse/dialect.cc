@@ -3,10 +3,11 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "server/parse/atem.h"
 #include "server/parse/call_grammar.h"
 #include "server/parse/call_reader.h"
-#include "server/parse/harmony.h"
 #include "server/parse/json_text.h"
+#include "server/parse/messages.h"
 
 namespace nibble {
 namespace {
@@ -16,6 +17,21 @@ constexpr ReasoningSyntax kGemmaThought{
 constexpr ReasoningSyntax kMistralThink{.open = "[THINK]", .close = "[/THINK]"};
 constexpr ReasoningSyntax kThink{.open = "<think>", .close = "</think>", .gap = "\n\n"};
 constexpr ReasoningSyntax kReasoning[] = {kGemmaThought, kMistralThink, kThink};
+
+constexpr MessageSyntax kHarmony{.channel = "<|channel|>",
+                                 .type = "<|constrain|>",
+                                 .reasoning_channel = "analysis",
+                                 .text_header = "<|channel|>commentary",
+                                 .tool_prefix = "functions.",
+                                 .speakers = {"assistant", "user"},
+                                 .call_ends_answer = true,
+                                 .aside_header = TextHeaderGrammar,
+                                 .final_header = HarmonyFinalHeaderGrammar};
+constexpr MessageSyntax kMuse{.reasoning_recipient = "self",
+                              .text_header = " to=user",
+                              .speakers = {"self", "user"},
+                              .aside_header = MuseTextHeaderGrammar,
+                              .final_header = MuseTextHeaderGrammar};
 
 // Each generation of a family at times writes the notation of another, so these take both.
 
@@ -37,23 +53,45 @@ std::unique_ptr<CallReader> ReadHarmony(char, CallWriter& writer) {
   return NewHarmonyReader(writer);
 }
 
+std::unique_ptr<CallReader> ReadAtem(char, CallWriter& writer) { return NewAtemReader(writer); }
+
 // A template gets the first dialect whose evidence it holds. The last needs none.
 constexpr ChatDialect kDialects[] = {
-    // A header opens a call, and no marker does.
     {.name = "harmony",
-     .evidence = {harmony::kChannel, harmony::kMessage},
-     .reasoning = harmony::kReasoning,
-     .close = harmony::kCall,
-     .end_of_turn = harmony::kCall,
+     .evidence = {kHarmony.channel, kMessageBody},
+     .reasoning = {.open = "<|channel|>analysis<|message|>", .close = "<|end|>"},
+     .messages = &kHarmony,
+     .close = "<|call|>",
+     .ends_of_turn = {"<|call|>", "<|return|>"},
+     .quirks = {.efforts = {"low", "medium", "high"},
+                .needs_whole_tools = true,
+                .needs_text_defaults = true,
+                .shows_only_first_system = true,
+                .shows_only_first_call = true,
+                .text_before_calls = TemplateQuirks::TextBeforeCalls::kAsReasoning,
+                .refused_quotes = {"<|channel|>analysis<|message|>",
+                                   "<|channel|>final<|message|>"}},
      .new_reader = ReadHarmony,
      .call_grammar = HarmonyCallGrammar},
+    {.name = "muse",
+     .evidence = {atem::kCalls, "<|eom|>"},
+     .reasoning = {.open = " to=self<|message|>", .close = "<|eom|>"},
+     .messages = &kMuse,
+     .close = atem::kCloseCalls,
+     .ends_of_turn = {"<|eot|>"},
+     .quirks = {.effort_variable = "reasoning_strength",
+                .efforts = {"low", "medium", "high", "xhigh"},
+                .needs_whole_tools = true,
+                .text_before_calls = TemplateQuirks::TextBeforeCalls::kDropped},
+     .new_reader = ReadAtem,
+     .call_grammar = MuseCallGrammar},
     {.name = "gemma4",
      .evidence = {"<|tool_call>"},
      .reasoning = kGemmaThought,
      .open = "<|tool_call>",
      .close = "<tool_call|>",
      .unmarked_starts = {"call:"},
-     .end_of_turn = "<|tool_response>",
+     .ends_of_turn = {"<|tool_response>"},
      .new_reader = ReadGemma,
      .call_grammar = GemmaCallGrammar},
     {.name = "qwen-xml",
@@ -123,7 +161,7 @@ ChatDialect ChooseDialect(std::string_view template_source, std::string_view nam
     return name.empty() ? std::ranges::all_of(known.evidence, has) : known.name == name;
   });
   NIBBLE_CHECK(found != std::end(kDialects));
-  if (IsHarmony(*found)) return *found;  // Its reasoning is a channel, whatever the template has.
+  if (found->messages != nullptr) return *found;
   ChatDialect dialect = *found;
   const auto* reasoning = std::ranges::find_if(kReasoning, [&](const ReasoningSyntax& known) {
     return has(known.open) || has(known.close);

@@ -2,8 +2,8 @@
 #include <optional>
 
 #include "server/parse/call_reader.h"
-#include "server/parse/harmony.h"
 #include "server/parse/json_text.h"
+#include "server/parse/messages.h"
 #include "server/parse/value_reader.h"
 
 namespace nibble {
@@ -80,7 +80,7 @@ class HarmonyCallReader final : public CallReader {
  private:
   Progress AtBody(const Scanner& in) {
     const bool has_arguments = in.Sees("{");
-    const bool is_empty = in.AtModelsEnd() || in.Sees(harmony::kCall) || in.Sees(harmony::kEnd);
+    const bool is_empty = SeesEndOfMessage(in, writer_.dialect());
     if (in.starved() || !(has_arguments || is_empty)) return kUnreadable;
     has_begun_ = true;
     writer_.Announce();
@@ -94,7 +94,7 @@ class HarmonyCallReader final : public CallReader {
   // ValueReader supply missing brackets.
   Progress ReadClosingMarker() {
     bool starved = false;
-    Scanner marker(harmony::kCall, 0, Scanner::Ending::kByModel, starved);
+    Scanner marker(writer_.dialect().close, 0, Scanner::Ending::kByModel, starved);
     Progress progress = kGoesOn;
     while (progress == kGoesOn) progress = arguments_->Step(marker);
     return progress;

@@ -1,15 +1,11 @@
 // Calls in Qwen's XML. Nothing in a value is escaped, so a tag inside one counts only if the call
 // goes on after it, and if no tag in the value itself pairs with it.
 #include <algorithm>
-#include <functional>
-#include <map>
-#include <optional>
 #include <string>
-#include <utility>
 
 #include "server/parse/call_reader.h"
 #include "server/parse/json_text.h"
-#include "server/parse/value_reader.h"
+#include "server/parse/parameter_writer.h"
 
 namespace nibble {
 namespace {
@@ -19,7 +15,6 @@ using enum Progress;
 constexpr std::string_view kCloseParameter = "</parameter>";
 constexpr std::string_view kCloseFunction = "</function>";
 constexpr int kMaxRepeatedTags = 4;
-constexpr size_t kMaxScalarBytes = 64;
 
 // Skips <TAG=NAME> and returns the name, or nothing if the tag does not come next. It also takes
 // <TAG NAME> and <TAG name="NAME">, and a tag that lacks one of its angle brackets.
@@ -43,57 +38,18 @@ bool SkipRepeats(Scanner& in, std::string_view tag) {
   return repeats > 0;
 }
 
-unsigned TypeOf(std::string_view json) {
-  if (json[0] == '"') return kJsonString;
-  if (json[0] == '{') return kJsonObject;
-  if (json[0] == '[') return kJsonArray;
-  if (json[0] == 'n') return kJsonNull;
-  if (json[0] == 't' || json[0] == 'f') return kJsonBoolean;
-  return json.find_first_of(".eE") == json.npos ? kJsonInteger : kJsonFraction;
-}
-
-// XML has only text, so the schema says whether 42 is a number. Returns nothing if the text has
-// several readings.
-std::optional<std::string> TypedValue(std::string_view text, const ValueTypes& allowed,
-                                      const ChatDialect& dialect) {
-  if (allowed.ListsString(text)) return AsJsonString(text);
-  unsigned types = allowed.json;
-  std::string json(FromPython(Trimmed(text)));
-  const bool may_be_string = (types & kJsonString) != 0;
-  // Where no string is allowed, the nearest type is a better reading than a string.
-  if (!may_be_string)
-    types |= kJsonNull | ((types & kJsonNumber) != 0 ? unsigned{kJsonNumber} : 0u);
-  if ((json[0] == '{' || json[0] == '[') && (TypeOf(json) & types) != 0) {
-    std::string mended;
-    ValueReader reader(ValueReader::Notation::kJson, dialect, nullptr, mended);
-    if (reader.ReadAll(json) && !may_be_string) json = mended;
-    if (reader.has_conflicting_keys()) return std::nullopt;
-  }
-  return IsJson(json) && (TypeOf(json) & types & ~kJsonString) != 0 ? json : AsJsonString(text);
-}
-
 // Whether the last line of `text` is a closing tag that nothing before it opens.
 bool EndsWithStrayTag(std::string_view text) {
   const std::string_view line = text.substr(text.rfind('\n') + 1);
   if (!line.starts_with("</") || line.find('>') != line.size() - 1) return false;
-  return line.size() <= kMaxScalarBytes &&
+  return line.size() <= ParameterWriter::kMaxScalarBytes &&
          text.find("<" + std::string(line.substr(2, line.size() - 3))) == text.npos;
-}
-
-// Whether a value that starts with `text` will be a string, whatever follows.
-bool MustBeString(std::string_view text, unsigned types) {
-  if ((types & ~kJsonString) == 0) return true;
-  const std::string_view start = Trimmed(text);
-  const auto begins = [&](std::string_view word) { return word.starts_with(start); };
-  constexpr std::string_view kLiterals[] = {"true", "false", "null", "True", "False", "None"};
-  if (std::ranges::any_of(kLiterals, begins)) return false;
-  if (start[0] == '{' || start[0] == '[') return (types & TypeOf(start)) == 0;
-  return start.find_first_not_of("0123456789+-.eE") != start.npos;
 }
 
 class XmlCallReader final : public CallReader {
  public:
-  explicit XmlCallReader(CallWriter& writer) : writer_(writer), dialect_(writer.dialect()) {}
+  explicit XmlCallReader(CallWriter& writer)
+      : writer_(writer), dialect_(writer.dialect()), parameters_(writer) {}
 
   Progress Step(Scanner& in) override {
     if (!writer_.has_name()) return AtFunction(in);
@@ -103,12 +59,8 @@ class XmlCallReader final : public CallReader {
  private:
   // The parameter that is being read.
   struct Value {
-    std::string key;
-    ValueTypes types;
     bool on_own_lines = false;  // A line break followed its opening tag.
     std::string text;
-    bool is_streamed = false;  // It is known to be a string, and `sent_bytes` of it are written.
-    size_t sent_bytes = 0;
     // The tags that the value itself has opened and not closed. A parameter's tag in the middle of
     // prose is only a mention, which does not claim a closing tag that starts a line.
     int open_parameters = 0;
@@ -124,7 +76,7 @@ class XmlCallReader final : public CallReader {
     const bool seen_by_grammar = !dialect_.inner_open.empty() || (writer_.marked() && is_first_);
     if (in.starved() || !writer_.SetName(name, seen_by_grammar)) return kUnreadable;
     if (writer_.marked()) writer_.Announce();
-    given_.clear();
+    parameters_.Clear();
     is_first_ = false;
     return kGoesOn;
   }
@@ -139,7 +91,7 @@ class XmlCallReader final : public CallReader {
       const bool has_more = in.Sees("<parameter=");
       const bool has_next = in.Sees("<function=");
       // Prose may mention a tag, so a call with neither marker nor closing tag needs arguments.
-      const bool is_call = closes || writer_.marked() || !given_.empty();
+      const bool is_call = closes || writer_.marked() || !parameters_.empty();
       if (in.starved() || has_more || !is_call) return kUnreadable;
       writer_.End();
       return has_next ? kGoesOn : kDone;
@@ -148,9 +100,9 @@ class XmlCallReader final : public CallReader {
     const bool on_own_lines = in.Skip("\n");
     if (in.starved() || key.empty()) return kUnreadable;
     if (writer_.is_listed()) writer_.Announce();
-    value_ = {std::string(key), writer_.tool().TypesOf(key), on_own_lines};
+    value_ = {.on_own_lines = on_own_lines};
     in_value_ = true;
-    if (!given_.contains(key)) writer_.AddKey(key);
+    parameters_.Begin(key);
     return kGoesOn;
   }
 
@@ -170,12 +122,13 @@ class XmlCallReader final : public CallReader {
         const bool is_closed = after.position() > in.position() && in.Sees(kCloseParameter);
         if (in.starved() || MayHoldItsOwnEnd(is_closed)) return kUnreadable;
         in = after;
-        return EndValue();
+        in_value_ = false;
+        return parameters_.End(CertainText()) ? kGoesOn : kUnreadable;
       }
       if (!CountTag(in)) return kGoesOn;
     }
     value_.text += in.Take();
-    Stream();
+    parameters_.Stream(CertainText());
     return kGoesOn;
   }
 
@@ -191,7 +144,8 @@ class XmlCallReader final : public CallReader {
       return ahead.Sees("<parameter=") || ahead.Sees(kCloseFunction);
     }
     if (!starts_line) return false;
-    if (ahead.Skip("<parameter=")) return IsNewKey(ahead.TakeUntilOneOf(">\n")) && ahead.Sees(">");
+    if (ahead.Skip("<parameter="))
+      return parameters_.IsNewKey(ahead.TakeUntilOneOf(">\n")) && ahead.Sees(">");
     if (!ahead.Skip(kCloseFunction)) return false;
     ahead.SkipSpace();
     return ahead.Sees(dialect_.close);
@@ -220,7 +174,7 @@ class XmlCallReader final : public CallReader {
     if (value_.open_functions > 0) return false;
     Scanner ahead = in;
     if (ahead.Sees("<parameter=")) {
-      return IsNewKey(SkipOpeningTag(ahead, "parameter")) &&
+      return parameters_.IsNewKey(SkipOpeningTag(ahead, "parameter")) &&
              (is_placed_as_tag || ahead.Peek() == '\n');
     }
     if (!ahead.Skip(kCloseFunction)) return is_placed_as_tag && SeesLastMarker(ahead, dialect_);
@@ -240,28 +194,25 @@ class XmlCallReader final : public CallReader {
   bool StartsLine() const { return value_.text.empty() || value_.text.ends_with('\n'); }
 
   bool SkipMisspeltClosingTag(Scanner& in) const {
-    if (!value_.has_key_as_tag && value_.key != "function" && in.Skip("</" + value_.key + ">")) {
+    if (!value_.has_key_as_tag && parameters_.key() != "function" &&
+        in.Skip("</" + parameters_.key() + ">")) {
       return true;
     }
     if (value_.open_parameters > 0 || !in.Skip("</parameter")) return false;
-    return in.Skip("=" + value_.key + ">") || in.Skip("s>") || in.Peek() == '\n';
+    return in.Skip("=" + parameters_.key() + ">") || in.Skip("s>") || in.Peek() == '\n';
   }
 
   bool GoesOnAfterValue(Scanner in) const {
     in.SkipSpace();
     if (in.Sees("</function") || in.AtModelsEnd() || in.Sees(dialect_.close)) return true;
-    if (value_.open_parameters > 0) return IsNewKey(SkipOpeningTag(in, "parameter"));
+    if (value_.open_parameters > 0) return parameters_.IsNewKey(SkipOpeningTag(in, "parameter"));
     if (SeesEndOfCall(in)) return true;
     // A tag that cannot be read still ends the value, or it would become a part of it.
     if (in.Sees("<parameter")) return true;
     Scanner ahead = in;
     if (!SkipOpeningTag(ahead, "parameter").empty()) return true;
     in.Skip("<");
-    return IsNewKey(in.TakeUntilOneOf("<>=\n")) && in.SeesOneOf(">=");
-  }
-
-  bool IsNewKey(std::string_view key) const {
-    return writer_.tool().Owns(key) && key != value_.key && !given_.contains(key);
+    return parameters_.IsNewKey(in.TakeUntilOneOf("<>=\n")) && in.SeesOneOf(">=");
   }
 
   // Notes a tag that is part of the value. Returns false if it is starved.
@@ -272,7 +223,7 @@ class XmlCallReader final : public CallReader {
     const bool closes_parameter = in.Sees(kCloseParameter);
     const int functions = in.Sees("<function=") - in.Sees(kCloseFunction);
     const bool is_closing_tag = in.Sees("</parameter") || in.Sees("</function");
-    const bool is_key = in.Sees("<" + value_.key);
+    const bool is_key = in.Sees("<" + parameters_.key());
     if (in.starved()) return false;
     int& open = value_.open_parameters;
     int& mentioned = value_.mentioned_parameters;
@@ -292,37 +243,12 @@ class XmlCallReader final : public CallReader {
         .substr(0, value_.text.size() - value_.text.ends_with('\n'));
   }
 
-  void Stream() {
-    if (!value_.is_streamed) {
-      if (value_.text.size() > kMaxScalarBytes || given_.contains(value_.key) ||
-          !MustBeString(value_.text, value_.types.json)) {
-        return;
-      }
-      value_.is_streamed = true;
-      writer_.arguments() += '"';
-    }
-    AppendJsonEscaped(CertainText().substr(value_.sent_bytes), writer_.arguments());
-    value_.sent_bytes = CertainText().size();
-  }
-
-  Progress EndValue() {
-    in_value_ = false;
-    const auto [earlier, is_new] = given_.emplace(value_.key, CertainText());
-    // A key that comes twice has one reading only if both values are the same.
-    if (!is_new) return earlier->second == CertainText() ? kGoesOn : kUnreadable;
-    const std::optional<std::string> json =
-        value_.is_streamed ? "\"" : TypedValue(CertainText(), value_.types, dialect_);
-    if (!json) return kUnreadable;
-    writer_.arguments() += *json;
-    return kGoesOn;
-  }
-
   CallWriter& writer_;
   const ChatDialect& dialect_;
+  ParameterWriter parameters_;
   bool is_first_ = true;  // No call has been read under this marker yet.
   bool in_value_ = false;
   Value value_;
-  std::map<std::string, std::string, std::less<>> given_;  // The text of each whole parameter.
 };
 
 }  // namespace

@@ -4,8 +4,6 @@
 #include <utility>
 #include <vector>
 
-#include "server/parse/harmony.h"
-
 namespace nibble {
 namespace {
 
@@ -72,8 +70,7 @@ absl::StatusOr<MarkedText> Renderer::RenderAs(const Conversation& chat,
 }
 
 void Renderer::Probe() {
-  const bool is_harmony = IsHarmony(ChooseDialect(source_));
-  form_.completes_tools = is_harmony;
+  traits_.quirks = form_.quirks = ChooseDialect(source_).quirks;
   const ChatMessage user{"user", "Hello"};
   const Conversation with_system{.messages = {{"system", kFirstWord}, {"user", kSecondWord}}};
   const absl::StatusOr<MarkedText> system = Render(with_system);
@@ -110,8 +107,8 @@ void Renderer::Probe() {
   std::bitset<std::size(kEffortLevels)> refused;
   for (size_t level = 0; level < refused.size(); ++level) {
     const std::string effort(kEffortLevels[level]);
-    // Harmony's template prints any level, but its models know only three.
-    const bool is_unknown = is_harmony && effort != "low" && effort != "medium" && effort != "high";
+    const auto& known = form_.quirks.efforts;
+    const bool is_unknown = !known[0].empty() && std::ranges::count(known, effort) == 0;
     refused[level] = is_unknown || !Render({.messages = {user}, .reasoning_effort = effort}).ok();
   }
   form_.refused_efforts = refused;

@@ -12,7 +12,6 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "server/parse/harmony.h"
 #include "server/parse/json_text.h"
 #include "server/template/tool_text.h"
 
@@ -41,7 +40,7 @@ template <class Predicate>
 bool JoinNeighbours(Messages& messages, Predicate joins) {
   Messages joined;
   for (ChatMessage& message : messages) {
-    if (joined.empty() || joined.back().role != message.role || !joins(joined)) {
+    if (joined.empty() || joined.back().role != message.role || !joins(joined, message)) {
       joined.push_back(std::move(message));
       continue;
     }
@@ -104,7 +103,7 @@ bool ShortenCallIds(Conversation& chat, const RepairContext&) {
 // so that the prompt before it stays in the prefix cache.
 bool KeepOneSystemMessage(Conversation& chat, const RepairContext& context) {
   Messages& messages = chat.messages;
-  bool changed = JoinNeighbours(messages, [](const Messages& before) {
+  bool changed = JoinNeighbours(messages, [](const Messages& before, const ChatMessage&) {
     return before.size() == 1 && before[0].role == "system";
   });
   const auto is_result = [](const ChatMessage& message) { return message.role == "tool"; };
@@ -159,21 +158,41 @@ bool SplitRefusedCalls(Conversation& chat, const RepairContext& context) {
   return !context.traits.takes_several_calls && SplitCalls(chat);
 }
 
-// Harmony's template silently leaves out all system messages but a first, and all of a message's
-// calls but the first. Before a call it takes reasoning or text, and refuses both. It also refuses
-// an earlier answer that quotes a header, although a caller's text cannot become one.
-Conversation ForHarmony(Conversation chat, const RepairContext& context) {
-  RenameDeveloper(chat, context);
-  KeepOneSystemMessage(chat, context);
-  SplitCalls(chat);
+// A space goes before the last marker of each refused quote.
+void BreakQuotes(const TemplateQuirks& quirks, std::string& text) {
+  for (const std::string_view quote : quirks.refused_quotes) {
+    if (quote.empty()) continue;
+    const std::string broken = std::string(quote).insert(quote.rfind('<'), " ");
+    absl::StrReplaceAll({{Text(quote), broken}}, &text);
+  }
+}
+
+// The conversation as a template with these quirks shows it whole, or nothing if it has none that
+// concern messages.
+std::optional<Conversation> AroundQuirks(const Conversation& given, const RepairContext& context) {
+  const TemplateQuirks& quirks = context.traits.quirks;
+  const bool joins_text = quirks.text_before_calls == TemplateQuirks::TextBeforeCalls::kAsReasoning;
+  if (!quirks.shows_only_first_system && !quirks.shows_only_first_call && !joins_text &&
+      quirks.refused_quotes[0].empty()) {
+    return std::nullopt;
+  }
+  Conversation chat = given;
+  if (quirks.shows_only_first_system) {
+    RenameDeveloper(chat, context);
+    KeepOneSystemMessage(chat, context);
+  }
+  if (quirks.shows_only_first_call) {
+    // Such a template takes each result for that of the call before it.
+    JoinNeighbours(chat.messages, [](const Messages& before, const ChatMessage& next) {
+      return !before.back().tool_calls.empty() && !next.tool_calls.empty();
+    });
+    SplitCalls(chat);
+  }
   for (ChatMessage& message : chat.messages) {
     if (message.role != "assistant") continue;
-    for (std::string* text : {&TextOf(message), &message.reasoning}) {
-      absl::StrReplaceAll({{"<|channel|>analysis<|message|>", "<|channel|>analysis <|message|>"},
-                           {"<|channel|>final<|message|>", "<|channel|>final <|message|>"}},
-                          text);
-    }
-    if (message.tool_calls.empty() || message.reasoning.empty()) continue;
+    BreakQuotes(quirks, TextOf(message));
+    BreakQuotes(quirks, message.reasoning);
+    if (!joins_text || message.tool_calls.empty() || message.reasoning.empty()) continue;
     AddParagraph(TextOf(message), message.reasoning);
     message.content = std::exchange(message.reasoning, "");
   }
@@ -202,7 +221,7 @@ bool WriteHiddenCallsAsText(Conversation& chat, const RepairContext& context) {
 // Many templates demand that the user speaks first, and that the two then take turns.
 bool AlternateTurns(Conversation& chat, const RepairContext&) {
   Messages& messages = chat.messages;
-  const bool joined = JoinNeighbours(messages, [](const Messages& before) {
+  const bool joined = JoinNeighbours(messages, [](const Messages& before, const ChatMessage&) {
     const ChatMessage& last = before.back();
     return (last.role == "user" || last.role == "assistant") && last.tool_calls.empty();
   });
@@ -251,7 +270,9 @@ void DescribeToolsInText(Conversation& chat, const RepairContext& context) {
 
 std::optional<Conversation> WithNothingHidden(const Conversation& chat,
                                               const RepairContext& context) {
-  if (IsHarmony(context.dialect) && context.traits.shows_tools) return ForHarmony(chat, context);
+  if (context.traits.shows_tools) {
+    if (std::optional<Conversation> repaired = AroundQuirks(chat, context)) return repaired;
+  }
   const bool hides_developer =
       context.traits.drops_developer &&
       std::ranges::count(chat.messages, "developer", &ChatMessage::role) > 0;

@@ -94,6 +94,25 @@ absl::StatusOr<Value> MessageValue(const Conversation& conversation, size_t inde
   return Value(std::move(dict));
 }
 
+// Some templates drop the text of a message with calls, so that text gets a message of its own. As
+// when the model wrote it, it does not end the turn.
+void AddTextAndCalls(const Value& message, std::vector<Value>& messages) {
+  Dict text, calls;
+  for (const auto& [key, value] : message.dict()) {
+    (key.view() == "tool_calls" ? calls : text).Set(key, value);
+  }
+  text.Set("end_turn", Value::Bool(false));
+  calls.Set("role", *text.Find("role"));
+  messages.emplace_back(std::move(text));
+  messages.emplace_back(std::move(calls));
+}
+
+bool HasText(const ChatMessage& message) {
+  if (const auto* text = std::get_if<std::string>(&message.content)) return !text->empty();
+  const auto* parts = std::get_if<ChatMessage::Parts>(&message.content);
+  return parts != nullptr && !std::ranges::all_of(*parts, &std::string::empty);
+}
+
 // A copy of `parent` whose member `key` has gone through `change`, if both are objects.
 template <class Change>
 Value WithChanged(const Value& parent, std::string_view key, Change change) {
@@ -118,8 +137,7 @@ Value WithDefaultsAsText(const Dict& properties) {
   return Value(std::move(changed));
 }
 
-// See VariableForm::completes_tools.
-Value CompletedTools(const Value& tools) {
+Value CompletedTools(const Value& tools, const TemplateQuirks& quirks) {
   const auto complete_parameters = [](const Dict& parameters) {
     return WithChanged(Value(parameters), "properties", WithDefaultsAsText);
   };
@@ -128,6 +146,8 @@ Value CompletedTools(const Value& tools) {
     if (description == nullptr || description->is(Kind::kNone)) {
       function.Set("description", CallersText(""));
     }
+    if (function.Find("parameters") == nullptr) function.Set("parameters", Value(Dict()));
+    if (!quirks.needs_text_defaults) return Value(std::move(function));
     return WithChanged(Value(std::move(function)), "parameters", complete_parameters);
   };
   std::vector<Value> completed;
@@ -137,7 +157,7 @@ Value CompletedTools(const Value& tools) {
   return Value(std::move(completed));
 }
 
-absl::Status AddArguments(std::string_view json, Dict& variables) {
+absl::Status AddArguments(std::string_view json, const VariableForm& form, Dict& variables) {
   if (json.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Value arguments, ParseAs(Kind::kDict, json, "the template's arguments"));
   for (const auto& [name, value] : arguments.dict()) {
@@ -146,21 +166,24 @@ absl::Status AddArguments(std::string_view json, Dict& variables) {
                      ", which has a field of its own");
     }
     variables.Set(name, value);
+    const std::string_view effort = form.quirks.effort_variable;
+    if (name.view() == "reasoning_effort" && arguments.dict().Find(effort) == nullptr)
+      variables.Set(effort, value);
   }
   return absl::OkStatus();
 }
 
 // Templates know it by one name or the other.
-void AddEffort(const Conversation& conversation, Dict& variables) {
+void AddEffort(const Conversation& conversation, const VariableForm& form, Dict& variables) {
   const std::string& effort = conversation.reasoning_effort;
-  SetUnlessEmpty(variables, "reasoning_effort", effort);
+  SetUnlessEmpty(variables, form.quirks.effort_variable, effort);
   if (effort.empty() && !conversation.thinking) return;
   variables.Set("enable_thinking", Value::Bool(conversation.thinking.value_or(effort != "none")));
 }
 
 // Of two levels that are equally near, the higher wins.
 void ReplaceRefusedEffort(const VariableForm& form, Dict& variables) {
-  const Value* effort = variables.Find("reasoning_effort");
+  const Value* effort = variables.Find(form.quirks.effort_variable);
   if (effort == nullptr || !effort->is(Kind::kString)) return;
   const int count = std::size(kEffortLevels);
   const int wanted = std::ranges::find(kEffortLevels, effort->view()) - kEffortLevels;
@@ -168,7 +191,7 @@ void ReplaceRefusedEffort(const VariableForm& form, Dict& variables) {
   for (int distance = 1; distance < count; ++distance) {
     for (const int level : {wanted + distance, wanted - distance}) {
       if (level < 0 || level >= count || form.refused_efforts[level]) continue;
-      return variables.Set("reasoning_effort", Value(kEffortLevels[level]));
+      return variables.Set(form.quirks.effort_variable, Value(kEffortLevels[level]));
     }
   }
 }
@@ -180,21 +203,29 @@ absl::Status AddVariables(const Conversation& conversation, const VariableForm& 
   std::vector<Value> messages;
   for (size_t index = 0; index < conversation.messages.size(); ++index) {
     ASSIGN_OR_RETURN(Value message, MessageValue(conversation, index, form));
-    messages.push_back(std::move(message));
+    const ChatMessage& given = conversation.messages[index];
+    const bool is_continued = !form.ending.empty() && index + 1 == conversation.messages.size();
+    if (form.quirks.text_before_calls == TemplateQuirks::TextBeforeCalls::kDropped &&
+        given.role == "assistant" && !given.tool_calls.empty() &&
+        (HasText(given) || is_continued)) {
+      AddTextAndCalls(message, messages);
+    } else {
+      messages.push_back(std::move(message));
+    }
   }
   variables.Set("messages", Value(std::move(messages)));
   Value tools = Value::None();
   if (!conversation.tools.empty()) {
     ASSIGN_OR_RETURN(tools, ParseAs(Kind::kList, conversation.tools, "tools"));
-    if (form.completes_tools) tools = CompletedTools(tools);
+    if (form.quirks.needs_whole_tools) tools = CompletedTools(tools, form.quirks);
   }
   variables.Set("tools", std::move(tools));
   variables.Set("documents", Value::None());
   variables.Set("add_generation_prompt", Value::Bool(conversation.add_generation_prompt));
   if (!conversation.thinks_unasked) variables.Set("enable_thinking", Value::Bool(false));
-  RETURN_IF_ERROR(AddArguments(conversation.default_arguments, variables));
-  AddEffort(conversation, variables);
-  RETURN_IF_ERROR(AddArguments(conversation.template_arguments, variables));
+  RETURN_IF_ERROR(AddArguments(conversation.default_arguments, form, variables));
+  AddEffort(conversation, form, variables);
+  RETURN_IF_ERROR(AddArguments(conversation.template_arguments, form, variables));
   ReplaceRefusedEffort(form, variables);
   return absl::OkStatus();
 }

@@ -10,6 +10,7 @@
 #include "base/status.h"
 #include "server/jinja/value.h"
 #include "server/parse/conversation.h"
+#include "server/parse/dialect.h"
 
 namespace nibble {
 
@@ -25,9 +26,7 @@ struct VariableForm {
   std::set<std::string, std::less<>> roles_with_parts;  // Other roles' parts are joined.
   bool none_is_empty = false;                           // Otherwise it is left out.
   std::string_view ending;                              // For the last message's text.
-  // Each tool gets a description, and a default among choices becomes a string. Harmony's template
-  // fails on any other tool.
-  bool completes_tools = false;
+  TemplateQuirks quirks;
   // These levels give way to the nearest other one.
   std::bitset<std::size(kEffortLevels)> refused_efforts;
 };

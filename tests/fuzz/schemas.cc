@@ -59,9 +59,10 @@ bool Run(std::string_view input) {
   const std::string text(input);
   using enum Grammar::Notation;
   const Grammar grammars[] = {Grammar::Value{text, kJson}, Grammar::Value{text, kXmlParameters},
-                              Grammar::Value{text, kGemma}, Grammar::Regex{text}};
+                              Grammar::Value{text, kAtemParameters}, Grammar::Value{text, kGemma},
+                              Grammar::Regex{text}};
   bool accepted = false;
-  for (const Grammar& grammar : std::span(grammars).subspan(input.starts_with('{') ? 0 : 3)) {
+  for (const Grammar& grammar : std::span(grammars).subspan(input.starts_with('{') ? 0 : 4)) {
     // A full compile can take a second, which would starve the search.
     const auto constraint = compiler.Compile(grammar, {.quick = true});
     if (!constraint.ok()) break;

@@ -1,5 +1,4 @@
 // Tokenizers and their text, templates, and what models answer.
-#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "backend/checkpoint/folder_checkpoint.h"
@@ -113,6 +112,8 @@ std::vector<std::string> AnswerSeeds() {
       R"([THINK]a[/THINK][TOOL_CALLS][{"name": "f", "arguments": {"n": [1.5]}}])",
       "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b",
       R"(<|message|>a<|end|><|message|>b<|end|> to=functions.f<|channel|>x json<|message|>{"n": 1})",
+      " to=self<|message|>a<|eom|><|start|>assistant to=user<|message|>b<|eom|><|message|>c",
+      R"( to=f<|message|><atem:invoke name="f"><atem:parameter name="n">1</atem:parameter>)",
       R"([TOOL_CALLS]f[ARGS]{"s": "\"x"})",
       R"({"name": "f", "parameters": {"n": null}})",
       R"(<|channel>thought a<channel|><|tool_call>call:f{s:<|"|>x<|"|>,n:[1,{a:true}]}<tool_call|>)",
@@ -153,11 +154,7 @@ bool RunAnswers(std::string_view input) {
     NIBBLE_CHECK(IsUtf8(whole.text) && IsUtf8(whole.reasoning));
     std::string sourced;
     for (const auto [begin, end] : split.text_sources) sourced += answer.substr(begin, end - begin);
-    // The line break between two of Harmony's messages stands for the last byte of a header.
-    const auto is_source = [&](char source, char byte) {
-      return source == byte || (name == "harmony" && source == '>' && byte == '\n');
-    };
-    NIBBLE_CHECK(std::ranges::equal(sourced, whole.text, is_source));
+    NIBBLE_CHECK(sourced == whole.text);
     // The streamed calls that join to valid JSON are exactly the whole ones.
     std::vector<ToolCall> streamed;
     for (const ToolCallPiece& call : split.call_pieces) {

@@ -42,6 +42,11 @@ def parts(chat, request):
 
 def test_every_route_gets_reasoning_text_and_calls(chat):
     chat.say(f"{THOUGHT}{PREAMBLE}{CALL}Never said.")
+    assert_every_route(chat)
+
+
+def assert_every_route(chat):
+    """The script has the reasoning "Hm.", the text "Wait." and a call with ARGUMENTS."""
     assert parts(chat, ASK) == ("Hm.", "Wait.", [["weather", ARGUMENTS]], "tool_calls")
 
     tools = [{"name": "weather", "parameters_json": json.dumps(WEATHER)}]
@@ -81,9 +86,9 @@ def test_return_stops_and_end_does_not_even_if_it_is_listed(serve_template, tmp_
     with Server(DEFAULT_BIN, *arguments, **program) as server:
         chat = ScriptedChat(server, folder, script_file)
         chat.say(f"{THOUGHT}{PREAMBLE}{FINAL}Yes.<|return|>Never said.")
-        assert parts(chat, {"messages": QUESTION}) == ("Hm.", "Wait.\nYes.", [], "stop")
+        assert parts(chat, {"messages": QUESTION}) == ("Hm.", "Wait.Yes.", [], "stop")
         scored = chat.whole({"messages": QUESTION, "logprobs": True})
-        assert scored["logprob_text"] == "Wait.Yes."
+        assert scored["logprob_text"] == scored["content"]
 
 
 @pytest.mark.parametrize("choice", ["auto", "required", NAMED, allowed("auto", "weather")], ids=str)
@@ -183,12 +188,15 @@ def test_no_message_and_no_call_is_lost(chat):
         {"id": name, "type": "function", "function": {"name": name, "arguments": "{}"}}
         for name in "ab"
     ]
-    for results in (
-        [said("tool", "B", tool_call_id="b"), said("tool", "A", tool_call_id="a")],
-        [said("tool", "A"), said("tool", "B")],
+    together = [said("assistant", "Wait.", reasoning="Hm.", tool_calls=calls)]
+    apart = [together[0] | {"tool_calls": calls[:1]}, said("assistant", "", tool_calls=calls[1:])]
+    by_id = [said("tool", "B", tool_call_id="b"), said("tool", "A", tool_call_id="a")]
+    for messages in (
+        together + by_id,
+        apart + by_id,
+        [*together, said("tool", "A"), said("tool", "B")],
     ):
-        calling = said("assistant", "Wait.", reasoning="Hm.", tool_calls=calls)
-        prompt = chat.prompt(ASK | {"messages": [*QUESTION, calling, *results]})
+        prompt = chat.prompt(ASK | {"messages": [*QUESTION, *messages]})
         turns = [
             f"<|start|>assistant to=functions.{name}<|channel|>commentary json"
             f"<|message|>{{}}<|call|><|start|>functions.{name} to=assistant<|channel|>commentary"

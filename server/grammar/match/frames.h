@@ -27,7 +27,8 @@ using CallPtr = std::shared_ptr<const Call>;
 enum class Syntax : uint8_t {
   kJson,
   kGemma,
-  kXml,  // A parameter that is not a string: JSON, or True, False or None.
+  kXml,   // A parameter that is not a string: JSON, or True, False or None.
+  kAtem,  // Only a whole list of parameters has this. Their values have kXml.
 };
 
 // Two frames of one kind with the same call and the same identity allow the same endings.
@@ -136,7 +137,7 @@ struct ObjectFrame {
   const KeyRule* keys = nullptr;  // This is the rule of the key that is being read.
 };
 
-// Reads an object as a list of <parameter=KEY> elements.
+// Reads an object as a list of parameters' elements. Its call's syntax says which tags they have.
 struct XmlFrame {
   enum Phase : uint8_t { kGap, kOpener, kInKey, kBeforeValue, kInString, kInValue, kCloser };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "server/grammar/limits.h"
@@ -23,6 +24,12 @@ absl::Status About(std::string_view subject, const absl::Status& status) {
 std::vector<std::string> Sorted(std::vector<std::string> texts) {
   std::ranges::sort(texts);
   return texts;
+}
+
+Syntax SyntaxOf(G::Notation notation) {
+  if (notation == G::Notation::kXmlParameters) return Syntax::kXml;
+  if (notation == G::Notation::kAtemParameters) return Syntax::kAtem;
+  return notation == G::Notation::kGemma ? Syntax::kGemma : Syntax::kJson;
 }
 
 // Each Build returns the part that reads a grammar and then goes on to `next`.
@@ -93,18 +100,16 @@ class Builder {
     return first;
   }
 
-  // A text or a value is compiled once, however often it is repeated.
+  // A text or a value is compiled once, however often it is repeated. So are equal values.
   absl::StatusOr<int> BuildPart(const G::Value& value, int next) {
-    const ValueRule*& rule = values_[&value];
+    const ValueRule*& rule =
+        values_[{value.label, value.schema, value.notation, value.is_arguments, value.lenient}];
     if (!rule) {
       ASSIGN_OR_RETURN(program_->schemas.emplace_back(), RulesOf(value));
       program_->bytes += program_->schemas.back()->bytes;
       rule = &program_->schemas.back()->values[0];
     }
-    const Syntax syntax = value.notation == G::Notation::kJson    ? Syntax::kJson
-                          : value.notation == G::Notation::kGemma ? Syntax::kGemma
-                                                                  : Syntax::kXml;
-    return Add({.value = rule, .next = {next}, .call = {.syntax = syntax}});
+    return Add({.value = rule, .next = {next}, .call = {.syntax = SyntaxOf(value.notation)}});
   }
 
   template <class Texts>
@@ -185,7 +190,8 @@ class Builder {
   Budget lenient_{kMaxCompileSteps, [this] { return budget_.IsCancelled(); }};
   Budget layout_{kMaxCompileSteps};  // This pays for the parts, and for schemas that stand in.
   std::shared_ptr<Program> program_ = std::make_shared<Program>();
-  std::map<const void*, const ValueRule*> values_;
+  using ValueKey = std::tuple<std::string_view, std::string_view, G::Notation, bool, bool>;
+  std::map<ValueKey, const ValueRule*> values_;
   std::map<const void*, const TextSet*> texts_;
 };
 

@@ -105,7 +105,7 @@ void Stepper::Enter(int index) {
     if (part.texts->dfa->accepts(0)) Return(call, nullptr);
   } else if (!part.value) {
     Return(call, nullptr);
-  } else if (part.call.syntax != Syntax::kXml) {
+  } else if (part.call.syntax != Syntax::kXml && part.call.syntax != Syntax::kAtem) {
     Keep(ValueFrame{part.value, part.call.syntax}, call);
   } else {
     const auto own = std::make_shared<const Call>(part.call);

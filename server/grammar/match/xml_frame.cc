@@ -1,4 +1,4 @@
-// The frame that reads Grammar::Notation::kXmlParameters.
+// The frame that reads Grammar::Notation::kXmlParameters and kAtemParameters.
 #include <algorithm>
 #include <utility>
 
@@ -8,6 +8,17 @@ namespace nibble::grammar {
 namespace {
 
 constexpr uint8_t kMaxGap = 8;
+
+struct Tags {
+  std::string_view opener, closer;
+  Spelling key, string;
+};
+
+Tags TagsOf(const Call& call) {
+  if (call.syntax == Syntax::kXml)
+    return {kXmlOpener, kXmlCloser, Spelling::kXmlKey, Spelling::kXml};
+  return {kAtemOpener, kAtemCloser, Spelling::kAtemKey, Spelling::kAtem};
+}
 
 // Between two parameters the object may end, and has no closer of its own.
 void KeepInGap(const Members& members, uint8_t count, const CallPtr& call, Stepper& stepper) {
@@ -27,6 +38,7 @@ void XmlFrame::Open(const ObjectRule& rule, const CallPtr& call, Stepper& steppe
 }
 
 void XmlFrame::Step(uint8_t byte, const CallPtr& call, Stepper& stepper) const {
+  const Tags tags = TagsOf(*call);
   const auto keep = [&](Phase next, int bytes) {
     stepper.Keep(XmlFrame{members, next, static_cast<uint8_t>(bytes), nullptr, after_unclosed},
                  call);
@@ -41,10 +53,10 @@ void XmlFrame::Step(uint8_t byte, const CallPtr& call, Stepper& stepper) const {
     const bool is_space = byte == '\n' || byte == ' ' || byte == '\t' || byte == '\r';
     if (is_space && count < kMaxGap) KeepInGap(members, count + 1, call, stepper);
   } else if (phase == kOpener) {
-    if (byte != kXmlOpener[count]) return;
-    if (count + 1 < kXmlOpener.size()) return keep(kOpener, count + 1);
+    if (byte != tags.opener[count]) return;
+    if (count + 1 < tags.opener.size()) return keep(kOpener, count + 1);
     for (auto& [rule, excluded] : next_keys()) {
-      stepper.AwaitText(TextFrame::Start(rule->bare, Spelling::kXmlKey, std::move(excluded)),
+      stepper.AwaitText(TextFrame::Start(rule->bare, tags.key, std::move(excluded)),
                         {XmlFrame{members, kInKey, 0, rule}, call}, /*contested=*/false);
     }
   } else if (phase == kBeforeValue) {
@@ -54,8 +66,8 @@ void XmlFrame::Step(uint8_t byte, const CallPtr& call, Stepper& stepper) const {
                     {.waiting = {{XmlFrame{members, kInValue}, call}}, .syntax = Syntax::kXml});
   } else {
     const size_t position = count == 0 && byte != '\n' ? 1 : count;
-    if (byte != kXmlCloser[position]) return;
-    if (position + 1 < kXmlCloser.size()) return keep(kCloser, position + 1);
+    if (byte != tags.closer[position]) return;
+    if (position + 1 < tags.closer.size()) return keep(kCloser, position + 1);
     KeepInGap(members, 0, call, stepper);
   }
 }
@@ -71,7 +83,7 @@ void XmlFrame::Resume(const JsonPtr& value, const CallPtr& call, Stepper& steppe
   const Members more = members.WithKey(*keys, value->text);
   const auto string = std::make_shared<const Call>(Call{{{XmlFrame{more, kInString}, call}}});
   for (const TextSet& texts : more.value_rule().xml_strings) {
-    stepper.Keep(TextFrame::Start(texts, Spelling::kXml), string);
+    stepper.Keep(TextFrame::Start(texts, TagsOf(*call).string), string);
   }
   if (!HasOnlyStrings(more.value_rule())) stepper.Keep(XmlFrame{more, kBeforeValue}, call);
 }

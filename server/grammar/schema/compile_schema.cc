@@ -16,6 +16,11 @@
 namespace nibble::grammar {
 namespace {
 
+bool IsParameters(Grammar::Notation notation) {
+  return notation == Grammar::Notation::kXmlParameters ||
+         notation == Grammar::Notation::kAtemParameters;
+}
+
 class RuleBuilder {
  public:
   RuleBuilder(Normalizer& normalizer, const Satisfiability& solved, Grammar::Notation notation)
@@ -28,7 +33,7 @@ class RuleBuilder {
   absl::StatusOr<std::unique_ptr<const SchemaRules>> Build(NodeId root) {
     RuleOf(root);
     for (size_t i = 0; i < nodes_.size(); ++i) RETURN_IF_ERROR(Fill(nodes_[i], rules_->values[i]));
-    if (notation_ == Grammar::Notation::kXmlParameters) RETURN_IF_ERROR(PrepareXml(root));
+    if (IsParameters(notation_)) RETURN_IF_ERROR(PrepareXml(root));
     CountUniqueItems(*rules_, budget_);
     RETURN_IF_ERROR(budget_.status());
     for (size_t i = 0; i < nodes_.size(); ++i) {
@@ -168,7 +173,9 @@ class RuleBuilder {
       }
       for (const KeyRule& keys : object.others) parameters.insert(keys.value);
     }
-    const absl::StatusOr<DfaPtr> raw_texts = XmlTexts(listed, budget_);
+    const absl::StatusOr<DfaPtr> raw_texts = notation_ == Grammar::Notation::kAtemParameters
+                                                 ? AtemTexts(budget_)
+                                                 : XmlTexts(listed, budget_);
     RETURN_IF_ERROR(budget_.status());
     if (!raw_texts.ok()) {
       return Invalid(graph_.PlaceOf(root), " has more than ", kMaxPatternBytes, " bytes of keys");
@@ -228,8 +235,7 @@ absl::StatusOr<std::unique_ptr<const SchemaRules>> CompileSchema(const Grammar::
     return Invalid(name, " has ", value.schema.size(), " bytes, and the limit is ",
                    kMaxSchemaBytes);
   }
-  const bool is_arguments =
-      value.is_arguments || value.notation == Grammar::Notation::kXmlParameters;
+  const bool is_arguments = value.is_arguments || IsParameters(value.notation);
   const absl::StatusOr<JsonPtr> json =
       ParseJson(is_arguments && value.schema.empty() ? "{}" : value.schema, budget);
   RETURN_IF_ERROR(budget.status());

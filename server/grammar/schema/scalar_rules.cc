@@ -37,6 +37,11 @@ TextSet Without(const TextSet& texts, const DfaPtr& removed, Budget& budget) {
                      texts.min_length, texts.max_length, budget);
 }
 
+absl::StatusOr<DfaPtr> TextsWithout(const std::string& pattern, Budget& budget) {
+  ASSIGN_OR_RETURN(const DfaPtr with, CompileRegex(pattern, Anchoring::kAnywhere, budget));
+  return Dfa::Combine(Dfa::Operation::kDifference, Dfa::AnyText(), with, budget);
+}
+
 }  // namespace
 
 std::optional<std::string> ScalarKey(const Shapes& shapes) {
@@ -96,13 +101,15 @@ std::vector<NumberRule> NumberRules(const std::vector<const NumberSet*>& sets, B
 
 std::vector<TextSet> StringRules(const std::vector<const StringShape*>& shapes,
                                  Grammar::Notation notation, Budget& budget) {
+  const std::string_view closer =
+      notation == Grammar::Notation::kAtemParameters ? kAtemCloser : kXmlCloser;
   std::vector<TextSet> rules;
   for (const StringShape* shape : shapes) {
     if (shape->words || !budget.Spend(8 + rules.size())) continue;
     TextSet texts = TextSet::Of(shape->dfa, shape->min_length, shape->max_length, budget);
     // Cached masks treat the two bounds apart, which is wrong if a closer's start spans both.
     if (notation != Grammar::Notation::kJson && texts.min_length > 0 &&
-        texts.max_length - texts.min_length < std::ssize(kXmlCloser)) {
+        texts.max_length - texts.min_length < std::ssize(closer)) {
       texts = {Dfa::Lengths(texts.min_length, -1, budget), 0, texts.max_length};
     }
     const auto covers = [&](const TextSet& other) {
@@ -133,8 +140,11 @@ absl::StatusOr<DfaPtr> XmlTexts(const std::set<std::string>& keys, Budget& budge
     pattern += '|';
     for (const char c : key) pattern.append(absl::ascii_ispunct(c), '\\').push_back(c);
   }
-  ASSIGN_OR_RETURN(const DfaPtr ends, CompileRegex(pattern + ")>", Anchoring::kAnywhere, budget));
-  return Dfa::Combine(Dfa::Operation::kDifference, Dfa::AnyText(), ends, budget);
+  return TextsWithout(pattern + ")>", budget);
+}
+
+absl::StatusOr<DfaPtr> AtemTexts(Budget& budget) {
+  return TextsWithout(std::string(kAtemCloser.substr(1)), budget);
 }
 
 std::vector<TextSet> XmlStrings(const ValueRule& rule, const DfaPtr& texts, Budget& budget) {
@@ -171,10 +181,13 @@ std::vector<TextSet> XmlStrings(const ValueRule& rule, const DfaPtr& texts, Budg
 
 TextSet BareKeys(const TextSet& keys, Grammar::Notation notation, Budget& budget) {
   static const auto* const xml = new DfaPtr(BuiltInRegex(R"([^<>\n]+)"));
+  static const auto* const atem = new DfaPtr(BuiltInRegex(R"([^"\n]+)"));
   static const auto* const gemma =
       new DfaPtr(BuiltInRegex(R"([^\s:,{}[\]<"]([^\x00-\x1F:,{}[\]<"]*[^\s:,{}[\]<"])?)"));
   if (notation == Grammar::Notation::kJson) return keys;
-  const DfaPtr& bare = notation == Grammar::Notation::kGemma ? *gemma : *xml;
+  const DfaPtr& bare = notation == Grammar::Notation::kGemma            ? *gemma
+                       : notation == Grammar::Notation::kAtemParameters ? *atem
+                                                                        : *xml;
   return TextSet::Of(Dfa::Combine(Dfa::Operation::kIntersection, keys.dfa, bare, budget),
                      keys.min_length, keys.max_length, budget);
 }

@@ -22,7 +22,9 @@ std::vector<TextSet> StringRules(const std::vector<const StringShape*>& shapes,
 // The texts in which a parameter would not end early, at a closing tag or at the tag that follows
 // a missing one. `keys` are those that the arguments list.
 absl::StatusOr<DfaPtr> XmlTexts(const std::set<std::string>& keys, Budget& budget);
-// The value of ValueRule::xml_strings for a rule, given the result of XmlTexts.
+// The texts without the closing tag of kAtemParameters.
+absl::StatusOr<DfaPtr> AtemTexts(Budget& budget);
+// The value of ValueRule::xml_strings for a rule, given the result of XmlTexts or AtemTexts.
 std::vector<TextSet> XmlStrings(const ValueRule& rule, const DfaPtr& texts, Budget& budget);
 
 // The keys of a set that a notation can write without quotes.

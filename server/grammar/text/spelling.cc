@@ -22,6 +22,10 @@ std::string_view CloserOf(Spelling spelling, TextCursor::Phase phase) {
       return kXmlCloser.substr(phase == TextCursor::kShortCloser);
     case Spelling::kXmlKey:
       return ">";
+    case Spelling::kAtem:
+      return kAtemCloser.substr(1);
+    case Spelling::kAtemKey:
+      return "\">";
     default:
       return "";
   }

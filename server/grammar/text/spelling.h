@@ -12,6 +12,8 @@ namespace nibble::grammar {
 inline constexpr std::string_view kGemmaQuote = "<|\"|>";
 inline constexpr std::string_view kXmlOpener = "<parameter=";
 inline constexpr std::string_view kXmlCloser = "\n</parameter>";  // Its line break is optional.
+inline constexpr std::string_view kAtemOpener = "<atem:parameter name=\"";
+inline constexpr std::string_view kAtemCloser = "\n</atem:parameter>";  // So is this one's.
 
 // How a text is written, and how it ends. The opening quote is not part of a spelling.
 enum class Spelling : uint8_t {
@@ -20,6 +22,8 @@ enum class Spelling : uint8_t {
   kGemmaKey,  // It may follow a space, and ends with a colon.
   kXml,       // It may follow a line break, and ends with kXmlCloser.
   kXmlKey,    // It ends with '>'.
+  kAtem,      // It ends with kAtemCloser, whose line break is part of the text.
+  kAtemKey,   // It ends with a quote and '>'.
   kBare,      // It is UTF-8 with no closer, and may end wherever the automaton accepts.
   kBytes,     // As kBare, but the automaton reads bytes.
 };

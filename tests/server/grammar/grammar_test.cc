@@ -97,6 +97,29 @@ TEST_F(Grammars, AnXmlStringEndsAtAListedKeyIfItsClosingTagIsMissing) {
          {}, {open + "<parameter=n>\na", open + end + " "});
 }
 
+TEST_F(Grammars, AtemParameters) {
+  const auto tagged = [](const std::string& key, const std::string& value) {
+    return "<atem:parameter name=\"" + key + "\">" + value + "</atem:parameter>\n";
+  };
+  const G grammar = Arguments(
+      R"({"properties": {"s": {"type": "string", "minLength": 1, "maxLength": 20}, "n": {"type": "integer"},
+                         "l": {"type": "array"}, "e": {"enum": ["x", " y\n"]}, "a>b": {"type": "null"},
+                         "u": {"type": ["string", "integer"], "minimum": 5}}, "required": ["s"]})",
+      G::Notation::kAtemParameters);
+  const std::string s = tagged("s", "a");
+  Expect(
+      grammar,
+      {tagged("s", "\n"), tagged("s", "\"\\</atem:parameter"), tagged("s", "\n</parameter>\n"),
+       tagged("n", "12") + s + tagged("l", R"(["a", true])"), s + tagged("e", " y\n"),
+       s + tagged("a>b", "null"), s + tagged("u", "7"), s + tagged("u", "3 cats")},
+      {"", tagged("n", "1"), tagged("s", ""), tagged("s", std::string(20, 'a') + "\n"), s + s,
+       s + tagged("n", "a"), s + tagged("e", "\nx"), s + tagged("e", "x\n"), s + tagged("u", "3"),
+       s + tagged("other", "1"), tagged("s", "a</atem:parameter>b"), Parameter("s", "a")});
+  Expect(Arguments(R"({"additionalProperties": true})", G::Notation::kAtemParameters),
+         {"", tagged("a", "1") + tagged("ab", "[1") + tagged("c", "")},
+         {tagged("a", "1") + tagged("a", "1"), tagged("", "1"), tagged("a\"b", "1")});
+}
+
 TEST_F(Grammars, GemmaValues) {
   Expect(Arguments(
              R"({"properties": {"s": {"type": "string", "maxLength": 4}, "a b:": {"type": "null"},

@@ -1,1 +1,3 @@
-nibble_test(parse_test SOURCES answer_parser_test.cc harmony_test.cc slips_test.cc DEPS nibble_parse)
+nibble_test(parse_test
+  SOURCES answer_parser_test.cc harmony_test.cc muse_test.cc slips_test.cc
+  DEPS nibble_parse)

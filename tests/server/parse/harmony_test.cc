@@ -1,6 +1,4 @@
 // Harmony's messages, however the answer is split.
-#include "server/parse/harmony.h"
-
 #include <gtest/gtest.h>
 
 #include <random>
@@ -25,12 +23,12 @@ std::string Call(const std::string& name, const std::string& body) {
 
 TEST(Harmony, ChannelsAreReasoningAndText) {
   const AnswerForm form = Form(kHarmony);
-  ASSERT_TRUE(IsHarmony(form.dialect));
+  ASSERT_EQ(form.dialect.name, "harmony");
   EXPECT_EQ(Parse(form, Thought("\nA < b.\n") + Final(" Yes. ")), "(A < b.) Yes. ");
   EXPECT_EQ(Parse(form, Thought("A.") + Thought("B.") + Final("Yes.")), "(A.\nB.)Yes.");
   EXPECT_EQ(Parse(form, Final(R"({"name": "f"} <think>)")), R"({"name": "f"} <think>)");
   const std::string preamble = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant";
-  EXPECT_EQ(Parse(form, preamble + Thought("Hm.") + Final("Yes.")), "(Hm.)Wait.\nYes.");
+  EXPECT_EQ(Parse(form, preamble + Thought("Hm.") + Final("Yes.")), "(Hm.)Wait.Yes.");
   EXPECT_EQ(Parse(form, Thought("Hm.") + preamble + Call("f", "{}")), "(Hm.)Wait.<f {}>");
 }
 
@@ -54,6 +52,8 @@ TEST(Harmony, AHeaderMaySlip) {
 TEST(Harmony, AnAnswerMayGoOnInsideABody) {
   AnswerForm form = Form(kHarmony);
   EXPECT_EQ(Parse(form, " to=5 is wrong."), " to=5 is wrong.");
+  form.in_text = true;
+  EXPECT_EQ(Show(ParseInPieces(form, " to=5", 1, /*cut_off=*/true)), " to=5");
   form.in_reasoning = true;
   EXPECT_EQ(Parse(form, "Hm.<|end|><|start|>assistant" + Final("Yes.")), "(Hm.)Yes.");
 }
@@ -102,14 +102,27 @@ TEST(Harmony, AfterSpecialTokensASpelledHeaderIsText) {
   AnswerParser parser(form);
   AnswerParts parts;
   for (const char* channel : {"analysis", "final"}) {
-    parser.PushControl(harmony::kChannel, parts);
+    parser.PushControl("<|channel|>", parts);
     parser.Push(channel, parts);
-    parser.PushControl(harmony::kMessage, parts);
+    parser.PushControl("<|message|>", parts);
     parser.Push(quoted, parts);
-    parser.PushControl(harmony::kEnd, parts);
+    parser.PushControl("<|end|>", parts);
   }
   parser.Finish(parts);
   EXPECT_EQ(Show(parts), "(" + quoted + ")" + quoted);
+}
+
+TEST(Harmony, ASpecialTokenEndsABrokenCallsMessage) {
+  const AnswerForm form = Form(kHarmony);
+  AnswerParser parser(form);
+  AnswerParts parts;
+  parser.Push(Call("f", R"({"s": "a)"), parts);
+  parser.PushControl("<|end|>", parts);
+  parser.Push("<|start|>assistant" + Thought("Hm.") + Final("Yes."), parts);
+  parser.Finish(parts);
+  EXPECT_EQ(parts.reasoning, "Hm.");
+  EXPECT_TRUE(parts.text.ends_with("Yes.")) << parts.text;
+  EXPECT_EQ(parts.text.find("<|"), std::string::npos) << parts.text;
 }
 
 TEST(Harmony, AValueIsPassedOnAsItIs) {
@@ -133,9 +146,9 @@ TEST(Harmony, RandomAnswersDoNotDependOnTheirSplitting) {
     const AnswerParts parts = ParseInPieces(form, answer, 1);
     for (const ToolCall& call : parts.tool_calls)
       EXPECT_TRUE(IsJsonObject(call.arguments)) << answer;
-    size_t sourced = 0;
-    for (const auto [begin, end] : parts.text_sources) sourced += end - begin;
-    EXPECT_EQ(sourced, parts.text.size()) << answer;
+    std::string sourced;
+    for (const auto [begin, end] : parts.text_sources) sourced += answer.substr(begin, end - begin);
+    EXPECT_EQ(sourced, parts.text) << answer;
   }
 }
 
