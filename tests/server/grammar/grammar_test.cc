@@ -102,8 +102,9 @@ TEST_F(Grammars, AtemParameters) {
     return "<atem:parameter name=\"" + key + "\">" + value + "</atem:parameter>\n";
   };
   const G grammar = Arguments(
-      R"({"properties": {"s": {"type": "string", "minLength": 1, "maxLength": 20}, "n": {"type": "integer"},
-                         "l": {"type": "array"}, "e": {"enum": ["x", " y\n"]}, "a>b": {"type": "null"},
+      R"({"properties": {"s": {"type": "string", "minLength": 1, "maxLength": 20},
+                         "n": {"type": "integer"}, "l": {"type": "array"},
+                         "e": {"enum": ["x", " y\n"]}, "a>b": {"type": "null"},
                          "u": {"type": ["string", "integer"], "minimum": 5}}, "required": ["s"]})",
       G::Notation::kAtemParameters);
   const std::string s = tagged("s", "a");
