@@ -141,7 +141,7 @@ TEST_P(ExpertsTest, GateAndUpOfWholeTilesThatDifferInFormat) {
 TEST_P(ExpertsTest, BiasesAndAClampedActivation) {
   if (IsOnGpu()) GTEST_SKIP() << "only the CPU has this kernel";
   const Storage mxfp4{.format = WeightFormat::Table(32), .layout = Layout::kMxfp4};
-  const Storage affine{WeightFormat::Affine()}, q8 = Storage::Gguf(GgufType::kQ8_0);
+  const Storage affine{WeightFormat::Affine()}, q8 = Storage::Gguf(GgufType::kQ80);
   // The last two have several sets of experts, and a gate and an up that are crossed.
   for (const BankStorage& storage : {BankStorage{{mxfp4}, {mxfp4}, true},
                                      {{Storage{}}, {Storage{}}, true},
