@@ -50,8 +50,14 @@ std::vector<TokenId> ServedModel::EosTokens() const {
   std::set<TokenId> tokens(config.eos_tokens.begin(), config.eos_tokens.end());
   if (tokenizer && tokenizer->eos_token_id()) tokens.insert(*tokenizer->eos_token_id());
   if (chat_template.ok()) {
-    const auto end = MarkerToken((*chat_template)->dialect(/*with_tools=*/true).end_of_turn);
-    if (end) tokens.insert(*end);
+    const ChatDialect& dialect = (*chat_template)->dialect(/*with_tools=*/true);
+    for (const std::string_view marker : dialect.ends_of_turn) {
+      if (const auto end = MarkerToken(marker)) tokens.insert(*end);
+    }
+    // A checkpoint that lists the end of a message as EOS would never get past its reasoning.
+    if (const auto end = MarkerToken(dialect.reasoning.close); end && dialect.messages != nullptr) {
+      tokens.erase(*end);
+    }
   }
   return {tokens.begin(), tokens.lower_bound(backend->info().vocabulary_size)};
 }

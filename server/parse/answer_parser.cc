@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "server/parse/json_text.h"
+#include "server/parse/messages.h"
 
 namespace nibble {
 namespace {
@@ -23,8 +24,11 @@ AnswerParser::AnswerParser(const AnswerForm& form)
       dialect_(form.dialect),
       is_value_(form.kind == AnswerForm::Kind::kValue),
       state_(form.in_reasoning                 ? State::kReasoning
+             : form.in_text                    ? State::kText
+             : dialect_.messages != nullptr    ? State::kHeader
              : dialect_.reasoning.open.empty() ? State::kText
                                                : State::kStart),
+      spelled_markers_are_text_(form.has_special_header),
       calls_(form) {}
 
 void AnswerParser::Push(std::string_view text, AnswerParts& out) {
@@ -51,12 +55,13 @@ void AnswerParser::Finish(AnswerParts& out, bool cut_off) {
 }
 
 void AnswerParser::Run(AnswerParts& out) {
-  const auto in_call = [this] { return state_ == State::kOpenedCall || state_ == State::kCall; };
   bool starved = false;
   while (!over() && (position_ < input_.size() || in_call())) {
-    Scanner in(input_, position_, ending_, starved);
+    Scanner in = Resume(starved);
     if (state_ == State::kStart) {
       AtStart(in);
+    } else if (state_ == State::kHeader) {
+      AtHeader(in);
     } else if (state_ == State::kLabel) {
       AtLabel(in);
     } else if (state_ == State::kReasoning) {
@@ -72,6 +77,20 @@ void AnswerParser::Run(AnswerParts& out) {
   calls_.Flush(out);
 }
 
+Scanner AnswerParser::Resume(bool& starved) const {
+  // A call is never starved at such a token, so no other can have come after it.
+  if (dialect_.messages != nullptr && in_call() && !controls_.empty() &&
+      controls_.back().begin >= position_) {
+    const size_t end = controls_.back().begin;
+    const std::string_view input = input_;
+    Scanner token(input.substr(0, controls_.back().end), end, Scanner::Ending::kByModel, starved);
+    if (SkipEndOfMessage(token, dialect_)) {
+      return {input.substr(0, end), position_, Scanner::Ending::kByModel, starved};
+    }
+  }
+  return {input_, position_, ending_, starved};
+}
+
 void AnswerParser::AtStart(Scanner& in) {
   Scanner ahead = in;
   if (!is_value_) ahead.SkipSpace();
@@ -81,21 +100,42 @@ void AnswerParser::AtStart(Scanner& in) {
   state_ = reasons ? State::kLabel : State::kText;
 }
 
+void AnswerParser::AtHeader(Scanner& in) {
+  const size_t start = in.position();
+  const MessageHeader header = ReadHeader(in, *dialect_.messages, form_.tools);
+  if (in.starved()) return;
+  const size_t body = in.position();
+  const bool is_whole = in.passed().substr(start).ends_with(kMessageBody);
+  // A model that writes its headers with special tokens only quotes a marker that it spells out,
+  // perhaps from a caller's text. The grammar of a value or a forced call takes both as markers.
+  spelled_markers_are_text_ =
+      form_.kind == AnswerForm::Kind::kFree && is_whole && IsControlAt(body - kMessageBody.size());
+  in_broken_call_ = false;
+  calls_.Open(/*marked=*/true);
+  if (!form_.tools.empty() && !header.tool.empty() &&
+      calls_.SetName(header.tool, /*seen_by_grammar=*/is_whole)) {
+    call_start_ = body;
+    state_ = State::kOpenedCall;
+  } else {
+    state_ = header.is_reasoning ? State::kReasoning : State::kText;
+  }
+}
+
 void AnswerParser::AtLabel(Scanner& in) {
   in.Skip(dialect_.reasoning.label);
   if (!in.starved()) state_ = State::kReasoning;
 }
 
 void AnswerParser::InReasoning(Scanner& in, AnswerParts& out) {
+  if (TryEndMessage(in)) return;
   const size_t start = in.position();
-  const bool closes = in.Skip(dialect_.reasoning.close);
+  const bool closes = dialect_.messages == nullptr && in.Skip(dialect_.reasoning.close);
   const bool drafts = !closes && !draft_ && !form_.tools.empty() &&
                       form_.kind == AnswerForm::Kind::kFree && in.Sees(dialect_.open);
   if (in.starved()) return;
   if (closes) {
     ReleaseDraft(start, out);
-    reasoning_spaces_.clear();
-    thought_has_begun_ = false;
+    EndThought();
     drops_spaces_ = !has_text_;
     gap_left_ = form_.gap_bytes;
     state_ = State::kText;
@@ -113,7 +153,7 @@ void AnswerParser::InReasoning(Scanner& in, AnswerParts& out) {
 
 void AnswerParser::InText(Scanner& in, AnswerParts& out) {
   const size_t start = in.position();
-  if (TryOpenCall(in) || in.starved()) return;
+  if (TryEndMessage(in) || TryOpenCall(in) || in.starved()) return;
   if ((follows_call_ || form_.hides_markers) && in.Skip(dialect_.close)) {
     // The white space inside the markers is no text.
     if (!spaces_.empty() && spaces_.back().end == start) spaces_.pop_back();
@@ -143,6 +183,24 @@ void AnswerParser::InText(Scanner& in, AnswerParts& out) {
     if (!form_.tools.empty()) return AddRange({start, in.position()}, spaces_);
   }
   WriteText({start, in.position()}, out);
+}
+
+bool AnswerParser::TryEndMessage(Scanner& in) {
+  // A formatted value lasts to the end of the answer, and may spell any marker.
+  const bool in_value = is_value_ && state_ == State::kText && !has_calls();
+  if (dialect_.messages == nullptr || in_value) return false;
+  if (spelled_markers_are_text_ && !IsControlAt(in.position())) return false;
+  const bool ends = SkipEndOfMessage(in, dialect_);
+  if (in.starved()) return true;
+  if (!ends) return false;
+  EndThought();
+  state_ = State::kHeader;
+  return true;
+}
+
+void AnswerParser::EndThought() {
+  reasoning_spaces_.clear();
+  thought_has_begun_ = false;
 }
 
 bool AnswerParser::TryOpenCall(Scanner& in) {
@@ -205,10 +263,14 @@ bool AnswerParser::SkipOpeningMarker(Scanner& in) const {
 }
 
 bool AnswerParser::SkipControl(Scanner& in) {
-  while (!controls_.empty() && controls_.front().begin < in.position()) controls_.pop_front();
-  if (controls_.empty() || controls_.front().begin != in.position()) return false;
+  if (!IsControlAt(in.position())) return false;
   while (in.position() < controls_.front().end) in.Take();
   return true;
+}
+
+bool AnswerParser::IsControlAt(size_t position) {
+  while (!controls_.empty() && controls_.front().begin < position) controls_.pop_front();
+  return !controls_.empty() && controls_.front().begin == position;
 }
 
 void AnswerParser::WriteText(ByteRange range, AnswerParts& out) {

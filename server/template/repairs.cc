@@ -11,6 +11,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "server/parse/json_text.h"
 #include "server/template/tool_text.h"
 
@@ -39,7 +40,7 @@ template <class Predicate>
 bool JoinNeighbours(Messages& messages, Predicate joins) {
   Messages joined;
   for (ChatMessage& message : messages) {
-    if (joined.empty() || joined.back().role != message.role || !joins(joined)) {
+    if (joined.empty() || joined.back().role != message.role || !joins(joined, message)) {
       joined.push_back(std::move(message));
       continue;
     }
@@ -102,7 +103,7 @@ bool ShortenCallIds(Conversation& chat, const RepairContext&) {
 // so that the prompt before it stays in the prefix cache.
 bool KeepOneSystemMessage(Conversation& chat, const RepairContext& context) {
   Messages& messages = chat.messages;
-  bool changed = JoinNeighbours(messages, [](const Messages& before) {
+  bool changed = JoinNeighbours(messages, [](const Messages& before, const ChatMessage&) {
     return before.size() == 1 && before[0].role == "system";
   });
   const auto is_result = [](const ChatMessage& message) { return message.role == "tool"; };
@@ -123,9 +124,8 @@ bool KeepOneSystemMessage(Conversation& chat, const RepairContext& context) {
   return changed;
 }
 
-// For Llama 3, each call gets a message of its own, followed by its result.
-bool SplitCalls(Conversation& chat, const RepairContext& context) {
-  if (context.traits.takes_several_calls) return false;
+// Each call gets a message of its own, followed by its result. Results without ids go in order.
+bool SplitCalls(Conversation& chat) {
   Messages split;
   for (auto next = chat.messages.begin(); next != chat.messages.end();) {
     ChatMessage message = std::move(*next++);
@@ -141,8 +141,9 @@ bool SplitCalls(Conversation& chat, const RepairContext& context) {
     for (const ToolCall& call : std::exchange(message.tool_calls, {})) {
       split.push_back(std::exchange(message, {.role = "assistant", .content = ""}));
       split.back().tool_calls = {call};
-      const auto result = results.lower_bound(call.id);
-      if (result == results.end() || result->first != call.id) continue;
+      const std::string id = results.contains(call.id) ? call.id : "";
+      const auto result = results.lower_bound(id);
+      if (result == results.end() || result->first != id) continue;
       split.push_back(std::move(results.extract(result).mapped()));
     }
     for (auto& [id, result] : results) split.push_back(std::move(result));
@@ -150,6 +151,52 @@ bool SplitCalls(Conversation& chat, const RepairContext& context) {
   const bool changed = split.size() > chat.messages.size();
   chat.messages = std::move(split);
   return changed;
+}
+
+// Llama 3's template refuses a message with several calls.
+bool SplitRefusedCalls(Conversation& chat, const RepairContext& context) {
+  return !context.traits.takes_several_calls && SplitCalls(chat);
+}
+
+// A space goes before the last marker of each refused quote.
+void BreakQuotes(const TemplateQuirks& quirks, std::string& text) {
+  for (const std::string_view quote : quirks.refused_quotes) {
+    if (quote.empty()) continue;
+    const std::string broken = std::string(quote).insert(quote.rfind('<'), " ");
+    absl::StrReplaceAll({{Text(quote), broken}}, &text);
+  }
+}
+
+// The conversation as a template with these quirks shows it whole, or nothing if it has none that
+// concern messages.
+std::optional<Conversation> AroundQuirks(const Conversation& given, const RepairContext& context) {
+  const TemplateQuirks& quirks = context.traits.quirks;
+  const bool joins_text = quirks.text_before_calls == TemplateQuirks::TextBeforeCalls::kAsReasoning;
+  if (!quirks.shows_only_first_system && !quirks.shows_only_first_call && !joins_text &&
+      quirks.refused_quotes[0].empty()) {
+    return std::nullopt;
+  }
+  Conversation chat = given;
+  if (quirks.shows_only_first_system) {
+    RenameDeveloper(chat, context);
+    KeepOneSystemMessage(chat, context);
+  }
+  if (quirks.shows_only_first_call) {
+    // Such a template takes each result for that of the call before it.
+    JoinNeighbours(chat.messages, [](const Messages& before, const ChatMessage& next) {
+      return !before.back().tool_calls.empty() && !next.tool_calls.empty();
+    });
+    SplitCalls(chat);
+  }
+  for (ChatMessage& message : chat.messages) {
+    if (message.role != "assistant") continue;
+    BreakQuotes(quirks, TextOf(message));
+    BreakQuotes(quirks, message.reasoning);
+    if (!joins_text || message.tool_calls.empty() || message.reasoning.empty()) continue;
+    AddParagraph(TextOf(message), message.reasoning);
+    message.content = std::exchange(message.reasoning, "");
+  }
+  return chat;
 }
 
 // Calls become the assistant's text, and their results the user's.
@@ -174,7 +221,7 @@ bool WriteHiddenCallsAsText(Conversation& chat, const RepairContext& context) {
 // Many templates demand that the user speaks first, and that the two then take turns.
 bool AlternateTurns(Conversation& chat, const RepairContext&) {
   Messages& messages = chat.messages;
-  const bool joined = JoinNeighbours(messages, [](const Messages& before) {
+  const bool joined = JoinNeighbours(messages, [](const Messages& before, const ChatMessage&) {
     const ChatMessage& last = before.back();
     return (last.role == "user" || last.role == "assistant") && last.tool_calls.empty();
   });
@@ -223,6 +270,9 @@ void DescribeToolsInText(Conversation& chat, const RepairContext& context) {
 
 std::optional<Conversation> WithNothingHidden(const Conversation& chat,
                                               const RepairContext& context) {
+  if (context.traits.shows_tools) {
+    if (std::optional<Conversation> repaired = AroundQuirks(chat, context)) return repaired;
+  }
   const bool hides_developer =
       context.traits.drops_developer &&
       std::ranges::count(chat.messages, "developer", &ChatMessage::role) > 0;
@@ -254,9 +304,10 @@ std::optional<Conversation> WithNothingHidden(const Conversation& chat,
 std::span<const Repair> Repairs() {
   // The last two are for templates that show calls, but refuse a call without its result or a
   // result without its call.
-  static constexpr Repair kRepairs[] = {RenameDeveloper, KeepOneSystemMessage,   ShortenCallIds,
-                                        SplitCalls,      WriteHiddenCallsAsText, FillEmptyMessages,
-                                        AlternateTurns,  WriteCallsAsText,       AlternateTurns};
+  static constexpr Repair kRepairs[] = {
+      RenameDeveloper,   KeepOneSystemMessage,   ShortenCallIds,
+      SplitRefusedCalls, WriteHiddenCallsAsText, FillEmptyMessages,
+      AlternateTurns,    WriteCallsAsText,       AlternateTurns};
   return kRepairs;
 }
 

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "server/jinja/from_json.h"
+#include "server/jinja/print.h"
 #include "server/template/tool_text.h"
 
 namespace nibble {
@@ -93,7 +94,70 @@ absl::StatusOr<Value> MessageValue(const Conversation& conversation, size_t inde
   return Value(std::move(dict));
 }
 
-absl::Status AddArguments(std::string_view json, Dict& variables) {
+// Some templates drop the text of a message with calls, so that text gets a message of its own. As
+// when the model wrote it, it does not end the turn.
+void AddTextAndCalls(const Value& message, std::vector<Value>& messages) {
+  Dict text, calls;
+  for (const auto& [key, value] : message.dict()) {
+    (key.view() == "tool_calls" ? calls : text).Set(key, value);
+  }
+  text.Set("end_turn", Value::Bool(false));
+  calls.Set("role", *text.Find("role"));
+  messages.emplace_back(std::move(text));
+  messages.emplace_back(std::move(calls));
+}
+
+bool HasText(const ChatMessage& message) {
+  if (const auto* text = std::get_if<std::string>(&message.content)) return !text->empty();
+  const auto* parts = std::get_if<ChatMessage::Parts>(&message.content);
+  return parts != nullptr && !std::ranges::all_of(*parts, &std::string::empty);
+}
+
+// A copy of `parent` whose member `key` has gone through `change`, if both are objects.
+template <class Change>
+Value WithChanged(const Value& parent, std::string_view key, Change change) {
+  const Value* member = parent.is(Kind::kDict) ? parent.dict().Find(key) : nullptr;
+  if (member == nullptr || !member->is(Kind::kDict)) return parent;
+  Dict dict = parent.dict();
+  dict.Set(key, change(member->dict()));
+  return Value(std::move(dict));
+}
+
+Value WithDefaultsAsText(const Dict& properties) {
+  Dict changed = properties;
+  for (const auto& [key, schema] : properties) {
+    if (!schema.is(Kind::kDict)) continue;
+    Dict dict = schema.dict();
+    const Value* value = dict.Find("default");
+    const bool has_choices = dict.Find("enum") != nullptr || dict.Find("oneOf") != nullptr;
+    if (!has_choices || value == nullptr || value->is(Kind::kString)) continue;
+    dict.Set("default", CallersText(jinja::ToJson(*value, {}).view()));
+    changed.Set(key, Value(std::move(dict)));
+  }
+  return Value(std::move(changed));
+}
+
+Value CompletedTools(const Value& tools, const TemplateQuirks& quirks) {
+  const auto complete_parameters = [](const Dict& parameters) {
+    return WithChanged(Value(parameters), "properties", WithDefaultsAsText);
+  };
+  const auto complete_function = [&](Dict function) {
+    const Value* description = function.Find("description");
+    if (description == nullptr || description->is(Kind::kNone)) {
+      function.Set("description", CallersText(""));
+    }
+    if (function.Find("parameters") == nullptr) function.Set("parameters", Value(Dict()));
+    if (!quirks.needs_text_defaults) return Value(std::move(function));
+    return WithChanged(Value(std::move(function)), "parameters", complete_parameters);
+  };
+  std::vector<Value> completed;
+  for (const Value& tool : tools) {
+    completed.push_back(WithChanged(tool, "function", complete_function));
+  }
+  return Value(std::move(completed));
+}
+
+absl::Status AddArguments(std::string_view json, const VariableForm& form, Dict& variables) {
   if (json.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Value arguments, ParseAs(Kind::kDict, json, "the template's arguments"));
   for (const auto& [name, value] : arguments.dict()) {
@@ -102,21 +166,24 @@ absl::Status AddArguments(std::string_view json, Dict& variables) {
                      ", which has a field of its own");
     }
     variables.Set(name, value);
+    const std::string_view effort = form.quirks.effort_variable;
+    if (name.view() == "reasoning_effort" && arguments.dict().Find(effort) == nullptr)
+      variables.Set(effort, value);
   }
   return absl::OkStatus();
 }
 
 // Templates know it by one name or the other.
-void AddEffort(const Conversation& conversation, Dict& variables) {
+void AddEffort(const Conversation& conversation, const VariableForm& form, Dict& variables) {
   const std::string& effort = conversation.reasoning_effort;
-  SetUnlessEmpty(variables, "reasoning_effort", effort);
+  SetUnlessEmpty(variables, form.quirks.effort_variable, effort);
   if (effort.empty() && !conversation.thinking) return;
   variables.Set("enable_thinking", Value::Bool(conversation.thinking.value_or(effort != "none")));
 }
 
 // Of two levels that are equally near, the higher wins.
 void ReplaceRefusedEffort(const VariableForm& form, Dict& variables) {
-  const Value* effort = variables.Find("reasoning_effort");
+  const Value* effort = variables.Find(form.quirks.effort_variable);
   if (effort == nullptr || !effort->is(Kind::kString)) return;
   const int count = std::size(kEffortLevels);
   const int wanted = std::ranges::find(kEffortLevels, effort->view()) - kEffortLevels;
@@ -124,7 +191,7 @@ void ReplaceRefusedEffort(const VariableForm& form, Dict& variables) {
   for (int distance = 1; distance < count; ++distance) {
     for (const int level : {wanted + distance, wanted - distance}) {
       if (level < 0 || level >= count || form.refused_efforts[level]) continue;
-      return variables.Set("reasoning_effort", Value(kEffortLevels[level]));
+      return variables.Set(form.quirks.effort_variable, Value(kEffortLevels[level]));
     }
   }
 }
@@ -136,20 +203,29 @@ absl::Status AddVariables(const Conversation& conversation, const VariableForm& 
   std::vector<Value> messages;
   for (size_t index = 0; index < conversation.messages.size(); ++index) {
     ASSIGN_OR_RETURN(Value message, MessageValue(conversation, index, form));
-    messages.push_back(std::move(message));
+    const ChatMessage& given = conversation.messages[index];
+    const bool is_continued = !form.ending.empty() && index + 1 == conversation.messages.size();
+    if (form.quirks.text_before_calls == TemplateQuirks::TextBeforeCalls::kDropped &&
+        given.role == "assistant" && !given.tool_calls.empty() &&
+        (HasText(given) || is_continued)) {
+      AddTextAndCalls(message, messages);
+    } else {
+      messages.push_back(std::move(message));
+    }
   }
   variables.Set("messages", Value(std::move(messages)));
   Value tools = Value::None();
   if (!conversation.tools.empty()) {
     ASSIGN_OR_RETURN(tools, ParseAs(Kind::kList, conversation.tools, "tools"));
+    if (form.quirks.needs_whole_tools) tools = CompletedTools(tools, form.quirks);
   }
   variables.Set("tools", std::move(tools));
   variables.Set("documents", Value::None());
   variables.Set("add_generation_prompt", Value::Bool(conversation.add_generation_prompt));
   if (!conversation.thinks_unasked) variables.Set("enable_thinking", Value::Bool(false));
-  RETURN_IF_ERROR(AddArguments(conversation.default_arguments, variables));
-  AddEffort(conversation, variables);
-  RETURN_IF_ERROR(AddArguments(conversation.template_arguments, variables));
+  RETURN_IF_ERROR(AddArguments(conversation.default_arguments, form, variables));
+  AddEffort(conversation, form, variables);
+  RETURN_IF_ERROR(AddArguments(conversation.template_arguments, form, variables));
   ReplaceRefusedEffort(form, variables);
   return absl::OkStatus();
 }
