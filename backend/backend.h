@@ -25,6 +25,8 @@ struct BackendInfo {
   int64_t cache_bytes = 0;
   std::string drafter = "none";  // Or "lookup", "mtp", "eagle3", "dflash" or "assistant".
   std::string driver;            // Such as "CUDA 13.0". Empty on a CPU.
+  // Or why it takes none, in words for a caller.
+  absl::StatusOr<ImageFormat> images = absl::NotFoundError(kNoTower);
 };
 
 struct GpuMemory {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "backend/image.h"
 #include "base/math.h"
 
 namespace nibble {
@@ -54,6 +55,8 @@ struct Capacity {
   bool drafts_are_fixed = false;
   // The most positions of a step that verifies, counting each row as its longest.
   int draft_positions = 0;
+
+  ImageCapacity images;
 
   // The greatest of draft_counts that a step of that many rows may have, or 0.
   int MostDrafts(int rows) const {

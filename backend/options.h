@@ -22,6 +22,13 @@ struct DraftOptions {
   double acceptance = 0;
 };
 
+struct ImageOptions {
+  bool enabled = true;
+  int max_tokens = 4096;  // Of one image, whatever its processor's config allows.
+  std::filesystem::path
+      mmproj;  // A GGUF model's tower. If it is empty, one beside the model is used.
+};
+
 // The flags of nibble-server that shape a back end. A limit of 0 takes the device's default.
 struct BackendOptions {
   CheckpointSource folder;  // Holds config.json, and the weights unless they are random.
@@ -35,6 +42,7 @@ struct BackendOptions {
   int sampleable_tokens = 0;  // The tokenizer's size; ids from here on are never sampled.
 
   DraftOptions draft;
+  ImageOptions images;
 
   int max_context = 0;
   int64_t kv_cache_tokens = 0;

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/image.h"
 #include "kernels/spec/adapters.h"
 #include "kernels/spec/linear.h"
 #include "kernels/spec/sampling.h"
@@ -84,6 +85,12 @@ struct StepRow {
   // The known token that follows a row which does not sample, for the drafter's cache.
   TokenId next_token = 0;
 
+  // The images that it has tokens of, in order. They lie in the prompt, and their embeddings
+  // replace those of `tokens`.
+  std::vector<RowImage> images;
+  // What the images that end before the row add to a position in the cache, to make it one of RoPE.
+  int rope_offset = 0;
+
   // The position after the row, if every draft in flight is accepted.
   int latest_end() const { return position + slack + static_cast<int>(tokens.size()) + drafts; }
 };
@@ -95,7 +102,8 @@ using RowMask = std::span<const uint32_t>;
 
 struct StepPlan {
   std::vector<SlotReset> resets;  // Applied first.
-  // At least one, in any order. No two share a slot. If any has drafts, the step *verifies*. Then:
+  // At least one unless there is a `tower`, in any order. No two share a slot. If any has drafts,
+  // the step *verifies*. Then:
   //
   // - every row has one generated token, samples, scores no targets, and has neither
   //   RowState::snapshot nor RowState::repeats;
@@ -103,6 +111,7 @@ struct StepPlan {
   // - a recurrent state takes a token only if the sample after it is kept. So RowState::pages gets
   //   the state before the row if its mask is empty.
   std::vector<StepRow> rows;
+  std::optional<TowerPiece> tower;
 };
 
 struct ScoredToken {

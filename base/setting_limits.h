@@ -12,6 +12,7 @@ inline constexpr int kMaxThreads = 4096;
 inline constexpr int kMaxSlots = 4096;
 inline constexpr int kMaxAdapterPlaces = 1024;
 inline constexpr int kMaxBatchTokens = 1 << 18;
+inline constexpr int kMaxImageTokens = 16384;
 inline constexpr int64_t kMaxCacheTokens = (1 << 30) - 1;
 
 }  // namespace nibble

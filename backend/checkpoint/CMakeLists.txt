@@ -8,5 +8,6 @@ nibble_library(nibble_checkpoint
           gguf/files.cc gguf/gguf_checkpoint.cc gguf/header.cc gguf/keys.cc gguf/placement.cc
           gguf/rope_factors.cc gguf/tokenizer.cc gguf/vocabulary.cc gguf/weights.cc
           open/open_checkpoint.cc
+          stored_tower.cc gguf/tower.cc gguf/tower_config.cc
   DEPS nibble_json nibble_kernels_spec nibble_model nibble_seam absl::cleanup absl::flat_hash_set
        absl::function_ref nlohmann_json::nlohmann_json spdlog::spdlog)

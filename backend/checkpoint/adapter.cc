@@ -141,6 +141,15 @@ absl::StatusOr<Adapter> Adapter::Open(const std::filesystem::path& folder, const
   return adapter;
 }
 
+bool Adapter::changes_tower() const {
+  return std::ranges::any_of(tensors_.all(), [](const auto& entry) {
+    // PEFT starts each B at zero, and leaves it so where training had no images.
+    const Tensor& tensor = entry.second;
+    const bool is_a = tensor.name.find(".lora_A") != std::string::npos;
+    return IsOfTower(tensor) && !is_a && !IsAllZero(tensor);
+  });
+}
+
 int Adapter::max_rank() const {
   int rank = 0;
   for (const auto& [name, source] : low_ranks_) rank = std::max(rank, source.a.shape.rows);

@@ -34,6 +34,8 @@ class Adapter {
   }
   const std::string& file() const { return tensors_.all().begin()->second.file; }
   const std::string& warning() const { return warning_; }  // Empty if there is nothing to log.
+  // Whether it was trained on the vision tower too. Those tensors are not applied.
+  bool changes_tower() const;
 
   // Fails if the file changed while it was being read. Call it once the views have been copied.
   absl::Status CheckUnchanged() const { return tensors_.CheckUnchanged(); }

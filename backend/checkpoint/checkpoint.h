@@ -16,6 +16,8 @@ namespace nibble {
 
 struct DrafterSpec;
 class DrafterWeights;
+struct ImageOptions;
+struct TowerSource;
 
 // A saved model, whatever its container. Its readers get documents with transformers' keys and
 // tensors under transformers' names, so a container with other conventions, such as GGUF,
@@ -47,6 +49,9 @@ class Checkpoint {
   // The same for a drafter. NOT_FOUND means that a model's checkpoint has no MTP layer.
   virtual absl::StatusOr<std::unique_ptr<DrafterWeights>> OpenDrafterWeights(
       const DrafterSpec& drafter) const;
+  // The same for the vision tower that goes with `model`. NOT_FOUND means that it has none.
+  virtual absl::StatusOr<TowerSource> OpenTower(const ModelSpec& model,
+                                                const ImageOptions& options) const = 0;
 
   // These two are NOT_FOUND if the checkpoint has no tokenizer, or no chat template.
   virtual absl::StatusOr<TokenizerFiles> TokenizerDocuments() const = 0;

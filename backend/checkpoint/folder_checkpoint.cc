@@ -8,8 +8,10 @@
 
 #include "backend/checkpoint/config_overrides.h"
 #include "backend/checkpoint/drafter_weights.h"
+#include "backend/checkpoint/stored_tower.h"
 #include "backend/checkpoint/stored_weights.h"
 #include "backend/checkpoint/weight_files.h"
+#include "backend/options.h"
 
 namespace nibble {
 namespace {
@@ -30,8 +32,10 @@ WeightSource SourceOf(const std::filesystem::path& folder, const std::vector<std
                                                                   : WeightSource::kFolder;
 }
 
-absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder,
-                                        bool with_mtp = false) {
+// What the tensors are opened for.
+enum class Part { kDecoder, kMtp, kTower };
+
+absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder, Part part) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
   std::optional<std::string> index;
   if (std::ranges::count(names, kWeightIndexFile) > 0) {
@@ -39,12 +43,24 @@ absl::StatusOr<TensorTable> OpenTensors(const std::filesystem::path& folder,
   }
   absl::StatusOr<WeightFiles> files = ChooseWeightFiles(names, index, SourceOf(folder, names));
   RETURN_IF_ERROR(InContext(folder.string(), files.status()));
-  if (!with_mtp && !files->warning.empty()) spdlog::warn("{}: {}", folder.string(), files->warning);
-  if (with_mtp &&
+  if (part == Part::kDecoder && !files->warning.empty()) {
+    spdlog::warn("{}: {}", folder.string(), files->warning);
+  }
+  if (part == Part::kMtp &&
       std::ranges::count(names, kMtpFile) > std::ranges::count(files->names, kMtpFile)) {
     files->names.emplace_back(kMtpFile);
   }
   return TensorTable::Open(folder, files->names);
+}
+
+absl::StatusOr<JsonNode> ReadImageProcessor(const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(const JsonNode processor, JsonNode::ReadIfExists(folder / kProcessorFile));
+  if (processor["image_processor"].present()) return processor["image_processor"];
+  ASSIGN_OR_RETURN(JsonNode settings, JsonNode::ReadIfExists(folder / kImageProcessorFile));
+  if (settings.present()) return settings;
+  return Invalid(folder.string(), " has neither ", kImageProcessorFile,
+                 " nor an image_processor in ", kProcessorFile,
+                 "; copy one from the model that this one derives from");
 }
 
 }  // namespace
@@ -80,7 +96,7 @@ absl::StatusOr<std::unique_ptr<Weights>> FolderCheckpoint::OpenWeights(
     const ModelSpec& model, MatrixSource::Quantize quantize) const {
   ASSIGN_OR_RETURN(Conventions conventions, LoadConventions());
   conventions.headers_only = headers_only_;
-  ASSIGN_OR_RETURN(TensorTable tensors, OpenTensors(folder_));
+  ASSIGN_OR_RETURN(TensorTable tensors, OpenTensors(folder_, Part::kDecoder));
   return OpenStoredWeights(std::move(tensors), conventions, model, quantize);
 }
 
@@ -88,8 +104,25 @@ absl::StatusOr<std::unique_ptr<DrafterWeights>> FolderCheckpoint::OpenDrafterWei
     const DrafterSpec& drafter) const {
   ASSIGN_OR_RETURN(Conventions conventions, LoadConventions());
   conventions.headers_only = headers_only_;
-  ASSIGN_OR_RETURN(TensorTable tensors, OpenTensors(folder_, drafter.is_inside_model));
+  ASSIGN_OR_RETURN(TensorTable tensors,
+                   OpenTensors(folder_, drafter.is_inside_model ? Part::kMtp : Part::kDecoder));
   return OpenStoredDrafter(std::move(tensors), conventions, drafter, name());
+}
+
+absl::StatusOr<TowerSource> FolderCheckpoint::OpenTower(const ModelSpec& model,
+                                                        const ImageOptions& options) const {
+  if (!options.mmproj.empty())
+    return Invalid("--mmproj needs a GGUF model, but ", name(), " is a folder");
+  ASSIGN_OR_RETURN(const JsonNode config, Config());
+  if (!HasTower(config)) return absl::NotFoundError(kNoTower);
+  ASSIGN_OR_RETURN(const JsonNode processor, ReadImageProcessor(folder_));
+  ASSIGN_OR_RETURN(TowerSpec spec, ReadTowerSpec(config, processor, model, options.max_tokens));
+  ASSIGN_OR_RETURN(Conventions conventions, LoadConventions());
+  conventions.headers_only = headers_only_;
+  ASSIGN_OR_RETURN(TensorTable tensors, OpenTensors(folder_, Part::kTower));
+  auto weights = OpenStoredTower(std::move(tensors), conventions, spec);
+  if (!weights.ok()) return Invalid(weights.status().message());  // A missing tensor is a fault.
+  return TowerSource{std::move(spec), *std::move(weights)};
 }
 
 absl::StatusOr<TokenizerFiles> FolderCheckpoint::TokenizerDocuments() const {

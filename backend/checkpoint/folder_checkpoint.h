@@ -10,6 +10,11 @@
 
 namespace nibble {
 
+// An image processor's settings are under image_processor in the first, or else are all of the
+// second.
+inline constexpr char kProcessorFile[] = "processor_config.json";
+inline constexpr char kImageProcessorFile[] = "preprocessor_config.json";
+
 // A folder as transformers or mlx-lm saves it: JSON files beside safetensors files.
 class FolderCheckpoint final : public Checkpoint {
  public:
@@ -27,6 +32,8 @@ class FolderCheckpoint final : public Checkpoint {
       const ModelSpec& model, MatrixSource::Quantize quantize) const override;
   absl::StatusOr<std::unique_ptr<DrafterWeights>> OpenDrafterWeights(
       const DrafterSpec& drafter) const override;
+  absl::StatusOr<TowerSource> OpenTower(const ModelSpec& model,
+                                        const ImageOptions& options) const override;
   absl::StatusOr<TokenizerFiles> TokenizerDocuments() const override;
   absl::StatusOr<TemplateSources> Templates() const override;
   absl::StatusOr<std::map<std::string, std::string>> SpecialTokens() const override;

@@ -8,8 +8,9 @@
 namespace nibble {
 namespace {
 
+constexpr const char* kTowerParts[] = {"vision_", "visual.", "embed_vision"};
 constexpr const char* kOtherParts[] = {
-    "vision_", "audio_", "visual.", "embed_vision", "embed_audio", "multi_modal_projector", "mtp.",
+    "audio_",  "embed_audio", "multi_modal_projector", "mtp.",
     "v_head.",  // The value head that TRL adds for PPO.
 };
 
@@ -35,6 +36,17 @@ bool IsPlaceholderBias(const Tensor& tensor, const TensorTable& tensors) {
 
 }  // namespace
 
+bool IsOfTower(const Tensor& tensor) {
+  const std::string inner = InnerName(tensor.name);
+  return std::ranges::any_of(kTowerParts,
+                             [&](const char* part) { return inner.starts_with(part); });
+}
+
+bool IsHarmless(const Tensor& tensor, const TensorTable& tensors) {
+  const auto ends = [&](const char* end) { return tensor.name.ends_with(end); };
+  return std::ranges::any_of(kHarmlessBuffers, ends) || IsPlaceholderBias(tensor, tensors);
+}
+
 IdleModules::IdleModules(const ModelSpec& model)
     : prefixes_(std::begin(kOtherParts), std::end(kOtherParts)) {
   for (const LayerSpec& layer : model.layers) {
@@ -48,8 +60,9 @@ IdleModules::IdleModules(const ModelSpec& model)
 
 bool IdleModules::Hold(const Tensor& tensor) const {
   const std::string inner = InnerName(tensor.name);
-  return std::ranges::any_of(prefixes_,
-                             [&](const std::string& prefix) { return inner.starts_with(prefix); });
+  return IsOfTower(tensor) || std::ranges::any_of(prefixes_, [&](const std::string& prefix) {
+           return inner.starts_with(prefix);
+         });
 }
 
 absl::Status CheckUnusedTensors(std::span<const Tensor* const> unused, const TensorTable& tensors,
@@ -57,10 +70,7 @@ absl::Status CheckUnusedTensors(std::span<const Tensor* const> unused, const Ten
   const IdleModules idle(model);
   std::vector<const Tensor*> refused;
   for (const Tensor* tensor : unused) {
-    const bool is_buffer = std::ranges::any_of(
-        kHarmlessBuffers, [&](const char* end) { return tensor->name.ends_with(end); });
-    if (is_buffer || idle.Hold(*tensor) || names.IsBesideDecoder(tensor->name) ||
-        IsPlaceholderBias(*tensor, tensors)) {
+    if (IsHarmless(*tensor, tensors) || idle.Hold(*tensor) || names.IsBesideDecoder(tensor->name)) {
       continue;
     }
     refused.push_back(tensor);

@@ -11,6 +11,11 @@
 
 namespace nibble {
 
+// Whether the tensor belongs to a vision tower, or to its projection into the decoder.
+bool IsOfTower(const Tensor& tensor);
+// Whether the tensor is one that producers save, but that changes no output.
+bool IsHarmless(const Tensor& tensor, const TensorTable& tensors);
+
 // The modules that a checkpoint or an adapter may hold, but that generating text never runs: vision
 // and audio towers, multi-token prediction (MTP) layers, and the key and value modules of layers
 // that share another layer's KV cache.

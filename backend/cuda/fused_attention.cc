@@ -41,6 +41,9 @@ class FusedAttention : public FusedBlock {
  private:
   absl::Status RunFused(const Call& call) override {
     const Pass& pass = call.pass;
+    if (!pass.images.grid_positions.empty() || !pass.images.last_seen.empty()) {
+      return absl::UnimplementedError("fused attention has no M-RoPE, and no two-way images");
+    }
     const LayerCache& cache = pass.caches[layer_];
     ASSIGN_OR_RETURN(const LinearSpec projection, qkv_.SpecFor(pass.tokens));
     ASSIGN_OR_RETURN(const auto attention, AttentionSpec::Create(AttentionOf(pass, spec_, cache)));

@@ -3,4 +3,5 @@ nibble_library(nibble_model
           drafters/eagle3.cc drafters/mtp.cc drafters/readers.cc features.cc gemma3.cc gemma4.cc
           granite_moe.cc llama.cc mistral.cc mixtral.cc
           mixture.cc model_spec.cc qwen2.cc qwen3.cc qwen3_5.cc qwen3_moe.cc rope_config.cc
-  DEPS nibble_json nibble_kernels_spec)
+          towers/gemma4.cc towers/qwen3_5.cc towers/readers.cc towers/tower_spec.cc
+  DEPS nibble_json nibble_kernels_spec nibble_seam)

@@ -1,11 +1,14 @@
 #include "backend/open/estimate.h"
 
+#include <functional>
+
 #include "backend/checkpoint/checkpoint.h"
 #include "backend/cpu/load.h"
 #include "backend/cuda/profile.h"
 #include "backend/model/drafters/drafter_spec.h"
 #include "backend/runtime/blocks/model.h"
 #include "backend/runtime/startup/sizing.h"
+#include "backend/runtime/startup/tower_choice.h"
 #include "kernels/cpu/open.h"
 #include "kernels/cuda/attention/cache_layout.h"
 #include "kernels/cuda/device/open.h"
@@ -51,22 +54,25 @@ absl::StatusOr<ModelEstimate> EstimateModel(const BackendOptions& options, bool 
   profile.large_step_tokens = nullptr;  // A start takes large steps only with memory to spare.
   ASSIGN_OR_RETURN(const WeightSizes sizes,
                    MeasureWeights(spec, *weights, adapters, profile.matrix_bytes));
-  const auto plan_with = [&](const DraftChoice& choice) {
+  const auto plan_with = [&](const DraftChoice& choice, const TowerSizes& tower) {
     return Sizing(options, profile, spec, choice, "the device",
                   on_gpu ? cuda::kPageTokens : cpu::kPageTokens, {kAmple, kAmple})
-        .PlanMemory(sizes, adapters);
+        .PlanMemory(sizes, adapters, tower);
   };
   const auto context_with = [&](const DraftChoice& choice) -> absl::StatusOr<int> {
-    ASSIGN_OR_RETURN(const MemoryPlan plan, plan_with(choice));
+    ASSIGN_OR_RETURN(const MemoryPlan plan, plan_with(choice, {}));
     return plan.context;
   };
   ASSIGN_OR_RETURN(
       const DraftChoice draft,
       DraftChoice::Make(options, {*checkpoint, spec, *weights, headers_only}, context_with));
-  ASSIGN_OR_RETURN(const MemoryPlan plan, plan_with(draft));
+  const absl::StatusOr<TowerChoice> tower = ChooseTower(
+      options, profile, *checkpoint, spec, std::bind_front(plan_with, std::cref(draft)));
+  ASSIGN_OR_RETURN(const MemoryPlan plan, tower.ok() ? tower->plan : plan_with(draft, {}));
   return ModelEstimate{.architecture = spec.architecture,
                        .weight_formats = plan.weights.formats,
                        .drafter = draft.name(),
+                       .images = tower.status(),
                        .on_gpu = on_gpu,
                        .context = plan.limits.max_context,
                        .weight_bytes = plan.weights.bytes,

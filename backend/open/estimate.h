@@ -18,6 +18,7 @@ struct ModelEstimate {
   std::string architecture;
   std::set<std::string> weight_formats;
   std::string drafter;  // As BackendInfo has it. The sizes include it.
+  absl::Status images;  // OK if they include a vision tower, and otherwise why not.
   bool on_gpu = false;  // What the sizes are for.
   int context = 0;
   size_t weight_bytes = 0, workspace_bytes = 0;

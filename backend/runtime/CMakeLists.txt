@@ -10,4 +10,5 @@ nibble_library(nibble_runtime
           startup/route_spread.cc startup/sizing.cc startup/start.cc startup/weight_sizes.cc
           step/decode_graphs.cc step/device_backend.cc step/forward_pass.cc step/plan_check.cc
           step/slot_table.cc step/speculator.cc step/step_inputs.cc step/workspace.cc
+          startup/tower_choice.cc tower/tower.cc tower/tower_parts.cc
   DEPS nibble_base nibble_checkpoint nibble_kernels_spec nibble_model nibble_seam spdlog::spdlog)

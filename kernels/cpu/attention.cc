@@ -42,7 +42,7 @@ struct Task {
   int first_token, tokens, first_position, first_page, kv_head;
   int first_split, splits;
   int64_t partial;  // In decode, the index of this split's partial result. Otherwise -1.
-  int ahead;  // The later positions that each of its tokens sees: see AttentionParams::two_way.
+  int ahead;        // The later positions that its last token sees.
 
   int last_key() const { return first_position + tokens - 1 + ahead; }
 };
@@ -167,6 +167,11 @@ class Attention {
     return params_.window == 0 ? later_tokens : std::min(later_tokens, params_.window - 1);
   }
 
+  // The later positions that a token of a prefill row sees.
+  int SeenAhead(int token, int position) const {
+    return buffers_.last_seen.empty() ? 0 : buffers_.last_seen[token] - position;
+  }
+
   // Decode tasks come first, and the splits of one token and head follow each other.
   template <class Visit>
   void ListTasks(Visit visit) const {
@@ -179,7 +184,9 @@ class Attention {
         for (int first = 0; first < row.tokens; first += most_tokens) {
           const int tokens = std::min(most_tokens, row.tokens - first);
           const int position = row.first_position + first;
-          const int ahead = decodes ? KeysAhead(row.tokens - 1 - first) : 0;
+          const int ahead =
+              decodes ? KeysAhead(row.tokens - 1 - first)
+                      : SeenAhead(row.first_token + first + tokens - 1, position + tokens - 1);
           const int begin = FirstKey(position) / kSplitKeys;
           const int end = (position + tokens - 1 + ahead) / kSplitKeys + 1;
           Task task{row.first_token + first,
@@ -279,10 +286,12 @@ class Attention {
     const float scale = params_.scale * Factor(task, /*of_values=*/false);
     for (int query = 0; query < queries; ++query) {
       const int position = task.first_position + query / group_;
+      const int ahead =
+          task.partial >= 0 ? task.ahead : SeenAhead(task.first_token + query / group_, position);
       SoftmaxState state = result.state(query);
       const float shrink =
           simd_.softmax_block(work.scores.row(query), FirstKey(position) - block.first,
-                              position + task.ahead + 1 - block.first, scale, state);
+                              position + ahead + 1 - block.first, scale, state);
       if (shrink != 1) result.Scale(query, shrink);
       result.set_state(query, state);
     }

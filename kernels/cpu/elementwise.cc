@@ -4,20 +4,11 @@
 #include <cmath>
 #include <cstring>
 
-#include "base/math.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/spec/stored.h"
 
 namespace nibble::cpu {
 namespace {
-
-// Calls work(first, count) for runs that cover a flat array.
-void ForEachRun(Context& context, int64_t elements, absl::FunctionRef<void(int64_t, int)> work) {
-  constexpr int64_t kRun = 4096;
-  context.ForEach(CeilDiv(elements, kRun), kRun, [&](int64_t run, int) {
-    work(run * kRun, static_cast<int>(std::min(kRun, elements - run * kRun)));
-  });
-}
 
 template <class T>
 void Put(std::span<std::byte> array, int64_t index, T value) {
@@ -28,7 +19,7 @@ void Put(std::span<std::byte> array, int64_t index, T value) {
 
 template <>
 void Run(Context& context, const ConvertParams& params, const ConvertBuffers& buffers) {
-  ForEachRun(context, params.elements, [&](int64_t first, int count) {
+  context.ForEachRun(params.elements, [&](int64_t first, int count) {
     for (int64_t i = first; i < first + count; ++i) {
       const float value = FloatAt(buffers.x.data(), params.from, i);
       if (params.to == FloatType::kBf16) Put(buffers.y, i, ToBf16(value));
@@ -50,7 +41,7 @@ void Run(Context& context, const RmsNormParams& params, const RmsNormBuffers& bu
 template <>
 void Run(Context& context, const GatedActivationParams& params,
          const GatedActivationBuffers& buffers) {
-  ForEachRun(context, params.output_elements(), [&](int64_t first, int count) {
+  context.ForEachRun(params.output_elements(), [&](int64_t first, int count) {
     context.simd.gate(params.activation, &buffers.gate[first], &buffers.up[first], count,
                       &buffers.y[first]);
   });
@@ -70,14 +61,14 @@ void Run(Context& context, const SigmoidGateParams& params, const SigmoidGateBuf
 
 template <>
 void Run(Context& context, const AddParams& params, const AddBuffers& buffers) {
-  ForEachRun(context, params.output_elements(), [&](int64_t first, int count) {
+  context.ForEachRun(params.output_elements(), [&](int64_t first, int count) {
     context.simd.add(&buffers.x[first], count, params.x_scale, params.scale, &buffers.y[first]);
   });
 }
 
 template <>
 void Run(Context& context, const SoftCapParams& params, const SoftCapBuffers& buffers) {
-  ForEachRun(context, params.output_elements(), [&](int64_t first, int count) {
+  context.ForEachRun(params.output_elements(), [&](int64_t first, int count) {
     context.simd.soft_cap(params.cap, count, &buffers.logits[first]);
   });
 }

@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/math.h"
 #include "base/thread_pool.h"
 #include "kernels/cpu/memory.h"
 #include "kernels/cpu/open.h"
@@ -31,6 +32,15 @@ struct Context {
   void ForEach(int64_t count, int64_t elements_each, ThreadPool::Task task) {
     if (count * elements_each >= 32768) return pool->Run(count, task);
     for (int64_t index = 0; index < count; ++index) task(index, 0);
+  }
+
+  // Calls work(first, count) for runs of up to kRunElements that cover a flat array.
+  static constexpr int64_t kRunElements = 4096;
+  void ForEachRun(int64_t elements, absl::FunctionRef<void(int64_t, int)> work) {
+    ForEach(CeilDiv(elements, kRunElements), kRunElements, [&](int64_t run, int) {
+      const int64_t first = run * kRunElements;
+      work(first, static_cast<int>(std::min(kRunElements, elements - first)));
+    });
   }
 };
 

@@ -5,9 +5,6 @@
 namespace nibble::reference {
 namespace {
 
-// What a few fp32 operations and a fast exponential, sine or reciprocal root may be off by.
-constexpr double kFastMath = 1e-5;
-
 struct Layout {
   int exponent_bits, fraction_bits;
 
@@ -131,6 +128,13 @@ Values Gather(int columns, std::span<const Bf16> x, std::span<const int32_t> ind
   return y;
 }
 
+void Turn(double angle, double magnitude, Expected& first, Expected& second) {
+  const double a = first.value * magnitude, b = second.value * magnitude;
+  const double error = kFastMath * std::hypot(a, b);
+  first = RoundedToBf16({a * std::cos(angle) - b * std::sin(angle), error});
+  second = RoundedToBf16({a * std::sin(angle) + b * std::cos(angle), error});
+}
+
 Values Rope(const RopeParams& params, std::span<const Bf16> x, std::span<const int32_t> positions) {
   const Rotation& rotation = params.rotation;
   const std::vector<double> frequencies = rotation.Frequencies();
@@ -139,13 +143,8 @@ Values Rope(const RopeParams& params, std::span<const Bf16> x, std::span<const i
   for (size_t head = 0; head < x.size() / rotation.head_dim; ++head) {
     for (int pair = 0; pair < rotation.rotary_dim / 2; ++pair) {
       const size_t first = head * rotation.head_dim + pair;
-      const size_t second = first + rotation.pairing_dim / 2;
-      const double angle = positions[head / params.heads] * frequencies[pair];
-      const double a = y[first].value * rotation.magnitude;
-      const double b = y[second].value * rotation.magnitude;
-      const double error = kFastMath * std::hypot(a, b);
-      y[first] = RoundedToBf16({a * std::cos(angle) - b * std::sin(angle), error});
-      y[second] = RoundedToBf16({a * std::sin(angle) + b * std::cos(angle), error});
+      Turn(positions[head / params.heads] * frequencies[pair], rotation.magnitude, y[first],
+           y[first + rotation.pairing_dim / 2]);
     }
   }
   return y;

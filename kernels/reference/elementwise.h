@@ -24,6 +24,8 @@ Values SigmoidGate(const SigmoidGateParams& params, std::span<const Bf16> gate,
 Values Add(const AddParams& params, std::span<const Bf16> x, std::span<const Bf16> y);
 Values SoftCap(double cap, std::span<const float> logits);
 Values Gather(int columns, std::span<const Bf16> x, std::span<const int32_t> indices);
+// Rotates one pair of exact elements in place.
+void Turn(double angle, double magnitude, Expected& first, Expected& second);
 Values Rope(const RopeParams& params, std::span<const Bf16> x, std::span<const int32_t> positions);
 
 }  // namespace nibble::reference

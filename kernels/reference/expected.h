@@ -10,6 +10,8 @@ namespace nibble::reference {
 
 // The largest relative error of one rounding.
 inline constexpr double kBf16Rounding = 0x1p-8, kF32Rounding = 0x1p-24;
+// What a few fp32 operations and a fast exponential, sine or reciprocal root may be off by.
+inline constexpr double kFastMath = 1e-5;
 
 struct Expected {
   double value = 0, tolerance = 0;

@@ -90,6 +90,8 @@ absl::Status AttentionBuffers::Check(const AttentionParams& params) const {
                                      {"rows", rows.size(), row_count},
                                      {"pages", pages.size(), page_entries},
                                      {"y", y.size(), count},
+                                     {"last_seen", last_seen.size(),
+                                      last_seen.empty() ? 0 : Elements(params.tokens, 1)},
                                      {"scales", scales.size(), ScaleCount(params.cache, scales)}});
 }
 

@@ -113,6 +113,9 @@ struct AttentionBuffers {
   std::span<const int32_t> pages;
   std::span<Bf16> y;                // [tokens][query_heads][head_dim]
   std::span<const float> scales{};  // As in CacheAppendBuffers.
+  // [tokens], or empty: the last position that each token of a prefill row sees. It lies from the
+  // token's own to its row's last, and never falls within a row. The window limits only the past.
+  std::span<const int32_t> last_seen{};
 
   absl::Status Check(const AttentionParams& params) const;
 };

@@ -17,6 +17,7 @@
 #include "kernels/spec/rope.h"
 #include "kernels/spec/sampling.h"
 #include "kernels/spec/speculation.h"
+#include "kernels/spec/vision.h"
 
 namespace nibble {
 
@@ -38,6 +39,8 @@ using AnyOperation =
                 ExpertSortParams, SelectedGateUpParams, SelectedReduceParams, GroupedLinearParams,
                 ExpertCombineParams, CopyRowsParams, RecurrenceCommitParams, PlaceRowsParams,
                 AcceptParams, RememberTokensParams, LookupParams, JoinParams, AppendKeysParams,
-                BlockConvolutionParams, SelectDraftsParams, KeepClustersParams>;
+                BlockConvolutionParams, SelectDraftsParams, KeepClustersParams, PatchesParams,
+                AddPositionsParams, LayerNormParams, GeluParams, ClampParams, AxialRopeParams,
+                PatchAttentionParams, PoolParams>;
 
 }  // namespace nibble

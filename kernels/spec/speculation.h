@@ -15,11 +15,12 @@
 namespace nibble {
 
 // A decode row, as the host planned it.
-struct alignas(16) PlannedRow {
+struct PlannedRow {
   int32_t slot;      // -1 marks a padding row.
   int32_t position;  // The position of its first token, without slack.
   int32_t slack;     // It begins later by the drafts that its slot last accepted, up to this many.
-  int32_t first_sample;  // Its first SampleRow, or -1 if it samples nothing.
+  int32_t first_sample;     // Its first SampleRow, or -1 if it samples nothing.
+  int32_t rope_offset = 0;  // Its tokens' RoPE positions are this far from those in the cache.
 };
 
 // The inputs of a drafter that makes its drafts one after the other. Pass j has one token of each
@@ -95,7 +96,7 @@ NIBBLE_HD void PlaceToken(const PlaceRowsParams& p, const PlaceRowsBuffers& b, i
 
   SampleRow sample{.slot = -1};
   if (j < tokens) {
-    b.positions.data()[item] = first + j;
+    b.positions.data()[item] = first + j + planned.rope_offset;
     int32_t& id = b.ids.data()[item];
     if (j == 0 && id < 0) id = b.recent.data()[-1 - id];
     if (planned.first_sample >= 0) {
@@ -110,7 +111,7 @@ NIBBLE_HD void PlaceToken(const PlaceRowsParams& p, const PlaceRowsBuffers& b, i
   sample.slot = drafts ? planned.slot : -1;
   sample.mask = -1;
   b.draft.ids.data()[entry] = -1 - item;
-  b.draft.positions.data()[entry] = draft_position;
+  b.draft.positions.data()[entry] = drafts ? draft_position + planned.rope_offset : 0;
   b.draft.samples.data()[entry] = sample;
 }
 

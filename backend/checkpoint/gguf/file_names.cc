@@ -1,12 +1,14 @@
 #include "backend/checkpoint/gguf/file_names.h"
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "backend/checkpoint/gguf/header.h"
 
@@ -30,8 +32,23 @@ bool NamesAType(const std::string& name) {
   return false;
 }
 
+std::string LowerName(const std::string& path) {
+  return absl::AsciiStrToLower(path.substr(path.rfind('/') + 1));
+}
+
+// The words of a file's name that tell one model from another, and not one of its types or parts.
+Names ModelWords(const std::string& path) {
+  constexpr const char* kOthers[] = {"bf16",      "f16", "f32",    "fp16",
+                                     "mxfp4_moe", "ud",  "mmproj", "model"};
+  Names words = absl::StrSplit(Stem(LowerName(path)), absl::ByAnyChar("-."));
+  std::erase_if(words, [&](const std::string& word) {
+    return NamesAType(word) || std::ranges::count(kOthers, word) > 0;
+  });
+  return words;
+}
+
 bool IsModel(const std::string& path) {
-  const std::string name = absl::AsciiStrToLower(path.substr(path.rfind('/') + 1));
+  const std::string name = LowerName(path);
   const auto starts = [&](const char* start) { return name.starts_with(start); };
   // A model that was quantized with an importance matrix may say so after its type.
   const bool is_imatrix = name.ends_with("imatrix.gguf") && !NamesAType(name);
@@ -149,6 +166,38 @@ absl::StatusOr<Names> ChooseByTag(std::span<const std::string> files, std::strin
         absl::StrCat("no GGUF model has the tag ", Escaped(tag), "; there are ", Listed(models)));
   }
   return FilesOfOne(chosen, files, "put a tag or a name after a colon to choose among ");
+}
+
+absl::StatusOr<std::string> ChooseMmproj(std::span<const std::string> files,
+                                         const std::string& model) {
+  Names all;
+  for (const std::string& path : files) {
+    const std::string name = LowerName(path);
+    if (path.ends_with(kExtension) && absl::StrContains(name, "mmproj") &&
+        !name.starts_with("._")) {
+      all.push_back(path);
+    }
+  }
+  if (all.empty()) return absl::NotFoundError("there is no mmproj file beside the model");
+  std::ranges::sort(all);
+
+  // A tower with another name than the model's is taken only where no other model could own it.
+  const auto named_as = [](const std::string& path) {
+    return
+        [words = ModelWords(path)](const std::string& other) { return ModelWords(other) == words; };
+  };
+  Names towers;
+  std::ranges::copy_if(all, std::back_inserter(towers), named_as(model));
+  if (std::ranges::all_of(Models(files), named_as(model)) &&
+      std::ranges::all_of(all, named_as(all[0]))) {
+    towers = all;
+  }
+  if (towers.empty())
+    return Invalid("it is not clear whether the model's mmproj file is among ", Listed(all));
+  for (const char* type : {"BF16", "F16", "F32", "Q8_0"}) {
+    if (const Names typed = WithTag(towers, type); !typed.empty()) return typed[0];
+  }
+  return towers[0];
 }
 
 }  // namespace nibble::gguf

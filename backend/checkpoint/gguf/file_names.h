@@ -38,4 +38,9 @@ absl::StatusOr<std::vector<std::string>> ChooseOnlyModel(std::span<const std::st
 absl::StatusOr<std::vector<std::string>> ChooseByTag(std::span<const std::string> files,
                                                      std::string_view tag);
 
+// Returns the mmproj file among `files` that holds the vision tower of `model`, in the best of its
+// types. NOT_FOUND if there is none, and another error if the names leave a doubt.
+absl::StatusOr<std::string> ChooseMmproj(std::span<const std::string> files,
+                                         const std::string& model);
+
 }  // namespace nibble::gguf

@@ -8,6 +8,7 @@
 #include "backend/checkpoint/gguf/config.h"
 #include "backend/checkpoint/gguf/files.h"
 #include "backend/checkpoint/gguf/tokenizer.h"
+#include "backend/checkpoint/gguf/tower.h"
 #include "backend/checkpoint/gguf/vocabulary.h"
 #include "backend/checkpoint/gguf/weights.h"
 
@@ -123,6 +124,11 @@ absl::StatusOr<std::unique_ptr<DrafterWeights>> GgufCheckpoint::OpenDrafterWeigh
     const DrafterSpec& drafter) const {
   ASSIGN_OR_RETURN(Files files, Files::Open(source_.path));
   return gguf::OpenMtp(std::move(files), drafter);
+}
+
+absl::StatusOr<TowerSource> GgufCheckpoint::OpenTower(const ModelSpec& model,
+                                                      const ImageOptions& options) const {
+  return gguf::OpenTower(source_.path, model, options);
 }
 
 absl::StatusOr<TokenizerFiles> GgufCheckpoint::TokenizerDocuments() const {

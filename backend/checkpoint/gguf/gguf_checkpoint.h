@@ -6,7 +6,7 @@
 
 namespace nibble {
 
-// A GGUF file, or any shard of a split one. Nothing beside it is read.
+// A GGUF file, or any shard of a split one. Only an mmproj file is read beside it.
 class GgufCheckpoint final : public Checkpoint {
  public:
   explicit GgufCheckpoint(CheckpointSource source, bool headers_only = false)
@@ -20,6 +20,8 @@ class GgufCheckpoint final : public Checkpoint {
       const ModelSpec& model, MatrixSource::Quantize quantize) const override;
   absl::StatusOr<std::unique_ptr<DrafterWeights>> OpenDrafterWeights(
       const DrafterSpec& drafter) const override;
+  absl::StatusOr<TowerSource> OpenTower(const ModelSpec& model,
+                                        const ImageOptions& options) const override;
   absl::StatusOr<TokenizerFiles> TokenizerDocuments() const override;
   absl::StatusOr<TemplateSources> Templates() const override;
   absl::StatusOr<std::map<std::string, std::string>> SpecialTokens() const override;

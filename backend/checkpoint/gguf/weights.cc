@@ -15,26 +15,6 @@ namespace {
 
 using Quantize = MatrixSource::Quantize;
 
-// Returns `rows` rows of a tensor, from `first` on, counted over all its experts.
-absl::StatusOr<MatrixSource> Rows(const Tensor& tensor, int64_t first, int rows,
-                                  const Placement& placement) {
-  const auto columns = static_cast<int>(tensor.shape.back());
-  size_t row_bytes = tensor.bytes.size();
-  for (const int64_t size : std::span(tensor.shape).first(tensor.shape.size() - 1)) {
-    row_bytes /= size;
-  }
-  const auto bytes = tensor.bytes.subspan(first * row_bytes, rows * row_bytes);
-  const std::optional<FloatType> floats = tensor.float_type();
-  MatrixSource source =
-      floats ? MatrixSource{.shape = {rows, columns, WeightFormat::Dense(*floats)}, .data = bytes}
-             : GgufMatrix(static_cast<GgufType>(tensor.type), rows, columns, bytes);
-  source.stored_rows = placement.rows;
-  source.stored_columns = placement.columns;
-  const absl::Status valid = source.Validate();
-  if (!valid.ok()) return tensor.Error("cannot be loaded: ", valid.message());
-  return source;
-}
-
 // `Interface` is Weights or DrafterWeights.
 template <class Interface>
 class PlacedWeights : public Interface {
@@ -184,6 +164,25 @@ class MtpWeights final : public PlacedWeights<DrafterWeights> {
 };
 
 }  // namespace
+
+absl::StatusOr<MatrixSource> Rows(const Tensor& tensor, int64_t first, int rows,
+                                  const Placement& placement) {
+  const auto columns = static_cast<int>(tensor.shape.back());
+  size_t row_bytes = tensor.bytes.size();
+  for (const int64_t size : std::span(tensor.shape).first(tensor.shape.size() - 1)) {
+    row_bytes /= size;
+  }
+  const auto bytes = tensor.bytes.subspan(first * row_bytes, rows * row_bytes);
+  const std::optional<FloatType> floats = tensor.float_type();
+  MatrixSource source =
+      floats ? MatrixSource{.shape = {rows, columns, WeightFormat::Dense(*floats)}, .data = bytes}
+             : GgufMatrix(static_cast<GgufType>(tensor.type), rows, columns, bytes);
+  source.stored_rows = placement.rows;
+  source.stored_columns = placement.columns;
+  const absl::Status valid = source.Validate();
+  if (!valid.ok()) return tensor.Error("cannot be loaded: ", valid.message());
+  return source;
+}
 
 absl::StatusOr<std::unique_ptr<Weights>> OpenWeights(Files files, const ModelSpec& model,
                                                      Quantize quantize, bool headers_only) {

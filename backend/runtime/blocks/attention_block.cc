@@ -26,9 +26,9 @@ struct AttentionBlock final : Block {
     }
     RETURN_IF_ERROR(NormAndRotate(pass, query_norm, spec.query_heads, q));
     if (!spec.cache_layer) RETURN_IF_ERROR(Append(pass, input, cache));
-    RETURN_IF_ERROR(
-        Execute(device, AttentionOf(pass, spec, cache),
-                AttentionBuffers{q, cache.data, cache.rows, cache.pages, attended, cache.scales}));
+    AttentionBuffers buffers{q, cache.data, cache.rows, cache.pages, attended, cache.scales};
+    if (spec.window > 0) buffers.last_seen = pass.images.last_seen;
+    RETURN_IF_ERROR(Execute(device, AttentionOf(pass, spec, cache), buffers));
     if (spec.gated) RETURN_IF_ERROR(GateHeads(pass, spec, with_gates, query.rows(), attended));
     RETURN_IF_ERROR(output.Run(pass, attended, hidden));
     RETURN_IF_ERROR(Normalize(device, post_norm, hidden));
@@ -57,6 +57,14 @@ struct AttentionBlock final : Block {
   absl::Status NormAndRotate(const Pass& pass, const std::optional<Norm>& head_norm, int heads,
                              std::span<Bf16> x) const {
     RETURN_IF_ERROR(Normalize(pass.device, head_norm, x));
+    if (const PassImages& images = pass.images; !images.grid_positions.empty()) {
+      const Rotation& rotation = spec.rotation;
+      return Execute(
+          pass.device,
+          AxialRopeParams{pass.tokens, heads, rotation.head_dim, PassImages::kAxes, /*parts=*/1,
+                          rotation.rotary_dim / 2, rotation.pairing_dim / 2, rotation.magnitude},
+          AxialRopeBuffers{x, images.grid_positions, turns.span(), images.pair_axes});
+    }
     return Execute(pass.device, RopeParams{pass.tokens, heads, spec.rotation},
                    RopeBuffers{x, pass.positions, turns.span(), x});
   }

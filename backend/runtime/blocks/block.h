@@ -29,6 +29,7 @@ struct Limits {
   int draft_positions =
       0;  // The tokens of a step that verifies, with padding. At most `head_rows`.
   KvFormat kv_format = KvFormat::kBf16;  // That of every LayerCache.
+  bool images = false;                   // Whether a row may have images.
 };
 
 // A layer's keys and values, and where one step's rows have theirs. The spans are device memory.
@@ -54,6 +55,20 @@ struct States {
   std::span<Bf16> log;  // As RecurrenceCommitBuffers::log. It is empty unless the step verifies.
 };
 
+// What a step's images change in the decoder. The spans are device memory, and all are empty in a
+// step that has no token of an image.
+struct PassImages {
+  static constexpr int kAxes = 3;
+
+  std::span<const Bf16> embeddings;  // Every image page.
+  std::span<const int32_t> sources;  // [tokens]: the row of those that replaces a token's, or -1.
+  // With M-RoPE these two take the place of Pass::positions: see TowerSpec::decoder_axes.
+  std::span<const int32_t> grid_positions;  // [tokens][kAxes]
+  std::span<const int32_t> pair_axes;
+  // With two-way images, this is AttentionBuffers::last_seen in the layers with a sliding window.
+  std::span<const int32_t> last_seen;
+};
+
 // One step's geometry. The spans are device memory, which the host must not read.
 //
 // Decode rows come first: row i < decode_rows begins at token i * width. In a CUDA graph all rows
@@ -65,7 +80,7 @@ struct Pass {
 
   std::span<const int32_t> ids;        // [tokens], as EmbeddingBuffers::ids
   std::span<const int32_t> recent;     // [slots], as EmbeddingBuffers::recent
-  std::span<const int32_t> positions;  // [tokens]
+  std::span<const int32_t> positions;  // [tokens]: of RoPE, which may lag those in the cache
 
   std::span<Bf16> residual;  // [tokens][hidden_size]
   const Scratch& scratch;
@@ -89,6 +104,8 @@ struct Pass {
 
   // [tokens][the projections' columns], for a drafter's block whose spec has `input_is_given`.
   std::span<const Bf16> given_input;
+
+  PassImages images;
 };
 
 // Half of a layer, or the embedding. A block owns its weights, and must not outlive their device.

@@ -45,7 +45,14 @@ struct EmbeddingBlock final : Block {
   absl::Status Run(const Pass& pass) override {
     RETURN_IF_ERROR(table.Look(pass, pass.residual));
     if (!pass.adapters.empty()) RETURN_IF_ERROR(LookInSaved(pass));
+    if (!pass.images.sources.empty()) RETURN_IF_ERROR(PlaceImages(pass));
     return layer_inputs ? layer_inputs->Run(pass) : absl::OkStatus();
+  }
+
+  static absl::Status PlaceImages(const Pass& pass) {
+    const auto width = static_cast<int>(pass.residual.size() / pass.tokens);
+    return Execute(pass.device, CopyRowsParams{pass.tokens, width, width, width},
+                   CopyRowsBuffers{pass.images.embeddings, pass.residual, pass.images.sources});
   }
 
   absl::Status LookInSaved(const Pass& pass) const {

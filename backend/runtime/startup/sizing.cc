@@ -85,19 +85,22 @@ Sizing::Sizing(const BackendOptions& options, const DeviceProfile& profile, cons
 }
 
 absl::StatusOr<MemoryPlan> Sizing::PlanMemory(const WeightSizes& weights,
-                                              const AdapterSet& adapters) const {
+                                              const AdapterSet& adapters,
+                                              const TowerSizes& tower) const {
   MemoryPlan plan{.weights = weights};
+  plan.weights.bytes += tower.weight_bytes;
+  plan.weights.quantized_bytes += tower.weight_bytes;
   if (draft_.model() != nullptr) {
     ASSIGN_OR_RETURN(const size_t bytes, draft_.model()->WeightBytes(profile_.matrix_bytes));
     plan.weights.bytes += bytes;
     plan.weights.quantized_bytes += bytes;
   }
   RETURN_IF_ERROR(CheckWeights(plan.weights));
-  ASSIGN_OR_RETURN(MemoryPlan usual, PlanSteps(plan, adapters, 0));
+  ASSIGN_OR_RETURN(MemoryPlan usual, PlanSteps(plan, adapters, tower, 0));
   if (options_.max_batch_tokens > 0 || profile_.large_step_tokens == nullptr) return usual;
   for (int tokens = profile_.large_step_tokens(spec_); tokens > usual.limits.max_batch_tokens;
        tokens /= 2) {
-    absl::StatusOr<MemoryPlan> large = PlanSteps(plan, adapters, tokens);
+    absl::StatusOr<MemoryPlan> large = PlanSteps(plan, adapters, tower, tokens);
     if (large.ok() && CanSpare(*large, usual)) return large;
   }
   return usual;
@@ -117,9 +120,18 @@ bool Sizing::CanSpare(const MemoryPlan& large, const MemoryPlan& usual) const {
 }
 
 absl::StatusOr<MemoryPlan> Sizing::PlanSteps(MemoryPlan plan, const AdapterSet& adapters,
-                                             int least_step_tokens) const {
-  ASSIGN_OR_RETURN(plan.limits, ChooseLimits(plan.weights.bytes, least_step_tokens));
-  plan.workspace_bytes = WorkspaceBytes(plan.limits, adapters);
+                                             const TowerSizes& tower, int least_step_tokens) const {
+  const int slots = options_.max_running > 0 ? options_.max_running : profile_.slots;
+  const int image_step_tokens = tower.row_tokens > 0 ? tower.row_tokens + slots : 0;
+  ASSIGN_OR_RETURN(plan.limits, ChooseLimits(plan.weights.bytes,
+                                             std::max(least_step_tokens, image_step_tokens)));
+  if (plan.limits.max_batch_tokens < image_step_tokens) {
+    return Invalid("--max-batch-tokens is ", plan.limits.max_batch_tokens,
+                   ", but this model reads an image in one step, which takes ", image_step_tokens,
+                   "; raise it, or lower --max-image-tokens");
+  }
+  plan.limits.images = tower.workspace_bytes > 0;
+  plan.workspace_bytes = WorkspaceBytes(plan.limits, adapters) + tower.workspace_bytes;
   plan.device_scratch_bytes =
       profile_.kernel_bytes(plan.weights) + profile_.layer_bytes(spec_, plan.limits);
   if (draft_.model() != nullptr) {

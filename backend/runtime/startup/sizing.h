@@ -16,6 +16,12 @@ struct CacheSize {
   int max_context;
 };
 
+// What a vision tower adds to a plan. All are 0 without one.
+struct TowerSizes {
+  size_t weight_bytes = 0, workspace_bytes = 0;
+  int row_tokens = 0;  // A step must have room for a row of so many, beside a token for each slot.
+};
+
 // What a model takes on a device, apart from what the driver takes for kernels and graphs.
 struct MemoryPlan {
   Limits limits;
@@ -45,8 +51,8 @@ class Sizing {
   // The one account of a model's memory, for the real start and for --check. It fails if the
   // weights, the workspaces and a minimal cache do not fit.
   // `weights` are the target's, to which it adds the drafter's.
-  absl::StatusOr<MemoryPlan> PlanMemory(const WeightSizes& weights,
-                                        const AdapterSet& adapters) const;
+  absl::StatusOr<MemoryPlan> PlanMemory(const WeightSizes& weights, const AdapterSet& adapters,
+                                        const TowerSizes& tower = {}) const;
 
   // Adds advice to a device's RESOURCE_EXHAUSTED, and passes any other status on.
   absl::Status Explain(const absl::Status& status) const;
@@ -54,7 +60,7 @@ class Sizing {
  private:
   // Fills in a plan that has only its weights.
   absl::StatusOr<MemoryPlan> PlanSteps(MemoryPlan plan, const AdapterSet& adapters,
-                                       int least_step_tokens) const;
+                                       const TowerSizes& tower, int least_step_tokens) const;
   bool CanSpare(const MemoryPlan& large, const MemoryPlan& usual) const;
   absl::Status CheckWeights(const WeightSizes& weights) const;
   size_t WorkspaceBytes(const Limits& limits, const AdapterSet& adapters) const;

@@ -11,6 +11,7 @@
 #include "backend/runtime/startup/own_rows.h"
 #include "backend/runtime/startup/route_spread.h"
 #include "backend/runtime/startup/sizing.h"
+#include "backend/runtime/startup/tower_choice.h"
 #include "backend/runtime/step/device_backend.h"
 #include "base/format_bytes.h"
 
@@ -103,11 +104,24 @@ void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOption
   }
 }
 
-// Sets `drafter` to the name of the one that it tries.
+void LogImages(const absl::StatusOr<ImageFormat>& images) {
+  if (images.ok()) {
+    spdlog::info("The vision tower takes images of up to {} tokens", images->max_tokens());
+  } else if (!absl::IsNotFound(images.status())) {
+    spdlog::warn("Images will be refused: {}", std::string(images.status().message()));
+  }
+}
+
+// The optional parts that a start has tried to load, which another start can do without.
+struct Attempt {
+  std::string drafter = "none";
+  bool has_tower = false;
+  absl::Status tower_failure;  // If this is set, it is why the start leaves the tower out.
+};
+
 absl::StatusOr<std::unique_ptr<Backend>> Start(const std::shared_ptr<Device>& device,
                                                const DeviceProfile& profile,
-                                               const BackendOptions& options,
-                                               std::string& drafter) {
+                                               const BackendOptions& options, Attempt& attempt) {
   const std::unique_ptr<Checkpoint> checkpoint = OpenCheckpoint(options.folder);
   ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*checkpoint));
   ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights,
@@ -130,9 +144,22 @@ absl::StatusOr<std::unique_ptr<Backend>> Start(const std::shared_ptr<Device>& de
   };
   ASSIGN_OR_RETURN(const DraftChoice draft,
                    DraftChoice::Make(options, {*checkpoint, spec, *weights}, context_with));
-  drafter = draft.name();
+  attempt.drafter = draft.name();
   const Sizing sizing = sizing_with(draft);
-  ASSIGN_OR_RETURN(const MemoryPlan plan, sizing.PlanMemory(sizes, adapters));
+  const auto plan_with = [&](const TowerSizes& added) {
+    return sizing.PlanMemory(sizes, adapters, added);
+  };
+  ASSIGN_OR_RETURN(MemoryPlan plan, plan_with({}));
+  const auto load_tower = [&]() -> absl::StatusOr<std::unique_ptr<Tower>> {
+    RETURN_IF_ERROR(attempt.tower_failure);
+    ASSIGN_OR_RETURN(const TowerChoice choice,
+                     ChooseTower(options, profile, *checkpoint, spec, plan_with));
+    ASSIGN_OR_RETURN(std::unique_ptr<Tower> loaded, Tower::Load(*device, choice.source));
+    plan = choice.plan;
+    return loaded;
+  };
+  absl::StatusOr<std::unique_ptr<Tower>> tower = load_tower();
+  attempt.has_tower = tower.ok();
   const Limits& limits = plan.limits;
   absl::StatusOr<Workspace> workspace = Workspace::Create(*device, spec, limits, draft.needs());
   RETURN_IF_ERROR(sizing.Explain(workspace.status()));
@@ -143,6 +170,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Start(const std::shared_ptr<Device>& de
   for (const Adapter& adapter : adapters.fixed) RETURN_IF_ERROR(adapter.CheckUnchanged());
   RETURN_IF_ERROR(sizing.Explain(model.status()));
   LogFp8(*model, options);
+  if (!tower.ok()) model->info.images = tower.status();
   // The back end keeps these alive.
   const ExpertBanks* last_experts = model->experts.empty() ? nullptr : model->experts.back().get();
   const std::span<const int32_t> last_routes = workspace->scratch.selected.span();
@@ -155,9 +183,9 @@ absl::StatusOr<std::unique_ptr<Backend>> Start(const std::shared_ptr<Device>& de
   }
   RETURN_IF_ERROR(sizing.Explain(ChooseExpertKernels(
       *device, workspace->scratch, limits.max_batch_tokens, model->experts, options.grouped_from)));
-  auto backend =
-      std::make_unique<DeviceBackend>(device, *std::move(workspace), *std::move(model),
-                                      *std::move(speculation), sizing.layout(), limits, options);
+  auto backend = std::make_unique<DeviceBackend>(
+      device, *std::move(workspace), *std::move(model), tower.ok() ? *std::move(tower) : nullptr,
+      *std::move(speculation), sizing.layout(), limits, options);
   RETURN_IF_ERROR(sizing.Explain(WarmUp(*backend, limits, profile.warm_up_tokens)));
 
   // The cache gets what is left after the larger of two figures. Only a measurement shows what a
@@ -178,6 +206,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Start(const std::shared_ptr<Device>& de
       static_cast<int64_t>(info.driver.empty() ? counted_bytes : used_bytes) - info.weight_bytes;
   info.cache_bytes = static_cast<int64_t>(cache.pages * sizing.page_bytes());
   LogSizes(*backend, spec, options);
+  LogImages(info.images);
   if (adapters.places > 0) {
     spdlog::info("The weights include {} for {} adapters from --lora-dir, of rank {} at most",
                  FormatBytes(adapters.place_bytes()), adapters.places, options.place_rank);
@@ -196,18 +225,22 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(std::unique_ptr<Device> ow
                                                       const BackendOptions& options) {
   // Shared, so that it outlives its arrays whether or not the back end comes to exist.
   const std::shared_ptr<Device> device = std::move(owned_device);
-  std::string drafter = "none";
-  absl::StatusOr<std::unique_ptr<Backend>> backend = Start(device, profile, options, drafter);
-  if (!absl::IsResourceExhausted(backend.status()) || drafter == "none" ||
+  Attempt attempt;
+  absl::StatusOr<std::unique_ptr<Backend>> backend = Start(device, profile, options, attempt);
+  if (absl::IsResourceExhausted(backend.status()) && attempt.has_tower) {
+    attempt.tower_failure = InContext("the vision tower does not fit", backend.status());
+    backend = Start(device, profile, options, attempt);
+  }
+  if (!absl::IsResourceExhausted(backend.status()) || attempt.drafter == "none" ||
       !DraftChoice::IsOptional(options.draft)) {
     return backend;
   }
   // No plan knows what the driver takes for a drafter's graphs.
-  spdlog::warn("--draft auto starts again without {}: {}", drafter,
+  spdlog::warn("--draft auto starts again without {}: {}", attempt.drafter,
                std::string(backend.status().message()));
   BackendOptions without = options;
   without.draft = {};
-  return Start(device, profile, without, drafter);
+  return Start(device, profile, without, attempt);
 }
 
 }  // namespace nibble

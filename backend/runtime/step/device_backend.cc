@@ -28,17 +28,19 @@ int SampleableTokens(const BackendOptions& options, const ModelSpec& spec) {
 }  // namespace
 
 DeviceBackend::DeviceBackend(std::shared_ptr<Device> device, Workspace workspace, Model model,
-                             Speculation speculation, CacheLayout layout, const Limits& limits,
+                             std::unique_ptr<Tower> tower, Speculation speculation,
+                             CacheLayout layout, const Limits& limits,
                              const BackendOptions& options)
     : device_(std::move(device)),
       workspace_(std::move(workspace)),
       model_(std::move(model)),
+      tower_(std::move(tower)),
       speculation_(std::move(speculation)),
       limits_(limits),
       captures_graphs_(options.graphs),
       cache_(std::move(layout), model_.cache_scales),
       capacity_(cache_.layout().ToCapacity(limits, options.deterministic)),
-      forward_(*device_, model_, workspace_, cache_, limits_,
+      forward_(*device_, model_, tower_.get(), workspace_, cache_, limits_,
                speculation_.drafter ? speculation_.drafter->needs() : DrafterNeeds()),
       sampler_(*device_, workspace_, SampleableTokens(options, model_.spec),
                static_cast<float>(options.draft.acceptance)),
@@ -46,6 +48,10 @@ DeviceBackend::DeviceBackend(std::shared_ptr<Device> device, Workspace workspace
   capacity_.draft_counts = speculation_.draft_counts;
   capacity_.drafts_are_fixed = options.draft.tokens > 0;
   EstimateCosts(model_.spec, capacity_);
+  if (!tower_) return;
+  capacity_.images = tower_->Capacity(capacity_.token_operations);
+  model_.info.images = tower_->spec().format;
+  model_.info.weight_bytes += tower_->weight_bytes();
 }
 
 DeviceBackend::~DeviceBackend() {
@@ -89,7 +95,7 @@ absl::Status DeviceBackend::Forward(const StepPlan& plan) {
   if (awaits_masks_) return Invalid("the step before awaits its masks");
   RETURN_IF_ERROR(checker_.Admit(plan));
   const int index = (oldest_ + outstanding_) % kMaxOutstanding;
-  const absl::Status enqueued = Enqueue(plan, steps_[index], workspace_.staging[index]);
+  const absl::Status enqueued = Enqueue(plan, index);
   if (!enqueued.ok()) return Fail(enqueued);
   ++outstanding_;
   if (steps_[index].packing.masked()) awaits_masks_ = index;
@@ -146,8 +152,15 @@ absl::StatusOr<std::optional<StepResult>> DeviceBackend::Wait(absl::Time deadlin
   return result;
 }
 
-absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Staging& staging) {
+absl::Status DeviceBackend::Enqueue(const StepPlan& plan, int index) {
+  Step& step = steps_[index];
+  const Staging& staging = workspace_.staging[index];
   for (const SlotReset& reset : plan.resets) workspace_.slots.Reset(reset);
+  if (plan.rows.empty()) {
+    step = {.path = LinearPath::kQmm};
+    RETURN_IF_ERROR(tower_->Run(*plan.tower, index));
+    return staging.done->Place();
+  }
 
   StepShape& shape = step.shape = StepShape::Of(plan, capacity_);
   const DecodeGraphs::Graph* graph = graphs_.Find(shape);
@@ -156,9 +169,10 @@ absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Stag
   step.path = device_->Compile(projection).path;
 
   const StepInputs staged = Staged(step, staging), inputs = workspace_.Inputs(shape);
-  ASSIGN_OR_RETURN(const int page_entries,
-                   step.packing.Pack(plan, shape, capacity_, model_.spec.vocabulary_size,
-                                     workspace_.slots, staged));
+  ASSIGN_OR_RETURN(
+      const int page_entries,
+      step.packing.Pack(plan, shape, capacity_, model_.spec.vocabulary_size,
+                        tower_ ? tower_->spec().lookup_token : 0, workspace_.slots, staged));
   const bool masked = step.packing.masked();
   if (masked) {
     std::ranges::copy(staged.samples, staging.samples.data());
@@ -176,6 +190,7 @@ absl::Status DeviceBackend::Enqueue(const StepPlan& plan, Step& step, const Stag
     RETURN_IF_ERROR(staging.drafted->Place());
   }
   RETURN_IF_ERROR(graph != nullptr ? graph->rest->Replay() : forward_.Run(shape));
+  if (plan.tower) RETURN_IF_ERROR(tower_->Run(*plan.tower, index));
   if (masked) return staging.done->Place();
   if (graph == nullptr) RETURN_IF_ERROR(SampleAndEnd(shape));
   return EnqueueResults(step, staging);

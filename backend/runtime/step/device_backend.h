@@ -20,16 +20,18 @@ namespace nibble {
 
 // The Backend of every device. Its job is the protocol of the device's queue. A step is one upload
 // of its inputs, the forward pass, the sampler, one download of the tokens (and one of the scores,
-// if any are wanted) and a fence. A decode-only step replays a CUDA graph of the middle two.
+// if any are wanted) and a fence. A decode-only step replays a CUDA graph of the middle two. A
+// piece of the vision tower's work follows the forward pass, or is all of a step.
 //
 // A step with masked rows replays the same graph with every row of the sampler skipped. Sample then
 // uploads the masks and launches the sampler, and all that follows it, again.
 class DeviceBackend final : public Backend {
  public:
-  // The workspace and the model are `device`'s. Call SetCache before anything else.
+  // The workspace, the model and the tower, which may be null, are `device`'s. Call SetCache before
+  // anything else.
   DeviceBackend(std::shared_ptr<Device> device, Workspace workspace, Model model,
-                Speculation speculation, CacheLayout layout, const Limits& limits,
-                const BackendOptions& options);
+                std::unique_ptr<Tower> tower, Speculation speculation, CacheLayout layout,
+                const Limits& limits, const BackendOptions& options);
   ~DeviceBackend() override;
 
   // Replaces the cache, and the graphs that refer to it. Slots become unused. No step may be
@@ -57,7 +59,7 @@ class DeviceBackend final : public Backend {
     LinearPath path = LinearPath::kGemv;
   };
 
-  absl::Status Enqueue(const StepPlan& plan, Step& step, const Staging& staging);
+  absl::Status Enqueue(const StepPlan& plan, int index);
   absl::Status EnqueueMasked(std::span<const RowMask> masks, Step& step, const Staging& staging);
   absl::Status EnqueueResults(const Step& step, const Staging& staging);
   // Samples from the first slice of logits, and lets the states and the drafter catch up.
@@ -69,6 +71,7 @@ class DeviceBackend final : public Backend {
   std::shared_ptr<Device> device_;  // First, since all that follows holds its memory.
   Workspace workspace_;
   Model model_;
+  std::unique_ptr<Tower> tower_;
   Speculation speculation_;
   const Limits limits_;
   const bool captures_graphs_;

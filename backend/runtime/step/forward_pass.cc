@@ -63,7 +63,17 @@ Pass ForwardPass::PassOf(const StepShape& shape) {
           .chained = shape.chained,
           .adapter_groups = inputs.adapter_groups,
           .adapters = inputs.adapters,
-          .width = shape.width};
+          .width = shape.width,
+          .images = shape.images ? ImagesOf(inputs) : PassImages()};
+}
+
+PassImages ForwardPass::ImagesOf(const StepInputs& inputs) const {
+  PassImages images{.embeddings = tower_->embeddings(),
+                    .sources = inputs.image_sources,
+                    .pair_axes = tower_->decoder_axes()};
+  if (!images.pair_axes.empty()) images.grid_positions = inputs.grid_positions;
+  if (tower_->spec().two_way) images.last_seen = inputs.last_seen;
+  return images;
 }
 
 // Per-layer inputs are indexed by a token's place in the whole step, so they rule a gather out.

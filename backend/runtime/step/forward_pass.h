@@ -6,6 +6,7 @@
 #include "backend/runtime/blocks/model.h"
 #include "backend/runtime/cache/kv_cache.h"
 #include "backend/runtime/step/workspace.h"
+#include "backend/runtime/tower/tower.h"
 
 namespace nibble {
 
@@ -17,10 +18,12 @@ namespace nibble {
 // outputs, so the first slice has them all; later slices have only scored prompt tokens.
 class ForwardPass {
  public:
-  ForwardPass(Device& device, const Model& model, const Workspace& workspace, const KvCache& cache,
-              const Limits& limits, DrafterNeeds needs)
+  // `tower` may be null.
+  ForwardPass(Device& device, const Model& model, const Tower* tower, const Workspace& workspace,
+              const KvCache& cache, const Limits& limits, DrafterNeeds needs)
       : device_(device),
         model_(model),
+        tower_(tower),
         workspace_(workspace),
         cache_(cache),
         limits_(limits),
@@ -37,6 +40,7 @@ class ForwardPass {
  private:
   // Runs a block, and copies the residual stream to each of the drafter's taps that follows it.
   absl::Status RunBlock(size_t index, const Pass& pass) const;
+  PassImages ImagesOf(const StepInputs& inputs) const;
   bool DrafterReadsLastBlock() const;
   // Usually only the head reads the last block's result, so that block can often leave out the
   // tokens whose logits nobody wants.
@@ -45,6 +49,7 @@ class ForwardPass {
 
   Device& device_;
   const Model& model_;
+  const Tower* const tower_;
   const Workspace& workspace_;
   const KvCache& cache_;
   const Limits& limits_;

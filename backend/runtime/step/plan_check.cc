@@ -74,7 +74,9 @@ PlanChecker::PlanChecker(const Capacity& capacity, int vocabulary)
     : capacity_(capacity), vocabulary_(vocabulary), stages_(capacity.slots, SlotStage::kUnused) {}
 
 absl::Status PlanChecker::Admit(const StepPlan& plan) {
-  RETURN_IF_ERROR(CheckRange("the number of rows", std::ssize(plan.rows), 1, capacity_.slots));
+  RETURN_IF_ERROR(
+      CheckRange("the number of rows", std::ssize(plan.rows), plan.tower ? 0 : 1, capacity_.slots));
+  if (plan.tower) RETURN_IF_ERROR(InContext("tower", CheckPiece(*plan.tower)));
   next_stages_ = stages_;
   for (size_t i = 0; i < plan.resets.size(); ++i) {
     RETURN_IF_ERROR(InItem("resets", i, CheckReset(plan.resets[i])));
@@ -95,7 +97,9 @@ absl::Status PlanChecker::Admit(const StepPlan& plan) {
     if (row.sample) next_stages_[row.slot] = SlotStage::kSampled;
     tokens += std::ssize(row.tokens);
   }
-  RETURN_IF_ERROR(CheckRange("the step's token count", tokens, 1, capacity_.max_batch_tokens));
+  RETURN_IF_ERROR(
+      CheckRange("the step's token count", tokens, plan.tower ? 0 : 1, capacity_.max_batch_tokens));
+  if (plan.tower) last_piece_ = {.grid = plan.tower->grid, .end = plan.tower->end};
   stages_.swap(next_stages_);
   return absl::OkStatus();
 }
@@ -147,6 +151,7 @@ absl::Status PlanChecker::CheckRow(const StepRow& row) const {
     RETURN_IF_ERROR(InItem("page_tables", group, CheckTable(row, group)));
   }
   if (capacity_.state_pages > 0) RETURN_IF_ERROR(CheckState(row));
+  RETURN_IF_ERROR(CheckImages(row));
 
   if (row.masked && !row.sample) return Invalid("masked is set, but sample is not");
   if (!row.targets.empty()) {
@@ -208,6 +213,51 @@ absl::Status PlanChecker::CheckState(const StepRow& row) const {
                    capacity_.state_chunk);
   }
   return check_table("state.snapshot", state.snapshot);
+}
+
+absl::Status PlanChecker::CheckGrid(ImageGrid grid) const {
+  const int most = capacity_.images.max_tokens;
+  if (most == 0) return Invalid("the back end has no vision tower");
+  RETURN_IF_ERROR(CheckRange("grid.rows", grid.rows, 1, most));
+  return CheckRange("grid.columns", grid.columns, 1, most / grid.rows);
+}
+
+absl::Status PlanChecker::CheckImagePages(const std::vector<int32_t>& pages, int count) const {
+  RETURN_IF_ERROR(CheckRange("the number of image pages", std::ssize(pages), count, count));
+  return CheckIds("pages", pages, capacity_.images.pages);
+}
+
+absl::Status PlanChecker::CheckImages(const StepRow& row) const {
+  RETURN_IF_ERROR(CheckRange("rope_offset", row.rope_offset, -row.position, 0));
+  const int end = row.position + static_cast<int>(row.tokens.size());
+  int earliest = 0;
+  for (const RowImage& image : row.images) {
+    RETURN_IF_ERROR(CheckGrid(image.grid));
+    const int tokens = image.grid.tokens();
+    const int last_end =
+        capacity_.images.two_way ? std::min(end, row.prompt_length) : row.prompt_length;
+    RETURN_IF_ERROR(CheckRange("an image's position", image.position,
+                               std::max(earliest, row.position + 1 - tokens),
+                               std::min(end - 1, last_end - tokens)));
+    RETURN_IF_ERROR(CheckImagePages(
+        image.pages, ImageCapacity::Pages(image.grid) - image.FirstPage(row.position)));
+    earliest = image.end();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PlanChecker::CheckPiece(const TowerPiece& piece) const {
+  const ImageCapacity& tower = capacity_.images;
+  RETURN_IF_ERROR(CheckGrid(piece.grid));
+  RETURN_IF_ERROR(CheckRange("end", piece.end, int64_t{1} + piece.begin, tower.Units(piece.grid)));
+  if (piece.begin != 0) {
+    if (piece.grid == last_piece_.grid && piece.begin == last_piece_.end) return absl::OkStatus();
+    return Invalid("it neither begins an image nor goes on where the last piece ended");
+  }
+  const int64_t bytes = int64_t{3} * piece.grid.tokens() * tower.token_side * tower.token_side;
+  RETURN_IF_ERROR(
+      CheckRange("the size of pixels", piece.pixels ? std::ssize(*piece.pixels) : 0, bytes, bytes));
+  return CheckImagePages(piece.pages, ImageCapacity::Pages(piece.grid));
 }
 
 }  // namespace nibble

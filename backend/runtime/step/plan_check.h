@@ -28,10 +28,15 @@ class PlanChecker {
   absl::Status CheckSpeculative(const StepRow& row, bool verifies) const;
   absl::Status CheckTable(const StepRow& row, size_t group) const;
   absl::Status CheckState(const StepRow& row) const;
+  absl::Status CheckGrid(ImageGrid grid) const;
+  absl::Status CheckImagePages(const std::vector<int32_t>& pages, int count) const;
+  absl::Status CheckImages(const StepRow& row) const;
+  absl::Status CheckPiece(const TowerPiece& piece) const;
 
   Capacity capacity_;
   int vocabulary_ = 0;
   std::vector<SlotStage> stages_;
+  TowerPiece last_piece_;
   // Scratch, by slot: the stages as the plan under review leaves them, and its rows' slots.
   std::vector<SlotStage> next_stages_;
   std::vector<bool> in_plan_;

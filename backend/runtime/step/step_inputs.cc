@@ -1,9 +1,11 @@
 #include "backend/runtime/step/step_inputs.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <iterator>
 
+#include "backend/runtime/blocks/block.h"
 #include "base/check.h"
 #include "base/math.h"
 
@@ -34,6 +36,10 @@ void ForEachInput(StepInputs& inputs, const StepShape& shape, const TableShape& 
   place(inputs.output_adapters, shape.output_groups > 0 ? shape.outputs : 0);
   place(inputs.sources, shape.decode_only ? 0 : shape.outputs);
   place(inputs.top_counts, shape.outputs);
+  const int image_tokens = shape.images ? shape.tokens : 0;
+  place(inputs.image_sources, image_tokens);
+  place(inputs.grid_positions, PassImages::kAxes * image_tokens);
+  place(inputs.last_seen, image_tokens);
   place(inputs.planned, tables.drafter ? shape.decode_rows : 0);
   place(inputs.next_ids, tables.drafter ? shape.tokens : 0);
   place(inputs.slots, tables.drafter ? shape.sampling_rows() : 0);
@@ -68,7 +74,39 @@ void FillWithPadding(const StepInputs& inputs, const StepShape& shape) {
 void WriteTokens(const StepRow& row, int first_token, const StepInputs& inputs) {
   for (int i = 0; i < std::ssize(row.tokens); ++i) {
     inputs.ids[first_token + i] = row.tokens[i] == kLastSampled ? -1 - row.slot : row.tokens[i];
-    inputs.positions[first_token + i] = row.position + i;
+    inputs.positions[first_token + i] = row.position + i + row.rope_offset;
+  }
+}
+
+// In a step with images, this follows WriteTokens for every row.
+void WriteImages(const StepRow& row, int first_token, const ImageCapacity& tower,
+                 TokenId image_token, const StepInputs& inputs) {
+  auto image = row.images.begin();
+  int rope_offset = row.rope_offset;
+  for (int i = 0; i < std::ssize(row.tokens); ++i) {
+    const int token = first_token + i, position = row.position + i;
+    if (image != row.images.end() && position == image->end()) {
+      rope_offset += tower.RopeOffset(image->grid);
+      ++image;
+    }
+    int rope = position + rope_offset, grid_row = 0, grid_column = 0;
+    inputs.image_sources[token] = -1;
+    inputs.last_seen[token] = position;
+    if (image != row.images.end() && position >= image->position) {
+      const int index = position - image->position;
+      const int page = image->pages[index / kImagePageTokens - image->FirstPage(row.position)];
+      inputs.ids[token] = image_token;
+      inputs.image_sources[token] = page * kImagePageTokens + index % kImagePageTokens;
+      inputs.last_seen[token] = image->end() - 1;
+      if (tower.grid_positions) {
+        rope -= index;
+        grid_row = index / image->grid.columns;
+        grid_column = index % image->grid.columns;
+      }
+    }
+    inputs.positions[token] = rope;
+    std::ranges::copy(std::array{rope, rope + grid_row, rope + grid_column},
+                      &inputs.grid_positions[size_t{PassImages::kAxes} * token]);
   }
 }
 
@@ -82,7 +120,7 @@ void WriteForDrafter(const StepRow& row, int index, int first_token, int sample,
   if (sample >= 0) inputs.slots[sample / shape.width] = row.slot;
   for (int i = 0; index < shape.decode_rows && i < tokens; ++i) {
     inputs.planned[index + i] = {row.slot, row.position + i, row.slack,
-                                 i + 1 == tokens ? sample : -1};
+                                 i + 1 == tokens ? sample : -1, row.rope_offset};
   }
 }
 
@@ -189,6 +227,7 @@ StepShape StepShape::Of(const StepPlan& plan, const Capacity& capacity) {
     shape.rows += decode ? tokens : 1;
     shape.decode_rows += decode ? tokens : 0;
     shape.sampled += row.sample;
+    shape.images |= !row.images.empty();
     shape.width = std::max(shape.width, 1 + row.drafts);
     shape.outputs += row.sample + static_cast<int>(row.targets.size());
   }
@@ -243,8 +282,8 @@ StepInputs StepInputs::In(std::span<std::byte> block, const StepShape& shape,
 }
 
 absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& shape,
-                                      const Capacity& capacity, int vocabulary, SlotTable& slots,
-                                      const StepInputs& inputs) {
+                                      const Capacity& capacity, int vocabulary, TokenId image_token,
+                                      SlotTable& slots, const StepInputs& inputs) {
   if (shape.decode_only) FillWithPadding(inputs, shape);
   std::ranges::fill(inputs.state_rows, kStatePadding);
   rows_.clear();
@@ -264,6 +303,7 @@ absl::StatusOr<int> StepPacking::Pack(const StepPlan& plan, const StepShape& sha
     (decode ? next_decode_row : next_prefill_token) += tokens;
 
     WriteTokens(row, first_token, inputs);
+    if (shape.images) WriteImages(row, first_token, capacity.images, image_token, inputs);
     grouping.Add(row.adapter, first_token, tokens + row.drafts);
     next_page = WriteTables(row, index, first_token, next_page, shape, capacity, inputs);
     if (capacity.state_pages > 0)

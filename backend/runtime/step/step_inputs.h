@@ -33,6 +33,7 @@ struct StepShape {
   int adapter_groups = 0;  // The AdapterGroups of the tokens. It is 0 unless a row has an adapter.
   int output_groups = 0;   // The AdapterGroups of the outputs. It is 0 if decode_only.
   int width = 1;           // As Pass::width. It is 1 unless decode_only.
+  bool images = false;     // Whether a row has tokens of an image.
 
   static StepShape DecodeOnly(int rows, int width = 1) {
     const int tokens = rows * width;
@@ -64,6 +65,8 @@ struct StepInputs {
   std::span<int32_t> adapters, output_adapters;  // [tokens] and [outputs], or empty without groups
   std::span<int32_t> sources;     // [outputs]: the token of each. Empty if decode_only.
   std::span<int32_t> top_counts;  // [outputs]: -1 where no score is wanted
+  // These three are as in PassImages, and empty unless the step has images.
+  std::span<int32_t> image_sources, grid_positions, last_seen;
   // These three are empty without a drafter.
   std::span<PlannedRow> planned;  // [decode_rows]
   std::span<int32_t> next_ids;    // [tokens], as StepOutcome::next_ids
@@ -92,8 +95,10 @@ struct StepInputs {
 class StepPacking {
  public:
   // Writes a checked plan to `inputs`, which is host memory. Returns the page entries in use.
+  // `image_token` is TowerSpec::lookup_token.
   absl::StatusOr<int> Pack(const StepPlan& plan, const StepShape& shape, const Capacity& capacity,
-                           int vocabulary, SlotTable& slots, const StepInputs& inputs);
+                           int vocabulary, TokenId image_token, SlotTable& slots,
+                           const StepInputs& inputs);
 
   // The number of drafts of each masked row.
   std::vector<int> MaskedDraftCounts() const;

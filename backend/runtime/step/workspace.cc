@@ -15,7 +15,8 @@ StepShape LargestStep(const Limits& limits) {
                         .rows = limits.max_batch_tokens,
                         .decode_rows = limits.max_batch_tokens,
                         .outputs = limits.max_batch_tokens + limits.slots,
-                        .sampled = std::max(limits.slots, limits.draft_positions)};
+                        .sampled = std::max(limits.slots, limits.draft_positions),
+                        .images = limits.images};
   return shape.WithAdapters(limits.adapters);
 }
 

@@ -1,4 +1,5 @@
 // From each plain operation to the code that launches it.
+#include <type_traits>
 #include <variant>
 
 #include "kernels/cuda/attention/attention.h"
@@ -12,12 +13,24 @@
 namespace nibble::cuda {
 namespace {
 
+template <class Params, class... Others>
+constexpr bool kIsAnyOf = (std::is_same_v<Params, Others> || ...);
+
+// The kernels of spec/vision.h, which have no CUDA form. GpuProfile says so, and no tower is
+// loaded.
+template <class Params>
+constexpr bool kIsForImages =
+    kIsAnyOf<Params, PatchesParams, AddPositionsParams, LayerNormParams, GeluParams, ClampParams,
+             AxialRopeParams, PatchAttentionParams, PoolParams>;
+
 // Most operations go straight to their Enqueue. The overloads below are for those that take more
 // work on the host.
 template <class Params>
 absl::Status Run(CudaDevice& device, const Params& params,
                  const typename Params::Buffers& buffers) {
-  if constexpr (requires { EnqueueExperts(device.queue(), params, buffers, nullptr); }) {
+  if constexpr (kIsForImages<Params>) {
+    return absl::UnimplementedError(absl::StrCat(Params::kName, ": not built for CUDA"));
+  } else if constexpr (requires { EnqueueExperts(device.queue(), params, buffers, nullptr); }) {
     return EnqueueExperts(device.queue(), params, buffers, /*fusion=*/nullptr);
   } else {
     const cudaError_t error = Enqueue(device.queue(), params, buffers);
@@ -69,6 +82,9 @@ absl::Status Run(CudaDevice& device, const SelectDraftsParams& params,
 
 absl::Status Run(CudaDevice& device, const AttentionParams& params,
                  const AttentionBuffers& buffers) {
+  if (!buffers.last_seen.empty()) {
+    return absl::UnimplementedError("attention: last_seen is not built for CUDA");
+  }
   RETURN_IF_ERROR(CheckAlignment(buffers));
   return ToStatus(LaunchAttention(device.queue(), AttentionOf(params, buffers)),
                   "launch attention");

@@ -1,0 +1,132 @@
+#include "kernels/spec/vision.h"
+
+#include <climits>
+#include <cmath>
+
+#include "kernels/spec/buffer_check.h"
+#include "kernels/spec/sizes.h"
+
+namespace nibble {
+
+absl::Status PatchesParams::Validate() const {
+  RETURN_IF_ERROR(CheckExtents(kName, {{"width", width}, {"height", height}}, INT_MAX / 3));
+  RETURN_IF_ERROR(CheckExtents(kName, {{"side", side}, {"side", side}}, INT_MAX / 3));
+  for (const float value : scale) RETURN_IF_ERROR(CheckFinite(kName, "scale", value));
+  for (const float value : shift) RETURN_IF_ERROR(CheckFinite(kName, "shift", value));
+  return CheckExtents(kName, {{"patches", patches}, {"side", side}, {"side", side}});
+}
+
+absl::Status PatchesBuffers::Check(const PatchesParams& p) const {
+  return CheckBuffers(p.kName, {{"pixels", pixels.size(), Elements(p.height, p.width, 3)},
+                                {"places", places.size(), Elements(p.patches, 1)},
+                                {"y", y.size(), Elements(p.patches, p.side * p.side, 3)}});
+}
+
+absl::Status AddPositionsParams::Validate() const {
+  RETURN_IF_ERROR(CheckExtents(kName, {{"patches", patches}, {"columns", columns}}));
+  RETURN_IF_ERROR(CheckExtents(kName, {{"grid_rows", grid_rows}, {"grid_columns", grid_columns}}));
+  RETURN_IF_ERROR(CheckExtents(
+      kName, {{"side", side}, {"side", table == PositionTable::kSquare ? side : 2}}, INT_MAX));
+  if (table == PositionTable::kAxes && (grid_rows > side || grid_columns > side)) {
+    return Invalid(kName, ": a grid of ", grid_rows, " x ", grid_columns,
+                   " patches is beyond the table's side of ", side);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AddPositionsBuffers::Check(const AddPositionsParams& p) const {
+  return CheckBuffers(p.kName, {{"table", table.size(), Elements(p.table_rows(), p.columns)},
+                                {"places", places.size(), Elements(p.patches, 1)},
+                                {"y", y.size(), Elements(p.patches, p.columns)}});
+}
+
+absl::Status LayerNormParams::Validate() const {
+  if (!std::isfinite(eps) || eps < 0) {
+    return Invalid(kName, ": eps must be finite and not negative, but is ", eps);
+  }
+  return CheckExtents(kName, {{"rows", rows}, {"columns", columns}});
+}
+
+absl::Status LayerNormBuffers::Check(const LayerNormParams& p) const {
+  const size_t count = Elements(p.rows, p.columns), columns = p.columns;
+  return CheckBuffers(p.kName, {{"x", x.size(), count},
+                                {"weight", weight.size(), columns},
+                                {"bias", bias.size(), columns},
+                                {"y", y.size(), count}});
+}
+
+absl::Status GeluParams::Validate() const { return CheckExtents(kName, {{"elements", elements}}); }
+
+absl::Status GeluBuffers::Check(const GeluParams& p) const {
+  return CheckBuffers(p.kName, {{"x", x.size(), static_cast<size_t>(p.elements)}});
+}
+
+absl::Status ClampParams::Validate() const {
+  if (!(low <= high))
+    return Invalid(kName, ": low (", low, ") must not be above high (", high, ")");
+  return CheckExtents(kName, {{"elements", elements}});
+}
+
+absl::Status ClampBuffers::Check(const ClampParams& p) const {
+  const auto count = static_cast<size_t>(p.elements);
+  return CheckBuffers(p.kName, {{"x", x.size(), count}, {"y", y.size(), count}});
+}
+
+absl::Status AxialRopeParams::Validate() const {
+  RETURN_IF_ERROR(CheckExtents(kName, {{"heads", heads}, {"head_dim", head_dim}}, INT_MAX));
+  RETURN_IF_ERROR(
+      CheckExtents(kName, {{"tokens", tokens}, {"heads", heads}, {"head_dim", head_dim}}));
+  RETURN_IF_ERROR(CheckExtents(kName, {{"axes", axes}, {"parts", parts}, {"pairs", pairs}}));
+  if (head_dim % parts != 0 || distance < pairs || distance > head_dim / parts - pairs) {
+    return Invalid(kName, ": ", pairs, " pairs at a distance of ", distance, " do not fit each of ",
+                   parts, " parts of a head of ", head_dim);
+  }
+  return CheckFinite(kName, "magnitude", magnitude);
+}
+
+absl::Status AxialRopeBuffers::Check(const AxialRopeParams& p) const {
+  return CheckBuffers(p.kName, {{"x", x.size(), Elements(p.tokens, p.heads, p.head_dim)},
+                                {"positions", positions.size(), Elements(p.tokens, p.axes)},
+                                {"turns", turns.size(), Elements(p.parts, p.pairs)},
+                                {"pair_axes", pair_axes.size(), Elements(p.parts, p.pairs)}});
+}
+
+absl::Status PatchAttentionParams::Validate() const {
+  RETURN_IF_ERROR(
+      CheckExtents(kName, {{"queries", queries}, {"query_heads", query_heads}}, INT_MAX));
+  RETURN_IF_ERROR(CheckExtents(kName, {{"keys", keys}, {"kv_heads", kv_heads}}, INT_MAX));
+  if (head_dim <= 0 || head_dim % 8 != 0 || head_dim > 512) {
+    return Invalid(kName, ": head_dim must be a multiple of 8 and at most 512, but is ", head_dim);
+  }
+  if (query_heads % kv_heads != 0) {
+    return Invalid(kName, ": query_heads (", query_heads, ") must be a multiple of kv_heads (",
+                   kv_heads, ")");
+  }
+  if (!std::isfinite(scale) || scale <= 0) {
+    return Invalid(kName, ": scale must be finite and positive, but is ", scale);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PatchAttentionBuffers::Check(const PatchAttentionParams& p) const {
+  const size_t queries = Elements(p.queries, p.query_heads, p.head_dim);
+  const size_t keys = Elements(p.keys, p.kv_heads, p.head_dim);
+  return CheckBuffers(p.kName, {{"q", q.size(), queries},
+                                {"k", k.size(), keys},
+                                {"v", v.size(), keys},
+                                {"y", y.size(), queries}});
+}
+
+absl::Status PoolParams::Validate() const {
+  return CheckExtents(kName, {{"rows", rows}, {"group", group}, {"columns", columns}});
+}
+
+absl::Status PoolBuffers::Check(const PoolParams& p) const {
+  const size_t columns = p.columns;
+  return CheckBuffers(p.kName, {{"x", x.size(), Elements(p.rows, p.group, p.columns)},
+                                {"scale", scale.size(), columns},
+                                {"shift", shift.size(), columns},
+                                {"y", y.size(), Elements(p.rows, p.columns)}});
+}
+
+}  // namespace nibble
