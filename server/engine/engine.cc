@@ -90,6 +90,7 @@ class Engine::Loop {
         watchdog_(options.step_timeout,
                   std::bind_front(&Loop::ReportHang, this, options.step_timeout)),
         mask_pool_(options.mask_threads),
+        image_pool_(options.image_threads),
         thread_(&Loop::Run, this) {}
 
   absl::Status Submit(TokenRequest request) {
@@ -155,6 +156,7 @@ class Engine::Loop {
       }
       const bool has_room = outstanding_.size() < Backend::kMaxOutstanding;
       const StepPlan* plan = has_room ? scheduler_.Plan(Now()) : nullptr;
+      StartPixelTasks();
       ReportLoad();  // Before the step, since on a CPU Forward may take seconds.
 
       if (plan) {
@@ -203,6 +205,20 @@ class Engine::Loop {
         task->Run();
         const auto made = [this, id = task->id()](Scheduler& scheduler) {
           if (auto last = scheduler.MaskMade(id)) Report({.updates = {*std::move(last)}});
+        };
+        inbox_.Post(made).IgnoreError();
+      });
+    }
+  }
+
+  void StartPixelTasks() {
+    for (std::weak_ptr<PixelTask>& due : scheduler_.TakePixelTasks()) {
+      image_pool_.Post([this, wanted = std::move(due)] {
+        const std::shared_ptr<PixelTask> task = wanted.lock();
+        if (!task) return;
+        task->Run();
+        const auto made = [this, id = task->id()](Scheduler& scheduler) {
+          if (auto last = scheduler.PixelsMade(id)) Report({.updates = {*std::move(last)}});
         };
         inbox_.Post(made).IgnoreError();
       });
@@ -280,7 +296,7 @@ class Engine::Loop {
   SchedulerLoad reported_;
 
   Watchdog watchdog_;
-  TaskPool mask_pool_;  // After the inbox, which its tasks use.
+  TaskPool mask_pool_, image_pool_;  // After the inbox, which their tasks use.
   std::once_flag joined_;
   std::thread thread_;  // Last, so that it starts when all else is ready.
 };

@@ -34,7 +34,8 @@ struct EngineOptions {
   bool prefix_cache = true;
   int paced_step_tokens = 0;  // As Scheduler takes it.
   std::chrono::milliseconds step_timeout = std::chrono::minutes(2);
-  int mask_threads = 4;  // They sleep unless a request is constrained.
+  int mask_threads = 4;   // They sleep unless a request is constrained.
+  int image_threads = 2;  // They decode and resize, and each may hold a whole photograph meanwhile.
 };
 
 // The one thread that joins scheduler and back end. Every method is thread-safe, and none but Stop

@@ -169,6 +169,8 @@ struct Metrics::Series {
       registry.AddCounter("nibble_draft_tokens_total", "Drafted tokens that were verified.");
   Counter& accepted_tokens = registry.AddCounter("nibble_draft_accepted_tokens_total",
                                                  "Drafted tokens that were accepted and kept.");
+  Counter& encoded_images = registry.AddCounter("nibble_images_encoded_total",
+                                                "Images that went through the vision tower.");
   Counter& preemptions = registry.AddCounter("nibble_preemptions_total",
                                              "Times that a running request lost its pages.");
   Counter& late_masks = registry.AddCounter("nibble_late_masks_total",
@@ -231,6 +233,7 @@ void Metrics::Record(const EngineReport& report) {
   RaiseTo(series_->cached_tokens, report.counts.cached_tokens);
   RaiseTo(series_->drafted_rows, report.counts.drafted_rows);
   RaiseTo(series_->draft_tokens, report.counts.draft_tokens);
+  RaiseTo(series_->encoded_images, report.counts.encoded_images);
   RaiseTo(series_->preemptions, report.counts.preemptions);
   RaiseTo(series_->late_masks, report.counts.late_masks);
   RaiseTo(series_->snapshots, report.counts.snapshots);

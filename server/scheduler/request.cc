@@ -16,6 +16,16 @@ absl::Status CheckRequest(const TokenRequest& request, const Capacity& capacity,
       keys != 0 && keys != 1 + length / capacity.page_tokens) {
     return Invalid("prefix_keys has ", keys, " keys, which were not made for this prompt");
   }
+  int earliest = 0;
+  for (const PromptImage& image : request.images) {
+    if (image.grid.rows < 1 || image.grid.columns < 1 ||
+        int64_t{image.grid.rows} * image.grid.columns > capacity.images.max_tokens ||
+        image.position < earliest || image.end() > length) {
+      return Invalid("the image at position ", image.position,
+                     " does not fit the tower or the prompt");
+    }
+    earliest = image.end();
+  }
   if (request.constraint && (request.min_tokens > 0 || request.ignore_eos)) {
     return Invalid(request.ignore_eos ? "ignore_eos" : "min_tokens",
                    " cannot be used with an output format");

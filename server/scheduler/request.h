@@ -25,6 +25,7 @@ using SteadyTime = std::chrono::steady_clock::time_point;
 struct TokenRequest {
   RequestId id = 0;
   std::vector<TokenId> prompt;
+  std::vector<PromptImage> images;  // In order.
   // From MakePrefixKeys. If empty, the request neither reads nor fills the prefix cache.
   std::vector<PrefixKey> prefix_keys;
   int adapter = kNoAdapter;
@@ -104,6 +105,7 @@ struct SchedulerCounts {
   int64_t late_masks = 0;           // Each made its row repeat a position.
   int64_t snapshots = 0;            // Of recurrent states.
   int64_t non_finite_requests = 0;  // Requests that failed for a NaN or infinite logit.
+  int64_t encoded_images = 0;
 };
 
 }  // namespace nibble

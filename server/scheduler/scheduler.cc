@@ -31,6 +31,7 @@ Scheduler::Scheduler(const Capacity& capacity, bool prefix_cache, int paced_step
       longest_sequence_(capacity.LongestSequence()),
       prefix_cache_(prefix_cache),
       pool_(capacity.pages),
+      images_(capacity_),
       policy_(capacity_) {
   NIBBLE_CHECK(capacity.pages > 0 && capacity.page_tokens > 0);
   NIBBLE_CHECK(capacity.slots > 0 && capacity.max_batch_tokens >= capacity.slots);
@@ -75,6 +76,7 @@ void Scheduler::Cancel(RequestId id) {
 void Scheduler::Pause(RequestId id) {
   if (Sequence* sequence = Find(id)) {
     sequence->paused = true;
+    images_.Abandon(*sequence);
     queue_.erase(sequence);
   }
 }
@@ -84,6 +86,12 @@ void Scheduler::Resume(RequestId id) {
     sequence->paused = false;
     QueueIfItWantsRows(*sequence);
   }
+}
+
+std::optional<RequestUpdate> Scheduler::PixelsMade(RequestId id) {
+  Sequence* sequence = Find(id);
+  if (sequence == nullptr || images_.Failure(*sequence).ok()) return std::nullopt;
+  return Abort(*sequence, images_.Failure(*sequence));
 }
 
 void Scheduler::QueueIfItWantsRows(Sequence& sequence) {
@@ -126,6 +134,7 @@ void Scheduler::End(Sequence& sequence) {
   } else {
     queue_.erase(&sequence);
   }
+  images_.Abandon(sequence);
   sequence.ended = true;
   sequences_.erase(sequences_.find(sequence.request.id));
 }
@@ -284,6 +293,7 @@ const StepPlan* Scheduler::PlanStep(SteadyTime now) {
     return nullptr;
   }
   plan_.resets.clear();
+  plan_.tower.reset();
   planned_.rows.reserve(running_.size());
 
   bool preempted = PreemptToGrow();
@@ -292,12 +302,13 @@ const StepPlan* Scheduler::PlanStep(SteadyTime now) {
   PlanDecodeRows();
   const size_t decode_rows = planned_.rows.size();
   PlanPrompts(/*admit=*/!preempted, now);
+  images_.FinishStep();
+  counts_.encoded_images = images_.encoded_images();
   // A step that preempts admits nothing. If that leaves it empty, go straight on to the next.
-  if (preempted && planned_.rows.empty()) return Plan(now);
-  if (planned_.rows.empty()) return nullptr;
+  if (planned_.rows.empty() && !plan_.tower) return preempted ? Plan(now) : nullptr;
 
   plan_.rows.resize(planned_.rows.size());
-  if (!capacity_.draft_counts.empty() && plan_.rows.size() == decode_rows) {
+  if (!capacity_.draft_counts.empty() && plan_.rows.size() == decode_rows && !plan_.tower) {
     // The pages that a preemption has freed are meant for others.
     planned_.decode = {.rows = static_cast<int>(decode_rows),
                        .drafts = preempted ? 0 : PlanDrafts()};
@@ -315,6 +326,7 @@ void Scheduler::PlanRow(Sequence& sequence, int tokens) {
   if (plan_.rows.size() == planned_.rows.size()) plan_.rows.emplace_back();
   StepRow& row = plan_.rows[planned_.rows.size()];
   sequence.PlanRow(tokens, row);
+  images_.PlanRow(sequence, row);
   if (row.masked) masked_rows_.push_back(planned_.rows.size());
   planned_.rows.push_back({.sequence = sequence.shared_from_this(),
                            .end = sequence.planned,

@@ -10,6 +10,7 @@
 
 #include "backend/backend.h"
 #include "server/scheduler/draft_policy.h"
+#include "server/scheduler/image_encoder.h"
 #include "server/scheduler/page_pool.h"
 #include "server/scheduler/request.h"
 #include "server/scheduler/sequence.h"
@@ -37,8 +38,8 @@ class Scheduler {
   std::vector<RequestUpdate> AbortAll();
 
   // The next step, valid until the next call; it must be run, and its result committed in order.
-  // Null if nothing can run until the next Commit, Add, Cancel, Pause, Resume or MaskMade. `now`
-  // is only recorded, as RequestUpdate::scheduled_at.
+  // Null if nothing can run until the next Commit, Add, Cancel, Pause, Resume, MaskMade or
+  // PixelsMade. `now` is only recorded, as RequestUpdate::scheduled_at.
   const StepPlan* Plan(SteadyTime now);
   // The requests that have a row in the last plan. Call it before that plan's Commit.
   std::vector<RequestId> PlannedRequests() const;
@@ -62,6 +63,12 @@ class Scheduler {
   // Returns the argument of Backend::Sample, which is valid until that step's Commit. A row whose
   // first mask is not ready gets none, and computes its last position again once that is ready.
   std::vector<RowMask> TakeMasks();
+
+  // Returns the images that are to be decoded now. Run each task that has not expired, on any
+  // thread, and then call PixelsMade.
+  std::vector<std::weak_ptr<PixelTask>> TakePixelTasks() { return images_.TakeTasks(); }
+  // If the task failed, this ends the request and returns its last update.
+  std::optional<RequestUpdate> PixelsMade(RequestId id);
 
   SchedulerLoad load() const;
   const SchedulerCounts& counts() const { return counts_; }
@@ -98,6 +105,12 @@ class Scheduler {
   };
   // What waiting sequences that were passed over will need. Those behind them may not take it.
   struct Reserved {
+    void Add(const Prompt& prompt) {
+      if (!prompt.admission) return;
+      ++slots;
+      pages += prompt.admission->pages;
+    }
+
     int slots = 0, pages = 0;
   };
   class PromptOrder;
@@ -144,8 +157,9 @@ class Scheduler {
   void PlanPrompts(bool admit, SteadyTime now);
   bool MayTakeLargeStep() const;
   void PlanPromptRow(Sequence& sequence, const Chunk& chunk);
-  void LetShortPromptsOvertake(const Prompt& long_prompt, PromptOrder& order, StepBudget& budget,
-                               SteadyTime now);
+  void PlanImageWork(const Prompt& prompt, StepBudget& budget);
+  void LetShortPromptsOvertake(const Prompt& long_prompt, PromptOrder& order, Reserved reserved,
+                               StepBudget& budget, SteadyTime now);
   std::optional<Prompt> NextPrompt(PromptOrder& order, Reserved reserved) const;
   Chunk NextChunk(const Sequence& sequence, int position, const SnapshotPlaces& snapshots) const;
   void AdmitIfWaiting(Prompt& prompt, SteadyTime now);
@@ -156,6 +170,7 @@ class Scheduler {
   const int longest_sequence_;
   const bool prefix_cache_;
   PagePool pool_;
+  ImageEncoder images_;
   std::optional<PageId> protected_snapshot_;  // It is held only during Plan.
   std::vector<int> free_slots_;
 

@@ -92,6 +92,7 @@ absl::Status Scheduler::Audit() const {
   NIBBLE_AUDIT(!protected_snapshot_);
   NIBBLE_AUDIT(std::ranges::equal(queued, queue_));
   NIBBLE_AUDIT(std::ranges::count(slot_holders, 1) == capacity_.slots);
+  RETURN_IF_ERROR(images_.Audit());
   return pool_.Audit(page_holders);
 }
 

@@ -8,7 +8,7 @@
 namespace nibble {
 namespace {
 
-// The search for short prompts passes over at most this many waiting ones in a step.
+// A step passes over at most this many waiting prompts, which are long or await an image.
 constexpr int kMaxPassedOver = 32;
 
 }  // namespace
@@ -44,7 +44,8 @@ class Scheduler::PromptOrder {
 };
 
 // Prompts take the budget whole, in order of rank, until one does not fit. That one is cut to what
-// is left, and ends the step.
+// is left, and ends the step. One that comes to an image which is not yet encoded stops there, and
+// the tower works on that image with what is left.
 void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
   // The pages that a preemption has freed are meant for others, and not for a large step.
   const StepBudget whole_step =
@@ -52,17 +53,34 @@ void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
                                   : StepBudget(capacity_, planned_.rows.size());
   StepBudget budget = whole_step;
   PromptOrder order(*this, admit);
-  while (!budget.spent()) {
-    std::optional<Prompt> prompt = NextPrompt(order, /*reserved=*/{});
-    if (!prompt || !budget.HasTokensToBegin(prompt->chunk)) return;
-    AdmitIfWaiting(*prompt, now);
-    if (!budget.Covers(prompt->chunk)) {
-      if (!whole_step.Covers(prompt->chunk)) LetShortPromptsOvertake(*prompt, order, budget, now);
-      return PlanPromptRow(*prompt->sequence, budget.Cut(prompt->chunk));
+  Reserved reserved;
+  while (!budget.spent() && reserved.slots < kMaxPassedOver) {
+    std::optional<Prompt> prompt = NextPrompt(order, reserved);
+    if (!prompt) return;
+    const Chunk& chunk = prompt->chunk;
+    images_.Decode(*prompt->sequence, chunk.position);
+    if (!budget.HasTokensToBegin(chunk)) return;
+    if (chunk.tokens == 0) {
+      reserved.Add(*prompt);
+    } else {
+      AdmitIfWaiting(*prompt, now);
+      if (!budget.Covers(chunk)) {
+        if (!whole_step.Covers(chunk))
+          LetShortPromptsOvertake(*prompt, order, reserved, budget, now);
+        return PlanPromptRow(*prompt->sequence, budget.Cut(chunk));
+      }
+      PlanPromptRow(*prompt->sequence, chunk);
+      budget.Spend(chunk);
     }
-    PlanPromptRow(*prompt->sequence, prompt->chunk);
-    budget.Spend(prompt->chunk);
+    if (chunk.awaits_image) PlanImageWork(*prompt, budget);
   }
+}
+
+void Scheduler::PlanImageWork(const Prompt& prompt, StepBudget& budget) {
+  if (plan_.tower || budget.spent()) return;
+  const Sequence& sequence = *prompt.sequence;
+  const int position = sequence.running() ? sequence.planned : prompt.chunk.position;
+  plan_.tower = images_.PlanPiece(sequence, position, budget);
 }
 
 // A step is large only if no stream waits for it. A sequence that sits this step out, for its mask
@@ -83,27 +101,29 @@ void Scheduler::PlanPromptRow(Sequence& sequence, const Chunk& chunk) {
     tokens = static_cast<int>(sequence.pages.Reach() - chunk.position);
     tokens -= tokens % chunk.grain;
   }
+  if (capacity_.images.two_way) {
+    const auto cut = sequence.ImagesFrom(chunk.position + tokens);
+    if (!cut.empty()) tokens = std::min(tokens, cut.front().position - chunk.position);
+  }
   if (tokens > 0) PlanRow(sequence, tokens);
 }
 
 // A prompt that is longer than a step would hold up all behind it for several steps. So those of
 // its priority that can finish now get up to half of the budget.
 void Scheduler::LetShortPromptsOvertake(const Prompt& long_prompt, PromptOrder& order,
-                                        StepBudget& budget, SteadyTime now) {
+                                        Reserved reserved, StepBudget& budget, SteadyTime now) {
   StepBudget half = budget.Half(long_prompt.chunk);
-  Reserved reserved;
   while (!half.spent() && reserved.slots < kMaxPassedOver) {
     std::optional<Prompt> prompt = NextPrompt(order, reserved);
     if (!prompt || prompt->sequence->request.priority > long_prompt.sequence->request.priority)
       return;
-    if (half.Covers(prompt->chunk)) {
+    if (half.Covers(prompt->chunk) && !prompt->chunk.awaits_image) {
       AdmitIfWaiting(*prompt, now);
       PlanPromptRow(*prompt->sequence, prompt->chunk);
       budget.Spend(prompt->chunk);
       half.Spend(prompt->chunk);
-    } else if (prompt->admission) {
-      ++reserved.slots;
-      reserved.pages += prompt->admission->pages;
+    } else {
+      reserved.Add(*prompt);
     }
   }
 }
@@ -140,6 +160,15 @@ Chunk Scheduler::NextChunk(const Sequence& sequence, int position,
   if (capacity_.deterministic && position < sequence.prompt_length) {
     chunk.tokens = std::min(chunk.tokens, sequence.prompt_length - position);
     chunk.grain = capacity_.CutTokens();
+  }
+  if (const int encoded = images_.EncodedEnd(sequence, position) - position;
+      encoded < chunk.tokens) {
+    chunk.tokens = encoded - encoded % chunk.grain;
+    chunk.awaits_image = true;
+  }
+  const auto images = sequence.ImagesFrom(position);
+  if (capacity_.images.two_way && !images.empty() && images.front().position <= position) {
+    chunk.unbroken = images.front().end() - position;
   }
   return chunk;
 }

@@ -40,14 +40,22 @@ std::span<const PrefixKey> Sequence::KeysUpTo(int end, const Capacity& capacity)
   while (std::ssize(keys) * page_tokens <= end) {
     const auto page = std::span(tokens).subspan((keys.size() - 1) * page_tokens, page_tokens);
     // The prompt's keys came with the request, so this page holds generated tokens.
-    keys.push_back(capacity.deterministic ? GeneratedPageKey(keys.back(), page, prompt_length)
-                                          : NextPrefixKey(keys.back(), page));
+    const auto images =
+        ImagesOfPage(request.images, static_cast<int>(keys.size()) - 1, page_tokens);
+    keys.push_back(capacity.deterministic
+                       ? GeneratedPageKey(keys.back(), page, prompt_length, images)
+                       : NextPrefixKey(keys.back(), page, images));
   }
   return std::span(keys).subspan(1);
 }
 
 Chunk Sequence::Rest(int position) const {
   return {position, static_cast<int>(tokens.size()) - position, scored, ScoredEnd(*this)};
+}
+
+std::span<const PromptImage> Sequence::ImagesFrom(int position) const {
+  const std::vector<PromptImage>& images = request.images;
+  return {std::ranges::upper_bound(images, position, {}, &PromptImage::end), images.end()};
 }
 
 SlotReset Sequence::MakeReset() const {

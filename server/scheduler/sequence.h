@@ -40,6 +40,8 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
   std::span<const PrefixKey> KeysUpTo(int end, const Capacity& capacity);
   // The sequence's known tokens from `position` on.
   Chunk Rest(int position) const;
+  // The images that have tokens from `position` on.
+  std::span<const PromptImage> ImagesFrom(int position) const;
 
   SlotReset MakeReset() const;
   // Fills in the row of its next `count` positions, for which it must hold pages.

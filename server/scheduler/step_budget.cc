@@ -84,6 +84,13 @@ void StepBudget::Spend(const Chunk& chunk) {
   cost_ -= Cost(chunk);
 }
 
+int StepBudget::SpendOnTower(int units, double unit_cost) {
+  const double cost = unit_cost * long_prompt_weight_;
+  if (units * cost > cost_) units = std::max(static_cast<int>(cost_ / cost), 1);
+  cost_ -= units * cost;
+  return units;
+}
+
 StepBudget StepBudget::Half(const Chunk& cut) const {
   StepBudget half = *this;
   half.tokens_ = std::min(tokens_ / 2, tokens_ - cut.least_tokens());

@@ -13,8 +13,11 @@ struct Chunk {
   int scored_from = 0, scored_to = 0;  // The prompt's positions that are yet to be scored.
   bool of_long_prompt = false;         // Whether the prompt has more tokens than a step.
   int grain = 1;                       // It may be cut only after a multiple of so many tokens.
+  int unbroken = 0;                    // Nor may it be cut within so many first tokens.
+  bool awaits_image =
+      false;  // Whether it ends early, and perhaps at once, for an image to be encoded.
 
-  int least_tokens() const { return std::min(tokens, grain); }
+  int least_tokens() const { return std::min(tokens, std::max(grain, unbroken)); }
 };
 
 // What a step has left for prompt chunks: in tokens, and in the estimated cost that
@@ -44,6 +47,9 @@ class StepBudget {
   // Returns as much of the chunk's start as the budget covers, but at least Chunk::least_tokens.
   Chunk Cut(Chunk chunk) const;
   void Spend(const Chunk& chunk);
+  // Spends on as many of the tower's `units` of work as it covers, but on at least one, and returns
+  // their number. They are paced as a long prompt is.
+  int SpendOnTower(int units, double unit_cost);
   // Returns the half of the budget that other prompts may take, less whatever `cut` needs for its
   // least tokens.
   StepBudget Half(const Chunk& cut) const;

@@ -74,7 +74,8 @@ Sequence::Sequence(const AttentionHeads& heads, int length, int queries, Random&
       v(Repeating(length * KvWidth(heads), random)) {}
 
 std::vector<std::vector<Bf16>> RunAttention(Device& device, const AttentionHeads& heads,
-                                            const std::vector<Chunk>& chunks, int decode_rows) {
+                                            const std::vector<Chunk>& chunks, int decode_rows,
+                                            const std::vector<int32_t>& last_seen) {
   const int page_tokens = device.page_tokens(), kv_width = KvWidth(heads),
             width = QueryWidth(heads);
   const auto pages_of = [&](const Chunk& chunk) {
@@ -141,9 +142,10 @@ std::vector<std::vector<Bf16>> RunAttention(Device& device, const AttentionHeads
   earlier.Run(device, params.cache, cache, scales);
   const Buffer<Bf16> q(device, queries), y(device, queries.size());
   const Buffer<AttentionRow> rows(device, layout);
-  const Buffer<int32_t> pages(device, entries);
+  const Buffer<int32_t> pages(device, entries), ends(device, last_seen);
   current.Run(device, params.cache, cache, scales);
-  Must(device.Execute(Must(AttentionSpec::Create(params)), {q, cache, rows, pages, y, scales}));
+  Must(device.Execute(Must(AttentionSpec::Create(params)),
+                      {q, cache, rows, pages, y, scales, ends}));
 
   const std::vector<Bf16> all = y.Read();
   const std::vector<std::byte> stored = memory.Read();

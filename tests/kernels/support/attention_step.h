@@ -38,7 +38,8 @@ struct Chunk {
 // a chunk's window are not filled, and their entries are -1. A chunk that continues the one
 // before shares its page table, which makes the step chained.
 std::vector<std::vector<Bf16>> RunAttention(Device& device, const AttentionHeads& heads,
-                                            const std::vector<Chunk>& chunks, int decode_rows);
+                                            const std::vector<Chunk>& chunks, int decode_rows,
+                                            const std::vector<int32_t>& last_seen = {});
 
 // For `queries`, see reference::Attention.
 reference::Values ExpectedAttention(const AttentionHeads& heads, const Chunk& chunk,

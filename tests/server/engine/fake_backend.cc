@@ -18,6 +18,7 @@ FakeBackend::FakeBackend(const Capacity& capacity, int vocabulary_size)
             .weight_formats = {"f32"},
             .vocabulary_size = vocabulary_size},
       model_(vocabulary_size, /*forms_differ=*/capacity.deterministic),
+      tower_(capacity.images),
       cells_(capacity.pages, std::vector<Cell>(capacity.ResumeTokens())),
       slots_(capacity.slots) {}
 
@@ -89,8 +90,8 @@ FakeBackend::ComputedRow FakeBackend::Compute(const StepRow& row, bool verifies,
   int position = TruePosition(row);
   Cell state{.value = context};
   const auto absorb = [&](TokenId token) {
-    const uint64_t value =
-        model_.Cell(state.value, token, /*decoded=*/row.position >= row.prompt_length);
+    const uint64_t value = model_.Cell(state.value, tower_.Input(row, position, token),
+                                       /*decoded=*/row.position >= row.prompt_length);
     for (size_t group = 0; group < groups; ++group) {
       CellAt(row, group, position) = {state.value ^ Mix(group), value ^ Mix(group)};
     }
@@ -177,6 +178,7 @@ absl::Status FakeBackend::Forward(const StepPlan& plan) {
     if (guesses) done.guessed = RandomWord(steps_started_, row.slot) % 100 < drafter_.percent_right;
     tokens += row.tokens.size() + row.drafts;
   }
+  if (plan.tower) tower_.Run(*plan.tower);
   result.path = tokens == 1 ? LinearPath::kGemv : LinearPath::kQmm;
 
   absl::Time start = absl::Now();

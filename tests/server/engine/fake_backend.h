@@ -10,6 +10,7 @@
 
 #include "backend/backend.h"
 #include "tests/server/engine/fake_model.h"
+#include "tests/server/engine/fake_tower.h"
 
 namespace nibble::test {
 
@@ -116,6 +117,7 @@ class FakeBackend : public Backend {
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
   FakeModel model_;
+  FakeTower tower_;
   std::vector<std::vector<Cell>> cells_;  // [pages][the most tokens in a page]
   std::vector<Slot> slots_;
   std::deque<Outstanding> outstanding_;

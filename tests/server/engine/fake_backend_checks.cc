@@ -154,10 +154,11 @@ absl::Status FakeBackend::CheckPlan(const StepPlan& plan) const {
     RETURN_IF_ERROR(CheckRow(row, is_reset[row.slot]));
     tokens += row.tokens.size();
   }
-  if (tokens == 0 || tokens > capacity_.max_batch_tokens) {
+  if ((tokens == 0 && !plan.tower) || tokens > capacity_.max_batch_tokens) {
     return Invalid("a step has ", tokens, " tokens");
   }
   if (Verifies(plan)) RETURN_IF_ERROR(CheckVerifyingStep(plan));
+  RETURN_IF_ERROR(tower_.Check(plan));
   return CheckWrittenPagesAreExclusive(plan, capacity_);
 }
 

@@ -5,6 +5,7 @@
 #include "base/check.h"
 #include "base/math.h"
 #include "server/grammar/constraint.h"
+#include "tests/server/engine/fake_tower.h"
 
 namespace nibble::test {
 namespace {
@@ -124,7 +125,7 @@ Completion FakeModel::Complete(const TokenRequest& request, int max_context) con
     if (request.prompt_logprobs && position > 0) {
       completion.prompt_scores.push_back(Score(context, token, request.top_logprobs));
     }
-    context = Extend(context, Cell(context, token, false));
+    context = Extend(context, Cell(context, ExpectedInput(request, position, token), false));
   }
 
   SlotReset slot{.sampling = request.sampling,
@@ -144,7 +145,7 @@ Completion FakeModel::Complete(const TokenRequest& request, int max_context) con
     const TokenId token = Sample(context, position, prompt_length, slot, mask);
     completion.tokens.push_back(request.logprobs ? Score(context, token, request.top_logprobs)
                                                  : ScoredToken{token});
-    context = Extend(context, Cell(context, token, true));
+    context = Extend(context, Cell(context, ExpectedInput(request, position, token), true));
     if (Contains(request.stop_tokens, token)) completion.finish = FinishReason::kStopToken;
     if (!request.ignore_eos && Contains(request.eos_tokens, token)) {
       completion.finish = FinishReason::kEos;

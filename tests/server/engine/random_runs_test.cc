@@ -83,6 +83,49 @@ Capacity RandomCapacityWithDrafts(Dice& dice) {
   return capacity;
 }
 
+// Any of those with a tower, whose pages are often too few for all of a prompt's images.
+Capacity RandomCapacityWithImages(Dice& dice) {
+  const std::array kinds = {RandomCapacity,           RandomCapacityWithGroups,
+                            RandomCapacityWithGroups, RandomDeterministicCapacity,
+                            RandomCapacityWithStates, RandomCapacityWithDrafts};
+  Capacity capacity = kinds[dice.Between(0, kinds.size() - 1)](dice);
+  ImageCapacity& tower = capacity.images;
+  tower = {.max_tokens = dice.OneIn(2) ? 6 : 20,
+           .stages = dice.Between(1, 3),
+           .unit_cost = dice.Between(1, 10) / 10.0,
+           .two_way = capacity.state_pages == 0 && dice.OneIn(2),
+           .grid_positions = true};
+  // A row that may not be cut needs all its images at once.
+  tower.pages = 4 + 2 * capacity.CutTokens() + dice.Between(0, 8);
+  if (tower.two_way) {
+    const int needed = capacity.PagesOfSequence(capacity.LongestSequence());
+    capacity.max_batch_tokens =
+        std::max(capacity.max_batch_tokens, tower.max_tokens + capacity.slots);
+    capacity.pages = std::max(capacity.pages, needed);
+  }
+  return capacity;
+}
+
+// Adds images after those of `earlier` that lie in the start which the two prompts share.
+void AddImages(const TokenRequest& earlier, int most_tokens, Dice& dice, TokenRequest& request) {
+  const int shared =
+      std::ranges::mismatch(earlier.prompt, request.prompt).in1 - earlier.prompt.begin();
+  int position = 0;
+  for (const PromptImage& image : earlier.images) {
+    if (image.end() > shared || dice.OneIn(8)) break;
+    request.images.push_back(image);
+    position = image.end();
+  }
+  while (!dice.OneIn(4)) {
+    const int identity = dice.Between(0, 39);
+    const ImageGrid grid = {1 + identity % 4, 1 + identity % 5};
+    const PromptImage image = FakeImage(position + dice.Between(0, 8), grid, identity);
+    if (grid.tokens() > most_tokens || image.end() > request.prompt.size()) continue;
+    request.images.push_back(image);
+    position = image.end();
+  }
+}
+
 // Half of the prompts begin with some of `earlier`, a past prompt and its output.
 TokenRequest RandomRequest(RequestId id, int limit, std::vector<TokenId> earlier, Dice& dice) {
   const auto token = [&] { return dice.Between(0, kVocabulary - 1); };
@@ -122,15 +165,23 @@ struct Seen {
   // Updates of several tokens: in all, under a mask, and that end on a token.
   int64_t runs = 0, masked_runs = 0, ending_runs = 0;
   int64_t large_steps = 0;
+  // Pieces that go on with an image. Rows with images: in all, and first ones that begin inside
+  // one.
+  int64_t later_pieces = 0, image_rows = 0, hits_inside_images = 0, drafts_after_images = 0;
 };
 
 void Count(const StepPlan& plan, const Capacity& capacity, Seen& seen) {
+  seen.later_pieces += plan.tower && plan.tower->begin > 0;
   for (const StepRow& row : plan.rows) {
     const int end = row.position + row.tokens.size();
     seen.unseen_tokens += row.tokens[0] == kLastSampled;
     seen.masked_rows += row.masked;
     seen.recomputed_outputs += row.tokens.size() > 1 && end > row.prompt_length;
     const bool is_first = std::ranges::count(plan.resets, row.slot, &SlotReset::slot) > 0;
+    seen.image_rows += !row.images.empty();
+    seen.hits_inside_images +=
+        is_first && !row.images.empty() && row.images[0].position < row.position;
+    seen.drafts_after_images += row.drafts > 0 && row.rope_offset < 0;
     seen.inner_snapshots += !row.state.snapshot.empty();
     (is_first ? seen.state_hits : seen.start_snapshots) += !row.state.from.empty();
     seen.taken_snapshots += is_first && row.position > 0 && row.state.from.empty();
@@ -161,21 +212,22 @@ void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen, 
   if (large_steps) capacity.max_batch_tokens *= dice.Between(2, 6);
   Rig rig(capacity, /*prefix_cache=*/!dice.OneIn(5), kVocabulary, paced_tokens);
   const int depth = dice.OneIn(4) ? 1 : Backend::kMaxOutstanding;
-  std::vector<std::vector<TokenId>> prompts = {{}};  // By id. Id 0 is never a request's.
+  std::vector<TokenRequest> requests(1);  // By id. Id 0 is never a request's.
   std::set<RequestId> paused, constrained;
-  const bool drafts = !capacity.draft_counts.empty();
+  const bool drafts = !capacity.draft_counts.empty(), images = capacity.images.pages > 0;
   if (drafts) {
     rig.backend.SetDrafter({.percent_right = dice.Between(2, 10) * 10, .guesses = dice.OneIn(2)});
   }
 
   for (int turn = 0; turn < turns && !testing::Test::HasFailure(); ++turn) {
     while (masks && dice.OneIn(3)) rig.MakeMask();
+    while (images && dice.OneIn(2)) rig.MakePixels();
     if (masks && drafts && !dice.OneIn(4)) rig.MakeDraftMasks();
-    const int newest = prompts.size() - 1;
+    const int newest = requests.size() - 1;
     const RequestId recent = dice.Between(std::max(0, newest - 5), newest);
     const int action = dice.Between(0, 99);
     if (action < 14) {
-      std::vector<TokenId> earlier = prompts[recent];
+      std::vector<TokenId> earlier = requests[recent].prompt;
       for (TokenId token : rig.outputs[recent].token_ids()) earlier.push_back(token);
       TokenRequest request = RandomRequest(newest + 1, capacity.LongestSequence(), earlier, dice);
       if (masks && !dice.OneIn(3)) {
@@ -184,7 +236,8 @@ void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen, 
         request.min_tokens = 0;
         request.ignore_eos = false;
       }
-      prompts.push_back(request.prompt);
+      if (images) AddImages(requests[recent], capacity.images.max_tokens, dice, request);
+      requests.push_back(request);
       rig.Add(request, dice.OneIn(5) ? "salt" : "");
     } else if (action < 17) {
       seen.cancelled += rig.live().contains(recent);
@@ -204,7 +257,7 @@ void RunOnce(int seed, Capacity (*make_capacity)(Dice&), int turns, Seen& seen, 
       if (tokens <= paced_tokens) continue;
       ++seen.large_steps;
       for (const StepRow& row : rig.plan().rows) EXPECT_NE(row.tokens[0], kLastSampled);
-    } else if (rig.outstanding() == 0 && !rig.masks_are_due()) {
+    } else if (rig.outstanding() == 0 && !rig.masks_are_due() && !rig.pixels_are_due()) {
       // The engine would go to sleep here.
       EXPECT_TRUE(std::ranges::includes(paused, rig.live()));
     }
@@ -316,6 +369,21 @@ TEST(RandomRuns, DoSoWithDraftsThatAreAcceptedAtRandom) {
                               seen.masked_runs, seen.ending_runs}) {
     EXPECT_GT(count, kRuns / 10);
   }
+}
+
+TEST(RandomRuns, DoSoWithImages) {
+  constexpr int kRuns = 1500;
+  Seen seen;
+  for (int seed = 0; seed < kRuns; ++seed) {
+    RunOnce(seed, RandomCapacityWithImages, /*turns=*/300, seen, /*masks=*/seed % 3 == 0);
+    ASSERT_FALSE(HasFailure()) << "seed " << seed;
+  }
+  for (const int64_t count : {seen.finished, seen.cancelled, seen.preemptions, seen.cached_tokens,
+                              seen.slid_rows, seen.later_pieces, seen.image_rows}) {
+    EXPECT_GT(count, kRuns);
+  }
+  for (const int64_t count : {seen.hits_inside_images, seen.drafts_after_images})
+    EXPECT_GT(count, kRuns / 10);
 }
 
 TEST(RandomRuns, DoSoWithLargeSteps) {

@@ -30,7 +30,8 @@ void Rig::Audit() const {
 }
 
 void Rig::Add(TokenRequest request, const std::string& salt) {
-  request.prefix_keys = MakePrefixKeys(request.prompt, salt, backend.capacity().page_tokens);
+  request.prefix_keys =
+      MakePrefixKeys(request.prompt, salt, backend.capacity().page_tokens, "", request.images);
   ASSERT_OK(CheckRequest(request, backend.capacity(), backend.info().vocabulary_size));
   expected_[request.id] = backend.Expected(request);
   live_.insert(request.id);
@@ -68,6 +69,16 @@ bool Rig::MakeMask() {
   return true;
 }
 
+bool Rig::MakePixels() {
+  if (pixel_tasks_.empty()) return false;
+  if (const std::shared_ptr<PixelTask> task = pixel_tasks_.front().lock()) {
+    task->Run();
+    EXPECT_FALSE(scheduler_.PixelsMade(task->id()));
+  }
+  pixel_tasks_.pop_front();
+  return true;
+}
+
 void Rig::MakeDraftMasks() {
   if (scheduler_.wants_drafts()) {
     ASSERT_OK_AND_ASSIGN(std::optional<MaskedDrafts> drafts, backend.Drafts());
@@ -86,6 +97,7 @@ std::string Rig::Start() {
   Sample();
   const StepPlan* plan = scheduler_.Plan(SteadyTime());
   TakeMaskTasks();
+  for (const auto& task : scheduler_.TakePixelTasks()) pixel_tasks_.push_back(task);
   Audit();
   if (!plan) return "";
   plan_ = *plan;
@@ -99,6 +111,9 @@ std::string Rig::Start() {
     if (row.drafts > 0) absl::StrAppend(&rows, "d", row.drafts);
     drafts = std::max(drafts, row.drafts);
     computed_tokens += std::ssize(row.tokens);
+  }
+  if (const auto& piece = plan_.tower) {
+    absl::StrAppend(&rows, rows.empty() ? "t" : " t", piece->begin, "-", piece->end);
   }
   outstanding_.push_back(1 + draft_seconds * drafts);
   return rows;
@@ -136,6 +151,7 @@ void Rig::Drain() {
     if (MakeMask()) continue;
     MakeDraftMasks();
     if (outstanding() < Backend::kMaxOutstanding && !Start().empty()) continue;
+    if (MakePixels()) continue;
     if (outstanding_.empty()) break;
     Finish();
   }

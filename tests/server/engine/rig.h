@@ -31,12 +31,14 @@ class Rig {
   void Resume(RequestId id);
 
   // Plans and starts a step. It returns each row as "position+tokens", as in "9+1 0+16", and
-  // nothing if there is nothing to plan. Slack and drafts show as in "9~3+1d2".
+  // nothing if there is nothing to plan. Slack and drafts show as in "9~3+1d2", and the tower's
+  // piece as in "t0-40".
   std::string Start();
   void Finish();       // Commits the oldest step.
   std::string Step();  // Both.
   // Runs the oldest mask task, if any is due.
   bool MakeMask();
+  bool MakePixels();  // The same for an image.
   // Makes the masks of the newest step's drafts, for the rows that have their first.
   void MakeDraftMasks();
   // Gives the newest step the masks that are ready. Start and Finish do so when they must.
@@ -46,6 +48,7 @@ class Rig {
 
   const StepPlan& plan() const { return plan_; }  // The last one started.
   bool masks_are_due() const { return !mask_tasks_.empty(); }
+  bool pixels_are_due() const { return !pixel_tasks_.empty(); }
   int outstanding() const { return outstanding_.size(); }
   const std::set<RequestId>& live() const { return live_; }
   SchedulerLoad load() const { return scheduler_.load(); }
@@ -67,6 +70,7 @@ class Rig {
   StepPlan plan_;
   std::deque<double> outstanding_;  // The steps' times.
   std::deque<std::shared_ptr<MaskTask>> mask_tasks_;
+  std::deque<std::weak_ptr<PixelTask>> pixel_tasks_;
   std::set<RequestId> live_;
   std::map<RequestId, Completion> expected_;
 };
