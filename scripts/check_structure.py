@@ -23,12 +23,16 @@ LIBRARIES = {
     "curl/": "CURL::",
     "histedit.h": "LIBEDIT",
     "hwy/": "hwy::",
+    "jpeglib.h": "LIBJPEG",
+    "libexif/": "LIBEXIF",
     "nlohmann/json.hpp": "nlohmann_json::",
     "oniguruma.h": "ONIGURUMA",
     "openssl/": "OpenSSL::",
     "prometheus/": "prometheus-cpp::",
     "spdlog/": "spdlog::",
+    "spng.h": "SPNG",
     "utf8proc.h": "UTF8PROC",
+    "webp/": "WEBP",
     "nibble/v1/": "nibble_proto",
 }
 

@@ -82,10 +82,12 @@ class AnswerPrinter {
 
 }  // namespace
 
-ChatSession::ChatSession(Client client, v1::GenerateRequest request, CallOptions options,
+ChatSession::ChatSession(Client client, v1::GenerateRequest request,
+                         std::vector<std::string> images, CallOptions options,
                          const Console& console)
     : client_(std::move(client)),
       request_(std::move(request)),
+      images_(std::move(images)),
       options_(std::move(options)),
       console_(console),
       opening_messages_(request_.chat().messages_size()) {}
@@ -95,7 +97,8 @@ absl::Status ChatSession::Ask(const std::string& message, std::stop_token stop) 
   v1::GenerateRequest request = request_;
   v1::Message& question = *request.mutable_chat()->add_messages();
   question.set_role("user");
-  question.set_content(message);
+  for (const std::string& image : images_) question.add_parts()->set_image(image);
+  images_.empty() ? question.set_content(message) : question.add_parts()->set_text(message);
 
   AnswerPrinter printer(console_);
   const absl::Status status = client_.GenerateStream(
@@ -110,6 +113,7 @@ absl::Status ChatSession::Ask(const std::string& message, std::stop_token stop) 
   if (stopped && printer.answer().content().empty()) return absl::OkStatus();
   *request.mutable_chat()->add_messages() = printer.answer();
   request_ = std::move(request);
+  images_.clear();
   return absl::OkStatus();
 }
 
@@ -134,6 +138,7 @@ absl::Status ChatSession::Run() {
     if (command == "/clear") {
       auto& messages = *request_.mutable_chat()->mutable_messages();
       messages.erase(messages.begin() + opening_messages_, messages.end());
+      images_.clear();
       continue;
     }
     const Interrupt interrupt;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "client/client.h"
@@ -12,8 +13,9 @@ namespace nibble {
 class ChatSession {
  public:
   // `request` has the settings of every turn, and the messages that come before the first.
-  ChatSession(Client client, v1::GenerateRequest request, CallOptions options,
-              const Console& console);
+  // `images` holds the contents of files, which go with the first message that is answered.
+  ChatSession(Client client, v1::GenerateRequest request, std::vector<std::string> images,
+              CallOptions options, const Console& console);
 
   // Streams the answer to one message, and adds both to the conversation. A stop of `stop` ends the
   // answer where it is. On failure the conversation is as it was.
@@ -26,6 +28,7 @@ class ChatSession {
  private:
   const Client client_;
   v1::GenerateRequest request_;
+  std::vector<std::string> images_;
   const CallOptions options_;
   const Console& console_;
   const int opening_messages_;

@@ -1,5 +1,6 @@
 #include "client/command/command.h"
 
+#include <fstream>
 #include <ostream>
 
 #include "absl/strings/str_format.h"
@@ -48,6 +49,21 @@ absl::Status SetChat(CommandFlags& flags) {
   return CheckTexts(flags);
 }
 
+absl::StatusOr<std::vector<std::string>> ReadImages(const std::vector<std::string>& paths) {
+  constexpr std::streamsize kMaxBytes = 32 << 20;  // The server takes no larger request.
+  std::vector<std::string> images;
+  for (const std::string& path : paths) {
+    std::ifstream file(path, std::ios::binary);
+    std::string bytes(kMaxBytes + 1, '\0');
+    if (file.read(bytes.data(), kMaxBytes + 1)) {
+      return Invalid("--image: ", path, " has more than ", kMaxBytes, " bytes");
+    }
+    if (!file.eof()) return Invalid("--image: cannot read ", path);
+    images.push_back(bytes.substr(0, file.gcount()));
+  }
+  return images;
+}
+
 absl::Status Generate(const CommandFlags& flags, const Console& console) {
   v1::GenerateResponse last;
   bool line_is_open = false;
@@ -69,9 +85,10 @@ absl::Status Generate(const CommandFlags& flags, const Console& console) {
   return status;
 }
 
-absl::Status Chat(const CommandFlags& flags, const Console& console) {
+absl::Status Chat(const CommandFlags& flags, std::vector<std::string> images,
+                  const Console& console) {
   const Client client = flags.Connect();
-  ChatSession session(client, flags.request, flags.Options(), console);
+  ChatSession session(client, flags.request, std::move(images), flags.Options(), console);
   if (flags.prompt) return session.Ask(*flags.prompt);
   if (console.input == nullptr) {
     ASSIGN_OR_RETURN(const v1::ModelInfo model,
@@ -100,6 +117,7 @@ absl::Status Info(const CommandFlags& flags, const Console& console) {
   line("vocabulary_size", model.vocabulary_size());
   line("eos_token_ids", absl::StrJoin(model.eos_token_ids(), ", "));
   line("takes_chat", model.takes_chat() ? "yes" : "no");
+  line("takes_images", model.takes_images() ? "yes" : "no");
   return absl::OkStatus();
 }
 
@@ -189,7 +207,10 @@ ExitCode RunCommand(const std::vector<std::string>& arguments, const Console& co
   const bool chats = flags.command == "chat";
   const absl::Status status = chats ? SetChat(flags) : SetPrompt(flags, console.input);
   if (!status.ok()) return ReportUsage(status, console);
-  return Report((chats ? Chat : Generate)(flags, console), flags, console);
+  if (!chats) return Report(Generate(flags, console), flags, console);
+  absl::StatusOr<std::vector<std::string>> images = ReadImages(flags.image_files);
+  if (!images.ok()) return ReportUsage(images.status(), console);
+  return Report(Chat(flags, *std::move(images), console), flags, console);
 }
 
 }  // namespace nibble

@@ -149,6 +149,9 @@ void AddGenerateOptions(CLI::App& command, CommandFlags& flags) {
 void AddChatOptions(CLI::App& command, CommandFlags& flags) {
   command.add_option("message", flags.prompt, "Answer only this; else each line of standard input");
   command.add_option("--system", flags.system, "The system prompt");
+  command.add_option("--image", flags.image_files, "Send it with the first message; repeatable")
+      ->type_name("FILE")
+      ->allow_extra_args(false);
   command
       .add_option("--template-arguments", flags.template_arguments,
                   R"(For the chat template, such as {"enable_thinking": false})")

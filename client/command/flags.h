@@ -31,6 +31,7 @@ struct CommandFlags {
 
   std::optional<std::string> system;
   std::string template_arguments;
+  std::vector<std::string> image_files;
 
   double wait_seconds = 0;
 

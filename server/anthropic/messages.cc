@@ -1,7 +1,6 @@
 #include "server/anthropic/messages.h"
 
 #include <algorithm>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -9,9 +8,11 @@
 
 #include "server/anthropic/signature.h"
 #include "server/api/fields.h"
+#include "server/api/image_fields.h"
 #include "server/api/json.h"
 #include "server/api/transcript.h"
 #include "server/log/log.h"
+#include "server/parse/content.h"
 
 namespace nibble::anthropic {
 namespace {
@@ -23,15 +24,25 @@ void DropBillingLine(std::string& system) {
   system.erase(0, std::min(system.find('\n'), system.size() - 1) + 1);
 }
 
+using Content = ChatMessage::Content;
+
+absl::StatusOr<ImageFile> ReadImage(const JsonNode& source) {
+  ASSIGN_OR_RETURN(const std::string type, source["type"].Get<std::string>());
+  if (type == "base64") return ReadBase64Image(source["data"]);
+  if (type == "url") return ReadImageUrl(source);
+  return UnsupportedType(source, "base64 is");
+}
+
 class MessageReader {
  public:
   MessageReader(ToolSet& tools, Conversation& chat) : tools_(tools), transcript_(chat) {}
 
   absl::Status ReadSystem(const JsonNode& node) {
     if (!node.present()) return absl::OkStatus();
-    ASSIGN_OR_RETURN(std::string text, ContentText(node));
-    DropBillingLine(text);
-    if (!text.empty()) transcript_.AddText("system", std::move(text));
+    ASSIGN_OR_RETURN(Content content, ReadContent(node));
+    std::string* text = std::get_if<std::string>(&content);
+    if (text != nullptr) DropBillingLine(*text);
+    if (text == nullptr || !text->empty()) transcript_.Add("system", std::move(content));
     return absl::OkStatus();
   }
 
@@ -46,8 +57,8 @@ class MessageReader {
     }
     const JsonNode content = message["content"];
     if (role == "system" || !content.is_array() || content.size() == 0) {
-      ASSIGN_OR_RETURN(std::string text, ContentText(content));
-      transcript_.AddText(role, std::move(text));
+      ASSIGN_OR_RETURN(Content whole, ReadContent(content));
+      transcript_.Add(role, std::move(whole));
       return absl::OkStatus();
     }
     ASSIGN_OR_RETURN(const std::vector<JsonNode> blocks, content.Items());
@@ -59,28 +70,28 @@ class MessageReader {
  private:
   // The results come first, since nothing may stand between them and their calls.
   absl::Status ReadUser(const std::vector<JsonNode>& blocks) {
-    std::optional<std::string> text;
+    Content content;
     for (const JsonNode& block : blocks) {
       if (Equals(block["type"], R"("tool_result")")) {
         RETURN_IF_ERROR(ReadResult(block));
         continue;
       }
-      ASSIGN_OR_RETURN(const std::string more, BlockText(block));
-      AppendLine(more, text ? *text : text.emplace());
+      RETURN_IF_ERROR(AppendBlock(block, content));
     }
-    if (text) transcript_.AddText("user", *std::move(text));
+    if (!std::holds_alternative<std::monostate>(content))
+      transcript_.Add("user", std::move(content));
     return absl::OkStatus();
   }
 
   absl::Status ReadResult(const JsonNode& block) {
     ASSIGN_OR_RETURN(std::string id, block["tool_use_id"].Get<std::string>());
     ASSIGN_OR_RETURN(const bool failed, block["is_error"].GetOr(false));
-    std::string text;
+    Content content = failed ? "Error: " : "";  // Templates have no other place for the flag.
     if (block["content"].present()) {
-      ASSIGN_OR_RETURN(text, ContentText(block["content"]));
+      ASSIGN_OR_RETURN(Content more, ReadContent(block["content"]));
+      AppendContent(std::move(more), "", content);
     }
-    // Templates have no other place for the flag.
-    transcript_.AddResult(std::move(id), failed ? "Error: " + text : std::move(text));
+    transcript_.AddResult(std::move(id), std::move(content));
     return absl::OkStatus();
   }
 
@@ -99,22 +110,33 @@ class MessageReader {
       transcript_.AddCall(std::move(call));
     } else if (type != "redacted_thinking") {  // Only Anthropic can read that.
       ASSIGN_OR_RETURN(std::string text, BlockText(block));
-      transcript_.AddText("assistant", std::move(text));
+      transcript_.Add("assistant", std::move(text));
     }
     return absl::OkStatus();
   }
 
-  // A string, or a list of blocks that all stand for text.
-  absl::StatusOr<std::string> ContentText(const JsonNode& node) {
-    if (node.is_string()) return node.Get<std::string>();
+  // A string, or a list of blocks that are images or stand for text.
+  absl::StatusOr<Content> ReadContent(const JsonNode& node) {
+    Content content = "";
+    if (node.is_string()) {
+      ASSIGN_OR_RETURN(content, node.Get<std::string>());
+      return content;
+    }
     if (!node.is_array()) return node.Error("must be a string or a list of blocks");
     ASSIGN_OR_RETURN(const std::vector<JsonNode> blocks, node.Items());
-    std::string text;
-    for (const JsonNode& block : blocks) {
-      ASSIGN_OR_RETURN(const std::string more, BlockText(block));
-      AppendLine(more, text);
+    for (const JsonNode& block : blocks) RETURN_IF_ERROR(AppendBlock(block, content));
+    return content;
+  }
+
+  absl::Status AppendBlock(const JsonNode& block, Content& content) {
+    if (Equals(block["type"], R"("image")")) {
+      ASSIGN_OR_RETURN(ImageFile image, ReadImage(block["source"]));
+      AppendLine(ChatMessage::Parts{std::move(image)}, content);
+    } else {
+      ASSIGN_OR_RETURN(std::string text, BlockText(block));
+      AppendLine(std::move(text), content);
     }
-    return text;
+    return absl::OkStatus();
   }
 
   absl::StatusOr<std::string> BlockText(const JsonNode& block) {
@@ -134,7 +156,8 @@ class MessageReader {
       return "You can no longer call this tool: " + name;
     }
     return UnsupportedType(
-        block, "text, an assistant's thinking and tool_use, and a user's tool_result are");
+        block,
+        "text, an assistant's thinking and tool_use, and a user's image and tool_result are");
   }
 
   ToolSet& tools_;

@@ -12,6 +12,7 @@ ApiError ApiError::From(const absl::Status& error) {
   const std::optional<RefusalCause> cause = CauseOf(error);
   if (cause == RefusalCause::kContextLength) return {400, message, "context_length_exceeded"};
   if (cause == RefusalCause::kUnknownResponse) return {400, message, "previous_response_not_found"};
+  if (cause == RefusalCause::kTooLarge) return {413, message};
   switch (error.code()) {
     case absl::StatusCode::kInvalidArgument:
       return {400, message};

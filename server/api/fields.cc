@@ -116,7 +116,7 @@ absl::Status RefuseMedia(const JsonNode& node) {
         "videos", "video_url", "file", "multi_modal_data"}) {
     const JsonNode media = node[key];
     if (!media.present() || Equals(media, "[]")) continue;
-    return Unsupported(media, "is given, but only text is supported");
+    return Unsupported(media, "is given, but only text is supported there");
   }
   return absl::OkStatus();
 }

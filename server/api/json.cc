@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "server/generation/refusal.h"
 #include "server/parse/json_text.h"
 
 namespace nibble {
@@ -18,6 +19,7 @@ class Respeller final : public json::json_sax_t {
 
   absl::StatusOr<std::string> Run(std::string_view body) && {
     if (!json::sax_parse(body, this)) return error_;
+    RETURN_IF_ERROR(CheckBytesBesideImages(std::ssize(body) - image_bytes_));
     return std::move(text_);
   }
 
@@ -26,7 +28,10 @@ class Respeller final : public json::json_sax_t {
   bool number_integer(int64_t value) override { return Value(absl::StrCat(value)); }
   bool number_unsigned(uint64_t value) override { return Value(absl::StrCat(value)); }
   bool number_float(double, const std::string& spelling) override { return Value(spelling); }
-  bool string(std::string& value) override { return Value(AsJsonString(value)); }
+  bool string(std::string& value) override {
+    if (after_image_key_) image_bytes_ += std::ssize(value);
+    return Value(AsJsonString(value));
+  }
   bool binary(json::binary_t&) override { return false; }  // Text has none.
   bool start_object(size_t) override { return Open("{"); }
   bool start_array(size_t) override { return Open("["); }
@@ -37,6 +42,8 @@ class Respeller final : public json::json_sax_t {
     Separate();
     absl::StrAppend(&text_, AsJsonString(name), ":");
     after_ordered_key_ = std::ranges::count(ordered_keys_, name) > 0;
+    after_image_key_ =
+        ordered_depth_ == 0 && (name == "url" || name == "image_url" || name == "data");
     return true;
   }
 
@@ -56,7 +63,7 @@ class Respeller final : public json::json_sax_t {
   bool Value(std::string_view spelling) {
     Separate();
     text_ += spelling;
-    after_ordered_key_ = false;
+    after_ordered_key_ = after_image_key_ = false;
     return ++values_ <= kMaxJsonValues ||
            Fail(Invalid("the body may have at most ", kMaxJsonValues, " JSON values"));
   }
@@ -92,6 +99,8 @@ class Respeller final : public json::json_sax_t {
   int values_ = 0;
   int depth_ = 0;
   bool after_ordered_key_ = false;
+  bool after_image_key_ = false;
+  int64_t image_bytes_ = 0;
   int ordered_depth_ = 0;  // Of the value that will become a string, or 0 outside any.
   size_t ordered_start_ = 0;
 };

@@ -15,7 +15,8 @@ inline constexpr int kMaxJsonValues = 1 << 20;
 
 using OrderedKeys = std::initializer_list<std::string_view>;
 
-// Parses a request's body within those limits. Half an emoji becomes U+FFFD.
+// Parses a request's body within those limits and kMaxBytesBesideImages. Half an emoji becomes
+// U+FFFD.
 //
 // Nodes sort their keys, but models follow the order of a schema's. So an object or a list under
 // one of `ordered_keys`, at any depth, becomes a string of its text, which JsonText reads.

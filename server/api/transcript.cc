@@ -3,12 +3,13 @@
 #include <utility>
 
 #include "server/api/json.h"
+#include "server/parse/content.h"
 
 namespace nibble {
 
-void Transcript::AddText(std::string_view role, std::string text) {
-  if (role != "assistant") return messages_.push_back({std::string(role), std::move(text)});
-  AppendLine(text, std::get<std::string>(Assistant().content));
+void Transcript::Add(std::string_view role, ChatMessage::Content content) {
+  if (role != "assistant") return messages_.push_back({std::string(role), std::move(content)});
+  AppendLine(std::move(content), Assistant().content);
 }
 
 void Transcript::AddReasoning(std::string_view text) {
@@ -17,9 +18,9 @@ void Transcript::AddReasoning(std::string_view text) {
 
 void Transcript::AddCall(ToolCall call) { Assistant().tool_calls.push_back(std::move(call)); }
 
-void Transcript::AddResult(std::string call_id, std::string text) {
+void Transcript::AddResult(std::string call_id, ChatMessage::Content content) {
   messages_.push_back(
-      {.role = "tool", .content = std::move(text), .tool_call_id = std::move(call_id)});
+      {.role = "tool", .content = std::move(content), .tool_call_id = std::move(call_id)});
 }
 
 ChatMessage& Transcript::Assistant() {
@@ -32,6 +33,10 @@ ChatMessage& Transcript::Assistant() {
 void AppendLine(std::string_view more, std::string& text) {
   if (!text.empty() && !more.empty()) text += '\n';
   text += more;
+}
+
+void AppendLine(ChatMessage::Content more, ChatMessage::Content& content) {
+  AppendContent(std::move(more), "\n", content);
 }
 
 std::string FunctionTool::Json() const {

@@ -12,18 +12,18 @@
 namespace nibble {
 
 // Adds pieces to a conversation. Those of one turn of the assistant become one message, and content
-// is always one string: agents send the same text now as a string and now as parts, and it must
-// give the same prompt for the prefix cache to find it.
+// without images is one string: agents send the same text now as a string and now as parts, and it
+// must give the same prompt for the prefix cache to find it.
 class Transcript {
  public:
   explicit Transcript(Conversation& chat) : messages_(chat.messages) {
     chat.keeps_system_messages = true;  // Agents send several, and some between turns.
   }
 
-  void AddText(std::string_view role, std::string text);
+  void Add(std::string_view role, ChatMessage::Content content);
   void AddReasoning(std::string_view text);
   void AddCall(ToolCall call);
-  void AddResult(std::string call_id, std::string text);
+  void AddResult(std::string call_id, ChatMessage::Content content);
 
  private:
   ChatMessage& Assistant();
@@ -33,6 +33,7 @@ class Transcript {
 
 // Appends `more`, on a new line if there is text already.
 void AppendLine(std::string_view more, std::string& text);
+void AppendLine(ChatMessage::Content more, ChatMessage::Content& content);
 
 // A tool in the form that Conversation::tools lists, and chat templates print.
 struct FunctionTool {

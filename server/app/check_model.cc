@@ -33,6 +33,9 @@ std::string Report(const ModelEstimate& estimate, size_t adapters) {
   line("weight_formats", absl::StrJoin(estimate.weight_formats, ", "));
   if (adapters > 0) line("adapters", adapters);
   line("drafter", estimate.drafter);
+  if (!absl::IsNotFound(estimate.images)) {
+    line("images", estimate.images.ok() ? "yes" : "no: ", estimate.images.message());
+  }
   line("weights", FormatBytes(estimate.weight_bytes));
   line("workspaces", FormatBytes(estimate.workspace_bytes));
   line("kv_cache", FormatBytes(estimate.cache_bytes), " for one request of ", estimate.context,

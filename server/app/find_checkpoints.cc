@@ -43,6 +43,7 @@ absl::StatusOr<CheckpointPaths> FindCheckpoints(
         .config_only = flags.backend.random_weights && !adapter,
         .adapter = adapter,
         .mtp = draft == DraftOptions::Source::kAuto || draft == DraftOptions::Source::kMtp,
+        .images = flags.backend.images.enabled && flags.backend.images.mmproj.empty(),
         .scratch = found.scratch,
         .check_before_weights = check_base};
     if (!headers_folder.empty())

@@ -52,6 +52,8 @@ constexpr Counterpart kCounterparts[] = {
      "--reasoning-effort",
      "use --request-defaults JSON"},
     {"--hf-overrides --rope-scaling", "use --config-overrides JSON"},
+    {"--language-model-only --no-mmproj", "use --no-images"},
+    {"--mm-processor-kwargs --image-max-tokens", "use --max-image-tokens"},
     {"--download-dir", "set HF_HUB_CACHE"},
     {"--enable-prefix-caching --enable-chunked-prefill --enable-auto-tool-choice --jinja -fa "
      "--flash-attn -cb --cont-batching --metrics",

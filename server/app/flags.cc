@@ -296,6 +296,21 @@ void AddAdapters(FlagSet& set, Flags& flags, std::vector<std::string>& adapters)
                kMaxRank, backend.place_rank);
 }
 
+void AddImages(FlagSet& set, ImageOptions& images, bool& no_images) {
+  set.StartGroup("Images");
+  set.AddSwitch("--no-images", "Do not load the vision tower, and refuse images.", no_images);
+  set.AddCount("--max-image-tokens",
+               absl::StrCat("A larger image is scaled down. Default: ", images.max_tokens), 1,
+               kMaxImageTokens, images.max_tokens);
+  set.Add("--mmproj", "FILE", "A GGUF model's vision tower. Default: the one beside the model.",
+          [&images](const std::string& text) {
+            images.mmproj = text;
+            std::error_code error;
+            if (std::filesystem::is_regular_file(text, error)) return absl::OkStatus();
+            return Invalid("must be a file, but is ", Quoted(text));
+          });
+}
+
 absl::Status AddAdapter(const std::string& text, Flags& flags) {
   const std::pair<std::string, std::string> parts = absl::StrSplit(text, absl::MaxSplits('=', 1));
   if (!CheckServedName(parts.first).ok() || parts.second.empty()) {
@@ -312,7 +327,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   Flags flags;
   std::string quantize, kv_cache_type, activations;
   std::vector<std::string> adapters;
-  bool no_prefix_cache = false;
+  bool no_prefix_cache = false, no_images = false;
   std::vector<std::string> origins;
 
   CLI::App app("Serves a quantized language model over gRPC and OpenAI's HTTP API.",
@@ -368,6 +383,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
                 flags.server.generator.shared_prefix_cache);
   set.AddSwitch("--deterministic", "Give a request the same answer, bit for bit, under any load.",
                 flags.backend.deterministic);
+  AddImages(set, flags.backend.images, no_images);
   AddAdapters(set, flags, adapters);
   AddSpeculation(set, flags);
   AddGuard(set, flags.server.guard);
@@ -411,6 +427,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   if (quantize == "fp8") flags.backend.quantize = MatrixSource::Quantize::kFp8;
   if (quantize == "nvfp4") flags.backend.quantize = MatrixSource::Quantize::kNvfp4;
   if (kv_cache_type == "fp8") flags.backend.kv_cache_type = KvFormat::kFp8;
+  flags.backend.images.enabled = !no_images;
   flags.backend.fp8_activations = activations == "fp8";
   flags.server.generator.prefix_cache = !no_prefix_cache;
   if (flags.backend.max_batch_tokens == 0) {

@@ -73,6 +73,7 @@ std::shared_ptr<AdapterFolder> OpenAdapterFolder(const std::filesystem::path& ro
     }
     ASSIGN_OR_RETURN(ServedModel model, reader->ReadAdapter(folder, name));
     Attach(backend, sampleable, model);
+    model.adapter_changes_tower = backend->info().images.ok() && adapter.changes_tower();
     return model;
   };
   const auto read_weights = [open](const path& folder) -> absl::StatusOr<PackedAdapter> {
@@ -125,7 +126,13 @@ absl::StatusOr<ServedModel> LoadModel(const Flags& flags) {
   }
 
   ASSIGN_OR_RETURN(const std::shared_ptr<Backend> loaded, LoadBackend(backend));
-  for (ServedModel& model : models) Attach(loaded, backend.sampleable_tokens, model);
+  for (ServedModel& model : models) {
+    Attach(loaded, backend.sampleable_tokens, model);
+    if (model.adapter == kNoAdapter || !loaded->info().images.ok()) continue;
+    ASSIGN_OR_RETURN(const Adapter adapter,
+                     Adapter::Open(found.adapters[model.adapter], reader->spec()));
+    model.adapter_changes_tower = adapter.changes_tower();
+  }
   ServedModel first = models.front();
   first.others.assign(models.begin() + 1, models.end());
   if (!flags.adapter_folder.empty()) {

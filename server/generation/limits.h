@@ -13,6 +13,12 @@ inline constexpr int kMaxStopStringBytes = 1024;
 inline constexpr int kMaxStopTokens = 1024;
 inline constexpr int kMaxChoices = 128;
 
+// Of a request without its images. The protocols limit the whole.
+inline constexpr int64_t kMaxBytesBesideImages = 8 << 20;
+// Of one conversation. The pixels bound the time that decoding takes.
+inline constexpr int kMaxImages = 256;
+inline constexpr int64_t kMaxTotalPixels = 1 << 30;
+
 // Tokenizing more than this can take seconds, and 40 times the text in memory.
 inline constexpr int64_t kMaxShortTextBytes = 256 << 10;
 

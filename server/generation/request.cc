@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_format.h"
 #include "server/generation/limits.h"
+#include "server/generation/prompt_images.h"
 #include "server/generation/random.h"
 #include "server/generation/refusal.h"
 #include "server/scheduler/prefix_key.h"
@@ -52,10 +53,6 @@ absl::StatusOr<std::optional<int>> MaxPromptTokens(std::optional<int> truncate, 
   return std::optional(context - (max_tokens < context ? max_tokens : 1));
 }
 
-void Truncate(std::vector<TokenId>& prompt, std::optional<int> most) {
-  if (most && std::ssize(prompt) > *most) prompt = {prompt.end() - *most, prompt.end()};
-}
-
 // A budget is enforced by masks, which go with neither of the fields that hold back the end.
 absl::StatusOr<std::optional<int>> ResolveBudget(const GenerationRequest& request,
                                                  const RequestDefaults& defaults) {
@@ -77,7 +74,10 @@ absl::Status CheckPrompt(const GenerationRequest& request, int max_tokens,
     return Invalid("exactly one of prompt, token_ids and chat must be given, but ",
                    given == 0 ? "none is" : absl::StrCat(given, " are"));
   }
-  if (request.chat) return model.CheckCanChat();
+  if (request.chat) {
+    RETURN_IF_ERROR(model.CheckCanChat());
+    return CheckImages(*request.chat, model);
+  }
   if (!request.prompt.empty()) return model.CheckHasTokenizer("prompt");
   RETURN_IF_ERROR(
       CheckPromptFits("token_ids", "", std::ssize(request.token_ids), max_tokens, model));
@@ -148,10 +148,10 @@ absl::Status CheckScoring(const GenerationRequest& request, const ServedModel& m
                  "0 unless logprobs or prompt_logprobs is set", top);
 }
 
-// Sets the request's tokens to what `encode` makes of `text`.
+// Sets the request's tokens to what `encode` makes of `text`, with those of its images.
 template <class Encode>
 absl::Status SetPrompt(std::string_view field, std::string_view text, Encode encode,
-                       ValidRequest& request) {
+                       std::span<const ImageFile> images, ValidRequest& request) {
   const ServedModel& model = *request.model;
   TokenRequest& tokens = request.tokens;
   // A prompt that is merely too long is tokenized all the same, so that the caller learns by how
@@ -162,7 +162,9 @@ absl::Status SetPrompt(std::string_view field, std::string_view text, Encode enc
   }
   ASSIGN_OR_RETURN(tokens.prompt, encode());
   if (request.add_special_tokens) model.tokenizer->AddSpecialTokens(tokens.prompt);
-  Truncate(tokens.prompt, request.max_prompt_tokens);
+  ASSIGN_OR_RETURN(tokens.images, PlaceImages(images, model, tokens.prompt));
+  if (const auto most = request.max_prompt_tokens)
+    KeepLastTokens(*most, tokens.prompt, tokens.images);
   if (tokens.prompt.empty()) return Invalid(Text(field), " must have at least 1 token, but has 0");
   RETURN_IF_ERROR(CheckPromptFits(field, "", std::ssize(tokens.prompt), tokens.max_tokens, model));
   return model.CheckTokens(field, tokens.prompt);
@@ -172,7 +174,8 @@ absl::Status PrepareChat(const Conversation& chat, ValidRequest& request,
                          const ServedModel& model) {
   const ChatTemplate& chat_template = **model.chat_template;
   RETURN_IF_ERROR(chat_template.CheckRoles(chat));
-  ASSIGN_OR_RETURN(const MarkedText prompt, chat_template.Render(chat));
+  std::vector<ImageFile> images;
+  ASSIGN_OR_RETURN(const MarkedText prompt, chat_template.Render(chat, &images));
   // Such a model is not trained to make several calls at once.
   if (!chat_template.takes_several_calls()) request.demands.parallel_tool_calls = false;
   ASSIGN_OR_RETURN(
@@ -188,7 +191,7 @@ absl::Status PrepareChat(const Conversation& chat, ValidRequest& request,
                      PlanReasoningBudget(*budget, request.plan.form, prompt.text, model));
   }
   const auto encode = [&] { return chat_template.Encode(prompt); };
-  return SetPrompt("the conversation", prompt.text, encode, request);
+  return SetPrompt("the conversation", prompt.text, encode, images, request);
 }
 
 }  // namespace
@@ -224,7 +227,7 @@ absl::StatusOr<ValidRequest> Validate(GenerationRequest request, const ServedMod
   RETURN_IF_ERROR(CheckStopping(request, tokens.max_tokens, model));
   ASSIGN_OR_RETURN(const std::optional<int> max_prompt_tokens,
                    MaxPromptTokens(request.truncate_prompt_tokens, tokens.max_tokens, model));
-  Truncate(request.token_ids, max_prompt_tokens);
+  if (max_prompt_tokens) KeepLastTokens(*max_prompt_tokens, request.token_ids, tokens.images);
   ASSIGN_OR_RETURN(const std::optional<int> budget, ResolveBudget(request, model.defaults));
   RETURN_IF_ERROR(CheckPrompt(request, tokens.max_tokens, model));
   RETURN_IF_ERROR(CheckDemands(request, model));
@@ -274,7 +277,7 @@ absl::Status Prepare(ValidRequest& request, bool prefix_cache) {
     const auto encode = [&] {
       return model.Tokenize(request.prompt, /*add_special_tokens=*/false);
     };
-    RETURN_IF_ERROR(SetPrompt("prompt", request.prompt, encode, request));
+    RETURN_IF_ERROR(SetPrompt("prompt", request.prompt, encode, {}, request));
   }
   // The grammar decides when the answer may end.
   if (request.plan.grammar && (tokens.ignore_eos || tokens.min_tokens > 0)) {
@@ -284,7 +287,7 @@ absl::Status Prepare(ValidRequest& request, bool prefix_cache) {
   if (prefix_cache) {
     tokens.prefix_keys =
         MakePrefixKeys(tokens.prompt, request.cache_salt, model.backend->capacity().page_tokens,
-                       absl::StrCat(model.adapter, "/", model.adapter_version));
+                       absl::StrCat(model.adapter, "/", model.adapter_version), tokens.images);
   }
   return absl::OkStatus();
 }

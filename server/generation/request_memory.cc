@@ -4,6 +4,8 @@
 #include <variant>
 #include <vector>
 
+#include "base/setting_limits.h"
+
 namespace nibble {
 namespace {
 
@@ -22,7 +24,9 @@ int64_t MessageBytes(const std::vector<ChatMessage>& messages) {
   for (const ChatMessage& message : messages) {
     bytes += ItemBytes(message.tool_calls);
     if (const auto* parts = std::get_if<ChatMessage::Parts>(&message.content)) {
-      bytes += ItemBytes(*parts);
+      // PeakBytes allows a token for each byte, and a small file can take many.
+      bytes +=
+          ItemBytes(*parts) + std::ranges::count_if(*parts, ChatMessage::IsImage) * kMaxImageTokens;
     }
   }
   return bytes;

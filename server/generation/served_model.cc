@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "server/generation/adapter_folder.h"
 #include "server/generation/limits.h"
+#include "server/generation/prompt_images.h"
 #include "server/log/log.h"
 #include "server/text/added_tokens.h"
 
@@ -92,11 +93,21 @@ absl::Status ServedModel::CheckCanChat() const {
                                          : "give the adapter a chat_template.jinja");
 }
 
+absl::StatusOr<ImageFormat> ServedModel::Images() const {
+  if (!adapter_changes_tower) return backend->info().images;
+  return absl::UnimplementedError(
+      "the adapter was trained on the vision tower too, where it is not applied");
+}
+
 absl::StatusOr<std::vector<TokenId>> ServedModel::Tokenize(Conversation chat) const {
   RETURN_IF_ERROR(CheckCanChat());
+  RETURN_IF_ERROR(CheckImages(chat, *this));
   defaults.ApplyTo(chat);
-  ASSIGN_OR_RETURN(const MarkedText prompt, (*chat_template)->Render(chat));
-  return (*chat_template)->Encode(prompt);
+  std::vector<ImageFile> images;
+  ASSIGN_OR_RETURN(const MarkedText prompt, (*chat_template)->Render(chat, &images));
+  ASSIGN_OR_RETURN(std::vector<TokenId> tokens, (*chat_template)->Encode(prompt));
+  RETURN_IF_ERROR(PlaceImages(images, *this, tokens).status());
+  return tokens;
 }
 
 absl::StatusOr<std::vector<TokenId>> ServedModel::Tokenize(std::string_view prompt,

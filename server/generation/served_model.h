@@ -34,6 +34,7 @@ struct ServedModel {
   // instead, and each request gets the number of its place.
   int adapter = kNoAdapter;
   std::string adapter_version;
+  bool adapter_changes_tower = false;
   // The same back end under other adapters, or without. These have no others of their own.
   std::vector<ServedModel> others;
   std::shared_ptr<AdapterFolder> adapter_folder;  // Null without --lora-dir, and in the others.
@@ -56,6 +57,7 @@ struct ServedModel {
   absl::Status CheckTokens(std::string_view field, std::span<const TokenId> tokens) const;
   absl::Status CheckHasTokenizer(std::string_view field) const;
   absl::Status CheckCanChat() const;
+  absl::StatusOr<ImageFormat> Images() const;  // Or why it takes none.
 
   absl::StatusOr<std::vector<TokenId>> Tokenize(std::string_view prompt,
                                                 bool add_special_tokens = true) const;

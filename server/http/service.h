@@ -58,7 +58,7 @@ struct HttpLimits {
   // connections, so that a probe always finds an idle one to evict.
   int connections = 8192;
   int header_bytes = 16 << 10;
-  int body_bytes = 8 << 20;
+  int body_bytes = 32 << 20;
   int64_t buffered_bytes = 256 << 20;  // The bodies that are arriving or wait for a worker.
   // The time that a request has to arrive, idle time before it included. Each write has as long.
   std::chrono::milliseconds timeout = std::chrono::seconds(75);

@@ -12,6 +12,7 @@
 #include "backend/checkpoint/adapter_config.h"
 #include "backend/checkpoint/folder_checkpoint.h"
 #include "backend/checkpoint/gguf/file_names.h"
+#include "backend/checkpoint/gguf/tower_config.h"
 #include "backend/checkpoint/quantization_config.h"
 #include "backend/checkpoint/text_files.h"
 #include "backend/checkpoint/weight_files.h"
@@ -32,7 +33,8 @@ constexpr char kTokenizerFile[] = "tokenizer.json";
 // Other clients may not have fetched these. They repeat what other files say, or their absence gets
 // a refusal of its own.
 constexpr std::string_view kDispensableFiles[] = {kWeightIndexFile, "added_tokens.json",
-                                                  "chat_template.json"};
+                                                  "chat_template.json", kProcessorFile,
+                                                  kImageProcessorFile};
 
 bool Contains(const Names& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
@@ -120,6 +122,7 @@ class Fetcher {
       names.insert(names.end(), {kGptqConfigFile, kModelOptConfigFile});
     }
     if (!adapter && !options_.config_only) names.emplace_back(kWeightIndexFile);
+    if (!adapter && WantsImages()) names.insert(names.end(), {kProcessorFile, kImageProcessorFile});
     if (!options_.config_only && !headers_only && !options_.drafter) {
       names.insert(names.end(), std::begin(kTextFiles), std::end(kTextFiles));
     }
@@ -136,7 +139,7 @@ class Fetcher {
     const absl::StatusOr<Names> needed = NeededWeights(listing);
     lacks_files_ = !needed.ok();
     ASSIGN_OR_RETURN(const Names all_weights, needed);
-    if (IsGguf(listing)) return FetchGguf(listing.commit, all_weights);
+    if (IsGguf(listing)) return FetchGguf(listing, all_weights);
     const Names weights = Missing(listing.commit, all_weights);
     if (!weights.empty() && !adapter) RETURN_IF_ERROR(AskCaller(snapshot));
     if (headers_only && weights.empty()) return snapshot;
@@ -149,21 +152,45 @@ class Fetcher {
     return snapshot;
   }
 
-  absl::StatusOr<fs::path> FetchGguf(const std::string& commit, const Names& shards) {
+  absl::StatusOr<fs::path> FetchGguf(const Listing& listing, const Names& shards) {
+    const std::string& commit = listing.commit;
+    const fs::path model = cache_.Snapshot(commit) / shards.front();
     const bool headers_only = !options_.headers_folder.empty();
-    if (const Names missing = Missing(commit, shards); !missing.empty()) {
-      if (headers_only || options_.config_only) {
-        return CheckedGgufHeaders(
-            commit, shards,
-            headers_only ? options_.headers_folder : options_.scratch->Add(cache_.Scratch()));
-      }
+    const Names missing = Missing(commit, shards);
+    if (headers_only &&
+        !(missing.empty() && Missing(commit, Mmproj(listing, shards, model)).empty())) {
+      ASSIGN_OR_RETURN(fs::path headers,
+                       CheckedGgufHeaders(commit, shards, options_.headers_folder));
+      RETURN_IF_ERROR(
+          FetchHeaders(commit, {}, Mmproj(listing, shards, headers), options_.headers_folder)
+              .status());
+      return headers;
+    }
+    if (!missing.empty()) {
+      if (options_.config_only)
+        return CheckedGgufHeaders(commit, shards, options_.scratch->Add(cache_.Scratch()));
       if (ScratchFolders scratch; options_.check_before_weights) {
         RETURN_IF_ERROR(CheckedGgufHeaders(commit, shards, scratch.Add(cache_.Scratch())).status());
       }
       RETURN_IF_ERROR(Download(commit, missing));
     }
-    if (!headers_only) MoveRef(commit);
-    return cache_.Snapshot(commit) / shards.front();
+    if (headers_only) return model;
+    // Text needs no tower, so a cache that is read-only or full still serves it.
+    const absl::Status tower = Download(commit, Missing(commit, Mmproj(listing, shards, model)));
+    if (!tower.ok())
+      spdlog::warn("Cannot download the vision tower: {}", std::string(tower.message()));
+    MoveRef(commit);
+    return model;
+  }
+
+  bool WantsImages() const { return options_.images && !options_.config_only && !options_.drafter; }
+
+  // The mmproj file that goes with the shards, if one is of use. `model` has their keys.
+  Names Mmproj(const Listing& listing, const Names& shards, const fs::path& model) const {
+    const absl::StatusOr<std::string> name = gguf::ChooseMmproj(listing.files, shards.front());
+    if (!WantsImages() || !name.ok()) return {};
+    const absl::StatusOr<gguf::Files> files = gguf::Files::Open(model);
+    return files.ok() && gguf::TakesTower(*files) ? Names{*name} : Names{};
   }
 
   absl::StatusOr<fs::path> CheckedGgufHeaders(const std::string& commit, const Names& shards,

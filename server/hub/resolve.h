@@ -21,6 +21,8 @@ struct ResolveOptions {
   bool drafter = false;
   // Fetch the model's MTP layer too, where that is a file which no index names.
   bool mtp = true;
+  // Fetch what images need too: the processor's settings, or a GGUF model's mmproj file.
+  bool images = true;
   // Unless it is empty, no weights and no tokenizer are downloaded. If the cache lacks the weights,
   // the result is this new folder or a GGUF file in it, and the weight files have only their
   // headers.

@@ -7,8 +7,10 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "server/api/image_fields.h"
 #include "server/api/json.h"
 #include "server/log/log.h"
+#include "server/parse/content.h"
 
 namespace nibble::openai {
 namespace {
@@ -62,10 +64,8 @@ std::string Letters(std::string key) {
   return absl::AsciiStrToLower(key);
 }
 
-bool HasText(const ChatMessage& message) {
-  if (const auto* text = std::get_if<std::string>(&message.content)) return !IsBlank(*text);
-  const auto* parts = std::get_if<ChatMessage::Parts>(&message.content);
-  return parts != nullptr && !std::ranges::all_of(*parts, IsBlank);
+bool HasContent(const ChatMessage& message) {
+  return HasImages(message.content) || !IsBlank(TextOf(message.content));
 }
 
 // Unknown keys usually pass, since clients send our own messages back with notes of theirs. They do
@@ -76,7 +76,7 @@ absl::Status RefuseMistypedKeys(const JsonNode& node, const ChatMessage& message
       return Letters(key) == "toolcalls" || Letters(key) == "toolcall";
     }));
   }
-  if (HasText(message)) return absl::OkStatus();
+  if (HasContent(message)) return absl::OkStatus();
   // An answer may well be empty, or be nothing but reasoning or calls.
   const bool may_be_empty = message.role == "assistant";
   return RefuseMistyped(node, "content", [&](const std::string& key) {
@@ -100,17 +100,20 @@ absl::Status ReadContent(const JsonNode& node, ChatMessage& message) {
   RETURN_IF_ERROR(RefuseMedia(node));
   if (node.is_string()) return Fields::Assign(node, message.content.emplace<std::string>());
   if (!node.is_array()) return node.Error("must be a string or a list of parts");
-  auto& texts = message.content.emplace<ChatMessage::Parts>();
+  auto& content = message.content.emplace<ChatMessage::Parts>();
   ASSIGN_OR_RETURN(const std::vector<JsonNode> parts, node.Items());
   for (const JsonNode& part : parts) {
     if (!part["type"].present()) RETURN_IF_ERROR(RefuseMedia(part));
     ASSIGN_OR_RETURN(const std::string type, part["type"].Get<std::string>());
-    if (type != "text" && type != "refusal") {
-      return Unsupported(part["type"], "is ", Quoted(type), ", but only text is supported");
+    if (type == "image_url") {
+      ASSIGN_OR_RETURN(content.emplace_back(), ReadImageUrl(part[type]));
+      continue;
     }
+    if (type != "text" && type != "refusal") return UnsupportedType(part, "text and image_url are");
     RETURN_IF_ERROR(RefuseMedia(part));
-    RETURN_IF_ERROR(Fields::Assign(part[type], texts.emplace_back()));
-    if (!IsBlank(texts.back())) continue;
+    std::string& text = content.emplace_back().emplace<std::string>();
+    RETURN_IF_ERROR(Fields::Assign(part[type], text));
+    if (!IsBlank(text)) continue;
     RETURN_IF_ERROR(RefuseMistyped(part, type.c_str(), [&](const std::string& key) {
       return key != type && std::ranges::count(kPartNoteKeys, key) == 0;
     }));
@@ -135,7 +138,7 @@ absl::StatusOr<ChatMessage> ReadMessage(const JsonNode& node) {
   ASSIGN_OR_RETURN(message.role, node["role"].Get<std::string>());
   if (message.role == "developer") message.role = "system";
   RETURN_IF_ERROR(ReadContent(node["content"], message));
-  if (!HasText(message)) RETURN_IF_ERROR(ReadContent(node["refusal"], message));
+  if (!HasContent(message)) RETURN_IF_ERROR(ReadContent(node["refusal"], message));
   for (const char* key : {"reasoning_content", "reasoning"}) {
     ASSIGN_OR_RETURN(message.reasoning, node[key].GetOr(message.reasoning));
   }
@@ -213,6 +216,10 @@ absl::Status ReadConversation(Fields& fields, Conversation& chat) {
   if (items.empty()) return messages.Error("must have at least 1 message");
   for (const JsonNode& item : items) {
     ASSIGN_OR_RETURN(chat.messages.emplace_back(), ReadMessage(item));
+  }
+  if (const JsonNode sizing = fields.Take("mm_processor_kwargs");
+      sizing.size() > 0 && !ImagesOf(chat.messages).empty()) {
+    return Unsupported(sizing, "is not supported; scale the images before sending them");
   }
   ASSIGN_OR_RETURN(chat.tools, JsonText(fields.Take("tools"), "a list"));
   if (chat.tools == "[]") chat.tools.clear();

@@ -5,30 +5,48 @@
 #include <vector>
 
 #include "server/api/fields.h"
+#include "server/api/image_fields.h"
 #include "server/api/json.h"
 #include "server/log/log.h"
 #include "server/openai/response_tools.h"
+#include "server/parse/content.h"
 
 namespace nibble::openai {
 namespace {
 
-// A string, or a list of parts that are all text.
-absl::StatusOr<std::string> ReadText(const JsonNode& node) {
-  if (node.is_string()) return node.Get<std::string>();
+using Content = ChatMessage::Content;
+
+absl::StatusOr<Content> ReadPart(const JsonNode& part) {
+  ASSIGN_OR_RETURN(const std::string type, part["type"].Get<std::string>());
+  if (type == "input_image") {
+    if (part["file_id"].present()) {
+      return Unsupported(part["file_id"], "is not supported; send a data: URL as image_url");
+    }
+    ASSIGN_OR_RETURN(ImageFile image, ReadImageUrl(part["image_url"]));
+    return Content(ChatMessage::Parts{std::move(image)});
+  }
+  if (type != "text" && type != "refusal" && !type.ends_with("_text")) {
+    return UnsupportedType(part, "text and input_image are");
+  }
+  RETURN_IF_ERROR(RefuseMedia(part));
+  ASSIGN_OR_RETURN(std::string text,
+                   part[type == "refusal" ? "refusal" : "text"].Get<std::string>());
+  return Content(std::move(text));
+}
+
+absl::StatusOr<Content> ReadContent(const JsonNode& node) {
+  Content content = "";
+  if (node.is_string()) {
+    ASSIGN_OR_RETURN(content, node.Get<std::string>());
+    return content;
+  }
   if (!node.is_array()) return node.Error("must be a string or a list of parts");
   ASSIGN_OR_RETURN(const std::vector<JsonNode> parts, node.Items());
-  std::string text;
   for (const JsonNode& part : parts) {
-    ASSIGN_OR_RETURN(const std::string type, part["type"].Get<std::string>());
-    if (type != "text" && type != "refusal" && !type.ends_with("_text")) {
-      return UnsupportedType(part, "text is");
-    }
-    RETURN_IF_ERROR(RefuseMedia(part));
-    ASSIGN_OR_RETURN(const std::string more,
-                     part[type == "refusal" ? "refusal" : "text"].Get<std::string>());
-    AppendLine(more, text);
+    ASSIGN_OR_RETURN(Content more, ReadPart(part));
+    AppendLine(std::move(more), content);
   }
-  return text;
+  return content;
 }
 
 absl::Status ReadMessage(const JsonNode& item, Transcript& transcript) {
@@ -42,8 +60,8 @@ absl::Status ReadMessage(const JsonNode& item, Transcript& transcript) {
   if (item["tool_calls"].size() > 0) {
     return item["tool_calls"].Error("is not a field of this API; send function_call items");
   }
-  ASSIGN_OR_RETURN(std::string text, ReadText(item["content"]));
-  transcript.AddText(role, std::move(text));
+  ASSIGN_OR_RETURN(Content content, ReadContent(item["content"]));
+  transcript.Add(role, std::move(content));
   return absl::OkStatus();
 }
 
@@ -52,8 +70,9 @@ absl::Status ReadMessage(const JsonNode& item, Transcript& transcript) {
 absl::Status ReadReasoning(const JsonNode& item, Transcript& transcript) {
   const JsonNode parts = item[item["content"].size() > 0 ? "content" : "summary"];
   if (!parts.present()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const std::string text, ReadText(parts));
-  transcript.AddReasoning(text);
+  ASSIGN_OR_RETURN(const Content content, ReadContent(parts));
+  if (HasImages(content)) return parts.Error("must not have an image");
+  transcript.AddReasoning(TextOf(content));
   return absl::OkStatus();
 }
 
@@ -78,7 +97,7 @@ absl::Status ReadItem(const JsonNode& item, Transcript& transcript) {
         item, "messages, reasoning, and the calls and outputs of function and custom tools are");
   }
   ASSIGN_OR_RETURN(std::string call_id, item["call_id"].Get<std::string>());
-  ASSIGN_OR_RETURN(std::string output, ReadText(item["output"]));
+  ASSIGN_OR_RETURN(Content output, ReadContent(item["output"]));
   transcript.AddResult(std::move(call_id), std::move(output));
   return absl::OkStatus();
 }
@@ -88,7 +107,7 @@ absl::Status ReadItem(const JsonNode& item, Transcript& transcript) {
 absl::Status ReadInput(const JsonNode& node, Transcript& transcript) {
   if (node.is_string()) {
     ASSIGN_OR_RETURN(std::string text, node.Get<std::string>());
-    transcript.AddText("user", std::move(text));
+    transcript.Add("user", std::move(text));
     return absl::OkStatus();
   }
   if (node.present() && !node.is_array()) return node.Error("must be a string or a list of items");

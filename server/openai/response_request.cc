@@ -100,7 +100,8 @@ absl::StatusOr<ResponseRequest> ParseResponseRequest(std::string_view body, cons
   fields.Read("parallel_tool_calls", settings.parallel_tool_calls);
 
   ASSIGN_OR_RETURN(chat.messages, ReadHistory(fields.Take("previous_response_id"), caller, store));
-  int64_t bytes = std::ssize(body) + ResponseStore::BytesOf(chat.messages);
+  int64_t bytes = std::ssize(body) + ResponseStore::BytesOf(chat.messages) +
+                  ResponseStore::ImageBytesOf(chat.messages);
   Transcript transcript(chat);
   RETURN_IF_ERROR(ReadInput(fields.Take("input"), transcript));
   ASSIGN_OR_RETURN(const bool keeps, fields.Take("store").GetOr(true));

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "server/parse/content.h"
+
 namespace nibble::openai {
 namespace {
 
@@ -15,12 +17,25 @@ int64_t ResponseStore::BytesOf(const Messages& messages) {
   size_t bytes = messages.capacity() * sizeof(ChatMessage);
   for (const ChatMessage& message : messages) {
     if (const auto* text = std::get_if<std::string>(&message.content)) bytes += text->capacity();
+    if (const auto* parts = std::get_if<ChatMessage::Parts>(&message.content)) {
+      bytes += parts->capacity() * sizeof(ChatMessage::Part);
+      for (const ChatMessage::Part& part : *parts) {
+        const auto* image = std::get_if<ImageFile>(&part);
+        bytes += (image != nullptr ? image->field : std::get<std::string>(part)).capacity();
+      }
+    }
     bytes += message.reasoning.capacity() + message.tool_call_id.capacity();
     bytes += message.tool_calls.capacity() * sizeof(ToolCall);
     for (const ToolCall& call : message.tool_calls) {
       bytes += call.id.capacity() + call.name.capacity() + call.arguments.capacity();
     }
   }
+  return static_cast<int64_t>(bytes);
+}
+
+int64_t ResponseStore::ImageBytesOf(const Messages& messages) {
+  size_t bytes = 0;
+  for (const ImageFile& image : ImagesOf(messages)) bytes += image.bytes->capacity();
   return static_cast<int64_t>(bytes);
 }
 
@@ -31,8 +46,9 @@ ResponseStore::ResponseStore(const StoreLimits& limits)
 
 bool ResponseStore::Put(const Caller& caller, const std::string& id, Messages messages) {
   messages.shrink_to_fit();
-  const int64_t bytes = BytesOf(messages) + kEntryOverheadBytes;
-  if (bytes > std::min(max_bytes_, kMaxEntryBytes)) return false;
+  const int64_t text = BytesOf(messages) + kEntryOverheadBytes, images = ImageBytesOf(messages);
+  const int64_t bytes = text + images;
+  if (bytes > max_bytes_ || text > kMaxEntryBytes || images > kMaxEntryImageBytes) return false;
   auto kept = std::make_shared<const Messages>(std::move(messages));
 
   const std::string identity = caller.Identity();

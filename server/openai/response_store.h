@@ -27,10 +27,13 @@ class ResponseStore {
  public:
   using Messages = std::vector<ChatMessage>;
 
-  // Each request that continues a conversation copies it, so one is no larger than two bodies.
+  // Each request that continues a conversation copies it, so one has no more text than two bodies.
   static constexpr int64_t kMaxEntryBytes = 16 << 20;
+  static constexpr int64_t kMaxEntryImageBytes = 64 << 20;
 
+  // The first leaves out the images' files, which copies share.
   static int64_t BytesOf(const Messages& messages);
+  static int64_t ImageBytesOf(const Messages& messages);
 
   explicit ResponseStore(const StoreLimits& limits);
 

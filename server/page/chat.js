@@ -1,11 +1,13 @@
 // The conversation and its controls. Neither the messages nor the key are stored anywhere.
 
 import { ServerError, listModels, streamChat } from "./api.js";
+import { Attachments, thumbnail } from "./images.js";
 import { showMarkdown } from "./markdown.js";
 
 const RETRY_MS = 1000;
 
 const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
+const attachments = new Attachments(ui.attached);
 let messages = [];
 let answering = null; // The AbortController of the answer that is streaming.
 let listings = 0; // Counts the requests for the list of models, since only the latest one matters.
@@ -21,7 +23,8 @@ class Turn {
   #ending = "";
   #frame = 0;
 
-  constructor(question) {
+  constructor(question, images) {
+    this.#part(".images").append(...images.map(thumbnail));
     this.#part(".question").textContent = question;
     this.#part(".speed").textContent = "Waiting for the first token";
     ui.conversation.append(this.#node);
@@ -88,10 +91,24 @@ function setAnswering(controller) {
   ui.stop.hidden = !controller;
 }
 
-async function ask(question) {
+function contentOf(question, images) {
+  if (!images.length) return question;
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return question ? [...parts, { type: "text", text: question }] : parts;
+}
+
+async function attach(files) {
+  try {
+    await attachments.read(files);
+  } catch (error) {
+    ui.notice.textContent = `Error: ${error.message}`;
+  }
+}
+
+async function ask(question, images) {
   const history = messages; // "New chat" may replace the list meanwhile.
-  const asked = { role: "user", content: question };
-  const turn = new Turn(question);
+  const asked = { role: "user", content: contentOf(question, images) };
+  const turn = new Turn(question, images);
   ui.notice.textContent = "";
   setAnswering(new AbortController());
   const { signal } = answering;
@@ -112,6 +129,7 @@ async function ask(question) {
     // A question that got no answer is taken back, and can be edited and sent again.
     turn.remove();
     ui.message.value = [question, ui.message.value].filter(Boolean).join("\n");
+    images.forEach((image) => attachments.add(image));
   }
 }
 
@@ -134,10 +152,23 @@ async function showModels() {
 ui.composer.onsubmit = (event) => {
   event.preventDefault();
   const question = ui.message.value;
-  if (answering || !question.trim()) return;
+  if (answering || (!question.trim() && attachments.isEmpty)) return;
   ui.message.value = "";
   ui.message.focus();
-  ask(question);
+  ask(question, attachments.take());
+};
+ui.attach.onclick = () => ui.files.click();
+ui.files.onchange = () => {
+  attach([...ui.files.files]);
+  ui.files.value = ""; // The same file may be chosen again.
+  ui.message.focus();
+};
+ui.message.onpaste = (event) => {
+  // Office programs put a picture of copied text beside the text itself.
+  if (event.clipboardData.getData("text/rtf")) return;
+  const files = [...event.clipboardData.files];
+  if (files.length) event.preventDefault();
+  attach(files);
 };
 ui.message.onkeydown = (event) => {
   // With an input method, Enter confirms a word.

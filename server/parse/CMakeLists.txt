@@ -1,4 +1,4 @@
 nibble_library(nibble_parse
-  SOURCES answer_parser.cc call_grammar.cc call_writer.cc dialect.cc json_calls.cc json_text.cc
-          named_calls.cc tools.cc value_reader.cc value_strings.cc xml_calls.cc
+  SOURCES answer_parser.cc call_grammar.cc call_writer.cc content.cc dialect.cc json_calls.cc
+          json_text.cc named_calls.cc tools.cc value_reader.cc value_strings.cc xml_calls.cc
   DEPS nibble_base nibble_grammar nibble_text nlohmann_json::nlohmann_json)

@@ -2,6 +2,7 @@
 // so never becomes a control token.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -17,14 +18,24 @@ struct ToolCall {
   bool operator==(const ToolCall&) const = default;
 };
 
+// An image as the caller sent it. Copies share its bytes.
+struct ImageFile {
+  std::string field;  // What errors call it.
+  std::shared_ptr<const std::string> bytes;
+};
+
 // Templates do not see the fields that are empty, apart from `role` and empty text in `content`.
 struct ChatMessage {
-  using Parts = std::vector<std::string>;
+  using Part = std::variant<std::string, ImageFile>;
+  using Parts = std::vector<Part>;
+  using Content = std::variant<std::monostate, std::string, Parts>;
+
+  static bool IsImage(const Part& part) { return std::holds_alternative<ImageFile>(part); }
 
   std::string role;  // Usually system, user, assistant or tool. The template decides.
-  // None, text, or parts of text. A template that has no use for parts gets them joined by
+  // None, text, or parts. A template that has no use for parts gets those without images joined by
   // newlines, and one that needs content gets empty text in place of none.
-  std::variant<std::monostate, std::string, Parts> content;
+  Content content;
   std::string reasoning;
   std::vector<ToolCall> tool_calls;
   std::string tool_call_id;  // Of the call that a tool's message answers.

@@ -1,6 +1,8 @@
 #include "server/rpc/messages.h"
 
+#include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "server/parse/json_text.h"
@@ -8,9 +10,26 @@
 namespace nibble {
 namespace {
 
-ChatMessage FromMessage(const v1::Message& message) {
+absl::StatusOr<ChatMessage::Content> ContentOf(const v1::Message& message, size_t index) {
+  if (message.parts().empty()) return ChatMessage::Content(message.content());
+  const std::string name = absl::StrCat("chat.messages[", index, "]");
+  if (!message.content().empty()) return Invalid(name, " must not have both content and parts");
+  ChatMessage::Parts parts;
+  for (const v1::ContentPart& part : message.parts()) {
+    if (part.part_case() != v1::ContentPart::kImage) {
+      parts.emplace_back(part.text());
+      continue;
+    }
+    parts.emplace_back(ImageFile{absl::StrCat(name, ".parts[", parts.size(), "]"),
+                                 std::make_shared<const std::string>(part.image())});
+  }
+  return ChatMessage::Content(std::move(parts));
+}
+
+absl::StatusOr<ChatMessage> FromMessage(const v1::Message& message, size_t index) {
+  ASSIGN_OR_RETURN(ChatMessage::Content content, ContentOf(message, index));
   ChatMessage result{.role = message.role(),
-                     .content = message.content(),
+                     .content = std::move(content),
                      .reasoning = message.reasoning(),
                      .tool_call_id = message.tool_call_id(),
                      .name = message.name()};
@@ -122,7 +141,8 @@ absl::StatusOr<Conversation> FromMessage(const v1::Chat& chat) {
                                                          : !chat.continue_final_message(),
                             .continue_final_message = chat.continue_final_message()};
   for (const v1::Message& message : chat.messages()) {
-    conversation.messages.push_back(FromMessage(message));
+    ASSIGN_OR_RETURN(ChatMessage read, FromMessage(message, conversation.messages.size()));
+    conversation.messages.push_back(std::move(read));
   }
   ASSIGN_OR_RETURN(conversation.tools, ToolsAsJson(chat));
   return conversation;
@@ -206,6 +226,7 @@ v1::ModelInfo Describe(const ServedModel& model) {
   message.set_weight_bytes(info.weight_bytes);
   message.set_kv_cache_tokens(capacity.CacheTokens());
   message.set_takes_chat(model.CheckCanChat().ok());
+  message.set_takes_images(message.takes_chat() && model.Images().ok());
   for (const std::string& name : model.AllNames()) message.add_models(name);
   return message;
 }

@@ -11,7 +11,7 @@
 
 namespace nibble {
 
-inline constexpr int kMaxRequestBytes = 8 << 20;
+inline constexpr int kMaxRequestBytes = 32 << 20;
 
 // The gRPC port: nibble.v1.Inference, health and reflection. It serves from Start until it is
 // destroyed, which gives the calls that are still open a moment to end and then cancels them.

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "server/generation/limits.h"
+#include "server/generation/refusal.h"
 #include "server/text/utf8.h"
 
 namespace nibble {
@@ -83,12 +84,17 @@ class WireScanner {
       }
       if (field && field->is_repeated() && !field->is_packable()) ++items_[field];
       const Descriptor* inner = field ? field->message_type() : nullptr;
+      const int start = input_.CurrentPosition();
       if (!(inner ? ScanNested(*inner) : SkipValue(wire_type))) return false;
+      // In a request only an image has this type.
+      if (field && field->type() == FieldDescriptor::TYPE_BYTES)
+        image_bytes_ += input_.CurrentPosition() - start;
     }
     return input_.ConsumedEntireMessage();
   }
 
   absl::Status status() const {
+    RETURN_IF_ERROR(CheckBytesBesideImages(input_.CurrentPosition() - image_bytes_));
     RETURN_IF_ERROR(unknown_);
     for (const auto& [field, count] : items_) {
       const std::string name(field->name());
@@ -135,6 +141,7 @@ class WireScanner {
 
   CodedInputStream input_;
   absl::Status unknown_;
+  int image_bytes_ = 0;
   std::map<const FieldDescriptor*, int> items_;  // Summed over the whole request.
 };
 

@@ -15,8 +15,9 @@ namespace nibble {
 // A long message is cut, since it travels in a header.
 grpc::Status ToGrpc(const absl::Status& status);
 
-// Returns INVALID_ARGUMENT if the bytes are not such a message or a list is too long, and
-// UNIMPLEMENTED if it has a field, at any depth, that this release does not know.
+// Returns INVALID_ARGUMENT if the bytes are not such a message or a list is too long,
+// RESOURCE_EXHAUSTED if it passes kMaxBytesBesideImages, and UNIMPLEMENTED if it has a field, at
+// any depth, that this release does not know.
 //
 // Before it builds a message of many list items it passes their estimated memory to `reserve`, if
 // that is set, and returns its error.

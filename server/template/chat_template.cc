@@ -10,6 +10,7 @@
 #include "backend/checkpoint/template_files.h"
 #include "server/jinja/characters.h"
 #include "server/log/log.h"
+#include "server/parse/content.h"
 #include "server/template/renderer.h"
 #include "server/template/repairs.h"
 #include "server/text/added_tokens.h"
@@ -25,7 +26,8 @@ constexpr size_t kMaxOtherRoles = 16;  // Each costs a rendering.
 // Repairs only what the template refuses, so a conversation that it takes gets transformers'
 // prompt.
 absl::StatusOr<MarkedText> RenderRepaired(const Conversation& given, std::string_view ending,
-                                          const Renderer& renderer, const ChatDialect& dialect) {
+                                          const Renderer& renderer, const ChatDialect& dialect,
+                                          std::vector<ImageFile>* images) {
   const RepairContext context{renderer.traits(), dialect};
   std::optional<Conversation> chat = WithNothingHidden(given, context);
   absl::StatusOr<MarkedText> prompt = renderer.Render(chat ? *chat : given, ending);
@@ -36,8 +38,9 @@ absl::StatusOr<MarkedText> RenderRepaired(const Conversation& given, std::string
     if (!chat) chat = given;
     if (repair(*chat, context)) prompt = renderer.Render(*chat, ending);
   }
-  if (prompt.ok()) return prompt;
-  return Invalid(first.message());
+  if (!prompt.ok()) return Invalid(first.message());
+  if (images != nullptr) *images = ImagesOf(chat ? chat->messages : given.messages);
+  return prompt;
 }
 
 absl::StatusOr<MarkedText> BeforeEnding(const MarkedText& prompt) {
@@ -103,15 +106,17 @@ bool ChatTemplate::takes_several_calls() const {
   return parts_->For(true).traits().takes_several_calls;
 }
 
-absl::StatusOr<MarkedText> ChatTemplate::Render(const Conversation& conversation) const {
+absl::StatusOr<MarkedText> ChatTemplate::Render(const Conversation& conversation,
+                                                std::vector<ImageFile>* images) const {
   if (conversation.messages.empty()) return Invalid("messages must have at least 1 message");
   const bool continues = conversation.continue_final_message;
   if (continues && conversation.add_generation_prompt) {
     return Invalid("continue_final_message and add_generation_prompt cannot both be set");
   }
   const bool has_tools = !conversation.tools.empty();
-  ASSIGN_OR_RETURN(MarkedText prompt, RenderRepaired(conversation, continues ? kEnding : "",
-                                                     parts_->For(has_tools), dialect(has_tools)));
+  ASSIGN_OR_RETURN(MarkedText prompt,
+                   RenderRepaired(conversation, continues ? kEnding : "", parts_->For(has_tools),
+                                  dialect(has_tools), images));
   if (continues) return BeforeEnding(prompt);
   return prompt;
 }

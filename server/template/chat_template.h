@@ -40,8 +40,9 @@ class ChatTemplate {
 
   // Makes the repairs of repairs.h where they are needed. INVALID_ARGUMENT if a field is malformed,
   // if the template still refuses the conversation (with its words) or fails on it, or if rendering
-  // passes one of its limits.
-  absl::StatusOr<MarkedText> Render(const Conversation& conversation) const;
+  // passes one of its limits. `images` gets the conversation's images in the prompt's order.
+  absl::StatusOr<MarkedText> Render(const Conversation& conversation,
+                                    std::vector<ImageFile>* images = nullptr) const;
 
   // Refuses by name a message that Render would leave out for its role, such as "User".
   absl::Status CheckRoles(const Conversation& conversation) const;

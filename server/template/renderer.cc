@@ -97,6 +97,12 @@ void Renderer::Probe() {
   const ChatMessage result{.role = "tool", .content = kSecondWord, .tool_call_id = kCallId};
   const absl::StatusOr<MarkedText> calls = Render({.messages = {user, Calling(1), result}});
   traits_.shows_calls = Has(calls, kFirstWord) && Has(calls, kSecondWord);
+  const auto with_images = [&](size_t count) {
+    ChatMessage shown = result;
+    shown.content.emplace<ChatMessage::Parts>(count, ImageFile{});
+    return Render({.messages = {user, Calling(1), shown}}).value_or(MarkedText()).text;
+  };
+  traits_.shows_result_images = with_images(1) != with_images(2);
   traits_.takes_several_calls = Render({.messages = {user, Calling(2)}}).ok() ||
                                 !Render({.messages = {user, Calling(1)}}).ok();
 

@@ -24,6 +24,7 @@ struct TemplateTraits {
   bool forgets_system = false;      // The first one is left out unless the user speaks last.
   bool drops_developer = false;     // A developer message is left out without an error.
   bool takes_several_calls = true;  // One message may have more than one call.
+  bool shows_result_images = true;  // An image in a tool's result leaves a mark in the prompt.
 };
 
 // One Jinja template, which renders a conversation exactly as it is given. It never changes.

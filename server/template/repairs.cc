@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_join.h"
+#include "server/parse/content.h"
 #include "server/parse/json_text.h"
 #include "server/template/tool_text.h"
 
@@ -19,18 +19,10 @@ namespace {
 
 using Messages = std::vector<ChatMessage>;
 
-// Makes the message's content one string, and returns it.
-std::string& TextOf(ChatMessage& message) {
-  if (const auto* parts = std::get_if<ChatMessage::Parts>(&message.content)) {
-    message.content = absl::StrJoin(*parts, "\n");
-  } else if (!std::holds_alternative<std::string>(message.content)) {
-    message.content = "";
-  }
-  return std::get<std::string>(message.content);
-}
+constexpr char kBlankLine[] = "\n\n";
 
 void AddParagraph(std::string_view more, std::string& text) {
-  if (!text.empty() && !more.empty()) text += "\n\n";
+  if (!text.empty() && !more.empty()) text += kBlankLine;
   text += more;
 }
 
@@ -43,7 +35,7 @@ bool JoinNeighbours(Messages& messages, Predicate joins) {
       joined.push_back(std::move(message));
       continue;
     }
-    AddParagraph(TextOf(message), TextOf(joined.back()));
+    AppendContent(std::move(message.content), kBlankLine, joined.back().content);
     AddParagraph(message.reasoning, joined.back().reasoning);
     std::ranges::move(message.tool_calls, std::back_inserter(joined.back().tool_calls));
   }
@@ -157,11 +149,13 @@ bool WriteCallsAsText(Conversation& chat, const RepairContext& context) {
   bool changed = false;
   for (ChatMessage& message : chat.messages) {
     for (const ToolCall& call : std::exchange(message.tool_calls, {})) {
-      AddParagraph(CallAsText(call, context.dialect), TextOf(message));
+      AppendContent(CallAsText(call, context.dialect), kBlankLine, message.content);
       changed = true;
     }
     if (message.role != "tool") continue;
-    message = {.role = "user", .content = ResultAsText(TextOf(message))};
+    ChatMessage result{"user", kResultHeading};
+    AppendContent(std::move(message.content), "", result.content);
+    message = std::move(result);
     changed = true;
   }
   return changed;
@@ -198,7 +192,9 @@ bool FillEmptyMessages(Conversation& chat, const RepairContext&) {
   bool changed = false;
   for (ChatMessage& message : chat.messages) {
     const bool is_continued = chat.continue_final_message && &message == &chat.messages.back();
-    if (is_continued || !message.tool_calls.empty() || !TextOf(message).empty()) continue;
+    if (is_continued || !message.tool_calls.empty() || HasImages(message.content)) continue;
+    message.content = TextOf(message.content);
+    if (!std::get<std::string>(message.content).empty()) continue;
     message.content = " ";
     changed = true;
   }
@@ -210,13 +206,34 @@ void DescribeToolsInText(Conversation& chat, const RepairContext& context) {
   Messages& messages = chat.messages;
   const bool is_continued = chat.continue_final_message && messages.size() == 1;
   if (messages[0].role == "system" && !is_continued) {
-    AddParagraph(description, TextOf(messages[0]));
+    AppendContent(std::move(description), kBlankLine, messages[0].content);
   } else if (context.traits.shows_system) {
     messages.insert(messages.begin(), {"system", std::move(description)});
   } else {
-    AddParagraph(TextOf(messages[0]), description);
-    messages[0].content = std::move(description);
+    ChatMessage::Content rest = std::exchange(messages[0].content, std::move(description));
+    AppendContent(std::move(rest), kBlankLine, messages[0].content);
   }
+}
+
+bool IsResultWithImages(const ChatMessage& message) {
+  return message.role == "tool" && HasImages(message.content);
+}
+
+// The images of each run of results go to a user's message after it.
+void MoveImagesOutOfResults(Messages& messages) {
+  Messages moved;
+  ChatMessage::Parts images;
+  for (auto next = messages.begin(); next != messages.end();) {
+    ChatMessage& message = moved.emplace_back(std::move(*next++));
+    if (IsResultWithImages(message)) {
+      std::ranges::copy(ImagesOf({&message, 1}), std::back_inserter(images));
+      message.content = TextOf(message.content);
+    }
+    if (!images.empty() && (next == messages.end() || next->role != "tool")) {
+      moved.push_back({"user", std::exchange(images, {})});
+    }
+  }
+  messages = std::move(moved);
 }
 
 }  // namespace
@@ -240,7 +257,11 @@ std::optional<Conversation> WithNothingHidden(const Conversation& chat,
                                   std::ranges::count(chat.messages.begin() + 1, chat.messages.end(),
                                                      "system", &ChatMessage::role) > 0;
   const bool hides_system = hides_first_system || hides_later_system;
-  if (!hides_developer && !hides_tools && !hides_calls && !hides_system) return std::nullopt;
+  const bool hides_images =
+      !traits.shows_result_images && std::ranges::any_of(chat.messages, IsResultWithImages);
+  if (!hides_developer && !hides_tools && !hides_calls && !hides_system && !hides_images) {
+    return std::nullopt;
+  }
   if (hides_first_system) traits.shows_system = false;
   const RepairContext shown_by{traits, context.dialect};
   Conversation shown = chat;
@@ -248,6 +269,7 @@ std::optional<Conversation> WithNothingHidden(const Conversation& chat,
   if (traits.drops_system || hides_system) KeepOneSystemMessage(shown, shown_by);
   if (hides_tools || hides_calls) WriteHiddenCallsAsText(shown, context);
   if (hides_tools) DescribeToolsInText(shown, shown_by);
+  if (hides_images) MoveImagesOutOfResults(shown.messages);
   return shown;
 }
 

@@ -16,8 +16,8 @@ struct RepairContext {
   const ChatDialect& dialect;
 };
 
-// The conversation with its tools, calls, and developer or system messages moved to where the
-// template shows them, or nothing if the template shows them as they are.
+// The conversation with its tools, calls, results' images, and developer or system messages moved
+// to where the template shows them, or nothing if the template shows them as they are.
 std::optional<Conversation> WithNothingHidden(const Conversation& chat,
                                               const RepairContext& context);
 

@@ -34,10 +34,6 @@ std::string CallAsText(const ToolCall& call, const ChatDialect& dialect) {
   return Call(AsJsonString(call.name), ArgumentsAsObject(call.arguments), dialect);
 }
 
-std::string ResultAsText(std::string_view result) {
-  return absl::StrCat("The tool's result:\n", Text(result));
-}
-
 std::string ArgumentsAsObject(std::string_view arguments) {
   std::string text = WithoutLoneSurrogates(Trimmed(arguments));
   if (text.empty() || text == "null") return "{}";

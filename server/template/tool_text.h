@@ -13,7 +13,7 @@ namespace nibble {
 std::string DescribeTools(std::string_view tools, const ChatDialect& dialect);
 // A call as that description asks for it.
 std::string CallAsText(const ToolCall& call, const ChatDialect& dialect);
-std::string ResultAsText(std::string_view result);
+inline constexpr char kResultHeading[] = "The tool's result:\n";
 
 // An earlier call's arguments as the JSON object that templates need. Agents send back whatever a
 // model wrote, so arguments that were cut off are closed, and any other text is kept under a key.

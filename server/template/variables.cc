@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_join.h"
 #include "server/jinja/from_json.h"
+#include "server/parse/content.h"
 #include "server/template/tool_text.h"
 
 namespace nibble {
@@ -42,31 +42,33 @@ absl::StatusOr<Value> CallValue(const ToolCall& call, const std::string& field) 
   return Value(std::move(whole));
 }
 
-Value PartsValue(const ChatMessage::Parts& texts, std::string_view ending) {
-  std::vector<Value> parts;
-  for (const std::string& text : texts) {
-    Dict part;
-    part.Set("type", Value("text"));
-    part.Set("text", CallersText(&text == &texts.back() ? text + std::string(ending) : text));
-    parts.emplace_back(std::move(part));
+Value PartsValue(ChatMessage::Content content, std::string_view ending) {
+  auto& parts = std::get<ChatMessage::Parts>(content);
+  if (!ending.empty()) {
+    if (ChatMessage::IsImage(parts.back())) parts.emplace_back();
+    std::get<std::string>(parts.back()) += ending;
   }
-  return Value(std::move(parts));
+  std::vector<Value> values;
+  for (const ChatMessage::Part& part : parts) {
+    const auto* text = std::get_if<std::string>(&part);
+    Dict dict;
+    dict.Set("type", Value(text != nullptr ? "text" : "image"));
+    if (text != nullptr) dict.Set("text", CallersText(*text));
+    values.emplace_back(std::move(dict));
+  }
+  return Value(std::move(values));
 }
 
 void SetContent(Dict& dict, const ChatMessage& message, const VariableForm& form,
                 std::string_view ending) {
-  std::string text;
-  if (const auto* parts = std::get_if<ChatMessage::Parts>(&message.content)) {
-    if (!parts->empty() && form.roles_with_parts.contains(message.role)) {
-      return dict.Set("content", PartsValue(*parts, ending));
-    }
-    text = absl::StrJoin(*parts, "\n");
-  } else if (const auto* whole = std::get_if<std::string>(&message.content)) {
-    text = *whole;
-  } else if (!form.none_is_empty && ending.empty()) {
-    return;
+  const auto* parts = std::get_if<ChatMessage::Parts>(&message.content);
+  if (parts != nullptr && !parts->empty() &&
+      (form.roles_with_parts.contains(message.role) || HasImages(message.content))) {
+    return dict.Set("content", PartsValue(message.content, ending));
   }
-  dict.Set("content", CallersText(text.append(ending)));
+  const bool is_none = std::holds_alternative<std::monostate>(message.content);
+  if (is_none && !form.none_is_empty && ending.empty()) return;
+  dict.Set("content", CallersText(TextOf(message.content).append(ending)));
 }
 
 absl::StatusOr<Value> MessageValue(const Conversation& conversation, size_t index,

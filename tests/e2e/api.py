@@ -76,14 +76,14 @@ class Server(ServerProcess):
     def call(self, name, **fields):
         return call(self.channel, name, **fields)
 
-    def post(self, fields, headers=None, context=None):
-        """The status and the JSON of /v1/completions. With a `context` it uses TLS."""
+    def post(self, fields, headers=None, context=None, path="/v1/completions"):
+        """The status and the JSON of the reply. With a `context` it uses TLS."""
         if context:
             connection = HTTPSConnection(self.http_address, context=context)
         else:
             connection = HTTPConnection(self.http_address)
         with closing(connection):
-            connection.request("POST", "/v1/completions", json.dumps(fields), headers or {})
+            connection.request("POST", path, json.dumps(fields), headers or {})
             response = connection.getresponse()
             return response.status, json.load(response)
 

@@ -8,6 +8,7 @@ from server_process import ROOT
 
 MODELS = ROOT / "tests/data/models"
 ADAPTERS = ROOT / "tests/data/adapters"
+VISION, IMAGES = ROOT / "tests/data/vision", ROOT / "tests/data/images"
 TINY_MODELS = sorted(path.parent.name for path in MODELS.glob("*/config.json"))
 GGUF_MODELS = sorted({path.parent.name for path in MODELS.glob("*/*.gguf")})
 # With recurrent layers: dense and mixture, in 16 bits and in 4.

@@ -210,7 +210,7 @@ def test_refusals_have_anthropics_shape_and_name_their_field(qwen):
         ({"messages": []}, "messages must have at least 1 message"),
         ({"messages": [{"role": "tool", "content": ""}]}, "messages[0].role must be"),
         ({"messages": [{"role": "user"}]}, "messages[0].content must be"),
-        (blocks("user", {"type": "image", "source": {}}), 'messages[0].content[0].type is "image"'),
+        (blocks("user", {"type": "document"}), 'messages[0].content[0].type is "document"'),
         (blocks("user", {"type": "tool_result"}), "content[0].tool_use_id is missing"),
         (blocks("user", {"type": "tool_reference", "tool_name": "f"}), "content[0].tool_name"),
         (blocks("user", call), 'content[0].type is "tool_use"'),

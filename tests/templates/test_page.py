@@ -1,5 +1,6 @@
 """The chat page in headless Chromium. The model's words are scripted where they matter."""
 
+import base64
 import os
 import re
 import shutil
@@ -8,7 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from api import Server
-from recorded import ADAPTERS, MODELS
+from recorded import ADAPTERS, IMAGES, MODELS, VISION
 from server_process import DEFAULT_BIN, ROOT
 
 HTML = '<img src=x onerror="window.ran=1"><script>window.ran=1</script> &amp; </div><b>b</b>'
@@ -135,6 +136,31 @@ def test_an_answer_streams_until_it_is_stopped(page, pytestconfig):
         speed = await_answer(page).locator(".speed")
         expect(speed).to_have_text(re.compile(r"^\d+ tokens · [\d.]+ tokens/s · stopped$"))
         assert server.events("request", 1)[0]["outcome"] == "cancelled"
+
+
+def test_images_are_attached_sent_and_taken_back(page):
+    def attach(*names):
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Image").click()
+        chooser.value.set_files([IMAGES / name for name in names])
+        expect(page.locator("#attached img")).to_have_count(len(names))
+
+    add_fields(page, max_tokens=3)
+    with start(VISION / "qwen3.5") as server:
+        visit(page, server)
+        attach("tall.jpg", "wide.png")
+        page.get_by_alt_text("tall.jpg").click()
+        image, text = ask(page, "What?")["messages"][0]["content"]
+        data = base64.b64encode((IMAGES / "wide.png").read_bytes()).decode()
+        assert image == {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+        assert text == {"type": "text", "text": "What?"}
+        assert await_answer(page).locator("img").evaluate("image => image.naturalWidth") == 200
+        assert server.metric("nibble_images_encoded_total") == 1
+
+        attach("refused.gif")
+        ask(page, "")
+        expect(page.get_by_role("alert")).to_contain_text("in GIF format")
+        expect(page.locator("#attached img")).to_have_count(1)
 
 
 def test_the_key_and_the_choice_of_an_adapter(page, tmp_path):

@@ -215,11 +215,11 @@ def test_responses_expire(scripted_chat, flag):
 
 
 def test_refusals_name_their_field(qwen):
-    image = {"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}
+    file = {"role": "user", "content": [{"type": "input_file", "file_id": "x"}]}
     for fields, words in [
         ({"input": None}, "input must have at least 1 message"),
         ({"input": 1}, "input must be a string or a list"),
-        ({"input": [image]}, 'input[0].content[0].type is "input_image"'),
+        ({"input": [file]}, 'input[0].content[0].type is "input_file"'),
         ({"input": [{"role": "tool", "content": "x"}]}, "input[0].role must be"),
         ({"input": [{"role": "user", "text": "x"}]}, "input[0].content must be"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, 'input[0].type is "item_reference"'),

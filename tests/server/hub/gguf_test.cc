@@ -79,6 +79,26 @@ TEST_F(HubGguf, ATagDownloadsOnlyItsFilesAndThenWorksOffline) {
   EXPECT_THAT(hub_.TakeRequests(), IsEmpty());
 }
 
+TEST_F(HubGguf, TheBestTowerComesWithAModelThatTakesOne) {
+  const fs::path folder = DataPath("vision/gemma4");
+  files_ = {{"m-BF16.gguf", ReadFile(folder / "model.gguf")},
+            {"mmproj-F16.gguf", ReadFile(folder / "mmproj.gguf")},
+            {"mmproj-Q8_0.gguf", "1"}};
+  hub_.Commit(files_);
+  Flags flags{.model = "owner/model", .backend = {.device = "cpu"}};
+  flags.backend.images.max_tokens = 70;
+  ASSERT_OK_AND_ASSIGN(const std::string report, CheckModel(flags));
+  EXPECT_THAT(report, testing::HasSubstr("images          yes"));
+  EXPECT_THAT(TakeDownloads(), IsEmpty());
+
+  flags.backend.images.enabled = false;
+  EXPECT_THAT(LoadModel(flags).value().Images(), FailsWith("--no-images"));
+  EXPECT_THAT(TakeDownloads(), ElementsAre("m-BF16.gguf"));
+  flags.backend.images.enabled = true;
+  EXPECT_OK(LoadModel(flags).value().Images());
+  EXPECT_THAT(TakeDownloads(), ElementsAre("mmproj-F16.gguf"));
+}
+
 TEST_F(HubGguf, OnlyATagTakesGgufOverSafetensors) {
   const std::string gguf = files_["m-Q5_1.gguf"];
   Publish("models/llama-nf4");

@@ -179,11 +179,12 @@ TEST_F(Chat, MediaAreRefusedByNameOnEveryRoute) {
     };
     for (const std::string kind : {"image", "image_url", "audio", "audio_url", "input_audio",
                                    "video", "video_url", "file"}) {
-      const std::string media = "\"" + kind + R"(": {"url": "data:,"})";
+      const std::string media = "\"" + kind + R"(": {"url": "data:;base64,AA=="})";
       const std::string typed = R"({"type": ")" + kind + "\", " + media + "}";
       expect_refusal(kChat,
                      message(R"("content": [{"type": "text", "text": "Hi"}, )" + typed + "]"),
-                     R"(messages[0].content[1].type is \")" + kind);
+                     kind == "image_url" ? "messages[0].content[1].image_url.url is an image, but"
+                                         : R"(messages[0].content[1].type is \")" + kind);
       expect_refusal(kChat, message(R"("content": [{)" + media + "}]"), "content[0]." + kind);
       expect_refusal(kChat, message(R"("content": [{"type": "text", "text": "", )" + media + "}]"),
                      "content[0]." + kind);
@@ -206,12 +207,12 @@ TEST_F(Chat, MediaAreRefusedByNameOnEveryRoute) {
                   "max_tokens": 1)");
 }
 
-// Message has no field for media, so they could come only in a later release's.
+// Message has no field for audio or video, so they could come only in a later release's.
 TEST_F(Chat, NoRpcDropsAPartOfAMessage) {
   Start();
   v1::GenerateRequest generate = Request(absl::StrCat("chat {", kQuestion, "}"));
   v1::Message& message = *generate.mutable_chat()->mutable_messages(0);
-  message.GetReflection()->MutableUnknownFields(&message)->AddLengthDelimited(99, "an image");
+  message.GetReflection()->MutableUnknownFields(&message)->AddLengthDelimited(99, "a video");
   v1::TokenizeRequest tokenize;
   *tokenize.mutable_chat() = generate.chat();
   v1::TokenizeResponse response;

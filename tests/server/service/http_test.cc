@@ -171,17 +171,17 @@ TEST_F(Http, LimitsHeaders) {
 
 TEST_F(Http, LimitsABody) {
   Start();
-  const std::string largest(8 << 20, 'x');
+  const std::string largest(32 << 20, 'x');
   Connection connection(port_);
   connection.Send(PostRequest("/whole", largest));
   EXPECT_TRUE(connection.ReadReply().body == largest);
 
-  const auto too_large = AllOf(StartsWith("HTTP/1.1 413"), HasSubstr("8388608"));
+  const auto too_large = AllOf(StartsWith("HTTP/1.1 413"), HasSubstr("33554432"));
   const std::string post = "POST /whole HTTP/1.1\r\n";
   // Before the body is sent, and also for a caller that sends it all before reading.
-  EXPECT_THAT(HttpExchange(port_, post + "Content-Length: 8388609\r\n\r\n"), too_large);
+  EXPECT_THAT(HttpExchange(port_, post + "Content-Length: 33554433\r\n\r\n"), too_large);
   EXPECT_THAT(HttpExchange(port_, PostRequest("/whole", largest + "x")), too_large);
-  EXPECT_THAT(HttpExchange(port_, post + "Transfer-Encoding: chunked\r\n\r\n800000\r\n" + largest +
+  EXPECT_THAT(HttpExchange(port_, post + "Transfer-Encoding: chunked\r\n\r\n2000000\r\n" + largest +
                                       "\r\n1\r\nx"),
               too_large);
 }

@@ -70,7 +70,8 @@ TEST_P(OpenAiCalls, ARefusalHasItsStatusAndIsCountedOnce) {
   EXPECT_EQ(backend_->steps_started(), 0);
 
   ExpectError(Post("/v1/embeddings", "{}"), 404, invalid, "", kChat);
-  ExpectError(Post(kChat, std::string((8 << 20) + 1, ' ')), 413, invalid, "", "8388608");
+  ExpectError(Post(kChat, "{}" + std::string((8 << 20) - 1, ' ')), 413, invalid, "", "8388608");
+  ExpectError(Post(kChat, std::string((32 << 20) + 1, ' ')), 413, invalid, "", "33554432");
 }
 
 TEST_P(OpenAiCalls, AFullQueueAsksToRetry) {

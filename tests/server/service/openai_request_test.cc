@@ -87,7 +87,9 @@ TEST(OpenAiRequest, CarriesAConversation) {
   EXPECT_EQ(messages[0].role, "system");
   EXPECT_THAT(messages[0].content, VariantWith<std::string>("Be brief."));
   EXPECT_EQ(messages[1].name, "Ann");
-  EXPECT_THAT(messages[1].content, VariantWith<ChatMessage::Parts>(ElementsAre("a", "b")));
+  EXPECT_THAT(messages[1].content,
+              VariantWith<ChatMessage::Parts>(
+                  ElementsAre(VariantWith<std::string>("a"), VariantWith<std::string>("b"))));
   EXPECT_EQ(messages[2].content.index(), 0);
   EXPECT_EQ(messages[2].reasoning, "hm");
   EXPECT_THAT(messages[2].tool_calls,
@@ -205,7 +207,8 @@ TEST(OpenAiRequest, RefusesByName) {
            {R"("messages": [])", "messages must have at least 1"},
            {R"("messages": [null])", "messages[0].role is missing"},
            {message(R"("content": 1)"), "messages[0].content must be a string or a list"},
-           {message(R"("content": [{"type": "image_url"}])"), R"(content[0].type is "image_url")"},
+           {message(R"("content": [{"type": "image_url"}])"), "content[0].image_url is missing"},
+           {message(R"("content": [{"type": "file"}])"), R"(content[0].type is "file")"},
            {R"("tools": 1)", "tools must be a list"},
            {R"("tool_choice": "any")", "tool_choice must be auto, none, required or a function"},
            {R"("chat_template_kwargs": [])", "chat_template_kwargs must be an object"},

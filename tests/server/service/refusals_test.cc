@@ -170,9 +170,13 @@ TEST_F(Refusals, BytesThatAreNoRequestAreInvalid) {
 TEST_F(Refusals, AMessageThatIsTooLargeIsExhausted) {
   Start();
   v1::GenerateRequest request;
-  request.set_prompt(std::string(kMaxRequestBytes, 'x'));
+  request.set_prompt(std::string(kMaxBytesBesideImages, 'x'));
   EXPECT_THAT(Generate(request).status, IsRefusal(StatusCode::kResourceExhausted, "8388608"));
   EXPECT_THAT(GenerateStream(request).status, HasCode(StatusCode::kResourceExhausted));
+  request.clear_prompt();
+  request.mutable_chat()->add_messages()->add_parts()->set_image(
+      std::string(kMaxRequestBytes, 'x'));
+  EXPECT_THAT(Generate(request).status, IsRefusal(StatusCode::kResourceExhausted, "33554432"));
   EXPECT_OK(Generate(Counting(0, 1, 1)).status);
 }
 
