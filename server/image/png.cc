@@ -46,8 +46,11 @@ absl::StatusOr<ImageHeader> ReadPngHeader(std::string_view file) {
 
 absl::Status DecodePng(std::string_view file, std::span<uint8_t> rgba) {
   ASSIGN_OR_RETURN(const Context context, Open(file));
-  return Check(
-      spng_decode_image(context.get(), rgba.data(), rgba.size(), SPNG_FMT_RGBA8, SPNG_DECODE_TRNS));
+  RETURN_IF_ERROR(Check(spng_decode_image(context.get(), rgba.data(), rgba.size(), SPNG_FMT_RGBA8,
+                                          SPNG_DECODE_TRNS)));
+  // This checks the last pixels' checksum. What follows them need not be sound.
+  const int rest = spng_decode_chunks(context.get());
+  return Check(rest == SPNG_ECHUNK_CRC ? rest : 0);
 }
 
 }  // namespace nibble

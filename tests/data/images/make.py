@@ -66,9 +66,14 @@ def as_seen(path: pathlib.Path) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
+def resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """Rows come first. Left to itself, Pillow sometimes takes the other order, and rounds otherwise."""
+    return image.resize((size[0], image.height), Image.BICUBIC).resize(size, Image.BICUBIC)
+
+
 def describe(path: pathlib.Path) -> dict[str, object]:
     image = as_seen(path)
-    pixels = b"".join(image.resize(size, Image.BICUBIC).tobytes() for size in TARGETS)
+    pixels = b"".join(resized(image, size).tobytes() for size in TARGETS)
     return {"name": path.name, "size": image.size, "sha256": hashlib.sha256(pixels).hexdigest()}
 
 

@@ -8,13 +8,14 @@ namespace {
 
 constexpr ImageGrid kGrid = {6, 8};
 
-// An image of kGrid costs the tower as much as 96 tokens.
+// An image of kGrid costs the tower as much as 144 tokens, and a step with 63 to spare has a budget
+// of 94.5.
 Capacity WithTower(bool two_way = false) {
   Capacity capacity = FakeBackend::kDefaultCapacity;
   capacity.images = {.pages = 12,
                      .max_tokens = 48,
                      .stages = 4,
-                     .unit_cost = 0.5,
+                     .unit_cost = 0.75,
                      .two_way = two_way,
                      .grid_positions = true};
   return capacity;

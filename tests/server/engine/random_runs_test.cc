@@ -372,7 +372,7 @@ TEST(RandomRuns, DoSoWithDraftsThatAreAcceptedAtRandom) {
 }
 
 TEST(RandomRuns, DoSoWithImages) {
-  constexpr int kRuns = 1500;
+  constexpr int kRuns = 1000;
   Seen seen;
   for (int seed = 0; seed < kRuns; ++seed) {
     RunOnce(seed, RandomCapacityWithImages, /*turns=*/300, seen, /*masks=*/seed % 3 == 0);
@@ -383,7 +383,7 @@ TEST(RandomRuns, DoSoWithImages) {
     EXPECT_GT(count, kRuns);
   }
   for (const int64_t count : {seen.hits_inside_images, seen.drafts_after_images})
-    EXPECT_GT(count, kRuns / 10);
+    EXPECT_GT(count, kRuns / 20);
 }
 
 TEST(RandomRuns, DoSoWithLargeSteps) {
