@@ -8,8 +8,10 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "backend/checkpoint/adapter_config.h"
+#include "backend/checkpoint/gathered_rows.h"
 #include "backend/checkpoint/tensor_checks.h"
 #include "backend/checkpoint/unused_tensors.h"
+#include "backend/model/joined_matrices.h"
 #include "base/math.h"
 #include "kernels/spec/adapters.h"
 
@@ -40,6 +42,10 @@ class Adapter::Reader {
   Reader(Adapter& adapter, const AdapterConfig& config, const ModelSpec& model)
       : adapter_(adapter), config_(config), idle_(model) {
     for (const MatrixSpec& matrix : model.Matrices()) matrices_[InnerName(matrix.name)] = matrix;
+    for (const JoinedMatrix& joined : JoinedMatrices(model)) {
+      matrices_[InnerName(joined.whole.name)] = joined.whole;
+      joined_[joined.whole.name] = joined;
+    }
   }
 
   absl::Status Read() {
@@ -114,16 +120,27 @@ class Adapter::Reader {
       return tensor.Error("adapts a matrix whose columns are not a multiple of ", kLowRankAlignment,
                           kMergeInstead);
     }
-    LowRankSource& source = adapter_.low_ranks_[matrix.name];
-    source.scale = scale;
+    LowRankSource source{.scale = scale};
     ASSIGN_OR_RETURN(source.a, ReadDense(*a, rank, matrix.columns));
     ASSIGN_OR_RETURN(source.b, ReadDense(*b, matrix.rows, rank));
+    const auto joined = joined_.find(matrix.name);
+    if (joined == joined_.end()) {
+      adapter_.low_ranks_[matrix.name] = source;
+      return absl::OkStatus();
+    }
+    // Each part of a joined matrix takes all of A, and its own rows of B.
+    for (const JoinedMatrix::Part& part : joined->second.parts) {
+      LowRankSource& own = adapter_.low_ranks_[part.spec.name] = source;
+      ASSIGN_OR_RETURN(own.b, GatherRows(source.b, joined->second.RowsOf(part),
+                                         /*headers_only=*/false, adapter_.copies_));
+    }
     return absl::OkStatus();
   }
 
   Adapter& adapter_;
   const AdapterConfig& config_;
   std::map<std::string, MatrixSpec> matrices_;  // Keyed by InnerName.
+  std::map<std::string, JoinedMatrix> joined_;  // Keyed by the name of the whole.
   const IdleModules idle_;
   std::set<std::string> seen_;
 };

@@ -37,11 +37,11 @@ absl::StatusOr<ModelEstimate> EstimateModel(const BackendOptions& options, bool 
   // Random weights would run whatever the format, but the verdict is about the checkpoint.
   RETURN_IF_ERROR(checkpoint->CheckQuantization());
   ASSIGN_OR_RETURN(const std::unique_ptr<Weights> weights,
-                   options.random_weights ? RandomWeights(spec, options.quantize)
-                                          : checkpoint->OpenWeights(spec, options.quantize));
+                   ChooseWeights(*checkpoint, spec, options.random_weights, options.quantize));
   ASSIGN_OR_RETURN(const AdapterSet adapters, AdapterSet::Open(options, spec));
   RETURN_IF_ERROR(CacheScalesOf(spec, *weights, options.kv_cache_type).status());
   const bool on_gpu = options.device != "cpu";
+  if (on_gpu) RETURN_IF_ERROR(CheckRunsOnGpu(spec));
   RETURN_IF_ERROR(on_gpu ? CheckCudaOptions({.deterministic = options.deterministic,
                                              .limits = options.gpu_limits,
                                              .fp8_activations = options.fp8_activations})

@@ -85,6 +85,7 @@ size_t AttentionParams::output_elements() const {
 absl::Status AttentionBuffers::Check(const AttentionParams& params) const {
   const size_t count = params.output_elements();
   const size_t row_count = params.rows, page_entries = params.page_entries;
+  const size_t sink_count = sinks.empty() ? 0 : params.query_heads;
   return CheckBuffers(params.kName, {{"q", q.size(), count},
                                      {"cache", cache.size(), params.cache.bytes()},
                                      {"rows", rows.size(), row_count},
@@ -92,7 +93,8 @@ absl::Status AttentionBuffers::Check(const AttentionParams& params) const {
                                      {"y", y.size(), count},
                                      {"last_seen", last_seen.size(),
                                       last_seen.empty() ? 0 : Elements(params.tokens, 1)},
-                                     {"scales", scales.size(), ScaleCount(params.cache, scales)}});
+                                     {"scales", scales.size(), ScaleCount(params.cache, scales)},
+                                     {"sinks", sinks.size(), sink_count}});
 }
 
 }  // namespace nibble

@@ -70,6 +70,7 @@ absl::StatusOr<MarkedText> Renderer::RenderAs(const Conversation& chat,
 }
 
 void Renderer::Probe() {
+  traits_.quirks = form_.quirks = ChooseDialect(source_).quirks;
   const ChatMessage user{"user", "Hello"};
   const Conversation with_system{.messages = {{"system", kFirstWord}, {"user", kSecondWord}}};
   const absl::StatusOr<MarkedText> system = Render(with_system);
@@ -112,7 +113,9 @@ void Renderer::Probe() {
   std::bitset<std::size(kEffortLevels)> refused;
   for (size_t level = 0; level < refused.size(); ++level) {
     const std::string effort(kEffortLevels[level]);
-    refused[level] = !Render({.messages = {user}, .reasoning_effort = effort}).ok();
+    const auto& known = form_.quirks.efforts;
+    const bool is_unknown = !known[0].empty() && std::ranges::count(known, effort) == 0;
+    refused[level] = is_unknown || !Render({.messages = {user}, .reasoning_effort = effort}).ok();
   }
   form_.refused_efforts = refused;
 }

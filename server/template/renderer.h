@@ -25,6 +25,7 @@ struct TemplateTraits {
   bool drops_developer = false;     // A developer message is left out without an error.
   bool takes_several_calls = true;  // One message may have more than one call.
   bool shows_result_images = true;  // An image in a tool's result leaves a mark in the prompt.
+  TemplateQuirks quirks;  // These are not found so, but come with the template's own dialect.
 };
 
 // One Jinja template, which renders a conversation exactly as it is given. It never changes.

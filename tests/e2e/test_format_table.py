@@ -15,9 +15,13 @@ FAMILIES = {
     "qwen3_moe": "Qwen3 mixture",
     "qwen3_5_text": "Qwen3.5, dense",
     "qwen3_5_moe_text": "Qwen3.5, mixture",
+    "qwen3_next": "Qwen3-Next",
     "mixtral": "Mixtral",
     "granitemoe": "Granite mixture",
     "gemma3_text": "Gemma 3",
+    "gpt_oss": "gpt-oss",
+    "ministral3": "Ministral 3",
+    "muse_glimmer_text": "Muse Glimmer",
 }
 COLUMNS = {
     "FP8": "(mx)?fp8",

@@ -7,6 +7,7 @@
 
 #include "backend/checkpoint/gguf/rope_factors.h"
 #include "backend/model/decoder.h"
+#include "backend/model/joined_matrices.h"
 
 namespace nibble::gguf {
 namespace {
@@ -120,8 +121,8 @@ class Placer {
   void Mixer(const AttentionLayerSpec& attention) {
     // ggml turns neighbouring elements of these architectures' heads together, where transformers
     // pairs the two halves.
-    const bool pairs_neighbours =
-        architecture_ == "llama" || architecture_ == "mistral3" || architecture_ == "granitemoe";
+    const bool pairs_neighbours = architecture_ == "llama" || architecture_ == "mistral3" ||
+                                  architecture_ == "granitemoe" || architecture_ == "muse-glimmer";
     const Transposition order =
         pairs_neighbours ? Transposition{0, 2, attention.head_dim / 2, 1} : Transposition{};
     const bool has_key = !attention.cache_layer, has_value = has_key && !attention.value_from_key;
@@ -132,6 +133,8 @@ class Placer {
     Put(attention.norm, "attn_norm");
     Put(attention.query_norm, "attn_q_norm");
     Put(attention.key_norm, "attn_k_norm");
+    Put(attention.gate, "attn_gate");
+    if (attention.sinks) PutTensor(attention.sinks->name, "attn_sinks.weight");
     Put(attention.output, "attn_output");
     Put(attention.post_norm, "post_attention_norm");
     if (has_key) return;
@@ -141,18 +144,29 @@ class Placer {
   }
 
   void Mixer(const RecurrenceLayerSpec& layer) {
-    // transformers groups the value heads by their key head. The file has the first value head of
-    // each key head, then the second of each, and so on.
+    // transformers groups the value heads by their key head, and so does Qwen3-Next's file. Any
+    // other has the first value head of each key head, then the second of each, and so on.
+    const std::vector<JoinedMatrix> joined = JoinedMatrices(layer);
     const RecurrentHeads& heads = layer.heads;
     const auto order = [&](int first, int run) {
+      if (!joined.empty()) return Transposition{};
       return Transposition{first, heads.key_heads, heads.value_heads / heads.key_heads, run};
     };
     const int first_value = heads.channels() - heads.value_width();
-    PutParts("attn_qkv_gate",
-             {{&layer.qkv, "attn_qkv", heads.channels(), order(first_value, heads.dim)},
-              {&layer.gate, "attn_gate", heads.value_width(), order(0, heads.dim)}});
-    PutParts("ssm_beta_alpha", {{&layer.beta, "ssm_beta", heads.value_heads, order(0, 1)},
-                                {&layer.decay, "ssm_alpha", heads.value_heads, order(0, 1)}});
+    // Older converters left in_proj_qkvz as it is.
+    if (!joined.empty() && files_.Has(prefix_ + "ssm_in.weight")) {
+      Put(joined.front().whole, "ssm_in");
+    } else {
+      PutParts("attn_qkv_gate",
+               {{&layer.qkv, "attn_qkv", heads.channels(), order(first_value, heads.dim)},
+                {&layer.gate, "attn_gate", heads.value_width(), order(0, heads.dim)}});
+    }
+    if (!joined.empty()) {
+      Put(joined.back().whole, "ssm_ba");
+    } else {
+      PutParts("ssm_beta_alpha", {{&layer.beta, "ssm_beta", heads.value_heads, order(0, 1)},
+                                  {&layer.decay, "ssm_alpha", heads.value_heads, order(0, 1)}});
+    }
     PutTensor(layer.convolution.name, "ssm_conv1d.weight").rows =
         order(first_value * kConvolutionWidth, heads.dim * kConvolutionWidth);
     PutTensor(layer.decay_log.name, "ssm_a").rows = order(0, 1);
@@ -172,12 +186,19 @@ class Placer {
       PutTensor(mixture.gate_up.name, "ffn_gate_exps.weight").up = prefix_ + "ffn_up_exps.weight";
     }
     PutTensor(mixture.down.name, "ffn_down_exps.weight");
+    if (mixture.down.shape.biased) {
+      result_.of_spec[mixture.gate_up.name].biases = {prefix_ + "ffn_gate_exps.bias",
+                                                      prefix_ + "ffn_up_exps.bias"};
+      result_.of_spec[mixture.down.name].biases = {prefix_ + "ffn_down_exps.bias"};
+    }
     Put(mixture.post_norm, "post_ffw_norm_2");
   }
 
   void Layer(const LayerSpec& layer) {
     std::visit([this](const auto& mixer) { Mixer(mixer); }, layer.mixer);
-    const char* norm = architecture_.starts_with("qwen35") ? "post_attention_norm" : "ffn_norm";
+    const bool keeps_name = architecture_.starts_with("qwen35") || architecture_ == "qwen3next" ||
+                            architecture_ == "gpt-oss";
+    const char* norm = keeps_name ? "post_attention_norm" : "ffn_norm";
     if (const std::optional<FeedForwardLayerSpec>& mlp = layer.feed_forward) {
       const std::string suffix = mlp->output_gate ? "_shexp" : "";  // It is a shared expert.
       Put(mlp->norm, norm);

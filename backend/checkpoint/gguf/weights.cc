@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/checkpoint/gguf/placement.h"
+#include "backend/checkpoint/joined_parts.h"
 #include "backend/checkpoint/quantize_rule.h"
 #include "kernels/spec/gguf_blocks.h"
 
@@ -24,6 +25,19 @@ class PlacedWeights : public Interface {
         placements_(std::move(placements)),
         quantize_(quantize),
         headers_only_(headers_only) {}
+
+  // Cuts those of `matrices` that the file stores joined.
+  absl::Status Separate(const std::vector<JoinedMatrix>& matrices) {
+    for (const JoinedMatrix& joined : matrices) {
+      const auto placed = placements_.of_spec.find(joined.whole.name);
+      if (placed == placements_.of_spec.end()) continue;
+      ASSIGN_OR_RETURN(const MatrixSource whole, Matrix(joined.whole));
+      const absl::Status cut = joined_parts_.Add(joined, whole, headers_only_);
+      if (!cut.ok()) return files_.tensors().at(placed->second.tensor).Error(cut.message());
+      Release(whole);
+    }
+    return absl::OkStatus();
+  }
 
   // Checks every tensor, and returns whether --quantize applies to any.
   absl::StatusOr<bool> ReadAll(const std::vector<MatrixSpec>& matrices,
@@ -43,6 +57,7 @@ class PlacedWeights : public Interface {
   }
 
   absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const override {
+    if (const MatrixSource* part = joined_parts_.Find(spec)) return *part;
     const Placement& placement = placements_.of_spec.at(spec.name);
     ASSIGN_OR_RETURN(const Tensor* tensor,
                      Find(placement.tensor, {AllRows(placement, spec.rows), spec.columns}));
@@ -61,6 +76,7 @@ class PlacedWeights : public Interface {
       ASSIGN_OR_RETURN(bank.up, Experts(is_joined ? placement.tensor : placement.up, spec.shape,
                                         parts - 1, parts));
     }
+    ASSIGN_OR_RETURN(bank.biases, Biases(placement.biases, spec.shape));
     return bank;
   }
 
@@ -80,8 +96,7 @@ class PlacedWeights : public Interface {
       values[i] =
           (spec.role == VectorSpec::Role::kDecayLog ? std::log(-value) : value) * spec.factor;
       if (std::isfinite(values[i])) continue;
-      RETURN_IF_ERROR(CheckUnchanged());
-      return tensor->Error("holds ", value, "; use another file of the model");
+      return Refuse(*tensor, value);
     }
     return values;
   }
@@ -120,10 +135,31 @@ class PlacedWeights : public Interface {
     return experts;
   }
 
+  absl::StatusOr<std::vector<float>> Biases(const std::vector<std::string>& parts,
+                                            const BankShape& shape) const {
+    std::vector<float> biases(shape.bias_count());
+    for (size_t part = 0; part < parts.size(); ++part) {
+      ASSIGN_OR_RETURN(const Tensor* tensor, files_.Require(parts[part]));
+      ASSIGN_OR_RETURN(const std::vector<float> stored,
+                       tensor->Floats({shape.experts, shape.rows}));
+      for (size_t i = 0; i < stored.size(); ++i) {
+        if (!std::isfinite(stored[i])) return Refuse(*tensor, stored[i]);
+        biases[(i / shape.rows * parts.size() + part) * shape.rows + i % shape.rows] = stored[i];
+      }
+    }
+    return biases;
+  }
+
+  absl::Status Refuse(const Tensor& tensor, float value) const {
+    RETURN_IF_ERROR(CheckUnchanged());
+    return tensor.Error("holds ", value, "; use another file of the model");
+  }
+
   Files files_;
   Placements placements_;
   Quantize quantize_;
   bool headers_only_;
+  JoinedParts joined_parts_;
 };
 
 class ModelWeights final : public PlacedWeights<Weights> {
@@ -138,6 +174,7 @@ class ModelWeights final : public PlacedWeights<Weights> {
     for (const auto& [name, placement] : placements().of_spec) {
       known.insert(placement.tensor);
       if (!placement.up.empty()) known.insert(placement.up);
+      known.insert(placement.biases.begin(), placement.biases.end());
     }
     for (const auto& [name, tensor] : files().tensors()) {
       if (!known.contains(name)) {
@@ -189,6 +226,7 @@ absl::StatusOr<std::unique_ptr<Weights>> OpenWeights(Files files, const ModelSpe
   Placements placements = PlaceModel(files, model);
   auto weights = std::make_unique<ModelWeights>(std::move(files), std::move(placements), quantize,
                                                 headers_only);
+  RETURN_IF_ERROR(weights->Separate(JoinedMatrices(model)));
   ASSIGN_OR_RETURN(const bool quantizes,
                    weights->ReadAll(model.Matrices(), model.Banks(), model.Vectors()));
   RETURN_IF_ERROR(weights->CheckUnusedTensors());

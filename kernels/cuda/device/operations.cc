@@ -23,6 +23,20 @@ constexpr bool kIsForImages =
     kIsAnyOf<Params, PatchesParams, AddPositionsParams, LayerNormParams, GeluParams, ClampParams,
              AxialRopeParams, PatchAttentionParams, PoolParams>;
 
+// Whether an operation asks for arithmetic that no kernel here has.
+template <class Params>
+bool IsOnlyForTheCpu(const Operation<Params>& operation) {
+  const auto& [params, buffers] = operation;
+  if constexpr (std::is_same_v<Params, AttentionParams>) {
+    return !buffers.sinks.empty() || !buffers.last_seen.empty();
+  }
+  if constexpr (std::is_same_v<Params, RopeParams>) return params.factor.beta != 0;
+  if constexpr (requires { params.activation.kind; }) {
+    return params.activation.kind == Activation::Kind::kClampedSilu;
+  }
+  return false;
+}
+
 // Most operations go straight to their Enqueue. The overloads below are for those that take more
 // work on the host.
 template <class Params>
@@ -82,9 +96,6 @@ absl::Status Run(CudaDevice& device, const SelectDraftsParams& params,
 
 absl::Status Run(CudaDevice& device, const AttentionParams& params,
                  const AttentionBuffers& buffers) {
-  if (!buffers.last_seen.empty()) {
-    return absl::UnimplementedError("attention: last_seen is not built for CUDA");
-  }
   RETURN_IF_ERROR(CheckAlignment(buffers));
   return ToStatus(LaunchAttention(device.queue(), AttentionOf(params, buffers)),
                   "launch attention");
@@ -104,6 +115,10 @@ absl::Status Run(CudaDevice& device, const RecurrenceParams& params,
 }  // namespace
 
 absl::Status CudaDevice::Launch(const AnyOperation& operation) {
+  if (std::visit([](const auto& op) { return IsOnlyForTheCpu(op); }, operation)) {
+    return Invalid(
+        "the GPU has no kernel for sinks, last_seen, a factor in RoPE or a clamped activation");
+  }
   return std::visit([this](const auto& op) { return Run(*this, op.params, op.buffers); },
                     operation);
 }

@@ -23,7 +23,8 @@ from family_recipes import FAMILY_RECIPES
 from float_recipes import FLOAT_RECIPES
 from hybrid_recipes import HYBRID_RECIPES
 from packed_recipes import PACKED_RECIPES
-from recipes import RECIPES, AutoRound, Bnb, Compressed, Gptq, Mlx, ModelOpt
+from recipes import RECIPES, AutoRound, Bnb, Compressed, Gptq, Mlx, ModelOpt, Mxfp4
+from variant_recipes import VARIANT_RECIPES
 
 HERE = pathlib.Path(__file__).parent
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,10 +32,13 @@ REAL_MODELS = {
     SMOLLM2: texts.SMOLLM2_PROMPTS,
     "ibm-granite/granite-3.1-1b-a400m-instruct": texts.GRANITE_PROMPTS,
 }
-ALL_RECIPES = RECIPES + FAMILY_RECIPES + PACKED_RECIPES + HYBRID_RECIPES + FLOAT_RECIPES
+ALL_RECIPES = (
+    RECIPES + FAMILY_RECIPES + PACKED_RECIPES + HYBRID_RECIPES + FLOAT_RECIPES + VARIANT_RECIPES
+)
 PRODUCERS = {
     Bnb: ["bitsandbytes"],
     Mlx: ["mlx", "mlx-lm"],
+    Mxfp4: ["mlx"],
     Gptq: ["gptqmodel"],
     Compressed: ["compressed-tensors"],
     ModelOpt: ["nvidia-modelopt"],
@@ -67,7 +71,8 @@ def write_expected(folder, source, output, description, quantizers, prompts):
     weights, formats = writers.read_weights(folder, source, config["model_type"])
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     find_cases = reference.tiny_cases if tiny else reference.real_cases
-    cases = list(find_cases(reference.build(config, weights), tokenizer, prompts))
+    model = reference.build(config, weights)
+    cases = list(find_cases(model, tokenizer, prompts))
     gap = reference.gap(reference.build(config, weights, torch.bfloat16), cases)
 
     packages = ["transformers"]
@@ -82,7 +87,8 @@ def write_expected(folder, source, output, description, quantizers, prompts):
         "cases": cases,
     }
     if tiny:
-        expected["fingerprints"] = {n: reference.fingerprint(w) for n, w in sorted(weights.items())}
+        named = sorted(layouts.separated(weights, model).items())
+        expected["fingerprints"] = {name: reference.fingerprint(w) for name, w in named}
     save_expected(expected, output)
     if tiny:
         planted_bugs.check_sensitivity(config, weights, cases, gap)

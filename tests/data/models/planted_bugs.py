@@ -18,15 +18,23 @@ WRONG_VALUES = {
     "attention_multiplier": lambda scale: scale / 2,
     "logits_scaling": lambda _: 1.0,
     "query_pre_attn_scalar": lambda scalar: scalar * 2,
-    "final_logit_softcapping": lambda _: None,
+    "final_logit_softcapping": lambda _: 1e4,
     "rope_theta": lambda theta: theta / 10,
     "rope_local_base_freq": lambda theta: theta / 10,
     "factor": lambda _: 1.0,
     "partial_rotary_factor": lambda _: 1.0,
+    "swiglu_limit": lambda _: 1e4,
+    "swiglu_alpha": lambda _: 0.5,
+    "llama_4_scaling_beta": lambda _: 0.0,
+    "qk_scale_factor": lambda _: 1.0,
+    "output_multiplier": lambda _: 1.0,
+    "layer_rope_theta": lambda thetas: [max(thetas)] * len(thetas),
 }
 # The ends of the names of weights that a wrong model might leave out.
 DROPPED = (
     ".bias",
+    "proj_bias",
+    "self_attn.gate_proj.weight",
     "embed_tokens_per_layer.weight",
     "model_projection.weight",
     "dt_bias",
@@ -43,7 +51,7 @@ def wrong_configs(config):
         if isinstance(value, dict):
             for name, wrong in wrong_configs(value):
                 yield f"{key}.{name}", {**config, key: wrong}
-        elif key == "rms_norm_eps" and value > 1e-4:
+        elif key in ("rms_norm_eps", "post_norm_eps") and value > 1e-4:
             yield key, {**config, key: 1e-5}
         elif key in WRONG_VALUES and value is not None:
             if key == "factor" and config.get("rope_type") == "dynamic":
@@ -51,8 +59,22 @@ def wrong_configs(config):
             yield key, {**config, key: WRONG_VALUES[key](value)}
 
 
+def misread_joins(config, name, weight):
+    """Qwen3-Next's joined projections hold the parts of each key head in turn."""
+    heads, dim = config["linear_num_key_heads"], config["linear_key_head_dim"]
+    values = config["linear_num_value_heads"] // heads
+    sizes = [dim, dim, values * dim, values * dim] if "qkvz" in name else [values, values]
+    # Read as one whole part after the other.
+    parts = weight.split([heads * size for size in sizes])
+    yield torch.cat([part.unflatten(0, (heads, -1)) for part in parts], 1).flatten(0, 1)
+    # With q and k swapped, or b and a.
+    first, second, *rest = weight.unflatten(0, (heads, -1)).split(sizes, 1)
+    yield torch.cat([second, first, *rest], 1).flatten(0, 1)
+
+
 def wrong_weights(config, weights):
     last_layer = f".{config['num_hidden_layers'] - 1}."  # The final norm undoes its scalar.
+    gated = config["model_type"].startswith(layouts.QWEN_HYBRIDS)
     for name, weight in weights.items():
         if name.endswith(DROPPED):
             yield name, torch.zeros_like(weight)
@@ -64,12 +86,16 @@ def wrong_weights(config, weights):
             yield name, weight.roll(weight.shape[1] // 2, dims=1)  # Gate and up swapped.
         elif name.endswith(("experts.down_proj", "A_log")):
             yield name, weight.roll(1, dims=0)
+        elif name.endswith("sinks"):
+            yield from ((name, wrong) for wrong in (weight - 100, weight.roll(1)))
         elif name.endswith("conv1d.weight"):
             yield name, weight.flip(-1)
-        elif name.endswith("q_proj.weight") and config["model_type"].startswith("qwen3_5"):
+        elif name.endswith("q_proj.weight") and gated:
             # Read as all the queries, and then all the gates.
             halves = weight.unflatten(0, (2, config["num_attention_heads"], -1))
             yield name, halves.transpose(0, 1).flatten(0, 2)
+        elif name.endswith(("in_proj_qkvz.weight", "in_proj_ba.weight")):
+            yield from ((name, wrong) for wrong in misread_joins(config, name, weight))
 
 
 def rewired(model):
@@ -95,7 +121,9 @@ def rewired(model):
         decay.register_forward_hook(at_each_page)
 
     yield "value norm", changed(r"\.v_norm$", skip)
-    for layer in range(model.config.num_hidden_layers):
+    yield "embedding norm", changed(r"\.embed_norm$", skip)
+    yield "norms of queries and keys", changed(r"\.qk_norm$", skip)
+    for layer in range(model.config.get_text_config().num_hidden_layers):
         yield f"state of layer {layer}", changed(rf"\.{layer}\.linear_attn\.in_proj_a$", forget)
     if model.config.model_type.startswith("gemma"):
         yield "embedding scale", changed(r"\.embed_tokens$", unscale)

@@ -22,7 +22,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
-from recipes import AutoRound, Bnb, Compressed, Fp8, Gptq, Mlx, ModelOpt
+from recipes import AutoRound, Bnb, Compressed, Fp8, Gptq, Mlx, ModelOpt, Mxfp4
 from texts import STORY
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -108,7 +108,10 @@ def write_bnb(options, source, folder, shard_size):
 
 
 def write_mlx(options, source, folder):
-    model, config = mlx_lm.utils.load_model(source)
+    saved, rope = json.loads((source / "config.json").read_text()), {}
+    if saved["model_type"] == "qwen3_next":  # mlx-lm reads only transformers 4's spelling.
+        rope = {k: saved["rope_parameters"][k] for k in ("rope_theta", "partial_rotary_factor")}
+    model, config = mlx_lm.utils.load_model(source, model_config=rope)
     model.set_dtype(getattr(mx, options.dtype))
     formats = itertools.cycle(options.formats)
 
@@ -151,6 +154,15 @@ def write_quantized(quantizers, source, folder, shard_size="1GB"):
             shutil.copytree(source, folder)
         case [Bnb() as options]:
             write_bnb(options, source, folder, shard_size)
+        case [Mxfp4()]:
+            producer("gpt_oss_mxfp4").write(source, folder)
+        case [
+            Mxfp4(),
+            Mlx() as options,
+        ]:  # MLX converts only the published form, and keeps its experts.
+            with tempfile.TemporaryDirectory() as scratch:
+                write_quantized([Mxfp4()], source, pathlib.Path(scratch, "published"))
+                write_mlx(options, pathlib.Path(scratch, "published"), folder)
         case [Mlx() as options]:
             write_mlx(options, source, folder)
         case [Gptq() as options]:
@@ -246,6 +258,8 @@ def dequantize_by_method(folder, tensors, settings):
             return compressed.dequantize(tensors, settings)
         case "fp8":
             return producer("transformers_fp8").dequantize(tensors, settings)
+        case "mxfp4":
+            return producer("gpt_oss_mxfp4").dequantize(tensors)
         case "modelopt":
             return producer("model_optimizer").dequantize(tensors)
     return ()
@@ -258,7 +272,7 @@ def dequantize(folder, like, family):
     for piece in list(dequantize_by_method(folder, tensors, config.get("quantization_config", {}))):
         tensors.pop(piece[0], None)
         yield piece
-    shifted = family.startswith("qwen3_5") and "quantization" in config  # By mlx-lm.
+    shifted = family.startswith(layouts.QWEN_HYBRIDS) and "quantization" in config  # By mlx-lm.
     for name, tensor in tensors.items():
         if layouts.locate(name, family)[0] not in like:
             continue  # A tensor beside a weight, or part of a vision tower.
@@ -287,7 +301,7 @@ def read_weights(folder, source, family):
         limit = 0.08 if "fp8" in format_name else outliers * 2.4 / 2**bits + 0.01
         assert error < limit, f"{name} is {error:.0%} from the original"
         pieces[name] = weight
-        if weight.ndim >= 2 and "conv1d" not in name:
+        if weight.ndim >= 2 and "conv1d" not in name and not name.endswith("bias"):
             formats.add(format_name)
     weights = layouts.assemble(pieces, family)
     assert weights.keys() == originals.keys()
