@@ -5,4 +5,5 @@ nibble_library(nibble_model
           gpt_oss.cc granite_moe.cc joined_matrices.cc llama.cc ministral3.cc mistral.cc mixtral.cc
           mixture.cc model_spec.cc muse_glimmer.cc qwen2.cc qwen3.cc qwen3_5.cc qwen3_moe.cc
           qwen3_next.cc rope_config.cc
-  DEPS nibble_json nibble_kernels_spec)
+          towers/gemma4.cc towers/qwen3_5.cc towers/readers.cc towers/tower_spec.cc
+  DEPS nibble_json nibble_kernels_spec nibble_seam)
