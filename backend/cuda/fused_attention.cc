@@ -2,6 +2,7 @@
 
 #include "backend/cuda/fused_block.h"
 #include "backend/runtime/blocks/block_parts.h"
+#include "base/check.h"
 
 namespace nibble {
 namespace {
@@ -50,9 +51,8 @@ class FusedAttention : public FusedBlock {
  private:
   absl::Status RunFused(const Call& call) override {
     const Pass& pass = call.pass;
-    if (!pass.images.grid_positions.empty() || !pass.images.last_seen.empty()) {
-      return absl::UnimplementedError("fused attention has no M-RoPE, and no two-way images");
-    }
+    // Every decoder with M-RoPE has norms of its heads.
+    NIBBLE_CHECK(prepares_ || pass.images.grid_positions.empty());
     const LayerCache& cache = pass.caches[layer_];
     ASSIGN_OR_RETURN(const LinearSpec projection, qkv_.SpecFor(pass.tokens));
     ASSIGN_OR_RETURN(const auto attention, AttentionSpec::Create(AttentionOf(pass, spec_, cache)));
@@ -63,7 +63,8 @@ class FusedAttention : public FusedBlock {
                                     .q = pass.scratch.query.first(attention->output_elements()),
                                     .cache = cache.data,
                                     .scales = cache.scales,
-                                    .sinks = sinks_.span()};
+                                    .sinks = sinks_.span(),
+                                    .last_seen = pass.images.LastSeen(spec_)};
     cuda::ProjectedHeads heads;
     if (prepares_) {
       const std::span<Bf16> qkv = scratch().qkv.first(projection->output_bytes() / sizeof(Bf16));
@@ -76,7 +77,9 @@ class FusedAttention : public FusedBlock {
                .eps = spec_.query_norm ? spec_.query_norm->eps : spec_.value_norm_eps.value_or(0),
                .gated = spec_.gated,
                .ends_with_gates = spec_.gate.has_value(),
-               .query_factor = spec_.query_factor};
+               .query_factor = spec_.query_factor,
+               .grid_positions = pass.images.grid_positions,
+               .pair_axes = pass.images.pair_axes};
     } else {
       RETURN_IF_ERROR(
           ProjectHeads(call.device, projection, call.Through(qkv_), attention, targets));

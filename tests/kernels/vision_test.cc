@@ -199,14 +199,7 @@ TEST_P(VisionTest, AttentionSeesToTheEndOfAnImage) {
   }
 }
 
-std::vector<std::string> CpuNames() {
-  std::vector<std::string> names = DeviceNames();
-  std::erase_if(names, [](const std::string& name) { return !name.starts_with("cpu"); });
-  return names;
-}
-
-INSTANTIATE_TEST_SUITE_P(, VisionTest, testing::ValuesIn(CpuNames()),
-                         [](const auto& test) { return test.param; });
+NIBBLE_TEST_ON_EVERY_DEVICE(VisionTest);
 
 }  // namespace
 }  // namespace nibble::test

@@ -24,6 +24,9 @@ struct HeadPreparation {
   float eps;
   const int32_t *positions, *places;  // [tokens]. `places` is the slot mapping.
   const uint64_t* turns;              // The RoPE frequencies.
+  // For M-RoPE, or null. Pair i then turns by grid_positions[token][pair_axes[i]].
+  const int32_t *grid_positions, *pair_axes;
+  int axes;
   float rope_magnitude;
   PositionFactor query_factor;
   // These are half of Rotation's rotary_dim and pairing_dim. Both are even, and head_dim is a
@@ -52,7 +55,8 @@ struct Attention {
   // them at token * gate_pitch + h * gate_head_pitch.
   const Bf16* gates;
   int gate_pitch, gate_head_pitch;
-  const float* sinks;  // [query_heads], or null.
+  const float* sinks;        // [query_heads], or null.
+  const int32_t* last_seen;  // [tokens], or null.
 };
 
 Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buffers);

@@ -70,6 +70,14 @@ __device__ __forceinline__ int FirstVisible(const Attention& a, int position) {
   return a.window > 0 ? max(0, position - a.window + 1) : 0;
 }
 
+// The last position that the token at `position` of a prefill row sees. A position beyond the row,
+// which is padding, counts as the row's last.
+__device__ __forceinline__ int LastVisible(const Attention& a, const AttentionRow& row,
+                                           int position) {
+  const int token = min(position - row.first_position, row.tokens - 1);
+  return a.last_seen != nullptr ? a.last_seen[row.first_token + token] : row.first_position + token;
+}
+
 // The running maximum before any key has been seen. It is finite, so that the difference of two
 // maxima is never NaN.
 inline constexpr float kNoScore = -1e30f;

@@ -33,7 +33,9 @@ class HeadPreparer {
   };
 
   // This loads the norms' weights and computes the angles. It may run before the PDL wait.
-  __device__ HeadPreparer(const Attention& a, int token) : a_(a), token_(token) {
+  // `has_grid` says whether the preparation has grid_positions.
+  __device__ HeadPreparer(const Attention& a, int token, bool has_grid = false)
+      : a_(a), token_(token) {
     const HeadPreparation& p = a.preparation;
     place_ = p.places[token];
     const int position = p.positions[token];
@@ -50,7 +52,10 @@ class HeadPreparer {
         };
         query_weights_[n][j] = weights(p.query_weight);
         key_weights_[n][j] = weights(p.key_weight);
-        const float2 angle = CosAndSin(p.turns[min(index, p.turning_pairs - 2) + j], position);
+        const int turning = min(index, p.turning_pairs - 2) + j;
+        const int at =
+            has_grid ? p.grid_positions[token * p.axes + p.pair_axes[turning]] : position;
+        const float2 angle = CosAndSin(p.turns[turning], at);
         angles_[n][j] = turns(n) ? angle : float2{1, 0};
       }
     }

@@ -46,7 +46,8 @@ struct HeadTargets {
   std::span<Bf16> q;
   std::span<std::byte> cache;
   std::span<const float> scales{};  // As in CacheAppendBuffers.
-  std::span<const float> sinks{};   // As in AttentionBuffers.
+  std::span<const float> sinks{};   // These two are as in AttentionBuffers.
+  std::span<const int32_t> last_seen{};
 };
 
 // Heads as a projection left them, and what they need before RoPE.
@@ -61,6 +62,8 @@ struct ProjectedHeads {
   bool gated = false;            // Each query head is followed by the gates of its output.
   bool ends_with_gates = false;  // In place of that, the gates of all the query heads come last.
   PositionFactor query_factor{};
+  // For M-RoPE these take the place of HeadTargets::positions, as in AxialRopeBuffers.
+  std::span<const int32_t> grid_positions{}, pair_axes{};
 };
 
 // These say whether ProjectHeads, and Attend with ProjectedHeads, can apply this rotation.
