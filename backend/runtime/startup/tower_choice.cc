@@ -34,8 +34,8 @@ absl::StatusOr<TowerChoice> ChooseTower(const BackendOptions& options, const Dev
                                         const Checkpoint& checkpoint, const ModelSpec& spec,
                                         const PlanWithTower& plan_with) {
   if (!options.images.enabled) return absl::NotFoundError("it was started with --no-images");
-  if (options.random_weights) return absl::NotFoundError("it was started with --random-weights");
-  ASSIGN_OR_RETURN(TowerSource source, checkpoint.OpenTower(spec, options.images));
+  ASSIGN_OR_RETURN(TowerSource source,
+                   checkpoint.OpenTower(spec, options.images, options.random_weights));
   ASSIGN_OR_RETURN(const TowerSizes sizes, Measure(source, profile));
   ASSIGN_OR_RETURN(const MemoryPlan without, plan_with({}));
   absl::StatusOr<MemoryPlan> plan = plan_with(sizes);
