@@ -239,7 +239,7 @@ def test_refusals_have_anthropics_shape_and_name_their_field(qwen):
     ]:
         assert refusal(*qwen.send(path, body, method=method))[:2] == expected
     with closing(HTTPConnection(qwen.server.http_address)) as connection:
-        headers = {"Content-Length": str(9 << 20), "x-request-id": "mine"}
+        headers = {"Content-Length": str(33 << 20), "x-request-id": "mine"}
         connection.request("POST", "/v1/messages?beta=true", headers=headers)
         response = connection.getresponse()
         assert refusal(response.status, json.load(response))[:2] == (413, "request_too_large")
