@@ -8,7 +8,7 @@ import grpc
 import pytest
 from vision import FAMILIES, as_chat, assert_cases_match, image, read_expected, request
 
-from recorded import VISION, assert_answers_match, values
+from recorded import MODELS, VISION, assert_answers_match, values
 
 ENCODED = "nibble_images_encoded_total"
 for_each_family = pytest.mark.parametrize("name", FAMILIES)
@@ -166,6 +166,16 @@ def test_the_processors_older_file_and_none(serve_on_cpu, tmp_path):
 def test_without_the_tower(serve_on_cpu, name, flags, cause):
     with serve_on_cpu(name, *flags) as server:
         assert_refuses_images(server, cause)
+
+
+def test_a_tower_that_bitsandbytes_quantized(serve_on_cpu, tmp_path):
+    folder = shutil.copytree(MODELS / "gemma4-nf4", tmp_path / "model")
+    (folder / "preprocessor_config.json").write_text('{"patch_size": 4, "max_soft_tokens": 2}')
+    (folder / "chat_template.jinja").write_text("{{ '<unk>' if messages[0].content[0].type }}")
+    ids = json.dumps({"image_token_id": 0, "boi_token_id": 1, "eoi_token_id": 1})
+    with serve_on_cpu(folder, "--config-overrides", ids) as server:
+        answers = [server.generate(**request(QWEN["cases"][key])) for key in ("one", "other")]
+    assert values(answers[0].logprobs) != values(answers[1].logprobs)
 
 
 def test_a_gpu_serves_only_text(serve, device):

@@ -67,7 +67,7 @@ class MmprojWeights final : public TowerWeights {
       RETURN_IF_ERROR(Floats(spec).status());
       used.insert(Stored(spec.name));
     }
-    if (tower.patch_weight.shape.size() == 5) used.insert(kSecondFrame);
+    if (std::holds_alternative<TensorSpec>(tower.patch_weight)) used.insert(kSecondFrame);
     for (const auto& [name, tensor] : files_.tensors()) {
       const bool is_audio = name.starts_with("a.") || name.starts_with("mm.a.");
       if (!is_audio && !used.contains(name))
@@ -79,28 +79,29 @@ class MmprojWeights final : public TowerWeights {
   absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const override {
     ASSIGN_OR_RETURN(const Tensor* tensor, files_.Require(Stored(spec.name)));
     RETURN_IF_ERROR(tensor->CheckType());
-    RETURN_IF_ERROR(tensor->CheckShape({spec.rows, spec.columns}));
-    return Rows(*tensor, 0, spec.rows, {});
+    if (tensor->name != kPatchWeight) {
+      RETURN_IF_ERROR(tensor->CheckShape({spec.rows, spec.columns}));
+      return Rows(*tensor, 0, spec.rows, {});
+    }
+    // The converter has made it a convolution, whose channels come first.
+    RETURN_IF_ERROR(tensor->CheckShape({spec.rows, 3, side_, side_}));
+    Tensor flat = *tensor;
+    flat.shape = {spec.rows, spec.columns};
+    return Rows(flat, 0, spec.rows, {.columns = {.outer = spec.columns / 3, .inner = 3}});
   }
 
   absl::StatusOr<std::vector<float>> Floats(const TensorSpec& spec) const override {
     const std::string name = Stored(spec.name);
     if (name != kPatchWeight) return Read(name, spec.shape.empty() ? Shape{1} : spec.shape);
 
-    // Each frame's weights are a convolution of their own, [hidden][3][side][side].
-    const bool has_frames = spec.shape.size() == 5;
+    // Each of the two frames has a convolution of its own.
     const Shape shape = {spec.shape[0], 3, side_, side_};
-    const int64_t area = side_ * side_, frames = has_frames ? 2 : 1;
+    ASSIGN_OR_RETURN(const std::vector<float> first, Read(kPatchWeight, shape));
+    ASSIGN_OR_RETURN(const std::vector<float> second, Read(kSecondFrame, shape));
     std::vector<float> values;
-    for (int64_t frame = 0; frame < frames; ++frame) {
-      ASSIGN_OR_RETURN(const std::vector<float> stored,
-                       Read(frame == 0 ? kPatchWeight : kSecondFrame, shape));
-      values.resize(stored.size() * frames);
-      for (int64_t i = 0; i < std::ssize(stored); ++i) {
-        const int64_t plane = i / area, pixel = i % area;
-        values[has_frames ? (plane * frames + frame) * area + pixel
-                          : (plane / 3 * area + pixel) * 3 + plane % 3] = stored[i];
-      }
+    for (int64_t at = 0, area = side_ * side_; at < std::ssize(first); at += area) {
+      values.insert(values.end(), first.begin() + at, first.begin() + at + area);
+      values.insert(values.end(), second.begin() + at, second.begin() + at + area);
     }
     return values;
   }

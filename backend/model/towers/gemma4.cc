@@ -11,7 +11,7 @@ namespace {
 absl::Status ReadEmbedding(const JsonNode& vision, TowerSpec& tower) {
   const std::string module = "vision_tower.patch_embedder.";
   const int hidden = tower.hidden_size;
-  tower.patch_weight = {module + "input_proj.weight", {hidden, tower.patch_values()}};
+  tower.patch_weight = MatrixSpec{module + "input_proj.weight", hidden, tower.patch_values()};
   tower.position_table = PositionTable::kAxes;
   ASSIGN_OR_RETURN(tower.position_side,
                    ReadCount(vision["position_embedding_size"], 10240, kMaxWidth));

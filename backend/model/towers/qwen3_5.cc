@@ -25,7 +25,8 @@ TowerLinearSpec Linear(const std::string& module, int rows, int columns) {
 absl::Status ReadEmbedding(const JsonNode& vision, TowerSpec& tower) {
   const int hidden = tower.hidden_size, side = tower.patch_side;
   ASSIGN_OR_RETURN(const int frames, ReadCount(vision["temporal_patch_size"], 2, kMaxMerge));
-  tower.patch_weight = {"visual.patch_embed.proj.weight", {hidden, 3, frames, side, side}};
+  tower.patch_weight =
+      TensorSpec{"visual.patch_embed.proj.weight", {hidden, 3, frames, side, side}};
   tower.patch_bias = {"visual.patch_embed.proj.bias", {hidden}};
 
   const JsonNode count = vision["num_position_embeddings"];

@@ -38,14 +38,14 @@ struct Inventory {
              layer.attention_post_norm, layer.mlp_norm, layer.gate, layer.up, layer.down,
              layer.mlp_post_norm);
     }
-    std::visit([this](const auto& ending) { Add(ending); }, tower.ending);
+    Add(tower.ending);
   }
 
+  void Add(const MatrixSpec& matrix) { matrices.push_back(matrix); }
   void Add(const TensorSpec& tensor) { tensors.push_back(tensor); }
   void Add(const TowerNormSpec& norm) { AddAll(norm.weight, norm.bias); }
   void Add(const TowerLinearSpec& linear) {
-    matrices.push_back(linear.weight);
-    Add(linear.bias);
+    AddAll(linear.weight, linear.bias);
     if (linear.bounds) tensors.insert(tensors.end(), linear.bounds->begin(), linear.bounds->end());
   }
   void Add(const PatchMergerSpec& part) { AddAll(part.norm, part.hidden, part.output); }
@@ -54,6 +54,10 @@ struct Inventory {
   template <class Part>
   void Add(const std::optional<Part>& part) {
     if (part) Add(*part);
+  }
+  template <class... Forms>
+  void Add(const std::variant<Forms...>& part) {
+    std::visit([this](const auto& form) { this->Add(form); }, part);
   }
   template <class... Parts>
   void AddAll(const Parts&... parts) {

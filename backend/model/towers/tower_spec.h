@@ -72,9 +72,9 @@ struct TowerSpec {
   int merge = 0;                                      // The patches along a token's side.
 
   int hidden_size = 0;
-  // Either [hidden][side * side * 3], or a convolution [hidden][3][frames][side][side] over as many
-  // copies of the image.
-  TensorSpec patch_weight;
+  // Either a matrix [hidden][side * side * 3], or a convolution [hidden][3][frames][side][side]
+  // over as many copies of the image.
+  std::variant<MatrixSpec, TensorSpec> patch_weight;
   std::optional<TensorSpec> patch_bias;
   TensorSpec positions;
   PositionTable position_table = PositionTable::kSquare;

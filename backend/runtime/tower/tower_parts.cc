@@ -111,14 +111,22 @@ class PartLoader {
     return Load(spec.mlp_post_norm, layer.mlp_post_norm);
   }
 
-  absl::Status LoadEmbedding() {
-    ASSIGN_OR_RETURN(std::vector<float> matrix, Finite(spec_.patch_weight));
-    const std::vector<int64_t>& shape = spec_.patch_weight.shape;
-    if (shape.size() > 2) matrix = AsPatchMatrix(matrix, shape);
-    RETURN_IF_ERROR(Put(
+  absl::Status LoadPatches(const MatrixSpec& matrix) {
+    return Load(TowerLinearSpec{matrix}, parts_.patches);
+  }
+
+  absl::Status LoadPatches(const TensorSpec& convolution) {
+    ASSIGN_OR_RETURN(const std::vector<float> values, Finite(convolution));
+    const std::vector<float> matrix = AsPatchMatrix(values, convolution.shape);
+    return Put(
         {.shape = {spec_.hidden_size, spec_.patch_values(), WeightFormat::Dense(FloatType::kF32)},
          .data = std::as_bytes(std::span(matrix))},
-        parts_.patches));
+        parts_.patches);
+  }
+
+  absl::Status LoadEmbedding() {
+    RETURN_IF_ERROR(
+        std::visit([this](const auto& weight) { return LoadPatches(weight); }, spec_.patch_weight));
     RETURN_IF_ERROR(Load(spec_.patch_bias, parts_.patches.bias));
 
     ASSIGN_OR_RETURN(const std::vector<float> table, Finite(spec_.positions));
