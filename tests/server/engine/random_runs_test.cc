@@ -372,7 +372,7 @@ TEST(RandomRuns, DoSoWithDraftsThatAreAcceptedAtRandom) {
 }
 
 TEST(RandomRuns, DoSoWithImages) {
-  constexpr int kRuns = 1000;
+  constexpr int kRuns = 1500;
   Seen seen;
   for (int seed = 0; seed < kRuns; ++seed) {
     RunOnce(seed, RandomCapacityWithImages, /*turns=*/300, seen, /*masks=*/seed % 3 == 0);
