@@ -96,13 +96,28 @@ std::optional<TowerPiece> ImageEncoder::PlanPiece(const Sequence& sequence, int 
   return TowerPiece{encoding_->grid, begin, encoding_->units, std::move(pixels), encoding_->pages};
 }
 
-std::shared_ptr<const Pixels> ImageEncoder::BeginEncoding(const Sequence& sequence, int position) {
+double ImageEncoder::CostLeft(const Sequence& sequence, int position) const {
+  const ImageCapacity& tower = capacity_.images;
+  const auto cost = [&](ImageGrid grid, int done) {
+    return (tower.Units(grid) - done) * tower.UnitCost(grid);
+  };
+  if (encoding_) return cost(encoding_->grid, encoding_->units);
+  const PromptImage* image = FirstDecoded(sequence, position);
+  return image == nullptr ? 0 : cost(image->grid, 0);
+}
+
+const PromptImage* ImageEncoder::FirstDecoded(const Sequence& sequence, int position) const {
   const PromptImage* image = FirstMissing(sequence, position, /*skip_encoding=*/false);
   const auto own = std::ranges::find(decodings_, &sequence, &Decoding::sequence);
-  if (image == nullptr || own == decodings_.end() || own->key != KeyOf(sequence, *image) ||
-      !own->task->done() || !own->task->pixels().ok()) {
-    return nullptr;
-  }
+  const bool is_own =
+      image != nullptr && own != decodings_.end() && own->key == KeyOf(sequence, *image);
+  return is_own && own->task->done() && own->task->pixels().ok() ? image : nullptr;
+}
+
+std::shared_ptr<const Pixels> ImageEncoder::BeginEncoding(const Sequence& sequence, int position) {
+  const PromptImage* image = FirstDecoded(sequence, position);
+  if (image == nullptr) return nullptr;
+  const auto own = std::ranges::find(decodings_, &sequence, &Decoding::sequence);
   // In deterministic mode a row may have to take the end of an earlier image along with this one.
   for (const PromptImage* earlier = sequence.ImagesFrom(position).data(); earlier != image;
        ++earlier) {

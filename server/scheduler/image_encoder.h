@@ -54,6 +54,8 @@ class ImageEncoder {
   // Returns the tower's next piece of work towards that image, as much as the budget covers. There
   // is none while its pixels are not ready. Call it at most once a step.
   std::optional<TowerPiece> PlanPiece(const Sequence& sequence, int position, StepBudget& budget);
+  // The cost of that piece if it took its image to the end, or 0 if there is none.
+  double CostLeft(const Sequence& sequence, int position) const;
   // Sets row.images and row.rope_offset, for a row that ends by EncodedEnd.
   void PlanRow(const Sequence& sequence, StepRow& row);
   // Lets later steps read the image whose last piece this step has.
@@ -86,6 +88,8 @@ class ImageEncoder {
   bool IsEncoded(const Sequence& sequence, const PromptImage& image, int position) const;
   // Null if there is none. With `skip_encoding` the image in the tower does not count.
   const PromptImage* FirstMissing(const Sequence& sequence, int position, bool skip_encoding) const;
+  // The first missing image if its pixels are ready, and otherwise null.
+  const PromptImage* FirstDecoded(const Sequence& sequence, int position) const;
   bool MakeRoomToDecode(const Sequence& sequence);
   std::shared_ptr<const Pixels> BeginEncoding(const Sequence& sequence, int position);
   void ReleaseEncoding();

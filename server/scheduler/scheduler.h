@@ -157,7 +157,8 @@ class Scheduler {
   void PlanPrompts(bool admit, SteadyTime now);
   bool MayTakeLargeStep() const;
   void PlanPromptRow(Sequence& sequence, const Chunk& chunk);
-  void PlanImageWork(const Prompt& prompt, StepBudget& budget);
+  bool PlanImageWork(Sequence& sequence, int position, PromptOrder& order, Reserved reserved,
+                     StepBudget& budget, SteadyTime now);
   void LetShortPromptsOvertake(const Prompt& long_prompt, PromptOrder& order, Reserved reserved,
                                StepBudget& budget, SteadyTime now);
   std::optional<Prompt> NextPrompt(PromptOrder& order, Reserved reserved) const;

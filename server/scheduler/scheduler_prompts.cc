@@ -72,15 +72,22 @@ void Scheduler::PlanPrompts(bool admit, SteadyTime now) {
       PlanPromptRow(*prompt->sequence, chunk);
       budget.Spend(chunk);
     }
-    if (chunk.awaits_image) PlanImageWork(*prompt, budget);
+    Sequence& sequence = *prompt->sequence;
+    const int position = sequence.running() ? sequence.planned : chunk.position;
+    if (chunk.awaits_image && PlanImageWork(sequence, position, order, reserved, budget, now))
+      return;
   }
 }
 
-void Scheduler::PlanImageWork(const Prompt& prompt, StepBudget& budget) {
-  if (plan_.tower || budget.spent()) return;
-  const Sequence& sequence = *prompt.sequence;
-  const int position = sequence.running() ? sequence.planned : prompt.chunk.position;
+// Returns whether the tower has taken the rest of the step. Short prompts then overtake it, as they
+// do a long prompt.
+bool Scheduler::PlanImageWork(Sequence& sequence, int position, PromptOrder& order,
+                              Reserved reserved, StepBudget& budget, SteadyTime now) {
+  if (plan_.tower || budget.spent()) return false;
+  const bool is_cut = !budget.CoversTower(images_.CostLeft(sequence, position));
+  if (is_cut) LetShortPromptsOvertake({.sequence = &sequence}, order, reserved, budget, now);
   plan_.tower = images_.PlanPiece(sequence, position, budget);
+  return is_cut;
 }
 
 // A step is large only if no stream waits for it. A sequence that sits this step out, for its mask

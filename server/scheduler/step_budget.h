@@ -47,6 +47,7 @@ class StepBudget {
   // Returns as much of the chunk's start as the budget covers, but at least Chunk::least_tokens.
   Chunk Cut(Chunk chunk) const;
   void Spend(const Chunk& chunk);
+  bool CoversTower(double cost) const { return cost * long_prompt_weight_ <= cost_; }
   // Spends on as many of the tower's `units` of work as it covers, but on at least one, and returns
   // their number. They are paced as a long prompt is.
   int SpendOnTower(int units, double unit_cost);

@@ -6,9 +6,9 @@ import subprocess
 
 import grpc
 import pytest
-from vision import image, read_expected, request
 
 from recorded import IMAGES, VISION
+from vision import image, read_expected, request
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 CASES = read_expected("qwen3.5")["cases"]

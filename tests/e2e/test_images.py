@@ -6,9 +6,9 @@ import struct
 
 import grpc
 import pytest
-from vision import FAMILIES, as_chat, assert_cases_match, image, read_expected, request
 
 from recorded import MODELS, VISION, assert_answers_match, values
+from vision import FAMILIES, as_chat, assert_cases_match, image, read_expected, request
 
 ENCODED = "nibble_images_encoded_total"
 for_each_family = pytest.mark.parametrize("name", FAMILIES)

@@ -67,7 +67,7 @@ def as_seen(path: pathlib.Path) -> Image.Image:
 
 
 def resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:
-    """Rows come first. Left to itself, Pillow sometimes takes the other order, and rounds otherwise."""
+    """Rows come first. By itself Pillow may take the other order, and so round otherwise."""
     return image.resize((size[0], image.height), Image.BICUBIC).resize(size, Image.BICUBIC)
 
 

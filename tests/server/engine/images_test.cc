@@ -51,6 +51,16 @@ TEST(Images, TextOvertakesAPromptWhoseImageIsBeingDecoded) {
   rig.Drain();
 }
 
+TEST(Images, AShortPromptOvertakesTheTower) {
+  Rig rig(WithTower());
+  rig.Add(WithImages(1, 60, {FakeImage(0, kGrid, 1)}));
+  EXPECT_EQ(rig.Step(), "");
+  ASSERT_TRUE(rig.MakePixels());
+  rig.Add(Request(2, 9, 1));
+  EXPECT_EQ(rig.Step(), "0+9 t0-116");
+  rig.Drain();
+}
+
 TEST(Images, ThePrefixCacheTellsThemApartAndEachIsEncodedOnce) {
   Rig rig(WithTower());
   const auto cached = [&](RequestId id, int length, std::vector<PromptImage> images,
