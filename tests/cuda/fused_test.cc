@@ -193,6 +193,7 @@ class Fused : public testing::TestWithParam<std::tuple<Case, std::string>> {
     KvFormat format = KvFormat::kBf16;
     bool ends_with_gates = false, sinks = false;
     PositionFactor query_factor{};
+    bool images = false;  // With M-RoPE, and the prompt's tokens see to the end of their twenty.
   };
 
   // Returns a cache's elements as they are stored, which bf16 holds exactly.
@@ -247,6 +248,14 @@ class Fused : public testing::TestWithParam<std::tuple<Case, std::string>> {
     const Buffer<int32_t> pages(gpu(), page_ids), position_buffer(gpu(), positions);
     const Buffer<int32_t> place_buffer(gpu(), places);
     const Buffer<uint64_t> turns(gpu(), rotation.Turns());
+    std::vector<int32_t> grid, axes, ends;
+    for (int token = 0; form.images && token < c_.tokens; ++token) {
+      grid.insert(grid.end(), {positions[token], token / 5, token % 5});
+      ends.push_back(std::min(positions[token] / 20 * 20 + 19, positions.back()));
+    }
+    for (int pair = 0; form.images && pair < turning / 2; ++pair) axes.push_back(pair % 3);
+    const Buffer<int32_t> grid_positions(gpu(), grid), pair_axes(gpu(), axes),
+        last_seen(gpu(), ends);
     const Buffer<float> query_weight = NormWeight(dim), key_weight = NormWeight(dim);
     std::vector<Part> parts = {MakePart((gated ? 2 : 1) * c_.query_heads * dim, c_.hidden),
                                MakePart(c_.kv_heads * dim, c_.hidden),
@@ -268,8 +277,12 @@ class Fused : public testing::TestWithParam<std::tuple<Case, std::string>> {
         Must(gpu().Execute(Must(RmsNormSpec::Create({c_.tokens * heads, dim, kEps})),
                            {y, weight, y}));
       }
-      Must(gpu().Execute(Must(RopeSpec::Create({c_.tokens, heads, rotation, factor})),
-                         {y, position_buffer, turns, y}));
+      const AxialRopeParams axial{c_.tokens, heads,       dim,         3,
+                                  1,         turning / 2, turning / 2, rotation.magnitude};
+      Must(form.images ? gpu().Execute(Must(Validated<AxialRopeParams>::Create(axial)),
+                                       {y, grid_positions, turns, pair_axes})
+                       : gpu().Execute(Must(RopeSpec::Create({c_.tokens, heads, rotation, factor})),
+                                       {y, position_buffer, turns, y}));
       return y;
     };
     const Buffer<Bf16> q = turned(parts[0], c_.query_heads, query_weight, form.query_factor);
@@ -291,8 +304,8 @@ class Fused : public testing::TestWithParam<std::tuple<Case, std::string>> {
     if (form.ends_with_gates) parts.push_back(MakePart(c_.query_heads * dim, c_.hidden));
     const Stack stack =
         Load(parts, {prepares ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves, dim});
-    const HeadTargets targets{position_buffer, place_buffer,        turns,  rotation,
-                              fused_q,         fused_cache.bytes(), scales, sinks};
+    const HeadTargets targets{position_buffer,     place_buffer, turns, rotation, fused_q,
+                              fused_cache.bytes(), scales,       sinks, last_seen};
     const Buffer<Bf16> qkv(gpu(), Count(stack.spec->matrix.rows));
     const ProjectedHeads heads{qkv,
                                form.kv_parts,
@@ -302,14 +315,16 @@ class Fused : public testing::TestWithParam<std::tuple<Case, std::string>> {
                                kEps,
                                gated,
                                form.ends_with_gates,
-                               form.query_factor};
+                               form.query_factor,
+                               grid_positions,
+                               pair_axes};
     Must(prepares ? ProjectNormed(gpu(), stack.spec, input.With(stack), qkv)
                   : ProjectHeads(gpu(), stack.spec, input.With(stack), spec, targets));
     Must(Attend(gpu(), spec, targets, prepares ? &heads : nullptr, row_buffer, pages, fused));
 
     // In FP8 the two caches may be a step apart, so the plain kernel then reads the fused one's.
     Must(gpu().Execute(spec, {q, (fp8 ? fused_cache : plain_cache).bytes(), row_buffer, pages,
-                              plain, scales, sinks}));
+                              plain, scales, sinks, last_seen}));
     std::vector<Bf16> wanted = plain.Read();
     const std::vector<Bf16> with_gates =
         Linear(gated ? parts[0] : parts.back(), input.plain).Read();
@@ -346,6 +361,10 @@ TEST_P(Fused, AttentionWithGatesOfTheirOwn) {
 TEST_P(Fused, AttentionWithSinks) { CheckAttention({.sinks = true}); }
 
 TEST_P(Fused, AttentionWithAQueryFactor) { CheckAttention({.query_factor = {0.4f, 32}}); }
+
+TEST_P(Fused, AttentionWithImages) {
+  CheckAttention({.norms = true, .gated = true, .images = true});
+}
 
 TEST_P(Fused, AttentionWithValuesFromKeys) {
   CheckAttention({.norms = true, .norms_values = true, .kv_parts = 1});
