@@ -105,7 +105,7 @@ def model(request, serve, device, tmp_path_factory):
     lengths = [1, 64, 129, 700, 4500, 2500] if cut else [1, 64, 2, 129, 600, 333]
     requests = make_requests(lengths, OUTPUT_TOKENS, vocabulary_size, models)
     growing = make_requests([40, 600 if cut else 128], 400, vocabulary_size, models)
-    recurrent = name.startswith("qwen3.5")
+    recurrent = name.startswith(("qwen3.5", "qwen3-next"))
     chunks = RECURRENT_CHUNKS if recurrent else CHUNKS
     large_cache, small_cache = 1 << (17 if device == "cpu" else 20), 1536 if cut else 640
     if state := STATE_TOKENS.get(name):

@@ -172,7 +172,7 @@ RECIPES = {
             },
         ),
     ),
-    "muse-assistant": (
+    "dflash-muse": (
         "muse-glimmer-bf16",
         "Muse Glimmer's own, with a two-way window.",
         partial(
