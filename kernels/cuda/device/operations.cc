@@ -13,11 +13,23 @@
 namespace nibble::cuda {
 namespace {
 
+template <class Params, class... Others>
+constexpr bool kIsAnyOf = (std::is_same_v<Params, Others> || ...);
+
+// The kernels of spec/vision.h, which have no CUDA form. GpuProfile says so, and no tower is
+// loaded.
+template <class Params>
+constexpr bool kIsForImages =
+    kIsAnyOf<Params, PatchesParams, AddPositionsParams, LayerNormParams, GeluParams, ClampParams,
+             AxialRopeParams, PatchAttentionParams, PoolParams>;
+
 // Whether an operation asks for arithmetic that no kernel here has.
 template <class Params>
 bool IsOnlyForTheCpu(const Operation<Params>& operation) {
   const auto& [params, buffers] = operation;
-  if constexpr (std::is_same_v<Params, AttentionParams>) return !buffers.sinks.empty();
+  if constexpr (std::is_same_v<Params, AttentionParams>) {
+    return !buffers.sinks.empty() || !buffers.last_seen.empty();
+  }
   if constexpr (std::is_same_v<Params, RopeParams>) return params.factor.beta != 0;
   if constexpr (requires { params.activation.kind; }) {
     return params.activation.kind == Activation::Kind::kClampedSilu;
@@ -30,7 +42,9 @@ bool IsOnlyForTheCpu(const Operation<Params>& operation) {
 template <class Params>
 absl::Status Run(CudaDevice& device, const Params& params,
                  const typename Params::Buffers& buffers) {
-  if constexpr (requires { EnqueueExperts(device.queue(), params, buffers, nullptr); }) {
+  if constexpr (kIsForImages<Params>) {
+    return absl::UnimplementedError(absl::StrCat(Params::kName, ": not built for CUDA"));
+  } else if constexpr (requires { EnqueueExperts(device.queue(), params, buffers, nullptr); }) {
     return EnqueueExperts(device.queue(), params, buffers, /*fusion=*/nullptr);
   } else {
     const cudaError_t error = Enqueue(device.queue(), params, buffers);
@@ -102,7 +116,8 @@ absl::Status Run(CudaDevice& device, const RecurrenceParams& params,
 
 absl::Status CudaDevice::Launch(const AnyOperation& operation) {
   if (std::visit([](const auto& op) { return IsOnlyForTheCpu(op); }, operation)) {
-    return Invalid("the GPU has no kernel for sinks, a factor in RoPE or a clamped activation");
+    return Invalid(
+        "the GPU has no kernel for sinks, last_seen, a factor in RoPE or a clamped activation");
   }
   return std::visit([this](const auto& op) { return Run(*this, op.params, op.buffers); },
                     operation);
