@@ -2,7 +2,6 @@
 
 #include <numbers>
 
-#include "kernels/reference/attention.h"
 #include "kernels/reference/elementwise.h"
 
 namespace nibble::reference {
@@ -102,21 +101,6 @@ Values AxialRope(const AxialRopeParams& p, std::span<const Bf16> x,
       Turn(positions[head / p.heads * p.axes + pair_axes[pair]] * frequency, p.magnitude, y[first],
            y[first + p.distance]);
     }
-  }
-  return y;
-}
-
-// A query that sees every key is the last position of causal attention over them.
-Values PatchAttention(const PatchAttentionParams& p, std::span<const Bf16> q,
-                      std::span<const Bf16> k, std::span<const Bf16> v) {
-  const AttentionParams causal{.query_heads = p.query_heads,
-                               .cache = {.kv_heads = p.kv_heads, .head_dim = p.head_dim},
-                               .scale = p.scale};
-  const size_t width = q.size() / p.queries;
-  Values y;
-  for (size_t first = 0; first < q.size(); first += width) {
-    const Values one = Attention(causal, q.subspan(first, width), k, v);
-    y.insert(y.end(), one.begin(), one.end());
   }
   return y;
 }

@@ -19,8 +19,6 @@ Values Clamp(const ClampParams& params, std::span<const Bf16> x);
 Values AxialRope(const AxialRopeParams& params, std::span<const Bf16> x,
                  std::span<const int32_t> positions, std::span<const uint64_t> turns,
                  std::span<const int32_t> pair_axes);
-Values PatchAttention(const PatchAttentionParams& params, std::span<const Bf16> q,
-                      std::span<const Bf16> k, std::span<const Bf16> v);
 Values Pool(const PoolParams& params, std::span<const Bf16> x, std::span<const float> scale,
             std::span<const float> shift);
 

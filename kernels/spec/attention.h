@@ -116,8 +116,8 @@ struct AttentionBuffers {
   // [query_heads], or empty. A head's sink is one more score in its softmax, which is not scaled
   // and has a value of zero. No kernel writes them.
   std::span<const float> sinks{};
-  // [tokens], or empty: the last position that each token of a prefill row sees. It lies from the
-  // token's own to its row's last, and never falls within a row. The window limits only the past.
+  // [tokens], or empty: the last position that each token of a prefill row sees. It is the token's
+  // own or a later one in the cache, and never falls within a row. The window limits only the past.
   std::span<const int32_t> last_seen{};
 
   absl::Status Check(const AttentionParams& params) const;

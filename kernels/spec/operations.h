@@ -31,16 +31,14 @@ struct Operation {
 template <class... Params>
 using OperationOf = std::variant<Operation<Params>...>;
 
-using AnyOperation =
-    OperationOf<ConvertParams, RmsNormParams, GatedActivationParams, AddParams, GatherParams,
-                RopeParams, LinearPlan, EmbeddingParams, LowRankParams, TakeRowsParams,
-                CacheAppendParams, AttentionParams, SigmoidGateParams, RecurrenceParams,
-                SampleParams, ScoreParams, SoftCapParams, RouterParams, RoutePatternParams,
-                ExpertSortParams, SelectedGateUpParams, SelectedReduceParams, GroupedLinearParams,
-                ExpertCombineParams, CopyRowsParams, RecurrenceCommitParams, PlaceRowsParams,
-                AcceptParams, RememberTokensParams, LookupParams, JoinParams, AppendKeysParams,
-                BlockConvolutionParams, SelectDraftsParams, KeepClustersParams, PatchesParams,
-                AddPositionsParams, LayerNormParams, GeluParams, ClampParams, AxialRopeParams,
-                PatchAttentionParams, PoolParams>;
+using AnyOperation = OperationOf<
+    ConvertParams, RmsNormParams, GatedActivationParams, AddParams, GatherParams, RopeParams,
+    LinearPlan, EmbeddingParams, LowRankParams, TakeRowsParams, CacheAppendParams, AttentionParams,
+    SigmoidGateParams, RecurrenceParams, SampleParams, ScoreParams, SoftCapParams, RouterParams,
+    RoutePatternParams, ExpertSortParams, SelectedGateUpParams, SelectedReduceParams,
+    GroupedLinearParams, ExpertCombineParams, CopyRowsParams, RecurrenceCommitParams,
+    PlaceRowsParams, AcceptParams, RememberTokensParams, LookupParams, JoinParams, AppendKeysParams,
+    BlockConvolutionParams, SelectDraftsParams, KeepClustersParams, PatchesParams,
+    AddPositionsParams, LayerNormParams, GeluParams, ClampParams, AxialRopeParams, PoolParams>;
 
 }  // namespace nibble

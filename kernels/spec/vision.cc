@@ -91,32 +91,6 @@ absl::Status AxialRopeBuffers::Check(const AxialRopeParams& p) const {
                                 {"pair_axes", pair_axes.size(), Elements(p.parts, p.pairs)}});
 }
 
-absl::Status PatchAttentionParams::Validate() const {
-  RETURN_IF_ERROR(
-      CheckExtents(kName, {{"queries", queries}, {"query_heads", query_heads}}, INT_MAX));
-  RETURN_IF_ERROR(CheckExtents(kName, {{"keys", keys}, {"kv_heads", kv_heads}}, INT_MAX));
-  if (head_dim <= 0 || head_dim % 8 != 0 || head_dim > 512) {
-    return Invalid(kName, ": head_dim must be a multiple of 8 and at most 512, but is ", head_dim);
-  }
-  if (query_heads % kv_heads != 0) {
-    return Invalid(kName, ": query_heads (", query_heads, ") must be a multiple of kv_heads (",
-                   kv_heads, ")");
-  }
-  if (!std::isfinite(scale) || scale <= 0) {
-    return Invalid(kName, ": scale must be finite and positive, but is ", scale);
-  }
-  return absl::OkStatus();
-}
-
-absl::Status PatchAttentionBuffers::Check(const PatchAttentionParams& p) const {
-  const size_t queries = Elements(p.queries, p.query_heads, p.head_dim);
-  const size_t keys = Elements(p.keys, p.kv_heads, p.head_dim);
-  return CheckBuffers(p.kName, {{"q", q.size(), queries},
-                                {"k", k.size(), keys},
-                                {"v", v.size(), keys},
-                                {"y", y.size(), queries}});
-}
-
 absl::Status PoolParams::Validate() const {
   return CheckExtents(kName, {{"rows", rows}, {"group", group}, {"columns", columns}});
 }

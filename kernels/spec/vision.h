@@ -143,27 +143,6 @@ struct AxialRopeBuffers {
   absl::Status Check(const AxialRopeParams& params) const;
 };
 
-// y = softmax(scale * q K^T) V, where every query sees every key: it is neither causal nor paged.
-// The queries may be any of an image's patches, and none's result depends on the others.
-struct PatchAttentionParams {
-  using Buffers = struct PatchAttentionBuffers;
-  static constexpr char kName[] = "patch attention";
-
-  int queries, keys;
-  int query_heads, kv_heads;  // The first is a multiple of the second.
-  int head_dim;               // At most 512, and a multiple of 8.
-  float scale;
-
-  absl::Status Validate() const;
-};
-struct PatchAttentionBuffers {
-  std::span<const Bf16> q;     // [queries][query_heads][head_dim]
-  std::span<const Bf16> k, v;  // [keys][kv_heads][head_dim]
-  std::span<Bf16> y;           // As q.
-
-  absl::Status Check(const PatchAttentionParams& params) const;
-};
-
 // Average pooling: y[i] = mean(x[i]) * scale + shift, by column and in fp32.
 struct PoolParams {
   using Buffers = struct PoolBuffers;

@@ -4,8 +4,11 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <numeric>
 
+#include "kernels/reference/attention.h"
 #include "tests/kernels/support/attention_step.h"
 #include "tests/kernels/support/buffer.h"
 #include "tests/kernels/support/compare.h"
@@ -120,25 +123,44 @@ TEST_P(VisionTest, AxialRope) {
   }
 }
 
-TEST_P(VisionTest, PatchAttention) {
-  for (const PatchAttentionParams& params : {PatchAttentionParams{1, 1, 1, 1, 8, 1},
-                                             {37, 301, 4, 2, 72, 0.25f},
-                                             {130, 129, 2, 2, 64, 0.25f}}) {
-    const int width = params.query_heads * params.head_dim;
-    const std::vector<Bf16> queries = random_.Bf16s(params.queries * width);
-    const std::vector<Bf16> keys = random_.Bf16s(params.keys * params.kv_heads * params.head_dim);
+// As in a tower, a row begins at position 0 whichever patches it has, and sees the whole cache.
+TEST_P(VisionTest, AttentionSeesEveryPatch) {
+  for (const auto& [tokens, length, kv_heads, head_dim] :
+       {std::array{1, 1, 4, 8}, {37, 301, 2, 72}, {130, 515, 4, 72}, {129, 129, 4, 64}}) {
+    const int page_tokens = device().page_tokens(), width = 4 * head_dim;
+    const CacheShape shape{CeilDiv(length, page_tokens), page_tokens, kv_heads, head_dim};
+    const std::vector<Bf16> queries = random_.Bf16s(tokens * width);
+    const std::vector<Bf16> keys = random_.Bf16s(length * kv_heads * head_dim);
     const std::vector<Bf16> values = random_.Bf16s(keys.size());
+    std::vector<int32_t> counted(length);
+    std::iota(counted.begin(), counted.end(), 0);
     const Buffer<Bf16> q(device(), queries), k(device(), keys), v(device(), values);
     const Buffer<Bf16> y(device(), queries.size()), alone(device(), width);
-    Run(params, {q, k, v, y});
-    const std::vector<Bf16> all = y.Read();
-    EXPECT_TRUE(
-        Matches(all, reference::PatchAttention(params, queries, keys, values), params.head_dim));
+    const Buffer<std::byte> cache(device(), shape.bytes());
+    const Buffer<int32_t> numbers(device(), counted);
+    const Buffer<int32_t> last_seen(device(), std::vector<int32_t>(tokens, length - 1));
+    Run(CacheAppendParams{length, shape}, {k, v, numbers, cache});
 
-    PatchAttentionParams one = params;
-    one.queries = 1;
-    Run(one, {q.span().last(width), k, v, alone});
-    EXPECT_TRUE(SameBits(alone.Read(), std::span(all).last(width), params.head_dim));
+    AttentionParams params{0, 1, 0, shape.pages, 4, shape, 0.25f};
+    const auto attend_last = [&](int count, std::span<Bf16> output) {
+      const Buffer<AttentionRow> rows(device(), std::vector<AttentionRow>{{.tokens = count}});
+      params.tokens = count;
+      Run(params, {.q = q.span().last(output.size()),
+                   .cache = cache,
+                   .rows = rows,
+                   .pages = numbers.span().first(shape.pages),
+                   .y = output,
+                   .last_seen = last_seen.span().first(count)});
+    };
+    attend_last(tokens, y);
+    attend_last(1, alone);
+    const std::vector<Bf16> all = y.Read();
+    for (int first = 0; first < all.size(); first += width) {
+      const auto query = std::span(queries).subspan(first, width);
+      EXPECT_TRUE(Matches(std::span(all).subspan(first, width),
+                          reference::Attention(params, query, keys, values), head_dim));
+    }
+    EXPECT_TRUE(SameBits(alone.Read(), std::span(all).last(width), head_dim));
   }
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/model/config.h"
+#include "kernels/spec/attention.h"
 
 namespace nibble {
 namespace {
@@ -61,8 +62,13 @@ absl::Status CheckAgrees(const JsonNode& node, int fallback, int towers_size) {
 }
 
 absl::Status CheckHeads(const JsonNode& node, const TowerSpec& tower) {
-  const absl::Status status =
-      PatchAttentionParams{1, 1, tower.query_heads, tower.kv_heads, tower.head_dim, 1}.Validate();
+  const AttentionParams params{.tokens = 1,
+                               .rows = 1,
+                               .page_entries = 1,
+                               .query_heads = tower.query_heads,
+                               .cache = {1, 1, tower.kv_heads, tower.head_dim},
+                               .scale = 1};
+  const absl::Status status = params.Validate();
   return status.ok() ? status : node.Error("is not usable: ", status.message());
 }
 

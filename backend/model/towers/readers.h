@@ -28,7 +28,7 @@ absl::Status ReadPixelScaling(const JsonNode& processor, const PixelDefaults& de
                               TowerSpec& tower);
 // Refuses a size of the processor that differs from the tower's.
 absl::Status CheckAgrees(const JsonNode& node, int fallback, int towers_size);
-// Refuses heads that PatchAttentionParams does not take. `node` is the key that decides their size.
+// Refuses heads that AttentionParams does not take. `node` is the key that decides their size.
 absl::Status CheckHeads(const JsonNode& node, const TowerSpec& tower);
 // Refuses any activation but the tanh GELU.
 absl::Status CheckTanhGelu(const JsonNode& node);

@@ -1,7 +1,9 @@
 #include "backend/runtime/tower/tower.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
+#include <vector>
 
 namespace nibble {
 namespace {
@@ -10,6 +12,8 @@ namespace {
 constexpr int kBandPatches = 8192;
 // The image pages hold this many of the largest images, and at least kLeastImageTokens.
 constexpr int kLargestImages = 4, kLeastImageTokens = 4096;
+// A cache's patches are rounded up to this, which is whole pages on every device.
+constexpr int kCachePatches = 64;
 
 int BandTokens(const TowerSpec& spec) {
   return std::min(spec.format.max_tokens(), kBandPatches / spec.token_patches());
@@ -23,8 +27,8 @@ int ImagePages(const TowerSpec& spec) {
 }  // namespace
 
 size_t Tower::Inputs::Bytes(const TowerSpec& spec, int tokens) {
-  return tokens *
-         (spec.token_patches() * (sizeof(PatchPlace) + spec.patch_values()) + sizeof(int32_t));
+  const size_t of_patch = sizeof(PatchPlace) + sizeof(int32_t) + spec.patch_values();
+  return tokens * (spec.token_patches() * of_patch + sizeof(int32_t));
 }
 
 Tower::Inputs Tower::Inputs::In(std::span<std::byte> block, const TowerSpec& spec, int tokens) {
@@ -33,7 +37,8 @@ Tower::Inputs Tower::Inputs::In(std::span<std::byte> block, const TowerSpec& spe
   auto* const targets = reinterpret_cast<int32_t*>(places + patches);
   return {{places, patches},
           {targets, count},
-          {reinterpret_cast<uint8_t*>(targets + count), patches * spec.patch_values()}};
+          {targets + count, patches},
+          {reinterpret_cast<uint8_t*>(targets + count + patches), patches * spec.patch_values()}};
 }
 
 absl::Status Tower::Buffers::Allocate(Allocator& allocate, const TowerSpec& spec) {
@@ -47,10 +52,13 @@ absl::Status Tower::Buffers::Allocate(Allocator& allocate, const TowerSpec& spec
   RETURN_IF_ERROR(allocate(inputs, Inputs::Bytes(spec, spec.format.max_tokens())));
   RETURN_IF_ERROR(allocate(residual, patches * spec.hidden_size));
   RETURN_IF_ERROR(allocate(queries, patches * query_width));
-  for (size_t set = 0; set < keys.size(); ++set) {
-    RETURN_IF_ERROR(allocate(keys[set], patches * kv_width));
-    RETURN_IF_ERROR(allocate(values[set], patches * kv_width));
-  }
+  const CacheShape shape{CeilDiv(static_cast<int>(patches), kCachePatches), kCachePatches,
+                         spec.kv_heads, spec.head_dim};
+  for (Array<std::byte>& cache : caches) RETURN_IF_ERROR(allocate(cache, shape.bytes()));
+  RETURN_IF_ERROR(allocate(numbers, patches));
+  RETURN_IF_ERROR(allocate(rows, band_tokens));
+  RETURN_IF_ERROR(allocate(keys, band * kv_width));
+  RETURN_IF_ERROR(allocate(values, band * kv_width));
   RETURN_IF_ERROR(
       allocate(hidden, std::max(band * spec.hidden_size, band_tokens * spec.output_size)));
   RETURN_IF_ERROR(allocate(wide, band * widest));
@@ -72,8 +80,29 @@ absl::StatusOr<std::unique_ptr<Tower>> Tower::Load(Device& device, const TowerSo
   for (Array<std::byte>& staging : tower->staging_) {
     ASSIGN_OR_RETURN(staging, device.AllocateStaging<std::byte>(tower->buffers_.inputs.size()));
   }
+  RETURN_IF_ERROR(tower->UploadConstants());
   ASSIGN_OR_RETURN(tower->parts_, TowerParts::Load(device, source));
   return tower;
+}
+
+absl::Status Tower::UploadConstants() const {
+  std::vector<int32_t> numbers(buffers_.numbers.size());
+  std::iota(numbers.begin(), numbers.end(), 0);
+  RETURN_IF_ERROR(device_.Upload(std::as_bytes(std::span(numbers)),
+                                 std::as_writable_bytes(buffers_.numbers.span())));
+  // Every patch sees every other, so a row's position does not matter.
+  std::vector<AttentionRow> rows;
+  for (int tokens = 1; tokens <= BandTokens(spec_); ++tokens) {
+    rows.push_back({.tokens = tokens * spec_.token_patches()});
+  }
+  return device_.Upload(std::as_bytes(std::span(rows)),
+                        std::as_writable_bytes(buffers_.rows.span()));
+}
+
+CacheShape Tower::CacheOf(const Band& band) const {
+  const int page_tokens = device_.page_tokens();
+  return {CeilDiv(band.grid.tokens() * spec_.token_patches(), page_tokens), page_tokens,
+          spec_.kv_heads, spec_.head_dim};
 }
 
 // The first stage and the last are each about half of another, but all count as a layer.
@@ -117,6 +146,7 @@ absl::Status Tower::Upload(const TowerPiece& piece, std::span<std::byte> staging
                   token % piece.grid.columns * merge + patch % merge};
     }
   }
+  std::ranges::fill(inputs.last_seen, tokens * spec_.token_patches() - 1);
   std::ranges::copy(*piece.pixels, inputs.pixels.begin());
   const size_t bytes = Inputs::Bytes(spec_, tokens);
   return device_.Upload(staging.first(bytes), buffers_.inputs.first(bytes));
@@ -154,8 +184,10 @@ absl::Status Tower::ProjectHeads(int index, const Band& band) const {
   const TowerLayer& layer = parts_.layers[index];
   const int patches = band.tokens * spec_.token_patches(), head_dim = spec_.head_dim;
   const std::array heads = {spec_.query_heads, spec_.kv_heads, spec_.kv_heads};
-  const std::array arrays = {buffers_.queries.span(), buffers_.keys[index % 2].span(),
-                             buffers_.values[index % 2].span()};
+  const size_t kv_elements = size_t{1} * patches * spec_.kv_heads * head_dim;
+  const std::array arrays = {
+      Part(buffers_.queries.span(), band, size_t{1} * spec_.query_heads * head_dim),
+      buffers_.keys.first(kv_elements), buffers_.values.first(kv_elements)};
   const std::array norms = {&layer.query_norm, &layer.key_norm, &layer.value_norm};
   const std::span<const PatchPlace> places = Part(InputsOf(band).places, band, 1);
   const std::span<const int32_t> positions(&places.data()->row, 2 * places.size());
@@ -168,7 +200,7 @@ absl::Status Tower::ProjectHeads(int index, const Band& band) const {
   }
   for (int part = 0, column = 0; part < 3; ++part) {
     const int width = heads[part] * head_dim;
-    const std::span<Bf16> y = Part(arrays[part], band, width);
+    const std::span<Bf16> y = arrays[part];
     RETURN_IF_ERROR(joined.empty()
                         ? Project(layer.qkv[part], normed, y).status()
                         : Execute(device_,
@@ -182,25 +214,31 @@ absl::Status Tower::ProjectHeads(int index, const Band& band) const {
         AxialRopeParams{patches, heads[part], head_dim, /*axes=*/2, spec_.rope_parts, pairs, pairs},
         AxialRopeBuffers{y, positions, parts_.turns.span(), parts_.pair_axes.span()}));
   }
-  return absl::OkStatus();
+  const CacheShape cache = CacheOf(band);
+  return Execute(device_, CacheAppendParams{patches, cache},
+                 CacheAppendBuffers{arrays[1], arrays[2], Part(buffers_.numbers.span(), band, 1),
+                                    buffers_.caches[index % 2].first(cache.bytes())});
 }
 
 absl::Status Tower::Attend(int index, const Band& band) const {
   const TowerLayer& layer = parts_.layers[index];
-  const PatchAttentionParams params{.queries = band.tokens * spec_.token_patches(),
-                                    .keys = band.grid.tokens() * spec_.token_patches(),
-                                    .query_heads = spec_.query_heads,
-                                    .kv_heads = spec_.kv_heads,
-                                    .head_dim = spec_.head_dim,
-                                    .scale = spec_.attention_scale};
-  const size_t key_elements = size_t{1} * params.keys * params.kv_heads * params.head_dim;
+  const CacheShape cache = CacheOf(band);
+  const AttentionParams params{.tokens = band.tokens * spec_.token_patches(),
+                               .rows = 1,
+                               .page_entries = cache.pages,
+                               .query_heads = spec_.query_heads,
+                               .cache = cache,
+                               .scale = spec_.attention_scale};
   const std::span<Bf16> q =
-      Part(buffers_.queries.span(), band, size_t{1} * params.query_heads * params.head_dim);
+      Part(buffers_.queries.span(), band, size_t{1} * spec_.query_heads * spec_.head_dim);
   const std::span<Bf16> attended = buffers_.wide.first(q.size());
-  RETURN_IF_ERROR(
-      Execute(device_, params,
-              PatchAttentionBuffers{q, buffers_.keys[index % 2].first(key_elements),
-                                    buffers_.values[index % 2].first(key_elements), attended}));
+  RETURN_IF_ERROR(Execute(device_, params,
+                          AttentionBuffers{.q = q,
+                                           .cache = buffers_.caches[index % 2].first(cache.bytes()),
+                                           .rows = buffers_.rows.span().subspan(band.tokens - 1, 1),
+                                           .pages = buffers_.numbers.first(cache.pages),
+                                           .y = attended,
+                                           .last_seen = Part(InputsOf(band).last_seen, band, 1)}));
   return AddBranch(layer.output, layer.attention_post_norm, attended, band);
 }
 

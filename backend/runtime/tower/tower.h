@@ -19,7 +19,8 @@ namespace nibble {
 //   stage L       attention and the MLP of layer L - 1   | merge the patches into embeddings
 //
 // Only attention reads other patches, and only the keys and values that the stage before wrote. So
-// a stage can be cut between any two tokens, and the result does not depend on where.
+// a stage can be cut between any two tokens, and the result does not depend on where. That
+// attention is the decoder's kernel, over a paged cache of the tower's own.
 class Tower {
  public:
   static absl::StatusOr<std::unique_ptr<Tower>> Load(Device& device, const TowerSource& source);
@@ -40,14 +41,19 @@ class Tower {
   struct Buffers {
     absl::Status Allocate(Allocator& allocate, const TowerSpec& spec);
 
-    Array<std::byte> inputs;  // Holds an Inputs.
-    // These have a row for each patch of the image. Layers take turns with the two sets of keys and
-    // values, since a stage writes the next layer's while it reads its own.
-    Array<Bf16> residual, queries;
-    std::array<Array<Bf16>, 2> keys, values;
+    Array<std::byte> inputs;        // Holds an Inputs.
+    Array<Bf16> residual, queries;  // These have a row for each patch of the image.
+    // Layers take turns with two KV caches, since a stage writes the next layer's while it reads
+    // its own.
+    std::array<Array<std::byte>, 2> caches;
     // These have room for one band of patches. `spare` takes the clamped input of a product.
-    Array<Bf16> hidden, wide, up, spare;
+    Array<Bf16> keys, values, hidden, wide, up, spare;
     Array<Bf16> embeddings;
+
+    // These two are constant. The numbers from 0 up are both the caches' page table and the
+    // patches' slot mapping. Entry i of `rows` is the row of a band of i + 1 tokens.
+    Array<int32_t> numbers;
+    Array<AttentionRow> rows;
   };
 
   // What is uploaded for an image, in one copy.
@@ -57,6 +63,7 @@ class Tower {
 
     std::span<PatchPlace> places;  // [patches]
     std::span<int32_t> targets;    // [tokens]: each one's row of the embeddings
+    std::span<int32_t> last_seen;  // [patches]: each sees as far as the image's last.
     std::span<uint8_t> pixels;
   };
 
@@ -68,6 +75,7 @@ class Tower {
 
   Tower(Device& device, TowerSpec spec) : device_(device), spec_(std::move(spec)) {}
 
+  absl::Status UploadConstants() const;
   absl::Status Upload(const TowerPiece& piece, std::span<std::byte> staging);
   absl::Status RunStage(int stage, const Band& band) const;
   absl::Status Embed(const Band& band) const;
@@ -85,6 +93,7 @@ class Tower {
   std::span<Bf16> Residual(const Band& band) const {
     return Part(buffers_.residual.span(), band, spec_.hidden_size);
   }
+  CacheShape CacheOf(const Band& band) const;
   Inputs InputsOf(const Band& band) const {
     return Inputs::In(buffers_.inputs.span(), spec_, band.grid.tokens());
   }
