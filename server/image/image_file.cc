@@ -3,6 +3,7 @@
 #include <libexif/exif-data.h>
 
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <string>
 #include <utility>
@@ -103,6 +104,19 @@ absl::StatusOr<Opened> Open(std::string_view file) {
   return image;
 }
 
+// Fills `rgb` from every `step`th pixel of `rgba`, from `pixel` on.
+void CopyOverWhite(const uint8_t* rgba, int64_t pixel, int64_t step, std::span<uint8_t> rgb) {
+  for (size_t at = 0; at < rgb.size(); at += 3, pixel += step) {
+    const uint8_t* stored = &rgba[4 * pixel];
+    const int alpha = stored[3];
+    std::memcpy(&rgb[at], stored, 3);
+    if (alpha == 255) continue;
+    for (uint8_t& value : rgb.subspan(at, 3)) {
+      value = static_cast<uint8_t>((value * alpha + 255 * (255 - alpha) + 127) / 255);
+    }
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<ImageSize> MeasureImage(std::string_view file) {
@@ -115,15 +129,7 @@ absl::StatusOr<Pixels> DecodeImage(std::string_view file, ImageSize size) {
   std::vector<uint8_t> rgba(4 * image.size.area());
   RETURN_IF_ERROR(image.Fault(image.format->decode(file, rgba)));
   return Resize(image.size, size, [&](int row, std::span<uint8_t> rgb) {
-    int64_t pixel = image.origin + row * image.down;
-    for (size_t at = 0; at < rgb.size(); at += 3, pixel += image.across) {
-      const uint8_t* stored = &rgba[4 * pixel];
-      const int alpha = stored[3];
-      for (int channel = 0; channel < 3; ++channel) {
-        rgb[at + channel] =
-            static_cast<uint8_t>((stored[channel] * alpha + 255 * (255 - alpha) + 127) / 255);
-      }
-    }
+    CopyOverWhite(rgba.data(), image.origin + row * image.down, image.across, rgb);
   });
 }
 

@@ -5,16 +5,10 @@
 #include <numeric>
 #include <vector>
 
+#include "server/image/filter.h"
+
 namespace nibble {
 namespace {
-
-// Weights and sums are in fixed point, and each pass rounds to bytes.
-constexpr int kFractionBits = 22;
-constexpr int32_t kHalf = 1 << (kFractionBits - 1);
-
-uint8_t ToByte(int32_t sum) {
-  return static_cast<uint8_t>(std::clamp(sum >> kFractionBits, 0, 255));
-}
 
 // Keys's cubic, with a = -0.5.
 double Cubic(double distance) {
@@ -22,12 +16,6 @@ double Cubic(double distance) {
   if (x < 1) return (1.5 * x - 2.5) * x * x + 1;
   return x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
 }
-
-// The source pixels that make one pixel along an axis.
-struct Taps {
-  size_t first = 0;
-  std::vector<int32_t> weights;
-};
 
 // A reduction widens the filter, so that it does not alias.
 std::vector<Taps> MakeTaps(int from, int to) {
@@ -46,45 +34,38 @@ std::vector<Taps> MakeTaps(int from, int to) {
     all[index].first = edge(-2);
     for (const double weight : weights) {
       all[index].weights.push_back(
-          static_cast<int32_t>(std::lround(weight / sum * (1 << kFractionBits))));
+          static_cast<int32_t>(std::lround(weight / sum * (1 << kFilterFractionBits))));
     }
   }
   return all;
-}
-
-void ResizeRow(const uint8_t* source, const std::vector<Taps>& all, uint8_t* target) {
-  for (const Taps& taps : all) {
-    int32_t sums[3] = {kHalf, kHalf, kHalf};
-    const uint8_t* value = source + 3 * taps.first;
-    for (const int32_t weight : taps.weights) {
-      for (int32_t& sum : sums) sum += *value++ * weight;
-    }
-    target = std::ranges::transform(sums, target, ToByte).out;
-  }
 }
 
 }  // namespace
 
 Pixels Resize(ImageSize from, ImageSize to,
               absl::FunctionRef<void(int row, std::span<uint8_t> rgb)> read_row) {
-  const size_t stride = size_t{3} * to.width;
-  Pixels rows(stride * from.height), source(size_t{3} * from.width);
   const std::vector<Taps> across = MakeTaps(from.width, to.width);
-  for (int row = 0; row < from.height; ++row) {
-    read_row(row, source);
-    ResizeRow(source.data(), across, &rows[row * stride]);
-  }
+  const std::vector<Taps> down = MakeTaps(from.height, to.height);
+  // The ring holds as many rows, already scaled across, as one row of the result needs.
+  size_t ring_rows = 0;
+  for (const Taps& taps : down) ring_rows = std::max(ring_rows, taps.weights.size());
+  const size_t stride = size_t{3} * to.width, source_bytes = size_t{3} * from.width;
+  Pixels ring(ring_rows * (stride + 1)), source(source_bytes + 1), result(stride * to.height);
+  const auto in_ring = [&](size_t row) { return &ring[row % ring_rows * (stride + 1)]; };
 
-  Pixels result(stride * to.height);
-  uint8_t* target = result.data();
-  std::vector<int32_t> sums;
-  for (const Taps& taps : MakeTaps(from.height, to.height)) {
-    sums.assign(stride, kHalf);
-    const uint8_t* value = &rows[taps.first * stride];
-    for (const int32_t weight : taps.weights) {
-      for (int32_t& sum : sums) sum += *value++ * weight;
+  std::vector<const uint8_t*> rows;
+  int next = 0;
+  for (size_t index = 0; index < down.size(); ++index) {
+    const Taps& taps = down[index];
+    const size_t end = taps.first + taps.weights.size();
+    for (; next < end; ++next) {
+      const bool scales = from.width != to.width;
+      read_row(next, {scales ? source.data() : in_ring(next), source_bytes});
+      if (scales) FilterAcross(source.data(), across, in_ring(next));
     }
-    target = std::ranges::transform(sums, target, ToByte).out;
+    rows.clear();
+    for (size_t row = taps.first; row < end; ++row) rows.push_back(in_ring(row));
+    FilterDown(rows, taps.weights, {&result[index * stride], stride});
   }
   return result;
 }
