@@ -25,8 +25,8 @@ struct DraftOptions {
 struct ImageOptions {
   bool enabled = true;
   int max_tokens = 4096;  // Of one image, whatever its processor's config allows.
-  std::filesystem::path
-      mmproj;  // A GGUF model's tower. If it is empty, one beside the model is used.
+  // A GGUF model's tower. If it is empty, one beside the model is used.
+  std::filesystem::path mmproj;
 };
 
 // The flags of nibble-server that shape a back end. A limit of 0 takes the device's default.

@@ -50,8 +50,9 @@ class Checkpoint {
   virtual absl::StatusOr<std::unique_ptr<DrafterWeights>> OpenDrafterWeights(
       const DrafterSpec& drafter) const;
   // The same for the vision tower that goes with `model`. NOT_FOUND means that it has none.
-  virtual absl::StatusOr<TowerSource> OpenTower(const ModelSpec& model,
-                                                const ImageOptions& options) const = 0;
+  // With `random` its weights are RandomTowerWeights.
+  virtual absl::StatusOr<TowerSource> OpenTower(const ModelSpec& model, const ImageOptions& options,
+                                                bool random) const = 0;
 
   // These two are NOT_FOUND if the checkpoint has no tokenizer, or no chat template.
   virtual absl::StatusOr<TokenizerFiles> TokenizerDocuments() const = 0;

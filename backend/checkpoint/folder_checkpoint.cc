@@ -110,13 +110,15 @@ absl::StatusOr<std::unique_ptr<DrafterWeights>> FolderCheckpoint::OpenDrafterWei
 }
 
 absl::StatusOr<TowerSource> FolderCheckpoint::OpenTower(const ModelSpec& model,
-                                                        const ImageOptions& options) const {
+                                                        const ImageOptions& options,
+                                                        bool random) const {
   if (!options.mmproj.empty())
     return Invalid("--mmproj needs a GGUF model, but ", name(), " is a folder");
   ASSIGN_OR_RETURN(const JsonNode config, Config());
   if (!HasTower(config)) return absl::NotFoundError(kNoTower);
   ASSIGN_OR_RETURN(const JsonNode processor, ReadImageProcessor(folder_));
   ASSIGN_OR_RETURN(TowerSpec spec, ReadTowerSpec(config, processor, model, options.max_tokens));
+  if (random) return TowerSource{std::move(spec), RandomTowerWeights()};
   ASSIGN_OR_RETURN(Conventions conventions, LoadConventions());
   conventions.headers_only = headers_only_;
   ASSIGN_OR_RETURN(TensorTable tensors, OpenTensors(folder_, Part::kTower));

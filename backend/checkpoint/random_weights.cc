@@ -3,12 +3,15 @@
 // stream. So the scaled embedding has a standard deviation of 1, and all layers together add a few
 // percent of that variance.
 #include <cmath>
+#include <functional>
 #include <map>
+#include <numeric>
 #include <string>
 #include <vector>
 
 #include "backend/checkpoint/quantize_rule.h"
 #include "backend/checkpoint/tensor_checks.h"
+#include "backend/checkpoint/tower_weights.h"
 #include "backend/checkpoint/weights.h"
 #include "base/math.h"
 
@@ -156,7 +159,37 @@ class RandomlyDrawn final : public Weights {
   std::map<std::pair<int, int>, RandomMxfp4> mxfp4_;  // By an expert's rows and columns.
 };
 
+// Each product keeps the deviation of its input.
+class RandomTower final : public TowerWeights {
+ public:
+  absl::StatusOr<MatrixSource> Matrix(const MatrixSpec& spec) const override {
+    return MatrixSource{.shape = {spec.rows, spec.columns, WeightFormat::Dense()},
+                        .random = MatrixSource::Random{SeedOf(spec.name), Deviation(spec.columns)}};
+  }
+
+  // A scalar is a bound that never clamps, and a vector is a bias of zeros or a weight of ones.
+  absl::StatusOr<std::vector<float>> Floats(const TensorSpec& spec) const override {
+    const int64_t count =
+        std::accumulate(spec.shape.begin(), spec.shape.end(), int64_t{1}, std::multiplies<>());
+    if (spec.shape.empty()) return std::vector{spec.name.ends_with("min") ? -INFINITY : INFINITY};
+    std::vector<float> values(count, spec.name.ends_with("bias") ? 0 : 1);
+    if (spec.shape.size() == 1) return values;
+    const uint64_t seed = SeedOf(spec.name);
+    const float deviation = Deviation(count / spec.shape[0]);
+    for (int64_t i = 0; i < count; ++i) values[i] = ToFloat(RandomWeight(seed, deviation, i));
+    return values;
+  }
+
+  void Release(const MatrixSource&) const override {}
+  absl::Status CheckUnchanged() const override { return absl::OkStatus(); }
+
+ private:
+  static float Deviation(int64_t columns) { return 1 / std::sqrt(static_cast<float>(columns)); }
+};
+
 }  // namespace
+
+std::unique_ptr<TowerWeights> RandomTowerWeights() { return std::make_unique<RandomTower>(); }
 
 std::unique_ptr<Weights> RandomWeights(const ModelSpec& model, MatrixSource::Quantize quantize,
                                        bool mxfp4_experts) {

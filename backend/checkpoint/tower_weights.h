@@ -21,6 +21,9 @@ class TowerWeights {
   virtual absl::Status CheckUnchanged() const = 0;
 };
 
+// Weights for benchmarks, the same in every run.
+std::unique_ptr<TowerWeights> RandomTowerWeights();
+
 // A checkpoint's tower, whose tensors' names, types and shapes have been checked.
 struct TowerSource {
   TowerSpec spec;

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from recorded import MODELS, read_expected
+from recorded import IMAGES, MODELS, read_expected
 from server_process import ROOT, free_addresses
 from shape import read_shape
 
@@ -127,6 +127,18 @@ def test_a_benchmark_runs(bin_folder, device, script, options, row):
     )
     assert done.returncode == 0, done.stderr
     assert row in done.stdout
+
+
+def test_the_benchmark_of_images_runs(bin_folder):
+    tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    done = run(
+        *(sys.executable, ROOT / "bench/images.py", "--bin", bin_folder, "--runs=1", "--streams=2"),
+        *("--shape", MODELS / "qwen3.5-bf16", "--tower", json.dumps(tower)),
+        *("--image", IMAGES / "tall.jpg", "--", "--device=cpu", "--kv-cache-tokens", 8192),
+    )
+    assert done.returncode == 0, done.stderr
+    [image, text] = re.findall(r"\| (?:Image|Text) \| (\d+) \|", done.stdout)
+    assert image == text
 
 
 def test_the_serving_benchmark_saves_every_part_and_outlives_one_that_fails(

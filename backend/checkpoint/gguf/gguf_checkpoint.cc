@@ -127,8 +127,11 @@ absl::StatusOr<std::unique_ptr<DrafterWeights>> GgufCheckpoint::OpenDrafterWeigh
 }
 
 absl::StatusOr<TowerSource> GgufCheckpoint::OpenTower(const ModelSpec& model,
-                                                      const ImageOptions& options) const {
-  return gguf::OpenTower(source_.path, model, options);
+                                                      const ImageOptions& options,
+                                                      bool random) const {
+  ASSIGN_OR_RETURN(TowerSource tower, gguf::OpenTower(source_.path, model, options));
+  if (random) tower.weights = RandomTowerWeights();
+  return tower;
 }
 
 absl::StatusOr<TokenizerFiles> GgufCheckpoint::TokenizerDocuments() const {

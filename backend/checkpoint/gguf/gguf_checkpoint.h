@@ -20,8 +20,8 @@ class GgufCheckpoint final : public Checkpoint {
       const ModelSpec& model, MatrixSource::Quantize quantize) const override;
   absl::StatusOr<std::unique_ptr<DrafterWeights>> OpenDrafterWeights(
       const DrafterSpec& drafter) const override;
-  absl::StatusOr<TowerSource> OpenTower(const ModelSpec& model,
-                                        const ImageOptions& options) const override;
+  absl::StatusOr<TowerSource> OpenTower(const ModelSpec& model, const ImageOptions& options,
+                                        bool random) const override;
   absl::StatusOr<TokenizerFiles> TokenizerDocuments() const override;
   absl::StatusOr<TemplateSources> Templates() const override;
   absl::StatusOr<std::map<std::string, std::string>> SpecialTokens() const override;

@@ -34,8 +34,8 @@ absl::StatusOr<TowerChoice> ChooseTower(const BackendOptions& options, const Dev
                                         const Checkpoint& checkpoint, const ModelSpec& spec,
                                         const PlanWithTower& plan_with) {
   if (!options.images.enabled) return absl::NotFoundError("it was started with --no-images");
-  if (options.random_weights) return absl::NotFoundError("it was started with --random-weights");
-  absl::StatusOr<TowerSource> source = checkpoint.OpenTower(spec, options.images);
+  absl::StatusOr<TowerSource> source =
+      checkpoint.OpenTower(spec, options.images, options.random_weights);
   if (!profile.has_vision_kernels && !absl::IsNotFound(source.status())) {
     return absl::UnimplementedError(
         "the vision tower's kernels are not built for CUDA, and run only with --device cpu");
