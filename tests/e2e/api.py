@@ -70,7 +70,7 @@ class Server(ServerProcess):
         self.channel = connect(self.grpc_address)
 
     def __enter__(self):
-        """The log has a thread of its own, and may lag behind /health. A quiet one has no such line."""
+        """The log has its own thread, and may lag behind /health. A quiet one lacks the line."""
         super().__enter__()
         deadline = time.monotonic() + 3
         while "serving" not in self.log() and time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""Has MLX pack gpt-oss's experts as its published checkpoint has them, and transformers read them."""
+"""Has MLX pack gpt-oss's experts as the published checkpoint does, and transformers read them."""
 
 import json
 import pathlib

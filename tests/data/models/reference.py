@@ -5,8 +5,8 @@ import json
 import layouts
 import torch
 import transformers
-from variant_recipes import MUSE_PROJECTOR, MUSE_VISION
 from texts import STORY
+from variant_recipes import MUSE_PROJECTOR, MUSE_VISION
 from writers import SPECIAL_TOKENS
 
 SHORTER_PROMPTS = (3, 14, 61)
