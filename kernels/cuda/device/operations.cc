@@ -21,7 +21,7 @@ constexpr bool kIsAnyOf = (std::is_same_v<Params, Others> || ...);
 template <class Params>
 constexpr bool kIsForImages =
     kIsAnyOf<Params, PatchesParams, AddPositionsParams, LayerNormParams, GeluParams, ClampParams,
-             AxialRopeParams, PatchAttentionParams, PoolParams>;
+             AxialRopeParams, PoolParams>;
 
 // Whether an operation asks for arithmetic that no kernel here has.
 template <class Params>
