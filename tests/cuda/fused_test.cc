@@ -360,7 +360,7 @@ TEST_P(Fused, AttentionWithGatesOfTheirOwn) {
 
 TEST_P(Fused, AttentionWithSinks) { CheckAttention({.sinks = true}); }
 
-TEST_P(Fused, AttentionWithAQueryFactor) { CheckAttention({.query_factor = {0.4f, 32}}); }
+TEST_P(Fused, AttentionWithAQueryFactor) { CheckAttention({.query_factor = {0.1f, 32}}); }
 
 TEST_P(Fused, AttentionWithImages) {
   CheckAttention({.norms = true, .gated = true, .images = true});

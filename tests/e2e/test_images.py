@@ -54,7 +54,7 @@ def test_in_chunks(serve_vision, name):
 
 
 @for_each_family
-def test_prefix_hits_and_one_encoding_of_each_image(serve_vision, name):
+def test_prefix_hits_and_one_encoding_of_each_image(serve_vision, device, name):
     expected = read_expected(name)
     cases = [expected["cases"][key] for key in ("one", "next_turn", "other", "next_turn", "one")]
     with serve_vision(name) as server:
@@ -67,7 +67,9 @@ def test_prefix_hits_and_one_encoding_of_each_image(serve_vision, name):
         # The third prompt begins with the same ids as the first, but they stand for another image.
         assert cases[2]["prompt_ids"][:64] == cases[0]["prompt_ids"][:64]
         hits = [answer.usage.cached_tokens >= 64 for answer in answers]
-        assert hits == [False, True, False, True, True]
+        # On a GPU these Gemmas resume at multiples of 128 tokens, and the first case has fewer.
+        first_is_kept = device == "cpu" or "gemma" not in name
+        assert hits == [False, first_is_kept, False, True, first_is_kept]
         assert answers[2].usage.cached_tokens == 0
 
         assert server.generate(**request(cases[0], cache_salt="a")).usage.cached_tokens == 0
