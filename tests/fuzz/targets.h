@@ -16,9 +16,11 @@ struct Target {
   bool (*run)(std::string_view input);  // Returns whether the parser accepted the input.
 };
 
-extern const Target kSafetensors, kGguf, kConfigs, kTokenizer, kJinja, kSchema, kRequests, kAnswers;
-inline constexpr const Target* kTargets[] = {&kSafetensors, &kGguf,   &kConfigs,  &kTokenizer,
-                                             &kJinja,       &kSchema, &kRequests, &kAnswers};
+extern const Target kSafetensors, kGguf, kConfigs, kTokenizer, kJinja, kSchema, kRequests, kAnswers,
+    kImages;
+inline constexpr const Target* kTargets[] = {&kSafetensors, &kGguf,    &kConfigs,
+                                             &kTokenizer,   &kJinja,   &kSchema,
+                                             &kRequests,    &kAnswers, &kImages};
 
 // An input of two parts has a NUL between them.
 inline std::string Join(const std::string& first, const std::string& second) {
