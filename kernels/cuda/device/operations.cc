@@ -19,9 +19,8 @@ constexpr bool kIsAnyOf = (std::is_same_v<Params, Others> || ...);
 // The kernels of spec/vision.h, which have no CUDA form. GpuProfile says so, and no tower is
 // loaded.
 template <class Params>
-constexpr bool kIsForImages =
-    kIsAnyOf<Params, PatchesParams, AddPositionsParams, LayerNormParams, GeluParams, ClampParams,
-             AxialRopeParams, PoolParams>;
+constexpr bool kIsForImages = kIsAnyOf<Params, PatchesParams, AddPositionsParams, LayerNormParams,
+                                       GeluParams, ClampParams, AxialRopeParams, PoolParams>;
 
 // Whether an operation asks for arithmetic that no kernel here has.
 template <class Params>
