@@ -1,6 +1,7 @@
 """Images, against transformers with its own processors in fp32."""
 
 import json
+import re
 import shutil
 import struct
 
@@ -32,6 +33,7 @@ def assert_refuses_images(server, cause):
     assert refusal.value.code() == grpc.StatusCode.UNIMPLEMENTED
     assert "chat.messages[0].parts[0] is an image" in refusal.value.details()
     assert cause in refusal.value.details()
+    assert not re.search(r"[ \"]/\w", refusal.value.details())  # It has no absolute path.
     assert server.generate(prompt="Hi", max_tokens=2, ignore_eos=True).usage.generated_tokens == 2
 
 

@@ -200,6 +200,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Start(const std::shared_ptr<Device>& de
   info.cache_bytes = static_cast<int64_t>(cache.pages * sizing.page_bytes());
   LogSizes(*backend, spec, options);
   LogImages(info.images);
+  if (!info.images.ok()) info.images = WithoutFolders(info.images.status(), options);
   if (adapters.places > 0) {
     spdlog::info("The weights include {} for {} adapters from --lora-dir, of rank {} at most",
                  FormatBytes(adapters.place_bytes()), adapters.places, options.place_rank);

@@ -1,9 +1,13 @@
 #include "backend/runtime/startup/tower_choice.h"
 
+#include <filesystem>
 #include <functional>
 #include <numeric>
+#include <string>
 #include <utility>
+#include <vector>
 
+#include "absl/strings/str_replace.h"
 #include "backend/runtime/tower/tower.h"
 
 namespace nibble {
@@ -52,6 +56,19 @@ absl::StatusOr<TowerChoice> ChooseTower(const BackendOptions& options, const Dev
   }
   RETURN_IF_ERROR(InContext("the vision tower does not fit", plan.status()));
   return TowerChoice{*std::move(source), *std::move(plan)};
+}
+
+absl::Status WithoutFolders(const absl::Status& cause, const BackendOptions& options) {
+  std::vector<std::pair<std::string, std::string>> removals;
+  for (const std::filesystem::path& file : {options.folder.path, options.images.mmproj}) {
+    std::error_code ignored;
+    const std::filesystem::path whole = std::filesystem::absolute(file, ignored).parent_path();
+    // A split model's mmproj file may be one folder up.
+    for (const std::filesystem::path& folder : {file.parent_path(), whole, whole.parent_path()}) {
+      if (folder.has_relative_path()) removals.emplace_back(folder / "", "");
+    }
+  }
+  return {cause.code(), absl::StrReplaceAll(cause.message(), removals)};
 }
 
 }  // namespace nibble

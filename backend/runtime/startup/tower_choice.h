@@ -23,4 +23,7 @@ absl::StatusOr<TowerChoice> ChooseTower(const BackendOptions& options, const Dev
                                         const Checkpoint& checkpoint, const ModelSpec& spec,
                                         const PlanWithTower& plan_with);
 
+// Callers are told why their images are refused, but not where the server keeps its files.
+absl::Status WithoutFolders(const absl::Status& cause, const BackendOptions& options);
+
 }  // namespace nibble
