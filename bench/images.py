@@ -56,6 +56,7 @@ def write_model(folder: Path, shape: str, tower: dict[str, object]) -> None:
     }
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 0}))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     write_tokenizer(folder, PLACEHOLDER_ID)
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
@@ -106,7 +107,7 @@ def longest_wait(server: ServerProcess, content: object, streams: int) -> float:
     settled, over = threading.Barrier(streams + 1, timeout=600), threading.Event()
 
     def read_stream() -> list[float]:
-        # Random weights choose tokens that have no text, so only their scores make an event.
+        # A token may be part of a character and have no text yet, but its score makes an event.
         body = body_of(QUESTION, stream=True, logprobs=True)
         times = []
         with closing(HTTPConnection(server.http_address)) as connection:
@@ -160,7 +161,8 @@ def main() -> None:
         image = options.image.read_bytes() if options.image else make_jpeg()
         with tempfile.TemporaryDirectory(prefix="nibble-bench-") as folder:
             write_model(Path(folder), options.shape, options.tower)
-            flags = ("--model", folder, "--random-weights", "--quantize", "affine4")
+            flags = ["--model", folder, "--random-weights", "--quantize", "affine4"]
+            flags += ["--chat-template", f"{folder}/chat_template.jinja"]
             with ServerProcess(
                 options.bin, *flags, *options.server_flags, environment=NO_DRAFTS
             ) as server:

@@ -364,7 +364,8 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
                 "fp8 is faster with FP8 weights on Hopper, and loses some accuracy. Default: bf16",
                 activations);
   set.AddSwitch("--random-weights",
-                "For benchmarks: build the model from its config alone. Takes token ids only.",
+                "For benchmarks: build the model from its config alone. Takes token ids only, "
+                "unless --chat-template is given.",
                 flags.backend.random_weights);
   set.StartGroup("Service");
   flags.server.grpc.port = 50051;

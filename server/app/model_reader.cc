@@ -93,8 +93,8 @@ absl::StatusOr<std::shared_ptr<ModelReader>> ModelReader::Open(
     std::optional<TemplateSource> chat_template) {
   auto reader = std::make_shared<ModelReader>();
   reader->checkpoint_ = OpenCheckpoint({base, flags.config_overrides});
-  ASSIGN_OR_RETURN(reader->base_, ReadBase(*reader->checkpoint_, spec,
-                                           !flags.backend.random_weights, chat_template));
+  const bool has_text = !flags.backend.random_weights || chat_template.has_value();
+  ASSIGN_OR_RETURN(reader->base_, ReadBase(*reader->checkpoint_, spec, has_text, chat_template));
   reader->spec_ = std::move(spec);
   reader->chat_template_ = std::move(chat_template);
   reader->defaults_ = flags.request_defaults;
