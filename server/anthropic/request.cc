@@ -6,6 +6,7 @@
 
 #include "server/anthropic/messages.h"
 #include "server/anthropic/tools.h"
+#include "server/api/image_fields.h"
 #include "server/api/json.h"
 #include "server/api/settings.h"
 #include "server/generation/limits.h"
@@ -91,6 +92,7 @@ absl::StatusOr<Request> ParseRequest(std::string_view body) {
 
   ASSIGN_OR_RETURN(ToolSet tools, ToolSet::Read(fields.Take("tools")));
   RETURN_IF_ERROR(ReadMessages(fields.Take("system"), fields.Take("messages"), tools, chat));
+  RETURN_IF_ERROR(RefuseImageSizing(fields, chat));
   tools.WriteTo(chat);
   RETURN_IF_ERROR(ReadToolChoice(fields.Take("tool_choice"), settings));
 

@@ -7,7 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
-#include "server/api/fields.h"
+#include "server/parse/content.h"
 
 namespace nibble {
 namespace {
@@ -41,6 +41,12 @@ absl::StatusOr<ImageFile> ReadImageUrl(const JsonNode& node) {
 absl::StatusOr<ImageFile> ReadBase64Image(const JsonNode& node) {
   ASSIGN_OR_RETURN(const std::string base64, node.Get<std::string>());
   return Decode(node, base64);
+}
+
+absl::Status RefuseImageSizing(Fields& fields, const Conversation& chat) {
+  const JsonNode sizing = fields.Take("mm_processor_kwargs");
+  if (sizing.size() == 0 || ImagesOf(chat.messages).empty()) return absl::OkStatus();
+  return Unsupported(sizing, "is not supported; scale the images before sending them");
 }
 
 }  // namespace nibble

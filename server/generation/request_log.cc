@@ -3,12 +3,14 @@
 #include <optional>
 
 #include "server/generation/answer_budget.h"
+#include "server/generation/refusal.h"
 #include "server/log/log.h"
 
 namespace nibble {
 namespace {
 
 std::optional<Refusal> RefusalOf(const RequestRecord& record) {
+  if (CauseOf(record.status) == RefusalCause::kTooLarge) return Refusal::kInvalid;
   switch (record.status.code()) {
     case absl::StatusCode::kInvalidArgument:
       return Refusal::kInvalid;

@@ -217,10 +217,7 @@ absl::Status ReadConversation(Fields& fields, Conversation& chat) {
   for (const JsonNode& item : items) {
     ASSIGN_OR_RETURN(chat.messages.emplace_back(), ReadMessage(item));
   }
-  if (const JsonNode sizing = fields.Take("mm_processor_kwargs");
-      sizing.size() > 0 && !ImagesOf(chat.messages).empty()) {
-    return Unsupported(sizing, "is not supported; scale the images before sending them");
-  }
+  RETURN_IF_ERROR(RefuseImageSizing(fields, chat));
   ASSIGN_OR_RETURN(chat.tools, JsonText(fields.Take("tools"), "a list"));
   if (chat.tools == "[]") chat.tools.clear();
   RETURN_IF_ERROR(ReadTemplateArguments(fields, chat));

@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "server/api/image_fields.h"
 #include "server/api/json.h"
 #include "server/api/settings.h"
 #include "server/generation/refusal.h"
@@ -116,6 +117,7 @@ absl::StatusOr<ResponseRequest> ParseResponseRequest(std::string_view body, cons
     chat.messages.insert(chat.messages.begin(), {"system", std::move(instructions)});
   }
   if (chat.messages.empty()) return root["input"].Error("must have at least 1 message");
+  RETURN_IF_ERROR(RefuseImageSizing(fields, chat));
 
   RETURN_IF_ERROR(CheckIncludes(fields.Take("include")));
   RETURN_IF_ERROR(root["metadata"].Members().status());

@@ -128,6 +128,16 @@ def test_images_may_pass_the_limit_on_text(server):
     assert server.generate(chat=chat, max_tokens=1).usage.prompt_tokens > 60
 
 
+def test_too_much_text_counts_as_invalid_and_not_as_a_full_queue(server):
+    text = "a" * (9 << 20)
+    before = server.metric("nibble_refusals_total", "invalid")
+    assert send(server, CHAT, [{"role": "user", "content": text}])[0] == 413
+    with pytest.raises(grpc.RpcError, match="beside its images"):
+        server.generate(prompt=text)
+    assert server.metric("nibble_refusals_total", "invalid") == before + 2
+    assert server.metric("nibble_refusals_total", "queue_full") == 0
+
+
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
 @pytest.mark.parametrize("stream", [False, True])
 def test_bad_files_are_refused_by_name(server, path, stream):
@@ -169,8 +179,10 @@ def test_bad_requests_are_refused_by_name(server):
     ]:
         status, answer = send(server, path, items)
         assert (status, cause in answer["error"]["message"]) == (400, True), answer
-    status, answer = send(server, CHAT, user(good), mm_processor_kwargs={"max_pixels": 1})
-    assert "mm_processor_kwargs is not supported" in answer["error"]["message"]
+    for path in (CHAT, RESPONSES, MESSAGES):
+        items = user(image_part(path, image("rgb.png")["image"]))
+        _, answer = send(server, path, items, mm_processor_kwargs={"max_pixels": 1})
+        assert "mm_processor_kwargs is not supported" in answer["error"]["message"]
     both = {"role": "user", "content": "a", "parts": [image("rgb.png")]}
     with pytest.raises(grpc.RpcError, match="both content and parts"):
         server.generate(chat={"messages": [both]})
