@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/model/model_spec.h"
 #include "backend/options.h"
 #include "backend/runtime/startup/device_profile.h"
 
@@ -9,5 +10,8 @@ namespace nibble {
 // so
 // --check can use it on any host.
 DeviceProfile GpuProfile(const BackendOptions& options);
+
+// Refuses a model that needs arithmetic which only the CPU's kernels have.
+absl::Status CheckRunsOnGpu(const ModelSpec& spec);
 
 }  // namespace nibble

@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/cuda/arch/gate_formula.h"
 #include "kernels/cuda/attention/cache_layout.h"
 #include "kernels/cuda/matmul/deferred_norm.h"
 #include "kernels/spec/elementwise.h"
@@ -42,7 +41,7 @@ struct Epilogue {
   // kPairedParts order.
   static Epilogue Gated(Bf16* y, Activation activation) {
     Epilogue epilogue(Kind::kGated, y);
-    epilogue.gate = GateFormula::Of(activation);
+    epilogue.gelu = activation.kind == Activation::Kind::kGeluTanh;
     return epilogue;
   }
 
@@ -66,11 +65,9 @@ struct Epilogue {
   // have decided what it means to them.
   Kind kind;
   void* y;
-  // Any kind may have one. It is in the order of the matrix's rows, and a routed product has one
-  // for each of its matrices.
-  const float* bias = nullptr;
+  const float* bias = nullptr;  // Any kind may have one. It is in the order of the matrix's rows.
   NormOutput next_norm;
-  GateFormula gate;
+  bool gelu = false;
   int query_heads = 0;
   CacheView cache{};
   const int32_t *positions = nullptr, *places = nullptr;
