@@ -6,7 +6,11 @@ namespace {
 constexpr ImageCapacity kOnGrid = {.grid_positions = true};
 
 TokenId Embedding(uint8_t identity, int token) { return 1000 * (1 + identity) + token; }
-TokenId Turned(TokenId input, int rope_offset) { return input - 1'000'000 * rope_offset; }
+
+// The result wraps, since a wrong draft may be INT_MAX.
+TokenId Turned(TokenId input, int rope_offset) {
+  return static_cast<TokenId>(input - int64_t{1'000'000} * rope_offset);
+}
 
 }  // namespace
 
