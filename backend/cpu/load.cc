@@ -11,11 +11,8 @@ namespace nibble {
 // stall the streams. The host has other work too, so the cache takes a small part of its free
 // memory.
 DeviceProfile CpuProfile() {
-  return {.slots = 8,
-          .max_batch_tokens = 128,
-          .cache_share = 0.25,
-          .max_cache_bytes = size_t{4} << 30,
-          .has_vision_kernels = true};
+  return {
+      .slots = 8, .max_batch_tokens = 128, .cache_share = 0.25, .max_cache_bytes = size_t{4} << 30};
 }
 
 absl::Status CheckCpuOptions(const BackendOptions& options) {

@@ -6,5 +6,5 @@ else()
 endif()
 nibble_library(nibble_backend_cuda
   SOURCES fusable.cc profile.cc ${sources}
-  DEPS nibble_base nibble_checkpoint nibble_kernels_cuda nibble_kernels_cuda_host nibble_kernels_spec
-       nibble_model nibble_runtime nibble_seam spdlog::spdlog)
+  DEPS nibble_base nibble_kernels_cuda nibble_kernels_cuda_host nibble_kernels_spec nibble_model
+       nibble_runtime nibble_seam spdlog::spdlog)

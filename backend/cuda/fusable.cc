@@ -12,14 +12,14 @@ using enum Feature;
 using Supported = std::span<const Feature>;
 
 constexpr Feature kFusedAttention[] = {
-    kBias,          kPostNorm,      kResidualScale,  kGivenInput,    kQkNorms,
-    kValueNorm,     kValueFromKey,  kSharedKvCache,  kSlidingWindow, kPartialRope,
-    kRopeMagnitude, kAttentionGate, kTwoWayAttention};
+    kBias,         kPostNorm,      kResidualScale, kGivenInput,     kQkNorms,       kValueNorm,
+    kValueFromKey, kSharedKvCache, kSlidingWindow, kPartialRope,    kRopeMagnitude, kAttentionGate,
+    kSeparateGate, kSinks,         kQueryFactor,   kTwoWayAttention};
 constexpr Feature kFusedRecurrence[] = {kBias};
 constexpr Feature kFusedFeedForward[] = {
-    kBias,       kPostNorm,      kResidualScale, kGivenInput,
-    kMlpGelu,    kMlpOutputGate, kExpertGelu,    kUnnormalizedRouting,
-    kRouterNorm, kExpertScales,  kSeparateNorms, kOutputScale};
+    kBias,          kPostNorm,    kResidualScale,       kGivenInput,       kMlpGelu,
+    kMlpOutputGate, kExpertGelu,  kUnnormalizedRouting, kRouterNorm,       kExpertScales,
+    kSeparateNorms, kOutputScale, kExpertBiases,        kClampedActivation};
 
 Features Without(Features features, Supported supported) {
   for (const Feature feature : supported) features.erase(feature);
@@ -46,7 +46,8 @@ Features UnfusableFeedForwardFeatures(const LayerSpec& layer) {
 
 bool NeedsPreparation(const AttentionLayerSpec& a, KvFormat format) {
   return a.query_norm || a.value_norm_eps || a.value_from_key || a.cache_layer || a.gated ||
-         a.rotation.rotary_dim != a.head_dim || format != KvFormat::kBf16;
+         a.gate || a.query_factor.beta != 0 || a.rotation.rotary_dim != a.head_dim ||
+         format != KvFormat::kBf16;
 }
 
 std::vector<NormSpec> FeedForwardNorms(const LayerSpec& layer) {

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/fused_block.h"
 #include "backend/runtime/blocks/block_parts.h"
+#include "base/check.h"
 
 namespace nibble {
 namespace {
@@ -12,10 +13,16 @@ RowOrder OrderOf(const AttentionLayerSpec& spec, bool prepares) {
   return {prepares ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves, spec.head_dim};
 }
 
+// This is ProjectedHeads::kv_parts.
+int KvParts(const AttentionLayerSpec& spec) {
+  return spec.cache_layer ? 0 : spec.value_from_key ? 1 : 2;
+}
+
 ProjectionStack HeadProjections(const AttentionLayerSpec& spec) {
-  if (spec.cache_layer) return {&spec.query};
-  if (spec.value_from_key) return {&spec.query, &spec.key};
-  return {&spec.query, &spec.key, &spec.value};
+  ProjectionStack parts = {&spec.query, &spec.key, &spec.value};
+  parts.resize(1 + KvParts(spec));
+  if (spec.gate) parts.push_back(&*spec.gate);
+  return parts;
 }
 
 class FusedAttention : public FusedBlock {
@@ -32,6 +39,9 @@ class FusedAttention : public FusedBlock {
     if (spec_.query_norm) {
       ASSIGN_OR_RETURN(query_weight_, loader.LoadVector(spec_.query_norm->weight));
     }
+    if (spec_.sinks) {
+      ASSIGN_OR_RETURN(sinks_, loader.LoadVector(*spec_.sinks));
+    }
     if (spec_.key_norm) {
       ASSIGN_OR_RETURN(key_weight_, loader.LoadVector(spec_.key_norm->weight));
     }
@@ -41,9 +51,8 @@ class FusedAttention : public FusedBlock {
  private:
   absl::Status RunFused(const Call& call) override {
     const Pass& pass = call.pass;
-    if (!pass.images.grid_positions.empty() || !pass.images.last_seen.empty()) {
-      return absl::UnimplementedError("fused attention has no M-RoPE, and no two-way images");
-    }
+    // Every decoder with M-RoPE has norms of its heads.
+    NIBBLE_CHECK(prepares_ || pass.images.grid_positions.empty());
     const LayerCache& cache = pass.caches[layer_];
     ASSIGN_OR_RETURN(const LinearSpec projection, qkv_.SpecFor(pass.tokens));
     ASSIGN_OR_RETURN(const auto attention, AttentionSpec::Create(AttentionOf(pass, spec_, cache)));
@@ -53,18 +62,24 @@ class FusedAttention : public FusedBlock {
                                     .rotation = spec_.rotation,
                                     .q = pass.scratch.query.first(attention->output_elements()),
                                     .cache = cache.data,
-                                    .scales = cache.scales};
+                                    .scales = cache.scales,
+                                    .sinks = sinks_.span(),
+                                    .last_seen = pass.images.LastSeen(spec_)};
     cuda::ProjectedHeads heads;
     if (prepares_) {
       const std::span<Bf16> qkv = scratch().qkv.first(projection->output_bytes() / sizeof(Bf16));
       RETURN_IF_ERROR(ProjectNormed(call.device, projection, call.Through(qkv_), qkv));
       heads = {.qkv = qkv,
-               .kv_parts = static_cast<int>(HeadProjections(spec_).size()) - 1,
+               .kv_parts = KvParts(spec_),
                .query_weight = query_weight_.span(),
                .key_weight = key_weight_.span(),
                .norms_values = spec_.value_norm_eps.has_value(),
                .eps = spec_.query_norm ? spec_.query_norm->eps : spec_.value_norm_eps.value_or(0),
-               .gated = spec_.gated};
+               .gated = spec_.gated,
+               .ends_with_gates = spec_.gate.has_value(),
+               .query_factor = spec_.query_factor,
+               .grid_positions = pass.images.grid_positions,
+               .pair_axes = pass.images.pair_axes};
     } else {
       RETURN_IF_ERROR(
           ProjectHeads(call.device, projection, call.Through(qkv_), attention, targets));
@@ -80,7 +95,7 @@ class FusedAttention : public FusedBlock {
   const bool prepares_;  // This is NeedsPreparation.
   StackedProjection qkv_, output_;
   Array<uint64_t> turns_;
-  Array<float> query_weight_, key_weight_;
+  Array<float> query_weight_, key_weight_, sinks_;
 };
 
 }  // namespace

@@ -21,7 +21,8 @@ struct FusedScratch {
     kv_format = limits.kv_format;
     const Overloaded make_room{
         [&](const AttentionLayerSpec& a) {
-          const size_t width = a.query.weight.rows + size_t{2} * a.kv_heads * a.head_dim;
+          const size_t width =
+              (a.gate ? 2 : 1) * a.query.weight.rows + size_t{2} * a.kv_heads * a.head_dim;
           if (NeedsPreparation(a, limits.kv_format)) qkv_width = std::max(qkv_width, width);
           widest = std::max(widest, width);
         },

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "backend/checkpoint/checkpoint.h"
 #include "backend/cuda/fused_blocks.h"
 #include "backend/cuda/profile.h"
 #include "backend/runtime/startup/start.h"
@@ -13,8 +12,6 @@ namespace nibble {
 
 absl::StatusOr<std::unique_ptr<Backend>> LoadCudaBackend(std::unique_ptr<Device> device,
                                                          const BackendOptions& options) {
-  ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*OpenCheckpoint(options.folder)));
-  RETURN_IF_ERROR(CheckRunsOnGpu(spec));
   int driver = 0;
   cudaDriverGetVersion(&driver);
   DeviceProfile profile = GpuProfile(options);

@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "backend/cuda/fused_scratch.h"
-#include "backend/model/features.h"
 #include "backend/step_sizes.h"
 #include "kernels/cuda/device/own_memory.h"
 #include "kernels/cuda/launch/gpu_limits.h"
@@ -42,21 +41,6 @@ int LargeStepTokens(const ModelSpec& spec) {
 }
 
 }  // namespace
-
-absl::Status CheckRunsOnGpu(const ModelSpec& spec) {
-  using enum Feature;
-  Features lacking;
-  for (const LayerSpec& layer : spec.layers) {
-    for (const Feature feature : {kSinks, kQueryFactor, kClampedActivation, kExpertBiases}) {
-      if (MixerFeatures(layer).contains(feature) || FeedForwardFeatures(layer).contains(feature)) {
-        lacking.insert(feature);
-      }
-    }
-  }
-  if (lacking.empty()) return absl::OkStatus();
-  return Invalid("this model runs only on the CPU, since the GPU's kernels lack its ",
-                 FeatureNames(lacking), "; pass --device cpu");
-}
 
 DeviceProfile GpuProfile(const BackendOptions& options) {
   return {.slots = 256,

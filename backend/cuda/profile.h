@@ -1,6 +1,5 @@
 #pragma once
 
-#include "backend/model/model_spec.h"
 #include "backend/options.h"
 #include "backend/runtime/startup/device_profile.h"
 
@@ -10,8 +9,5 @@ namespace nibble {
 // so
 // --check can use it on any host.
 DeviceProfile GpuProfile(const BackendOptions& options);
-
-// Refuses a model that needs arithmetic which only the CPU's kernels have.
-absl::Status CheckRunsOnGpu(const ModelSpec& spec);
 
 }  // namespace nibble

@@ -41,7 +41,6 @@ absl::StatusOr<ModelEstimate> EstimateModel(const BackendOptions& options, bool 
   ASSIGN_OR_RETURN(const AdapterSet adapters, AdapterSet::Open(options, spec));
   RETURN_IF_ERROR(CacheScalesOf(spec, *weights, options.kv_cache_type).status());
   const bool on_gpu = options.device != "cpu";
-  if (on_gpu) RETURN_IF_ERROR(CheckRunsOnGpu(spec));
   RETURN_IF_ERROR(on_gpu ? CheckCudaOptions({.deterministic = options.deterministic,
                                              .limits = options.gpu_limits,
                                              .fp8_activations = options.fp8_activations})

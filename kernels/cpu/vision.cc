@@ -7,35 +7,6 @@
 #include "kernels/cpu/kernels.h"
 
 namespace nibble::cpu {
-namespace {
-
-// A row of a position table, and its share of a patch's embedding.
-struct Tap {
-  int64_t row = 0;
-  float weight = 0;
-};
-
-// The two entries along one side of a square table between which `index` of `size` falls.
-std::array<Tap, 2> Neighbours(int index, int size, int side) {
-  const int64_t scaled = int64_t{index} * (side - 1), divisor = std::max(size - 1, 1);
-  const int64_t before = scaled / divisor;
-  const float share = static_cast<float>(scaled % divisor) / static_cast<float>(divisor);
-  return {Tap{before, 1 - share}, Tap{std::min<int64_t>(before + 1, side - 1), share}};
-}
-
-std::array<Tap, 4> TapsOf(const AddPositionsParams& p, PatchPlace place) {
-  if (p.table == PositionTable::kAxes) return {Tap{place.column, 1}, Tap{p.side + place.row, 1}};
-  std::array<Tap, 4> taps;
-  Tap* next = taps.data();
-  for (const Tap& row : Neighbours(place.row, p.grid_rows, p.side)) {
-    for (const Tap& column : Neighbours(place.column, p.grid_columns, p.side)) {
-      *next++ = {row.row * p.side + column.row, row.weight * column.weight};
-    }
-  }
-  return taps;
-}
-
-}  // namespace
 
 template <>
 void Run(Context& context, const PatchesParams& p, const PatchesBuffers& b) {
@@ -55,11 +26,12 @@ void Run(Context& context, const PatchesParams& p, const PatchesBuffers& b) {
 template <>
 void Run(Context& context, const AddPositionsParams& p, const AddPositionsBuffers& b) {
   context.ForEach(p.patches, p.columns, [&](int64_t patch, int) {
-    const std::array<Tap, 4> taps = TapsOf(p, b.places[patch]);
+    std::array<PositionTap, kPositionTaps> taps;
+    for (int i = 0; i < kPositionTaps; ++i) taps[i] = TapOf(p, b.places[patch], i);
     Bf16* y = &b.y[patch * p.columns];
     for (int i = 0; i < p.columns; ++i) {
       float sum = ToFloat(y[i]);
-      for (const Tap& tap : taps) sum += tap.weight * ToFloat(b.table[tap.row * p.columns + i]);
+      for (const auto& tap : taps) sum += tap.weight * ToFloat(b.table[tap.row * p.columns + i]);
       y[i] = ToBf16(sum);
     }
   });

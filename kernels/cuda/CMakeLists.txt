@@ -62,6 +62,7 @@ nibble_library(nibble_kernels_cuda
           sampling/sample.cu
           sampling/score.cu
           speculation/speculation.cu
+          vision/vision.cu
           weights/repack.cu
           ${shard_sources}
   DEPS nibble_base nibble_kernels_cuda_host nibble_kernels_spec)

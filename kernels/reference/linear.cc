@@ -123,7 +123,8 @@ double DenseWeight(const MatrixSource& source, size_t index) {
 // Each tensor is an array of 32-bit words, and so a stream of fields whose last axis is padded.
 Expected ZeroPointWeight(const MatrixSource& source, size_t row, size_t column) {
   constexpr int kAwqPlaces[] = {0, 4, 1, 5, 2, 6, 3, 7};
-  const auto [kind, type, bits, group_size] = source.shape.format;
+  const FloatType type = source.shape.format.type;
+  const int bits = source.shape.format.bits, group_size = source.shape.format.group;
   const size_t rows = source.shape.rows, columns = source.shape.columns, in_word = 32 / bits;
   const size_t groups = columns / group_size, padded_rows = RoundUp(rows, in_word);
   const size_t group = source.column_groups.empty() ? column / group_size

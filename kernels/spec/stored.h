@@ -135,6 +135,19 @@ struct StoredMatrix {
            nested_offset;
   }
 
+  // Returns the largest scale in a row of MXFP4, as its byte. A GGUF block starts with that.
+  NIBBLE_HD uint32_t LargestScaleByte(int64_t row) const {
+    const int64_t first = Place(row * shape.columns) / shape.columns * groups();
+    const bool in_blocks = layout == Layout::kGguf;
+    uint32_t largest = 0;
+    for (int64_t group = first; group < first + groups(); ++group) {
+      const auto byte =
+          static_cast<uint32_t>(in_blocks ? data[group * block_bytes] : scales[group]);
+      largest = byte > largest ? byte : largest;
+    }
+    return largest;
+  }
+
   // NVFP4's Scale() leaves this out.
   NIBBLE_HD float GlobalScale(int64_t row) const {
     return row_scales != nullptr ? row_scales[row] : global_scale;

@@ -11,6 +11,7 @@
 #include <span>
 
 #include "base/float16.h"
+#include "base/host_device.h"
 #include "kernels/spec/validated.h"
 
 namespace nibble {
@@ -68,6 +69,30 @@ struct AddPositionsBuffers {
 
   absl::Status Check(const AddPositionsParams& params) const;
 };
+
+// A row of a position table, and its share of a patch's embedding.
+struct PositionTap {
+  int64_t row = 0;
+  float weight = 0;
+};
+inline constexpr int kPositionTaps = 4;
+
+// Returns one of the kPositionTaps terms of a patch's position embedding.
+NIBBLE_HD PositionTap TapOf(const AddPositionsParams& p, PatchPlace place, int tap) {
+  if (p.table == PositionTable::kAxes) {
+    return {tap == 0 ? place.column : p.side + place.row, tap < 2 ? 1.0f : 0.0f};
+  }
+  // Along one side, `index` of `size` falls between two entries.
+  const auto neighbour = [&](int index, int size, bool after) -> PositionTap {
+    const int64_t scaled = int64_t{index} * (p.side - 1), divisor = size > 1 ? size - 1 : 1;
+    const int64_t before = scaled / divisor;
+    const float share = static_cast<float>(scaled % divisor) / static_cast<float>(divisor);
+    return {after && before + 1 < p.side ? before + 1 : before, after ? share : 1 - share};
+  };
+  const PositionTap row = neighbour(place.row, p.grid_rows, tap / 2 == 1);
+  const PositionTap column = neighbour(place.column, p.grid_columns, tap % 2 == 1);
+  return {row.row * p.side + column.row, row.weight * column.weight};
+}
 
 // y = (x - mean(x)) * rsqrt(variance(x) + eps) * weight + bias, for each row. y may be x.
 struct LayerNormParams {

@@ -307,6 +307,9 @@ MatrixShape MatrixSource::loaded_shape() const {
   if (quantize == Quantize::kAffine4) loaded.format = WeightFormat::Affine(4, kQuantizeGroup);
   if (quantize == Quantize::kFp8) loaded.format = WeightFormat::Fp8(shape.columns);
   if (quantize == Quantize::kNvfp4) loaded.format = WeightFormat::Nvfp4();
+  loaded.format.is_mxfp4 =
+      (layout == Layout::kMxfp4 || (layout == Layout::kGguf && gguf_type == GgufType::kMxfp4)) &&
+      shape.columns % shape.format.group == 0;
   return loaded;
 }
 

@@ -33,6 +33,8 @@ struct WeightFormat {
   FloatType type = FloatType::kBf16;  // The type of the dense weights, or of the scales.
   int bits = 0;                       // The width of a code.
   int group = 0;                      // The number of weights that share a scale.
+  // Only MatrixSource::loaded_shape sets this, for a table that is MXFP4's and has whole rows.
+  bool is_mxfp4 = false;
 
   static constexpr WeightFormat Dense(FloatType type = FloatType::kBf16) {
     return {Kind::kDense, type, 0, 0};

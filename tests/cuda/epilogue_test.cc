@@ -36,8 +36,9 @@ TEST_F(Epilogues, TheFastFormsTakeOnlyPlainGatedAndResidualOutput) {
   Epilogue with_bias = Epilogue::Store(values_), with_addend = with_bias;
   with_bias.bias = floats_;
   with_addend.addend = values_;
+  EXPECT_TRUE(CanStoreLines(with_bias, kRows, kHalfSm));
   for (const Epilogue& other :
-       {with_bias, with_addend, Epilogue::Store(values_ + 1), Epilogue::Store(floats_), Qkv()}) {
+       {with_addend, Epilogue::Store(values_ + 1), Epilogue::Store(floats_), Qkv()}) {
     EXPECT_FALSE(CanStoreLines(other, kRows, kWholeSm));
   }
   EXPECT_FALSE(CanStoreLines(Epilogue::Store(values_), kRows + 8, kWholeSm));

@@ -58,6 +58,7 @@ struct Case {
   int tokens, hidden, width, query_heads, kv_heads, head_dim;
   int rank = 0;                                // Of the larger of two adapters, if tokens have any.
   std::optional<MatrixSource::Quantize> last;  // Of the values and the ups, where that differs.
+  bool biased = false;  // Whether experts have biases, and a clamped activation.
 };
 
 class Fused : public testing::TestWithParam<std::tuple<Case, std::string>> {
@@ -190,6 +191,9 @@ class Fused : public testing::TestWithParam<std::tuple<Case, std::string>> {
     bool norms_values = false;
     int kv_parts = 2;
     KvFormat format = KvFormat::kBf16;
+    bool ends_with_gates = false, sinks = false;
+    PositionFactor query_factor{};
+    bool images = false;  // With M-RoPE, and the prompt's tokens see to the end of their twenty.
   };
 
   // Returns a cache's elements as they are stored, which bf16 holds exactly.
@@ -205,7 +209,7 @@ class Fused : public testing::TestWithParam<std::tuple<Case, std::string>> {
   // Runs attention both ways, on up to 33 decode rows with history and one prompt.
   void CheckAttention(const Heads& form) {
     const bool head_norms = form.norms, gated = form.gated, fp8 = form.format == KvFormat::kFp8,
-               prepares = head_norms || fp8;
+               prepares = head_norms || fp8 || form.query_factor.beta != 0;
     const int dim = c_.head_dim, decode_rows = std::min(c_.tokens, c_.tokens > 33 ? 3 : 33);
     std::vector<AttentionRow> rows;
     std::vector<int32_t> positions, places;
@@ -237,18 +241,29 @@ class Fused : public testing::TestWithParam<std::tuple<Case, std::string>> {
     }
     const Buffer<float> all_scales = NormWeight(2 * c_.kv_heads);
     const std::span<const float> scales = all_scales.span().first(fp8 ? 2 * c_.kv_heads : 0);
+    const Buffer<float> all_sinks(gpu(), random_.Floats(c_.query_heads, 4));
+    const std::span<const float> sinks = all_sinks.span().first(form.sinks ? c_.query_heads : 0);
     const Buffer<Bf16> plain_cache(gpu(), history), fused_cache(gpu(), history);
     const Buffer<AttentionRow> row_buffer(gpu(), rows);
     const Buffer<int32_t> pages(gpu(), page_ids), position_buffer(gpu(), positions);
     const Buffer<int32_t> place_buffer(gpu(), places);
     const Buffer<uint64_t> turns(gpu(), rotation.Turns());
+    std::vector<int32_t> grid, axes, ends;
+    for (int token = 0; form.images && token < c_.tokens; ++token) {
+      grid.insert(grid.end(), {positions[token], token / 5, token % 5});
+      ends.push_back(std::min(positions[token] / 20 * 20 + 19, positions.back()));
+    }
+    for (int pair = 0; form.images && pair < turning / 2; ++pair) axes.push_back(pair % 3);
+    const Buffer<int32_t> grid_positions(gpu(), grid), pair_axes(gpu(), axes),
+        last_seen(gpu(), ends);
     const Buffer<float> query_weight = NormWeight(dim), key_weight = NormWeight(dim);
     std::vector<Part> parts = {MakePart((gated ? 2 : 1) * c_.query_heads * dim, c_.hidden),
                                MakePart(c_.kv_heads * dim, c_.hidden),
                                MakePart(c_.kv_heads * dim, c_.hidden, true)};
     const Normed input = RandomNormed();
 
-    const auto turned = [&](const Part& part, int heads, const Buffer<float>& weight) {
+    const auto turned = [&](const Part& part, int heads, const Buffer<float>& weight,
+                            PositionFactor factor) {
       Buffer<Bf16> y = Linear(part, input.plain);
       if (part.source.shape.rows > heads * dim) {
         const std::vector<Bf16> with_gates = y.Read();
@@ -262,12 +277,16 @@ class Fused : public testing::TestWithParam<std::tuple<Case, std::string>> {
         Must(gpu().Execute(Must(RmsNormSpec::Create({c_.tokens * heads, dim, kEps})),
                            {y, weight, y}));
       }
-      Must(gpu().Execute(Must(RopeSpec::Create({c_.tokens, heads, rotation})),
-                         {y, position_buffer, turns, y}));
+      const AxialRopeParams axial{c_.tokens, heads,       dim,         3,
+                                  1,         turning / 2, turning / 2, rotation.magnitude};
+      Must(form.images ? gpu().Execute(Must(Validated<AxialRopeParams>::Create(axial)),
+                                       {y, grid_positions, turns, pair_axes})
+                       : gpu().Execute(Must(RopeSpec::Create({c_.tokens, heads, rotation, factor})),
+                                       {y, position_buffer, turns, y}));
       return y;
     };
-    const Buffer<Bf16> q = turned(parts[0], c_.query_heads, query_weight);
-    const Buffer<Bf16> k = turned(parts[1], c_.kv_heads, key_weight);
+    const Buffer<Bf16> q = turned(parts[0], c_.query_heads, query_weight, form.query_factor);
+    const Buffer<Bf16> k = turned(parts[1], c_.kv_heads, key_weight, {});
     const Buffer<Bf16> v = Linear(parts[std::max(1, form.kv_parts)], input.plain);
     if (form.norms_values)
       Must(gpu().Execute(Must(RmsNormSpec::Create({c_.tokens * c_.kv_heads, dim, kEps, false})),
@@ -282,10 +301,11 @@ class Fused : public testing::TestWithParam<std::tuple<Case, std::string>> {
     if (form.kv_parts == 0) append(fused_cache);
 
     parts.resize(1 + form.kv_parts);
+    if (form.ends_with_gates) parts.push_back(MakePart(c_.query_heads * dim, c_.hidden));
     const Stack stack =
         Load(parts, {prepares ? RowOrder::Kind::kJoined : RowOrder::Kind::kPairedHalves, dim});
-    const HeadTargets targets{position_buffer, place_buffer,        turns, rotation,
-                              fused_q,         fused_cache.bytes(), scales};
+    const HeadTargets targets{position_buffer,     place_buffer, turns, rotation, fused_q,
+                              fused_cache.bytes(), scales,       sinks, last_seen};
     const Buffer<Bf16> qkv(gpu(), Count(stack.spec->matrix.rows));
     const ProjectedHeads heads{qkv,
                                form.kv_parts,
@@ -293,18 +313,23 @@ class Fused : public testing::TestWithParam<std::tuple<Case, std::string>> {
                                key_weight.span().first(head_norms && form.kv_parts > 0 ? dim : 0),
                                form.norms_values,
                                kEps,
-                               gated};
+                               gated,
+                               form.ends_with_gates,
+                               form.query_factor,
+                               grid_positions,
+                               pair_axes};
     Must(prepares ? ProjectNormed(gpu(), stack.spec, input.With(stack), qkv)
                   : ProjectHeads(gpu(), stack.spec, input.With(stack), spec, targets));
     Must(Attend(gpu(), spec, targets, prepares ? &heads : nullptr, row_buffer, pages, fused));
 
     // In FP8 the two caches may be a step apart, so the plain kernel then reads the fused one's.
-    Must(gpu().Execute(
-        spec, {q, (fp8 ? fused_cache : plain_cache).bytes(), row_buffer, pages, plain, scales}));
+    Must(gpu().Execute(spec, {q, (fp8 ? fused_cache : plain_cache).bytes(), row_buffer, pages,
+                              plain, scales, sinks, last_seen}));
     std::vector<Bf16> wanted = plain.Read();
-    const std::vector<Bf16> with_gates = Linear(parts[0], input.plain).Read();
-    for (size_t i = 0; gated && i < wanted.size(); ++i) {
-      const float gate = ToFloat(with_gates[i + (i / dim + 1) * dim]);
+    const std::vector<Bf16> with_gates =
+        Linear(gated ? parts[0] : parts.back(), input.plain).Read();
+    for (size_t i = 0; (gated || form.ends_with_gates) && i < wanted.size(); ++i) {
+      const float gate = ToFloat(with_gates[gated ? i + (i / dim + 1) * dim : i]);
       if (!test::IsPoison(wanted[i]))
         wanted[i] = ToBf16(ToFloat(wanted[i]) / (1 + std::exp(-gate)));
     }
@@ -328,6 +353,19 @@ TEST_P(Fused, AttentionWithGatesAndPartialRotation) {
   CheckAttention({.norms = true, .gated = true});
 }
 
+TEST_P(Fused, AttentionWithGatesOfTheirOwn) {
+  if (c_.last) GTEST_SKIP() << "its bands do not end at whole work tiles";
+  CheckAttention({.norms = true, .ends_with_gates = true});
+}
+
+TEST_P(Fused, AttentionWithSinks) { CheckAttention({.sinks = true}); }
+
+TEST_P(Fused, AttentionWithAQueryFactor) { CheckAttention({.query_factor = {0.1f, 32}}); }
+
+TEST_P(Fused, AttentionWithImages) {
+  CheckAttention({.norms = true, .gated = true, .images = true});
+}
+
 TEST_P(Fused, AttentionWithValuesFromKeys) {
   CheckAttention({.norms = true, .norms_values = true, .kv_parts = 1});
 }
@@ -343,7 +381,8 @@ TEST_P(Fused, GatedProjection) {
   const Normed input = RandomNormed();
   const Part gate = MakePart(c_.width, c_.hidden), up = MakePart(c_.width, c_.hidden, true);
   const Stack stack = Load({gate, up}, {RowOrder::Kind::kPairedParts});
-  for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+  for (const Activation activation :
+       {Activation::kSilu, Activation::kGeluTanh, Activation::Clamped(1.702f, 1.5f)}) {
     const Buffer<Bf16> plain = Linear(gate, input.plain), factor = Linear(up, input.plain);
     Must(gpu().Execute(Must(GatedActivationSpec::Create({c_.tokens, c_.width, activation})),
                        {plain, factor, plain}));
@@ -375,19 +414,26 @@ TEST_P(Fused, ResidualProjectionPreparesTheNextNorm) {
 
 TEST_P(Fused, MixtureAddsToTheResidualAlikeOnBothPaths) {
   if (c_.rank > 0) GTEST_SKIP() << "experts have no adapters";
-  const Routes routes{c_.tokens,
-                      c_.width == 512    ? 256
-                      : c_.hidden > 1024 ? 128
-                                         : 6,
-                      c_.hidden > 1024 ? 8 : 3};
-  const int width = std::min(c_.width, 768);
+  const Routes routes = c_.biased
+                            ? Routes{c_.tokens, c_.hidden > 1024 ? 32 : 6, c_.hidden > 1024 ? 4 : 5}
+                            : Routes{c_.tokens,
+                                     c_.width == 512    ? 256
+                                     : c_.hidden > 1024 ? 128
+                                                        : 6,
+                                     c_.hidden > 1024 ? 8 : 3};
+  const int width = c_.biased ? c_.width : std::min(c_.width, 768);
   BankSource gate_up, down;
   for (int expert = 0; expert < routes.experts; ++expert) {
     gate_up.experts.push_back(MakePart(width, c_.hidden).source);
     gate_up.up.push_back(MakePart(width, c_.hidden, true).source);
     down.experts.push_back(MakePart(c_.hidden, width).source);
   }
-  ExpertBanks banks{Must(gpu().LoadBank(gate_up)), Must(gpu().LoadBank(down)), routes.top_k};
+  if (c_.biased) {
+    gate_up.biases = random_.Floats(size_t{2} * routes.experts * width, 0.5f);
+    down.biases = random_.Floats(size_t{1} * routes.experts * c_.hidden, 0.5f);
+  }
+  ExpertBanks banks{Must(gpu().LoadBank(gate_up)), Must(gpu().LoadBank(down)), routes.top_k,
+                    c_.biased ? Activation::Clamped(1.702f, 1.5f) : Activation::kSilu};
   ModelSpec model{.hidden_size = c_.hidden};
   model.layers.emplace_back().mixture = {.experts = routes.experts,
                                          .top_k = routes.top_k,
@@ -538,6 +584,12 @@ constexpr Case kCases[] = {
     {"MixedTokens", Quantize::kAffine4, 5, 192, 320, 6, 2, 64, 0, Quantize::kNvfp4},
     {"MixedAdaptedBatch", Quantize::kNvfp4, 40, 512, 512, 4, 2, 128, 16, Quantize::kFp8},
     {"MixedPrompt", Quantize::kNf4, 300, 128, 192, 2, 1, 128, 0, Quantize::kNo},
+    {"BiasedToken", Quantize::kNf4, 1, 192, 320, 6, 2, 64, 0, {}, true},
+    {"BiasedTokens", Quantize::kAffine4, 5, 192, 320, 6, 2, 64, 0, {}, true},
+    {"BiasedPrompt", Quantize::kNf4, 300, 192, 320, 6, 2, 64, 0, {}, true},
+    {"LargeBiasedToken", Quantize::kNf4, 1, 2880, 2880, 64, 8, 64, 0, {}, true},
+    {"LargeBiasedBatch", Quantize::kNf4, 32, 2880, 2880, 64, 8, 64, 0, {}, true},
+    {"LargeBiasedPrompt", Quantize::kNf4, 2048, 2880, 2880, 64, 8, 64, 0, {}, true},
     {"LargeMixedToken", Quantize::kNvfp4, 1, 4096, 14336, 32, 8, 128, 0, Quantize::kFp8},
     {"LargeMixedBatch", Quantize::kFp8, 32, 4096, 14336, 32, 8, 128, 0, Quantize::kAffine4},
     {"LargeMixedPrompt", Quantize::kAffine4, 600, 4096, 14336, 32, 8, 128, 0, Quantize::kNvfp4},

@@ -54,6 +54,30 @@ TEST(Packing, KeepsEveryWeightOfEveryFormatAndPadsWithZeros) {
   }
 }
 
+// The rows of a gate and an up alternate in the file, and each row has a range of its own.
+TEST(Packing, KeepsMxfp4ScalesOverTwentyNineOctavesOfARow) {
+  constexpr int kRows = 16, kGroups = 30, kColumns = 32 * kGroups;
+  Random random;
+  const RandomMatrix whole({.format = WeightFormat::Table(32), .layout = Layout::kMxfp4}, 2 * kRows,
+                           kColumns, random);
+  std::vector<std::byte> scales;
+  for (int i = 0; i < 2 * kRows * kGroups; ++i) {
+    scales.push_back(static_cast<std::byte>(40 + 5 * (i / kGroups) + 7 * i % kGroups));
+  }
+  MatrixSource source = whole.source();
+  source.scales = scales;
+  const reference::Values stored = reference::Weights(source);
+  source.shape.rows = kRows;
+  for (const int part : {0, 1}) {
+    source.interleaving = {2, part};
+    reference::Values expected;
+    for (int i = 0; i < kRows * kColumns; ++i) {
+      expected.push_back({stored[(i / kColumns * 2 + part) * kColumns + i % kColumns].value});
+    }
+    EXPECT_TRUE(test::Matches(RoundTrip({source}, {}, kRows, kColumns), expected, kColumns));
+  }
+}
+
 TEST(Packing, EveryFormatHasExactlyOneMixedLoop) {
   Random random;
   for (const Storage& storage : test::AllStorages()) {

@@ -1,5 +1,4 @@
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -82,9 +81,6 @@ def serve(pytestconfig, bin_folder, device):
     """serve(MODEL, FLAG...) starts a server on a name in tests/data/models, or on a path."""
 
     def start(model, *flags, environment=None, **keywords):
-        test = os.environ.get("PYTEST_CURRENT_TEST", "")
-        if device != "cpu" and re.search("gpt.oss|ministral3", f"{model} {test}"):
-            pytest.skip("this family runs only on the CPU")
         if model in REAL_MODELS:
             option, _ = REAL_MODELS[model]
             model = pytestconfig.getoption(option)

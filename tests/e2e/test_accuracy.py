@@ -171,14 +171,3 @@ def test_quantizing_weights_on_a_grid_loses_nothing(serve, name, tmp_path):
             answer = server.generate(token_ids=prompt, max_tokens=0, prompt_logprobs=True)
             scores.append(values(answer.prompt_logprobs))
     assert_within_tolerance(*scores, expected["bf16_gap"], expected.get("mixture"))
-
-
-@pytest.mark.parametrize(
-    ("name", "cause"), [("gpt-oss-mxfp4", "sinks"), ("ministral3-fp8", "query factor")]
-)
-def test_check_refuses_a_gpu_for_a_family_that_only_the_cpu_runs(bin_folder, name, cause):
-    command = [bin_folder / "nibble-server", "--check", "--model", MODELS / name]
-    refused = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert refused.returncode != 0
-    assert all(text in refused.stdout + refused.stderr for text in (cause, "--device cpu"))
-    subprocess.run([*command, "--device", "cpu"], check=True)

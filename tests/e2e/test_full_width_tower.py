@@ -76,8 +76,6 @@ def score(model, ids, pixels):
 
 @pytest.mark.large
 def test_full_width_tower(serve, device):
-    if device != "cpu":
-        pytest.skip("a GPU runs no tower")
     torch = pytest.importorskip("torch", reason="needs a GPU, or `scripts/setup torch`")
     from full_width import set_dtype
 

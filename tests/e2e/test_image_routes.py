@@ -16,7 +16,7 @@ CASES = read_expected("qwen3.5")["cases"]
 
 @pytest.fixture(scope="module")
 def server(serve):
-    with serve(VISION / "qwen3.5", "--device=cpu", "--served-model-name=m") as running:
+    with serve(VISION / "qwen3.5", "--served-model-name=m") as running:
         yield running
 
 

@@ -100,6 +100,8 @@ class AttentionTest : public DeviceTest {
     }
   }
 
+  static bool IsOnGpu() { return GetParam().starts_with("cuda"); }
+
   Random random_;
 };
 
@@ -177,7 +179,6 @@ TEST_P(AttentionTest, DraftsGetTheBitsOfRowsOfTheirOwn) {
 
 // A row of 3,000 positions has several splits, and must count its sink once.
 TEST_P(AttentionTest, Sinks) {
-  if (IsOnGpu()) GTEST_SKIP() << "only the CPU has this kernel";
   for (const AttentionHeads& heads : {AttentionHeads{2, 8, 64},
                                       {2, 8, 64, /*window=*/128},
                                       {1, 4, 128},
@@ -190,7 +191,6 @@ TEST_P(AttentionTest, Sinks) {
 }
 
 TEST_P(AttentionTest, LargeContextOfGptOss) {
-  if (IsOnGpu()) GTEST_SKIP() << "only the CPU has this kernel";
   for (const int window : {0, 128}) CheckLong(WithSinks({8, 8, 64, window}), 20000, 130);
 }
 

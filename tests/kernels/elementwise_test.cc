@@ -102,7 +102,6 @@ TEST_P(ElementwiseTest, GatedActivation) {
   ForEachSize([&](int rows, int columns, Alignment alignment) {
     for (const Activation activation :
          {Activation::kSilu, Activation::kGeluTanh, Activation::Clamped(1.702f, 1.5f)}) {
-      if (IsOnGpu() && activation.kind == Activation::Kind::kClampedSilu) continue;
       SCOPED_TRACE(absl::StrCat("activation ", static_cast<int>(activation.kind)));
       const auto spec = Must(GatedActivationSpec::Create({rows, columns, activation}));
       const std::vector<Bf16> gates = random_.Bf16s(rows * columns, 3);
@@ -129,7 +128,6 @@ TEST_P(ElementwiseTest, GatedActivationOfExtremeGates) {
   const int count = std::ssize(gates);
   for (const Activation activation :
        {Activation::kSilu, Activation::kGeluTanh, Activation::Clamped(1.702f, 1.5f)}) {
-    if (IsOnGpu() && activation.kind == Activation::Kind::kClampedSilu) continue;
     const Buffer<Bf16> gate(device(), gates), up(device(), ups), y(device(), count);
     Must(
         device().Execute(Must(GatedActivationSpec::Create({1, count, activation})), {gate, up, y}));
@@ -138,7 +136,6 @@ TEST_P(ElementwiseTest, GatedActivationOfExtremeGates) {
 }
 
 TEST_P(ElementwiseTest, AClampKeepsNan) {
-  if (IsOnGpu()) GTEST_SKIP() << "only the CPU has this kernel";
   const Buffer<Bf16> gate(device(), std::vector{ToBf16(NAN), ToBf16(1)});
   const Buffer<Bf16> up(device(), std::vector{ToBf16(1), ToBf16(NAN)}), y(device(), 2);
   Must(Execute(device(), GatedActivationParams{1, 2, Activation::Clamped(1.702f, 7)},
@@ -251,7 +248,6 @@ TEST_P(ElementwiseTest, Rope) {
 }
 
 TEST_P(ElementwiseTest, RopeWithAFactorThatGrowsWithThePosition) {
-  if (IsOnGpu()) GTEST_SKIP() << "only the CPU has this kernel";
   const std::vector<int32_t> places = {0, 8191, 8192, 16383, 16384, 262143};
   const auto spec = Must(RopeSpec::Create({6, 3, {64, 64, 64, 1e6, {}, 1.2f}, {0.1f, 8192}}));
   const std::vector<Bf16> input = random_.Bf16s(spec->output_elements());

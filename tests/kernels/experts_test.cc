@@ -139,7 +139,6 @@ TEST_P(ExpertsTest, GateAndUpOfWholeTilesThatDifferInFormat) {
 }
 
 TEST_P(ExpertsTest, BiasesAndAClampedActivation) {
-  if (IsOnGpu()) GTEST_SKIP() << "only the CPU has this kernel";
   const Storage mxfp4{.format = WeightFormat::Table(32), .layout = Layout::kMxfp4};
   const Storage affine{WeightFormat::Affine()}, q8 = Storage::Gguf(GgufType::kQ80);
   // The last two have several sets of experts, and a gate and an up that are crossed.
@@ -156,7 +155,6 @@ TEST_P(ExpertsTest, BiasesAndAClampedActivation) {
 }
 
 TEST_P(ExpertsTest, LargeBankOfGptOss) {
-  if (IsOnGpu()) GTEST_SKIP() << "only the CPU has this kernel";
   const Storage mxfp4{.format = WeightFormat::Table(32), .layout = Layout::kMxfp4};
   ForBothKinds({{mxfp4}, {mxfp4}, true}, 4, 2880, 2880, [](TestBank& bank) {
     for (const int tokens : {1, 32, 300}) bank.CheckEnds(tokens, 2, kClamped);

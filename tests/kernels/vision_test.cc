@@ -177,9 +177,9 @@ TEST_P(VisionTest, Pool) {
 // A token that sees ahead gets what a causal one would at that position, with a longer window.
 TEST_P(VisionTest, AttentionSeesToTheEndOfAnImage) {
   constexpr int kFirst = 30, kTokens = 150, kImageBegin = 50, kImageEnd = 161;
-  for (const int window : {0, 24}) {
-    const AttentionHeads heads{2, 2, 32, window};
-    const int width = 4 * 32;
+  for (const auto& [window, head_dim] : {std::pair{0, 32}, {24, 32}, {24, 256}}) {
+    const AttentionHeads heads{2, 2, head_dim, window};
+    const int width = 4 * head_dim;
     const Sequence sequence(heads, kFirst + kTokens, random_);
     std::vector<int32_t> last_seen;
     for (int at = kFirst; at < kFirst + kTokens; ++at) {
@@ -191,22 +191,15 @@ TEST_P(VisionTest, AttentionSeesToTheEndOfAnImage) {
       const int ahead = last_seen[token] - kFirst - token;
       Sequence moved = sequence;
       moved.first_query = ahead;
-      const AttentionHeads longer{2, 2, 32, window > 0 ? window + ahead : 0};
+      const AttentionHeads longer{2, 2, head_dim, window > 0 ? window + ahead : 0};
       EXPECT_TRUE(Matches(std::span(all).subspan(token * width, width),
-                          ExpectedAttention(longer, {&moved, last_seen[token], 1}), 32))
+                          ExpectedAttention(longer, {&moved, last_seen[token], 1}), head_dim))
           << "window " << window << ", token " << token;
     }
   }
 }
 
-std::vector<std::string> CpuNames() {
-  std::vector<std::string> names = DeviceNames();
-  std::erase_if(names, [](const std::string& name) { return !name.starts_with("cpu"); });
-  return names;
-}
-
-INSTANTIATE_TEST_SUITE_P(, VisionTest, testing::ValuesIn(CpuNames()),
-                         [](const auto& test) { return test.param; });
+NIBBLE_TEST_ON_EVERY_DEVICE(VisionTest);
 
 }  // namespace
 }  // namespace nibble::test

@@ -26,9 +26,9 @@ struct AttentionBlock final : Block {
     }
     RETURN_IF_ERROR(NormAndRotate(pass, query_norm, spec.query_heads, q, spec.query_factor));
     if (!spec.cache_layer) RETURN_IF_ERROR(Append(pass, input, cache));
-    AttentionBuffers buffers{q,        cache.data,   cache.rows,  cache.pages,
-                             attended, cache.scales, sinks.span()};
-    if (spec.window > 0) buffers.last_seen = pass.images.last_seen;
+    const AttentionBuffers buffers{
+        q,        cache.data,   cache.rows,   cache.pages,
+        attended, cache.scales, sinks.span(), pass.images.LastSeen(spec)};
     RETURN_IF_ERROR(Execute(device, AttentionOf(pass, spec, cache), buffers));
     if (spec.gated) RETURN_IF_ERROR(GateHeads(pass, spec, with_gates, query.rows(), attended));
     if (spec.gate) {

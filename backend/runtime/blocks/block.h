@@ -67,6 +67,10 @@ struct PassImages {
   std::span<const int32_t> pair_axes;
   // With two-way images, this is AttentionBuffers::last_seen in the layers with a sliding window.
   std::span<const int32_t> last_seen;
+
+  std::span<const int32_t> LastSeen(const AttentionLayerSpec& layer) const {
+    return layer.window > 0 ? last_seen : std::span<const int32_t>();
+  }
 };
 
 // One step's geometry. The spans are device memory, which the host must not read.

@@ -39,8 +39,6 @@ struct DeviceProfile {
 
   // The length of the prompt that runs once before the cache is sized, to load the kernels.
   int warm_up_tokens = 1;
-  // Whether it has the kernels of spec/vision.h, and its attention takes PassImages.
-  bool has_vision_kernels = false;
   LayerBuilder build_layers = BuildPlainLayers;
   // If set, the back end drafts with what this makes of its drafter. Tests watch one through it.
   std::function<std::unique_ptr<Drafter>(std::unique_ptr<Drafter>)> wrap_drafter;

@@ -38,15 +38,9 @@ absl::StatusOr<TowerChoice> ChooseTower(const BackendOptions& options, const Dev
                                         const Checkpoint& checkpoint, const ModelSpec& spec,
                                         const PlanWithTower& plan_with) {
   if (!options.images.enabled) return absl::NotFoundError("it was started with --no-images");
-  absl::StatusOr<TowerSource> source =
-      checkpoint.OpenTower(spec, options.images, options.random_weights);
-  if (!profile.has_vision_kernels && !absl::IsNotFound(source.status())) {
-    return absl::UnimplementedError(
-        "the vision tower's kernels are not built for CUDA, and run only with --device cpu");
-  }
-  RETURN_IF_ERROR(source.status());
-
-  ASSIGN_OR_RETURN(const TowerSizes sizes, Measure(*source, profile));
+  ASSIGN_OR_RETURN(TowerSource source,
+                   checkpoint.OpenTower(spec, options.images, options.random_weights));
+  ASSIGN_OR_RETURN(const TowerSizes sizes, Measure(source, profile));
   ASSIGN_OR_RETURN(const MemoryPlan without, plan_with({}));
   absl::StatusOr<MemoryPlan> plan = plan_with(sizes);
   if (plan.ok() && plan->context < kLeastContextShare * without.context) {
@@ -55,7 +49,7 @@ absl::StatusOr<TowerChoice> ChooseTower(const BackendOptions& options, const Dev
                      " tokens; lower --max-context or --max-image-tokens"));
   }
   RETURN_IF_ERROR(InContext("the vision tower does not fit", plan.status()));
-  return TowerChoice{*std::move(source), *std::move(plan)};
+  return TowerChoice{std::move(source), *std::move(plan)};
 }
 
 absl::Status WithoutFolders(const absl::Status& cause, const BackendOptions& options) {

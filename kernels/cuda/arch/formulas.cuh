@@ -1,21 +1,29 @@
 // Arithmetic that a plain kernel and its fused form share, so that both round alike.
 #pragma once
 
+#include "kernels/cuda/arch/gate_formula.h"
 #include "kernels/cuda/arch/ptx.cuh"
 #include "kernels/spec/rope_angle.h"
 
 namespace nibble::cuda {
 
 __device__ __forceinline__ float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
-__device__ __forceinline__ float Silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
 
-// GELU in its tanh form, or with the same instructions SiLU, whose bits are then Silu's. It
-// computes (1 + tanh u) / 2 as sigmoid(2u), which cannot cancel.
-__device__ __forceinline__ float GeluOrSilu(bool gelu, float x) {
-  const float cubic = gelu ? -1.59576912f * 0.044715f : 0, linear = gelu ? -1.59576912f : -1;
-  return __fdividef(x, 1 + __expf(x * fmaf(cubic * x, x, linear)));
+// These keep NaN, which fminf and fmaxf would drop.
+__device__ __forceinline__ float AtMost(float x, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
 }
-__device__ __forceinline__ float Gelu(float x) { return GeluOrSilu(true, x); }
+__device__ __forceinline__ float AtLeast(float x, float limit) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
+
+// Returns activation(gate) * up.
+__device__ __forceinline__ float Activate(const GateFormula& f, float gate, float up) {
+  const float g = AtMost(gate, f.limit), u = AtLeast(AtMost(up, f.limit), -f.limit) + f.shift;
+  return __fdividef(g, 1 + __expf(g * fmaf(f.cubic * g, g, f.linear))) * u;
+}
 
 __device__ __forceinline__ float4 AddWeighted(float4 sum, float weight, float4 term) {
   return {fmaf(weight, term.x, sum.x), fmaf(weight, term.y, sum.y), fmaf(weight, term.z, sum.z),

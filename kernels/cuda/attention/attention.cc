@@ -8,12 +8,12 @@ namespace {
 
 // The decode kernel prepares its own heads only if no other row needs the results, and it has
 // shared memory for the queries beside its rings. In FP8 it has no time to spare, so there a launch
-// costs less than preparing several items in each block.
+// costs less than preparing several items in each block. It has no M-RoPE.
 bool DecodePrepares(const Attention& a, const GpuLimits& limits) {
   const bool is_busy =
       a.cache.format == KvFormat::kFp8 && a.decode_rows * a.cache.kv_heads > 4 * limits.sm_count;
   return !a.chained && a.width == 1 && a.preparation.kv_parts > 0 && limits.takes_halves() &&
-         !is_busy;
+         !is_busy && a.preparation.grid_positions == nullptr;
 }
 
 }  // namespace
@@ -32,7 +32,9 @@ Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buf
           .scale = params.scale,
           .chained = params.chained,
           .width = params.width,
-          .two_way = params.two_way};
+          .two_way = params.two_way,
+          .sinks = buffers.sinks.empty() ? nullptr : buffers.sinks.data(),
+          .last_seen = buffers.last_seen.empty() ? nullptr : buffers.last_seen.data()};
 }
 
 absl::Status CheckAlignment(const AttentionBuffers& buffers) {

@@ -4,6 +4,7 @@
 #include "kernels/cuda/attention/cache_layout.h"
 #include "kernels/cuda/launch/queue.h"
 #include "kernels/spec/attention.h"
+#include "kernels/spec/rope_angle.h"
 
 namespace nibble::cuda {
 
@@ -23,7 +24,11 @@ struct HeadPreparation {
   float eps;
   const int32_t *positions, *places;  // [tokens]. `places` is the slot mapping.
   const uint64_t* turns;              // The RoPE frequencies.
+  // For M-RoPE, or null. Pair i then turns by grid_positions[token][pair_axes[i]].
+  const int32_t *grid_positions, *pair_axes;
+  int axes;
   float rope_magnitude;
+  PositionFactor query_factor;
   // These are half of Rotation's rotary_dim and pairing_dim. Both are even, and head_dim is a
   // multiple of 2 * pair_distance.
   int turning_pairs, pair_distance;
@@ -46,10 +51,12 @@ struct Attention {
   bool chained;  // Whether several decode rows may be of one sequence. See AttentionParams.
   int width;
   bool two_way;
-  // Unless this is null, the output is multiplied by the sigmoid of gates that lie as a gated
-  // preparation's do. Head h of a token has them at token * gate_pitch + 2 * h * head_dim.
+  // Unless this is null, the output is multiplied by the sigmoid of gates. Head h of a token has
+  // them at token * gate_pitch + h * gate_head_pitch.
   const Bf16* gates;
-  int gate_pitch;
+  int gate_pitch, gate_head_pitch;
+  const float* sinks;        // [query_heads], or null.
+  const int32_t* last_seen;  // [tokens], or null.
 };
 
 Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buffers);

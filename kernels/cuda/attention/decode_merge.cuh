@@ -119,12 +119,21 @@ class DecodeMerger {
                                 set_.first_query * kHeadMailboxes + 2 * quad);
   }
 
-  __device__ uint2 LoadGates(int quad) const {
-    if (a_.gates == nullptr) return {};
-    return reinterpret_cast<const uint2*>(set_.At(launch_, quad / kQuads).Gates(a_))[quad % kQuads];
+  // What a quad's output needs from global memory.
+  struct Operands {
+    uint2 gates{};
+    float sink = -INFINITY;
+  };
+  __device__ Operands LoadOperands(int quad) const {
+    if (a_.gates == nullptr && a_.sinks == nullptr) return {};
+    const Query query = set_.At(launch_, quad / kQuads);
+    return {a_.gates != nullptr ? reinterpret_cast<const uint2*>(query.Gates(a_))[quad % kQuads]
+                                : uint2{},
+            query.Sink(a_)};
   }
-  __device__ void WriteOutput(int quad, const Partial& all, uint2 gates) const {
-    const float inverse = 1 / all.total * value_scale_;
+  __device__ void WriteOutput(int quad, const Partial& all, const Operands& operands) const {
+    const auto [gates, sink] = operands;
+    const float inverse = 1 / (all.total + Exp2(sink - all.max_score)) * value_scale_;
     uint2 y = {Pack(all.out.x * inverse, all.out.y * inverse),
                Pack(all.out.z * inverse, all.out.w * inverse)};
     if (a_.gates != nullptr) y = {Gated(y.x, gates.x), Gated(y.y, gates.y)};
@@ -164,7 +173,7 @@ class DecodeMerger {
       }
       const Partial all = Partial::Merged(parts);
       if (split_.count == 1) {
-        WriteOutput(quad, all, LoadGates(quad));
+        WriteOutput(quad, all, LoadOperands(quad));
       } else {
         Post(Mailbox(split_.index, quad), all.out);
         Post(Mailbox(split_.index, quad) + 1, {all.max_score, all.total, 0, 0});
@@ -186,7 +195,7 @@ class DecodeMerger {
     for (int first = 0; first < own_quads; first += kDecodeThreads >> shift) {
       const int within = first + (threadIdx.x >> shift), quad = merger * own_quads + within;
       const bool has_quad = within < own_quads && HasQuad(quad);
-      const uint2 gates = has_quad ? LoadGates(quad) : uint2{};
+      const Operands operands = has_quad ? LoadOperands(quad) : Operands{};
       Partial all;
       for (int split = lane; has_quad && split < split_.count; split += kBatch * lanes) {
         // Mail i is mailbox i % 2 of the batch's split i / 2.
@@ -210,7 +219,7 @@ class DecodeMerger {
                             take(all.total)};
         all = Partial::Merged({all, other});
       }
-      if (has_quad && lane == 0) WriteOutput(quad, all, gates);
+      if (has_quad && lane == 0) WriteOutput(quad, all, operands);
     }
   }
 

@@ -51,7 +51,11 @@ struct Query {
     return (static_cast<size_t>(token) * a.query_heads + head) * a.cache.head_dim;
   }
   __device__ const Bf16* Gates(const Attention& a) const {
-    return a.gates + static_cast<size_t>(token) * a.gate_pitch + 2 * head * a.cache.head_dim;
+    return a.gates + static_cast<size_t>(token) * a.gate_pitch + head * a.gate_head_pitch;
+  }
+  // Its sink as a score, with the factor log2(e). Without one, its weight comes out as zero.
+  __device__ float Sink(const Attention& a) const {
+    return a.sinks != nullptr ? a.sinks[head] * kLog2E : -INFINITY;
   }
 };
 
@@ -64,6 +68,14 @@ __device__ __forceinline__ uint32_t Gated(uint32_t outputs, uint32_t gates) {
 // The first position in the sliding window of a query at `position`.
 __device__ __forceinline__ int FirstVisible(const Attention& a, int position) {
   return a.window > 0 ? max(0, position - a.window + 1) : 0;
+}
+
+// The last position that the token at `position` of a prefill row sees. A position beyond the row,
+// which is padding, counts as the row's last.
+__device__ __forceinline__ int LastVisible(const Attention& a, const AttentionRow& row,
+                                           int position) {
+  const int token = min(position - row.first_position, row.tokens - 1);
+  return a.last_seen != nullptr ? a.last_seen[row.first_token + token] : row.first_position + token;
 }
 
 // The running maximum before any key has been seen. It is finite, so that the difference of two

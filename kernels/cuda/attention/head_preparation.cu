@@ -22,7 +22,7 @@ __global__ void HeadPreparationKernel(const __grid_constant__ Attention a, int h
   const int token_warps = CeilDiv(heads, kCount), warp = blockIdx.x * (kThreads / 32) + WarpIndex();
   if (warp / token_warps >= a.tokens) return PdlWait();
   const int first = warp % token_warps * kCount;
-  const Preparer preparer(a, warp / token_warps);
+  const Preparer preparer(a, warp / token_warps, a.preparation.grid_positions != nullptr);
   float narrowings[kCount];
   const float lanes_narrowing = preparer.Narrowing(min(first + LaneIndex(), heads - 1));
 #pragma unroll

@@ -33,10 +33,14 @@ class HeadPreparer {
   };
 
   // This loads the norms' weights and computes the angles. It may run before the PDL wait.
-  __device__ HeadPreparer(const Attention& a, int token) : a_(a), token_(token) {
+  // `has_grid` says whether the preparation has grid_positions.
+  __device__ HeadPreparer(const Attention& a, int token, bool has_grid = false)
+      : a_(a), token_(token) {
     const HeadPreparation& p = a.preparation;
     place_ = p.places[token];
     const int position = p.positions[token];
+    query_magnitude_ = p.rope_magnitude;
+    if (p.query_factor.beta != 0) query_magnitude_ *= p.query_factor.At(position);
 #pragma unroll
     for (int n = 0; n < kRuns; ++n) {
       const int index = min(pair(n), a.cache.head_dim / 2 - 2);
@@ -48,7 +52,10 @@ class HeadPreparer {
         };
         query_weights_[n][j] = weights(p.query_weight);
         key_weights_[n][j] = weights(p.key_weight);
-        const float2 angle = CosAndSin(p.turns[min(index, p.turning_pairs - 2) + j], position);
+        const int turning = min(index, p.turning_pairs - 2) + j;
+        const int at =
+            has_grid ? p.grid_positions[token * p.axes + p.pair_axes[turning]] : position;
+        const float2 angle = CosAndSin(p.turns[turning], at);
         angles_[n][j] = turns(n) ? angle : float2{1, 0};
       }
     }
@@ -108,6 +115,7 @@ class HeadPreparer {
   __device__ HeadValues Prepare(int head, HeadValues values, float scale, float narrowing) const {
     const HeadPreparation& p = a_.preparation;
     const bool is_value = IsValue(head);
+    const float magnitude = head < a_.query_heads ? query_magnitude_ : p.rope_magnitude;
 #pragma unroll
     for (int n = 0; n < kRuns; ++n) {
       const float2 firsts = Unpack(values.words[0][n]), seconds = Unpack(values.words[1][n]);
@@ -117,7 +125,7 @@ class HeadPreparer {
         const float2 weights = head < a_.query_heads ? query_weights_[n][j] : key_weights_[n][j];
         pairs[j] = {pairs[j].x * scale, pairs[j].y * scale};
         float2 turned = {pairs[j].x * weights.x, pairs[j].y * weights.y};
-        Rotate(turned.x, turned.y, angles_[n][j], turns(n) ? p.rope_magnitude : 1);
+        Rotate(turned.x, turned.y, angles_[n][j], turns(n) ? magnitude : 1);
         if (!is_value) pairs[j] = turned;
       }
       values.words[0][n] = Pack(pairs[0].x, pairs[1].x);
@@ -185,6 +193,7 @@ class HeadPreparer {
   const Attention& a_;
   const int token_;
   int place_;
+  float query_magnitude_;
   int firsts_[kRuns];  // The element at which words[0][run] starts.
   float2 query_weights_[kRuns][2], key_weights_[kRuns][2], angles_[kRuns][2];
 };

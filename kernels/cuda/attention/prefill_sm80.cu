@@ -48,7 +48,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (row.tokens == 0) return;
   const int head = blockIdx.x % a.query_heads, kv_head = head / (a.query_heads / a.cache.kv_heads);
   const int slice = kSlice == kDim ? 0 : blockIdx.y;
-  const int begin = FirstVisible(a, row.first_position), end = row.first_position + row.tokens;
+  const int begin = FirstVisible(a, row.first_position);
+  const int end = LastVisible(a, row, row.first_position + kQueries - 1) + 1;
   const auto stage = [&](int key) {
     return SharedAddress(shared) + key / kStep % 2 * Stage::kBytes;
   };
@@ -73,6 +74,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   const float scale = ScoreScale<Element>(a, kv_head);
 
   const int position = row.first_position + warp_first;  // That of the warp's first query.
+  const int upper = row.first_position + queries[0], lower = upper + 8;
+  const int lasts[2] = {LastVisible(a, row, upper), LastVisible(a, row, lower)};
   int next_page = page_of(first_key + kStep);
   for (int key = first_key; key < end; key += kStep) {
     AwaitCopiesBut<0>();
@@ -81,21 +84,22 @@ __global__ void __launch_bounds__(kThreads, 2)
     next_page = page_of(key + 2 * kStep);
     // The warp skips a stage that lies after all its queries, and masks one that any of them sees
     // only in part.
-    if (warp_first >= row.tokens || key > position + 15) continue;
-    const bool masked = key + kStep - 1 > position || key < FirstVisible(a, position + 15);
-    const int upper = row.first_position + queries[0], lower = upper + 8;
+    if (warp_first >= row.tokens || __all_sync(kAllLanes, key > lasts[1])) continue;
+    const bool masked =
+        __any_sync(kAllLanes, key + kStep - 1 > lasts[0]) || key < FirstVisible(a, position + 15);
     float scores[kStep / 8][4] = {};
     softmax.Score(stage(key), scores);
     softmax.Attend(stage(key), scores, scale, masked,
                    {FirstVisible(a, upper) - key, FirstVisible(a, lower) - key},
-                   {upper + 1 - key, lower + 1 - key});
+                   {lasts[0] + 1 - key, lasts[1] + 1 - key});
   }
 
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const float inverse = ValueScale<Element>(a, kv_head) / softmax.Total(i);
-    if (queries[i] >= row.tokens) continue;
     const Query query{row.first_token + queries[i], head};
+    const float total = softmax.Total(i) + Exp2(query.Sink(a) - softmax.max_score[i]);
+    const float inverse = ValueScale<Element>(a, kv_head) / total;
+    if (queries[i] >= row.tokens) continue;
 #pragma unroll
     for (int d = 0; d < kSlice / 8; ++d) {
       if (slice * kSlice + 8 * d >= a.cache.head_dim) continue;

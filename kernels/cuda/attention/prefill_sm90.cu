@@ -24,8 +24,9 @@ namespace {
 constexpr int kThreads = 3 * kWarpgroupThreads;
 
 // One consumer warpgroup. Each warp has 16 queries, and its lane 4g + t works on queries g and g +
-// 8, which have the indices 0 and 1 in every array of two.
-template <int kDim, class Element>
+// 8, which have the indices 0 and 1 in every array of two. The elements of a head from kUsed on are
+// padding, which takes no part in the products.
+template <int kDim, class Element, int kUsed>
 class TileConsumer {
  public:
   __device__ TileConsumer(const Attention& a, std::byte* shared) : a_(a), ring_(shared) {}
@@ -42,10 +43,12 @@ class TileConsumer {
 
  private:
   using Shape = TileShape<kDim>;
-  static constexpr int kKeys = Shape::kKeys, kSlice = Shape::kSlice;
+  static constexpr int kKeys = Shape::kKeys;
+  static constexpr int kSlice = std::min(Shape::kSlice, kUsed),
+                       kHeld = std::min(Shape::kHeld, kUsed);
   static constexpr bool kLifts = kStaysTiny<kDim, Element>;
   static constexpr float kLift = kLifts ? 0x1p60f : 1;
-  using Queries = uint32_t[Shape::kHeld / 16][4];
+  using Queries = uint32_t[kHeld / 16][4];
   using Scores = float[kKeys / 8][4];
   using Weights = uint32_t[kKeys / 16][4];
   using Output = float[kSlice / 8][4];
@@ -88,6 +91,7 @@ class TileConsumer {
     log2_scale_ = ScoreScale<Element>(a_, tile.kv_head) * (kLog2E * kLift);
     __syncwarp();
     if (lane == 0) ring_.control().warp_tiles[threadIdx.x / 32] = tile;
+    __syncwarp();
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int line = first_line + lane / 4 + 8 * i;
@@ -95,15 +99,17 @@ class TileConsumer {
       max_score_[i] = kNoScore;
       lane_total_[i] = 0;
     }
+    // Wider heads have no register for this, and mask every step that lies ahead.
+    unmasked_last_ = kDim <= 128 ? LastVisible(a_, tile.row, positions_[0]) : positions_[0];
     Queries q;
 #pragma unroll
-    for (int d = 0; d < Shape::kHeld / 16; ++d) {
+    for (int d = 0; d < kHeld / 16; ++d) {
       LoadMatrices(q[d], ring_.lines() + d / 4 * Shape::kQueryPartBytes +
                              (first_line + lane % 16) * kLineBytes +
                              ((2 * d + lane / 16) ^ lane) % 8 * 16);
     }
 #pragma unroll
-    for (int i = 0; kLifts && i < Shape::kHeld / 4; ++i)
+    for (int i = 0; kLifts && i < kHeld / 4; ++i)
       q[i / 4][i % 4] = ScaledPair(q[i / 4][i % 4], kLift);
     // Every lane arrives here, or racecheck could not tell that each has loaded its queries.
     ring_.empty().Arrive();
@@ -173,7 +179,7 @@ class TileConsumer {
       for (int i = 0; i < kSlice / 16; ++i) {
         const uint64_t b =
             WgmmaDescriptor(ring_.lines() / 16 + i / 4 * Shape::kKeyPartBytes / 16 + i % 4 * 2);
-        const int d = slice * kSlice / 16 + i, resident = d - Shape::kHeld / 16;
+        const int d = slice * kSlice / 16 + i, resident = d - kHeld / 16;
         if (resident < 0) {
           Wgmma<kKeys / 8>(scores, q[d], b, d > 0);
         } else if constexpr (Shape::kResident > 0) {
@@ -206,17 +212,23 @@ class TileConsumer {
     return stage;
   }
 
+  __device__ int LastOf(int query) const {
+    if (a_.last_seen == nullptr) return positions_[query];
+    const QueryTile& tile = ring_.control().warp_tiles[Opaque(threadIdx.x) / 32];
+    return LastVisible(a_, tile.row, positions_[query]);
+  }
+
   // Masks the scores of the step that starts at `key`, and replaces them by their weights.
   // `rescale` receives the factor by which the output so far must be multiplied.
   __device__ __forceinline__ void Softmax(int key, Scores& scores, float (&rescale)[2]) {
     Pin<kKeys / 8>(scores);
     if (__any_sync(kAllLanes,
-                   key + kKeys - 1 > positions_[0] || key < FirstVisible(a_, positions_[1]))) {
+                   key + kKeys - 1 > unmasked_last_ || key < FirstVisible(a_, positions_[1]))) {
 #pragma unroll
       for (int query = 0; query < 2; ++query) {
         const int begin = FirstVisible(a_, positions_[query]);
         // One unsigned comparison finds the keys before the window and those after the query.
-        const unsigned first = key + LaneIndex() % 4 * 2 - begin, last = positions_[query] - begin;
+        const unsigned first = key + LaneIndex() % 4 * 2 - begin, last = LastOf(query) - begin;
 #pragma unroll
         for (int i = 0; i < kKeys / 4; ++i) {
           if (first + i / 2 * 8 + i % 2 > last) scores[i / 2][2 * query + i % 2] = -INFINITY;
@@ -256,7 +268,6 @@ class TileConsumer {
   // four lanes write a whole 32-byte sector.
   __device__ __forceinline__ void Store(const Output& out) const {
     const int thread = Opaque(threadIdx.x), group = GqaGroupSize(a_);
-    __syncwarp();
     const QueryTile& tile = ring_.control().warp_tiles[thread / 32];
     const bool odd = thread % 2;
     const int element =
@@ -268,8 +279,9 @@ class TileConsumer {
                 width = token < tile.row.tokens ? a_.cache.head_dim - element : 0;
       const Query query{tile.row.first_token + token,
                         tile.kv_head * group + static_cast<int>(index % group)};
-      const float inverse = __frcp_rn(LaneSum<4>(lane_total_[i])) * (kLift * kLift) *
-                            ValueScale<Element>(a_, tile.kv_head);
+      const float total = LaneSum<4>(lane_total_[i]) + Exp2(query.Sink(a_) - max_score_[i]) * kLift;
+      const float inverse =
+          __frcp_rn(total) * (kLift * kLift) * ValueScale<Element>(a_, tile.kv_head);
       uint2 y[kSlice / 16];
 #pragma unroll
       for (int d = 0; d < kSlice / 8; d += 2) {
@@ -300,11 +312,12 @@ class TileConsumer {
   const int warpgroup_ = WarpIndex() / 4;
   float log2_scale_;
   int positions_[2];
+  int unmasked_last_;    // Both queries see as far as this position.
   float max_score_[2];   // It includes the factor log2(e).
   float lane_total_[2];  // This lane's part of the total weight.
 };
 
-template <int kDim, class Element>
+template <int kDim, class Element, int kUsed>
 __global__ void __launch_bounds__(kThreads, 1)
     PrefillAttentionWgmmaKernel(const __grid_constant__ Attention a, unsigned* counter) {
 #if NIBBLE_HAS_WGMMA
@@ -328,12 +341,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   } else {
     TakeRegisters<kDim <= 128 ? 224 : 232>();
     PdlWait();
-    TileConsumer<kDim, Element>(a, shared).Run();
+    TileConsumer<kDim, Element, kUsed>(a, shared).Run();
   }
 #endif
 }
 
-template <int kDim, class Element>
+template <int kDim, class Element, int kUsed = kDim>
 cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
   const int64_t queries = int64_t{a.tokens - a.decode_rows} * GqaGroupSize(a);
   // Only the device knows the rows' lengths. Each row leaves at most one tile partly empty.
@@ -341,12 +354,16 @@ cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
                              a.cache.kv_heads * TileShape<kDim>::kSlices;
   const Grid grid{dim3(std::min<int64_t>(most_items, queue.limits.sm_count)), kThreads,
                   TileShape<kDim>::kControlAt + static_cast<int>(sizeof(RingControl))};
-  return Launch<PrefillAttentionWgmmaKernel<kDim, Element>>(queue, grid, a, queue.arrivals);
+  return Launch<PrefillAttentionWgmmaKernel<kDim, Element, kUsed>>(queue, grid, a, queue.arrivals);
 }
 
 }  // namespace
 
 cudaError_t LaunchPrefillAttentionSm90(const Queue& queue, const Attention& a) {
+  // The large vision towers have heads of 72.
+  if (a.cache.head_dim > 64 && a.cache.head_dim <= 80 && a.cache.format == KvFormat::kBf16) {
+    return LaunchOf<128, Bf16, 80>(queue, a);
+  }
   return WithHeadsOf(a.cache,
                      [&]<int kDim, class Element>() { return LaunchOf<kDim, Element>(queue, a); });
 }

@@ -90,7 +90,7 @@ class TileProducer {
                 set / Shape::kSlices,
                 set % Shape::kSlices,
                 FirstVisible(a_, row.first_position + query / group),
-                row.first_position + min(row.tokens, (query + kTileQueries - 1) / group + 1)};
+                LastVisible(a_, row, row.first_position + (query + kTileQueries - 1) / group) + 1};
       }
       tiles = __shfl_sync(kAllLanes, end, 31);
     }

@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "kernels/cuda/device/cuda_device.h"
@@ -22,6 +24,7 @@ class Repacker {
   // `packer` is for these sources, or for any that they could be stacked with.
   absl::Status Pack(Packer packer, std::span<const MatrixSource> sources, std::byte* tiles) {
     used_ = 0;
+    uploaded_.reset();
     for (size_t i = 0; i < sources.size(); ++i) {
       ASSIGN_OR_RETURN(packer.parts[i], Stage(sources[i]));
     }
@@ -91,6 +94,13 @@ class Repacker {
   }
 
   absl::StatusOr<StoredMatrix> Upload(MatrixSource source) {
+    // An interleaved gate and its up are one range of the file.
+    const std::byte* const host_data = source.data.data();
+    if (source.interleaving.parts > 1 && uploaded_ && uploaded_->first == host_data) {
+      StoredMatrix stored = uploaded_->second;
+      stored.interleaving = source.interleaving;
+      return stored;
+    }
     const std::vector<int32_t> order = source.ColumnOrder();
     // It goes first, so that it is aligned.
     std::span<const std::byte> ordered = std::as_bytes(std::span(order));
@@ -107,12 +117,15 @@ class Repacker {
     }
     StoredMatrix stored = StoredMatrix::Of(source);
     if (!order.empty()) stored.order = reinterpret_cast<const int32_t*>(ordered.data());
+    uploaded_ = {host_data, stored};
     return stored;
   }
 
   CudaDevice& device_;
   std::vector<Array<std::byte>> memory_;
   size_t used_ = 0;
+  // The last part of this matrix that was uploaded: its data on the host, and its copy.
+  std::optional<std::pair<const std::byte*, StoredMatrix>> uploaded_;
 };
 
 // One expert's matrix: a source, or its gate and its up.
@@ -151,8 +164,10 @@ absl::StatusOr<Array<int32_t>> LoadOrderAndInverse(CudaDevice& device, const Mat
   return device.CopyOf<int32_t>(order);
 }
 
+// `first_part` is 1 if the matrices are the ups of `bank` alone, and otherwise 0.
 absl::StatusOr<std::vector<ExpertSet>> LoadSets(CudaDevice& device,
-                                                const std::vector<Parts>& experts) {
+                                                const std::vector<Parts>& experts,
+                                                const BankSource& bank, int first_part) {
   std::vector<std::vector<int>> members;
   for (int expert = 0; expert < experts.size(); ++expert) {
     auto alike = std::ranges::find_if(members, [&](const std::vector<int>& set) {
@@ -170,10 +185,19 @@ absl::StatusOr<std::vector<ExpertSet>> LoadSets(CudaDevice& device,
     ASSIGN_OR_RETURN(set.memory, device.Allocate<std::byte>(list.size() * set.tiles.bytes()));
     set.tiles.data = set.memory.data();
     std::vector<int32_t> indices(experts.size(), -1);
+    std::vector<float> biases;
     for (int i = 0; i < list.size(); ++i) {
       indices[list[i]] = i;
+      const size_t own =
+          bank.biases.size() / experts.size() * list[i] + first_part * bank.shape().rows;
+      for (int row = 0; !bank.biases.empty() && row < set.tiles.rows; ++row) {
+        biases.push_back(bank.biases[own + packer.order.Source(row, set.tiles.rows)]);
+      }
       RETURN_IF_ERROR(
           repacker.Pack(packer, experts[list[i]], set.memory.data() + i * set.tiles.bytes()));
+    }
+    if (!biases.empty()) {
+      ASSIGN_OR_RETURN(set.biases, device.CopyOf<float>(biases));
     }
     if (members.size() > 1) {
       ASSIGN_OR_RETURN(set.indices, device.CopyOf<int32_t>(indices));
@@ -217,7 +241,6 @@ absl::StatusOr<std::unique_ptr<Matrix>> CudaDevice::LoadStacked(
 
 absl::StatusOr<std::unique_ptr<Bank>> CudaDevice::LoadBank(const BankSource& source) {
   RETURN_IF_ERROR(source.Validate());
-  if (source.shape().biased) return Invalid("the GPU has no kernel for experts with biases");
   auto bank = std::make_unique<CudaBank>(source.shape());
   std::vector<Parts> experts, ups;
   for (size_t i = 0; i < source.experts.size(); ++i) {
@@ -234,8 +257,8 @@ absl::StatusOr<std::unique_ptr<Bank>> CudaDevice::LoadBank(const BankSource& sou
   }
   ASSIGN_OR_RETURN(bank->orders, LoadOrders(*this, experts));
   ASSIGN_OR_RETURN(bank->up_orders, LoadOrders(*this, ups));
-  ASSIGN_OR_RETURN(bank->sets, LoadSets(*this, experts));
-  ASSIGN_OR_RETURN(bank->up_sets, LoadSets(*this, ups));
+  ASSIGN_OR_RETURN(bank->sets, LoadSets(*this, experts, source, 0));
+  ASSIGN_OR_RETURN(bank->up_sets, LoadSets(*this, ups, source, 1));
   return bank;
 }
 

@@ -1,5 +1,4 @@
 // From each plain operation to the code that launches it.
-#include <type_traits>
 #include <variant>
 
 #include "kernels/cuda/attention/attention.h"
@@ -13,37 +12,12 @@
 namespace nibble::cuda {
 namespace {
 
-template <class Params, class... Others>
-constexpr bool kIsAnyOf = (std::is_same_v<Params, Others> || ...);
-
-// The kernels of spec/vision.h, which have no CUDA form. GpuProfile says so, and no tower is
-// loaded.
-template <class Params>
-constexpr bool kIsForImages = kIsAnyOf<Params, PatchesParams, AddPositionsParams, LayerNormParams,
-                                       GeluParams, ClampParams, AxialRopeParams, PoolParams>;
-
-// Whether an operation asks for arithmetic that no kernel here has.
-template <class Params>
-bool IsOnlyForTheCpu(const Operation<Params>& operation) {
-  const auto& [params, buffers] = operation;
-  if constexpr (std::is_same_v<Params, AttentionParams>) {
-    return !buffers.sinks.empty() || !buffers.last_seen.empty();
-  }
-  if constexpr (std::is_same_v<Params, RopeParams>) return params.factor.beta != 0;
-  if constexpr (requires { params.activation.kind; }) {
-    return params.activation.kind == Activation::Kind::kClampedSilu;
-  }
-  return false;
-}
-
 // Most operations go straight to their Enqueue. The overloads below are for those that take more
 // work on the host.
 template <class Params>
 absl::Status Run(CudaDevice& device, const Params& params,
                  const typename Params::Buffers& buffers) {
-  if constexpr (kIsForImages<Params>) {
-    return absl::UnimplementedError(absl::StrCat(Params::kName, ": not built for CUDA"));
-  } else if constexpr (requires { EnqueueExperts(device.queue(), params, buffers, nullptr); }) {
+  if constexpr (requires { EnqueueExperts(device.queue(), params, buffers, nullptr); }) {
     return EnqueueExperts(device.queue(), params, buffers, /*fusion=*/nullptr);
   } else {
     const cudaError_t error = Enqueue(device.queue(), params, buffers);
@@ -114,10 +88,6 @@ absl::Status Run(CudaDevice& device, const RecurrenceParams& params,
 }  // namespace
 
 absl::Status CudaDevice::Launch(const AnyOperation& operation) {
-  if (std::visit([](const auto& op) { return IsOnlyForTheCpu(op); }, operation)) {
-    return Invalid(
-        "the GPU has no kernel for sinks, last_seen, a factor in RoPE or a clamped activation");
-  }
   return std::visit([this](const auto& op) { return Run(*this, op.params, op.buffers); },
                     operation);
 }

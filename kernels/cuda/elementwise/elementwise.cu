@@ -1,26 +1,14 @@
-// The kernels that work element by element, and RMSNorm. Each of the former is a functor that
-// computes one "item" of the output, which is one element unless its comment says otherwise.
-// ItemKernel runs it in a grid-stride loop. Fusion keeps most of them off the hot path, so they are
-// plain and not tuned.
+// The kernels that work element by element, and RMSNorm. Each of the former is a formula for Map or
+// a functor for ItemKernel, whose item is one element unless its comment says otherwise. Fusion
+// keeps most of them off the hot path, so they are plain and not tuned.
 #include "kernels/cuda/arch/formulas.cuh"
 #include "kernels/cuda/attention/cache_store.cuh"
 #include "kernels/cuda/elementwise/elementwise.h"
-#include "kernels/cuda/launch/launch.cuh"
+#include "kernels/cuda/elementwise/items.cuh"
 #include "kernels/spec/stored.h"
 
 namespace nibble::cuda {
 namespace {
-
-template <class Functor>
-__global__ void ItemKernel(size_t count, const __grid_constant__ Functor functor) {
-  PdlReleaseAndWait();
-  ForEachItem(count, [&](size_t i) { functor(i); });
-}
-
-template <class Functor>
-cudaError_t LaunchItems(const Queue& queue, size_t count, const Functor& functor) {
-  return Launch<ItemKernel<Functor>>(queue, GridFor(queue, count), count, functor);
-}
 
 struct Convert {
   FloatType from, to;
@@ -39,15 +27,9 @@ struct Convert {
 };
 
 struct Gate {
-  Activation activation;
-  const Bf16 *gate, *up;
-  Bf16* y;
+  GateFormula formula;
 
-  __device__ void operator()(size_t i) const {
-    const float x = ToFloat(gate[i]);
-    const float activated = activation.kind == Activation::Kind::kSilu ? Silu(x) : Gelu(x);
-    y[i] = ToBf16(activated * ToFloat(up[i]));
-  }
+  __device__ float operator()(float gate, float up) const { return Activate(formula, gate, up); }
 };
 
 // An item is kCount consecutive elements. Their gates are either consecutive too, or a single
@@ -81,12 +63,8 @@ struct SigmoidGate {
 
 struct Add {
   float x_scale, scale;
-  const Bf16* x;
-  Bf16* y;
 
-  __device__ void operator()(size_t i) const {
-    y[i] = ToBf16(fmaf(x_scale, ToFloat(x[i]), ToFloat(y[i])) * scale);
-  }
+  __device__ float operator()(float x, float y) const { return fmaf(x_scale, x, y) * scale; }
 };
 
 struct SoftCap {
@@ -125,6 +103,7 @@ struct TakeRows {
 struct Rope {
   int heads, head_dim, pairs, distance;
   float magnitude;
+  PositionFactor factor;
   const Bf16* x;
   const int32_t* positions;
   const uint64_t* turns;
@@ -134,7 +113,8 @@ struct Rope {
     const int element = static_cast<int>(i % head_dim);
     if (element < pairs) {
       float first = ToFloat(x[i]), second = ToFloat(x[i + distance]);
-      Rotate(first, second, CosAndSin(turns[element], positions[i / head_dim / heads]), magnitude);
+      const int position = positions[i / head_dim / heads];
+      Rotate(first, second, CosAndSin(turns[element], position), magnitude * factor.At(position));
       y[i] = ToBf16(first);
       y[i + distance] = ToBf16(second);
     } else if (element < distance || element >= distance + pairs) {
@@ -163,18 +143,27 @@ struct CopyRows {
   }
 };
 
+// An item is a run of a key, and the same of its value.
 struct Append {
   ScaledCache cache;
   const Bf16 *k, *v;
   const int32_t* places;
 
-  __device__ void operator()(size_t i) const {
-    const size_t head_index = i / cache.head_dim;
+  __device__ void operator()(size_t item) const {
+    const size_t first = item * kRunElements, head_index = first / cache.head_dim;
     const int place = places[head_index / cache.kv_heads];
     if (place < 0) return;
-    const int head = head_index % cache.kv_heads, element = i % cache.head_dim;
-    StoreInCache(cache, place, head, element, k[i]);
-    StoreInCache(cache, place, cache.kv_heads + head, element, v[i]);
+    const int head = head_index % cache.kv_heads, element = first % cache.head_dim;
+    const RunOf<Bf16> key = LoadRun(k + first), value = LoadRun(v + first);
+    Store(key, place, head, element);
+    Store(value, place, cache.kv_heads + head, element);
+  }
+
+  __device__ void Store(const RunOf<Bf16>& run, int place, int head, int element) const {
+    if (cache.format == KvFormat::kBf16)
+      return StoreRun(run, cache.At<Bf16>(place, head) + element);
+#pragma unroll
+    for (int i = 0; i < kRunElements; ++i) StoreInCache(cache, place, head, element + i, run[i]);
   }
 };
 
@@ -233,7 +222,7 @@ cudaError_t Enqueue(const Queue& queue, const RmsNormParams& p, const RmsNormBuf
 template <>
 cudaError_t Enqueue(const Queue& queue, const GatedActivationParams& p,
                     const GatedActivationBuffers& b) {
-  return LaunchItems(queue, b.y.size(), Gate{p.activation, b.gate.data(), b.up.data(), b.y.data()});
+  return LaunchMap(queue, Gate{GateFormula::Of(p.activation)}, b.y, b.gate.data(), b.up.data());
 }
 
 template <>
@@ -256,7 +245,7 @@ cudaError_t Enqueue(const Queue& queue, const SoftCapParams& p, const SoftCapBuf
 
 template <>
 cudaError_t Enqueue(const Queue& queue, const AddParams& p, const AddBuffers& b) {
-  return LaunchItems(queue, b.y.size(), Add{p.x_scale, p.scale, b.x.data(), b.y.data()});
+  return LaunchMap(queue, Add{p.x_scale, p.scale}, b.y, b.x.data(), b.y.data());
 }
 
 template <>
@@ -293,13 +282,14 @@ cudaError_t Enqueue(const Queue& queue, const RopeParams& p, const RopeBuffers& 
   const Rotation& r = p.rotation;
   return LaunchItems(queue, b.y.size(),
                      Rope{p.heads, r.head_dim, r.rotary_dim / 2, r.pairing_dim / 2, r.magnitude,
-                          b.x.data(), b.positions.data(), b.turns.data(), b.y.data()});
+                          p.factor, b.x.data(), b.positions.data(), b.turns.data(), b.y.data()});
 }
 
 template <>
 cudaError_t Enqueue(const Queue& queue, const CacheAppendParams& p, const CacheAppendBuffers& b) {
   const auto cache = ScaledCache::Of(p.cache, b.cache, b.scales);
-  return LaunchItems(queue, b.k.size(), Append{cache, b.k.data(), b.v.data(), b.places.data()});
+  return LaunchItems(queue, b.k.size() / kRunElements,
+                     Append{cache, b.k.data(), b.v.data(), b.places.data()});
 }
 
 cudaError_t LaunchEmbedding(const Queue& queue, const TiledMatrix& matrix, float scale,

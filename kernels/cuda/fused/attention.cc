@@ -58,25 +58,31 @@ absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTar
                     std::span<const int32_t> pages, std::span<Bf16> y) {
   constexpr char kKernel[] = "fused attention";
   RETURN_IF_ERROR(CheckTargets(kKernel, spec, targets, heads != nullptr));
-  const AttentionBuffers buffers{targets.q, targets.cache, rows, pages, y, targets.scales};
+  const AttentionBuffers buffers{targets.q, targets.cache,  rows,          pages,
+                                 y,         targets.scales, targets.sinks, targets.last_seen};
   RETURN_IF_ERROR(buffers.Check(*spec));
   RETURN_IF_ERROR(CheckAlignment(buffers));
   Attention attention = AttentionOf(*spec, buffers);
   attention.history_readable_early = !spec->chained;
   if (heads != nullptr) {
     const int head_dim = spec->cache.head_dim;
-    const int pitch =
-        ((heads->gated ? 2 : 1) * spec->query_heads + heads->kv_parts * spec->cache.kv_heads) *
-        head_dim;
+    const int pitch = ((heads->gated || heads->ends_with_gates ? 2 : 1) * spec->query_heads +
+                       heads->kv_parts * spec->cache.kv_heads) *
+                      head_dim;
     const size_t weights = heads->query_weight.empty() ? 0 : head_dim;
+    const auto axes = static_cast<int>(heads->grid_positions.size() / spec->tokens);
     RETURN_IF_ERROR(CheckBuffers(
-        kKernel, {{"qkv", heads->qkv.size(), Elements(spec->tokens, pitch)},
+        kKernel, {{"grid_positions", heads->grid_positions.size(), Elements(spec->tokens, axes)},
+                  {"pair_axes", heads->pair_axes.size(), axes > 0 ? targets.turns.size() : 0},
+                  {"qkv", heads->qkv.size(), Elements(spec->tokens, pitch)},
                   {"query_weight", heads->query_weight.size(), weights},
                   {"key_weight", heads->key_weight.size(), heads->kv_parts > 0 ? weights : 0}}));
     // A drafter may read another model's cache, which a kernel of this step has written anywhere.
     attention.history_readable_early &= heads->kv_parts > 0;
-    attention.gates = heads->gated ? heads->qkv.data() + head_dim : nullptr;
+    if (heads->gated) attention.gates = &heads->qkv[head_dim];
+    if (heads->ends_with_gates) attention.gates = &heads->qkv[pitch - spec->query_heads * head_dim];
     attention.gate_pitch = pitch;
+    attention.gate_head_pitch = heads->gated ? 2 * head_dim : head_dim;
     attention.preparation = {
         .qkv = heads->qkv.data(),
         .pitch = pitch,
@@ -88,7 +94,11 @@ absl::Status Attend(CudaDevice& device, const AttentionSpec& spec, const HeadTar
         .positions = targets.positions.data(),
         .places = targets.places.data(),
         .turns = targets.turns.data(),
+        .grid_positions = axes > 0 ? heads->grid_positions.data() : nullptr,
+        .pair_axes = heads->pair_axes.data(),
+        .axes = axes,
         .rope_magnitude = targets.rotation.magnitude,
+        .query_factor = heads->query_factor,
         .turning_pairs = targets.rotation.rotary_dim / 2,
         .pair_distance = targets.rotation.pairing_dim / 2,
         .gated = heads->gated};

@@ -46,6 +46,8 @@ struct HeadTargets {
   std::span<Bf16> q;
   std::span<std::byte> cache;
   std::span<const float> scales{};  // As in CacheAppendBuffers.
+  std::span<const float> sinks{};   // These two are as in AttentionBuffers.
+  std::span<const int32_t> last_seen{};
 };
 
 // Heads as a projection left them, and what they need before RoPE.
@@ -57,7 +59,11 @@ struct ProjectedHeads {
   std::span<const float> query_weight{}, key_weight{};  // Each is empty if there is no such norm.
   bool norms_values = false;                            // That norm has no weight.
   float eps = 0;
-  bool gated = false;  // Each query head is followed by the gates of its output.
+  bool gated = false;            // Each query head is followed by the gates of its output.
+  bool ends_with_gates = false;  // In place of that, the gates of all the query heads come last.
+  PositionFactor query_factor{};
+  // For M-RoPE these take the place of HeadTargets::positions, as in AxialRopeBuffers.
+  std::span<const int32_t> grid_positions{}, pair_axes{};
 };
 
 // These say whether ProjectHeads, and Attend with ProjectedHeads, can apply this rotation.

@@ -10,11 +10,23 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kRun = 8;  // One load or store moves this many values.
 
+// An item is one run of `y`, which is aligned.
 __global__ void PadKernel(size_t count, int columns, int pitch, const Bf16* x, Bf16* y) {
+  using Run = Values<Bf16, kRun>;
   PdlReleaseAndWait();
   ForEachItem(count, [&](size_t i) {
-    const int column = static_cast<int>(i % pitch);
-    y[i] = column < columns ? x[i / pitch * columns + column] : Bf16{};
+    const int column = static_cast<int>(i * kRun % pitch);
+    const Bf16* from = x + i * kRun / pitch * columns + column;
+    Run run{};
+    if (column + kRun <= columns && reinterpret_cast<uintptr_t>(from) % sizeof(Run) == 0) {
+      run = *reinterpret_cast<const Run*>(from);
+    } else {
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) {
+        if (column + j < columns) run[j] = from[j];
+      }
+    }
+    reinterpret_cast<Run*>(y)[i] = run;
   });
 }
 
@@ -86,7 +98,7 @@ __global__ void __launch_bounds__(kThreads)
 
 cudaError_t LaunchPad(const Queue& queue, const Bf16* x, int rows, int columns, Bf16* y) {
   const int pitch = RoundUp(columns, kTileColumns);
-  const size_t count = static_cast<size_t>(rows) * pitch;
+  const size_t count = static_cast<size_t>(rows) * pitch / kRun;
   return Launch<PadKernel>(queue, GridFor(queue, count), count, columns, pitch, x, y);
 }
 

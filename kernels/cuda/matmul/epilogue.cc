@@ -23,7 +23,7 @@ size_t OutputPitch(const Epilogue& epilogue, size_t rows) {
 
 Epilogue Epilogue::FromToken(size_t first_token, size_t rows) const {
   Epilogue part = *this;
-  auto& [its_kind, its_y, its_bias, its_norm, its_gelu, its_heads, its_cache, its_positions,
+  auto& [its_kind, its_y, its_bias, its_norm, its_gate, its_heads, its_cache, its_positions,
          its_places, its_turns, its_magnitude, its_addend] = part;
   const auto skip = [first_token](auto*& array, size_t width) {
     if (array != nullptr) array += first_token * width;

@@ -28,7 +28,9 @@ class RowEpilogue {
   };
 
   // The constructor loads only what no kernel writes, so it may run before the PDL wait.
-  __device__ RowEpilogue(const Gemm& gemm, int row) : gemm_(gemm), row_(row) {
+  // `matrix` is the index of a routed product's matrix.
+  __device__ RowEpilogue(const Gemm& gemm, int row, int matrix = 0)
+      : gemm_(gemm), row_(row), matrix_(matrix) {
     const Epilogue& e = gemm.epilogue;
     if (row >= gemm.matrix.rows) return;
     if (kKeepsBias && e.bias != nullptr) bias_ = LoadBias();
@@ -46,10 +48,10 @@ class RowEpilogue {
   }
 
   // Prefetches into L2 what the constructor loads.
-  __device__ static void Prefetch(const Gemm& gemm, int row) {
+  __device__ static void Prefetch(const Gemm& gemm, int row, int matrix) {
     const Epilogue& e = gemm.epilogue;
     if (row >= gemm.matrix.rows) return;
-    if (e.bias != nullptr) PrefetchToL2(e.bias + row);
+    if (e.bias != nullptr) PrefetchToL2(e.bias + matrix * gemm.matrix.rows + row);
     if (e.next_norm.weight != nullptr) PrefetchToL2(e.next_norm.weight + row);
     if (e.kind == Epilogue::Kind::kQkv) PrefetchToL2(e.turns + row % e.cache.head_dim / 2);
   }
@@ -168,7 +170,8 @@ class RowEpilogue {
 #pragma unroll
     for (int i = 0; i < 2 * kWidth; ++i) {
       const int row = row_ + i / kWidth * 8 + i % kWidth;
-      bias[i] = row < gemm_.matrix.rows ? gemm_.epilogue.bias[row] : 0;
+      bias[i] =
+          row < gemm_.matrix.rows ? gemm_.epilogue.bias[matrix_ * gemm_.matrix.rows + row] : 0;
     }
     return bias;
   }
@@ -234,13 +237,8 @@ class RowEpilogue {
   }
 
   __device__ void StoreGated(int token, Sums v) const {
-    if (gemm_.epilogue.gelu) {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) v[i] = Gelu(v[i]) * v[kWidth + i];
-    } else {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) v[i] = Silu(v[i]) * v[kWidth + i];
-    }
+    for (int i = 0; i < kWidth; ++i) v[i] = Activate(gemm_.epilogue.gate, v[i], v[kWidth + i]);
     StoreRun(static_cast<Bf16*>(gemm_.epilogue.y) +
                  static_cast<size_t>(token) * (gemm_.matrix.rows / 2) + PairIndex(0),
              kWidth, &v[0]);
@@ -267,7 +265,7 @@ class RowEpilogue {
   }
 
   const Gemm& gemm_;
-  const int row_;
+  const int row_, matrix_;
   Sums bias_{};
   // These are the next norm's weights, or RoPE's frequencies.
   Values<uint32_t, kWidth> constants_[2] = {};

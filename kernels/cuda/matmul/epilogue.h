@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/cuda/arch/gate_formula.h"
 #include "kernels/cuda/attention/cache_layout.h"
 #include "kernels/cuda/matmul/deferred_norm.h"
 #include "kernels/spec/elementwise.h"
@@ -41,7 +42,7 @@ struct Epilogue {
   // kPairedParts order.
   static Epilogue Gated(Bf16* y, Activation activation) {
     Epilogue epilogue(Kind::kGated, y);
-    epilogue.gelu = activation.kind == Activation::Kind::kGeluTanh;
+    epilogue.gate = GateFormula::Of(activation);
     return epilogue;
   }
 
@@ -65,9 +66,11 @@ struct Epilogue {
   // have decided what it means to them.
   Kind kind;
   void* y;
-  const float* bias = nullptr;  // Any kind may have one. It is in the order of the matrix's rows.
+  // Any kind may have one. It is in the order of the matrix's rows, and a routed product has one
+  // for each of its matrices.
+  const float* bias = nullptr;
   NormOutput next_norm;
-  bool gelu = false;
+  GateFormula gate;
   int query_heads = 0;
   CacheView cache{};
   const int32_t *positions = nullptr, *places = nullptr;

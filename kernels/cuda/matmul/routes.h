@@ -100,6 +100,9 @@ struct ExpertRoutes {
   // Whether kReduced rounds each pick's product to bf16 before it is weighted. The GEMV always
   // does.
   bool rounds_parts = false;
+  // [experts][rows], or null. A kReduced product adds these before it weighs its picks. Only the
+  // GEMV takes them. The other kinds of product have theirs in the epilogue.
+  const float* pick_biases = nullptr;
 
  private:
   ExpertRoutes(Routed kind, const Routes& sizes)

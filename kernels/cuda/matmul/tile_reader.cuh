@@ -21,13 +21,12 @@ template <int kIndex>
 struct OwnTiles {
   static constexpr bool kMixed = false;
   static constexpr TileFormat kFormat = kOwnKernelFormats[kIndex];  // TiledMatrix::kernel_format()
-  static constexpr bool kMayHaveFactors = kFormat.has_factors();
   static constexpr int kTileBytes = kFormat.tile_bytes(), kTableBytes = kFormat.table_bytes();
   static constexpr int kGroups = kFormat.groups;
   using Only = Fragment<kFormat.scheme, kFormat.bits, kGroups, true>;
 
   __device__ static int TableBytes(const TiledMatrix&) { return kTableBytes; }
-  __device__ static bool HasFactors(const TiledMatrix&) { return kMayHaveFactors; }
+  __device__ static bool HasFactors(const TiledMatrix&) { return kFormat.has_factors(); }
   __device__ static bool IsCrossed(const TiledMatrix&) { return false; }
   __device__ static int BandIndex(const TiledMatrix&, int /*row_supertile*/) { return 0; }
   __device__ static TileRow Row(const TiledMatrix& matrix, int row_supertile, int second) {
@@ -44,7 +43,6 @@ struct OwnTiles {
 struct MixedTiles {
   static constexpr bool kMixed = true;
   static constexpr TileFormat kFormat = kOwnKernelFormats[0];
-  static constexpr bool kMayHaveFactors = true;
   static constexpr int kTileBytes = kFormat.tile_bytes();  // No tile is larger.
 
   __device__ static int TableBytes(const TiledMatrix& matrix) { return matrix.table_bytes(); }

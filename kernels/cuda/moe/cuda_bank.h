@@ -12,6 +12,7 @@ struct ExpertSet {
   TiledMatrix tiles;  // This is the first expert's matrix.
   Array<std::byte> memory;
   Array<int32_t> indices;  // This is ExpertRoutes::indices, or empty if the set has every expert.
+  Array<float> biases;     // As Epilogue::bias, or empty.
 };
 
 // The Bank that a CudaDevice loads. A product with it takes one launch for each set.
@@ -22,7 +23,8 @@ class CudaBank : public Bank {
   size_t bytes() const override {
     size_t total = orders.span().size_bytes() + up_orders.span().size_bytes();
     for (const auto* list : {&sets, &up_sets}) {
-      for (const ExpertSet& set : *list) total += set.memory.size();
+      for (const ExpertSet& set : *list)
+        total += set.memory.size() + set.biases.span().size_bytes();
     }
     return total;
   }

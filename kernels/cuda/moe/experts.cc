@@ -52,7 +52,8 @@ class BankProducts {
 
   // Whether one launch can multiply and add up all of a token's picks.
   bool CanReduce() const {
-    return bank_.sets.size() == 1 && Plan(bank_.sets.front(), Routed::kReduced).has_value();
+    return bank_.sets.size() == 1 && !params_.bank.biased &&
+           Plan(bank_.sets.front(), Routed::kReduced).has_value();
   }
 
  private:
@@ -87,6 +88,7 @@ class BankProducts {
                         const ExpertRoutes& routes, const Epilogue& epilogue) const {
     Gemm gemm = Gemm::OfExperts(sets.front().tiles, x_, params_.routes.tokens, routes, epilogue);
     gemm.routes.x_by_token = params_.bank.gated;
+    gemm.epilogue.bias = sets.front().biases.data();
     if (fusion_ != nullptr && params_.bank.gated) {
       gemm.norm = fusion_->norm;
     } else if (fusion_ != nullptr) {
@@ -103,6 +105,7 @@ class BankProducts {
     for (const ExpertSet& set : sets) {
       gemm.matrix = set.tiles;
       gemm.routes.indices = set.indices.data();
+      gemm.epilogue.bias = set.biases.data();
       const std::optional<GemmPlan> plan = Plan(set, routes.routed);
       NIBBLE_CHECK(plan.has_value());
       RETURN_IF_ERROR(ToStatus(LaunchGemm(queue_, gemm, *plan), "launch an expert product"));

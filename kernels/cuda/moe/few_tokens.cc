@@ -6,8 +6,8 @@
 namespace nibble::cuda {
 namespace {
 
-const TiledMatrix& FirstExpert(const Bank* bank) {
-  return static_cast<const CudaBank*>(bank)->sets.front().tiles;
+const ExpertSet& FirstSet(const Bank* bank) {
+  return static_cast<const CudaBank*>(bank)->sets.front();
 }
 
 std::optional<GemvPlan> PlanFor(const Bank* bank, const Routes& routes, const GpuLimits& limits) {
@@ -17,7 +17,7 @@ std::optional<GemvPlan> PlanFor(const Bank* bank, const Routes& routes, const Gp
       stored.orders.size() > 0) {
     return std::nullopt;
   }
-  const TiledMatrix& matrix = FirstExpert(bank);
+  const TiledMatrix& matrix = FirstSet(bank).tiles;
   return PlanGemv(matrix,
                   {shape.gated ? Routed::kSelected : Routed::kReduced, routes.tokens, routes.top_k},
                   FixedExpertSegments(matrix, limits), limits);
@@ -43,16 +43,18 @@ absl::Status FewTokenMixture::Enqueue(const Queue& queue, const float* scores, i
     return ToStatus(LaunchGemm(queue, gemm, *plan), "launch an expert product");
   };
   const int tokens = router.routes.tokens;
-  Gemm first = Gemm::OfExperts(FirstExpert(gate_up), x, tokens,
+  Gemm first = Gemm::OfExperts(FirstSet(gate_up).tiles, x, tokens,
                                ExpertRoutes::SelectedByScores(router, scores, selected),
                                Epilogue::Gated(gated, activation));
   first.norm = fusion.norm;
+  first.epilogue.bias = FirstSet(gate_up).biases.data();
   RETURN_IF_ERROR(launch(gate_up, first));
 
   Gemm second =
-      Gemm::OfExperts(FirstExpert(down), gated, tokens,
+      Gemm::OfExperts(FirstSet(down).tiles, gated, tokens,
                       ExpertRoutes::ReducedByScores(router, scores, scales), fusion.output);
   second.routes.readable_early = true;
+  second.routes.pick_biases = FirstSet(down).biases.data();
   return launch(down, second);
 }
 

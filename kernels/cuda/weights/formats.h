@@ -191,20 +191,30 @@ struct Fp8Scheme : SchemeDefaults {
 
 // A weight is E2M1(code) * scale, which is exact in bf16, and the global scale is the factor. A
 // byte scale has no sign and no zero, so the codes take those over.
+//
+// MXFP4 takes this scheme too, since it is faster than a table. A row's factor is then its largest
+// scale. Any scale below 2^-29 of that is raised to it, which is far less than a sum's rounding.
 struct Nvfp4Scheme : SchemeDefaults {
   static constexpr Scheme kScheme = Scheme::kNvfp4;
   static constexpr bool kHasFactors = true, kHasByteScales = true;
   static constexpr Packing kPacking = Packing::kE2M1;
 
+  NIBBLE_HD static bool IsMxfp4(const StoredMatrix& stored) {
+    return stored.layout != Layout::kNvfp4;
+  }
   NIBBLE_HD static uint32_t Code(const StoredMatrix& stored, int64_t index) {
+    if (IsMxfp4(stored)) return stored.Code(index);
     const float scale = stored.Scale(index);
     return scale == 0 ? 0 : stored.Code(index) ^ (scale < 0 ? 8 : 0);
   }
   NIBBLE_HD static float Scale(const StoredMatrix& stored, int64_t index) {
-    return stored.Scale(index) * 0x1p118f;
+    if (!IsMxfp4(stored)) return stored.Scale(index) * 0x1p118f;
+    return fmaxf(stored.Scale(index) / Factor(stored, index / stored.shape.columns), 0x1p-29f) *
+           0x1p126f;
   }
   NIBBLE_HD static float Factor(const StoredMatrix& stored, int64_t row) {
-    return 0x1p8f * stored.GlobalScale(row);
+    return IsMxfp4(stored) ? FromE8M0(stored.LargestScaleByte(row))
+                           : 0x1p8f * stored.GlobalScale(row);
   }
   NIBBLE_HD static float Weight(const CodedWeight& w) {
     return FromE2M1(w.code) * 0x1p-8f * (w.scale * 0x1p-118f);

@@ -59,6 +59,7 @@ std::optional<TiledMatrix> LayOut(std::span<const MatrixSource> parts, RowOrder 
 TileFormat TileFormatFor(const MatrixShape& shape) {
   const WeightFormat& format = shape.format;
   if (format.kind == WeightFormat::Kind::kDense) return {Scheme::kDense, 16, 0};
+  if (format.is_mxfp4) return {Scheme::kNvfp4, 4, 4};
   const Scheme scheme = SchemeFor(format.kind);
   // A table's blocks may straddle rows, but begin at multiples of 16 columns.
   const int run = scheme == Scheme::kTable ? std::gcd(format.group, shape.columns) : format.group;

@@ -7,7 +7,6 @@
 #include <tuple>
 
 #include "backend/checkpoint/checkpoint.h"
-#include "backend/cuda/profile.h"
 #include "backend/model/model_spec.h"
 #include "backend/open/load.h"
 #include "tests/backend/runtime/models.h"
@@ -34,9 +33,6 @@ class Checkpoint : public testing::TestWithParam<DeviceAndFolder> {
   void SetUp() override {
     const auto& [device, folder] = GetParam();
     DeviceOrSkip(device);
-    const absl::Status runs =
-        CheckRunsOnGpu(LoadModelSpec(*OpenCheckpoint(CheckpointIn(folder))).value());
-    if (device != "cpu" && !runs.ok()) GTEST_SKIP() << runs.message();
     model_ = TestModel::Read(folder);
     options_ = model_.Options(device.substr(0, device.find('_')));
     options_.gpu_limits = CardOf(device);

@@ -39,7 +39,6 @@ class DeviceTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override { device_ = DeviceOrSkip(GetParam()); }
   Device& device() const { return *device_; }
-  static bool IsOnGpu() { return GetParam().starts_with("cuda"); }
 
  private:
   Device* device_ = nullptr;

@@ -57,7 +57,7 @@ __device__ __forceinline__ GemvRows Assist(const GemvLaunch& launch, const GemvS
     }
   }
   // This loads the epilogue's constants, which no kernel writes, so it may precede the PDL wait.
-  GemvRows mine(gemm, share, 0);
+  GemvRows mine(gemm, share, notes, 0);
   if (gemm.x_readable_signal != nullptr) {
     AwaitSignal(gemm.x_readable_signal);
     SyncThreadsAt<0>(blockDim.x);  // The signal has come.

@@ -71,7 +71,7 @@ __device__ __forceinline__ GemvRows Work(const GemvLaunch& launch, const GemvSha
   SyncThreadsAt<0>(blockDim.x);  // x has arrived.
   worker.Run();
   if (launch.gemm.x_readable_signal != nullptr) PdlWait();
-  GemvRows mine(launch.gemm, share, WarpIndex() + 1);
+  GemvRows mine(launch.gemm, share, notes, WarpIndex() + 1);
   mine.operands = mine.rows.Fetch(share.output);
   return mine;
 }
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__((kMaxGemvWorkers + 1) * 32, 2)
   // `own` is the address of the totals of lane 4g + t, for rows 2t, 2t + 1, 2t + 8 and 2t + 9.
   const uint32_t own = sums.At(min(mine.tile, share.tiles - 1), LaneIndex() % 4 * 2);
   const bool finishes = Uniform(mine.tile) < share.tiles;
-  sums.AddUp(share.tiles, notes);
+  sums.AddUp(share, notes);
   if (!finishes) return;
   FourRowEpilogue::Sums totals;
   for (const int half : {0, 1})

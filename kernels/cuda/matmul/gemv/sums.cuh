@@ -19,9 +19,10 @@ class GemvSums {
   }
 
   // The whole block calls this, once the workers have multiplied.
-  __device__ __forceinline__ void AddUp(int tiles, const GemvNotes& notes) const {
+  __device__ __forceinline__ void AddUp(const GemvShare& share, const GemvNotes& notes) const {
     uint32_t row = At(threadIdx.x / kTileRows, threadIdx.x % kTileRows);
-    const uint32_t end = At(tiles, 0), step = At(blockDim.x / kTileRows, 0) - address_;
+    const uint32_t end = At(share.tiles, 0), step = At(blockDim.x / kTileRows, 0) - address_;
+    if (launch_.gemm.routes.pick_biases != nullptr) return AddUpWithBiases(share, notes);
     __syncthreads();
 #pragma unroll 1
     for (; row < end; row += step) {
@@ -75,6 +76,43 @@ class GemvSums {
     return total;
   }
 
+  // Gives what OfPicks would with each pick's bias as one more segment. The first biases are on
+  // their way while the block waits for its slowest worker.
+  __device__ __forceinline__ void AddUpWithBiases(const GemvShare& share,
+                                                  const GemvNotes& notes) const {
+    constexpr int kBatch = 4;
+    const Gemm& gemm = launch_.gemm;
+    const int picks = gemm.routes.top_k;
+    float biases[kBatch];
+    const auto load = [&](int row, int first) {
+      const float* own =
+          gemm.routes.pick_biases + min(share.first_tile * kTileRows + row, gemm.matrix.rows - 1);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        biases[i] = own[notes.experts[min(first + i, picks - 1)] * gemm.matrix.rows];
+    };
+    load(threadIdx.x, 0);
+    __syncthreads();
+#pragma unroll 1
+    for (int row = threadIdx.x; row < share.tiles * kTileRows; row += blockDim.x) {
+      const uint32_t parts = At(row / kTileRows, row % kTileRows);
+      float total = 0;
+#pragma unroll 1
+      for (int first = 0; first < picks; first += kBatch) {
+        if (first > 0 || row != threadIdx.x) load(row, first);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (first + i >= picks) break;
+          const int part = (first + i) * plan_.segments;
+          const float sum = OfSegments(parts + part * kPartBytes) + biases[i];
+          total = fmaf(notes.weights[part], RoundedToBf16(sum), total);
+        }
+      }
+      StoreShared(parts, total);
+    }
+    __syncthreads();
+  }
+
   const GemvLaunch& launch_;
   const GemvPlan& plan_;
   const uint32_t address_;
@@ -90,10 +128,12 @@ struct GemvRows {
   FourRowEpilogue rows;
   FourRowEpilogue::Operands operands;
 
-  __device__ GemvRows(const Gemm& gemm, const GemvShare& share, int turn)
+  __device__ GemvRows(const Gemm& gemm, const GemvShare& share, const GemvNotes& notes, int turn)
       : tile(turn * kGemvFinishedTiles + LaneIndex() / 4),
-        rows(gemm, tile < share.tiles ? (share.first_tile + tile) * kTileRows + LaneIndex() % 4 * 2
-                                      : gemm.matrix.rows) {}
+        rows(gemm,
+             tile < share.tiles ? (share.first_tile + tile) * kTileRows + LaneIndex() % 4 * 2
+                                : gemm.matrix.rows,
+             gemm.routes.routed == Routed::kSelected ? notes.experts[0] : 0) {}
 };
 
 }  // namespace nibble::cuda

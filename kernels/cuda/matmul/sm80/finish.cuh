@@ -32,7 +32,7 @@ class BlockFinisher {
         plan_(launch.plan),
         notes_(notes),
         share_(notes.share),
-        rows_(launch.gemm, share_.first_supertile * kSupertileRows + row()),
+        rows_(launch.gemm, share_.first_supertile * kSupertileRows + row(), share_.matrix),
         ahead_(rows_.Fetch(share_.first_token + first())) {}
 
   // `buffer` is [column warp][token][row]. This function waits for the block to have written it.

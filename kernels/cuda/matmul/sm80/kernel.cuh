@@ -68,7 +68,8 @@ __global__ void __launch_bounds__(kMaxMmaWarps * 32, LeastBlocks(Tiles::kFormat,
   pipeline.StartWeights();
 
   if (threadIdx.x < launch.plan.row_warps * kSupertileRows) {
-    FourRowEpilogue::Prefetch(launch.gemm, share.first_supertile * kSupertileRows + threadIdx.x);
+    FourRowEpilogue::Prefetch(launch.gemm, share.first_supertile * kSupertileRows + threadIdx.x,
+                              share.matrix);
   }
   if (!awaits_routes && BuildAnyTable<Tiles>(launch.gemm.matrix, shared)) __syncthreads();
 

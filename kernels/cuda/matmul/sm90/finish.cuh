@@ -51,6 +51,7 @@ class WorkFinisher {
         *scale = launch.norm_scales == NormScales::kByConsumers ? common.launch_scales[rows[n]] : 1;
       }
     }
+    if (launch.stores_lines && gemm_.epilogue.bias != nullptr) PrefetchToL2(UpperBias());
   }
 
   // Finishes a work tile that is not split.
@@ -73,7 +74,7 @@ class WorkFinisher {
     constexpr int kChunks = kGated ? 4 : 8, kPitch = 16 * (kChunks + 1), kAtOnce = 8;
     constexpr int kEach = kGated ? 4 : 2;  // One stmatrix takes this many token tiles.
     const int thread = this->thread(), lane = thread % 32;
-    const bool gelu = gemm_.epilogue.gelu;
+    const float2 bias = LoadBias();
     const uint32_t lines = SharedAddress(common_.transposed[group_]);
     const uint32_t to =
         kGated ? lines + lane * kPitch + thread / 32 * 16
@@ -95,10 +96,12 @@ class WorkFinisher {
         for (int i = 0; i < min(kEach, kUsed - token_tile); ++i) {
           const float2 scale = scales[4 * (token_tile + i)];
           const auto at = [&](int j) {
-            return fmaf(sums[token_tile + i][j], j % 2 ? scale.y : scale.x, 0);
+            return fmaf(sums[token_tile + i][j], j % 2 ? scale.y : scale.x,
+                        j < 2 ? bias.x : bias.y);
           };
           if constexpr (kGated) {
-            matrices[i] = Pack(GeluOrSilu(gelu, at(0)) * at(2), GeluOrSilu(gelu, at(1)) * at(3));
+            const GateFormula& gate = gemm_.epilogue.gate;
+            matrices[i] = Pack(Activate(gate, at(0), at(2)), Activate(gate, at(1), at(3)));
           } else {
             matrices[2 * i] = Pack(at(0), at(1));
             matrices[2 * i + 1] = Pack(at(2), at(3));
@@ -135,6 +138,7 @@ class WorkFinisher {
     const ResidualChunks chunks(gemm_, work_.first_token + thread / kChunks,
                                 min(column, gemm_.matrix.rows - 8));
     const auto* scales = reinterpret_cast<const float2*>(common_.work_scales[group_]) + lane % 4;
+    const float2 bias = LoadBias();
     uint4 old[8 * kAtOnce / kStride];
     const auto for_each_line = [&](int first, auto body) {
 #pragma unroll
@@ -159,8 +163,9 @@ class WorkFinisher {
         for (int i = 0; i < 4; ++i) {
           const float2 scale = scales[4 * (token_tile + i / 2)], before = Unpack(matrices[i]);
           const float* pair = &sums[token_tile + i / 2][i % 2 * 2];
-          matrices[i] =
-              Pack(before.x + fmaf(pair[0], scale.x, 0), before.y + fmaf(pair[1], scale.y, 0));
+          const float own_bias = i % 2 ? bias.y : bias.x;
+          matrices[i] = Pack(before.x + fmaf(pair[0], scale.x, own_bias),
+                             before.y + fmaf(pair[1], scale.y, own_bias));
         }
         StoreMatricesTransposed(square + (token_tile - first) * 8 * kPitch, matrices);
       }
@@ -183,7 +188,7 @@ class WorkFinisher {
     for (int first = 0; first < work_.tokens; first += kTransposedTokens) {
       const int tile = thread() / kPasses % 4, row = thread() % kPasses * kWidth;
       int token = first + thread() / (4 * kPasses);
-      const Rows rows(gemm_, first_row() + tile * kTileRows + row);
+      const Rows rows(gemm_, first_row() + tile * kTileRows + row, matrix());
       typename Rows::Operands operands[kPasses];
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) {
@@ -266,6 +271,19 @@ class WorkFinisher {
   __device__ static int thread() { return Opaque(threadIdx.x) % kWarpgroupThreads; }
   __device__ int first_row() const {
     return Opaque(work_.first_supertile) * kSupertileRows + group_ * kWorkRows / 2;
+  }
+  __device__ int matrix() const { return gemm_.routes.routed == Routed::kGrouped ? work_.item : 0; }
+  // Returns where the bias of this thread's row g is. Rows past the matrix get its last tile's.
+  __device__ const float* UpperBias() const {
+    const int tile_row =
+        min(first_row() + thread() / 32 * kTileRows, gemm_.matrix.rows - kTileRows);
+    return gemm_.epilogue.bias + matrix() * gemm_.matrix.rows + tile_row + thread() % 32 / 4;
+  }
+  // Returns the biases of rows g and g + 8, in a matrix of whole tiles.
+  __device__ float2 LoadBias() const {
+    if (gemm_.epilogue.bias == nullptr) return {};
+    const float* upper = UpperBias();
+    return {upper[0], upper[8]};
   }
   // This is a named barrier for one consumer's threads.
   __device__ void Sync() const {

@@ -173,9 +173,9 @@ WgmmaPlan PlanGroupedWgmma(const TiledMatrix& matrix, const ExpertWork& work, in
 bool CanStoreLines(const Epilogue& epilogue, int rows, BlockSize size) {
   // Every field is named here, so that a new one does not compile until it has been considered.
   // next_norm belongs to kResidual, and the six from query_heads on belong to kQkv.
-  const auto& [kind, y, bias, next_norm, gelu, query_heads, cache, positions, places, turns,
+  const auto& [kind, y, bias, next_norm, gate, query_heads, cache, positions, places, turns,
                rope_magnitude, addend] = epilogue;
-  if (bias != nullptr || addend != nullptr) return false;
+  if (addend != nullptr) return false;
   if (rows % kTileRows != 0 || reinterpret_cast<uintptr_t>(y) % 16 != 0) return false;
   switch (kind) {
     case Epilogue::Kind::kBf16:

@@ -195,8 +195,7 @@ class Producer {
     const ExpertRoutes& routes = launch_.gemm.routes;
     const ExpertRun run = FindRun(routes, item / plan_.row_blocks, plan_.token_lines);
     const int matrix = routes.indices != nullptr ? routes.indices[run.expert] : run.expert;
-    const WorkTile work{item % plan_.row_blocks * kWorkSupertiles, run.first, run.tokens,
-                        Tiles::kMayHaveFactors ? matrix : 0};
+    const WorkTile work{item % plan_.row_blocks * kWorkSupertiles, run.first, run.tokens, matrix};
     if (LaneIndex() == 0) {
       found.work = work;
       found.matrix = matrix;
