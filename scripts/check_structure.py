@@ -3,6 +3,7 @@
 - The folders within a folder form no include cycle. The files that lie directly in it count as
   one more folder.
 - Each CMakeLists.txt lists in DEPS every target and library whose headers its files include.
+- None of them turns optimization off for a file.
 """
 
 import graphlib
@@ -80,7 +81,15 @@ def find_undeclared(includes: list[tuple[Path, str]]) -> Iterator[str]:
                 yield f"{lists} must list {' or '.join(dict.fromkeys(targets))}"
 
 
+def find_unoptimized() -> Iterator[str]:
+    """The linker may take such a file's copy of an inline function for the whole program."""
+    for root in ROOTS:
+        for lists in sorted(Path(root).rglob("CMakeLists.txt")):
+            if "-O0" in lists.read_text():
+                yield f"{lists} has -O0, which slows the standard library for all of its program"
+
+
 if __name__ == "__main__":
     found = list(read_includes())
-    faults = dict.fromkeys([*find_cycles(found), *find_undeclared(found)])
+    faults = dict.fromkeys([*find_cycles(found), *find_undeclared(found), *find_unoptimized()])
     sys.exit("\n".join(faults) or None)

@@ -4,9 +4,6 @@ nibble_library(nibble_server
        nibble_json nibble_log nibble_metrics nibble_net nibble_openai nibble_page nibble_parse
        nibble_rpc nibble_seam nibble_text CLI11::CLI11 spdlog::spdlog)
 target_compile_definitions(nibble_server PUBLIC NIBBLE_VERSION="${PROJECT_VERSION}")
-set_source_files_properties(flags.cc PROPERTIES
-  # It runs once, and optimizing CLI11 takes longer than compiling the rest of this folder.
-  COMPILE_OPTIONS -O0)
 
 # Apart, so that the service's tests need no real back end.
 nibble_library(nibble_load_model
