@@ -101,6 +101,10 @@ absl::StatusOr<JsonNode> JsonNode::Parse(std::string_view text, std::string sour
     return Invalid(source, " is not valid JSON (", Text(reason.substr(0, 200)),
                    "); correct it and save it as UTF-8, or download it again");
   }
+  return Of(std::move(root), std::move(source));
+}
+
+absl::StatusOr<JsonNode> JsonNode::Of(json root, std::string source) {
   if (!root.is_object()) return Invalid(source, " must be a JSON object, but is ", Describe(root));
   JsonNode node;
   node.document_ = std::make_shared<const Document>(Document{std::move(source), std::move(root)});

@@ -35,6 +35,7 @@ class JsonNode {
   // The document must be an object. It may start with a byte-order mark, and hold Infinity and NaN
   // as Python writes them. `source` is what errors call the text. NOT_FOUND if there is no file.
   static absl::StatusOr<JsonNode> Parse(std::string_view text, std::string source);
+  static absl::StatusOr<JsonNode> Of(nlohmann::json root, std::string source);
   static absl::StatusOr<JsonNode> Read(const std::filesystem::path& path);
   // As Read, but an absent node if there is no file.
   static absl::StatusOr<JsonNode> ReadIfExists(const std::filesystem::path& path);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <utility>
+#include <vector>
 
 #include "server/generation/refusal.h"
 #include "server/parse/json_text.h"
@@ -11,39 +13,44 @@ namespace {
 
 using nlohmann::json;
 
-// Checks a document's syntax and limits before any of it is built, and respells it as ParseBody
-// says. ordered_json would do without this pass, but takes quadratic time over a large object.
-class Respeller final : public json::json_sax_t {
+// Builds a document as ParseBody says, and stops as soon as it is past a limit. ordered_json would
+// keep the order of keys by itself, but takes quadratic time over a large object.
+class BodyReader final : public json::json_sax_t {
  public:
-  explicit Respeller(OrderedKeys ordered_keys) : ordered_keys_(ordered_keys) {}
+  explicit BodyReader(OrderedKeys ordered_keys) : ordered_keys_(ordered_keys) {}
 
-  absl::StatusOr<std::string> Run(std::string_view body) && {
+  absl::StatusOr<JsonNode> Run(std::string_view body) && {
     if (!json::sax_parse(body, this)) return error_;
     RETURN_IF_ERROR(CheckBytesBesideImages(std::ssize(body) - image_bytes_));
-    return std::move(text_);
+    return JsonNode::Of(std::move(root_), "request");
   }
 
-  bool null() override { return Value("null"); }
-  bool boolean(bool value) override { return Value(value ? "true" : "false"); }
-  bool number_integer(int64_t value) override { return Value(absl::StrCat(value)); }
-  bool number_unsigned(uint64_t value) override { return Value(absl::StrCat(value)); }
-  bool number_float(double, const std::string& spelling) override { return Value(spelling); }
+  bool null() override { return Value(nullptr); }
+  bool boolean(bool value) override { return Value(value); }
+  bool number_integer(int64_t value) override { return Value(value); }
+  bool number_unsigned(uint64_t value) override { return Value(value); }
+  bool number_float(double value, const std::string& spelling) override {
+    return ordered_depth_ > 0 ? Spell(spelling) : Value(value);
+  }
   bool string(std::string& value) override {
     if (after_image_key_) image_bytes_ += std::ssize(value);
-    return Value(AsJsonString(value));
+    return Value(std::move(value));
   }
   bool binary(json::binary_t&) override { return false; }  // Text has none.
-  bool start_object(size_t) override { return Open("{"); }
-  bool start_array(size_t) override { return Open("["); }
+  bool start_object(size_t) override { return Open(json::object(), "{"); }
+  bool start_array(size_t) override { return Open(json::array(), "["); }
   bool end_object() override { return Close('}'); }
   bool end_array() override { return Close(']'); }
 
   bool key(std::string& name) override {
-    Separate();
-    absl::StrAppend(&text_, AsJsonString(name), ":");
+    if (ordered_depth_ > 0) {
+      Separate();
+      absl::StrAppend(&text_, AsJsonString(name), ":");
+      return true;
+    }
+    member_ = &(*open_.back())[name];
     after_ordered_key_ = std::ranges::count(ordered_keys_, name) > 0;
-    after_image_key_ =
-        ordered_depth_ == 0 && (name == "url" || name == "image_url" || name == "data");
+    after_image_key_ = name == "url" || name == "image_url" || name == "data";
     return true;
   }
 
@@ -56,35 +63,53 @@ class Respeller final : public json::json_sax_t {
   }
 
  private:
+  // Returns where the next value of the document goes.
+  json& Place() {
+    if (open_.empty()) return root_;
+    return open_.back()->is_array() ? open_.back()->emplace_back() : *member_;
+  }
+
   void Separate() {
     if (!text_.empty() && std::string_view("{[:").find(text_.back()) == text_.npos) text_ += ',';
   }
 
-  bool Value(std::string_view spelling) {
-    Separate();
-    text_ += spelling;
+  bool Count() {
     after_ordered_key_ = after_image_key_ = false;
     return ++values_ <= kMaxJsonValues ||
            Fail(Invalid("the body may have at most ", kMaxJsonValues, " JSON values"));
   }
 
-  bool Open(std::string_view bracket) {
-    if (++depth_ > kMaxJsonDepth) {
+  bool Spell(std::string_view spelling) {
+    Separate();
+    text_ += spelling;
+    return Count();
+  }
+
+  bool Value(json value) {
+    if (ordered_depth_ > 0) return Spell(value.dump());
+    Place() = std::move(value);
+    return Count();
+  }
+
+  bool Open(json empty, std::string_view bracket) {
+    if (std::ssize(open_) + ordered_depth_ >= kMaxJsonDepth) {
       return Fail(Invalid("the body may nest at most ", kMaxJsonDepth, " levels deep"));
     }
-    if (after_ordered_key_ && ordered_depth_ == 0) {
-      ordered_depth_ = depth_;
-      ordered_start_ = text_.size();
+    if (after_ordered_key_ || ordered_depth_ > 0) {
+      ++ordered_depth_;
+      return Spell(bracket);
     }
-    return Value(bracket);
+    open_.push_back(&(Place() = std::move(empty)));
+    return Count();
   }
 
   bool Close(char bracket) {
-    text_ += bracket;
-    if (depth_-- == ordered_depth_) {
-      text_.replace(ordered_start_, text_.npos, AsJsonString(text_.substr(ordered_start_)));
-      ordered_depth_ = 0;
+    if (ordered_depth_ == 0) {
+      open_.pop_back();
+      return true;
     }
+    text_ += bracket;
+    if (--ordered_depth_ == 0) Place() = std::exchange(text_, {});
     return true;
   }
 
@@ -94,23 +119,22 @@ class Respeller final : public json::json_sax_t {
   }
 
   const OrderedKeys ordered_keys_;
-  std::string text_;
+  json root_;
+  std::vector<json*> open_;  // The containers that have begun and not ended.
+  json* member_ = nullptr;   // The value of the last key.
+  std::string text_;         // The value of an ordered key, so far.
   absl::Status error_;
   int values_ = 0;
-  int depth_ = 0;
   bool after_ordered_key_ = false;
   bool after_image_key_ = false;
   int64_t image_bytes_ = 0;
-  int ordered_depth_ = 0;  // Of the value that will become a string, or 0 outside any.
-  size_t ordered_start_ = 0;
+  int ordered_depth_ = 0;  // The open containers in text_.
 };
 
 }  // namespace
 
 absl::StatusOr<JsonNode> ParseBody(std::string_view body, OrderedKeys ordered_keys) {
-  ASSIGN_OR_RETURN(const std::string text,
-                   Respeller(ordered_keys).Run(WithoutLoneSurrogates(body)));
-  return JsonNode::Parse(text, "request");
+  return BodyReader(ordered_keys).Run(WithoutLoneSurrogates(body));
 }
 
 absl::StatusOr<std::vector<JsonNode>> ParseList(const JsonNode& node, std::string_view name,
