@@ -206,11 +206,13 @@ class Consumer {
   }
 
   // The inner loop for FP8 inputs. The tiles' bytes are the operands as they are. The tensor cores
-  // sum a stage from zero, for half of the tokens at a time, and that is added to `sums` in fp32
-  // while they work for the other consumer.
+  // sum a stage from zero, for a part of the tokens at a time, and that is added to `sums` in fp32
+  // while they work on the next part, or for the other consumer.
   template <int kUsed>
   __device__ __forceinline__ void MultiplyInFp8(int segment, float (&sums)[kUsed][4]) {
-    constexpr int kHalf = kUsed / 2;
+    // A part has an even number of token tiles. With up to 8, there are registers for two parts.
+    constexpr int kParts = kUsed > 16 && kUsed % 8 == 0 ? 4 : 2, kEach = kUsed / kParts;
+    constexpr int kAhead = kEach <= 8;
     int left = launch_.x_pitch / kTileColumns - segment;
 #pragma unroll 1
     do {
@@ -225,26 +227,30 @@ class Consumer {
         LoadShared<1>(&scales,
                       ring_.weights() + tile_ + Tiles::kFormat.code_bytes() + LaneIndex() / 4 * 4);
       scales = ScaledPair(scales, 1 / Fp8Scheme::kUnitScale);
+      const float2 scale = Tiles::kGroups > 0 ? Unpack(scales) : float2{1, 1};
+      float parts[1 + kAhead][kEach][4];
 #pragma unroll
-      for (int first = 0; first < kUsed; first += kHalf) {
-        float part[kHalf][4];
-        BeginWgmmas();
+      for (int part = -kAhead; part < kParts; ++part) {
+        if (const int next = part + kAhead; next < kParts) {
+          BeginWgmmas();
 #pragma unroll
-        for (int j = 0; j < 4; ++j)
-          Fp8Wgmma<kHalf>(part, a[j],
-                          WgmmaDescriptor(ring_.lines() / 16 + first * 8 * 128 / 16 + 2 * j),
-                          j > 0);
-        CommitWgmmas();
-        AwaitWgmmasBut<0>();
-        Pin<kHalf>(part);
-        if (first > 0) ring_.Release(ring_.empty());
-        const float2 scale = Tiles::kGroups > 0 ? Unpack(scales) : float2{1, 1};
-#pragma unroll
-        for (int i = 0; i < 4 * kHalf; ++i) {
-          float& sum = sums[first + i / 4][i % 4];
-          sum = fmaf(part[i / 4][i % 4], i % 4 < 2 ? scale.x : scale.y, sum);
+          for (int j = 0; j < 4; ++j) {
+            Fp8Wgmma<kEach>(
+                parts[next & kAhead], a[j],
+                WgmmaDescriptor(ring_.lines() / 16 + next * kEach * 8 * 128 / 16 + 2 * j), j > 0);
+          }
+          CommitWgmmas();
         }
-        Pin<kHalf>(sums + first);
+        if (part < 0) continue;
+        part + 1 < kParts ? AwaitWgmmasBut<kAhead>() : AwaitWgmmasBut<0>();
+        Pin<kEach>(parts[part & kAhead]);
+        if (part + 1 == kParts) ring_.Release(ring_.empty());
+#pragma unroll
+        for (int i = 0; i < 4 * kEach; ++i) {
+          float& sum = sums[part * kEach + i / 4][i % 4];
+          sum = fmaf(parts[part & kAhead][i / 4][i % 4], i % 4 < 2 ? scale.x : scale.y, sum);
+        }
+        Pin<kEach>(sums + part * kEach);
       }
       ring_.Advance();
       left -= launch_.plan.segments;
