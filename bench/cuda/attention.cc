@@ -23,7 +23,7 @@ constexpr Heads kHeads[] = {{"Llama-3.1-8B", 32, 8, 128, 0},
 struct Step {
   int rows, tokens, context;
 };
-constexpr Step kSteps[] = {{1, 1, 640},   {32, 1, 640},    {1, 1, 65536},
+constexpr Step kSteps[] = {{1, 1, 640},   {32, 1, 640},    {256, 1, 640},   {1, 1, 65536},
                            {32, 1, 4096}, {4, 2048, 2048}, {1, 4096, 32768}};
 
 // The cache's memory, whose random bf16 values also make valid FP8.

@@ -339,6 +339,21 @@ TEST_P(AttentionTest, Fp8GroupSizes) {
   for (const int group : {1, 7, 9, 20}) Check(Fp8({2, group, 128}), {5, 200}, {{0, 19}, {70, 5}});
 }
 
+// On an H100, over 528 pairs of a row and a KV head take a kernel of their own.
+TEST_P(AttentionTest, Fp8Crowd) {
+  std::vector<int> positions(64, 2);
+  positions.insert(positions.end(), {kPadding, 0, 130, 400});
+  Check(Fp8({8, 3, 128}), positions, {});
+}
+
+TEST_P(AttentionTest, LargeFp8Crowds) {
+  std::vector<int> positions;
+  for (int row = 0; row < 140; ++row) positions.push_back(row == 5 ? 3000 : 37 * row % 700);
+  Check(Fp8({8, 4, 128}), positions, {{70, 20}});
+  Check(WithSinks(Fp8({4, 8, 96, /*window=*/100})), positions, {});
+  Check(Fp8({4, 9, 128}), positions, {});
+}
+
 TEST_P(AttentionTest, Fp8Windows) {
   for (const auto& [head_dim, window] :
        {std::pair{16, 1}, {64, 65}, {128, 33}, {256, 100}, {512, 40}}) {

@@ -7,13 +7,11 @@ namespace nibble::cuda {
 namespace {
 
 // The decode kernel prepares its own heads only if no other row needs the results, and it has
-// shared memory for the queries beside its rings. In FP8 it has no time to spare, so there a launch
-// costs less than preparing several items in each block. It has no M-RoPE.
+// shared memory for the queries beside its rings. In a crowd a launch costs less than preparing
+// several items in each block. It has no M-RoPE.
 bool DecodePrepares(const Attention& a, const GpuLimits& limits) {
-  const bool is_busy =
-      a.cache.format == KvFormat::kFp8 && a.decode_rows * a.cache.kv_heads > 4 * limits.sm_count;
   return !a.chained && a.width == 1 && a.preparation.kv_parts > 0 && limits.takes_halves() &&
-         !is_busy && a.preparation.grid_positions == nullptr;
+         !IsCrowded(a, limits) && a.preparation.grid_positions == nullptr;
 }
 
 }  // namespace

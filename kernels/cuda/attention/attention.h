@@ -63,6 +63,13 @@ Attention AttentionOf(const AttentionParams& params, const AttentionBuffers& buf
 // Refuses buffers that are not aligned for the kernels' 16-byte accesses.
 absl::Status CheckAlignment(const AttentionBuffers& buffers);
 
+// Whether decode attention over an FP8 cache has many work items for each SM, on a GPU with the
+// shared memory to run several at once.
+inline bool IsCrowded(const Attention& a, const GpuLimits& limits) {
+  return a.cache.format == KvFormat::kFp8 && limits.takes_halves() &&
+         a.decode_rows * a.cache.kv_heads > 4 * limits.sm_count;
+}
+
 // Launches whichever of the kernels below the rows need.
 cudaError_t LaunchAttention(const Queue& queue, const Attention& attention);
 

@@ -27,6 +27,9 @@
 // The queries pass through shared memory only where this kernel prepares them.
 // Within a warp, lane 4g + t works on heads g and g + 8 of the set (online_softmax.cuh).
 //
+// The kCrowded form takes a large batch over an FP8 cache, whose short items are mostly latency. It
+// has shorter rings and fewer registers, so that three blocks share an SM.
+//
 // The kWide form takes a step that verifies drafts. Most of the MMA's rows are idle for one token,
 // so it fills them with the heads of the row's other tokens, each with a causal mask of its own.
 //
@@ -45,13 +48,19 @@
 namespace nibble::cuda {
 namespace {
 
+enum class Form { kPlain, kCrowded, kWide };
+
+// The most blocks on an SM.
+template <Form kForm>
+constexpr int kSmBlocks = kForm == Form::kCrowded ? 3 : 2;
+
 // A stage holds one warp's keys and values of one step.
 template <int kDim, class Element>
 using StageOf = KvStage<Element, kDim, 32 / sizeof(Element), kPartDim<kDim>, kPartDim<kDim>>;
 // The rings and the teams' scores need at most 96 KB, which every GPU allows. A ring has
-// six stages for heads of 64, three for 128, and two for wider heads.
-template <int kDim>
-constexpr int kRingBytes = kParts<kDim> == 1 ? 24 << 10 : 16 << 10;
+// six stages for heads of 64, three for 128, and two for wider heads or in a crowd.
+template <int kDim, Form kForm = Form::kPlain>
+constexpr int kRingBytes = kParts<kDim> == 1 && kForm != Form::kCrowded ? 24 << 10 : 16 << 10;
 
 // Each lane's scores of each of its two queries, four for 16 keys. Steps use the two buffers in
 // turn, so that one barrier is enough.
@@ -64,31 +73,12 @@ constexpr int kQueriesAt = kDecodeWarps* kRingBytes<kDim> +
 template <int kDim>
 constexpr int kQueryPitch = kDim + 8;
 
-// The first pages of a block's next item, which L2 fetches while the block ends one item and begins
-// that one. In FP8 the memory would otherwise idle for a third of a short item. A lane has a page.
-class NextPages {
- public:
-  NextPages() = default;
-  __device__ NextPages(const Attention& a, const WorkRow& row, const Split& split, int kv_head)
-      : kv_head_(kv_head) {
-    constexpr int kBytes = 64 << 10;
-    const int page = split.first_page + threadIdx.x;
-    if (page < split.end_page && threadIdx.x * 2 * a.cache.values_offset() < kBytes)
-      page_id_ = a.pages[row.first_page + page];
-  }
-
-  __device__ void Prefetch(const CacheView& cache) const {
-    if (page_id_ >= 0) PrefetchToL2(cache.Keys<Fp8>(page_id_, kv_head_), 2 * cache.values_offset());
-  }
-
- private:
-  int kv_head_ = 0, page_id_ = -1;
-};
-
 // One block's work on one item. Here a `step` counts from the split's first, and a
 // `page_id` is the page of the cache that the table gives for it.
-template <int kDim, class Element, bool kWide>
+template <int kDim, class Element, Form kForm>
 class WorkItem {
+  static constexpr bool kWide = kForm == Form::kWide, kCrowded = kForm == Form::kCrowded;
+
  public:
   __device__ WorkItem(const DecodeLaunch& launch, const Split& split, int set, std::byte* shared)
       : launch_(launch),
@@ -99,9 +89,9 @@ class WorkItem {
         shared_(shared) {}
 
   // `one_round` says that no block has a second item.
-  __device__ void Run(bool one_round, const NextPages& next) {
+  __device__ void Run(bool one_round) {
     if (kWide && set_.heads <= 0) return;
-    const bool prepares = !kWide && a_.preparation.qkv != nullptr;
+    const bool prepares = kForm == Form::kPlain && a_.preparation.qkv != nullptr;
     const int page_ids = FirstPageIds(),
               newest_page_id = a_.pages[row_.first_page + row_.first_new_position / kPageTokens];
     const int early_stages = CopyEarlyStages(page_ids, prepares);
@@ -121,11 +111,10 @@ class WorkItem {
     const int2 upper = VisibleTo(LaneIndex() / 4), lower = VisibleTo(LaneIndex() / 4 + 8);
     const int begin = VisibleTo(kMaxSetHeads).x, end = VisibleTo(0).y;
     // A set of up to 8 heads leaves MMA rows 8 to 15 empty.
-    const int query_rows = set_.heads <= 8 ? 1 : 2;
+    const int query_rows = kCrowded || set_.heads <= 8 ? 1 : 2;
     for (int step = 0, stage = 0; step < steps_; ++step) {
       const int next_id = PageId(step + kStages);
       const int key = FirstKey(step);
-      if (kIsFp8<Element> && step == max(0, steps_ - kStages)) next.Prefetch(a_.cache);
       AwaitCopiesBut<kStages - 1>();
       __syncwarp();
       typename Softmax::Scores scores = {};
@@ -146,10 +135,10 @@ class WorkItem {
 
  private:
   using Stage = StageOf<kDim, Element>;
-  using Softmax = OnlineSoftmax<Stage>;
+  using Softmax = OnlineSoftmax<Stage, /*kFolded=*/kCrowded>;
   static constexpr int kPart = kPartDim<kDim>, kWarpKeys = Stage::kKeys,
                        kStepKeys = kDecodeWarps / kParts<kDim> * kWarpKeys;
-  static constexpr int kStages = kRingBytes<kDim> / Stage::kBytes;
+  static constexpr int kStages = kRingBytes<kDim, kForm> / Stage::kBytes;
 
   __device__ static int part() { return threadIdx.x / 32 % kParts<kDim>; }
 
@@ -207,7 +196,7 @@ class WorkItem {
   __device__ int FirstPageIds() const { return PageId(min(LaneIndex(), kStages - 1)); }
 
   __device__ float* Ring(int warp) const {
-    return reinterpret_cast<float*>(shared_ + warp * kRingBytes<kDim>);
+    return reinterpret_cast<float*>(shared_ + warp * kRingBytes<kDim, kForm>);
   }
   __device__ uint32_t StageAddress(int stage) const {
     return SharedAddress(Ring(threadIdx.x / 32)) + stage * Stage::kBytes;
@@ -257,7 +246,8 @@ class WorkItem {
       return head < set_.heads ? a_.q + set_.At(launch_, head).Offset(a_) + part() * kPart
                                : nullptr;
     };
-    const Bf16 *upper = Opaque(query(LaneIndex() / 4)), *lower = Opaque(query(LaneIndex() / 4 + 8));
+    const Bf16 *upper = Opaque(query(LaneIndex() / 4)),
+               *lower = kCrowded ? nullptr : Opaque(query(LaneIndex() / 4 + 8));
 
     PdlWait();
     softmax.LoadQueries(upper, lower, a_.cache.head_dim - part() * kPart);
@@ -358,31 +348,23 @@ class WorkItem {
       kStepKeys;
 };
 
-template <int kDim, class Element, bool kWide>
-__global__ void __launch_bounds__(kDecodeThreads, 2)
+template <int kDim, class Element, Form kForm>
+__global__ void __launch_bounds__(kDecodeThreads, kSmBlocks<kForm>)
     DecodeAttentionKernel(const __grid_constant__ DecodeLaunch launch) {
   extern __shared__ __align__(128) std::byte shared[];
   PdlLaunchDependents();
   if (!launch.attention.history_readable_early) PdlWait();
   const int sets = launch.sets;
-  SplitList<kWide> splits(launch);
+  SplitList<kForm == Form::kWide> splits(launch);
   const int items = splits.size() * sets;
-  Split ahead{};
   for (int item = blockIdx.x; item < items; item += gridDim.x) {
-    const Split split = kIsFp8<Element> && item != blockIdx.x ? ahead : splits.At(item / sets);
-    NextPages next;
-    if (const int later = item + gridDim.x; kIsFp8<Element> && later < items) {
-      ahead = splits.At(later / sets);
-      next = {launch.attention, WorkRow::At<kWide>(launch, ahead.row), ahead,
-              later % sets / launch.sets_per_kv_head};
-    }
-    WorkItem<kDim, Element, kWide>(launch, split, item % sets, shared)
-        .Run(/*one_round=*/items <= gridDim.x, next);
+    WorkItem<kDim, Element, kForm>(launch, splits.At(item / sets), item % sets, shared)
+        .Run(/*one_round=*/items <= gridDim.x);
   }
   PdlWait();  // A block without an item must wait too.
 }
 
-template <int kDim, class Element, bool kWide>
+template <int kDim, class Element, Form kForm>
 cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
   const GpuLimits& limits = queue.limits;
   const int gqa_group = a.query_heads / a.cache.kv_heads;
@@ -392,17 +374,21 @@ cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
   const int sets_per_kv_head = CeilDiv(packed_tokens * gqa_group, kMaxSetHeads);
   const int sets = sets_per_kv_head * a.cache.kv_heads;
 
-  const int shared_bytes =
-      limits.takes_halves() ? limits.half_shared_bytes() : kQueriesAt<kDim, Element>;
-  // With more items than SMs, each SM gets two blocks, which hide each other's gaps between items.
+  const int shared_bytes = kForm == Form::kCrowded ? kDecodeWarps * kRingBytes<kDim, kForm>
+                           : limits.takes_halves() ? limits.half_shared_bytes()
+                                                   : kQueriesAt<kDim, Element>;
+  // With more items than SMs, each SM gets several blocks, which hide each other's gaps between
+  // items.
   const int likely_items = rows * sets * (limits.deterministic ? kShortSplits : 1);
-  const int blocks_per_sm = limits.takes_halves() && likely_items > limits.sm_count ? 2 : 1;
+  const int blocks_per_sm =
+      limits.takes_halves() && likely_items > limits.sm_count ? kSmBlocks<kForm> : 1;
   const Grid grid{dim3(blocks_per_sm * limits.sm_count), kDecodeThreads, shared_bytes};
 
   // Splits of a common length post at most two results for each block, which always fit in the
   // mailboxes. Deterministic splits grow with the rows, so those may take several launches.
   const int most_row_bytes = kMaxFixedSplits * packed_tokens * a.query_heads *
-                             DecodeMerger<kDim, kWide>::kHeadMailboxes * sizeof(float4);
+                             DecodeMerger<kDim, kForm == Form::kWide>::kHeadMailboxes *
+                             sizeof(float4);
   const int rows_at_once = limits.deterministic ? kMailboxBytes / most_row_bytes : rows;
   if (rows_at_once == 0) return cudaErrorInvalidValue;
   for (int row = 0; row < rows; row += rows_at_once) {
@@ -418,7 +404,7 @@ cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
                               .wanted_splits = std::max<int>(1, grid.blocks.x / sets),
                               .mailboxes = queue.mailboxes};
     if (const cudaError_t error =
-            Launch<DecodeAttentionKernel<kDim, Element, kWide>>(queue, grid, launch)) {
+            Launch<DecodeAttentionKernel<kDim, Element, kForm>>(queue, grid, launch)) {
       return error;
     }
   }
@@ -429,8 +415,12 @@ cudaError_t LaunchOf(const Queue& queue, const Attention& a) {
 
 cudaError_t LaunchDecodeAttention(const Queue& queue, const Attention& a) {
   return WithHeadsOf(a.cache, [&]<int kDim, class Element>() {
-    return a.width > 1 ? LaunchOf<kDim, Element, true>(queue, a)
-                       : LaunchOf<kDim, Element, false>(queue, a);
+    if (a.width > 1) return LaunchOf<kDim, Element, Form::kWide>(queue, a);
+    if constexpr (kDim == 128 && kIsFp8<Element>) {
+      if (IsCrowded(a, queue.limits) && a.query_heads <= 8 * a.cache.kv_heads)
+        return LaunchOf<kDim, Element, Form::kCrowded>(queue, a);
+    }
+    return LaunchOf<kDim, Element, Form::kPlain>(queue, a);
   });
 }
 

@@ -23,7 +23,10 @@ namespace nibble::cuda {
 
 // The queries are the MMA's 16 rows. Lane 4g + t works on queries g and g + 8, which have the
 // indices 0 and 1 in every array of two.
-template <class Stage>
+//
+// The kFolded form, for FP8, has only queries 0 to 7. Rows 8 to 15 of its output hold the odd
+// elements of the same queries, which halves its registers.
+template <class Stage, bool kFolded = false>
 struct OnlineSoftmax {
   static constexpr int kKeys = Stage::kKeys, kKeyDim = Stage::kKeyDim, kValueDim = Stage::kValueDim;
   static constexpr bool kFp8 = kIsFp8<typename Stage::Element>;
@@ -31,7 +34,8 @@ struct OnlineSoftmax {
   using Scores = float[kKeys / 8][4];
 
   uint32_t q[kKeyDim / 16][4];
-  float out[kValueDim / 8][4] = {};           // Each entry is an MMA accumulator of 8 elements.
+  // Each entry is an MMA accumulator of 8 elements or, folded, of 16.
+  float out[kValueDim / (kFolded ? 16 : 8)][4] = {};
   float max_score[2] = {kNoScore, kNoScore};  // m, which includes the factor log2(e).
   float lane_total[2] = {};                   // t is the sum of this over a row's four lanes.
 
@@ -135,7 +139,8 @@ struct OnlineSoftmax {
       max_score[query] = new_max;
       lane_total[query] *= rescale;
 #pragma unroll
-      for (int i = 0; i < kValueDim / 4; ++i) out[i / 2][2 * query + i % 2] *= rescale;
+      for (int i = 0; i < kValueDim / 4; ++i)
+        (kFolded ? out[i / 4][i % 4] : out[i / 2][2 * query + i % 2]) *= rescale;
 #pragma unroll
       for (int n = 0; n < kKeys / 8; ++n) {
         const float first = Exp2(scores[n][2 * query] - new_max);
@@ -159,7 +164,10 @@ struct OnlineSoftmax {
           // each.
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            Mma(out[4 * d + i], weights[n], TinyE4M3Pair(b[i / 2 * 2], i % 2, i % 2 + 2),
+            const uint32_t(&p)[4] = weights[n];
+            const uint32_t in_lower_rows[4] = {0, p[0], 0, p[2]};
+            Mma(out[(4 * d + i) >> kFolded], kFolded && i % 2 ? in_lower_rows : p,
+                TinyE4M3Pair(b[i / 2 * 2], i % 2, i % 2 + 2),
                 TinyE4M3Pair(b[i / 2 * 2 + 1], i % 2, i % 2 + 2));
           }
         } else {
@@ -173,6 +181,7 @@ struct OnlineSoftmax {
   // Returns this lane's pair `d` of a query's output, which is yet to be divided by t.
   __device__ __forceinline__ float2 Output(int query, int d) const {
     if constexpr (!kFp8) return {out[d][2 * query], out[d][2 * query + 1]};
+    if constexpr (kFolded) return {out[d / 2][d % 2] * kLift, out[d / 2][2 + d % 2] * kLift};
     return {out[d & ~1][2 * query + d % 2] * kLift, out[d | 1][2 * query + d % 2] * kLift};
   }
 
