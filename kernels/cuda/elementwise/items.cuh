@@ -41,10 +41,8 @@ __device__ RunOf<T> LoadRun(const T* from, size_t left = kRunElements) {
 }
 
 __device__ inline void StoreRun(const RunOf<Bf16>& run, Bf16* to, size_t left = kRunElements) {
-  if (IsWideRun(to, left)) {
-    *reinterpret_cast<RunOf<Bf16>*>(to) = run;
-    return;
-  }
+  // The compiler would merge a plain assignment with the narrow stores below.
+  if (IsWideRun(to, left)) return __stwb(reinterpret_cast<uint4*>(to), BitCast<uint4>(run));
 #pragma unroll
   for (int i = 0; i < kRunElements; ++i) {
     if (i < left) to[i] = run[i];
