@@ -49,7 +49,10 @@ void ExpectCovers(const MmaPlan& plan, int rows, int tokens, const GpuLimits&) {
 void ExpectCovers(const WgmmaPlan& plan, int rows, int tokens, const GpuLimits& gpu) {
   EXPECT_TRUE(gpu.wgmma);
   EXPECT_GE(plan.row_blocks * kWorkRows, rows);
-  EXPECT_GE(plan.token_blocks * plan.token_lines, tokens);
+  EXPECT_GE(plan.FirstToken(plan.token_blocks), tokens);
+  EXPECT_LT(plan.FirstToken(plan.token_blocks - 1), tokens);
+  // The token blocks are within one step of each other, but for the last one's ragged end.
+  EXPECT_LT(plan.FirstToken(plan.token_blocks) - tokens, plan.narrowing);
   EXPECT_TRUE(plan.splits == 1 || plan.grid >= plan.items());
 }
 
@@ -58,7 +61,7 @@ TEST(GemmPlan, CoversTheProductWithinEachGpusLimits) {
   for (const GpuLimits& gpu : Gpus()) {
     for (const auto [rows, columns] : shapes) {
       for (const TiledMatrix& matrix : MatricesOf(rows, columns)) {
-        for (const int tokens : {1, 8, 9, 33, 65, 129, 8192}) {
+        for (const int tokens : {1, 8, 9, 33, 65, 129, 257, 600, 2068, 8192}) {
           const GemmPlan plan = PlanGemm(matrix, tokens, gpu);
           SCOPED_TRACE(testing::Message()
                        << gpu.sm_count << " SMs, " << matrix.format.bits << " bits, " << rows

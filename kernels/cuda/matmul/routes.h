@@ -85,6 +85,9 @@ struct ExpertRoutes {
   // Whether x has a row for each token, as a gate/up product's has, and not for each assignment.
   // The GEMV ignores this: its x is by token for kSelected, and by assignment for kReduced.
   bool x_by_token = false;
+  // Whether x is a copy of those rows in the order of `sources`, while the norm is still by token.
+  // Only the whole-SM wgmma kernel takes such a copy.
+  bool x_is_gathered = false;
   // If the launch has only some of the experts, this gives each expert's index among its matrices,
   // or -1 to skip it.
   const int32_t* indices = nullptr;

@@ -5,6 +5,7 @@
 #include "kernels/cuda/matmul/copy_input.h"
 #include "kernels/cuda/matmul/round_input.h"
 #include "kernels/cuda/moe/combine.h"
+#include "kernels/spec/buffer_check.h"
 #include "kernels/spec/elementwise.h"
 
 namespace nibble::cuda {
@@ -84,6 +85,27 @@ class BankProducts {
     return ToStatus(error, "prepare an input");
   }
 
+  // The TMA loads x faster than the kernel can gather it. On an H100 that just pays for a sorted
+  // copy when 1,536 rows multiply it.
+  bool RepaysGathering(const Gemm& gemm, const GemmPlan& plan) const {
+    constexpr int kLeastRows = 2048;
+    const auto* wgmma = std::get_if<WgmmaPlan>(&plan);
+    return wgmma != nullptr && wgmma->size == BlockSize::kWholeSm && gemm.routes.x_by_token &&
+           gemm.x == x_ && gemm.matrix.rows >= kLeastRows;
+  }
+
+  absl::Status Gather(Gemm& gemm) const {
+    const int columns = params_.bank.columns;
+    const CopyRowsBuffers buffers{.x = {x_, Elements(gemm.x_rows(), columns)},
+                                  .y = {copy_, Elements(gemm.tokens, columns)},
+                                  .sources = {gemm.routes.sources, Elements(gemm.tokens, 1)}};
+    gemm.x = copy_;
+    gemm.routes.x_is_gathered = true;
+    return ToStatus(
+        Enqueue(queue_, CopyRowsParams{gemm.tokens, columns, columns, columns}, buffers),
+        "gather an input");
+  }
+
   absl::Status Multiply(const std::vector<ExpertSet>& sets, const Array<int32_t>& orders,
                         const ExpertRoutes& routes, const Epilogue& epilogue) const {
     Gemm gemm = Gemm::OfExperts(sets.front().tiles, x_, params_.routes.tokens, routes, epilogue);
@@ -108,6 +130,7 @@ class BankProducts {
       gemm.epilogue.bias = set.biases.data();
       const std::optional<GemmPlan> plan = Plan(set, routes.routed);
       NIBBLE_CHECK(plan.has_value());
+      if (sets.size() == 1 && RepaysGathering(gemm, *plan)) RETURN_IF_ERROR(Gather(gemm));
       RETURN_IF_ERROR(ToStatus(LaunchGemm(queue_, gemm, *plan), "launch an expert product"));
     }
     return absl::OkStatus();

@@ -56,9 +56,9 @@ __global__ void __launch_bounds__(kTokenTiles == kLeanTokenTiles ? 512 : kWgmmaT
     }
     StageRing<Tiles, kTokenTiles> ring(launch, wgmma_shared);
     for (int stage = 0; stage < launch.plan.stages; ++stage, ring.Advance()) {
-      // One thread arrives with the TMA's byte count. In a grouped product, so does each lane of
-      // the warp that copies the tokens.
-      ring.full().Init(grouped ? 1 + 32 : 1);
+      // One thread arrives with the TMA's byte count. Where a warp copies the tokens, so does each
+      // of its lanes.
+      ring.full().Init(grouped && !MapsRuns<kTokenTiles>(launch) ? 1 + 32 : 1);
       ring.empty().Init(cluster * 2 * kWarpgroupThreads / 32);
     }
     Mbarrier{SharedAddress(&common.scales_are_ready)}.Init(kWarpgroupThreads - 32);

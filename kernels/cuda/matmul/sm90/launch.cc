@@ -91,10 +91,11 @@ cudaError_t PrepareWgmmaLaunch(const Queue& queue, WgmmaLaunch& launch) {
     if (const cudaError_t error = EncodeWeights(gemm, band, tiles, launch.weights_maps[band]))
       return error;
   }
-  if (!grouped) {
-    if (const cudaError_t error =
-            EncodeX(gemm, launch.x_pitch, plan.token_lines / plan.cluster, launch.x_map))
-      return error;
+  launch.maps_runs = grouped && plan.size == BlockSize::kWholeSm &&
+                     (!gemm.routes.x_by_token || gemm.routes.x_is_gathered);
+  if (!grouped || launch.maps_runs) {
+    const int lines = grouped ? kRunBoxLines : plan.token_lines / plan.cluster;
+    if (const cudaError_t error = EncodeX(gemm, launch.x_pitch, lines, launch.x_map)) return error;
   }
   return launch.norm_scales == NormScales::kByEarlierKernel && !plan.fp8
              ? LaunchNormScales(queue, gemm)

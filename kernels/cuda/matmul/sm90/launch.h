@@ -25,12 +25,15 @@ struct WgmmaLaunch {
   NormScales norm_scales;
   bool rereads_weights;  // If it is false, the weights are marked for early eviction from L2.
   bool stores_lines;     // This is CanStoreLines.
+  // Whether the TMA loads a grouped product's x, which it can if that is in the order of the sorted
+  // assignments. Only the whole-SM kernel has the code for it.
+  bool maps_runs;
   Gemm gemm;
   // The TMA's view of each band of the weights, as [matrix][row of supertiles][half of a
   // supertile][word]. A box is the weights of one stage.
   CUtensorMap weights_maps[kMaxBands];
-  // Its view of an unrouted product's x. A box is a block's share of the lines of one stage, with
-  // zeros past the last token.
+  // Its view of x, with zeros past the last row. A box is a block's share of the lines of one stage
+  // or, with maps_runs, kRunBoxLines of them.
   CUtensorMap x_map;
 };
 

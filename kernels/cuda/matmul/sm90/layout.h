@@ -42,6 +42,9 @@ inline constexpr int kMixedTotalTokenTiles = 4;
 // A kernel for up to `most` token tiles has an inner loop for each multiple of this step.
 constexpr int TokenTileStep(int most) { return most == kHalfSmTokenTiles ? 2 : 4; }
 
+// The TMA loads a sorted run in boxes of this many lines.
+inline constexpr int kRunBoxLines = 8 * TokenTileStep(kWholeSmTokenTiles);
+
 // Up to this many rows of x, each block works out the norm scales. With more, a launch before it
 // does.
 inline constexpr int kOwnNormTokens = 128;

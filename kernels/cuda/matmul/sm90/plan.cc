@@ -67,6 +67,13 @@ std::optional<WgmmaPlan> Complete(BlockSize size, int token_tiles, int splits, i
   return plan;
 }
 
+// A block's items then cost about the same, so the SMs end together.
+void EvenOutTokenBlocks(int tokens, WgmmaPlan& plan) {
+  plan.narrowing = 8 * TokenTileStep(MostTokenTiles(plan.size));
+  const int spare = plan.token_blocks * plan.token_lines - tokens;
+  plan.wide_blocks = plan.token_blocks - spare / plan.narrowing;
+}
+
 // Wide work tiles read L2 at close to its limit, and most of that is x.
 bool SuitsClusters(const WgmmaPlan& plan) {
   return plan.size == BlockSize::kWholeSm && plan.splits == 1 && plan.token_blocks > 1 &&
@@ -110,6 +117,7 @@ std::vector<WgmmaPlan> WgmmaCandidates(const TiledMatrix& matrix, int tokens, in
           continue;
         auto plan = Complete(size, token_tiles, splits, parts, token_blocks, matrix, limits, fp8);
         if (!plan) continue;
+        EvenOutTokenBlocks(tokens, *plan);
         if (SuitsClusters(*plan)) plan->cluster = 2;
         plans.push_back(*plan);
       }
@@ -132,7 +140,10 @@ double EstimatedClocks(const WgmmaPlan& plan, const TiledMatrix& matrix, const G
       plan.fp8 ? 6000 + 25 * lines : 3000 + 10 * lines * plan.segments / plan.splits;
   const double finish = plan.splits > 1 ? merge : 12 * lines;
   const double steps = CeilDiv(matrix.column_tiles(), tiles * plan.splits);
-  return rounds * (steps * step + finish) + (half_sm ? 0 : 3000);
+  // The busiest SM has a widest work tile, and otherwise its share of the narrower ones.
+  const double mean_width = plan.FirstToken(plan.token_blocks) / lines / plan.token_blocks;
+  return (1 + (rounds - 1) * (half_sm ? 1 : 0.15 + 0.85 * mean_width)) * (steps * step + finish) +
+         (half_sm ? 0 : 3000);
 }
 
 std::vector<WgmmaPlan> GroupedWgmmaCandidates(const TiledMatrix& matrix, const ExpertWork& work,

@@ -35,6 +35,14 @@ struct WgmmaPlan {
   int cluster = 1;
   bool fp8 = false;  // Whether x is what LaunchRoundToFp8 makes of it.
 
+  // In an unrouted product, the token blocks from number `wide_blocks` on have `narrowing` fewer
+  // tokens than token_lines, so that the last is not left with only a few.
+  int wide_blocks = 0, narrowing = 0;
+
+  NIBBLE_HD int FirstToken(int token_block) const {
+    return token_block * token_lines -
+           (token_block > wide_blocks ? token_block - wide_blocks : 0) * narrowing;
+  }
   NIBBLE_HD int items() const { return row_blocks * token_blocks * splits; }
 };
 

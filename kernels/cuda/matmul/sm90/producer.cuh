@@ -71,10 +71,10 @@ class Producer {
   }
 
   // Runs differ in length, so a block takes its next item from an atomic counter. The TMA cannot
-  // gather rows, so the four warps take the stages in turn and copy each token by cp.async. Finding
-  // an item takes about as long as the ring lasts, so the last warp looks for the next one while
-  // the others start on the current one. `turns_left` counts the stages before this warp's next
-  // turn. Round r finds the block's item r, and loads item r - 1.
+  // gather rows, so unless x is sorted the four warps take the stages in turn and copy each token
+  // by cp.async. Finding an item takes about as long as the ring lasts, so the last warp looks for
+  // the next one while the others start on the current one. `turns_left` counts the stages before
+  // this warp's next turn. Round r finds the block's item r, and loads item r - 1.
   __device__ void LoadGrouped() {
     int items = 0, turns_left = warp();
     for (int round = 0;; ++round) {
@@ -83,15 +83,17 @@ class Producer {
       if (round == 0) {
         PdlWait();
       } else if (current.matrix >= 0) {
-        LoadRun(current, round == 1 ? plan_.stages : 0, turns_left);
+        const int started = round == 1 ? plan_.stages : 0;
+        MapsRuns<kTokenTiles>(launch_) ? LoadSortedRun(current, started)
+                                       : LoadRun(current, started, turns_left);
       }
       SyncThreadsAt<kProducerBarrier>(kWarpgroupThreads);
       if (next.work.tokens == 0) break;
     }
     if (turns_left == 0) {
       End();
-      // The mbarrier of a grouped product counts these 32 arrivals too.
-      ring_.full().Arrive();
+      // Beside cp.async, the mbarrier counts these 32 arrivals too.
+      if (!MapsRuns<kTokenTiles>(launch_)) ring_.full().Arrive();
     }
   }
 
@@ -122,9 +124,9 @@ class Producer {
               band_tiles = (plan_.row_blocks >> paired) * plan_.band;
     const int first = index / band_tiles * plan_.band, within = index % band_tiles;
     const int width = min(plan_.band, plan_.token_blocks - first);
-    const int token = (first + within % width) * plan_.token_lines;
+    const int token_block = first + within % width, token = plan_.FirstToken(token_block);
     return {((within / width << paired) + (item & paired)) * kWorkSupertiles, token,
-            min(plan_.token_lines, launch_.gemm.tokens - token), item};
+            min(plan_.FirstToken(token_block + 1), launch_.gemm.tokens) - token, item};
   }
 
   // One thread calls this. It posts the work tile, tells the mbarrier to expect the stage's weights
@@ -201,7 +203,7 @@ class Producer {
       found.matrix = matrix;
     }
     if (item == blockIdx.x && run.tokens > 0 && matrix >= 0)
-      StartWeights(work, matrix, /*x_bytes=*/0);
+      StartWeights(work, matrix, MapsRuns<kTokenTiles>(launch_) ? BoxBytes(work) : 0);
     int rows[kTokenTiles / 4];
 #pragma unroll
     for (int n = 0; n < kTokenTiles / 4; ++n) {
@@ -212,6 +214,30 @@ class Producer {
     for (int n = 0; n < kTokenTiles / 4; ++n)
       found.x_rows[LaneIndex() % 4][LaneIndex() / 4 + 8 * n] = rows[n];
     return run.all_runs * plan_.row_blocks;
+  }
+
+  // Returns the bytes of x that the TMA brings to each stage of a sorted run.
+  __device__ static int BoxBytes(const WorkTile& work) {
+    return RoundUp(work.tokens, kRunBoxLines) * 128;
+  }
+
+  // Fills the stages of one item from a sorted x, in the first warp alone. The last box may reach
+  // into the next run, whose sums are never stored.
+  __device__ void LoadSortedRun(const Item& item, int started) {
+    if (warp() != 0) return;
+    const WorkTile work = item.work;
+    for (TileWalk walk(launch_, {0, plan_.segments}); !walk.done();
+         walk.Advance(), ring_.Advance(), --started) {
+      if (LaneIndex() != 0) continue;
+      ring_.AwaitEmpty();
+      if (started <= 0) LoadWeights(ring_, work, work.item, walk.tile(), BoxBytes(work));
+#pragma unroll 1
+      for (int line = 0; line < work.tokens; line += kRunBoxLines) {
+        TmaLoad(ring_.lines() + line * 128, launch_.x_map,
+                int2{walk.tile() * kTileColumns, work.first_token + line}, ring_.full());
+      }
+    }
+    __syncwarp();
   }
 
   // Fills the stages of one item. Eight lanes copy a line, and every fourth line after it, with the

@@ -36,6 +36,12 @@ __device__ bool RunsBesideAdapters(const WgmmaLaunch& launch) {
   return kTokenTiles == kHalfSmTokenTiles && launch.gemm.x_readable_signal != nullptr;
 }
 
+// See WgmmaLaunch::maps_runs.
+template <int kTokenTiles>
+__device__ bool MapsRuns(const WgmmaLaunch& launch) {
+  return kTokenTiles != kHalfSmTokenTiles && launch.maps_runs;
+}
+
 // A position in the ring, of which each thread keeps its own. `parity_` is the phase of the
 // mbarriers on the current lap.
 template <class Tiles, int kTokenTiles>
