@@ -80,6 +80,7 @@ struct ExpertRoutes {
   // Whether a kernel must pass its PDL wait before it knows which weights to load.
   NIBBLE_HD bool need_pdl_wait() const { return routed != Routed::kNo && !readable_early; }
 
+  // What the GEMV reads comes first, in as few lines of the constant cache as may be.
   Routed routed = Routed::kNo;
   int top_k = 0, experts = 0;
   // Whether x has a row for each token, as a gate/up product's has, and not for each assignment.
@@ -88,24 +89,24 @@ struct ExpertRoutes {
   // Whether x is a copy of those rows in the order of `sources`, while the norm is still by token.
   // Only the whole-SM wgmma kernel takes such a copy.
   bool x_is_gathered = false;
+  // Whether the routes, and so the weights, may be read before the PDL wait
+  // (kernels/spec/early_read.h). They may if the previous kernel is a product with the same routes.
+  bool readable_early = false;
+  // Whether kReduced rounds each pick's product to bf16 before it is weighted. The GEMV always
+  // does.
+  bool rounds_parts = false;
+  bool renormalize = false, has_shared = false;
+  // [experts][rows], or null. A kReduced product adds these before it weighs its picks. Only the
+  // GEMV takes them. The other kinds of product have theirs in the epilogue.
+  const float* pick_biases = nullptr;
+  const float* scores = nullptr;
+  int32_t* chosen = nullptr;
+  const float* weights = nullptr;  // In routes by scores, these are RouterBuffers::scales, if any.
   // If the launch has only some of the experts, this gives each expert's index among its matrices,
   // or -1 to skip it.
   const int32_t* indices = nullptr;
   const int32_t* selected = nullptr;
-  const float* weights = nullptr;  // In routes by scores, these are RouterBuffers::scales, if any.
   const int32_t *offsets = nullptr, *sources = nullptr;
-  // Whether the routes, and so the weights, may be read before the PDL wait
-  // (kernels/spec/early_read.h). They may if the previous kernel is a product with the same routes.
-  bool readable_early = false;
-  const float* scores = nullptr;
-  bool renormalize = false, has_shared = false;
-  int32_t* chosen = nullptr;
-  // Whether kReduced rounds each pick's product to bf16 before it is weighted. The GEMV always
-  // does.
-  bool rounds_parts = false;
-  // [experts][rows], or null. A kReduced product adds these before it weighs its picks. Only the
-  // GEMV takes them. The other kinds of product have theirs in the epilogue.
-  const float* pick_biases = nullptr;
 
  private:
   ExpertRoutes(Routed kind, const Routes& sizes)
