@@ -34,7 +34,7 @@ class BodyReader final : public json::json_sax_t {
   }
   bool string(std::string& value) override {
     if (after_image_key_) image_bytes_ += std::ssize(value);
-    return Value(std::move(value));
+    return (after_image_key_ || CountText(value)) && Value(std::move(value));
   }
   bool binary(json::binary_t&) override { return false; }  // Text has none.
   bool start_object(size_t) override { return Open(json::object(), "{"); }
@@ -43,6 +43,7 @@ class BodyReader final : public json::json_sax_t {
   bool end_array() override { return Close(']'); }
 
   bool key(std::string& name) override {
+    if (!CountText(name)) return false;
     if (ordered_depth_ > 0) {
       Separate();
       absl::StrAppend(&text_, AsJsonString(name), ":");
@@ -77,6 +78,12 @@ class BodyReader final : public json::json_sax_t {
     after_ordered_key_ = after_image_key_ = false;
     return ++values_ <= kMaxJsonValues ||
            Fail(Invalid("the body may have at most ", kMaxJsonValues, " JSON values"));
+  }
+
+  // Text alone can show that a body is too long before all of it is built.
+  bool CountText(std::string_view text) {
+    absl::Status status = CheckBytesBesideImages(text_bytes_ += std::ssize(text));
+    return status.ok() || Fail(std::move(status));
   }
 
   bool Spell(std::string_view spelling) {
@@ -127,7 +134,7 @@ class BodyReader final : public json::json_sax_t {
   int values_ = 0;
   bool after_ordered_key_ = false;
   bool after_image_key_ = false;
-  int64_t image_bytes_ = 0;
+  int64_t image_bytes_ = 0, text_bytes_ = 0;
   int ordered_depth_ = 0;  // The open containers in text_.
 };
 

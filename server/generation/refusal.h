@@ -26,9 +26,10 @@ inline absl::Status WithCause(RefusalCause cause, absl::Status refusal) {
 // Refuses a request that has too many bytes outside its images.
 inline absl::Status CheckBytesBesideImages(int64_t bytes) {
   if (bytes <= kMaxBytesBesideImages) return absl::OkStatus();
-  return WithCause(RefusalCause::kTooLarge, absl::ResourceExhaustedError(absl::StrCat(
-                                                "a request is limited to ", kMaxBytesBesideImages,
-                                                " bytes beside its images, but has ", bytes)));
+  return WithCause(RefusalCause::kTooLarge,
+                   absl::ResourceExhaustedError(
+                       absl::StrCat("a request is limited to ", kMaxBytesBesideImages,
+                                    " bytes beside its images, but has at least ", bytes)));
 }
 
 inline std::optional<RefusalCause> CauseOf(const absl::Status& status) {
