@@ -10,7 +10,7 @@ import re
 import torch
 from safetensors.torch import save_file
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from fp8_rounding import Rounding, projections, round_rows
 from packing import pack_affine4, pack_mxfp4, pack_nested_nf4
@@ -214,6 +214,16 @@ def score_states(model, hidden, tokens):
     return actual, likeliest
 
 
+def last_states(model, tokens):
+    if model.config.model_type != "gpt_oss":
+        return model.model(tokens, use_cache=False).last_hidden_state
+    # Attention with sinks holds all of its scores at once, so it goes through a cache in slices.
+    cache = DynamicCache(config=model.config)
+    slices = tokens.split(POSITIONS_AT_ONCE, dim=1)
+    outputs = [model.model(part, past_key_values=cache, use_cache=True) for part in slices]
+    return torch.cat([output.last_hidden_state for output in outputs], dim=1)
+
+
 @torch.no_grad()
 def score(model, sequences):
     """`score_states` of each sequence's tokens after the first."""
@@ -222,8 +232,7 @@ def score(model, sequences):
     # Short ones share a pass, since the loop over experts is slow. Padding follows their tokens.
     for short, group in itertools.groupby(tensors, lambda tokens: len(tokens) < POSITIONS_AT_ONCE):
         for batch in [list(group)] if short else [[tokens] for tokens in group]:
-            padded = pad_sequence(batch, batch_first=True)
-            hidden = model.model(padded[:, :-1], use_cache=False).last_hidden_state
+            hidden = last_states(model, pad_sequence(batch, batch_first=True)[:, :-1])
             scores += [score_states(model, h, t[1:]) for h, t in zip(hidden, batch, strict=True)]
     return scores
 

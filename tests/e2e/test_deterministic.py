@@ -108,6 +108,8 @@ def model(request, serve, device, tmp_path_factory):
     recurrent = name.startswith(("qwen3.5", "qwen3-next"))
     chunks = RECURRENT_CHUNKS if recurrent else CHUNKS
     large_cache, small_cache = 1 << (17 if device == "cpu" else 20), 1536 if cut else 640
+    if name.startswith("gemma-4-31b"):
+        large_cache //= 2  # That is 20 GiB, and its windows leave most of it unused.
     if state := STATE_TOKENS.get(name):
         # A cache has room for one state anyway. Nine growing requests then start, and outgrow it.
         large_cache, small_cache = large_cache + 256 * state, 5312 + 8 * state

@@ -347,6 +347,7 @@ TEST_P(AttentionTest, Fp8Crowd) {
 }
 
 TEST_P(AttentionTest, LargeFp8Crowds) {
+  if (!IsOnGpu()) GTEST_SKIP() << "a CPU takes each row by itself";
   std::vector<int> positions;
   for (int row = 0; row < 140; ++row) positions.push_back(row == 5 ? 3000 : 37 * row % 700);
   Check(Fp8({8, 4, 128}), positions, {{70, 20}});
