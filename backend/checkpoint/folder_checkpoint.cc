@@ -58,9 +58,8 @@ absl::StatusOr<JsonNode> ReadImageProcessor(const std::filesystem::path& folder)
   if (processor["image_processor"].present()) return processor["image_processor"];
   ASSIGN_OR_RETURN(JsonNode settings, JsonNode::ReadIfExists(folder / kImageProcessorFile));
   if (settings.present()) return settings;
-  return Invalid(folder.string(), " has neither ", kImageProcessorFile,
-                 " nor an image_processor in ", kProcessorFile,
-                 "; copy one from the model that this one derives from");
+  return Invalid("the checkpoint has neither ", kImageProcessorFile, " nor an image_processor in ",
+                 kProcessorFile, "; copy one from the model that this one derives from");
 }
 
 }  // namespace
