@@ -30,10 +30,7 @@ ChatMessage& Transcript::Assistant() {
   return messages_.back();
 }
 
-void AppendLine(std::string_view more, std::string& text) {
-  if (!text.empty() && !more.empty()) text += '\n';
-  text += more;
-}
+void AppendLine(std::string_view more, std::string& text) { AppendText(more, "\n", text); }
 
 void AppendLine(ChatMessage::Content more, ChatMessage::Content& content) {
   AppendContent(std::move(more), "\n", content);

@@ -8,11 +8,6 @@ namespace {
 
 using Parts = ChatMessage::Parts;
 
-void AppendText(std::string_view more, std::string_view separator, std::string& text) {
-  if (!text.empty() && !more.empty()) text += separator;
-  text += more;
-}
-
 Parts AsParts(ChatMessage::Content content) {
   if (auto* parts = std::get_if<Parts>(&content)) return std::move(*parts);
   std::string text = TextOf(content);
@@ -48,6 +43,11 @@ std::string TextOf(const ChatMessage::Content& content) {
     }
   }
   return joined;
+}
+
+void AppendText(std::string_view more, std::string_view separator, std::string& text) {
+  if (!text.empty() && !more.empty()) text += separator;
+  text += more;
 }
 
 void AppendContent(ChatMessage::Content more, std::string_view separator,

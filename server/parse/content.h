@@ -16,7 +16,8 @@ std::vector<ImageFile> ImagesOf(std::span<const ChatMessage> messages);  // In o
 // Its text alone, with a newline between parts.
 std::string TextOf(const ChatMessage::Content& content);
 
-// Puts `separator` where text meets text. The result is one string unless it has images.
+// Both put `separator` where text meets text. Content stays one string unless it has images.
+void AppendText(std::string_view more, std::string_view separator, std::string& text);
 void AppendContent(ChatMessage::Content more, std::string_view separator,
                    ChatMessage::Content& content);
 

@@ -27,11 +27,6 @@ std::string& AsOneText(ChatMessage& message) {
   return message.content.emplace<std::string>(TextOf(message.content));
 }
 
-void AddParagraph(std::string_view more, std::string& text) {
-  if (!text.empty() && !more.empty()) text += kBlankLine;
-  text += more;
-}
-
 // Joins each message to the one before it wherever `joins` says so. Returns whether any were.
 template <class Predicate>
 bool JoinNeighbours(Messages& messages, Predicate joins) {
@@ -42,7 +37,7 @@ bool JoinNeighbours(Messages& messages, Predicate joins) {
       continue;
     }
     AppendContent(std::move(message.content), kBlankLine, joined.back().content);
-    AddParagraph(message.reasoning, joined.back().reasoning);
+    AppendText(message.reasoning, kBlankLine, joined.back().reasoning);
     std::ranges::move(message.tool_calls, std::back_inserter(joined.back().tool_calls));
   }
   const bool changed = joined.size() < messages.size();
@@ -191,7 +186,7 @@ std::optional<Conversation> AroundQuirks(const Conversation& given, const Repair
     BreakQuotes(quirks, text);
     BreakQuotes(quirks, message.reasoning);
     if (!joins_text || message.tool_calls.empty() || message.reasoning.empty()) continue;
-    AddParagraph(text, message.reasoning);
+    AppendText(text, kBlankLine, message.reasoning);
     message.content = std::exchange(message.reasoning, "");
   }
   return chat;
