@@ -48,7 +48,7 @@ class Checkpoint {
       const ModelSpec& model, MatrixSource::Quantize quantize) const = 0;
   // The same for a drafter. NOT_FOUND means that a model's checkpoint has no MTP layer.
   virtual absl::StatusOr<std::unique_ptr<DrafterWeights>> OpenDrafterWeights(
-      const DrafterSpec& drafter) const;
+      const DrafterSpec& drafter) const = 0;
   // The same for the vision tower that goes with `model`. NOT_FOUND means that it has none.
   // With `random` its weights are RandomTowerWeights.
   virtual absl::StatusOr<TowerSource> OpenTower(const ModelSpec& model, const ImageOptions& options,
