@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <string_view>
 
 #include "base/status.h"
 
@@ -38,5 +39,9 @@ class MappedFile {
 
   std::unique_ptr<Mapping> mapping_;
 };
+
+inline std::string_view AsText(std::span<const std::byte> bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
 
 }  // namespace nibble

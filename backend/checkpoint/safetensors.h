@@ -70,9 +70,4 @@ class TensorTable {
 // A JSON list of integers that are not negative, such as a shape.
 absl::StatusOr<std::vector<int64_t>> ReadSizes(const JsonNode& list);
 
-// The bytes of a tensor or a header that holds JSON.
-inline std::string_view AsText(std::span<const std::byte> bytes) {
-  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
-}
-
 }  // namespace nibble

@@ -7,6 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "backend/checkpoint/mapped_file.h"
 #include "base/json_file.h"
 #include "base/math.h"
 #include "kernels/spec/gguf_blocks.h"
@@ -57,10 +58,6 @@ constexpr std::pair<uint32_t, const char*> kOtherTypes[] = {
     {28, "F64"},   {29, "IQ1_M"}, {30, "BF16"},   {34, "TQ1_0"}, {35, "TQ2_0"},   {40, "NVFP4"},
     {41, "Q1_0"},  {42, "Q2_0"},  {43, "F8_E4M3"}};
 
-std::string_view AsChars(std::span<const std::byte> bytes) {
-  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
-}
-
 // Reads fields in order. It keeps the first fault, after which every field is zero or empty.
 class Cursor {
  public:
@@ -105,9 +102,9 @@ class Cursor {
     return ok() ? count : 0;
   }
 
-  std::string_view ReadString() { return AsChars(Take(Read<uint64_t>())); }
+  std::string_view ReadString() { return AsText(Take(Read<uint64_t>())); }
   std::string ReadName() {
-    return std::string(AsChars(Take(ReadCount(kMaxNameSize, "bytes in one name"))));
+    return std::string(AsText(Take(ReadCount(kMaxNameSize, "bytes in one name"))));
   }
 
  private:
@@ -278,7 +275,7 @@ std::string TensorEntry::type_name() const {
 absl::StatusOr<Header> Header::Parse(std::span<const std::byte> start, uint64_t file_size,
                                      const std::string& file) {
   Cursor cursor(start, file_size, file);
-  ReadMagicAndVersion(cursor, AsChars(start));
+  ReadMagicAndVersion(cursor, AsText(start));
   const uint64_t tensors = cursor.ReadCount(kMaxEntries, "tensors");
   const uint64_t keys = cursor.ReadCount(kMaxEntries, "keys");
   Header header;
