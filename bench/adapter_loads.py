@@ -6,7 +6,6 @@ after each. That caller uses one adapter, which stays in its place, or more than
 turn, so that each of its requests loads one.
 """
 
-import argparse
 import itertools
 import json
 import statistics
@@ -21,7 +20,7 @@ from pathlib import Path
 
 from loads import Load, bench
 from random_adapter import write_adapter
-from server_process import DEFAULT_BIN, NO_DRAFTS, ServerError, ServerProcess
+from server_process import NO_DRAFTS, ServerError, ServerProcess, bench_parser, run_main
 from shape import read_shape, shape_folder
 
 PLACES = 2
@@ -67,10 +66,7 @@ def report(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
+    parser = bench_parser(__doc__)
     parser.add_argument("--shape", default="llama-3.1-8b")
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--callers", type=int, default=8)
@@ -100,7 +96,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except ServerError as error:
-        raise SystemExit(str(error)) from None
+    run_main(main)

@@ -28,7 +28,13 @@ from pathlib import Path
 from typing import Any
 
 from random_checkpoint import write_checkpoint
-from server_process import DEFAULT_BIN, NO_DRAFTS, ServerError, ServerProcess
+from server_process import (
+    NO_DRAFTS,
+    ServerError,
+    ServerProcess,
+    bench_parser,
+    run_main,
+)
 from shape import read_shape
 
 VOCABULARY = 151_936  # Qwen's.
@@ -166,10 +172,7 @@ def time_batch(options: argparse.Namespace, folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
+    parser = bench_parser(__doc__)
     parser.add_argument("--only", choices=("masks", "batch"))
     parser.add_argument("--tokenizer", type=Path, help="a real one's folder, for the masks")
     parser.add_argument("--shape", default="llama-3.1-8b", help="a name in bench/shapes, or a path")
@@ -190,7 +193,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except ServerError as error:
-        raise SystemExit(str(error)) from None
+    run_main(main)

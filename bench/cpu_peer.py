@@ -22,7 +22,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from server_process import DEFAULT_BIN, NO_DRAFTS, ServerError, ServerProcess
+from server_process import NO_DRAFTS, ServerError, ServerProcess, bench_parser
 from shape import read_shape
 from table import print_table
 
@@ -122,10 +122,7 @@ def positive(text: str) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="nibble's programs' folder")
+    parser = bench_parser(__doc__)
     parser.add_argument("--llama", type=Path, required=True, help="llama.cpp's programs' folder")
     parser.add_argument("--shape", default="llama-3.2-1b", help="a name in bench/shapes, or a path")
     for flag, default in {

@@ -7,7 +7,6 @@ It reports resident memory over many distinct schemas, the peak under a wide any
 refuse a schema that is too costly, and how long a small format takes meanwhile.
 """
 
-import argparse
 import json
 import re
 import statistics
@@ -20,7 +19,7 @@ from pathlib import Path
 
 from constrained import ORDER, TEXT, VOCABULARY, record, write_tokenizer
 from random_checkpoint import write_checkpoint
-from server_process import DEFAULT_BIN, ServerError, ServerProcess
+from server_process import ServerError, ServerProcess, bench_parser, run_main
 from shape import read_shape
 
 TINY = {
@@ -102,10 +101,7 @@ def measure_memory(server: ServerProcess, count: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
+    parser = bench_parser(__doc__)
     parser.add_argument("--schemas", type=int, default=20_000, help="distinct ones, for the memory")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="nibble-bench-") as name:
@@ -123,7 +119,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except ServerError as error:
-        raise SystemExit(str(error)) from None
+    run_main(main)

@@ -8,7 +8,6 @@ Each load gets a new server on a tiny model. The figure is the peak of resident 
 the idle server held. It exits 1 if one is above twice its budget. It needs the grpcio package.
 """
 
-import argparse
 import json
 import re
 import select
@@ -18,11 +17,10 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 
 import grpc
 
-from server_process import DEFAULT_BIN, ROOT, ServerProcess
+from server_process import ROOT, ServerProcess, bench_parser
 from startup import status_bytes
 
 DEFAULT_BUDGET_MIB = 256
@@ -124,10 +122,7 @@ LOADS: dict[str, tuple[Callable[[ServerProcess], Counter[str]], int]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
+    parser = bench_parser(__doc__)
     parser.add_argument("loads", nargs="*", default=list(LOADS), help=" or ".join(LOADS))
     options = parser.parse_args()
 

@@ -9,7 +9,6 @@ rate is callers * (tokens - 1) / (time for all tokens - time for 1), as in bench
 model has random 4-bit weights, and the made-up tokenizer of bench/constrained.py.
 """
 
-import argparse
 import json
 import random
 import selectors
@@ -24,7 +23,7 @@ from typing import NamedTuple
 from constrained import VOCABULARY, write_tokenizer
 from loads import OUTPUT_TOKENS, Load, bench
 from random_checkpoint import write_checkpoint
-from server_process import DEFAULT_BIN, NO_DRAFTS, ServerError, ServerProcess
+from server_process import NO_DRAFTS, ServerError, ServerProcess, bench_parser, run_main
 from shape import read_shape
 
 # The tokenizer has no merges, so under this template each letter of a message is a token.
@@ -104,10 +103,7 @@ def report(server: ServerProcess, load: Load, tokens: int, runs: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
+    parser = bench_parser(__doc__)
     parser.add_argument("--shape", default="llama-3.1-8b", help="a name in bench/shapes, or a path")
     parser.add_argument("--callers", type=int, default=256)
     parser.add_argument("--prompt-tokens", type=int, default=64)
@@ -128,7 +124,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except ServerError as error:
-        raise SystemExit(str(error)) from None
+    run_main(main)

@@ -10,7 +10,6 @@ so nothing is cached. The weights are random, and the tower has the sizes of the
 --image it needs Pillow.
 """
 
-import argparse
 import base64
 import io
 import itertools
@@ -25,7 +24,7 @@ from contextlib import closing
 from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 
-from server_process import DEFAULT_BIN, NO_DRAFTS, ServerError, ServerProcess
+from server_process import NO_DRAFTS, ServerError, ServerProcess, bench_parser
 from shape import read_shape, write_tokenizer
 from table import print_table
 
@@ -146,10 +145,7 @@ def measure(server: ServerProcess, image: bytes, runs: int, streams: int) -> Non
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
+    parser = bench_parser(__doc__)
     parser.add_argument("--shape", default="qwen3.5-27b", help="of Qwen3.5, or a path")
     parser.add_argument("--tower", type=json.loads, default={}, help="keys of vision_config")
     parser.add_argument("--image", type=Path, help="a JPEG, PNG or WebP file")

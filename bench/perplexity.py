@@ -12,7 +12,7 @@ import urllib.request
 from pathlib import Path
 from statistics import fmean
 
-from server_process import DEFAULT_BIN, NO_DRAFTS, ServerError, ServerProcess
+from server_process import DEFAULT_BIN, NO_DRAFTS, ServerProcess, run_main
 
 # Every Debian and Ubuntu has the same copy.
 DEFAULT_TEXT = Path("/usr/share/common-licenses/GPL-3")
@@ -73,7 +73,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except ServerError as error:
-        raise SystemExit(str(error)) from None
+    run_main(main)

@@ -9,7 +9,6 @@ The set's valid instances must pass the masks, as they are and with their keys r
 have a key that their object does not list. Its invalid instances must not pass.
 """
 
-import argparse
 import collections
 import json
 import random
@@ -20,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from schema_validator import load, validator_for
-from server_process import DEFAULT_BIN, ROOT
+from server_process import ROOT, bench_parser
 
 WALKS, MAX_TOKENS = 4, 600
 COLUMNS = ("Schemas", "Accepted", "Answers", "Invalid answers", "Valid instances", "Blocked")
@@ -103,11 +102,8 @@ def check(walker: Walker, path: Path, counts: collections.Counter[str]) -> list[
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = bench_parser(__doc__)
     parser.add_argument("clone", type=Path, help="a clone of JSONSchemaBench")
-    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
     parser.add_argument("--each", type=int, default=100, help="schemas from each split")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(

@@ -1,5 +1,6 @@
 """Runs nibble-server and the nibble command, for the benchmarks and the end-to-end tests."""
 
+import argparse
 import os
 import re
 import socket
@@ -8,7 +9,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -23,6 +24,23 @@ NO_DRAFTS = {"NIBBLE_DRAFT": "none"}
 
 class ServerError(Exception):
     """The server did not start, or a command against it failed."""
+
+
+def bench_parser(description: str | None) -> argparse.ArgumentParser:
+    """The parser of a benchmark's options, with --bin. Its help keeps the description's lines."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="nibble's programs' folder")
+    return parser
+
+
+def run_main(main: Callable[[], None]) -> None:
+    """Runs a script, which a ServerError ends with its message and no traceback."""
+    try:
+        main()
+    except ServerError as error:
+        raise SystemExit(str(error)) from None
 
 
 def free_addresses(count: int) -> list[str]:

@@ -52,7 +52,7 @@ from pathlib import Path
 import roof
 from loads import MAIN_LOADS, RUNS, Load, measure, measure_long_prompt, parse_loads
 from random_checkpoint import FORMATS, write_checkpoint
-from server_process import DEFAULT_BIN, NO_DRAFTS, ServerError, ServerProcess
+from server_process import NO_DRAFTS, ServerError, ServerProcess, bench_parser
 from shape import FAMILIES, is_hybrid, read_shape
 from table import Results, merge, print_results, print_table
 
@@ -225,10 +225,7 @@ class Benchmark:
 
 
 def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
+    parser = bench_parser(__doc__)
     parser.add_argument("--all", action="store_true", help="all that no other option narrows")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--shape", nargs="+", help="names in bench/shapes, or paths")

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from random_checkpoint import FORMATS, write_checkpoint
-from server_process import DEFAULT_BIN, ServerError, ServerProcess
+from server_process import ServerError, ServerProcess, bench_parser
 from shape import read_shape
 
 
@@ -80,10 +80,7 @@ def measure(options: argparse.Namespace, folder: Path, disk_bytes: int) -> list[
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
+    parser = bench_parser(__doc__)
     parser.add_argument("--shape", default="llama-3.1-8b", help="a name in bench/shapes, or a path")
     parser.add_argument("--format", default="nf4", choices=FORMATS)
     parser.add_argument("--in", dest="parent", type=Path, help="a folder on the disk to measure")
