@@ -16,9 +16,10 @@ namespace nibble {
 // without knowing which experts will be chosen.
 inline constexpr size_t kMixtureLookaheadBytes = 8 << 20;
 // For a dense MLP it prefetches this much during the output projection, whose format is given. With
-// a lookup table the GEMV is hardly faster than memory, so it could not use much.
+// a lookup table the GEMV is hardly faster than memory, so it could not use much. A batch's product
+// is bound by memory with 8-bit weights, and by dequantizing with narrower ones.
 inline size_t DenseLookaheadBytes(cuda::TileFormat format, int tokens) {
-  if (tokens > 1) return 6 << 20;
+  if (tokens > 1) return format.bits == 8 ? 12 << 20 : 6 << 20;
   return format.uses_table() ? 3 << 20 : 14 << 20;
 }
 inline constexpr int kMaxLookaheadTokens = 256;

@@ -71,7 +71,7 @@ absl::StatusOr<ModelEstimate> EstimateModel(const BackendOptions& options, bool 
   return ModelEstimate{.architecture = spec.architecture,
                        .weight_formats = plan.weights.formats,
                        .drafter = draft.name(),
-                       .images = tower.status(),
+                       .images = WithoutFolders(tower.status(), options),
                        .on_gpu = on_gpu,
                        .context = plan.limits.max_context,
                        .weight_bytes = plan.weights.bytes,

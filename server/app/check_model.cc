@@ -7,7 +7,6 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "backend/checkpoint/checkpoint.h"
 #include "backend/open/estimate.h"
 #include "base/format_bytes.h"
@@ -24,8 +23,7 @@ std::string Line(const char* name, const Pieces&... pieces) {
   return absl::StrCat(absl::StrFormat("%-16s", name), pieces..., "\n");
 }
 
-// `folder` stays out of the report, since for a model on the Hub it is a temporary one.
-std::string Report(const ModelEstimate& estimate, const fs::path& folder, size_t adapters) {
+std::string Report(const ModelEstimate& estimate, size_t adapters) {
   std::string report;
   const auto line = [&](const char* name, const auto&... pieces) {
     report += Line(name, pieces...);
@@ -36,8 +34,7 @@ std::string Report(const ModelEstimate& estimate, const fs::path& folder, size_t
   if (adapters > 0) line("adapters", adapters);
   line("drafter", estimate.drafter);
   if (!absl::IsNotFound(estimate.images)) {
-    line("images", estimate.images.ok() ? "yes" : "no: ",
-         absl::StrReplaceAll(estimate.images.message(), {{(folder / "").native(), ""}}));
+    line("images", estimate.images.ok() ? "yes" : "no: ", estimate.images.message());
   }
   line("weights", FormatBytes(estimate.weight_bytes));
   line("workspaces", FormatBytes(estimate.workspace_bytes));
@@ -106,7 +103,7 @@ absl::StatusOr<std::string> CheckModel(const Flags& flags) {
     ASSIGN_OR_RETURN(const ModelSpec spec, LoadModelSpec(*OpenCheckpoint(options.folder)));
     RETURN_IF_ERROR(AsVerdict(CheckSmallFiles(flags, found, spec)));
   }
-  return Report(*estimate, found.base, found.adapters.size());
+  return Report(*estimate, found.adapters.size());
 }
 
 std::string FailedCheckReport(const absl::Status& failure) {

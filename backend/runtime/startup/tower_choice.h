@@ -23,7 +23,8 @@ absl::StatusOr<TowerChoice> ChooseTower(const BackendOptions& options, const Dev
                                         const Checkpoint& checkpoint, const ModelSpec& spec,
                                         const PlanWithTower& plan_with);
 
-// Callers are told why their images are refused, but not where the server keeps its files.
+// Callers are told why their images are refused, but not where the server keeps its files. --check
+// leaves the folders out too, since for a model on the Hub they are temporary.
 absl::Status WithoutFolders(const absl::Status& cause, const BackendOptions& options);
 
 }  // namespace nibble

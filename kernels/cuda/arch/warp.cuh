@@ -18,6 +18,15 @@ __device__ __forceinline__ T LaneSum(T value) {
   for (int step = kLanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
   return value;
 }
+// Gives lanes 8i to 8i + 7 the LaneSum of values[i], with the same bits, in one chain of shuffles.
+__device__ __forceinline__ float LaneSumsOfFour(const float (&values)[4]) {
+  const auto halve = [](int step, float lower, float upper) {
+    const bool is_upper = LaneIndex() & step;
+    return (is_upper ? upper : lower) + __shfl_xor_sync(kAllLanes, is_upper ? lower : upper, step);
+  };
+  const float even = halve(16, values[0], values[2]), odd = halve(16, values[1], values[3]);
+  return LaneSum<8>(halve(8, even, odd));
+}
 template <int kLanes = 32>
 __device__ __forceinline__ float LaneMax(float value) {
 #pragma unroll

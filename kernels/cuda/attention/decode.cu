@@ -128,9 +128,8 @@ class WorkItem {
       if (++stage == kStages) stage = 0;
     }
     // Each warp's ring is now free, and serves as its scratch memory.
-    DecodeMerger<kDim, kWide>(launch_, split_, set_, value_scale)
-        .Run(
-            softmax, [&](int warp) { return Ring(warp); }, one_round);
+    DecodeMerger<kDim, kWide>(launch_, split_, set_, value_scale, one_round)
+        .Run(softmax, [&](int warp) { return Ring(warp); });
   }
 
  private:
@@ -319,10 +318,18 @@ class WorkItem {
       PdlWait();
 #pragma unroll
       for (auto& job : batch) job.values = preparer.Load(job.source);
+      // With a chain of shuffles for each head, ptxas would load a head only after the last one's.
+      float squares[4] = {};
 #pragma unroll
-      for (auto& job : batch)
-        job.values = preparer.Prepare(job.head, job.values,
-                                      preparer.NormScale(job.head, job.values), job.narrowing);
+      for (int n = 0; n < kBatch; ++n) squares[n] = preparer.Squares(batch[n].values);
+      const float inverse_rms = preparer.InverseRmsOf(LaneSumsOfFour(squares));
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) {
+        auto& job = batch[n];
+        const float scale =
+            preparer.NormScale(job.head, __shfl_sync(kAllLanes, inverse_rms, 8 * n));
+        job.values = preparer.Prepare(job.head, job.values, scale, job.narrowing);
+      }
 #pragma unroll
       for (const auto& job : batch) {
         preparer.StoreToShared(job.in_shared, job.values, job.narrowing);

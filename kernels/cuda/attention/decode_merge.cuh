@@ -83,61 +83,67 @@ class DecodeMerger {
   static constexpr int kQuads = kDim / 4;
   static constexpr int kHeadMailboxes = 2 * kQuads;
 
+  // `one_round` says that no block of the grid has a second work item.
   __device__ DecodeMerger(const DecodeLaunch& launch, const Split& split, const HeadSet<kWide>& set,
-                          float value_scale)
-      : launch_(launch),
-        a_(launch.attention),
-        split_(split),
-        set_(set),
-        value_scale_(value_scale) {}
-
-  // `scratch_of(warp)` is shared memory for kMaxSetHeads * kPartDim floats, which only that warp
-  // has used until now. `one_round` says that no block of the grid has a second work item.
-  template <class Softmax, class ScratchOf>
-  __device__ void Run(const Softmax& softmax, ScratchOf scratch_of, bool one_round) const {
-    MergeWarps(softmax, scratch_of);
+                          float value_scale, bool one_round)
+      : launch_(launch), a_(launch.attention), split_(split), set_(set), value_scale_(value_scale) {
     // If all of the row's items are resident at once, even at one block an SM, each split merges a
     // share of the quads. Otherwise an item must not wait for a later one, which might need its
     // block or its SM, so the row's last split merges them all.
-    const bool together = one_round && split_.count * launch_.sets <= launch_.sm_count;
-    if (split_.count > 1 && (together || split_.index == split_.count - 1)) {
-      MergeSplits(together ? split_.index : 0, together ? split_.count : 1);
-    }
+    const bool together = one_round && split.count * launch.sets <= launch.sm_count;
+    const bool merges = split.count > 1 && (together || split.index == split.count - 1);
+    const unsigned own = together ? CeilDiv<unsigned>(quads(), split.count) : quads();
+    first_own_ = Opaque(together ? split.index * own : 0);
+    end_own_ = Opaque(merges ? min(first_own_ + own, quads()) : 0);
+    team_shift_ = Opaque(min(32 - __clz((split.count - 1) / kBatch), 5));
+    split_mailboxes_ = Opaque(Queries() * kHeadMailboxes);
+    mailboxes_ = Opaque(launch.mailboxes +
+                        (split.first_posted * split_mailboxes_ + set.first_query * kHeadMailboxes));
+  }
+
+  // `scratch_of(warp)` is shared memory for kMaxSetHeads * kScratchPitch floats, which only that
+  // warp has used until now.
+  template <class Softmax, class ScratchOf>
+  __device__ void Run(const Softmax& softmax, ScratchOf scratch_of) const {
+    MergeWarps(softmax, scratch_of);
+    MergeSplits();
     __syncthreads();  // The next item's copies will overwrite the scratch memory.
   }
 
  private:
-  // False for the quads of a head's padding.
-  __device__ bool HasQuad(int quad) const {
-    return quad < set_.heads * kQuads && quad % kQuads * 4 < a_.cache.head_dim;
-  }
+  static constexpr int kBatch = 5;  // A lane loads this many splits at once.
+  // The floats from one head to the next in scratch memory. The padding avoids bank conflicts.
+  static constexpr int kScratchPitch = kPartDim<kDim> + 8;
+
+  __device__ unsigned quads() const { return set_.heads * kQuads; }
+  __device__ bool IsPadding(unsigned quad) const { return quad % kQuads * 4 >= a_.cache.head_dim; }
   __device__ int Queries() const { return a_.query_heads * (kWide ? launch_.packed_tokens : 1); }
-  __device__ int SplitMailboxes() const { return Queries() * kHeadMailboxes; }
   // Returns the first of a quad's two mailboxes, for one of this row's splits.
-  __device__ float4* Mailbox(int split, int quad) const {
-    return launch_.mailboxes + ((split_.first_posted + split) * SplitMailboxes() +
-                                set_.first_query * kHeadMailboxes + 2 * quad);
+  __device__ float4* Mailbox(unsigned split, unsigned quad) const {
+    return mailboxes_ + (split * split_mailboxes_ + 2 * quad);
   }
 
-  // What a quad's output needs from global memory.
+  // Where a quad's output goes, and what it needs from global memory.
   struct Operands {
+    uint2* to = nullptr;
     uint2 gates{};
     float sink = -INFINITY;
   };
-  __device__ Operands LoadOperands(int quad) const {
-    if (a_.gates == nullptr && a_.sinks == nullptr) return {};
+  __device__ Operands LoadOperands(unsigned quad) const {
     const Query query = set_.At(launch_, quad / kQuads);
-    return {a_.gates != nullptr ? reinterpret_cast<const uint2*>(query.Gates(a_))[quad % kQuads]
-                                : uint2{},
-            query.Sink(a_)};
+    Operands operands{reinterpret_cast<uint2*>(a_.y + query.Offset(a_)) + quad % kQuads};
+    if (a_.gates != nullptr)
+      operands.gates = reinterpret_cast<const uint2*>(query.Gates(a_))[quad % kQuads];
+    operands.sink = query.Sink(a_);
+    return operands;
   }
-  __device__ void WriteOutput(int quad, const Partial& all, const Operands& operands) const {
-    const auto [gates, sink] = operands;
+  __device__ void WriteOutput(const Partial& all, const Operands& operands) const {
+    const auto [to, gates, sink] = operands;
     const float inverse = 1 / (all.total + Exp2(sink - all.max_score)) * value_scale_;
     uint2 y = {Pack(all.out.x * inverse, all.out.y * inverse),
                Pack(all.out.z * inverse, all.out.w * inverse)};
     if (a_.gates != nullptr) y = {Gated(y.x, gates.x), Gated(y.y, gates.y)};
-    reinterpret_cast<uint2*>(a_.y + set_.At(launch_, quad / kQuads).Offset(a_))[quad % kQuads] = y;
+    *to = y;
   }
 
   // Each warp writes its state to shared memory, and then each thread merges whole quads.
@@ -145,56 +151,66 @@ class DecodeMerger {
   __device__ void MergeWarps(const Softmax& softmax, ScratchOf scratch_of) const {
     __shared__ float2 max_and_total[kDecodeWarps][kMaxSetHeads];
     const int lane = LaneIndex(), warp = threadIdx.x / 32;
+    const float totals[] = {softmax.Total(0), softmax.Total(1)};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int head = lane / 4 + 8 * i;
-      const float total = softmax.Total(i);
       if (head >= set_.heads) continue;
-      if (lane % 4 == 0) max_and_total[warp][head] = {softmax.max_score[i], total};
-      float* to = scratch_of(warp) + head * kPartDim<kDim>;
+      if (lane % 4 == 0) max_and_total[warp][head] = {softmax.max_score[i], totals[i]};
+      float* to = scratch_of(warp) + head * kScratchPitch;
 #pragma unroll
       for (int d = 0; d < kPartDim<kDim> / 8; ++d) {
         *reinterpret_cast<float2*>(to + Softmax::ElementOf(d)) = softmax.Output(i, d);
       }
     }
     __syncthreads();
-    for (int quad = threadIdx.x; quad < set_.heads * kQuads; quad += kDecodeThreads) {
-      if (!HasQuad(quad)) continue;
+    const auto merged = [&](unsigned quad) {
       constexpr int kTeams = kDecodeWarps / kParts<kDim>, kPartQuads = kPartDim<kDim> / 4;
       const int head = quad / kQuads;
       Partial parts[kTeams];
 #pragma unroll
       for (int team = 0; team < kTeams; ++team) {
         const int owner = team * kParts<kDim> + quad % kQuads / kPartQuads;
-        parts[team].out = reinterpret_cast<const float4*>(
-            scratch_of(owner))[head * kPartQuads + quad % kPartQuads];
+        parts[team].out = reinterpret_cast<const float4*>(scratch_of(owner) +
+                                                          head * kScratchPitch)[quad % kPartQuads];
         parts[team].max_score = max_and_total[owner][head].x;
         parts[team].total = max_and_total[owner][head].y;
       }
-      const Partial all = Partial::Merged(parts);
-      if (split_.count == 1) {
-        WriteOutput(quad, all, LoadOperands(quad));
-      } else {
-        Post(Mailbox(split_.index, quad), all.out);
-        Post(Mailbox(split_.index, quad) + 1, {all.max_score, all.total, 0, 0});
+      return Partial::Merged(parts);
+    };
+    // A thread has the same quad of each head that it takes.
+    if (IsPadding(threadIdx.x)) return;
+    if (split_.count > 1) {
+      // Two quads at a time hide each other's latency. The second may be one that does not exist.
+#pragma unroll 1
+      for (unsigned first = threadIdx.x; first < quads(); first += 2 * kDecodeThreads) {
+        const Partial both[] = {merged(first), merged(first + kDecodeThreads)};
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const unsigned quad = first + i * kDecodeThreads;
+          if (quad >= quads()) break;
+          Post(Mailbox(split_.index, quad), both[i].out);
+          Post(Mailbox(split_.index, quad) + 1, {both[i].max_score, both[i].total, 0, 0});
+        }
+      }
+    } else {
+#pragma unroll 1
+      for (unsigned quad = threadIdx.x; quad < quads(); quad += kDecodeThreads) {
+        const Operands operands = LoadOperands(quad);
+        WriteOutput(merged(quad), operands);
       }
     }
   }
 
-  // Merges the row's splits and writes the output. This block is number `merger` of the `mergers`
-  // that divide the quads among them. Each quad gets a team of `lanes` lanes, which is a power of
-  // two. Lane l collects and merges splits l, l + lanes and so on, kBatch at a time, and a
-  // butterfly of shuffles then merges the team. That order depends on the number of splits alone,
-  // and not on which block merges.
-  __device__ void MergeSplits(int merger, int mergers) const {
-    constexpr int kBatch = 5;  // A lane loads this many splits at once.
-    int shift = 0;
-    while (shift < 5 && kBatch << shift < split_.count) ++shift;
-    const int lanes = 1 << shift, lane = threadIdx.x & (lanes - 1);
-    const int own_quads = CeilDiv(set_.heads * kQuads, mergers);
-    for (int first = 0; first < own_quads; first += kDecodeThreads >> shift) {
-      const int within = first + (threadIdx.x >> shift), quad = merger * own_quads + within;
-      const bool has_quad = within < own_quads && HasQuad(quad);
+  // Merges the row's splits for this block's own quads, and writes their output. Each quad gets a
+  // team of `lanes` lanes, which is a power of two. Lane l collects and merges splits l, l + lanes
+  // and so on, kBatch at a time, and a butterfly of shuffles then merges the team. That order
+  // depends on the number of splits alone, and not on which block merges.
+  __device__ void MergeSplits() const {
+    const int lanes = 1 << team_shift_, lane = threadIdx.x & (lanes - 1);
+    for (unsigned first = first_own_; first < end_own_; first += kDecodeThreads >> team_shift_) {
+      const unsigned quad = first + (threadIdx.x >> team_shift_);
+      const bool has_quad = quad < end_own_ && !IsPadding(quad);
       const Operands operands = has_quad ? LoadOperands(quad) : Operands{};
       Partial all;
       for (int split = lane; has_quad && split < split_.count; split += kBatch * lanes) {
@@ -203,7 +219,7 @@ class DecodeMerger {
         float4* const box = Mailbox(split, quad);
         float4 mail[2 * kBatch];
         Collect(mail, wanted,
-                [&](int i) { return box + (i / 2 * lanes * SplitMailboxes() + i % 2); });
+                [&](int i) { return box + (i / 2 * lanes * split_mailboxes_ + i % 2); });
         Partial parts[kBatch + 1] = {all};
 #pragma unroll
         for (int i = 0; i < 2 * kBatch; i += 2) {
@@ -219,7 +235,7 @@ class DecodeMerger {
                             take(all.total)};
         all = Partial::Merged({all, other});
       }
-      if (has_quad && lane == 0) WriteOutput(quad, all, operands);
+      if (has_quad && lane == 0) WriteOutput(all, operands);
     }
   }
 
@@ -228,6 +244,10 @@ class DecodeMerger {
   const Split& split_;
   const HeadSet<kWide>& set_;
   const float value_scale_;
+  unsigned first_own_, end_own_;  // The quads whose splits this block merges.
+  int team_shift_;                // The log2 of the lanes that merge one quad's splits.
+  unsigned split_mailboxes_;      // The mailboxes from one split to the next.
+  float4* mailboxes_;             // Those of the set's first quad in the row's first split.
 };
 
 }  // namespace nibble::cuda

@@ -38,7 +38,10 @@ __global__ void HeadPreparationKernel(const __grid_constant__ Attention a, int h
   for (int i = 0; i < kCount; ++i) scales[i] = 1;
   if (preparer.has_norms()) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) scales[i] = preparer.NormScale(first + i, values[i]);
+    for (int i = 0; i < kCount; ++i) {
+      const float squares = LaneSum(preparer.Squares(values[i]));
+      scales[i] = preparer.NormScale(first + i, preparer.InverseRmsOf(squares));
+    }
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i)

@@ -96,16 +96,22 @@ class HeadPreparer {
   __device__ bool has_norms() const {
     return a_.preparation.query_weight != nullptr || a_.preparation.norms_values;
   }
-  // Returns 1 / rms, or 1 for a head without a norm.
-  __device__ float NormScale(int head, const HeadValues& values) const {
+  // Returns this lane's share of a head's sum of squares.
+  __device__ static float Squares(const HeadValues& values) {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kRuns; ++i) {
       const float2 pair = Unpack(values.words[i % 2][i / 2]);
       squares = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, squares));
     }
+    return squares;
+  }
+  __device__ float InverseRmsOf(float squares) const {
+    return InverseRms(squares, a_.cache.head_dim, a_.preparation.eps);
+  }
+  // Returns `inverse_rms`, or 1 for a head without a norm.
+  __device__ float NormScale(int head, float inverse_rms) const {
     const HeadPreparation& p = a_.preparation;
-    const float inverse_rms = InverseRms(LaneSum(squares), a_.cache.head_dim, p.eps);
     return (IsValue(head) ? p.norms_values : p.query_weight != nullptr) ? inverse_rms : 1;
   }
 

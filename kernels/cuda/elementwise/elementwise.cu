@@ -74,17 +74,6 @@ struct SoftCap {
   __device__ void operator()(size_t i) const { logits[i] = cap * tanhf(logits[i] / cap); }
 };
 
-struct Gather {
-  size_t columns;
-  const Bf16* x;
-  const int32_t* indices;
-  Bf16* y;
-
-  __device__ void operator()(size_t i) const {
-    y[i] = x[indices[i / columns] * columns + i % columns];
-  }
-};
-
 // An item is 16 bits, whatever the type of the rows.
 struct TakeRows {
   size_t units;
@@ -249,13 +238,6 @@ cudaError_t Enqueue(const Queue& queue, const AddParams& p, const AddBuffers& b)
 }
 
 template <>
-cudaError_t Enqueue(const Queue& queue, const GatherParams& p, const GatherBuffers& b) {
-  return LaunchItems(
-      queue, b.y.size(),
-      Gather{static_cast<size_t>(p.columns), b.x.data(), b.indices.data(), b.y.data()});
-}
-
-template <>
 cudaError_t Enqueue(const Queue& queue, const CopyRowsParams& p, const CopyRowsBuffers& b) {
   const auto launch = [&]<class Unit>(Unit) {
     const auto list = [](std::span<const int32_t> of) { return of.empty() ? nullptr : of.data(); };
@@ -266,6 +248,13 @@ cudaError_t Enqueue(const Queue& queue, const CopyRowsParams& p, const CopyRowsB
       reinterpret_cast<uintptr_t>(b.x.data()) | reinterpret_cast<uintptr_t>(b.y.data());
   const bool aligned = addresses % 16 == 0 && (p.columns | p.x_pitch | p.y_pitch) % 8 == 0;
   return aligned ? launch(uint4{}) : launch(Bf16{});
+}
+
+template <>
+cudaError_t Enqueue(const Queue& queue, const GatherParams& p, const GatherBuffers& b) {
+  const auto rows = static_cast<int>(b.indices.size());
+  return Enqueue(queue, CopyRowsParams{rows, p.columns, p.columns, p.columns},
+                 {.x = b.x, .y = b.y, .sources = b.indices});
 }
 
 template <>

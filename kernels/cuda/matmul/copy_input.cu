@@ -1,6 +1,6 @@
 // To reorder a row, a block copies it to shared memory and gathers from there, so that both its
 // reads and its writes of global memory are coalesced.
-#include "kernels/cuda/launch/launch.cuh"
+#include "kernels/cuda/elementwise/items.cuh"
 #include "kernels/cuda/matmul/copy_input.h"
 #include "kernels/cuda/matmul/norm_scales.cuh"
 
@@ -8,27 +8,20 @@ namespace nibble::cuda {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kRun = 8;  // One load or store moves this many values.
+constexpr int kRun = kRunElements;
 
 // An item is one run of `y`, which is aligned.
-__global__ void PadKernel(size_t count, int columns, int pitch, const Bf16* x, Bf16* y) {
-  using Run = Values<Bf16, kRun>;
-  PdlReleaseAndWait();
-  ForEachItem(count, [&](size_t i) {
+struct Pad {
+  int columns, pitch;
+  const Bf16* x;
+  Bf16* y;
+
+  __device__ void operator()(size_t i) const {
     const int column = static_cast<int>(i * kRun % pitch);
-    const Bf16* from = x + i * kRun / pitch * columns + column;
-    Run run{};
-    if (column + kRun <= columns && reinterpret_cast<uintptr_t>(from) % sizeof(Run) == 0) {
-      run = *reinterpret_cast<const Run*>(from);
-    } else {
-#pragma unroll
-      for (int j = 0; j < kRun; ++j) {
-        if (column + j < columns) run[j] = from[j];
-      }
-    }
-    reinterpret_cast<Run*>(y)[i] = run;
-  });
-}
+    reinterpret_cast<RunOf<Bf16>*>(y)[i] =
+        LoadRun(x + i * kRun / pitch * columns + column, max(columns - column, 0));
+  }
+};
 
 // The whole block calls this to find the expert of an assignment.
 __device__ int ExpertOf(const ExpertRoutes& routes, int row) {
@@ -64,8 +57,8 @@ __global__ void __launch_bounds__(kThreads)
           routes.routed == Routed::kGrouped ? __ldcg(routes.sources + row) : row / routes.top_k;
     }
     if (gemm.norm.squares != nullptr && WarpIndex() == 0) {
-      ComputeNormScales<1>(
-          gemm, 1, [&](int) { return source; }, LaneIndex(), 32, &scale);
+      const float own = WarpNormScale(gemm, source).Compute();
+      if (LaneIndex() == 0) scale = own;
     }
   }
   const Bf16* x = gemm.x + static_cast<size_t>(source) * columns;
@@ -99,7 +92,7 @@ __global__ void __launch_bounds__(kThreads)
 cudaError_t LaunchPad(const Queue& queue, const Bf16* x, int rows, int columns, Bf16* y) {
   const int pitch = RoundUp(columns, kTileColumns);
   const size_t count = static_cast<size_t>(rows) * pitch / kRun;
-  return Launch<PadKernel>(queue, GridFor(queue, count), count, columns, pitch, x, y);
+  return LaunchItems(queue, count, Pad{columns, pitch, x, y});
 }
 
 cudaError_t LaunchReorder(const Queue& queue, const Gemm& gemm, int rows, const int32_t* orders,

@@ -109,20 +109,20 @@ class RowEpilogue {
 #pragma unroll
       for (int i = 0; i < 2 * kWidth; ++i) v[i] = fmaf(v[i], scale, bias[i]);
     }
-    switch (gemm_.epilogue.kind) {
-      case Epilogue::Kind::kResidual:
-        return AddToResidual(token, v, operands);
-      case Epilogue::Kind::kBf16:
-        Store<Bf16>(token, v);
-        break;
-      case Epilogue::Kind::kF32:
-        Store<float>(token, v);
-        break;
-      case Epilogue::Kind::kGated:
-        StoreGated(token, v);
-        break;
-      case Epilogue::Kind::kQkv:
-        StoreHead(token, v, operands.halves[0][0], operands.halves[1][0]);
+    // This tests bits, since ptxas turns comparisons into a jump table. Its entry would miss the
+    // constant cache, which costs a GEMV 0.15 us.
+    using Kind = Epilogue::Kind;
+    const uint32_t bit = Opaque(1u << static_cast<int>(gemm_.epilogue.kind));
+    const auto is = [bit](Kind kind) { return (bit >> static_cast<int>(kind) & 1) != 0; };
+    if (is(Kind::kResidual)) return AddToResidual(token, v, operands);
+    if (is(Kind::kGated)) {
+      StoreGated(token, v);
+    } else if (is(Kind::kBf16)) {
+      Store<Bf16>(token, v);
+    } else if (is(Kind::kF32)) {
+      Store<float>(token, v);
+    } else {
+      StoreHead(token, v, operands.halves[0][0], operands.halves[1][0]);
     }
     return 0;
   }

@@ -23,12 +23,13 @@ class TopExperts {
         shared_(has_shared && !chosen_),
         expert_(has_shared ? experts : 0) {
     const int lane = LaneIndex();
-    // The loads are unconditional and come first, so that they travel together. Inside a branch
-    // each would wait for the one before, which costs a layer a microsecond.
+    // The loads are predicated and come first, so that they travel together. Inside a branch each
+    // would wait for the one before, which costs a layer a microsecond.
     float own[kEach];
-    score_ = __ldcg(scores + expert_);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) own[i] = __ldcg(scores + min(32 * i + lane, experts - 1));
+    for (int i = 0; i < kEach; ++i)
+      own[i] = LoadIf(32 * i + lane < experts, scores + lane + 32 * i);
+    score_ = __ldcg(scores + expert_);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const uint32_t key = OrderedKey(ScreenLogit(own[i]));
@@ -82,6 +83,15 @@ class TopExperts {
     uint32_t key;
     int expert;
   };
+
+  __device__ static float LoadIf(bool load, const float* from) {
+    float value = 0;
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.cg.f32 %0, [%1];}"
+                 : "+f"(value)
+                 : "l"(from), "r"(int{load})
+                 : "memory");
+    return value;
+  }
 
   // Returns the lane's best entry that is still among keys_, and strikes it out if `takes`.
   __device__ __forceinline__ Entry TakeBest(bool takes) {

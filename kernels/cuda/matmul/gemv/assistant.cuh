@@ -18,12 +18,14 @@ __device__ __forceinline__ void FindRoutes(const GemvLaunch& launch, const GemvS
   const int lane = LaneIndex();
   const bool reduces = routes.routed == Routed::kReduced;
   const int top_k = routes.top_k - routes.has_shared;
-  const TopExperts<kEach> top(routes.scores + share.token * routes.experts,
-                              routes.experts - routes.has_shared,
-                              reduces              ? top_k
-                              : share.pick < top_k ? share.pick + 1
-                                                   : 0,
-                              routes.has_shared);
+  // Whatever follows the wait delays the loads of the weights.
+  const int picks = Opaque(reduces ? top_k : share.pick < top_k ? share.pick + 1 : 0);
+  const float* scores = Opaque(routes.scores + share.token * routes.experts);
+  if (routes.need_pdl_wait()) {
+    PdlWait();
+    PdlLaunchDependents();
+  }
+  const TopExperts<kEach> top(scores, routes.experts - routes.has_shared, picks, routes.has_shared);
   if (lane >= share.pick && lane - share.pick < kMaxGemvWorkers)
     notes.experts[lane - share.pick] = top.expert();
   SyncThreadsAt<0>(blockDim.x);  // The routes are known.
@@ -37,27 +39,23 @@ __device__ __forceinline__ void FindRoutes(const GemvLaunch& launch, const GemvS
   }
 }
 
-// Does the assistant's work, which ends before GemvSums::AddUp, and returns this thread's rows for
-// the epilogue. The assistant joins every barrier, though it needs no x, because
-// compute-sanitizer's racecheck loses track of a warp that skips one.
-__device__ __forceinline__ GemvRows Assist(const GemvLaunch& launch, const GemvShare& share,
-                                           GemvNotes& notes) {
-  const Gemm& gemm = launch.gemm;
-  const ExpertRoutes& routes = gemm.routes;
-  const int lane = LaneIndex();
-  if (routes.need_pdl_wait()) {
-    PdlWait();
-    PdlLaunchDependents();
+// The assistant's work is this and then Assist. It joins every barrier, though it needs no x,
+// because compute-sanitizer's racecheck loses track of a warp that skips one.
+__device__ __forceinline__ void FindAnyRoutes(const GemvLaunch& launch, const GemvShare& share,
+                                              GemvNotes& notes) {
+  const ExpertRoutes& routes = launch.gemm.routes;
+  if (routes.routed == Routed::kNo) return;
+  if (routes.experts - routes.has_shared <= 128) {
+    FindRoutes<4>(launch, share, notes);
+  } else {
+    FindRoutes<kMaxGemvExperts / 32>(launch, share, notes);
   }
-  if (routes.routed != Routed::kNo) {
-    if (routes.experts - routes.has_shared <= 128) {
-      FindRoutes<4>(launch, share, notes);
-    } else {
-      FindRoutes<kMaxGemvExperts / 32>(launch, share, notes);
-    }
-  }
-  // This loads the epilogue's constants, which no kernel writes, so it may precede the PDL wait.
-  GemvRows mine(gemm, share, notes, 0);
+}
+
+// Does the rest of the assistant's work up to GemvSums::AddUp, and fetches the operands of `mine`.
+__device__ __forceinline__ void Assist(const Gemm& gemm, const GemvShare& share, GemvNotes& notes,
+                                       GemvRows& mine) {
+  const WarpNormScale norm(gemm, share.token);
   if (gemm.x_readable_signal != nullptr) {
     AwaitSignal(gemm.x_readable_signal);
     SyncThreadsAt<0>(blockDim.x);  // The signal has come.
@@ -66,16 +64,11 @@ __device__ __forceinline__ GemvRows Assist(const GemvLaunch& launch, const GemvS
   SyncThreadsAt<0>(blockDim.x);  // x has arrived.
   PdlWait();
   mine.operands = mine.rows.Fetch(share.output);
-  if (gemm.norm.squares != nullptr) {
-    ComputeNormScales<1>(
-        gemm, 1, [&](int) { return share.token; }, lane, 32, &notes.norm_scale);
-  } else if (lane == 0) {
-    notes.norm_scale = 1;
-  }
+  const float scale = norm.Compute();
+  if (LaneIndex() == 0) notes.norm_scale = scale;
   // Any sooner, the prefetch would hold up the loads that this kernel and the previous one are
   // waiting for.
   FetchAhead(gemm.lookahead);
-  return mine;
 }
 
 }  // namespace nibble::cuda

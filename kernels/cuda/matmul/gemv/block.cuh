@@ -23,13 +23,6 @@ struct GemvMemory {
       : table(shared), x(shared + table_bytes), rings(x + bytes.x), sums(rings + bytes.rings) {}
 };
 
-// What the assistant finds out for the other warps, in static shared memory.
-struct GemvNotes {
-  int experts[kMaxGemvWorkers];                // The expert of each of the block's picks.
-  alignas(16) float weights[kMaxGemvWorkers];  // The routing weight of each part's pick.
-  float norm_scale;
-};
-
 // The block's share of the product is `tiles` row tiles of the matrix, from `first_tile` on, for
 // row `output` of y. That row belongs to `token` and, for kSelected, to its pick `pick`, which is
 // otherwise 0.
@@ -37,6 +30,7 @@ struct GemvShare {
   int output, token, pick;
   int first_tile, tiles;
 
+  GemvShare() = default;
   __device__ explicit GemvShare(const GemvLaunch& launch) {
     const ExpertRoutes& routes = launch.gemm.routes;
     const GemvPlan& plan = launch.plan;
@@ -47,6 +41,14 @@ struct GemvShare {
     first_tile = blockIdx.x % plan.row_blocks * plan.row_tiles;
     tiles = min(plan.row_tiles, CeilDiv(launch.gemm.matrix.rows, kTileRows) - first_tile);
   }
+};
+
+// What the assistant finds out for the other warps, in static shared memory.
+struct GemvNotes {
+  int experts[kMaxGemvWorkers];                // The expert of each of the block's picks.
+  alignas(16) float weights[kMaxGemvWorkers];  // The routing weight of each part's pick.
+  float norm_scale;
+  GemvShare share;  // The mixed kernels have no registers for it while they multiply.
 };
 
 }  // namespace nibble::cuda

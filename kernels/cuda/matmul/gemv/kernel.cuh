@@ -16,7 +16,7 @@
 //    rounds as the QMM kernels do. No warp waits for another. Meanwhile the assistant works out the
 //    norm scale and fetches the epilogue's operands.
 // 4. The block meets again. One thread for each row adds up that row's segments from left to right
-//    (sums.cuh), and then the epilogue runs.
+//    (sums.cuh), and then the epilogue runs. In a block of few rows the assistant does both alone.
 //
 // Apart from the time to read the weights, the kernel's cost is the latency after the wait, so
 // whatever can be done before the wait is done there. Three kinds of product change the order
@@ -38,18 +38,17 @@
 
 namespace nibble::cuda {
 
-// Runs steps 1 to 3 for a worker warp, and returns this thread's rows for the epilogue. Its
-// barriers must match those of Assist, one for one.
+// Runs steps 1 to 3 for a worker warp. Its barriers must match those of Assist, one for one.
 template <class Tiles, int kDepth>
-__device__ __forceinline__ GemvRows Work(const GemvLaunch& launch, const GemvShare& share,
-                                         const GemvNotes& notes, const GemvMemory& memory) {
+__device__ __forceinline__ void Work(const GemvLaunch& launch, const GemvShare& share,
+                                     const GemvNotes& notes, const GemvMemory& memory) {
   const ExpertRoutes& routes = launch.gemm.routes;
   constexpr bool kReorders = Tiles::kFormat.gemv_reorders();
   GemvWorker<Tiles, kDepth> worker(launch, share, memory);
   if (routes.need_pdl_wait()) {
     PdlWait();
     PdlLaunchDependents();
-    worker.StartX(share.token);
+    worker.StartX();
   }
   if (routes.routed != Routed::kNo) SyncThreadsAt<0>(blockDim.x);  // The routes are known.
   worker.StartWeights(routes.routed != Routed::kNo ? notes.experts[worker.pick()] : 0);
@@ -64,16 +63,13 @@ __device__ __forceinline__ GemvRows Work(const GemvLaunch& launch, const GemvSha
     } else {
       PdlWait();
     }
-    worker.StartX(share.token);
+    worker.StartX();
     // The group of x is the youngest, so this waits for the ring's first weights too.
     AwaitCopiesBut<0>();
   }
   SyncThreadsAt<0>(blockDim.x);  // x has arrived.
   worker.Run();
   if (launch.gemm.x_readable_signal != nullptr) PdlWait();
-  GemvRows mine(launch.gemm, share, notes, WarpIndex() + 1);
-  mine.operands = mine.rows.Fetch(share.output);
-  return mine;
 }
 
 template <class Tiles, int kDepth>
@@ -93,15 +89,30 @@ __global__ void __launch_bounds__((kMaxGemvWorkers + 1) * 32, 2)
     return;
   }
   if (BuildAnyTable<Tiles>(gemm.matrix, shared)) __syncthreads();
-  const GemvShare share(launch);
+  GemvShare share(launch);
   const GemvMemory memory(launch.bytes, SharedAddress(shared), Tiles::TableBytes(gemm.matrix));
-  const GemvRows mine =
-      assists ? Assist(launch, share, notes) : Work<Tiles, kDepth>(launch, share, notes, memory);
-  const GemvSums sums(launch, memory.sums);
+  const GemvSums sums(launch, share, memory.sums);
+  if (assists) {
+    if (Tiles::kMixed && LaneIndex() == 0) notes.share = share;
+    FindAnyRoutes(launch, share, notes);
+  } else {
+    Work<Tiles, kDepth>(launch, share, notes, memory);
+    if (Tiles::kMixed) share = notes.share;
+    if (sums.by_assistant()) return __syncthreads();
+  }
+  // This loads the epilogue's constants, which no kernel writes, so it may precede the PDL wait.
+  // If each branch made its own, nvcc could lose track of `gemm` being a parameter, and read its
+  // fields from global memory.
+  GemvRows mine(gemm, share, notes, assists ? 0 : WarpIndex() + 1);
+  if (assists) {
+    Assist(gemm, share, notes, mine);
+  } else {
+    mine.operands = mine.rows.Fetch(share.output);
+  }
   // `own` is the address of the totals of lane 4g + t, for rows 2t, 2t + 1, 2t + 8 and 2t + 9.
   const uint32_t own = sums.At(min(mine.tile, share.tiles - 1), LaneIndex() % 4 * 2);
-  const bool finishes = Uniform(mine.tile) < share.tiles;
-  sums.AddUp(share, notes);
+  const bool finishes = mine.first_tile < share.tiles;
+  sums.AddUp(notes);
   if (!finishes) return;
   FourRowEpilogue::Sums totals;
   for (const int half : {0, 1})

@@ -11,29 +11,41 @@ namespace nibble::cuda {
 // the total in the place of the first.
 class GemvSums {
  public:
-  __device__ GemvSums(const GemvLaunch& launch, uint32_t address)
-      : launch_(launch), plan_(launch.plan), address_(address) {}
+  __device__ GemvSums(const GemvLaunch& launch, const GemvShare& share, uint32_t address)
+      : launch_(launch), plan_(launch.plan), share_(share), address_(address) {}
+
+  // Whether the block has so few rows that the assistant adds them up alone. It has worked out its
+  // addresses by then, which the workers would have to do after they have multiplied.
+  __device__ bool by_assistant() const { return share_.tiles <= kMostAssistantTiles; }
 
   __device__ uint32_t At(int tile, int row) const {
     return Opaque(address_ + tile * plan_.column_warps * kPartBytes + row * sizeof(float));
   }
 
-  // The whole block calls this, once the workers have multiplied.
-  __device__ __forceinline__ void AddUp(const GemvShare& share, const GemvNotes& notes) const {
-    uint32_t row = At(threadIdx.x / kTileRows, threadIdx.x % kTileRows);
-    const uint32_t end = At(share.tiles, 0), step = At(blockDim.x / kTileRows, 0) - address_;
-    if (launch_.gemm.routes.pick_biases != nullptr) return AddUpWithBiases(share, notes);
+  // The whole block calls this, once the workers have multiplied. With by_assistant(), the workers
+  // only join its first barrier.
+  __device__ __forceinline__ void AddUp(const GemvNotes& notes) const {
+    uint32_t row = At(thread() / kTileRows, thread() % kTileRows);
+    const uint32_t end = At(share_.tiles, 0), step = At(threads() / kTileRows, 0) - address_;
+    if (__builtin_expect(launch_.gemm.routes.pick_biases != nullptr, false))
+      return AddUpWithBiases(notes);
     __syncthreads();
 #pragma unroll 1
     for (; row < end; row += step) {
       StoreShared(row, launch_.gemm.routes.routed == Routed::kReduced ? OfPicks(row, notes)
                                                                       : OfSegments(row));
     }
-    __syncthreads();
+    Meet();
   }
 
  private:
+  static constexpr int kMostAssistantTiles = 4;
   static constexpr int kPartBytes = kTileRows * sizeof(float);
+
+  // These are about the threads that add up.
+  __device__ unsigned thread() const { return by_assistant() ? LaneIndex() : threadIdx.x; }
+  __device__ unsigned threads() const { return by_assistant() ? 32 : blockDim.x; }
+  __device__ void Meet() const { by_assistant() ? __syncwarp() : __syncthreads(); }
 
   __device__ static float Part(uint32_t row, int part, bool exists) {
     uint32_t bits = 0;
@@ -78,28 +90,27 @@ class GemvSums {
 
   // Gives what OfPicks would with each pick's bias as one more segment. The first biases are on
   // their way while the block waits for its slowest worker.
-  __device__ __forceinline__ void AddUpWithBiases(const GemvShare& share,
-                                                  const GemvNotes& notes) const {
+  __device__ __forceinline__ void AddUpWithBiases(const GemvNotes& notes) const {
     constexpr int kBatch = 4;
     const Gemm& gemm = launch_.gemm;
     const int picks = gemm.routes.top_k;
     float biases[kBatch];
     const auto load = [&](int row, int first) {
       const float* own =
-          gemm.routes.pick_biases + min(share.first_tile * kTileRows + row, gemm.matrix.rows - 1);
+          gemm.routes.pick_biases + min(share_.first_tile * kTileRows + row, gemm.matrix.rows - 1);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
         biases[i] = own[notes.experts[min(first + i, picks - 1)] * gemm.matrix.rows];
     };
-    load(threadIdx.x, 0);
+    load(thread(), 0);
     __syncthreads();
 #pragma unroll 1
-    for (int row = threadIdx.x; row < share.tiles * kTileRows; row += blockDim.x) {
+    for (int row = thread(); row < share_.tiles * kTileRows; row += threads()) {
       const uint32_t parts = At(row / kTileRows, row % kTileRows);
       float total = 0;
 #pragma unroll 1
       for (int first = 0; first < picks; first += kBatch) {
-        if (first > 0 || row != threadIdx.x) load(row, first);
+        if (first > 0 || row != thread()) load(row, first);
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           if (first + i >= picks) break;
@@ -110,11 +121,12 @@ class GemvSums {
       }
       StoreShared(parts, total);
     }
-    __syncthreads();
+    Meet();
   }
 
   const GemvLaunch& launch_;
   const GemvPlan& plan_;
+  const GemvShare& share_;
   const uint32_t address_;
 };
 
@@ -124,12 +136,13 @@ class GemvSums {
 // multiply, and most blocks have no other group. A thread without a tile gets a row past the
 // matrix, which the epilogue ignores.
 struct GemvRows {
-  int tile;
+  int first_tile, tile;  // The warp's and the thread's, among the block's.
   FourRowEpilogue rows;
   FourRowEpilogue::Operands operands;
 
   __device__ GemvRows(const Gemm& gemm, const GemvShare& share, const GemvNotes& notes, int turn)
-      : tile(turn * kGemvFinishedTiles + LaneIndex() / 4),
+      : first_tile(turn * kGemvFinishedTiles),
+        tile(first_tile + LaneIndex() / 4),
         rows(gemm,
              tile < share.tiles ? (share.first_tile + tile) * kTileRows + LaneIndex() % 4 * 2
                                 : gemm.matrix.rows,

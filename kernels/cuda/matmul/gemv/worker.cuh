@@ -30,6 +30,8 @@ class GemvWorker {
     // A mixed matrix has no one stride, so NextRow moves on to the segment.
     weights_ = matrix.data + (Tiles::kMixed ? 0 : first * 2 * Tiles::kTileBytes) + 16 * LaneIndex();
     all_x_ = memory.x;
+    x_source_ = Opaque(reinterpret_cast<const std::byte*>(launch.gemm.x) +
+                       share.token * launch.bytes.x + 16 * threadIdx.x);
     // All eight rows of each ldmatrix matrix get the same address, so the mma's eight columns all
     // hold this token. A column tile of x is 128 bytes.
     x_ = all_x_ + (pick_ * tiles + first) * 128 + LaneIndex() / 8 * 16;
@@ -52,11 +54,12 @@ class GemvWorker {
   }
 
   // The workers copy x to shared memory between them, as one more cp.async group.
-  __device__ void StartX(int token) const {
-    const auto* x = reinterpret_cast<const std::byte*>(launch_.gemm.x) + token * launch_.bytes.x;
+  __device__ void StartX() const {
+    const int step = 16 * plan_.worker_threads();
+    const std::byte* from = x_source_;
 #pragma unroll 1
-    for (int at = 16 * threadIdx.x; at < launch_.bytes.x; at += 16 * plan_.worker_threads())
-      CopyAsync(all_x_ + at, x + at);
+    for (int at = 16 * threadIdx.x; at < launch_.bytes.x; at += step, from += step)
+      CopyAsync(all_x_ + at, from);
     CommitCopies();
   }
 
@@ -228,6 +231,7 @@ class GemvWorker {
   // In a mixed matrix: that tile's bytes from this lane's on, and the way to the segment's next.
   int next_bytes_ = 0, next_step_ = 0;
   size_t expert_bytes_;
+  const std::byte* x_source_;         // This thread's first bytes of x in global memory.
   uint32_t all_x_, x_, ring_, sums_;  // All but the first point at this worker's share.
 };
 
