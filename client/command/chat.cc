@@ -145,8 +145,9 @@ absl::Status ChatSession::Run() {
     const absl::Status status = Ask(*message, interrupt.token());
     if (status.ok()) continue;
     if (!at_terminal || !console_.output) return status;
-    console_.errors << "nibble: " << status.message()
-                    << "\nThat message was left out. /clear starts a new conversation.\n";
+    console_.errors << "nibble: " << status.message() << "\nThat message was left out. "
+                    << (images_.empty() ? "/clear starts a new conversation.\n"
+                                        : "Its images go with the next, unless you type /clear.\n");
   }
 }
 

@@ -151,6 +151,8 @@ void AddChatOptions(CLI::App& command, CommandFlags& flags) {
   command.add_option("--system", flags.system, "The system prompt");
   command.add_option("--image", flags.image_files, "Send it with the first message; repeatable")
       ->type_name("FILE")
+      ->expected(1)
+      ->take_all()
       ->allow_extra_args(false);
   command
       .add_option("--template-arguments", flags.template_arguments,

@@ -20,7 +20,7 @@ struct Counterpart {
 
 // docs/migrating.md has the most common of these as a table.
 constexpr Counterpart kCounterparts[] = {
-    {"-m -hf -hfr --hf-repo", "use --model FOLDER|ID, with safetensors weights"},
+    {"-m -hf -hfr --hf-repo", "use --model FILE.gguf, or --model ID:TAG for a file on the Hub"},
     {"--revision", "use --model ID@REVISION"},
     {"-a --alias", "use --served-model-name"},
     {"--host --port", "use --http-listen HOST:PORT"},
@@ -53,6 +53,7 @@ constexpr Counterpart kCounterparts[] = {
      "use --request-defaults JSON"},
     {"--hf-overrides --rope-scaling", "use --config-overrides JSON"},
     {"--language-model-only --no-mmproj", "use --no-images"},
+    {"--limit-mm-per-prompt", "leave it out, or use --no-images to take none"},
     {"--mm-processor-kwargs --image-max-tokens", "use --max-image-tokens"},
     {"--download-dir", "set HF_HUB_CACHE"},
     {"--enable-prefix-caching --enable-chunked-prefill --enable-auto-tool-choice --jinja -fa "

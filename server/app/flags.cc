@@ -330,8 +330,9 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
   bool no_prefix_cache = false, no_images = false;
   std::vector<std::string> origins;
 
-  CLI::App app("Serves a quantized language model over gRPC and OpenAI's HTTP API.",
-               "nibble-server");
+  CLI::App app(
+      "Serves a quantized language model over gRPC, and OpenAI's and Anthropic's HTTP APIs.",
+      "nibble-server");
   app.set_version_flag("--version", "nibble-server " NIBBLE_VERSION, "Print the version and exit");
   app.footer("Example: nibble-server --model HuggingFaceTB/SmolLM2-135M-Instruct --quantize nf4");
   FlagSet set(app);
@@ -343,7 +344,7 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
               "Default: auto, which takes the GPU, or the CPU where there is none.",
               flags.backend.device);
   set.AddList("--served-model-name", "NAME",
-              "The name in the API and metrics; repeatable. Default: the id, or the folder's name.",
+              "The name in the API and metrics; repeatable. Default: the id, or the path's name.",
               flags.served_names);
   set.AddText("--chat-template", "FILE", "A Jinja chat template, in place of the model's own.",
               flags.chat_template);

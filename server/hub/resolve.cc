@@ -291,7 +291,7 @@ class Fetcher {
 }  // namespace
 
 absl::StatusOr<fs::path> ResolveModel(std::string_view model, const ResolveOptions& options) {
-  std::error_code error;
+  std::error_code error, ignored;
   if (fs::is_directory(model, error)) return ResolveFolder(model, options);
   const bool is_file = fs::exists(model, error);
   const std::optional<ModelId> id = ModelId::Parse(model);
@@ -299,8 +299,8 @@ absl::StatusOr<fs::path> ResolveModel(std::string_view model, const ResolveOptio
     return Invalid(Text(model), " is a file. Give the folder or the repository that PEFT saved");
   }
   if (is_file) return fs::path(model);
-  // Some repositories' names end so too, but none without an owner.
-  if (model.ends_with(".gguf") && model.find('/') == std::string_view::npos) {
+  // Some repositories' names end so too, but they have an owner, which is no local folder.
+  if (model.ends_with(".gguf") && fs::is_directory("." / fs::path(model).parent_path(), ignored)) {
     return absl::NotFoundError(
         absl::StrCat("there is no file ", absl::Utf8SafeCEscape(Text(model))));
   }

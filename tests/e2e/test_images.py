@@ -139,6 +139,8 @@ def test_the_choice_of_an_mmproj_file(serve_vision, tmp_path):
         assert_refuses_images(server, "needs one of type qwen3vl_merger")
     with serve_vision(model, "--mmproj", tower) as server:
         assert server.call("GetModelInfo").takes_images
+    with serve_vision(MODELS / "llama-gguf", "--mmproj", tower) as server:
+        assert "Images will be refused: --mmproj needs a model of" in server.log()
     tower.rename(tmp_path / "a.mmproj-f16.gguf")
     with serve_vision(model) as server:
         assert server.call("GetModelInfo").takes_images

@@ -21,7 +21,7 @@ SECONDS = 60
 
 
 class Chat:
-    def __init__(self, bin_folder, home):
+    def __init__(self, bin_folder, home, *flags):
         self.messages = queue.Queue()
         self.server = grpc.server(ThreadPoolExecutor(2), [self.handlers()])
         port = self.server.add_insecure_port("127.0.0.1:0")
@@ -31,8 +31,9 @@ class Chat:
         self.settings = termios.tcgetattr(self.terminal)
         self.screen = b""
         # setsid makes it the controlling terminal, where Ctrl-C is a signal.
+        command = [bin_folder / "nibble", "chat", f"--address=127.0.0.1:{port}", *flags]
         self.process = subprocess.Popen(
-            ["setsid", "--ctty", bin_folder / "nibble", "chat", f"--address=127.0.0.1:{port}"],
+            ["setsid", "--ctty", *command],
             **dict.fromkeys(("stdin", "stdout", "stderr"), self.terminal),
             env=os.environ | {"TERM": "xterm", "LC_ALL": "C", "HOME": str(home)},
         )
@@ -41,6 +42,8 @@ class Chat:
         generate, info = (SERVICE.methods_by_name[n] for n in ("GenerateStream", "GetModelInfo"))
 
         def answer(request, context):
+            if len(parts := request.chat.messages[-1].parts) > 1:
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"{len(parts) - 1} bad images")
             text = request.chat.messages[-1].content
             self.messages.put(text)
             yield GetMessageClass(generate.output_type)(text="Heard.").SerializeToString()
@@ -75,8 +78,8 @@ class Chat:
 
 
 @pytest.fixture
-def chat(bin_folder, tmp_path):
-    chat = Chat(bin_folder, tmp_path)
+def chat(bin_folder, tmp_path, request):
+    chat = Chat(bin_folder, tmp_path, *getattr(request, "param", ()))
     try:
         chat.expect(PROMPT)
         yield chat
@@ -149,3 +152,14 @@ def test_help_lists_the_commands_and_sends_nothing(chat):
     chat.type("/help\r")
     shown = chat.expect(PROMPT)
     assert all(command in shown for command in ("/clear", "/exit", "Ctrl-C"))
+
+
+@pytest.mark.parametrize("chat", [("--image", __file__) * 2], indirect=True, ids=["two"])
+def test_refused_images_stay_until_they_are_cleared(chat):
+    chat.type("What is this?\r")
+    shown = chat.expect(PROMPT)
+    assert "2 bad images" in shown
+    assert "Its images go with the next, unless you type /clear." in shown
+    chat.type("/clear\r")
+    chat.expect(PROMPT)
+    assert chat.send("Hello") == "Hello"

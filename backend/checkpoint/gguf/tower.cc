@@ -143,7 +143,10 @@ absl::StatusOr<fs::path> FindMmproj(const fs::path& model) {
 absl::StatusOr<TowerSource> OpenTower(const fs::path& file, const ModelSpec& decoder,
                                       const ImageOptions& options) {
   ASSIGN_OR_RETURN(const Files model, Files::Open(file));
-  if (!TakesTower(model)) return absl::NotFoundError(kNoTower);
+  if (!TakesTower(model)) {
+    if (options.mmproj.empty()) return absl::NotFoundError(kNoTower);
+    return Invalid("--mmproj needs a model of Qwen3.5's or Gemma 4's kind");
+  }
   ASSIGN_OR_RETURN(const fs::path path, options.mmproj.empty() ? FindMmproj(file) : options.mmproj);
   absl::StatusOr<Files> mmproj = Files::Open(path);
   if (!mmproj.ok()) return Invalid(mmproj.status().message());  // A missing file is a fault.

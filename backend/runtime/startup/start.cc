@@ -89,11 +89,12 @@ void LogSizes(const Backend& backend, const ModelSpec& spec, const BackendOption
                  capacity.max_context);
   }
   if (options.max_context == 0 && capacity.max_context < spec.max_context) {
+    const bool drafter_takes_room = info.drafter != "none" && info.drafter != "lookup";
     spdlog::warn(
         "The context is limited to the {} tokens that the KV cache holds, though the model allows "
         "{}; --kv-cache-tokens sets the cache's size{}",
         capacity.max_context, spec.max_context,
-        capacity.draft_counts.empty() ? "" : ", and --draft none leaves it more room");
+        drafter_takes_room ? ", and --draft none leaves it more room" : "");
   }
 }
 

@@ -51,6 +51,10 @@ TEST_F(HubTest, AMistypedPathIsNotSentToTheHub) {
     EXPECT_THAT(Resolve(model), FailsWith("is not a folder")) << model;
   }
   EXPECT_THAT(Resolve("m-Q4_K_M.gguf"), FailsWith("there is no file m-Q4_K_M.gguf"));
+  const std::filesystem::path before = std::filesystem::current_path();
+  std::filesystem::current_path("/");
+  EXPECT_THAT(Resolve("usr/m.gguf"), FailsWith("there is no file usr/m.gguf"));
+  std::filesystem::current_path(before);
   EXPECT_THAT(hub_.TakeRequests(), IsEmpty());
 }
 

@@ -232,7 +232,7 @@ TEST(Flags, AnUnknownOneGetsAHintAndItsValueIsNotRepeated) {
             R"(unknown flag "--max_model_len" (use --max-context); )"
             R"(unknown flag "-np" (use --max-running))");
   EXPECT_EQ(message({"--", "--check"}), message({"stray"}));
-  EXPECT_THAT(message({"-hf", "a/b"}), HasSubstr("use --model"));
+  EXPECT_THAT(message({"-hf", "a/b"}), HasSubstr("--model ID:TAG"));
   EXPECT_THAT(message({"-hfr", "a/b"}), HasSubstr("use --model"));
   EXPECT_THAT(message({"--spec-draft-n-max", "3"}), HasSubstr("use --draft-tokens"));
   EXPECT_THAT(message({"serve", "a/b"}), HasSubstr("named with --model"));
