@@ -142,7 +142,8 @@ TEST_F(Fp8Inputs, EveryWidth) {
 }
 
 TEST_F(Fp8Inputs, LargeBenchmarkShapes) {
-  for (const test::Shape shape : {test::Shape{6144, 4096}, {4096, 14336}}) {
+  for (const test::Shape shape :
+       {test::Shape{6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336}}) {
     const test::RandomMatrix stored(kByRow, shape.rows, shape.columns, random_);
     const reference::Values weights = reference::Weights(stored.source());
     for (const int tokens : {128, 256, 2048}) {

@@ -158,6 +158,20 @@ def test_the_processors_older_file_and_none(serve_vision, tmp_path):
         assert_cases_match(server, QWEN)
 
 
+@pytest.mark.parametrize(("key", "value"), [("do_resize", False), ("resample", 2)])
+def test_a_processor_that_resizes_otherwise(serve_vision, tmp_path, key, value):
+    folder = shutil.copytree(VISION / "qwen3.5", tmp_path / "model")
+    path = folder / "processor_config.json"
+    config = json.loads(path.read_text())
+    config["image_processor"][key] = value
+    path.write_text(json.dumps(config))
+    with serve_vision(folder) as server:
+        assert_refuses_images(server, key)
+    path.write_text("{")
+    with serve_vision(folder) as server:
+        assert_refuses_images(server, ": processor_config.json is not valid JSON")
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "cause"),
     [

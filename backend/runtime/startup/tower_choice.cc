@@ -57,6 +57,8 @@ absl::Status WithoutFolders(const absl::Status& cause, const BackendOptions& opt
   for (const std::filesystem::path& file : {options.folder.path, options.images.mmproj}) {
     std::error_code ignored;
     const std::filesystem::path whole = std::filesystem::absolute(file, ignored).parent_path();
+    if (std::filesystem::is_directory(file, ignored) && file.has_relative_path())
+      removals.emplace_back(file / "", "");
     // A split model's mmproj file may be one folder up.
     for (const std::filesystem::path& folder : {file.parent_path(), whole, whole.parent_path()}) {
       if (folder.has_relative_path()) removals.emplace_back(folder / "", "");

@@ -182,6 +182,7 @@ class DecodeMerger {
     if (IsPadding(threadIdx.x)) return;
     if (split_.count > 1) {
       // Two quads at a time hide each other's latency. The second may be one that does not exist.
+      static_assert(kMaxSetHeads * kQuads % (2 * kDecodeThreads) == 0);
 #pragma unroll 1
       for (unsigned first = threadIdx.x; first < quads(); first += 2 * kDecodeThreads) {
         const Partial both[] = {merged(first), merged(first + kDecodeThreads)};

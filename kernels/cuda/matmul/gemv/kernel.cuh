@@ -38,7 +38,8 @@
 
 namespace nibble::cuda {
 
-// Runs steps 1 to 3 for a worker warp. Its barriers must match those of Assist, one for one.
+// Runs steps 1 to 3 for a worker warp. Its barriers must match those of FindAnyRoutes and Assist,
+// one for one.
 template <class Tiles, int kDepth>
 __device__ __forceinline__ void Work(const GemvLaunch& launch, const GemvShare& share,
                                      const GemvNotes& notes, const GemvMemory& memory) {

@@ -40,6 +40,7 @@ class GemvSums {
 
  private:
   static constexpr int kMostAssistantTiles = 4;
+  static_assert(kMostAssistantTiles <= kGemvFinishedTiles);
   static constexpr int kPartBytes = kTileRows * sizeof(float);
 
   // These are about the threads that add up.
