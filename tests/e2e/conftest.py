@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,7 +55,8 @@ def pytest_collection_modifyitems(items):
     """Groups the tests for pytest-xdist, which runs each group in one worker.
 
     The tests of one file and model stay together, since they share servers. A file's large
-    tests form one group, so that they run one at a time and fit on the GPU.
+    tests form one group, so that they run one at a time and fit on the GPU. A mark's
+    `among` names another file, whose group the test joins.
     """
     if "PYTEST_XDIST_WORKER" not in os.environ:
         return
@@ -61,9 +64,18 @@ def pytest_collection_modifyitems(items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         models = [str(params[key]) for key in MODEL_PARAMETERS if key in params]
         group = "-".join([item.path.stem, *models])
-        if item.get_closest_marker("large"):
-            group = f"{item.path.stem}-large"
+        if large := item.get_closest_marker("large"):
+            group = f"{large.kwargs.get('among', item.path.stem)}-large"
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.fixture(autouse=True)
+def release_gpu_memory(request):
+    """Torch would keep what a large test has freed, and other workers' servers need it."""
+    yield
+    if request.node.get_closest_marker("large") and (torch := sys.modules.get("torch")):
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

@@ -152,7 +152,7 @@ def write_model(config, weight_format, folder, device):
         save_file(stored, folder / "model.safetensors")
     write_tokenizer(folder, config["vocab_size"])
     gc.collect()
-    torch.cuda.empty_cache()  # The server needs what the case before has left.
+    torch.cuda.empty_cache()  # The server needs what the random weights have left.
     return model
 
 

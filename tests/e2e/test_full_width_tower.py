@@ -74,7 +74,7 @@ def score(model, ids, pixels):
     return logits[0, :-1].float().log_softmax(1).gather(1, ids[0, 1:, None]).flatten().tolist()
 
 
-@pytest.mark.large
+@pytest.mark.large(among="test_full_width")
 def test_full_width_tower(serve, device):
     torch = pytest.importorskip("torch", reason="needs a GPU, or `scripts/setup torch`")
     from full_width import set_dtype
