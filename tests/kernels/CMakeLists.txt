@@ -10,7 +10,8 @@ set_source_files_properties(
 
 nibble_test(kernels_test
   SOURCES spec_test.cc device_test.cc elementwise_test.cc linear_test.cc attention_test.cc
-          sampling_test.cc routing_test.cc experts_test.cc adapters_test.cc recurrence_test.cc
+          sampling_test.cc score_test.cc
+          routing_test.cc experts_test.cc adapters_test.cc recurrence_test.cc
           cpu_test.cc drafting_test.cc sm_sharing_test.cc speculation_test.cc vision_test.cc
   DEPS nibble_kernels_test_support)
 if(NIBBLE_HAS_CUDA)
