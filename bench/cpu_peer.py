@@ -22,7 +22,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from server_process import NO_DRAFTS, ServerError, ServerProcess, bench_parser
+from server_process import NO_DRAFTS, ServerProcess, bench_parser, run_main
 from shape import read_shape
 from table import print_table
 
@@ -133,12 +133,9 @@ def main() -> None:
     }.items():
         parser.add_argument(flag, type=positive, default=default, help="default: %(default)s")
     options = parser.parse_args()
-    try:
-        with tempfile.TemporaryDirectory(prefix="nibble-bench-") as folder:
-            compare(options, Path(folder) / "q4_k_m.gguf")
-    except ServerError as error:
-        raise SystemExit(str(error)) from None
+    with tempfile.TemporaryDirectory(prefix="nibble-bench-") as folder:
+        compare(options, Path(folder) / "q4_k_m.gguf")
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)
