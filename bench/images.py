@@ -109,14 +109,15 @@ def longest_wait(server: ServerProcess, content: object, streams: int) -> float:
         # A token may be part of a character and have no text yet, but its score makes an event.
         body = body_of(QUESTION, stream=True, logprobs=True)
         times = []
-        with closing(HTTPConnection(server.http_address)) as connection:
-            for _ in filter(bytes.strip, post(connection, body)):
-                times.append(time.perf_counter())
-                if len(times) == SETTLED_TOKENS:
-                    settled.wait()
-                if over.is_set():
-                    return times
-        raise ServerError("a stream ended before the prompt was read")
+        # A caller whose answer fills the context asks again, and the time between counts as a wait.
+        while True:
+            with closing(HTTPConnection(server.http_address)) as connection:
+                for _ in filter(bytes.strip, post(connection, body)):
+                    times.append(time.perf_counter())
+                    if len(times) == SETTLED_TOKENS:
+                        settled.wait()
+                    if over.is_set():
+                        return times
 
     with ThreadPoolExecutor(streams) as pool:
         readers = [pool.submit(read_stream) for _ in range(streams)]

@@ -129,12 +129,13 @@ def test_a_benchmark_runs(bin_folder, device, script, options, row):
     assert row in done.stdout
 
 
-def test_the_benchmark_of_images_runs(bin_folder):
+def test_the_benchmark_of_images_outlives_streams_that_fill_the_context(bin_folder):
     tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
     done = run(
         *(sys.executable, ROOT / "bench/images.py", "--bin", bin_folder, "--runs=1", "--streams=2"),
         *("--shape", MODELS / "qwen3.5-bf16", "--tower", json.dumps(tower)),
         *("--image", IMAGES / "tall.jpg", "--", "--device=cpu", "--kv-cache-tokens", 8192),
+        *("--max-context", 128),
     )
     assert done.returncode == 0, done.stderr
     [image, text] = re.findall(r"\| (?:Image|Text) \| (\d+) \|", done.stdout)
