@@ -42,7 +42,8 @@ struct EngineOptions {
 // waits for a step. Calls take effect in the order in which they were made, between steps.
 class Engine {
  public:
-  // Runs on the engine's thread, so it must not block. It may call any method but Stop.
+  // Runs on the engine's thread, so no step starts while it blocks. It may call any method but
+  // Stop.
   using Sink = std::function<void(EngineReport)>;
 
   // Starts the thread. The back end must outlive the engine, and no one else may drive it.

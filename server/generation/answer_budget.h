@@ -63,6 +63,9 @@ class AnswerBudget {
   explicit AnswerBudget(int64_t max_bytes) : max_bytes_(max_bytes) {}
 
   Pressure pressure() const;
+  // How much output may wait for the text stage. It is small beside the quarter between the two
+  // pressures, so that lagging connections are throttled before everyone has to be.
+  int64_t unseen_bytes() const { return max_bytes_ / 64; }
 
  private:
   const int64_t max_bytes_;

@@ -16,6 +16,12 @@ using Clock = std::chrono::steady_clock;
 // Nothing wakes the stage when a reader catches up, so it polls while requests may be throttled.
 constexpr std::chrono::milliseconds kThrottlePeriod(20);
 
+int64_t BytesOf(const std::vector<ScoredToken>& tokens) {
+  size_t bytes = tokens.size() * sizeof(ScoredToken);
+  for (const ScoredToken& token : tokens) bytes += token.top.size() * sizeof(TokenScore);
+  return static_cast<int64_t>(bytes);
+}
+
 }  // namespace
 
 TextStage::TextStage(Metrics& metrics, const AnswerBudget& answer_budget,
@@ -34,8 +40,14 @@ void TextStage::Add(RequestId id, std::weak_ptr<Generation> generation) {
 }
 
 void TextStage::Post(EngineReport report) {
+  int64_t bytes = 0;
+  for (const RequestUpdate& update : report.updates) {
+    bytes += BytesOf(update.prompt_scores) + BytesOf(update.tokens);
+  }
   {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
+    taken_.wait(lock, [&] { return bytes == 0 || queued_bytes_ <= answer_budget_.unseen_bytes(); });
+    queued_bytes_ += bytes;
     reports_.push_back(std::move(report));
   }
   changed_.notify_one();
@@ -64,7 +76,9 @@ void TextStage::Run(const std::stop_token& stop) {
       changed_.wait_until(lock, stop, deadline, [this] { return !reports_.empty(); });
       if (reports_.empty() && stop.stop_requested()) return;
       reports.swap(reports_);
+      queued_bytes_ = 0;
     }
+    taken_.notify_one();
     Deliver(reports);
     reports.clear();
     const SteadyTime now = Clock::now();

@@ -29,7 +29,8 @@ class TextStage {
 
   // Call for each choice before the engine gets it. The stage does not keep the generation alive.
   void Add(RequestId id, std::weak_ptr<Generation> generation);
-  // The engine's sink: it queues the report and returns.
+  // The engine's sink, which queues the report. It waits while the queue is full, because the stage
+  // can neither charge nor throttle output that it has not seen. Stop the engine before the stage.
   void Post(EngineReport report);
   void EndAll(const absl::Status& status);
   // Whether every generation is gone, so that its transport is done with it too.
@@ -57,7 +58,9 @@ class TextStage {
 
   std::mutex mutex_;
   std::condition_variable_any changed_;
+  std::condition_variable taken_;
   std::vector<EngineReport> reports_;
+  int64_t queued_bytes_ = 0;  // Of the tokens and scores in reports_.
   std::map<RequestId, std::weak_ptr<Generation>> generations_;
   std::jthread thread_;
 };

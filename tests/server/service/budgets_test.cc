@@ -277,17 +277,13 @@ class UnreadStreams : public UnreadAnswers {
     return request;
   }
 
-  // Waits until that many tokens are computed, and another request has the steps to itself.
-  bool AwaitQuietAfter(int64_t tokens) {
-    return Eventually([&] {
+  // Once the unread streams are throttled, another request has the steps to itself.
+  void ExpectThrottled() {
+    ASSERT_TRUE(Eventually([&] {
       const int64_t before = backend_->tokens_computed();
       EXPECT_OK(GenerateStream(Counting(100, 1, 50)).status);
-      return before >= tokens && backend_->tokens_computed() == before + 50;
-    });
-  }
-
-  void ExpectThrottled() {
-    ASSERT_TRUE(AwaitQuietAfter(10 * kPromptTokens + 1));
+      return before > 10 * kPromptTokens && backend_->tokens_computed() == before + 50;
+    }));
     EXPECT_LT(backend_->tokens_computed(), kPrompts * kPromptTokens / 2);
   }
 };
@@ -297,6 +293,8 @@ TEST_F(UnreadStreams, OverGrpcAreThrottledUntilTheyAreRead) {
   std::deque<Stream> streams;
   for (int i = 0; i < kPrompts; ++i) streams.emplace_back(*narrow_stub, Scoring());
   ExpectThrottled();
+  EXPECT_OK(GenerateStream(Scoring()).status);  // Another connection is not held up.
+  EXPECT_OK(Generate(Scoring()).status);
 
   std::vector<std::jthread> readers;
   for (Stream& stream : streams) {
@@ -306,22 +304,6 @@ TEST_F(UnreadStreams, OverGrpcAreThrottledUntilTheyAreRead) {
       EXPECT_EQ(reply.answer.prompt_logprobs_size(), kPromptTokens - 1);
     });
   }
-}
-
-TEST_F(UnreadStreams, DoNotHoldUpAnotherConnection) {
-  const auto narrow_stub = v1::Inference::NewStub(NarrowChannel());
-  std::deque<Stream> streams;
-  // They come in waves. On a busy host the engine would otherwise get so far ahead of the text
-  // stage that the streams pass three quarters of the budget, beyond which everyone is throttled.
-  for (int i = 1; i <= kPrompts; ++i) {
-    streams.emplace_back(*narrow_stub, Scoring());
-    if (i % 8 == 0) {
-      ASSERT_TRUE(AwaitQuietAfter(std::min(i, 16) * kPromptTokens));
-    }
-  }
-  ExpectThrottled();
-  EXPECT_OK(GenerateStream(Scoring()).status);
-  EXPECT_OK(Generate(Scoring()).status);
 }
 
 TEST_F(UnreadStreams, OverHttpAreThrottledUntilTheyAreRead) {
