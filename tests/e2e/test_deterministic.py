@@ -87,9 +87,13 @@ def make_requests(prompt_lengths, max_tokens, vocabulary_size, models):
     ]
 
 
-@pytest.fixture(
-    scope="module", params=[*TINY, *(pytest.param(cut, marks=pytest.mark.large) for cut in CUTS)]
-)
+def as_large(cut):
+    """The servers of Gemma's 31B need too much of the GPU to run beside a full-width reference."""
+    group = {"among": "test_full_width"} if cut.startswith("gemma-4-31b") else {}
+    return pytest.param(cut, marks=pytest.mark.large(**group))
+
+
+@pytest.fixture(scope="module", params=[*TINY, *map(as_large, CUTS)])
 def model(request, serve, device, tmp_path_factory):
     """Servers of one model, and its answers to requests that ran alone."""
     cut = request.param in CUTS
