@@ -1,8 +1,10 @@
+#!/usr/bin/env python3
 """Writes a checkpoint of a shape in a producer's exact layout, as fast as the disk takes it.
 
 Each tensor repeats a short random pattern. That serves for timing, and says nothing of accuracy.
 """
 
+import argparse
 import bisect
 import functools
 import json
@@ -13,7 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shape import Config, Weight, weights, write_tokenizer
+from shape import Config, Weight, read_shape, weights, write_tokenizer
 
 FLOAT_FORMATS = ("bf16", "f16", "f32")
 AFFINE_FORMATS = tuple(f"affine{bits}" for bits in (2, 3, 4, 5, 6, 8))
@@ -248,3 +250,16 @@ def write_checkpoint(
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     (folder / "config.json").write_text(json.dumps(config | quantization_keys(weight_format)))
     write_tokenizer(folder, config["vocab_size"])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", help="a name in bench/shapes, or a path")
+    parser.add_argument(
+        "format", choices=(*FORMATS, *ZERO_POINT_FORMATS, "mxfp4", "fp8", "fp8-block")
+    )
+    parser.add_argument("folder", type=Path, help="a new one")
+    options = parser.parse_args()
+    if options.folder.exists():
+        parser.error(f"{options.folder} exists already")
+    write_checkpoint(read_shape(options.shape), options.format, options.folder)

@@ -129,6 +129,15 @@ def test_a_benchmark_runs(bin_folder, device, script, options, row):
     assert row in done.stdout
 
 
+def test_a_random_checkpoint_loads_and_overwrites_nothing(serve, tmp_path):
+    script = (sys.executable, ROOT / "bench/random_checkpoint.py", MODELS / "llama-bf16")
+    assert run(*script, "fp8-block", tmp_path / "blocks").returncode == 0
+    assert "exists already" in run(*script, "bf16", tmp_path / "blocks").stderr
+    with serve(tmp_path / "blocks") as server:
+        assert "fp8" in json.dumps(server.info()).lower()
+        assert len(server.generate(token_ids=[5], max_tokens=2, ignore_eos=True).token_ids) == 2
+
+
 def test_the_benchmark_of_images_outlives_streams_that_fill_the_context(bin_folder):
     tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
     done = run(
