@@ -24,7 +24,7 @@ from contextlib import closing
 from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 
-from server_process import NO_DRAFTS, ServerError, ServerProcess, bench_parser
+from server_process import NO_DRAFTS, ServerError, ServerProcess, bench_parser, run_main
 from shape import read_shape, write_tokenizer
 from table import print_table
 
@@ -154,19 +154,16 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5, help="for each median; default: 5")
     parser.add_argument("server_flags", nargs="*", help="after --, for nibble-server")
     options = parser.parse_args()
-    try:
-        image = options.image.read_bytes() if options.image else make_jpeg()
-        with tempfile.TemporaryDirectory(prefix="nibble-bench-") as folder:
-            write_model(Path(folder), options.shape, options.tower)
-            flags = ["--model", folder, "--random-weights", "--quantize", "affine4"]
-            flags += ["--chat-template", f"{folder}/chat_template.jinja"]
-            with ServerProcess(
-                options.bin, *flags, *options.server_flags, environment=NO_DRAFTS
-            ) as server:
-                measure(server, image, options.runs, options.streams)
-    except (ServerError, OSError) as error:
-        raise SystemExit(str(error)) from None
+    image = options.image.read_bytes() if options.image else make_jpeg()
+    with tempfile.TemporaryDirectory(prefix="nibble-bench-") as folder:
+        write_model(Path(folder), options.shape, options.tower)
+        flags = ["--model", folder, "--random-weights", "--quantize", "affine4"]
+        flags += ["--chat-template", f"{folder}/chat_template.jinja"]
+        with ServerProcess(
+            options.bin, *flags, *options.server_flags, environment=NO_DRAFTS
+        ) as server:
+            measure(server, image, options.runs, options.streams)
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)

@@ -36,10 +36,10 @@ def bench_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def run_main(main: Callable[[], None]) -> None:
-    """Runs a script, which a ServerError ends with its message and no traceback."""
+    """Runs a script, which a ServerError or an OSError ends with its message and no traceback."""
     try:
         main()
-    except ServerError as error:
+    except (ServerError, OSError) as error:
         raise SystemExit(str(error)) from None
 
 

@@ -52,7 +52,7 @@ from pathlib import Path
 import roof
 from loads import MAIN_LOADS, RUNS, Load, measure, measure_long_prompt, parse_loads
 from random_checkpoint import FORMATS, write_checkpoint
-from server_process import NO_DRAFTS, ServerError, ServerProcess, bench_parser
+from server_process import NO_DRAFTS, ServerError, ServerProcess, bench_parser, run_main
 from shape import FAMILIES, is_hybrid, read_shape
 from table import Results, merge, print_results, print_table
 
@@ -257,12 +257,9 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    try:
-        benchmark = Benchmark(options)
-        (benchmark.cpu_prompt if options.cpu_prompt else benchmark.compare)()
-    except (ServerError, OSError) as error:
-        raise SystemExit(str(error)) from None
+    benchmark = Benchmark(options)
+    (benchmark.cpu_prompt if options.cpu_prompt else benchmark.compare)()
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)

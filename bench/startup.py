@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from random_checkpoint import FORMATS, write_checkpoint
-from server_process import ServerError, ServerProcess, bench_parser
+from server_process import ServerProcess, bench_parser, run_main
 from shape import read_shape
 
 
@@ -87,23 +87,20 @@ def main() -> None:
     parser.add_argument("server_flags", nargs="*", help="after --, for nibble-server")
     options = parser.parse_args()
 
-    try:
-        with tempfile.TemporaryDirectory(prefix="nibble-bench-", dir=options.parent) as name:
-            folder = Path(name)
-            write_checkpoint(read_shape(options.shape), options.format, folder)
-            shards = list(folder.glob("*.safetensors"))
-            disk_bytes = sum(shard.stat().st_size for shard in shards)
-            print(
-                "| Page cache | Device | Ready, s | Peak own, GB | Peak resident, GB"
-                " | Weights, GB | On disk, GB | Ratio |\n|---|---|" + "---:|" * 6
-            )
-            drop_from_page_cache(shards)
-            for cache in ("cold", "warm"):
-                row = [cache, *measure(options, folder, disk_bytes)]
-                print(f"| {' | '.join(row)} |", flush=True)
-    except (ServerError, OSError) as error:
-        raise SystemExit(str(error)) from None
+    with tempfile.TemporaryDirectory(prefix="nibble-bench-", dir=options.parent) as name:
+        folder = Path(name)
+        write_checkpoint(read_shape(options.shape), options.format, folder)
+        shards = list(folder.glob("*.safetensors"))
+        disk_bytes = sum(shard.stat().st_size for shard in shards)
+        print(
+            "| Page cache | Device | Ready, s | Peak own, GB | Peak resident, GB"
+            " | Weights, GB | On disk, GB | Ratio |\n|---|---|" + "---:|" * 6
+        )
+        drop_from_page_cache(shards)
+        for cache in ("cold", "warm"):
+            row = [cache, *measure(options, folder, disk_bytes)]
+            print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)
