@@ -123,7 +123,6 @@ def compare(
         model, sequences, fp8_cache, fp8_activations
     )
     del model
-    full_width.torch.cuda.empty_cache()
     ours = [values(answer.prompt_logprobs) + values(answer.logprobs) for answer in answers]
 
     def check(name, spans, generated=False):
