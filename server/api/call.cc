@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "server/generation/answer.h"
 #include "server/log/log.h"
 
 namespace nibble {
@@ -18,11 +19,8 @@ absl::Status Cancelled(LiteralText reason) {
 }
 
 int64_t EchoBytes(const Delta& echo) {
-  size_t bytes = echo.prompt_ids.size() * sizeof(TokenId);
-  for (const ScoredToken& score : echo.prompt_logprobs) {
-    bytes += sizeof(ScoredToken) + score.top.size() * sizeof(TokenScore);
-  }
-  return static_cast<int64_t>(bytes);
+  return static_cast<int64_t>(echo.prompt_ids.size() * sizeof(TokenId)) +
+         BytesInMemory(echo.prompt_logprobs);
 }
 
 class GenerationCall final : public HttpCall {

@@ -14,6 +14,12 @@ constexpr int64_t kCallBytes = 24;   // Without its strings.
 
 }  // namespace
 
+int64_t BytesInMemory(const std::vector<ScoredToken>& tokens) {
+  size_t bytes = tokens.size() * sizeof(ScoredToken);
+  for (const ScoredToken& token : tokens) bytes += token.top.size() * sizeof(TokenScore);
+  return static_cast<int64_t>(bytes);
+}
+
 void Backlog::AddPromptScore(ScoredToken score) {
   Delta& delta = Extend(0, ScoreBytes(score), {});
   delta.prompt_logprobs.push_back(std::move(score));

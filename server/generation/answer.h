@@ -59,6 +59,9 @@ struct Delta {
   std::optional<Completion> completion;  // Set in each choice's last delta.
 };
 
+// The memory that tokens and their scores take. A Backlog counts their size on the wire instead.
+int64_t BytesInMemory(const std::vector<ScoredToken>& tokens);
+
 // What one token, or the end of a choice, makes certain.
 struct ReleasedParts : AnswerParts {
   std::vector<ScoredToken> text_scores;  // Of the tokens of `text`, with `logprobs_of_text`.

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <utility>
 
+#include "server/generation/answer.h"
 #include "server/log/log.h"
 
 namespace nibble {
@@ -15,12 +16,6 @@ using Clock = std::chrono::steady_clock;
 
 // Nothing wakes the stage when a reader catches up, so it polls while requests may be throttled.
 constexpr std::chrono::milliseconds kThrottlePeriod(20);
-
-int64_t BytesOf(const std::vector<ScoredToken>& tokens) {
-  size_t bytes = tokens.size() * sizeof(ScoredToken);
-  for (const ScoredToken& token : tokens) bytes += token.top.size() * sizeof(TokenScore);
-  return static_cast<int64_t>(bytes);
-}
 
 }  // namespace
 
@@ -42,7 +37,7 @@ void TextStage::Add(RequestId id, std::weak_ptr<Generation> generation) {
 void TextStage::Post(EngineReport report) {
   int64_t bytes = 0;
   for (const RequestUpdate& update : report.updates) {
-    bytes += BytesOf(update.prompt_scores) + BytesOf(update.tokens);
+    bytes += BytesInMemory(update.prompt_scores) + BytesInMemory(update.tokens);
   }
   {
     std::unique_lock lock(mutex_);
